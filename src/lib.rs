@@ -6,5 +6,6 @@
 #![deny(unsafe_code)]
 
 mod cli;
+mod config;
 
 pub use cli::run;

@@ -1,0 +1,119 @@
+//! What the operator set: entries checked against the table, with a warning for each that does nothing.
+
+use std::collections::BTreeMap;
+
+use super::ignored;
+use super::message::{ConfigError, Origin, closest, quoted_name};
+use super::properties::Entry;
+use super::refusals;
+use super::table::{self, Scope, Setting, TABLE};
+use super::value::Value;
+
+/// Checked values by their names in the table. It holds no secret, since no such setting is in the table.
+#[derive(Clone, Debug)]
+pub(super) struct Given {
+    values: BTreeMap<&'static str, (Value, Origin)>,
+}
+
+impl Given {
+    pub(super) fn check(entries: Vec<Entry>, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
+        let mut values = BTreeMap::new();
+        for (Entry { key, value, origin }, replaced) in last_of_each(entries) {
+            let Some(setting) = table::for_broker(&key) else {
+                refusals::check_guard(&key, &value).map_err(|problem| origin.error(problem))?;
+                warnings.push(format!("{origin}: {}", why_ignored(&key)));
+                continue;
+            };
+            let value =
+                setting.kind.parse(&value).map_err(|problem| origin.error(format!("{key} {problem}")))?;
+            if let Some(earlier) = replaced {
+                warnings
+                    .push(format!("{origin}: {key} is set again, which replaces the value from {earlier}"));
+            }
+            if let Some(reason) = setting.shortfall(&value) {
+                let verdict = if setting.honoured { "is not fully honoured" } else { "is ignored" };
+                warnings.push(format!("{origin}: {key} {verdict}: {reason}"));
+            }
+            values.insert(setting.name, (value, origin));
+        }
+        Ok(Self { values })
+    }
+
+    /// The value and its origin, if the operator set this very name.
+    pub(super) fn get(&self, name: &str) -> Option<(&Value, &Origin)> {
+        debug_assert!(TABLE.iter().any(|setting| setting.name == name), "{name} is not in the table");
+        self.values.get(name).map(|(value, origin)| (value, origin))
+    }
+
+    /// The value that the operator set, under this name or one that stands in for it, and that name.
+    pub(super) fn resolve(&self, name: &'static str) -> Option<(Value, &'static str, &Origin)> {
+        if let Some((value, origin)) = self.get(name) {
+            return Some((value.clone(), name, origin));
+        }
+        TABLE.iter().find_map(|setting| match setting.scope {
+            Scope::Fallback { of, factor } if of == name => {
+                let (value, origin) = self.get(setting.name)?;
+                // -1 means "unlimited" in every unit.
+                Some((Value::Int((value.int::<i64>() * factor).max(-1)), setting.name, origin))
+            }
+            _ => None,
+        })
+    }
+
+    /// The value in force for a setting that has a default.
+    pub(super) fn value(&self, name: &'static str) -> Value {
+        match self.resolve(name) {
+            Some((value, ..)) => value,
+            None => {
+                table::for_broker(name).and_then(Setting::default_value).expect("the table has a default")
+            }
+        }
+    }
+
+    /// The items of a list without a default; `None` if there are none.
+    pub(super) fn list(&self, name: &str) -> Option<(&[String], &Origin)> {
+        self.get(name).map(|(value, origin)| (value.list(), origin)).filter(|(items, _)| !items.is_empty())
+    }
+}
+
+/// The last entry for each key, in order, with the origin of an entry that it replaced by what looks like
+/// an oversight. Replacing a line of the file is what `--override` is for, so that does not count.
+fn last_of_each(entries: Vec<Entry>) -> impl Iterator<Item = (Entry, Option<Origin>)> {
+    let mut positions = BTreeMap::new();
+    let mut kept: Vec<Option<(Entry, Option<Origin>)>> = Vec::new();
+    for entry in entries {
+        let replaced = positions
+            .insert(entry.key.clone(), kept.len())
+            .and_then(|position| kept[position].take())
+            .map(|(earlier, _)| earlier.origin)
+            .filter(|earlier| (*earlier == Origin::Override) == (entry.origin == Origin::Override));
+        kept.push(Some((entry, replaced)));
+    }
+    kept.into_iter().flatten()
+}
+
+fn why_ignored(key: &str) -> String {
+    let shown = if is_plain_name(key) { key.to_owned() } else { quoted_name(key) };
+    if let Some(setting) = table::for_topic(key) {
+        return match setting.broker_name() {
+            Some(name) => format!("{key} is ignored: it is a topic's setting; did you mean {name}?"),
+            None => format!("{key} is ignored: it can be set only on a topic"),
+        };
+    }
+    if let Some(reason) = ignored::reason(key) {
+        return format!("{shown} is ignored: {reason}");
+    }
+    match closest(key, TABLE.iter().filter_map(Setting::broker_name).chain(ignored::names())) {
+        Some(name) => format!("{shown} is ignored: there is no such setting; did you mean {name}?"),
+        None if is_plain_name(key) => format!("{key} is ignored: there is no such setting"),
+        // The rest of a JAAS entry or a PEM key, after a missing backslash, arrives here as a key.
+        None => "this is ignored: it names no setting (and is not repeated here, in case it is a secret)"
+            .to_owned(),
+    }
+}
+
+fn is_plain_name(key: &str) -> bool {
+    key.len() <= 120
+        && key.contains('.')
+        && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'))
+}

@@ -1,0 +1,131 @@
+//! Broker settings of Kafka 0.8 to 4 that spool ignores, and why. Their values are never read.
+
+use super::table::{COMPACTION, REPLICATION, TIERING};
+
+pub(super) struct Family {
+    /// Says either that the settings do not apply, or what spool lacks.
+    pub reason: &'static str,
+    /// Separated by spaces. A trailing `*` stands for any ending.
+    names: &'static str,
+}
+
+impl Family {
+    pub(super) fn patterns(&self) -> impl Iterator<Item = &'static str> {
+        self.names.split_whitespace()
+    }
+}
+
+/// Why `name` is ignored, if it is one of Kafka's.
+pub(super) fn reason(name: &str) -> Option<&'static str> {
+    let matches = |pattern: &str| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => pattern == name,
+    };
+    FAMILIES.iter().find(|family| family.patterns().any(matches)).map(|family| family.reason)
+}
+
+/// The names that are spelt out, to suggest for a misspelt one.
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().flat_map(Family::patterns).filter(|pattern| !pattern.ends_with('*'))
+}
+
+pub(super) static FAMILIES: &[Family] = &[
+    Family {
+        reason: "it does not apply, since spool runs one thread for each core (spool.cores)",
+        names: "num.network.threads num.io.threads background.threads",
+    },
+    Family {
+        reason: "it does not apply, since spool needs no ZooKeeper",
+        names: "zookeeper.connect zookeeper.* broker.id.generation.enable reserved.broker.max.id \
+                controller.message.queue.size controller.socket.timeout.ms control.plane.listener.name",
+    },
+    Family {
+        reason: "it does not apply, since spool.memory.bytes bounds the requests that wait",
+        names: "queued.max.requests queued.max.request.bytes fetch.purgatory.purge.interval.requests \
+                producer.purgatory.purge.interval.requests delete.records.purgatory.purge.interval.requests",
+    },
+    Family {
+        reason: "it does not apply, since spool has no JVM (metrics are at spool.metrics.listener)",
+        names: "metric.reporters metrics.num.samples metrics.recording.level metrics.sample.window.ms \
+                metrics.jmx.* kafka.metrics.* kafka.csv.metrics.* auto.include.jmx.reporter config.providers \
+                config.providers.* security.providers",
+    },
+    Family {
+        reason: "it does not apply, since spool has one record format and one protocol version",
+        names: "inter.broker.protocol.version log.message.format.version log.message.downconversion.enable \
+                unstable.api.versions.enable unstable.feature.versions.enable unstable.metadata.versions.enable",
+    },
+    Family {
+        reason: "it does not apply, since log.message.timestamp.before.max.ms and .after.max.ms replace it",
+        names: "log.message.timestamp.difference.max.ms",
+    },
+    Family {
+        reason: "it does not apply, since spool schedules its own housekeeping",
+        names: "log.flush.offset.checkpoint.interval.ms log.flush.start.offset.checkpoint.interval.ms \
+                log.initial.task.delay.ms log.cleanup.interval.mins log.delete.delay.ms \
+                producer.id.expiration.check.interval.ms",
+    },
+    Family {
+        reason: "it does not apply, since spool keeps its metadata log in the data directory, in its own format",
+        names: "metadata.log.dir metadata.log.* metadata.max.* internal.metadata.* controller.performance.*",
+    },
+    Family {
+        reason: "it does not apply, since topic settings are given when a topic is created",
+        names: "log.segment.bytes.per.topic log.roll.hours.per.topic log.retention.hours.per.topic \
+                log.retention.bytes.per.topic log.flush.interval.ms.per.topic",
+    },
+    Family {
+        reason: REPLICATION,
+        names: "inter.broker.listener.name security.inter.broker.protocol replica.* num.replica.fetchers \
+                auto.leader.rebalance.enable leader.imbalance.* unclean.leader.election.interval.ms \
+                controlled.shutdown.* broker.heartbeat.interval.ms broker.session.timeout.ms \
+                initial.broker.registration.timeout.ms controller.quorum.append.linger.ms \
+                controller.quorum.auto.join.enable controller.quorum.election.* controller.quorum.fetch.* \
+                controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms early.start.listeners \
+                request.timeout.ms socket.connection.setup.* server.max.startup.time.ms follower.replication.* \
+                leader.replication.*",
+    },
+    Family {
+        reason: "spool lacks consumer, share and streams groups",
+        names: "group.initial.rebalance.delay.ms offsets.topic.replication.factor group.* offsets.* \
+                offset.metadata.max.bytes share.* errors.deadletterqueue.*",
+    },
+    Family {
+        reason: "spool lacks transactions",
+        names: "transaction.state.log.replication.factor transaction.state.log.min.isr transaction.* \
+                transactional.id.expiration.ms add.partitions.to.txn.*",
+    },
+    Family { reason: COMPACTION, names: "log.cleaner.enable log.cleaner.*" },
+    Family {
+        reason: TIERING,
+        names: "remote.* rsm.config.* rlmm.config.* follower.fetch.last.tiered.offset.enable",
+    },
+    Family {
+        reason: "spool lacks TLS, SASL and ACLs, and no listener asks for them",
+        names: "ssl.* sasl.* delegation.token.* password.encoder.* authorizer.class.name super.users \
+                allow.everyone.if.no.acl.found principal.builder.class connections.max.reauth.ms \
+                connection.failed.authentication.delay.ms",
+    },
+    Family {
+        reason: "spool lacks policy plug-ins",
+        names: "create.topic.policy.class.name alter.config.policy.class.name",
+    },
+    Family { reason: "spool lacks settings for single listeners", names: "listener.name.*" },
+    Family {
+        reason: "spool lacks quotas",
+        names: "quota.* client.quota.* controller.quota.* replication.quota.* max.connection.creation.rate \
+                max.connections.per.ip max.connections.per.ip.overrides",
+    },
+    Family {
+        reason: "spool lacks support for several data directories",
+        names: "cordoned.log.dirs log.dir.failure.timeout.ms num.replica.alter.log.dirs.threads alter.log.dirs.*",
+    },
+    Family {
+        reason: "spool lacks the requests that it limits",
+        names: "telemetry.max.bytes max.request.partition.size.limit",
+    },
+    Family {
+        reason: "it does not apply, since it belongs to Confluent's distribution",
+        names: "confluent.*",
+    },
+];

@@ -1,0 +1,267 @@
+//! Where the node listens and what it advertises, from `listeners` and the settings around it.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::given::Given;
+use super::message::{ConfigError, Origin, quoted};
+
+const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+
+/// An address to listen on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listener {
+    /// In capitals.
+    pub name: String,
+    /// Empty for every interface. An IPv6 address has no brackets.
+    pub host: String,
+    /// 0 for any free port.
+    pub port: u16,
+    /// `None` for the machine's host name.
+    pub advertised_host: Option<String>,
+    /// `None` for the port that was bound.
+    pub advertised_port: Option<u16>,
+}
+
+pub(super) struct Listeners {
+    /// Never empty.
+    pub clients: Vec<Listener>,
+    pub controllers: Vec<Listener>,
+}
+
+pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listeners, ConfigError> {
+    let explicit = given.get("listeners");
+    let (mut all, origin) = match explicit {
+        Some((value, origin)) => {
+            warn_superseded(given, ["host.name", "port"], "listeners", warnings);
+            (parse_list("listeners", value.list(), origin)?, Some(origin))
+        }
+        None => (vec![legacy_listener(given)?], None),
+    };
+    let controller_names = given.list("controller.listener.names");
+    let is_controller = |listener: &Listener| {
+        controller_names
+            .is_some_and(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(&listener.name)))
+    };
+    // The default listener can be at fault only through another setting, which then takes the blame.
+    let blame =
+        |other: &str| origin.or(given.get(other).map(|(_, origin)| origin)).unwrap_or(&Origin::Override);
+
+    let protocols = protocol_map(given)?;
+    for listener in &all {
+        check_plaintext(listener, &protocols, is_controller(listener))
+            .map_err(|problem| blame("listener.security.protocol.map").error(problem))?;
+    }
+    if let Some(origin) = origin {
+        check_distinct_addresses(&all, origin)?;
+    }
+    let advertised = given.list("advertised.listeners");
+    if let Some((items, origin)) = advertised {
+        warn_superseded(given, ["advertised.host.name", "advertised.port"], "advertised.listeners", warnings);
+        advertise(&mut all, items, origin)?;
+    }
+
+    let (controllers, mut clients): (Vec<_>, Vec<_>) = all.into_iter().partition(is_controller);
+    let Some(first) = clients.first_mut() else {
+        let problem = "listeners has none for clients; add one, such as PLAINTEXT://127.0.0.1:9092";
+        return Err(blame("controller.listener.names").error(problem));
+    };
+    if advertised.is_none() {
+        advertise_legacy(given, first)?;
+    }
+    if explicit.is_none()
+        && is_loopback(&first.host)
+        && !first.advertised_host.as_deref().is_some_and(is_loopback)
+    {
+        warnings.push(format!(
+            "listeners is unset, so spool listens on loopback only, though it advertises another host; \
+             set listeners=PLAINTEXT://:{} to listen on every interface",
+            first.port
+        ));
+    }
+    if let (Some(origin), false) = (origin, controllers.is_empty()) {
+        let names: Vec<_> = controllers.iter().map(|listener| listener.name.as_str()).collect();
+        warnings.push(format!(
+            "{origin}: listener {} is not opened: a single node needs no controller listener",
+            names.join(", ")
+        ));
+    }
+    Ok(Listeners { clients, controllers })
+}
+
+/// Splits `host:port`, `[v6]:port` or `:port`.
+pub(super) fn split_host_port(text: &str) -> Option<(String, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    Some((parse_host(host)?, port.parse().ok()?))
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+fn is_wildcard(host: &str) -> bool {
+    host.parse().is_ok_and(|address: IpAddr| address.is_unspecified())
+}
+
+fn parse_host(text: &str) -> Option<String> {
+    let is_name =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+    let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let (address, zone) = host.split_once('%').unwrap_or((host, ""));
+    let valid = is_name(text) || (address.parse::<Ipv6Addr>().is_ok() && is_name(zone));
+    (valid && host.len() <= 255).then(|| host.to_owned())
+}
+
+impl Listener {
+    fn new(name: &str, host: String, port: u16) -> Self {
+        let advertised_host = (!host.is_empty() && !is_wildcard(&host)).then(|| host.clone());
+        Self { name: name.to_ascii_uppercase(), host, port, advertised_host, advertised_port: None }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (name, address) = text.split_once("://")?;
+        let (host, port) = split_host_port(address)?;
+        let named = !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        named.then(|| Self::new(name, host, port))
+    }
+}
+
+fn parse_list(setting: &str, items: &[String], origin: &Origin) -> Result<Vec<Listener>, ConfigError> {
+    let mut listeners: Vec<Listener> = Vec::new();
+    for item in items {
+        let Some(listener) = Listener::parse(item) else {
+            return Err(origin.error(format!(
+                "{setting} has {}, but each item must be NAME://host:port, as in PLAINTEXT://127.0.0.1:9092",
+                quoted(item)
+            )));
+        };
+        if listeners.iter().any(|other| other.name == listener.name) {
+            return Err(
+                origin.error(format!("{setting} names {} twice; give each its own name", listener.name))
+            );
+        }
+        listeners.push(listener);
+    }
+    Ok(listeners)
+}
+
+/// The default listener, moved by `host.name` and `port`.
+fn legacy_listener(given: &Given) -> Result<Listener, ConfigError> {
+    let default =
+        Listener::parse(&given.value("listeners").list()[0]).expect("the default listener is valid");
+    let host = legacy_host(given, "host.name")?.unwrap_or(default.host);
+    let port = given.get("port").map_or(default.port, |(port, _)| port.int());
+    Ok(Listener::new(&default.name, host, port))
+}
+
+fn legacy_host(given: &Given, name: &str) -> Result<Option<String>, ConfigError> {
+    let Some((value, origin)) = given.get(name) else { return Ok(None) };
+    let problem = || format!("{name} is {}, but must be a host name or an address", quoted(value.text()));
+    parse_host(value.text()).map(Some).ok_or_else(|| origin.error(problem()))
+}
+
+fn warn_superseded(given: &Given, old_names: [&str; 2], new_name: &str, warnings: &mut Vec<String>) {
+    for name in old_names {
+        if let Some((_, origin)) = given.get(name) {
+            warnings.push(format!("{origin}: {name} is ignored: it does not apply, since {new_name} is set"));
+        }
+    }
+}
+
+fn protocol_map(given: &Given) -> Result<BTreeMap<String, &'static str>, ConfigError> {
+    let mut map = BTreeMap::new();
+    let Some((items, origin)) = given.list("listener.security.protocol.map") else { return Ok(map) };
+    for item in items {
+        let pair = item.split_once(':').and_then(|(name, protocol)| {
+            let protocol = PROTOCOLS.into_iter().find(|known| known.eq_ignore_ascii_case(protocol.trim()))?;
+            Some((name.trim().to_ascii_uppercase(), protocol))
+        });
+        let problem = match pair {
+            Some((name, protocol)) => match map.insert(name, protocol) {
+                Some(earlier) if earlier != protocol => {
+                    "that listener already has another protocol".to_owned()
+                }
+                _ => continue,
+            },
+            None => format!("each item must be NAME:PROTOCOL, with one of {}", PROTOCOLS.join(", ")),
+        };
+        return Err(
+            origin.error(format!("listener.security.protocol.map has {}, but {problem}", quoted(item)))
+        );
+    }
+    Ok(map)
+}
+
+fn check_plaintext(
+    listener: &Listener,
+    map: &BTreeMap<String, &str>,
+    is_controller: bool,
+) -> Result<(), String> {
+    let name = &listener.name;
+    match map.get(name).copied().or(PROTOCOLS.into_iter().find(|protocol| protocol == name)) {
+        Some("PLAINTEXT") => Ok(()),
+        None if is_controller => Ok(()),
+        Some(protocol) => Err(format!(
+            "listeners has {name}, whose protocol is {protocol}, but spool lacks TLS and SASL and will not \
+             serve it unprotected; remove that listener, or make it PLAINTEXT"
+        )),
+        None => Err(format!(
+            "listeners has {name}, which has no protocol; add {name}:PLAINTEXT to listener.security.protocol.map, \
+             or list it in controller.listener.names"
+        )),
+    }
+}
+
+fn check_distinct_addresses(listeners: &[Listener], origin: &Origin) -> Result<(), ConfigError> {
+    for (index, a) in listeners.iter().enumerate() {
+        let clashes =
+            |b: &&Listener| a.port == b.port && (a.host == b.host || a.host.is_empty() || b.host.is_empty());
+        if let Some(b) = listeners[..index].iter().find(clashes).filter(|_| a.port != 0) {
+            let (first, second, port) = (&b.name, &a.name, a.port);
+            return Err(
+                origin.error(format!("listeners puts {first} and {second} on port {port}; move one of them"))
+            );
+        }
+    }
+    Ok(())
+}
+
+fn advertise(listeners: &mut [Listener], items: &[String], origin: &Origin) -> Result<(), ConfigError> {
+    for Listener { name, host, port, advertised_host, .. } in
+        parse_list("advertised.listeners", items, origin)?
+    {
+        let Some(listener) = listeners.iter_mut().find(|listener| listener.name == name) else {
+            let problem = format!(
+                "advertised.listeners has {name}, but listeners does not; add it there, or remove it"
+            );
+            return Err(origin.error(problem));
+        };
+        check_reachable("advertised.listeners", &host, origin)?;
+        listener.advertised_host = advertised_host;
+        listener.advertised_port = (port != 0).then_some(port);
+    }
+    Ok(())
+}
+
+fn advertise_legacy(given: &Given, listener: &mut Listener) -> Result<(), ConfigError> {
+    let name = "advertised.host.name";
+    if let (Some(host), Some((_, origin))) = (legacy_host(given, name)?, given.get(name))
+        && !host.is_empty()
+    {
+        check_reachable(name, &host, origin)?;
+        listener.advertised_host = Some(host);
+    }
+    listener.advertised_port =
+        given.get("advertised.port").map(|(port, _)| port.int()).filter(|&port| port != 0);
+    Ok(())
+}
+
+fn check_reachable(setting: &str, host: &str, origin: &Origin) -> Result<(), ConfigError> {
+    if is_wildcard(host) {
+        return Err(
+            origin.error(format!("{setting} has {host}, which no client can connect to; give a real host"))
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! What errors and warnings are made of: where a setting came from, and the user's text made safe to print.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The longest piece of a user's text that a message repeats, in characters.
+const QUOTE_LIMIT: usize = 120;
+
+/// A setting that stops the start.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{origin}: {problem}")]
+pub struct ConfigError {
+    origin: Origin,
+    problem: String,
+}
+
+/// Where a setting was given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    File { name: Arc<str>, line: usize },
+    Override,
+}
+
+impl Origin {
+    pub(super) fn error(&self, problem: impl Into<String>) -> ConfigError {
+        ConfigError { origin: self.clone(), problem: problem.into() }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File { name, line } => write!(f, "{}, line {line}", name.escape_debug()),
+            Self::Override => f.write_str("--override"),
+        }
+    }
+}
+
+/// A user's text in quotes, shortened, with control and invisible characters escaped.
+pub(super) fn quoted(text: &str) -> String {
+    // A stray backslash joins the next line to a harmless setting, and that line may hold a secret.
+    let lowercase = text.to_lowercase();
+    if ["password", "secret", "jaas", "keystore.key", "private key"]
+        .iter()
+        .any(|word| lowercase.contains(word))
+    {
+        return "(text that may hold a secret)".to_owned();
+    }
+    quoted_name(text)
+}
+
+/// Like [`quoted`], for text that is known to be a name and not a value.
+pub(super) fn quoted_name(text: &str) -> String {
+    match text.char_indices().nth(QUOTE_LIMIT) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// The known name that `name` is most likely a slip for. Capitals, `_` or `-` for `.`, and the `KAFKA_`
+/// of container images' variables cost nothing.
+pub(super) fn closest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    if name.len() > QUOTE_LIMIT {
+        return None;
+    }
+    let plain = name.to_lowercase().replace(['_', '-'], ".");
+    let plain = plain.strip_prefix("kafka.").unwrap_or(&plain);
+    let allowed = (plain.len() / 4).clamp(1, 4);
+    known
+        .map(|candidate| (strsim::damerau_levenshtein(plain, candidate), candidate))
+        .filter(|&(distance, _)| distance <= allowed)
+        .min_by_key(|&(distance, _)| distance)
+        .map(|(_, candidate)| candidate)
+}

@@ -1,0 +1,44 @@
+//! Settings: one table, and everything that is read from it.
+//!
+//! `table` lists each setting that spool knows. A `server.properties` file and `--override` flags are
+//! checked against it to give [`Settings`]; a topic's overrides are checked against it to give
+//! [`TopicSettings`]; `docs/settings.md` is printed from it. Nothing here does I/O or reads a clock.
+
+mod given;
+mod ignored;
+mod listeners;
+mod message;
+mod properties;
+#[cfg(test)]
+mod reference;
+mod refusals;
+mod settings;
+mod table;
+#[cfg(test)]
+mod tests;
+mod topic;
+mod value;
+
+pub use listeners::Listener;
+pub use message::ConfigError;
+pub use settings::{AppendPath, FetchPath, Settings};
+pub use topic::{TopicOverrides, TopicSettings, check_topic_overrides};
+
+/// Reads the settings from a properties file (its name, for messages, and its bytes) and from
+/// `key=value` overrides, which win. Also returns the warnings that the operator should see.
+pub fn load(
+    file: Option<(&str, &[u8])>,
+    overrides: &[String],
+) -> Result<(Settings, Vec<String>), ConfigError> {
+    let mut entries = match file {
+        Some((name, bytes)) => properties::parse(name, bytes)?,
+        None => Vec::new(),
+    };
+    for text in overrides {
+        entries.push(properties::parse_override(text)?);
+    }
+    let mut warnings = Vec::new();
+    let given = given::Given::check(entries, &mut warnings)?;
+    let settings = Settings::build(given, &mut warnings)?;
+    Ok((settings, warnings))
+}

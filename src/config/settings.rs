@@ -1,0 +1,206 @@
+//! The broker's settings as typed fields, and the checks that involve more than one entry.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use super::given::Given;
+use super::listeners::{self, Listener};
+use super::message::{ConfigError, quoted};
+use super::refusals;
+use super::topic::TopicDefaults;
+
+/// Everything that the broker was told at start. `docs/settings.md` gives the meanings.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node_id: i32,
+    pub rack: Option<String>,
+    /// The listeners for clients; at least one.
+    pub listeners: Vec<Listener>,
+    pub log_dir: PathBuf,
+    pub num_partitions: i32,
+    pub default_replication_factor: i16,
+    pub auto_create_topics: bool,
+    pub delete_topic_enable: bool,
+    /// `None` leaves the size to the kernel.
+    pub socket_send_buffer_bytes: Option<usize>,
+    /// `None` leaves the size to the kernel.
+    pub socket_receive_buffer_bytes: Option<usize>,
+    pub socket_listen_backlog: i32,
+    pub socket_request_max_bytes: usize,
+    /// Negative: idle connections stay open.
+    pub connections_max_idle_ms: i64,
+    pub max_connections: usize,
+    pub fetch_max_bytes: usize,
+    pub fetch_session_slots: usize,
+    pub retention_check_interval_ms: i64,
+    pub recovery_threads: usize,
+    pub producer_id_expiration_ms: i64,
+    /// `None`: one shard for each CPU that the process may use.
+    pub cores: Option<usize>,
+    pub fetch_path: FetchPath,
+    pub append_path: AppendPath,
+    pub spin_us: u64,
+    /// For the whole process. `None`: 64 MiB for each shard, plus room for the largest request.
+    pub memory_bytes: Option<usize>,
+    pub stall_timeout_ms: i64,
+    pub max_partitions: usize,
+    /// Host (empty for every interface) and port.
+    pub metrics_listener: Option<(String, u16)>,
+    pub(super) topic_defaults: TopicDefaults,
+}
+
+/// How records travel from a segment to a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FetchPath {
+    Auto,
+    Sendfile,
+    Splice,
+    Mmap,
+    Copy,
+}
+
+/// How records are written to a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AppendPath {
+    Uring,
+    Pwrite,
+}
+
+impl fmt::Display for FetchPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Sendfile => "sendfile",
+            Self::Splice => "splice",
+            Self::Mmap => "mmap",
+            Self::Copy => "copy",
+        })
+    }
+}
+
+impl fmt::Display for AppendPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Uring => "uring",
+            Self::Pwrite => "pwrite",
+        })
+    }
+}
+
+impl Settings {
+    pub(super) fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
+        use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
+
+        let node_id = node_id(&given)?;
+        let listeners = listeners::build(&given, warnings)?;
+        refusals::check_single_node(&given, node_id, &listeners.controllers)?;
+        check_retention(&given)?;
+        warn_of_replicas(&given, warnings);
+        let buffer = |name| usize::try_from(given.value(name).int::<i64>()).ok();
+        let optional = |name| given.get(name).map(|(value, _)| value);
+        Ok(Self {
+            node_id,
+            rack: optional("broker.rack").map(ToString::to_string).filter(|rack| !rack.is_empty()),
+            listeners: listeners.clients,
+            log_dir: log_dir(&given, warnings)?,
+            num_partitions: given.value("num.partitions").int(),
+            default_replication_factor: given.value("default.replication.factor").int(),
+            auto_create_topics: given.value("auto.create.topics.enable").bool(),
+            delete_topic_enable: given.value("delete.topic.enable").bool(),
+            socket_send_buffer_bytes: buffer("socket.send.buffer.bytes"),
+            socket_receive_buffer_bytes: buffer("socket.receive.buffer.bytes"),
+            socket_listen_backlog: given.value("socket.listen.backlog.size").int(),
+            socket_request_max_bytes: given.value("socket.request.max.bytes").int(),
+            connections_max_idle_ms: given.value("connections.max.idle.ms").int(),
+            max_connections: given.value("max.connections").int(),
+            fetch_max_bytes: given.value("fetch.max.bytes").int(),
+            fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
+            retention_check_interval_ms: given.value("log.retention.check.interval.ms").int(),
+            recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
+            producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
+            cores: optional("spool.cores").map(|cores| cores.int()),
+            fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
+            append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),
+            spin_us: given.value("spool.spin.us").int(),
+            memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
+            stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
+            max_partitions: given.value("spool.max.partitions").int(),
+            metrics_listener: metrics_listener(&given)?,
+            topic_defaults: TopicDefaults::new(&given),
+        })
+    }
+}
+
+fn choice<T: fmt::Display, const N: usize>(given: &Given, name: &'static str, variants: [T; N]) -> T {
+    let value = given.value(name);
+    variants
+        .into_iter()
+        .find(|variant| variant.to_string() == value.text())
+        .expect("each choice has a variant")
+}
+
+fn node_id(given: &Given) -> Result<i32, ConfigError> {
+    let node_id = given.value("node.id").int();
+    let broker_id = given.get("broker.id").map(|(id, origin)| (id.int(), origin)).filter(|&(id, _)| id != -1);
+    match (broker_id, given.get("node.id")) {
+        (Some((id, origin)), Some((_, other))) if id != node_id => Err(origin.error(format!(
+            "broker.id is {id}, but node.id is {node_id} ({other}); they are one setting, so remove either"
+        ))),
+        (Some((id, _)), _) => Ok(id),
+        (None, _) => Ok(node_id),
+    }
+}
+
+fn log_dir(given: &Given, warnings: &mut Vec<String>) -> Result<PathBuf, ConfigError> {
+    let chosen = ["log.dirs", "log.dir"].into_iter().find_map(|name| Some((name, given.get(name)?)));
+    let Some((name, (value, origin))) = chosen else {
+        return Ok(given.value("log.dir").to_string().into());
+    };
+    match value.list() {
+        [] => Err(origin.error(format!("{name} is empty; name a directory, or remove the setting"))),
+        [dir] => {
+            if dir.starts_with(['"', '\'', '~']) || dir.contains(" #") || dir.contains("${") {
+                warnings.push(format!(
+                    "{origin}: {name} is taken letter for letter as {}: a value has no quotes, comments or variables",
+                    quoted(dir)
+                ));
+            }
+            Ok(dir.into())
+        }
+        dirs => Err(origin.error(format!(
+            "{name} names {} directories, but spool supports only one so far; keep one of them",
+            dirs.len()
+        ))),
+    }
+}
+
+fn metrics_listener(given: &Given) -> Result<Option<(String, u16)>, ConfigError> {
+    match given.get("spool.metrics.listener").map(|(value, origin)| (value.text(), origin)) {
+        None | Some(("" | "off", _)) => Ok(None),
+        Some((text, origin)) => listeners::split_host_port(text).map(Some).ok_or_else(|| {
+            origin.error(format!("spool.metrics.listener is {}, but must be host:port", quoted(text)))
+        }),
+    }
+}
+
+/// Whoever writes 0 here probably means "no limit", and would lose every record. Kafka refuses it too.
+fn check_retention(given: &Given) -> Result<(), ConfigError> {
+    match given.resolve("log.retention.ms") {
+        Some((value, name, origin)) if value.int::<i64>() == 0 => Err(origin
+            .error(format!("{name} is 0, which would delete every record at once; -1 keeps them for ever"))),
+        _ => Ok(()),
+    }
+}
+
+fn warn_of_replicas(given: &Given, warnings: &mut Vec<String>) {
+    for (name, consequence) in [
+        ("default.replication.factor", "topics that rely on it cannot be created"),
+        ("min.insync.replicas", "no partition has that many replicas"),
+    ] {
+        if let Some((value, origin)) = given.get(name).filter(|(value, _)| value.int::<i64>() > 1) {
+            warnings.push(format!(
+                "{origin}: {name} is {value}, but there is one node, so {consequence}; set it to 1"
+            ));
+        }
+    }
+}

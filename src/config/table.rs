@@ -1,0 +1,242 @@
+//! The one table of settings. Names, types, defaults and ranges are Kafka's, except where
+//! `docs/settings.md` says otherwise.
+
+use super::value::Kind::{self, AnyOf, Bool, List, OneOf, Ratio, Replicas, Text};
+use super::value::Value;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setting {
+    /// The name in `server.properties`, or the topic's name for it if it has no other.
+    pub name: &'static str,
+    pub scope: Scope,
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    /// What the setting does; if it is not `honoured`, why it does nothing.
+    pub meaning: &'static str,
+    pub honoured: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    Broker,
+    /// Stands in for the setting `of` when that is unset, multiplied by `factor`. Earlier rows win.
+    Fallback {
+        of: &'static str,
+        factor: i64,
+    },
+    /// The broker's default for the topic setting of this name.
+    Inherited(&'static str),
+    Topic,
+}
+
+impl Setting {
+    pub(super) fn broker_name(&self) -> Option<&'static str> {
+        (self.scope != Scope::Topic).then_some(self.name)
+    }
+
+    pub(super) fn topic_name(&self) -> Option<&'static str> {
+        match self.scope {
+            Scope::Inherited(name) => Some(name),
+            Scope::Topic => Some(self.name),
+            Scope::Broker | Scope::Fallback { .. } => None,
+        }
+    }
+
+    pub(super) fn default_value(&self) -> Option<Value> {
+        self.default.map(|text| self.kind.parse(text).expect("a default is valid"))
+    }
+
+    /// Why this value does not do all that it does in Kafka.
+    pub(super) fn shortfall(&self, value: &Value) -> Option<&'static str> {
+        match self.name {
+            _ if !self.honoured => Some(self.meaning),
+            "log.cleanup.policy" if value.list().iter().any(|policy| policy == "compact") => Some(COMPACTION),
+            "compression.type" if value.text() != "producer" => Some(RECOMPRESSION),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn for_broker(name: &str) -> Option<&'static Setting> {
+    TABLE.iter().find(|setting| setting.broker_name() == Some(name))
+}
+
+pub(super) fn for_topic(name: &str) -> Option<&'static Setting> {
+    TABLE.iter().find(|setting| setting.topic_name() == Some(name))
+}
+
+pub(super) const COMPACTION: &str = "spool does not compact logs yet";
+pub(super) const REPLICATION: &str = "spool does not replicate yet";
+pub(super) const TIERING: &str = "spool lacks tiered storage";
+const RECOMPRESSION: &str = "spool lacks recompression, and stores batches as they were sent";
+
+const NEVER: &str = "9223372036854775807";
+const WEEK_MS: &str = "604800000";
+const MINUTE_MS: i64 = 60_000;
+const HOUR_MS: i64 = 60 * MINUTE_MS;
+
+const fn between(min: i64, max: i64) -> Kind {
+    Kind::Int { min, max }
+}
+
+const fn int(min: i64) -> Kind {
+    between(min, i32::MAX as i64)
+}
+
+const fn long(min: i64) -> Kind {
+    between(min, i64::MAX)
+}
+
+type Str = &'static str;
+
+const fn broker(name: Str, kind: Kind, default: Str, meaning: Str) -> Setting {
+    Setting { default: Some(default), ..optional(name, kind, meaning) }
+}
+
+const fn optional(name: Str, kind: Kind, meaning: Str) -> Setting {
+    Setting { name, scope: Scope::Broker, kind, default: None, meaning, honoured: true }
+}
+
+const fn fallback(name: Str, of: Str, factor: i64, kind: Kind, meaning: Str) -> Setting {
+    Setting { scope: Scope::Fallback { of, factor }, ..optional(name, kind, meaning) }
+}
+
+const fn inherited(name: Str, topic: Str, kind: Kind, default: Str, meaning: Str) -> Setting {
+    Setting { scope: Scope::Inherited(topic), ..broker(name, kind, default, meaning) }
+}
+
+const fn idle(name: Str, topic: Str, kind: Kind, default: Str, why: Str) -> Setting {
+    Setting { honoured: false, ..inherited(name, topic, kind, default, why) }
+}
+
+const fn idle_topic(name: Str, kind: Kind, default: Str, why: Str) -> Setting {
+    Setting { scope: Scope::Topic, honoured: false, ..broker(name, kind, default, why) }
+}
+
+#[rustfmt::skip]
+pub(super) static TABLE: &[Setting] = &[
+    broker("node.id", int(0), "1", "This node's id."),
+    optional("broker.id", int(-1), "The older name of `node.id`. If both are set they must agree; -1 counts as unset."),
+    optional("broker.rack", Text, "The rack that Metadata replies give for this node."),
+    optional("process.roles", AnyOf(&["broker", "controller"]), "Must name both roles, if set."),
+    optional("controller.quorum.voters", List, "Must name only this node, as `id@host:port`, if set."),
+    optional("controller.quorum.bootstrap.servers", List,
+        "Must name only this node's controller listener, as `host:port`, if set."),
+    optional("controller.listener.names", List, "The listeners that belong to the quorum. They are not opened."),
+
+    broker("listeners", List, "PLAINTEXT://127.0.0.1:9092",
+        "Where to listen, each as `NAME://host:port`. An empty host is every interface; port 0 is any free port."),
+    optional("advertised.listeners", List,
+        "What clients are told to connect to. Unset: the listener's own address, with the machine's host name \
+         for an empty or wildcard host."),
+    optional("listener.security.protocol.map", List,
+        "The protocol of each listener, as `NAME:PROTOCOL`. Those in use must be `PLAINTEXT`."),
+    optional("host.name", Text, "From old Kafkas: the host to listen on, if `listeners` is unset."),
+    optional("port", between(0, 65535), "From old Kafkas: the port to listen on, if `listeners` is unset."),
+    optional("advertised.host.name", Text,
+        "From old Kafkas: the first listener's advertised host, if `advertised.listeners` is unset."),
+    optional("advertised.port", between(0, 65535),
+        "From old Kafkas: the first listener's advertised port, if `advertised.listeners` is unset."),
+    broker("socket.send.buffer.bytes", int(-1), "102400", "`SO_SNDBUF` of client sockets. -1 lets the kernel tune it."),
+    broker("socket.receive.buffer.bytes", int(-1), "102400",
+        "`SO_RCVBUF` of client sockets. -1 lets the kernel tune it."),
+    broker("socket.listen.backlog.size", int(1), "50", "How many connections may wait to be accepted."),
+    broker("socket.request.max.bytes", int(1), "104857600", "The largest request. A larger one closes its connection."),
+    broker("connections.max.idle.ms", long(i64::MIN), "600000",
+        "How long a connection may stay silent before it is closed. Negative: for ever."),
+    broker("max.connections", int(0), "2147483647", "The most client connections open at once."),
+    broker("fetch.max.bytes", int(1024), "57671680",
+        "The most record bytes in a Fetch reply. A larger first batch is still sent whole."),
+    broker("max.incremental.fetch.session.cache.slots", int(0), "1000", "The most fetch sessions kept at once."),
+
+    optional("log.dirs", List, "The data directory. Only one is supported."),
+    broker("log.dir", List, "./spool-data", "The data directory, if `log.dirs` is unset."),
+    broker("num.recovery.threads.per.data.dir", int(1), "2", "How many threads check the logs at start."),
+    broker("log.retention.check.interval.ms", long(1), "300000", "How often retention looks for segments to delete."),
+    broker("producer.id.expiration.ms", int(1), "86400000",
+        "How long a partition remembers an idempotent producer that has stopped writing."),
+    broker("auto.create.topics.enable", Bool, "true", "Whether a Metadata request may create the topics it asks for."),
+    broker("delete.topic.enable", Bool, "true", "Whether topics may be deleted."),
+    broker("num.partitions", int(1), "1", "The partitions of a topic whose creator names no number."),
+    broker("default.replication.factor", between(1, i16::MAX as i64), "1",
+        "The replicas of a topic whose creator names no number."),
+
+    optional("spool.cores", between(1, 1024),
+        "The number of shards. Unset: one for each CPU that the affinity mask and the cgroup quota allow."),
+    broker("spool.fetch.path", OneOf(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
+        "How records travel from a segment to a socket."),
+    broker("spool.append.path", OneOf(&["uring", "pwrite"]), "uring", "How records are written to a segment."),
+    broker("spool.spin.us", between(0, 1_000_000), "300", "How long a shard polls after its last work before it sleeps."),
+    optional("spool.memory.bytes", long(4 << 20),
+        "The whole process's budget for requests, replies and caches. Unset: 64 MiB for each shard, plus room \
+         for the largest request."),
+    broker("spool.stall.timeout.ms", int(1), "30000",
+        "How long a client may take over a half-sent request, or leave a reply unread."),
+    broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
+    optional("spool.metrics.listener", Text, "The `host:port` that serves Prometheus metrics at `/metrics`. Unset: off."),
+
+    inherited("log.segment.bytes", "segment.bytes", int(1024), "1073741824", "The size at which a segment is rolled."),
+    inherited("log.roll.ms", "segment.ms", long(1), WEEK_MS, "The age at which a segment is rolled."),
+    fallback("log.roll.hours", "log.roll.ms", HOUR_MS, int(1), "`log.roll.ms` in hours, if that is unset."),
+    inherited("log.roll.jitter.ms", "segment.jitter.ms", long(0), "0",
+        "The most that is taken off a segment's age limit, so that partitions do not all roll at once."),
+    fallback("log.roll.jitter.hours", "log.roll.jitter.ms", HOUR_MS, int(0),
+        "`log.roll.jitter.ms` in hours, if that is unset."),
+    inherited("log.index.size.max.bytes", "segment.index.bytes", int(4), "10485760",
+        "The index size at which a segment is rolled."),
+    inherited("log.index.interval.bytes", "index.interval.bytes", int(0), "4096",
+        "The bytes of records between two index entries."),
+    inherited("log.flush.interval.messages", "flush.messages", long(1), NEVER,
+        "A partition is synced after this many records. With 1, an acknowledged record survives a power cut."),
+    inherited("log.flush.interval.ms", "flush.ms", long(0), NEVER, "The longest that a record stays unsynced."),
+    fallback("log.flush.scheduler.interval.ms", "log.flush.interval.ms", 1, long(0),
+        "Stands in for `log.flush.interval.ms`, if that is unset."),
+    inherited("log.retention.ms", "retention.ms", long(-1), WEEK_MS,
+        "A segment is deleted once its newest record is this old. -1: never."),
+    fallback("log.retention.minutes", "log.retention.ms", MINUTE_MS, int(-1),
+        "`log.retention.ms` in minutes, if that is unset."),
+    fallback("log.retention.hours", "log.retention.ms", HOUR_MS, int(-1),
+        "`log.retention.ms` in hours, if that and `log.retention.minutes` are unset."),
+    inherited("log.retention.bytes", "retention.bytes", long(i64::MIN), "-1",
+        "A partition's oldest segment is deleted while the rest hold this much. Negative: no limit."),
+    inherited("log.segment.delete.delay.ms", "file.delete.delay.ms", long(0), "60000",
+        "How long a deleted segment's files stay on disk, as `*.deleted`."),
+    inherited("log.cleanup.policy", "cleanup.policy", AnyOf(&["compact", "delete"]), "delete",
+        "`delete` turns retention on. `compact` makes keys compulsory; compaction itself does not run yet."),
+    inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, as it is sent."),
+    inherited("min.insync.replicas", "min.insync.replicas", int(1), "1",
+        "The fewest in-sync replicas with which `acks=all` is accepted."),
+    inherited("log.message.timestamp.type", "message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]),
+        "CreateTime", "Whether records carry the producer's time or the broker's."),
+    inherited("log.message.timestamp.before.max.ms", "message.timestamp.before.max.ms", long(0), NEVER,
+        "How far a producer's timestamp may lie behind the broker's clock."),
+    inherited("log.message.timestamp.after.max.ms", "message.timestamp.after.max.ms", long(0), "3600000",
+        "How far a producer's timestamp may lie ahead of the broker's clock."),
+    inherited("compression.type", "compression.type",
+        OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer",
+        "Batches are stored as they were sent, so every value acts as `producer`."),
+
+    idle("compression.gzip.level", "compression.gzip.level", between(-1, 9), "-1", RECOMPRESSION),
+    idle("compression.lz4.level", "compression.lz4.level", between(1, 17), "9", RECOMPRESSION),
+    idle("compression.zstd.level", "compression.zstd.level", between(-131_072, 22), "3", RECOMPRESSION),
+    idle("max.decompressed.message.bytes", "max.decompressed.message.bytes", between(1, 2_147_483_639), "2147483639",
+        "it does not apply, since a batch may always expand to 128 MiB"),
+    idle("log.preallocate", "preallocate", Bool, "false", "it does not apply, since a segment is as long as its records"),
+    idle("log.cleaner.delete.retention.ms", "delete.retention.ms", long(0), "86400000", COMPACTION),
+    idle("log.cleaner.max.compaction.lag.ms", "max.compaction.lag.ms", long(1), NEVER, COMPACTION),
+    idle("log.cleaner.min.compaction.lag.ms", "min.compaction.lag.ms", long(0), "0", COMPACTION),
+    idle("log.cleaner.min.cleanable.ratio", "min.cleanable.dirty.ratio", Ratio, "0.5", COMPACTION),
+    idle("unclean.leader.election.enable", "unclean.leader.election.enable", Bool, "false", REPLICATION),
+    idle_topic("follower.replication.throttled.replicas", Replicas, "", REPLICATION),
+    idle_topic("leader.replication.throttled.replicas", Replicas, "", REPLICATION),
+    idle("log.local.retention.bytes", "local.retention.bytes", long(-2), "-2", TIERING),
+    idle("log.local.retention.ms", "local.retention.ms", long(-2), "-2", TIERING),
+    idle("log.remote.copy.lag.bytes", "remote.copy.lag.bytes", long(-1), "-1", TIERING),
+    idle("log.remote.copy.lag.ms", "remote.copy.lag.ms", long(-1), "0", TIERING),
+    idle_topic("remote.log.copy.disable", Bool, "false", TIERING),
+    idle_topic("remote.log.delete.on.disable", Bool, "false", TIERING),
+    idle_topic("remote.storage.enable", Bool, "false", TIERING),
+    idle_topic("errors.deadletterqueue.group.enable", Bool, "false", "spool lacks share groups"),
+    Setting { default: None, ..idle_topic("internal.segment.bytes", int(1), "",
+        "it does not apply, since segment.bytes itself may be as small as 1024") },
+];

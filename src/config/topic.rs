@@ -1,0 +1,132 @@
+//! A topic's settings: its own overrides on top of the broker's defaults.
+
+use std::collections::BTreeMap;
+
+use super::given::Given;
+use super::message::{closest, quoted_name};
+use super::settings::Settings;
+use super::table::{self, Setting, TABLE};
+use super::value::Value;
+
+/// Kafka's numbers for where a described value comes from.
+const SOURCE_TOPIC: i8 = 1;
+const SOURCE_STATIC_BROKER: i8 = 4;
+const SOURCE_DEFAULT: i8 = 5;
+
+/// The settings given for one topic, by name.
+pub type TopicOverrides = BTreeMap<String, String>;
+
+/// The settings in force for one topic. `docs/settings.md` gives the meanings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TopicSettings {
+    pub segment_bytes: u64,
+    pub segment_ms: i64,
+    pub segment_jitter_ms: i64,
+    pub segment_index_bytes: u64,
+    pub index_interval_bytes: u64,
+    /// `i64::MAX`: never.
+    pub flush_messages: i64,
+    /// `i64::MAX`: never.
+    pub flush_ms: i64,
+    /// Negative: unlimited.
+    pub retention_ms: i64,
+    /// Negative: unlimited.
+    pub retention_bytes: i64,
+    pub file_delete_delay_ms: i64,
+    pub max_message_bytes: usize,
+    pub min_insync_replicas: i32,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    /// `cleanup.policy` includes `delete`.
+    pub delete: bool,
+    /// `cleanup.policy` includes `compact`.
+    pub compact: bool,
+}
+
+/// What a topic without overrides gets, by the topic's name for each setting.
+#[derive(Clone, Debug)]
+pub(super) struct TopicDefaults(BTreeMap<&'static str, (&'static Setting, Value, i8)>);
+
+impl TopicDefaults {
+    pub(super) fn new(given: &Given) -> Self {
+        let defaults = TABLE.iter().filter_map(|setting| {
+            let name = setting.topic_name()?;
+            let (value, source) = match given.resolve(setting.name) {
+                Some((value, ..)) => (value, SOURCE_STATIC_BROKER),
+                None => (setting.default_value()?, SOURCE_DEFAULT),
+            };
+            Some((name, (setting, value, source)))
+        });
+        Self(defaults.collect())
+    }
+
+    /// Overrides were checked when they were stored. One that another release stored and this one cannot
+    /// read leaves the default in force, which beats a broker that cannot start.
+    fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, i8) {
+        let (setting, default, source) = &self.0[name];
+        match overrides.get(name).and_then(|text| setting.kind.parse(text).ok()) {
+            Some(value) => (value, SOURCE_TOPIC),
+            None => (default.clone(), *source),
+        }
+    }
+}
+
+impl Settings {
+    /// The broker's defaults with `overrides`, which [`check_topic_overrides`] has passed, on top.
+    pub fn topic(&self, overrides: &TopicOverrides) -> TopicSettings {
+        let value = |name| self.topic_defaults.resolve(name, overrides).0;
+        let has_policy = |wanted| value("cleanup.policy").list().iter().any(|policy| policy == wanted);
+        TopicSettings {
+            segment_bytes: value("segment.bytes").int(),
+            segment_ms: value("segment.ms").int(),
+            segment_jitter_ms: value("segment.jitter.ms").int(),
+            segment_index_bytes: value("segment.index.bytes").int(),
+            index_interval_bytes: value("index.interval.bytes").int(),
+            flush_messages: value("flush.messages").int(),
+            flush_ms: value("flush.ms").int(),
+            retention_ms: value("retention.ms").int(),
+            retention_bytes: value("retention.bytes").int(),
+            file_delete_delay_ms: value("file.delete.delay.ms").int(),
+            max_message_bytes: value("max.message.bytes").int(),
+            min_insync_replicas: value("min.insync.replicas").int(),
+            log_append_time: value("message.timestamp.type").text() == "LogAppendTime",
+            timestamp_before_max_ms: value("message.timestamp.before.max.ms").int(),
+            timestamp_after_max_ms: value("message.timestamp.after.max.ms").int(),
+            delete: has_policy("delete"),
+            compact: has_policy("compact"),
+        }
+    }
+
+    /// Every topic setting in order of name, with its value and Kafka's number for its source.
+    pub fn describe_topic(&self, overrides: &TopicOverrides) -> Vec<(&'static str, Option<String>, i8)> {
+        let describe = |&name| {
+            let (value, source) = self.topic_defaults.resolve(name, overrides);
+            (name, Some(value.to_string()), source)
+        };
+        self.topic_defaults.0.keys().map(describe).collect()
+    }
+}
+
+/// Checks a topic's settings. Gives a note for each that has no effect here, or the message for
+/// `INVALID_CONFIG`.
+pub fn check_topic_overrides(overrides: &TopicOverrides) -> Result<Vec<String>, String> {
+    let mut notes = Vec::new();
+    for (name, text) in overrides {
+        let setting = table::for_topic(name).ok_or_else(|| unknown(name))?;
+        let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
+        if let Some(reason) = setting.shortfall(&value) {
+            let verdict = if setting.honoured { "is not fully honoured" } else { "has no effect" };
+            notes.push(format!("{name} {verdict}: {reason}"));
+        }
+    }
+    Ok(notes)
+}
+
+fn unknown(name: &str) -> String {
+    let suggestion = table::for_broker(name)
+        .and_then(Setting::topic_name)
+        .or_else(|| closest(name, TABLE.iter().filter_map(Setting::topic_name)));
+    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+    format!("there is no topic setting {}{hint}", quoted_name(name))
+}

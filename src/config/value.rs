@@ -1,0 +1,117 @@
+//! The types of settings, and how text becomes a value of one.
+
+use std::fmt;
+
+use super::message::quoted;
+
+/// A setting's type and range.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    Bool,
+    Int {
+        min: i64,
+        max: i64,
+    },
+    /// A number from 0 to 1.
+    Ratio,
+    Text,
+    /// Items with commas between them.
+    List,
+    OneOf(&'static [&'static str]),
+    AnyOf(&'static [&'static str]),
+    /// `*`, or a list of `partition:broker`.
+    Replicas,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Value {
+    Bool(bool),
+    Int(i64),
+    Text(String),
+    List(Vec<String>),
+}
+
+impl Kind {
+    /// The error completes a sentence that starts with the setting's name.
+    pub(super) fn parse(self, text: &str) -> Result<Value, String> {
+        let text = text.trim();
+        self.try_parse(text).ok_or_else(|| {
+            let hint = if text.contains('#') { "; a comment needs a line of its own" } else { "" };
+            format!("is {}, but must be {self}{hint}", quoted(text))
+        })
+    }
+
+    fn try_parse(self, text: &str) -> Option<Value> {
+        let items = || text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        let list = || Value::List(items().map(str::to_owned).collect());
+        match self {
+            Self::Bool => text.to_ascii_lowercase().parse().ok().map(Value::Bool),
+            Self::Int { min, max } => text.parse().ok().filter(|n| (min..=max).contains(n)).map(Value::Int),
+            Self::Ratio => text
+                .parse()
+                .is_ok_and(|n: f64| (0.0..=1.0).contains(&n))
+                .then(|| Value::Text(text.to_owned())),
+            Self::Text => Some(Value::Text(text.to_owned())),
+            Self::List => Some(list()),
+            Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
+            Self::AnyOf(choices) => items().all(|item| choices.contains(&item)).then(list),
+            Self::Replicas => {
+                let number = |text: &str| text.parse::<u32>().is_ok();
+                let pair = |item: &str| item.split_once(':').is_some_and(|(a, b)| number(a) && number(b));
+                (text == "*" || items().all(pair)).then(list)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Bool => f.write_str("true or false"),
+            Self::Int { min: i64::MIN, max: i64::MAX } => f.write_str("an integer"),
+            Self::Int { min, max: i64::MAX } => write!(f, "an integer, {min} or more"),
+            Self::Int { min, max } => write!(f, "an integer from {min} to {max}"),
+            Self::Ratio => f.write_str("a number from 0 to 1"),
+            Self::Text => f.write_str("text"),
+            Self::List => f.write_str("a list"),
+            Self::OneOf(choices) => write!(f, "one of {}", choices.join(", ")),
+            Self::AnyOf(choices) => write!(f, "a list of {}", choices.join(", ")),
+            Self::Replicas => f.write_str("* or a list of partition:broker"),
+        }
+    }
+}
+
+/// The table fixes each setting's type, so asking for another is a bug in the caller.
+impl Value {
+    pub(super) fn bool(&self) -> bool {
+        let Self::Bool(value) = self else { panic!("{self:?} is not a boolean") };
+        *value
+    }
+
+    pub(super) fn int<T: TryFrom<i64>>(&self) -> T {
+        let Self::Int(value) = self else { panic!("{self:?} is not an integer") };
+        T::try_from(*value)
+            .unwrap_or_else(|_| panic!("the table allows {value}, which does not fit its field"))
+    }
+
+    pub(super) fn text(&self) -> &str {
+        let Self::Text(value) = self else { panic!("{self:?} is not text") };
+        value
+    }
+
+    pub(super) fn list(&self) -> &[String] {
+        let Self::List(value) = self else { panic!("{self:?} is not a list") };
+        value
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bool(value) => value.fmt(f),
+            Self::Int(value) => value.fmt(f),
+            Self::Text(value) => f.write_str(value),
+            Self::List(items) => f.write_str(&items.join(",")),
+        }
+    }
+}
