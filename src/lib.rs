@@ -7,5 +7,6 @@
 
 mod cli;
 mod config;
+mod protocol;
 
 pub use cli::run;

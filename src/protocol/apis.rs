@@ -1,0 +1,130 @@
+//! The table of served APIs: their versions, and the shape of each request for the guard.
+
+use std::ops::RangeInclusive;
+
+pub use kafka_protocol::messages::ApiKey;
+
+use super::guard::Kind::{Array, Fixed, Struct, Text};
+use super::guard::{Field, Kind};
+
+pub struct Api {
+    pub key: ApiKey,
+    pub versions: RangeInclusive<i16>,
+    /// The first version with compact lengths and tagged fields.
+    pub flexible_from: i16,
+    /// `None` where the request has a decoder of its own that needs no guard.
+    pub shape: Option<&'static [Field]>,
+}
+
+impl Api {
+    pub fn find(key: i16) -> Option<&'static Api> {
+        SERVED.iter().find(|api| api.key as i16 == key)
+    }
+
+    /// Produce is advertised from version 0, as Kafka does, or older librdkafka stops compressing.
+    pub fn advertised_versions(&self) -> RangeInclusive<i16> {
+        if self.key == ApiKey::Produce { 0..=*self.versions.end() } else { self.versions.clone() }
+    }
+}
+
+const fn api(key: ApiKey, versions: RangeInclusive<i16>, flexible_from: i16, shape: &'static [Field]) -> Api {
+    Api { key, versions, flexible_from, shape: Some(shape) }
+}
+
+pub static SERVED: &[Api] = &[
+    Api { key: ApiKey::Produce, versions: 3..=13, flexible_from: 9, shape: None },
+    api(ApiKey::Fetch, 4..=18, 12, FETCH),
+    api(ApiKey::ListOffsets, 1..=10, 6, LIST_OFFSETS),
+    api(ApiKey::Metadata, 0..=13, 9, METADATA),
+    api(ApiKey::FindCoordinator, 0..=6, 3, FIND_COORDINATOR),
+    api(ApiKey::ApiVersions, 0..=4, 3, API_VERSIONS),
+    api(ApiKey::CreateTopics, 2..=7, 5, CREATE_TOPICS),
+    api(ApiKey::DeleteTopics, 1..=6, 4, DELETE_TOPICS),
+    api(ApiKey::InitProducerId, 0..=5, 2, INIT_PRODUCER_ID),
+];
+
+const I8: Kind = Fixed(1);
+const I16: Kind = Fixed(2);
+const I32: Kind = Fixed(4);
+const I64: Kind = Fixed(8);
+const UUID: Kind = Fixed(16);
+
+const fn between(first: i16, last: i16, kind: Kind) -> Field {
+    Field { first, last, tag: None, kind }
+}
+
+const fn since(first: i16, kind: Kind) -> Field {
+    between(first, i16::MAX, kind)
+}
+
+const fn always(kind: Kind) -> Field {
+    since(0, kind)
+}
+
+const fn tagged(tag: u32, first: i16, kind: Kind) -> Field {
+    Field { tag: Some(tag), ..since(first, kind) }
+}
+
+const FETCH: &[Field] = &[
+    between(0, 14, I32), // replica id
+    always(I32),         // max wait
+    always(I32),         // min bytes
+    always(I32),         // max bytes
+    always(I8),          // isolation level
+    since(7, I32),       // session id
+    since(7, I32),       // session epoch
+    always(Array(&Struct(&[between(0, 12, Text), since(13, UUID), always(Array(&Struct(FETCH_PARTITION)))]))),
+    since(7, Array(&Struct(&[between(0, 12, Text), since(13, UUID), always(Array(&I32))]))), // forgotten
+    since(11, Text),                                                                         // rack
+    tagged(0, 12, Text),                                                                     // cluster id
+    tagged(1, 15, Struct(&[always(I32), always(I64)])),                                      // replica state
+];
+
+const FETCH_PARTITION: &[Field] = &[
+    always(I32),         // index
+    since(9, I32),       // current leader epoch
+    always(I64),         // fetch offset
+    since(12, I32),      // last fetched epoch
+    since(5, I64),       // log start offset
+    always(I32),         // max bytes
+    tagged(0, 17, UUID), // replica directory
+    tagged(1, 18, I64),  // high watermark
+];
+
+const LIST_OFFSETS: &[Field] = &[
+    always(I32),  // replica id
+    since(2, I8), // isolation level
+    always(Array(&Struct(&[
+        always(Text),
+        always(Array(&Struct(&[always(I32), since(4, I32), always(I64)]))),
+    ]))),
+    since(10, I32), // timeout
+];
+
+const METADATA: &[Field] = &[
+    always(Array(&Struct(&[since(10, UUID), always(Text)]))),
+    since(4, I8),       // allow auto-creation
+    between(8, 10, I8), // include cluster operations
+    since(8, I8),       // include topic operations
+];
+
+const FIND_COORDINATOR: &[Field] = &[between(0, 3, Text), since(1, I8), since(4, Array(&Text))];
+
+const API_VERSIONS: &[Field] = &[since(3, Text), since(3, Text)];
+
+const CREATE_TOPICS: &[Field] = &[
+    always(Array(&Struct(&[
+        always(Text),
+        always(I32),                                                 // partitions
+        always(I16),                                                 // replication factor
+        always(Array(&Struct(&[always(I32), always(Array(&I32))]))), // assignments
+        always(Array(&Struct(&[always(Text), always(Text)]))),       // settings
+    ]))),
+    always(I32), // timeout
+    always(I8),  // validate only
+];
+
+const DELETE_TOPICS: &[Field] =
+    &[since(6, Array(&Struct(&[always(Text), always(UUID)]))), between(0, 5, Array(&Text)), always(I32)];
+
+const INIT_PRODUCER_ID: &[Field] = &[always(Text), always(I32), since(3, I64), since(3, I16)];

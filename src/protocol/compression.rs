@@ -1,0 +1,186 @@
+//! Kafka's four codecs. Decompression always has a limit on what it produces.
+
+use std::cell::RefCell;
+use std::io::{self, Read, Write};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    None = 0,
+    Gzip = 1,
+    Snappy = 2,
+    Lz4 = 3,
+    Zstd = 4,
+}
+
+impl Codec {
+    pub fn from_id(id: i16) -> Option<Self> {
+        [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd]
+            .into_iter()
+            .find(|codec| *codec as i16 == id)
+    }
+}
+
+/// The most that one batch may expand to.
+pub const MAX_EXPANDED_BYTES: usize = 128 << 20;
+
+/// Java's snappy library frames its blocks: this magic, two version numbers, then sized blocks.
+const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const XERIAL_HEADER_LEN: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ExpandError {
+    #[error("the batch expands to more than the limit")]
+    TooLarge,
+    #[error("the batch cannot be decompressed: {0}")]
+    Corrupt(io::Error),
+}
+
+impl From<io::Error> for ExpandError {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::OutOfMemory { Self::TooLarge } else { Self::Corrupt(error) }
+    }
+}
+
+/// Appends `data` to `out`, compressed.
+pub fn compress(codec: Codec, data: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    match codec {
+        Codec::None => out.extend_from_slice(data),
+        Codec::Gzip => {
+            let mut encoder = flate2::write::GzEncoder::new(out, flate2::Compression::default());
+            encoder.write_all(data)?;
+            encoder.finish()?;
+        }
+        Codec::Snappy => out.extend(snap::raw::Encoder::new().compress_vec(data)?),
+        Codec::Lz4 => {
+            let blocks = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max64KB);
+            let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(blocks, out);
+            encoder.write_all(data)?;
+            encoder.finish()?;
+        }
+        Codec::Zstd => out.extend(zstd::bulk::compress(data, 3)?),
+    }
+    Ok(())
+}
+
+/// Replaces the contents of `out` with `data` decompressed, which may be at most `limit` bytes.
+pub fn decompress(codec: Codec, data: &[u8], out: &mut Vec<u8>, limit: usize) -> Result<(), ExpandError> {
+    out.clear();
+    if codec == Codec::Zstd && zstd_in_one_call(data, out) && out.len() <= limit {
+        return Ok(());
+    }
+    out.clear();
+    stream(codec, data, limit)?.take(limit as u64 + 1).read_to_end(out)?;
+    if out.len() > limit { Err(ExpandError::TooLarge) } else { Ok(()) }
+}
+
+/// Decompresses into the room that `out` has, without the context and window that a stream allocates.
+fn zstd_in_one_call(data: &[u8], out: &mut Vec<u8>) -> bool {
+    thread_local! {
+        static CONTEXT: RefCell<Option<zstd::zstd_safe::DCtx<'static>>> =
+            RefCell::new(zstd::zstd_safe::DCtx::try_create());
+    }
+    CONTEXT.with_borrow_mut(|context| {
+        context.as_mut().is_some_and(|context| context.decompress(out, data).is_ok())
+    })
+}
+
+/// Decompresses as it is read. The caller limits how much it reads; `block_limit` is for snappy,
+/// which has to expand a block at a time.
+pub fn stream<'a>(codec: Codec, data: &'a [u8], block_limit: usize) -> io::Result<Box<dyn Read + 'a>> {
+    Ok(match codec {
+        Codec::None => Box::new(data),
+        Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(data)),
+        Codec::Snappy => Box::new(Snappy::new(data, block_limit)),
+        Codec::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(data)),
+        Codec::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(data)?),
+    })
+}
+
+/// Snappy, as one raw block or in xerial framing.
+struct Snappy<'a> {
+    input: &'a [u8],
+    framed: bool,
+    block: io::Cursor<Vec<u8>>,
+    block_limit: usize,
+}
+
+impl<'a> Snappy<'a> {
+    fn new(data: &'a [u8], block_limit: usize) -> Self {
+        let framed = data.len() >= XERIAL_HEADER_LEN && data.starts_with(XERIAL_MAGIC);
+        let input = if framed { &data[XERIAL_HEADER_LEN..] } else { data };
+        Self { input, framed, block: io::Cursor::default(), block_limit }
+    }
+
+    fn expand_next_block(&mut self) -> io::Result<()> {
+        let mut len = self.input.len();
+        if self.framed {
+            let mut prefix = [0; 4];
+            self.input.read_exact(&mut prefix)?;
+            len = u32::from_be_bytes(prefix) as usize;
+        }
+        let compressed = self.input.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let expanded = snap::raw::decompress_len(compressed)?;
+        // Three bytes of snappy make at most 64, so a larger claim is false and gets no memory.
+        if expanded / 22 > compressed.len() {
+            return Err(io::Error::other("a snappy block claims more than it can hold"));
+        }
+        let block = self.block.get_mut();
+        block.clear();
+        if expanded > self.block_limit || block.try_reserve(expanded).is_err() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        block.resize(expanded, 0);
+        snap::raw::Decoder::new().decompress(compressed, block)?;
+        self.block.set_position(0);
+        Ok(())
+    }
+}
+
+impl Read for Snappy<'_> {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        while self.block.position() == self.block.get_ref().len() as u64 && !self.input.is_empty() {
+            self.expand_next_block()?;
+        }
+        self.block.read(buf)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_codec_round_trips_and_stops_at_the_limit() {
+        let data = b"spool ".repeat(50_000);
+        for codec in (0..5).filter_map(Codec::from_id) {
+            let (mut packed, mut out) = (Vec::new(), Vec::new());
+            compress(codec, &data, &mut packed).unwrap();
+            for _ in 0..2 {
+                decompress(codec, &packed, &mut out, data.len()).unwrap();
+                assert_eq!(out, data, "{codec:?}");
+            }
+            let refused = decompress(codec, &packed, &mut out, data.len() - 1);
+            assert!(matches!(refused, Err(ExpandError::TooLarge)), "{codec:?}");
+        }
+    }
+
+    #[test]
+    fn xerial_blocks_are_joined() {
+        let mut framed = [XERIAL_MAGIC, &[0, 0, 0, 1, 0, 0, 0, 1]].concat();
+        for part in [&b"one"[..], b"", b"two"] {
+            let block = snap::raw::Encoder::new().compress_vec(part).unwrap();
+            framed.extend((block.len() as u32).to_be_bytes());
+            framed.extend(block);
+        }
+        let mut out = Vec::new();
+        decompress(Codec::Snappy, &framed, &mut out, 100).unwrap();
+        assert_eq!(out, b"onetwo");
+    }
+
+    #[test]
+    fn a_snappy_length_that_cannot_be_true_is_corrupt() {
+        let refused =
+            decompress(Codec::Snappy, &[0xff, 0xff, 0xff, 0x0f, 0], &mut Vec::new(), usize::MAX - 1);
+        assert!(matches!(refused, Err(ExpandError::Corrupt(_))));
+    }
+}

@@ -1,0 +1,139 @@
+//! The Fetch reply, encoded around gaps that the records fill as they are sent.
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::ErrorCode;
+use super::frame::RequestHeader;
+use super::wire::Writer;
+
+/// The first version that names topics by id.
+pub const TOPIC_IDS_FROM: i16 = 13;
+
+/// A topic as a request names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TopicRef {
+    Name(Arc<str>),
+    Id(Uuid),
+}
+
+pub struct FetchReply<'a> {
+    pub error: Option<ErrorCode>,
+    pub session_id: i32,
+    pub read_committed: bool,
+    /// Neighbours with the same topic are listed under it once.
+    pub partitions: &'a [FetchedPartition],
+}
+
+pub struct FetchedPartition {
+    pub topic: TopicRef,
+    pub index: i32,
+    pub error: Option<ErrorCode>,
+    pub high_watermark: i64,
+    pub log_start_offset: i64,
+    pub records_len: usize,
+}
+
+impl FetchReply<'_> {
+    /// Appends the frame, less its records, to `out`. For each partition in turn, `gap` is told the
+    /// position in `out` where its records belong.
+    pub fn write(&self, header: &RequestHeader, out: &mut Vec<u8>, mut gap: impl FnMut(usize)) {
+        header.write_reply(out, |out| {
+            let mut writer = Writer::new(out, header.is_flexible());
+            writer.i32(0); // throttle time
+            if header.version >= 7 {
+                writer.i16(self.error.map_or(0, |error| error.code()));
+                writer.i32(self.session_id);
+            }
+            let topics = || self.partitions.chunk_by(|a, b| a.topic == b.topic);
+            writer.array_len(topics().count());
+            for partitions in topics() {
+                match &partitions[0].topic {
+                    TopicRef::Name(name) => writer.string(name.as_bytes()),
+                    TopicRef::Id(id) => writer.uuid(*id),
+                }
+                writer.array_len(partitions.len());
+                for partition in partitions {
+                    self.write_partition(partition, header.version, &mut writer);
+                    gap(writer.position());
+                    writer.no_tags();
+                }
+                writer.no_tags();
+            }
+            writer.no_tags();
+            self.partitions.iter().map(|partition| partition.records_len).sum()
+        });
+    }
+
+    fn write_partition(&self, partition: &FetchedPartition, version: i16, writer: &mut Writer) {
+        writer.i32(partition.index);
+        writer.i16(partition.error.map_or(0, |error| error.code()));
+        writer.i64(partition.high_watermark);
+        // Without transactions the last stable offset is the high watermark.
+        writer.i64(partition.high_watermark);
+        if version >= 5 {
+            writer.i64(partition.log_start_offset);
+        }
+        writer.nullable_len(self.read_committed.then_some(0)); // aborted transactions
+        if version >= 11 {
+            writer.i32(-1); // preferred read replica
+        }
+        writer.nullable_len(Some(partition.records_len));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
+    use kafka_protocol::messages::{FetchResponse, TopicName};
+
+    use super::*;
+    use crate::protocol::apis::Api;
+
+    #[test]
+    fn the_reply_matches_the_codec_byte_for_byte() {
+        let api = Api::find(1).unwrap();
+        let parts: [(&str, i32, Vec<u8>); 3] =
+            [("a", 0, vec![7; 300]), ("a", 1, vec![]), ("bb", 0, vec![8; 5])];
+        for (version, read_committed) in api.versions.clone().flat_map(|v| [(v, false), (v, true)]) {
+            let header = RequestHeader { api, version, correlation_id: 3 };
+            let id = |name: &str| Uuid::from_u128(name.len() as u128);
+            let session_id = if version >= 7 { 11 } else { 0 };
+            let ours = parts.each_ref().map(|(name, index, records)| FetchedPartition {
+                topic: if version >= 13 { TopicRef::Id(id(name)) } else { TopicRef::Name((*name).into()) },
+                index: *index,
+                error: records.is_empty().then_some(ErrorCode::OffsetOutOfRange),
+                high_watermark: 40,
+                log_start_offset: 2,
+                records_len: records.len(),
+            });
+            let (mut frame, mut gaps) = (Vec::new(), Vec::new());
+            let reply = FetchReply { error: None, session_id, read_committed, partitions: &ours };
+            reply.write(&header, &mut frame, |gap| gaps.push(gap));
+            for (gap, part) in gaps.into_iter().zip(&parts).rev() {
+                frame.splice(gap..gap, part.2.iter().copied());
+            }
+
+            let partition = |(_, index, records): &(&str, i32, Vec<u8>)| {
+                PartitionData::default()
+                    .with_partition_index(*index)
+                    .with_error_code(records.is_empty().into())
+                    .with_high_watermark(40)
+                    .with_last_stable_offset(40)
+                    .with_log_start_offset(2)
+                    .with_aborted_transactions(read_committed.then(Vec::new))
+                    .with_records(Some(records.clone().into()))
+            };
+            let topics = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {
+                FetchableTopicResponse::default()
+                    .with_topic(TopicName(parts[0].0.into()))
+                    .with_topic_id(id(parts[0].0))
+                    .with_partitions(parts.iter().map(partition).collect())
+            });
+            let expected =
+                FetchResponse::default().with_session_id(session_id).with_responses(topics.collect());
+            assert_eq!(frame, header.encode_reply(&expected).unwrap(), "v{version}");
+        }
+    }
+}

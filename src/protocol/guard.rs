@@ -1,0 +1,202 @@
+//! Walks a request's shape, without allocating, before the `kafka-protocol` crate decodes it.
+//!
+//! That decoder reserves whatever an array count says, so four bytes could abort the process. After
+//! the walk, every count is backed by real elements, and their total is bounded.
+
+use super::wire::{Malformed, Reader};
+
+/// The most array elements and tagged fields in one request. Each costs memory once decoded.
+pub const MAX_ELEMENTS: usize = 250_000;
+
+pub const TOO_MANY_ELEMENTS: Malformed = Malformed("it has more than 250000 array elements");
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Fixed(usize),
+    Text,
+    Array(&'static Kind),
+    Struct(&'static [Field]),
+}
+
+/// A field, and the first and last version that has it.
+pub struct Field {
+    pub first: i16,
+    pub last: i16,
+    pub tag: Option<u32>,
+    pub kind: Kind,
+}
+
+/// Checks a request's body, and returns how many elements it has.
+pub fn check(shape: &'static [Field], version: i16, flexible: bool, body: &[u8]) -> Result<usize, Malformed> {
+    let mut walk = Walk { version, elements: 0 };
+    walk.value(Kind::Struct(shape), &mut Reader::new(body, flexible))?;
+    Ok(walk.elements)
+}
+
+struct Walk {
+    version: i16,
+    elements: usize,
+}
+
+impl Walk {
+    fn count(&mut self, elements: usize) -> Result<usize, Malformed> {
+        self.elements += elements;
+        if self.elements > MAX_ELEMENTS { Err(TOO_MANY_ELEMENTS) } else { Ok(elements) }
+    }
+
+    fn value(&mut self, kind: Kind, reader: &mut Reader) -> Result<(), Malformed> {
+        match kind {
+            Kind::Fixed(len) => reader.take(len).map(drop),
+            Kind::Text => reader.nullable_string().map(drop),
+            Kind::Array(element) => {
+                let count = self.count(reader.nullable_array_len()?.unwrap_or(0))?;
+                (0..count).try_for_each(|_| self.value(*element, reader))
+            }
+            Kind::Struct(fields) => self.structure(fields, reader),
+        }
+    }
+
+    fn structure(&mut self, fields: &[Field], reader: &mut Reader) -> Result<(), Malformed> {
+        let version = self.version;
+        let present = || fields.iter().filter(|field| (field.first..=field.last).contains(&version));
+        for field in present().filter(|field| field.tag.is_none()) {
+            self.value(field.kind, reader)?;
+        }
+        if !reader.is_flexible() {
+            return Ok(());
+        }
+        for _ in 0..reader.unsigned_varint()? {
+            // An unknown tag is kept in a B-tree node, which is the size of several elements.
+            self.count(4)?;
+            let tag = reader.unsigned_varint()?;
+            let len = reader.unsigned_varint()?;
+            let mut contents = Reader::new(reader.take(len as usize)?, true);
+            // The decoder ignores the length of a tag that it knows, so the two must agree.
+            if let Some(field) = present().find(|field| field.tag == Some(tag)) {
+                self.value(field.kind, &mut contents)?;
+                if !contents.rest().is_empty() {
+                    return Err(Malformed("a tagged field is longer than its value"));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use kafka_protocol::messages::*;
+    use kafka_protocol::protocol::Decodable;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::apis::{Api, SERVED};
+    use crate::protocol::wire::Writer;
+
+    /// The bytes that the real decoder leaves over, if it accepts the body.
+    fn decoder_leaves(key: ApiKey, version: i16, body: &[u8]) -> Option<usize> {
+        fn run<T: Decodable>(version: i16, body: &[u8]) -> Option<usize> {
+            let mut body = Bytes::copy_from_slice(body);
+            T::decode(&mut body, version).ok().map(|_| body.len())
+        }
+        match key {
+            ApiKey::Fetch => run::<FetchRequest>(version, body),
+            ApiKey::ListOffsets => run::<ListOffsetsRequest>(version, body),
+            ApiKey::Metadata => run::<MetadataRequest>(version, body),
+            ApiKey::FindCoordinator => run::<FindCoordinatorRequest>(version, body),
+            ApiKey::ApiVersions => run::<ApiVersionsRequest>(version, body),
+            ApiKey::CreateTopics => run::<CreateTopicsRequest>(version, body),
+            ApiKey::DeleteTopics => run::<DeleteTopicsRequest>(version, body),
+            ApiKey::InitProducerId => run::<InitProducerIdRequest>(version, body),
+            other => panic!("{other:?} has a shape and no decoder here"),
+        }
+    }
+
+    /// Writes a value with every field present. Its filler is no valid length, so a shape that is
+    /// out of step with the decoder cannot pass by luck.
+    fn write_sample(kind: Kind, version: i16, flexible: bool, out: &mut Vec<u8>) {
+        match kind {
+            Kind::Fixed(len) => out.extend(std::iter::repeat_n(0xf5, len)),
+            Kind::Text => Writer::new(out, flexible).string(b"abc"),
+            Kind::Array(element) => {
+                Writer::new(out, flexible).array_len(2);
+                (0..2).for_each(|_| write_sample(*element, version, flexible, out));
+            }
+            Kind::Struct(fields) => {
+                let (tagged, plain): (Vec<_>, Vec<_>) = fields
+                    .iter()
+                    .filter(|f| (f.first..=f.last).contains(&version))
+                    .partition(|f| f.tag.is_some());
+                plain.iter().for_each(|field| write_sample(field.kind, version, flexible, out));
+                if flexible {
+                    out.push(tagged.len() as u8 + 1);
+                    for field in tagged {
+                        let mut contents = Vec::new();
+                        write_sample(field.kind, version, true, &mut contents);
+                        out.extend([field.tag.unwrap() as u8, contents.len() as u8]);
+                        out.extend(contents);
+                    }
+                    out.extend([99, 1, 0xf5]);
+                }
+            }
+        }
+    }
+
+    fn samples() -> Vec<(&'static Api, i16, Vec<u8>)> {
+        let guarded = SERVED.iter().filter(|api| api.shape.is_some());
+        let versions = guarded.flat_map(|api| api.versions.clone().map(move |version| (api, version)));
+        let sample = |(api, version): (&'static Api, i16)| {
+            let mut body = Vec::new();
+            write_sample(Kind::Struct(api.shape.unwrap()), version, version >= api.flexible_from, &mut body);
+            (api, version, body)
+        };
+        versions.map(sample).collect()
+    }
+
+    fn guard(api: &Api, version: i16, body: &[u8]) -> Result<usize, Malformed> {
+        check(api.shape.unwrap(), version, version >= api.flexible_from, body)
+    }
+
+    #[test]
+    fn every_shape_matches_the_decoder_and_no_prefix_passes() {
+        for (api, version, body) in samples() {
+            assert!(guard(api, version, &body).is_ok(), "{:?} v{version}", api.key);
+            assert_eq!(decoder_leaves(api.key, version, &body), Some(0), "{:?} v{version}", api.key);
+            for len in 0..body.len() {
+                assert!(guard(api, version, &body[..len]).is_err(), "{:?} v{version} cut to {len}", api.key);
+            }
+        }
+    }
+
+    #[test]
+    fn counts_are_bounded() {
+        let metadata = Api::find(ApiKey::Metadata as i16).unwrap();
+        assert!(guard(metadata, 1, &[0x7f, 0xff, 0xff, 0xff]).is_err());
+        let mut body = (MAX_ELEMENTS as i32 + 1).to_be_bytes().to_vec();
+        body.resize(4 + 2 * (MAX_ELEMENTS + 1), 0);
+        assert_eq!(guard(metadata, 1, &body), Err(TOO_MANY_ELEMENTS));
+    }
+
+    proptest! {
+        #![proptest_config(crate::protocol::seeded_cases(200))]
+
+        #[test]
+        fn the_guard_and_the_decoder_end_at_the_same_byte(edits in vec((any::<usize>(), any::<u8>()), 1..4)) {
+            for (api, version, mut body) in samples().into_iter().filter(|sample| !sample.2.is_empty()) {
+                for (at, byte) in &edits {
+                    let at = at % body.len();
+                    body[at] = *byte;
+                }
+                if guard(api, version, &body).is_ok()
+                    && let Some(left) = decoder_leaves(api.key, version, &body)
+                {
+                    let used = body.len() - left;
+                    prop_assert!(guard(api, version, &body[..used]).is_ok());
+                    prop_assert!(guard(api, version, &body[..used - 1]).is_err());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The Kafka wire format: framing, the request guard, record batches and compression.
+//!
+//! Nothing here does I/O or reads a clock, and no input makes it panic or allocate without a bound.
+//! Produce and the Fetch reply are coded by hand because they are the data path; every other
+//! message goes through the `kafka-protocol` crate, after [`guard`] has checked its shape.
+
+pub mod apis;
+pub mod batch;
+pub mod compression;
+pub mod fetch;
+pub mod frame;
+pub mod guard;
+pub mod produce;
+pub mod records;
+pub mod validate;
+pub mod wire;
+
+use std::borrow::Cow;
+
+/// One of Kafka's error codes.
+pub use kafka_protocol::ResponseError as ErrorCode;
+
+/// An error as a client is told it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiError {
+    pub code: ErrorCode,
+    pub message: Option<Cow<'static, str>>,
+}
+
+impl ApiError {
+    pub fn new(code: ErrorCode, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { code, message: Some(message.into()) }
+    }
+}
+
+impl From<ErrorCode> for ApiError {
+    fn from(code: ErrorCode) -> Self {
+        Self { code, message: None }
+    }
+}
+
+/// Shortens a client's text for use in a message, which must fit the protocol's 16-bit lengths.
+pub fn excerpt(text: &str, most_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(most_bytes)]
+}
+
+/// The same seeded run on every machine.
+#[cfg(test)]
+pub fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(9092),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,272 @@
+//! The checks that a produced batch must pass before it may enter a log.
+
+use bytes::Bytes;
+
+use super::batch::{self, BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use super::compression::{self, Codec, ExpandError, MAX_EXPANDED_BYTES};
+use super::records::{Expanding, RecordError, Source};
+use super::{ApiError, ErrorCode};
+use crate::config::TopicSettings;
+
+/// A checked batch. `header` is the one to store: it may correct the one inside `bytes`.
+#[derive(Clone, Debug)]
+pub struct ValidBatch {
+    pub header: BatchHeader,
+    bytes: Bytes,
+}
+
+impl ValidBatch {
+    /// The batch less its header.
+    pub fn body(&self) -> &[u8] {
+        &self.bytes[HEADER_LEN..]
+    }
+
+    pub fn into_body(self) -> Bytes {
+        self.bytes.slice(HEADER_LEN..)
+    }
+}
+
+/// How compressed records are expanded.
+pub enum Expansion<'a> {
+    /// Into `scratch`, taking what it produces from `allowance`: quick enough for a reactor.
+    Bounded { scratch: &'a mut Vec<u8>, allowance: &'a mut usize },
+    /// In constant memory, up to [`MAX_EXPANDED_BYTES`].
+    Streaming,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rejection {
+    Invalid(ApiError),
+    /// [`Expansion::Bounded`] ran out. Check the batch again with [`Expansion::Streaming`].
+    OverAllowance,
+}
+
+/// What a batch is checked against.
+pub struct Rules<'a> {
+    pub topic: &'a TopicSettings,
+    pub produce_version: i16,
+    pub now: i64,
+}
+
+fn refuse(code: ErrorCode, message: impl Into<std::borrow::Cow<'static, str>>) -> Rejection {
+    Rejection::Invalid(ApiError::new(code, message))
+}
+
+fn invalid(message: impl Into<std::borrow::Cow<'static, str>>) -> Rejection {
+    refuse(ErrorCode::InvalidRecord, message)
+}
+
+fn unreadable(error: impl Into<RecordError>) -> Rejection {
+    match error.into() {
+        RecordError::Expand(ExpandError::TooLarge) => refuse(
+            ErrorCode::MessageTooLarge,
+            format!("the batch expands to more than {MAX_EXPANDED_BYTES} bytes; send smaller batches"),
+        ),
+        error => invalid(error.to_string()),
+    }
+}
+
+/// Checks the records of one partition of a Produce request, and stamps the broker's time on them
+/// if the topic asks for it.
+pub fn validate(bytes: Bytes, rules: &Rules, expansion: Expansion) -> Result<ValidBatch, Rejection> {
+    let (mut header, codec) = check_header(&bytes, rules)?;
+    let body = &bytes[HEADER_LEN..];
+    let max_timestamp = match (codec, expansion) {
+        (Codec::None, _) => check_records(body, &header, rules),
+        (_, Expansion::Bounded { scratch, allowance }) => {
+            match compression::decompress(codec, body, scratch, *allowance) {
+                Err(ExpandError::TooLarge) => return Err(Rejection::OverAllowance),
+                outcome => {
+                    // A corrupt batch has cost what it produced, and every batch costs its decoder.
+                    *allowance = allowance.saturating_sub(scratch.len() + 1024);
+                    outcome.map_err(unreadable)?;
+                }
+            }
+            check_records(&scratch[..], &header, rules)
+        }
+        (_, Expansion::Streaming) => check_records(
+            Expanding::new(codec, body, MAX_EXPANDED_BYTES).map_err(unreadable)?,
+            &header,
+            rules,
+        ),
+    }?;
+    if rules.topic.log_append_time {
+        header.set_log_append_time(rules.now);
+        header.crc = header.checksum(body);
+    } else if header.max_timestamp != max_timestamp {
+        // Some clients leave the field unset, and retention and the time index rely on it.
+        header.max_timestamp = max_timestamp;
+        header.crc = header.checksum(body);
+    }
+    Ok(ValidBatch { header, bytes })
+}
+
+fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rejection> {
+    let header = BatchHeader::parse(bytes).map_err(|error| invalid(error.0))?;
+    if header.size != bytes.len() {
+        return Err(invalid("a partition's records must be exactly one whole batch"));
+    }
+    if header.codec() == Some(Codec::Zstd) && rules.produce_version < 7 {
+        return Err(refuse(ErrorCode::UnsupportedCompressionType, "zstd needs Produce version 7 or later"));
+    }
+    if header.base_offset != 0 {
+        return Err(invalid("a produced batch must have base offset 0"));
+    }
+    let (size, topic) = (header.size, rules.topic);
+    if size > topic.max_message_bytes {
+        let message =
+            format!("the batch has {size} bytes, and max.message.bytes is {}", topic.max_message_bytes);
+        return Err(refuse(ErrorCode::MessageTooLarge, message));
+    }
+    if !batch::crc_matches(&header, bytes) {
+        return Err(refuse(ErrorCode::CorruptMessage, "the batch's CRC does not match its contents"));
+    }
+    let codec = header.codec().ok_or_else(|| invalid("the batch names an unknown compression codec"))?;
+    if header.record_count <= 0 || header.last_offset_delta != header.record_count - 1 {
+        return Err(invalid("the batch's record count disagrees with its offsets"));
+    }
+    if header.is_control() {
+        return Err(invalid("clients may not write control batches"));
+    }
+    if header.has_producer_id() && header.base_sequence < 0 {
+        return Err(invalid("a batch with a producer id needs a sequence number"));
+    }
+    if header.is_transactional() {
+        return Err(refuse(ErrorCode::InvalidTxnState, "this broker does not serve transactions"));
+    }
+    if header.has_log_append_time() && !topic.log_append_time {
+        return Err(refuse(
+            ErrorCode::InvalidTimestamp,
+            "a producer may not set the LogAppendTime attribute",
+        ));
+    }
+    if size as u64 > topic.segment_bytes {
+        let message = format!("the batch has {size} bytes, and segment.bytes is {}", topic.segment_bytes);
+        return Err(refuse(ErrorCode::RecordListTooLarge, message));
+    }
+    Ok((header, codec))
+}
+
+/// Returns the records' largest timestamp.
+fn check_records(mut source: impl Source, header: &BatchHeader, rules: &Rules) -> Result<i64, Rejection> {
+    let topic = rules.topic;
+    let allowed = rules.now.saturating_sub(topic.timestamp_before_max_ms)
+        ..=rules.now.saturating_add(topic.timestamp_after_max_ms);
+    let mut max_timestamp = NO_TIMESTAMP;
+    for index in 0..header.record_count {
+        let record = source.record().map_err(unreadable)?;
+        if record.offset_delta != index {
+            return Err(invalid(format!("record {index} has offset delta {}", record.offset_delta)));
+        }
+        if topic.compact && record.key.is_none() {
+            return Err(invalid(format!("record {index} has no key, and the topic is compacted")));
+        }
+        let timestamp = header.record_timestamp(record.timestamp_delta);
+        if !allowed.contains(&timestamp) && timestamp != NO_TIMESTAMP && !topic.log_append_time {
+            let message = format!(
+                "record {index} has timestamp {timestamp}, and message.timestamp.before.max.ms and \
+                 message.timestamp.after.max.ms allow {allowed:?}"
+            );
+            return Err(refuse(ErrorCode::InvalidTimestamp, message));
+        }
+        max_timestamp = max_timestamp.max(timestamp);
+    }
+    if !source.is_finished().map_err(unreadable)? {
+        return Err(invalid("the batch holds more than its count of records"));
+    }
+    Ok(max_timestamp)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::records::{BatchBuilder, records};
+
+    type Sample = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
+
+    fn samples() -> impl Strategy<Value = Vec<Sample>> {
+        let field = || proptest::option::of(vec(any::<u8>(), 0..200));
+        vec((0..1_000_000i64, field(), field()), 1..8)
+    }
+
+    fn build(samples: &[Sample], codec: i16) -> Vec<u8> {
+        let (mut builder, mut out) = (BatchBuilder::default(), Vec::new());
+        for (timestamp, key, value) in samples {
+            builder.push(*timestamp, key.as_deref(), value.as_deref());
+        }
+        builder.finish(Codec::from_id(codec).unwrap(), &mut out).unwrap();
+        out
+    }
+
+    fn check(bytes: &[u8], allowance: Option<usize>) -> Result<BatchHeader, Rejection> {
+        let topic = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
+        let rules = Rules { topic: &topic, produce_version: 9, now: 1_000_000 };
+        let (mut scratch, mut left) = (Vec::new(), allowance.unwrap_or(0));
+        let expansion = match allowance {
+            Some(_) => Expansion::Bounded { scratch: &mut scratch, allowance: &mut left },
+            None => Expansion::Streaming,
+        };
+        validate(Bytes::copy_from_slice(bytes), &rules, expansion).map(|batch| batch.header)
+    }
+
+    proptest! {
+        #![proptest_config(crate::protocol::seeded_cases(300))]
+
+        #[test]
+        fn a_built_batch_is_valid_and_reads_back(samples in samples(), codec in 0..5i16) {
+            let bytes = build(&samples, codec);
+            let header = check(&bytes, Some(1 << 20)).unwrap();
+            prop_assert_eq!(check(&bytes, None), Ok(header));
+            prop_assert_eq!(&header.encode()[..], &bytes[..HEADER_LEN]);
+            let mut plain = Vec::new();
+            compression::decompress(header.codec().unwrap(), &bytes[HEADER_LEN..], &mut plain, 1 << 20).unwrap();
+            let read: Vec<Sample> = records(&plain)
+                .map(Result::unwrap)
+                .map(|r| (header.record_timestamp(r.timestamp_delta), r.key.map(Vec::from), r.value.map(Vec::from)))
+                .collect();
+            prop_assert_eq!(read, samples);
+        }
+
+        #[test]
+        fn a_flipped_bit_under_the_crc_is_refused(samples in samples(), codec in 0..5i16, at: usize, bit in 0..8) {
+            let mut bytes = build(&samples, codec);
+            let at = 17 + at % (bytes.len() - 17);
+            bytes[at] ^= 1 << bit;
+            prop_assert!(check(&bytes, None).is_err());
+        }
+
+        #[test]
+        fn both_expansions_judge_garbage_with_a_good_crc_alike(
+            samples in samples(), codec in 0..5i16, edits in vec((any::<usize>(), any::<u8>()), 1..4),
+        ) {
+            let mut bytes = build(&samples, codec);
+            for (at, byte) in edits {
+                let at = 21 + at % (bytes.len() - 21);
+                bytes[at] = byte;
+            }
+            let crc = crc32c::crc32c(&bytes[21..]);
+            bytes[17..21].copy_from_slice(&crc.to_be_bytes());
+            prop_assert_eq!(check(&bytes, Some(1 << 20)).ok(), check(&bytes, None).ok());
+        }
+    }
+
+    #[test]
+    fn a_batch_beyond_the_allowance_is_handed_back() {
+        let bytes = build(&[(5, None, Some(vec![0; 100_000]))], Codec::Gzip as i16);
+        assert_eq!(check(&bytes, Some(50_000)), Err(Rejection::OverAllowance));
+        assert!(check(&bytes, None).is_ok());
+    }
+
+    #[test]
+    fn an_unset_max_timestamp_is_corrected() {
+        let mut bytes = build(&[(7, None, None), (5, None, None)], 0);
+        let right = BatchHeader::parse(&bytes).unwrap();
+        let mut unset = BatchHeader { max_timestamp: -1, ..right };
+        unset.crc = unset.checksum(&bytes[HEADER_LEN..]);
+        bytes[..HEADER_LEN].copy_from_slice(&unset.encode());
+        assert_eq!(check(&bytes, None), Ok(right));
+    }
+}

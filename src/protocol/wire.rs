@@ -1,0 +1,236 @@
+//! The protocol's primitive types, in their classic and flexible (compact) encodings.
+
+use uuid::Uuid;
+
+/// Why some bytes are not what they claim to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub &'static str);
+
+pub const TRUNCATED: Malformed = Malformed("it ends in the middle of a field");
+
+/// Reads fields off the front of a slice, without allocating.
+#[derive(Clone)]
+pub struct Reader<'a> {
+    rest: &'a [u8],
+    flexible: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8], flexible: bool) -> Self {
+        Self { rest: bytes, flexible }
+    }
+
+    pub fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
+    pub fn is_flexible(&self) -> bool {
+        self.flexible
+    }
+
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
+        self.rest.split_off(..len).ok_or(TRUNCATED)
+    }
+
+    #[inline]
+    fn fixed<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (head, rest) = self.rest.split_first_chunk().ok_or(TRUNCATED)?;
+        self.rest = rest;
+        Ok(*head)
+    }
+
+    #[inline]
+    pub fn u8(&mut self) -> Result<u8, Malformed> {
+        self.fixed().map(u8::from_be_bytes)
+    }
+
+    pub fn i16(&mut self) -> Result<i16, Malformed> {
+        self.fixed().map(i16::from_be_bytes)
+    }
+
+    pub fn i32(&mut self) -> Result<i32, Malformed> {
+        self.fixed().map(i32::from_be_bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32, Malformed> {
+        self.fixed().map(u32::from_be_bytes)
+    }
+
+    pub fn i64(&mut self) -> Result<i64, Malformed> {
+        self.fixed().map(i64::from_be_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64, Malformed> {
+        self.fixed().map(u64::from_be_bytes)
+    }
+
+    pub fn uuid(&mut self) -> Result<Uuid, Malformed> {
+        self.fixed().map(Uuid::from_bytes)
+    }
+
+    pub fn unsigned_varint(&mut self) -> Result<u32, Malformed> {
+        let value = read_varint(5, || self.u8())?;
+        u32::try_from(value).map_err(|_| Malformed("a varint is too large"))
+    }
+
+    /// A length in the compact encoding, or else the one that `classic` reads. `None` is null.
+    fn length(
+        &mut self,
+        classic: fn(&mut Self) -> Result<i32, Malformed>,
+    ) -> Result<Option<usize>, Malformed> {
+        let len = if self.flexible { i64::from(self.unsigned_varint()?) - 1 } else { classic(self)?.into() };
+        match usize::try_from(len) {
+            Ok(len) if len <= self.rest.len() => Ok(Some(len)),
+            Ok(_) => Err(Malformed("a length or count is larger than the bytes that follow it")),
+            Err(_) if len == -1 => Ok(None),
+            Err(_) => Err(Malformed("a length or count is negative")),
+        }
+    }
+
+    /// A string's bytes, which may not be UTF-8.
+    pub fn nullable_string(&mut self) -> Result<Option<&'a [u8]>, Malformed> {
+        match self.length(|reader| reader.i16().map(i32::from))? {
+            Some(len) if len > i16::MAX as usize => Err(Malformed("a string is longer than 32767 bytes")),
+            len => len.map(|len| self.take(len)).transpose(),
+        }
+    }
+
+    pub fn string(&mut self) -> Result<&'a [u8], Malformed> {
+        self.nullable_string()?.ok_or(Malformed("a required string is null"))
+    }
+
+    pub fn nullable_bytes(&mut self) -> Result<Option<&'a [u8]>, Malformed> {
+        self.length(Self::i32)?.map(|len| self.take(len)).transpose()
+    }
+
+    /// An array's count, which is never more than the bytes left.
+    pub fn nullable_array_len(&mut self) -> Result<Option<usize>, Malformed> {
+        self.length(Self::i32)
+    }
+
+    pub fn array_len(&mut self) -> Result<usize, Malformed> {
+        self.nullable_array_len()?.ok_or(Malformed("a required array is null"))
+    }
+
+    /// Passes over the tagged fields that end a flexible structure.
+    pub fn skip_tags(&mut self) -> Result<(), Malformed> {
+        if self.flexible {
+            let count = self.unsigned_varint()?;
+            if count > 1024 {
+                return Err(Malformed("a structure has more than 1024 tagged fields"));
+            }
+            for _ in 0..count {
+                self.unsigned_varint()?;
+                let len = self.unsigned_varint()?;
+                self.take(len as usize)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Decodes a base-128 integer of at most `most_bytes` bytes.
+#[inline]
+pub fn read_varint<E: From<Malformed>>(
+    most_bytes: u32,
+    mut next: impl FnMut() -> Result<u8, E>,
+) -> Result<u64, E> {
+    let mut value = 0;
+    for index in 0..most_bytes {
+        let byte = next()?;
+        value |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            return Ok(value);
+        }
+    }
+    Err(Malformed("a varint is too long").into())
+}
+
+pub fn write_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+/// Appends fields to a buffer.
+pub struct Writer<'a> {
+    out: &'a mut Vec<u8>,
+    flexible: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(out: &'a mut Vec<u8>, flexible: bool) -> Self {
+        Self { out, flexible }
+    }
+
+    /// How many bytes the buffer holds.
+    pub fn position(&self) -> usize {
+        self.out.len()
+    }
+
+    #[inline]
+    pub fn raw(&mut self, bytes: &[u8]) {
+        self.out.extend_from_slice(bytes);
+    }
+
+    pub fn i16(&mut self, value: i16) {
+        self.raw(&value.to_be_bytes());
+    }
+
+    pub fn i32(&mut self, value: i32) {
+        self.raw(&value.to_be_bytes());
+    }
+
+    pub fn u32(&mut self, value: u32) {
+        self.raw(&value.to_be_bytes());
+    }
+
+    pub fn i64(&mut self, value: i64) {
+        self.raw(&value.to_be_bytes());
+    }
+
+    pub fn u64(&mut self, value: u64) {
+        self.raw(&value.to_be_bytes());
+    }
+
+    pub fn uuid(&mut self, value: Uuid) {
+        self.raw(value.as_bytes());
+    }
+
+    /// The count of an array, or the length of a run of bytes. `None` is null.
+    pub fn nullable_len(&mut self, len: Option<usize>) {
+        if self.flexible {
+            write_varint(self.out, len.map_or(0, |len| len as u64 + 1));
+        } else {
+            self.i32(len.map_or(-1, |len| len as i32));
+        }
+    }
+
+    pub fn array_len(&mut self, len: usize) {
+        self.nullable_len(Some(len));
+    }
+
+    pub fn nullable_string(&mut self, text: Option<&[u8]>) {
+        if self.flexible {
+            self.nullable_len(text.map(<[u8]>::len));
+        } else {
+            self.i16(text.map_or(-1, |text| text.len() as i16));
+        }
+        self.raw(text.unwrap_or_default());
+    }
+
+    pub fn string(&mut self, text: &[u8]) {
+        self.nullable_string(Some(text));
+    }
+
+    /// Ends a structure that has no tagged fields.
+    pub fn no_tags(&mut self) {
+        if self.flexible {
+            self.out.push(0);
+        }
+    }
+}
