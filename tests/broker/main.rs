@@ -1,0 +1,24 @@
+//! Black-box tests: each starts the real binary in a folder of its own and talks to it over loopback.
+//!
+//! They share no code with `src/`, so a mistake in the broker's codec cannot hide behind the same mistake
+//! here. They are one test binary because linking takes longer than most of them run.
+
+mod backpressure;
+mod bad_input;
+mod fetch;
+mod fetch_paths;
+mod fetch_sessions;
+mod idempotence;
+mod librdkafka;
+mod list_offsets;
+mod metadata;
+mod produce;
+mod recovery;
+mod retention;
+mod segments;
+mod settings;
+mod shards;
+mod startup;
+mod support;
+mod topics;
+mod versions;

@@ -1,0 +1,258 @@
+//! Starts, watches and stops `spool serve`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use rustix::process::{Pid, Signal};
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{Client, PATIENCE, Topic, wait_until};
+
+/// A data directory and the way to start a broker on it. Clones share the directory.
+#[derive(Clone)]
+pub struct Setup {
+    home: Arc<TempDir>,
+    overrides: BTreeMap<String, String>,
+    file: Option<PathBuf>,
+    confinement: Option<fn() -> io::Result<()>>,
+}
+
+impl Setup {
+    /// Two shards on free ports, with `settings` (each `key=value`) on top.
+    pub fn new(settings: &[&str]) -> Self {
+        // Not the system's temporary folder, which is often a tmpfs and then has no cold pages.
+        let home = Arc::new(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let base =
+            ["listeners=PLAINTEXT://127.0.0.1:0", "spool.metrics.listener=127.0.0.1:0", "spool.cores=2"];
+        let empty = Self { home, overrides: BTreeMap::new(), file: None, confinement: None };
+        base.iter().chain(settings).fold(empty, |setup, setting| setup.set(setting))
+    }
+
+    pub fn set(mut self, setting: &str) -> Self {
+        let (key, value) = setting.split_once('=').unwrap();
+        self.overrides.insert(key.to_owned(), value.to_owned());
+        self
+    }
+
+    pub fn unset(mut self, key: &str) -> Self {
+        self.overrides.remove(key);
+        self
+    }
+
+    /// Starts from a `server.properties` with this content.
+    pub fn file(self, content: impl AsRef<[u8]>) -> Self {
+        let path = self.home().join("server.properties");
+        fs::write(&path, content).unwrap();
+        Self { file: Some(path), ..self }
+    }
+
+    /// Runs `confine` in the child just before `exec`. It may make system calls, but must not allocate.
+    pub fn confined(self, confine: fn() -> io::Result<()>) -> Self {
+        Self { confinement: Some(confine), ..self }
+    }
+
+    /// The broker's working directory.
+    pub fn home(&self) -> PathBuf {
+        self.home.path().to_owned()
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.home().join("spool-data")
+    }
+
+    pub fn folder(&self, topic: &Topic, partition: i32) -> PathBuf {
+        self.data().join(format!("{}-{partition}", topic.name))
+    }
+
+    #[track_caller]
+    pub fn start(&self) -> Broker {
+        self.try_start().unwrap_or_else(|stderr| panic!("the broker did not start:\n{stderr}"))
+    }
+
+    /// What a broker that must not start says.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        self.try_start().err().expect("the broker started")
+    }
+
+    /// A broker that is ready, or the standard error of one that exited with status 1.
+    #[track_caller]
+    pub fn try_start(&self) -> Result<Broker, String> {
+        let output = || NamedTempFile::new_in(self.home()).unwrap();
+        let (stdout, stderr) = (output(), output());
+        let child = self.command(stdout.reopen().unwrap(), stderr.reopen().unwrap()).spawn().unwrap();
+        let mut broker = Broker { child, ended: false, stdout, stderr, setup: self.clone() };
+        let mut exit = None;
+        wait_until("the broker is ready", || {
+            exit = broker.child.try_wait().unwrap();
+            exit.is_some() || broker.stdout().lines().any(|line| line == "ready")
+        });
+        let Some(status) = exit else { return Ok(broker) };
+        broker.ended = true;
+        assert_eq!(status.code(), Some(1), "a failed start ended with {status}");
+        Err(broker.stderr())
+    }
+
+    fn command(&self, stdout: File, stderr: File) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
+        command.arg("serve").args(&self.file).current_dir(self.home());
+        for (key, value) in &self.overrides {
+            command.arg("--override").arg(format!("{key}={value}"));
+        }
+        command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        let confinement = self.confinement;
+        let prepare = move || {
+            // Leaves no broker behind when the test run is killed.
+            rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            confinement.map_or(Ok(()), |confine| confine())
+        };
+        // SAFETY: `prepare` only makes system calls, which is allowed between fork and exec.
+        unsafe { command.pre_exec(prepare) };
+        command
+    }
+}
+
+/// A running broker. Dropping it kills it, and fails the test if it had died by itself.
+pub struct Broker {
+    child: Child,
+    ended: bool,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+    pub setup: Setup,
+}
+
+impl Broker {
+    #[track_caller]
+    pub fn start(settings: &[&str]) -> Self {
+        Setup::new(settings).start()
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.printed_address("listening on ")
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.address())
+    }
+
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
+    }
+
+    /// Waits for one line of the log that has all these words.
+    #[track_caller]
+    pub fn expect_log(&self, words: &[&str]) {
+        wait_until(&format!("the log has a line with {words:?}"), || {
+            self.stderr().lines().any(|line| words.iter().all(|word| line.contains(word)))
+        });
+    }
+
+    /// Stops it with SIGTERM.
+    #[track_caller]
+    pub fn stop(mut self) -> Setup {
+        let status = self.end(Signal::TERM);
+        assert!(status.success(), "SIGTERM ended the broker with {status}");
+        self.setup.clone()
+    }
+
+    /// Stops it with `kill -9`.
+    #[track_caller]
+    pub fn kill(mut self) -> Setup {
+        self.end(Signal::KILL);
+        self.setup.clone()
+    }
+
+    #[track_caller]
+    fn end(&mut self, signal: Signal) -> ExitStatus {
+        assert_eq!(self.child.try_wait().unwrap(), None, "the broker had died");
+        rustix::process::kill_process(self.pid(), signal).unwrap();
+        wait_until("the broker exits", || self.child.try_wait().unwrap().is_some());
+        self.ended = true;
+        self.child.wait().unwrap()
+    }
+
+    /// The value of each series of a metric whose labels contain `label`, which may be empty.
+    #[track_caller]
+    pub fn series(&self, name: &str, label: &str) -> Vec<u64> {
+        let mut stream = TcpStream::connect(self.printed_address("metrics on ")).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").unwrap();
+        let mut page = String::new();
+        stream.read_to_string(&mut page).unwrap();
+        let values: Vec<u64> = page
+            .lines()
+            .filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '))
+            .filter(|(labels, _)| (labels.is_empty() || labels.starts_with('{')) && labels.contains(label))
+            .map(|(_, value)| value.parse().unwrap())
+            .collect();
+        assert!(!values.is_empty(), "no {name} with {label:?} in:\n{page}");
+        values
+    }
+
+    /// A metric, summed over its series.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> u64 {
+        self.series(name, "").iter().sum()
+    }
+
+    /// A metric for one fetch or append path, summed over the shards.
+    #[track_caller]
+    pub fn path_metric(&self, name: &str, path: &str) -> u64 {
+        self.series(name, &format!("path=\"{path}\"")).iter().sum()
+    }
+
+    /// A field of `/proc/<pid>/task/*/status`, for each thread.
+    pub fn thread_status(&self, field: &str) -> Vec<String> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let value = |status: String| {
+            status
+                .lines()
+                .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+        };
+        threads
+            .filter_map(|thread| value(fs::read_to_string(thread.ok()?.path().join("status")).ok()?))
+            .collect()
+    }
+
+    /// The memory that the process has really touched, the page cache aside.
+    pub fn resident_bytes(&self) -> usize {
+        self.thread_status("RssAnon")[0].trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
+    }
+
+    fn printed_address(&self, prefix: &str) -> SocketAddr {
+        let stdout = self.stdout();
+        let rest = stdout.lines().find_map(|line| line.strip_prefix(prefix));
+        let address = rest.and_then(|rest| rest.split(' ').next()?.rsplit_once(':')?.1.parse::<u16>().ok());
+        SocketAddr::from(([127, 0, 0, 1], address.unwrap_or_else(|| panic!("no {prefix:?} in:\n{stdout}"))))
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let died = self.child.try_wait().ok().flatten().filter(|_| !self.ended);
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let log = self.stderr();
+        if std::thread::panicking() {
+            let tail: Vec<_> = log.lines().rev().take(30).collect();
+            eprintln!("the end of the broker's log (exit: {died:?}):");
+            tail.iter().rev().for_each(|line| eprintln!("  {line}"));
+        } else {
+            assert!(died.is_none() && !log.contains("panicked"), "the broker failed ({died:?}):\n{log}");
+        }
+    }
+}
