@@ -5,7 +5,9 @@
 
 #![deny(unsafe_code)]
 
+mod bench;
 mod cli;
+mod client;
 mod config;
 mod protocol;
 

@@ -1,5 +1,7 @@
 //! The subcommands. This module only wires arguments to the modules that do the work.
 
+mod bench;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -13,9 +15,17 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Put a load on a broker of its own, or on any Kafka broker, and measure it
+    Bench(Box<bench::BenchArgs>),
+    /// Show saved results side by side, and plot them
+    Compare(crate::bench::CompareOptions),
+}
 
 /// Runs the command that the process's arguments name, and returns its exit code.
 pub fn run() -> ExitCode {
-    match Cli::parse().command {}
+    match Cli::parse().command {
+        Command::Bench(args) => bench::run(&args),
+        Command::Compare(options) => bench::exit_code(crate::bench::compare(&options)),
+    }
 }

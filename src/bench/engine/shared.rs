@@ -1,0 +1,139 @@
+//! What the workers and their supervisor share. A healthy worker only loads and adds to atomics here.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use super::check::Ledger;
+use super::requests::Template;
+use super::{Job, Plan};
+
+/// Who leads each partition, and where its log starts.
+#[derive(Clone, Default)]
+pub struct Routing {
+    /// Addresses are only ever added, so an index names the same broker for the whole run.
+    pub brokers: Vec<String>,
+    pub leaders: Vec<Option<usize>>,
+    pub earliest: Vec<i64>,
+}
+
+impl Routing {
+    pub fn set_leaders(&mut self, addresses: Vec<Option<String>>) {
+        let mut index_of = |address: String| {
+            self.brokers.iter().position(|known| *known == address).unwrap_or_else(|| {
+                self.brokers.push(address);
+                self.brokers.len() - 1
+            })
+        };
+        self.leaders = addresses.into_iter().map(|address| address.map(&mut index_of)).collect();
+    }
+
+    pub fn led_by(&self, broker: usize) -> Vec<u32> {
+        (0..)
+            .zip(&self.leaders)
+            .filter(|(_, leader)| **leader == Some(broker))
+            .map(|(index, _)| index)
+            .collect()
+    }
+}
+
+/// Nanoseconds since the load began.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    began: Instant,
+    pub began_at: SystemTime,
+    unix_millis: i64,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        let began_at = SystemTime::now();
+        let unix_millis = began_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+        Self { began: Instant::now(), began_at, unix_millis }
+    }
+
+    pub fn now(&self) -> u64 {
+        self.began.elapsed().as_nanos() as u64
+    }
+
+    pub fn unix_millis(&self, time: u64) -> i64 {
+        self.unix_millis + (time / 1_000_000) as i64
+    }
+}
+
+pub struct Shared<'a> {
+    pub plan: &'a Plan<'a>,
+    pub template: Template,
+    routing: Mutex<Routing>,
+    /// Counts the changes to `routing`.
+    pub generation: AtomicU64,
+    /// A worker met an error that fresh routing may cure.
+    pub stale: AtomicBool,
+    last_trouble: Mutex<Option<String>>,
+    /// The end of the measured window. The disk cap can bring it forward.
+    pub end: AtomicU64,
+    pub aborted: AtomicBool,
+    /// Records acknowledged or read so far.
+    pub progress: AtomicU64,
+    pub sent_records: AtomicU64,
+    pub sent_bytes: AtomicU64,
+    /// Producers stop when `sent_bytes` would pass this. It rises as retention frees the disk.
+    pub allowed_bytes: AtomicU64,
+    /// Workers whose producers have not yet written their part of the ledger.
+    pub producing: AtomicUsize,
+    ledger: Mutex<Ledger>,
+    /// Where each partition ends, once nothing more will be written.
+    pub ends: OnceLock<Vec<i64>>,
+}
+
+impl<'a> Shared<'a> {
+    pub fn new(plan: &'a Plan<'a>, routing: Routing) -> Self {
+        let load = plan.load;
+        let (ledger, ends) = match plan.job {
+            Job::Replay(backlog) => (backlog.ledger.clone(), OnceLock::from(backlog.ends.clone())),
+            _ => (Ledger::new(load.connections, load.partitions), OnceLock::new()),
+        };
+        let timeout_ms = i32::try_from(plan.timeout.as_millis()).unwrap_or(i32::MAX);
+        Self {
+            plan,
+            template: Template::new(load, plan.topic, timeout_ms),
+            routing: Mutex::new(routing),
+            generation: AtomicU64::new(0),
+            stale: AtomicBool::new(false),
+            last_trouble: Mutex::new(None),
+            end: AtomicU64::new(plan.window().end),
+            aborted: AtomicBool::new(false),
+            progress: AtomicU64::new(0),
+            sent_records: AtomicU64::new(0),
+            sent_bytes: AtomicU64::new(0),
+            allowed_bytes: AtomicU64::new(plan.disk_bytes),
+            producing: AtomicUsize::new(plan.threads()),
+            ledger: Mutex::new(ledger),
+            ends,
+        }
+    }
+
+    pub fn routing(&self) -> MutexGuard<'_, Routing> {
+        self.routing.lock().expect("a panic ends the process")
+    }
+
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().expect("a panic ends the process")
+    }
+
+    /// Asks the supervisor for fresh routing, and keeps the cause in case the run times out.
+    pub fn report_trouble(&self, cause: impl ToString) {
+        *self.last_trouble() = Some(cause.to_string());
+        self.stale.store(true, Relaxed);
+    }
+
+    pub fn last_trouble(&self) -> MutexGuard<'_, Option<String>> {
+        self.last_trouble.lock().expect("a panic ends the process")
+    }
+
+    pub fn disk_has_room(&self) -> bool {
+        let request = self.plan.load.batch_bound() * u64::from(self.plan.load.request_batches);
+        self.sent_bytes.load(Relaxed) + request <= self.allowed_bytes.load(Relaxed)
+    }
+}

@@ -1,0 +1,109 @@
+//! A non-blocking connection that is registered with a worker's epoll and cuts replies into frames.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::messages::ApiKey;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::bench::{Context, Result};
+use crate::client;
+use crate::protocol::wire::Writer;
+
+/// Connecting blocks the thread, so it must not take long.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const FIRST_BUFFER_BYTES: usize = 16 << 10;
+const MAX_FRAME_BYTES: usize = 512 << 20;
+
+/// Appends room for a request's length, and its header.
+pub fn begin_request(out: &mut Vec<u8>, api: ApiKey, version: i16, correlation_id: i32) {
+    let mut writer = Writer::new(out, false);
+    writer.i32(0);
+    writer.i16(api as i16);
+    writer.i16(version);
+    writer.i32(correlation_id);
+    writer.string(b"spool-bench");
+}
+
+pub fn end_request(request: &mut [u8]) {
+    let length = request.len() as u32 - 4;
+    request[..4].copy_from_slice(&length.to_be_bytes());
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    epoll: Arc<OwnedFd>,
+    token: u64,
+    awaits_room: bool,
+    input: Vec<u8>,
+    /// `input[start..end]` has been received and not yet handed out.
+    start: usize,
+    end: usize,
+}
+
+impl Socket {
+    pub fn open(address: &str, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self> {
+        let stream = client::connect(address, CONNECT_TIMEOUT)?;
+        stream
+            .set_nonblocking(true)
+            .and_then(|()| Ok(epoll::add(epoll, &stream, EventData::new_u64(token), EventFlags::IN)?))
+            .context(|| format!("cannot watch the connection to {address}"))?;
+        let input = vec![0; FIRST_BUFFER_BYTES];
+        Ok(Self { stream, epoll: epoll.clone(), token, awaits_room: false, input, start: 0, end: 0 })
+    }
+
+    /// Whether the last write was short, so that another is useless until epoll reports room.
+    pub fn awaits_room(&self) -> bool {
+        self.awaits_room
+    }
+
+    /// Writes what fits, and returns how much that was.
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = match self.stream.write(bytes) {
+            Err(error) if is_not_ready(&error) => 0,
+            result => result?,
+        };
+        if self.awaits_room != (written < bytes.len()) {
+            self.awaits_room = !self.awaits_room;
+            let flags = if self.awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            epoll::modify(&self.epoll, &self.stream, EventData::new_u64(self.token), flags)?;
+        }
+        Ok(written)
+    }
+
+    /// Reads once. Take every [`Self::next_frame`] before calling it again.
+    pub fn receive(&mut self) -> io::Result<()> {
+        self.input.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        match self.frame_len() {
+            Some(length) if length > MAX_FRAME_BYTES => return Err(io::Error::other("a reply is too long")),
+            Some(length) if length > self.input.len() => self.input.resize(length + length / 8, 0),
+            _ => {}
+        }
+        match self.stream.read(&mut self.input[self.end..]) {
+            Ok(0) => return Err(io::Error::other("the broker closed the connection")),
+            Ok(read) => self.end += read,
+            Err(error) if is_not_ready(&error) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// The next whole reply, without its length.
+    pub fn next_frame(&mut self) -> Option<&[u8]> {
+        let length = self.frame_len().filter(|length| *length <= self.end - self.start)?;
+        self.start += length;
+        Some(&self.input[self.start - length + 4..self.start])
+    }
+
+    fn frame_len(&self) -> Option<usize> {
+        self.input[self.start..self.end].first_chunk().map(|prefix| u32::from_be_bytes(*prefix) as usize + 4)
+    }
+}
+
+fn is_not_ready(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}

@@ -1,0 +1,137 @@
+//! What the kernel says about this machine and its processes, and the control of CPUs and page cache.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::time::ClockId;
+use rustix::fs::Advice;
+use rustix::process::{Pid, Resource};
+use rustix::thread::CpuSet;
+
+use super::result::Host;
+use super::{Context, Result, fail};
+
+pub fn describe() -> Host {
+    let uname = rustix::system::uname();
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    Host {
+        name: uname.nodename().to_string_lossy().into_owned(),
+        kernel: uname.release().to_string_lossy().into_owned(),
+        cpu_model: field(&cpuinfo, "model name").unwrap_or(std::env::consts::ARCH).to_owned(),
+        cpus: cpuinfo.lines().filter(|line| line.starts_with("processor")).count(),
+        memory_bytes: number("/proc/meminfo", "MemTotal").unwrap_or(0) * 1024,
+    }
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+}
+
+fn number(path: &str, name: &str) -> Option<u64> {
+    field(&fs::read_to_string(path).ok()?, name)?.split(' ').next()?.parse().ok()
+}
+
+#[derive(Clone, Copy)]
+pub struct Process(pub u32);
+
+impl Process {
+    pub fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    /// The CPU time of all its threads, io_uring's workers and those that have exited included.
+    pub fn cpu_seconds(self) -> Option<f64> {
+        // The id that clock_getcpuclockid(3) makes. /proc/PID/stat has the same sum, but in steps of 10 ms.
+        let time = ClockId::from_raw((!(self.0 as i32) << 3) | 2).now().ok()?;
+        Some(time.tv_sec() as f64 + time.tv_nsec() as f64 / 1e9)
+    }
+
+    pub fn peak_memory_bytes(self) -> Option<u64> {
+        number(&format!("/proc/{}/status", self.0), "VmHWM").map(|kibibytes| kibibytes * 1024)
+    }
+
+    pub fn disk_read_bytes(self) -> Option<u64> {
+        number(&format!("/proc/{}/io", self.0), "read_bytes")
+    }
+
+    /// The CPUs on which its first thread may run.
+    pub fn cpus(self) -> Option<Vec<usize>> {
+        let set = rustix::thread::sched_getaffinity(Pid::from_raw(self.0 as i32)).ok()?;
+        Some((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+    }
+}
+
+/// Confines the calling thread, and the threads and processes that it starts from now on.
+pub fn pin(cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    rustix::thread::sched_setaffinity(None, &set).context(|| format!("cannot move to CPUs {cpus:?}"))
+}
+
+/// Many connections need more descriptors than the usual soft limit of 1,024.
+pub fn raise_descriptor_limit() {
+    let mut limit = rustix::process::getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    // If this fails and it matters, opening a connection says so.
+    let _ = rustix::process::setrlimit(Resource::Nofile, limit);
+}
+
+pub fn is_tmpfs(path: &Path) -> bool {
+    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+    rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC)
+}
+
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(path).ok().map(|stat| stat.f_bavail.saturating_mul(stat.f_frsize))
+}
+
+/// The segment files of one topic on this machine.
+pub struct Segments(Vec<PathBuf>);
+
+impl Segments {
+    pub fn find(log_dirs: &[PathBuf], topic: &str, partitions: u32) -> Result<Self> {
+        let mut files = Vec::new();
+        for partition in 0..partitions {
+            let name = format!("{topic}-{partition}");
+            let before = files.len();
+            for folder in log_dirs.iter().filter_map(|dir| fs::read_dir(dir.join(&name)).ok()) {
+                let paths = folder.flatten().map(|entry| entry.path());
+                files.extend(
+                    paths.filter(|path| path.extension().is_some_and(|extension| extension == "log")),
+                );
+            }
+            if files.len() == before {
+                fail!(
+                    "found no segment of {name} in {log_dirs:?}; give --broker-log-dir for each of its log.dirs"
+                );
+            }
+        }
+        Ok(Self(files))
+    }
+
+    /// Drops these files, and no others, from the page cache. Only clean pages can go, hence the sync.
+    pub fn evict(&self) -> Result<()> {
+        self.each("evict", |file| {
+            file.sync_all()?;
+            Ok(rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?)
+        })
+    }
+
+    /// Brings them into the page cache, and leaves no write-back to disturb a measurement.
+    pub fn cache(&self) -> Result<()> {
+        self.each("read", |mut file| {
+            file.sync_all()?;
+            io::copy(&mut io::BufReader::with_capacity(1 << 20, &mut file), &mut io::sink()).map(drop)
+        })
+    }
+
+    fn each(&self, verb: &str, action: impl Fn(&File) -> io::Result<()>) -> Result<()> {
+        self.0.iter().try_for_each(|path| {
+            File::open(path)
+                .and_then(|file| action(&file))
+                .context(|| format!("cannot {verb} {}", path.display()))
+        })
+    }
+}

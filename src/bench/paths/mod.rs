@@ -1,0 +1,238 @@
+//! `spool bench paths`: every fetch path on the same data, and both append paths.
+//!
+//! A path is a setting of the broker, so the broker restarts on the same directory for each one. The
+//! order of the paths rotates from one repeat to the next, so that none always pays for going first.
+
+mod present;
+
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use indicatif::ProgressBar;
+use serde::Serialize;
+
+use super::broker::Site;
+use super::options::{Acks, Codec, Kind, Load, Machine};
+use super::result::{self, FORMAT_VERSION, RunResult};
+use super::run::{Rig, default_output, require_passed};
+use super::summary::Measured;
+use super::units::{self, parse_seconds, parse_size};
+use super::{Result, fail, print, progress_bar};
+
+/// The first of each is the baseline.
+const FETCH_PATHS: [&str; 5] = ["copy", "sendfile", "splice", "mmap", "auto"];
+const APPEND_PATHS: [&str; 2] = ["pwrite", "uring"];
+const FETCH_SETTING: &str = "spool.fetch.path";
+const APPEND_SETTING: &str = "spool.append.path";
+
+#[derive(Debug, Args)]
+pub struct PathsOptions {
+    /// Sizes of a batch; a request carries one
+    #[arg(long, value_name = "SIZES", default_value = "1KiB,16KiB,1MiB", value_delimiter = ',', value_parser = parse_size)]
+    sizes: Vec<u64>,
+    /// Numbers of readers
+    #[arg(long, value_name = "COUNTS", default_value = "1,8", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u32).range(1..=10_000))]
+    readers: Vec<u32>,
+    /// How often to measure each path under each load
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=1_000))]
+    repeats: u32,
+    /// How much to write for the readers, in each size
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
+    backlog: u64,
+    /// How long to run before each measurement, except a cold one
+    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = parse_seconds)]
+    warmup: f64,
+    /// How long each measurement takes
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = parse_seconds)]
+    duration: f64,
+    /// Where to save the results; the page goes beside them as .html [default: in spool-results/]
+    #[arg(long, short, value_name = "FILE.json")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    machine: Machine,
+}
+
+#[derive(Serialize)]
+struct PathsResult {
+    format_version: u64,
+    scenarios: Vec<Scenario>,
+    warnings: Vec<String>,
+}
+
+/// One load, on each of the paths that can carry it.
+#[derive(Serialize)]
+struct Scenario {
+    title: String,
+    paths: Vec<PathRuns>,
+}
+
+#[derive(Serialize)]
+struct PathRuns {
+    path: &'static str,
+    runs: Vec<RunResult>,
+}
+
+impl Scenario {
+    fn new(title: String, paths: &[&'static str]) -> Self {
+        Self { title, paths: paths.iter().map(|&path| PathRuns { path, runs: Vec::new() }).collect() }
+    }
+
+    fn record(&mut self, index: usize, measured: Measured) -> Result<()> {
+        let PathRuns { path, runs } = &mut self.paths[index];
+        if let Err(error) = require_passed(&measured.result) {
+            fail!("{}, by {path}: {error}", self.title);
+        }
+        runs.push(RunResult { name: path.to_string(), ..measured.result });
+        Ok(())
+    }
+}
+
+impl PathsOptions {
+    fn load(&self, kind: Kind, size: u64) -> Load {
+        let record_bytes = size.min(1 << 10);
+        Load {
+            kind,
+            record_bytes,
+            batch_records: u32::try_from(size / record_bytes).unwrap_or(u32::MAX),
+            request_batches: 1,
+            partitions: 1,
+            replicas: 1,
+            topic_config: Vec::new(),
+            threads: 1,
+            connections: 8,
+            in_flight: 5,
+            acks: Acks::All,
+            keys: None,
+            compression: Codec::None,
+            compressible_percent: 50,
+            rate: None,
+            readers: 1,
+            // Less than a batch with its framing, so that a reply is exactly one batch.
+            fetch_bytes: size,
+            backlog_bytes: self.backlog,
+            cold: false,
+            warmup_seconds: self.warmup,
+            duration_seconds: self.duration,
+        }
+    }
+
+    /// The index of each path in the order of measuring, for all the repeats.
+    fn turns(&self, paths: usize) -> impl Iterator<Item = usize> {
+        (0..self.repeats as usize).flat_map(move |repeat| (0..paths).map(move |step| (repeat + step) % paths))
+    }
+
+    fn validate(&self, machine: &Machine) -> Result<()> {
+        if let Some((key, _)) =
+            machine.overrides.iter().find(|(key, _)| key == FETCH_SETTING || key == APPEND_SETTING)
+        {
+            fail!("this command tries every value of {key}; drop that --override");
+        }
+        if self.sizes.iter().any(|size| !(16..=32 << 20).contains(size)) {
+            fail!("--sizes must lie between 16 and 32MiB");
+        }
+        self.sizes.iter().try_for_each(|&size| self.load(Kind::Consume, size).validate(machine))
+    }
+}
+
+struct Session<'a> {
+    options: &'a PathsOptions,
+    site: Site,
+    bar: ProgressBar,
+}
+
+impl Session<'_> {
+    fn with_broker<T>(
+        &self,
+        settings: &[(&str, &str)],
+        work: impl FnOnce(&mut Rig) -> Result<T>,
+    ) -> Result<T> {
+        let broker = self.site.start(settings)?;
+        let hidden = ProgressBar::hidden();
+        work(&mut Rig::new(&broker.target, self.site.machine(), &hidden))
+            .map_err(|error| broker.explain(error))
+    }
+
+    fn fetch_scenarios(&self, size: u64) -> Result<Vec<Scenario>> {
+        let (load, shown_size) = (self.options.load(Kind::Consume, size), units::size(size));
+        self.bar.set_message(format!("writing a backlog in batches of {shown_size}"));
+        let (topic, backlog) = self.with_broker(&[], |rig| {
+            let topic = rig.create_topic(&load)?;
+            rig.fill(&load, &topic).map(|backlog| (topic, backlog))
+        })?;
+        let mut scenarios = Vec::new();
+        for &readers in &self.options.readers {
+            let title = format!("fetch {shown_size}, {}", units::plural(readers, "reader"));
+            let mut cached = Scenario::new(format!("{title}, cached"), &FETCH_PATHS);
+            let mut cold =
+                (!self.site.on_tmpfs()).then(|| Scenario::new(format!("{title}, cold"), &FETCH_PATHS));
+            let load = Load { readers, ..load.clone() };
+            for index in self.options.turns(FETCH_PATHS.len()) {
+                self.bar.set_message(format!("{title}: {}", FETCH_PATHS[index]));
+                self.with_broker(&[(FETCH_SETTING, FETCH_PATHS[index])], |rig| {
+                    // Cold comes first, because pages that the broker has mapped cannot be evicted.
+                    if let Some(cold) = &mut cold {
+                        cold.record(
+                            index,
+                            rig.replay(&Load { cold: true, ..load.clone() }, &topic, &backlog)?,
+                        )?;
+                    }
+                    cached.record(index, rig.replay(&load, &topic, &backlog)?)
+                })?;
+                self.bar.inc(1);
+            }
+            scenarios.extend([cached].into_iter().chain(cold));
+        }
+        self.with_broker(&[], |rig| Ok(rig.client.delete_topic(&topic.name)?))?;
+        Ok(scenarios)
+    }
+
+    fn append_scenario(&self, size: u64) -> Result<Scenario> {
+        let load = self.options.load(Kind::Produce, size);
+        let title =
+            format!("append {}, {}", units::size(size), units::plural(load.connections, "connection"));
+        let mut scenario = Scenario::new(title, &APPEND_PATHS);
+        for index in self.options.turns(APPEND_PATHS.len()) {
+            self.bar.set_message(format!("{}: {}", scenario.title, APPEND_PATHS[index]));
+            let measured =
+                self.with_broker(&[(APPEND_SETTING, APPEND_PATHS[index])], |rig| rig.run(&load))?;
+            scenario.record(index, measured)?;
+            self.bar.inc(1);
+        }
+        Ok(scenario)
+    }
+}
+
+pub fn compare_paths(options: &PathsOptions) -> Result<()> {
+    let output = options.output.clone().unwrap_or_else(|| default_output("paths"));
+    if output.extension().is_none_or(|extension| extension != "json") {
+        fail!("--output must end in .json, since the page goes beside it as .html");
+    }
+    super::prepare_process()?;
+    let site = Site::prepare(&options.machine, 1)?;
+    options.validate(site.machine())?;
+    result::make_parent(&output)?;
+    let mut warnings = site.warnings.clone();
+    if site.on_tmpfs() {
+        warnings.push("data on a tmpfs cannot be cold, so the cold loads are left out".to_owned());
+    }
+    let starts = options.sizes.len() * (options.readers.len() * FETCH_PATHS.len() + APPEND_PATHS.len());
+    let session = Session { options, site, bar: progress_bar(starts as u64 * u64::from(options.repeats)) };
+    let mut scenarios = Vec::new();
+    for &size in &options.sizes {
+        scenarios.extend(session.fetch_scenarios(size)?);
+    }
+    for &size in &options.sizes {
+        scenarios.push(session.append_scenario(size)?);
+    }
+    drop(session);
+
+    warnings.extend(present::warnings(&scenarios));
+    let result = PathsResult { format_version: FORMAT_VERSION, scenarios, warnings };
+    print(&present::text(&result));
+    let html = output.with_extension("html");
+    result::save_json(&output, &result)?;
+    result::save(&html, present::page(&result))?;
+    print(&format!("\nsaved {} and {}\n", output.display(), html.display()));
+    Ok(())
+}

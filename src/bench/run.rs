@@ -1,0 +1,180 @@
+//! One run from start to end: the broker, the topic, the load, and the result that they give.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use indicatif::ProgressBar;
+
+use super::broker::{self, Site, Target};
+use super::engine::{self, Backlog, Job, Plan};
+use super::host::{self, Process, Segments};
+use super::options::{Kind, Load, Machine, Options, flag_value};
+use super::result::{self, Counters, RunResult};
+use super::summary::{self, Measured};
+use super::topic::Topic;
+use super::{RESULTS_DIR, Result, fail, print, progress_bar, report, units, warn};
+use crate::client::Client;
+
+const DEFAULT_SPIN_SECONDS: f64 = 0.001;
+
+/// A broker, and the means to put loads on it.
+pub struct Rig<'a> {
+    pub target: &'a Target,
+    pub machine: &'a Machine,
+    pub client: Client,
+    pub spin_seconds: f64,
+    bar: &'a ProgressBar,
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(target: &'a Target, machine: &'a Machine, bar: &'a ProgressBar) -> Self {
+        let client = Client::new(target.bootstrap.clone(), Duration::from_secs_f64(machine.timeout));
+        Self { target, machine, client, spin_seconds: 0.0, bar }
+    }
+
+    pub fn create_topic(&mut self, load: &Load) -> Result<Topic> {
+        Topic::create(&mut self.client, self.target, load, self.machine)
+    }
+
+    /// Runs `load` in a topic of its own, which it then deletes whatever happened.
+    pub fn run(&mut self, load: &Load) -> Result<Measured> {
+        let topic = self.create_topic(load)?;
+        let measured = match load.kind {
+            Kind::Produce => self.measure(Job::Produce, load, &topic),
+            Kind::EndToEnd => self.measure(Job::EndToEnd, load, &topic),
+            Kind::Consume => self.fill(load, &topic).and_then(|backlog| self.replay(load, &topic, &backlog)),
+        };
+        // The run's own broker goes with its directory, and after an error it may not answer.
+        let own_broker_failed = self.target.settings.is_some() && measured.is_err();
+        if !own_broker_failed && let Some(warning) = topic.delete(&mut self.client) {
+            self.bar.suspend(|| warn(&warning));
+        }
+        measured
+    }
+
+    pub fn fill(&mut self, load: &Load, topic: &Topic) -> Result<Backlog> {
+        Ok(self.drive(Job::Fill, load, topic)?.backlog)
+    }
+
+    pub fn replay(&mut self, load: &Load, topic: &Topic, backlog: &Backlog) -> Result<Measured> {
+        if !self.target.log_dirs.is_empty() {
+            self.bar.set_message("syncing the backlog");
+            let segments = Segments::find(&self.target.log_dirs, &topic.name, load.partitions)?;
+            if load.cold { segments.evict() } else { segments.cache() }?;
+        }
+        self.measure(Job::Replay(backlog), load, topic)
+    }
+
+    fn measure(&mut self, job: Job, load: &Load, topic: &Topic) -> Result<Measured> {
+        let target = self.target;
+        let counters = || target.metrics.as_deref().map(Counters::scrape).transpose();
+        let disk_reads = || target.process.and_then(Process::disk_read_bytes);
+        let (counters_before, reads_before) = (counters()?, disk_reads());
+        let outcome = self.drive(job, load, topic)?;
+        let mut broker = summary::describe_broker(target, topic);
+        broker.counters = counters()?.zip(counters_before).map(|(after, before)| after.since(&before));
+        broker.disk_read_bytes =
+            disk_reads().zip(reads_before).map(|(after, before)| after.saturating_sub(before));
+        summary::summarize(load, outcome, broker)
+    }
+
+    fn drive(&mut self, job: Job, load: &Load, topic: &Topic) -> Result<engine::Outcome> {
+        // A backlog's size is known, and was checked against the cap beforehand.
+        let capped = load.kind != Kind::Consume;
+        let plan = Plan {
+            job,
+            load,
+            target: self.target,
+            topic: &topic.name,
+            disk_bytes: if capped { self.machine.max_disk / u64::from(load.replicas) } else { u64::MAX / 2 },
+            spin: units::nanos(self.spin_seconds),
+            timeout: Duration::from_secs_f64(self.machine.timeout),
+        };
+        engine::drive(&plan, &mut self.client, self.bar)
+    }
+}
+
+/// `spool bench`. A run that fails its check is still printed and saved, and then returns an error.
+pub fn run(options: &Options) -> Result<()> {
+    options.load.validate(&options.machine)?;
+    let name = options.name.clone().unwrap_or_else(|| default_name(options));
+    let output = options.output.clone().unwrap_or_else(|| default_output(&name));
+    if output.extension().is_none_or(|extension| extension != "json") {
+        fail!("--output must end in .json, since the histogram log goes beside it as .hlog");
+    }
+    result::make_parent(&output)?;
+    super::prepare_process()?;
+
+    let bar = progress_bar(1_000);
+    let remote = !options.remote.bootstrap_server.is_empty();
+    let mut measured = if remote { on_running_broker(options, &bar) } else { on_own_broker(options, &bar) }?;
+    bar.finish_and_clear();
+    measured.result.name = name;
+
+    print(&report::run(&measured.result));
+    let log = output.with_extension("hlog");
+    result::save_json(&output, &measured.result)?;
+    result::save(&log, measured.histogram_log()?)?;
+    print(&format!("\nsaved {} and {}\n", output.display(), log.display()));
+    require_passed(&measured.result)
+}
+
+pub fn require_passed(result: &RunResult) -> Result<()> {
+    if !result.check.passed() {
+        fail!("the broker did not keep what it acknowledged: {}", report::faults(&result.check));
+    }
+    Ok(())
+}
+
+fn on_running_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
+    let target = Target::remote(&options.remote)?;
+    if options.load.cold && target.log_dirs.is_empty() {
+        fail!(
+            "--cold drops the topic's files from the page cache; run beside the broker, and give --broker-log-dir"
+        );
+    }
+    broker::allowed_cpus(&options.machine)?;
+    if let Some(cpus) = &options.machine.load_cpus {
+        host::pin(&cpus.0)?;
+    }
+    let mut rig = Rig::new(&target, &options.machine, bar);
+    rig.spin_seconds = options.spin.unwrap_or(DEFAULT_SPIN_SECONDS);
+    rig.run(&options.load)
+}
+
+fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
+    let load = &options.load;
+    if load.replicas > 1 {
+        fail!(
+            "the run's own broker is one node; for --replicas {}, give a cluster as --bootstrap-server",
+            load.replicas
+        );
+    }
+    let site = Site::prepare(&options.machine, load.threads)?;
+    load.validate(site.machine())?;
+    if load.cold && site.on_tmpfs() {
+        fail!("data on a tmpfs cannot be cold; choose a directory on a disk with --dir");
+    }
+    bar.set_message("starting a broker");
+    let broker = site.start(&[])?;
+    let mut rig = Rig::new(&broker.target, site.machine(), bar);
+    rig.spin_seconds = options.spin.unwrap_or(if site.shares_cpus() { 0.0 } else { DEFAULT_SPIN_SECONDS });
+    let mut measured = rig.run(load).map_err(|error| broker.explain(error))?;
+    measured.result.warnings.extend(site.warnings.iter().cloned().chain(broker.complaints(site.machine())));
+    Ok(measured)
+}
+
+fn default_name(options: &Options) -> String {
+    let overrides = options.machine.overrides.iter().map(|(key, value)| format!("{key}={value}"));
+    let name = overrides.collect::<Vec<_>>().join(" ");
+    if name.is_empty() { flag_value(options.load.kind) } else { name }
+}
+
+/// A path in the results folder that no earlier run has taken.
+pub fn default_output(name: &str) -> PathBuf {
+    let safe: String =
+        name.chars().take(60).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let mut paths = (now..).map(|second| Path::new(RESULTS_DIR).join(format!("{safe}-{second}.json")));
+    paths.find(|path| !path.exists()).expect("the range has no end")
+}

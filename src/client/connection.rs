@@ -1,0 +1,126 @@
+//! One blocking connection to one broker, with a request in flight at a time.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+
+use super::Error;
+
+/// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
+const MAX_REPLY_BYTES: usize = 128 << 20;
+
+/// Opens a socket to `host:port` with Nagle's algorithm off, trying each address of the host.
+pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
+    let open = || {
+        let mut failure = io::Error::other("the name has no address");
+        for resolved in address.to_socket_addrs()? {
+            match TcpStream::connect_timeout(&resolved, timeout) {
+                Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    };
+    open().map_err(|source| Error::Connect { address: address.to_owned(), source })
+}
+
+pub struct Connection {
+    address: String,
+    stream: TcpStream,
+    served: Vec<ApiVersion>,
+    correlation_id: i32,
+}
+
+impl Connection {
+    /// Connects, and asks which versions the broker serves.
+    pub fn open(address: &str, timeout: Duration) -> Result<Self, Error> {
+        let stream = connect(address, timeout)?;
+        let timeouts = stream.set_read_timeout(Some(timeout)).and(stream.set_write_timeout(Some(timeout)));
+        let mut connection =
+            Self { address: address.to_owned(), stream, served: Vec::new(), correlation_id: 0 };
+        timeouts.map_err(|error| connection.failed(error))?;
+        // Every broker answers version 0, so no second attempt is needed.
+        connection.served = connection.call_at(&ApiVersionsRequest::default(), 0)?.api_keys;
+        Ok(connection)
+    }
+
+    /// The newest version of `R` that both sides know.
+    pub fn version<R: Request>(&self) -> Result<i16, Error> {
+        let newest = (R::VERSIONS.min..=R::VERSIONS.max).rev().find(|&version| self.serves(R::KEY, version));
+        newest.ok_or_else(|| self.unsupported(R::KEY))
+    }
+
+    /// For a caller that encodes one version of `R` by itself.
+    pub fn require<R: Request>(&self, version: i16) -> Result<(), Error> {
+        if self.serves(R::KEY, version) { Ok(()) } else { Err(self.unsupported(R::KEY)) }
+    }
+
+    pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response, Error> {
+        self.call_at(request, self.version::<R>()?)
+    }
+
+    fn call_at<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response, Error> {
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        let mut frame = vec![0; 4];
+        RequestHeader::default()
+            .with_request_api_key(R::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.correlation_id)
+            .with_client_id(Some(StrBytes::from_static_str("spool")))
+            .encode(&mut frame, R::header_version(version))
+            .and_then(|()| request.encode(&mut frame, version))
+            .map_err(|_| self.unsupported(R::KEY))?;
+        let length = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+        self.stream.write_all(&frame).map_err(|error| self.failed(error))?;
+
+        let mut reply = self.read_frame()?;
+        let header = ResponseHeader::decode(&mut reply, R::Response::header_version(version));
+        if !header.is_ok_and(|header| header.correlation_id == self.correlation_id) {
+            return Err(self.malformed("a reply to no request".to_owned()));
+        }
+        R::Response::decode(&mut reply, version)
+            .map_err(|error| self.malformed(format!("a reply that does not decode ({error})")))
+    }
+
+    fn read_frame(&mut self) -> Result<Bytes, Error> {
+        let mut prefix = [0; 4];
+        self.stream.read_exact(&mut prefix).map_err(|error| self.failed(error))?;
+        let length = u32::from_be_bytes(prefix) as usize;
+        if length > MAX_REPLY_BYTES {
+            return Err(self.malformed(format!("a reply of {length} bytes")));
+        }
+        let mut frame = vec![0; length];
+        self.stream.read_exact(&mut frame).map_err(|error| self.failed(error))?;
+        Ok(frame.into())
+    }
+
+    fn serves(&self, key: i16, version: i16) -> bool {
+        self.served
+            .iter()
+            .any(|api| api.api_key == key && (api.min_version..=api.max_version).contains(&version))
+    }
+
+    fn failed(&self, error: io::Error) -> Error {
+        let source = match error.kind() {
+            io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "the broker closed it"),
+            io::ErrorKind::WouldBlock => io::Error::new(io::ErrorKind::TimedOut, "no reply came in time"),
+            _ => error,
+        };
+        Error::Io { address: self.address.clone(), source }
+    }
+
+    fn malformed(&self, what: String) -> Error {
+        Error::Malformed { address: self.address.clone(), what }
+    }
+
+    fn unsupported(&self, key: i16) -> Error {
+        let api = ApiKey::try_from(key).map_or_else(|_| format!("API {key}"), |api| format!("{api:?}"));
+        Error::Unsupported { address: self.address.clone(), api }
+    }
+}
