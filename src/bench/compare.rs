@@ -42,7 +42,6 @@ pub fn compare(options: &CompareOptions) -> Result<()> {
     let mut page = Page::new(&names.join(" vs "));
     loads.iter().chain(&distinct(&runs, |run| report::host(&run.host))).for_each(|line| page.paragraph(line));
     warnings.iter().for_each(|warning| page.warning(warning));
-    page.table(&table);
     let measures = [Measure::EndToEnd, Measure::Ack, Measure::Fetch].into_iter();
     let measures: Vec<_> =
         measures.filter(|measure| runs.iter().any(|run| run.latency.contains_key(measure))).collect();
@@ -50,6 +49,7 @@ pub fn compare(options: &CompareOptions) -> Result<()> {
         page.plots(Some(measure.title()), &series(&runs, measure), false);
     }
     page.plots(None, &series(&runs, Measure::Ack), true);
+    page.table(&table);
     result::save(&html, page.finish())?;
     print(&format!("wrote {}\n", html.display()));
 

@@ -100,7 +100,12 @@ impl<'a> Worker<'a> {
         next_send: Option<u64>,
         clock: &Clock,
     ) -> rustix::io::Result<()> {
+        // Looking costs time too, but it is waiting only if there was nothing to do.
+        self.collect(events, 0)?;
         let (began, spin) = (clock.now(), self.shared.plan.spin);
+        if !events.is_empty() || next_send.is_some_and(|due| due <= began) {
+            return Ok(());
+        }
         let Some(due) = next_send else {
             self.collect(events, MAX_WAIT_NANOS)?;
             self.tally.waited += self.tally.window.overlap(began, clock.now());
@@ -122,9 +127,7 @@ impl<'a> Worker<'a> {
                 break;
             }
         }
-        if due > began {
-            self.tally.waited += self.tally.window.overlap(began, now);
-        }
+        self.tally.waited += self.tally.window.overlap(began, now);
         Ok(())
     }
 

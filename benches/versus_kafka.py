@@ -1,0 +1,428 @@
+#!/usr/bin/env python3
+"""Measures spool beside Apache Kafka, and prints a Markdown table against spool's targets.
+
+Both brokers start from the same properties, on the same CPU, and take the same load from
+`spool bench` on another CPU. Each is warmed up, they take turns, and the table has medians.
+Build with `cargo build --release` first. The default run takes about 11 minutes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+KAFKA_SCRIPT = ROOT / "scripts" / "kafka.sh"
+START_TIMEOUT_SECONDS = 120
+# A broker deletes the last run's topic in the background, on the CPU that the next run needs.
+SETTLE_SECONDS = 0.5
+
+# One thread of each kind is Kafka's best on one core. spool ignores the keys that it has no use for.
+PROPERTIES = """\
+process.roles=broker,controller
+node.id=1
+controller.quorum.voters=1@127.0.0.1:{controller_port}
+listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}
+controller.listener.names=CONTROLLER
+log.dirs=data
+offsets.topic.replication.factor=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+num.network.threads=1
+num.io.threads=1
+socket.send.buffer.bytes=-1
+socket.receive.buffer.bytes=-1
+log.segment.bytes=67108864
+log.retention.check.interval.ms=500
+log.segment.delete.delay.ms=0
+log.initial.task.delay.ms=0
+"""
+
+Result = dict[str, Any]
+
+
+class Failure(Exception):
+    """Ends the script with a message and no traceback."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    settings: tuple[str, ...] = ()
+    cores: int = 1
+
+
+KAFKA = Contender("Kafka")
+SPOOL = Contender("spool")
+COPY = Contender("spool, copy", ("spool.fetch.path=copy",))
+SENDFILE = Contender("spool, sendfile", ("spool.fetch.path=sendfile",))
+TWO_SHARDS = Contender("spool, two shards", cores=2)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A number taken from a result, with the bound on its ratio to the baseline's."""
+
+    unit: str
+    of: Callable[[Result], float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    load: str
+    figures: tuple[Figure, ...]
+    baseline: Contender = KAFKA
+    subject: Contender = SPOOL
+
+
+def requests(at_least: float | None = None) -> Figure:
+    return Figure("requests/s", lambda run: run["produced"]["requests_per_second"], at_least)
+
+
+def latency(percentile: str, at_most: float) -> Figure:
+    key = f"{percentile}_us"
+    return Figure(f"{percentile}, µs", lambda run: run["latency"]["end_to_end"][key], None, at_most)
+
+
+GB_PER_CPU = Figure("GB per CPU s", lambda run: 1 / run["broker"]["cpu_seconds_per_gb"], 1.3)
+SMALL = "produce --record-size 1KiB --batch-records 1 --in-flight 5"
+# 960 records of 1 KiB make a batch of 0.99 MB. A fetch size just under that gets exactly one.
+LARGE = "--record-size 1KiB --batch-records 960"
+FETCH = f"consume {LARGE} --backlog 512MiB --fetch-size 960KiB"
+
+ROWS = {
+    "small": Row(
+        "Produce, one 1 KiB record a request, 8 connections with 5 in flight, 1 partition",
+        f"{SMALL} --connections 8",
+        (requests(3),),
+    ),
+    "small-spread": Row(
+        "The same over 8 partitions", f"{SMALL} --connections 8 --partitions 8", (requests(3),)
+    ),
+    "large": Row(
+        "Produce, 1 MB batches, 4 connections with 2 in flight",
+        f"produce {LARGE} --connections 4 --in-flight 2",
+        (GB_PER_CPU, Figure("MB/s", lambda run: run["produced"]["megabytes_per_second"])),
+    ),
+    "fetch": Row(
+        "Fetch of a cached backlog, 1 MB at a time",
+        FETCH,
+        (GB_PER_CPU, Figure("MB/s", lambda run: run["consumed"]["megabytes_per_second"])),
+    ),
+    "sendfile": Row(
+        "The same fetch, `sendfile` against `copy`",
+        FETCH,
+        (Figure("CPU s/GB", lambda run: run["broker"]["cpu_seconds_per_gb"], at_most=0.6),),
+        COPY,
+        SENDFILE,
+    ),
+    "latency": Row(
+        "Producer to consumer at 5,000 records/s of 1 KiB",
+        "end-to-end --record-size 1KiB --batch-records 1 --connections 1 --rate 5000",
+        (latency("p50", 0.5), latency("p99", 1)),
+    ),
+    # One request, due at once; then the broker idles for the rest of the two seconds.
+    "start": Row(
+        "Start to first acknowledged record; memory when idle after it",
+        "produce --connections 1 --rate 1 --batch-records 2 --warmup 0 --duration 2s",
+        (
+            Figure("ms", lambda run: run["first_ack_seconds"] * 1e3, at_most=1 / 20),
+            Figure("MB resident", lambda run: run["idle_memory_bytes"] / 1e6, at_most=1 / 10),
+        ),
+    ),
+    "shards-one": Row(
+        "Two shards against one: 1 KiB requests over 8 partitions, one connection with 40 in flight",
+        "produce --record-size 1KiB --batch-records 1 --in-flight 40 --connections 1 --partitions 8",
+        (requests(),),
+        SPOOL,
+        TWO_SHARDS,
+    ),
+    "shards-many": Row(
+        "Two shards against one: the same, 32 connections with 5 in flight",
+        f"{SMALL} --connections 32 --partitions 8",
+        (requests(),),
+        SPOOL,
+        TWO_SHARDS,
+    ),
+}
+
+
+@dataclass
+class Broker:
+    process: subprocess.Popen[bytes]
+    port: int
+    directory: Path
+    started: float
+
+    def log_tail(self) -> str:
+        lines = (self.directory / "broker.log").read_text(errors="replace").splitlines()
+        return "\n".join(lines[-15:])
+
+    def await_port(self) -> None:
+        while self.process.poll() is None and time.time() < self.started + START_TIMEOUT_SECONDS:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.002)
+        raise Failure(f"the broker did not start; its log ends:\n{self.log_tail()}")
+
+    def resident_bytes(self) -> int:
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+@dataclass
+class Bench:
+    args: argparse.Namespace
+    broker_cpus: list[int]
+    load_cpu: int
+    notes: list[str] = field(default_factory=list)
+    host: Result = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def start(self, contender: Contender) -> Iterator[Broker]:
+        with tempfile.TemporaryDirectory(prefix="spool-versus-", dir=self.args.dir) as name:
+            directory = Path(name)
+            port, controller_port = free_ports()
+            properties = PROPERTIES.format(port=port, controller_port=controller_port)
+            (directory / "server.properties").write_text(properties)
+            command: list[str | Path]
+            if contender == KAFKA:
+                output_of([KAFKA_SCRIPT, "format", directory / "server.properties"], directory)
+                command = [KAFKA_SCRIPT, "server", "server.properties"]
+            else:
+                command = [self.args.spool, "serve", "server.properties"]
+                settings = [f"spool.cores={contender.cores}", *self.args.override]
+                for setting in (*settings, *contender.settings):
+                    command += ["--override", setting]
+            # A child inherits the affinity that its parent has at that moment.
+            os.sched_setaffinity(0, self.broker_cpus[: contender.cores])
+            with (directory / "broker.log").open("wb") as log:
+                started = time.time()
+                process = subprocess.Popen(command, cwd=directory, stdout=log, stderr=log)
+            try:
+                os.sched_setaffinity(0, [self.load_cpu])
+                broker = Broker(process, port, directory, started)
+                broker.await_port()
+                yield broker
+            finally:
+                # Its data is about to be deleted, so a clean shutdown would only cost time.
+                process.kill()
+                process.wait()
+
+    def load(self, broker: Broker, name: str, flags: str, output: Path | None = None) -> Result:
+        output = output or broker.directory / "warm-up.json"
+        command = [self.args.spool, "bench", *flags.split(), "--name", name, "--output", output]
+        command += ["--bootstrap-server", f"127.0.0.1:{broker.port}", "--max-disk", "8GiB"]
+        command += ["--broker-pid", str(broker.process.pid)]
+        if flags.startswith("consume"):
+            command += ["--broker-log-dir", broker.directory / "data"]
+        else:
+            command += ["--topic-config", f"retention.bytes={128 << 20}"]
+        try:
+            output_of(command)
+        except Failure as failure:
+            raise Failure(f"{failure}\n{name}'s log ends:\n{broker.log_tail()}") from None
+        result: Result = json.loads(output.read_text())
+        self.host = result["host"]
+        return result
+
+    def measure(self, key: str, contender: Contender, repeat: int, broker: Broker) -> Result:
+        row = ROWS[key]
+        timing = "" if key == "start" else f" --warmup 1s --duration {self.args.duration}s"
+        output = self.args.output / f"{key}-{contender.name.replace(', ', '-')}-{repeat + 1}.json"
+        result = self.load(broker, contender.name, row.load + timing, output)
+        if key == "start":
+            acknowledged = result["started_unix_seconds"] + result["latency"]["ack"]["max_us"] / 1e6
+            result["first_ack_seconds"] = acknowledged - broker.started
+            result["idle_memory_bytes"] = broker.resident_bytes()
+        where = f"{key}, {contender.name}, run {repeat + 1}"
+        self.notes += [f"{where}: {warning}" for warning in result["warnings"]]
+        say(f"{where}: " + ", ".join(f"{number(f.of(result))} {f.unit}" for f in row.figures))
+        return result
+
+    def run_row(self, key: str, kafka: Broker | None) -> dict[Contender, list[Result]]:
+        row = ROWS[key]
+        sides = [side for side in (row.baseline, row.subject) if self.includes(side)]
+        results: dict[Contender, list[Result]] = {side: [] for side in sides}
+        with contextlib.ExitStack() as stack:
+            warm: dict[Contender, Broker] = {}
+            for side in sides if key != "start" else []:
+                warm[side] = kafka if kafka and side == KAFKA else stack.enter_context(self.start(side))
+                seconds = self.args.kafka_warmup / 4 if side == KAFKA else min(self.args.duration, 2)
+                say(f"{key}: warming {side.name} for {seconds:g} s")
+                self.load(warm[side], side.name, f"{row.load} --warmup 0 --duration {seconds}s")
+            for repeat in range(self.args.repeats):
+                # Neither side always goes first.
+                for side in reversed(sides) if repeat % 2 else sides:
+                    time.sleep(SETTLE_SECONDS)
+                    running = contextlib.nullcontext(warm[side]) if warm else self.start(side)
+                    with running as broker:
+                        results[side].append(self.measure(key, side, repeat, broker))
+        return results
+
+    def includes(self, contender: Contender) -> bool:
+        return contender != KAFKA or not self.args.spool_only
+
+    def run(self) -> dict[str, dict[Contender, list[Result]]]:
+        keys = [key for key in ROWS if key in self.args.rows]
+        with_kafka = [key for key in keys if ROWS[key].baseline == KAFKA and key != "start"]
+        results = {}
+        if with_kafka and self.includes(KAFKA):
+            with self.start(KAFKA) as kafka:
+                seconds = self.args.kafka_warmup
+                say(f"warming Kafka's JIT for {seconds:g} s")
+                self.load(kafka, KAFKA.name, f"{ROWS['small'].load} --warmup 0 --duration {seconds}s")
+                results = {key: self.run_row(key, kafka) for key in with_kafka}
+        return {key: results.get(key) or self.run_row(key, None) for key in keys}
+
+
+def free_ports() -> tuple[int, int]:
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def output_of(command: Sequence[str | Path], directory: Path | None = None) -> str:
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise Failure(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def summary(values: list[float]) -> str:
+    if not values:
+        return "-"
+    spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
+    return number(statistics.median(values)) + spread
+
+
+def judge(figure: Figure, baseline: list[float], subject: list[float]) -> list[str]:
+    """The ratio of the medians, its target, and whether that is met."""
+    ratio = statistics.median(subject) / statistics.median(baseline) if baseline else None
+    target, met = "", None
+    if figure.at_least is not None:
+        target, met = f"≥ {figure.at_least:g}x", ratio and ratio >= figure.at_least
+    if figure.at_most is not None:
+        target, met = f"≤ {figure.at_most:g}x", ratio and ratio <= figure.at_most
+    verdict = "" if met is None else "yes" if met else "**no**"
+    return ["-" if ratio is None else f"{number(ratio)}x", target, verdict]
+
+
+def markdown(bench: Bench, results: dict[str, dict[Contender, list[Result]]]) -> str:
+    lines = ["| Load | Measure | Baseline | spool | Ratio | Target | Met |", "|---|---|--:|--:|--:|--:|---|"]
+    for key, by_side in results.items():
+        row = ROWS[key]
+        for index, figure in enumerate(row.figures):
+            baseline, subject = (
+                [figure.of(run) for run in by_side.get(side, [])] for side in (row.baseline, row.subject)
+            )
+            cells = ["" if index else row.title, figure.unit, summary(baseline), summary(subject)]
+            lines.append("| " + " | ".join(cells + judge(figure, baseline, subject)) + " |")
+    args, host = bench.args, bench.host
+    method = (
+        f"Medians of {args.repeats} alternating runs of {args.duration:g} s, with their range. "
+        "The baseline is Kafka unless the row names another. "
+        f"The broker is on CPU {bench.broker_cpus[0]} and the load on CPU {bench.load_cpu}; "
+        f"a second shard is on CPU {bench.broker_cpus[1]}. "
+        f"{host['cpus']} CPUs ({host['cpu_model']}), Linux {host['kernel']}."
+    )
+    lines += ["", method]
+    if args.override:
+        lines.append(f"spool ran with `{' '.join(args.override)}`.")
+    if bench.notes:
+        lines += ["", *(f"- {note}" for note in bench.notes)]
+    return "\n".join(lines) + "\n"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="default: all")
+    add("--repeats", type=int, default=5, metavar="N", help="runs of each broker (default: 5)")
+    add("--duration", type=float, default=3, metavar="SECONDS", help="of each run (default: 3)")
+    add("--spool-only", action="store_true", help="do not run Kafka")
+    add(
+        "--kafka-warmup",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="of small requests, and a quarter as long for each row; less is unfair (default: 60)",
+    )
+    add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for spool")
+    add("--spool", type=Path, default=ROOT / "target/release/spool", help="the binary")
+    add("--dir", type=Path, help="where the brokers keep their data (default: $TMPDIR or /tmp)")
+    add(
+        "--output",
+        type=Path,
+        default=Path("spool-results") / time.strftime("versus-kafka-%Y%m%d-%H%M%S"),
+        help="the folder for the table and each run's result (default: in spool-results/)",
+    )
+    args = parser.parse_args()
+    if min(args.repeats, args.duration, args.kafka_warmup) <= 0:
+        parser.error("--repeats, --duration and --kafka-warmup must be above zero")
+    if not args.spool.is_file():
+        parser.error(f"{args.spool} is not there; run `cargo build --release`, or give --spool")
+    if args.dir and not args.dir.is_dir():
+        parser.error(f"--dir {args.dir} is not a directory")
+    args.spool = args.spool.resolve()
+    args.dir = args.dir and args.dir.resolve()
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        raise Failure("this needs two CPUs, one for the broker and one for the load")
+    # Like Ctrl-C, this unwinds through the code that stops the brokers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    bench = Bench(args, broker_cpus=cpus[:2], load_cpu=cpus[-1])
+    directory = args.dir or tempfile.gettempdir()
+    if output_of(["stat", "--file-system", "--format=%T", directory]).strip() == "tmpfs":
+        bench.notes.append(f"{directory} is a tmpfs, so no disk was measured; choose one with --dir")
+    if not args.spool_only and any(ROWS[key].baseline == KAFKA for key in args.rows):
+        # Found once, so that the start row times neither a download nor a search.
+        libs = Path(output_of([KAFKA_SCRIPT, "libs"]).strip()).resolve()
+        os.environ["KAFKA_LIBS"] = str(libs)
+        bench.notes += [f"The peer is {jar.stem}." for jar in libs.glob("kafka_2*.jar")]
+        if args.kafka_warmup < 60:
+            bench.notes.append(f"Kafka was warmed for only {args.kafka_warmup:g} s, which is unfair to it.")
+    table = markdown(bench, bench.run())
+    (args.output / "table.md").write_text(table)
+    print(table, end="")
+    say(f"saved the table and each run in {args.output}; `spool compare` plots them")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Failure as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
