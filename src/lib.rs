@@ -9,6 +9,16 @@ mod bench;
 mod cli;
 mod client;
 mod config;
+mod controller;
+mod log;
+mod metadata;
+mod metrics;
+mod node;
+mod partition;
 mod protocol;
+mod quorum;
+mod runtime;
+mod server;
+mod shard;
 
 pub use cli::run;

@@ -36,7 +36,7 @@ pub struct FetchedPartition {
 }
 
 impl FetchReply<'_> {
-    /// Appends the frame, less its records, to `out`. For each partition in turn, `gap` is told the
+    /// Appends the frame, less its records, to `out`. For each partition with records, `gap` is told the
     /// position in `out` where its records belong.
     pub fn write(&self, header: &RequestHeader, out: &mut Vec<u8>, mut gap: impl FnMut(usize)) {
         header.write_reply(out, |out| {
@@ -56,7 +56,9 @@ impl FetchReply<'_> {
                 writer.array_len(partitions.len());
                 for partition in partitions {
                     self.write_partition(partition, header.version, &mut writer);
-                    gap(writer.position());
+                    if partition.records_len > 0 {
+                        gap(writer.position());
+                    }
                     writer.no_tags();
                 }
                 writer.no_tags();
@@ -111,7 +113,7 @@ mod tests {
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());
             let reply = FetchReply { error: None, session_id, read_committed, partitions: &ours };
             reply.write(&header, &mut frame, |gap| gaps.push(gap));
-            for (gap, part) in gaps.into_iter().zip(&parts).rev() {
+            for (gap, part) in gaps.into_iter().zip([&parts[0], &parts[2]]).rev() {
                 frame.splice(gap..gap, part.2.iter().copied());
             }
 

@@ -18,6 +18,8 @@ pub enum FrameError {
     UnknownApi(i16),
     #[error("it sent version {1} of {0:?}, which this broker does not serve")]
     UnknownVersion(ApiKey, i16),
+    #[error("there is no memory for its request of {0} bytes")]
+    NoMemory(usize),
     #[error("its request is malformed: {0}")]
     Malformed(#[from] Malformed),
     #[error("its request cannot be decoded: {0}")]

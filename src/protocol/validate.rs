@@ -231,7 +231,7 @@ mod tests {
         }
 
         #[test]
-        fn a_flipped_bit_under_the_crc_is_refused(samples in samples(), codec in 0..5i16, at: usize, bit in 0..8) {
+        fn a_flipped_bit_under_the_crc_is_refused(samples in samples(), codec in 0..5i16, at: usize, bit in 0..8u8) {
             let mut bytes = build(&samples, codec);
             let at = 17 + at % (bytes.len() - 17);
             bytes[at] ^= 1 << bit;

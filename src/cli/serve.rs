@@ -1,0 +1,47 @@
+//! `spool serve`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::config;
+use crate::node::{self, NodeError};
+
+/// No settings file comes near this, so a larger one is some other file.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(clap::Args)]
+pub struct ServeArgs {
+    /// A Kafka properties file. Without one, the broker listens on 127.0.0.1:9092 and keeps its data in ./spool-data
+    #[arg(value_name = "server.properties")]
+    file: Option<PathBuf>,
+    /// A setting that takes the place of the file's. May be repeated
+    #[arg(long = "override", value_name = "key=value")]
+    overrides: Vec<String>,
+}
+
+pub fn run(args: &ServeArgs) -> Result<(), NodeError> {
+    node::logger::install();
+    let file = args
+        .file
+        .as_deref()
+        .map(|path| read(path).map(|bytes| (path.to_string_lossy(), bytes)))
+        .transpose()?;
+    let (settings, warnings) =
+        config::load(file.as_ref().map(|(name, bytes)| (&**name, &bytes[..])), &args.overrides)?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    node::serve(settings)
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+        Ok(len) if len as u64 > MAX_FILE_BYTES => {
+            Err(format!("{} is over 4 MiB, so it is no settings file", path.display()))
+        }
+        Ok(_) => Ok(bytes),
+        Err(error) if path.to_string_lossy().contains('=') => {
+            Err(format!("cannot read {0}: {error}; for a setting, write --override {0}", path.display()))
+        }
+        Err(error) => Err(format!("cannot read the settings file {}: {error}", path.display())),
+    }
+}

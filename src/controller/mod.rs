@@ -1,0 +1,60 @@
+//! Decides changes to the metadata: a request and an image go in, records and an answer come out.
+//!
+//! The answer may be given only once the records are committed.
+
+mod topics;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use topics::{NewTopic, TopicSelector, check_topic_name, is_internal_topic};
+
+use crate::config::Settings;
+use crate::metadata::{Image, Record};
+
+/// Producer ids are reserved this many at a time, so that few requests wait for the disk.
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+pub struct Controller {
+    settings: Arc<Settings>,
+    /// Reserved ids that have not been handed out.
+    producer_ids: Range<i64>,
+}
+
+impl Controller {
+    /// Make a new one whenever records have failed to commit.
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self { settings, producer_ids: 0..0 }
+    }
+
+    /// An id that no producer has had.
+    pub fn next_producer_id(&mut self, image: &Image) -> (Vec<Record>, i64) {
+        if let Some(id) = self.producer_ids.next() {
+            return (Vec::new(), id);
+        }
+        let first = image.next_producer_id();
+        self.producer_ids = first + 1..first + PRODUCER_ID_BLOCK;
+        (vec![Record::ProducerIdsReserved { next: self.producer_ids.end }], first)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn producer_ids_are_unique_across_controllers() {
+        let settings = Arc::new(crate::config::load(None, &[]).unwrap().0);
+        let (mut image, mut ids) = (Image::default(), Vec::new());
+        for _ in 0..2 {
+            let mut controller = Controller::new(settings.clone());
+            for _ in 0..1500 {
+                let (records, id) = controller.next_producer_id(&image);
+                records.into_iter().for_each(|record| image.apply(record));
+                ids.push(id);
+            }
+        }
+        assert!(ids.is_sorted_by(|a, b| a < b));
+        assert_eq!(image.next_producer_id(), 4000);
+    }
+}

@@ -1,0 +1,85 @@
+//! A partition's checkpoint: its segments up to the recovery point, and the caller's state there.
+//!
+//! Everything that a checkpoint describes was synced before the checkpoint was written. The end of
+//! its last segment is the recovery point, and the start of its first is the start of the log.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::error::LogError;
+use super::index::Extent;
+use super::segment::{Segment, Summary};
+use super::stored::{self, Format};
+use crate::protocol::wire::{Malformed, Reader};
+
+const FORMAT: Format = Format { kind: *b"SPCK", version: 1 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StoredSegment {
+    pub summary: Summary,
+    pub extents: [Extent; 2],
+}
+
+impl From<&Segment> for StoredSegment {
+    fn from(segment: &Segment) -> Self {
+        Self { summary: segment.summary, extents: segment.extents() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub segments: Vec<StoredSegment>,
+    pub state: Arc<[u8]>,
+}
+
+impl Checkpoint {
+    pub fn path(dir: &Path) -> PathBuf {
+        dir.join("spool.checkpoint")
+    }
+
+    pub fn read(dir: &Path) -> Result<Option<Self>, LogError> {
+        FORMAT.read(&Self::path(dir), |reader| {
+            let segments =
+                (0..reader.array_len()?).map(|_| read_segment(reader)).collect::<Result<_, _>>()?;
+            Ok(Self { segments, state: reader.rest().into() })
+        })
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<(), LogError> {
+        let bytes = FORMAT.encode(|writer| {
+            writer.array_len(self.segments.len());
+            for StoredSegment { summary, extents } in &self.segments {
+                writer.i64(summary.base_offset);
+                writer.i64(summary.end_offset);
+                writer.u64(summary.size);
+                writer.i64(summary.first_timestamp);
+                writer.i64(summary.max_timestamp);
+                writer.i64(summary.modified);
+                for extent in extents {
+                    writer.u64(extent.len);
+                    writer.u32(extent.crc);
+                }
+            }
+            writer.raw(&self.state);
+        });
+        stored::replace(&Self::path(dir), &bytes)
+    }
+
+    pub fn segment(&self, base_offset: i64) -> Option<&StoredSegment> {
+        let found = self.segments.binary_search_by_key(&base_offset, |stored| stored.summary.base_offset);
+        found.ok().map(|index| &self.segments[index])
+    }
+}
+
+fn read_segment(reader: &mut Reader) -> Result<StoredSegment, Malformed> {
+    let summary = Summary {
+        base_offset: reader.i64()?,
+        end_offset: reader.i64()?,
+        size: reader.u64()?,
+        first_timestamp: reader.i64()?,
+        max_timestamp: reader.i64()?,
+        modified: reader.i64()?,
+    };
+    let mut extent = || Ok::<_, Malformed>(Extent { len: reader.u64()?, crc: reader.u32()? });
+    Ok(StoredSegment { summary, extents: [extent()?, extent()?] })
+}

@@ -1,0 +1,220 @@
+//! The data directory: its lock, its identity, and the folders of partitions. Every call blocks.
+//!
+//! A folder is deleted only if it says, in a file of spool's own, that it belongs to a topic whose
+//! deletion the caller has on record.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+
+use super::error::{Context, LogError, optional};
+use super::files;
+use super::stored::{self, Format};
+
+const IDENTITY_FILE: &str = "spool.identity";
+const IDENTITY: Format = Format { kind: *b"SPID", version: 1 };
+const OWNER_FILE: &str = "spool.partition";
+const OWNER: Format = Format { kind: *b"SPPT", version: 1 };
+const METADATA_DIR: &str = "spool.metadata";
+const METADATA_LOG: &str = "raft.frames";
+/// Folders on their way in or out. It is emptied at start.
+const SCRATCH_DIR: &str = "spool.scratch";
+/// Unknown folders that stood where a new partition belongs.
+const STRAY_DIR: &str = "spool.stray";
+const KAFKA_FILES: [&str; 4] = [
+    "meta.properties",
+    ".kafka_cleanshutdown",
+    "recovery-point-offset-checkpoint",
+    "replication-offset-checkpoint",
+];
+
+pub struct DataDir {
+    path: PathBuf,
+    pub cluster_id: Uuid,
+    pub directory_id: Uuid,
+    _lock: File,
+}
+
+/// Names the folder of a partition.
+#[derive(Clone, Copy)]
+pub struct PartitionFolder<'a> {
+    pub topic: &'a str,
+    pub topic_id: Uuid,
+    pub index: i32,
+}
+
+impl DataDir {
+    /// Locks the directory, and makes it spool's if it is new.
+    pub fn open(path: &Path, node_id: i32) -> Result<Self, LogError> {
+        let advise =
+            |error| LogError::Refused(format!("{error}; set log.dirs to a directory that spool may write"));
+        let path = std::path::absolute(path).doing("find", path).map_err(advise)?;
+        fs::create_dir_all(&path).doing("create", &path).map_err(advise)?;
+        let refuse = |why: &str| Err(LogError::Refused(format!("cannot use {}: {why}", path.display())));
+        let lock = File::open(&path).doing("open", &path).map_err(advise)?;
+        match lock.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => {
+                return refuse(
+                    "it is in use by another spool process, which has it locked; stop that one or set log.dirs",
+                );
+            }
+            outcome => outcome.doing("lock", &path)?,
+        }
+        let names = files::list(&path)?;
+        if let Some(name) = KAFKA_FILES.iter().find(|name| names.iter().any(|present| present == *name)) {
+            return refuse(&format!(
+                "Apache Kafka wrote it (it has {name}); set log.dirs to a new directory"
+            ));
+        }
+        let identity = IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)))?;
+        let (cluster_id, directory_id) = match identity {
+            Some((_, _, stored)) if stored != node_id => {
+                return refuse(&format!(
+                    "it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"
+                ));
+            }
+            Some((cluster_id, directory_id, _)) => (cluster_id, directory_id),
+            None => match names.iter().find(|name| holds_segments(&path.join(name))) {
+                Some(name) => {
+                    return refuse(&format!(
+                        "it has the partition {name} and no {IDENTITY_FILE}, as if Apache Kafka wrote it; \
+                         restore that file, or set log.dirs to a new directory"
+                    ));
+                }
+                None => found(&path, node_id).map_err(advise)?,
+            },
+        };
+        let scratch = path.join(SCRATCH_DIR);
+        for name in optional(files::list(&scratch))?.unwrap_or_default() {
+            fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
+        }
+        fs::create_dir_all(&scratch).doing("create", &scratch)?;
+        Ok(Self { path, cluster_id, directory_id, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn metadata_log(&self) -> PathBuf {
+        self.path.join(METADATA_DIR).join(METADATA_LOG)
+    }
+
+    pub fn folder(&self, partition: PartitionFolder) -> PathBuf {
+        self.path.join(format!("{}-{}", partition.topic, partition.index))
+    }
+
+    /// The folders that claim to be partitions, each with its topic's id.
+    pub fn claimed_folders(&self) -> Result<Vec<(PathBuf, Uuid)>, LogError> {
+        let folders = files::list(&self.path)?.into_iter().map(|name| self.path.join(name));
+        let claim =
+            |folder: PathBuf| read_owner(&folder).ok().flatten().map(|(topic_id, _)| (folder, topic_id));
+        Ok(folders.filter_map(claim).collect())
+    }
+
+    /// Whether the partition's folder exists. One that is not provably its own is an error.
+    pub fn has_folder(&self, partition: PartitionFolder) -> Result<bool, LogError> {
+        let folder = self.folder(partition);
+        match read_owner(&folder)? {
+            Some(owner) if owner == (partition.topic_id, partition.index) => Ok(true),
+            None if optional(fs::symlink_metadata(&folder).doing("inspect", &folder))?.is_none() => Ok(false),
+            _ => Err(LogError::Refused(format!(
+                "{} is missing or names another partition; restore it, or move the folder away to start empty",
+                folder.join(OWNER_FILE).display()
+            ))),
+        }
+    }
+
+    /// Makes empty folders, each of which appears whole or not at all.
+    pub fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
+        let drafts: Vec<_> = partitions.iter().map(|_| self.scratch_name()).collect();
+        let outcome = self.build_and_move(partitions, &drafts);
+        if outcome.is_err() {
+            drafts.iter().for_each(|draft| drop(fs::remove_dir_all(draft)));
+        }
+        outcome
+    }
+
+    fn build_and_move(&self, partitions: &[PartitionFolder], drafts: &[PathBuf]) -> Result<(), LogError> {
+        for (partition, draft) in partitions.iter().zip(drafts) {
+            fs::create_dir(draft).doing("create", draft)?;
+            files::create(draft, 0)?;
+            let owner = OWNER.encode(|writer| {
+                writer.uuid(partition.topic_id);
+                writer.i32(partition.index);
+            });
+            let path = draft.join(OWNER_FILE);
+            fs::write(&path, owner).doing("write", &path)?;
+            // This starts the write-out, so that the syncs below share one commit of the journal.
+            let _ = File::open(&path)
+                .map(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed));
+        }
+        for draft in drafts {
+            files::sync(&draft.join(OWNER_FILE))?;
+            files::sync(draft)?;
+        }
+        for (partition, draft) in partitions.iter().zip(drafts) {
+            let folder = self.folder(*partition);
+            self.move_aside(&folder)?;
+            fs::rename(draft, &folder).doing("create", &folder)?;
+        }
+        files::sync(&self.path)
+    }
+
+    fn move_aside(&self, folder: &Path) -> Result<(), LogError> {
+        if let (Ok(_), Some(name)) = (fs::symlink_metadata(folder), folder.file_name()) {
+            let shelter = self.path.join(STRAY_DIR).join(Uuid::new_v4().to_string());
+            fs::create_dir_all(&shelter).doing("create", &shelter)?;
+            fs::rename(folder, shelter.join(name)).doing("move", folder)?;
+            tracing::warn!(
+                "moved {}, which a new partition needs, into {}",
+                folder.display(),
+                shelter.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Takes a folder of the deleted topic `topic_id` out of the way. Returns where it now waits to be removed.
+    pub fn discard_folder(&self, folder: &Path, topic_id: Uuid) -> Result<Option<PathBuf>, LogError> {
+        if read_owner(folder)?.is_none_or(|(owner, _)| owner != topic_id) {
+            return Ok(None);
+        }
+        let discarded = self.scratch_name();
+        fs::rename(folder, &discarded).doing("delete", folder)?;
+        Ok(Some(discarded))
+    }
+
+    fn scratch_name(&self) -> PathBuf {
+        self.path.join(SCRATCH_DIR).join(Uuid::new_v4().to_string())
+    }
+}
+
+/// Makes the metadata log and then the identity, so that a directory with an identity has both.
+fn found(path: &Path, node_id: i32) -> Result<(Uuid, Uuid), LogError> {
+    let metadata = path.join(METADATA_DIR);
+    fs::create_dir_all(&metadata).doing("create", &metadata)?;
+    File::options().append(true).create(true).open(metadata.join(METADATA_LOG)).doing("create", &metadata)?;
+    files::sync(&metadata)?;
+    files::sync(path)?;
+    // A parent that may not be read cannot be synced, and did not get its entry just now.
+    path.parent().map(files::sync);
+    let (cluster_id, directory_id) = (Uuid::new_v4(), Uuid::new_v4());
+    let identity = IDENTITY.encode(|writer| {
+        writer.uuid(cluster_id);
+        writer.uuid(directory_id);
+        writer.i32(node_id);
+    });
+    stored::replace(&path.join(IDENTITY_FILE), &identity)?;
+    Ok((cluster_id, directory_id))
+}
+
+fn holds_segments(folder: &Path) -> bool {
+    files::list(folder)
+        .is_ok_and(|names| names.iter().any(|name| matches!(files::parse_name(name), Some((_, files::LOG)))))
+}
+
+fn read_owner(folder: &Path) -> Result<Option<(Uuid, i32)>, LogError> {
+    OWNER.read(&folder.join(OWNER_FILE), |reader| Ok((reader.uuid()?, reader.i32()?)))
+}

@@ -1,0 +1,54 @@
+//! What can go wrong with stored data. Every error names its file.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LogError {
+    #[error("cannot {action} {}: {source}", path.display())]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("{} is damaged at position {position}: {reason}", path.display())]
+    Damaged { path: PathBuf, position: u64, reason: String },
+    #[error("{} has format version {version}, which a newer spool wrote; start that version", path.display())]
+    Newer { path: PathBuf, version: u16 },
+    /// The message says what to do.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl LogError {
+    pub fn damaged(path: &Path, position: u64, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.into(), position, reason: reason.to_string() }
+    }
+
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        match self {
+            Self::Io { source, .. } => Some(source.kind()),
+            _ => None,
+        }
+    }
+
+    /// Whether written data may be lost. The kernel reports that only once, so a retry proves nothing.
+    pub fn is_failed_sync(&self) -> bool {
+        matches!(self, Self::Io { action: "sync", .. })
+    }
+}
+
+pub trait Context<T> {
+    /// Names the verb and the file of a failed call.
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, LogError>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, LogError> {
+        self.map_err(|source| LogError::Io { action, path: path.into(), source: source.into() })
+    }
+}
+
+/// Turns a missing file into `None`.
+pub fn optional<T>(outcome: Result<T, LogError>) -> Result<Option<T>, LogError> {
+    match outcome {
+        Err(error) if error.io_kind() == Some(io::ErrorKind::NotFound) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

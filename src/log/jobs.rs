@@ -1,0 +1,285 @@
+//! The blocking work of a log. Each `*_job` method returns a closure for another thread, and the
+//! method after it takes the closure's result.
+//!
+//! The caller runs at most one of the roll, index and trim jobs at a time, and writes nothing during
+//! a roll or a trim. It runs at most one checkpoint job at a time.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::checkpoint::{Checkpoint, StoredSegment};
+use super::error::{Context, LogError, optional};
+use super::files::{self, OpenFiles};
+use super::index::{Extent, Index, PAGE_LEN};
+use super::partition_log::Log;
+use super::scan::scan;
+use super::segment::Segment;
+use crate::config::TopicSettings;
+
+/// Index entries are written when this many bytes of them wait.
+const INDEX_WRITE_BYTES: usize = 2 * PAGE_LEN;
+
+pub struct Opened {
+    base_offset: i64,
+    /// The segment comes back too if its indexes had to be verified.
+    outcome: Result<(OpenFiles, Option<Segment>), LogError>,
+}
+
+pub struct IndexesWritten([Extent; 2]);
+
+pub struct Rolled {
+    indexes: IndexesWritten,
+    modified: i64,
+    next: Segment,
+}
+
+pub struct Synced {
+    settled: i64,
+}
+
+pub struct CheckpointJob {
+    dir: Arc<Path>,
+    unsynced: Vec<i64>,
+    checkpoint: Checkpoint,
+    dropped: Vec<i64>,
+}
+
+pub struct Checkpointed {
+    /// The renamed files of dropped segments, for [`remove_deleted`] after the topic's delay.
+    pub deleted: Vec<PathBuf>,
+    outcome: Result<Synced, LogError>,
+    /// Dropped segments whose files are still in place.
+    dropped: Vec<i64>,
+}
+
+impl Log {
+    /// Opens a segment's files. The first time it also verifies the indexes, and rebuilds bad ones.
+    pub fn open_job(
+        &self,
+        base_offset: i64,
+        settings: &TopicSettings,
+    ) -> impl FnOnce() -> Opened + Send + use<> {
+        let segment =
+            &self.segments[self.segments.partition_point(|segment| segment.base_offset() < base_offset)];
+        let unverified =
+            segment.pages.is_none().then(|| Segment::unverified(segment.summary, segment.extents()));
+        let is_active = base_offset == self.active_base_offset();
+        let capacity = segment.summary.size.max(if is_active { settings.segment_bytes } else { 0 });
+        let (dir, interval) = (self.dir.clone(), settings.index_interval_bytes);
+        move || {
+            let verified = unverified.map(|segment| verify_or_rebuild(&dir, segment, interval)).transpose();
+            let outcome =
+                verified.and_then(|segment| Ok((OpenFiles::open(&dir, base_offset, capacity)?, segment)));
+            Opened { base_offset, outcome }
+        }
+    }
+
+    /// Returns the base offset of the segment that is now open, unless retention has dropped it.
+    pub fn opened(&mut self, Opened { base_offset, outcome }: Opened) -> Result<Option<i64>, LogError> {
+        let Some(segment) = self.segment_mut(base_offset) else { return Ok(None) };
+        let (files, verified) = outcome.inspect_err(|error| {
+            if matches!(error, LogError::Damaged { .. }) {
+                segment.damage = Some(error.to_string());
+            }
+        })?;
+        let extents = segment.extents();
+        if let Some(verified) = verified {
+            *segment = verified;
+        }
+        segment.files = Some(files);
+        let rebuilt_differently = segment.extents() != extents;
+        self.checkpoint_due |= rebuilt_differently;
+        Ok(Some(base_offset))
+    }
+
+    pub fn has_index_entries_to_write(&self) -> bool {
+        self.active().offsets.pending.len() >= INDEX_WRITE_BYTES
+    }
+
+    /// Writes the active segment's pending index entries.
+    pub fn index_job(&self) -> impl FnOnce() -> Result<IndexesWritten, LogError> + Send + use<> {
+        let (dir, active) = (self.dir.clone(), self.active());
+        let (base_offset, offsets, times) =
+            (active.base_offset(), active.offsets.clone(), active.times.clone());
+        move || {
+            let write = |index: Index, kind| index.write_pending(&files::path(&dir, base_offset, kind));
+            Ok(IndexesWritten([write(offsets, files::OFFSET_INDEX)?, write(times, files::TIME_INDEX)?]))
+        }
+    }
+
+    pub fn indexes_written(&mut self, IndexesWritten([offsets, times]): IndexesWritten) {
+        let active = self.active_mut();
+        active.offsets.written(offsets);
+        active.times.written(times);
+    }
+
+    /// Cuts off whatever lies beyond the completed writes, and returns the file's modification time.
+    pub fn trim_job(&self) -> impl FnOnce() -> Result<i64, LogError> + Send + use<> {
+        let (path, size) =
+            (files::path(&self.dir, self.active_base_offset(), files::LOG), self.active().summary.size);
+        move || files::trim(&path, size)
+    }
+
+    /// Finishes the active segment, which must not be empty, and makes the next.
+    pub fn roll_job(
+        &mut self,
+        settings: &TopicSettings,
+    ) -> impl FnOnce() -> Result<Rolled, LogError> + Send + use<> {
+        assert!(self.active().summary.size > 0, "an empty segment has no successor");
+        self.active_mut().index_max_timestamp();
+        let (write_indexes, trim) = (self.index_job(), self.trim_job());
+        let (dir, base_offset, capacity) = (self.dir.clone(), self.end_offset(), settings.segment_bytes);
+        move || {
+            let (indexes, modified) = (write_indexes()?, trim()?);
+            let made = files::create(&dir, base_offset).and_then(|created| {
+                let mut next = Segment::empty(base_offset, created);
+                next.files = Some(OpenFiles::open(&dir, base_offset, capacity)?);
+                Ok(Rolled { indexes, modified, next })
+            });
+            made.inspect_err(|_| drop(files::remove(&dir, base_offset)))
+        }
+    }
+
+    /// `state` is the caller's snapshot at the end of the log.
+    pub fn rolled(&mut self, rolled: Rolled, state: Vec<u8>) {
+        self.indexes_written(rolled.indexes);
+        self.active_mut().summary.modified = rolled.modified;
+        (self.mark, self.mark_state) = ((&rolled.next).into(), state.into());
+        self.segments.push_back(rolled.next);
+        self.checkpoint_due = true;
+    }
+
+    fn unsynced(&self) -> Vec<i64> {
+        self.segments
+            .iter()
+            .rev()
+            .map(Segment::base_offset)
+            .take_while(|base| *base >= self.settled)
+            .collect()
+    }
+
+    /// Makes everything that has been written durable.
+    pub fn sync_job(&self) -> impl FnOnce() -> Result<Synced, LogError> + Send + use<> {
+        let (dir, unsynced, settled) = (self.dir.clone(), self.unsynced(), self.active_base_offset());
+        let names_too = !self.only_active_is_unsynced();
+        move || {
+            sync_segments(&dir, &unsynced)?;
+            if names_too {
+                files::sync(&dir)?;
+            }
+            Ok(Synced { settled })
+        }
+    }
+
+    pub fn synced(&mut self, synced: Synced) {
+        self.settled = self.settled.max(synced.settled);
+    }
+
+    /// Moves the recovery point up and deletes dropped segments, if either is due.
+    pub fn checkpoint_job(&mut self) -> Option<CheckpointJob> {
+        if !std::mem::take(&mut self.checkpoint_due) {
+            return None;
+        }
+        let sealed = self.segments.range(..self.segments.len() - 1).map(StoredSegment::from);
+        let checkpoint =
+            Checkpoint { segments: sealed.chain([self.mark]).collect(), state: self.mark_state.clone() };
+        let mut unsynced = self.unsynced();
+        unsynced.retain(|base_offset| {
+            self.mark.summary.size > 0 || *base_offset != self.mark.summary.base_offset
+        });
+        Some(CheckpointJob {
+            dir: self.dir.clone(),
+            unsynced,
+            checkpoint,
+            dropped: std::mem::take(&mut self.dropped),
+        })
+    }
+
+    pub fn checkpointed(&mut self, done: Checkpointed) -> Result<(), LogError> {
+        self.dropped.splice(..0, done.dropped);
+        done.outcome.map(|synced| self.synced(synced)).inspect_err(|_| self.checkpoint_due = true)
+    }
+
+    /// Moves the recovery point to the end, so that the next start reads nothing. It blocks.
+    pub fn close(mut self, state: Vec<u8>) -> Result<(), LogError> {
+        if self.active().summary != self.mark.summary {
+            let dir = self.dir.clone();
+            self.active_mut().write_indexes(&dir)?;
+            self.active_mut().summary.modified = self.trim_job()()?;
+            (self.mark, self.mark_state, self.checkpoint_due) = (self.active().into(), state.into(), true);
+        }
+        let Some(job) = self.checkpoint_job() else { return Ok(()) };
+        job.run().outcome.map(drop)
+    }
+}
+
+impl CheckpointJob {
+    pub fn run(mut self) -> Checkpointed {
+        let mut deleted = Vec::new();
+        let outcome = self.store().and_then(|synced| {
+            while let Some(&base_offset) = self.dropped.first() {
+                for path in files::ALL.map(|kind| files::path(&self.dir, base_offset, kind)) {
+                    let renamed = path.with_added_extension(files::DELETED);
+                    deleted.extend(
+                        optional(std::fs::rename(&path, &renamed).doing("rename", &path))?.map(|()| renamed),
+                    );
+                }
+                self.dropped.remove(0);
+            }
+            Ok(synced)
+        });
+        Checkpointed { deleted, outcome, dropped: self.dropped }
+    }
+
+    fn store(&mut self) -> Result<Synced, LogError> {
+        sync_segments(&self.dir, &self.unsynced)?;
+        files::sync(&self.dir)?;
+        match self.checkpoint.write(&self.dir) {
+            // Retention has to work on a full disk, where its own order of steps cannot.
+            Err(error)
+                if matches!(error.io_kind(), Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) =>
+            {
+                self.dropped.iter().try_for_each(|base_offset| files::remove(&self.dir, *base_offset))?;
+                self.dropped.clear();
+                self.checkpoint.write(&self.dir)?;
+            }
+            outcome => outcome?,
+        }
+        Ok(Synced { settled: self.checkpoint.segments.last().map_or(-1, |last| last.summary.base_offset) })
+    }
+}
+
+/// A segment that retention has deleted meanwhile needs no sync.
+fn sync_segments(dir: &Path, bases: &[i64]) -> Result<(), LogError> {
+    bases
+        .iter()
+        .rev()
+        .try_for_each(|base| optional(files::sync(&files::path(dir, *base, files::LOG))).map(drop))
+}
+
+fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<Segment, LogError> {
+    if segment.verify_indexes(dir)? {
+        return Ok(segment);
+    }
+    let path = files::path(dir, segment.base_offset(), files::LOG);
+    let mut scanned = scan(dir, segment.base_offset(), interval, |_| {})?;
+    let good = scanned.segment.summary.size;
+    if good != segment.summary.size {
+        return Err(LogError::damaged(
+            &path,
+            good,
+            scanned.fault.as_deref().unwrap_or("the file's size has changed"),
+        ));
+    }
+    scanned.segment.write_indexes(dir)?;
+    tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());
+    Ok(scanned.segment)
+}
+
+/// Removes the files that a checkpoint job renamed. It blocks.
+pub fn remove_deleted(paths: &[PathBuf]) {
+    for error in paths.iter().filter_map(|path| files::remove_file(path).err()) {
+        tracing::warn!("{error}; the next start tries again");
+    }
+}

@@ -1,0 +1,32 @@
+//! Partition logs on disk: segments, indexes, recovery and retention, and the data directory.
+//!
+//! A [`Log`] lives on one shard and never blocks. Whatever has to wait for the disk is handed out as
+//! a job, to be run on another thread, and its result is handed back. A log only ever describes
+//! completed writes. What a caller keeps beside the records is opaque here: it is stored at the
+//! recovery point, and the batches after that point are replayed to a [`Replay`].
+
+mod checkpoint;
+mod directory;
+mod error;
+mod files;
+mod frames;
+mod index;
+mod jobs;
+mod partition_log;
+mod read;
+mod recovery;
+mod scan;
+mod segment;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod time_lookup;
+
+pub use directory::{DataDir, PartitionFolder};
+pub use error::LogError;
+pub use frames::FrameFile;
+pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_deleted};
+pub use partition_log::Log;
+pub use read::{Located, Obstacle};
+pub use recovery::{Replay, recover};
+pub use time_lookup::TimedOffset;

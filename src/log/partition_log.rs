@@ -1,0 +1,141 @@
+//! A partition's segments, in memory: where appends go, and what retention drops.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::checkpoint::StoredSegment;
+use super::segment::Segment;
+use crate::config::TopicSettings;
+use crate::protocol::batch::BatchHeader;
+use crate::runtime::DataFile;
+
+pub struct Log {
+    pub(super) dir: Arc<Path>,
+    /// Never empty. The last is the active segment.
+    pub(super) segments: VecDeque<Segment>,
+    /// The next recovery point: the active segment as it was when `mark_state` was taken.
+    pub(super) mark: StoredSegment,
+    pub(super) mark_state: Arc<[u8]>,
+    /// Segments before this base offset are synced, and so is the name of the one at it.
+    pub(super) settled: i64,
+    /// The stored checkpoint is out of date.
+    pub(super) checkpoint_due: bool,
+    /// Base offsets of dropped segments. Their files go once a checkpoint without them is stored.
+    pub(super) dropped: Vec<i64>,
+}
+
+impl Log {
+    pub(super) fn new(
+        dir: &Path,
+        segments: VecDeque<Segment>,
+        state: Arc<[u8]>,
+        settled: i64,
+        checkpoint_due: bool,
+    ) -> Self {
+        let mark = segments.back().expect("a log has a segment").into();
+        Self {
+            dir: dir.into(),
+            segments,
+            mark,
+            mark_state: state,
+            settled,
+            checkpoint_due,
+            dropped: Vec::new(),
+        }
+    }
+
+    pub(super) fn active(&self) -> &Segment {
+        self.segments.back().expect("a log has a segment")
+    }
+
+    pub(super) fn active_mut(&mut self) -> &mut Segment {
+        self.segments.back_mut().expect("a log has a segment")
+    }
+
+    pub(super) fn segment_mut(&mut self, base_offset: i64) -> Option<&mut Segment> {
+        let index = self.segments.binary_search_by_key(&base_offset, Segment::base_offset).ok()?;
+        self.segments.get_mut(index)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn start_offset(&self) -> i64 {
+        self.segments[0].base_offset()
+    }
+
+    pub fn end_offset(&self) -> i64 {
+        self.active().summary.end_offset
+    }
+
+    pub fn active_base_offset(&self) -> i64 {
+        self.active().base_offset()
+    }
+
+    /// The active segment's file, if it is open, and the position of the next write.
+    pub fn append_target(&self) -> Option<(&Arc<DataFile>, u64)> {
+        let active = self.active();
+        active.files.as_ref().map(|files| (&files.log, active.summary.size))
+    }
+
+    /// Whether the log has to roll before `batch`, which would follow `staged` unwritten bytes.
+    pub fn must_roll_before(
+        &self,
+        batch: &BatchHeader,
+        staged: usize,
+        settings: &TopicSettings,
+        now: i64,
+    ) -> bool {
+        self.active().is_full_for(batch, staged as u64, settings, now)
+    }
+
+    /// Takes in a batch whose write has completed.
+    pub fn record_append(&mut self, batch: &BatchHeader, settings: &TopicSettings) {
+        assert_eq!(batch.base_offset, self.end_offset(), "offsets in {} have a gap", self.dir.display());
+        self.active_mut().record(batch, settings.index_interval_bytes);
+    }
+
+    /// Whether syncing the active segment's file makes the whole log durable.
+    pub fn only_active_is_unsynced(&self) -> bool {
+        self.settled == self.active_base_offset()
+    }
+
+    /// Whether recovery found writes that no checkpoint covers.
+    pub fn has_unsynced_past(&self) -> bool {
+        self.checkpoint_due
+    }
+
+    /// Lets go of a segment's descriptors. Ranges that are being sent keep theirs.
+    pub fn close_segment(&mut self, base_offset: i64) {
+        if let Some(segment) = self.segment_mut(base_offset) {
+            segment.files = None;
+        }
+    }
+
+    /// Drops the oldest segments that retention no longer keeps. Returns whether the active one is
+    /// among them, and so has to roll before it can go.
+    pub fn apply_retention(&mut self, settings: &TopicSettings, now: i64) -> bool {
+        if !settings.delete {
+            return false;
+        }
+        let mut size: u64 = self.segments.iter().map(|segment| segment.summary.size).sum();
+        loop {
+            let oldest = &self.segments[0];
+            size -= oldest.summary.size;
+            let too_large = u64::try_from(settings.retention_bytes).is_ok_and(|limit| size >= limit);
+            let too_old = settings.retention_ms >= 0
+                && now.saturating_sub(oldest.newest_time()) > settings.retention_ms;
+            if !(too_large || too_old) {
+                return false;
+            }
+            if self.segments.len() == 1 {
+                return oldest.summary.size > 0;
+            }
+            self.dropped.push(oldest.base_offset());
+            self.segments.pop_front();
+            self.checkpoint_due = true;
+        }
+    }
+}

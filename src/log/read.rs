@@ -1,0 +1,140 @@
+//! Finds the bytes for a fetch, on a reactor: it reads only what the page cache holds.
+
+use std::sync::Arc;
+
+use super::error::{Context, LogError};
+use super::files::OpenFiles;
+use super::index::{self, OffsetEntry, PAGE_LEN};
+use super::partition_log::Log;
+use super::scan::check_header;
+use super::segment::{MAX_INDEX_INTERVAL, Segment};
+use crate::protocol::batch::HEADER_LEN;
+use crate::runtime::{DataFile, FileRange};
+
+/// With the default index interval, one such read reaches the batch that is wanted.
+const SCAN_BLOCK: usize = PAGE_LEN + 512;
+/// From this size on, a range ends where an indexed batch starts. A client throws part of a batch
+/// away, and with large batches that would be much of the reply.
+const TRIM_FROM: u64 = 64 << 10;
+
+#[derive(Clone)]
+pub struct Located {
+    /// At least one whole batch, even if that is more than was asked for.
+    pub range: FileRange,
+    pub first_batch_len: usize,
+    /// The bytes from the range's start to the end of the log, or at least those asked for.
+    pub available: u64,
+}
+
+/// Why a lookup has no answer yet.
+pub enum Obstacle {
+    /// The segment with this base offset has to be opened.
+    Closed(i64),
+    /// This range has to be read into the page cache.
+    Cold(FileRange),
+    Failed(LogError),
+}
+
+impl Log {
+    /// The batches from the one that holds `offset`, which must be in the log, up to `max_bytes`.
+    pub fn locate(&self, offset: i64, max_bytes: usize) -> Result<Located, Obstacle> {
+        let index = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
+        let segment = &self.segments[index];
+        let files = segment.readable()?;
+        let (start, first_batch_len) = segment.find_batch(files, offset)?;
+
+        let (first_end, limit) = (start + first_batch_len as u64, start + max_bytes as u64);
+        let mut end = limit.min(segment.summary.size).max(first_end);
+        if end > first_end && end < segment.summary.size && max_bytes as u64 >= TRIM_FROM {
+            end = u64::from(segment.floor(files, |entry| u64::from(entry.position) <= limit)?.position)
+                .max(first_end);
+        }
+        let mut available = segment.summary.size - start;
+        for later in self.segments.range(index + 1..) {
+            if available >= max_bytes as u64 {
+                break;
+            }
+            available += later.summary.size;
+        }
+        let range = FileRange { file: files.log.clone(), position: start, len: (end - start) as usize };
+        Ok(Located { range, first_batch_len, available })
+    }
+}
+
+impl Segment {
+    pub(super) fn readable(&self) -> Result<&OpenFiles, Obstacle> {
+        match (&self.damage, &self.files) {
+            (Some(damage), _) => Err(Obstacle::Failed(LogError::Refused(damage.clone()))),
+            (None, files) => files.as_ref().ok_or(Obstacle::Closed(self.base_offset())),
+        }
+    }
+
+    /// The last index entry that is `early_enough`, or the start of the segment.
+    fn floor(
+        &self,
+        files: &OpenFiles,
+        early_enough: impl Fn(OffsetEntry) -> bool,
+    ) -> Result<OffsetEntry, Obstacle> {
+        let search = |bytes: &[u8]| {
+            index::last_where(bytes, |entry| early_enough(OffsetEntry::decode(entry)))
+                .map(|e| OffsetEntry::decode(&e))
+        };
+        if let Some(entry) = search(&self.offsets.pending) {
+            return Ok(entry);
+        }
+        let pages = self.pages.as_deref().unwrap_or_default();
+        let Some(page) = pages.partition_point(|entry| early_enough(*entry)).checked_sub(1) else {
+            return Ok(OffsetEntry::default());
+        };
+        let position = (page * PAGE_LEN) as u64;
+        let mut buffer = [0; PAGE_LEN];
+        let buffer = &mut buffer[..(self.offsets.stored.len - position).min(PAGE_LEN as u64) as usize];
+        read_cached(&files.offsets, buffer, position, self.offsets.stored.len)?;
+        Ok(search(buffer).unwrap_or(pages[page]))
+    }
+
+    /// The position and size of the batch that holds `offset`.
+    fn find_batch(&self, files: &OpenFiles, offset: i64) -> Result<(u64, usize), Obstacle> {
+        let (base_offset, size) = (self.base_offset(), self.summary.size);
+        let floor = self.floor(files, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
+        let mut position = u64::from(floor.position);
+        let damaged =
+            |position, reason| Obstacle::Failed(LogError::damaged(files.log.path(), position, reason));
+        let mut block = [0; SCAN_BLOCK];
+        let mut block_range = 0..0;
+        while position < size {
+            if position + HEADER_LEN as u64 > block_range.end {
+                block_range = position..size.min(position + SCAN_BLOCK as u64);
+                read_cached(&files.log, &mut block[..(block_range.end - position) as usize], position, size)?;
+            }
+            let bytes = &block
+                [(position - block_range.start) as usize..(block_range.end - block_range.start) as usize];
+            let batch = check_header(bytes, position, size).map_err(|reason| damaged(position, reason))?;
+            if batch.base_offset > offset || batch.base_offset < base_offset {
+                return Err(damaged(position, "the batch's offset is out of sequence"));
+            }
+            if batch.last_offset() >= offset {
+                return Ok((position, batch.size));
+            }
+            position += batch.size as u64;
+        }
+        Err(damaged(size, "the segment ends before its last offset"))
+    }
+}
+
+/// Fills `buffer` from the page cache, or names the range to bring in: enough for a whole scan.
+fn read_cached(
+    file: &Arc<DataFile>,
+    buffer: &mut [u8],
+    position: u64,
+    file_size: u64,
+) -> Result<(), Obstacle> {
+    match file.read_cached(buffer, position).doing("read", file.path()).map_err(Obstacle::Failed)? {
+        Some(read) if read == buffer.len() => Ok(()),
+        Some(read) => read_cached(file, &mut buffer[read..], position + read as u64, file_size),
+        None => {
+            let len = (file_size - position).min(MAX_INDEX_INTERVAL) as usize;
+            Err(Obstacle::Cold(FileRange { file: file.clone(), position, len }))
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Opens a partition's log at start.
+//!
+//! | A segment that is | is |
+//! |---|---|
+//! | before the checkpoint's first | removed: retention had decided on it |
+//! | in the checkpoint, with its size, time and index lengths | trusted, and not read |
+//! | otherwise changed, or after the recovery point | scanned, and its indexes are rebuilt |
+//! | bad after the recovery point | cut there, since a power cut leaves holes anywhere in that part |
+//! | bad, short or missing before the recovery point | reported, and nothing is cut |
+
+use std::collections::VecDeque;
+use std::path::Path;
+
+use super::checkpoint::{Checkpoint, StoredSegment};
+use super::error::LogError;
+use super::files;
+use super::partition_log::Log;
+use super::scan::{Scan, scan};
+use super::segment::Segment;
+use crate::config::TopicSettings;
+use crate::protocol::batch::BatchHeader;
+use crate::protocol::wire::Malformed;
+
+/// State that follows from a log's batches, and is stored at its recovery point.
+pub trait Replay {
+    fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed>;
+    /// Takes in a batch from after the snapshot.
+    fn replay(&mut self, batch: &BatchHeader);
+    fn snapshot(&self) -> Vec<u8>;
+}
+
+/// Returns the log, and how many bytes of segments had to be read.
+pub fn recover(
+    dir: &Path,
+    settings: &TopicSettings,
+    state: &mut impl Replay,
+) -> Result<(Log, u64), LogError> {
+    let (checkpoint, point_is_known) = match Checkpoint::read(dir) {
+        Ok(checkpoint) => (checkpoint.unwrap_or_default(), true),
+        Err(error @ LogError::Damaged { .. }) => {
+            tracing::warn!("{error}; reading the whole log instead");
+            (Checkpoint::default(), false)
+        }
+        Err(error) => return Err(error),
+    };
+    if !checkpoint.state.is_empty() {
+        state
+            .restore(&checkpoint.state)
+            .map_err(|error| LogError::damaged(&Checkpoint::path(dir), 0, error))?;
+    }
+    let bases = list_segments(dir, &checkpoint)?;
+    let mut recovery =
+        Recovery { dir, settings, checkpoint: &checkpoint, segments: VecDeque::new(), scanned: 0 };
+    for &base_offset in &bases {
+        let is_last = bases.last() == Some(&base_offset);
+        // With the recovery point lost, only the last segment may have a torn tail.
+        recovery.open(base_offset, is_last, point_is_known || is_last, state)?;
+    }
+    let Recovery { mut segments, scanned, .. } = recovery;
+    if segments.is_empty() {
+        segments.push_back(Segment::empty(0, files::create(dir, 0)?));
+    }
+    let settled = checkpoint.segments.last().map_or(-1, |last| last.summary.base_offset);
+    let unchanged = segments.iter().map(StoredSegment::from).eq(checkpoint.segments.iter().copied());
+    let never_written =
+        point_is_known && checkpoint.segments.is_empty() && segments[0].summary.end_offset == 0;
+    Ok((Log::new(dir, segments, state.snapshot().into(), settled, !(unchanged || never_written)), scanned))
+}
+
+/// The base offsets of the log's segments. Removes what an interrupted deletion left.
+fn list_segments(dir: &Path, checkpoint: &Checkpoint) -> Result<Vec<i64>, LogError> {
+    let start = checkpoint.segments.first().map_or(0, |first| first.summary.base_offset);
+    let mut bases = Vec::new();
+    for name in files::list(dir)? {
+        match files::parse_name(&name) {
+            Some((base_offset, files::LOG)) if base_offset >= start => bases.push(base_offset),
+            Some((base_offset, kind))
+                if (base_offset < start && files::ALL.contains(&kind)) || kind.ends_with(files::DELETED) =>
+            {
+                files::remove_file(&dir.join(name))?;
+            }
+            _ => {}
+        }
+    }
+    let stored = checkpoint.segments.iter().map(|stored| stored.summary);
+    for summary in stored.filter(|summary| bases.binary_search(&summary.base_offset).is_err()) {
+        let path = files::path(dir, summary.base_offset, files::LOG);
+        // Operators, and retention on a full disk, remove the oldest segments behind the checkpoint's back.
+        if bases.first().is_none_or(|first| *first < summary.base_offset) {
+            return Err(LogError::damaged(&path, 0, "the file is missing"));
+        }
+        tracing::warn!(
+            "{} is gone, so the log now starts after offset {}",
+            path.display(),
+            summary.end_offset - 1
+        );
+    }
+    Ok(bases)
+}
+
+struct Recovery<'a> {
+    dir: &'a Path,
+    settings: &'a TopicSettings,
+    checkpoint: &'a Checkpoint,
+    segments: VecDeque<Segment>,
+    scanned: u64,
+}
+
+impl Recovery<'_> {
+    fn recovery_point(&self) -> i64 {
+        self.checkpoint.segments.last().map_or(0, |last| last.summary.end_offset)
+    }
+
+    fn open(
+        &mut self,
+        base_offset: i64,
+        is_last: bool,
+        may_cut: bool,
+        state: &mut impl Replay,
+    ) -> Result<(), LogError> {
+        let path = files::path(self.dir, base_offset, files::LOG);
+        let (size, modified) = files::stat(&path)?;
+        let stored = self.checkpoint.segment(base_offset);
+        let log_end = self.segments.back().map_or(base_offset, |previous| previous.summary.end_offset);
+        if base_offset != log_end {
+            if size > 0 && (base_offset < self.recovery_point() || !may_cut) || stored.is_some() {
+                return Err(LogError::damaged(
+                    &path,
+                    0,
+                    format!("the segment before it ends at offset {log_end}"),
+                ));
+            }
+            tracing::warn!(
+                "cut all {size} bytes of {} at position 0: the log ends at offset {log_end}",
+                path.display()
+            );
+            return files::remove(self.dir, base_offset);
+        }
+        let unchanged =
+            stored.filter(|stored| (stored.summary.size, stored.summary.modified) == (size, modified));
+        if let Some(stored) = unchanged {
+            let mut segment = Segment::unverified(stored.summary, stored.extents);
+            // The segment that may be appended to needs its indexes now. Others wait for a reader.
+            let may_be_active = is_last || self.checkpoint.segments.last() == Some(stored);
+            if if may_be_active { segment.verify_indexes(self.dir)? } else { self.has_index_lengths(stored)? }
+            {
+                self.segments.push_back(segment);
+                return Ok(());
+            }
+        }
+
+        let recovery_point = self.recovery_point();
+        let replay = |batch: &BatchHeader| {
+            if batch.base_offset >= recovery_point {
+                state.replay(batch);
+            }
+        };
+        let Scan { mut segment, fault } =
+            scan(self.dir, base_offset, self.settings.index_interval_bytes, replay)?;
+        self.scanned += size;
+        let good = segment.summary.size;
+        if good < stored.map_or(0, |stored| stored.summary.size) || (fault.is_some() && !may_cut) {
+            return Err(LogError::damaged(&path, good, fault.as_deref().unwrap_or("the file ends too soon")));
+        }
+        if let Some(fault) = fault {
+            tracing::warn!(
+                "cut a torn tail of {} bytes from {} at position {good}: {fault}",
+                size - good,
+                path.display()
+            );
+            segment.summary.modified = files::trim(&path, good)?;
+        }
+        segment.write_indexes(self.dir)?;
+        if size > 0 {
+            tracing::info!("checked {} and rebuilt its indexes", path.display());
+        }
+        self.segments.push_back(segment);
+        Ok(())
+    }
+
+    fn has_index_lengths(&self, stored: &StoredSegment) -> Result<bool, LogError> {
+        let path = |kind| files::path(self.dir, stored.summary.base_offset, kind);
+        let [offsets, times] = stored.extents;
+        Ok(offsets.has_len_of(&path(files::OFFSET_INDEX))? && times.has_len_of(&path(files::TIME_INDEX))?)
+    }
+}

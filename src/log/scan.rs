@@ -1,0 +1,84 @@
+//! Reads a segment from its start, checking every batch and building its indexes. It blocks, and
+//! its memory does not depend on what a length field says.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use super::error::{Context, LogError};
+use super::files;
+use super::segment::Segment;
+use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
+
+pub struct Scan {
+    /// The good batches at the start of the file. Its indexes are not written yet.
+    pub segment: Segment,
+    /// What is wrong with the bytes after them, if there are any.
+    pub fault: Option<String>,
+}
+
+pub fn scan(
+    dir: &Path,
+    base_offset: i64,
+    interval: u64,
+    mut visit: impl FnMut(&BatchHeader),
+) -> Result<Scan, LogError> {
+    let path = files::path(dir, base_offset, files::LOG);
+    let (file_size, modified) = files::stat(&path)?;
+    let buffer = file_size.clamp(1, 256 << 10) as usize;
+    let mut reader = BufReader::with_capacity(buffer, File::open(&path).doing("open", &path)?);
+    let mut segment = Segment::empty(base_offset, modified);
+    while segment.summary.size < file_size {
+        match next_batch(&mut reader, &segment, file_size).doing("read", &path)? {
+            Ok(batch) => {
+                visit(&batch);
+                segment.record(&batch, interval);
+            }
+            Err(fault) => return Ok(Scan { segment, fault: Some(fault) }),
+        }
+    }
+    Ok(Scan { segment, fault: None })
+}
+
+fn next_batch(
+    reader: &mut BufReader<File>,
+    segment: &Segment,
+    file_size: u64,
+) -> io::Result<Result<BatchHeader, String>> {
+    let mut bytes = [0; HEADER_LEN];
+    let bytes = &mut bytes[..(file_size - segment.summary.size).min(HEADER_LEN as u64) as usize];
+    reader.read_exact(bytes)?;
+    let batch = match check_header(bytes, segment.summary.size, file_size) {
+        Ok(batch) => batch,
+        Err(fault) => return Ok(Err(fault.into())),
+    };
+    // The CRC does not cover the base offset, so the sequence of offsets has to vouch for it.
+    let expected = segment.summary.end_offset;
+    if batch.base_offset != expected {
+        return Ok(Err(format!("the batch has offset {} where {expected} belongs", batch.base_offset)));
+    }
+    if batch.last_offset_delta < 0 || batch.last_offset() - segment.base_offset() > i32::MAX.into() {
+        return Ok(Err("the batch's last offset is outside the segment".into()));
+    }
+    let (mut crc, mut left) = (crc32c::crc32c(&bytes[CRC_COVERS_FROM..]), batch.size - HEADER_LEN);
+    while left > 0 {
+        let buffered = reader.fill_buf()?;
+        let step = buffered.len().min(left);
+        if step == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        crc = crc32c::crc32c_append(crc, &buffered[..step]);
+        reader.consume(step);
+        left -= step;
+    }
+    Ok(if crc == batch.crc { Ok(batch) } else { Err("the batch's CRC does not match".into()) })
+}
+
+/// The header in `bytes`, read at `position`, if its batch ends within `segment_size`.
+pub fn check_header(bytes: &[u8], position: u64, segment_size: u64) -> Result<BatchHeader, &'static str> {
+    let batch = BatchHeader::parse(bytes).map_err(|error| error.0)?;
+    if position + batch.size as u64 > segment_size.min(i32::MAX as u64) {
+        return Err("the batch runs past the end of the file");
+    }
+    Ok(batch)
+}

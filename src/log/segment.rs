@@ -1,0 +1,166 @@
+//! What a shard knows of one segment, and how a batch changes that.
+
+use std::path::Path;
+
+use super::error::LogError;
+use super::files::{self, OpenFiles};
+use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, PAGE_LEN, TIME_ENTRY_LEN};
+use crate::config::TopicSettings;
+use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
+
+/// A larger `index.interval.bytes` counts as this, which bounds the scan after an index lookup.
+pub const MAX_INDEX_INTERVAL: u64 = 64 << 10;
+
+/// The facts that a checkpoint stores, so that a start need not read the segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub base_offset: i64,
+    pub end_offset: i64,
+    pub size: u64,
+    /// The largest timestamp of the first batch, from which the segment's age counts.
+    pub first_timestamp: i64,
+    pub max_timestamp: i64,
+    /// The log file's modification time in nanoseconds, when it was last looked at.
+    pub modified: i64,
+}
+
+pub struct Segment {
+    pub summary: Summary,
+    pub offsets: Index,
+    pub times: Index,
+    /// The first entry of each page of the offset index. `None` until the indexes are verified.
+    pub pages: Option<Vec<OffsetEntry>>,
+    pub files: Option<OpenFiles>,
+    /// Why the segment cannot be read, once that has been reported.
+    pub damage: Option<String>,
+    last_indexed_position: u64,
+    /// The relative offset that brought the largest timestamp, if the time index lacks it.
+    unindexed_max: Option<u32>,
+}
+
+impl Segment {
+    pub fn empty(base_offset: i64, modified: i64) -> Self {
+        let summary = Summary {
+            base_offset,
+            end_offset: base_offset,
+            size: 0,
+            first_timestamp: NO_TIMESTAMP,
+            max_timestamp: NO_TIMESTAMP,
+            modified,
+        };
+        Self { pages: Some(Vec::new()), ..Self::unverified(summary, Default::default()) }
+    }
+
+    /// A segment as a checkpoint describes it.
+    pub fn unverified(summary: Summary, extents: [Extent; 2]) -> Self {
+        let [offsets, times] = extents.map(|stored| Index { stored, pending: Vec::new() });
+        Self {
+            summary,
+            offsets,
+            times,
+            pages: None,
+            files: None,
+            damage: None,
+            last_indexed_position: 0,
+            unindexed_max: None,
+        }
+    }
+
+    pub fn base_offset(&self) -> i64 {
+        self.summary.base_offset
+    }
+
+    pub fn extents(&self) -> [Extent; 2] {
+        [self.offsets.stored, self.times.stored]
+    }
+
+    /// Reads both indexes, and returns whether they match their checksums. It blocks.
+    pub fn verify_indexes(&mut self, dir: &Path) -> Result<bool, LogError> {
+        let read = |index: &Index, kind| {
+            index.stored.read_verified(&files::path(dir, self.summary.base_offset, kind))
+        };
+        let (Some(offsets), Some(_)) =
+            (read(&self.offsets, files::OFFSET_INDEX)?, read(&self.times, files::TIME_INDEX)?)
+        else {
+            return Ok(false);
+        };
+        let entries = offsets.as_chunks().0;
+        self.pages =
+            Some(entries.iter().step_by(PAGE_LEN / OFFSET_ENTRY_LEN).map(OffsetEntry::decode).collect());
+        self.last_indexed_position =
+            entries.last().map_or(0, |entry| OffsetEntry::decode(entry).position.into());
+        Ok(true)
+    }
+
+    /// Takes in a batch that has been written at the end of the file.
+    pub fn record(&mut self, batch: &BatchHeader, index_interval: u64) {
+        let position = self.summary.size;
+        let relative_offset = (batch.last_offset() - self.base_offset()) as u32;
+        if position == 0 {
+            self.summary.first_timestamp = batch.max_timestamp;
+        }
+        if batch.max_timestamp > self.summary.max_timestamp {
+            self.summary.max_timestamp = batch.max_timestamp;
+            self.unindexed_max = Some(relative_offset);
+        }
+        if position - self.last_indexed_position > index_interval.min(MAX_INDEX_INTERVAL) {
+            let entry = OffsetEntry { relative_offset, position: position as u32 };
+            if self.offsets.len().is_multiple_of(PAGE_LEN as u64) {
+                self.pages.as_mut().expect("only a verified segment grows").push(entry);
+            }
+            self.offsets.pending.extend(entry.encode());
+            self.last_indexed_position = position;
+            self.index_max_timestamp();
+        }
+        self.summary.size += batch.size as u64;
+        self.summary.end_offset = batch.next_offset();
+    }
+
+    /// Brings the time index up to the largest timestamp, as a finished index must be.
+    pub fn index_max_timestamp(&mut self) {
+        if let Some(relative_offset) = self.unindexed_max.take() {
+            self.times.pending.extend(index::encode_time_entry(self.summary.max_timestamp, relative_offset));
+        }
+    }
+
+    /// Completes both index files. It blocks.
+    pub fn write_indexes(&mut self, dir: &Path) -> Result<(), LogError> {
+        self.index_max_timestamp();
+        for (index, kind) in [(&mut self.offsets, files::OFFSET_INDEX), (&mut self.times, files::TIME_INDEX)]
+        {
+            index.written(index.write_pending(&files::path(dir, self.summary.base_offset, kind))?);
+        }
+        Ok(())
+    }
+
+    /// Whether `batch` belongs in a new segment, given `staged` bytes that are on their way to this one.
+    pub fn is_full_for(&self, batch: &BatchHeader, staged: u64, settings: &TopicSettings, now: i64) -> bool {
+        let summary = &self.summary;
+        if summary.size + staged == 0 {
+            return false;
+        }
+        // Age is in the records' own time, as in Kafka, so that a replay rolls where the original did.
+        let age = match summary.first_timestamp {
+            _ if summary.size == 0 => 0,
+            first @ 0.. => batch.max_timestamp.saturating_sub(first),
+            _ => now - summary.modified / 1_000_000,
+        };
+        // The time of creation is as good as random, and the same for every batch.
+        let jitter =
+            (summary.modified / 1_000_000).checked_rem(settings.segment_jitter_ms.min(settings.segment_ms));
+        summary.size + staged + batch.size as u64 > settings.segment_bytes
+            || age > settings.segment_ms - jitter.unwrap_or(0)
+            || batch.last_offset() - summary.base_offset > i32::MAX.into()
+            || self.offsets.len() + OFFSET_ENTRY_LEN as u64 > settings.segment_index_bytes
+            || self.times.len() + 2 * TIME_ENTRY_LEN as u64 > settings.segment_index_bytes
+    }
+
+    /// The time that retention goes by.
+    pub fn newest_time(&self) -> i64 {
+        if self.summary.max_timestamp >= 0 {
+            self.summary.max_timestamp
+        } else {
+            self.summary.modified / 1_000_000
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Small files of spool's own: a four-byte kind, a format version, the contents, and a CRC-32C of
+//! all that precedes it. Numbers are big-endian.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use super::error::{Context, LogError, optional};
+use super::files;
+use crate::protocol::wire::{Malformed, Reader, Writer};
+
+/// No file of this sort comes near it.
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+pub struct Format {
+    pub kind: [u8; 4],
+    pub version: u16,
+}
+
+impl Format {
+    pub fn encode(&self, contents: impl FnOnce(&mut Writer)) -> Vec<u8> {
+        let mut bytes = [&self.kind[..], &self.version.to_be_bytes()].concat();
+        contents(&mut Writer::new(&mut bytes, false));
+        bytes.extend(crc32c::crc32c(&bytes).to_be_bytes());
+        bytes
+    }
+
+    /// Checks what `encode` made, and returns a reader of the contents.
+    pub fn decode<'a>(&self, bytes: &'a [u8], path: &Path) -> Result<Reader<'a>, LogError> {
+        let intact =
+            bytes.split_last_chunk().filter(|(covered, crc)| crc32c::crc32c(covered).to_be_bytes() == **crc);
+        let (covered, _) = intact.ok_or_else(|| LogError::damaged(path, 0, "its checksum does not match"))?;
+        let of_kind = covered.strip_prefix(&self.kind).and_then(<[u8]>::split_first_chunk);
+        let (version, contents) =
+            of_kind.ok_or_else(|| LogError::damaged(path, 0, "it is another kind of file"))?;
+        match u16::from_be_bytes(*version) {
+            version if version > self.version => Err(LogError::Newer { path: path.into(), version }),
+            _ => Ok(Reader::new(contents, false)),
+        }
+    }
+
+    /// `None` if there is no such file.
+    pub fn read<T>(
+        &self,
+        path: &Path,
+        contents: impl FnOnce(&mut Reader) -> Result<T, Malformed>,
+    ) -> Result<Option<T>, LogError> {
+        let Some(file) = optional(File::open(path).doing("open", path))? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).doing("read", path)?;
+        contents(&mut self.decode(&bytes, path)?).map(Some).map_err(|error| LogError::damaged(path, 0, error))
+    }
+}
+
+/// Puts `bytes` at `path` so that a power cut leaves the old contents or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
+    let draft = path.with_added_extension("draft");
+    fs::write(&draft, bytes).doing("write", &draft)?;
+    files::sync(&draft)?;
+    fs::rename(&draft, path).doing("replace", path)?;
+    path.parent().map_or(Ok(()), files::sync)
+}

@@ -1,0 +1,282 @@
+//! A log against a model of it, through appends, rolls, crashes and damage.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::*;
+use crate::config::TopicSettings;
+use crate::protocol::batch::{BatchHeader, HEADER_LEN};
+use crate::protocol::compression::Codec;
+use crate::protocol::records::BatchBuilder;
+use crate::protocol::wire::{Malformed, Reader};
+
+/// Counts records, so that a batch replayed twice or not at all shows.
+#[derive(Default)]
+struct Count(i64);
+
+impl Replay for Count {
+    fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
+        Reader::new(snapshot, false).i64().map(|count| self.0 = count)
+    }
+
+    fn replay(&mut self, batch: &BatchHeader) {
+        self.0 += i64::from(batch.record_count);
+    }
+
+    fn snapshot(&self) -> Vec<u8> {
+        self.0.to_be_bytes().to_vec()
+    }
+}
+
+struct Model {
+    dir: tempfile::TempDir,
+    settings: TopicSettings,
+    batches: Vec<(BatchHeader, Vec<u8>)>,
+    timestamps: Vec<i64>,
+}
+
+impl Model {
+    fn new(segment_bytes: u64, index_interval_bytes: u64) -> Self {
+        let defaults = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
+        let settings = TopicSettings { segment_bytes, index_interval_bytes, ..defaults };
+        Self { dir: tempfile::tempdir().unwrap(), settings, batches: Vec::new(), timestamps: Vec::new() }
+    }
+
+    fn recover(&self) -> Result<(Log, u64), LogError> {
+        let mut count = Count::default();
+        let (log, scanned) = recover(self.dir.path(), &self.settings, &mut count)?;
+        assert_eq!(count.0, log.end_offset());
+        Ok((log, scanned))
+    }
+
+    fn open(&self, log: &mut Log, base_offset: i64) -> Result<(), LogError> {
+        let opened = log.open_job(base_offset, &self.settings)();
+        log.opened(opened).map(drop)
+    }
+
+    fn append(&mut self, log: &mut Log, timestamps: &[i64], value_len: usize) {
+        let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
+        timestamps.iter().for_each(|time| builder.push(*time, None, Some(&vec![7; value_len])));
+        let header =
+            BatchHeader { base_offset: log.end_offset(), ..builder.finish(Codec::None, &mut bytes).unwrap() };
+        bytes[..HEADER_LEN].copy_from_slice(&header.encode());
+        if log.must_roll_before(&header, 0, &self.settings, 0) {
+            let rolled = log.roll_job(&self.settings)().unwrap();
+            log.rolled(rolled, Count(log.end_offset()).snapshot());
+        }
+        if log.append_target().is_none() {
+            self.open(log, log.active_base_offset()).unwrap();
+        }
+        let (file, position) = log.append_target().unwrap();
+        file.file().write_all_at(&bytes, position).unwrap();
+        log.record_append(&header, &self.settings);
+        if log.has_index_entries_to_write() {
+            log.indexes_written(log.index_job()().unwrap());
+        }
+        self.batches.push((header, bytes));
+        self.timestamps.extend(timestamps);
+    }
+
+    fn close(&self, log: Log) {
+        let state = Count(log.end_offset()).snapshot();
+        log.close(state).unwrap();
+    }
+
+    fn despite_obstacles<T>(
+        &self,
+        log: &mut Log,
+        read: impl Fn(&Log) -> Result<T, Obstacle>,
+    ) -> Result<T, LogError> {
+        loop {
+            match read(log) {
+                Ok(found) => return Ok(found),
+                Err(Obstacle::Closed(base_offset)) => self.open(log, base_offset)?,
+                Err(Obstacle::Cold(range)) => {
+                    drop(range.file.file().read_at(&mut vec![0; range.len], range.position))
+                }
+                Err(Obstacle::Failed(error)) => return Err(error),
+            }
+        }
+    }
+
+    fn check(&self, log: &mut Log) {
+        assert_eq!(log.end_offset(), self.timestamps.len() as i64);
+        for (header, bytes) in &self.batches {
+            for offset in [header.base_offset, header.last_offset()] {
+                let range = self.despite_obstacles(log, |log| log.locate(offset, 1)).unwrap().range;
+                let mut read = vec![0; range.len];
+                range.file.file().read_exact_at(&mut read, range.position).unwrap();
+                assert_eq!(&read, bytes, "offset {offset}");
+            }
+        }
+        for target in (0..1100).step_by(37) {
+            let lookup = self.despite_obstacles(log, |log| log.time_lookup(target)).unwrap();
+            let found = lookup.and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset as usize);
+            assert_eq!(found, self.timestamps.iter().position(|time| *time >= target), "time {target}");
+        }
+    }
+
+    fn files(&self, extension: &str) -> Vec<PathBuf> {
+        let names = files::list(self.dir.path()).unwrap().into_iter();
+        names.filter(|name| name.ends_with(extension)).map(|name| self.dir.path().join(name)).collect()
+    }
+
+    /// Forty batches over several segments.
+    fn filled() -> (Self, Log) {
+        let mut model = Self::new(1500, 200);
+        let (mut log, _) = model.recover().unwrap();
+        (0..40).for_each(|n| model.append(&mut log, &[n * 20, n * 25], 30));
+        (model, log)
+    }
+}
+
+/// Changes a byte, and the file's time with it even where the clock is coarse.
+fn flip(path: &Path, at: usize) {
+    let mut bytes = fs::read(path).unwrap();
+    bytes[at] ^= 0x10;
+    fs::write(path, bytes).unwrap();
+    fs::File::open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Append(Vec<i64>, usize),
+    Checkpoint,
+    Restart,
+    Crash { torn: Vec<u8> },
+    LoseIndex(usize),
+    DamageIndex(usize),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        20 => (vec(0..1000i64, 1..4), 0..200usize).prop_map(|(times, len)| Step::Append(times, len)),
+        2 => Just(Step::Checkpoint),
+        1 => Just(Step::Restart),
+        2 => vec(any::<u8>(), 0..100).prop_map(|torn| Step::Crash { torn }),
+        1 => any::<usize>().prop_map(Step::LoseIndex),
+        1 => any::<usize>().prop_map(Step::DamageIndex),
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::protocol::seeded_cases(30))]
+
+    #[test]
+    fn every_batch_is_found_by_offset_and_time_after_any_history(steps in vec(step(), 1..80)) {
+        let mut model = Model::new(2000, 300);
+        let (mut log, _) = model.recover().unwrap();
+        for step in steps {
+            match step {
+                Step::Append(times, len) => model.append(&mut log, &times, len),
+                Step::Checkpoint => {
+                    if let Some(job) = log.checkpoint_job() {
+                        log.checkpointed(job.run()).unwrap();
+                    }
+                }
+                Step::Restart => {
+                    model.close(log);
+                    let scanned;
+                    (log, scanned) = model.recover().unwrap();
+                    prop_assert_eq!(scanned, 0);
+                }
+                Step::Crash { torn } => {
+                    let last = model.files(".log").pop().unwrap();
+                    fs::write(&last, [fs::read(&last).unwrap(), torn].concat()).unwrap();
+                    log = model.recover().unwrap().0;
+                }
+                Step::LoseIndex(which) | Step::DamageIndex(which) => {
+                    model.close(log);
+                    let indexes = model.files("index");
+                    let path = &indexes[which % indexes.len()];
+                    match fs::metadata(path).unwrap().len() as usize {
+                        len @ 1.. if matches!(step, Step::DamageIndex(_)) => flip(path, which % len),
+                        _ => fs::remove_file(path).unwrap(),
+                    }
+                    log = model.recover().unwrap().0;
+                }
+            }
+        }
+        model.check(&mut log);
+    }
+
+    #[test]
+    fn a_bad_byte_is_cut_after_the_recovery_point_and_reported_before_it(which: usize, at: usize, stopped: bool) {
+        let (mut model, log) = Model::filled();
+        if stopped {
+            model.close(log);
+        }
+        let logs = model.files(".log");
+        let path = &logs[which % logs.len()];
+        let size = model.batches[0].1.len();
+        // Nothing vouches for the leader epoch, in bytes 12 to 15.
+        let at = Some(at % fs::metadata(path).unwrap().len() as usize).filter(|at| !(12..16).contains(&(at % size)));
+        let at = at.unwrap_or(0);
+        flip(path, at);
+        let before: Vec<_> = logs.iter().map(|path| fs::read(path).unwrap()).collect();
+        match model.recover() {
+            Err(LogError::Damaged { path: named, position, .. }) => {
+                prop_assert!(stopped);
+                prop_assert_eq!((&named, position as usize), (path, at / size * size));
+                prop_assert!(logs.iter().map(|path| fs::read(path).unwrap()).eq(before));
+            }
+            outcome => {
+                prop_assert!(!stopped);
+                let kept = before[..which % logs.len()].concat().len() / size + at / size;
+                model.batches.truncate(kept);
+                model.timestamps.truncate(2 * kept);
+                model.check(&mut outcome.unwrap().0);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
+    let mut model = Model::new(1 << 30, 0);
+    let (mut log, _) = model.recover().unwrap();
+    (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
+    model.check(&mut log);
+    let range = model.despite_obstacles(&mut log, |log| log.locate(5, 100_000)).unwrap().range;
+    let size = model.batches[0].1.len();
+    assert_eq!(range.len, 100_000 / size * size, "a large range ends with a whole batch");
+    model.close(log);
+    model.check(&mut model.recover().unwrap().0);
+}
+
+#[test]
+fn a_missing_segment_is_damage_unless_it_is_the_oldest() {
+    let (model, log) = Model::filled();
+    model.close(log);
+    let logs = model.files(".log");
+    fs::remove_file(&logs[0]).unwrap();
+    assert!(model.recover().unwrap().0.start_offset() > 0);
+    fs::remove_file(&logs[2]).unwrap();
+    assert!(matches!(model.recover(), Err(LogError::Damaged { path, .. }) if path == logs[2]));
+}
+
+#[test]
+fn a_damaged_checkpoint_costs_a_scan_and_permits_no_cut_of_a_rolled_segment() {
+    let (model, log) = Model::filled();
+    model.close(log);
+    flip(&model.files(".checkpoint")[0], 20);
+    model.check(&mut model.recover().unwrap().0);
+    flip(&model.files(".log")[1], 70);
+    assert!(matches!(model.recover(), Err(LogError::Damaged { position: 0, .. })));
+}
+
+#[test]
+fn retention_keeps_the_replayed_state_of_what_it_drops() {
+    let (mut model, mut log) = Model::filled();
+    model.settings.retention_bytes = 1000;
+    assert!(!log.apply_retention(&model.settings, 0));
+    let start = log.start_offset();
+    let done = log.checkpoint_job().unwrap().run();
+    assert!(start > 0 && !done.deleted.is_empty());
+    assert_eq!(model.recover().unwrap().0.start_offset(), start);
+    assert_eq!(model.files(".deleted"), [] as [PathBuf; 0]);
+}

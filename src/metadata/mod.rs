@@ -1,0 +1,15 @@
+//! The cluster's metadata: the records that change it, and the image that they build.
+//!
+//! Only applying a committed record changes an image, at start and afterwards alike.
+
+mod image;
+mod record;
+
+pub use image::Image;
+pub use record::{PartitionState, Record, Topic, decode_records, encode_records};
+
+/// An id as Kafka prints it.
+pub fn id_text(id: uuid::Uuid) -> String {
+    use base64::Engine;
+    base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(id)
+}

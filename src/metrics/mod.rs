@@ -1,0 +1,129 @@
+//! Counters and gauges for each core, read from any thread and printed in Prometheus's text format.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A number with one writer, so that changing it needs no locked instruction.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.store(self.get() + amount as u64, Relaxed);
+    }
+
+    pub fn set(&self, value: usize) {
+        self.0.store(value as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// One shard's numbers, on cache lines of their own.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct ShardMetrics {
+    pub requests: Counter,
+    pub fetched_sendfile: Counter,
+    pub fetched_splice: Counter,
+    pub fetched_mmap: Counter,
+    pub fetched_copy: Counter,
+    pub fetched_memory: Counter,
+    pub fetched_cold: Counter,
+    pub appended_uring: Counter,
+    pub appended_pwrite: Counter,
+    pub append_writes: Counter,
+    pub syncs: Counter,
+    pub partitions: Counter,
+    pub memory_used: Counter,
+    /// Written by the acceptor.
+    pub connections_opened: Counter,
+    pub connections_closed: Counter,
+}
+
+impl ShardMetrics {
+    pub fn connections(&self) -> u64 {
+        let closed = self.connections_closed.get();
+        self.connections_opened.get().saturating_sub(closed)
+    }
+}
+
+/// The numbers of the whole process.
+pub struct Metrics {
+    pub shards: Vec<Arc<ShardMetrics>>,
+    pub recovery_scanned_bytes: Counter,
+    pub recovery_threads: Counter,
+}
+
+/// A series of each shard: its `path` label, if any, and how to read it.
+type Series = (Option<&'static str>, fn(&ShardMetrics) -> u64);
+
+const FAMILIES: &[(&str, &str, &[Series])] = &[
+    ("spool_requests_total", "Requests received.", &[(None, |m| m.requests.get())]),
+    (
+        "spool_fetch_bytes_total",
+        "Record bytes sent, by the path that carried them.",
+        &[
+            (Some("sendfile"), |m| m.fetched_sendfile.get()),
+            (Some("splice"), |m| m.fetched_splice.get()),
+            (Some("mmap"), |m| m.fetched_mmap.get()),
+            (Some("copy"), |m| m.fetched_copy.get()),
+            (Some("memory"), |m| m.fetched_memory.get()),
+        ],
+    ),
+    (
+        "spool_fetch_cold_bytes_total",
+        "Record bytes that had to wait for the disk.",
+        &[(None, |m| m.fetched_cold.get())],
+    ),
+    (
+        "spool_append_bytes_total",
+        "Bytes appended, by the path that wrote them.",
+        &[(Some("uring"), |m| m.appended_uring.get()), (Some("pwrite"), |m| m.appended_pwrite.get())],
+    ),
+    ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
+    ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
+    ("spool_connections", "Open connections.", &[(None, ShardMetrics::connections)]),
+    ("spool_partitions", "Partitions owned.", &[(None, |m| m.partitions.get())]),
+    ("spool_memory_used_bytes", "Bytes held by requests and replies.", &[(None, |m| m.memory_used.get())]),
+];
+
+impl Metrics {
+    pub fn new(shards: usize) -> Self {
+        Self {
+            shards: (0..shards).map(|_| Arc::default()).collect(),
+            recovery_scanned_bytes: Counter::default(),
+            recovery_threads: Counter::default(),
+        }
+    }
+
+    pub fn render(&self) -> String {
+        let mut out = String::new();
+        for (name, help, series) in FAMILIES {
+            describe(&mut out, name, help);
+            for (index, shard) in self.shards.iter().enumerate() {
+                for (path, read) in *series {
+                    let path = path.map(|path| format!(",path=\"{path}\"")).unwrap_or_default();
+                    let _ = writeln!(out, "{name}{{shard=\"{index}\"{path}}} {}", read(shard));
+                }
+            }
+        }
+        for (name, help, value) in [
+            ("spool_recovery_scanned_bytes", "Segment bytes read at start.", &self.recovery_scanned_bytes),
+            ("spool_recovery_threads", "Threads that opened the logs at start.", &self.recovery_threads),
+        ] {
+            describe(&mut out, name, help);
+            let _ = writeln!(out, "{name} {}", value.get());
+        }
+        out
+    }
+}
+
+fn describe(out: &mut String, name: &str, help: &str) {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} {kind}");
+}

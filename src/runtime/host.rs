@@ -1,0 +1,101 @@
+//! The process and the machine: CPUs, limits, signals, and whether io_uring may be used.
+
+use std::{io, mem, ptr};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// glommio refuses to start with less locked memory than this.
+const LEAST_MEMLOCK: u64 = 512 << 10;
+
+/// The CPUs in this thread's affinity mask.
+pub fn allowed_cpus() -> io::Result<Vec<usize>> {
+    let mask = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).collect())
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// How many descriptors the process may have open.
+pub fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// Readies the process to be a broker. Call it before any thread starts. The error has the remedy.
+pub fn prepare() -> Result<(), String> {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        // Where this is refused the soft limit stands, and is judged as it is.
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < LEAST_MEMLOCK) {
+        return Err(memlock_advice());
+    }
+    io_uring::IoUring::new(2).map_err(|error| explain_ring_failure(&error))?;
+
+    // SAFETY: these calls take plain values and a set that lives across the call.
+    unsafe {
+        // Only C libraries use this allocator, and each of its arenas takes 64 MiB of address space.
+        #[cfg(target_env = "gnu")]
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        // A file size limit should fail the write, as a full disk does, and not end the process.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &stop_signals(), ptr::null_mut());
+    }
+    // It registers for membarrier, which takes tens of milliseconds once there are several threads.
+    glommio::early_init();
+    Ok(())
+}
+
+/// Says why a ring could not be made, and what to do about it.
+pub fn explain_ring_failure(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => format!(
+            "io_uring is forbidden or missing here ({error}); spool needs Linux 5.15 or later, \
+             `sysctl kernel.io_uring_disabled=0`, and in a container a seccomp profile that allows \
+             io_uring_setup, io_uring_enter and io_uring_register"
+        ),
+        Some(libc::ENOMEM) => format!("io_uring cannot get memory ({error}): {}", memlock_advice()),
+        Some(libc::EMFILE) => {
+            format!("cannot start io_uring: {error}; raise `ulimit -n` or lower spool.cores")
+        }
+        _ => format!("cannot start io_uring: {error}"),
+    }
+}
+
+fn memlock_advice() -> String {
+    let limit =
+        getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |b| format!("{} KiB", b >> 10));
+    format!(
+        "the memlock limit is {limit}, and spool needs {} KiB for each core; raise it with `ulimit -l`, \
+         LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 in Docker",
+        LEAST_MEMLOCK >> 10
+    )
+}
+
+fn stop_signals() -> libc::sigset_t {
+    // SAFETY: the set is plain data, which `sigemptyset` initialises.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGTERM);
+        libc::sigaddset(&mut set, libc::SIGINT);
+        set
+    }
+}
+
+/// Waits for SIGTERM or SIGINT, which [`prepare`] has blocked in every thread, and names it.
+pub fn wait_for_stop_signal() -> &'static str {
+    let mut signal = 0;
+    // SAFETY: both pointers are to values that live across the call.
+    while unsafe { libc::sigwait(&stop_signals(), &mut signal) } != 0 {}
+    if signal == libc::SIGINT { "SIGINT" } else { "SIGTERM" }
+}
+
+/// Keeps the calling thread from preempting a shard when it wakes. Its share of CPU is unchanged.
+pub fn make_thread_patient() {
+    // SAFETY: the parameter is plain data, for which zero is valid, and lives across the call.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &mem::zeroed()) };
+}

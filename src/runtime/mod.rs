@@ -1,0 +1,30 @@
+//! What a core runs on: glommio, the file ring, the ways to send a file, and mailboxes.
+//!
+//! This is the only module that names glommio or io_uring, and the only one with unsafe code.
+
+#![allow(unsafe_code)]
+
+mod executor;
+mod file;
+pub mod host;
+mod mailbox;
+mod outbound;
+mod pipe;
+mod poller;
+mod pool;
+mod ring;
+mod sender;
+
+pub use executor::{run_pinned, spawn_task, yield_to_tasks};
+pub use file::{DataFile, FileRange};
+pub use mailbox::Mailbox;
+pub use outbound::Outbound;
+pub use poller::{Poller, Readiness};
+pub use pool::WorkerPool;
+pub use ring::{FileOp, FileRing};
+pub use sender::{Flushed, Sender};
+
+/// Milliseconds since the Unix epoch.
+pub fn wall_clock_ms() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}

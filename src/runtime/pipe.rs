@@ -1,0 +1,43 @@
+//! A shard's pool of enlarged pipes, for splicing.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
+
+/// The most pipes that a shard has. A send that finds none free copies instead.
+const MAX_PIPES: usize = 32;
+/// The largest pipe that an ordinary user gets by default.
+const WANTED_CAPACITY: usize = 1 << 20;
+
+pub struct Pipe {
+    pub(super) reader: OwnedFd,
+    pub(super) writer: OwnedFd,
+    pub(super) capacity: usize,
+    _counted: Rc<()>,
+}
+
+#[derive(Default)]
+pub struct PipePool {
+    empty: Vec<Pipe>,
+    /// Each pipe holds a clone, so dropping one that still has bytes in it frees its place.
+    count: Rc<()>,
+}
+
+impl PipePool {
+    pub fn take(&mut self) -> Option<Pipe> {
+        self.empty.pop().or_else(|| {
+            if Rc::strong_count(&self.count) > MAX_PIPES {
+                return None;
+            }
+            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).ok()?;
+            let capacity =
+                fcntl_setpipe_size(&writer, WANTED_CAPACITY).or_else(|_| fcntl_getpipe_size(&writer)).ok()?;
+            Some(Pipe { reader, writer, capacity, _counted: self.count.clone() })
+        })
+    }
+
+    pub fn put_back_empty(&mut self, pipe: Pipe) {
+        self.empty.push(pipe);
+    }
+}

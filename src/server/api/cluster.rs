@@ -1,0 +1,101 @@
+//! What a client asks before it starts: ApiVersions, FindCoordinator and InitProducerId.
+
+use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::{
+    ApiVersionsRequest, ApiVersionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
+    InitProducerIdRequest, InitProducerIdResponse,
+};
+
+use super::{Task, code_and_message, text};
+use crate::protocol::apis::{Api, SERVED};
+use crate::protocol::frame::RequestHeader;
+use crate::protocol::{ApiError, ErrorCode};
+
+/// The features that work, each at its one level. 7 is the first `metadata.version` that Kafka 4
+/// knows: a Raft controller, and topic ids.
+const FEATURES: &[(&str, i16)] = &[("metadata.version", 7)];
+
+fn advertise(api: &Api) -> ApiVersion {
+    let (first, last) = api.advertised_versions().into_inner();
+    ApiVersion::default().with_api_key(api.key as i16).with_min_version(first).with_max_version(last)
+}
+
+/// The reply to a version that is too new: in the oldest format, with the range to try instead.
+pub fn refuse_api_versions(header: RequestHeader) -> Result<Vec<u8>, String> {
+    let reply = ApiVersionsResponse::default().with_error_code(ErrorCode::UnsupportedVersion.code());
+    RequestHeader { version: 0, ..header }.encode_reply(&reply.with_api_keys(vec![advertise(header.api)]))
+}
+
+pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    let is_plain = |name: &str| {
+        let at_ends = |c: char| c.is_ascii_alphanumeric();
+        name.starts_with(at_ends)
+            && name.ends_with(at_ends)
+            && name.chars().all(|c| at_ends(c) || c == '.' || c == '-')
+    };
+    if task.version() >= 3
+        && !(is_plain(&request.client_software_name) && is_plain(&request.client_software_version))
+    {
+        return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
+    }
+    let supported = |&(name, level): &(&str, i16)| {
+        SupportedFeatureKey::default().with_name(text(name)).with_min_version(level).with_max_version(level)
+    };
+    let finalized = |&(name, level): &(&str, i16)| {
+        FinalizedFeatureKey::default()
+            .with_name(text(name))
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    };
+    ApiVersionsResponse::default()
+        .with_api_keys(SERVED.iter().map(advertise).collect())
+        .with_supported_features(FEATURES.iter().map(supported).collect())
+        .with_finalized_features_epoch(0)
+        .with_finalized_features(FEATURES.iter().map(finalized).collect())
+}
+
+/// The one broker coordinates every group and transactional id.
+pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let (endpoint, node_id) = (task.endpoint(), task.context.broker.shared.settings.node_id);
+    let found = match request.key_type {
+        0 | 1 => Ok((node_id, endpoint.host.as_str(), endpoint.port.into())),
+        _ => Err(ApiError::new(
+            ErrorCode::InvalidRequest,
+            "only groups and transactional ids have a coordinator",
+        )),
+    };
+    let (error_code, error_message) = code_and_message(&found);
+    let (node_id, host, port) = found.unwrap_or((-1, "", -1));
+    let (node_id, host) = (node_id.into(), text(host));
+    if task.version() < 4 {
+        let reply =
+            FindCoordinatorResponse::default().with_error_code(error_code).with_error_message(error_message);
+        return reply.with_node_id(node_id).with_host(host).with_port(port);
+    }
+    let coordinator = Coordinator::default().with_error_code(error_code).with_error_message(error_message);
+    let coordinator = coordinator.with_node_id(node_id).with_host(host).with_port(port);
+    let coordinators = request.coordinator_keys.into_iter().map(|key| coordinator.clone().with_key(key));
+    FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
+}
+
+/// An idempotent producer gets a new id each time, whatever it had before.
+pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> InitProducerIdResponse {
+    let outcome = match request.transactional_id {
+        Some(id) if id.is_empty() => Err(ErrorCode::InvalidRequest),
+        // Clients take this as final, and name the broker as the cause.
+        Some(_) => Err(ErrorCode::UnsupportedVersion),
+        None if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
+            Err(ErrorCode::InvalidRequest)
+        }
+        None => {
+            let id =
+                task.context.control(false, |controller, image| controller.next_producer_id(image)).await;
+            id.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
+        }
+    };
+    match outcome {
+        Ok(id) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
+        Err(code) => InitProducerIdResponse::default().with_error_code(code.code()).with_producer_epoch(-1),
+    }
+}

@@ -1,0 +1,208 @@
+//! Fetch. The connection's core holds the session, the byte limits and the timer. Each partition's
+//! owner answers with a range of a file, and again whenever a waiting fetch has more to read.
+
+use std::time::Instant;
+
+use kafka_protocol::messages::FetchRequest;
+
+use super::fetch_session::{Plan, Session};
+use super::{Call, Resources};
+use crate::protocol::ErrorCode;
+use crate::protocol::fetch::{FetchReply, FetchedPartition, TopicRef};
+use crate::protocol::frame::RequestHeader;
+use crate::runtime::Outbound;
+use crate::shard::{Asker, PartitionRequest, Postman, ReadOutcome, ReadRequest, Target, millis};
+
+/// Keeps a reply's size within its 32-bit field, whatever `fetch.max.bytes` is.
+const MAX_REPLY_RECORDS: usize = 1 << 30;
+
+pub struct Fetch {
+    header: RequestHeader,
+    asker: Asker,
+    session: Result<Session, ErrorCode>,
+    read_committed: bool,
+    parts: Vec<Part>,
+    min_bytes: u64,
+    max_bytes: usize,
+    /// When the wait ends, if the request may wait at all.
+    deadline: Option<Instant>,
+    unanswered: usize,
+    /// The bytes that the answers so far have on offer.
+    available: u64,
+    waiting: bool,
+}
+
+struct Part {
+    topic: TopicRef,
+    index: i32,
+    max_bytes: usize,
+    target: Option<Target>,
+    outcome: Option<Result<ReadOutcome, ErrorCode>>,
+}
+
+impl Part {
+    fn available(&self) -> u64 {
+        let records = self.outcome.as_ref().and_then(|outcome| outcome.as_ref().ok()?.records.as_ref());
+        records.map_or(0, |records| {
+            records.available.min(self.max_bytes as u64).max(records.first_batch_len as u64)
+        })
+    }
+}
+
+impl Fetch {
+    pub fn start(
+        header: RequestHeader,
+        request: FetchRequest,
+        mut call: Call,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> Self {
+        let Plan { session, wanted } =
+            resources.sessions.plan(&request, header.version, resources.now.instant);
+        call.charge_elements(wanted.len());
+        let max_bytes = (request.max_bytes.max(0) as usize)
+            .min(resources.settings.fetch_max_bytes)
+            .min(MAX_REPLY_RECORDS);
+        let min_bytes = (request.min_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes) as u64;
+        let may_wait =
+            request.max_wait_ms > 0 && min_bytes > 0 && !wanted.is_empty() && !call.lease.has_overdraft();
+        let deadline = may_wait.then(|| resources.now.instant + millis(request.max_wait_ms.into()));
+        resources.fetch_deadlines.extend(deadline.map(|at| (at, call.asker.connection)));
+
+        let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
+        let catalog = resources.catalog.load();
+        let mut parts = Vec::with_capacity(wanted.len());
+        for ((topic, index), want) in wanted {
+            let local = match &topic {
+                TopicRef::Name(name) => catalog.by_name(name.as_bytes()),
+                TopicRef::Id(id) => catalog.by_id(*id),
+            };
+            let target = local.and_then(|local| local.target(index));
+            // No partition has another replica, so whoever claims to be one is not.
+            let target =
+                target.and_then(
+                    |target| if is_follower { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(target) },
+                );
+            let max_bytes = want.max_bytes.min(max_bytes);
+            if let Ok(target) = target {
+                let read = ReadRequest {
+                    offset: want.offset,
+                    max_bytes,
+                    leader_epoch: want.leader_epoch,
+                    watch: may_wait,
+                };
+                postman.ask(
+                    target,
+                    PartitionRequest::Read(Asker { part: parts.len() as u32, ..call.asker }, read),
+                );
+            }
+            parts.push(Part { topic, index, max_bytes, target: target.ok(), outcome: target.err().map(Err) });
+        }
+        let unanswered = parts.iter().filter(|part| part.outcome.is_none()).count();
+        Self {
+            header,
+            asker: call.asker,
+            session,
+            read_committed: request.isolation_level == 1,
+            waiting: may_wait && unanswered == parts.len(),
+            parts,
+            min_bytes,
+            max_bytes,
+            deadline,
+            unanswered,
+            available: 0,
+        }
+    }
+
+    pub fn absorb(&mut self, part: u32, outcome: Result<ReadOutcome, ErrorCode>) {
+        let part = &mut self.parts[part as usize];
+        self.waiting &= outcome.is_ok();
+        self.available -= part.available();
+        self.unanswered -= usize::from(part.outcome.replace(outcome).is_none());
+        self.available += part.available();
+        self.waiting &= self.available < self.min_bytes;
+        // A long wait must not hold on to the buffers of writes.
+        if let Some(Ok(outcome)) = part.outcome.as_mut().filter(|_| self.waiting) {
+            outcome.recent = None;
+        }
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.waiting = false;
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.unanswered == 0 && !self.waiting
+    }
+
+    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, postman: &mut Postman) {
+        if let Some(at) = self.deadline {
+            resources.fetch_deadlines.remove(&(at, self.asker.connection));
+            for (part, target) in
+                (0..).zip(&self.parts).filter_map(|(number, part)| Some((number, part.target?)))
+            {
+                postman.ask(target, PartitionRequest::Unwatch(Asker { part, ..self.asker }));
+            }
+        }
+        let mut limits = Limits { left: self.max_bytes, is_first: true };
+        let (mut partitions, mut records): (Vec<_>, Vec<_>) =
+            self.parts.into_iter().map(|part| limits.apply(part)).unzip();
+        records.retain(Option::is_some);
+        if let Ok(session) = self.session {
+            resources.sessions.record_reply(session, &mut partitions);
+        }
+        let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
+        let reply =
+            FetchReply { error, session_id, read_committed: self.read_committed, partitions: &partitions };
+        let (mut frame, mut gaps) = (Vec::with_capacity(128), Vec::with_capacity(records.len()));
+        reply.write(&self.header, &mut frame, |gap| gaps.push(gap));
+        let mut copied = 0;
+        for (gap, (range, recent)) in gaps.into_iter().zip(records.into_iter().flatten()) {
+            out.buffer().extend_from_slice(&frame[copied..gap]);
+            resources.sender.queue_records(out, range, recent);
+            copied = gap;
+        }
+        out.buffer().extend_from_slice(&frame[copied..]);
+    }
+}
+
+/// Spends the request's byte limit on its partitions, in order.
+struct Limits {
+    left: usize,
+    /// The first batch of a reply is sent whatever its size, so that a consumer can always get on.
+    is_first: bool,
+}
+
+type Records = (crate::runtime::FileRange, Option<bytes::Bytes>);
+
+impl Limits {
+    fn apply(
+        &mut self,
+        Part { topic, index, max_bytes, outcome, .. }: Part,
+    ) -> (FetchedPartition, Option<Records>) {
+        let mut fetched = FetchedPartition {
+            topic,
+            index,
+            error: None,
+            high_watermark: -1,
+            log_start_offset: -1,
+            records_len: 0,
+        };
+        let outcome = match outcome.expect("every partition has answered") {
+            Ok(outcome) => outcome,
+            Err(code) => return (FetchedPartition { error: Some(code), ..fetched }, None),
+        };
+        (fetched.high_watermark, fetched.log_start_offset) =
+            (outcome.high_watermark, outcome.log_start_offset);
+        let limit = max_bytes.min(self.left);
+        let Some(mut located) =
+            outcome.records.filter(|located| self.is_first || located.first_batch_len <= limit)
+        else {
+            return (fetched, None);
+        };
+        located.range.len = located.range.len.min(limit).max(located.first_batch_len);
+        fetched.records_len = located.range.len;
+        (self.left, self.is_first) = (self.left.saturating_sub(located.range.len), false);
+        (fetched, Some((located.range, outcome.recent)))
+    }
+}

@@ -1,0 +1,138 @@
+//! Metadata, which also creates the topics that a client may ask into being.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+use uuid::Uuid;
+
+use super::{Task, text};
+use crate::controller::{NewTopic, check_topic_name, is_internal_topic};
+use crate::protocol::ErrorCode;
+use crate::shard::LocalTopic;
+
+/// A reply with more partitions than this is made off the reactor.
+const INLINE_PARTITIONS: usize = 500;
+/// Without an authorizer a client may do everything. Each bit is one of Kafka's ACL operations.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+
+type Found = Result<Arc<LocalTopic>, (ErrorCode, MetadataRequestTopic)>;
+
+pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u8>, String> {
+    let found: Vec<Found> =
+        match request.topics.take().filter(|topics| !topics.is_empty() || task.version() > 0) {
+            Some(topics) => find_or_create(task, topics, request.allow_auto_topic_creation).await,
+            None => task.context.catalog().topics().cloned().map(Ok).collect(),
+        };
+    let (broker, endpoint, header) = (&task.context.broker, task.endpoint(), task.header);
+    let settings = &broker.shared.settings;
+    let this_broker = MetadataResponseBroker::default()
+        .with_node_id(settings.node_id.into())
+        .with_host(text(&endpoint.host))
+        .with_port(endpoint.port.into())
+        .with_rack(settings.rack.as_ref().map(text));
+    let mut reply = MetadataResponse::default()
+        .with_brokers(vec![this_broker])
+        .with_cluster_id(Some(text(&broker.cluster_id)))
+        .with_controller_id(settings.node_id.into());
+    if request.include_cluster_authorized_operations {
+        reply.cluster_authorized_operations = CLUSTER_OPERATIONS;
+    }
+    let partitions: usize =
+        found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
+    let encode = move || {
+        reply.topics = found.into_iter().map(|found| describe(found, header.version)).collect();
+        reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
+        for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
+            topic.topic_authorized_operations = TOPIC_OPERATIONS;
+        }
+        header.encode_reply(&reply)
+    };
+    if partitions > INLINE_PARTITIONS { task.context.compute(encode).await } else { encode() }
+}
+
+async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_create: bool) -> Vec<Found> {
+    // A large topic that is named many times must not multiply the reply.
+    let mut seen = HashSet::default();
+    topics.retain(|topic| seen.insert(name_of(topic).cloned().ok_or(topic.topic_id)));
+
+    let catalog = task.context.catalog();
+    let is_missing = |name: &&TopicName| {
+        catalog.by_name(name.as_bytes()).is_err()
+            && check_topic_name(name).is_ok()
+            && !is_internal_topic(name)
+    };
+    let missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
+    let mut refusals = HashMap::default();
+    if may_create && task.context.broker.shared.settings.auto_create_topics && !missing.is_empty() {
+        let new =
+            missing.iter().map(|name| NewTopic::with_defaults(name.to_string(), Uuid::new_v4())).collect();
+        let answers =
+            task.context.control(true, |controller, image| controller.create_topics(image, new)).await;
+        for (name, answer) in missing.into_iter().zip(answers.unwrap_or_default()) {
+            if let Some(error) = answer.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists) {
+                let reason = error.message.unwrap_or_default();
+                tracing::warn!(target: "spool::repeated", "cannot create the topic {} on demand: {reason}", name.as_str());
+                refusals.insert(name.clone(), error.code);
+            }
+        }
+    }
+
+    let catalog = task.context.catalog();
+    let find = |topic: MetadataRequestTopic| {
+        let found = match name_of(&topic) {
+            Some(name) if check_topic_name(name).is_err() => Err(ErrorCode::InvalidTopicException),
+            Some(name) => {
+                catalog.by_name(name.as_bytes()).map_err(|code| refusals.get(name).copied().unwrap_or(code))
+            }
+            // Versions 10 and 11 have a field for the id, and Kafka refuses its use.
+            None if task.version() < 12 => Err(ErrorCode::InvalidRequest),
+            None => catalog.by_id(topic.topic_id),
+        };
+        found.cloned().map_err(|code| (code, topic))
+    };
+    topics.into_iter().map(find).collect()
+}
+
+/// An id takes precedence over a name.
+fn name_of(topic: &MetadataRequestTopic) -> Option<&TopicName> {
+    topic.name.as_ref().filter(|_| topic.topic_id.is_nil())
+}
+
+fn describe(found: Found, version: i16) -> MetadataResponseTopic {
+    let local = match found {
+        Ok(local) => local,
+        Err((code, asked)) => {
+            let name = name_of(&asked).cloned().or_else(|| (version < 12).then(TopicName::default));
+            return MetadataResponseTopic::default()
+                .with_error_code(code.code())
+                .with_name(name)
+                .with_topic_id(asked.topic_id);
+        }
+    };
+    let brokers = |ids: &[i32]| ids.iter().copied().map(BrokerId).collect();
+    let partitions =
+        (0..).zip(local.topic.partitions.iter().zip(&local.targets)).map(|(index, (state, target))| {
+            let partition = MetadataResponsePartition::default()
+                .with_partition_index(index)
+                .with_leader_epoch(state.leader_epoch)
+                .with_replica_nodes(brokers(&state.replicas))
+                .with_isr_nodes(brokers(&state.isr));
+            match target {
+                Some(_) => partition.with_leader_id(state.leader.into()),
+                None => partition
+                    .with_error_code(ErrorCode::LeaderNotAvailable.code())
+                    .with_leader_id(BrokerId(-1))
+                    .with_offline_replicas(brokers(&state.replicas)),
+            }
+        });
+    MetadataResponseTopic::default()
+        .with_name(Some(TopicName(text(&local.topic.name))))
+        .with_topic_id(local.topic.id)
+        .with_partitions(partitions.collect())
+}

@@ -1,0 +1,207 @@
+//! Starts each request, and makes its reply.
+//!
+//! Produce and Fetch are state machines that the core's loop drives. Every other request is an
+//! `async fn` from its message to its reply, run as a task.
+
+mod cluster;
+mod fetch;
+mod fetch_session;
+mod list_offsets;
+mod metadata;
+mod produce;
+mod resources;
+mod topics;
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
+
+pub use resources::Resources;
+
+use super::Endpoint;
+use super::budget::Lease;
+use super::context::Context;
+use crate::protocol::apis::ApiKey;
+use crate::protocol::frame::{FrameError, RequestHeader};
+use crate::protocol::{ApiError, guard};
+use crate::runtime::Outbound;
+use crate::shard::{Answer, Asker, Postman};
+
+/// What an element of a request is taken to cost once it is decoded and has its part of the reply.
+const ELEMENT_BYTES: usize = 256;
+
+/// A request that has started.
+pub enum Pending {
+    Produce(produce::Produce),
+    Fetch(Box<fetch::Fetch>),
+    Task(Option<Result<Vec<u8>, String>>),
+}
+
+/// Where a request comes from.
+pub struct Call<'a> {
+    pub asker: Asker,
+    pub listener: usize,
+    /// The request's memory, to which its handler adds what it keeps.
+    pub lease: &'a mut Lease,
+    /// The bytes that may still be decompressed on the reactor in this turn.
+    pub expansion_quota: &'a mut usize,
+}
+
+impl Call<'_> {
+    fn charge_elements(&mut self, elements: usize) {
+        self.lease.set(self.lease.bytes() + elements * ELEMENT_BYTES);
+    }
+}
+
+/// What a task knows of its request, besides the message.
+struct Task {
+    context: Rc<Context>,
+    header: RequestHeader,
+    listener: usize,
+}
+
+impl Task {
+    fn version(&self) -> i16 {
+        self.header.version
+    }
+
+    /// This broker's address on the listener that the request came through.
+    fn endpoint(&self) -> &Endpoint {
+        &self.context.broker.endpoints[self.listener]
+    }
+}
+
+pub fn start(
+    frame: Bytes,
+    mut call: Call,
+    resources: &mut Resources,
+    postman: &mut Postman,
+) -> Result<Pending, FrameError> {
+    resources.metrics.requests.add(1);
+    let (header, body) = RequestHeader::parse(&frame)?;
+    if !header.is_served() {
+        return Ok(Pending::Task(Some(cluster::refuse_api_versions(header))));
+    }
+    if let Some(shape) = header.api.shape {
+        call.charge_elements(guard::check(shape, header.version, header.is_flexible(), body)?);
+    }
+    if header.api.key == ApiKey::Produce {
+        return produce::Produce::start(header, &frame, body, call, resources, postman).map(Pending::Produce);
+    }
+    let body = frame.slice_ref(body);
+    if header.api.key == ApiKey::Fetch {
+        let request = decode(header, body)?;
+        return Ok(Pending::Fetch(Box::new(fetch::Fetch::start(header, request, call, resources, postman))));
+    }
+    let (task, asker) =
+        (Task { context: resources.context.clone(), header, listener: call.listener }, call.asker);
+    match header.api.key {
+        ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
+        ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
+        ApiKey::InitProducerId => spawn(task, asker, body, cluster::init_producer_id),
+        ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
+        ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
+        ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
+        ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
+        key => Err(FrameError::UnknownApi(key as i16)),
+    }
+}
+
+fn decode<R: Decodable>(header: RequestHeader, mut body: Bytes) -> Result<R, FrameError> {
+    R::decode(&mut body, header.version).map_err(|error| FrameError::Undecodable(error.to_string()))
+}
+
+fn spawn<R: Decodable + 'static, Reply: Encodable>(
+    task: Task,
+    asker: Asker,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Task, R) -> Reply + 'static,
+) -> Result<Pending, FrameError> {
+    spawn_encoding(task, asker, body, async |task, request| {
+        task.header.encode_reply(&handler(task, request).await)
+    })
+}
+
+/// For a handler that encodes its own reply.
+fn spawn_encoding<R: Decodable + 'static>(
+    task: Task,
+    asker: Asker,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
+) -> Result<Pending, FrameError> {
+    let request = decode(task.header, body)?;
+    task.context.clone().spawn_reply(asker, async move { handler(&task, request).await });
+    Ok(Pending::Task(None))
+}
+
+impl Pending {
+    /// Takes in an answer, and returns whether the connection can get on. With `abandoned`, the
+    /// connection is closed.
+    pub fn absorb(
+        &mut self,
+        asker: Asker,
+        answer: Answer,
+        abandoned: bool,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> bool {
+        match (&mut *self, answer) {
+            (Self::Produce(produce), Answer::Appended(outcome)) => produce.appended(asker.part, outcome),
+            (Self::Produce(produce), Answer::Validated(outcome)) => {
+                produce.validated(asker, outcome, abandoned, resources, postman);
+                return true;
+            }
+            (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(asker.part, outcome),
+            (Self::Task(slot), Answer::Reply(reply)) => *slot = Some(reply),
+            _ => unreachable!("an answer is of its request's kind"),
+        }
+        self.is_ready()
+    }
+
+    /// Whether a Produce request may start behind this one.
+    pub fn allows_overlap(&self) -> bool {
+        matches!(self, Self::Produce(produce) if produce.is_dispatched())
+    }
+
+    pub fn is_ready(&self) -> bool {
+        match self {
+            Self::Produce(produce) => produce.is_ready(),
+            Self::Fetch(fetch) => fetch.is_ready(),
+            Self::Task(reply) => reply.is_some(),
+        }
+    }
+
+    /// Asks for the reply as soon as there can be one.
+    pub fn hurry(&mut self) {
+        if let Self::Fetch(fetch) = self {
+            fetch.stop_waiting();
+        }
+    }
+
+    /// Queues the reply of a request that is ready. An error closes the connection.
+    pub fn reply(
+        self,
+        out: &mut Outbound,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> Result<(), String> {
+        match self {
+            Self::Produce(produce) => produce.reply(out),
+            Self::Fetch(fetch) => {
+                fetch.reply(out, resources, postman);
+                Ok(())
+            }
+            Self::Task(reply) => reply.expect("the task is ready").map(|frame| out.push_bytes(frame)),
+        }
+    }
+}
+
+fn text(text: impl Into<String>) -> StrBytes {
+    StrBytes::from_string(text.into())
+}
+
+/// The error code and message of an outcome, as a reply has them.
+fn code_and_message<T>(outcome: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
+    outcome.as_ref().err().map_or((0, None), |error| (error.code.code(), error.message.clone().map(text)))
+}

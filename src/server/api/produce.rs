@@ -1,0 +1,188 @@
+//! Produce. The connection's core checks each batch while it is in its cache, and sends it to the
+//! partition's owner.
+//!
+//! Batches that would take the reactor too long are checked on a worker thread, one at a time so
+//! that connections share the workers. The connection starts nothing else meanwhile, which keeps
+//! its batches in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Call, Resources};
+use crate::protocol::frame::{FrameError, RequestHeader};
+use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
+use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
+use crate::protocol::{ApiError, ErrorCode};
+use crate::runtime::Outbound;
+use crate::shard::{Answer, Asker, LocalTopic, Message, PartitionRequest, Postman, Target};
+
+/// A larger request is too much for one turn even if nothing in it is compressed.
+const INLINE_REQUEST_BYTES: usize = 16 << 20;
+
+pub struct Produce {
+    header: RequestHeader,
+    request: ProduceRequest,
+    unanswered: usize,
+    /// The first of these is with a worker.
+    unchecked: VecDeque<Unchecked>,
+}
+
+struct Unchecked {
+    part: u32,
+    records: Bytes,
+    topic: Arc<LocalTopic>,
+    target: Target,
+}
+
+impl Produce {
+    /// `body` is a part of `frame`.
+    pub fn start(
+        header: RequestHeader,
+        frame: &Bytes,
+        body: &[u8],
+        mut call: Call,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> Result<Self, FrameError> {
+        let mut request = ProduceRequest::decode(&header, body)?;
+        call.charge_elements(request.topics.len() + request.partitions.len());
+        let (mut unanswered, mut unchecked) = (0, VecDeque::new());
+        let catalog = resources.catalog.load();
+        for topic in &request.topics {
+            let local = match &topic.name {
+                _ if !(-1..=1).contains(&request.acks) => Err(ErrorCode::InvalidRequiredAcks),
+                TopicField::Name(name) => catalog.by_name(name),
+                TopicField::Id(id) => catalog.by_id(*id),
+            };
+            for part in topic.partitions.clone() {
+                let partition = &mut request.partitions[part];
+                let (topic, target) =
+                    match local.and_then(|topic| Ok((topic, topic.target(partition.index)?))) {
+                        Ok(found) => found,
+                        Err(code) => {
+                            partition.outcome = Err(code.into());
+                            continue;
+                        }
+                    };
+                let (part, records) = (part as u32, || frame.slice_ref(&body[partition.records.clone()]));
+                let verdict = if unchecked.is_empty() && body.len() <= INLINE_REQUEST_BYTES {
+                    let rules = Rules {
+                        topic: &topic.settings,
+                        produce_version: header.version,
+                        now: resources.now.wall_ms,
+                    };
+                    let expansion = Expansion::Bounded {
+                        scratch: &mut resources.expanded,
+                        allowance: call.expansion_quota,
+                    };
+                    validate(records(), &rules, expansion)
+                } else {
+                    Err(Rejection::OverAllowance)
+                };
+                match verdict {
+                    Ok(batch) => {
+                        postman.ask(target, PartitionRequest::Append(Asker { part, ..call.asker }, batch))
+                    }
+                    Err(Rejection::OverAllowance) => {
+                        unchecked.push_back(Unchecked {
+                            part,
+                            records: records(),
+                            topic: topic.clone(),
+                            target,
+                        });
+                    }
+                    Err(Rejection::Invalid(error)) => {
+                        partition.outcome = Err(error);
+                        continue;
+                    }
+                }
+                unanswered += 1;
+            }
+        }
+        let produce = Self { header, request, unanswered, unchecked };
+        produce.check_next(call.asker, resources);
+        Ok(produce)
+    }
+
+    fn check_next(&self, asker: Asker, resources: &Resources) {
+        let Some(Unchecked { part, records, topic, .. }) = self.unchecked.front() else { return };
+        let (asker, records, topic) = (Asker { part: *part, ..asker }, records.clone(), topic.clone());
+        let (shared, produce_version, now) =
+            (&resources.context.broker.shared, self.header.version, resources.now.wall_ms);
+        let mailboxes = shared.mailboxes.clone();
+        shared.workers.compute.run(move || {
+            let rules = Rules { topic: &topic.settings, produce_version, now };
+            let outcome =
+                validate(records, &rules, Expansion::Streaming).map_err(|rejection| match rejection {
+                    Rejection::Invalid(error) => error,
+                    Rejection::OverAllowance => ErrorCode::MessageTooLarge.into(),
+                });
+            mailboxes.post((asker.shard, Message::Answer(asker, Answer::Validated(outcome))));
+        });
+    }
+
+    pub fn validated(
+        &mut self,
+        asker: Asker,
+        outcome: Result<ValidBatch, ApiError>,
+        abandoned: bool,
+        resources: &Resources,
+        postman: &mut Postman,
+    ) {
+        let checked = self.unchecked.pop_front().expect("a worker had the first batch");
+        // One bomb is all that a request gets to cost.
+        let spoils_the_rest =
+            outcome.as_ref().err().filter(|error| error.code == ErrorCode::MessageTooLarge).cloned();
+        match outcome {
+            Ok(batch) => postman.ask(checked.target, PartitionRequest::Append(asker, batch)),
+            Err(error) => self.appended(asker.part, Err(error)),
+        }
+        if abandoned
+            || spoils_the_rest
+                .is_some_and(|_| checked.records.len() <= checked.topic.settings.max_message_bytes)
+        {
+            let error =
+                ApiError::new(ErrorCode::RequestTimedOut, "an earlier batch of the request expands too far");
+            for skipped in std::mem::take(&mut self.unchecked) {
+                self.appended(skipped.part, Err(error.clone()));
+            }
+        }
+        self.check_next(asker, resources);
+    }
+
+    pub fn appended(&mut self, part: u32, outcome: Result<Appended, ApiError>) {
+        self.request.partitions[part as usize].outcome = outcome;
+        self.unanswered -= 1;
+    }
+
+    /// Whether every batch is on its way to its partition.
+    pub fn is_dispatched(&self) -> bool {
+        // A refusal under `acks=0` closes the connection, and nothing behind it should be written.
+        self.unchecked.is_empty() && (self.request.acks != 0 || self.first_error().is_none())
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.unanswered == 0
+    }
+
+    fn first_error(&self) -> Option<&ApiError> {
+        self.request.partitions.iter().find_map(|partition| partition.outcome.as_ref().err())
+    }
+
+    pub fn reply(self, out: &mut Outbound) -> Result<(), String> {
+        if self.request.acks != 0 {
+            self.request.write_reply(&self.header, out.buffer());
+            return Ok(());
+        }
+        // Closing is the only way to tell a producer that asked for no reply.
+        self.first_error().map_or(Ok(()), |error| {
+            Err(format!(
+                "its acks=0 request failed: {} {}",
+                error.code,
+                error.message.as_deref().unwrap_or_default()
+            ))
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! What a core lends the connection that it is serving.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, Cache};
+
+use super::fetch_session::Sessions;
+use crate::config::Settings;
+use crate::metrics::ShardMetrics;
+use crate::runtime::Sender;
+use crate::server::Broker;
+use crate::server::budget::Budget;
+use crate::server::context::Context;
+use crate::server::inbound::SCRATCH_BYTES;
+use crate::shard::{Catalog, ConnectionId, Now, ShardId};
+
+/// A transfer of more than this is bulk, and the core counts as busy with bulk for a while after.
+const BULK_BYTES: usize = 128 << 10;
+const BULK_LASTS: Duration = Duration::from_millis(2);
+
+pub struct Resources {
+    pub now: Now,
+    pub settings: Arc<Settings>,
+    pub metrics: Arc<ShardMetrics>,
+    pub context: Rc<Context>,
+    pub budget: Rc<Budget>,
+    pub sender: Sender<ConnectionId>,
+    pub scratch: Box<[u8]>,
+    /// When each long poll ends. A connection has at most one.
+    pub fetch_deadlines: BTreeSet<(Instant, ConnectionId)>,
+    /// Costs one load of a shared word while the catalog is unchanged.
+    pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
+    pub(super) sessions: Sessions,
+    pub(super) expanded: Vec<u8>,
+    bulk_until: Instant,
+}
+
+impl Resources {
+    pub fn new(shard: ShardId, broker: Broker) -> io::Result<Self> {
+        let (settings, now) = (broker.shared.settings.clone(), Now::read());
+        let (metrics, shards) =
+            (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
+        Ok(Self {
+            now,
+            budget: Budget::new(&settings, shards, broker.overdraft.clone()),
+            sender: Sender::new(settings.fetch_path, metrics.clone())?,
+            scratch: vec![0; SCRATCH_BYTES].into(),
+            fetch_deadlines: BTreeSet::new(),
+            catalog: Cache::new(broker.catalog.clone()),
+            sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),
+            expanded: Vec::new(),
+            bulk_until: now.instant,
+            context: Context::new(broker, shard),
+            settings,
+            metrics,
+        })
+    }
+
+    pub fn note_transfer(&mut self, bytes: usize) {
+        if bytes > BULK_BYTES {
+            self.bulk_until = self.now.instant + BULK_LASTS;
+        }
+    }
+
+    pub fn is_in_bulk(&self) -> bool {
+        self.now.instant < self.bulk_until
+    }
+}

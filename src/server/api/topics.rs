@@ -1,0 +1,135 @@
+//! CreateTopics and DeleteTopics. When the reply leaves, the change is on the disk and in effect.
+
+use std::hash::Hash;
+
+use indexmap::IndexMap;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{
+    CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
+};
+use uuid::Uuid;
+
+use super::{Task, code_and_message, text};
+use crate::config::Settings;
+use crate::controller::{NewTopic, TopicSelector};
+use crate::metadata::Topic;
+use crate::protocol::{ApiError, ErrorCode};
+
+/// Splits items into those whose key appears once, and one of each that is repeated.
+fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
+    let mut by_key = IndexMap::new();
+    for item in items {
+        by_key.entry(key(&item)).and_modify(|(_, repeated)| *repeated = true).or_insert((item, false));
+    }
+    let (repeated, single): (Vec<_>, Vec<_>) = by_key.into_values().partition(|(_, repeated)| *repeated);
+    (single.into_iter().map(|(item, _)| item).collect(), repeated.into_iter().map(|(item, _)| item).collect())
+}
+
+fn named_twice<T>() -> Result<T, ApiError> {
+    Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"))
+}
+
+/// One answer for each of `count` items, also when the whole change failed to commit.
+fn each<T: Clone>(
+    answers: Result<Vec<Result<T, ApiError>>, ApiError>,
+    count: usize,
+) -> Vec<Result<T, ApiError>> {
+    answers.unwrap_or_else(|error| vec![Err(error); count])
+}
+
+pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
+    let names: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
+    let answers = task.context.control(true, move |controller, image| {
+        let (records, answers) = controller.create_topics(image, topics.iter().map(new_topic).collect());
+        (if request.validate_only { Vec::new() } else { records }, answers)
+    });
+    let answers = each(answers.await, names.len());
+    let answers =
+        names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
+    let (settings, version) = (task.context.broker.shared.settings.clone(), task.version());
+    let results =
+        move || answers.map(|(name, answer)| creation_result(name, answer, &settings, version)).collect();
+    CreateTopicsResponse::default().with_topics(task.context.compute(results).await)
+}
+
+fn new_topic(topic: &CreatableTopic) -> NewTopic {
+    let assignments =
+        topic.assignments.iter().map(|a| (a.partition_index, a.broker_ids.iter().map(|id| id.0).collect()));
+    let overrides =
+        topic.configs.iter().map(|c| (c.name.to_string(), c.value.as_ref().map(ToString::to_string)));
+    NewTopic {
+        partitions: topic.num_partitions,
+        replication_factor: topic.replication_factor,
+        assignments: assignments.collect(),
+        overrides: overrides.collect(),
+        ..NewTopic::with_defaults(topic.name.to_string(), Uuid::new_v4())
+    }
+}
+
+fn creation_result(
+    name: TopicName,
+    answer: Result<Topic, ApiError>,
+    settings: &Settings,
+    version: i16,
+) -> CreatableTopicResult {
+    let (code, message) = code_and_message(&answer);
+    let result =
+        CreatableTopicResult::default().with_name(name).with_error_code(code).with_error_message(message);
+    let Some(topic) = answer.ok().filter(|_| version >= 5) else { return result };
+    let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, value, source)| {
+        CreatableTopicConfigs::default()
+            .with_name(name.into())
+            .with_value(value.map(text))
+            .with_config_source(source)
+    });
+    result
+        .with_topic_id(topic.id)
+        .with_num_partitions(topic.partitions.len() as i32)
+        .with_replication_factor(topic.partitions[0].replicas.len() as i16)
+        .with_configs(Some(configs.collect()))
+}
+
+pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let by_name =
+        request.topic_names.into_iter().map(|name| DeleteTopicState::default().with_name(Some(name)));
+    let (topics, repeated) =
+        split_repeated(by_name.chain(request.topics).collect(), |t| (t.name.clone(), t.topic_id));
+    let mut answered: Vec<_> = repeated.into_iter().map(|topic| (topic, named_twice())).collect();
+    let (mut asked, mut selectors) = (Vec::new(), Vec::new());
+    for topic in topics {
+        selectors.push(match (&topic.name, topic.topic_id.is_nil()) {
+            (Some(name), true) => TopicSelector::Name(name.to_string()),
+            (None, false) => TopicSelector::Id(topic.topic_id),
+            _ => {
+                answered.push((
+                    topic,
+                    Err(ApiError::new(ErrorCode::InvalidRequest, "give a topic's name or its id")),
+                ));
+                continue;
+            }
+        });
+        asked.push(topic);
+    }
+    let answers =
+        task.context.control(true, move |controller, image| controller.delete_topics(image, &selectors));
+    let answers = each(answers.await, asked.len());
+    let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
+        let (code, message) = match code_and_message(&answer) {
+            // The code is newer than these versions.
+            (73, message) if task.version() < 3 => (ErrorCode::InvalidRequest.code(), message),
+            other => other,
+        };
+        let (name, id) =
+            answer.map_or((asked.name, asked.topic_id), |(name, id)| (Some(TopicName(text(name))), id));
+        DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    DeleteTopicsResponse::default().with_responses(results.collect())
+}

@@ -1,0 +1,117 @@
+//! A core's share of `spool.memory.bytes`.
+//!
+//! Large frames take memory as their bytes arrive, so a length prefix alone takes none. Half-read
+//! frames could fill the budget and wait for each other for ever; to prevent that, one frame in the
+//! whole process may take the overdraft and grow to its full size outside the budget.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::config::Settings;
+
+const DEFAULT_SHARE: usize = 64 << 20;
+
+pub struct Budget {
+    share: usize,
+    used: Cell<usize>,
+    overdrawn: Cell<usize>,
+    overdraft_taken: Arc<AtomicBool>,
+}
+
+/// Memory that is counted until this is dropped.
+pub struct Lease {
+    budget: Rc<Budget>,
+    bytes: usize,
+    has_overdraft: bool,
+}
+
+impl Budget {
+    pub fn new(settings: &Settings, shards: usize, overdraft_taken: Arc<AtomicBool>) -> Rc<Self> {
+        // The overdraft is part of a budget that is given, as far as that leaves the cores half.
+        let divide = |total: usize| (total - settings.socket_request_max_bytes.min(total / 2)) / shards;
+        let share = settings.memory_bytes.map_or(DEFAULT_SHARE, divide);
+        Rc::new(Self { share, used: Cell::new(0), overdrawn: Cell::new(0), overdraft_taken })
+    }
+
+    /// Counts memory that is in use already, whether or not there is room for it.
+    pub fn charge(self: &Rc<Self>, bytes: usize) -> Lease {
+        self.used.set(self.used.get() + bytes);
+        Lease { budget: self.clone(), bytes, has_overdraft: false }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.used.get() >= self.share
+    }
+
+    /// Unread replies have taken so much that connections have to go.
+    pub fn is_overrun(&self) -> bool {
+        self.used.get() / 2 >= self.share
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.get() + self.overdrawn.get()
+    }
+}
+
+impl Lease {
+    fn account(&self) -> &Cell<usize> {
+        if self.has_overdraft { &self.budget.overdrawn } else { &self.budget.used }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn has_overdraft(&self) -> bool {
+        self.has_overdraft
+    }
+
+    /// Changes the amount, whether or not there is room.
+    pub fn set(&mut self, bytes: usize) {
+        self.account().set(self.account().get() - self.bytes + bytes);
+        self.bytes = bytes;
+    }
+
+    /// Grows to `bytes` if the budget or the overdraft allows it.
+    pub fn try_grow_to(&mut self, bytes: usize) -> bool {
+        let budget = &self.budget;
+        if !self.has_overdraft && budget.used.get() - self.bytes + bytes > budget.share {
+            if budget.overdraft_taken.swap(true, Ordering::AcqRel) {
+                return false;
+            }
+            self.set(0);
+            self.has_overdraft = true;
+        }
+        self.set(bytes);
+        true
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.set(0);
+        if self.has_overdraft {
+            self.budget.overdraft_taken.store(false, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_lease_in_the_process_may_exceed_the_budget_without_crowding_out_others() {
+        let (settings, taken) = (crate::config::load(None, &[]).unwrap().0, Arc::default());
+        let [one, two] = [(); 2].map(|()| Budget::new(&settings, 2, Arc::clone(&taken)));
+        let (mut first, mut second) = (one.charge(10), two.charge(0));
+        assert!(first.try_grow_to(DEFAULT_SHARE + 1) && first.has_overdraft());
+        assert!(!second.try_grow_to(DEFAULT_SHARE + 1));
+        assert!(one.charge(0).try_grow_to(DEFAULT_SHARE));
+        drop(first);
+        assert_eq!(one.used(), 0);
+        assert!(second.try_grow_to(DEFAULT_SHARE + 1));
+    }
+}

@@ -1,0 +1,326 @@
+//! One client's connection: its requests in flight, in order, and its back-pressure.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::api::{self, Pending, Resources};
+use super::budget::Lease;
+use super::inbound::{Frame, Inbound, Next, Source};
+use crate::protocol::apis::ApiKey;
+use crate::protocol::frame::FrameError;
+use crate::runtime::{Flushed, Outbound, Readiness};
+use crate::shard::{Accepted, Answer, Asker, ConnectionId, Postman, millis};
+
+/// The most Produce requests that a connection has in flight.
+const MAX_IN_FLIGHT: usize = 128;
+/// No further request is started while this much of the replies is unsent.
+const MAX_UNSENT: usize = 64 << 10;
+/// What one connection may read, and decompress, before the others have their turn.
+const READ_QUOTA: usize = 1 << 20;
+const EXPANSION_QUOTA: usize = 4 << 20;
+/// When memory is short, a silent client has this fraction of `spool.stall.timeout.ms`.
+pub const IMPATIENCE: u32 = 10;
+
+struct InFlight {
+    pending: Pending,
+    lease: Lease,
+}
+
+/// What a connection needs after it has been served.
+#[derive(PartialEq, Eq)]
+pub enum Wants {
+    /// An event on its socket, or an answer.
+    Event,
+    AnotherTurn,
+    Memory,
+    /// It is closed, and nothing refers to it any more.
+    Removal,
+}
+
+pub struct Connection {
+    id: ConnectionId,
+    /// `None` once it is closed. Requests in flight still hold their memory until they are answered.
+    socket: Option<TcpStream>,
+    peer: SocketAddr,
+    listener: usize,
+    inbound: Inbound,
+    /// A request that waits for those before it.
+    held: Option<Frame>,
+    in_flight: VecDeque<InFlight>,
+    /// The number of the first request in flight.
+    first_request: u64,
+    pub outbound: Outbound,
+    outbound_lease: Lease,
+    writable: bool,
+    /// It takes no more requests, and closes when the earlier ones are answered.
+    finishing: bool,
+    /// When a byte last moved, either way.
+    last_progress: Instant,
+    /// It is on the core's list of connections to serve.
+    pub queued: bool,
+}
+
+impl Connection {
+    pub fn new(
+        id: ConnectionId,
+        Accepted { socket, peer, listener }: Accepted,
+        resources: &Resources,
+    ) -> Self {
+        Self {
+            id,
+            socket: Some(socket),
+            peer,
+            listener,
+            inbound: Inbound::default(),
+            held: None,
+            in_flight: VecDeque::new(),
+            first_request: 0,
+            outbound: Outbound::default(),
+            outbound_lease: resources.budget.charge(0),
+            writable: true,
+            finishing: false,
+            last_progress: resources.now.instant,
+            queued: false,
+        }
+    }
+
+    pub fn note_readiness(&mut self, ready: Readiness) {
+        self.inbound.readable |= ready.readable;
+        self.inbound.hung_up |= ready.hung_up;
+        self.writable |= ready.writable;
+    }
+
+    /// Takes in an answer. Returns whether a reply may now be ready.
+    pub fn absorb(
+        &mut self,
+        asker: Asker,
+        answer: Answer,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> bool {
+        // A watched partition may answer once more after its fetch has been replied to.
+        let index = asker.request.checked_sub(self.first_request);
+        let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
+            return false;
+        };
+        request.pending.absorb(asker, answer, self.socket.is_none(), resources, postman)
+    }
+
+    /// Ends the wait of a long poll.
+    pub fn hurry(&mut self) {
+        if let Some(request) = self.in_flight.front_mut() {
+            request.pending.hurry();
+        }
+    }
+
+    /// Stops taking requests.
+    pub fn finish(&mut self) {
+        self.finishing = true;
+        (self.inbound, self.held) = (Inbound::default(), None);
+        self.hurry();
+    }
+
+    /// Closes at once, with whatever is unsent.
+    pub fn abort(&mut self, reason: impl Display) {
+        if self.socket.is_some() {
+            self.report(reason);
+            self.close();
+        }
+    }
+
+    fn report(&self, reason: impl Display) {
+        tracing::warn!(target: "spool::repeated", "closing the connection from {}: {reason}", self.peer);
+    }
+
+    fn close(&mut self) {
+        self.finish();
+        self.socket = None;
+        self.outbound = Outbound::default();
+        self.outbound_lease.set(0);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.socket.is_some()
+    }
+
+    /// The memory of replies that the client is not reading.
+    pub fn unread_bytes(&self) -> usize {
+        if self.writable { 0 } else { self.outbound_lease.bytes() }
+    }
+
+    /// Sends the replies that are ready, and starts the requests that may start.
+    pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
+        if self.inbound.hung_up {
+            self.hurry();
+        }
+        self.queue_replies(resources, postman);
+        let more_to_send = self.flush(resources);
+        let wants = self.start_requests(resources, postman).unwrap_or_else(|error| {
+            self.report(error);
+            self.finish();
+            Wants::Event
+        });
+        if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
+            self.close();
+            return Wants::Removal;
+        }
+        let reply_is_ready = self.in_flight.front().is_some_and(|request| request.pending.is_ready());
+        if more_to_send || reply_is_ready { Wants::AnotherTurn } else { wants }
+    }
+
+    fn queue_replies(&mut self, resources: &mut Resources, postman: &mut Postman) {
+        while let Some(request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
+            self.first_request += 1;
+            self.last_progress = resources.now.instant;
+            if let Err(reason) = request.pending.reply(&mut self.outbound, resources, postman) {
+                self.abort(reason);
+            }
+        }
+        if self.socket.is_none() {
+            self.outbound = Outbound::default();
+        }
+    }
+
+    /// Returns whether there is more to send in the next turn.
+    fn flush(&mut self, resources: &mut Resources) -> bool {
+        let mut flushed = Flushed::Everything;
+        if let Some(socket) = self.socket.as_ref().filter(|_| self.writable && !self.outbound.is_empty()) {
+            let before = resources.sender.sent();
+            match resources.sender.flush(socket, &mut self.outbound, self.id) {
+                Ok(outcome) => flushed = outcome,
+                Err(error) => self.send_failed(&error),
+            }
+            self.writable = flushed != Flushed::SocketFull;
+            if resources.sender.sent() > before {
+                self.last_progress = resources.now.instant;
+                resources.note_transfer((resources.sender.sent() - before) as usize);
+            }
+        }
+        self.outbound_lease.set(self.outbound.memory());
+        flushed == Flushed::TurnOver
+    }
+
+    pub fn send_failed(&mut self, error: &io::Error) {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => self.close(),
+            _ => self.abort(error),
+        }
+    }
+
+    fn may_start_request(&self, resources: &Resources) -> bool {
+        let room = match self.in_flight.back() {
+            // A connection with nothing in flight always gets on, however short memory is.
+            None => true,
+            Some(last) => {
+                last.pending.allows_overlap()
+                    && self.in_flight.len() < MAX_IN_FLIGHT
+                    && !resources.budget.is_spent()
+            }
+        };
+        room && !self.finishing && !self.outbound.has_backlog() && self.outbound.memory() < MAX_UNSENT
+    }
+
+    fn start_requests(
+        &mut self,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> Result<Wants, FrameError> {
+        let (mut read_quota, mut expansion_quota) = (READ_QUOTA, EXPANSION_QUOTA);
+        while self.may_start_request(resources) {
+            if expansion_quota < EXPANSION_QUOTA / 2 {
+                return Ok(Wants::AnotherTurn);
+            }
+            let mut frame = match self.next_frame(resources, &mut read_quota)? {
+                Next::Frame(frame) => frame,
+                Next::Drained => {
+                    if self.inbound.is_mid_frame() {
+                        self.inbound.waiting_since.get_or_insert(resources.now.instant);
+                    }
+                    return Ok(Wants::Event);
+                }
+                Next::TurnOver => return Ok(Wants::AnotherTurn),
+                Next::NeedsMemory => {
+                    self.inbound.waiting_since = None;
+                    return Ok(Wants::Memory);
+                }
+                Next::Ended => {
+                    self.finish();
+                    break;
+                }
+            };
+            self.inbound.waiting_since = None;
+            if !self.in_flight.is_empty() && !frame.bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes())
+            {
+                self.held = Some(frame);
+                break;
+            }
+            let request = self.first_request + self.in_flight.len() as u64;
+            let asker = Asker { shard: resources.context.shard, connection: self.id, request, part: 0 };
+            let call = api::Call {
+                asker,
+                listener: self.listener,
+                lease: &mut frame.lease,
+                expansion_quota: &mut expansion_quota,
+            };
+            let pending = api::start(frame.bytes, call, resources, postman)?;
+            self.in_flight.push_back(InFlight { pending, lease: frame.lease });
+        }
+        // It is the broker that is not reading, so the client is not late.
+        self.inbound.waiting_since = None;
+        Ok(Wants::Event)
+    }
+
+    fn next_frame(&mut self, resources: &mut Resources, quota: &mut usize) -> Result<Next, FrameError> {
+        if let Some(frame) = self.held.take() {
+            return Ok(Next::Frame(frame));
+        }
+        let Some(socket) = &self.socket else { return Ok(Next::Ended) };
+        let (before, max_request_bytes) = (*quota, resources.settings.socket_request_max_bytes);
+        let source = Source {
+            socket,
+            scratch: &mut resources.scratch,
+            budget: &resources.budget,
+            max_request_bytes,
+            quota,
+        };
+        let next = self.inbound.next(source);
+        if *quota < before {
+            self.last_progress = resources.now.instant;
+            resources.note_transfer(self.inbound.lease().map_or(before - *quota, Lease::bytes));
+        }
+        next
+    }
+
+    /// Closes the connection if its client has stalled or is idle. Returns whether it needs serving.
+    pub fn check_timeouts(&mut self, resources: &Resources, memory_is_short: bool) -> bool {
+        let (now, settings) = (resources.now.instant, &resources.settings);
+        let (silence, patience) = (now - self.last_progress, millis(settings.stall_timeout_ms));
+        let is_costly =
+            |lease: &Lease| lease.has_overdraft() || (memory_is_short && lease.bytes() > MAX_UNSENT);
+        let has_stalled = |waited: Duration, lease: Option<&Lease>| {
+            waited > patience || (silence > patience / IMPATIENCE && lease.is_some_and(is_costly))
+        };
+        if self.inbound.waiting_since.is_some_and(|since| has_stalled(now - since, self.inbound.lease())) {
+            self.abort("it stalled in the middle of a request (spool.stall.timeout.ms)");
+        } else if !self.writable
+            && !self.outbound.is_empty()
+            && has_stalled(silence, Some(&self.outbound_lease))
+        {
+            self.abort("it does not read its replies (spool.stall.timeout.ms)");
+        } else if let Some(request) = self.in_flight.front_mut() {
+            if !is_costly(&request.lease) {
+                return false;
+            }
+            request.pending.hurry();
+        } else if settings.connections_max_idle_ms >= 0 && silence > millis(settings.connections_max_idle_ms)
+        {
+            self.close();
+        } else {
+            return false;
+        }
+        true
+    }
+}

@@ -1,0 +1,144 @@
+//! What the handlers of requests off the data path have to work with.
+//!
+//! Such a handler is a task on its connection's core. It reaches other cores, the controller and the
+//! worker threads by handing out a ticket and awaiting its answer.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use foldhash::HashMap;
+
+use super::Broker;
+use crate::controller::Controller;
+use crate::metadata::{Image, Record};
+use crate::protocol::ApiError;
+use crate::runtime::spawn_task;
+use crate::shard::{Answer, Asker, Catalog, Command, Message, PartitionRequest, ShardId, Target, Ticket};
+
+/// Work for the controller's thread.
+pub type Decision = Box<dyn FnOnce(&mut Controller, &Image) -> Outcome + Send>;
+
+pub struct Outcome {
+    pub records: Vec<Record>,
+    /// The answer speaks of topics, so it waits until this broker serves what the metadata says.
+    pub awaits_catalog: bool,
+    /// Is told whether the records were committed.
+    pub answer: Box<dyn FnOnce(Result<(), ApiError>) + Send>,
+}
+
+enum Claim {
+    Awaited(Option<Waker>),
+    Answered(Box<dyn Any + Send>),
+}
+
+pub struct Context {
+    pub broker: Broker,
+    pub shard: ShardId,
+    claims: RefCell<HashMap<u64, Claim>>,
+    tickets_made: Cell<u64>,
+    /// What tasks have sent, for the core's loop to deliver.
+    outgoing: RefCell<Vec<(ShardId, Message)>>,
+    /// A task has been started or woken since the loop last yielded.
+    runnable: Cell<bool>,
+}
+
+impl Context {
+    pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
+        let (claims, tickets_made, outgoing, runnable) = Default::default();
+        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable })
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.broker.catalog.load_full()
+    }
+
+    /// Runs `task`, and answers `asker` with the reply frame that it makes.
+    pub fn spawn_reply(
+        self: &Rc<Self>,
+        asker: Asker,
+        task: impl Future<Output = Result<Vec<u8>, String>> + 'static,
+    ) {
+        let context = self.clone();
+        self.runnable.set(true);
+        spawn_task(async move {
+            let reply = Message::Answer(asker, Answer::Reply(task.await));
+            context.outgoing.borrow_mut().push((context.shard, reply));
+        });
+    }
+
+    /// Whether the loop should yield to tasks now.
+    pub fn take_runnable(&self) -> bool {
+        self.runnable.replace(false)
+    }
+
+    pub fn take_outgoing(&self) -> Vec<(ShardId, Message)> {
+        self.outgoing.take()
+    }
+
+    pub fn redeem(&self, number: u64, answer: Box<dyn Any + Send>) {
+        let claim = self.claims.borrow_mut().insert(number, Claim::Answered(answer));
+        if let Some(Claim::Awaited(Some(waker))) = claim {
+            self.runnable.set(true);
+            waker.wake();
+        }
+    }
+
+    /// A ticket, and its answer. Every ticket is redeemed, and every answer must be awaited.
+    fn ticket<T: Send + 'static>(&self) -> (Ticket<T>, impl Future<Output = T>) {
+        let number = self.tickets_made.replace(self.tickets_made.get() + 1);
+        self.claims.borrow_mut().insert(number, Claim::Awaited(None));
+        let answer = std::future::poll_fn(move |task| {
+            let mut claims = self.claims.borrow_mut();
+            if let Some(Claim::Answered(answer)) = claims.remove(&number) {
+                return Poll::Ready(*answer.downcast().expect("a ticket has the type of its answer"));
+            }
+            claims.insert(number, Claim::Awaited(Some(task.waker().clone())));
+            Poll::Pending
+        });
+        (Ticket::new(self.shard, number), answer)
+    }
+
+    /// Sends a request to a partition at once, so that several can be on their way.
+    pub fn ask<T: Send + 'static, F>(
+        &self,
+        target: Target,
+        request: F,
+    ) -> impl Future<Output = T> + use<'_, T, F>
+    where
+        F: FnOnce(Ticket<T>) -> PartitionRequest,
+    {
+        let (ticket, answer) = self.ticket();
+        let command = Command::Partition(target.key, request(ticket));
+        self.outgoing.borrow_mut().push((target.owner, Message::Command(command)));
+        answer
+    }
+
+    /// Runs work that is too long for a reactor.
+    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        self.broker.shared.workers.compute.run(move || mailboxes.post(ticket.redeem(work())));
+        answer.await
+    }
+
+    /// Has the controller decide, and returns its answer once the records are committed.
+    pub async fn control<T: Send + 'static>(
+        &self,
+        awaits_catalog: bool,
+        decide: impl FnOnce(&mut Controller, &Image) -> (Vec<Record>, T) + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        let decision: Decision = Box::new(move |controller, image| {
+            let (records, value) = decide(controller, image);
+            let answer = move |committed: Result<(), ApiError>| {
+                mailboxes.post(ticket.redeem(committed.map(|()| value)))
+            };
+            Outcome { records, awaits_catalog, answer: Box::new(answer) }
+        });
+        // The controller's thread lasts as long as the process.
+        let _ = self.broker.controller.send(decision);
+        answer.await
+    }
+}

@@ -1,0 +1,38 @@
+//! Listeners, connections and admission. `api/` has a file for each family of requests.
+//!
+//! On one connection only Produce requests overlap: any other waits for those before it and holds
+//! back those after it. Replies leave in request order.
+
+mod acceptor;
+mod api;
+mod budget;
+mod connection;
+mod context;
+mod core_loop;
+mod inbound;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use arc_swap::ArcSwap;
+use crossbeam::channel::Sender;
+
+pub use acceptor::{Acceptor, Endpoint, bind};
+pub use context::{Decision, Outcome};
+pub use core_loop::CoreLoop;
+
+use crate::shard::{Catalog, Shared};
+
+/// What every core needs in order to serve.
+#[derive(Clone)]
+pub struct Broker {
+    pub shared: Shared,
+    pub cluster_id: String,
+    /// For each listener.
+    pub endpoints: Arc<[Endpoint]>,
+    pub catalog: Arc<ArcSwap<Catalog>>,
+    /// Each connection has at most one decision in it.
+    pub controller: Sender<Decision>,
+    /// Whether some core has the one request that may exceed the memory budget.
+    pub overdraft: Arc<AtomicBool>,
+}

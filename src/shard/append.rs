@@ -1,0 +1,372 @@
+//! A partition's appends.
+//!
+//! Batches wait in a queue without offsets. When no write is in flight, all that wait get their
+//! offsets and go out in one write. They are answered, and become visible, only when that write has
+//! completed and any sync that the topic asks for has too. So whenever the partition is idle, its
+//! producer state describes exactly what is in the log.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use smallvec::SmallVec;
+
+use super::replica::{Replica, storage_error};
+use super::services::{Services, Timer};
+use super::upkeep::JobDone;
+use super::{Answer, Asker};
+use crate::config::AppendPath;
+use crate::log::{Log, LogError};
+use crate::partition::{Admission, Undo};
+use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use crate::protocol::produce::Appended;
+use crate::protocol::validate::ValidBatch;
+use crate::protocol::{ApiError, ErrorCode};
+use crate::runtime::{DataFile, FileOp, FileRange};
+
+/// Batches up to this size are copied together. Larger ones are written from where they arrived.
+const COPY_UP_TO: usize = 8 << 10;
+/// A write takes no further batch once it has this many bytes, or batches. Each large batch takes
+/// two of a write's 1024 vectors.
+const WRITE_BYTES: usize = 8 << 20;
+const WRITE_BATCHES: usize = 500;
+/// A write of this size marks a partition as busy enough to reserve blocks ahead of.
+const PREALLOCATE_FROM: usize = 256 << 10;
+const PREALLOCATE_BYTES: u64 = 16 << 20;
+
+pub(super) struct Appends {
+    queue: VecDeque<(Asker, ValidBatch)>,
+    state: State,
+    /// Records written since the last sync began.
+    unsynced: i64,
+    flush_timer_is_set: bool,
+    /// The active segment has its blocks up to this position.
+    preallocated: u64,
+}
+
+enum State {
+    Idle,
+    /// The active segment is being opened, rolled, extended or trimmed.
+    Preparing,
+    /// A write, or the sync after it, is in flight.
+    Writing(Write),
+}
+
+#[derive(Default)]
+struct Write {
+    entries: Vec<(Asker, Entry)>,
+    undo: Undo,
+    len: usize,
+    records: i64,
+    /// All its bytes, if they are in one buffer.
+    whole: Option<Bytes>,
+}
+
+enum Entry {
+    New(BatchHeader),
+    /// The verdict may rest on an earlier batch of the same write, so it waits for the write too.
+    Duplicate {
+        base_offset: i64,
+        max_timestamp: i64,
+    },
+    Refused(ApiError),
+}
+
+impl Appends {
+    pub fn new(log: &Log) -> Self {
+        // What a killed process wrote may be unsynced, and a duplicate of it must not pass as durable.
+        let unsynced = i64::from(log.has_unsynced_past());
+        Self {
+            queue: VecDeque::new(),
+            state: State::Idle,
+            unsynced,
+            flush_timer_is_set: false,
+            preallocated: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
+    pub fn is_preparing(&self) -> bool {
+        matches!(self.state, State::Preparing)
+    }
+}
+
+impl Replica {
+    pub(super) fn queue_append(&mut self, asker: Asker, batch: ValidBatch) {
+        self.appends.queue.push_back((asker, batch));
+    }
+
+    pub(super) fn refuse_queued_appends(&mut self, error: &ApiError, services: &mut Services) {
+        for (asker, _) in std::mem::take(&mut self.appends.queue) {
+            services.postman.answer(asker, Answer::Appended(Err(error.clone())));
+        }
+    }
+
+    pub(super) fn advance_appends(&mut self, services: &mut Services) {
+        while self.appends.is_idle() && !self.is_leaving() {
+            if self.failed {
+                let message = "a write to this partition has failed; see the broker's log";
+                return self
+                    .refuse_queued_appends(&ApiError::new(ErrorCode::KafkaStorageError, message), services);
+            }
+            let next = self.appends.queue.front().map(|(_, batch)| batch.header);
+            let next = next.map(|header| BatchHeader { base_offset: self.log.end_offset(), ..header });
+            let is_full = |next| self.log.must_roll_before(&next, 0, &self.settings, services.now.wall_ms);
+            if self.upkeep.wants_roll || next.is_some_and(is_full) {
+                if !self.upkeep.writing_indexes {
+                    let job = self.log.roll_job(&self.settings);
+                    self.prepare(services, move || JobDone::Rolled(job()));
+                }
+                return;
+            }
+            let Some(next) = next else { return };
+            let Some((file, position)) =
+                self.log.append_target().map(|(file, position)| (file.clone(), position))
+            else {
+                let job = self.log.open_job(self.log.active_base_offset(), &self.settings);
+                return self.prepare(services, move || JobDone::OpenedForAppend(job()));
+            };
+            if !self.preallocate(&file, position, next.size, services) {
+                self.start_write(file, position, services);
+            }
+        }
+    }
+
+    fn prepare(&mut self, services: &mut Services, job: impl FnOnce() -> JobDone + Send + 'static) {
+        self.appends.state = State::Preparing;
+        services.run_urgent(self.key, job);
+    }
+
+    /// The active segment is ready for writes again, or else the waiting ones fail.
+    pub(super) fn prepared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
+        self.appends.state = State::Idle;
+        self.appends.preallocated = 0;
+        if let Err(error) = outcome {
+            tracing::error!(target: "spool::repeated", "{error}");
+            self.refuse_queued_appends(&storage_error(&error), services);
+        }
+    }
+
+    /// Reserves blocks ahead of large batches, which then cost the file system less to write.
+    fn preallocate(
+        &mut self,
+        file: &Arc<DataFile>,
+        position: u64,
+        size: usize,
+        services: &mut Services,
+    ) -> bool {
+        if size < PREALLOCATE_FROM || position + size as u64 <= self.appends.preallocated {
+            return false;
+        }
+        // Never more than the segment holds already, so that a quiet partition wastes little.
+        let len = position.min(PREALLOCATE_BYTES).min(self.settings.segment_bytes.saturating_sub(position));
+        if len < 2 * size as u64 {
+            return false;
+        }
+        self.appends.preallocated = position + len;
+        self.appends.state = State::Preparing;
+        services.ring.start(
+            FileOp::Preallocate(FileRange { file: file.clone(), position, len: len as usize }),
+            self.key,
+        );
+        true
+    }
+
+    fn start_write(&mut self, file: Arc<DataFile>, position: u64, services: &mut Services) {
+        let (mut write, buffers) = self.gather(services.now.wall_ms);
+        if let [only] = &buffers[..] {
+            write.whole = Some(only.clone());
+        }
+        let len = write.len;
+        self.appends.state = State::Writing(write);
+        if len == 0 {
+            return self.written(&file, Ok(()), services);
+        }
+        services.metrics.append_writes.add(1);
+        match services.settings.append_path {
+            AppendPath::Uring => {
+                services.metrics.appended_uring.add(len);
+                services.ring.start(FileOp::Write { file, position, buffers }, self.key);
+            }
+            AppendPath::Pwrite => {
+                services.metrics.appended_pwrite.add(len);
+                self.written(&file, write_directly(&file, position, &buffers), services);
+            }
+        }
+    }
+
+    /// Takes batches off the queue, gives them their offsets, and lays out their bytes.
+    fn gather(&mut self, now: i64) -> (Write, SmallVec<[Bytes; 1]>) {
+        let queue = &mut self.appends.queue;
+        let copied_len =
+            |batch: &ValidBatch| if batch.header.size <= COPY_UP_TO { batch.header.size } else { HEADER_LEN };
+        let mut copied =
+            BytesMut::with_capacity(queue.iter().take(WRITE_BATCHES).map(|(_, b)| copied_len(b)).sum());
+        let mut write =
+            Write { entries: Vec::with_capacity(queue.len().min(WRITE_BATCHES)), ..Write::default() };
+        let mut buffers = SmallVec::new();
+        while write.len < WRITE_BYTES
+            && write.entries.len() < WRITE_BATCHES
+            && let Some((_, batch)) = queue.front()
+        {
+            let base_offset = self.log.end_offset() + write.records;
+            let header = BatchHeader { base_offset, leader_epoch: self.leader_epoch, ..batch.header };
+            if self.log.must_roll_before(&header, write.len, &self.settings, now) {
+                break;
+            }
+            let Some((asker, batch)) = queue.pop_front() else { break };
+            let entry = match self.producers.admit(&header) {
+                Err(error) => Entry::Refused(error),
+                Ok(Admission::Duplicate { base_offset, max_timestamp }) => {
+                    Entry::Duplicate { base_offset, max_timestamp }
+                }
+                Ok(Admission::New) => {
+                    self.producers.stage(&header, now, &mut write.undo);
+                    write.len += header.size;
+                    write.records += i64::from(header.record_count);
+                    copied.extend_from_slice(&header.encode());
+                    if header.size <= COPY_UP_TO {
+                        copied.extend_from_slice(batch.body());
+                    } else {
+                        buffers.extend([copied.split().freeze(), batch.into_body()]);
+                    }
+                    Entry::New(header)
+                }
+            };
+            write.entries.push((asker, entry));
+        }
+        if queue.is_empty() && queue.capacity() > 64 {
+            queue.shrink_to(0);
+        }
+        buffers.extend((!copied.is_empty()).then(|| copied.freeze()));
+        (write, buffers)
+    }
+
+    pub(super) fn append_op_done(&mut self, op: FileOp, outcome: io::Result<usize>, services: &mut Services) {
+        match op {
+            FileOp::Write { file, .. } => self.written(&file, outcome.map(drop), services),
+            FileOp::SyncData(file) => {
+                let failure = |source| LogError::Io { action: "sync", path: file.path().into(), source };
+                self.write_synced(outcome.map(drop).map_err(failure), services);
+            }
+            // A reservation that fails only makes the writes slower.
+            _ => self.appends.state = State::Idle,
+        }
+    }
+
+    fn written(&mut self, file: &Arc<DataFile>, outcome: io::Result<()>, services: &mut Services) {
+        if let Err(source) = outcome {
+            return self
+                .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services);
+        }
+        let (appends, settings) = (&mut self.appends, &self.settings);
+        let State::Writing(write) = &appends.state else { unreachable!("a write completes once") };
+        appends.unsynced += write.records;
+        if appends.unsynced == 0 || (appends.unsynced < settings.flush_messages && settings.flush_ms > 0) {
+            if settings.flush_ms != i64::MAX && !std::mem::replace(&mut appends.flush_timer_is_set, true) {
+                services.after(settings.flush_ms, Timer::Flush(self.key));
+            }
+            return self.commit_write(services);
+        }
+        if self.log.only_active_is_unsynced() {
+            services.ring.start(FileOp::SyncData(file.clone()), self.key);
+        } else {
+            let job = self.log.sync_job();
+            services.run_urgent(self.key, move || JobDone::SyncedForAppend(job()));
+        }
+    }
+
+    pub(super) fn write_synced(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
+        match outcome {
+            Ok(()) => {
+                services.metrics.syncs.add(1);
+                self.appends.unsynced = 0;
+                self.commit_write(services);
+            }
+            Err(error) => self.abandon_write(error, services),
+        }
+    }
+
+    /// `flush.ms` has passed since a write.
+    pub(super) fn flush_timer_fired(&mut self, _: &mut Services) {
+        self.appends.flush_timer_is_set = false;
+        self.upkeep.wants_sync |= self.appends.unsynced > 0;
+    }
+
+    fn take_write(&mut self) -> Write {
+        match std::mem::replace(&mut self.appends.state, State::Idle) {
+            State::Writing(write) => write,
+            _ => unreachable!("a write completes once"),
+        }
+    }
+
+    fn commit_write(&mut self, services: &mut Services) {
+        let write = self.take_write();
+        let first_offset = self.log.end_offset();
+        for (_, entry) in &write.entries {
+            if let Entry::New(header) = entry {
+                self.log.record_append(header, &self.settings);
+            }
+        }
+        // Consumers are answered first, since the acknowledgement is off the record's own path.
+        if write.len > 0 {
+            self.notify_watchers(first_offset, write.whole, services);
+        }
+        let log_start_offset = self.log.start_offset();
+        for (asker, entry) in write.entries {
+            let outcome = match entry {
+                Entry::New(BatchHeader { base_offset, max_timestamp, .. })
+                | Entry::Duplicate { base_offset, max_timestamp } => {
+                    let log_append_time =
+                        if self.settings.log_append_time { max_timestamp } else { NO_TIMESTAMP };
+                    Ok(Appended { base_offset, log_append_time, log_start_offset })
+                }
+                Entry::Refused(error) => Err(error),
+            };
+            services.postman.answer(asker, Answer::Appended(outcome));
+        }
+    }
+
+    /// Fails the write and all behind it, and cuts its remains off the file.
+    fn abandon_write(&mut self, error: LogError, services: &mut Services) {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        let (write, refusal) = (self.take_write(), storage_error(&error));
+        self.producers.roll_back(write.undo);
+        for (asker, _) in write.entries {
+            services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
+        }
+        self.refuse_queued_appends(&refusal, services);
+        if matches!(error.io_kind(), Some(StorageFull | QuotaExceeded | FileTooLarge))
+            && !error.is_failed_sync()
+        {
+            tracing::error!(target: "spool::repeated", "{error}; writes are refused until there is room");
+        } else {
+            self.fail(&error);
+        }
+        let job = self.log.trim_job();
+        self.prepare(services, move || JobDone::Trimmed(job().map(drop)));
+    }
+}
+
+/// The `pwrite` path, which blocks the reactor: it is the baseline that io_uring is measured against.
+fn write_directly(file: &DataFile, mut position: u64, buffers: &[Bytes]) -> io::Result<()> {
+    if let [only] = buffers {
+        return file.file().write_all_at(only, position);
+    }
+    let mut slices: Vec<_> = buffers.iter().map(|buffer| io::IoSlice::new(buffer)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(file.file(), rest, position))?;
+        if written == 0 {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        position += written as u64;
+        io::IoSlice::advance_slices(&mut rest, written);
+    }
+    Ok(())
+}

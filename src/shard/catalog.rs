@@ -1,0 +1,78 @@
+//! The metadata as this process sees it: each topic with its settings, and the core that owns each
+//! partition. Owners are chosen afresh at every start and never stored.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use uuid::Uuid;
+
+use crate::config::TopicSettings;
+use crate::metadata::Topic;
+use crate::protocol::ErrorCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ShardId(pub u16);
+
+impl ShardId {
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// Names a partition within this process. A topic that is made again gets new keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PartitionKey(pub u64);
+
+/// Where a partition's requests go.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub owner: ShardId,
+    pub key: PartitionKey,
+}
+
+pub struct LocalTopic {
+    pub topic: Arc<Topic>,
+    pub settings: TopicSettings,
+    /// For each partition. `None` if it is offline.
+    pub targets: Vec<Option<Target>>,
+}
+
+impl LocalTopic {
+    pub fn target(&self, index: i32) -> Result<Target, ErrorCode> {
+        let target = usize::try_from(index).ok().and_then(|index| self.targets.get(index));
+        target.ok_or(ErrorCode::UnknownTopicOrPartition)?.ok_or(ErrorCode::KafkaStorageError)
+    }
+}
+
+/// Immutable once it is shared, and replaced whole.
+#[derive(Clone, Default)]
+pub struct Catalog {
+    by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
+    by_id: HashMap<Uuid, Arc<LocalTopic>>,
+}
+
+impl Catalog {
+    pub fn by_name(&self, name: &[u8]) -> Result<&Arc<LocalTopic>, ErrorCode> {
+        self.by_name.get(name).ok_or(ErrorCode::UnknownTopicOrPartition)
+    }
+
+    pub fn by_id(&self, id: Uuid) -> Result<&Arc<LocalTopic>, ErrorCode> {
+        self.by_id.get(&id).ok_or(ErrorCode::UnknownTopicId)
+    }
+
+    /// In no order.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<LocalTopic>> {
+        self.by_id.values()
+    }
+
+    pub fn insert(&mut self, topic: LocalTopic) {
+        let topic = Arc::new(topic);
+        self.by_name.insert(topic.topic.name.as_bytes().into(), topic.clone());
+        self.by_id.insert(topic.topic.id, topic);
+    }
+
+    pub fn remove(&mut self, topic: &Topic) {
+        self.by_name.remove(topic.name.as_bytes());
+        self.by_id.remove(&topic.id);
+    }
+}

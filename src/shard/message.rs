@@ -1,0 +1,139 @@
+//! Everything that passes between cores. Messages from one sender arrive in the order sent.
+//!
+//! Their number is bounded by admission: each belongs to a request that holds memory on the core of
+//! its connection until the answer is back.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::net::{SocketAddr, TcpStream};
+
+use bytes::Bytes;
+use crossbeam::channel::Sender;
+
+use super::upkeep::JobDone;
+use super::{PartitionKey, Postman, ShardId, StoredPartition};
+use crate::log::{Located, TimedOffset};
+use crate::protocol::produce::Appended;
+use crate::protocol::validate::ValidBatch;
+use crate::protocol::{ApiError, ErrorCode};
+
+pub enum Message {
+    /// For the core's partitions.
+    Command(Command),
+    /// For one of the core's connections.
+    Answer(Asker, Answer),
+    /// For the task that holds the ticket with this number.
+    Redeem(u64, Box<dyn Any + Send>),
+    Connection(Box<Accepted>),
+    /// Take no more requests, and finish those in flight.
+    Drain(Done),
+}
+
+/// Nothing is sent on it. Its receiver waits until every copy has been dropped.
+pub type Done = Sender<()>;
+
+pub struct Accepted {
+    pub socket: TcpStream,
+    pub peer: SocketAddr,
+    /// Its index among the listeners.
+    pub listener: usize,
+}
+
+pub enum Command {
+    Partition(PartitionKey, PartitionRequest),
+    JobDone(PartitionKey, Box<JobDone>),
+    Adopt(Vec<StoredPartition>, Done),
+    /// Hand each partition back, once its I/O has finished.
+    Release(Vec<PartitionKey>, Sender<StoredPartition>),
+}
+
+pub enum PartitionRequest {
+    Append(Asker, ValidBatch),
+    Read(Asker, ReadRequest),
+    /// Ends a read's `watch`.
+    Unwatch(Asker),
+    FindOffset(OffsetRequest),
+}
+
+/// Unique on its core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub u64);
+
+/// One partition of one request of one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Asker {
+    pub shard: ShardId,
+    pub connection: ConnectionId,
+    pub request: u64,
+    pub part: u32,
+}
+
+pub enum Answer {
+    Appended(Result<Appended, ApiError>),
+    /// A batch that was too much work for the reactor has been checked.
+    Validated(Result<ValidBatch, ApiError>),
+    Read(Result<ReadOutcome, ErrorCode>),
+    /// A whole reply frame, or why the connection has to close.
+    Reply(Result<Vec<u8>, String>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReadRequest {
+    pub offset: i64,
+    pub max_bytes: usize,
+    pub leader_epoch: i32,
+    /// Answer again whenever the watermark moves, until `max_bytes` are there.
+    pub watch: bool,
+}
+
+#[derive(Clone)]
+pub struct ReadOutcome {
+    pub high_watermark: i64,
+    pub log_start_offset: i64,
+    pub records: Option<Located>,
+    /// The same records, if they were just written and are still in memory.
+    pub recent: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OffsetQuery {
+    Earliest,
+    Latest,
+    MaxTimestamp,
+    AtOrAfter(i64),
+}
+
+pub struct OffsetRequest {
+    pub query: OffsetQuery,
+    pub leader_epoch: i32,
+    pub ticket: Ticket<Result<Option<TimedOffset>, ErrorCode>>,
+}
+
+/// The claim of a task on some core to one answer.
+pub struct Ticket<T> {
+    shard: ShardId,
+    number: u64,
+    answer: PhantomData<fn(T)>,
+}
+
+impl<T: Send + 'static> Ticket<T> {
+    pub fn new(shard: ShardId, number: u64) -> Self {
+        Self { shard, number, answer: PhantomData }
+    }
+
+    /// The message that delivers `answer`, and where it goes.
+    pub fn redeem(self, answer: T) -> (ShardId, Message) {
+        (self.shard, Message::Redeem(self.number, Box::new(answer)))
+    }
+}
+
+impl PartitionRequest {
+    pub(super) fn refuse(self, code: ErrorCode, postman: &mut Postman) {
+        match self {
+            Self::Append(asker, _) => postman.answer(asker, Answer::Appended(Err(code.into()))),
+            Self::Read(asker, _) => postman.answer(asker, Answer::Read(Err(code))),
+            Self::Unwatch(_) => {}
+            Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! One core's partitions.
+//!
+//! A [`Shard`] is driven by its core's loop: commands and finished I/O go in, and answers go out as
+//! messages. Nothing else touches its partitions, so there are no locks. An idle partition has no
+//! timer and no open file of its own.
+
+mod append;
+mod catalog;
+mod message;
+mod postman;
+mod reads;
+mod replica;
+mod services;
+mod upkeep;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
+pub use message::*;
+pub use postman::{Mailboxes, Postman};
+pub use replica::StoredPartition;
+pub use services::{Now, Shared, Workers};
+
+use crate::protocol::ErrorCode;
+use replica::Replica;
+use services::{Services, Timer};
+
+/// How often producers are checked for expiry, unless they expire sooner than this.
+const PRODUCER_CHECK_MS: i64 = 600_000;
+
+pub struct Shard {
+    replicas: HashMap<PartitionKey, Box<Replica>>,
+    /// Partitions that may have something to start at the end of this turn.
+    touched: Vec<PartitionKey>,
+    services: Services,
+}
+
+impl Shard {
+    pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
+        let mut shard =
+            Self { replicas: HashMap::default(), touched: Vec::new(), services: Services::new(id, shared)? };
+        shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
+        shard.schedule_producer_expiry();
+        Ok(shard)
+    }
+
+    pub fn postman(&mut self) -> &mut Postman {
+        &mut self.services.postman
+    }
+
+    /// Readable when file I/O has completed.
+    pub fn ring(&self) -> impl AsFd {
+        self.services.ring.as_fd()
+    }
+
+    /// Takes in the time, finished file I/O and timers that are due.
+    pub fn begin_turn(&mut self, now: Now) {
+        self.services.now = now;
+        while let Some((key, op, outcome)) = self.services.ring.next_completion() {
+            self.with_replica(key, |replica, services| replica.file_op_done(op, outcome, services));
+        }
+        while let Some(timer) = self.services.next_due_timer() {
+            self.fire(timer);
+        }
+    }
+
+    /// Starts one write for each partition that has appends, and submits them together.
+    pub fn end_turn(&mut self) {
+        for key in self.touched.drain(..) {
+            let Some(replica) = self.replicas.get_mut(&key) else { continue };
+            replica.touched = false;
+            replica.advance(&mut self.services);
+            if replica.is_ready_to_leave() {
+                self.replicas.remove(&key).expect("it was just found").leave();
+                self.services.metrics.partitions.set(self.replicas.len());
+            }
+        }
+        self.services.ring.submit();
+        while let Some((key, base_offset)) = self.services.segment_to_close() {
+            if let Some(replica) = self.replicas.get_mut(&key) {
+                replica.log.close_segment(base_offset);
+            }
+        }
+    }
+
+    /// Whether another turn would find work without waiting.
+    pub fn has_work(&mut self) -> bool {
+        self.services.postman.has_local() || self.services.ring.needs_attention()
+    }
+
+    /// Whether a client waits on another thread, which may need this core.
+    pub fn awaits_io(&self) -> bool {
+        self.services.ring.is_busy() || self.services.urgent_jobs > 0
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.services.next_timer()
+    }
+
+    pub fn handle(&mut self, command: Command) {
+        match command {
+            Command::Partition(key, request) => match self.replicas.get_mut(&key) {
+                Some(replica) if !replica.is_leaving() => {
+                    replica.handle(request, &mut self.services);
+                    Self::touch(&mut self.touched, replica);
+                }
+                _ => request.refuse(ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
+            },
+            Command::JobDone(key, job) => {
+                self.with_replica(key, |replica, services| replica.job_done(*job, services))
+            }
+            Command::Adopt(partitions, done) => {
+                for partition in partitions {
+                    let mut replica = Box::new(Replica::new(partition));
+                    Self::touch(&mut self.touched, &mut replica);
+                    self.replicas.insert(replica.key, replica);
+                }
+                self.services.metrics.partitions.set(self.replicas.len());
+                drop(done);
+            }
+            Command::Release(keys, to) => {
+                for key in keys {
+                    self.with_replica(key, |replica, services| replica.begin_leaving(to.clone(), services));
+                }
+            }
+        }
+    }
+
+    fn touch(touched: &mut Vec<PartitionKey>, replica: &mut Replica) {
+        if !std::mem::replace(&mut replica.touched, true) {
+            touched.push(replica.key);
+        }
+    }
+
+    fn with_replica(&mut self, key: PartitionKey, act: impl FnOnce(&mut Replica, &mut Services)) {
+        if let Some(replica) = self.replicas.get_mut(&key) {
+            act(replica, &mut self.services);
+            Self::touch(&mut self.touched, replica);
+        }
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        let now = self.services.now.wall_ms;
+        match timer {
+            Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
+            Timer::Remove(paths) => {
+                self.services.workers.background.run(move || crate::log::remove_deleted(&paths))
+            }
+            Timer::Retention => {
+                for replica in self.replicas.values_mut() {
+                    replica.check_retention(now);
+                    Self::touch(&mut self.touched, replica);
+                }
+                self.services.after(self.services.settings.retention_check_interval_ms, Timer::Retention);
+            }
+            Timer::ProducerExpiry => {
+                let oldest_kept = now.saturating_sub(self.services.settings.producer_id_expiration_ms);
+                self.replicas.values_mut().for_each(|replica| replica.producers.expire_before(oldest_kept));
+                self.schedule_producer_expiry();
+            }
+        }
+    }
+
+    fn schedule_producer_expiry(&mut self) {
+        let interval = self.services.settings.producer_id_expiration_ms.clamp(100, PRODUCER_CHECK_MS);
+        self.services.after(interval, Timer::ProducerExpiry);
+    }
+}
+
+/// A setting in milliseconds as a duration that can be added to any instant.
+pub fn millis(ms: i64) -> Duration {
+    const CENTURY_MS: i64 = 100 * 365 * 86_400_000;
+    Duration::from_millis(ms.clamp(0, CENTURY_MS) as u64)
+}

@@ -1,0 +1,144 @@
+//! A partition's jobs on other threads: starting those that no client waits for, and taking in the
+//! results of all.
+
+use super::replica::Replica;
+use super::services::{Services, Timer};
+use crate::log::{Checkpointed, IndexesWritten, LogError, Opened, Rolled, Synced};
+
+pub enum JobDone {
+    OpenedForAppend(Opened),
+    OpenedForRead(Opened),
+    Rolled(Result<Rolled, LogError>),
+    Trimmed(Result<(), LogError>),
+    SyncedForAppend(Result<Synced, LogError>),
+    IndexesWritten(Result<IndexesWritten, LogError>),
+    SyncedOnTime(Result<Synced, LogError>),
+    Checkpointed(Checkpointed),
+}
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    /// Retention has reached the active segment.
+    pub wants_roll: bool,
+    /// `flush.ms` has passed.
+    pub wants_sync: bool,
+    pub writing_indexes: bool,
+    syncing: bool,
+    checkpointing: bool,
+    /// A job has failed, and none is started until the next retention check or roll.
+    resting: bool,
+}
+
+impl Upkeep {
+    pub fn is_idle(&self) -> bool {
+        !(self.writing_indexes || self.syncing || self.checkpointing)
+    }
+}
+
+impl Replica {
+    pub(super) fn check_retention(&mut self, now: i64) {
+        self.upkeep.resting = false;
+        self.upkeep.wants_roll = self.log.apply_retention(&self.settings, now);
+    }
+
+    pub(super) fn advance_upkeep(&mut self, services: &mut Services) {
+        let upkeep = &mut self.upkeep;
+        if upkeep.wants_sync && !upkeep.syncing {
+            (upkeep.wants_sync, upkeep.syncing) = (false, true);
+            let job = self.log.sync_job();
+            services.run_in_background(self.key, move || JobDone::SyncedOnTime(job()));
+        }
+        if upkeep.resting {
+            return;
+        }
+        if self.log.has_index_entries_to_write() && !upkeep.writing_indexes && !self.appends.is_preparing() {
+            upkeep.writing_indexes = true;
+            let job = self.log.index_job();
+            services.run_urgent(self.key, move || JobDone::IndexesWritten(job()));
+        }
+        if !upkeep.checkpointing
+            && let Some(job) = self.log.checkpoint_job()
+        {
+            upkeep.checkpointing = true;
+            services.run_in_background(self.key, move || JobDone::Checkpointed(job.run()));
+        }
+    }
+
+    pub(super) fn job_done(&mut self, job: JobDone, services: &mut Services) {
+        if !matches!(job, JobDone::SyncedOnTime(_) | JobDone::Checkpointed(_)) {
+            services.urgent_jobs -= 1;
+        }
+        match job {
+            JobDone::OpenedForAppend(opened) => {
+                let outcome = self.take_opened(opened, services);
+                self.prepared(outcome, services);
+            }
+            JobDone::OpenedForRead(opened) => {
+                let outcome = self.take_opened(opened, services);
+                self.cleared(outcome, services);
+            }
+            JobDone::Rolled(outcome) => {
+                let outcome = outcome.map(|rolled| self.take_rolled(rolled, services));
+                self.upkeep.wants_roll = false;
+                self.prepared(outcome, services);
+            }
+            JobDone::Trimmed(outcome) => {
+                outcome.unwrap_or_else(|error| self.fail(&error));
+                self.prepared(Ok(()), services);
+            }
+            JobDone::SyncedForAppend(outcome) => {
+                let outcome = outcome.map(|synced| self.log.synced(synced));
+                self.write_synced(outcome, services);
+            }
+            JobDone::IndexesWritten(outcome) => {
+                self.upkeep.writing_indexes = false;
+                let outcome = outcome.map(|written| self.log.indexes_written(written));
+                self.note_upkeep(outcome);
+            }
+            JobDone::SyncedOnTime(outcome) => {
+                self.upkeep.syncing = false;
+                services.metrics.syncs.add(outcome.is_ok().into());
+                let outcome = outcome.map(|synced| self.log.synced(synced));
+                self.note_upkeep(outcome);
+            }
+            JobDone::Checkpointed(mut done) => {
+                self.upkeep.checkpointing = false;
+                if !done.deleted.is_empty() {
+                    services.after(
+                        self.settings.file_delete_delay_ms,
+                        Timer::Remove(std::mem::take(&mut done.deleted)),
+                    );
+                }
+                let outcome = self.log.checkpointed(done);
+                self.note_upkeep(outcome);
+            }
+        }
+    }
+
+    fn take_opened(&mut self, opened: Opened, services: &mut Services) -> Result<(), LogError> {
+        if let Some(base_offset) = self.log.opened(opened)? {
+            services.segment_opened(self.key, base_offset);
+        }
+        Ok(())
+    }
+
+    fn take_rolled(&mut self, rolled: Rolled, services: &mut Services) {
+        self.log.rolled(rolled, self.producers.snapshot());
+        services.segment_opened(self.key, self.log.active_base_offset());
+        self.upkeep.resting = false;
+        if self.upkeep.wants_roll {
+            self.log.apply_retention(&self.settings, services.now.wall_ms);
+        }
+    }
+
+    fn note_upkeep(&mut self, outcome: Result<(), LogError>) {
+        match outcome {
+            Ok(()) => {}
+            Err(error) if error.is_failed_sync() => self.fail(&error),
+            Err(error) => {
+                self.upkeep.resting = true;
+                tracing::error!(target: "spool::repeated", "{error}; trying again at the next retention check");
+            }
+        }
+    }
+}
