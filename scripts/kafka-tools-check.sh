@@ -15,7 +15,7 @@ clean_up() {
     local status=$?
     [[ -z $broker_pid ]] || kill -KILL "$broker_pid" 2>/dev/null || true
     if ((status != 0)); then
-        tail -n 20 "$work"/*.log >&2 || true
+        grep -hsv '^SLF4J' "$work"/*.log | tail -n 40 >&2 || true
     fi
     rm -rf "$work"
 }
@@ -49,6 +49,7 @@ consume() {
 }
 
 start_broker() {
+    local deadline=$((SECONDS + 60))
     "$spool" serve --override listeners=PLAINTEXT://127.0.0.1:0 --override "log.dirs=$work/data" \
         --override spool.cores=2 --override log.segment.bytes=1048576 >"$work/banner" 2>"$work/spool.log" &
     broker_pid=$!
@@ -101,8 +102,10 @@ check_files() {
     dump '[jkl]*-0/*.log' --deep-iteration >"$work/dump"
     expect "DumpLogSegments finds every record" $((20000 + 2 * 500 * ${#codecs[@]})) \
         "$(grep -c '^| offset: ' "$work/dump")"
-    expect "and only valid batches" "" \
-        "$(grep -vE '^(Dumping |Log starting offset: |\| offset: |baseOffset: .* isvalid: true$)' "$work/dump")"
+    # It reports a gap after offset -1 for each segment but the first, also in files that Kafka wrote.
+    expect "and only valid batches, with no gap" "" "$(grep -v -e '^Dumping ' -e '^Log starting offset: ' \
+        -e '^| offset: ' -e '^baseOffset: .* isvalid: true$' -e '^Non-consecutive offsets in ' \
+        -e '^  -1 is followed by ' "$work/dump")"
     for codec in "${codecs[@]}"; do
         for name in "kcat-$codec" "java-$codec"; do
             awk -v folder="/$name-0/" -v codec="compresscodec: $codec " \
@@ -113,8 +116,9 @@ check_files() {
     echo "ok: and each codec stored as sent"
 
     dump 'load-0/*index' >"$work/dump"
+    # The last segment may be too short for an index entry.
     expect "DumpLogSegments finds no mismatch in the indexes" "" \
-        "$(grep -vE '^(Dumping |offset: [0-9]+ position: |timestamp: [0-9]+ offset: )' "$work/dump")"
+        "$(grep -vE '^(Dumping |offset: [0-9]+ position: |timestamp: [0-9]+ offset: )| is empty.$' "$work/dump")"
     if ! grep -q '^offset: ' "$work/dump" || ! grep -q '^timestamp: ' "$work/dump"; then
         fail "the indexes are empty"
     fi
@@ -128,7 +132,6 @@ fi
 spool=${1:-${CARGO_TARGET_DIR:-$root/target}/debug/spool}
 seq 500 | sed 's/.*/key-&:value & with enough words, enough words, enough words to compress/' >"$work/input"
 
-deadline=$((SECONDS + 60))
 start_broker
 check_kcat
 check_java_clients
