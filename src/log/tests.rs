@@ -129,7 +129,7 @@ impl Model {
     fn filled() -> (Self, Log) {
         let mut model = Self::new(1500, 200);
         let (mut log, _) = model.recover().unwrap();
-        (0..40).for_each(|n| model.append(&mut log, &[n * 20, n * 25], 30));
+        (0..40).for_each(|n| model.append(&mut log, &[n * 25 + 30, n * 25], 30));
         (model, log)
     }
 }
