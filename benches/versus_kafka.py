@@ -3,7 +3,7 @@
 
 Both brokers start from the same properties, on the same CPU, and take the same load from
 `spool bench` on another CPU. Each is warmed up, they take turns, and the table has medians.
-Build with `cargo build --release` first. The default run takes about 11 minutes.
+Build with `cargo build --release` first. The default run takes about 12 minutes.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ GB_PER_CPU = Figure("GB per CPU s", lambda run: 1 / run["broker"]["cpu_seconds_p
 SMALL = "produce --record-size 1KiB --batch-records 1 --in-flight 5"
 # 960 records of 1 KiB make a batch of 0.99 MB. A fetch size just under that gets exactly one.
 LARGE = "--record-size 1KiB --batch-records 960"
-FETCH = f"consume {LARGE} --backlog 512MiB --fetch-size 960KiB"
+FETCH = f"consume {LARGE} --backlog 256MiB --fetch-size 960KiB"
 
 ROWS = {
     "small": Row(

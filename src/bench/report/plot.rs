@@ -183,7 +183,7 @@ fn draw(title: &str, x: &Axis, y: &Axis, series: &[Series], lines: &[Line]) -> S
 
         let name = units::shorten(one.name, MAX_LEGEND_CHARS);
         // An SVG cannot measure its text, so this allows a generous width for each character.
-        let width = 40.0 + 8.0 * name.chars().count() as f64;
+        let width = 56.0 + 8.0 * name.chars().count() as f64;
         if legend_x > LEFT && legend_x + width > WIDTH {
             (legend_x, legend_y) = (LEFT, legend_y + 20.0);
         }
