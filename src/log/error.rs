@@ -28,6 +28,17 @@ impl LogError {
         }
     }
 
+    /// Whether the disk, or a limit on its use, has no room.
+    pub fn is_full_disk(&self) -> bool {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        matches!(self.io_kind(), Some(StorageFull | QuotaExceeded | FileTooLarge)) && !self.is_failed_sync()
+    }
+
+    /// Whether nothing is in doubt, so that the same step may be tried again later.
+    pub fn is_passing(&self) -> bool {
+        self.is_full_disk() || matches!(self, Self::Io { action: "open", .. })
+    }
+
     /// Whether written data may be lost. The kernel reports that only once, so a retry proves nothing.
     pub fn is_failed_sync(&self) -> bool {
         matches!(self, Self::Io { action: "sync", .. })

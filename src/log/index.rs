@@ -86,7 +86,12 @@ impl Index {
             let file = File::options().write(true).create(true).truncate(self.stored.len == 0).open(path);
             file.and_then(|file| file.write_all_at(&self.pending, self.stored.len)).doing("write", path)?;
         }
-        Ok(Extent { len: self.len(), crc: crc32c::crc32c_append(self.stored.crc, &self.pending) })
+        Ok(self.whole())
+    }
+
+    /// What the file holds once the pending entries are in it.
+    pub fn whole(&self) -> Extent {
+        Extent { len: self.len(), crc: crc32c::crc32c_append(self.stored.crc, &self.pending) }
     }
 
     /// Takes note that the file now holds `stored`.

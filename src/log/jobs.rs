@@ -4,7 +4,6 @@
 //! The caller runs at most one of the roll, index and trim jobs at a time, and writes nothing during
 //! a roll or a trim. It runs at most one checkpoint job at a time.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +15,7 @@ use super::partition_log::Log;
 use super::scan::scan;
 use super::segment::Segment;
 use crate::config::TopicSettings;
+use crate::runtime::DataFile;
 
 /// Index entries are written when this many bytes of them wait.
 const INDEX_WRITE_BYTES: usize = 2 * PAGE_LEN;
@@ -38,9 +38,13 @@ pub struct Synced {
     settled: i64,
 }
 
+/// A segment's base offset, and its descriptor if it has one. The kernel tells a new descriptor
+/// nothing of a failure that another has seen.
+type Unsynced = (i64, Option<Arc<DataFile>>);
+
 pub struct CheckpointJob {
     dir: Arc<Path>,
-    unsynced: Vec<i64>,
+    unsynced: Vec<Unsynced>,
     checkpoint: Checkpoint,
     dropped: Vec<i64>,
 }
@@ -115,7 +119,7 @@ impl Log {
     }
 
     /// Cuts off whatever lies beyond the completed writes, and returns the file's modification time.
-    pub fn trim_job(&self) -> impl FnOnce() -> Result<i64, LogError> + Send + use<> {
+    fn trim_job(&self) -> impl FnOnce() -> Result<i64, LogError> + Send + use<> {
         let (path, size) =
             (files::path(&self.dir, self.active_base_offset(), files::LOG), self.active().summary.size);
         move || files::trim(&path, size)
@@ -150,13 +154,9 @@ impl Log {
         self.checkpoint_due = true;
     }
 
-    fn unsynced(&self) -> Vec<i64> {
-        self.segments
-            .iter()
-            .rev()
-            .map(Segment::base_offset)
-            .take_while(|base| *base >= self.settled)
-            .collect()
+    fn unsynced(&self) -> Vec<Unsynced> {
+        let unsynced = self.segments.iter().rev().take_while(|segment| segment.base_offset() >= self.settled);
+        unsynced.map(|s| (s.base_offset(), s.files.as_ref().map(|files| files.log.clone()))).collect()
     }
 
     /// Makes everything that has been written durable.
@@ -185,7 +185,7 @@ impl Log {
         let checkpoint =
             Checkpoint { segments: sealed.chain([self.mark]).collect(), state: self.mark_state.clone() };
         let mut unsynced = self.unsynced();
-        unsynced.retain(|base_offset| {
+        unsynced.retain(|(base_offset, _)| {
             self.mark.summary.size > 0 || *base_offset != self.mark.summary.base_offset
         });
         Some(CheckpointJob {
@@ -237,9 +237,7 @@ impl CheckpointJob {
         files::sync(&self.dir)?;
         match self.checkpoint.write(&self.dir) {
             // Retention has to work on a full disk, where its own order of steps cannot.
-            Err(error)
-                if matches!(error.io_kind(), Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) =>
-            {
+            Err(error) if error.is_full_disk() => {
                 self.dropped.iter().try_for_each(|base_offset| files::remove(&self.dir, *base_offset))?;
                 self.dropped.clear();
                 self.checkpoint.write(&self.dir)?;
@@ -251,11 +249,11 @@ impl CheckpointJob {
 }
 
 /// A segment that retention has deleted meanwhile needs no sync.
-fn sync_segments(dir: &Path, bases: &[i64]) -> Result<(), LogError> {
-    bases
-        .iter()
-        .rev()
-        .try_for_each(|base| optional(files::sync(&files::path(dir, *base, files::LOG))).map(drop))
+fn sync_segments(dir: &Path, segments: &[Unsynced]) -> Result<(), LogError> {
+    segments.iter().rev().try_for_each(|(base_offset, open)| match open {
+        Some(log) => log.file().sync_all().doing("sync", log.path()),
+        None => optional(files::sync(&files::path(dir, *base_offset, files::LOG))).map(drop),
+    })
 }
 
 fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<Segment, LogError> {
@@ -272,7 +270,7 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
             scanned.fault.as_deref().unwrap_or("the file's size has changed"),
         ));
     }
-    scanned.segment.write_indexes(dir)?;
+    scanned.segment.write_rebuilt_indexes(dir)?;
     tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());
     Ok(scanned.segment)
 }

@@ -27,6 +27,6 @@ pub use error::LogError;
 pub use frames::FrameFile;
 pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_deleted};
 pub use partition_log::Log;
-pub use read::{Located, Obstacle};
+pub use read::{Located, Obstacle, Warmed};
 pub use recovery::{Replay, recover};
 pub use time_lookup::TimedOffset;

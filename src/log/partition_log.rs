@@ -74,6 +74,10 @@ impl Log {
         self.active().base_offset()
     }
 
+    pub fn active_size(&self) -> u64 {
+        self.active().summary.size
+    }
+
     /// The active segment's file, if it is open, and the position of the next write.
     pub fn append_target(&self) -> Option<(&Arc<DataFile>, u64)> {
         let active = self.active();

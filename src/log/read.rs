@@ -1,5 +1,7 @@
 //! Finds the bytes for a fetch, on a reactor: it reads only what the page cache holds.
 
+use std::collections::VecDeque;
+use std::io::Read;
 use std::sync::Arc;
 
 use super::error::{Context, LogError};
@@ -35,19 +37,64 @@ pub enum Obstacle {
     Failed(LogError),
 }
 
+/// The last few ranges that were read for [`Obstacle::Cold`]. Some file systems, such as ZFS, keep
+/// their cache where a reactor cannot see it, so a lookup needs these to get any further.
+#[derive(Default)]
+pub struct Warmed(VecDeque<(FileRange, Vec<u8>)>);
+
+impl Warmed {
+    /// More than one lookup needs: two pages of the index, and two ranges of the log.
+    const KEPT: usize = 6;
+
+    pub fn add(&mut self, range: FileRange, bytes: Vec<u8>) {
+        self.0.truncate(Self::KEPT - 1);
+        self.0.push_front((range, bytes));
+    }
+
+    fn bytes_at(&self, file: &Arc<DataFile>, position: u64) -> Option<&[u8]> {
+        let of_file = self.0.iter().filter(|(range, _)| Arc::ptr_eq(&range.file, file));
+        of_file
+            .filter_map(|(range, bytes)| bytes.get(position.checked_sub(range.position)? as usize..))
+            .find(|bytes| !bytes.is_empty())
+    }
+
+    /// Fills `buffer` from memory, or names the range to bring in: enough for a whole scan.
+    fn read(
+        &self,
+        file: &Arc<DataFile>,
+        mut buffer: &mut [u8],
+        mut position: u64,
+        file_size: u64,
+    ) -> Result<(), Obstacle> {
+        while !buffer.is_empty() {
+            let read = match self.bytes_at(file, position) {
+                Some(mut bytes) => bytes.read(buffer).map(Some),
+                None => file.read_cached(buffer, position),
+            };
+            let Some(read) = read.doing("read", file.path()).map_err(Obstacle::Failed)? else {
+                let len = (file_size - position).min(MAX_INDEX_INTERVAL) as usize;
+                return Err(Obstacle::Cold(FileRange { file: file.clone(), position, len }));
+            };
+            (buffer, position) = (&mut buffer[read..], position + read as u64);
+        }
+        Ok(())
+    }
+}
+
 impl Log {
     /// The batches from the one that holds `offset`, which must be in the log, up to `max_bytes`.
-    pub fn locate(&self, offset: i64, max_bytes: usize) -> Result<Located, Obstacle> {
+    pub fn locate(&self, offset: i64, max_bytes: usize, warmed: &Warmed) -> Result<Located, Obstacle> {
         let index = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
         let segment = &self.segments[index];
         let files = segment.readable()?;
-        let (start, first_batch_len) = segment.find_batch(files, offset)?;
+        let (start, first_batch_len) = segment.find_batch(files, warmed, offset)?;
 
         let (first_end, limit) = (start + first_batch_len as u64, start + max_bytes as u64);
         let mut end = limit.min(segment.summary.size).max(first_end);
         if end > first_end && end < segment.summary.size && max_bytes as u64 >= TRIM_FROM {
-            end = u64::from(segment.floor(files, |entry| u64::from(entry.position) <= limit)?.position)
-                .max(first_end);
+            end =
+                u64::from(segment.floor(files, warmed, |entry| u64::from(entry.position) <= limit)?.position)
+                    .max(first_end);
         }
         let mut available = segment.summary.size - start;
         for later in self.segments.range(index + 1..) {
@@ -73,6 +120,7 @@ impl Segment {
     fn floor(
         &self,
         files: &OpenFiles,
+        warmed: &Warmed,
         early_enough: impl Fn(OffsetEntry) -> bool,
     ) -> Result<OffsetEntry, Obstacle> {
         let search = |bytes: &[u8]| {
@@ -89,14 +137,15 @@ impl Segment {
         let position = (page * PAGE_LEN) as u64;
         let mut buffer = [0; PAGE_LEN];
         let buffer = &mut buffer[..(self.offsets.stored.len - position).min(PAGE_LEN as u64) as usize];
-        read_cached(&files.offsets, buffer, position, self.offsets.stored.len)?;
+        warmed.read(&files.offsets, buffer, position, self.offsets.stored.len)?;
         Ok(search(buffer).unwrap_or(pages[page]))
     }
 
     /// The position and size of the batch that holds `offset`.
-    fn find_batch(&self, files: &OpenFiles, offset: i64) -> Result<(u64, usize), Obstacle> {
+    fn find_batch(&self, files: &OpenFiles, warmed: &Warmed, offset: i64) -> Result<(u64, usize), Obstacle> {
         let (base_offset, size) = (self.base_offset(), self.summary.size);
-        let floor = self.floor(files, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
+        let floor =
+            self.floor(files, warmed, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
         let mut position = u64::from(floor.position);
         let damaged =
             |position, reason| Obstacle::Failed(LogError::damaged(files.log.path(), position, reason));
@@ -105,7 +154,12 @@ impl Segment {
         while position < size {
             if position + HEADER_LEN as u64 > block_range.end {
                 block_range = position..size.min(position + SCAN_BLOCK as u64);
-                read_cached(&files.log, &mut block[..(block_range.end - position) as usize], position, size)?;
+                warmed.read(
+                    &files.log,
+                    &mut block[..(block_range.end - position) as usize],
+                    position,
+                    size,
+                )?;
             }
             let bytes = &block
                 [(position - block_range.start) as usize..(block_range.end - block_range.start) as usize];
@@ -122,19 +176,20 @@ impl Segment {
     }
 }
 
-/// Fills `buffer` from the page cache, or names the range to bring in: enough for a whole scan.
-fn read_cached(
-    file: &Arc<DataFile>,
-    buffer: &mut [u8],
-    position: u64,
-    file_size: u64,
-) -> Result<(), Obstacle> {
-    match file.read_cached(buffer, position).doing("read", file.path()).map_err(Obstacle::Failed)? {
-        Some(read) if read == buffer.len() => Ok(()),
-        Some(read) => read_cached(file, &mut buffer[read..], position + read as u64, file_size),
-        None => {
-            let len = (file_size - position).min(MAX_INDEX_INTERVAL) as usize;
-            Err(Obstacle::Cold(FileRange { file: file.clone(), position, len }))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warmed_bytes_serve_a_read_that_the_page_cache_cannot() {
+        let (file, mut warmed) =
+            (DataFile::new(tempfile::tempfile().unwrap(), Default::default(), 0), Warmed::default());
+        let mut buffer = [0; 4];
+        assert!(warmed.read(&file, &mut buffer, 101, 200).is_err());
+        for (position, bytes) in [(100, b"abc"), (103, b"def")] {
+            warmed.add(FileRange { file: file.clone(), position, len: 3 }, bytes.into());
         }
+        assert!(warmed.read(&file, &mut buffer, 101, 200).is_ok());
+        assert_eq!(&buffer, b"bcde");
     }
 }

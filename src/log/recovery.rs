@@ -170,7 +170,7 @@ impl Recovery<'_> {
             );
             segment.summary.modified = files::trim(&path, good)?;
         }
-        segment.write_indexes(self.dir)?;
+        segment.write_rebuilt_indexes(self.dir)?;
         if size > 0 {
             tracing::info!("checked {} and rebuilt its indexes", path.display());
         }

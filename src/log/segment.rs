@@ -70,8 +70,9 @@ impl Segment {
         self.summary.base_offset
     }
 
+    /// What the index files hold once they are complete.
     pub fn extents(&self) -> [Extent; 2] {
-        [self.offsets.stored, self.times.stored]
+        [self.offsets.whole(), self.times.whole()]
     }
 
     /// Reads both indexes, and returns whether they match their checksums. It blocks.
@@ -129,6 +130,15 @@ impl Segment {
         for (index, kind) in [(&mut self.offsets, files::OFFSET_INDEX), (&mut self.times, files::TIME_INDEX)]
         {
             index.written(index.write_pending(&files::path(dir, self.summary.base_offset, kind))?);
+        }
+        Ok(())
+    }
+
+    /// On a full disk the entries stay in memory instead, and serve from there. It blocks.
+    pub fn write_rebuilt_indexes(&mut self, dir: &Path) -> Result<(), LogError> {
+        match self.write_indexes(dir) {
+            Err(error) if error.is_full_disk() => tracing::warn!("{error}; the index is kept in memory"),
+            outcome => outcome?,
         }
         Ok(())
     }

@@ -107,7 +107,10 @@ impl Model {
         assert_eq!(log.end_offset(), self.timestamps.len() as i64);
         for (header, bytes) in &self.batches {
             for offset in [header.base_offset, header.last_offset()] {
-                let range = self.despite_obstacles(log, |log| log.locate(offset, 1)).unwrap().range;
+                let range = self
+                    .despite_obstacles(log, |log| log.locate(offset, 1, &Warmed::default()))
+                    .unwrap()
+                    .range;
                 let mut read = vec![0; range.len];
                 range.file.file().read_exact_at(&mut read, range.position).unwrap();
                 assert_eq!(&read, bytes, "offset {offset}");
@@ -241,7 +244,8 @@ fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
     let (mut log, _) = model.recover().unwrap();
     (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
     model.check(&mut log);
-    let range = model.despite_obstacles(&mut log, |log| log.locate(5, 100_000)).unwrap().range;
+    let range =
+        model.despite_obstacles(&mut log, |log| log.locate(5, 100_000, &Warmed::default())).unwrap().range;
     let size = model.batches[0].1.len();
     assert_eq!(range.len, 100_000 / size * size, "a large range ends with a whole batch");
     model.close(log);

@@ -33,7 +33,13 @@ impl MetadataLog {
     pub fn open(dir: &DataDir, node_id: i32) -> Result<Self, LogError> {
         let me = Voter { raft_id: 1, node_id, directory_id: dir.directory_id };
         let mut log = Self { path: dir.metadata_log(), me, image: Arc::default(), health: Health::Closed };
-        log.reopen().map_err(|error| LogError::Refused(format!("cannot open the metadata log: {error}")))?;
+        match log.reopen() {
+            Err(error) if error.is_full_disk() => {
+                tracing::error!("{error}; topics cannot change until there is room")
+            }
+            outcome => outcome
+                .map_err(|error| LogError::Refused(format!("cannot open the metadata log: {error}")))?,
+        }
         Ok(log)
     }
 
@@ -50,15 +56,18 @@ impl MetadataLog {
         if history.voters() != [self.me.clone()] {
             return Err(LogError::damaged(&self.path, 0, "it belongs to another data directory"));
         }
-        let mut quorum = Quorum::restore(history, self.me.raft_id)
-            .map_err(|error| LogError::damaged(&self.path, 0, error))?;
+        // A lone voter commits all that it has stored, so a disk too full for its election still serves.
         let mut image = Image::default();
-        for entry in quorum.advance(|frame| file.append(frame))? {
-            let records = decode_records(&entry)
+        for entry in history.stored() {
+            let records = decode_records(entry)
                 .map_err(|why| LogError::Refused(format!("{}: {why}", self.path.display())))?;
             records.into_iter().for_each(|record| image.apply(record));
         }
-        (self.image, self.health) = (Arc::new(image), Health::Open(Box::new((file, quorum))));
+        self.image = Arc::new(image);
+        let mut quorum = Quorum::restore(history, self.me.raft_id)
+            .map_err(|error| LogError::damaged(&self.path, 0, error))?;
+        quorum.advance(|frame| file.append(frame))?;
+        self.health = Health::Open(Box::new((file, quorum)));
         Ok(())
     }
 
@@ -70,17 +79,20 @@ impl MetadataLog {
             ));
         };
         let (file, quorum) = &mut **open;
-        let outcome = match quorum.propose(encode_records(&records)) {
-            Ok(()) => quorum.advance(|frame| file.append(frame)).map(drop),
-            Err(error) => Err(LogError::Refused(format!("the metadata log refuses a record: {error}"))),
-        };
-        match &outcome {
-            // A lone voter has committed all that it has stored.
-            Ok(()) => records.into_iter().for_each(|record| Arc::make_mut(&mut self.image).apply(record)),
-            Err(error) if error.is_failed_sync() => self.health = Health::Failed,
-            Err(_) => self.health = Health::Closed,
+        quorum
+            .propose(encode_records(&records))
+            .map_err(|error| LogError::Refused(format!("the metadata log refuses a record: {error}")))?;
+        let mut is_stored = false;
+        if let Err(error) = quorum.advance(|frame| file.append(frame).map(|()| is_stored = true)) {
+            self.health = if error.is_failed_sync() { Health::Failed } else { Health::Closed };
+            // Once the entry is stored it will take effect, whatever becomes of the frame after it.
+            if !is_stored {
+                return Err(error);
+            }
+            tracing::error!(target: "spool::repeated", "{error}");
         }
-        outcome
+        records.into_iter().for_each(|record| Arc::make_mut(&mut self.image).apply(record));
+        Ok(())
     }
 
     pub fn run(mut self, settings: &Arc<Settings>, decisions: &Receiver<Decision>, hosting: &Sender<Order>) {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use crossbeam::channel::{Receiver, unbounded};
@@ -16,6 +17,9 @@ use crate::metadata::{Image, Topic};
 use crate::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, ShardId, Shared, StoredPartition, Target,
 };
+
+/// How soon folders that could not be made are tried again.
+const RETRY: Duration = Duration::from_secs(1);
 
 pub enum Order {
     /// Bring everything in step with this image, and then call back.
@@ -80,7 +84,12 @@ impl Hosting {
                 self.dir.folder(*folder).display()
             );
         }
-        self.create_folders(&missing);
+        // Partitions without a folder fail to open, and stay offline until the next start.
+        if !missing.is_empty()
+            && let Err(error) = self.dir.create_folders(&missing)
+        {
+            tracing::error!("{error}");
+        }
         let (scanned, threads) = self.add(&topics);
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);
         self.shared.metrics.recovery_threads.set(threads);
@@ -92,8 +101,20 @@ impl Hosting {
     }
 
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<(), NodeError> {
-        while let Ok(Order::Follow(image, then)) = orders.recv() {
-            self.follow(&image);
+        let mut unfinished: Option<Arc<Image>> = None;
+        loop {
+            let order = match &unfinished {
+                Some(image) => {
+                    orders.recv_timeout(RETRY).or(Ok(Order::Follow(image.clone(), Box::new(|| {}))))
+                }
+                None => orders.recv(),
+            };
+            let Ok(Order::Follow(image, then)) = order else { break };
+            let outcome = self.follow(&image);
+            unfinished = outcome
+                .inspect_err(|error| tracing::error!(target: "spool::repeated", "{error}; trying again"))
+                .err()
+                .map(|_| image);
             then();
         }
         let partitions = self.release(&self.catalog.topics().cloned().collect::<Vec<_>>());
@@ -108,7 +129,7 @@ impl Hosting {
         }
     }
 
-    fn follow(&mut self, image: &Image) {
+    fn follow(&mut self, image: &Image) -> Result<(), LogError> {
         let gone: Vec<_> = self
             .catalog
             .topics()
@@ -128,7 +149,10 @@ impl Hosting {
         let new: Vec<_> =
             image.topics().filter(|topic| self.catalog.by_id(topic.id).is_err()).cloned().collect();
         if !new.is_empty() {
-            self.create_folders(&new.iter().flat_map(|topic| folders(topic)).collect::<Vec<_>>());
+            let is_missing = |folder: &PartitionFolder| !matches!(self.dir.has_folder(*folder), Ok(true));
+            self.dir.create_folders(
+                &new.iter().flat_map(|topic| folders(topic)).filter(is_missing).collect::<Vec<_>>(),
+            )?;
             self.add(&new);
             for topic in new {
                 tracing::info!("created the topic {} with {} partitions", topic.name, topic.partitions.len());
@@ -137,15 +161,7 @@ impl Hosting {
                 }
             }
         }
-    }
-
-    /// Partitions without a folder fail to open, and stay offline until the next start.
-    fn create_folders(&self, folders: &[PartitionFolder]) {
-        if !folders.is_empty()
-            && let Err(error) = self.dir.create_folders(folders)
-        {
-            tracing::error!("{error}");
-        }
+        Ok(())
     }
 
     fn discard(&self, folder: &std::path::Path, topic_id: uuid::Uuid) {

@@ -99,6 +99,14 @@ impl Producers {
         }
     }
 
+    /// Notes a batch that could not be written. A producer without state could otherwise get its
+    /// next batch in ahead of the retry.
+    pub fn await_retry(&mut self, batch: &BatchHeader, now: i64) {
+        if !self.by_id.contains_key(&batch.producer_id) {
+            self.record(&BatchHeader { last_offset_delta: -1, ..*batch }, now);
+        }
+    }
+
     /// Takes in a batch of the log.
     pub fn record(&mut self, batch: &BatchHeader, now: i64) {
         if !batch.has_producer_id() {
@@ -235,6 +243,14 @@ mod tests {
         }
         producers.roll_back(undo);
         assert_eq!(producers, before);
+    }
+
+    #[test]
+    fn a_refused_first_batch_keeps_its_place() {
+        let mut producers = Producers::default();
+        [4, 6].into_iter().for_each(|sequence| producers.await_retry(&batch(1, 0, sequence), 0));
+        assert_eq!(verdict(&producers, batch(1, 0, 6)), Err(45));
+        assert_eq!(verdict(&producers, batch(1, 0, 4)), Ok(Admission::New));
     }
 
     #[test]

@@ -73,6 +73,17 @@ pub fn decompress(codec: Codec, data: &[u8], out: &mut Vec<u8>, limit: usize) ->
     if out.len() > limit { Err(ExpandError::TooLarge) } else { Ok(()) }
 }
 
+/// What starting a decoder on `data` costs, in bytes that could be decompressed in the same time.
+pub fn setup_cost(codec: Codec, data: &[u8]) -> usize {
+    // The lz4 decoder clears a block of the size that the frame declares: up to 4 MiB.
+    let cleared = match (codec, data) {
+        (Codec::Lz4, [0x04, 0x22, 0x4d, 0x18, _, sizes, ..]) => 256 << (2 * (sizes >> 4 & 7)),
+        (Codec::Lz4, _) => 8 << 20,
+        _ => 0,
+    };
+    1024 + cleared / 16
+}
+
 /// Decompresses into the room that `out` has, without the context and window that a stream allocates.
 fn zstd_in_one_call(data: &[u8], out: &mut Vec<u8>) -> bool {
     thread_local! {

@@ -8,6 +8,10 @@ use super::wire::{Malformed, Reader};
 /// The most array elements and tagged fields in one request. Each costs memory once decoded.
 pub const MAX_ELEMENTS: usize = 250_000;
 
+/// Handlers pair a name with each element under it, so a long name multiplies their work. An
+/// element counts once more for each so many bytes of the strings that precede its array.
+const TEXT_BYTES_PER_ELEMENT: usize = 256;
+
 pub const TOO_MANY_ELEMENTS: Malformed = Malformed("it has more than 250000 array elements");
 
 #[derive(Clone, Copy)]
@@ -28,7 +32,7 @@ pub struct Field {
 
 /// Checks a request's body, and returns how many elements it has.
 pub fn check(shape: &'static [Field], version: i16, flexible: bool, body: &[u8]) -> Result<usize, Malformed> {
-    let mut walk = Walk { version, elements: 0 };
+    let mut walk = Walk { version, elements: 0, weight: 1 };
     walk.value(Kind::Struct(shape), &mut Reader::new(body, flexible))?;
     Ok(walk.elements)
 }
@@ -36,21 +40,27 @@ pub fn check(shape: &'static [Field], version: i16, flexible: bool, body: &[u8])
 struct Walk {
     version: i16,
     elements: usize,
+    /// What one element counts for, here.
+    weight: usize,
 }
 
 impl Walk {
     fn count(&mut self, elements: usize) -> Result<usize, Malformed> {
-        self.elements += elements;
+        self.elements += elements * self.weight;
         if self.elements > MAX_ELEMENTS { Err(TOO_MANY_ELEMENTS) } else { Ok(elements) }
     }
 
     fn value(&mut self, kind: Kind, reader: &mut Reader) -> Result<(), Malformed> {
         match kind {
             Kind::Fixed(len) => reader.take(len).map(drop),
-            Kind::Text => reader.nullable_string().map(drop),
+            Kind::Text => {
+                self.weight += reader.nullable_string()?.map_or(0, <[u8]>::len) / TEXT_BYTES_PER_ELEMENT;
+                Ok(())
+            }
             Kind::Array(element) => {
                 let count = self.count(reader.nullable_array_len()?.unwrap_or(0))?;
-                (0..count).try_for_each(|_| self.value(*element, reader))
+                let weight = self.weight;
+                (0..count).try_for_each(|_| self.value(*element, reader).map(|()| self.weight = weight))
             }
             Kind::Struct(fields) => self.structure(fields, reader),
         }
@@ -177,6 +187,21 @@ mod tests {
         let mut body = (MAX_ELEMENTS as i32 + 1).to_be_bytes().to_vec();
         body.resize(4 + 2 * (MAX_ELEMENTS + 1), 0);
         assert_eq!(guard(metadata, 1, &body), Err(TOO_MANY_ELEMENTS));
+    }
+
+    #[test]
+    fn elements_under_a_long_name_count_for_more() {
+        let count = |name_len: usize, partitions: usize| {
+            let topic = list_offsets_request::ListOffsetsTopic::default()
+                .with_name(TopicName("x".repeat(name_len).into()))
+                .with_partitions(vec![Default::default(); partitions]);
+            let (request, mut body) = (ListOffsetsRequest::default().with_topics(vec![topic; 2]), Vec::new());
+            kafka_protocol::protocol::Encodable::encode(&request, &mut body, 1).unwrap();
+            guard(Api::find(ApiKey::ListOffsets as i16).unwrap(), 1, &body)
+        };
+        assert_eq!(count(249, 2000), Ok(4002));
+        assert_eq!(count(512, 10), Ok(62));
+        assert_eq!(count(32_000, 2000), Err(TOO_MANY_ELEMENTS));
     }
 
     proptest! {

@@ -74,11 +74,13 @@ pub fn validate(bytes: Bytes, rules: &Rules, expansion: Expansion) -> Result<Val
     let max_timestamp = match (codec, expansion) {
         (Codec::None, _) => check_records(body, &header, rules),
         (_, Expansion::Bounded { scratch, allowance }) => {
+            let setup = compression::setup_cost(codec, body);
+            *allowance = allowance.checked_sub(setup).ok_or(Rejection::OverAllowance)?;
             match compression::decompress(codec, body, scratch, *allowance) {
                 Err(ExpandError::TooLarge) => return Err(Rejection::OverAllowance),
                 outcome => {
-                    // A corrupt batch has cost what it produced, and every batch costs its decoder.
-                    *allowance = allowance.saturating_sub(scratch.len() + 1024);
+                    // A corrupt batch has cost what it produced.
+                    *allowance = allowance.saturating_sub(scratch.len());
                     outcome.map_err(unreadable)?;
                 }
             }
@@ -258,6 +260,17 @@ mod tests {
         let bytes = build(&[(5, None, Some(vec![0; 100_000]))], Codec::Gzip as i16);
         assert_eq!(check(&bytes, Some(50_000)), Err(Rejection::OverAllowance));
         assert!(check(&bytes, None).is_ok());
+    }
+
+    #[test]
+    fn an_lz4_frame_costs_the_block_size_that_it_declares() {
+        let small_blocks = build(&[(5, None, None)], Codec::Lz4 as i16);
+        assert!(check(&small_blocks, Some(10_000)).is_ok());
+        let mut large_blocks = small_blocks;
+        large_blocks[HEADER_LEN + 5] = 0x70;
+        let crc = crc32c::crc32c(&large_blocks[21..]);
+        large_blocks[17..21].copy_from_slice(&crc.to_be_bytes());
+        assert_eq!(check(&large_blocks, Some(200_000)), Err(Rejection::OverAllowance));
     }
 
     #[test]

@@ -46,6 +46,11 @@ impl History {
         &self.voters
     }
 
+    /// The data of every stored entry, committed or not.
+    pub fn stored(&self) -> impl Iterator<Item = &[u8]> {
+        self.entries.iter().map(|entry| &entry.data[..]).filter(|data| !data.is_empty())
+    }
+
     /// Starts a new log with these voters. Returns its first frame.
     pub fn found(&mut self, voters: Vec<Voter>) -> Vec<u8> {
         self.voters.clone_from(&voters);

@@ -15,8 +15,10 @@ const DEFAULT_SHARE: usize = 64 << 20;
 
 pub struct Budget {
     share: usize,
-    used: Cell<usize>,
+    requested: Cell<usize>,
     overdrawn: Cell<usize>,
+    /// What connections hold of unsent replies.
+    unsent: Cell<usize>,
     overdraft_taken: Arc<AtomicBool>,
 }
 
@@ -24,7 +26,14 @@ pub struct Budget {
 pub struct Lease {
     budget: Rc<Budget>,
     bytes: usize,
-    has_overdraft: bool,
+    account: Account,
+}
+
+#[derive(PartialEq, Eq)]
+enum Account {
+    Requests,
+    Overdraft,
+    Replies,
 }
 
 impl Budget {
@@ -32,32 +41,46 @@ impl Budget {
         // The overdraft is part of a budget that is given, as far as that leaves the cores half.
         let divide = |total: usize| (total - settings.socket_request_max_bytes.min(total / 2)) / shards;
         let share = settings.memory_bytes.map_or(DEFAULT_SHARE, divide);
-        Rc::new(Self { share, used: Cell::new(0), overdrawn: Cell::new(0), overdraft_taken })
+        let (requested, overdrawn, unsent) = Default::default();
+        Rc::new(Self { share, requested, overdrawn, unsent, overdraft_taken })
     }
 
     /// Counts memory that is in use already, whether or not there is room for it.
     pub fn charge(self: &Rc<Self>, bytes: usize) -> Lease {
-        self.used.set(self.used.get() + bytes);
-        Lease { budget: self.clone(), bytes, has_overdraft: false }
+        self.requested.set(self.requested.get() + bytes);
+        Lease { budget: self.clone(), bytes, account: Account::Requests }
+    }
+
+    /// An empty lease for a connection's unsent replies.
+    pub fn for_replies(self: &Rc<Self>) -> Lease {
+        Lease { budget: self.clone(), bytes: 0, account: Account::Replies }
+    }
+
+    fn within_share(&self) -> usize {
+        self.requested.get() + self.unsent.get()
     }
 
     pub fn is_spent(&self) -> bool {
-        self.used.get() >= self.share
+        self.within_share() >= self.share
     }
 
     /// Unread replies have taken so much that connections have to go.
     pub fn is_overrun(&self) -> bool {
-        self.used.get() / 2 >= self.share
+        self.unsent.get() / 2 >= self.share
     }
 
     pub fn used(&self) -> usize {
-        self.used.get() + self.overdrawn.get()
+        self.within_share() + self.overdrawn.get()
     }
 }
 
 impl Lease {
     fn account(&self) -> &Cell<usize> {
-        if self.has_overdraft { &self.budget.overdrawn } else { &self.budget.used }
+        match self.account {
+            Account::Requests => &self.budget.requested,
+            Account::Overdraft => &self.budget.overdrawn,
+            Account::Replies => &self.budget.unsent,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -65,7 +88,7 @@ impl Lease {
     }
 
     pub fn has_overdraft(&self) -> bool {
-        self.has_overdraft
+        self.account == Account::Overdraft
     }
 
     /// Changes the amount, whether or not there is room.
@@ -77,12 +100,12 @@ impl Lease {
     /// Grows to `bytes` if the budget or the overdraft allows it.
     pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         let budget = &self.budget;
-        if !self.has_overdraft && budget.used.get() - self.bytes + bytes > budget.share {
+        if !self.has_overdraft() && budget.within_share() - self.bytes + bytes > budget.share {
             if budget.overdraft_taken.swap(true, Ordering::AcqRel) {
                 return false;
             }
             self.set(0);
-            self.has_overdraft = true;
+            self.account = Account::Overdraft;
         }
         self.set(bytes);
         true
@@ -92,7 +115,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.set(0);
-        if self.has_overdraft {
+        if self.has_overdraft() {
             self.budget.overdraft_taken.store(false, Ordering::Release);
         }
     }
@@ -113,5 +136,14 @@ mod tests {
         drop(first);
         assert_eq!(one.used(), 0);
         assert!(second.try_grow_to(DEFAULT_SHARE + 1));
+    }
+
+    #[test]
+    fn only_unsent_replies_overrun_it() {
+        let budget = Budget::new(&crate::config::load(None, &[]).unwrap().0, 1, Arc::default());
+        let (_long_polls, mut replies) = (budget.charge(3 * DEFAULT_SHARE), budget.for_replies());
+        assert!(budget.is_spent() && !budget.is_overrun());
+        replies.set(2 * DEFAULT_SHARE);
+        assert!(budget.is_overrun());
     }
 }

@@ -21,7 +21,7 @@ const MAX_UNSENT: usize = 64 << 10;
 /// What one connection may read, and decompress, before the others have their turn.
 const READ_QUOTA: usize = 1 << 20;
 const EXPANSION_QUOTA: usize = 4 << 20;
-/// When memory is short, a silent client has this fraction of `spool.stall.timeout.ms`.
+/// When memory is short, a client that makes no progress has this fraction of `spool.stall.timeout.ms`.
 pub const IMPATIENCE: u32 = 10;
 
 struct InFlight {
@@ -57,7 +57,7 @@ pub struct Connection {
     writable: bool,
     /// It takes no more requests, and closes when the earlier ones are answered.
     finishing: bool,
-    /// When a byte last moved, either way.
+    /// When bytes last moved, either way. Of a large frame, only a whole stride counts.
     last_progress: Instant,
     /// It is on the core's list of connections to serve.
     pub queued: bool,
@@ -79,7 +79,7 @@ impl Connection {
             in_flight: VecDeque::new(),
             first_request: 0,
             outbound: Outbound::default(),
-            outbound_lease: resources.budget.charge(0),
+            outbound_lease: resources.budget.for_replies(),
             writable: true,
             finishing: false,
             last_progress: resources.now.instant,
@@ -146,16 +146,13 @@ impl Connection {
         self.socket.is_some()
     }
 
-    /// The memory of replies that the client is not reading.
-    pub fn unread_bytes(&self) -> usize {
-        if self.writable { 0 } else { self.outbound_lease.bytes() }
+    /// The memory of replies that the client is not reading, beyond what every connection may have.
+    pub fn hoarded_bytes(&self) -> usize {
+        if self.writable { 0 } else { self.outbound_lease.bytes().saturating_sub(MAX_UNSENT) }
     }
 
     /// Sends the replies that are ready, and starts the requests that may start.
     pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
-        if self.inbound.hung_up {
-            self.hurry();
-        }
         self.queue_replies(resources, postman);
         let more_to_send = self.flush(resources);
         let wants = self.start_requests(resources, postman).unwrap_or_else(|error| {
@@ -163,6 +160,9 @@ impl Connection {
             self.finish();
             Wants::Event
         });
+        if self.inbound.hung_up {
+            self.hurry();
+        }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
             self.close();
             return Wants::Removal;
@@ -286,9 +286,12 @@ impl Connection {
             max_request_bytes,
             quota,
         };
+        let stride = self.inbound.stride();
         let next = self.inbound.next(source);
         if *quota < before {
-            self.last_progress = resources.now.instant;
+            if stride.is_none() || stride != self.inbound.stride() {
+                self.last_progress = resources.now.instant;
+            }
             resources.note_transfer(self.inbound.lease().map_or(before - *quota, Lease::bytes));
         }
         next
@@ -301,7 +304,7 @@ impl Connection {
         let is_costly =
             |lease: &Lease| lease.has_overdraft() || (memory_is_short && lease.bytes() > MAX_UNSENT);
         let has_stalled = |waited: Duration, lease: Option<&Lease>| {
-            waited > patience || (silence > patience / IMPATIENCE && lease.is_some_and(is_costly))
+            waited > patience || (silence.min(waited) > patience / IMPATIENCE && lease.is_some_and(is_costly))
         };
         if self.inbound.waiting_since.is_some_and(|since| has_stalled(now - since, self.inbound.lease())) {
             self.abort("it stalled in the middle of a request (spool.stall.timeout.ms)");

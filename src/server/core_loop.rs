@@ -276,7 +276,9 @@ impl CoreLoop {
         for id in ids.drain(..) {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
             connection.queued = false;
-            match connection.serve(&mut self.resources, self.shard.postman()) {
+            let wants = connection.serve(&mut self.resources, self.shard.postman());
+            let is_hoarding = connection.hoarded_bytes() > 0;
+            match wants {
                 Wants::Event => {}
                 Wants::AnotherTurn => enqueue(&mut self.to_serve, id, connection),
                 Wants::Memory => self.short_of_memory.push(id),
@@ -285,7 +287,7 @@ impl CoreLoop {
                     self.resources.metrics.connections_closed.add(1);
                 }
             }
-            if self.resources.budget.is_overrun() {
+            if is_hoarding && self.resources.budget.is_overrun() {
                 self.shed_unread_replies();
             }
         }
@@ -294,8 +296,8 @@ impl CoreLoop {
 
     /// A reply's size is known only once it is made, so this is what bounds their sum.
     fn shed_unread_replies(&mut self) {
-        let hoarder = self.connections.iter_mut().max_by_key(|(_, connection)| connection.unread_bytes());
-        if let Some((id, connection)) = hoarder.filter(|(_, connection)| connection.unread_bytes() > 0) {
+        let hoarder = self.connections.iter_mut().max_by_key(|(_, connection)| connection.hoarded_bytes());
+        if let Some((id, connection)) = hoarder {
             connection.abort("it does not read its replies, and memory is short (spool.memory.bytes)");
             enqueue(&mut self.to_serve, *id, connection);
         }

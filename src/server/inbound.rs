@@ -20,6 +20,8 @@ use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
 pub const SCRATCH_BYTES: usize = 64 << 10;
 /// After a large frame another is likely, and what is read of it through the scratch gets copied.
 const PEEK_BYTES: usize = 1 << 10;
+/// The most that a frame's buffer is ahead of the bytes that have arrived.
+const MAX_GROWTH: usize = 16 << 20;
 
 /// A request less its size prefix, and the memory that it holds.
 pub struct Frame {
@@ -77,6 +79,11 @@ impl Inbound {
     /// The memory of the large frame that is being read.
     pub fn lease(&self) -> Option<&Lease> {
         self.large.as_ref().map(|large| &large.lease)
+    }
+
+    /// Which twentieth of a large frame is arriving. A trickle stays in one for long.
+    pub fn stride(&self) -> Option<usize> {
+        self.large.as_ref().map(|large| large.bytes.len() / (large.size / 20))
     }
 
     pub fn next(&mut self, source: Source) -> Result<Next, FrameError> {
@@ -160,7 +167,8 @@ impl LargeFrame {
         if len < self.bytes.capacity() {
             return Ok(true);
         }
-        let capacity = (4 * len).max(PEEK_BYTES).max(2 * largest_so_far.min(4 << 20)).min(self.size);
+        let capacity = (len + (3 * len).min(MAX_GROWTH)).max(PEEK_BYTES);
+        let capacity = capacity.max(MAX_GROWTH.min(2 * largest_so_far)).min(self.size);
         if !self.lease.try_grow_to(capacity) {
             return Ok(false);
         }

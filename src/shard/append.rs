@@ -51,7 +51,7 @@ enum State {
     /// The active segment is being opened, rolled, extended or trimmed.
     Preparing,
     /// A write, or the sync after it, is in flight.
-    Writing(Write),
+    Writing(Arc<DataFile>, Write),
 }
 
 #[derive(Default)]
@@ -102,7 +102,8 @@ impl Replica {
     }
 
     pub(super) fn refuse_queued_appends(&mut self, error: &ApiError, services: &mut Services) {
-        for (asker, _) in std::mem::take(&mut self.appends.queue) {
+        for (asker, batch) in std::mem::take(&mut self.appends.queue) {
+            self.producers.await_retry(&batch.header, services.now.wall_ms);
             services.postman.answer(asker, Answer::Appended(Err(error.clone())));
         }
     }
@@ -110,9 +111,7 @@ impl Replica {
     pub(super) fn advance_appends(&mut self, services: &mut Services) {
         while self.appends.is_idle() && !self.is_leaving() {
             if self.failed {
-                let message = "a write to this partition has failed; see the broker's log";
-                return self
-                    .refuse_queued_appends(&ApiError::new(ErrorCode::KafkaStorageError, message), services);
+                return self.refuse_queued_appends(&failed_earlier(), services);
             }
             let next = self.appends.queue.front().map(|(_, batch)| batch.header);
             let next = next.map(|header| BatchHeader { base_offset: self.log.end_offset(), ..header });
@@ -183,7 +182,7 @@ impl Replica {
             write.whole = Some(only.clone());
         }
         let len = write.len;
-        self.appends.state = State::Writing(write);
+        self.appends.state = State::Writing(file.clone(), write);
         if len == 0 {
             return self.written(&file, Ok(()), services);
         }
@@ -265,7 +264,7 @@ impl Replica {
                 .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services);
         }
         let (appends, settings) = (&mut self.appends, &self.settings);
-        let State::Writing(write) = &appends.state else { unreachable!("a write completes once") };
+        let State::Writing(_, write) = &appends.state else { unreachable!("a write completes once") };
         appends.unsynced += write.records;
         if appends.unsynced == 0 || (appends.unsynced < settings.flush_messages && settings.flush_ms > 0) {
             if settings.flush_ms != i64::MAX && !std::mem::replace(&mut appends.flush_timer_is_set, true) {
@@ -298,15 +297,19 @@ impl Replica {
         self.upkeep.wants_sync |= self.appends.unsynced > 0;
     }
 
-    fn take_write(&mut self) -> Write {
+    fn take_write(&mut self) -> (Arc<DataFile>, Write) {
         match std::mem::replace(&mut self.appends.state, State::Idle) {
-            State::Writing(write) => write,
+            State::Writing(file, write) => (file, write),
             _ => unreachable!("a write completes once"),
         }
     }
 
     fn commit_write(&mut self, services: &mut Services) {
-        let write = self.take_write();
+        // A sync in the background has failed meanwhile, so what precedes this write is in doubt.
+        if self.failed {
+            return self.refuse_write(&failed_earlier(), services);
+        }
+        let (_, write) = self.take_write();
         let first_offset = self.log.end_offset();
         for (_, entry) in &write.entries {
             if let Entry::New(header) = entry {
@@ -332,25 +335,40 @@ impl Replica {
         }
     }
 
-    /// Fails the write and all behind it, and cuts its remains off the file.
     fn abandon_write(&mut self, error: LogError, services: &mut Services) {
-        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-        let (write, refusal) = (self.take_write(), storage_error(&error));
-        self.producers.roll_back(write.undo);
-        for (asker, _) in write.entries {
-            services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
-        }
-        self.refuse_queued_appends(&refusal, services);
-        if matches!(error.io_kind(), Some(StorageFull | QuotaExceeded | FileTooLarge))
-            && !error.is_failed_sync()
-        {
-            tracing::error!(target: "spool::repeated", "{error}; writes are refused until there is room");
+        if error.is_passing() {
+            tracing::error!(target: "spool::repeated", "{error}; writes are refused while that lasts");
         } else {
             self.fail(&error);
         }
-        let job = self.log.trim_job();
-        self.prepare(services, move || JobDone::Trimmed(job().map(drop)));
+        self.refuse_write(&storage_error(&error), services);
     }
+
+    /// Fails the write and all behind it, and cuts its remains off the file.
+    fn refuse_write(&mut self, refusal: &ApiError, services: &mut Services) {
+        let (file, write) = self.take_write();
+        self.producers.roll_back(write.undo);
+        for (asker, entry) in write.entries {
+            if let Entry::New(header) = entry {
+                self.producers.await_retry(&header, services.now.wall_ms);
+            }
+            services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
+        }
+        self.refuse_queued_appends(refusal, services);
+        let size = self.log.active_size();
+        let failure = move |file: &DataFile, source| LogError::Io {
+            action: "truncate",
+            path: file.path().into(),
+            source,
+        };
+        self.prepare(services, move || {
+            JobDone::Trimmed(file.file().set_len(size).map_err(|e| failure(&file, e)))
+        });
+    }
+}
+
+fn failed_earlier() -> ApiError {
+    ApiError::new(ErrorCode::KafkaStorageError, "a write to this partition has failed; see the broker's log")
 }
 
 /// The `pwrite` path, which blocks the reactor: it is the baseline that io_uring is measured against.

@@ -7,12 +7,13 @@ use std::io;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use indexmap::IndexMap;
 
 use super::replica::Replica;
 use super::services::Services;
 use super::upkeep::JobDone;
 use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest};
-use crate::log::{Located, LogError, Obstacle, TimedOffset};
+use crate::log::{Located, LogError, Obstacle, TimedOffset, Warmed};
 use crate::partition::check_leader_epoch;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
@@ -24,7 +25,9 @@ const RECENT_UP_TO: usize = 32 << 10;
 #[derive(Default)]
 pub(super) struct Reads {
     watchers: HashMap<Asker, ReadRequest>,
-    parked: HashMap<Asker, ReadRequest>,
+    /// In order of arrival, so that the oldest has its obstacles cleared first.
+    parked: IndexMap<Asker, ReadRequest>,
+    warmed: Warmed,
     parked_lookups: Vec<OffsetRequest>,
     /// An obstacle is being cleared.
     clearing: bool,
@@ -69,7 +72,7 @@ impl Replica {
             Ok(()) if !(self.log.start_offset()..self.high_watermark()).contains(&request.offset) => {
                 Err(ErrorCode::OffsetOutOfRange)
             }
-            Ok(()) => match self.log.locate(request.offset, request.max_bytes) {
+            Ok(()) => match self.log.locate(request.offset, request.max_bytes, &self.reads.warmed) {
                 Ok(located) => Ok(self.outcome(Some(located), None)),
                 Err(obstacle) => match self.clear(obstacle, services) {
                     Ok(()) => {
@@ -167,21 +170,25 @@ impl Replica {
         Ok(())
     }
 
-    pub(super) fn warmed(&mut self, range: &FileRange, outcome: io::Result<usize>, services: &mut Services) {
+    pub(super) fn warmed(&mut self, range: FileRange, bytes: io::Result<Vec<u8>>, services: &mut Services) {
         let failure = |source| LogError::Io { action: "read", path: range.file.path().into(), source };
-        self.cleared(outcome.map(drop).map_err(failure), services);
+        let outcome = bytes.map_err(failure).map(|bytes| self.reads.warmed.add(range, bytes));
+        self.cleared(outcome, services);
     }
 
     pub(super) fn cleared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
         self.reads.clearing = false;
         if let Err(error) = outcome {
-            return self.refuse_parked(report(&error), services);
+            self.refuse_parked(report(&error), services);
         }
         for (asker, request) in std::mem::take(&mut self.reads.parked) {
             self.try_read(asker, request, services);
         }
         for request in std::mem::take(&mut self.reads.parked_lookups) {
             self.find_offset(request, services);
+        }
+        if self.reads.parked.is_empty() {
+            self.reads.warmed = Warmed::default();
         }
     }
 

@@ -114,7 +114,7 @@ impl Replica {
 
     pub fn file_op_done(&mut self, op: FileOp, outcome: io::Result<usize>, services: &mut Services) {
         match op {
-            FileOp::Read(range, _) => self.warmed(&range, outcome, services),
+            FileOp::Read(range, bytes) => self.warmed(range, outcome.map(|_| bytes), services),
             op => self.append_op_done(op, outcome, services),
         }
     }

@@ -5,6 +5,9 @@ use super::replica::Replica;
 use super::services::{Services, Timer};
 use crate::log::{Checkpointed, IndexesWritten, LogError, Opened, Rolled, Synced};
 
+/// How soon a timed sync that could not start is tried again.
+const RETRY_SYNC_MS: i64 = 1000;
+
 pub enum JobDone {
     OpenedForAppend(Opened),
     OpenedForRead(Opened),
@@ -98,6 +101,9 @@ impl Replica {
             JobDone::SyncedOnTime(outcome) => {
                 self.upkeep.syncing = false;
                 services.metrics.syncs.add(outcome.is_ok().into());
+                if outcome.is_err() {
+                    services.after(RETRY_SYNC_MS, Timer::Flush(self.key));
+                }
                 let outcome = outcome.map(|synced| self.log.synced(synced));
                 self.note_upkeep(outcome);
             }
@@ -137,7 +143,7 @@ impl Replica {
             Err(error) if error.is_failed_sync() => self.fail(&error),
             Err(error) => {
                 self.upkeep.resting = true;
-                tracing::error!(target: "spool::repeated", "{error}; trying again at the next retention check");
+                tracing::error!(target: "spool::repeated", "{error}; trying again later");
             }
         }
     }

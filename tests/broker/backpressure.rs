@@ -40,6 +40,44 @@ fn a_trickle_does_not_keep_a_frame_alive() {
 }
 
 #[test]
+fn a_trickle_loses_scarce_memory_long_before_the_timeout() {
+    // The whole timeout is longer than the test's patience, and a tenth of it is not.
+    let (broker, _, _) = start(&["spool.stall.timeout.ms=70000", "spool.memory.bytes=4194304"]);
+    let mut client = broker.client();
+    client.offer(&[&9_000_000_i32.to_be_bytes()[..], &vec![0; 3_000_000]].concat());
+    wait_until("the broker hangs up", || client.stream.write_all(&[0]).is_err());
+}
+
+#[test]
+fn a_long_poll_ends_with_its_connection() {
+    let (broker, client, topic) = start(&[]);
+    drop(client);
+    let poll = framed(&encode(&fetch_request(&topic, &[(0, 0)]).with_max_wait_ms(FOR_EVER_MS), FETCH, 1));
+    (0..20).for_each(|_| broker.client().offer(&poll));
+    broker.client().ping();
+    wait_until("the connections are gone", || broker.metric("spool_connections") == 0);
+}
+
+#[test]
+fn a_fetch_of_more_partitions_than_descriptors_gets_them_all_in_turn() {
+    let limit = || {
+        let limit = rustix::process::Rlimit { current: Some(128), maximum: Some(128) };
+        Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, limit)?)
+    };
+    let broker = Setup::new(&["spool.cores=1"]).confined(limit).start();
+    let mut client = broker.client();
+    let topic = client.create("t", 150, &[]);
+    (0..150).for_each(|partition| drop(client.fill(&topic, partition, 1, 10)));
+    let mut unread: Vec<_> = (0..150).map(|partition| (partition, 0)).collect();
+    wait_until("every partition is read", || {
+        for data in partitions(client.call(&fetch_request(&topic, &unread), FETCH)) {
+            unread.retain(|(partition, _)| *partition != data.partition_index || records(&data).is_empty());
+        }
+        unread.is_empty()
+    });
+}
+
+#[test]
 fn a_long_poll_is_not_a_stall() {
     let (_broker, mut client, topic) = start(&["spool.stall.timeout.ms=200"]);
     let request = fetch_request(&topic, &[(0, 0)]).with_max_wait_ms(500);

@@ -5,6 +5,7 @@
 
 mod backpressure;
 mod bad_input;
+mod disk_faults;
 mod fetch;
 mod fetch_paths;
 mod fetch_sessions;

@@ -29,6 +29,8 @@ pub struct Fetch {
     unanswered: usize,
     /// The bytes that the answers so far have on offer.
     available: u64,
+    /// How many more partitions may keep a file open.
+    files_left: usize,
     waiting: bool,
 }
 
@@ -111,11 +113,20 @@ impl Fetch {
             deadline,
             unanswered,
             available: 0,
+            files_left: resources.files_per_fetch,
         }
     }
 
-    pub fn absorb(&mut self, part: u32, outcome: Result<ReadOutcome, ErrorCode>) {
+    pub fn absorb(&mut self, part: u32, mut outcome: Result<ReadOutcome, ErrorCode>) {
         let part = &mut self.parts[part as usize];
+        if let Ok(ReadOutcome { records: records @ Some(_), .. }) = &mut outcome
+            && part.available() == 0
+        {
+            match self.files_left.checked_sub(1) {
+                Some(left) => self.files_left = left,
+                None => (*records, self.waiting) = (None, false),
+            }
+        }
         self.waiting &= outcome.is_ok();
         self.available -= part.available();
         self.unanswered -= usize::from(part.outcome.replace(outcome).is_none());

@@ -83,9 +83,8 @@ pub fn start(
     if !header.is_served() {
         return Ok(Pending::Task(Some(cluster::refuse_api_versions(header))));
     }
-    if let Some(shape) = header.api.shape {
-        call.charge_elements(guard::check(shape, header.version, header.is_flexible(), body)?);
-    }
+    let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
+    let elements = header.api.shape.map_or(Ok(0), check)?;
     if header.api.key == ApiKey::Produce {
         return produce::Produce::start(header, &frame, body, call, resources, postman).map(Pending::Produce);
     }
@@ -94,6 +93,7 @@ pub fn start(
         let request = decode(header, body)?;
         return Ok(Pending::Fetch(Box::new(fetch::Fetch::start(header, request, call, resources, postman))));
     }
+    call.charge_elements(elements);
     let (task, asker) =
         (Task { context: resources.context.clone(), header, listener: call.listener }, call.asker);
     match header.api.key {

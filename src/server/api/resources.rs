@@ -11,7 +11,7 @@ use arc_swap::{ArcSwap, Cache};
 use super::fetch_session::Sessions;
 use crate::config::Settings;
 use crate::metrics::ShardMetrics;
-use crate::runtime::Sender;
+use crate::runtime::{Sender, host};
 use crate::server::Broker;
 use crate::server::budget::Budget;
 use crate::server::context::Context;
@@ -35,6 +35,8 @@ pub struct Resources {
     /// Costs one load of a shared word while the catalog is unchanged.
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
     pub(super) sessions: Sessions,
+    /// The most partitions with records in one Fetch reply, each of which holds a descriptor.
+    pub(super) files_per_fetch: usize,
     pub(super) expanded: Vec<u8>,
     bulk_until: Instant,
 }
@@ -52,6 +54,7 @@ impl Resources {
             fetch_deadlines: BTreeSet::new(),
             catalog: Cache::new(broker.catalog.clone()),
             sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),
+            files_per_fetch: (host::descriptor_limit() / 16).max(1),
             expanded: Vec::new(),
             bulk_until: now.instant,
             context: Context::new(broker, shard),

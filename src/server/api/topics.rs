@@ -47,7 +47,16 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
         let (records, answers) = controller.create_topics(image, topics.iter().map(new_topic).collect());
         (if request.validate_only { Vec::new() } else { records }, answers)
     });
-    let answers = each(answers.await, names.len());
+    let (answers, catalog) = (each(answers.await, names.len()), task.context.catalog());
+    let served = move |topic: Topic| {
+        if request.validate_only || catalog.by_id(topic.id).is_ok() {
+            return Ok(topic);
+        }
+        let message =
+            "the topic is recorded, and is served once its folders can be made; see the broker's log";
+        Err(ApiError::new(ErrorCode::KafkaStorageError, message))
+    };
+    let answers = answers.into_iter().map(move |answer| answer.and_then(&served));
     let answers =
         names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
     let (settings, version) = (task.context.broker.shared.settings.clone(), task.version());
