@@ -28,9 +28,11 @@ ROOT = Path(__file__).resolve().parent.parent
 KAFKA_SCRIPT = ROOT / "scripts" / "kafka.sh"
 START_TIMEOUT_SECONDS = 120
 # A broker deletes the last run's topic in the background, on the CPU that the next run needs.
-SETTLE_SECONDS = 0.5
+# This and the next run's warm-up outlast the delete delay.
+SETTLE_SECONDS = 1.2
 
 # One thread of each kind is Kafka's best on one core. spool ignores the keys that it has no use for.
+# Without a delete delay, Kafka halts when retention closes a segment that it is still syncing.
 PROPERTIES = """\
 process.roles=broker,controller
 node.id=1
@@ -47,7 +49,7 @@ socket.send.buffer.bytes=-1
 socket.receive.buffer.bytes=-1
 log.segment.bytes=67108864
 log.retention.check.interval.ms=500
-log.segment.delete.delay.ms=0
+log.segment.delete.delay.ms=2000
 log.initial.task.delay.ms=0
 """
 

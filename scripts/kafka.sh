@@ -40,6 +40,7 @@ download() {
   <dependencies>
     <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>$version</version></dependency>
     <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka-tools</artifactId><version>$version</version></dependency>
+    <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
   </dependencies>
 </project>
 POM
@@ -67,7 +68,7 @@ fi
 compgen -G "$libs/kafka*.jar" >/dev/null || die "$libs has no Kafka jars; set KAFKA_LIBS to a folder that does"
 
 java=${JAVA_HOME:+$JAVA_HOME/bin/}java
-read -ra options <<<"${KAFKA_OPTS:-}"
+read -ra options <<<"-Dorg.slf4j.simpleLogger.defaultLogLevel=error ${KAFKA_OPTS:-}"
 command=$1
 shift
 case $command in

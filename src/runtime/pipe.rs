@@ -37,6 +37,19 @@ impl PipePool {
         })
     }
 
+    /// Only a pipe of the full size, and only while half are left for cold reads.
+    pub fn take_large(&mut self) -> Option<Pipe> {
+        if Rc::strong_count(&self.count) - self.empty.len() > MAX_PIPES / 2 {
+            return None;
+        }
+        let pipe = self.take()?;
+        if pipe.capacity >= WANTED_CAPACITY {
+            return Some(pipe);
+        }
+        self.put_back_empty(pipe);
+        None
+    }
+
     pub fn put_back_empty(&mut self, pipe: Pipe) {
         self.empty.push(pipe);
     }

@@ -22,6 +22,9 @@ use crate::metrics::ShardMetrics;
 const SCRATCH_BYTES: usize = 256 << 10;
 /// `auto` copies ranges up to this size, to send them in one write with their headers.
 const SMALL_RANGE: usize = 16 << 10;
+/// `auto` splices cached ranges from this size on. `sendfile` moves 64 KiB at a time through a pipe
+/// of its own, and pushes each piece out by itself.
+const LARGE_RANGE: usize = 256 << 10;
 /// The most that one system call sends from a file.
 const WINDOW: usize = 1 << 20;
 /// After this much, other connections get their turn.
@@ -121,12 +124,7 @@ impl<Token: Copy> Sender<Token> {
     /// A full socket counts as nothing sent.
     fn count(&mut self, outcome: Result<usize, Errno>) -> io::Result<usize> {
         let sent = match outcome {
-            Ok(0) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::UnexpectedEof,
-                    "a segment is shorter than its log",
-                ));
-            }
+            Ok(0) => return Err(shortened()),
             Err(Errno::AGAIN) => 0,
             outcome => outcome?,
         };
@@ -219,6 +217,19 @@ impl<Token: Copy> Sender<Token> {
             }
             warmed => warmed,
         };
+        if self.path == FetchPath::Auto
+            && len >= LARGE_RANGE
+            && let Some(pipe) = self.pipes.take_large()
+        {
+            let (file, position) = (range.file.file(), &mut range.position.clone());
+            let piped = splice(file, Some(position), &pipe.writer, None, len, SpliceFlags::NONBLOCK)?;
+            if piped == 0 {
+                return Err(shortened());
+            }
+            out.put_back_after(range, piped);
+            out.put_back(Chunk::Piped(pipe, piped));
+            return Ok(None);
+        }
         let sent = if self.path == FetchPath::Mmap {
             let Some(outcome) = range.file.send_mapped(socket, range.position, len) else {
                 return self.load_by_reading(range, out, token);
@@ -289,6 +300,10 @@ impl<Token: Copy> Sender<Token> {
         }
         Ok(())
     }
+}
+
+fn shortened() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "a segment is shorter than its log")
 }
 
 /// Holds a part-filled packet back when more of the reply follows.

@@ -61,7 +61,7 @@ fn serves_the_bytes_on_disk(path: &str) {
     read_all(&broker, "cached");
     wait_until("the bytes are counted", || broker.metric(FETCHED) >= 2 * total);
     if path == "auto" {
-        assert!(broker.path_metric(FETCHED, "sendfile") > total);
+        assert!(broker.path_metric(FETCHED, "sendfile") + broker.path_metric(FETCHED, "splice") > total);
     } else {
         assert_eq!(broker.path_metric(FETCHED, path), broker.metric(FETCHED));
     }
