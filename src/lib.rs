@@ -10,6 +10,7 @@ mod cli;
 mod client;
 mod config;
 mod controller;
+mod group;
 mod log;
 mod metadata;
 mod metrics;

@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 15] = [
+const ORDER: [&str; 16] = [
     "config",
     "protocol",
     "metrics",
@@ -16,6 +16,7 @@ const ORDER: [&str; 15] = [
     "partition",
     "quorum",
     "controller",
+    "group",
     "client",
     "shard",
     "server",
@@ -24,7 +25,7 @@ const ORDER: [&str; 15] = [
     "cli",
 ];
 const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];
-const PURE: [&str; 6] = ["config", "protocol", "metadata", "partition", "quorum", "controller"];
+const PURE: [&str; 7] = ["config", "protocol", "metadata", "partition", "quorum", "controller", "group"];
 const IMPURE_MODULES: [&str; 2] = ["fs", "thread"];
 const IMPURE_TYPES: [&str; 7] =
     ["TcpStream", "TcpListener", "UdpSocket", "UnixStream", "ToSocketAddrs", "Instant", "SystemTime"];

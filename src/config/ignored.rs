@@ -83,12 +83,22 @@ pub(super) static FAMILIES: &[Family] = &[
                 controller.quorum.auto.join.enable controller.quorum.election.* controller.quorum.fetch.* \
                 controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms early.start.listeners \
                 request.timeout.ms socket.connection.setup.* server.max.startup.time.ms follower.replication.* \
-                leader.replication.*",
+                leader.replication.* offsets.topic.replication.factor",
     },
     Family {
-        reason: "spool lacks consumer, share and streams groups",
-        names: "group.initial.rebalance.delay.ms offsets.topic.replication.factor group.* offsets.* \
-                offset.metadata.max.bytes share.* errors.deadletterqueue.*",
+        reason: "spool lacks share and streams groups",
+        names: "group.share.* group.streams.* share.* errors.deadletterqueue.*",
+    },
+    Family {
+        reason: "spool lacks settings for single groups, which it bounds",
+        names: "group.consumer.min.* group.consumer.max.session.timeout.ms \
+                group.consumer.max.heartbeat.interval.ms group.consumer.max.assignment.interval.ms",
+    },
+    Family {
+        reason: "it does not apply, since a group's own core coordinates it, in both protocols and without delay",
+        names: "group.coordinator.* group.consumer.assignment.interval.ms group.consumer.assignor.offload.enable \
+                group.consumer.regex.refresh.interval.ms offsets.commit.* offsets.load.buffer.size \
+                offsets.topic.compression.codec",
     },
     Family {
         reason: "spool lacks transactions",

@@ -5,6 +5,7 @@
 //! [`TopicSettings`]; `docs/settings.md` is printed from it. Nothing here does I/O or reads a clock.
 
 mod given;
+mod groups;
 mod ignored;
 mod listeners;
 mod message;
@@ -19,6 +20,7 @@ mod tests;
 mod topic;
 mod value;
 
+pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use message::ConfigError;
 pub use settings::{AppendPath, FetchPath, Settings};

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::given::Given;
+use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
 use super::message::{ConfigError, quoted};
 use super::refusals;
@@ -35,6 +36,7 @@ pub struct Settings {
     pub retention_check_interval_ms: i64,
     pub recovery_threads: usize,
     pub producer_id_expiration_ms: i64,
+    pub groups: GroupSettings,
     /// `None`: one shard for each CPU that the process may use.
     pub cores: Option<usize>,
     pub fetch_path: FetchPath,
@@ -118,6 +120,7 @@ impl Settings {
             retention_check_interval_ms: given.value("log.retention.check.interval.ms").int(),
             recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
             producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
+            groups: GroupSettings::build(&given)?,
             cores: optional("spool.cores").map(|cores| cores.int()),
             fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
             append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),

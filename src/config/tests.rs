@@ -248,8 +248,18 @@ fn topic_overrides_are_checked() {
 fn both_ends_of_each_range_fit_their_fields() {
     for setting in TABLE {
         let (Kind::Int { min, max }, Some(name)) = (setting.kind, setting.broker_name()) else { continue };
+        // These bound each other, so each has one end that is refused by itself.
+        let ends = match name {
+            "group.min.session.timeout.ms" | "group.consumer.heartbeat.interval.ms" => [min, min],
+            "group.max.session.timeout.ms" | "group.consumer.session.timeout.ms" => [max, max],
+            _ => [min, max],
+        };
         for end in [min, max] {
-            assert!(defaults(&format!("{name}={end}")).segment_bytes >= 1024);
+            if ends.contains(&end) {
+                assert!(defaults(&format!("{name}={end}")).segment_bytes >= 1024);
+            } else {
+                assert!(refusal(&format!("{name}={end}")).contains("too high"));
+            }
         }
         assert!(refusal(&format!("{name}={}", i128::from(max) + 1)).contains(name));
         assert!(refusal(&format!("{name}={}", i128::from(min) - 1)).contains(name));

@@ -7,7 +7,7 @@ mod topics;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use topics::{NewTopic, TopicSelector, check_topic_name, is_internal_topic};
+pub use topics::{NewTopic, OFFSETS_TOPIC, TopicSelector, check_topic_name, is_internal_topic};
 
 use crate::config::Settings;
 use crate::metadata::{Image, Record};

@@ -13,6 +13,8 @@ use crate::protocol::{ApiError, ErrorCode, excerpt};
 const MAX_PARTITIONS_IN_REQUEST: usize = 10_000;
 const MAX_NAME_LEN: usize = 249;
 
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
 pub struct NewTopic {
     pub name: String,
     /// The id that the topic gets if it is created.
@@ -46,10 +48,7 @@ pub enum TopicSelector {
 
 /// Whether the name is one that Kafka keeps for itself.
 pub fn is_internal_topic(name: &str) -> bool {
-    matches!(
-        name,
-        "__consumer_offsets" | "__transaction_state" | "__share_group_state" | "__cluster_metadata"
-    )
+    matches!(name, OFFSETS_TOPIC | "__transaction_state" | "__share_group_state" | "__cluster_metadata")
 }
 
 /// A topic's name becomes a folder's, so the rule is strict.
@@ -91,6 +90,7 @@ impl Controller {
         let in_broker = self.settings.max_partitions.saturating_sub(image.partition_count());
         let mut allowance = Allowance { in_request: MAX_PARTITIONS_IN_REQUEST, in_broker };
         let create = |new: NewTopic| {
+            let new = if new.name == OFFSETS_TOPIC { self.as_offsets_topic(new) } else { new };
             check_new_name(&new.name, image, &taken)?;
             let overrides = check_overrides(&new.overrides)?;
             let partitions = self.place(&new, &mut allowance)?;
@@ -99,6 +99,24 @@ impl Controller {
         };
         let answers: Vec<Result<Topic, ApiError>> = topics.into_iter().map(create).collect();
         (answers.iter().flatten().cloned().map(Record::TopicCreated).collect(), answers)
+    }
+
+    /// Fills in what the creator left open, so that retention never takes a group's offsets unasked.
+    fn as_offsets_topic(&self, mut new: NewTopic) -> NewTopic {
+        let groups = &self.settings.groups;
+        if new.assignments.is_empty() {
+            new.partitions =
+                if new.partitions == -1 { groups.offsets_topic_partitions } else { new.partitions };
+            new.replication_factor = if new.replication_factor == -1 { 1 } else { new.replication_factor };
+        }
+        let segment_bytes = groups.offsets_topic_segment_bytes.to_string();
+        let defaults = [
+            ("cleanup.policy", "compact"),
+            ("compression.type", "producer"),
+            ("segment.bytes", &segment_bytes),
+        ];
+        new.overrides.splice(..0, defaults.map(|(name, value)| (name.into(), Some(value.into()))));
+        new
     }
 
     fn place(&self, new: &NewTopic, allowance: &mut Allowance) -> Result<Vec<PartitionState>, ApiError> {
@@ -193,7 +211,7 @@ fn check_new_name(name: &str, image: &Image, taken: &BTreeMap<String, String>) -
     if image.topic(name).is_some() {
         return Err(ApiError::new(ErrorCode::TopicAlreadyExists, format!("Topic '{name}' already exists.")));
     }
-    if is_internal_topic(name) {
+    if is_internal_topic(name) && name != OFFSETS_TOPIC {
         return Err(ApiError::new(
             ErrorCode::InvalidRequest,
             format!("the name {name} is kept for the broker's own use"),

@@ -40,6 +40,7 @@ pub struct ShardMetrics {
     pub syncs: Counter,
     pub partitions: Counter,
     pub memory_used: Counter,
+    pub group_memory: Counter,
     /// Written by the acceptor.
     pub connections_opened: Counter,
     pub connections_closed: Counter,
@@ -88,6 +89,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
     ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
     ("spool_connections", "Open connections.", &[(None, ShardMetrics::connections)]),
+    ("spool_group_memory_bytes", "Bytes held by groups and offsets.", &[(None, |m| m.group_memory.get())]),
     ("spool_partitions", "Partitions owned.", &[(None, |m| m.partitions.get())]),
     ("spool_memory_used_bytes", "Bytes held by requests and replies.", &[(None, |m| m.memory_used.get())]),
 ];

@@ -43,7 +43,7 @@ impl MetadataLog {
         Ok(log)
     }
 
-    pub fn image(&self) -> &Image {
+    pub fn image(&self) -> &Arc<Image> {
         &self.image
     }
 

@@ -61,7 +61,8 @@ impl Hosting {
     }
 
     /// Finishes what a crash interrupted, and opens every partition.
-    pub fn recover(&mut self, image: &Image) -> Result<(), LogError> {
+    pub fn recover(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
+        self.catalog.image = image.clone();
         for (folder, topic_id) in self.dir.claimed_folders()? {
             if image.topic_by_id(topic_id).is_some() {
                 continue;
@@ -129,7 +130,8 @@ impl Hosting {
         }
     }
 
-    fn follow(&mut self, image: &Image) -> Result<(), LogError> {
+    fn follow(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
+        self.catalog.image = image.clone();
         let gone: Vec<_> = self
             .catalog
             .topics()
@@ -138,7 +140,7 @@ impl Hosting {
             .collect();
         if !gone.is_empty() {
             gone.iter().for_each(|local| self.catalog.remove(&local.topic));
-            self.published.store(Arc::new(self.catalog.clone()));
+            self.publish();
             self.release(&gone);
             for local in gone {
                 folders(&local.topic)
@@ -162,6 +164,16 @@ impl Hosting {
             }
         }
         Ok(())
+    }
+
+    /// The shards hear of a catalog before any client can act on it.
+    fn publish(&self) {
+        let (catalog, mailboxes) = (Arc::new(self.catalog.clone()), &self.shared.mailboxes);
+        wait_for_all(|done| {
+            let follow = || Message::Command(Command::Follow(catalog.clone(), done.clone()));
+            mailboxes.shards().for_each(|shard| mailboxes.post((shard, follow())));
+        });
+        self.published.store(catalog);
     }
 
     fn discard(&self, folder: &std::path::Path, topic_id: uuid::Uuid) {
@@ -218,7 +230,7 @@ impl Hosting {
         wait_for_all(|done| {
             self.command_each(adopted, |partitions| Command::Adopt(partitions, done.clone()))
         });
-        self.published.store(Arc::new(self.catalog.clone()));
+        self.publish();
         (scanned, threads)
     }
 

@@ -1,5 +1,7 @@
 //! The table of served APIs: their versions, and the shape of each request for the guard.
 
+mod groups;
+
 use std::ops::RangeInclusive;
 
 pub use kafka_protocol::messages::ApiKey;
@@ -37,6 +39,18 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::ListOffsets, 1..=10, 6, LIST_OFFSETS),
     api(ApiKey::Metadata, 0..=13, 9, METADATA),
     api(ApiKey::FindCoordinator, 0..=6, 3, FIND_COORDINATOR),
+    api(ApiKey::OffsetCommit, 2..=9, 8, groups::OFFSET_COMMIT),
+    api(ApiKey::OffsetFetch, 1..=9, 6, groups::OFFSET_FETCH),
+    api(ApiKey::JoinGroup, 0..=9, 6, groups::JOIN_GROUP),
+    api(ApiKey::Heartbeat, 0..=4, 4, groups::HEARTBEAT),
+    api(ApiKey::LeaveGroup, 0..=5, 4, groups::LEAVE_GROUP),
+    api(ApiKey::SyncGroup, 0..=5, 4, groups::SYNC_GROUP),
+    api(ApiKey::DescribeGroups, 0..=6, 5, groups::DESCRIBE_GROUPS),
+    api(ApiKey::ListGroups, 0..=5, 3, groups::LIST_GROUPS),
+    api(ApiKey::DeleteGroups, 0..=2, 2, groups::DELETE_GROUPS),
+    api(ApiKey::OffsetDelete, 0..=0, i16::MAX, groups::OFFSET_DELETE),
+    api(ApiKey::ConsumerGroupHeartbeat, 0..=1, 0, groups::CONSUMER_GROUP_HEARTBEAT),
+    api(ApiKey::ConsumerGroupDescribe, 0..=1, 0, groups::CONSUMER_GROUP_DESCRIBE),
     api(ApiKey::ApiVersions, 0..=4, 3, API_VERSIONS),
     api(ApiKey::CreateTopics, 2..=7, 5, CREATE_TOPICS),
     api(ApiKey::DeleteTopics, 1..=6, 4, DELETE_TOPICS),

@@ -65,6 +65,12 @@ impl RequestHeader {
         Ok((header, reader.rest()))
     }
 
+    /// The client id in a frame that `parse` has taken. It may not be UTF-8.
+    pub fn client_id(frame: &[u8]) -> &[u8] {
+        let mut reader = Reader::new(frame, false);
+        reader.take(8).and_then(|_| reader.string()).unwrap_or_default()
+    }
+
     pub fn is_served(&self) -> bool {
         self.api.versions.contains(&self.version)
     }

@@ -18,6 +18,7 @@ pub const TOO_MANY_ELEMENTS: Malformed = Malformed("it has more than 250000 arra
 pub enum Kind {
     Fixed(usize),
     Text,
+    Bytes,
     Array(&'static Kind),
     Struct(&'static [Field]),
 }
@@ -57,6 +58,7 @@ impl Walk {
                 self.weight += reader.nullable_string()?.map_or(0, <[u8]>::len) / TEXT_BYTES_PER_ELEMENT;
                 Ok(())
             }
+            Kind::Bytes => reader.nullable_bytes().map(drop),
             Kind::Array(element) => {
                 let count = self.count(reader.nullable_array_len()?.unwrap_or(0))?;
                 let weight = self.weight;
@@ -116,6 +118,18 @@ mod tests {
             ApiKey::ListOffsets => run::<ListOffsetsRequest>(version, body),
             ApiKey::Metadata => run::<MetadataRequest>(version, body),
             ApiKey::FindCoordinator => run::<FindCoordinatorRequest>(version, body),
+            ApiKey::OffsetCommit => run::<OffsetCommitRequest>(version, body),
+            ApiKey::OffsetFetch => run::<OffsetFetchRequest>(version, body),
+            ApiKey::JoinGroup => run::<JoinGroupRequest>(version, body),
+            ApiKey::Heartbeat => run::<HeartbeatRequest>(version, body),
+            ApiKey::LeaveGroup => run::<LeaveGroupRequest>(version, body),
+            ApiKey::SyncGroup => run::<SyncGroupRequest>(version, body),
+            ApiKey::DescribeGroups => run::<DescribeGroupsRequest>(version, body),
+            ApiKey::ListGroups => run::<ListGroupsRequest>(version, body),
+            ApiKey::DeleteGroups => run::<DeleteGroupsRequest>(version, body),
+            ApiKey::OffsetDelete => run::<OffsetDeleteRequest>(version, body),
+            ApiKey::ConsumerGroupHeartbeat => run::<ConsumerGroupHeartbeatRequest>(version, body),
+            ApiKey::ConsumerGroupDescribe => run::<ConsumerGroupDescribeRequest>(version, body),
             ApiKey::ApiVersions => run::<ApiVersionsRequest>(version, body),
             ApiKey::CreateTopics => run::<CreateTopicsRequest>(version, body),
             ApiKey::DeleteTopics => run::<DeleteTopicsRequest>(version, body),
@@ -129,6 +143,7 @@ mod tests {
     fn write_sample(kind: Kind, version: i16, flexible: bool, out: &mut Vec<u8>) {
         match kind {
             Kind::Fixed(len) => out.extend(std::iter::repeat_n(0xf5, len)),
+            Kind::Bytes => Writer::new(out, flexible).bytes(b"abcd"),
             Kind::Text => Writer::new(out, flexible).string(b"abc"),
             Kind::Array(element) => {
                 Writer::new(out, flexible).array_len(2);

@@ -198,6 +198,11 @@ impl BatchBuilder {
         self.count += 1;
     }
 
+    /// The size of the records so far, uncompressed.
+    pub fn bytes(&self) -> usize {
+        self.plain.len()
+    }
+
     /// Appends the batch, which has no producer id, to `out`, and returns its header.
     pub fn finish(&mut self, codec: Codec, out: &mut Vec<u8>) -> io::Result<BatchHeader> {
         let start = out.len();

@@ -16,6 +16,11 @@ pub struct ValidBatch {
 }
 
 impl ValidBatch {
+    /// A batch that the broker has built itself.
+    pub fn own(header: BatchHeader, bytes: Bytes) -> Self {
+        Self { header, bytes }
+    }
+
     /// The batch less its header.
     pub fn body(&self) -> &[u8] {
         &self.bytes[HEADER_LEN..]

@@ -101,6 +101,17 @@ impl<'a> Reader<'a> {
         self.nullable_string()?.ok_or(Malformed("a required string is null"))
     }
 
+    pub fn nullable_text(&mut self) -> Result<Option<&'a str>, Malformed> {
+        self.nullable_string()?
+            .map(str::from_utf8)
+            .transpose()
+            .map_err(|_| Malformed("a string is not UTF-8"))
+    }
+
+    pub fn text(&mut self) -> Result<&'a str, Malformed> {
+        self.nullable_text()?.ok_or(Malformed("a required string is null"))
+    }
+
     pub fn nullable_bytes(&mut self) -> Result<Option<&'a [u8]>, Malformed> {
         self.length(Self::i32)?.map(|len| self.take(len)).transpose()
     }
@@ -116,18 +127,23 @@ impl<'a> Reader<'a> {
 
     /// Passes over the tagged fields that end a flexible structure.
     pub fn skip_tags(&mut self) -> Result<(), Malformed> {
-        if self.flexible {
-            let count = self.unsigned_varint()?;
-            if count > 1024 {
-                return Err(Malformed("a structure has more than 1024 tagged fields"));
-            }
-            for _ in 0..count {
-                self.unsigned_varint()?;
-                let len = self.unsigned_varint()?;
-                self.take(len as usize)?;
+        self.tag(0).map(drop)
+    }
+
+    /// The same, and returns the contents of the field `wanted`, if it is among them.
+    pub fn tag(&mut self, wanted: u32) -> Result<Option<Self>, Malformed> {
+        let (count, mut found) = (if self.flexible { self.unsigned_varint()? } else { 0 }, None);
+        if count > 1024 {
+            return Err(Malformed("a structure has more than 1024 tagged fields"));
+        }
+        for _ in 0..count {
+            let (tag, len) = (self.unsigned_varint()?, self.unsigned_varint()?);
+            let contents = self.take(len as usize)?;
+            if tag == wanted {
+                found = Some(Self::new(contents, true));
             }
         }
-        Ok(())
+        Ok(found)
     }
 }
 
@@ -225,6 +241,18 @@ impl<'a> Writer<'a> {
 
     pub fn string(&mut self, text: &[u8]) {
         self.nullable_string(Some(text));
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.array_len(bytes.len());
+        self.raw(bytes);
+    }
+
+    /// Ends a flexible structure that has one tagged field.
+    pub fn one_tag(&mut self, tag: u8, contents: &[u8]) {
+        self.raw(&[1, tag]);
+        write_varint(self.out, contents.len() as u64);
+        self.raw(contents);
     }
 
     /// Ends a structure that has no tagged fields.

@@ -121,6 +121,7 @@ impl Connection {
         self.finishing = true;
         (self.inbound, self.held) = (Inbound::default(), None);
         self.hurry();
+        self.in_flight.iter_mut().for_each(|request| request.pending.abandon());
     }
 
     /// Closes at once, with whatever is unsent.
@@ -140,6 +141,10 @@ impl Connection {
         self.socket = None;
         self.outbound = Outbound::default();
         self.outbound_lease.set(0);
+    }
+
+    fn is_rebalancing(&self) -> bool {
+        self.in_flight.front().is_some_and(|request| matches!(request.pending, Pending::Rebalance))
     }
 
     pub fn is_open(&self) -> bool {
@@ -162,6 +167,9 @@ impl Connection {
         });
         if self.inbound.hung_up {
             self.hurry();
+            if self.is_rebalancing() {
+                self.finish();
+            }
         }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
             self.close();
@@ -262,6 +270,7 @@ impl Connection {
             let call = api::Call {
                 asker,
                 listener: self.listener,
+                host: self.peer.ip(),
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
             };
@@ -318,6 +327,9 @@ impl Connection {
                 return false;
             }
             request.pending.hurry();
+            if self.is_rebalancing() {
+                self.abort("its request waits for a rebalance, and memory is short (spool.memory.bytes)");
+            }
         } else if settings.connections_max_idle_ms >= 0 && silence > millis(settings.connections_max_idle_ms)
         {
             self.close();

@@ -13,10 +13,13 @@ use foldhash::HashMap;
 
 use super::Broker;
 use crate::controller::Controller;
+use crate::group::{Caller, Reply, Request};
 use crate::metadata::{Image, Record};
 use crate::protocol::ApiError;
 use crate::runtime::spawn_task;
-use crate::shard::{Answer, Asker, Catalog, Command, Message, PartitionRequest, ShardId, Target, Ticket};
+use crate::shard::{
+    Answer, Asker, Catalog, Command, GroupCall, Message, PartitionRequest, ReplyTo, ShardId, Target, Ticket,
+};
 
 /// Work for the controller's thread.
 pub type Decision = Box<dyn FnOnce(&mut Controller, &Image) -> Outcome + Send>;
@@ -113,6 +116,19 @@ impl Context {
         let (ticket, answer) = self.ticket();
         let command = Command::Partition(target.key, request(ticket));
         self.outgoing.borrow_mut().push((target.owner, Message::Command(command)));
+        answer
+    }
+
+    /// The same for the coordinator of a partition of `__consumer_offsets`.
+    pub fn ask_coordinator(
+        &self,
+        target: Target,
+        request: Request,
+        caller: Caller,
+    ) -> impl Future<Output = Reply> {
+        let (ticket, answer) = self.ticket();
+        let call = Box::new(GroupCall { request, caller, reply_to: ReplyTo::Task(ticket) });
+        self.outgoing.borrow_mut().push((target.owner, Message::Command(Command::Group(target.key, call))));
         answer
     }
 

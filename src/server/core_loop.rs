@@ -186,6 +186,9 @@ impl CoreLoop {
     fn handle(&mut self, message: Message) {
         match message {
             Message::Command(command) => self.shard.handle(command),
+            Message::Answer(asker, answer) if asker.connection == ConnectionId::COORDINATORS => {
+                self.shard.absorb(asker, answer)
+            }
             Message::Answer(asker, answer) => self
                 .with_connection(asker.connection, |connection, resources, shard| {
                     connection.absorb(asker, answer, resources, shard.postman())

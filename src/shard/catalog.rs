@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use uuid::Uuid;
 
 use crate::config::TopicSettings;
-use crate::metadata::Topic;
+use crate::controller::OFFSETS_TOPIC;
+use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +48,8 @@ impl LocalTopic {
 /// Immutable once it is shared, and replaced whole.
 #[derive(Clone, Default)]
 pub struct Catalog {
+    /// The metadata that it was last brought in step with.
+    pub image: Arc<Image>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
     by_id: HashMap<Uuid, Arc<LocalTopic>>,
 }
@@ -58,6 +61,14 @@ impl Catalog {
 
     pub fn by_id(&self, id: Uuid) -> Result<&Arc<LocalTopic>, ErrorCode> {
         self.by_id.get(&id).ok_or(ErrorCode::UnknownTopicId)
+    }
+
+    /// The partition whose core coordinates `group`.
+    pub fn coordinator_of(&self, group: &str) -> Result<Target, ErrorCode> {
+        let topic = self.by_name(OFFSETS_TOPIC.as_bytes()).map_err(|_| ErrorCode::NotCoordinator)?;
+        topic
+            .target(crate::group::partition_of(group, topic.targets.len()))
+            .map_err(|_| ErrorCode::CoordinatorNotAvailable)
     }
 
     /// In no order.

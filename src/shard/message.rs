@@ -6,12 +6,14 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use crossbeam::channel::Sender;
 
+use super::coordinators::{GroupCall, Loaded};
 use super::upkeep::JobDone;
-use super::{PartitionKey, Postman, ShardId, StoredPartition};
+use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::log::{Located, TimedOffset};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
@@ -42,6 +44,11 @@ pub struct Accepted {
 pub enum Command {
     Partition(PartitionKey, PartitionRequest),
     JobDone(PartitionKey, Box<JobDone>),
+    /// For the coordinator of a partition of `__consumer_offsets`.
+    Group(PartitionKey, Box<GroupCall>),
+    GroupsLoaded(PartitionKey, Box<Loaded>),
+    /// The catalog that is about to be published.
+    Follow(Arc<Catalog>, Done),
     Adopt(Vec<StoredPartition>, Done),
     /// Hand each partition back, once its I/O has finished.
     Release(Vec<PartitionKey>, Sender<StoredPartition>),
@@ -58,6 +65,11 @@ pub enum PartitionRequest {
 /// Unique on its core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    /// Stands for a core's coordinators, which read and append as connections do.
+    pub const COORDINATORS: Self = Self(0);
+}
 
 /// One partition of one request of one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,6 +6,7 @@
 
 mod append;
 mod catalog;
+mod coordinators;
 mod message;
 mod postman;
 mod reads;
@@ -20,12 +21,14 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
+pub use coordinators::{GroupCall, ReplyTo};
 pub use message::*;
 pub use postman::{Mailboxes, Postman};
 pub use replica::StoredPartition;
 pub use services::{Now, Shared, Workers};
 
 use crate::protocol::ErrorCode;
+use coordinators::Coordinators;
 use replica::Replica;
 use services::{Services, Timer};
 
@@ -36,13 +39,15 @@ pub struct Shard {
     replicas: HashMap<PartitionKey, Box<Replica>>,
     /// Partitions that may have something to start at the end of this turn.
     touched: Vec<PartitionKey>,
+    coordinators: Coordinators,
     services: Services,
 }
 
 impl Shard {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
-        let mut shard =
-            Self { replicas: HashMap::default(), touched: Vec::new(), services: Services::new(id, shared)? };
+        let services = Services::new(id, shared)?;
+        let coordinators = Coordinators::new(&services);
+        let mut shard = Self { replicas: HashMap::default(), touched: Vec::new(), coordinators, services };
         shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
         Ok(shard)
@@ -70,6 +75,7 @@ impl Shard {
 
     /// Starts one write for each partition that has appends, and submits them together.
     pub fn end_turn(&mut self) {
+        self.coordinators.end_turn(&self.replicas, &mut self.services);
         for key in self.touched.drain(..) {
             let Some(replica) = self.replicas.get_mut(&key) else { continue };
             replica.touched = false;
@@ -98,7 +104,12 @@ impl Shard {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.services.next_timer()
+        self.services.next_timer().into_iter().chain(self.coordinators.next_timer()).min()
+    }
+
+    /// Takes in an answer for [`ConnectionId::COORDINATORS`].
+    pub fn absorb(&mut self, asker: Asker, answer: Answer) {
+        self.coordinators.absorb(asker, answer, &mut self.services);
     }
 
     pub fn handle(&mut self, command: Command) {
@@ -112,6 +123,12 @@ impl Shard {
             },
             Command::JobDone(key, job) => {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
+            }
+            Command::Group(key, call) => self.coordinators.handle(key, *call, &mut self.services),
+            Command::GroupsLoaded(key, loaded) => self.coordinators.loaded(key, *loaded, &mut self.services),
+            Command::Follow(catalog, done) => {
+                self.coordinators.follow(&catalog, &mut self.services);
+                drop(done);
             }
             Command::Adopt(partitions, done) => {
                 for partition in partitions {

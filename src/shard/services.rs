@@ -67,7 +67,7 @@ pub(super) enum Timer {
 }
 
 pub(super) struct Services {
-    id: ShardId,
+    pub id: ShardId,
     pub settings: Arc<Settings>,
     pub metrics: Arc<ShardMetrics>,
     pub mailboxes: Mailboxes,

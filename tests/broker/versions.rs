@@ -23,7 +23,7 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
     fn entry<R: Request>() -> (i16, RangeInclusive<i16>) {
         (R::KEY, versions::<R>())
     }
-    let expected = [
+    let mut expected = [
         // Older librdkafka stops compressing unless it sees Produce v0.
         (ProduceRequest::KEY, 0..=ProduceRequest::VERSIONS.max),
         entry::<FetchRequest>(),
@@ -34,7 +34,20 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         entry::<CreateTopicsRequest>(),
         entry::<DeleteTopicsRequest>(),
         entry::<InitProducerIdRequest>(),
+        entry::<OffsetCommitRequest>(),
+        entry::<OffsetFetchRequest>(),
+        entry::<JoinGroupRequest>(),
+        entry::<HeartbeatRequest>(),
+        entry::<LeaveGroupRequest>(),
+        entry::<SyncGroupRequest>(),
+        entry::<DescribeGroupsRequest>(),
+        entry::<ListGroupsRequest>(),
+        entry::<DeleteGroupsRequest>(),
+        entry::<OffsetDeleteRequest>(),
+        entry::<ConsumerGroupHeartbeatRequest>(),
+        entry::<ConsumerGroupDescribeRequest>(),
     ];
+    expected.sort_by_key(|(key, _)| *key);
     let broker = Broker::start(&[]);
     let mut client = broker.client();
     for version in versions::<ApiVersionsRequest>() {
@@ -46,7 +59,8 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         assert_eq!(advertised, expected, "v{version}");
         let features: Vec<_> =
             response.finalized_features.iter().map(|feature| feature.name.as_str()).collect();
-        assert!(!features.contains(&"transaction.version") && !features.contains(&"group.version"));
+        assert!(!features.contains(&"transaction.version"));
+        assert_eq!(features.contains(&"group.version"), version >= 3);
     }
 }
 

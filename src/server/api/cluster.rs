@@ -14,7 +14,7 @@ use crate::protocol::{ApiError, ErrorCode};
 
 /// The features that work, each at its one level. 7 is the first `metadata.version` that Kafka 4
 /// knows: a Raft controller, and topic ids.
-const FEATURES: &[(&str, i16)] = &[("metadata.version", 7)];
+const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("metadata.version", 7)];
 
 fn advertise(api: &Api) -> ApiVersion {
     let (first, last) = api.advertised_versions().into_inner();
@@ -59,14 +59,16 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
 pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
     let (endpoint, node_id) = (task.endpoint(), task.context.broker.shared.settings.node_id);
     let found = match request.key_type {
-        0 | 1 => Ok((node_id, endpoint.host.as_str(), endpoint.port.into())),
+        0 => super::groups::ensure_offsets_topic(task).await,
+        1 => Ok(()),
         _ => Err(ApiError::new(
             ErrorCode::InvalidRequest,
             "only groups and transactional ids have a coordinator",
         )),
     };
     let (error_code, error_message) = code_and_message(&found);
-    let (node_id, host, port) = found.unwrap_or((-1, "", -1));
+    let (node_id, host, port) =
+        found.map_or((-1, "", -1), |()| (node_id, endpoint.host.as_str(), endpoint.port.into()));
     let (node_id, host) = (node_id.into(), text(host));
     if task.version() < 4 {
         let reply =

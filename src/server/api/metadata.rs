@@ -11,7 +11,7 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 use uuid::Uuid;
 
 use super::{Task, text};
-use crate::controller::{NewTopic, check_topic_name, is_internal_topic};
+use crate::controller::{NewTopic, OFFSETS_TOPIC, check_topic_name, is_internal_topic};
 use crate::protocol::ErrorCode;
 use crate::shard::LocalTopic;
 
@@ -65,7 +65,7 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
     let is_missing = |name: &&TopicName| {
         catalog.by_name(name.as_bytes()).is_err()
             && check_topic_name(name).is_ok()
-            && !is_internal_topic(name)
+            && (!is_internal_topic(name) || name.as_str() == OFFSETS_TOPIC)
     };
     let missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
     let mut refusals = HashMap::default();
@@ -134,5 +134,6 @@ fn describe(found: Found, version: i16) -> MetadataResponseTopic {
     MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&local.topic.name))))
         .with_topic_id(local.topic.id)
+        .with_is_internal(version >= 1 && is_internal_topic(&local.topic.name))
         .with_partitions(partitions.collect())
 }

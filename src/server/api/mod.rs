@@ -1,17 +1,19 @@
 //! Starts each request, and makes its reply.
 //!
-//! Produce and Fetch are state machines that the core's loop drives. Every other request is an
-//! `async fn` from its message to its reply, run as a task.
+//! Produce and Fetch are state machines that the core's loop drives, and a request for one group goes
+//! to its coordinator. Every other request is an `async fn` from its message to its reply, run as a task.
 
 mod cluster;
 mod fetch;
 mod fetch_session;
+mod groups;
 mod list_offsets;
 mod metadata;
 mod produce;
 mod resources;
 mod topics;
 
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -22,6 +24,7 @@ pub use resources::Resources;
 use super::Endpoint;
 use super::budget::Lease;
 use super::context::Context;
+use crate::group::{Caller, Request};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::{ApiError, guard};
@@ -36,12 +39,15 @@ pub enum Pending {
     Produce(produce::Produce),
     Fetch(Box<fetch::Fetch>),
     Task(Option<Result<Vec<u8>, String>>),
+    /// A task that waits for the other members of a group, perhaps for minutes.
+    Rebalance,
 }
 
 /// Where a request comes from.
 pub struct Call<'a> {
     pub asker: Asker,
     pub listener: usize,
+    pub host: IpAddr,
     /// The request's memory, to which its handler adds what it keeps.
     pub lease: &'a mut Lease,
     /// The bytes that may still be decompressed on the reactor in this turn.
@@ -59,9 +65,15 @@ struct Task {
     context: Rc<Context>,
     header: RequestHeader,
     listener: usize,
+    client_id: Bytes,
+    host: IpAddr,
 }
 
 impl Task {
+    fn caller(&self) -> Caller {
+        Caller { version: self.version(), client_id: self.client_id.clone(), host: self.host }
+    }
+
     fn version(&self) -> i16 {
         self.header.version
     }
@@ -94,18 +106,41 @@ pub fn start(
         return Ok(Pending::Fetch(Box::new(fetch::Fetch::start(header, request, call, resources, postman))));
     }
     call.charge_elements(elements);
-    let (task, asker) =
-        (Task { context: resources.context.clone(), header, listener: call.listener }, call.asker);
+    let (Call { asker, listener, host, .. }, client_id) =
+        (call, frame.slice_ref(RequestHeader::client_id(&frame)));
+    if let Some(request) = for_one_group(header, &body)? {
+        let caller = Caller { version: header.version, client_id, host };
+        return Ok(groups::forward(request, caller, header, asker, resources, postman));
+    }
+    let task = Task { context: resources.context.clone(), header, listener, client_id, host };
     match header.api.key {
         ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
         ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
         ApiKey::InitProducerId => spawn(task, asker, body, cluster::init_producer_id),
+        ApiKey::OffsetFetch => spawn(task, asker, body, groups::fetch_offsets),
+        ApiKey::ListGroups => spawn(task, asker, body, groups::list_groups),
+        ApiKey::DescribeGroups => spawn(task, asker, body, groups::describe_groups),
+        ApiKey::ConsumerGroupDescribe => spawn(task, asker, body, groups::describe_consumer_groups),
+        ApiKey::DeleteGroups => spawn(task, asker, body, groups::delete_groups),
         ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
         ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
         ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
         ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
         key => Err(FrameError::UnknownApi(key as i16)),
     }
+}
+
+fn for_one_group(header: RequestHeader, body: &Bytes) -> Result<Option<Request>, FrameError> {
+    Ok(Some(match header.api.key {
+        ApiKey::OffsetCommit => Request::CommitOffsets(decode(header, body.clone())?),
+        ApiKey::Heartbeat => Request::Heartbeat(decode(header, body.clone())?),
+        ApiKey::ConsumerGroupHeartbeat => Request::ConsumerHeartbeat(decode(header, body.clone())?),
+        ApiKey::JoinGroup => Request::Join(decode(header, body.clone())?),
+        ApiKey::SyncGroup => Request::Sync(decode(header, body.clone())?),
+        ApiKey::LeaveGroup => Request::Leave(decode(header, body.clone())?),
+        ApiKey::OffsetDelete => Request::DeleteOffsets(decode(header, body.clone())?),
+        _ => return Ok(None),
+    }))
 }
 
 fn decode<R: Decodable>(header: RequestHeader, mut body: Bytes) -> Result<R, FrameError> {
@@ -153,7 +188,7 @@ impl Pending {
                 return true;
             }
             (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(asker.part, outcome),
-            (Self::Task(slot), Answer::Reply(reply)) => *slot = Some(reply),
+            (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
             _ => unreachable!("an answer is of its request's kind"),
         }
         self.is_ready()
@@ -169,6 +204,7 @@ impl Pending {
             Self::Produce(produce) => produce.is_ready(),
             Self::Fetch(fetch) => fetch.is_ready(),
             Self::Task(reply) => reply.is_some(),
+            Self::Rebalance => false,
         }
     }
 
@@ -176,6 +212,13 @@ impl Pending {
     pub fn hurry(&mut self) {
         if let Self::Fetch(fetch) = self {
             fetch.stop_waiting();
+        }
+    }
+
+    /// Nobody is left to read the reply of a rebalance, so the connection need not last until it.
+    pub fn abandon(&mut self) {
+        if let Self::Rebalance = self {
+            *self = Self::Task(Some(Ok(Vec::new())));
         }
     }
 
@@ -193,6 +236,7 @@ impl Pending {
                 Ok(())
             }
             Self::Task(reply) => reply.expect("the task is ready").map(|frame| out.push_bytes(frame)),
+            Self::Rebalance => unreachable!("it is not ready"),
         }
     }
 }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Call, Resources};
+use crate::controller::is_internal_topic;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
@@ -56,6 +57,14 @@ impl Produce {
                 TopicField::Name(name) => catalog.by_name(name),
                 TopicField::Id(id) => catalog.by_id(*id),
             };
+            // Only the broker writes its own topics.
+            let local = local.and_then(|local| {
+                if is_internal_topic(&local.topic.name) {
+                    Err(ErrorCode::InvalidTopicException)
+                } else {
+                    Ok(local)
+                }
+            });
             for part in topic.partitions.clone() {
                 let partition = &mut request.partitions[part];
                 let (topic, target) =

@@ -1,0 +1,84 @@
+//! The settings of consumer groups and their offsets.
+
+use std::ops::RangeInclusive;
+
+use super::given::Given;
+use super::message::ConfigError;
+
+/// `docs/settings.md` gives the meanings.
+#[derive(Clone, Debug)]
+pub struct GroupSettings {
+    pub initial_rebalance_delay_ms: i32,
+    /// What a classic member may ask for.
+    pub session_timeouts_ms: RangeInclusive<i32>,
+    pub max_size: usize,
+    pub consumer_session_timeout_ms: i32,
+    pub consumer_heartbeat_interval_ms: i32,
+    pub consumer_max_size: usize,
+    /// At least one. The first is the default.
+    pub assignors: Vec<String>,
+    pub may_upgrade: bool,
+    pub may_downgrade: bool,
+    pub offsets_retention_ms: i64,
+    pub offsets_check_interval_ms: i64,
+    pub offset_metadata_max_bytes: usize,
+    pub offsets_topic_partitions: i32,
+    pub offsets_topic_segment_bytes: u64,
+    pub memory_bytes: usize,
+}
+
+impl GroupSettings {
+    pub(super) fn build(given: &Given) -> Result<Self, ConfigError> {
+        let (least, most) =
+            ordered(given, "group.min.session.timeout.ms", "group.max.session.timeout.ms", 0)?;
+        let (interval, session) =
+            ordered(given, "group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
+        if let Some((_, origin)) =
+            given.get("group.consumer.assignors").filter(|(value, _)| value.list().is_empty())
+        {
+            return Err(
+                origin.error("group.consumer.assignors is empty; name uniform, range or both".to_owned())
+            );
+        }
+        let policy = given.value("group.consumer.migration.policy");
+        let assignors = given.value("group.consumer.assignors");
+        Ok(Self {
+            initial_rebalance_delay_ms: given.value("group.initial.rebalance.delay.ms").int(),
+            session_timeouts_ms: least..=most,
+            max_size: given.value("group.max.size").int(),
+            consumer_session_timeout_ms: session,
+            consumer_heartbeat_interval_ms: interval,
+            consumer_max_size: given.value("group.consumer.max.size").int(),
+            assignors: assignors.list().iter().map(|name| assignor_name(name).to_owned()).collect(),
+            may_upgrade: matches!(policy.text(), "bidirectional" | "upgrade"),
+            may_downgrade: matches!(policy.text(), "bidirectional" | "downgrade"),
+            offsets_retention_ms: given.value("offsets.retention.minutes").int::<i64>() * 60_000,
+            offsets_check_interval_ms: given.value("offsets.retention.check.interval.ms").int(),
+            offset_metadata_max_bytes: given.value("offset.metadata.max.bytes").int(),
+            offsets_topic_partitions: given.value("offsets.topic.num.partitions").int(),
+            offsets_topic_segment_bytes: given.value("offsets.topic.segment.bytes").int(),
+            memory_bytes: given.value("spool.group.memory.bytes").int(),
+        })
+    }
+}
+
+/// Kafka also takes the names of its classes.
+fn assignor_name(name: &str) -> &str {
+    if name == "range" || name.ends_with("RangeAssignor") { "range" } else { "uniform" }
+}
+
+/// Two values, of which the first must be at least `gap` below the second.
+fn ordered(
+    given: &Given,
+    low: &'static str,
+    high: &'static str,
+    gap: i32,
+) -> Result<(i32, i32), ConfigError> {
+    let (first, second): (i32, i32) = (given.value(low).int(), given.value(high).int());
+    match given.get(low).or(given.get(high)).filter(|_| first > second - gap) {
+        Some((_, origin)) => {
+            Err(origin.error(format!("{low} is {first}, which is too high for {high} of {second}")))
+        }
+        None => Ok((first, second)),
+    }
+}

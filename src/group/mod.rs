@@ -1,0 +1,60 @@
+//! Consumer groups and their offsets: a request and the time go in, records and replies come out.
+//!
+//! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. Its state changes as
+//! its records are made, so its caller may send a reply only once every record before it is in the
+//! log, and must build a new coordinator from the log if one cannot be written.
+
+mod classic;
+mod consumer;
+mod coordinator;
+mod describe;
+mod embedded;
+mod migration;
+mod offsets;
+mod record;
+mod request;
+#[cfg(test)]
+mod simulation;
+mod step;
+
+pub use coordinator::Coordinator;
+pub use request::{Reply, Request};
+pub use step::{Caller, Clock, Effects, Surroundings, Waiter};
+
+/// The most members of one group, whatever the settings say. Some steps visit them all.
+const MAX_MEMBERS: usize = 10_000;
+/// A group of this size gets no larger, which also bounds the batch that deletes it.
+const MAX_GROUP_BYTES: usize = 64 << 20;
+/// The most that one request may add: a member's subscription, a leader's assignments, or offsets.
+const MAX_CHANGE_BYTES: usize = 16 << 20;
+
+/// The partition of `__consumer_offsets` that holds a group: Java's hash of its name, as in Kafka.
+pub fn partition_of(group: &str, partitions: usize) -> i32 {
+    let hash = group.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    hash.checked_abs().unwrap_or(0) % partitions as i32
+}
+
+fn text(text: &str) -> kafka_protocol::protocol::StrBytes {
+    text.to_owned().into()
+}
+
+/// A copy, since a request's strings keep its whole frame in memory.
+fn owned(text: &Option<kafka_protocol::protocol::StrBytes>) -> Option<String> {
+    text.as_deref().map(str::to_owned)
+}
+
+fn code_of<T>(outcome: &Result<T, crate::protocol::ErrorCode>) -> i16 {
+    outcome.as_ref().err().map_or(0, |error| error.code())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn groups_fall_into_the_partitions_that_kafka_gives_them() {
+        // Java's hashes are 99162322, -1268878963 and i32::MIN.
+        assert_eq!(
+            ["hello", "foobar", "polygenelubricants"].map(|name| super::partition_of(name, 50)),
+            [22, 13, 0]
+        );
+    }
+}

@@ -1,0 +1,294 @@
+//! Committed offsets: committing, fetching, deleting and expiry.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
+use kafka_protocol::messages::offset_delete_response::{
+    OffsetDeleteResponsePartition, OffsetDeleteResponseTopic,
+};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartitions, OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{
+    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse, TopicName,
+};
+use uuid::Uuid;
+
+use super::coordinator::{Group, Membership};
+use super::request::commit_reply;
+use super::step::Step;
+use super::{MAX_CHANGE_BYTES, code_of, text};
+use crate::metadata::Image;
+use crate::protocol::ErrorCode;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Committed {
+    pub offset: i64,
+    pub leader_epoch: i32,
+    pub metadata: Box<str>,
+    pub committed_at: i64,
+    /// Only old clients choose this themselves.
+    pub expires_at: Option<i64>,
+    /// Nil where the record's version has no room for it.
+    pub topic_id: Uuid,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Offsets {
+    by_topic: BTreeMap<String, BTreeMap<i32, Committed>>,
+    bytes: usize,
+}
+
+/// What one offset costs, in memory or as a record, whichever is more.
+fn offset_bytes(group: &str, topic: &str, metadata: &str) -> usize {
+    160 + group.len() + topic.len() + metadata.len()
+}
+
+fn topic_id(image: &Image, topic: &str, partition: i32) -> Result<Uuid, ErrorCode> {
+    let topic = image.topic(topic).filter(|topic| (0..topic.partitions.len() as i32).contains(&partition));
+    topic.map(|topic| topic.id).ok_or(ErrorCode::UnknownTopicOrPartition)
+}
+
+impl Offsets {
+    pub fn is_empty(&self) -> bool {
+        self.by_topic.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn get(&self, topic: &str, partition: i32) -> Option<&Committed> {
+        self.by_topic.get(topic)?.get(&partition)
+    }
+
+    pub fn set(&mut self, group: &str, topic: &str, partition: i32, committed: Option<Committed>) {
+        let bytes = |committed: &Option<Committed>| {
+            committed.as_ref().map_or(0, |c| offset_bytes(group, topic, &c.metadata))
+        };
+        self.bytes += bytes(&committed);
+        let partitions = match self.by_topic.get_mut(topic) {
+            Some(partitions) => partitions,
+            None => self.by_topic.entry(topic.to_owned()).or_default(),
+        };
+        self.bytes -= bytes(&match committed {
+            Some(committed) => partitions.insert(partition, committed),
+            None => partitions.remove(&partition),
+        });
+        if partitions.is_empty() {
+            self.by_topic.remove(topic);
+        }
+    }
+
+    fn store(&mut self, topic: &str, partition: i32, committed: Option<Committed>, step: &mut Step) {
+        step.store_offset(topic, partition, committed.as_ref());
+        self.set(step.group, topic, partition, committed);
+    }
+
+    pub fn remove_where(&mut self, step: &mut Step, doomed: impl Fn(&str, &Committed) -> bool) {
+        let mut keys = Vec::new();
+        for (topic, partitions) in &self.by_topic {
+            keys.extend(
+                partitions.iter().filter(|(_, c)| doomed(topic, c)).map(|(index, _)| (topic.clone(), *index)),
+            );
+        }
+        keys.into_iter().for_each(|(topic, partition)| self.store(&topic, partition, None, step));
+    }
+
+    /// A topic that is made again must not inherit the offsets of its namesake.
+    pub fn forget_deleted_topics(&mut self, step: &mut Step) {
+        let image = step.around.image;
+        self.remove_where(step, |topic, committed| !committed.is_of(topic, image));
+    }
+
+    fn commit(
+        &mut self,
+        topic: &str,
+        partition: &OffsetCommitRequestPartition,
+        retention_ms: i64,
+        step: &mut Step,
+    ) -> Result<(), ErrorCode> {
+        let (index, around) = (partition.partition_index, step.around);
+        let topic_id = topic_id(around.image, topic, index)?;
+        let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
+        // Kafka counts the characters of a Java string.
+        if metadata.encode_utf16().count() > around.settings.offset_metadata_max_bytes {
+            return Err(ErrorCode::OffsetMetadataTooLarge);
+        }
+        if !around.has_room && self.get(topic, index).is_none_or(|old| old.metadata.len() < metadata.len()) {
+            step.note_no_room();
+            return Err(ErrorCode::InvalidCommitOffsetSize);
+        }
+        let committed = Committed {
+            offset: partition.committed_offset,
+            leader_epoch: partition.committed_leader_epoch,
+            metadata: metadata.into(),
+            committed_at: around.now.wall_ms,
+            expires_at: (retention_ms != -1).then(|| around.now.wall_ms.saturating_add(retention_ms)),
+            topic_id,
+        };
+        self.store(topic, index, Some(committed), step);
+        Ok(())
+    }
+}
+
+impl Committed {
+    /// Whether it was committed for the topic that now has this name.
+    fn is_of(&self, topic: &str, image: &Image) -> bool {
+        image.topic(topic).is_some_and(|topic| topic.id == self.topic_id || self.topic_id.is_nil())
+    }
+}
+
+impl Group {
+    pub(super) fn commit_offsets(
+        &mut self,
+        request: &OffsetCommitRequest,
+        version: i16,
+        step: &mut Step,
+    ) -> Result<OffsetCommitResponse, ErrorCode> {
+        let is_from_outside = request.generation_id_or_member_epoch < 0 && !self.has_members();
+        let mut admitted = match (self.is_blank(), &mut self.membership) {
+            _ if is_from_outside => Ok(()),
+            (true, _) if version >= 9 => Err(ErrorCode::GroupIdNotFound),
+            (true, _) => Err(ErrorCode::IllegalGeneration),
+            (_, Membership::Classic(classic)) => classic.admit_commit(request, step),
+            (_, Membership::Consumers(consumers)) => consumers.check_offset_epoch(
+                &request.member_id,
+                request.generation_id_or_member_epoch,
+                version,
+            ),
+        };
+        let offsets =
+            request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |p| (topic, p)));
+        let bytes = offsets.map(|(t, p)| {
+            offset_bytes(step.group, &t.name, p.committed_metadata.as_deref().unwrap_or_default())
+        });
+        if bytes.sum::<usize>() > MAX_CHANGE_BYTES {
+            admitted = admitted.and(Err(ErrorCode::InvalidCommitOffsetSize));
+        }
+        Ok(commit_reply(request, |topic, partition| {
+            code_of(&match admitted {
+                Ok(()) => self.offsets.commit(topic, partition, request.retention_time_ms, step),
+                Err(code) => topic_id(step.around.image, topic, partition.partition_index).and(Err(code)),
+            })
+        }))
+    }
+
+    /// A partition that is asked for twice is answered once, so that the reply is no larger than the group.
+    pub(super) fn fetch_offsets(
+        &self,
+        request: &OffsetFetchRequestGroup,
+        image: &Image,
+    ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
+        if let Membership::Consumers(consumers) = &self.membership
+            && (request.member_id.is_some() || request.member_epoch >= 0)
+        {
+            consumers.check_offset_epoch(
+                request.member_id.as_deref().unwrap_or_default(),
+                request.member_epoch,
+                9,
+            )?;
+        }
+        let partition = |topic: &str, index: i32| {
+            let reply = OffsetFetchResponsePartitions::default().with_partition_index(index);
+            match self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image)) {
+                None => reply.with_committed_offset(-1).with_metadata(Some(text(""))),
+                Some(committed) => reply
+                    .with_committed_offset(committed.offset)
+                    .with_committed_leader_epoch(committed.leader_epoch)
+                    .with_metadata(Some(text(&committed.metadata))),
+            }
+        };
+        let topic = |name: &str, indexes: &mut dyn Iterator<Item = &i32>| {
+            OffsetFetchResponseTopics::default()
+                .with_name(TopicName(text(name)))
+                .with_partitions(indexes.map(|index| partition(name, *index)).collect())
+        };
+        let mut seen = BTreeSet::new();
+        let topics = match &request.topics {
+            Some(topics) => topics
+                .iter()
+                .map(|asked| {
+                    topic(
+                        &asked.name,
+                        &mut asked.partition_indexes.iter().filter(|i| seen.insert((&asked.name, **i))),
+                    )
+                })
+                .collect(),
+            None => {
+                let live = self
+                    .offsets
+                    .by_topic
+                    .iter()
+                    .filter(|(name, all)| all.values().any(|c| c.is_of(name, image)));
+                live.map(|(name, partitions)| topic(name, &mut partitions.keys())).collect()
+            }
+        };
+        Ok(OffsetFetchResponseGroup::default().with_group_id(request.group_id.clone()).with_topics(topics))
+    }
+
+    pub(super) fn delete_offsets(
+        &mut self,
+        request: &OffsetDeleteRequest,
+        step: &mut Step,
+    ) -> Result<OffsetDeleteResponse, ErrorCode> {
+        if self.is_blank() {
+            return Err(ErrorCode::GroupIdNotFound);
+        }
+        if matches!(&self.membership, Membership::Classic(classic) if !classic.is_empty() && !classic.is_of_consumers())
+        {
+            return Err(ErrorCode::NonEmptyGroup);
+        }
+        let subscribed = self.subscribed_topics(step);
+        let topics = request.topics.iter().map(|topic| {
+            let mut delete = |index| {
+                topic_id(step.around.image, &topic.name, index)?;
+                if subscribed.as_ref().is_none_or(|topics| topics.contains(topic.name.as_str())) {
+                    return Err(ErrorCode::GroupSubscribedToTopic);
+                }
+                if self.offsets.get(&topic.name, index).is_some() {
+                    self.offsets.store(&topic.name, index, None, step);
+                }
+                Ok(())
+            };
+            let partitions = topic.partitions.iter().map(|partition| {
+                OffsetDeleteResponsePartition::default()
+                    .with_partition_index(partition.partition_index)
+                    .with_error_code(code_of(&delete(partition.partition_index)))
+            });
+            OffsetDeleteResponseTopic::default()
+                .with_name(topic.name.clone())
+                .with_partitions(partitions.collect())
+        });
+        Ok(OffsetDeleteResponse::default().with_topics(topics.collect()))
+    }
+
+    /// `None` if the members' subscriptions cannot be read, so that any topic may be among them.
+    fn subscribed_topics(&mut self, step: &mut Step) -> Option<BTreeSet<String>> {
+        match &mut self.membership {
+            Membership::Classic(classic) => classic.subscribed_topics(),
+            Membership::Consumers(consumers) => Some(consumers.subscribed_topics(step)),
+        }
+    }
+
+    /// An offset of a topic that the group does not read expires after its commit, and never sooner
+    /// than that long after the group emptied.
+    pub(super) fn expire_offsets(&mut self, step: &mut Step) {
+        let (now, retention) = (step.around.now.wall_ms, step.around.settings.offsets_retention_ms);
+        let emptied_at = match &self.membership {
+            _ if self.has_members() => i64::MIN,
+            Membership::Classic(classic) => classic.changed_at,
+            Membership::Consumers(consumers) => consumers.changed_at,
+        };
+        let is_old = |c: &Committed| {
+            c.expires_at.unwrap_or(c.committed_at.max(emptied_at).saturating_add(retention)) <= now
+        };
+        if self.offsets.by_topic.values().flat_map(BTreeMap::values).any(is_old)
+            && let Some(subscribed) = self.subscribed_topics(step)
+        {
+            self.offsets
+                .remove_where(step, |topic, committed| is_old(committed) && !subscribed.contains(topic));
+        }
+    }
+}

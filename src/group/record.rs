@@ -1,0 +1,394 @@
+//! The records of `__consumer_offsets`, in Kafka's format.
+//!
+//! A key is a 16-bit kind and the names of what it is about. A value is a 16-bit version and the
+//! whole state of that thing, so only the last record of each key matters.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use super::classic::{self, Classic, Offer, Protocol};
+use super::consumer::{Assignment, Profile, Progress, Stage, by_topic};
+use super::offsets::Committed;
+use super::step::Step;
+use crate::protocol::wire::{Malformed, Reader, Writer};
+
+const OLD_OFFSET: i16 = 0;
+const OFFSET: i16 = 1;
+const CLASSIC: i16 = 2;
+const EPOCH: i16 = 3;
+const PROFILE: i16 = 5;
+const TARGET_EPOCH: i16 = 6;
+const TARGET: i16 = 7;
+const PROGRESS: i16 = 8;
+
+/// `None` is a tombstone, here and in [`Change`].
+pub(super) enum Record<'a> {
+    Offset(&'a str, i32, Option<Committed>),
+    Classic(Option<Classic>),
+    Consumers(Change),
+}
+
+/// A part of a group of the consumer protocol. The strings are member ids.
+pub(super) enum Change {
+    /// The group epoch, and the hash of the subscribed topics.
+    Epoch(Option<(i32, i64)>),
+    TargetEpoch(Option<i32>),
+    Profile(String, Option<Profile>),
+    Target(String, Option<Assignment>),
+    Progress(String, Option<Progress>),
+}
+
+impl Change {
+    pub fn is_tombstone(&self) -> bool {
+        matches!(
+            self,
+            Self::Epoch(None)
+                | Self::TargetEpoch(None)
+                | Self::Profile(_, None)
+                | Self::Target(_, None)
+                | Self::Progress(_, None)
+        )
+    }
+}
+
+/// The first version of a kind's value that has compact lengths and tagged fields.
+fn flexible_from(kind: i16) -> i16 {
+    if kind <= CLASSIC { 4 } else { 0 }
+}
+
+impl Step<'_> {
+    fn store<T>(
+        &mut self,
+        kind: i16,
+        names: impl FnOnce(&mut Writer),
+        version: i16,
+        value: Option<T>,
+        write: impl FnOnce(&mut Writer, T),
+    ) {
+        let mut key = Vec::with_capacity(64);
+        let mut writer = Writer::new(&mut key, false);
+        writer.i16(kind);
+        writer.string(self.group.as_bytes());
+        names(&mut writer);
+        let value = value.map(|value| {
+            let mut bytes = Vec::with_capacity(64);
+            let mut writer = Writer::new(&mut bytes, version >= flexible_from(kind));
+            writer.i16(version);
+            write(&mut writer, value);
+            bytes
+        });
+        self.effects.records.push((key, value));
+    }
+
+    pub fn store_offset(&mut self, topic: &str, partition: i32, committed: Option<&Committed>) {
+        let names = |writer: &mut Writer| {
+            writer.string(topic.as_bytes());
+            writer.i32(partition);
+        };
+        // Only version 1 has a time of expiry.
+        let version = if committed.is_some_and(|committed| committed.expires_at.is_some()) { 1 } else { 4 };
+        self.store(OFFSET, names, version, committed, |writer, committed| {
+            writer.i64(committed.offset);
+            if version == 4 {
+                writer.i32(committed.leader_epoch);
+            }
+            writer.string(committed.metadata.as_bytes());
+            writer.i64(committed.committed_at);
+            match committed.expires_at {
+                Some(at) => writer.i64(at),
+                None => writer.one_tag(0, committed.topic_id.as_bytes()),
+            }
+        });
+    }
+
+    pub fn store_classic(&mut self, group: Option<&Classic>) {
+        self.store(
+            CLASSIC,
+            |_| {},
+            3,
+            group,
+            |writer, group| {
+                writer.string(group.protocol_type.as_deref().unwrap_or_default().as_bytes());
+                writer.i32(group.generation);
+                write_optional(writer, &group.protocol);
+                write_optional(writer, &group.leader);
+                writer.i64(group.changed_at);
+                writer.array_len(group.members.len());
+                for (id, member) in &group.members {
+                    writer.string(id.as_bytes());
+                    write_optional(writer, &member.instance_id);
+                    writer.string(member.client_id.as_bytes());
+                    writer.string(member.client_host.as_bytes());
+                    writer.i32(member.rebalance_timeout_ms);
+                    writer.i32(member.offer.session_timeout_ms);
+                    writer.bytes(
+                        group
+                            .protocol
+                            .as_ref()
+                            .and_then(|name| member.offer.metadata(name))
+                            .map_or(&[], |bytes| bytes),
+                    );
+                    writer.bytes(&member.assignment);
+                }
+            },
+        );
+    }
+
+    pub fn store_epoch(&mut self, epoch_and_hash: Option<(i32, i64)>) {
+        self.store(
+            EPOCH,
+            |_| {},
+            0,
+            epoch_and_hash,
+            |writer, (epoch, hash)| {
+                writer.i32(epoch);
+                writer.one_tag(0, &hash.to_be_bytes());
+            },
+        );
+    }
+
+    pub fn store_target_epoch(&mut self, epoch: Option<i32>) {
+        self.store(
+            TARGET_EPOCH,
+            |_| {},
+            0,
+            epoch,
+            |writer, epoch| {
+                writer.i32(epoch);
+                writer.no_tags();
+            },
+        );
+    }
+
+    pub fn store_profile(&mut self, id: &str, profile: Option<&Profile>) {
+        self.store(
+            PROFILE,
+            |writer| writer.string(id.as_bytes()),
+            0,
+            profile,
+            |writer, profile| {
+                write_optional(writer, &profile.instance_id);
+                write_optional(writer, &profile.rack_id);
+                writer.string(profile.client_id.as_bytes());
+                writer.string(profile.client_host.as_bytes());
+                writer.array_len(profile.topics.len());
+                profile.topics.iter().for_each(|topic| writer.string(topic.as_bytes()));
+                writer.string(profile.pattern.as_bytes());
+                writer.i32(profile.rebalance_timeout_ms);
+                write_optional(writer, &profile.assignor);
+                let mut classic = vec![profile.classic.is_some().into()];
+                if let Some(offer) = &profile.classic {
+                    write_offer(&mut Writer::new(&mut classic, true), offer);
+                }
+                writer.one_tag(0, &classic);
+            },
+        );
+    }
+
+    pub fn store_target(&mut self, id: &str, target: Option<&Assignment>) {
+        self.store(
+            TARGET,
+            |writer| writer.string(id.as_bytes()),
+            0,
+            target,
+            |writer, target| {
+                write_assignment(writer, target);
+                writer.no_tags();
+            },
+        );
+    }
+
+    pub fn store_progress(&mut self, id: &str, progress: Option<&Progress>) {
+        self.store(
+            PROGRESS,
+            |writer| writer.string(id.as_bytes()),
+            0,
+            progress,
+            |writer, progress| {
+                writer.i32(progress.epoch);
+                writer.i32(progress.previous_epoch);
+                writer.raw(&[progress.stage as u8]);
+                write_assignment(writer, &progress.assigned);
+                write_assignment(writer, &progress.revoking);
+                writer.no_tags();
+            },
+        );
+    }
+}
+
+fn write_optional(writer: &mut Writer, text: &Option<String>) {
+    writer.nullable_string(text.as_deref().map(str::as_bytes));
+}
+
+fn write_offer(writer: &mut Writer, offer: &Offer) {
+    writer.i32(offer.session_timeout_ms);
+    writer.array_len(offer.protocols.len());
+    for protocol in &offer.protocols {
+        writer.string(protocol.name.as_bytes());
+        writer.bytes(&protocol.metadata);
+        writer.no_tags();
+    }
+    writer.no_tags();
+}
+
+fn write_assignment(writer: &mut Writer, partitions: &Assignment) {
+    let topics: Vec<_> = by_topic(partitions).collect();
+    writer.array_len(topics.len());
+    for (topic, indexes) in topics {
+        writer.uuid(topic);
+        writer.array_len(indexes.len());
+        indexes.into_iter().for_each(|index| writer.i32(index));
+        writer.no_tags();
+    }
+}
+
+/// The group's id and the record. `None` for a kind that spool does not use.
+pub(super) fn decode<'a>(
+    key: &'a [u8],
+    value: Option<&[u8]>,
+) -> Result<Option<(&'a str, Record<'a>)>, Malformed> {
+    let key = &mut Reader::new(key, false);
+    let kind = key.i16()?;
+    if !matches!(kind, OLD_OFFSET..=EPOCH | PROFILE..=PROGRESS) {
+        return Ok(None);
+    }
+    let (group, value) = (key.text()?, Value { kind, bytes: value });
+    let record = match kind {
+        OLD_OFFSET | OFFSET => Record::Offset(key.text()?, key.i32()?, value.read(read_offset)?),
+        CLASSIC => Record::Classic(value.read(read_classic)?),
+        EPOCH => Record::Consumers(Change::Epoch(value.read(read_epoch)?)),
+        TARGET_EPOCH => Record::Consumers(Change::TargetEpoch(value.read(|reader, _| reader.i32())?)),
+        PROFILE => Record::Consumers(Change::Profile(key.text()?.into(), value.read(read_profile)?)),
+        TARGET => Record::Consumers(Change::Target(
+            key.text()?.into(),
+            value.read(|reader, _| read_assignment(reader))?,
+        )),
+        _ => Record::Consumers(Change::Progress(key.text()?.into(), value.read(read_progress)?)),
+    };
+    Ok(Some((group, record)))
+}
+
+struct Value<'a> {
+    kind: i16,
+    bytes: Option<&'a [u8]>,
+}
+
+impl Value<'_> {
+    fn read<T>(
+        &self,
+        read: impl FnOnce(&mut Reader, i16) -> Result<T, Malformed>,
+    ) -> Result<Option<T>, Malformed> {
+        let Some(bytes) = self.bytes else { return Ok(None) };
+        let version = Reader::new(bytes, false).i16()?;
+        if !(0..=flexible_from(self.kind)).contains(&version) {
+            return Err(Malformed("its value has a version that a newer broker wrote"));
+        }
+        read(&mut Reader::new(&bytes[2..], version >= flexible_from(self.kind)), version).map(Some)
+    }
+}
+
+fn read_optional(reader: &mut Reader) -> Result<Option<String>, Malformed> {
+    Ok(reader.nullable_text()?.map(str::to_owned))
+}
+
+fn read_bytes(reader: &mut Reader) -> Result<Bytes, Malformed> {
+    Ok(Bytes::copy_from_slice(reader.nullable_bytes()?.unwrap_or_default()))
+}
+
+fn read_offset(reader: &mut Reader, version: i16) -> Result<Committed, Malformed> {
+    Ok(Committed {
+        offset: reader.i64()?,
+        leader_epoch: if version >= 3 { reader.i32()? } else { -1 },
+        metadata: reader.text()?.into(),
+        committed_at: reader.i64()?,
+        expires_at: if version == 1 { Some(reader.i64()?).filter(|at| *at != -1) } else { None },
+        topic_id: reader.tag(0)?.map_or(Ok(Uuid::nil()), |mut tag| tag.uuid())?,
+    })
+}
+
+fn read_classic(reader: &mut Reader, version: i16) -> Result<Classic, Malformed> {
+    let protocol_type = Some(reader.text()?.to_owned()).filter(|name| !name.is_empty());
+    let (generation, protocol, leader) = (reader.i32()?, read_optional(reader)?, read_optional(reader)?);
+    let changed_at = if version >= 2 { reader.i64()? } else { -1 };
+    let mut members = BTreeMap::new();
+    for _ in 0..reader.array_len()? {
+        let (id, instance_id) =
+            (reader.text()?.to_owned(), if version >= 3 { read_optional(reader)? } else { None });
+        let (client_id, client_host) = (reader.text()?.to_owned(), reader.text()?.to_owned());
+        let rebalance_timeout_ms = if version >= 1 { Some(reader.i32()?) } else { None };
+        let session_timeout_ms = reader.i32()?;
+        let protocols =
+            vec![Protocol { name: protocol.clone().unwrap_or_default(), metadata: read_bytes(reader)? }];
+        let member = classic::Member {
+            instance_id,
+            client_id,
+            client_host,
+            rebalance_timeout_ms: rebalance_timeout_ms.unwrap_or(session_timeout_ms),
+            offer: Offer { session_timeout_ms, protocols },
+            assignment: read_bytes(reader)?,
+            presence: Default::default(),
+        };
+        reader.skip_tags()?;
+        members.insert(id, member);
+    }
+    let mut group = Classic::settled(generation, protocol_type, members, changed_at);
+    (group.protocol, group.leader) = (protocol, leader);
+    Ok(group)
+}
+
+fn read_epoch(reader: &mut Reader, _: i16) -> Result<(i32, i64), Malformed> {
+    Ok((reader.i32()?, reader.tag(0)?.map_or(Ok(0), |mut tag| tag.i64())?))
+}
+
+fn read_profile(reader: &mut Reader, _: i16) -> Result<Profile, Malformed> {
+    Ok(Profile {
+        instance_id: read_optional(reader)?,
+        rack_id: read_optional(reader)?,
+        client_id: reader.text()?.to_owned(),
+        client_host: reader.text()?.to_owned(),
+        topics: (0..reader.array_len()?)
+            .map(|_| reader.text().map(str::to_owned))
+            .collect::<Result<_, _>>()?,
+        pattern: read_optional(reader)?.unwrap_or_default(),
+        rebalance_timeout_ms: reader.i32()?,
+        assignor: read_optional(reader)?,
+        classic: reader.tag(0)?.map_or(Ok(None), |mut tag| read_offer(&mut tag))?,
+    })
+}
+
+fn read_offer(reader: &mut Reader) -> Result<Option<Offer>, Malformed> {
+    if reader.u8()? != 1 {
+        return Ok(None);
+    }
+    let mut offer = Offer { session_timeout_ms: reader.i32()?, protocols: Vec::new() };
+    for _ in 0..reader.array_len()? {
+        offer.protocols.push(Protocol { name: reader.text()?.to_owned(), metadata: read_bytes(reader)? });
+        reader.skip_tags()?;
+    }
+    Ok(Some(offer))
+}
+
+fn read_assignment(reader: &mut Reader) -> Result<Assignment, Malformed> {
+    let mut partitions = Assignment::new();
+    for _ in 0..reader.array_len()? {
+        let topic = reader.uuid()?;
+        for _ in 0..reader.array_len()? {
+            partitions.insert((topic, reader.i32()?));
+        }
+        reader.skip_tags()?;
+    }
+    Ok(partitions)
+}
+
+fn read_progress(reader: &mut Reader, _: i16) -> Result<Progress, Malformed> {
+    let stages = [Stage::Stable, Stage::Revoking, Stage::Waiting];
+    Ok(Progress {
+        epoch: reader.i32()?,
+        previous_epoch: reader.i32()?,
+        stage: *stages.get(usize::from(reader.u8()?)).ok_or(Malformed("a member's state is unknown"))?,
+        assigned: read_assignment(reader)?,
+        revoking: read_assignment(reader)?,
+    })
+}

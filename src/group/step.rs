@@ -1,0 +1,113 @@
+//! What one step of a group can see, and where its effects go.
+
+use std::net::IpAddr;
+
+use uuid::Uuid;
+
+use super::{MAX_CHANGE_BYTES, Reply};
+use crate::config::GroupSettings;
+use crate::metadata::Image;
+use crate::protocol::ErrorCode;
+
+#[derive(Clone, Copy)]
+pub struct Clock {
+    /// For timeouts. It never goes back.
+    pub steady_ms: i64,
+    /// For what is stored.
+    pub wall_ms: i64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub settings: &'a GroupSettings,
+    pub image: &'a Image,
+    /// Differs whenever the image does.
+    pub image_version: u64,
+    pub now: Clock,
+    /// Whether groups may take more memory.
+    pub has_room: bool,
+}
+
+/// Names a request until it has its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Waiter(pub u64);
+
+pub struct Caller {
+    pub version: i16,
+    pub client_id: bytes::Bytes,
+    pub host: IpAddr,
+}
+
+impl Caller {
+    /// Short enough to be part of a member's id.
+    pub(super) fn client_id(&self) -> String {
+        crate::protocol::excerpt(&String::from_utf8_lossy(&self.client_id), 1024).to_owned()
+    }
+
+    /// As Java prints it, which is what Kafka's tools show.
+    pub(super) fn host(&self) -> String {
+        format!("/{}", self.host.to_canonical())
+    }
+}
+
+#[derive(Default)]
+pub struct Effects {
+    /// Keys and values, to be written in one batch.
+    pub records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    pub replies: Vec<(Waiter, Reply)>,
+    /// For the broker's log.
+    pub notes: Vec<String>,
+}
+
+pub(super) struct Step<'a> {
+    pub group: &'a str,
+    pub around: Surroundings<'a>,
+    pub effects: &'a mut Effects,
+    pub last_id: &'a mut u128,
+    /// The earliest deadline that this step has set.
+    pub wake_at: i64,
+}
+
+impl Step<'_> {
+    pub fn reply(&mut self, waiter: Waiter, reply: Reply) {
+        self.effects.replies.push((waiter, reply));
+    }
+
+    pub fn note(&mut self, what: std::fmt::Arguments) {
+        self.effects.notes.push(format!("group {:?}: {what}", crate::protocol::excerpt(self.group, 300)));
+    }
+
+    pub fn note_no_room(&mut self) {
+        if self.effects.notes.is_empty() {
+            self.note(format_args!(
+                "refused to grow, since it is at its limit or spool.group.memory.bytes is used up"
+            ));
+        }
+    }
+
+    /// Admits a member whose request is of `bytes`, where its last one was of `old_bytes`.
+    pub fn check_room(&mut self, bytes: usize, old_bytes: usize) -> Result<(), ErrorCode> {
+        if bytes <= old_bytes || (self.around.has_room && bytes <= MAX_CHANGE_BYTES) {
+            return Ok(());
+        }
+        self.note_no_room();
+        Err(ErrorCode::GroupMaxSizeReached)
+    }
+
+    /// The time `ms` from now, by which the group will be woken.
+    pub fn deadline(&mut self, ms: i32) -> i64 {
+        let at = self.around.now.steady_ms + i64::from(ms.max(0));
+        self.wake_at = self.wake_at.min(at);
+        at
+    }
+
+    pub fn is_past(&self, deadline: i64) -> bool {
+        deadline <= self.around.now.steady_ms
+    }
+
+    /// An id that no member has had. The sequence starts at random, and has the full period.
+    pub fn fresh_id(&mut self) -> Uuid {
+        *self.last_id = self.last_id.wrapping_add(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+        Uuid::from_u128(*self.last_id)
+    }
+}

@@ -1,0 +1,185 @@
+//! The group coordinators of one core: one for each partition of `__consumer_offsets` that it owns.
+//!
+//! A coordinator is a client of its own partition. It reads and appends through the same messages as
+//! a connection does, under [`ConnectionId::COORDINATORS`].
+
+mod load;
+mod seat;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+pub use load::Loaded;
+
+use super::replica::Replica;
+use super::services::Services;
+use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Postman, Ticket, millis};
+use crate::config::GroupSettings;
+use crate::controller::OFFSETS_TOPIC;
+use crate::group::{Caller, Clock, Reply, Request, Surroundings};
+use crate::metadata::Image;
+use crate::protocol::ErrorCode;
+use crate::protocol::frame::RequestHeader;
+use seat::Seat;
+
+pub struct GroupCall {
+    pub request: Request,
+    pub caller: Caller,
+    pub reply_to: ReplyTo,
+}
+
+pub enum ReplyTo {
+    /// The request is a whole one, so its reply goes straight to the connection.
+    Connection(Asker, RequestHeader),
+    Task(Ticket<Reply>),
+}
+
+impl ReplyTo {
+    fn send(self, reply: Reply, postman: &mut Postman) {
+        match self {
+            Self::Connection(asker, header) => postman.answer(asker, Answer::Reply(reply.encode(header))),
+            Self::Task(ticket) => postman.redeem(ticket, reply),
+        }
+    }
+}
+
+impl GroupCall {
+    fn refuse(self, code: ErrorCode, postman: &mut Postman) {
+        self.reply_to.send(self.request.refuse(code), postman);
+    }
+}
+
+pub(super) struct Coordinators {
+    seats: HashMap<PartitionKey, Seat>,
+    /// Seats that may have a batch to write at the end of this turn.
+    touched: Vec<PartitionKey>,
+    settings: GroupSettings,
+    image: Arc<Image>,
+    image_version: u64,
+    /// Where the groups' steady clock starts.
+    origin: Instant,
+    /// No seat has anything to do before this, by that clock.
+    wake_at: i64,
+    next_sweep: i64,
+    bytes: usize,
+    /// This core's part of `spool.group.memory.bytes`.
+    share: usize,
+}
+
+impl Coordinators {
+    pub fn new(services: &Services) -> Self {
+        let (settings, origin) = (services.settings.groups.clone(), services.now.instant);
+        let (seats, touched, image) = Default::default();
+        Self {
+            seats,
+            touched,
+            settings,
+            image,
+            image_version: 0,
+            origin,
+            wake_at: i64::MAX,
+            next_sweep: 0,
+            bytes: 0,
+            share: 0,
+        }
+    }
+
+    /// Takes the seats that the catalog gives this core, and gives up the others.
+    pub fn follow(&mut self, catalog: &Catalog, services: &mut Services) {
+        let all = catalog.by_name(OFFSETS_TOPIC.as_bytes()).map_or(&[][..], |topic| &topic.targets);
+        let own: HashMap<_, _> =
+            all.iter().flatten().filter(|t| t.owner == services.id).map(|t| (t.key, *t)).collect();
+        for (_, mut seat) in self.seats.extract_if(|key, _| !own.contains_key(key)) {
+            self.bytes -= seat.bytes();
+            seat.close(services);
+        }
+        for (key, target) in own {
+            self.seats.entry(key).or_insert_with(|| Seat::new(target));
+        }
+        self.share = self.settings.memory_bytes / all.len().max(1) * self.seats.len();
+        if !self.seats.is_empty() {
+            self.wake_at = 0;
+            if self.image.topics().any(|topic| catalog.image.topic_by_id(topic.id).is_none()) {
+                self.next_sweep = 0;
+            }
+        }
+        (self.image, self.image_version) = (catalog.image.clone(), self.image_version + 1);
+        services.metrics.group_memory.set(self.bytes);
+    }
+
+    fn steady_ms(&self, services: &Services) -> i64 {
+        (services.now.instant - self.origin).as_millis() as i64
+    }
+
+    /// Lets `act` work on a seat, and keeps the books. Hands `input` back if there is no such seat.
+    fn with_seat<T>(
+        &mut self,
+        key: PartitionKey,
+        input: T,
+        services: &mut Services,
+        act: impl FnOnce(&mut Seat, T, Surroundings, &mut Services),
+    ) -> Option<T> {
+        let now = Clock { steady_ms: self.steady_ms(services), wall_ms: services.now.wall_ms };
+        let Some(seat) = self.seats.get_mut(&key) else { return Some(input) };
+        let has_room = self.bytes < self.share;
+        let around = Surroundings {
+            settings: &self.settings,
+            image: &self.image,
+            image_version: self.image_version,
+            now,
+            has_room,
+        };
+        self.bytes -= seat.bytes();
+        act(seat, input, around, services);
+        self.bytes += seat.bytes();
+        services.metrics.group_memory.set(self.bytes);
+        self.wake_at = self.wake_at.min(seat.next_wake());
+        if seat.has_batch_to_write() && !self.touched.contains(&key) {
+            self.touched.push(key);
+        }
+        None
+    }
+
+    pub fn handle(&mut self, key: PartitionKey, call: GroupCall, services: &mut Services) {
+        if let Some(call) = self.with_seat(key, call, services, Seat::handle) {
+            call.refuse(ErrorCode::NotCoordinator, &mut services.postman);
+        }
+    }
+
+    /// Takes in what a partition answers its coordinator.
+    pub fn absorb(&mut self, asker: Asker, answer: Answer, services: &mut Services) {
+        debug_assert_eq!(asker.connection, ConnectionId::COORDINATORS);
+        self.with_seat(PartitionKey(asker.request), answer, services, Seat::absorb);
+    }
+
+    pub fn loaded(&mut self, key: PartitionKey, loaded: Loaded, services: &mut Services) {
+        self.with_seat(key, loaded, services, Seat::loaded);
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        (!self.seats.is_empty()).then(|| self.origin + millis(self.wake_at))
+    }
+
+    /// Does the work that is due, and then writes the records of this turn.
+    pub fn end_turn(&mut self, replicas: &HashMap<PartitionKey, Box<Replica>>, services: &mut Services) {
+        if self.next_timer().is_some_and(|at| at <= services.now.instant) {
+            let now = self.steady_ms(services);
+            if self.next_sweep <= now {
+                self.next_sweep = now.saturating_add(self.settings.offsets_check_interval_ms);
+                self.seats.values_mut().for_each(Seat::start_sweep);
+            }
+            self.wake_at = self.next_sweep;
+            for key in self.seats.keys().copied().collect::<Vec<_>>() {
+                let log_start = replicas.get(&key).map_or(0, |replica| replica.log.start_offset());
+                self.with_seat(key, log_start, services, Seat::advance);
+            }
+        }
+        for key in self.touched.drain(..) {
+            if let Some(seat) = self.seats.get_mut(&key) {
+                seat.write(services);
+            }
+        }
+    }
+}

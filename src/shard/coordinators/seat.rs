@@ -1,0 +1,253 @@
+//! One coordinator and its partition.
+//!
+//! Records gather in batches, of which one is written at a time. A reply joins the last batch, so it
+//! leaves only once all that it saw is in the log. After a failed write every reply that waits is an
+//! error, and the groups are loaded again.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::load::{self, Loaded};
+use super::{GroupCall, ReplyTo};
+use crate::group::{Coordinator, Effects, Reply, Surroundings, Waiter};
+use crate::protocol::ErrorCode;
+use crate::protocol::compression::Codec;
+use crate::protocol::records::BatchBuilder;
+use crate::protocol::validate::ValidBatch;
+use crate::shard::services::Services;
+use crate::shard::{
+    Answer, Asker, Command, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Target,
+};
+
+/// A batch of this size takes the records of no further step.
+const BATCH_BYTES: usize = 512 << 10;
+/// How much of the log a worker replays at a time.
+const LOAD_BYTES: usize = 4 << 20;
+/// Timeouts and sweeps take this many steps in a turn, and none while this many batches wait.
+const STEPS_IN_A_TURN: usize = 16;
+const BACKLOG: usize = 4;
+/// The pause before loading again. After a failed write requests wait it out, which slows retries.
+const REST_AFTER_WRITE_MS: i64 = 500;
+const REST_AFTER_LOAD_MS: i64 = 5000;
+
+enum Phase {
+    Resting {
+        until: i64,
+        refuses: bool,
+    },
+    /// It holds the groups so far, unless a worker has them.
+    Loading(Option<Coordinator>),
+    Serving(Coordinator),
+}
+
+#[derive(Default)]
+struct Batch {
+    records: BatchBuilder,
+    replies: Vec<(Waiter, Reply)>,
+    is_sent: bool,
+}
+
+pub(super) struct Seat {
+    target: Target,
+    phase: Phase,
+    /// Requests that wait for the load. Each connection has few.
+    queued: Vec<GroupCall>,
+    waiters: HashMap<Waiter, ReplyTo>,
+    waiters_made: u64,
+    batches: VecDeque<Batch>,
+    /// Empty between steps, and kept for its capacity.
+    effects: Effects,
+}
+
+impl Seat {
+    pub fn new(target: Target) -> Self {
+        let (queued, waiters, batches, effects) = Default::default();
+        Self {
+            target,
+            phase: Phase::Resting { until: 0, refuses: false },
+            queued,
+            waiters,
+            waiters_made: 0,
+            batches,
+            effects,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        if let Phase::Serving(coordinator) = &self.phase { coordinator.bytes() } else { 0 }
+    }
+
+    pub fn next_wake(&self) -> i64 {
+        match &self.phase {
+            Phase::Resting { until, .. } => *until,
+            Phase::Serving(coordinator) if self.batches.len() < BACKLOG => {
+                coordinator.next_wake().unwrap_or(i64::MAX)
+            }
+            _ => i64::MAX,
+        }
+    }
+
+    pub fn start_sweep(&mut self) {
+        if let Phase::Serving(coordinator) = &mut self.phase {
+            coordinator.start_sweep();
+        }
+    }
+
+    pub fn handle(&mut self, call: GroupCall, around: Surroundings, services: &mut Services) {
+        match &mut self.phase {
+            Phase::Serving(coordinator) => {
+                self.waiters_made += 1;
+                let waiter = Waiter(self.waiters_made);
+                self.waiters.insert(waiter, call.reply_to);
+                coordinator.handle(&call.request, &call.caller, waiter, around, &mut self.effects);
+                self.take_effects(services);
+            }
+            Phase::Resting { refuses: true, .. } => {
+                call.refuse(ErrorCode::CoordinatorNotAvailable, &mut services.postman)
+            }
+            _ => self.queued.push(call),
+        }
+    }
+
+    pub fn advance(&mut self, log_start_offset: i64, around: Surroundings, services: &mut Services) {
+        if matches!(self.phase, Phase::Resting { until, .. } if until <= around.now.steady_ms) {
+            self.phase = Phase::Loading(Some(Coordinator::new(uuid::Uuid::new_v4().as_u128())));
+            self.read_from(log_start_offset, services);
+        }
+        for _ in 0..STEPS_IN_A_TURN {
+            let Phase::Serving(coordinator) = &mut self.phase else { return };
+            if self.batches.len() >= BACKLOG || !coordinator.advance(around, &mut self.effects) {
+                return;
+            }
+            self.take_effects(services);
+        }
+    }
+
+    fn take_effects(&mut self, services: &mut Services) {
+        let effects = &mut self.effects;
+        effects.notes.drain(..).for_each(|note| tracing::info!(target: "spool::repeated", "{note}"));
+        if !effects.records.is_empty()
+            && self.batches.back().is_none_or(|last| last.is_sent || last.records.bytes() >= BATCH_BYTES)
+        {
+            self.batches.push_back(Batch::default());
+        }
+        match self.batches.back_mut() {
+            Some(last) => {
+                for (key, value) in effects.records.drain(..) {
+                    last.records.push(services.now.wall_ms, Some(&key), value.as_deref());
+                }
+                last.replies.append(&mut effects.replies);
+                effects.records.shrink_to(64);
+            }
+            None => send(&mut self.waiters, effects.replies.drain(..), services),
+        }
+    }
+
+    fn ask(&self, request: impl FnOnce(Asker) -> PartitionRequest, services: &mut Services) {
+        let asker = Asker {
+            shard: services.id,
+            connection: ConnectionId::COORDINATORS,
+            request: self.target.key.0,
+            part: 0,
+        };
+        services.postman.ask(self.target, request(asker));
+    }
+
+    pub fn has_batch_to_write(&self) -> bool {
+        self.batches.front().is_some_and(|first| !first.is_sent)
+    }
+
+    pub fn write(&mut self, services: &mut Services) {
+        let Some(first) = self.batches.front_mut().filter(|first| !first.is_sent) else { return };
+        let mut bytes = Vec::new();
+        let header = first.records.finish(Codec::None, &mut bytes).expect("nothing is compressed");
+        first.is_sent = true;
+        self.ask(|asker| PartitionRequest::Append(asker, ValidBatch::own(header, bytes.into())), services);
+    }
+
+    fn read_from(&self, offset: i64, services: &mut Services) {
+        let read = ReadRequest { offset, max_bytes: LOAD_BYTES, leader_epoch: -1, watch: false };
+        self.ask(|asker| PartitionRequest::Read(asker, read), services);
+    }
+
+    pub fn absorb(&mut self, answer: Answer, around: Surroundings, services: &mut Services) {
+        match answer {
+            Answer::Appended(Ok(_)) => {
+                let written = self.batches.pop_front().expect("a batch was being written");
+                send(&mut self.waiters, written.replies.into_iter(), services);
+            }
+            // The partition has logged why.
+            Answer::Appended(Err(_)) => {
+                self.close(services);
+                self.phase =
+                    Phase::Resting { until: around.now.steady_ms + REST_AFTER_WRITE_MS, refuses: false };
+            }
+            Answer::Read(Ok(outcome)) => self.replay(outcome, around, services),
+            Answer::Read(Err(code)) => {
+                self.loaded(Err(format!("their partition answers {code}")), around, services)
+            }
+            _ => unreachable!("a coordinator only reads and appends"),
+        }
+    }
+
+    fn replay(&mut self, outcome: ReadOutcome, around: Surroundings, services: &mut Services) {
+        let Phase::Loading(Some(mut coordinator)) = std::mem::replace(&mut self.phase, Phase::Loading(None))
+        else {
+            unreachable!("only a load reads")
+        };
+        if let Some(located) = outcome.records {
+            let (Target { owner, key }, mailboxes) = (self.target, services.mailboxes.clone());
+            return services.workers.compute.run(move || {
+                let loaded = Box::new(load::replay(coordinator, &located.range));
+                mailboxes.post((owner, Message::Command(Command::GroupsLoaded(key, loaded))));
+            });
+        }
+        coordinator.resume(around, &mut self.effects);
+        self.phase = Phase::Serving(coordinator);
+        self.take_effects(services);
+        for call in std::mem::take(&mut self.queued) {
+            self.handle(call, around, services);
+        }
+    }
+
+    pub fn loaded(&mut self, loaded: Loaded, around: Surroundings, services: &mut Services) {
+        match loaded {
+            Ok((coordinator, next_offset)) => {
+                self.phase = Phase::Loading(Some(coordinator));
+                self.read_from(next_offset, services);
+            }
+            Err(why) => {
+                tracing::error!(target: "spool::repeated", "cannot load consumer groups: {why}; trying again");
+                self.close(services);
+                self.phase =
+                    Phase::Resting { until: around.now.steady_ms + REST_AFTER_LOAD_MS, refuses: true };
+            }
+        }
+    }
+
+    /// Forgets the groups, and tells everyone who waits to look for the coordinator again.
+    pub fn close(&mut self, services: &mut Services) {
+        if let Phase::Serving(coordinator) = std::mem::replace(&mut self.phase, Phase::Loading(None)) {
+            coordinator.resign(&mut self.effects);
+        }
+        let replies =
+            self.batches.drain(..).flat_map(|batch| batch.replies).chain(self.effects.replies.drain(..));
+        send(
+            &mut self.waiters,
+            replies.map(|(waiter, reply)| (waiter, reply.refused(ErrorCode::NotCoordinator))),
+            services,
+        );
+        self.queued.drain(..).for_each(|call| call.refuse(ErrorCode::NotCoordinator, &mut services.postman));
+    }
+}
+
+fn send(
+    waiters: &mut HashMap<Waiter, ReplyTo>,
+    replies: impl Iterator<Item = (Waiter, Reply)>,
+    services: &mut Services,
+) {
+    for (waiter, reply) in replies {
+        waiters.remove(&waiter).expect("a request gets one reply").send(reply, &mut services.postman);
+    }
+}
