@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 };
 
 use super::classic::{self, Classic};
-use super::consumer::{self, Assignment, Consumers, Profile, Progress};
+use super::consumer::{self, Assignment, Consumers, Profile, Progress, Stage};
 use super::coordinator::{Group, Membership};
 use super::embedded::{CONSUMER, encode_assignment, parse_assignment};
 use super::step::Step;
@@ -165,15 +165,9 @@ fn upgraded_members(
     if !classic.members.is_empty() && !classic.is_of_consumers() {
         return Err(Malformed("its members are not consumers"));
     }
-    let mut taken = Assignment::new();
-    let upgrade = |(id, member): (&String, &classic::Member)| {
-        let (profile, mut assigned) = Profile::of_classic(member.offer.clone(), image)?;
-        // In the middle of a rebalance, only its last word says what a cooperative member still has.
-        if classic.state == classic::State::Stable {
-            assigned.clear();
-        }
-        assigned.append(&mut parse_assignment(&member.assignment, image)?);
-        assigned.retain(|partition| taken.insert(*partition));
+    let (mut taken, mut members) = (Assignment::new(), BTreeMap::new());
+    for (id, member) in &classic.members {
+        let (profile, revoking) = Profile::of_classic(member.offer.clone(), image)?;
         let profile = Profile {
             instance_id: member.instance_id.clone(),
             client_id: member.client_id.clone(),
@@ -181,15 +175,17 @@ fn upgraded_members(
             rebalance_timeout_ms: member.rebalance_timeout_ms,
             ..profile
         };
-        let progress = Progress {
-            epoch: classic.generation,
-            previous_epoch: classic.generation,
-            assigned,
-            ..Progress::default()
-        };
-        Ok((id.clone(), consumer::Member::new(profile, progress)))
-    };
-    classic.members.iter().map(upgrade).collect()
+        let mut assigned = parse_assignment(&member.assignment, image)?;
+        assigned.retain(|partition| taken.insert(*partition));
+        let progress = Progress { epoch: classic.generation, assigned, revoking, ..Progress::default() };
+        members.insert(id.clone(), consumer::Member::new(profile, progress));
+    }
+    // A cooperative member may still have what it owned when it last joined, though it is no longer assigned that.
+    for progress in members.values_mut().map(|member| &mut member.progress) {
+        progress.revoking.retain(|partition| taken.insert(*partition));
+        progress.stage = if progress.revoking.is_empty() { Stage::Stable } else { Stage::Revoking };
+    }
+    Ok(members)
 }
 
 fn downgraded_member(member: consumer::Member, image: &Image) -> classic::Member {
