@@ -107,6 +107,8 @@ SMALL = "produce --record-size 1KiB --batch-records 1 --in-flight 5"
 # 960 records of 1 KiB make a batch of 0.99 MB. A fetch size just under that gets exactly one.
 LARGE = "--record-size 1KiB --batch-records 960"
 FETCH = f"consume {LARGE} --backlog 256MiB --fetch-size 960KiB"
+# Not for `spool bench`, but for commit_load.rs.
+COMMITS = "commits"
 
 ROWS = {
     "small": Row(
@@ -138,6 +140,11 @@ ROWS = {
         "Producer to consumer at 5,000 records/s of 1 KiB",
         "end-to-end --record-size 1KiB --batch-records 1 --connections 1 --rate 5000",
         (latency("p50", 0.5), latency("p99", 1)),
+    ),
+    "commits": Row(
+        "Offset commits, 8 connections, each for its own group with one in flight",
+        COMMITS,
+        (Figure("commits/s", lambda run: run["commits_per_second"], 3),),
     ),
     # One request, due at once; then the broker idles for the rest of the two seconds.
     "start": Row(
@@ -230,6 +237,8 @@ class Bench:
 
     def load(self, broker: Broker, name: str, flags: str, output: Path | None = None) -> Result:
         output = output or broker.directory / "warm-up.json"
+        if flags.startswith(COMMITS):
+            return self.commit_load(broker, flags, output)
         command = [self.args.spool, "bench", *flags.split(), "--name", name, "--output", output]
         command += ["--bootstrap-server", f"127.0.0.1:{broker.port}", "--max-disk", "8GiB"]
         command += ["--broker-pid", str(broker.process.pid)]
@@ -243,6 +252,17 @@ class Bench:
             raise Failure(f"{failure}\n{name}'s log ends:\n{broker.log_tail()}") from None
         result: Result = json.loads(output.read_text())
         self.host = result["host"]
+        return result
+
+    def commit_load(self, broker: Broker, flags: str, output: Path) -> Result:
+        program = broker.directory / "commit_load"
+        if not program.exists():
+            output_of(["rustc", "-O", "--edition=2024", "-o", program, ROOT / "benches/commit_load.rs"])
+        _, _, warmup, _, duration = (word.removesuffix("s") for word in flags.split())
+        rate = output_of([program, f"127.0.0.1:{broker.port}", "8", warmup, duration])
+        result: Result = {"commits_per_second": float(rate), "warnings": []}
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(json.dumps(result))
         return result
 
     def measure(self, key: str, contender: Contender, repeat: int, broker: Broker) -> Result:
@@ -352,8 +372,9 @@ def markdown(bench: Bench, results: dict[str, dict[Contender, list[Result]]]) ->
         "The baseline is Kafka unless the row names another. "
         f"The broker is on CPU {bench.broker_cpus[0]} and the load on CPU {bench.load_cpu}; "
         f"a second shard is on CPU {bench.broker_cpus[1]}. "
-        f"{host['cpus']} CPUs ({host['cpu_model']}), Linux {host['kernel']}."
     )
+    if host:
+        method += f"{host['cpus']} CPUs ({host['cpu_model']}), Linux {host['kernel']}."
     lines += ["", method]
     if args.override:
         lines.append(f"spool ran with `{' '.join(args.override)}`.")

@@ -246,7 +246,7 @@ impl Group {
                 Membership::Classic(classic) => classic.sync(request, waiter, step).map(|()| None)?,
                 Membership::Consumers(consumers) => Some(Reply::Sync(consumers.classic_sync(request, step)?)),
             },
-            Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step)?)),
+            Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step))),
             Request::ConsumerHeartbeat(request) => {
                 let reply = self.consumer_heartbeat(request, caller, step);
                 if step.effects.records.len() > records_before {

@@ -39,7 +39,7 @@ impl Group {
                     .with_error_message(Some(self.not_found(id, "classic").into()));
             }
         };
-        // Subscriptions and assignments mean something only while no rebalance is under way.
+        // The protocol, and so the subscriptions, are settled only between rebalances.
         let protocol = group.protocol.as_deref().filter(|_| group.state == State::Stable);
         let member = |(id, member): (&String, &classic::Member)| {
             DescribedGroupMember::default()
@@ -50,7 +50,7 @@ impl Group {
                 .with_member_metadata(
                     protocol.and_then(|name| member.offer.metadata(name)).cloned().unwrap_or_default(),
                 )
-                .with_member_assignment(protocol.map(|_| member.assignment.clone()).unwrap_or_default())
+                .with_member_assignment(member.assignment.clone())
         };
         reply
             .with_group_state(format!("{:?}", group.state).into())
@@ -84,7 +84,10 @@ impl Group {
                     profile.topics.iter().map(|name| TopicName(text(name))).collect(),
                 )
                 .with_subscribed_topic_regex(Some(text(&profile.pattern)))
-                .with_assignment(describe_assignment(&member.progress.assigned, around.image))
+                .with_assignment(describe_assignment(
+                    &(&member.progress.assigned | &member.progress.revoking),
+                    around.image,
+                ))
                 .with_target_assignment(describe_assignment(&member.target, around.image))
                 .with_member_type((!member.is_classic()).into())
         };

@@ -62,10 +62,7 @@ impl Group {
         request: &LeaveGroupRequest,
         version: i16,
         step: &mut Step,
-    ) -> Result<LeaveGroupResponse, ErrorCode> {
-        if self.is_blank() {
-            return Err(ErrorCode::UnknownMemberId);
-        }
+    ) -> LeaveGroupResponse {
         let mut leave = |id: &str, instance_id: Option<&str>| match &mut self.membership {
             Membership::Classic(classic) => classic.leave(id, instance_id, step),
             Membership::Consumers(consumers) => consumers.classic_leave(id, instance_id, step),
@@ -82,7 +79,7 @@ impl Group {
             Membership::Classic(classic) => classic.complete_join_if_all_are_in(step),
             Membership::Consumers(_) => self.downgrade_if_all_are_classic(step),
         }
-        Ok(reply)
+        reply
     }
 
     pub(super) fn consumer_heartbeat(
@@ -125,10 +122,11 @@ impl Group {
             unreachable!("it is classic")
         };
         classic.dismiss_waiters(ErrorCode::RebalanceInProgress, step.effects);
+        let epoch = if members.is_empty() { 1 } else { classic.generation };
         if !members.is_empty() {
             step.note(format_args!("upgraded to the consumer protocol"));
         }
-        self.membership = Membership::Consumers(Consumers::converted(classic.generation, members, step));
+        self.membership = Membership::Consumers(Consumers::converted(epoch, members, step));
     }
 
     pub(super) fn downgrade_if_all_are_classic(&mut self, step: &mut Step) {
@@ -140,20 +138,16 @@ impl Group {
         let Membership::Consumers(consumers) = self.erase_membership(step) else {
             unreachable!("it was just seen")
         };
+        // Members whose generation stays valid keep their partitions through the rebalance.
+        let generation = consumers.members.values().map(|member| member.progress.epoch).max().unwrap_or(0);
         let image = step.around.image;
         let members =
             consumers.members.into_iter().map(|(id, member)| (id, downgraded_member(member, image)));
-        let mut classic = Classic::settled(
-            consumers.epoch,
-            Some(CONSUMER.into()),
-            members.collect(),
-            step.around.now.wall_ms,
-        );
-        (classic.protocol, classic.leader) =
-            (classic.elect_protocol(), classic.members.keys().next().cloned());
+        let mut classic =
+            Classic::settled(generation, Some(CONSUMER.into()), members.collect(), step.around.now.wall_ms);
+        classic.protocol = classic.elect_protocol();
         step.store_classic(Some(&classic));
         classic.resume(step);
-        classic.start_rebalance(format_args!("it was downgraded to the classic protocol"), step);
         self.membership = Membership::Classic(classic);
     }
 }

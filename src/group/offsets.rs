@@ -147,21 +147,32 @@ impl Group {
         version: i16,
         step: &mut Step,
     ) -> Result<OffsetCommitResponse, ErrorCode> {
+        let offsets =
+            || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |p| (topic, p)));
         let is_from_outside = request.generation_id_or_member_epoch < 0 && !self.has_members();
         let mut admitted = match (self.is_blank(), &mut self.membership) {
             _ if is_from_outside => Ok(()),
             (true, _) if version >= 9 => Err(ErrorCode::GroupIdNotFound),
             (true, _) => Err(ErrorCode::IllegalGeneration),
             (_, Membership::Classic(classic)) => classic.admit_commit(request, step),
-            (_, Membership::Consumers(consumers)) => consumers.check_offset_epoch(
-                &request.member_id,
-                request.generation_id_or_member_epoch,
-                version,
-            ),
+            (_, Membership::Consumers(consumers)) => {
+                let (id, epoch, image) =
+                    (&request.member_id, request.generation_id_or_member_epoch, step.around.image);
+                let known = offsets().filter_map(|(t, p)| {
+                    Some((topic_id(image, &t.name, p.partition_index).ok()?, p.partition_index))
+                });
+                match consumers.check_offset_epoch(id, epoch, version) {
+                    Err(ErrorCode::StaleMemberEpoch | ErrorCode::IllegalGeneration)
+                        if consumers.has_held_since(id, epoch, known) =>
+                    {
+                        Ok(())
+                    }
+                    outcome => outcome,
+                }
+            }
         };
-        let offsets =
-            request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |p| (topic, p)));
-        let bytes = offsets.map(|(t, p)| {
+
+        let bytes = offsets().map(|(t, p)| {
             offset_bytes(step.group, &t.name, p.committed_metadata.as_deref().unwrap_or_default())
         });
         if bytes.sum::<usize>() > MAX_CHANGE_BYTES {

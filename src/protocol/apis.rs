@@ -1,6 +1,8 @@
 //! The table of served APIs: their versions, and the shape of each request for the guard.
 
 mod groups;
+#[cfg(test)]
+mod reference;
 
 use std::ops::RangeInclusive;
 

@@ -199,8 +199,12 @@ impl Classic {
         Some(topics)
     }
 
+    /// Starts the sessions. A group that is stored without a leader has been downgraded, and has yet to assign.
     pub fn resume(&mut self, step: &mut Step) {
         self.members.values_mut().for_each(|member| member.renew_session(step));
+        if self.leader.is_none() && !self.members.is_empty() {
+            self.start_rebalance(format_args!("it was downgraded to the classic protocol"), step);
+        }
     }
 
     pub fn dismiss_waiters(&mut self, code: ErrorCode, effects: &mut Effects) {

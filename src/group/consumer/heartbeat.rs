@@ -150,13 +150,12 @@ impl Consumers {
         member.renew_session(step);
         // A client sends everything again after an error, when it may also have missed a reply.
         let is_full = request.rebalance_timeout_ms != -1 && owned.is_some();
-        let assignment =
-            (has_changed || is_full || request.member_epoch != member.progress.epoch).then(|| {
-                let topics = by_topic(&member.progress.assigned).map(|(topic, indexes)| {
-                    response::TopicPartitions::default().with_topic_id(topic).with_partitions(indexes)
-                });
-                response::Assignment::default().with_topic_partitions(topics.collect())
+        let assignment = (has_changed || is_full).then(|| {
+            let topics = by_topic(&member.progress.assigned).map(|(topic, indexes)| {
+                response::TopicPartitions::default().with_topic_id(topic).with_partitions(indexes)
             });
+            response::Assignment::default().with_topic_partitions(topics.collect())
+        });
         Ok(reply
             .with_member_epoch(member.progress.epoch)
             .with_heartbeat_interval_ms(step.around.settings.consumer_heartbeat_interval_ms)

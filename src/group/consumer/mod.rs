@@ -81,6 +81,8 @@ pub(super) struct Member {
     pub profile: Profile,
     pub progress: Progress,
     pub target: Assignment,
+    /// The epoch at which it got each partition that it holds. It is not stored: without an entry, it is the member's.
+    held_since: BTreeMap<(Uuid, i32), i32>,
     session_deadline: i64,
     /// By when it has to have revoked; or, if it is classic, to have joined or synced.
     rebalance_deadline: Option<i64>,
@@ -200,7 +202,7 @@ impl Consumers {
 
     pub fn bytes(&self, group: &str) -> usize {
         let member = |(id, member): (&String, &Member)| {
-            let partitions = member.target.len() + 2 * member.progress.held().count();
+            let partitions = member.target.len() + 3 * member.progress.held().count();
             3 * (group.len() + id.len()) + member.profile.bytes() + 32 * partitions
         };
         self.members.iter().map(member).sum::<usize>() + self.topics.bytes()
@@ -215,6 +217,18 @@ impl Consumers {
             (true, false) => Err(ErrorCode::IllegalGeneration),
             (false, false) => Err(ErrorCode::StaleMemberEpoch),
         }
+    }
+
+    /// A commit may have crossed a heartbeat, which is harmless if the member has had these partitions all along.
+    pub fn has_held_since(
+        &self,
+        id: &str,
+        epoch: i32,
+        mut partitions: impl Iterator<Item = (Uuid, i32)>,
+    ) -> bool {
+        self.members.get(id).filter(|member| epoch < member.progress.epoch).is_some_and(|member| {
+            partitions.all(|partition| member.held_since.get(&partition).is_some_and(|since| *since <= epoch))
+        })
     }
 
     /// The member, unless a newer one has its instance id.
@@ -283,6 +297,10 @@ impl Consumers {
         step.note(format_args!("{:?} {why}", crate::protocol::excerpt(id, 300)));
         self.topics.mark_stale();
         self.start_epoch(step);
+        if self.members.is_empty() {
+            self.target_epoch = self.epoch;
+            step.store_target_epoch(Some(self.epoch));
+        }
     }
 
     /// Returns whether it removed a member.

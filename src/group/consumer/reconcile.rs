@@ -42,6 +42,11 @@ impl Consumers {
             return false;
         }
         step.store_progress(id, Some(&new));
+        let since = |partition| {
+            let was_held = old.assigned.contains(partition);
+            if was_held { member.held_since.get(partition).copied().unwrap_or(old.epoch) } else { new.epoch }
+        };
+        member.held_since = new.held().map(|partition| (*partition, since(partition))).collect();
         let has_changed = new.assigned != old.assigned;
         (member.progress, member.rebalance_deadline) = (new, None);
         if member.progress.stage == Stage::Revoking {

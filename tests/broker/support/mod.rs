@@ -4,6 +4,7 @@ mod batch;
 mod client;
 pub mod code;
 mod disk;
+mod groups;
 mod process;
 mod requests;
 
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub use batch::*;
 pub use client::*;
 pub use disk::*;
+pub use groups::*;
 pub use process::*;
 pub use requests::*;
 
