@@ -163,7 +163,7 @@ impl Group {
                 });
                 match consumers.check_offset_epoch(id, epoch, version) {
                     Err(ErrorCode::StaleMemberEpoch | ErrorCode::IllegalGeneration)
-                        if consumers.has_held_since(id, epoch, known) =>
+                        if consumers.has_held_since(id, epoch, known.clone()) =>
                     {
                         Ok(())
                     }
