@@ -1,18 +1,24 @@
 //! What the operator set: entries checked against the table, with a warning for each that does nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::ignored;
+use super::describe::Source;
+use super::ignored::{self, is_plain_name};
 use super::message::{ConfigError, Origin, closest, quoted_name};
 use super::properties::Entry;
 use super::refusals;
 use super::table::{self, Scope, Setting, TABLE};
 use super::value::Value;
 
+pub(super) type Layer = BTreeMap<String, (Value, Origin)>;
+
 /// Checked values by their names in the table. It holds no secret, since no such setting is in the table.
 #[derive(Clone, Debug)]
 pub(super) struct Given {
-    values: BTreeMap<&'static str, (Value, Origin)>,
+    at_start: Layer,
+    /// Changed since, for every broker and for this one. These may have names that the table lacks.
+    cluster: Layer,
+    own: Layer,
 }
 
 impl Given {
@@ -34,15 +40,33 @@ impl Given {
                 let verdict = if setting.honoured { "is not fully honoured" } else { "is ignored" };
                 warnings.push(format!("{origin}: {key} {verdict}: {reason}"));
             }
-            values.insert(setting.name, (value, origin));
+            values.insert(key, (value, origin));
         }
-        Ok(Self { values })
+        Ok(Self { at_start: values, cluster: Layer::new(), own: Layer::new() })
+    }
+
+    pub(super) fn with_changes(&self, cluster: Layer, own: Layer) -> Self {
+        Self { at_start: self.at_start.clone(), cluster, own }
+    }
+
+    pub(super) fn changed_names(&self) -> impl Iterator<Item = &str> {
+        self.own.keys().chain(self.cluster.keys()).map(String::as_str).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// Each value that this very name was given, the one in force first.
+    pub(super) fn layers(&self, name: &str) -> impl Iterator<Item = (&Value, Source)> {
+        [(&self.own, Source::Broker), (&self.cluster, Source::Cluster), (&self.at_start, Source::Start)]
+            .into_iter()
+            .filter_map(move |(layer, source)| Some((&layer.get(name)?.0, source)))
     }
 
     /// The value and its origin, if the operator set this very name.
     pub(super) fn get(&self, name: &str) -> Option<(&Value, &Origin)> {
         debug_assert!(TABLE.iter().any(|setting| setting.name == name), "{name} is not in the table");
-        self.values.get(name).map(|(value, origin)| (value, origin))
+        [&self.own, &self.cluster, &self.at_start]
+            .iter()
+            .find_map(|layer| layer.get(name))
+            .map(|(value, origin)| (value, origin))
     }
 
     /// The value that the operator set, under this name or one that stands in for it, and that name.
@@ -110,10 +134,4 @@ fn why_ignored(key: &str) -> String {
         None => "this is ignored: it names no setting (and is not repeated here, in case it is a secret)"
             .to_owned(),
     }
-}
-
-fn is_plain_name(key: &str) -> bool {
-    key.len() <= 120
-        && key.contains('.')
-        && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'))
 }

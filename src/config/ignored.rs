@@ -29,6 +29,13 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().flat_map(Family::patterns).filter(|pattern| !pattern.ends_with('*'))
 }
 
+/// Whether `key` looks like a setting's name, and so is safe to repeat.
+pub(super) fn is_plain_name(key: &str) -> bool {
+    key.len() <= 120
+        && key.contains('.')
+        && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'))
+}
+
 pub(super) static FAMILIES: &[Family] = &[
     Family {
         reason: "it does not apply, since spool runs one thread for each core (spool.cores)",
@@ -70,7 +77,7 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "metadata.log.dir metadata.log.* metadata.max.* internal.metadata.* controller.performance.*",
     },
     Family {
-        reason: "it does not apply, since topic settings are given when a topic is created",
+        reason: "it does not apply, since each topic has settings of its own",
         names: "log.segment.bytes.per.topic log.roll.hours.per.topic log.retention.hours.per.topic \
                 log.retention.bytes.per.topic log.flush.interval.ms.per.topic",
     },
@@ -127,13 +134,10 @@ pub(super) static FAMILIES: &[Family] = &[
                 max.connections.per.ip max.connections.per.ip.overrides",
     },
     Family {
-        reason: "spool lacks support for several data directories",
+        reason: "spool neither moves partitions between data directories nor takes one out of service",
         names: "cordoned.log.dirs log.dir.failure.timeout.ms num.replica.alter.log.dirs.threads alter.log.dirs.*",
     },
-    Family {
-        reason: "spool lacks the requests that it limits",
-        names: "telemetry.max.bytes max.request.partition.size.limit",
-    },
+    Family { reason: "spool lacks the requests that it limits", names: "telemetry.max.bytes" },
     Family {
         reason: "it does not apply, since it belongs to Confluent's distribution",
         names: "confluent.*",

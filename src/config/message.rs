@@ -17,8 +17,13 @@ pub struct ConfigError {
 /// Where a setting was given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
-    File { name: Arc<str>, line: usize },
+    File {
+        name: Arc<str>,
+        line: usize,
+    },
     Override,
+    /// Changed while the cluster ran.
+    Metadata,
 }
 
 impl Origin {
@@ -32,6 +37,7 @@ impl fmt::Display for Origin {
         match self {
             Self::File { name, line } => write!(f, "{}, line {line}", name.escape_debug()),
             Self::Override => f.write_str("--override"),
+            Self::Metadata => f.write_str("the cluster's metadata"),
         }
     }
 }

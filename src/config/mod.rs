@@ -2,8 +2,12 @@
 //!
 //! `table` lists each setting that spool knows. A `server.properties` file and `--override` flags are
 //! checked against it to give [`Settings`]; a topic's overrides are checked against it to give
-//! [`TopicSettings`]; `docs/settings.md` is printed from it. Nothing here does I/O or reads a clock.
+//! [`TopicSettings`]; DescribeConfigs and `docs/settings.md` are made from it. Nothing here does I/O or
+//! reads a clock.
 
+mod describe;
+mod dynamic;
+mod edit;
 mod given;
 mod groups;
 mod ignored;
@@ -20,11 +24,15 @@ mod tests;
 mod topic;
 mod value;
 
+pub use describe::{Described, describe_topic};
+pub use dynamic::check_broker_overrides;
+pub use edit::Edit;
 pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use message::ConfigError;
 pub use settings::{AppendPath, FetchPath, Settings};
 pub use topic::{TopicOverrides, TopicSettings, check_topic_overrides};
+pub use value::Overrides;
 
 /// Reads the settings from a properties file (its name, for messages, and its bytes) and from
 /// `key=value` overrides, which win. Also returns the warnings that the operator should see.

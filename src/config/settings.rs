@@ -10,14 +10,16 @@ use super::message::{ConfigError, quoted};
 use super::refusals;
 use super::topic::TopicDefaults;
 
-/// Everything that the broker was told at start. `docs/settings.md` gives the meanings.
+/// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
+/// `docs/settings.md` gives the meanings.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub node_id: i32,
     pub rack: Option<String>,
     /// The listeners for clients; at least one.
     pub listeners: Vec<Listener>,
-    pub log_dir: PathBuf,
+    /// At least one.
+    pub log_dirs: Vec<PathBuf>,
     pub num_partitions: i32,
     pub default_replication_factor: i16,
     pub auto_create_topics: bool,
@@ -33,6 +35,7 @@ pub struct Settings {
     pub max_connections: usize,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
+    pub max_described_partitions: usize,
     pub retention_check_interval_ms: i64,
     pub recovery_threads: usize,
     pub producer_id_expiration_ms: i64,
@@ -49,6 +52,7 @@ pub struct Settings {
     /// Host (empty for every interface) and port.
     pub metrics_listener: Option<(String, u16)>,
     pub(super) topic_defaults: TopicDefaults,
+    pub(super) given: Given,
 }
 
 /// How records travel from a segment to a socket.
@@ -104,7 +108,7 @@ impl Settings {
             node_id,
             rack: optional("broker.rack").map(ToString::to_string).filter(|rack| !rack.is_empty()),
             listeners: listeners.clients,
-            log_dir: log_dir(&given, warnings)?,
+            log_dirs: log_dirs(&given, warnings)?,
             num_partitions: given.value("num.partitions").int(),
             default_replication_factor: given.value("default.replication.factor").int(),
             auto_create_topics: given.value("auto.create.topics.enable").bool(),
@@ -117,6 +121,7 @@ impl Settings {
             max_connections: given.value("max.connections").int(),
             fetch_max_bytes: given.value("fetch.max.bytes").int(),
             fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
+            max_described_partitions: given.value("max.request.partition.size.limit").int(),
             retention_check_interval_ms: given.value("log.retention.check.interval.ms").int(),
             recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
             producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
@@ -130,6 +135,7 @@ impl Settings {
             max_partitions: given.value("spool.max.partitions").int(),
             metrics_listener: metrics_listener(&given)?,
             topic_defaults: TopicDefaults::new(&given),
+            given,
         })
     }
 }
@@ -154,27 +160,23 @@ fn node_id(given: &Given) -> Result<i32, ConfigError> {
     }
 }
 
-fn log_dir(given: &Given, warnings: &mut Vec<String>) -> Result<PathBuf, ConfigError> {
+fn log_dirs(given: &Given, warnings: &mut Vec<String>) -> Result<Vec<PathBuf>, ConfigError> {
     let chosen = ["log.dirs", "log.dir"].into_iter().find_map(|name| Some((name, given.get(name)?)));
     let Some((name, (value, origin))) = chosen else {
-        return Ok(given.value("log.dir").to_string().into());
+        return Ok(vec![given.value("log.dir").to_string().into()]);
     };
-    match value.list() {
-        [] => Err(origin.error(format!("{name} is empty; name a directory, or remove the setting"))),
-        [dir] => {
-            if dir.starts_with(['"', '\'', '~']) || dir.contains(" #") || dir.contains("${") {
-                warnings.push(format!(
-                    "{origin}: {name} is taken letter for letter as {}: a value has no quotes, comments or variables",
-                    quoted(dir)
-                ));
-            }
-            Ok(dir.into())
-        }
-        dirs => Err(origin.error(format!(
-            "{name} names {} directories, but spool supports only one so far; keep one of them",
-            dirs.len()
-        ))),
+    if value.list().is_empty() {
+        return Err(origin.error(format!("{name} is empty; name a directory, or remove the setting")));
     }
+    for dir in value.list() {
+        if dir.starts_with(['"', '\'', '~']) || dir.contains(" #") || dir.contains("${") {
+            warnings.push(format!(
+                "{origin}: {name} is taken letter for letter as {}: a value has no quotes, comments or variables",
+                quoted(dir)
+            ));
+        }
+    }
+    Ok(value.list().iter().map(PathBuf::from).collect())
 }
 
 fn metrics_listener(given: &Given) -> Result<Option<(String, u16)>, ConfigError> {

@@ -46,6 +46,12 @@ impl Setting {
         self.default.map(|text| self.kind.parse(text).expect("a default is valid"))
     }
 
+    /// What to log when a client gives `name` a value that does less than in Kafka.
+    pub(super) fn note(&self, name: &str, value: &Value) -> Option<String> {
+        let verdict = if self.honoured { "is not fully honoured" } else { "has no effect" };
+        self.shortfall(value).map(|reason| format!("{name} {verdict}: {reason}"))
+    }
+
     /// Why this value does not do all that it does in Kafka.
     pub(super) fn shortfall(&self, value: &Value) -> Option<&'static str> {
         match self.name {
@@ -79,11 +85,11 @@ const fn between(min: i64, max: i64) -> Kind {
     Kind::Int { min, max }
 }
 
-const fn int(min: i64) -> Kind {
+pub(super) const fn int(min: i64) -> Kind {
     between(min, i32::MAX as i64)
 }
 
-const fn long(min: i64) -> Kind {
+pub(super) const fn long(min: i64) -> Kind {
     between(min, i64::MAX)
 }
 
@@ -148,10 +154,11 @@ pub(super) static TABLE: &[Setting] = &[
     broker("fetch.max.bytes", int(1024), "57671680",
         "The most record bytes in a Fetch reply. A larger first batch is still sent whole."),
     broker("max.incremental.fetch.session.cache.slots", int(0), "1000", "The most fetch sessions kept at once."),
+    broker("max.request.partition.size.limit", int(1), "2000", "The most partitions in a DescribeTopicPartitions reply."),
 
-    optional("log.dirs", List, "The data directory. Only one is supported."),
-    broker("log.dir", List, "./spool-data", "The data directory, if `log.dirs` is unset."),
-    broker("num.recovery.threads.per.data.dir", int(1), "2", "How many threads check the logs at start."),
+    optional("log.dirs", List, "The data directories. A new partition goes to the one with the fewest."),
+    broker("log.dir", List, "./spool-data", "The data directories, if `log.dirs` is unset."),
+    broker("num.recovery.threads.per.data.dir", int(1), "2", "How many threads check the logs of each data directory at start."),
     broker("log.retention.check.interval.ms", long(1), "300000", "How often retention looks for segments to delete."),
     broker("producer.id.expiration.ms", int(1), "86400000",
         "How long a partition remembers an idempotent producer that has stopped writing."),

@@ -46,7 +46,7 @@ fn the_table_has_distinct_names_and_valid_defaults() {
 fn no_settings_give_one_node_on_loopback() {
     let (settings, warnings) = load(None, &[]).unwrap();
     assert_eq!(warnings, [""; 0]);
-    assert_eq!((settings.node_id, settings.log_dir.as_path()), (1, Path::new("./spool-data")));
+    assert_eq!((settings.node_id, &settings.log_dirs), (1, &vec!["./spool-data".into()]));
     assert_eq!((settings.listeners[0].host.as_str(), settings.listeners[0].port), ("127.0.0.1", 9092));
     assert_eq!((settings.fetch_path, settings.append_path), (FetchPath::Auto, AppendPath::Uring));
     let topic = settings.topic(&TopicOverrides::new());
@@ -120,7 +120,7 @@ fn finer_units_and_newer_names_win() {
     assert_eq!(defaults("log.retention.hours=-1").retention_ms, -1);
     assert_eq!(defaults("log.roll.hours=1").segment_ms, 3_600_000);
     assert_eq!(defaults("log.roll.ms=5\nlog.roll.hours=1").segment_ms, 5);
-    assert_eq!(read("log.dirs=a\nlog.dir=b").0.log_dir, Path::new("a"));
+    assert_eq!(read("log.dirs=a, c\nlog.dir=b").0.log_dirs, [Path::new("a"), Path::new("c")]);
     assert_eq!(read("broker.id=-1\nnode.id=4").0.node_id, 4);
 }
 
@@ -164,7 +164,6 @@ fn what_stops_the_start_is_named_with_its_line() {
         ("auto.create.topics.enable=yes", "true or false"),
         ("spool.fetch.path=fast", "sendfile"),
         ("spool.metrics.listener=9100", "host:port"),
-        ("log.dirs=a,b", "only one"),
         ("log.dirs=", "empty"),
         ("broker.id=1\nnode.id=2", "node.id is 2"),
         ("listeners=localhost:9092", "NAME://host:port"),

@@ -2,19 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::describe::Source;
 use super::given::Given;
 use super::message::{closest, quoted_name};
 use super::settings::Settings;
 use super::table::{self, Setting, TABLE};
-use super::value::Value;
-
-/// Kafka's numbers for where a described value comes from.
-const SOURCE_TOPIC: i8 = 1;
-const SOURCE_STATIC_BROKER: i8 = 4;
-const SOURCE_DEFAULT: i8 = 5;
+use super::value::{Overrides, Value};
 
 /// The settings given for one topic, by name.
-pub type TopicOverrides = BTreeMap<String, String>;
+pub type TopicOverrides = Overrides;
 
 /// The settings in force for one topic. `docs/settings.md` gives the meanings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,27 +42,31 @@ pub struct TopicSettings {
 
 /// What a topic without overrides gets, by the topic's name for each setting.
 #[derive(Clone, Debug)]
-pub(super) struct TopicDefaults(BTreeMap<&'static str, (&'static Setting, Value, i8)>);
+pub(super) struct TopicDefaults(BTreeMap<&'static str, (&'static Setting, Value, Source)>);
 
 impl TopicDefaults {
     pub(super) fn new(given: &Given) -> Self {
         let defaults = TABLE.iter().filter_map(|setting| {
             let name = setting.topic_name()?;
             let (value, source) = match given.resolve(setting.name) {
-                Some((value, ..)) => (value, SOURCE_STATIC_BROKER),
-                None => (setting.default_value()?, SOURCE_DEFAULT),
+                Some((value, found, _)) => (value, given.layers(found).next()?.1),
+                None => (setting.default_value()?, Source::Default),
             };
             Some((name, (setting, value, source)))
         });
         Self(defaults.collect())
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&'static str, &Setting, &Value)> {
+        self.0.iter().map(|(name, (setting, value, _))| (*name, *setting, value))
+    }
+
     /// Overrides were checked when they were stored. One that another release stored and this one cannot
     /// read leaves the default in force, which beats a broker that cannot start.
-    fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, i8) {
+    fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, Source) {
         let (setting, default, source) = &self.0[name];
         match overrides.get(name).and_then(|text| setting.kind.parse(text).ok()) {
-            Some(value) => (value, SOURCE_TOPIC),
+            Some(value) => (value, Source::Topic),
             None => (default.clone(), *source),
         }
     }
@@ -102,7 +102,7 @@ impl Settings {
     pub fn describe_topic(&self, overrides: &TopicOverrides) -> Vec<(&'static str, Option<String>, i8)> {
         let describe = |&name| {
             let (value, source) = self.topic_defaults.resolve(name, overrides);
-            (name, Some(value.to_string()), source)
+            (name, Some(value.to_string()), source as i8)
         };
         self.topic_defaults.0.keys().map(describe).collect()
     }
@@ -115,10 +115,11 @@ pub fn check_topic_overrides(overrides: &TopicOverrides) -> Result<Vec<String>, 
     for (name, text) in overrides {
         let setting = table::for_topic(name).ok_or_else(|| unknown(name))?;
         let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
-        if let Some(reason) = setting.shortfall(&value) {
-            let verdict = if setting.honoured { "is not fully honoured" } else { "has no effect" };
-            notes.push(format!("{name} {verdict}: {reason}"));
-        }
+        notes.extend(setting.note(name, &value));
+    }
+    let lag = |name| overrides.get(name).and_then(|text| text.trim().parse::<i64>().ok());
+    if lag("min.compaction.lag.ms").zip(lag("max.compaction.lag.ms")).is_some_and(|(min, max)| min > max) {
+        return Err("min.compaction.lag.ms must not be above max.compaction.lag.ms".to_owned());
     }
     Ok(notes)
 }

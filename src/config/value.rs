@@ -1,8 +1,12 @@
 //! The types of settings, and how text becomes a value of one.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::message::quoted;
+
+/// The settings given for one topic or broker while the cluster runs, by name.
+pub type Overrides = BTreeMap<String, String>;
 
 /// A setting's type and range.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +18,8 @@ pub(super) enum Kind {
     },
     /// A number from 0 to 1.
     Ratio,
+    /// Any number above 0.
+    Number,
     Text,
     /// Items with commas between them.
     List,
@@ -42,7 +48,7 @@ impl Kind {
     }
 
     fn try_parse(self, text: &str) -> Option<Value> {
-        let items = || text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        let items = || list_items(text);
         let list = || Value::List(items().map(str::to_owned).collect());
         match self {
             Self::Bool => text.to_ascii_lowercase().parse().ok().map(Value::Bool),
@@ -51,6 +57,7 @@ impl Kind {
                 .parse()
                 .is_ok_and(|n: f64| (0.0..=1.0).contains(&n))
                 .then(|| Value::Text(text.to_owned())),
+            Self::Number => text.parse().is_ok_and(|n: f64| n > 0.0).then(|| Value::Text(text.to_owned())),
             Self::Text => Some(Value::Text(text.to_owned())),
             Self::List => Some(list()),
             Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
@@ -64,6 +71,10 @@ impl Kind {
     }
 }
 
+pub(super) fn list_items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -72,6 +83,7 @@ impl fmt::Display for Kind {
             Self::Int { min, max: i64::MAX } => write!(f, "an integer, {min} or more"),
             Self::Int { min, max } => write!(f, "an integer from {min} to {max}"),
             Self::Ratio => f.write_str("a number from 0 to 1"),
+            Self::Number => f.write_str("a number above 0"),
             Self::Text => f.write_str("text"),
             Self::List => f.write_str("a list"),
             Self::OneOf(choices) => write!(f, "one of {}", choices.join(", ")),

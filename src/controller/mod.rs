@@ -2,11 +2,15 @@
 //!
 //! The answer may be given only once the records are committed.
 
+mod partitions;
+mod settings;
 mod topics;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use partitions::Growth;
+pub use settings::{Alteration, Resource};
 pub use topics::{NewTopic, OFFSETS_TOPIC, TopicSelector, check_topic_name, is_internal_topic};
 
 use crate::config::Settings;

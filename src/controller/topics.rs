@@ -70,10 +70,10 @@ fn collision_key(name: &str) -> String {
 }
 
 /// The records to commit, and an answer for each topic of the request.
-type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
+pub(super) type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
 
 /// What one request has left to spend.
-struct Allowance {
+pub(super) struct Allowance {
     in_request: usize,
     in_broker: usize,
 }
@@ -87,8 +87,7 @@ impl Controller {
             let names = image.topics().map(|topic| &topic.name).filter(|name| collides(name));
             taken.extend(names.map(|name| (collision_key(name), name.clone())));
         }
-        let in_broker = self.settings.max_partitions.saturating_sub(image.partition_count());
-        let mut allowance = Allowance { in_request: MAX_PARTITIONS_IN_REQUEST, in_broker };
+        let mut allowance = self.allowance(image);
         let create = |new: NewTopic| {
             let new = if new.name == OFFSETS_TOPIC { self.as_offsets_topic(new) } else { new };
             check_new_name(&new.name, image, &taken)?;
@@ -122,6 +121,19 @@ impl Controller {
     fn place(&self, new: &NewTopic, allowance: &mut Allowance) -> Result<Vec<PartitionState>, ApiError> {
         let count =
             if new.assignments.is_empty() { self.check_counts(new)? } else { self.check_assignments(new)? };
+        self.new_partitions(count, allowance)
+    }
+
+    pub(super) fn allowance(&self, image: &Image) -> Allowance {
+        let in_broker = self.settings.max_partitions.saturating_sub(image.partition_count());
+        Allowance { in_request: MAX_PARTITIONS_IN_REQUEST, in_broker }
+    }
+
+    pub(super) fn new_partitions(
+        &self,
+        count: usize,
+        allowance: &mut Allowance,
+    ) -> Result<Vec<PartitionState>, ApiError> {
         if count > allowance.in_request {
             let message = format!("one request may create at most {MAX_PARTITIONS_IN_REQUEST} partitions");
             return Err(ApiError::new(ErrorCode::PolicyViolation, message));

@@ -1,4 +1,4 @@
-//! The data directory: its lock, its identity, and the folders of partitions. Every call blocks.
+//! One data directory: its lock, its identity, and the folders of partitions. Every call blocks.
 //!
 //! A folder is deleted only if it says, in a file of spool's own, that it belongs to a topic whose
 //! deletion the caller has on record.
@@ -44,55 +44,99 @@ pub struct PartitionFolder<'a> {
     pub index: i32,
 }
 
-impl DataDir {
-    /// Locks the directory, and makes it spool's if it is new.
-    pub fn open(path: &Path, node_id: i32) -> Result<Self, LogError> {
-        let advise =
-            |error| LogError::Refused(format!("{error}; set log.dirs to a directory that spool may write"));
+/// A directory that this process has locked and looked at, and has not yet written to.
+pub(super) struct Locked {
+    pub path: PathBuf,
+    /// The cluster's id and its own, unless it is new.
+    pub identity: Option<(Uuid, Uuid)>,
+    pub has_metadata: bool,
+    real_path: PathBuf,
+    lock: File,
+}
+
+fn advise(error: LogError) -> LogError {
+    LogError::Refused(format!("{error}; set log.dirs to a directory that spool may write"))
+}
+
+impl Locked {
+    /// `earlier` are the broker's other directories so far.
+    pub fn take(path: &Path, node_id: i32, earlier: &[Self]) -> Result<Self, LogError> {
         let path = std::path::absolute(path).doing("find", path).map_err(advise)?;
         fs::create_dir_all(&path).doing("create", &path).map_err(advise)?;
-        let refuse = |why: &str| Err(LogError::Refused(format!("cannot use {}: {why}", path.display())));
+        let real_path = fs::canonicalize(&path).doing("find", &path).map_err(advise)?;
         let lock = File::open(&path).doing("open", &path).map_err(advise)?;
-        match lock.try_lock() {
+        let mut dir = Self { path, identity: None, has_metadata: false, real_path, lock };
+        let overlaps = |other: &&Self| {
+            other.real_path.starts_with(&dir.real_path) || dir.real_path.starts_with(&other.real_path)
+        };
+        if let Some(other) = earlier.iter().find(overlaps) {
+            let other = other.path.display();
+            return Err(dir.refusal(&format!("it overlaps {other}; take either out of log.dirs")));
+        }
+        match dir.lock.try_lock() {
             Err(fs::TryLockError::WouldBlock) => {
-                return refuse(
+                return Err(dir.refusal(
                     "it is in use by another spool process, which has it locked; stop that one or set log.dirs",
-                );
-            }
-            outcome => outcome.doing("lock", &path)?,
-        }
-        let names = files::list(&path)?;
-        if let Some(name) = KAFKA_FILES.iter().find(|name| names.iter().any(|present| present == *name)) {
-            return refuse(&format!(
-                "Apache Kafka wrote it (it has {name}); set log.dirs to a new directory"
-            ));
-        }
-        let identity = IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)))?;
-        let (cluster_id, directory_id) = match identity {
-            Some((_, _, stored)) if stored != node_id => {
-                return refuse(&format!(
-                    "it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"
                 ));
             }
-            Some((cluster_id, directory_id, _)) => (cluster_id, directory_id),
+            outcome => outcome.doing("lock", &dir.path)?,
+        }
+        dir.identity = dir.read_identity(node_id)?;
+        dir.has_metadata = dir.path.join(METADATA_DIR).join(METADATA_LOG).exists();
+        Ok(dir)
+    }
+
+    pub fn refusal(&self, why: &str) -> LogError {
+        LogError::Refused(format!("cannot use {}: {why}", self.path.display()))
+    }
+
+    fn read_identity(&self, node_id: i32) -> Result<Option<(Uuid, Uuid)>, LogError> {
+        let (path, refuse) = (&self.path, |why: String| Err(self.refusal(&why)));
+        let names = files::list(path)?;
+        if let Some(name) = KAFKA_FILES.iter().find(|name| names.iter().any(|present| present == *name)) {
+            return refuse(format!("Apache Kafka wrote it (it has {name}); set log.dirs to a new directory"));
+        }
+        match IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)))? {
+            Some((_, _, stored)) if stored != node_id => {
+                refuse(format!("it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"))
+            }
+            Some((cluster_id, directory_id, _)) => Ok(Some((cluster_id, directory_id))),
             None => match names.iter().find(|name| holds_segments(&path.join(name))) {
-                Some(name) => {
-                    return refuse(&format!(
-                        "it has the partition {name} and no {IDENTITY_FILE}, as if Apache Kafka wrote it; \
-                         restore that file, or set log.dirs to a new directory"
-                    ));
-                }
-                None => found(&path, node_id).map_err(advise)?,
+                Some(name) => refuse(format!(
+                    "it has the partition {name} and no {IDENTITY_FILE}, as if Apache Kafka wrote it; \
+                     restore that file, or set log.dirs to a new directory"
+                )),
+                None => Ok(None),
             },
+        }
+    }
+
+    /// Opens the directory with the metadata log. A new one founds a cluster: it gets the log and then
+    /// its identity, so that a cluster with an identity has both.
+    pub fn into_home(self, node_id: i32) -> Result<DataDir, LogError> {
+        if self.identity.is_none() {
+            create_metadata_log(&self.path).map_err(advise)?;
+        }
+        self.into_member(Uuid::new_v4(), node_id)
+    }
+
+    /// Opens the directory. A new one joins `cluster_id`.
+    pub fn into_member(self, cluster_id: Uuid, node_id: i32) -> Result<DataDir, LogError> {
+        let Self { path, identity, lock, .. } = self;
+        let (cluster_id, directory_id) = match identity {
+            Some(identity) => identity,
+            None => (cluster_id, create_identity(&path, cluster_id, node_id).map_err(advise)?),
         };
         let scratch = path.join(SCRATCH_DIR);
         for name in optional(files::list(&scratch))?.unwrap_or_default() {
             fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
         }
         fs::create_dir_all(&scratch).doing("create", &scratch)?;
-        Ok(Self { path, cluster_id, directory_id, _lock: lock })
+        Ok(DataDir { path, cluster_id, directory_id, _lock: lock })
     }
+}
 
+impl DataDir {
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -114,7 +158,7 @@ impl DataDir {
     }
 
     /// Whether the partition's folder exists. One that is not provably its own is an error.
-    pub fn has_folder(&self, partition: PartitionFolder) -> Result<bool, LogError> {
+    pub(super) fn has_folder(&self, partition: PartitionFolder) -> Result<bool, LogError> {
         let folder = self.folder(partition);
         match read_owner(&folder)? {
             Some(owner) if owner == (partition.topic_id, partition.index) => Ok(true),
@@ -127,7 +171,7 @@ impl DataDir {
     }
 
     /// Makes empty folders, each of which appears whole or not at all.
-    pub fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
+    pub(super) fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
         let drafts: Vec<_> = partitions.iter().map(|_| self.scratch_name()).collect();
         let outcome = self.build_and_move(partitions, &drafts);
         if outcome.is_err() {
@@ -191,23 +235,26 @@ impl DataDir {
     }
 }
 
-/// Makes the metadata log and then the identity, so that a directory with an identity has both.
-fn found(path: &Path, node_id: i32) -> Result<(Uuid, Uuid), LogError> {
+fn create_metadata_log(path: &Path) -> Result<(), LogError> {
     let metadata = path.join(METADATA_DIR);
     fs::create_dir_all(&metadata).doing("create", &metadata)?;
     File::options().append(true).create(true).open(metadata.join(METADATA_LOG)).doing("create", &metadata)?;
     files::sync(&metadata)?;
-    files::sync(path)?;
+    files::sync(path)
+}
+
+/// Returns the directory's id.
+fn create_identity(path: &Path, cluster_id: Uuid, node_id: i32) -> Result<Uuid, LogError> {
     // A parent that may not be read cannot be synced, and did not get its entry just now.
     path.parent().map(files::sync);
-    let (cluster_id, directory_id) = (Uuid::new_v4(), Uuid::new_v4());
+    let directory_id = Uuid::new_v4();
     let identity = IDENTITY.encode(|writer| {
         writer.uuid(cluster_id);
         writer.uuid(directory_id);
         writer.i32(node_id);
     });
     stored::replace(&path.join(IDENTITY_FILE), &identity)?;
-    Ok((cluster_id, directory_id))
+    Ok(directory_id)
 }
 
 fn holds_segments(folder: &Path) -> bool {

@@ -1,4 +1,4 @@
-//! Partition logs on disk: segments, indexes, recovery and retention, and the data directory.
+//! Partition logs on disk: segments, indexes, recovery and retention, and the data directories.
 //!
 //! A [`Log`] lives on one shard and never blocks. Whatever has to wait for the disk is handed out as
 //! a job, to be run on another thread, and its result is handed back. A log only ever describes
@@ -6,6 +6,7 @@
 //! recovery point, and the batches after that point are replayed to a [`Replay`].
 
 mod checkpoint;
+mod directories;
 mod directory;
 mod error;
 mod files;
@@ -22,6 +23,7 @@ mod stored;
 mod tests;
 mod time_lookup;
 
+pub use directories::{DataDirs, disk_space};
 pub use directory::{DataDir, PartitionFolder};
 pub use error::LogError;
 pub use frames::FrameFile;

@@ -74,6 +74,11 @@ impl Log {
         self.active().base_offset()
     }
 
+    /// The bytes of records in all segments.
+    pub fn size(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.summary.size).sum()
+    }
+
     pub fn active_size(&self) -> u64 {
         self.active().summary.size
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::{Record, Topic};
+use crate::config::Overrides;
 
 /// How many deletions are remembered, so that a start can finish one that a crash interrupted.
 const REMEMBERED_DELETIONS: usize = 10_000;
@@ -17,16 +18,15 @@ pub struct Image {
     deleted: VecDeque<Uuid>,
     partition_count: usize,
     next_producer_id: i64,
+    broker_overrides: BTreeMap<Option<i32>, Overrides>,
 }
 
 impl Image {
     pub fn apply(&mut self, record: Record) {
         match record {
             Record::TopicCreated(topic) => {
-                let topic = Arc::new(topic);
                 self.partition_count += topic.partitions.len();
-                self.by_name.insert(topic.name.as_str().into(), topic.clone());
-                self.by_id.insert(topic.id, topic);
+                self.insert(topic);
             }
             Record::TopicDeleted { id } => {
                 let Some(topic) = self.by_id.remove(&id) else { return };
@@ -37,8 +37,33 @@ impl Image {
                 }
                 self.deleted.push_back(id);
             }
+            Record::PartitionsAdded { id, partitions } => {
+                let Some(mut topic) = self.by_id.get(&id).map(|topic| Topic::clone(topic)) else { return };
+                self.partition_count += partitions.len();
+                topic.partitions.extend(partitions);
+                self.insert(topic);
+            }
+            Record::TopicSettingsChanged { id, overrides } => {
+                let Some(topic) = self.by_id.get(&id) else { return };
+                self.insert(Topic { overrides, ..Topic::clone(topic) });
+            }
+            Record::BrokerSettingsChanged { node, overrides } => {
+                self.broker_overrides.insert(node, overrides);
+            }
             Record::ProducerIdsReserved { next } => self.next_producer_id = next,
         }
+    }
+
+    fn insert(&mut self, topic: Topic) {
+        let topic = Arc::new(topic);
+        self.by_name.insert(topic.name.as_str().into(), topic.clone());
+        self.by_id.insert(topic.id, topic);
+    }
+
+    /// The changed settings of a broker or, without one, the changed defaults of every broker.
+    pub fn broker_overrides(&self, node: Option<i32>) -> &Overrides {
+        static NONE: Overrides = Overrides::new();
+        self.broker_overrides.get(&node).unwrap_or(&NONE)
     }
 
     /// In the order of their names.

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::config::TopicOverrides;
+use crate::config::{Overrides, TopicOverrides};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -15,6 +15,22 @@ pub enum Record {
     TopicDeleted {
         #[serde(with = "id")]
         id: Uuid,
+    },
+    PartitionsAdded {
+        #[serde(with = "id")]
+        id: Uuid,
+        partitions: Vec<PartitionState>,
+    },
+    /// `overrides` replaces all that the topic had.
+    TopicSettingsChanged {
+        #[serde(with = "id")]
+        id: Uuid,
+        overrides: TopicOverrides,
+    },
+    /// The same for a broker or, without a node, for the defaults of every broker.
+    BrokerSettingsChanged {
+        node: Option<i32>,
+        overrides: Overrides,
     },
     /// Every producer id below `next` may be in use.
     ProducerIdsReserved {
@@ -78,12 +94,18 @@ mod tests {
             Record::TopicCreated(topic),
             Record::TopicDeleted { id },
             Record::ProducerIdsReserved { next: 5 },
+            Record::PartitionsAdded { id, partitions: Vec::new() },
+            Record::TopicSettingsChanged { id, overrides: Overrides::new() },
+            Record::BrokerSettingsChanged { node: None, overrides: Overrides::new() },
         ];
         let stored = concat!(
             "\x01",
             r#"[{"topic_created":{"id":"00000000-0000-0000-0000-000000000001","name":"t","overrides":{"k":"v"},"#,
             r#""partitions":[{"leader":1,"leader_epoch":0,"replicas":[1],"isr":[1]}]}},"#,
-            r#"{"topic_deleted":{"id":"00000000-0000-0000-0000-000000000001"}},{"producer_ids_reserved":{"next":5}}]"#,
+            r#"{"topic_deleted":{"id":"00000000-0000-0000-0000-000000000001"}},{"producer_ids_reserved":{"next":5}},"#,
+            r#"{"partitions_added":{"id":"00000000-0000-0000-0000-000000000001","partitions":[]}},"#,
+            r#"{"topic_settings_changed":{"id":"00000000-0000-0000-0000-000000000001","overrides":{}}},"#,
+            r#"{"broker_settings_changed":{"node":null,"overrides":{}}}]"#,
         );
         assert_eq!(encode_records(&records), stored.as_bytes());
         assert_eq!(decode_records(stored.as_bytes()).unwrap(), records);

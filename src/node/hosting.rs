@@ -4,19 +4,19 @@
 //! the catalog names it, and has left its shard before its folder goes.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use crossbeam::channel::{Receiver, unbounded};
 
+use super::opening::{self, Place, Slot, folder_of};
+use super::parallel::in_parallel;
 use super::{NodeError, wait_for_all};
-use crate::config::{TopicSettings, check_topic_overrides};
-use crate::log::{DataDir, LogError, PartitionFolder};
+use crate::config::{Overrides, check_broker_overrides, check_topic_overrides};
+use crate::log::{DataDirs, LogError};
 use crate::metadata::{Image, Topic};
-use crate::shard::{
-    Catalog, Command, LocalTopic, Message, PartitionKey, ShardId, Shared, StoredPartition, Target,
-};
+use crate::protocol::excerpt;
+use crate::shard::{Catalog, Command, LocalTopic, Message, PartitionKey, Shared, StoredPartition, Target};
 
 /// How soon folders that could not be made are tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub enum Order {
 }
 
 pub struct Hosting {
-    dir: DataDir,
+    dirs: DataDirs,
     shared: Shared,
     published: Arc<ArcSwap<Catalog>>,
     catalog: Catalog,
@@ -38,60 +38,35 @@ pub struct Hosting {
     keys_made: u64,
 }
 
-/// A partition that is about to be opened.
-struct Opening<'a> {
-    folder: PartitionFolder<'a>,
-    key: PartitionKey,
-    settings: TopicSettings,
-    leader_epoch: i32,
-}
-
-fn folders(topic: &Topic) -> impl Iterator<Item = PartitionFolder<'_>> {
-    (0..topic.partitions.len() as i32).map(|index| PartitionFolder {
-        topic: &topic.name,
-        topic_id: topic.id,
-        index,
-    })
-}
-
 impl Hosting {
-    pub fn new(dir: DataDir, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
-        let load = vec![0; shared.mailboxes.shards().len()];
-        Self { dir, shared, published, catalog: Catalog::default(), load, keys_made: 0 }
+    pub fn new(dirs: DataDirs, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
+        let (load, mut catalog) =
+            (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
+        catalog.directories = dirs.all().iter().map(|dir| dir.path().to_owned()).collect();
+        Self { dirs, shared, published, catalog, load, keys_made: 0 }
     }
 
     /// Finishes what a crash interrupted, and opens every partition.
     pub fn recover(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
-        self.catalog.image = image.clone();
-        for (folder, topic_id) in self.dir.claimed_folders()? {
-            if image.topic_by_id(topic_id).is_some() {
-                continue;
+        self.take_image(image);
+        for (index, dir) in self.dirs.all().iter().enumerate() {
+            for (folder, topic_id) in dir.claimed_folders()? {
+                if image.topic_by_id(topic_id).is_some() {
+                    continue;
+                }
+                if image.was_deleted(topic_id) {
+                    self.discard(index, &folder, topic_id);
+                } else {
+                    let folder = folder.display();
+                    tracing::warn!("{folder} belongs to no topic in the metadata, and is left as it is");
+                }
             }
-            if image.was_deleted(topic_id) {
-                self.discard(&folder, topic_id);
-            } else {
-                tracing::warn!(
-                    "{} belongs to no topic in the metadata, and is left as it is",
-                    folder.display()
-                );
-            }
         }
-        let topics: Vec<_> = image.topics().cloned().collect();
-        let is_missing = |folder: &PartitionFolder| matches!(self.dir.has_folder(*folder), Ok(false));
-        let missing: Vec<_> = topics.iter().flat_map(|topic| folders(topic)).filter(is_missing).collect();
-        for folder in &missing {
-            tracing::warn!(
-                "{} is missing, so the partition starts empty",
-                self.dir.folder(*folder).display()
-            );
-        }
-        // Partitions without a folder fail to open, and stay offline until the next start.
-        if !missing.is_empty()
-            && let Err(error) = self.dir.create_folders(&missing)
-        {
-            tracing::error!("{error}");
-        }
-        let (scanned, threads) = self.add(&topics);
+        let slots = self.unserved(image);
+        let places = opening::find_at_start(&mut self.dirs, &slots);
+        self.catalog.missing_directories = self.dirs.missing();
+        let (scanned, threads) = self.add(&slots, places);
+        self.publish();
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);
         self.shared.metrics.recovery_threads.set(threads);
         tracing::info!(
@@ -119,8 +94,8 @@ impl Hosting {
             then();
         }
         let partitions = self.release(&self.catalog.topics().cloned().collect::<Vec<_>>());
-        let (outcomes, _) =
-            in_parallel(partitions, self.shared.settings.recovery_threads.max(8), StoredPartition::close);
+        let threads = (self.catalog.settings.recovery_threads * self.dirs.all().len()).max(8);
+        let (outcomes, _) = in_parallel(partitions, threads, StoredPartition::close);
         let errors =
             outcomes.into_iter().filter_map(Result::err).inspect(|error| tracing::error!("{error}")).count();
         if errors == 0 {
@@ -131,36 +106,99 @@ impl Hosting {
     }
 
     fn follow(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
-        self.catalog.image = image.clone();
-        let gone: Vec<_> = self
-            .catalog
-            .topics()
-            .filter(|local| image.topic_by_id(local.topic.id).is_none())
-            .cloned()
-            .collect();
-        if !gone.is_empty() {
-            gone.iter().for_each(|local| self.catalog.remove(&local.topic));
-            self.publish();
-            self.release(&gone);
-            for local in gone {
-                folders(&local.topic)
-                    .for_each(|folder| self.discard(&self.dir.folder(folder), folder.topic_id));
-                tracing::info!("deleted the topic {}", local.topic.name);
-            }
+        let is_news = !Arc::ptr_eq(&self.catalog.image, image);
+        if is_news {
+            let defaults_changed = self.take_image(image);
+            self.remove_deleted(image);
+            self.reconfigure(image, defaults_changed);
         }
-        let new: Vec<_> =
-            image.topics().filter(|topic| self.catalog.by_id(topic.id).is_err()).cloned().collect();
-        if !new.is_empty() {
-            let is_missing = |folder: &PartitionFolder| !matches!(self.dir.has_folder(*folder), Ok(true));
-            self.dir.create_folders(
-                &new.iter().flat_map(|topic| folders(topic)).filter(is_missing).collect::<Vec<_>>(),
-            )?;
-            self.add(&new);
-            for topic in new {
-                tracing::info!("created the topic {} with {} partitions", topic.name, topic.partitions.len());
-                for note in check_topic_overrides(&topic.overrides).unwrap_or_default() {
-                    tracing::warn!("topic {}: {note}", topic.name);
+        let slots = self.unserved(image);
+        let outcome = if slots.is_empty() { Ok(()) } else { self.create(&slots) };
+        if is_news || (outcome.is_ok() && !slots.is_empty()) {
+            self.publish();
+        }
+        outcome
+    }
+
+    /// Returns whether the broker's settings have changed.
+    fn take_image(&mut self, image: &Arc<Image>) -> bool {
+        let before = std::mem::replace(&mut self.catalog.image, image.clone());
+        let own = Some(self.shared.settings.node_id);
+        let mut has_changed = false;
+        for (node, owner) in [(None, "every broker"), (own, "this broker")] {
+            let (before, after) = (before.broker_overrides(node), image.broker_overrides(node));
+            log_changes(owner, before, after, check_broker_overrides);
+            has_changed |= before != after;
+        }
+        if has_changed {
+            let (cluster, own) = (image.broker_overrides(None), image.broker_overrides(own));
+            self.catalog.settings = Arc::new(self.shared.settings.with_overrides(cluster, own));
+        }
+        has_changed
+    }
+
+    fn remove_deleted(&mut self, image: &Image) {
+        let is_gone = |local: &&Arc<LocalTopic>| image.topic_by_id(local.topic.id).is_none();
+        let gone: Vec<_> = self.catalog.topics().filter(is_gone).cloned().collect();
+        if gone.is_empty() {
+            return;
+        }
+        gone.iter().for_each(|local| self.catalog.remove(&local.topic));
+        self.publish();
+        self.release(&gone);
+        for LocalTopic { topic, .. } in gone.iter().map(|local| &**local) {
+            // Every directory is searched, since an offline partition may be in two.
+            for (directory, dir) in self.dirs.all().iter().enumerate() {
+                for index in 0..topic.partitions.len() {
+                    self.discard(directory, &dir.folder(folder_of(topic, index)), topic.id);
                 }
+            }
+            tracing::info!("deleted the topic {}", topic.name);
+        }
+    }
+
+    /// Gives the topics that are served their new metadata, and their partitions their new settings.
+    fn reconfigure(&mut self, image: &Image, defaults_changed: bool) {
+        let changed = |local: &Arc<LocalTopic>| {
+            let topic = image.topic_by_id(local.topic.id)?;
+            (defaults_changed || !Arc::ptr_eq(topic, &local.topic)).then(|| (local.clone(), topic.clone()))
+        };
+        let mut lists: Vec<Vec<_>> = self.load.iter().map(|_| Vec::new()).collect();
+        for (local, topic) in self.catalog.topics().filter_map(changed).collect::<Vec<_>>() {
+            let owner = format!("topic {}", topic.name);
+            log_changes(&owner, &local.topic.overrides, &topic.overrides, check_topic_overrides);
+            let settings = self.catalog.settings.topic(&topic.overrides);
+            for target in local.targets.iter().flatten().filter(|_| settings != local.settings) {
+                lists[target.owner.index()].push((target.key, settings));
+            }
+            self.catalog.insert(LocalTopic { topic, settings, ..LocalTopic::clone(&local) });
+        }
+        wait_for_all(|done| self.command_each(lists, |list| Command::Configure(list, done.clone())));
+    }
+
+    /// The partitions that the metadata has and the catalog lacks, topic by topic.
+    fn unserved<'a>(&self, image: &'a Image) -> Vec<Slot<'a>> {
+        let of_topic = |topic: &'a Arc<Topic>| {
+            let served = self.catalog.by_id(topic.id).map_or(0, |local| local.targets.len());
+            (served..topic.partitions.len()).map(move |index| Slot { topic, index })
+        };
+        image.topics().flat_map(of_topic).collect()
+    }
+
+    fn create(&mut self, slots: &[Slot]) -> Result<(), LogError> {
+        let taken = self.catalog.topics().flat_map(|local| local.directories.iter().flatten().copied());
+        let places = opening::find_or_create(&self.dirs, slots, taken)?;
+        self.add(slots, places);
+        for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
+            let Slot { topic, index } = slots[0];
+            let (name, count) = (&topic.name, topic.partitions.len());
+            if index > 0 {
+                tracing::info!("the topic {name} has grown to {count} partitions");
+                continue;
+            }
+            tracing::info!("created the topic {name} with {count} partitions");
+            for note in check_topic_overrides(&topic.overrides).unwrap_or_default() {
+                tracing::warn!("topic {name}: {note}");
             }
         }
         Ok(())
@@ -176,8 +214,8 @@ impl Hosting {
         self.published.store(catalog);
     }
 
-    fn discard(&self, folder: &std::path::Path, topic_id: uuid::Uuid) {
-        match self.dir.discard_folder(folder, topic_id) {
+    fn discard(&self, directory: usize, folder: &std::path::Path, topic_id: uuid::Uuid) {
+        match self.dirs.all()[directory].discard_folder(folder, topic_id) {
             // Whatever stays is removed at the next start.
             Ok(Some(discarded)) => {
                 self.shared.workers.background.run(|| drop(std::fs::remove_dir_all(discarded)))
@@ -187,67 +225,44 @@ impl Hosting {
         }
     }
 
-    /// Opens the topics' partitions and serves them. Returns the bytes scanned and the threads used.
-    fn add(&mut self, topics: &[Arc<Topic>]) -> (u64, usize) {
-        let mut openings = Vec::new();
-        for topic in topics {
-            let settings = self.shared.settings.topic(&topic.overrides);
-            for (folder, state) in folders(topic).zip(&topic.partitions) {
-                self.keys_made += 1;
-                openings.push(Opening {
-                    folder,
-                    key: PartitionKey(self.keys_made),
-                    settings,
-                    leader_epoch: state.leader_epoch,
-                });
-            }
-        }
-        let (opened, threads) =
-            in_parallel(openings, self.shared.settings.recovery_threads, |opening| self.open(&opening));
+    /// Opens the partitions and gives them to the shards. Returns the bytes scanned and the threads used.
+    fn add(&mut self, slots: &[Slot], places: Vec<Place>) -> (u64, usize) {
+        let first_key = PartitionKey(self.keys_made + 1);
+        self.keys_made += slots.len() as u64;
+        let (opened, threads) = opening::open(&self.dirs, &self.catalog.settings, slots, &places, first_key);
         let scanned = opened.iter().flatten().map(|(_, scanned)| scanned).sum();
 
-        let mut opened = opened.into_iter();
+        let mut opened = opened.into_iter().zip(places);
         let mut adopted: Vec<Vec<_>> = self.load.iter().map(|_| Vec::new()).collect();
-        for topic in topics {
+        for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
+            let topic = slots[0].topic;
+            let mut local = match self.catalog.by_id(topic.id) {
+                Ok(local) => LocalTopic::clone(local),
+                Err(_) => LocalTopic {
+                    topic: topic.clone(),
+                    settings: self.catalog.settings.topic(&topic.overrides),
+                    targets: Vec::new(),
+                    directories: Vec::new(),
+                },
+            };
             // Dealing from the least loaded shard on keeps both the topic and the total even.
             let mut shards: Vec<_> = self.shared.mailboxes.shards().collect();
             shards.sort_by_key(|shard| self.load[shard.index()]);
-            let deal = |(owner, opened): (&ShardId, Option<(StoredPartition, u64)>)| {
-                let (partition, _) = opened?;
-                let target = Target { owner: *owner, key: partition.key };
-                self.load[owner.index()] += 1;
-                adopted[owner.index()].push(partition);
-                Some(target)
-            };
-            let targets =
-                shards.iter().cycle().zip(opened.by_ref().take(topic.partitions.len())).map(deal).collect();
-            self.catalog.insert(LocalTopic {
-                topic: topic.clone(),
-                settings: self.shared.settings.topic(&topic.overrides),
-                targets,
-            });
+            for (&owner, (opened, place)) in shards.iter().cycle().zip(opened.by_ref().take(slots.len())) {
+                local.directories.push(place);
+                local.targets.push(opened.map(|(partition, _)| {
+                    let key = partition.key;
+                    self.load[owner.index()] += 1;
+                    adopted[owner.index()].push(partition);
+                    Target { owner, key }
+                }));
+            }
+            self.catalog.insert(local);
         }
         wait_for_all(|done| {
             self.command_each(adopted, |partitions| Command::Adopt(partitions, done.clone()))
         });
-        self.publish();
         (scanned, threads)
-    }
-
-    fn open(&self, opening: &Opening) -> Option<(StoredPartition, u64)> {
-        let (folder, path) = (opening.folder, self.dir.folder(opening.folder));
-        let open = |_| StoredPartition::open(&path, opening.key, opening.settings, opening.leader_epoch);
-        let report = |error: &LogError| {
-            let remedy = match error {
-                LogError::Damaged { .. } => {
-                    "Nothing was cut. Restore the file and restart; or, to give up every record from the damage on, \
-                     delete spool.checkpoint in its folder and restart"
-                }
-                _ => "Remove the cause and restart",
-            };
-            tracing::error!("partition {}-{} is offline: {error}. {remedy}", folder.topic, folder.index);
-        };
-        self.dir.has_folder(folder).and_then(open).inspect_err(report).ok()
     }
 
     /// Takes the topics' partitions from their shards, once their I/O has finished.
@@ -270,27 +285,23 @@ impl Hosting {
     }
 }
 
-/// Maps the items, in order, on up to `most` threads, this one included. Also returns how many ran.
-fn in_parallel<T: Send, R: Send>(
-    items: Vec<T>,
-    most: usize,
-    work: impl Fn(T) -> R + Sync,
-) -> (Vec<R>, usize) {
-    let (helpers, threads) = (most.min(items.len()).saturating_sub(1), AtomicUsize::new(0));
-    let ((sender, queue), (report, reports)) = (unbounded(), unbounded());
-    items.into_iter().enumerate().for_each(move |item| drop(sender.send(item)));
-    let drain = || {
-        threads.fetch_add(1, Ordering::Relaxed);
-        queue.iter().for_each(|(index, item)| drop(report.send((index, work(item)))));
-    };
-    std::thread::scope(|scope| {
-        // A thread that cannot start leaves its share to the others.
-        (0..helpers).for_each(|_| {
-            drop(std::thread::Builder::new().name("recovery".into()).spawn_scoped(scope, drain))
-        });
-        drain();
-    });
-    let mut results: Vec<(usize, R)> = reports.try_iter().collect();
-    results.sort_unstable_by_key(|(index, _)| *index);
-    (results.into_iter().map(|(_, result)| result).collect(), threads.into_inner())
+/// Names each setting that differs, and says which of them do less than in Kafka.
+fn log_changes(
+    owner: &str,
+    before: &Overrides,
+    after: &Overrides,
+    check: fn(&Overrides) -> Result<Vec<String>, String>,
+) {
+    for name in before.keys().filter(|name| !after.contains_key(*name)) {
+        tracing::info!("{owner}: {name} is back at its default");
+    }
+    for (name, value) in after.iter().filter(|(name, value)| before.get(*name) != Some(value)) {
+        match check(&[(name.clone(), value.clone())].into()) {
+            Ok(notes) if notes.is_empty() => {
+                tracing::info!("{owner}: {name} is set to {:?}", excerpt(value, 120))
+            }
+            Ok(notes) => notes.iter().for_each(|note| tracing::warn!("{owner}: {note}")),
+            Err(problem) => tracing::warn!("{owner}: a stored setting is left out: {problem}"),
+        }
+    }
 }

@@ -4,6 +4,8 @@ mod control;
 mod hosting;
 pub mod logger;
 mod metrics_listener;
+mod opening;
+mod parallel;
 mod shards;
 
 use std::io::Write;
@@ -11,15 +13,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use arc_swap::ArcSwap;
 use crossbeam::channel::{Receiver, bounded, unbounded};
 
 use crate::config::Settings;
-use crate::log::DataDir;
+use crate::log::DataDirs;
 use crate::metadata::id_text;
 use crate::metrics::Metrics;
 use crate::runtime::host;
 use crate::server::{self, Acceptor, Broker};
-use crate::shard::{Done, Mailboxes, Message, Shared, Workers};
+use crate::shard::{Catalog, Done, Mailboxes, Message, Shared, Workers};
 use control::MetadataLog;
 use hosting::{Hosting, Order};
 use shards::Layout;
@@ -37,7 +40,7 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     let logger = logger::start_relay()?;
 
     let settings = Arc::new(settings);
-    let dir = DataDir::open(&settings.log_dir, settings.node_id)?;
+    let dirs = DataDirs::open(&settings.log_dirs, settings.node_id)?;
     let bound = settings.listeners.iter().map(|listener| server::bind(listener, &settings));
     let (sockets, endpoints): (Vec<_>, Vec<_>) = bound.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
     let layout = Layout::choose(&settings)?;
@@ -45,7 +48,7 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     let scrape =
         settings.metrics_listener.as_ref().map(|address| metrics_listener::start(address, metrics.clone()));
     let scrape = scrape.transpose()?;
-    let metadata = MetadataLog::open(&dir, settings.node_id)?;
+    let metadata = MetadataLog::open(dirs.home(), settings.node_id)?;
 
     let threads =
         |error| format!("cannot start threads: {error}; lower spool.cores or raise the process's limits");
@@ -54,7 +57,11 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     let shared =
         Shared { settings: settings.clone(), mailboxes, workers: workers.map_err(threads)?, metrics };
     let ((controller, decisions), (orders, order_queue)) = (unbounded(), unbounded());
-    let (cluster_id, catalog, overdraft) = (id_text(dir.cluster_id), Arc::default(), Arc::default());
+    let (cluster_id, catalog, overdraft) = (
+        id_text(dirs.home().cluster_id),
+        Arc::new(ArcSwap::from_pointee(Catalog::new(settings.clone()))),
+        Arc::default(),
+    );
     let broker = Broker {
         shared: shared.clone(),
         cluster_id,
@@ -64,14 +71,14 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
         overdraft,
     };
     layout.start(&broker)?;
-    let summary = summary(&broker, &layout, &dir, scrape);
+    let summary = summary(&broker, &layout, &dirs, scrape);
 
-    let mut hosting = Hosting::new(dir, shared.clone(), broker.catalog.clone());
+    let mut hosting = Hosting::new(dirs, shared.clone(), broker.catalog.clone());
     hosting.recover(metadata.image())?;
     let hosting = spawn("hosting", move || hosting.run(&order_queue))?;
     let its_orders = orders.clone();
     spawn("controller", move || metadata.run(&settings, &decisions, &its_orders))?;
-    let acceptor = Acceptor::start(sockets, shared.clone())?;
+    let acceptor = Acceptor::start(sockets, broker)?;
     is_ready.store(true, Ordering::SeqCst);
     tracing::info!("started in {} ms", started.elapsed().as_millis());
     // Nobody may be reading standard output, which is no reason to stop.
@@ -88,7 +95,12 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     outcome.inspect(|()| tracing::info!("stopped cleanly"))
 }
 
-fn summary(broker: &Broker, layout: &Layout, dir: &DataDir, scrape: Option<std::net::SocketAddr>) -> String {
+fn summary(
+    broker: &Broker,
+    layout: &Layout,
+    dirs: &DataDirs,
+    scrape: Option<std::net::SocketAddr>,
+) -> String {
     let settings = &broker.shared.settings;
     let version = env!("CARGO_PKG_VERSION");
     let mut lines =
@@ -98,7 +110,7 @@ fn summary(broker: &Broker, layout: &Layout, dir: &DataDir, scrape: Option<std::
     }
     lines.extend(scrape.map(|address| format!("metrics on {address}")));
     lines.push(format!("cores: {layout}"));
-    lines.push(format!("data directory: {}", dir.path().display()));
+    lines.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
     lines.push(format!("fetch path: {}, append path: {}", settings.fetch_path, settings.append_path));
     lines.iter().map(|line| format!("{line}\n")).collect()
 }

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 pub use kafka_protocol::messages::ApiKey;
 
-use super::guard::Kind::{Array, Fixed, Struct, Text};
+use super::guard::Kind::{Array, Fixed, Nullable, Struct, Text};
 use super::guard::{Field, Kind};
 
 pub struct Api {
@@ -49,14 +49,26 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::SyncGroup, 0..=5, 4, groups::SYNC_GROUP),
     api(ApiKey::DescribeGroups, 0..=6, 5, groups::DESCRIBE_GROUPS),
     api(ApiKey::ListGroups, 0..=5, 3, groups::LIST_GROUPS),
+    api(ApiKey::DescribeAcls, 1..=3, 2, DESCRIBE_ACLS),
+    api(ApiKey::CreateAcls, 1..=3, 2, CREATE_ACLS),
+    api(ApiKey::DeleteAcls, 1..=3, 2, DELETE_ACLS),
+    api(ApiKey::DescribeConfigs, 1..=4, 4, DESCRIBE_CONFIGS),
+    api(ApiKey::AlterConfigs, 0..=2, 2, ALTER_CONFIGS),
+    api(ApiKey::DescribeLogDirs, 1..=4, 2, DESCRIBE_LOG_DIRS),
+    api(ApiKey::CreatePartitions, 0..=3, 2, CREATE_PARTITIONS),
     api(ApiKey::DeleteGroups, 0..=2, 2, groups::DELETE_GROUPS),
+    api(ApiKey::IncrementalAlterConfigs, 0..=1, 1, INCREMENTAL_ALTER_CONFIGS),
+    api(ApiKey::ListPartitionReassignments, 0..=0, 0, LIST_PARTITION_REASSIGNMENTS),
     api(ApiKey::OffsetDelete, 0..=0, i16::MAX, groups::OFFSET_DELETE),
+    api(ApiKey::DescribeCluster, 0..=2, 0, DESCRIBE_CLUSTER),
     api(ApiKey::ConsumerGroupHeartbeat, 0..=1, 0, groups::CONSUMER_GROUP_HEARTBEAT),
     api(ApiKey::ConsumerGroupDescribe, 0..=1, 0, groups::CONSUMER_GROUP_DESCRIBE),
     api(ApiKey::ApiVersions, 0..=4, 3, API_VERSIONS),
     api(ApiKey::CreateTopics, 2..=7, 5, CREATE_TOPICS),
     api(ApiKey::DeleteTopics, 1..=6, 4, DELETE_TOPICS),
     api(ApiKey::InitProducerId, 0..=5, 2, INIT_PRODUCER_ID),
+    api(ApiKey::ListConfigResources, 0..=1, 0, LIST_CONFIG_RESOURCES),
+    api(ApiKey::DescribeTopicPartitions, 0..=0, 0, DESCRIBE_TOPIC_PARTITIONS),
 ];
 
 const I8: Kind = Fixed(1);
@@ -142,5 +154,60 @@ const CREATE_TOPICS: &[Field] = &[
 
 const DELETE_TOPICS: &[Field] =
     &[since(6, Array(&Struct(&[always(Text), always(UUID)]))), between(0, 5, Array(&Text)), always(I32)];
+
+/// Resource type, name and pattern type; principal, host, operation and permission.
+const DESCRIBE_ACLS: &[Field] =
+    &[always(I8), always(Text), always(I8), always(Text), always(Text), always(I8), always(I8)];
+const CREATE_ACLS: &[Field] = &[always(Array(&Struct(DESCRIBE_ACLS)))];
+const DELETE_ACLS: &[Field] = CREATE_ACLS;
+
+const DESCRIBE_CONFIGS: &[Field] = &[
+    always(Array(&Struct(&[always(I8), always(Text), always(Array(&Text))]))),
+    always(I8),   // include synonyms
+    since(3, I8), // include documentation
+];
+
+const ALTER_CONFIGS: &[Field] = &[
+    always(Array(&Struct(&[
+        always(I8),
+        always(Text),
+        always(Array(&Struct(&[always(Text), always(Text)]))),
+    ]))),
+    always(I8), // validate only
+];
+
+const INCREMENTAL_ALTER_CONFIGS: &[Field] = &[
+    always(Array(&Struct(&[
+        always(I8),
+        always(Text),
+        always(Array(&Struct(&[always(Text), always(I8), always(Text)]))),
+    ]))),
+    always(I8), // validate only
+];
+
+const LIST_CONFIG_RESOURCES: &[Field] = &[since(1, Array(&I8))];
+
+const DESCRIBE_LOG_DIRS: &[Field] = &[always(Array(&Struct(&[always(Text), always(Array(&I32))])))];
+
+const CREATE_PARTITIONS: &[Field] = &[
+    always(Array(&Struct(&[always(Text), always(I32), always(Array(&Struct(&[always(Array(&I32))])))]))),
+    always(I32), // timeout
+    always(I8),  // validate only
+];
+
+const LIST_PARTITION_REASSIGNMENTS: &[Field] =
+    &[always(I32), always(Array(&Struct(&[always(Text), always(Array(&I32))])))];
+
+const DESCRIBE_CLUSTER: &[Field] = &[
+    always(I8),   // include cluster operations
+    since(1, I8), // endpoint type
+    since(2, I8), // include fenced brokers
+];
+
+const DESCRIBE_TOPIC_PARTITIONS: &[Field] = &[
+    always(Array(&Struct(&[always(Text)]))),
+    always(I32),                                             // partition limit
+    always(Nullable(&Struct(&[always(Text), always(I32)]))), // cursor
+];
 
 const INIT_PRODUCER_ID: &[Field] = &[always(Text), always(I32), since(3, I64), since(3, I16)];

@@ -19,6 +19,8 @@ pub enum Kind {
     Fixed(usize),
     Text,
     Bytes,
+    /// A byte that says whether the value follows.
+    Nullable(&'static Kind),
     Array(&'static Kind),
     Struct(&'static [Field]),
 }
@@ -59,6 +61,8 @@ impl Walk {
                 Ok(())
             }
             Kind::Bytes => reader.nullable_bytes().map(drop),
+            Kind::Nullable(value) if reader.u8()? == 1 => self.value(*value, reader),
+            Kind::Nullable(_) => Ok(()),
             Kind::Array(element) => {
                 let count = self.count(reader.nullable_array_len()?.unwrap_or(0))?;
                 let weight = self.weight;
@@ -134,6 +138,18 @@ mod tests {
             ApiKey::CreateTopics => run::<CreateTopicsRequest>(version, body),
             ApiKey::DeleteTopics => run::<DeleteTopicsRequest>(version, body),
             ApiKey::InitProducerId => run::<InitProducerIdRequest>(version, body),
+            ApiKey::DescribeAcls => run::<DescribeAclsRequest>(version, body),
+            ApiKey::CreateAcls => run::<CreateAclsRequest>(version, body),
+            ApiKey::DeleteAcls => run::<DeleteAclsRequest>(version, body),
+            ApiKey::DescribeConfigs => run::<DescribeConfigsRequest>(version, body),
+            ApiKey::AlterConfigs => run::<AlterConfigsRequest>(version, body),
+            ApiKey::DescribeLogDirs => run::<DescribeLogDirsRequest>(version, body),
+            ApiKey::CreatePartitions => run::<CreatePartitionsRequest>(version, body),
+            ApiKey::IncrementalAlterConfigs => run::<IncrementalAlterConfigsRequest>(version, body),
+            ApiKey::ListPartitionReassignments => run::<ListPartitionReassignmentsRequest>(version, body),
+            ApiKey::DescribeCluster => run::<DescribeClusterRequest>(version, body),
+            ApiKey::ListConfigResources => run::<ListConfigResourcesRequest>(version, body),
+            ApiKey::DescribeTopicPartitions => run::<DescribeTopicPartitionsRequest>(version, body),
             other => panic!("{other:?} has a shape and no decoder here"),
         }
     }
@@ -145,6 +161,10 @@ mod tests {
             Kind::Fixed(len) => out.extend(std::iter::repeat_n(0xf5, len)),
             Kind::Bytes => Writer::new(out, flexible).bytes(b"abcd"),
             Kind::Text => Writer::new(out, flexible).string(b"abc"),
+            Kind::Nullable(value) => {
+                out.push(1);
+                write_sample(*value, version, flexible, out);
+            }
             Kind::Array(element) => {
                 Writer::new(out, flexible).array_len(2);
                 (0..2).for_each(|_| write_sample(*element, version, flexible, out));

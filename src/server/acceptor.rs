@@ -10,9 +10,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::Broker;
 use crate::config::{Listener, Settings};
 use crate::runtime::host;
-use crate::shard::{Accepted, Message, Shared};
+use crate::shard::{Accepted, Message};
 
 /// A bound listener, and the address that its clients are told.
 #[derive(Clone)]
@@ -87,11 +88,11 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn start(sockets: Vec<TcpListener>, shared: Shared) -> io::Result<Self> {
+    pub fn start(sockets: Vec<TcpListener>, broker: Broker) -> io::Result<Self> {
         let (sockets, stopping): (Arc<[_]>, Arc<AtomicBool>) = (sockets.into(), Arc::default());
         let (its_sockets, its_stopping) = (sockets.clone(), stopping.clone());
         let thread = std::thread::Builder::new().name("acceptor".into());
-        let thread = thread.spawn(move || accept_until(&its_sockets, &shared, &its_stopping))?;
+        let thread = thread.spawn(move || accept_until(&its_sockets, &broker, &its_stopping))?;
         Ok(Self { sockets, stopping, thread })
     }
 
@@ -106,11 +107,10 @@ impl Acceptor {
     }
 }
 
-fn accept_until(sockets: &[TcpListener], shared: &Shared, stopping: &AtomicBool) {
+fn accept_until(sockets: &[TcpListener], broker: &Broker, stopping: &AtomicBool) {
     // Segments have half of the descriptors, and some are kept for rings, pipes and checkpoints, so
     // that a flood of connections harms nothing but later connections.
-    let descriptors = host::descriptor_limit();
-    let limit = shared.settings.max_connections.min(descriptors / 2 - descriptors / 8);
+    let (descriptors, shared) = (host::descriptor_limit(), &broker.shared);
     let mut waits: Vec<_> = sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     let mut shards: Vec<_> = shared.mailboxes.shards().collect();
     while !stopping.load(Ordering::SeqCst) {
@@ -130,6 +130,7 @@ fn accept_until(sockets: &[TcpListener], shared: &Shared, stopping: &AtomicBool)
                         continue;
                     }
                 };
+            let limit = broker.catalog.load().settings.max_connections.min(descriptors / 2 - descriptors / 8);
             let metrics = &shared.metrics.shards;
             if metrics.iter().map(|shard| shard.connections()).sum::<u64>() >= limit as u64 {
                 tracing::warn!(

@@ -1,12 +1,13 @@
 //! The metadata as this process sees it: each topic with its settings, and the core that owns each
 //! partition. Owners are chosen afresh at every start and never stored.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use uuid::Uuid;
 
-use crate::config::TopicSettings;
+use crate::config::{Settings, TopicSettings};
 use crate::controller::OFFSETS_TOPIC;
 use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
@@ -31,11 +32,14 @@ pub struct Target {
     pub key: PartitionKey,
 }
 
+#[derive(Clone)]
 pub struct LocalTopic {
     pub topic: Arc<Topic>,
     pub settings: TopicSettings,
-    /// For each partition. `None` if it is offline.
+    /// For each partition but those that were added and have no folders yet. `None` if it is offline.
     pub targets: Vec<Option<Target>>,
+    /// For each of the targets, the index of the data directory that has its folder.
+    pub directories: Vec<Option<usize>>,
 }
 
 impl LocalTopic {
@@ -46,15 +50,25 @@ impl LocalTopic {
 }
 
 /// Immutable once it is shared, and replaced whole.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Catalog {
     /// The metadata that it was last brought in step with.
     pub image: Arc<Image>,
+    /// The broker's settings in force: those of its start, under those in the metadata.
+    pub settings: Arc<Settings>,
+    pub directories: Vec<PathBuf>,
+    /// Data directories that have partitions, and were not found at start.
+    pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
     by_id: HashMap<Uuid, Arc<LocalTopic>>,
 }
 
 impl Catalog {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        let (image, directories, missing_directories, by_name, by_id) = Default::default();
+        Self { image, settings, directories, missing_directories, by_name, by_id }
+    }
+
     pub fn by_name(&self, name: &[u8]) -> Result<&Arc<LocalTopic>, ErrorCode> {
         self.by_name.get(name).ok_or(ErrorCode::UnknownTopicOrPartition)
     }

@@ -14,6 +14,7 @@ use crossbeam::channel::Sender;
 use super::coordinators::{GroupCall, Loaded};
 use super::upkeep::JobDone;
 use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
+use crate::config::TopicSettings;
 use crate::log::{Located, TimedOffset};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
@@ -50,6 +51,7 @@ pub enum Command {
     /// The catalog that is about to be published.
     Follow(Arc<Catalog>, Done),
     Adopt(Vec<StoredPartition>, Done),
+    Configure(Vec<(PartitionKey, TopicSettings)>, Done),
     /// Hand each partition back, once its I/O has finished.
     Release(Vec<PartitionKey>, Sender<StoredPartition>),
 }
@@ -60,6 +62,8 @@ pub enum PartitionRequest {
     /// Ends a read's `watch`.
     Unwatch(Asker),
     FindOffset(OffsetRequest),
+    /// Asks for the bytes in its log.
+    Size(Ticket<Option<u64>>),
 }
 
 /// Unique on its core.
@@ -146,6 +150,7 @@ impl PartitionRequest {
             Self::Read(asker, _) => postman.answer(asker, Answer::Read(Err(code))),
             Self::Unwatch(_) => {}
             Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),
+            Self::Size(ticket) => postman.redeem(ticket, None),
         }
     }
 }

@@ -16,9 +16,10 @@ mod upkeep;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
 pub use coordinators::{GroupCall, ReplyTo};
@@ -27,6 +28,7 @@ pub use postman::{Mailboxes, Postman};
 pub use replica::StoredPartition;
 pub use services::{Now, Shared, Workers};
 
+use crate::config::{Settings, TopicSettings};
 use crate::protocol::ErrorCode;
 use coordinators::Coordinators;
 use replica::Replica;
@@ -127,7 +129,12 @@ impl Shard {
             Command::Group(key, call) => self.coordinators.handle(key, *call, &mut self.services),
             Command::GroupsLoaded(key, loaded) => self.coordinators.loaded(key, *loaded, &mut self.services),
             Command::Follow(catalog, done) => {
+                self.take_settings(catalog.settings.clone());
                 self.coordinators.follow(&catalog, &mut self.services);
+                drop(done);
+            }
+            Command::Configure(partitions, done) => {
+                self.configure(partitions);
                 drop(done);
             }
             Command::Adopt(partitions, done) => {
@@ -145,6 +152,28 @@ impl Shard {
                 }
             }
         }
+    }
+
+    fn take_settings(&mut self, settings: Arc<Settings>) {
+        let before = std::mem::replace(&mut self.services.settings, settings);
+        if before.producer_id_expiration_ms != self.services.settings.producer_id_expiration_ms {
+            self.services.cancel_timers(|timer| matches!(timer, Timer::ProducerExpiry));
+            self.schedule_producer_expiry();
+        }
+    }
+
+    fn configure(&mut self, partitions: Vec<(PartitionKey, TopicSettings)>) {
+        let mut retimed = HashSet::default();
+        for (key, settings) in partitions {
+            self.with_replica(key, |replica, services| {
+                // What is unsynced must not wait out the old interval, which may be for ever.
+                if std::mem::replace(&mut replica.settings, settings).flush_ms != settings.flush_ms {
+                    replica.flush_timer_fired(services);
+                    retimed.insert(key);
+                }
+            });
+        }
+        self.services.cancel_timers(|timer| matches!(timer, Timer::Flush(key) if retimed.contains(key)));
     }
 
     fn touch(touched: &mut Vec<PartitionKey>, replica: &mut Replica) {

@@ -109,6 +109,7 @@ impl Replica {
             PartitionRequest::Read(asker, request) => self.read(asker, request, services),
             PartitionRequest::Unwatch(asker) => self.reads.forget(asker),
             PartitionRequest::FindOffset(request) => self.find_offset(request, services),
+            PartitionRequest::Size(ticket) => services.postman.redeem(ticket, Some(self.log.size())),
         }
     }
 

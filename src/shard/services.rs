@@ -124,6 +124,10 @@ impl Services {
         self.timers.insert((self.now.instant + millis(ms), self.timers_made), timer);
     }
 
+    pub fn cancel_timers(&mut self, is_stale: impl Fn(&Timer) -> bool) {
+        self.timers.retain(|_, timer| !is_stale(timer));
+    }
+
     pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first_key_value().map(|((at, _), _)| *at)
     }

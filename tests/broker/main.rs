@@ -3,8 +3,11 @@
 //! They share no code with `src/`, so a mistake in the broker's codec cannot hide behind the same mistake
 //! here. They are one test binary because linking takes longer than most of them run.
 
+mod admin;
 mod backpressure;
 mod bad_input;
+mod configs;
+mod directories;
 mod disk_faults;
 mod fetch;
 mod fetch_paths;

@@ -18,8 +18,8 @@ use crate::shard::LocalTopic;
 /// A reply with more partitions than this is made off the reactor.
 const INLINE_PARTITIONS: usize = 500;
 /// Without an authorizer a client may do everything. Each bit is one of Kafka's ACL operations.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 type Found = Result<Arc<LocalTopic>, (ErrorCode, MetadataRequestTopic)>;
 

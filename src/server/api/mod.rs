@@ -3,12 +3,17 @@
 //! Produce and Fetch are state machines that the core's loop drives, and a request for one group goes
 //! to its coordinator. Every other request is an `async fn` from its message to its reply, run as a task.
 
+mod acls;
+mod alter_configs;
 mod cluster;
+mod describe_broker;
+mod describe_configs;
 mod fetch;
 mod fetch_session;
 mod groups;
 mod list_offsets;
 mod metadata;
+mod partitions;
 mod produce;
 mod resources;
 mod topics;
@@ -125,6 +130,24 @@ pub fn start(
         ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
         ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
         ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
+        ApiKey::DescribeAcls => spawn(task, asker, body, acls::describe_acls),
+        ApiKey::CreateAcls => spawn(task, asker, body, acls::create_acls),
+        ApiKey::DeleteAcls => spawn(task, asker, body, acls::delete_acls),
+        ApiKey::DescribeConfigs => spawn_encoding(task, asker, body, describe_configs::describe_configs),
+        ApiKey::ListConfigResources => {
+            spawn_encoding(task, asker, body, describe_configs::list_config_resources)
+        }
+        ApiKey::AlterConfigs => spawn(task, asker, body, alter_configs::alter_configs),
+        ApiKey::IncrementalAlterConfigs => spawn(task, asker, body, alter_configs::incremental_alter_configs),
+        ApiKey::DescribeLogDirs => spawn_encoding(task, asker, body, describe_broker::describe_log_dirs),
+        ApiKey::DescribeCluster => spawn(task, asker, body, describe_broker::describe_cluster),
+        ApiKey::CreatePartitions => spawn(task, asker, body, partitions::create_partitions),
+        ApiKey::DescribeTopicPartitions => {
+            spawn_encoding(task, asker, body, partitions::describe_topic_partitions)
+        }
+        ApiKey::ListPartitionReassignments => {
+            spawn(task, asker, body, partitions::list_partition_reassignments)
+        }
         ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
         key => Err(FrameError::UnknownApi(key as i16)),
     }

@@ -19,7 +19,7 @@ use crate::metadata::Topic;
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Splits items into those whose key appears once, and one of each that is repeated.
-fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
+pub fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
     let mut by_key = IndexMap::new();
     for item in items {
         by_key.entry(key(&item)).and_modify(|(_, repeated)| *repeated = true).or_insert((item, false));
@@ -28,12 +28,12 @@ fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec
     (single.into_iter().map(|(item, _)| item).collect(), repeated.into_iter().map(|(item, _)| item).collect())
 }
 
-fn named_twice<T>() -> Result<T, ApiError> {
+pub fn named_twice<T>() -> Result<T, ApiError> {
     Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"))
 }
 
 /// One answer for each of `count` items, also when the whole change failed to commit.
-fn each<T: Clone>(
+pub fn each<T: Clone>(
     answers: Result<Vec<Result<T, ApiError>>, ApiError>,
     count: usize,
 ) -> Vec<Result<T, ApiError>> {
@@ -59,7 +59,7 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let answers = answers.into_iter().map(move |answer| answer.and_then(&served));
     let answers =
         names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
-    let (settings, version) = (task.context.broker.shared.settings.clone(), task.version());
+    let (settings, version) = (task.context.catalog().settings.clone(), task.version());
     let results =
         move || answers.map(|(name, answer)| creation_result(name, answer, &settings, version)).collect();
     CreateTopicsResponse::default().with_topics(task.context.compute(results).await)

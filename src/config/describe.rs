@@ -1,0 +1,155 @@
+//! Settings as DescribeConfigs gives them: each with its value, its source, and the values that it hides.
+
+use std::borrow::Cow;
+
+use super::dynamic::changeable;
+use super::settings::Settings;
+use super::table::{self, Scope, Setting, TABLE};
+use super::value::{Kind, Overrides, Value};
+
+/// Where a value comes from, by Kafka's numbers. The lower wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Topic = 1,
+    Broker = 2,
+    Cluster = 3,
+    Start = 4,
+    Default = 5,
+}
+
+/// A value that a setting has, or would have if those before it were removed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Synonym {
+    pub name: Cow<'static, str>,
+    pub value: String,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug)]
+pub struct Described {
+    pub name: Cow<'static, str>,
+    pub value: Option<String>,
+    pub source: Source,
+    pub is_read_only: bool,
+    /// Kafka's number for the type.
+    pub type_code: i8,
+    pub documentation: Cow<'static, str>,
+    pub synonyms: Vec<Synonym>,
+}
+
+impl Described {
+    fn new(name: Cow<'static, str>, setting: &Setting, synonyms: Vec<Synonym>) -> Self {
+        let first = synonyms.first();
+        Self {
+            name,
+            value: first.map(|synonym| synonym.value.clone()),
+            source: first.map_or(Source::Default, |synonym| synonym.source),
+            is_read_only: false,
+            type_code: type_code(setting.kind),
+            documentation: match setting.honoured {
+                true => setting.meaning.into(),
+                false => format!("No effect: {}.", setting.meaning).into(),
+            },
+            synonyms,
+        }
+    }
+}
+
+fn type_code(kind: Kind) -> i8 {
+    match kind {
+        Kind::Bool => 1,
+        Kind::Text | Kind::OneOf(_) => 2,
+        Kind::Int { max, .. } if max <= i32::MAX.into() => 3,
+        Kind::Int { .. } => 5,
+        Kind::Ratio | Kind::Number => 6,
+        Kind::List | Kind::AnyOf(_) | Kind::Replicas => 7,
+    }
+}
+
+/// The names for one quantity, the finest unit first, each with its factor.
+fn family(setting: &Setting) -> Vec<(&'static Setting, i64)> {
+    let head = if let Scope::Fallback { of, .. } = setting.scope { of } else { setting.name };
+    let member = |row: &'static Setting| match row.scope {
+        Scope::Fallback { of, factor } if of == head => Some((row, factor)),
+        _ => (row.broker_name() == Some(head)).then_some((row, 1)),
+    };
+    TABLE.iter().filter_map(member).collect()
+}
+
+impl Settings {
+    /// Every topic setting in order of name, for a topic without overrides. [`describe_topic`] makes
+    /// any topic's from it.
+    pub fn describe_topic_defaults(&self) -> Vec<Described> {
+        let describe = |(name, setting, value): (&'static str, &Setting, &Value)| Described {
+            value: Some(value.to_string()),
+            ..Described::new(name.into(), setting, self.synonyms(setting))
+        };
+        self.topic_defaults.iter().map(describe).collect()
+    }
+
+    /// Every setting that spool knows, and those without effect that have been changed.
+    pub fn describe_broker(&self) -> Vec<Described> {
+        let known = TABLE.iter().filter(|setting| setting.broker_name().is_some()).map(|setting| {
+            let mut described = Described::new(setting.name.into(), setting, self.synonyms(setting));
+            if matches!(setting.name, "node.id" | "broker.id") {
+                described.value = Some(self.node_id.to_string());
+            }
+            Described { is_read_only: changeable(setting.name).is_none(), ..described }
+        });
+        let others = self.given.changed_names().filter(|name| table::for_broker(name).is_none());
+        known.chain(others.filter_map(|name| self.describe_changed(name, |_| true))).collect()
+    }
+
+    /// The defaults that have been set for every broker.
+    pub fn describe_cluster(&self) -> Vec<Described> {
+        let describe = |name| self.describe_changed(name, |source| source == Source::Cluster);
+        self.given.changed_names().filter_map(describe).collect()
+    }
+
+    fn describe_changed(&self, name: &str, is_wanted: impl Fn(Source) -> bool) -> Option<Described> {
+        let synonym = |(value, source): (&Value, Source)| {
+            is_wanted(source).then(|| Synonym {
+                name: name.to_owned().into(),
+                value: value.to_string(),
+                source,
+            })
+        };
+        let synonyms: Vec<_> = self.given.layers(name).filter_map(synonym).collect();
+        let setting = changeable(name).filter(|_| !synonyms.is_empty())?;
+        Some(Described::new(name.to_owned().into(), &setting, synonyms))
+    }
+
+    /// As in Kafka, the default belongs to the coarsest unit, and the list starts at the setting's own name
+    /// or is empty.
+    fn synonyms(&self, setting: &Setting) -> Vec<Synonym> {
+        let (family, mut synonyms) = (family(setting), Vec::new());
+        let mut add = |row: &Setting, value: &Value, source| {
+            if row.name == setting.name || !synonyms.is_empty() {
+                synonyms.push(Synonym { name: row.name.into(), value: value.to_string(), source });
+            }
+        };
+        for (row, _) in &family {
+            self.given.layers(row.name).for_each(|(value, source)| add(row, value, source));
+        }
+        if let (Some((finest, _)), Some((coarsest, factor))) = (family.first(), family.last()) {
+            match finest.default_value() {
+                Some(Value::Int(value)) => add(coarsest, &Value::Int(value / factor), Source::Default),
+                Some(value) => add(coarsest, &value, Source::Default),
+                None => {}
+            }
+        }
+        synonyms
+    }
+}
+
+/// One setting of a topic, from that setting in [`Settings::describe_topic_defaults`].
+pub fn describe_topic(default: &Described, overrides: &Overrides) -> Described {
+    let mut described = default.clone();
+    let own = overrides.get(&*default.name);
+    if let Some(value) = own.and_then(|text| table::for_topic(&default.name)?.kind.parse(text).ok()) {
+        let own = Synonym { name: default.name.clone(), value: value.to_string(), source: Source::Topic };
+        (described.value, described.source) = (Some(own.value.clone()), own.source);
+        described.synonyms.insert(0, own);
+    }
+    described
+}

@@ -1,0 +1,143 @@
+//! The broker settings that may change while it runs, and the settings in force once they have.
+
+use super::given::Layer;
+use super::ignored;
+use super::message::{Origin, closest, quoted_name};
+use super::settings::Settings;
+use super::table::{self, Scope, Setting, TABLE, int, long};
+use super::value::{Kind, Overrides};
+
+/// What Kafka lets change besides the defaults for topics. The table has the last word on a name that it
+/// knows; the others do nothing here.
+#[rustfmt::skip]
+const CHANGEABLE: &[(Kind, &str)] = &[
+    (int(0), "max.connections max.connections.per.ip max.connection.creation.rate log.cleaner.threads \
+              log.cleaner.io.buffer.size group.consumer.assignment.interval.ms group.share.assignment.interval.ms \
+              group.streams.assignment.interval.ms"),
+    (int(1), "producer.id.expiration.ms num.recovery.threads.per.data.dir background.threads num.io.threads \
+              num.network.threads num.replica.fetchers group.coordinator.cached.buffer.max.bytes \
+              share.coordinator.cached.buffer.max.bytes remote.fetch.max.wait.ms remote.log.reader.threads \
+              remote.log.manager.copier.thread.pool.size remote.log.manager.expiration.thread.pool.size \
+              remote.log.manager.follower.thread.pool.size"),
+    (long(0), "log.cleaner.backoff.ms log.cleaner.dedupe.buffer.size leader.replication.throttled.rate \
+               follower.replication.throttled.rate replica.alter.log.dirs.io.max.bytes.per.second"),
+    (long(1), "remote.list.offsets.request.timeout.ms remote.log.index.file.cache.total.size.bytes \
+               remote.log.manager.copy.max.bytes.per.second remote.log.manager.fetch.max.bytes.per.second"),
+    (Kind::Ratio, "log.cleaner.io.buffer.load.factor"),
+    (Kind::Number, "log.cleaner.io.max.bytes.per.second"),
+    (Kind::Bool, "transaction.partition.verification.enable follower.fetch.last.tiered.offset.enable \
+                  errors.deadletterqueue.auto.create.topics.enable"),
+    (Kind::List, "config.providers cordoned.log.dirs metric.reporters"),
+    (Kind::Text, "max.connections.per.ip.overrides errors.deadletterqueue.topic.name.prefix"),
+];
+
+/// What may follow `listener.name.<name>.`. The rest of what Kafka takes there is TLS and SASL.
+const FOR_A_LISTENER: [&str; 3] = ["max.connections", "max.connection.creation.rate", "num.network.threads"];
+
+/// The most settings that one broker, or the cluster, may have changed. Only those of listeners have
+/// names without end.
+const MAX_CHANGED: usize = 256;
+
+/// A broker setting that may change, as a row of the table.
+pub(super) fn changeable(name: &str) -> Option<Setting> {
+    let of_listener = name.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'));
+    let plain = match of_listener {
+        Some((_, plain)) if FOR_A_LISTENER.contains(&plain) && ignored::is_plain_name(name) => plain,
+        _ => name,
+    };
+    let listed = CHANGEABLE.iter().find_map(|(kind, names)| {
+        names.split_whitespace().find(|listed| *listed == plain).map(|name| (name, *kind))
+    });
+    if let Some(setting) = table::for_broker(name) {
+        return (listed.is_some() || matches!(setting.scope, Scope::Inherited(_))).then_some(*setting);
+    }
+    let ((plain, kind), meaning) = (listed?, ignored::reason(name).unwrap_or("spool lacks what it governs"));
+    Some(Setting { name: plain, scope: Scope::Broker, kind, default: None, meaning, honoured: false })
+}
+
+/// Checks the changed settings of a broker or of the cluster. Gives a note for each that has no effect
+/// here, or the message for the refusal, which never repeats a secret.
+pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, String> {
+    if overrides.len() > MAX_CHANGED {
+        return Err(format!("at most {MAX_CHANGED} settings of a broker may be changed"));
+    }
+    let mut notes = Vec::new();
+    for (name, text) in overrides {
+        let setting = changeable(name).ok_or_else(|| why_fixed(name))?;
+        let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
+        if name == "log.retention.ms" && value.int::<i64>() == 0 {
+            return Err(format!(
+                "{name} is 0, which would delete every record at once; -1 keeps them for ever"
+            ));
+        }
+        notes.extend(setting.note(name, &value));
+    }
+    Ok(notes)
+}
+
+fn why_fixed(name: &str) -> String {
+    let shown = quoted_name(name);
+    let refused =
+        |why: &str| format!("Cannot update these configs dynamically: [{shown}]; {why}").replace('"', "");
+    if let Some(setting) = table::for_broker(name) {
+        return match setting.scope {
+            Scope::Fallback { of, .. } => refused(&format!("change {of} instead")),
+            _ => refused("set it in server.properties and restart"),
+        };
+    }
+    if let Some(reason) = ignored::reason(name) {
+        return refused(reason);
+    }
+    // Kafka stores a name that it does not know as a secret, and spool stores none.
+    let suggestion = table::for_topic(name)
+        .and_then(Setting::broker_name)
+        .or_else(|| closest(name, TABLE.iter().filter_map(Setting::broker_name).chain(ignored::names())));
+    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+    format!("there is no broker setting {shown}{hint}")
+}
+
+/// One that another release stored and this one cannot take is left out, which beats a broker that
+/// cannot start.
+fn layer(overrides: &Overrides) -> Layer {
+    let read = |(name, text): (&String, &String)| {
+        check_broker_overrides(&[(name.clone(), text.clone())].into()).ok()?;
+        Some((name.clone(), (changeable(name)?.kind.parse(text).ok()?, Origin::Metadata)))
+    };
+    overrides.iter().filter_map(read).collect()
+}
+
+impl Settings {
+    /// What the broker was told at start, under the cluster's defaults, under its own changed settings.
+    pub fn with_overrides(&self, cluster: &Overrides, own: &Overrides) -> Self {
+        let given = self.given.with_changes(layer(cluster), layer(own));
+        Self::build(given, &mut Vec::new()).unwrap_or_else(|_| self.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_changeable_number_is_put_in_force_at_both_ends() {
+        let settings = crate::config::load(None, &[]).unwrap().0;
+        let listed = CHANGEABLE.iter().flat_map(|(_, names)| names.split_whitespace());
+        for name in listed.chain(TABLE.iter().filter_map(Setting::broker_name)) {
+            let Some(Setting { kind: Kind::Int { min, max }, .. }) = changeable(name) else { continue };
+            for end in [min, max].map(|end| end.to_string()) {
+                let changed =
+                    settings.with_overrides(&[(name.into(), end.clone())].into(), &Overrides::new());
+                assert_eq!(changed.describe_cluster()[0].value, Some(end), "{name}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_stored_setting_that_is_not_understood_is_left_out() {
+        let own = [("max.connections", "7"), ("message.max.bytes", "many"), ("node.id", "9")];
+        let own = own.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let changed = crate::config::load(None, &[]).unwrap().0.with_overrides(&Overrides::new(), &own);
+        assert_eq!((changed.max_connections, changed.node_id), (7, 1));
+        assert_eq!(changed.topic(&Overrides::new()).max_message_bytes, 1_048_588);
+    }
+}

@@ -1,0 +1,200 @@
+//! All the data directories of a broker. Every call blocks.
+//!
+//! One of them holds the metadata log, and beside it a roster of the others. A directory is on the roster
+//! before it gets a partition, so the loss of one never passes for partitions that were not made yet.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+
+use super::directory::{DataDir, Locked, PartitionFolder};
+use super::error::LogError;
+use super::stored::{self, Format};
+
+const ROSTER_FILE: &str = "spool.directories";
+const ROSTER: Format = Format { kind: *b"SPDR", version: 1 };
+
+/// Each directory's id, and where it was last seen.
+type Roster = Vec<(Uuid, PathBuf)>;
+
+pub struct DataDirs {
+    /// In the order of `log.dirs`.
+    dirs: Vec<DataDir>,
+    /// Which of them has the metadata log.
+    home: usize,
+    /// On the roster, and not among `dirs`.
+    missing: Roster,
+}
+
+impl DataDirs {
+    /// Locks the directories, and makes the new ones spool's. A refusal leaves them all as they were.
+    pub fn open(paths: &[PathBuf], node_id: i32) -> Result<Self, LogError> {
+        let mut locked: Vec<Locked> = Vec::new();
+        for path in paths {
+            let next = Locked::take(path, node_id, &locked)?;
+            locked.iter().try_for_each(|earlier| check_pair(earlier, &next))?;
+            locked.push(next);
+        }
+        let home = find_home(&locked)?;
+        let roster_path = locked[home].path.join(ROSTER_FILE);
+        let roster = read_roster(&roster_path)?;
+        let is_here = |id| locked.iter().any(|dir| dir.identity.is_some_and(|(_, own)| own == id));
+        let missing: Roster = roster.iter().filter(|(id, _)| !is_here(*id)).cloned().collect();
+        // New partitions would go there first, and vanish under the disk when it is mounted again.
+        let was_used = |dir: &&Locked| missing.iter().any(|(_, path)| *path == dir.path);
+        if let Some(blank) = locked.iter().filter(|dir| dir.identity.is_none()).find(was_used) {
+            let why = format!(
+                "it was a data directory, and is empty now; mount its disk, or take it out of log.dirs to serve \
+                 the other partitions, or delete {} to start its partitions empty",
+                roster_path.display()
+            );
+            return Err(blank.refusal(&why));
+        }
+
+        let first = locked.remove(home).into_home(node_id)?;
+        let join = |dir: Locked| dir.into_member(first.cluster_id, node_id);
+        let mut dirs = locked.into_iter().map(join).collect::<Result<Vec<_>, _>>()?;
+        dirs.insert(home, first);
+        let opened = Self { dirs, home, missing };
+        if opened.roster() != roster {
+            opened.store_roster()?;
+        }
+        Ok(opened)
+    }
+
+    pub fn all(&self) -> &[DataDir] {
+        &self.dirs
+    }
+
+    /// The directory with the metadata log.
+    pub fn home(&self) -> &DataDir {
+        &self.dirs[self.home]
+    }
+
+    /// Where the directories that are gone were last seen.
+    pub fn missing(&self) -> Vec<PathBuf> {
+        self.missing.iter().map(|(_, path)| path.clone()).collect()
+    }
+
+    /// For when no partition is without its folder, so that the missing directories held nothing of use.
+    pub fn forget_missing(&mut self) -> Result<(), LogError> {
+        if std::mem::take(&mut self.missing).is_empty() { Ok(()) } else { self.store_roster() }
+    }
+
+    /// The file to delete in order to give the missing directories up.
+    pub fn roster_path(&self) -> PathBuf {
+        self.home().path().join(ROSTER_FILE)
+    }
+
+    /// The index of the directory that has the partition's folder. It is an error if two have it, or if
+    /// none does and a folder of its name is not provably another's.
+    pub fn locate(&self, partition: PartitionFolder) -> Result<Option<usize>, LogError> {
+        let (mut found, mut doubt) = (None::<usize>, None);
+        for (index, dir) in self.dirs.iter().enumerate() {
+            match (dir.has_folder(partition), found) {
+                (Ok(true), Some(first)) => {
+                    return Err(LogError::Refused(format!(
+                        "it is both in {} and in {}; keep the folder that has the right records, and move the \
+                         other away",
+                        self.dirs[first].path().display(),
+                        dir.path().display()
+                    )));
+                }
+                (Ok(true), None) => found = Some(index),
+                (Ok(false), _) => {}
+                (Err(error), _) => doubt = Some(error),
+            }
+        }
+        doubt.filter(|_| found.is_none()).map_or(Ok(found), Err)
+    }
+
+    /// Makes each partition's folder in the directory that has the fewest by then, and says which that was.
+    /// `counts` is how many each has to begin with.
+    pub fn create_folders(
+        &self,
+        partitions: &[PartitionFolder],
+        mut counts: Vec<usize>,
+    ) -> Result<Vec<usize>, LogError> {
+        let place = |_| {
+            let fewest = (0..counts.len()).min_by_key(|&index| counts[index]).expect("there is a directory");
+            counts[fewest] += 1;
+            fewest
+        };
+        let places: Vec<usize> = partitions.iter().map(place).collect();
+        for (index, dir) in self.dirs.iter().enumerate() {
+            let placed = partitions.iter().zip(&places).filter(|(_, place)| **place == index);
+            let own: Vec<_> = placed.map(|(partition, _)| *partition).collect();
+            if !own.is_empty() {
+                dir.create_folders(&own)?;
+            }
+        }
+        Ok(places)
+    }
+
+    /// In order of id, so that another order of `log.dirs` needs no write.
+    fn roster(&self) -> Roster {
+        let others = self.dirs.iter().filter(|dir| dir.directory_id != self.home().directory_id);
+        let mut roster: Roster = others.map(|dir| (dir.directory_id, dir.path().into())).collect();
+        roster.extend_from_slice(&self.missing);
+        roster.sort();
+        roster
+    }
+
+    fn store_roster(&self) -> Result<(), LogError> {
+        let roster = self.roster();
+        let bytes = ROSTER.encode(|writer| {
+            writer.array_len(roster.len());
+            for (id, path) in &roster {
+                writer.uuid(*id);
+                writer.string(path.as_os_str().as_bytes());
+            }
+        });
+        stored::replace(&self.roster_path(), &bytes)
+    }
+}
+
+fn read_roster(path: &Path) -> Result<Roster, LogError> {
+    let roster = ROSTER.read(path, |reader| {
+        (0..reader.array_len()?)
+            .map(|_| Ok((reader.uuid()?, OsStr::from_bytes(reader.string()?).into())))
+            .collect()
+    });
+    roster.map(Option::unwrap_or_default)
+}
+
+fn check_pair(earlier: &Locked, later: &Locked) -> Result<(), LogError> {
+    let other = earlier.path.display();
+    let why = match (earlier.identity, later.identity) {
+        (Some((ours, _)), Some((theirs, _))) if ours != theirs => {
+            format!("it belongs to another cluster than {other}; take either out of log.dirs")
+        }
+        (Some(ours), Some(theirs)) if ours == theirs => {
+            format!("it is a copy of {other}; take either out of log.dirs")
+        }
+        _ if earlier.has_metadata && later.has_metadata => {
+            format!("it has a metadata log, and so has {other}; take either out of log.dirs")
+        }
+        _ => return Ok(()),
+    };
+    Err(later.refusal(&why))
+}
+
+/// The directory that has the metadata log, or is to get it.
+fn find_home(locked: &[Locked]) -> Result<usize, LogError> {
+    let home = locked.iter().position(|dir| dir.has_metadata);
+    match locked.iter().find(|dir| dir.identity.is_some()) {
+        Some(used) if home.is_none_or(|home| locked[home].identity.is_none()) => Err(used.refusal(
+            "it is part of a cluster whose metadata log is in none of log.dirs; add the directory that has \
+             spool.metadata and spool.identity, or restore them",
+        )),
+        _ => Ok(home.unwrap_or(0)),
+    }
+}
+
+/// The size of the file system that holds `dir`, and how much of it the broker may still fill.
+pub fn disk_space(dir: &Path) -> std::io::Result<(u64, u64)> {
+    let disk = rustix::fs::statvfs(dir)?;
+    Ok((disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize)))
+}

@@ -1,0 +1,117 @@
+//! DescribeCluster and DescribeLogDirs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::{
+    DescribeClusterRequest, DescribeClusterResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
+    TopicName,
+};
+
+use super::metadata::CLUSTER_OPERATIONS;
+use super::{Task, text};
+use crate::log::disk_space;
+use crate::protocol::ErrorCode;
+use crate::shard::{Catalog, LocalTopic, PartitionRequest};
+
+/// Kafka's numbers for the kinds of endpoint.
+const BROKERS: i8 = 1;
+const CONTROLLERS: i8 = 2;
+
+/// How many partitions are asked for their size at once.
+const WINDOW: usize = 256;
+
+pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> DescribeClusterResponse {
+    let reply = DescribeClusterResponse::default();
+    if request.endpoint_type != BROKERS {
+        let code = match request.endpoint_type {
+            CONTROLLERS => ErrorCode::MismatchedEndpointType,
+            _ => ErrorCode::UnsupportedEndpointType,
+        };
+        let message = "this is a broker's listener, and it describes only brokers";
+        return reply.with_error_code(code.code()).with_error_message(Some(message.into()));
+    }
+    let (broker, endpoint) = (&task.context.broker, task.endpoint());
+    let settings = &broker.shared.settings;
+    let this_broker = DescribeClusterBroker::default()
+        .with_broker_id(settings.node_id.into())
+        .with_host(text(&endpoint.host))
+        .with_port(endpoint.port.into())
+        .with_rack(settings.rack.as_ref().map(text));
+    let operations =
+        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+    reply
+        .with_cluster_id(text(&broker.cluster_id))
+        .with_controller_id(settings.node_id.into())
+        .with_brokers(vec![this_broker])
+        .with_cluster_authorized_operations(operations)
+}
+
+pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
+    let (catalog, header) = (task.context.catalog(), task.header);
+    let its_catalog = catalog.clone();
+    let wanted = task.context.compute(move || select(&its_catalog, request.topics)).await;
+    let mut sizes = Vec::with_capacity(wanted.len());
+    for window in wanted.chunks(WINDOW) {
+        let ask = |(local, index): &(Arc<LocalTopic>, i32)| {
+            local.target(*index).ok().map(|target| task.context.ask(target, PartitionRequest::Size))
+        };
+        for asked in window.iter().map(ask).collect::<Vec<_>>() {
+            sizes.push(if let Some(size) = asked { size.await } else { None });
+        }
+    }
+    let encode = move || {
+        let mut contents = vec![BTreeMap::<&str, Vec<_>>::new(); catalog.directories.len()];
+        for ((local, index), size) in wanted.iter().zip(sizes) {
+            let Some((size, directory)) = size.zip(local.directories[*index as usize]) else { continue };
+            contents[directory].entry(&local.topic.name).or_default().push(
+                DescribeLogDirsPartition::default()
+                    .with_partition_index(*index)
+                    .with_partition_size(size as i64),
+            );
+        }
+        let present = catalog.directories.iter().zip(contents).map(|(path, topics)| directory(path, topics));
+        let results = present.chain(catalog.missing_directories.iter().map(|path| failed(path)));
+        header.encode_reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
+    };
+    task.context.compute(encode).await
+}
+
+/// The partitions that exist among those asked for, each once.
+fn select(catalog: &Catalog, asked: Option<Vec<DescribableLogDirTopic>>) -> Vec<(Arc<LocalTopic>, i32)> {
+    let Some(asked) = asked else {
+        let all =
+            |local: &Arc<LocalTopic>| std::iter::repeat(local.clone()).zip(0..local.targets.len() as i32);
+        return catalog.topics().flat_map(all).collect();
+    };
+    let named = asked.iter().flat_map(|topic| topic.partitions.iter().map(|index| (&topic.topic, *index)));
+    let find = |(name, index): (&TopicName, i32)| {
+        let local = catalog.by_name(name.as_bytes()).ok()?;
+        local.target(index).is_ok().then(|| (local.clone(), index))
+    };
+    named.collect::<BTreeSet<_>>().into_iter().filter_map(find).collect()
+}
+
+fn directory(path: &Path, topics: BTreeMap<&str, Vec<DescribeLogDirsPartition>>) -> DescribeLogDirsResult {
+    let Ok((total, usable)) = disk_space(path) else { return failed(path) };
+    let topics = topics.into_iter().map(|(name, partitions)| {
+        DescribeLogDirsTopic::default().with_name(TopicName(text(name))).with_partitions(partitions)
+    });
+    DescribeLogDirsResult::default()
+        .with_log_dir(text(path.to_string_lossy()))
+        .with_topics(topics.collect())
+        .with_total_bytes(total.try_into().unwrap_or(i64::MAX))
+        .with_usable_bytes(usable.try_into().unwrap_or(i64::MAX))
+}
+
+fn failed(path: &Path) -> DescribeLogDirsResult {
+    DescribeLogDirsResult::default()
+        .with_error_code(ErrorCode::KafkaStorageError.code())
+        .with_log_dir(text(path.to_string_lossy()))
+}

@@ -1,0 +1,153 @@
+//! DescribeConfigs and ListConfigResources.
+
+use std::cell::LazyCell;
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::list_config_resources_response::ConfigResource;
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, ListConfigResourcesRequest, ListConfigResourcesResponse,
+};
+use kafka_protocol::protocol::Encodable;
+
+use super::{Task, code_and_message, text};
+use crate::config::{Described, describe_topic};
+use crate::controller::{Resource, check_topic_name};
+use crate::protocol::frame::RequestHeader;
+use crate::protocol::wire::Writer;
+use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::shard::Catalog;
+
+/// Kafka's numbers for the kinds of resource.
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+const BROKER_LOGGER: i8 = 8;
+const CLIENT_METRICS: i8 = 16;
+const GROUP: i8 = 32;
+
+/// A few bytes of a request ask for kilobytes, so the resources past this much reply are refused.
+const MAX_REPLY_BYTES: usize = 64 << 20;
+
+/// What a request's type and name stand for.
+pub fn resource(kind: i8, name: &str, node_id: i32) -> Result<Resource, ApiError> {
+    let message = match kind {
+        TOPIC => return Ok(Resource::Topic(name.to_owned())),
+        BROKER if name.is_empty() => return Ok(Resource::Broker(None)),
+        BROKER if name.parse() == Ok(node_id) => return Ok(Resource::Broker(Some(node_id))),
+        BROKER => format!("this is broker {node_id}, and not {:?}; no name means all", excerpt(name, 20)),
+        BROKER_LOGGER | CLIENT_METRICS | GROUP => "only topics and brokers have settings in spool".to_owned(),
+        _ => format!("{kind} is no type of resource"),
+    };
+    Err(ApiError::new(ErrorCode::InvalidRequest, message))
+}
+
+pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Result<Vec<u8>, String> {
+    let (catalog, header) = (task.context.catalog(), task.header);
+    task.context
+        .compute(move || {
+            let (mut out, mut outcome) = (Vec::new(), Ok(()));
+            header.write_reply(&mut out, |out| {
+                outcome = write_results(&request, &catalog, header, out);
+                0
+            });
+            outcome.map(|()| out)
+        })
+        .await
+}
+
+/// Encodes one resource at a time, since the codec's structures take several times the room of their bytes.
+fn write_results(
+    request: &DescribeConfigsRequest,
+    catalog: &Catalog,
+    header: RequestHeader,
+    out: &mut Vec<u8>,
+) -> Result<(), String> {
+    let settings = &catalog.settings;
+    let for_topics = LazyCell::new(|| settings.describe_topic_defaults());
+    let for_broker = LazyCell::new(|| settings.describe_broker());
+    let for_cluster = LazyCell::new(|| settings.describe_cluster());
+    let describe = |asked: &DescribeConfigsResource| -> Result<Vec<_>, ApiError> {
+        let keys = asked.configuration_keys.as_deref().unwrap_or_default();
+        let is_wanted =
+            |setting: &&Described| keys.is_empty() || keys.iter().any(|key| **key == *setting.name);
+        let entries =
+            |all: &[Described]| all.iter().filter(is_wanted).map(|one| entry(one.clone(), request)).collect();
+        Ok(match resource(asked.resource_type, &asked.resource_name, settings.node_id)? {
+            Resource::Topic(name) => {
+                check_topic_name(&name)?;
+                let local = catalog.by_name(name.as_bytes());
+                let topic = &local.map_err(|code| ApiError::new(code, "there is no such topic"))?.topic;
+                let of_topic = |default| entry(describe_topic(default, &topic.overrides), request);
+                for_topics.iter().filter(is_wanted).map(of_topic).collect()
+            }
+            Resource::Broker(Some(_)) => entries(&for_broker),
+            Resource::Broker(None) => entries(&for_cluster),
+        })
+    };
+
+    let mut writer = Writer::new(out, header.is_flexible());
+    writer.i32(0); // throttle time
+    writer.array_len(request.resources.len());
+    for asked in &request.resources {
+        let outcome = match out.len() {
+            ..MAX_REPLY_BYTES => describe(asked),
+            _ => Err(ApiError::new(ErrorCode::PolicyViolation, "the reply is full; ask for less")),
+        };
+        let (code, message) = code_and_message(&outcome);
+        DescribeConfigsResult::default()
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name.clone())
+            .with_configs(outcome.unwrap_or_default())
+            .encode(out, header.version)
+            .map_err(|error| format!("its DescribeConfigs reply cannot be encoded: {error}"))?;
+    }
+    Writer::new(out, header.is_flexible()).no_tags();
+    Ok(())
+}
+
+fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {
+    let synonyms = setting.synonyms.into_iter().filter(|_| request.include_synonyms).map(|synonym| {
+        DescribeConfigsSynonym::default()
+            .with_name(text(synonym.name))
+            .with_value(Some(text(synonym.value)))
+            .with_source(synonym.source as i8)
+    });
+    DescribeConfigsResourceResult::default()
+        .with_name(text(setting.name))
+        .with_value(setting.value.map(text))
+        .with_read_only(setting.is_read_only)
+        .with_config_source(setting.source as i8)
+        .with_synonyms(synonyms.collect())
+        .with_config_type(setting.type_code)
+        .with_documentation(request.include_documentation.then(|| text(setting.documentation)))
+}
+
+pub async fn list_config_resources(
+    task: &Task,
+    request: ListConfigResourcesRequest,
+) -> Result<Vec<u8>, String> {
+    let (catalog, header) = (task.context.catalog(), task.header);
+    // Version 0 is from when the request listed only subscriptions to client metrics.
+    let kinds = if header.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
+    let list = move || {
+        let mut reply = ListConfigResourcesResponse::default();
+        if kinds.iter().any(|kind| ![TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP].contains(kind)) {
+            return header.encode_reply(&reply.with_error_code(ErrorCode::UnsupportedVersion.code()));
+        }
+        let listed = |kind, name: &str| {
+            ConfigResource::default().with_resource_type(kind).with_resource_name(text(name))
+        };
+        if kinds.is_empty() || kinds.contains(&BROKER) {
+            reply.config_resources.push(listed(BROKER, &catalog.settings.node_id.to_string()));
+        }
+        if kinds.is_empty() || kinds.contains(&TOPIC) {
+            reply.config_resources.extend(catalog.topics().map(|local| listed(TOPIC, &local.topic.name)));
+        }
+        header.encode_reply(&reply)
+    };
+    task.context.compute(list).await
+}

@@ -1,0 +1,135 @@
+//! CreatePartitions, DescribeTopicPartitions and ListPartitionReassignments.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::describe_topic_partitions_response::{
+    Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, DescribeTopicPartitionsRequest,
+    DescribeTopicPartitionsResponse, ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
+    TopicName,
+};
+
+use super::metadata::TOPIC_OPERATIONS;
+use super::topics::{each, named_twice, split_repeated};
+use super::{Task, code_and_message, text};
+use crate::controller::{Growth, check_topic_name, is_internal_topic};
+use crate::protocol::{ApiError, ErrorCode};
+use crate::shard::{Catalog, LocalTopic};
+
+pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
+    let asked: Vec<_> = topics.iter().map(|topic| (topic.name.clone(), topic.count)).collect();
+    let answers = task.context.control(true, move |controller, image| {
+        let growths: Vec<_> = topics.into_iter().map(growth).collect();
+        let (records, answers) = controller.create_partitions(image, &growths);
+        (if request.validate_only { Vec::new() } else { records }, answers)
+    });
+    let (answers, catalog) = (each(answers.await, asked.len()), task.context.catalog());
+    let answers = asked.into_iter().zip(answers).map(|((name, count), answer)| {
+        let is_served = catalog.by_name(name.as_bytes()).is_ok_and(|local| local.targets.len() as i32 >= count);
+        let message =
+            "the partitions are recorded, and are served once their folders can be made; see the broker's log";
+        let pending = ApiError::new(ErrorCode::KafkaStorageError, message);
+        (name, answer.and(if is_served || request.validate_only { Ok(()) } else { Err(pending) }))
+    });
+    let refused = repeated.into_iter().map(|topic| (topic.name, named_twice()));
+    let results = answers.chain(refused).map(|(name, answer)| {
+        let (code, message) = code_and_message(&answer);
+        CreatePartitionsTopicResult::default()
+            .with_name(name)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    CreatePartitionsResponse::default().with_results(results.collect())
+}
+
+fn growth(topic: CreatePartitionsTopic) -> Growth {
+    let assignments = topic
+        .assignments
+        .map(|all| all.iter().map(|one| one.broker_ids.iter().map(|id| id.0).collect()).collect());
+    Growth { topic: topic.name.to_string(), count: topic.count, assignments }
+}
+
+/// With one broker no partition is ever on its way to another.
+pub async fn list_partition_reassignments(
+    _: &Task,
+    _: ListPartitionReassignmentsRequest,
+) -> ListPartitionReassignmentsResponse {
+    ListPartitionReassignmentsResponse::default().with_error_message(None)
+}
+
+pub async fn describe_topic_partitions(
+    task: &Task,
+    request: DescribeTopicPartitionsRequest,
+) -> Result<Vec<u8>, String> {
+    let (catalog, header) = (task.context.catalog(), task.header);
+    task.context.compute(move || header.encode_reply(&page(&request, &catalog))).await
+}
+
+/// The topics in order of name from the cursor on, until the page has as many partitions as it may.
+fn page(request: &DescribeTopicPartitionsRequest, catalog: &Catalog) -> DescribeTopicPartitionsResponse {
+    let mut names: BTreeSet<&str> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
+    let (first_name, first_index) = request
+        .cursor
+        .as_ref()
+        .map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
+    let mut reply = DescribeTopicPartitionsResponse::default();
+    if first_index < 0 || (request.cursor.is_some() && !names.is_empty() && !names.contains(first_name)) {
+        let refuse = |name| named(name).with_error_code(ErrorCode::InvalidRequest.code());
+        return reply.with_topics(request.topics.iter().map(|topic| refuse(&topic.name)).collect());
+    }
+    if names.is_empty() {
+        names.extend(catalog.topics().map(|local| local.topic.name.as_str()));
+    }
+    let asked = usize::try_from(request.response_partition_limit).unwrap_or(0);
+    let mut room = asked.clamp(1, catalog.settings.max_described_partitions);
+    for &name in names.range(first_name..) {
+        let cursor = |index: usize| {
+            Some(Cursor::default().with_topic_name(TopicName(text(name))).with_partition_index(index as i32))
+        };
+        if room == 0 {
+            return reply.with_next_cursor(cursor(0));
+        }
+        let topic = named(name).with_topic_authorized_operations(TOPIC_OPERATIONS);
+        let found = check_topic_name(name).map_err(|error| error.code).and(catalog.by_name(name.as_bytes()));
+        let local = match found {
+            Ok(local) => local,
+            Err(code) => {
+                reply.topics.push(topic.with_error_code(code.code()));
+                continue;
+            }
+        };
+        let start = if name == first_name { first_index as usize } else { 0 };
+        let indexes = start..local.targets.len().min(start + room);
+        room -= indexes.len();
+        let partitions = indexes.clone().map(|index| partition(local, index)).collect();
+        let topic = topic.with_topic_id(local.topic.id).with_is_internal(is_internal_topic(name));
+        reply.topics.push(topic.with_partitions(partitions));
+        if indexes.end < local.targets.len() {
+            return reply.with_next_cursor(cursor(indexes.end));
+        }
+    }
+    reply
+}
+
+fn named(name: &str) -> DescribeTopicPartitionsResponseTopic {
+    DescribeTopicPartitionsResponseTopic::default().with_name(Some(TopicName(text(name))))
+}
+
+fn partition(local: &LocalTopic, index: usize) -> DescribeTopicPartitionsResponsePartition {
+    let (state, is_online) = (&local.topic.partitions[index], local.targets[index].is_some());
+    let brokers = |ids: &[i32]| ids.iter().copied().map(BrokerId).collect();
+    DescribeTopicPartitionsResponsePartition::default()
+        .with_partition_index(index as i32)
+        .with_leader_id(BrokerId(if is_online { state.leader } else { -1 }))
+        .with_leader_epoch(state.leader_epoch)
+        .with_replica_nodes(brokers(&state.replicas))
+        .with_isr_nodes(brokers(&state.isr))
+        .with_eligible_leader_replicas(Some(Vec::new()))
+        .with_last_known_elr(Some(Vec::new()))
+        .with_offline_replicas(brokers(if is_online { &[] } else { &state.replicas }))
+}
