@@ -1,0 +1,142 @@
+"""The broker's own account of topics and groups, to hold against what the clients report.
+
+It asks on the wire, since a client library would answer from its caches, and is itself under test.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from checks import PATIENCE_SECONDS, wait
+from wire import Reader, Refusal, array, call, string, varint
+
+T = TypeVar("T")
+
+LIST_OFFSETS, OFFSET_FETCH, FIND_COORDINATOR, DESCRIBE_GROUPS = 2, 9, 10, 15
+CREATE_TOPICS, CONSUMER_GROUP_DESCRIBE = 19, 69
+GROUP_ID_NOT_FOUND = 69
+
+
+@dataclass(frozen=True)
+class Description:
+    protocol: str
+    state: str
+    assignor: str
+    member_ids: set[str]
+    # The partitions of each client id.
+    assignment: dict[str, set[str]]
+
+
+def patiently(ask: Callable[[], T]) -> T:
+    """A broker refuses questions until it has loaded the partition or the group."""
+    answers: list[T] = []
+
+    def obstacle() -> str | None:
+        try:
+            answers.append(ask())
+        except Refusal as refusal:
+            return f"the broker answers {refusal}"
+        return None
+
+    wait(obstacle)
+    return answers[0]
+
+
+def read_assignment(reader: Reader) -> set[str]:
+    partitions: set[str] = set()
+    for _ in reader.items():
+        if reader.flexible:
+            reader.take(16)  # The topic's id.
+        topic = reader.string()
+        partitions.update(f"{topic}:{reader.integer(4)}" for _ in reader.items())
+        reader.skip_tags()
+    reader.skip_tags()
+    return partitions
+
+
+class Admin:
+    def __init__(self, port: int) -> None:
+        self.port = port
+
+    def create_topic(self, topic: str, partitions: int) -> None:
+        wanted = string(topic) + struct.pack(">ih", partitions, 1) + array() + array()
+        reply = call(
+            self.port, CREATE_TOPICS, 2, array(wanted) + struct.pack(">i?", PATIENCE_SECONDS * 1000, False)
+        )
+        reply.take(8)  # The throttle time and the count of topics.
+        reply.check_error(f"creating {reply.string()}")
+        self.record_count(topic, partitions)
+
+    def record_count(self, topic: str, partitions: int) -> int:
+        def ask() -> int:
+            latest = array(*(struct.pack(">iq", number, -1) for number in range(partitions)))
+            reply = call(self.port, LIST_OFFSETS, 1, struct.pack(">i", -1) + array(string(topic) + latest))
+            reply.take(4 + len(string(topic)))
+            count = 0
+            for _ in reply.items():
+                reply.check_error(f"the end of {topic}:{reply.integer(4)}")
+                reply.take(8)  # The timestamp.
+                count += reply.integer(8)
+            return count
+
+        return patiently(ask)
+
+    def find_coordinator(self, group: str) -> None:
+        """There is only one broker, but the first such request is what creates the offsets topic."""
+        call(self.port, FIND_COORDINATOR, 0, string(group)).check_error(f"the coordinator of {group}")
+
+    def committed(self, group: str) -> dict[str, int]:
+        def ask() -> dict[str, int]:
+            self.find_coordinator(group)
+            reply = call(self.port, OFFSET_FETCH, 2, string(group) + struct.pack(">i", -1))
+            offsets = {}
+            for _ in reply.items():
+                topic = reply.string()
+                for _ in reply.items():
+                    partition = f"{topic}:{reply.integer(4)}"
+                    offsets[partition] = reply.integer(8)
+                    reply.string()  # The commit's metadata.
+                    reply.check_error(f"the offset of {partition}")
+            reply.check_error(f"the offsets of {group}")
+            return offsets
+
+        return patiently(ask)
+
+    def describe(self, group: str) -> Description:
+        return patiently(lambda: self.describe_consumer_group(group) or self.describe_classic_group(group))
+
+    def describe_consumer_group(self, group: str) -> Description | None:
+        body = varint(2) + varint(len(group) + 1) + group.encode() + b"\0\0"
+        reply = call(self.port, CONSUMER_GROUP_DESCRIBE, 0, body, flexible=True)
+        reply.take(5)  # The throttle time and the count of groups.
+        if (code := reply.integer(2)) == GROUP_ID_NOT_FOUND:
+            return None
+        message, _group, state = reply.string(), reply.string(), reply.string()
+        if code:
+            raise Refusal(f"error {code} for describing {group}: {message}")
+        reply.take(8)  # The epochs of the group and of its assignment.
+        description = Description("consumer", state, reply.string(), set(), {})
+        for _ in reply.items():
+            member_id, _instance, _rack = reply.string(), reply.string(), reply.string()
+            _epoch, client_id, _host = reply.integer(4), reply.string(), reply.string()
+            _topics, _pattern = reply.array(reply.string), reply.string()
+            assignment, _target = read_assignment(reply), read_assignment(reply)
+            reply.skip_tags()
+            description.member_ids.add(member_id)
+            description.assignment[client_id] = assignment
+        return description
+
+    def describe_classic_group(self, group: str) -> Description:
+        reply = call(self.port, DESCRIBE_GROUPS, 0, array(string(group)))
+        reply.take(4)  # The count of groups.
+        reply.check_error(f"describing {group}")
+        _group, state, _protocol_type, assignor = (reply.string() for _ in range(4))
+        description = Description("classic", state, assignor, set(), {})
+        for _ in reply.items():
+            member_id, client_id, _host = reply.string(), reply.string(), reply.string()
+            _subscription, assignment = reply.blob(), reply.blob()
+            description.member_ids.add(member_id)
+            # The first two bytes are a version.
+            description.assignment[client_id] = read_assignment(Reader(assignment[2:]))
+        return description

@@ -1,0 +1,102 @@
+"""A spool or an Apache Kafka on loopback, started from the same settings, that can be restarted in place."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+from checks import HEARTBEAT_MS, PATIENCE_SECONDS, SESSION_MS, expect, require, wait
+from clients import ROOT
+
+KAFKA_SCRIPT = str(ROOT / "scripts" / "kafka.sh")
+
+PROPERTIES = """\
+process.roles=broker,controller
+node.id=1
+controller.quorum.voters=1@127.0.0.1:{controller_port}
+listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}
+controller.listener.names=CONTROLLER
+log.dirs={data}
+auto.create.topics.enable=false
+offsets.topic.replication.factor=1
+offsets.topic.num.partitions=5
+group.initial.rebalance.delay.ms=0
+group.consumer.heartbeat.interval.ms={heartbeat}
+group.consumer.min.heartbeat.interval.ms={heartbeat}
+group.consumer.session.timeout.ms={session}
+group.consumer.max.session.timeout.ms={session}
+"""
+
+
+def free_ports(count: int) -> list[int]:
+    """Ports below the kernel's ephemeral range, which no outgoing connection takes during a restart."""
+    ports: list[int] = []
+    for port in random.sample(range(15000, 25000), 1000):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        ports.append(port)
+        if len(ports) == count:
+            break
+    require(len(ports) == count, "found no free port")
+    return ports
+
+
+class Broker:
+    def __init__(self, folder: Path, spool: Path | None) -> None:
+        """Starts the given spool, or else Apache Kafka."""
+        self.port, controller_port = free_ports(2)
+        self.address = f"127.0.0.1:{self.port}"
+        self.log = folder / "broker.log"
+        settings = folder / "server.properties"
+        settings.write_text(
+            PROPERTIES.format(
+                port=self.port,
+                controller_port=controller_port,
+                data=folder / "data",
+                heartbeat=HEARTBEAT_MS,
+                session=SESSION_MS,
+            )
+        )
+        if spool:
+            # With two shards, a group's coordinator is often on another core than its member's connection.
+            self.command = [str(spool), "serve", str(settings), "--override", "spool.cores=2"]
+            self.clean_exit = 0
+        else:
+            subprocess.run([KAFKA_SCRIPT, "format", settings], check=True, stdout=subprocess.DEVNULL)
+            self.command = [KAFKA_SCRIPT, "server", str(settings)]
+            self.clean_exit = 128 + signal.SIGTERM
+        self.process = self.spawn()
+
+    def spawn(self) -> subprocess.Popen[bytes]:
+        environment = {"KAFKA_OPTS": "-XX:TieredStopAtLevel=1"} | dict(os.environ)
+        with self.log.open("ab") as log:
+            return subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
+
+    def wait_until_listening(self) -> None:
+        def obstacle() -> str | None:
+            self.require_running()
+            with socket.socket() as probe:
+                return "the broker does not listen" if probe.connect_ex(("127.0.0.1", self.port)) else None
+
+        wait(obstacle)
+
+    def require_running(self) -> None:
+        require(self.process.poll() is None, f"the broker exited with status {self.process.returncode}")
+
+    def restart(self, how: signal.Signals) -> None:
+        self.require_running()
+        self.process.send_signal(how)
+        status = self.process.wait(PATIENCE_SECONDS)
+        if how == signal.SIGTERM:
+            expect("the broker's exit status", status, self.clean_exit)
+        self.process = self.spawn()
+        self.wait_until_listening()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
