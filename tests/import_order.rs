@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 16] = [
+const ORDER: [&str; 17] = [
     "config",
     "protocol",
     "metrics",
@@ -22,6 +22,7 @@ const ORDER: [&str; 16] = [
     "server",
     "node",
     "bench",
+    "console",
     "cli",
 ];
 const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];

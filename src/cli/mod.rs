@@ -5,7 +5,10 @@ mod serve;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::console;
 
 /// A thread-per-core, io_uring message broker that speaks the Apache Kafka protocol.
 #[derive(Parser)]
@@ -19,10 +22,25 @@ struct Cli {
 enum Command {
     /// Run a broker until SIGTERM or Ctrl-C
     Serve(serve::ServeArgs),
+    /// Create, list, describe, alter and delete topics
+    Topics(console::topics::Options),
+    /// Write each line of standard input to a topic, as a record
+    Produce(console::produce::Options),
+    /// Print the records of a topic, alone or in a consumer group
+    Consume(console::consume::Options),
+    /// List, describe and delete consumer groups, and reset their offsets
+    Groups(console::groups::Options),
+    /// Show and change the settings of topics and brokers
+    Configs(console::configs::Options),
+    /// Read and check log files, without a broker
+    #[command(subcommand)]
+    Log(console::log::Command),
     /// Put a load on a broker of its own, or on any Kafka broker, and measure it
     Bench(Box<bench::BenchArgs>),
     /// Show saved results side by side, and plot them
     Compare(crate::bench::CompareOptions),
+    /// Print the script that completes spool's commands and flags in a shell
+    Completions { shell: Shell },
 }
 
 /// Runs the command that the process's arguments name, and returns its exit code.
@@ -35,6 +53,18 @@ pub fn run() -> ExitCode {
                 ExitCode::FAILURE
             }
         },
+        Command::Topics(options) => console::exit_code(console::topics::run(&options)),
+        Command::Produce(options) => console::exit_code(console::produce::run(&options)),
+        Command::Consume(options) => console::exit_code(console::consume::run(&options)),
+        Command::Groups(options) => console::exit_code(console::groups::run(&options)),
+        Command::Configs(options) => console::exit_code(console::configs::run(&options)),
+        Command::Log(command) => console::exit_code(console::log::run(&command)),
+        Command::Completions { shell } => {
+            // The generator panics if its writer fails, as a closed pipe does.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "spool", &mut script);
+            console::exit_code(console::print(script))
+        }
         Command::Bench(args) => bench::run(&args),
         Command::Compare(options) => bench::exit_code(crate::bench::compare(&options)),
     }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 
-use super::Error;
+use super::{Error, reply};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
 const MAX_REPLY_BYTES: usize = 128 << 20;
@@ -29,6 +30,19 @@ pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
     open().map_err(|source| Error::Connect { address: address.to_owned(), source })
 }
 
+/// Whether this client fills in `version` of `R`, and can check its reply.
+fn speaks<R: Request>(version: i16) -> bool {
+    // Later versions name topics by id, or ask about several groups at once.
+    let newest = match ApiKey::try_from(R::KEY) {
+        Ok(ApiKey::Produce | ApiKey::Fetch) => 12,
+        Ok(ApiKey::FindCoordinator) => 3,
+        Ok(ApiKey::OffsetCommit) => 9,
+        Ok(ApiKey::OffsetFetch) => 7,
+        _ => i16::MAX,
+    };
+    version <= newest && reply::is_checked::<R>(version)
+}
+
 pub struct Connection {
     address: String,
     stream: TcpStream,
@@ -45,13 +59,15 @@ impl Connection {
             Self { address: address.to_owned(), stream, served: Vec::new(), correlation_id: 0 };
         timeouts.map_err(|error| connection.failed(error))?;
         // Every broker answers version 0, so no second attempt is needed.
-        connection.served = connection.call_at(&ApiVersionsRequest::default(), 0)?.api_keys;
+        connection.send_at(&ApiVersionsRequest::default(), 0)?;
+        connection.served = connection.receive_at::<ApiVersionsRequest>(0)?.api_keys;
         Ok(connection)
     }
 
     /// The newest version of `R` that both sides know.
     pub fn version<R: Request>(&self) -> Result<i16, Error> {
-        let newest = (R::VERSIONS.min..=R::VERSIONS.max).rev().find(|&version| self.serves(R::KEY, version));
+        let mut spoken = (R::VERSIONS.min..=R::VERSIONS.max).filter(|&version| speaks::<R>(version));
+        let newest = spoken.rfind(|&version| self.serves(R::KEY, version));
         newest.ok_or_else(|| self.unsupported(R::KEY))
     }
 
@@ -61,10 +77,25 @@ impl Connection {
     }
 
     pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response, Error> {
-        self.call_at(request, self.version::<R>()?)
+        self.send(request)?;
+        self.receive::<R>()
     }
 
-    fn call_at<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response, Error> {
+    /// The first half of a call, for a caller that has other things to do until the socket is readable.
+    pub fn send<R: Request>(&mut self, request: &R) -> Result<(), Error> {
+        self.send_at(request, self.version::<R>()?)
+    }
+
+    pub fn receive<R: Request>(&mut self) -> Result<R::Response, Error> {
+        self.receive_at::<R>(self.version::<R>()?)
+    }
+
+    /// The error for a reply that the caller has waited for long enough.
+    pub fn timed_out(&self) -> Error {
+        self.failed(io::ErrorKind::WouldBlock.into())
+    }
+
+    fn send_at<R: Request>(&mut self, request: &R, version: i16) -> Result<(), Error> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let mut frame = vec![0; 4];
         RequestHeader::default()
@@ -77,14 +108,16 @@ impl Connection {
             .map_err(|_| self.unsupported(R::KEY))?;
         let length = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        self.stream.write_all(&frame).map_err(|error| self.failed(error))?;
+        self.stream.write_all(&frame).map_err(|error| self.failed(error))
+    }
 
-        let mut reply = self.read_frame()?;
-        let header = ResponseHeader::decode(&mut reply, R::Response::header_version(version));
+    fn receive_at<R: Request>(&mut self, version: i16) -> Result<R::Response, Error> {
+        let mut frame = self.read_frame()?;
+        let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version));
         if !header.is_ok_and(|header| header.correlation_id == self.correlation_id) {
             return Err(self.malformed("a reply to no request".to_owned()));
         }
-        R::Response::decode(&mut reply, version)
+        reply::decode::<R>(frame, version)
             .map_err(|error| self.malformed(format!("a reply that does not decode ({error})")))
     }
 
@@ -122,5 +155,11 @@ impl Connection {
     fn unsupported(&self, key: i16) -> Error {
         let api = ApiKey::try_from(key).map_or_else(|_| format!("API {key}"), |api| format!("{api:?}"));
         Error::Unsupported { address: self.address.clone(), api }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
     }
 }

@@ -1,28 +1,47 @@
-//! A small, blocking Kafka client: version negotiation, metadata, topics and offsets.
+//! A small, blocking Kafka client: topics, settings and groups, a producer, a fetcher and a group member.
 //!
-//! It keeps one connection to each broker that it has needed, and drops a connection that fails,
-//! so the next call starts afresh. It does not retry: the caller knows how long it can wait, and
-//! [`Error::is_transient`] tells it whether waiting can help.
+//! A [`Client`] keeps one connection to each broker that it has needed, and drops a connection that
+//! fails, so the next call starts afresh. Each of its calls is one attempt: the caller knows how long
+//! it can wait, [`Error::is_transient`] tells it whether waiting can help, and [`Client::retry`] waits.
 
+mod assignor;
+mod configs;
 mod connection;
+mod fetcher;
+mod groups;
+mod member;
+mod offsets;
+mod producer;
+mod reply;
+mod topics;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::io;
-use std::time::Duration;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
-use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, ListOffsetsRequest, MetadataRequest,
-    MetadataResponse, TopicName,
-};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
+use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub use configs::Resource;
 pub use connection::{Connection, connect};
+pub use fetcher::{Fetched, Fetcher};
+pub use groups::{Group, GroupMember, Offsets};
+pub use member::{Member, Timing};
+pub use offsets::{Isolation, LogEnd};
+pub use producer::{NewRecord, Producer};
+pub use topics::{NewTopic, Topic};
+
+/// How long a wait may go without a look at the clock and the stop flag.
+pub const TICK: Duration = Duration::from_millis(100);
+/// How long retries go on once the client has been told to stop.
+const LAST_EFFORT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,6 +55,10 @@ pub enum Error {
     Unsupported { address: String, api: String },
     #[error("cannot {action}: {code}{}", detail.as_ref().map(|text| format!(": {text}")).unwrap_or_default())]
     Refused { action: String, code: ResponseError, detail: Option<String> },
+    #[error("{0} does not exist")]
+    Absent(String),
+    #[error("{0}")]
+    Data(String),
 }
 
 impl Error {
@@ -43,24 +66,18 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Connect { .. } | Self::Io { .. } => true,
-            Self::Malformed { .. } | Self::Unsupported { .. } => false,
+            Self::Malformed { .. } | Self::Unsupported { .. } | Self::Absent(_) | Self::Data(_) => false,
             Self::Refused { code, .. } => code.is_retriable(),
         }
     }
-}
 
-pub struct NewTopic {
-    pub name: String,
-    pub partitions: i32,
-    pub replicas: i16,
-    pub settings: Vec<(String, String)>,
-}
-
-/// One end of a partition's log. The values are the timestamps that ask ListOffsets for it.
-#[derive(Clone, Copy)]
-pub enum LogEnd {
-    Earliest = -2,
-    Latest = -1,
+    /// The broker's error code, if it answered with one.
+    pub fn code(&self) -> Option<ResponseError> {
+        match self {
+            Self::Refused { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
 }
 
 pub struct Client {
@@ -68,17 +85,55 @@ pub struct Client {
     /// The brokers in the latest metadata, which outlive the bootstrap servers.
     brokers: Vec<(BrokerId, String)>,
     connections: HashMap<String, Connection>,
+    /// The address of each group's coordinator, until a call to it fails.
+    coordinators: HashMap<String, String>,
+    /// For one connection attempt, or one reply.
     timeout: Duration,
+    /// How long retries go on.
+    pub patience: Duration,
+    /// Once it is set, long waits end early.
+    pub stop: Arc<AtomicBool>,
 }
 
 impl Client {
     /// Takes `host:port` addresses, and connects when first used.
     pub fn new(bootstrap: Vec<String>, timeout: Duration) -> Self {
         assert!(!bootstrap.is_empty(), "a client needs a bootstrap server");
-        Self { bootstrap, brokers: Vec::new(), connections: HashMap::new(), timeout }
+        Self {
+            bootstrap,
+            brokers: Vec::new(),
+            connections: HashMap::new(),
+            coordinators: HashMap::new(),
+            timeout,
+            patience: timeout,
+            stop: Arc::default(),
+        }
     }
 
-    /// Runs `call` on the connection to `address`, and forgets that connection if the call fails.
+    pub fn is_stopping(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Repeats `call` while an election or a restart explains its errors. Until some broker has
+    /// answered, a failure more likely means a wrong address, and is returned at once.
+    pub fn retry<T>(&mut self, mut call: impl FnMut(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
+        let (mut first_failure, mut pause) = (None, Duration::from_millis(10));
+        loop {
+            let error = match call(self) {
+                Err(error) if error.is_transient() && !self.brokers.is_empty() => error,
+                outcome => return outcome,
+            };
+            let patience = if self.is_stopping() { self.patience.min(LAST_EFFORT) } else { self.patience };
+            if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return Err(error);
+            }
+            thread::sleep(pause);
+            pause = (pause * 2).min(2 * TICK);
+        }
+    }
+
+    /// Runs `call` on the connection to `address`, and forgets that connection if the call fails
+    /// for any reason but the broker's refusal.
     pub fn with_broker<T>(
         &mut self,
         address: &str,
@@ -88,16 +143,31 @@ impl Client {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Connection::open(address, self.timeout)?),
         };
-        call(connection).inspect_err(|_| drop(self.connections.remove(address)))
+        call(connection).inspect_err(|error| {
+            if error.code().is_none() {
+                self.connections.remove(address);
+            }
+        })
     }
 
     /// Describes the cluster and `topics`, from the first broker that answers. It creates no topic.
     pub fn metadata(&mut self, topics: &[&str]) -> Result<MetadataResponse, Error> {
-        let topics =
-            topics.iter().map(|name| MetadataRequestTopic::default().with_name(Some(topic_name(name))));
+        self.ask_metadata(Some(topics), false)
+    }
+
+    /// The ids of the live brokers, in order.
+    pub fn broker_ids(&mut self) -> Result<Vec<i32>, Error> {
+        let mut ids: Vec<i32> = self.metadata(&[])?.brokers.iter().map(|node| node.node_id.0).collect();
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// `None` asks for every topic.
+    fn ask_metadata(&mut self, topics: Option<&[&str]>, create: bool) -> Result<MetadataResponse, Error> {
+        let named = |name: &&str| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
         let request = MetadataRequest::default()
-            .with_topics(Some(topics.collect()))
-            .with_allow_auto_topic_creation(false);
+            .with_topics(topics.map(|names| names.iter().map(named).collect()))
+            .with_allow_auto_topic_creation(create);
         let known = self.brokers.iter().map(|(_, address)| address);
         let candidates: Vec<String> =
             self.connections.keys().chain(&self.bootstrap).chain(known).cloned().collect();
@@ -114,91 +184,6 @@ impl Client {
             }
         }
         Err(failure.expect("there is a bootstrap server"))
-    }
-
-    /// The address of each partition's leader, by partition index; `None` during an election.
-    pub fn leaders(&mut self, topic: &str) -> Result<Vec<Option<String>>, Error> {
-        let action = || format!("describe topic {topic}");
-        let reply = self.metadata(&[topic])?;
-        let described = reply.topics.first().ok_or_else(|| unanswered(action()))?;
-        check(described.error_code, None, action)?;
-        let mut leaders = vec![None; described.partitions.len()];
-        for partition in &described.partitions {
-            if let Some(leader) = leaders.get_mut(partition.partition_index as usize) {
-                *leader = self.address_of(partition.leader_id);
-            }
-        }
-        Ok(leaders)
-    }
-
-    pub fn create_topic(&mut self, topic: &NewTopic) -> Result<(), Error> {
-        let action = || format!("create topic {}", topic.name);
-        let settings = topic.settings.iter().map(|(name, value)| {
-            CreatableTopicConfig::default()
-                .with_name(name.clone().into())
-                .with_value(Some(value.clone().into()))
-        });
-        let creatable = CreatableTopic::default()
-            .with_name(topic_name(&topic.name))
-            .with_num_partitions(topic.partitions)
-            .with_replication_factor(topic.replicas)
-            .with_configs(settings.collect());
-        let request =
-            CreateTopicsRequest::default().with_topics(vec![creatable]).with_timeout_ms(self.timeout_ms());
-        let controller = self.controller()?;
-        let reply = self.with_broker(&controller, |broker| broker.call(&request))?;
-        let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-    }
-
-    pub fn delete_topic(&mut self, topic: &str) -> Result<(), Error> {
-        let action = || format!("delete topic {topic}");
-        let request = DeleteTopicsRequest::default().with_timeout_ms(self.timeout_ms());
-        let controller = self.controller()?;
-        let reply = self.with_broker(&controller, |broker| {
-            // Version 6 moved the names into a list that can also hold ids.
-            let request = if broker.version::<DeleteTopicsRequest>()? >= 6 {
-                request.with_topics(vec![DeleteTopicState::default().with_name(Some(topic_name(topic)))])
-            } else {
-                request.with_topic_names(vec![topic_name(topic)])
-            };
-            broker.call(&request)
-        })?;
-        let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-    }
-
-    /// The offset at one end of every partition of `topic`, by partition index.
-    pub fn offsets(&mut self, topic: &str, end: LogEnd) -> Result<Vec<i64>, Error> {
-        let action = || format!("list the offsets of topic {topic}");
-        let leaders = self.leaders(topic)?;
-        let mut offsets = vec![None; leaders.len()];
-        let mut by_leader: HashMap<String, Vec<ListOffsetsPartition>> = HashMap::new();
-        for (index, leader) in (0..).zip(leaders) {
-            let Some(leader) = leader else {
-                return Err(Error::Refused {
-                    action: action(),
-                    code: ResponseError::LeaderNotAvailable,
-                    detail: None,
-                });
-            };
-            let partition =
-                ListOffsetsPartition::default().with_partition_index(index).with_timestamp(end as i64);
-            by_leader.entry(leader).or_default().push(partition);
-        }
-        for (leader, partitions) in by_leader {
-            let asked = ListOffsetsTopic::default().with_name(topic_name(topic)).with_partitions(partitions);
-            let request =
-                ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![asked]);
-            let reply = self.with_broker(&leader, |broker| broker.call(&request))?;
-            for partition in reply.topics.iter().flat_map(|topic| &topic.partitions) {
-                check(partition.error_code, None, action)?;
-                if let Some(offset) = offsets.get_mut(partition.partition_index as usize) {
-                    *offset = Some(partition.offset);
-                }
-            }
-        }
-        offsets.into_iter().collect::<Option<_>>().ok_or_else(|| unanswered(action()))
     }
 
     fn controller(&mut self) -> Result<String, Error> {
@@ -219,8 +204,21 @@ impl Client {
     }
 }
 
+/// Waits up to `timeout` for any of `files` to be ready for `interest`, and returns the events of each.
+/// A signal ends the wait early.
+pub fn poll(files: &[BorrowedFd], interest: PollFlags, timeout: Duration) -> Vec<PollFlags> {
+    let mut polled: Vec<PollFd> = files.iter().map(|file| PollFd::new(file, interest)).collect();
+    // A failure leaves every file without events, and each caller asks again.
+    let _ = rustix::event::poll(&mut polled, Timespec::try_from(timeout).ok().as_ref());
+    polled.iter().map(PollFd::revents).collect()
+}
+
+fn text(text: &str) -> StrBytes {
+    text.to_owned().into()
+}
+
 fn topic_name(name: &str) -> TopicName {
-    TopicName(name.to_owned().into())
+    TopicName(text(name))
 }
 
 fn host_port(host: &str, port: i32) -> String {
@@ -231,9 +229,33 @@ fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> String) -> 
     match ResponseError::try_from_code(code) {
         None => Ok(()),
         Some(code) => {
-            Err(Error::Refused { action: action(), code, detail: message.map(|text| text.to_string()) })
+            let given = message.map(|text| text.as_str()).filter(|text| !text.is_empty());
+            Err(Error::Refused { action: action(), code, detail: given.or(explain(code)).map(str::to_owned) })
         }
     }
+}
+
+/// Words for the codes that come without a message, where the name alone would not do.
+fn explain(code: ResponseError) -> Option<&'static str> {
+    Some(match code {
+        ResponseError::GroupIdNotFound => "the group does not exist",
+        ResponseError::NonEmptyGroup => "the group has members; stop them first",
+        ResponseError::GroupSubscribedToTopic => "a member of the group reads the topic; stop it first",
+        ResponseError::InconsistentGroupProtocol => {
+            "the group's members use neither the range nor the roundrobin assignor"
+        }
+        ResponseError::InvalidSessionTimeout => {
+            "session.timeout.ms is outside the broker's group.min.session.timeout.ms and its maximum"
+        }
+        ResponseError::MessageTooLarge => "a record is larger than the topic's max.message.bytes",
+        ResponseError::UnknownTopicOrPartition => "the topic or the partition does not exist",
+        ResponseError::InvalidTopicException => "the name is not legal, or the topic is internal",
+        _ => return None,
+    })
+}
+
+fn leaderless(action: String) -> Error {
+    Error::Refused { action, code: ResponseError::LeaderNotAvailable, detail: None }
 }
 
 fn unanswered(action: String) -> Error {

@@ -12,6 +12,7 @@ mod error;
 mod files;
 mod frames;
 mod index;
+pub mod inspect;
 mod jobs;
 mod partition_log;
 mod read;

@@ -7,6 +7,7 @@
 pub mod apis;
 pub mod batch;
 pub mod compression;
+pub mod contents;
 pub mod fetch;
 pub mod frame;
 pub mod guard;

@@ -180,6 +180,11 @@ pub struct BatchBuilder {
 
 impl BatchBuilder {
     pub fn push(&mut self, timestamp: i64, key: Option<&[u8]>, value: Option<&[u8]>) {
+        self.push_with(timestamp, |record| write_fields(record, key, value, &[]));
+    }
+
+    /// `fields` appends the key, the value and the headers, as [`write_fields`] does.
+    pub fn push_with(&mut self, timestamp: i64, fields: impl FnOnce(&mut Vec<u8>)) {
         if self.count == 0 {
             (self.base_timestamp, self.max_timestamp) = (timestamp, NO_TIMESTAMP);
         }
@@ -188,11 +193,7 @@ impl BatchBuilder {
         self.record.push(0);
         write_signed(&mut self.record, timestamp.wrapping_sub(self.base_timestamp));
         write_signed(&mut self.record, self.count.into());
-        for field in [key, value] {
-            write_signed(&mut self.record, field.map_or(-1, |field| field.len() as i64));
-            self.record.extend_from_slice(field.unwrap_or_default());
-        }
-        self.record.push(0);
+        fields(&mut self.record);
         write_signed(&mut self.plain, self.record.len() as i64);
         self.plain.extend_from_slice(&self.record);
         self.count += 1;
@@ -227,6 +228,24 @@ impl BatchBuilder {
         self.plain.clear();
         self.count = 0;
         Ok(header)
+    }
+}
+
+/// A record header's key and value.
+pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
+
+/// Appends the part of a record that does not depend on its batch.
+pub fn write_fields(out: &mut Vec<u8>, key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) {
+    fn write_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+        write_signed(out, field.map_or(-1, |field| field.len() as i64));
+        out.extend_from_slice(field.unwrap_or_default());
+    }
+    write_field(out, key);
+    write_field(out, value);
+    write_signed(out, headers.len() as i64);
+    for &(key, value) in headers {
+        write_field(out, Some(key));
+        write_field(out, value);
     }
 }
 

@@ -1,0 +1,110 @@
+//! What the members of a classic consumer group tell each other, and how their leader deals partitions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::protocol::wire::{Malformed, Reader, Writer};
+
+pub const PROTOCOL_TYPE: &str = "consumer";
+/// In order of preference. Java's and librdkafka's defaults both include the first.
+pub const NAMES: [&str; 2] = ["range", "roundrobin"];
+
+pub type Assignment = BTreeMap<String, BTreeSet<i32>>;
+
+/// A subscription at version 3, from a member that gives up its partitions before it joins.
+pub fn write_subscription(topic: &str) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut writer = Writer::new(&mut bytes, false);
+    writer.i16(3);
+    writer.array_len(1);
+    writer.string(topic.as_bytes());
+    writer.nullable_len(None); // user data
+    writer.array_len(0); // owned partitions
+    writer.i32(-1); // generation
+    writer.nullable_string(None); // rack
+    bytes
+}
+
+/// Every version starts with the topics.
+pub fn read_subscription(bytes: &[u8]) -> Result<BTreeSet<String>, Malformed> {
+    let mut reader = Reader::new(bytes, false);
+    reader.i16()?;
+    (0..reader.array_len()?).map(|_| read_name(&mut reader)).collect()
+}
+
+pub fn write_assignment(assignment: &Assignment) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut writer = Writer::new(&mut bytes, false);
+    writer.i16(0);
+    writer.array_len(assignment.len());
+    for (topic, partitions) in assignment {
+        writer.string(topic.as_bytes());
+        writer.array_len(partitions.len());
+        partitions.iter().for_each(|&partition| writer.i32(partition));
+    }
+    writer.nullable_len(None); // user data
+    bytes
+}
+
+/// No bytes at all is how a coordinator says that the leader left a member out.
+pub fn read_assignment(bytes: &[u8]) -> Result<Assignment, Malformed> {
+    let (mut reader, mut assignment) = (Reader::new(bytes, false), Assignment::new());
+    if !bytes.is_empty() {
+        reader.i16()?;
+        for _ in 0..reader.array_len()? {
+            let partitions = assignment.entry(read_name(&mut reader)?).or_default();
+            for _ in 0..reader.array_len()? {
+                partitions.insert(reader.i32()?);
+            }
+        }
+    }
+    Ok(assignment)
+}
+
+fn read_name(reader: &mut Reader) -> Result<String, Malformed> {
+    String::from_utf8(reader.string()?.to_vec()).map_err(|_| Malformed("a topic's name is not UTF-8"))
+}
+
+/// Deals each topic's `counts` partitions among its subscribers, and returns a share for each subscription.
+pub fn assign(
+    name: &str,
+    subscriptions: &[BTreeSet<String>],
+    counts: &BTreeMap<String, usize>,
+) -> Vec<Assignment> {
+    let mut shares = vec![Assignment::new(); subscriptions.len()];
+    let mut turn = 0;
+    for (topic, &count) in counts {
+        let readers: Vec<usize> = (0..shares.len()).filter(|&at| subscriptions[at].contains(topic)).collect();
+        let Some(each) = count.checked_div(readers.len()) else { continue };
+        let mut ranges = (readers.iter().enumerate()).flat_map(|(rank, &at)| {
+            std::iter::repeat_n(at, each + usize::from(rank < count % readers.len()))
+        });
+        for partition in 0..count as i32 {
+            let member = match name {
+                "range" => ranges.next().expect("the ranges cover the topic"),
+                _ => *readers.iter().find(|&&at| at >= turn).unwrap_or(&readers[0]),
+            };
+            turn = member + 1;
+            shares[member].entry(topic.clone()).or_default().insert(partition);
+        }
+    }
+    shares
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_partition_goes_to_one_of_its_subscribers() {
+        let subscriptions =
+            [&["a", "b"][..], &["a"], &[]].map(|topics| topics.iter().map(|t| t.to_string()).collect());
+        let counts = BTreeMap::from([("a".to_owned(), 5), ("b".to_owned(), 1), ("c".to_owned(), 2)]);
+        let dealt = |name| {
+            let shares = assign(name, &subscriptions, &counts);
+            let sent = shares.iter().map(|share| read_assignment(&write_assignment(share)).unwrap());
+            format!("{:?}", sent.collect::<Vec<_>>())
+        };
+        assert_eq!(dealt("range"), r#"[{"a": {0, 1, 2}, "b": {0}}, {"a": {3, 4}}, {}]"#);
+        assert_eq!(dealt("roundrobin"), r#"[{"a": {0, 2, 4}, "b": {0}}, {"a": {1, 3}}, {}]"#);
+    }
+}

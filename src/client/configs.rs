@@ -1,0 +1,129 @@
+//! Reading and changing the settings of topics and brokers.
+
+use std::fmt;
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Client, Error, check, text, unanswered};
+
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+
+#[derive(Clone)]
+pub enum Resource {
+    Topic(String),
+    Broker(i32),
+    /// What holds for each broker that has no value of its own.
+    BrokerDefaults,
+}
+
+impl Resource {
+    fn on_the_wire(&self) -> (i8, StrBytes) {
+        match self {
+            Self::Topic(name) => (2, text(name)),
+            Self::Broker(id) => (4, id.to_string().into()),
+            Self::BrokerDefaults => (4, StrBytes::new()),
+        }
+    }
+
+    /// The source of the values that were set on this very resource.
+    fn own_source(&self) -> i8 {
+        match self {
+            Self::Topic(_) => 1,
+            Self::Broker(_) => 2,
+            Self::BrokerDefaults => 3,
+        }
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Topic(name) => write!(f, "topic {name}"),
+            Self::Broker(id) => write!(f, "broker {id}"),
+            Self::BrokerDefaults => f.write_str("the defaults of brokers"),
+        }
+    }
+}
+
+pub struct Setting {
+    pub name: String,
+    /// `None` if it has no value, or a secret one.
+    pub value: Option<String>,
+    /// Where the value comes from.
+    pub source: &'static str,
+    /// Whether it was set on the resource itself.
+    pub is_own: bool,
+}
+
+impl Client {
+    /// Every setting of `resource`, by name.
+    pub fn settings(&mut self, resource: &Resource) -> Result<Vec<Setting>, Error> {
+        let action = || format!("describe the settings of {resource}");
+        let (kind, name) = resource.on_the_wire();
+        let asked = DescribeConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(name)
+            .with_configuration_keys(None);
+        let request = DescribeConfigsRequest::default().with_resources(vec![asked]);
+        let keeper = self.keeper_of(resource)?;
+        let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
+        let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)?;
+        let settings = result.configs.iter().map(|config| Setting {
+            name: config.name.to_string(),
+            value: config.value.as_ref().map(StrBytes::to_string),
+            source: match config.config_source {
+                1 => "topic",
+                2 => "broker",
+                3 => "cluster",
+                4 => "static",
+                5 => "default",
+                _ => "unknown",
+            },
+            is_own: config.config_source == resource.own_source(),
+        });
+        let mut settings: Vec<Setting> = settings.collect();
+        settings.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(settings)
+    }
+
+    /// Makes all of `changes` or none. One without a value removes the resource's own.
+    /// A trial only checks them.
+    pub fn alter_settings(
+        &mut self,
+        resource: &Resource,
+        changes: &[(String, Option<String>)],
+        is_trial: bool,
+    ) -> Result<(), Error> {
+        let action = || format!("change the settings of {resource}");
+        let changes = changes.iter().map(|(name, value)| {
+            AlterableConfig::default()
+                .with_name(text(name))
+                .with_config_operation(if value.is_some() { SET } else { DELETE })
+                .with_value(value.as_deref().map(text))
+        });
+        let (kind, name) = resource.on_the_wire();
+        let altered = AlterConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(name)
+            .with_configs(changes.collect());
+        let request = IncrementalAlterConfigsRequest::default()
+            .with_resources(vec![altered])
+            .with_validate_only(is_trial);
+        let keeper = self.keeper_of(resource)?;
+        let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
+        let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+    }
+
+    /// Only a broker itself knows its settings.
+    fn keeper_of(&mut self, resource: &Resource) -> Result<String, Error> {
+        let Resource::Broker(id) = resource else { return self.controller() };
+        self.metadata(&[])?;
+        self.address_of(BrokerId(*id)).ok_or_else(|| Error::Absent(format!("a live broker with id {id}")))
+    }
+}

@@ -1,0 +1,165 @@
+//! Describing, making, growing and deleting topics.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+
+use super::{Client, Error, check, topic_name, unanswered};
+
+/// A count of -1 asks for the broker's default.
+pub struct NewTopic {
+    pub name: String,
+    pub partitions: i32,
+    pub replicas: i16,
+    pub settings: Vec<(String, String)>,
+}
+
+pub struct Topic {
+    pub name: String,
+    /// As Kafka's tools print it.
+    pub id: String,
+    pub internal: bool,
+    /// By partition index.
+    pub partitions: Vec<Partition>,
+}
+
+#[derive(Clone, Default)]
+pub struct Partition {
+    pub leader: Option<i32>,
+    pub leader_address: Option<String>,
+    pub replicas: Vec<i32>,
+    pub isr: Vec<i32>,
+}
+
+impl Topic {
+    pub fn leader_of(&self, partition: i32) -> Option<&str> {
+        self.partitions.get(usize::try_from(partition).ok()?)?.leader_address.as_deref()
+    }
+
+    pub fn indexes(&self) -> std::ops::Range<i32> {
+        0..self.partitions.len() as i32
+    }
+
+    /// Fails, with the range that would do, unless the topic has `partition`.
+    pub fn require(&self, partition: i32) -> Result<(), Error> {
+        if self.indexes().contains(&partition) {
+            return Ok(());
+        }
+        let (name, last) = (&self.name, self.indexes().end - 1);
+        Err(Error::Absent(format!("partition {partition} of topic {name}, which has 0 to {last},")))
+    }
+}
+
+impl Client {
+    /// Every topic, by name.
+    pub fn topics(&mut self) -> Result<Vec<Topic>, Error> {
+        let reply = self.ask_metadata(None, false)?;
+        let mut topics: Vec<Topic> = reply.topics.iter().map(|topic| self.described(topic)).collect();
+        topics.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(topics)
+    }
+
+    /// A topic, which has at least one partition.
+    pub fn topic(&mut self, name: &str) -> Result<Topic, Error> {
+        self.ask_topic(name, false).map_err(|error| match error.code() {
+            Some(ResponseError::UnknownTopicOrPartition) => Error::Absent(format!("topic {name}")),
+            _ => error,
+        })
+    }
+
+    /// With `create`, a broker whose settings allow it makes a missing topic. That the topic is
+    /// unknown is a transient error here.
+    pub(super) fn ask_topic(&mut self, name: &str, create: bool) -> Result<Topic, Error> {
+        let action = || format!("describe topic {name}");
+        let reply = self.ask_metadata(Some(&[name]), create)?;
+        let topic = reply.topics.first().ok_or_else(|| unanswered(action()))?;
+        check(topic.error_code, None, action)?;
+        if topic.partitions.is_empty() { Err(unanswered(action())) } else { Ok(self.described(topic)) }
+    }
+
+    fn described(&self, topic: &MetadataResponseTopic) -> Topic {
+        let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
+        let mut partitions = vec![Partition::default(); topic.partitions.len()];
+        for partition in &topic.partitions {
+            if let Some(slot) = partitions.get_mut(partition.partition_index as usize) {
+                *slot = Partition {
+                    leader: Some(partition.leader_id.0).filter(|id| *id >= 0),
+                    leader_address: self.address_of(partition.leader_id),
+                    replicas: ids(&partition.replica_nodes),
+                    isr: ids(&partition.isr_nodes),
+                };
+            }
+        }
+        Topic {
+            name: topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default(),
+            id: URL_SAFE_NO_PAD.encode(topic.topic_id),
+            internal: topic.is_internal,
+            partitions,
+        }
+    }
+
+    /// The address of each partition's leader, by partition index; `None` during an election.
+    pub fn leaders(&mut self, topic: &str) -> Result<Vec<Option<String>>, Error> {
+        let partitions = self.ask_topic(topic, false)?.partitions;
+        Ok(partitions.into_iter().map(|partition| partition.leader_address).collect())
+    }
+
+    pub fn create_topic(&mut self, topic: &NewTopic) -> Result<(), Error> {
+        let action = || format!("create topic {}", topic.name);
+        let settings = topic.settings.iter().map(|(name, value)| {
+            CreatableTopicConfig::default()
+                .with_name(name.clone().into())
+                .with_value(Some(value.clone().into()))
+        });
+        let creatable = CreatableTopic::default()
+            .with_name(topic_name(&topic.name))
+            .with_num_partitions(topic.partitions)
+            .with_replication_factor(topic.replicas)
+            .with_configs(settings.collect());
+        let request =
+            CreateTopicsRequest::default().with_topics(vec![creatable]).with_timeout_ms(self.timeout_ms());
+        let controller = self.controller()?;
+        let reply = self.with_broker(&controller, |broker| broker.call(&request))?;
+        let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+    }
+
+    pub fn delete_topic(&mut self, topic: &str) -> Result<(), Error> {
+        let action = || format!("delete topic {topic}");
+        let request = DeleteTopicsRequest::default().with_timeout_ms(self.timeout_ms());
+        let controller = self.controller()?;
+        let reply = self.with_broker(&controller, |broker| {
+            // Version 6 moved the names into a list that can also hold ids.
+            let request = if broker.version::<DeleteTopicsRequest>()? >= 6 {
+                request.with_topics(vec![DeleteTopicState::default().with_name(Some(topic_name(topic)))])
+            } else {
+                request.with_topic_names(vec![topic_name(topic)])
+            };
+            broker.call(&request)
+        })?;
+        let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+    }
+
+    /// Raises the number of a topic's partitions to `count`. A trial only checks that it could.
+    pub fn grow_topic(&mut self, topic: &str, count: i32, is_trial: bool) -> Result<(), Error> {
+        let action = || format!("add partitions to topic {topic}");
+        let grown = CreatePartitionsTopic::default()
+            .with_name(topic_name(topic))
+            .with_count(count)
+            .with_assignments(None);
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![grown])
+            .with_validate_only(is_trial)
+            .with_timeout_ms(self.timeout_ms());
+        let controller = self.controller()?;
+        let reply = self.with_broker(&controller, |broker| broker.call(&request))?;
+        let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+    }
+}

@@ -1,0 +1,77 @@
+//! The console commands: `topics`, `produce`, `consume`, `groups`, `configs` and `log`.
+//!
+//! This module has their flags, their input and their output. The protocol is in `client`, so they work
+//! against any Kafka broker. Flags and JSON shapes only ever grow: scripts depend on them.
+
+pub mod configs;
+pub mod consume;
+mod flags;
+mod format;
+pub mod groups;
+mod lines;
+pub mod log;
+mod output;
+pub mod produce;
+mod properties;
+mod reading;
+mod reset;
+mod sink;
+mod time;
+pub mod topics;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+pub use output::print;
+
+use crate::client;
+use crate::log::LogError;
+
+/// Why a command ended early.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Whoever read the output has had enough, which is no failure.
+    #[error("the output is closed")]
+    Closed,
+    /// The flags make no sense together. Nothing was done.
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error(transparent)]
+    Log(#[from] LogError),
+}
+
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+macro_rules! fail {
+    ($($message:tt)*) => { return Err($crate::console::Error::Failed(format!($($message)*))) };
+}
+use fail;
+
+macro_rules! usage {
+    ($($message:tt)*) => { return Err($crate::console::Error::Usage(format!($($message)*))) };
+}
+use usage;
+
+/// Reports the outcome of a command. A mistake in the flags gets 2, as from clap.
+pub fn exit_code(outcome: Result) -> ExitCode {
+    match outcome {
+        Ok(()) | Err(Error::Closed) => ExitCode::SUCCESS,
+        Err(error) => {
+            remark("error", &error.to_string());
+            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+        }
+    }
+}
+
+fn warn(text: &str) {
+    remark("warning", text);
+}
+
+/// Unlike `eprintln!`, it survives a closed pipe.
+fn remark(kind: &str, text: &str) {
+    let _ = writeln!(io::stderr(), "{kind}: {}", output::printable(text));
+}

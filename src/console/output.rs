@@ -1,0 +1,77 @@
+//! Standard output: tables, JSON, and text that cannot steer a terminal.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::{Error, Result};
+
+pub fn failed_write(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => Error::Closed,
+        _ => Error::Failed(format!("cannot write to standard output: {error}")),
+    }
+}
+
+pub fn print(bytes: impl AsRef<[u8]>) -> Result {
+    let mut out = io::stdout().lock();
+    out.write_all(bytes.as_ref()).and_then(|()| out.flush()).map_err(failed_write)
+}
+
+/// Appends `value` as one line.
+pub fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(&mut *out, value).expect("every map in the output has text keys");
+    out.push(b'\n');
+}
+
+pub fn print_json(value: &impl Serialize) -> Result {
+    let mut line = Vec::new();
+    write_json(&mut line, value);
+    print(line)
+}
+
+/// Reports a change that was made, as a sentence or as `value`.
+pub fn confirm(json: bool, sentence: &str, value: &impl Serialize) -> Result {
+    if json { print_json(value) } else { print(printable(sentence) + "\n") }
+}
+
+/// Spells out control characters, and those that turn the direction of text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// One name a line.
+pub fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    names.map(|name| printable(name) + "\n").collect()
+}
+
+/// Aligned columns. An empty cell shows as `-`, so that each line has the same number of fields.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let shown = |cell: String| if cell.is_empty() { "-".to_owned() } else { printable(&cell) };
+    let rows: Vec<_> =
+        [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(shown)).collect();
+    // One very long cell should not push every line apart.
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count().min(80)).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
+        cells.trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub fn joined(values: impl IntoIterator<Item = impl ToString>) -> String {
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(",")
+}

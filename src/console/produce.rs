@@ -1,0 +1,154 @@
+//! `spool produce`.
+
+use std::io::{self, BufRead, BufReader, Stdin};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, value_parser};
+use rustix::event::PollFlags;
+
+use super::flags::{self, Brokers};
+use super::lines::Syntax;
+use super::properties::Properties;
+use super::{Error, Result, fail};
+use crate::client::{self, Client, NewRecord, Producer};
+use crate::protocol::compression::Codec;
+use crate::runtime::wall_clock_ms;
+
+const CODECS: [(&str, Codec); 5] = [
+    ("none", Codec::None),
+    ("gzip", Codec::Gzip),
+    ("snappy", Codec::Snappy),
+    ("lz4", Codec::Lz4),
+    ("zstd", Codec::Zstd),
+];
+/// Kafka's default `delivery.timeout.ms`.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
+/// How much is gathered before it is sent, while more input is ready.
+const FLUSH_BYTES: usize = 1 << 20;
+/// Under the default `socket.request.max.bytes`, past which a broker hangs up without a word.
+const MAX_LINE_BYTES: usize = 96 << 20;
+
+#[derive(Args)]
+pub struct Options {
+    /// The same as --topic
+    #[arg(value_name = "TOPIC", value_parser = flags::name, conflicts_with = "topic")]
+    name: Option<String>,
+    /// The topic to write to
+    #[arg(long, short, value_parser = flags::name, required_unless_present = "name")]
+    topic: Option<String>,
+    /// Write to this partition [default: by the key, as Java does, and evenly without one]
+    #[arg(long, short, value_name = "N", value_parser = value_parser!(i32).range(0..))]
+    partition: Option<i32>,
+    /// Each line is a key, this text, and a value
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    key_separator: Option<String>,
+    /// A header for every record; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = flags::key_value)]
+    header: Vec<(String, String)>,
+    /// Compress the batches; gzip if no codec is named
+    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip",
+          value_parser = CODECS.map(|(name, _)| name))]
+    compression_codec: Option<String>,
+    /// Each line is a record as `consume --json` prints it
+    #[arg(long, conflicts_with_all = ["key_separator", "reader_property"])]
+    json: bool,
+    /// parse.key, key.separator, parse.headers, headers.delimiter, headers.separator,
+    /// headers.key.separator, null.marker or ignore.error
+    #[arg(long, visible_alias = "property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
+    reader_property: Vec<(String, String)>,
+    /// compression.type or delivery.timeout.ms
+    #[arg(long, visible_alias = "producer-property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
+    command_property: Vec<(String, String)>,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+pub fn run(options: &Options) -> Result {
+    let syntax = match options.json {
+        true => Syntax::Json,
+        false => Syntax::text(Properties::new(&options.reader_property), options.key_separator.as_deref())?,
+    };
+    let mut client = options.brokers.client();
+    let mut properties = Properties::new(&options.command_property);
+    let flagged = CODECS.iter().find(|(name, _)| Some(*name) == options.compression_codec.as_deref());
+    let codec = flagged.map(|(_, codec)| *codec).or(properties.choice("compression.type", &CODECS)?);
+    client.patience = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
+    properties.allow("acks", &["all", "-1"]);
+    properties.allow("enable.idempotence", &["true"]);
+    properties.warn_of_rest()?;
+
+    let topic = options.topic.as_ref().or(options.name.as_ref()).expect("clap requires one");
+    let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;
+    options.partition.map_or(Ok(()), |partition| producer.topic().require(partition))?;
+    let mut feed = Feed { options, syntax, client, producer, lines: 0 };
+    let outcome = match feed.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
+        Err(error @ Error::Client(_)) => Err(error),
+        // The lines before a bad one are sent, so that the user knows where to take up again.
+        read => feed.flush().and(read),
+    };
+    let (acknowledged, lines) = (feed.producer.acknowledged(), feed.lines);
+    outcome.or_else(|error| fail!("{error}; {acknowledged} of the {lines} lines read were acknowledged"))
+}
+
+struct Feed<'a> {
+    options: &'a Options,
+    syntax: Syntax,
+    client: Client,
+    producer: Producer,
+    lines: u64,
+}
+
+impl Feed<'_> {
+    fn read_all(&mut self, mut input: BufReader<Stdin>) -> Result {
+        // The start of a line whose end has not come yet.
+        let mut started = Vec::new();
+        loop {
+            // Whatever is queued leaves before a read that would wait.
+            let is_ready =
+                || !client::poll(&[input.get_ref().as_fd()], PollFlags::IN, Duration::ZERO)[0].is_empty();
+            if self.producer.queued_bytes() >= FLUSH_BYTES || !is_ready() {
+                self.flush()?;
+            }
+            let chunk = match input.fill_buf() {
+                Ok([]) if started.is_empty() => return Ok(()),
+                Ok([]) => return self.push(&started, wall_clock_ms()),
+                Ok(chunk) => chunk,
+                Err(error) => fail!("cannot read standard input: {error}"),
+            };
+            let (now, mut from, len) = (wall_clock_ms(), 0, chunk.len());
+            for end in memchr::memchr_iter(b'\n', chunk) {
+                started.extend_from_slice(&chunk[from..end]);
+                self.push(&started, now)?;
+                started.clear();
+                from = end + 1;
+            }
+            started.extend_from_slice(&chunk[from..]);
+            input.consume(len);
+            if started.len() > MAX_LINE_BYTES {
+                self.lines += 1;
+                fail!("line {} is longer than {} MiB", self.lines, MAX_LINE_BYTES >> 20);
+            }
+        }
+    }
+
+    fn push(&mut self, line: &[u8], now: i64) -> Result {
+        self.lines += 1;
+        let parsed =
+            self.syntax.parse(line).or_else(|why| fail!("line {} is no record: {why}", self.lines))?;
+        let fixed = self.options.header.iter().map(|(key, value)| (key.as_bytes(), Some(value.as_bytes())));
+        let own = parsed.headers.iter().map(|(key, value)| (&**key, value.as_deref()));
+        let record = NewRecord {
+            timestamp: parsed.timestamp.unwrap_or(now),
+            key: parsed.key.as_deref(),
+            value: parsed.value.as_deref(),
+            headers: &own.chain(fixed).collect::<Vec<_>>(),
+        };
+        Ok(self.producer.push(&mut self.client, self.options.partition, &record)?)
+    }
+
+    fn flush(&mut self) -> Result {
+        Ok(self.producer.flush(&mut self.client)?)
+    }
+}

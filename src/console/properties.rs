@@ -1,0 +1,71 @@
+//! The `key=value` properties of Kafka's console tools. One that nothing takes is reported.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Result, usage, warn};
+
+pub struct Properties(BTreeMap<String, String>);
+
+impl Properties {
+    /// Of two with one key, the later wins.
+    pub fn new(given: &[(String, String)]) -> Self {
+        Self(given.iter().cloned().collect())
+    }
+
+    pub fn text(&mut self, key: &str) -> Option<String> {
+        self.0.remove(key)
+    }
+
+    /// A separator, which cannot be empty.
+    pub fn separator(&mut self, key: &str, default: &str) -> Result<String> {
+        match self.text(key) {
+            Some(text) if text.is_empty() => usage!("the property {key} cannot be empty"),
+            text => Ok(text.unwrap_or_else(|| default.to_owned())),
+        }
+    }
+
+    pub fn choice<T: Copy>(&mut self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(text) = self.text(key) else { return Ok(None) };
+        match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
+            Some((_, choice)) => Ok(Some(*choice)),
+            None => {
+                let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+                usage!("the property {key} takes {}, not {text}", names.join(" or "))
+            }
+        }
+    }
+
+    pub fn switch(&mut self, key: &str) -> Result<Option<bool>> {
+        self.choice(key, &[("true", true), ("false", false)])
+    }
+
+    pub fn millis(&mut self, key: &str) -> Result<Option<Duration>> {
+        let Some(text) = self.text(key) else { return Ok(None) };
+        match text.trim().parse::<i32>() {
+            Ok(millis @ 1..) => Ok(Some(Duration::from_millis(millis as u64))),
+            _ => usage!("the property {key} takes a positive number of milliseconds, not {text}"),
+        }
+    }
+
+    /// Takes `key` if it asks for what happens anyway.
+    pub fn allow(&mut self, key: &str, values: &[&str]) {
+        self.0.retain(|given, value| given != key || !values.contains(&value.trim()));
+    }
+
+    /// For the properties of a format: going on would write or show the wrong bytes.
+    pub fn refuse_rest(self) -> Result {
+        match self.0.keys().next() {
+            Some(key) => usage!("the property {key} is not supported; --help lists those that are"),
+            None => Ok(()),
+        }
+    }
+
+    /// For the properties of a client, most of which only tune Java's.
+    pub fn warn_of_rest(mut self) -> Result {
+        // Whoever asks for TLS must not have records sent in the clear.
+        self.choice("security.protocol", &[("PLAINTEXT", ())])?;
+        self.0.keys().for_each(|key| warn(&format!("the property {key} has no effect here")));
+        Ok(())
+    }
+}

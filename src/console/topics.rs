@@ -1,0 +1,264 @@
+//! `spool topics`.
+
+use std::collections::BTreeMap;
+
+use clap::{Args, ValueEnum, value_parser};
+use serde::Serialize;
+use serde_json::json;
+
+use super::flags::{self, Brokers};
+use super::output::{self, cell, joined, printable};
+use super::{Result, usage, warn};
+use crate::client::{self, Client, Isolation, LogEnd, NewTopic, Resource, Topic};
+use crate::protocol::ErrorCode;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Action {
+    Create,
+    List,
+    Describe,
+    Alter,
+    Delete,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// What to do; the same as the flag of that name
+    action: Option<Action>,
+    /// The same as --topic
+    #[arg(value_name = "TOPIC", conflicts_with = "topic", value_parser = flags::name)]
+    name: Option<String>,
+    /// Make a topic
+    #[arg(long)]
+    create: bool,
+    /// Print the names of the topics
+    #[arg(long)]
+    list: bool,
+    /// Show the settings, leaders, replicas and offsets of one topic, or of all
+    #[arg(long)]
+    describe: bool,
+    /// Add partitions, or change settings
+    #[arg(long)]
+    alter: bool,
+    /// Delete a topic and its records
+    #[arg(long)]
+    delete: bool,
+    /// The topic's exact name
+    #[arg(long, short, value_parser = flags::name)]
+    topic: Option<String>,
+    /// How many partitions it should have [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// How many replicas each partition has [default: the broker's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A setting of the topic; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = flags::key_value)]
+    config: Vec<(String, String)>,
+    /// Succeed if the topic is there already
+    #[arg(long)]
+    if_not_exists: bool,
+    /// Succeed if there is no such topic
+    #[arg(long)]
+    if_exists: bool,
+    /// Leave out the broker's own topics
+    #[arg(long)]
+    exclude_internal: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+pub fn run(options: &Options) -> Result {
+    use Action::{Alter, Create, Delete, Describe, List};
+    let flagged = [options.create, options.list, options.describe, options.alter, options.delete];
+    let action = flags::action(options.action, &flagged)?;
+    flags::only_with(
+        action,
+        &[
+            ("--partitions", options.partitions.is_some(), &[Create, Alter]),
+            ("--replication-factor", options.replication_factor.is_some(), &[Create]),
+            ("--config", !options.config.is_empty(), &[Create, Alter]),
+            ("--if-not-exists", options.if_not_exists, &[Create]),
+            ("--if-exists", options.if_exists, &[Describe, Alter, Delete]),
+            ("--exclude-internal", options.exclude_internal, &[List, Describe]),
+        ],
+    )?;
+    let client = &mut options.brokers.client();
+    match (action, options.topic.as_deref().or(options.name.as_deref())) {
+        (List, name) => list(&select(client, options, name)?, options),
+        (Describe, name) => {
+            let topics = select(client, options, name)?;
+            describe(client, &topics, options)
+        }
+        (_, None) => usage!("name the topic with --topic"),
+        (Create, Some(name)) => create(client, options, name),
+        (Alter, _) if options.partitions.is_none() && options.config.is_empty() => {
+            usage!("--alter needs --partitions or --config")
+        }
+        (_, Some(name)) if select(client, options, Some(name))?.is_empty() => unchanged(options, name),
+        (Alter, Some(name)) => alter(client, options, name),
+        (Delete, Some(name)) => delete(client, options, name),
+    }
+}
+
+fn select(client: &mut Client, options: &Options, name: Option<&str>) -> Result<Vec<Topic>> {
+    let mut topics = match name.map(|name| client.retry(|client| client.topic(name))) {
+        None => client.retry(Client::topics)?,
+        Some(Err(client::Error::Absent(_))) if options.if_exists => Vec::new(),
+        Some(topic) => vec![topic?],
+    };
+    topics.retain(|topic| !(topic.internal && options.exclude_internal));
+    Ok(topics)
+}
+
+fn changed(options: &Options, verb: &str, name: &str) -> Result {
+    output::confirm(options.json, &format!("{verb} topic {name}."), &json!({"topic": name, "changed": true}))
+}
+
+fn unchanged(options: &Options, name: &str) -> Result {
+    if options.json { output::print_json(&json!({"topic": name, "changed": false})) } else { Ok(()) }
+}
+
+fn create(client: &mut Client, options: &Options, name: &str) -> Result {
+    let topic = NewTopic {
+        name: name.to_owned(),
+        partitions: options.partitions.unwrap_or(-1),
+        replicas: options.replication_factor.unwrap_or(-1),
+        settings: options.config.clone(),
+    };
+    match client.retry(|client| client.create_topic(&topic)) {
+        Err(error) if options.if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
+            return unchanged(options, name);
+        }
+        outcome => outcome?,
+    }
+    // Brokers learn of a topic a moment after the controller, and the next command should find it.
+    if let Err(error) = client.retry(|client| client.offsets(name, LogEnd::Latest)) {
+        warn(&format!("the topic is not served yet: {error}"));
+    }
+    changed(options, "Created", name)
+}
+
+fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
+    let resource = Resource::Topic(name.to_owned());
+    let changes: Vec<_> =
+        options.config.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+    // Partitions cannot be taken away again, so both changes are checked before either is made.
+    for is_trial in [true, false] {
+        if !changes.is_empty() {
+            client.retry(|client| client.alter_settings(&resource, &changes, is_trial))?;
+        }
+        if let Some(count) = options.partitions {
+            client.retry(|client| client.grow_topic(name, count, is_trial))?;
+        }
+    }
+    changed(options, "Altered", name)
+}
+
+fn delete(client: &mut Client, options: &Options, name: &str) -> Result {
+    let mut is_retry = false;
+    client.retry(|client| match (std::mem::replace(&mut is_retry, true), client.delete_topic(name)) {
+        (may_be_ours, Err(error)) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => {
+            if may_be_ours || options.if_exists {
+                Ok(())
+            } else {
+                Err(client::Error::Absent(format!("topic {name}")))
+            }
+        }
+        (_, outcome) => outcome,
+    })?;
+    changed(options, "Deleted", name)
+}
+
+fn list(topics: &[Topic], options: &Options) -> Result {
+    if options.json {
+        let entry = |topic: &Topic| json!({"topic": topic.name, "internal": topic.internal});
+        return output::print_json(&topics.iter().map(entry).collect::<Vec<_>>());
+    }
+    output::print(output::list(topics.iter().map(|topic| topic.name.as_str())))
+}
+
+#[derive(Serialize)]
+struct Description<'a> {
+    topic: &'a str,
+    id: &'a str,
+    internal: bool,
+    configs: BTreeMap<String, Option<String>>,
+    partitions: Vec<PartitionRow<'a>>,
+}
+
+#[derive(Serialize)]
+struct PartitionRow<'a> {
+    partition: i32,
+    leader: Option<i32>,
+    replicas: &'a [i32],
+    isr: &'a [i32],
+    start_offset: Option<i64>,
+    end_offset: Option<i64>,
+}
+
+fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result {
+    let described = topics.iter().map(|topic| description(client, topic)).collect::<Result<Vec<_>>>()?;
+    if options.json {
+        return output::print_json(&described);
+    }
+    let text = |topic: &Description| {
+        let heading = format!(
+            "Topic: {}  TopicId: {}  PartitionCount: {}  ReplicationFactor: {}  Configs: {}",
+            topic.topic,
+            topic.id,
+            topic.partitions.len(),
+            topic.partitions.first().map_or(0, |row| row.replicas.len()),
+            joined(topic.configs.iter().map(|(key, value)| format!("{key}={}", cell(value.as_ref())))),
+        );
+        let rows = topic.partitions.iter().map(|row| {
+            let (start, end) = (cell(row.start_offset), cell(row.end_offset));
+            [row.partition.to_string(), cell(row.leader), joined(row.replicas), joined(row.isr), start, end]
+        });
+        let header = ["PARTITION", "LEADER", "REPLICAS", "ISR", "START-OFFSET", "END-OFFSET"];
+        format!("{}\n{}", printable(heading.trim_end()), output::table(header, rows))
+    };
+    output::print(described.iter().map(text).collect::<Vec<_>>().join("\n"))
+}
+
+fn description<'a>(client: &mut Client, topic: &'a Topic) -> Result<Description<'a>> {
+    let settings = client.retry(|client| client.settings(&Resource::Topic(topic.name.clone())))?;
+    let starts = reachable_offsets(client, topic, LogEnd::Earliest);
+    let ends = reachable_offsets(client, topic, LogEnd::Latest);
+    let rows = topic.indexes().zip(&topic.partitions).map(|(index, partition)| PartitionRow {
+        partition: index,
+        leader: partition.leader,
+        replicas: &partition.replicas,
+        isr: &partition.isr,
+        start_offset: starts.get(&index).copied(),
+        end_offset: ends.get(&index).copied(),
+    });
+    Ok(Description {
+        topic: &topic.name,
+        id: &topic.id,
+        internal: topic.internal,
+        configs: settings.into_iter().filter(|s| s.is_own).map(|s| (s.name, s.value)).collect(),
+        partitions: rows.collect(),
+    })
+}
+
+/// The offsets that can be had at once. A description matters most when some broker is down.
+pub(super) fn reachable_offsets(client: &mut Client, topic: &Topic, end: LogEnd) -> BTreeMap<i32, i64> {
+    let mut by_leader: BTreeMap<&str, Vec<i32>> = BTreeMap::new();
+    for partition in topic.indexes() {
+        if let Some(leader) = topic.leader_of(partition) {
+            by_leader.entry(leader).or_default().push(partition);
+        }
+    }
+    let mut offsets = BTreeMap::new();
+    for partitions in by_leader.values() {
+        match client.offsets_at_end(&topic.name, partitions, end, Isolation::Uncommitted) {
+            Ok(found) => offsets.extend(found),
+            Err(error) => warn(&error.to_string()),
+        }
+    }
+    offsets
+}

@@ -1,0 +1,12 @@
+//! The console commands, run as a user runs them.
+//!
+//! Each test starts a broker of its own. With `SPOOL_TEST_BROKER=HOST:PORT`, those that need only the
+//! protocol use that broker instead, which may be Apache Kafka. They leave their topics there.
+
+mod consume;
+mod groups;
+mod log;
+mod produce;
+mod support;
+mod topics;
+mod usage;
