@@ -70,7 +70,7 @@ pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, Stri
                 "{name} is 0, which would delete every record at once; -1 keeps them for ever"
             ));
         }
-        notes.extend(setting.note(name, &value));
+        notes.extend(setting.note(name));
     }
     Ok(notes)
 }

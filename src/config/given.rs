@@ -36,9 +36,8 @@ impl Given {
                 warnings
                     .push(format!("{origin}: {key} is set again, which replaces the value from {earlier}"));
             }
-            if let Some(reason) = setting.shortfall(&value) {
-                let verdict = if setting.honoured { "is not fully honoured" } else { "is ignored" };
-                warnings.push(format!("{origin}: {key} {verdict}: {reason}"));
+            if !setting.honoured {
+                warnings.push(format!("{origin}: {key} is ignored: {}", setting.meaning));
             }
             values.insert(key, (value, origin));
         }

@@ -1,6 +1,6 @@
 //! Broker settings of Kafka 0.8 to 4 that spool ignores, and why. Their values are never read.
 
-use super::table::{COMPACTION, REPLICATION, TIERING};
+use super::table::{REPLICATION, TIERING};
 
 pub(super) struct Family {
     /// Says either that the settings do not apply, or what spool lacks.
@@ -112,7 +112,10 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "transaction.state.log.replication.factor transaction.state.log.min.isr transaction.* \
                 transactional.id.expiration.ms add.partitions.to.txn.*",
     },
-    Family { reason: COMPACTION, names: "log.cleaner.enable log.cleaner.*" },
+    Family {
+        reason: "it does not apply, since compaction sizes its own buffers (log.cleaner.dedupe.buffer.size bounds its keys)",
+        names: "log.cleaner.io.buffer.size log.cleaner.io.buffer.load.factor",
+    },
     Family {
         reason: TIERING,
         names: "remote.* rsm.config.* rlmm.config.* follower.fetch.last.tiered.offset.enable",

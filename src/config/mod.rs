@@ -5,6 +5,7 @@
 //! [`TopicSettings`]; DescribeConfigs and `docs/settings.md` are made from it. Nothing here does I/O or
 //! reads a clock.
 
+mod cleaner;
 mod describe;
 mod dynamic;
 mod edit;
@@ -24,6 +25,7 @@ mod tests;
 mod topic;
 mod value;
 
+pub use cleaner::CleanerSettings;
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
@@ -31,7 +33,7 @@ pub use groups::GroupSettings;
 pub use listeners::Listener;
 pub use message::ConfigError;
 pub use settings::{AppendPath, FetchPath, Settings};
-pub use topic::{TopicOverrides, TopicSettings, check_topic_overrides};
+pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use value::Overrides;
 
 /// Reads the settings from a properties file (its name, for messages, and its bytes) and from

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use super::cleaner::CleanerSettings;
 use super::given::Given;
 use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
@@ -37,6 +38,7 @@ pub struct Settings {
     pub fetch_session_slots: usize,
     pub max_described_partitions: usize,
     pub retention_check_interval_ms: i64,
+    pub cleaner: CleanerSettings,
     pub recovery_threads: usize,
     pub producer_id_expiration_ms: i64,
     pub groups: GroupSettings,
@@ -123,6 +125,7 @@ impl Settings {
             fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
             max_described_partitions: given.value("max.request.partition.size.limit").int(),
             retention_check_interval_ms: given.value("log.retention.check.interval.ms").int(),
+            cleaner: CleanerSettings::build(&given),
             recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
             producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
             groups: GroupSettings::build(&given)?,

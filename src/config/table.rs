@@ -1,7 +1,7 @@
 //! The one table of settings. Names, types, defaults and ranges are Kafka's, except where
 //! `docs/settings.md` says otherwise.
 
-use super::value::Kind::{self, AnyOf, Bool, List, OneOf, Ratio, Replicas, Text};
+use super::value::Kind::{self, AnyOf, Bool, List, Number, OneOf, Ratio, Replicas, Text};
 use super::value::Value;
 
 #[derive(Clone, Copy, Debug)]
@@ -46,20 +46,9 @@ impl Setting {
         self.default.map(|text| self.kind.parse(text).expect("a default is valid"))
     }
 
-    /// What to log when a client gives `name` a value that does less than in Kafka.
-    pub(super) fn note(&self, name: &str, value: &Value) -> Option<String> {
-        let verdict = if self.honoured { "is not fully honoured" } else { "has no effect" };
-        self.shortfall(value).map(|reason| format!("{name} {verdict}: {reason}"))
-    }
-
-    /// Why this value does not do all that it does in Kafka.
-    pub(super) fn shortfall(&self, value: &Value) -> Option<&'static str> {
-        match self.name {
-            _ if !self.honoured => Some(self.meaning),
-            "log.cleanup.policy" if value.list().iter().any(|policy| policy == "compact") => Some(COMPACTION),
-            "compression.type" if value.text() != "producer" => Some(RECOMPRESSION),
-            _ => None,
-        }
+    /// What to log when a client sets `name`, if that does nothing.
+    pub(super) fn note(&self, name: &str) -> Option<String> {
+        (!self.honoured).then(|| format!("{name} has no effect: {}", self.meaning))
     }
 }
 
@@ -71,10 +60,8 @@ pub(super) fn for_topic(name: &str) -> Option<&'static Setting> {
     TABLE.iter().find(|setting| setting.topic_name() == Some(name))
 }
 
-pub(super) const COMPACTION: &str = "spool does not compact logs yet";
 pub(super) const REPLICATION: &str = "spool does not replicate yet";
 pub(super) const TIERING: &str = "spool lacks tiered storage";
-const RECOMPRESSION: &str = "spool lacks recompression, and stores batches as they were sent";
 
 const NEVER: &str = "9223372036854775807";
 const WEEK_MS: &str = "604800000";
@@ -160,6 +147,14 @@ pub(super) static TABLE: &[Setting] = &[
     broker("log.dir", List, "./spool-data", "The data directories, if `log.dirs` is unset."),
     broker("num.recovery.threads.per.data.dir", int(1), "2", "How many threads check the logs of each data directory at start."),
     broker("log.retention.check.interval.ms", long(1), "300000", "How often retention looks for segments to delete."),
+    broker("log.cleaner.enable", Bool, "true", "Whether logs are compacted at all."),
+    broker("log.cleaner.threads", int(0), "1", "How many logs are compacted at once; at most one for each shard."),
+    broker("log.cleaner.backoff.ms", long(0), "15000",
+        "How often each shard looks for logs to compact. Less than 10 counts as 10."),
+    broker("log.cleaner.dedupe.buffer.size", long(1024), "134217728",
+        "The most memory for keys during compaction, over all threads. A key takes 32 bytes."),
+    broker("log.cleaner.io.max.bytes.per.second", Number, "1.7976931348623157E308",
+        "The most that compaction reads and writes in a second, over all threads."),
     broker("producer.id.expiration.ms", int(1), "86400000",
         "How long a partition remembers an idempotent producer that has stopped writing."),
     broker("auto.create.topics.enable", Bool, "true", "Whether a Metadata request may create the topics it asks for."),
@@ -233,8 +228,8 @@ pub(super) static TABLE: &[Setting] = &[
     inherited("log.segment.delete.delay.ms", "file.delete.delay.ms", long(0), "60000",
         "How long a deleted segment's files stay on disk, as `*.deleted`."),
     inherited("log.cleanup.policy", "cleanup.policy", AnyOf(&["compact", "delete"]), "delete",
-        "`delete` turns retention on. `compact` makes keys compulsory; compaction itself does not run yet."),
-    inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, as it is sent."),
+        "`delete` turns retention on. `compact` turns [compaction](compaction.md) on, and makes keys compulsory."),
+    inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, both as it is sent and as `compression.type` makes it."),
     inherited("min.insync.replicas", "min.insync.replicas", int(1), "1",
         "The fewest in-sync replicas with which `acks=all` is accepted."),
     inherited("log.message.timestamp.type", "message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]),
@@ -245,18 +240,25 @@ pub(super) static TABLE: &[Setting] = &[
         "How far a producer's timestamp may lie ahead of the broker's clock."),
     inherited("compression.type", "compression.type",
         OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]), "producer",
-        "Batches are stored as they were sent, so every value acts as `producer`."),
+        "The codec that batches are stored in. `producer` stores them as they were sent."),
+    inherited("compression.gzip.level", "compression.gzip.level", between(-1, 9), "-1",
+        "The level with which `compression.type=gzip` compresses. -1 is 6."),
+    inherited("compression.zstd.level", "compression.zstd.level", between(-131_072, 22), "3",
+        "The level with which `compression.type=zstd` compresses."),
+    inherited("log.cleaner.delete.retention.ms", "delete.retention.ms", long(0), "86400000",
+        "How long a tombstone stays after compaction has first passed it."),
+    inherited("log.cleaner.min.compaction.lag.ms", "min.compaction.lag.ms", long(0), "0",
+        "A segment is not compacted until its newest record is this old."),
+    inherited("log.cleaner.max.compaction.lag.ms", "max.compaction.lag.ms", long(1), NEVER,
+        "A segment whose first batch is this old is rolled and compacted, whatever the dirty ratio."),
+    inherited("log.cleaner.min.cleanable.ratio", "min.cleanable.dirty.ratio", Ratio, "0.5",
+        "A log is compacted once more than this share of its cleanable bytes is new since the last time."),
 
-    idle("compression.gzip.level", "compression.gzip.level", between(-1, 9), "-1", RECOMPRESSION),
-    idle("compression.lz4.level", "compression.lz4.level", between(1, 17), "9", RECOMPRESSION),
-    idle("compression.zstd.level", "compression.zstd.level", between(-131_072, 22), "3", RECOMPRESSION),
+    idle("compression.lz4.level", "compression.lz4.level", between(1, 17), "9",
+        "spool's lz4 library has one level, which is the fast one"),
     idle("max.decompressed.message.bytes", "max.decompressed.message.bytes", between(1, 2_147_483_639), "2147483639",
         "it does not apply, since a batch may always expand to 128 MiB"),
     idle("log.preallocate", "preallocate", Bool, "false", "it does not apply, since a segment is as long as its records"),
-    idle("log.cleaner.delete.retention.ms", "delete.retention.ms", long(0), "86400000", COMPACTION),
-    idle("log.cleaner.max.compaction.lag.ms", "max.compaction.lag.ms", long(1), NEVER, COMPACTION),
-    idle("log.cleaner.min.compaction.lag.ms", "min.compaction.lag.ms", long(0), "0", COMPACTION),
-    idle("log.cleaner.min.cleanable.ratio", "min.cleanable.dirty.ratio", Ratio, "0.5", COMPACTION),
     idle("unclean.leader.election.enable", "unclean.leader.election.enable", Bool, "false", REPLICATION),
     idle_topic("follower.replication.throttled.replicas", Replicas, "", REPLICATION),
     idle_topic("leader.replication.throttled.replicas", Replicas, "", REPLICATION),

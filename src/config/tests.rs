@@ -232,8 +232,7 @@ fn topic_overrides_are_checked() {
     let check = |name, value| check_topic_overrides(&overrides(&[(name, value)]));
     assert_eq!(check("segment.bytes", "1024"), Ok(vec![]));
     assert_eq!(check("compression.type", "producer"), Ok(vec![]));
-    for (name, value) in [("compression.type", "lz4"), ("cleanup.policy", "compact"), ("preallocate", "true")]
-    {
+    for (name, value) in [("compression.lz4.level", "3"), ("preallocate", "true")] {
         assert!(check(name, value).unwrap()[0].starts_with(name));
     }
     assert!(check("segment.bytes", "1023").unwrap_err().contains("from 1024"));

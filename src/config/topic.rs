@@ -38,6 +38,23 @@ pub struct TopicSettings {
     pub delete: bool,
     /// `cleanup.policy` includes `compact`.
     pub compact: bool,
+    pub delete_retention_ms: i64,
+    pub min_compaction_lag_ms: i64,
+    pub max_compaction_lag_ms: i64,
+    /// `min.cleanable.dirty.ratio`.
+    pub min_dirty_millionths: u32,
+    pub compression: Compression,
+}
+
+/// `compression.type`, with the level that goes with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    Producer,
+    Uncompressed,
+    Gzip { level: i32 },
+    Snappy,
+    Lz4,
+    Zstd { level: i32 },
 }
 
 /// What a topic without overrides gets, by the topic's name for each setting.
@@ -95,6 +112,18 @@ impl Settings {
             timestamp_after_max_ms: value("message.timestamp.after.max.ms").int(),
             delete: has_policy("delete"),
             compact: has_policy("compact"),
+            delete_retention_ms: value("delete.retention.ms").int(),
+            min_compaction_lag_ms: value("min.compaction.lag.ms").int(),
+            max_compaction_lag_ms: value("max.compaction.lag.ms").int(),
+            min_dirty_millionths: (value("min.cleanable.dirty.ratio").number() * 1e6) as u32,
+            compression: match value("compression.type").text() {
+                "uncompressed" => Compression::Uncompressed,
+                "gzip" => Compression::Gzip { level: value("compression.gzip.level").int() },
+                "snappy" => Compression::Snappy,
+                "lz4" => Compression::Lz4,
+                "zstd" => Compression::Zstd { level: value("compression.zstd.level").int() },
+                _ => Compression::Producer,
+            },
         }
     }
 
@@ -114,8 +143,8 @@ pub fn check_topic_overrides(overrides: &TopicOverrides) -> Result<Vec<String>, 
     let mut notes = Vec::new();
     for (name, text) in overrides {
         let setting = table::for_topic(name).ok_or_else(|| unknown(name))?;
-        let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
-        notes.extend(setting.note(name, &value));
+        setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
+        notes.extend(setting.note(name));
     }
     let lag = |name| overrides.get(name).and_then(|text| text.trim().parse::<i64>().ok());
     if lag("min.compaction.lag.ms").zip(lag("max.compaction.lag.ms")).is_some_and(|(min, max)| min > max) {

@@ -106,6 +106,10 @@ impl Value {
             .unwrap_or_else(|_| panic!("the table allows {value}, which does not fit its field"))
     }
 
+    pub(super) fn number(&self) -> f64 {
+        self.text().parse().unwrap_or_else(|_| panic!("{self:?} is not a number"))
+    }
+
     pub(super) fn text(&self) -> &str {
         let Self::Text(value) = self else { panic!("{self:?} is not text") };
         value

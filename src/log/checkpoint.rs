@@ -1,7 +1,7 @@
 //! A partition's checkpoint: its segments up to the recovery point, and the caller's state there.
 //!
 //! Everything that a checkpoint describes was synced before the checkpoint was written. The end of
-//! its last segment is the recovery point, and the start of its first is the start of the log.
+//! its last segment is the recovery point. It also decides a swap of compacted segments.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -29,6 +29,12 @@ impl From<&Segment> for StoredSegment {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
     pub segments: Vec<StoredSegment>,
+    /// The start of the log, unless the first segment starts later.
+    pub start_offset: i64,
+    /// Before this offset, compaction has left no key twice.
+    pub clean_offset: i64,
+    /// The token of a draft that `segments` describes, and that may not have its final names yet.
+    pub swap: Option<u64>,
     pub state: Arc<[u8]>,
 }
 
@@ -41,10 +47,13 @@ impl Checkpoint {
         FORMAT.read(&Self::path(dir), |reader| {
             let segments =
                 (0..reader.array_len()?).map(|_| read_segment(reader)).collect::<Result<_, _>>()?;
-            Ok(Self { segments, state: reader.rest().into() })
+            let (start_offset, clean_offset) = (reader.i64()?, reader.i64()?);
+            let swap = (0..reader.array_len()?).try_fold(None, |_, _| reader.u64().map(Some))?;
+            Ok(Self { segments, start_offset, clean_offset, swap, state: reader.rest().into() })
         })
     }
 
+    /// It is durable once `dir` has been synced.
     pub fn write(&self, dir: &Path) -> Result<(), LogError> {
         let bytes = FORMAT.encode(|writer| {
             writer.array_len(self.segments.len());
@@ -55,14 +64,22 @@ impl Checkpoint {
                 writer.i64(summary.first_timestamp);
                 writer.i64(summary.max_timestamp);
                 writer.i64(summary.modified);
+                writer.i64(summary.records_end);
+                writer.raw(&[summary.has_gaps.into()]);
+                writer.i64(summary.offset_sum);
+                writer.i64(summary.delete_horizon);
                 for extent in extents {
                     writer.u64(extent.len);
                     writer.u32(extent.crc);
                 }
             }
+            writer.i64(self.start_offset);
+            writer.i64(self.clean_offset);
+            writer.array_len(self.swap.iter().len());
+            self.swap.iter().for_each(|token| writer.u64(*token));
             writer.raw(&self.state);
         });
-        stored::replace(&Self::path(dir), &bytes)
+        stored::put(&Self::path(dir), &bytes)
     }
 
     pub fn segment(&self, base_offset: i64) -> Option<&StoredSegment> {
@@ -79,6 +96,10 @@ fn read_segment(reader: &mut Reader) -> Result<StoredSegment, Malformed> {
         first_timestamp: reader.i64()?,
         max_timestamp: reader.i64()?,
         modified: reader.i64()?,
+        records_end: reader.i64()?,
+        has_gaps: reader.u8()? != 0,
+        offset_sum: reader.i64()?,
+        delete_horizon: reader.i64()?,
     };
     let mut extent = || Ok::<_, Malformed>(Extent { len: reader.u64()?, crc: reader.u32()? });
     Ok(StoredSegment { summary, extents: [extent()?, extent()?] })

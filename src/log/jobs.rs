@@ -2,8 +2,10 @@
 //! method after it takes the closure's result.
 //!
 //! The caller runs at most one of the roll, index and trim jobs at a time, and writes nothing during
-//! a roll or a trim. It runs at most one checkpoint job at a time.
+//! a roll or a trim. It runs at most one checkpoint job at a time, and no open job for a segment
+//! that a checkpoint job is replacing.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,6 +16,7 @@ use super::index::{Extent, Index, PAGE_LEN};
 use super::partition_log::Log;
 use super::scan::scan;
 use super::segment::Segment;
+use super::swap::{self, Swapped};
 use crate::config::TopicSettings;
 use crate::runtime::DataFile;
 
@@ -47,6 +50,8 @@ pub struct CheckpointJob {
     unsynced: Vec<Unsynced>,
     checkpoint: Checkpoint,
     dropped: Vec<i64>,
+    /// The segments that the checkpoint's swap replaces.
+    sources: Vec<i64>,
 }
 
 pub struct Checkpointed {
@@ -55,6 +60,22 @@ pub struct Checkpointed {
     outcome: Result<Synced, LogError>,
     /// Dropped segments whose files are still in place.
     dropped: Vec<i64>,
+    /// Whether the dropped segments' files were renamed.
+    retired: Result<(), LogError>,
+    start_offset: i64,
+    /// If the job had a swap: whether its files got their names, once the checkpoint was stored.
+    swap: Option<Result<(), LogError>>,
+}
+
+impl Checkpointed {
+    /// What became of the job's swap, if it had one. After `InDoubt` no other checkpoint may be stored.
+    pub fn swapped(&self) -> Option<Swapped> {
+        self.swap.as_ref().map(|renamed| match (&self.outcome, renamed) {
+            (Ok(_), Ok(())) => Swapped::Yes,
+            (Err(error), _) if error.is_passing() => Swapped::No,
+            _ => Swapped::InDoubt,
+        })
+    }
 }
 
 impl Log {
@@ -176,29 +197,47 @@ impl Log {
         self.settled = self.settled.max(synced.settled);
     }
 
-    /// Moves the recovery point up and deletes dropped segments, if either is due.
+    /// Moves the recovery point and the start up, deletes dropped segments and makes a swap, if any is due.
     pub fn checkpoint_job(&mut self) -> Option<CheckpointJob> {
         if !std::mem::take(&mut self.checkpoint_due) {
             return None;
         }
-        let sealed = self.segments.range(..self.segments.len() - 1).map(StoredSegment::from);
-        let checkpoint =
-            Checkpoint { segments: sealed.chain([self.mark]).collect(), state: self.mark_state.clone() };
-        let mut unsynced = self.unsynced();
-        unsynced.retain(|(base_offset, _)| {
-            self.mark.summary.size > 0 || *base_offset != self.mark.summary.base_offset
+        let sealed = self.segments.range(..self.segments.len() - 1).filter_map(|segment| match &self.swap {
+            Some(swap) if swap.segment.base_offset() == segment.base_offset() => Some(&swap.segment),
+            _ => Some(segment).filter(|segment| !self.is_swapping(segment.base_offset())),
         });
+        let checkpoint = Checkpoint {
+            segments: sealed.map(StoredSegment::from).chain([self.mark]).collect(),
+            start_offset: self.start_offset(),
+            clean_offset: self.clean_offset,
+            swap: self.swap.as_ref().map(|swap| swap.token),
+            state: self.mark_state.clone(),
+        };
+        // A power cut must not leave the log ending before its start.
+        let mark = self.mark.summary;
+        let needs_active = mark.size > 0 || checkpoint.start_offset > mark.base_offset;
+        let mut unsynced = self.unsynced();
+        unsynced.retain(|(base_offset, _)| needs_active || *base_offset != mark.base_offset);
         Some(CheckpointJob {
             dir: self.dir.clone(),
             unsynced,
             checkpoint,
             dropped: std::mem::take(&mut self.dropped),
+            sources: self.swap.as_ref().map(|swap| swap.sources.clone()).unwrap_or_default(),
         })
     }
 
     pub fn checkpointed(&mut self, done: Checkpointed) -> Result<(), LogError> {
         self.dropped.splice(..0, done.dropped);
-        done.outcome.map(|synced| self.synced(synced)).inspect_err(|_| self.checkpoint_due = true)
+        match (&done.swap, &done.outcome) {
+            (Some(renamed), Ok(_)) => self.install_swap(renamed.as_ref().err()),
+            (Some(_), Err(_)) => self.swap = None,
+            (None, _) => {}
+        }
+        self.checkpoint_due |= done.outcome.is_err() || !self.dropped.is_empty();
+        self.synced(done.outcome?);
+        self.stored_start_offset = done.start_offset;
+        done.swap.unwrap_or(Ok(())).and(done.retired)
     }
 
     /// Moves the recovery point to the end, so that the next start reads nothing. It blocks.
@@ -210,31 +249,39 @@ impl Log {
             (self.mark, self.mark_state, self.checkpoint_due) = (self.active().into(), state.into(), true);
         }
         let Some(job) = self.checkpoint_job() else { return Ok(()) };
-        job.run().outcome.map(drop)
+        self.checkpointed(job.run())
     }
 }
 
 impl CheckpointJob {
     pub fn run(mut self) -> Checkpointed {
-        let mut deleted = Vec::new();
-        let outcome = self.store().and_then(|synced| {
-            while let Some(&base_offset) = self.dropped.first() {
-                for path in files::ALL.map(|kind| files::path(&self.dir, base_offset, kind)) {
-                    let renamed = path.with_added_extension(files::DELETED);
-                    deleted.extend(
-                        optional(std::fs::rename(&path, &renamed).doing("rename", &path))?.map(|()| renamed),
-                    );
-                }
-                self.dropped.remove(0);
-            }
-            Ok(synced)
-        });
-        Checkpointed { deleted, outcome, dropped: self.dropped }
+        let (outcome, mut deleted) = (self.store(), Vec::new());
+        let stored = outcome.is_ok();
+        let finish = |token| if stored { swap::finish(&self.dir, token, &self.sources) } else { Ok(()) };
+        let swap = self.checkpoint.swap.map(finish);
+        let retired = if stored { self.retire_dropped(&mut deleted) } else { Ok(()) };
+        let start_offset = self.checkpoint.start_offset;
+        Checkpointed { deleted, outcome, dropped: self.dropped, retired, start_offset, swap }
     }
 
+    fn retire_dropped(&mut self, deleted: &mut Vec<PathBuf>) -> Result<(), LogError> {
+        while let Some(&base_offset) = self.dropped.first() {
+            for path in files::ALL.map(|kind| files::path(&self.dir, base_offset, kind)) {
+                let renamed = path.with_added_extension(files::DELETED);
+                deleted.extend(
+                    optional(std::fs::rename(&path, &renamed).doing("rename", &path))?.map(|()| renamed),
+                );
+            }
+            self.dropped.remove(0);
+        }
+        Ok(())
+    }
+
+    /// An error that [`LogError::is_passing`] leaves the stored checkpoint as it was.
     fn store(&mut self) -> Result<Synced, LogError> {
         sync_segments(&self.dir, &self.unsynced)?;
-        files::sync(&self.dir)?;
+        let dir = File::open(&self.dir).doing("open", &self.dir)?;
+        dir.sync_all().doing("sync", &self.dir)?;
         match self.checkpoint.write(&self.dir) {
             // Retention has to work on a full disk, where its own order of steps cannot.
             Err(error) if error.is_full_disk() => {
@@ -244,6 +291,7 @@ impl CheckpointJob {
             }
             outcome => outcome?,
         }
+        dir.sync_all().doing("sync", &self.dir)?;
         Ok(Synced { settled: self.checkpoint.segments.last().map_or(-1, |last| last.summary.base_offset) })
     }
 }
@@ -269,6 +317,9 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
             good,
             scanned.fault.as_deref().unwrap_or("the file's size has changed"),
         ));
+    }
+    if segment.summary.has_other_offsets_than(&scanned.segment.summary) {
+        return Err(LogError::damaged(&path, 0, "the offset of a batch has changed"));
     }
     scanned.segment.write_rebuilt_indexes(dir)?;
     tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());

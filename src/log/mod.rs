@@ -1,4 +1,4 @@
-//! Partition logs on disk: segments, indexes, recovery and retention, and the data directories.
+//! Partition logs on disk: segments, indexes, recovery, retention, compaction, and the data directories.
 //!
 //! A [`Log`] lives on one shard and never blocks. Whatever has to wait for the disk is handed out as
 //! a job, to be run on another thread, and its result is handed back. A log only ever describes
@@ -6,11 +6,13 @@
 //! recovery point, and the batches after that point are replayed to a [`Replay`].
 
 mod checkpoint;
+mod compaction;
 mod directories;
 mod directory;
 mod error;
 mod files;
 mod frames;
+mod gaps;
 mod index;
 pub mod inspect;
 mod jobs;
@@ -20,10 +22,12 @@ mod recovery;
 mod scan;
 mod segment;
 mod stored;
+mod swap;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
 
+pub use compaction::{Pass, Plan, Step, Work};
 pub use directories::{DataDirs, disk_space};
 pub use directory::{DataDir, PartitionFolder};
 pub use error::LogError;
@@ -32,4 +36,5 @@ pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_dele
 pub use partition_log::Log;
 pub use read::{Located, Obstacle, Warmed};
 pub use recovery::{Replay, recover};
+pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::checkpoint::StoredSegment;
+use super::files;
 use super::segment::Segment;
+use super::swap::Replacement;
 use crate::config::TopicSettings;
 use crate::protocol::batch::BatchHeader;
 use crate::runtime::DataFile;
@@ -23,6 +25,15 @@ pub struct Log {
     pub(super) checkpoint_due: bool,
     /// Base offsets of dropped segments. Their files go once a checkpoint without them is stored.
     pub(super) dropped: Vec<i64>,
+    /// Records before this offset are deleted, though their segment may still be there.
+    pub(super) deleted_before: i64,
+    pub(super) stored_start_offset: i64,
+    /// Before this offset, compaction has left no key twice.
+    pub(super) clean_offset: i64,
+    /// Where the last pass of compaction was meant to end.
+    pub(super) clean_goal: i64,
+    /// From [`Log::begin_swap`] until its checkpoint job has ended.
+    pub(super) swap: Option<Box<Replacement>>,
 }
 
 impl Log {
@@ -42,6 +53,11 @@ impl Log {
             settled,
             checkpoint_due,
             dropped: Vec::new(),
+            deleted_before: 0,
+            stored_start_offset: 0,
+            clean_offset: 0,
+            clean_goal: 0,
+            swap: None,
         }
     }
 
@@ -63,7 +79,12 @@ impl Log {
     }
 
     pub fn start_offset(&self) -> i64 {
-        self.segments[0].base_offset()
+        self.segments[0].base_offset().max(self.deleted_before)
+    }
+
+    /// The log starts no earlier than this after a crash.
+    pub fn stored_start_offset(&self) -> i64 {
+        self.stored_start_offset
     }
 
     pub fn end_offset(&self) -> i64 {
@@ -123,28 +144,46 @@ impl Log {
         }
     }
 
+    /// Whether `path` is a file of a segment that is no longer in the log.
+    pub fn has_dropped(&self, path: &Path) -> bool {
+        let name = path.file_name().and_then(|name| files::parse_name(name.to_str()?));
+        name.is_some_and(|(base_offset, _)| base_offset < self.segments[0].base_offset())
+    }
+
+    /// Moves the start of the log up to `offset`, which must not be beyond its end.
+    pub fn delete_before(&mut self, offset: i64) {
+        self.deleted_before = self.deleted_before.max(offset);
+        self.checkpoint_due |= self.start_offset() > self.stored_start_offset;
+        while self.segments[0].summary.end_offset <= self.deleted_before && self.drop_oldest() {}
+    }
+
     /// Drops the oldest segments that retention no longer keeps. Returns whether the active one is
     /// among them, and so has to roll before it can go.
     pub fn apply_retention(&mut self, settings: &TopicSettings, now: i64) -> bool {
-        if !settings.delete {
-            return false;
-        }
         let mut size: u64 = self.segments.iter().map(|segment| segment.summary.size).sum();
         loop {
-            let oldest = &self.segments[0];
-            size -= oldest.summary.size;
+            let oldest = self.segments[0].summary;
+            size -= oldest.size;
             let too_large = u64::try_from(settings.retention_bytes).is_ok_and(|limit| size >= limit);
             let too_old = settings.retention_ms >= 0
                 && now.saturating_sub(oldest.newest_time()) > settings.retention_ms;
-            if !(too_large || too_old) {
-                return false;
+            let goes =
+                (settings.delete && (too_large || too_old)) || oldest.end_offset <= self.deleted_before;
+            if !(goes && self.drop_oldest()) {
+                return goes && self.segments.len() == 1 && oldest.size > 0;
             }
-            if self.segments.len() == 1 {
-                return oldest.summary.size > 0;
-            }
-            self.dropped.push(oldest.base_offset());
-            self.segments.pop_front();
-            self.checkpoint_due = true;
         }
+    }
+
+    /// Returns false if that segment is the active one, or is being replaced.
+    fn drop_oldest(&mut self) -> bool {
+        let base_offset = self.segments[0].base_offset();
+        if self.segments.len() == 1 || self.is_swapping(base_offset) {
+            return false;
+        }
+        self.dropped.push(base_offset);
+        self.segments.pop_front();
+        self.checkpoint_due = true;
+        true
     }
 }

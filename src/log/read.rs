@@ -82,16 +82,19 @@ impl Warmed {
 }
 
 impl Log {
-    /// The batches from the one that holds `offset`, which must be in the log, up to `max_bytes`.
+    /// The batches from the first that ends after `offset`, which must be in the log, up to `max_bytes`.
     pub fn locate(&self, offset: i64, max_bytes: usize, warmed: &Warmed) -> Result<Located, Obstacle> {
-        let index = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
+        let index = self.segment_to_read(offset);
         let segment = &self.segments[index];
         let files = segment.readable()?;
-        let (start, first_batch_len) = segment.find_batch(files, warmed, offset)?;
+        let (start, first_batch_len) =
+            segment.find_batch(files, warmed, offset.max(segment.base_offset()))?;
 
         let (first_end, limit) = (start + first_batch_len as u64, start + max_bytes as u64);
-        let mut end = limit.min(segment.summary.size).max(first_end);
-        if end > first_end && end < segment.summary.size && max_bytes as u64 >= TRIM_FROM {
+        let ends_empty = segment.summary.records_end < segment.summary.end_offset;
+        let size = segment.summary.size - if ends_empty { HEADER_LEN as u64 } else { 0 };
+        let mut end = limit.min(size).max(first_end);
+        if end > first_end && end < size && max_bytes as u64 >= TRIM_FROM {
             end =
                 u64::from(segment.floor(files, warmed, |entry| u64::from(entry.position) <= limit)?.position)
                     .max(first_end);
@@ -105,6 +108,23 @@ impl Log {
         }
         let range = FileRange { file: files.log.clone(), position: start, len: (end - start) as usize };
         Ok(Located { range, first_batch_len, available })
+    }
+
+    /// The first segment with a record from `offset` on, or else the last that has a batch.
+    ///
+    /// Clients take a reply with nothing but an empty batch for a sign that their fetches are too
+    /// small, so they get one only where they need it to reach the end of the log.
+    fn segment_to_read(&self, offset: i64) -> usize {
+        let mut index = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
+        loop {
+            let summary = &self.segments[index].summary;
+            if summary.records_end > offset.max(summary.base_offset)
+                || summary.end_offset == self.end_offset()
+            {
+                return index;
+            }
+            index += 1;
+        }
     }
 }
 
@@ -141,7 +161,7 @@ impl Segment {
         Ok(search(buffer).unwrap_or(pages[page]))
     }
 
-    /// The position and size of the batch that holds `offset`.
+    /// The position and size of the first batch that ends after `offset`.
     fn find_batch(&self, files: &OpenFiles, warmed: &Warmed, offset: i64) -> Result<(u64, usize), Obstacle> {
         let (base_offset, size) = (self.base_offset(), self.summary.size);
         let floor =
@@ -164,7 +184,8 @@ impl Segment {
             let bytes = &block
                 [(position - block_range.start) as usize..(block_range.end - block_range.start) as usize];
             let batch = check_header(bytes, position, size).map_err(|reason| damaged(position, reason))?;
-            if batch.base_offset > offset || batch.base_offset < base_offset {
+            let latest = if self.summary.has_gaps { self.summary.end_offset - 1 } else { offset };
+            if !(base_offset..=latest).contains(&batch.base_offset) {
                 return Err(damaged(position, "the batch's offset is out of sequence"));
             }
             if batch.last_offset() >= offset {

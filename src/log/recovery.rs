@@ -3,6 +3,7 @@
 //! | A segment that is | is |
 //! |---|---|
 //! | before the checkpoint's first | removed: retention had decided on it |
+//! | a draft of compaction, or replaced by one | put in or removed, as `swap.rs` says |
 //! | in the checkpoint, with its size, time and index lengths | trusted, and not read |
 //! | otherwise changed, or after the recovery point | scanned, and its indexes are rebuilt |
 //! | bad after the recovery point | cut there, since a power cut leaves holes anywhere in that part |
@@ -17,6 +18,7 @@ use super::files;
 use super::partition_log::Log;
 use super::scan::{Scan, scan};
 use super::segment::Segment;
+use super::swap;
 use crate::config::TopicSettings;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::wire::Malformed;
@@ -48,6 +50,7 @@ pub fn recover(
             .restore(&checkpoint.state)
             .map_err(|error| LogError::damaged(&Checkpoint::path(dir), 0, error))?;
     }
+    swap::recover(dir, &checkpoint)?;
     let bases = list_segments(dir, &checkpoint)?;
     let mut recovery =
         Recovery { dir, settings, checkpoint: &checkpoint, segments: VecDeque::new(), scanned: 0 };
@@ -64,7 +67,12 @@ pub fn recover(
     let unchanged = segments.iter().map(StoredSegment::from).eq(checkpoint.segments.iter().copied());
     let never_written =
         point_is_known && checkpoint.segments.is_empty() && segments[0].summary.end_offset == 0;
-    Ok((Log::new(dir, segments, state.snapshot().into(), settled, !(unchanged || never_written)), scanned))
+    let mut log = Log::new(dir, segments, state.snapshot().into(), settled, !(unchanged || never_written));
+    // Only damage puts the start beyond the end, and new records must not be taken for deleted ones.
+    log.deleted_before = checkpoint.start_offset.min(log.end_offset());
+    log.checkpoint_due |= log.deleted_before != checkpoint.start_offset;
+    (log.stored_start_offset, log.clean_offset) = (log.deleted_before, checkpoint.clean_offset);
+    Ok((log, scanned))
 }
 
 /// The base offsets of the log's segments. Removes what an interrupted deletion left.
@@ -161,6 +169,9 @@ impl Recovery<'_> {
         let good = segment.summary.size;
         if good < stored.map_or(0, |stored| stored.summary.size) || (fault.is_some() && !may_cut) {
             return Err(LogError::damaged(&path, good, fault.as_deref().unwrap_or("the file ends too soon")));
+        }
+        if stored.is_some_and(|stored| stored.summary.has_other_offsets_than(&segment.summary)) {
+            return Err(LogError::damaged(&path, 0, "the offset of a batch has changed"));
         }
         if let Some(fault) = fault {
             tracing::warn!(

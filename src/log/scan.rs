@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::error::{Context, LogError};
 use super::files;
+use super::gaps;
 use super::segment::Segment;
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 
@@ -28,8 +29,9 @@ pub fn scan(
     let buffer = file_size.clamp(1, 256 << 10) as usize;
     let mut reader = BufReader::with_capacity(buffer, File::open(&path).doing("open", &path)?);
     let mut segment = Segment::empty(base_offset, modified);
+    let gaps_before = gaps::allowed_before(dir)?;
     while segment.summary.size < file_size {
-        match next_batch(&mut reader, &segment, file_size).doing("read", &path)? {
+        match next_batch(&mut reader, &segment, file_size, gaps_before).doing("read", &path)? {
             Ok(batch) => {
                 visit(&batch);
                 segment.record(&batch, interval);
@@ -44,6 +46,7 @@ fn next_batch(
     reader: &mut BufReader<File>,
     segment: &Segment,
     file_size: u64,
+    gaps_before: i64,
 ) -> io::Result<Result<BatchHeader, String>> {
     let mut bytes = [0; HEADER_LEN];
     let bytes = &mut bytes[..(file_size - segment.summary.size).min(HEADER_LEN as u64) as usize];
@@ -53,8 +56,9 @@ fn next_batch(
         Err(fault) => return Ok(Err(fault.into())),
     };
     // The CRC does not cover the base offset, so the sequence of offsets has to vouch for it.
+    // Where compaction has been, the offsets only ascend, and the checkpoint has their sum.
     let expected = segment.summary.end_offset;
-    if batch.base_offset != expected {
+    if batch.base_offset != expected && !(expected..gaps_before).contains(&batch.base_offset) {
         return Ok(Err(format!("the batch has offset {} where {expected} belongs", batch.base_offset)));
     }
     if batch.last_offset_delta < 0 || batch.last_offset() - segment.base_offset() > i32::MAX.into() {

@@ -22,6 +22,31 @@ pub struct Summary {
     pub max_timestamp: i64,
     /// The log file's modification time in nanoseconds, when it was last looked at.
     pub modified: i64,
+    /// The end of the last batch that has records. Compaction may leave one without after it.
+    pub records_end: i64,
+    /// Compaction has removed batches, so the sequence of offsets no longer vouches for each.
+    pub has_gaps: bool,
+    /// The wrapping sum of the batches' base offsets, which their CRCs do not cover.
+    pub offset_sum: i64,
+    /// When the first of its tombstones may go. `i64::MAX` if no time is set for any.
+    pub delete_horizon: i64,
+}
+
+impl Summary {
+    /// The time that retention goes by.
+    pub fn newest_time(&self) -> i64 {
+        if self.max_timestamp >= 0 { self.max_timestamp } else { self.modified / 1_000_000 }
+    }
+
+    /// The time that `max.compaction.lag.ms` goes by.
+    pub fn oldest_time(&self) -> i64 {
+        if self.first_timestamp >= 0 { self.first_timestamp } else { self.modified / 1_000_000 }
+    }
+
+    /// Whether `scanned`, of the same size, has a batch at another offset.
+    pub fn has_other_offsets_than(&self, scanned: &Self) -> bool {
+        self.size == scanned.size && self.offset_sum != scanned.offset_sum
+    }
 }
 
 pub struct Segment {
@@ -47,6 +72,10 @@ impl Segment {
             first_timestamp: NO_TIMESTAMP,
             max_timestamp: NO_TIMESTAMP,
             modified,
+            records_end: base_offset,
+            has_gaps: false,
+            offset_sum: 0,
+            delete_horizon: i64::MAX,
         };
         Self { pages: Some(Vec::new()), ..Self::unverified(summary, Default::default()) }
     }
@@ -113,8 +142,17 @@ impl Segment {
             self.last_indexed_position = position;
             self.index_max_timestamp();
         }
-        self.summary.size += batch.size as u64;
-        self.summary.end_offset = batch.next_offset();
+        let summary = &mut self.summary;
+        summary.size += batch.size as u64;
+        summary.has_gaps |= batch.base_offset != summary.end_offset;
+        summary.offset_sum = summary.offset_sum.wrapping_add(batch.base_offset);
+        summary.end_offset = batch.next_offset();
+        if batch.record_count > 0 {
+            summary.records_end = summary.end_offset;
+        }
+        if let Some(horizon) = batch.delete_horizon() {
+            summary.delete_horizon = summary.delete_horizon.min(horizon);
+        }
     }
 
     /// Brings the time index up to the largest timestamp, as a finished index must be.
@@ -163,14 +201,5 @@ impl Segment {
             || batch.last_offset() - summary.base_offset > i32::MAX.into()
             || self.offsets.len() + OFFSET_ENTRY_LEN as u64 > settings.segment_index_bytes
             || self.times.len() + 2 * TIME_ENTRY_LEN as u64 > settings.segment_index_bytes
-    }
-
-    /// The time that retention goes by.
-    pub fn newest_time(&self) -> i64 {
-        if self.summary.max_timestamp >= 0 {
-            self.summary.max_timestamp
-        } else {
-            self.summary.modified / 1_000_000
-        }
     }
 }

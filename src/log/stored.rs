@@ -54,9 +54,14 @@ impl Format {
 
 /// Puts `bytes` at `path` so that a power cut leaves the old contents or the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
+    put(path, bytes)?;
+    path.parent().map_or(Ok(()), files::sync)
+}
+
+/// As [`replace`], but a power cut may undo it until the directory has been synced.
+pub fn put(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
     let draft = path.with_added_extension("draft");
     fs::write(&draft, bytes).doing("write", &draft)?;
     files::sync(&draft)?;
-    fs::rename(&draft, path).doing("replace", path)?;
-    path.parent().map_or(Ok(()), files::sync)
+    fs::rename(&draft, path).doing("replace", path)
 }

@@ -41,6 +41,13 @@ pub struct ShardMetrics {
     pub partitions: Counter,
     pub memory_used: Counter,
     pub group_memory: Counter,
+    pub cleaner_passes: Counter,
+    pub cleaner_failures: Counter,
+    pub cleaner_stopped_partitions: Counter,
+    /// These three are written by the thread that has the shard's pass of compaction.
+    pub cleaner_read_bytes: Counter,
+    pub cleaner_written_bytes: Counter,
+    pub cleaner_removed_records: Counter,
     /// Written by the acceptor.
     pub connections_opened: Counter,
     pub connections_closed: Counter,
@@ -88,6 +95,32 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ),
     ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
     ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
+    ("spool_cleaner_passes_total", "Finished passes of compaction.", &[(None, |m| m.cleaner_passes.get())]),
+    (
+        "spool_cleaner_read_bytes_total",
+        "Bytes that compaction read.",
+        &[(None, |m| m.cleaner_read_bytes.get())],
+    ),
+    (
+        "spool_cleaner_written_bytes_total",
+        "Bytes that compaction wrote.",
+        &[(None, |m| m.cleaner_written_bytes.get())],
+    ),
+    (
+        "spool_cleaner_removed_records_total",
+        "Records left out of rewritten segments.",
+        &[(None, |m| m.cleaner_removed_records.get())],
+    ),
+    (
+        "spool_cleaner_failures_total",
+        "Passes that ended with an error.",
+        &[(None, |m| m.cleaner_failures.get())],
+    ),
+    (
+        "spool_cleaner_stopped_partitions",
+        "Partitions too damaged to compact.",
+        &[(None, |m| m.cleaner_stopped_partitions.get())],
+    ),
     ("spool_connections", "Open connections.", &[(None, ShardMetrics::connections)]),
     ("spool_group_memory_bytes", "Bytes held by groups and offsets.", &[(None, |m| m.group_memory.get())]),
     ("spool_partitions", "Partitions owned.", &[(None, |m| m.partitions.get())]),

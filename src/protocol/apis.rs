@@ -69,6 +69,8 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::InitProducerId, 0..=5, 2, INIT_PRODUCER_ID),
     api(ApiKey::ListConfigResources, 0..=1, 0, LIST_CONFIG_RESOURCES),
     api(ApiKey::DescribeTopicPartitions, 0..=0, 0, DESCRIBE_TOPIC_PARTITIONS),
+    api(ApiKey::DeleteRecords, 0..=2, 2, DELETE_RECORDS),
+    api(ApiKey::OffsetForLeaderEpoch, 2..=4, 4, OFFSET_FOR_LEADER_EPOCH),
 ];
 
 const I8: Kind = Fixed(1);
@@ -127,6 +129,16 @@ const LIST_OFFSETS: &[Field] = &[
         always(Array(&Struct(&[always(I32), since(4, I32), always(I64)]))),
     ]))),
     since(10, I32), // timeout
+];
+
+const DELETE_RECORDS: &[Field] = &[
+    always(Array(&Struct(&[always(Text), always(Array(&Struct(&[always(I32), always(I64)])))]))),
+    always(I32), // timeout
+];
+
+const OFFSET_FOR_LEADER_EPOCH: &[Field] = &[
+    since(3, I32), // replica id
+    always(Array(&Struct(&[always(Text), always(Array(&Struct(&[always(I32), always(I32), always(I32)])))]))),
 ];
 
 const METADATA: &[Field] = &[

@@ -16,6 +16,7 @@ const CODEC_MASK: i16 = 0x07;
 const LOG_APPEND_TIME: i16 = 0x08;
 const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;
+const DELETE_HORIZON: i16 = 0x40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
@@ -98,6 +99,40 @@ impl BatchHeader {
     /// `None` for a codec number that Kafka does not define.
     pub fn codec(&self) -> Option<Codec> {
         Codec::from_id(self.attributes & CODEC_MASK)
+    }
+
+    /// The CRC is stale afterwards.
+    pub fn set_codec(&mut self, codec: Codec) {
+        self.attributes = self.attributes & !CODEC_MASK | codec as i16;
+    }
+
+    /// When compaction may remove the batch's tombstones, if that has been decided.
+    pub fn delete_horizon(&self) -> Option<i64> {
+        (self.attributes & DELETE_HORIZON != 0).then_some(self.base_timestamp)
+    }
+
+    /// The CRC and the records' timestamp deltas are stale afterwards.
+    pub fn set_delete_horizon(&mut self, horizon: i64) {
+        self.attributes |= DELETE_HORIZON;
+        self.base_timestamp = horizon;
+    }
+
+    /// The CRC is stale afterwards.
+    pub fn clear_delete_horizon(&mut self) {
+        self.attributes &= !DELETE_HORIZON;
+    }
+
+    /// A whole batch with this one's offsets and producer, and neither records nor times.
+    pub fn emptied(&self) -> Self {
+        let empty = Self {
+            size: HEADER_LEN,
+            attributes: self.attributes & (TRANSACTIONAL | CONTROL),
+            base_timestamp: NO_TIMESTAMP,
+            max_timestamp: NO_TIMESTAMP,
+            record_count: 0,
+            ..*self
+        };
+        Self { crc: empty.checksum(&[]), ..empty }
     }
 
     pub fn has_log_append_time(&self) -> bool {

@@ -22,9 +22,11 @@ impl Codec {
 
 /// The most that one batch may expand to.
 pub const MAX_EXPANDED_BYTES: usize = 128 << 20;
+/// The same for a batch in a log. A delete horizon can add nine bytes to a record of seven.
+pub const MAX_STORED_EXPANDED_BYTES: usize = 3 * MAX_EXPANDED_BYTES;
 
 /// Java's snappy library frames its blocks: this magic, two version numbers, then sized blocks.
-const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_LEN: usize = 16;
 
 #[derive(Debug, thiserror::Error)]

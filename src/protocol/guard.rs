@@ -120,6 +120,8 @@ mod tests {
         match key {
             ApiKey::Fetch => run::<FetchRequest>(version, body),
             ApiKey::ListOffsets => run::<ListOffsetsRequest>(version, body),
+            ApiKey::DeleteRecords => run::<DeleteRecordsRequest>(version, body),
+            ApiKey::OffsetForLeaderEpoch => run::<OffsetForLeaderEpochRequest>(version, body),
             ApiKey::Metadata => run::<MetadataRequest>(version, body),
             ApiKey::FindCoordinator => run::<FindCoordinatorRequest>(version, body),
             ApiKey::OffsetCommit => run::<OffsetCommitRequest>(version, body),

@@ -12,6 +12,7 @@ pub mod fetch;
 pub mod frame;
 pub mod guard;
 pub mod produce;
+pub mod recompress;
 pub mod records;
 pub mod validate;
 pub mod wire;

@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::batch::{self, BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use super::compression::{self, Codec, ExpandError, MAX_EXPANDED_BYTES};
+use super::recompress;
 use super::records::{Expanding, RecordError, Source};
 use super::{ApiError, ErrorCode};
 use crate::config::TopicSettings;
@@ -71,21 +72,21 @@ fn unreadable(error: impl Into<RecordError>) -> Rejection {
     }
 }
 
-/// Checks the records of one partition of a Produce request, and stamps the broker's time on them
-/// if the topic asks for it.
-pub fn validate(bytes: Bytes, rules: &Rules, expansion: Expansion) -> Result<ValidBatch, Rejection> {
+/// Checks the records of one partition of a Produce request. If the topic asks for it, stamps the
+/// broker's time on them and compresses them anew.
+pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result<ValidBatch, Rejection> {
     let (mut header, codec) = check_header(&bytes, rules)?;
     let body = &bytes[HEADER_LEN..];
-    let max_timestamp = match (codec, expansion) {
+    let max_timestamp = match (codec, &mut expansion) {
         (Codec::None, _) => check_records(body, &header, rules),
         (_, Expansion::Bounded { scratch, allowance }) => {
             let setup = compression::setup_cost(codec, body);
-            *allowance = allowance.checked_sub(setup).ok_or(Rejection::OverAllowance)?;
-            match compression::decompress(codec, body, scratch, *allowance) {
+            **allowance = allowance.checked_sub(setup).ok_or(Rejection::OverAllowance)?;
+            match compression::decompress(codec, body, scratch, **allowance) {
                 Err(ExpandError::TooLarge) => return Err(Rejection::OverAllowance),
                 outcome => {
                     // A corrupt batch has cost what it produced.
-                    *allowance = allowance.saturating_sub(scratch.len());
+                    **allowance = allowance.saturating_sub(scratch.len());
                     outcome.map_err(unreadable)?;
                 }
             }
@@ -105,7 +106,44 @@ pub fn validate(bytes: Bytes, rules: &Rules, expansion: Expansion) -> Result<Val
         header.max_timestamp = max_timestamp;
         header.crc = header.checksum(body);
     }
-    Ok(ValidBatch { header, bytes })
+    let batch = ValidBatch { header, bytes };
+    match recompress::target(rules.topic.compression) {
+        Some(target) if target.0 != codec => convert(&batch, codec, target, rules.topic, expansion),
+        _ => Ok(batch),
+    }
+}
+
+/// Compresses a batch that has just been checked with `expansion` in the topic's codec.
+fn convert(
+    batch: &ValidBatch,
+    from: Codec,
+    (codec, level): (Codec, Option<i32>),
+    topic: &TopicSettings,
+    expansion: Expansion,
+) -> Result<ValidBatch, Rejection> {
+    let (mut header, mut bytes, limit) = (batch.header, vec![0; HEADER_LEN], topic.max_message_bytes);
+    let packed = match expansion {
+        Expansion::Bounded { scratch, allowance } => {
+            let plain = if from == Codec::None { batch.body() } else { scratch };
+            let cost = recompress::cost(codec, level, plain.len());
+            *allowance = allowance.checked_sub(cost).ok_or(Rejection::OverAllowance)?;
+            recompress::pack(codec, level, plain, &mut bytes, limit)
+        }
+        Expansion::Streaming => compression::stream(from, batch.body(), MAX_EXPANDED_BYTES)
+            .and_then(|plain| recompress::pack(codec, level, plain, &mut bytes, limit)),
+    };
+    packed.map_err(|error| match error.kind() {
+        std::io::ErrorKind::FileTooLarge => refuse(
+            ErrorCode::MessageTooLarge,
+            format!("in the topic's compression.type the batch has more than max.message.bytes, {limit}"),
+        ),
+        _ => refuse(ErrorCode::UnknownServerError, format!("the batch cannot be compressed: {error}")),
+    })?;
+    check_fits_segment(bytes.len(), topic)?;
+    header.set_codec(codec);
+    header.size = bytes.len();
+    header.crc = header.checksum(&bytes[HEADER_LEN..]);
+    Ok(ValidBatch { header, bytes: bytes.into() })
 }
 
 fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rejection> {
@@ -147,11 +185,19 @@ fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
             "a producer may not set the LogAppendTime attribute",
         ));
     }
+    // What is compressed anew is judged by the size that it gets.
+    if recompress::target(topic.compression).is_none_or(|(stored, _)| stored == codec) {
+        check_fits_segment(size, topic)?;
+    }
+    Ok((header, codec))
+}
+
+fn check_fits_segment(size: usize, topic: &TopicSettings) -> Result<(), Rejection> {
     if size as u64 > topic.segment_bytes {
         let message = format!("the batch has {size} bytes, and segment.bytes is {}", topic.segment_bytes);
         return Err(refuse(ErrorCode::RecordListTooLarge, message));
     }
-    Ok((header, codec))
+    Ok(())
 }
 
 /// Returns the records' largest timestamp.

@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod background;
 mod executor;
 mod file;
 pub mod host;

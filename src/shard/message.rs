@@ -64,6 +64,7 @@ pub enum PartitionRequest {
     FindOffset(OffsetRequest),
     /// Asks for the bytes in its log.
     Size(Ticket<Option<u64>>),
+    DeleteRecords(DeleteRequest),
 }
 
 /// Unique on its core.
@@ -125,6 +126,13 @@ pub struct OffsetRequest {
     pub ticket: Ticket<Result<Option<TimedOffset>, ErrorCode>>,
 }
 
+pub struct DeleteRequest {
+    /// `None` stands for the high watermark.
+    pub before: Option<i64>,
+    /// For the log start offset.
+    pub ticket: Ticket<Result<i64, ErrorCode>>,
+}
+
 /// The claim of a task on some core to one answer.
 pub struct Ticket<T> {
     shard: ShardId,
@@ -151,6 +159,7 @@ impl PartitionRequest {
             Self::Unwatch(_) => {}
             Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),
             Self::Size(ticket) => postman.redeem(ticket, None),
+            Self::DeleteRecords(request) => postman.redeem(request.ticket, Err(code)),
         }
     }
 }

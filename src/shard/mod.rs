@@ -6,7 +6,10 @@
 
 mod append;
 mod catalog;
+mod cleaner;
+mod compaction;
 mod coordinators;
+mod deletion;
 mod message;
 mod postman;
 mod reads;
@@ -52,6 +55,7 @@ impl Shard {
         let mut shard = Self { replicas: HashMap::default(), touched: Vec::new(), coordinators, services };
         shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
+        shard.schedule_compaction();
         Ok(shard)
     }
 
@@ -88,6 +92,7 @@ impl Shard {
             }
         }
         self.services.ring.submit();
+        self.start_compaction();
         while let Some((key, base_offset)) = self.services.segment_to_close() {
             if let Some(replica) = self.replicas.get_mut(&key) {
                 replica.log.close_segment(base_offset);
@@ -100,9 +105,11 @@ impl Shard {
         self.services.postman.has_local() || self.services.ring.needs_attention()
     }
 
-    /// Whether a client waits on another thread, which may need this core.
+    /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
     pub fn awaits_io(&self) -> bool {
-        self.services.ring.is_busy() || self.services.urgent_jobs > 0
+        self.services.ring.is_busy()
+            || self.services.urgent_jobs > 0
+            || self.services.compactions.is_running()
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -156,6 +163,9 @@ impl Shard {
 
     fn take_settings(&mut self, settings: Arc<Settings>) {
         let before = std::mem::replace(&mut self.services.settings, settings);
+        if before.cleaner != self.services.settings.cleaner {
+            self.restart_compaction();
+        }
         if before.producer_id_expiration_ms != self.services.settings.producer_id_expiration_ms {
             self.services.cancel_timers(|timer| matches!(timer, Timer::ProducerExpiry));
             self.schedule_producer_expiry();
@@ -166,6 +176,9 @@ impl Shard {
         let mut retimed = HashSet::default();
         for (key, settings) in partitions {
             self.with_replica(key, |replica, services| {
+                if replica.settings != settings {
+                    replica.cancel_pass(services);
+                }
                 // What is unsynced must not wait out the old interval, which may be for ever.
                 if std::mem::replace(&mut replica.settings, settings).flush_ms != settings.flush_ms {
                     replica.flush_timer_fired(services);
@@ -203,6 +216,7 @@ impl Shard {
                 }
                 self.services.after(self.services.settings.retention_check_interval_ms, Timer::Retention);
             }
+            Timer::Compaction => self.line_up_compactions(),
             Timer::ProducerExpiry => {
                 let oldest_kept = now.saturating_sub(self.services.settings.producer_id_expiration_ms);
                 self.replicas.values_mut().for_each(|replica| replica.producers.expire_before(oldest_kept));

@@ -31,6 +31,8 @@ pub(super) struct Reads {
     parked_lookups: Vec<OffsetRequest>,
     /// An obstacle is being cleared.
     clearing: bool,
+    /// The base offset of the segment that is being opened.
+    pub opening: Option<i64>,
 }
 
 impl Reads {
@@ -45,7 +47,7 @@ impl Reads {
 
 impl Replica {
     /// With one replica, all that is in the log is committed.
-    fn high_watermark(&self) -> i64 {
+    pub(super) fn high_watermark(&self) -> i64 {
         self.log.end_offset()
     }
 
@@ -128,7 +130,7 @@ impl Replica {
         let untimed = |offset| {
             Ok(Some(TimedOffset { timestamp: NO_TIMESTAMP, offset, leader_epoch: self.leader_epoch }))
         };
-        let timestamp = match (check_leader_epoch(request.leader_epoch, self.leader_epoch), request.query) {
+        let lookup = match (check_leader_epoch(request.leader_epoch, self.leader_epoch), request.query) {
             (Err(code), _) => return services.postman.redeem(request.ticket, Err(code)),
             (_, OffsetQuery::Earliest) => {
                 return services.postman.redeem(request.ticket, untimed(self.log.start_offset()));
@@ -136,10 +138,10 @@ impl Replica {
             (_, OffsetQuery::Latest) => {
                 return services.postman.redeem(request.ticket, untimed(self.high_watermark()));
             }
-            (_, OffsetQuery::MaxTimestamp) => self.log.max_timestamp().unwrap_or(i64::MAX),
-            (_, OffsetQuery::AtOrAfter(timestamp)) => timestamp,
+            (_, OffsetQuery::MaxTimestamp) => self.log.max_timestamp_lookup(),
+            (_, OffsetQuery::AtOrAfter(timestamp)) => self.log.time_lookup(timestamp),
         };
-        match self.log.time_lookup(timestamp) {
+        match lookup {
             Ok(None) => services.postman.redeem(request.ticket, Ok(None)),
             Ok(Some(lookup)) => {
                 let mailboxes = services.mailboxes.clone();
@@ -160,8 +162,11 @@ impl Replica {
         match obstacle {
             Obstacle::Failed(error) => return Err(report(&error)),
             _ if self.reads.clearing => {}
+            // The end of the swap tries them again.
+            Obstacle::Closed(base_offset) if self.log.is_swapping(base_offset) => return Ok(()),
             Obstacle::Cold(range) => services.ring.start(FileOp::Read(range, Vec::new()), self.key),
             Obstacle::Closed(base_offset) => {
+                self.reads.opening = Some(base_offset);
                 let job = self.log.open_job(base_offset, &self.settings);
                 services.run_urgent(self.key, move || JobDone::OpenedForRead(job()));
             }
@@ -177,10 +182,14 @@ impl Replica {
     }
 
     pub(super) fn cleared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
-        self.reads.clearing = false;
+        (self.reads.clearing, self.reads.opening) = (false, None);
         if let Err(error) = outcome {
             self.refuse_parked(report(&error), services);
         }
+        self.retry_parked(services);
+    }
+
+    pub(super) fn retry_parked(&mut self, services: &mut Services) {
         for (asker, request) in std::mem::take(&mut self.reads.parked) {
             self.try_read(asker, request, services);
         }

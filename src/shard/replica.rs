@@ -1,12 +1,14 @@
 //! One partition on its core: its log, its producers, and the I/O that it has in flight.
 //!
-//! `append.rs`, `reads.rs` and `upkeep.rs` hold the three things that it does.
+//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs` and `deletion.rs` hold the things that it does.
 
 use std::io;
 
 use crossbeam::channel::Sender;
 
 use super::append::Appends;
+use super::compaction::Compaction;
+use super::deletion::Deletions;
 use super::reads::Reads;
 use super::services::Services;
 use super::upkeep::Upkeep;
@@ -77,6 +79,8 @@ pub(super) struct Replica {
     pub appends: Appends,
     pub reads: Reads,
     pub upkeep: Upkeep,
+    pub compaction: Compaction,
+    pub deletions: Deletions,
     /// It is on the shard's list for the end of this turn.
     pub touched: bool,
     /// A write or a sync has failed in a way that only a restart can sort out. Reads go on.
@@ -97,6 +101,8 @@ impl Replica {
             producers,
             reads: Reads::default(),
             upkeep: Upkeep::default(),
+            compaction: Compaction::default(),
+            deletions: Deletions::new(),
             touched: false,
             failed,
             leaving: None,
@@ -110,6 +116,7 @@ impl Replica {
             PartitionRequest::Unwatch(asker) => self.reads.forget(asker),
             PartitionRequest::FindOffset(request) => self.find_offset(request, services),
             PartitionRequest::Size(ticket) => services.postman.redeem(ticket, Some(self.log.size())),
+            PartitionRequest::DeleteRecords(request) => self.delete_records(request, services),
         }
     }
 
@@ -123,6 +130,10 @@ impl Replica {
     /// Starts whatever can start now.
     pub fn advance(&mut self, services: &mut Services) {
         self.advance_appends(services);
+        self.advance_compaction(services);
+        if !self.deletions.is_empty() {
+            self.answer_deletions(services);
+        }
         if !self.is_leaving() && !self.failed {
             self.advance_upkeep(services);
         }
@@ -147,7 +158,11 @@ impl Replica {
 
     /// Only with no job left can the folder be closed, or give way to another of the same name.
     pub fn is_ready_to_leave(&self) -> bool {
-        self.is_leaving() && self.appends.is_idle() && self.reads.is_idle() && self.upkeep.is_idle()
+        self.is_leaving()
+            && self.appends.is_idle()
+            && self.reads.is_idle()
+            && self.upkeep.is_idle()
+            && self.compaction.is_idle()
     }
 
     pub fn leave(self) {

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::cleaner::Line;
+use super::compaction::Schedule;
 use super::upkeep::JobDone;
 use super::{Command, Mailboxes, Message, PartitionKey, Postman, ShardId, millis};
 use crate::config::Settings;
@@ -37,6 +39,9 @@ pub struct Workers {
     pub background: WorkerPool,
     /// Large batches, lookups by time and large replies.
     pub compute: WorkerPool,
+    /// Passes of compaction, of which each shard has one at a time.
+    pub cleaner: WorkerPool,
+    pub(super) cleaner_line: Arc<Line>,
 }
 
 impl Workers {
@@ -45,6 +50,8 @@ impl Workers {
             urgent: WorkerPool::eager("files", (shards + 1).clamp(3, 16))?,
             background: WorkerPool::patient("background", shards.clamp(2, 8))?,
             compute: WorkerPool::patient("compute", shards.clamp(2, 4))?,
+            cleaner: WorkerPool::patient("cleaner", shards)?,
+            cleaner_line: Arc::default(),
         })
     }
 }
@@ -60,6 +67,7 @@ pub struct Shared {
 
 pub(super) enum Timer {
     Retention,
+    Compaction,
     ProducerExpiry,
     Flush(PartitionKey),
     /// The delay of deleted segments is over.
@@ -76,6 +84,7 @@ pub(super) struct Services {
     pub ring: FileRing<PartitionKey>,
     pub now: Now,
     pub urgent_jobs: usize,
+    pub compactions: Schedule,
     timers: BTreeMap<(Instant, u64), Timer>,
     timers_made: u64,
     /// By base offset, in the order of opening. Some may have been dropped since.
@@ -97,6 +106,7 @@ impl Services {
             ring: FileRing::new()?,
             now: Now::read(),
             urgent_jobs: 0,
+            compactions: Schedule::default(),
             timers: BTreeMap::new(),
             timers_made: 0,
             open_segments: VecDeque::new(),

@@ -1,9 +1,10 @@
 //! A partition's jobs on other threads: starting those that no client waits for, and taking in the
 //! results of all.
 
+use super::cleaner::CleanerReport;
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use crate::log::{Checkpointed, IndexesWritten, LogError, Opened, Rolled, Synced};
+use crate::log::{Checkpointed, IndexesWritten, LogError, Opened, Rolled, Swapped, Synced};
 
 /// How soon a timed sync that could not start is tried again.
 const RETRY_SYNC_MS: i64 = 1000;
@@ -17,19 +18,20 @@ pub enum JobDone {
     IndexesWritten(Result<IndexesWritten, LogError>),
     SyncedOnTime(Result<Synced, LogError>),
     Checkpointed(Checkpointed),
+    Cleaner(CleanerReport),
 }
 
 #[derive(Default)]
 pub(super) struct Upkeep {
-    /// Retention has reached the active segment.
+    /// Retention, or `max.compaction.lag.ms`, has reached the active segment.
     pub wants_roll: bool,
     /// `flush.ms` has passed.
     pub wants_sync: bool,
     pub writing_indexes: bool,
     syncing: bool,
-    checkpointing: bool,
-    /// A job has failed, and none is started until the next retention check or roll.
-    resting: bool,
+    pub checkpointing: bool,
+    /// A job has failed, and none is started until the next retention check, roll or deletion.
+    pub resting: bool,
 }
 
 impl Upkeep {
@@ -41,7 +43,7 @@ impl Upkeep {
 impl Replica {
     pub(super) fn check_retention(&mut self, now: i64) {
         self.upkeep.resting = false;
-        self.upkeep.wants_roll = self.log.apply_retention(&self.settings, now);
+        self.upkeep.wants_roll |= self.log.apply_retention(&self.settings, now);
     }
 
     pub(super) fn advance_upkeep(&mut self, services: &mut Services) {
@@ -51,15 +53,21 @@ impl Replica {
             let job = self.log.sync_job();
             services.run_in_background(self.key, move || JobDone::SyncedOnTime(job()));
         }
-        if upkeep.resting {
+        // A pass and parked reads wait for a swap, so it is tried whatever has failed.
+        if upkeep.resting && !self.compaction.awaits_swap() {
             return;
         }
-        if self.log.has_index_entries_to_write() && !upkeep.writing_indexes && !self.appends.is_preparing() {
+        if !upkeep.resting
+            && self.log.has_index_entries_to_write()
+            && !upkeep.writing_indexes
+            && !self.appends.is_preparing()
+        {
             upkeep.writing_indexes = true;
             let job = self.log.index_job();
             services.run_urgent(self.key, move || JobDone::IndexesWritten(job()));
         }
         if !upkeep.checkpointing
+            && !self.reads.opening.is_some_and(|base_offset| self.log.is_swapping(base_offset))
             && let Some(job) = self.log.checkpoint_job()
         {
             upkeep.checkpointing = true;
@@ -68,7 +76,7 @@ impl Replica {
     }
 
     pub(super) fn job_done(&mut self, job: JobDone, services: &mut Services) {
-        if !matches!(job, JobDone::SyncedOnTime(_) | JobDone::Checkpointed(_)) {
+        if !matches!(job, JobDone::SyncedOnTime(_) | JobDone::Checkpointed(_) | JobDone::Cleaner(_)) {
             services.urgent_jobs -= 1;
         }
         match job {
@@ -115,9 +123,16 @@ impl Replica {
                         Timer::Remove(std::mem::take(&mut done.deleted)),
                     );
                 }
-                let outcome = self.log.checkpointed(done);
-                self.note_upkeep(outcome);
+                let swapped = done.swapped();
+                match self.log.checkpointed(done) {
+                    Err(error) if swapped == Some(Swapped::InDoubt) => self.fail(&error),
+                    outcome => self.note_upkeep(outcome),
+                }
+                if let Some(swapped) = swapped {
+                    self.swap_ended(swapped, services);
+                }
             }
+            JobDone::Cleaner(report) => self.cleaner_reported(report, services),
         }
     }
 

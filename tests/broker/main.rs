@@ -6,7 +6,10 @@
 mod admin;
 mod backpressure;
 mod bad_input;
+mod compaction;
+mod compaction_faults;
 mod configs;
+mod delete_records;
 mod directories;
 mod disk_faults;
 mod fetch;
@@ -19,6 +22,7 @@ mod list_offsets;
 mod metadata;
 mod offsets;
 mod produce;
+mod recompression;
 mod recovery;
 mod retention;
 mod segments;

@@ -60,7 +60,7 @@ fn validate_only_creates_nothing() {
 #[test]
 fn a_new_topic_is_described_with_defaults_and_sources() {
     let broker = Broker::start(&["num.partitions=4", "log.retention.hours=2"]);
-    let result = broker.client().try_create("t", -1, &["segment.ms=1000", "min.compaction.lag.ms=5"]);
+    let result = broker.client().try_create("t", -1, &["segment.ms=1000", "compression.lz4.level=5"]);
     assert_eq!((result.error_code, result.num_partitions, result.replication_factor), (0, 4, 1));
     let configs = result.configs.unwrap();
     for (name, value, source) in
@@ -69,7 +69,7 @@ fn a_new_topic_is_described_with_defaults_and_sources() {
         let config = configs.iter().find(|config| config.name.as_str() == name).unwrap();
         assert_eq!((config.value.as_deref(), config.config_source), (Some(value), source), "{name}");
     }
-    broker.expect_log(&["min.compaction.lag.ms", "no effect"]);
+    broker.expect_log(&["compression.lz4.level", "no effect"]);
 }
 
 #[test]

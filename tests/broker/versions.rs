@@ -46,6 +46,8 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         entry::<CreatePartitionsRequest>(),
         entry::<DescribeTopicPartitionsRequest>(),
         entry::<ListPartitionReassignmentsRequest>(),
+        entry::<DeleteRecordsRequest>(),
+        entry::<OffsetForLeaderEpochRequest>(),
         entry::<OffsetCommitRequest>(),
         entry::<OffsetFetchRequest>(),
         entry::<JoinGroupRequest>(),

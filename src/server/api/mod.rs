@@ -12,6 +12,7 @@ mod fetch;
 mod fetch_session;
 mod groups;
 mod list_offsets;
+mod log_ends;
 mod metadata;
 mod partitions;
 mod produce;
@@ -149,6 +150,8 @@ pub fn start(
             spawn(task, asker, body, partitions::list_partition_reassignments)
         }
         ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
+        ApiKey::DeleteRecords => spawn(task, asker, body, log_ends::delete_records),
+        ApiKey::OffsetForLeaderEpoch => spawn(task, asker, body, log_ends::offset_for_leader_epoch),
         key => Err(FrameError::UnknownApi(key as i16)),
     }
 }
@@ -205,7 +208,10 @@ impl Pending {
         postman: &mut Postman,
     ) -> bool {
         match (&mut *self, answer) {
-            (Self::Produce(produce), Answer::Appended(outcome)) => produce.appended(asker.part, outcome),
+            (Self::Produce(produce), Answer::Appended(outcome)) => {
+                produce.appended(asker.part, outcome);
+                produce.resume(asker, resources);
+            }
             (Self::Produce(produce), Answer::Validated(outcome)) => {
                 produce.validated(asker, outcome, abandoned, resources, postman);
                 return true;

@@ -21,13 +21,18 @@ use crate::shard::{Answer, Asker, LocalTopic, Message, PartitionRequest, Postman
 
 /// A larger request is too much for one turn even if nothing in it is compressed.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
+/// A topic's `compression.type` can make batches far larger than their request. Once workers have added
+/// this much, the next batch waits until those before it are written.
+const GROWTH_BYTES: usize = 1 << 20;
 
 pub struct Produce {
     header: RequestHeader,
     request: ProduceRequest,
     unanswered: usize,
-    /// The first of these is with a worker.
+    /// The first of these is with a worker, unless `grown` is over its limit.
     unchecked: VecDeque<Unchecked>,
+    /// What workers have added to batches that may be unwritten.
+    grown: usize,
 }
 
 struct Unchecked {
@@ -92,6 +97,9 @@ impl Produce {
                 };
                 match verdict {
                     Ok(batch) => {
+                        if batch.header.size > partition.records.len() {
+                            call.lease.set(call.lease.bytes() + batch.header.size);
+                        }
                         postman.ask(target, PartitionRequest::Append(Asker { part, ..call.asker }, batch))
                     }
                     Err(Rejection::OverAllowance) => {
@@ -110,7 +118,7 @@ impl Produce {
                 unanswered += 1;
             }
         }
-        let produce = Self { header, request, unanswered, unchecked };
+        let produce = Self { header, request, unanswered, unchecked, grown: 0 };
         produce.check_next(call.asker, resources);
         Ok(produce)
     }
@@ -145,7 +153,10 @@ impl Produce {
         let spoils_the_rest =
             outcome.as_ref().err().filter(|error| error.code == ErrorCode::MessageTooLarge).cloned();
         match outcome {
-            Ok(batch) => postman.ask(checked.target, PartitionRequest::Append(asker, batch)),
+            Ok(batch) => {
+                self.grown += batch.header.size.saturating_sub(checked.records.len());
+                postman.ask(checked.target, PartitionRequest::Append(asker, batch));
+            }
             Err(error) => self.appended(asker.part, Err(error)),
         }
         if abandoned
@@ -158,7 +169,17 @@ impl Produce {
                 self.appended(skipped.part, Err(error.clone()));
             }
         }
-        self.check_next(asker, resources);
+        if self.grown <= GROWTH_BYTES {
+            self.check_next(asker, resources);
+        }
+    }
+
+    /// Goes on with the batches that waited for grown ones to be written.
+    pub fn resume(&mut self, asker: Asker, resources: &Resources) {
+        if self.grown > GROWTH_BYTES && self.unanswered == self.unchecked.len() {
+            self.grown = 0;
+            self.check_next(asker, resources);
+        }
     }
 
     pub fn appended(&mut self, part: u32, outcome: Result<Appended, ApiError>) {
@@ -166,10 +187,12 @@ impl Produce {
         self.unanswered -= 1;
     }
 
-    /// Whether every batch is on its way to its partition.
+    /// Whether every batch is on its way to its partition, in memory that the request has paid for.
     pub fn is_dispatched(&self) -> bool {
         // A refusal under `acks=0` closes the connection, and nothing behind it should be written.
-        self.unchecked.is_empty() && (self.request.acks != 0 || self.first_error().is_none())
+        self.unchecked.is_empty()
+            && self.grown == 0
+            && (self.request.acks != 0 || self.first_error().is_none())
     }
 
     pub fn is_ready(&self) -> bool {

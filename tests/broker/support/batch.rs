@@ -182,7 +182,7 @@ fn put_field(bytes: &mut Vec<u8>, field: Option<&[u8]>) {
     bytes.put_slice(field.unwrap_or_default());
 }
 
-fn take_varint(bytes: &mut &[u8]) -> i64 {
+pub fn take_varint(bytes: &mut &[u8]) -> i64 {
     let mut value = 0;
     for shift in (0..).step_by(7) {
         let byte = bytes.get_u8();

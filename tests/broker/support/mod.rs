@@ -3,6 +3,7 @@
 mod batch;
 mod client;
 pub mod code;
+mod decoded;
 mod disk;
 mod groups;
 mod process;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub use batch::*;
 pub use client::*;
+pub use decoded::*;
 pub use disk::*;
 pub use groups::*;
 pub use process::*;

@@ -1,0 +1,128 @@
+//! Long work that the foreground should not notice: on idle CPU time, with its writes spread evenly,
+//! and in memory that really goes back to the system.
+
+use std::fs::File;
+use std::ops::{ControlFlow, Deref, DerefMut};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr, slice, thread};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// How often idle work looks at whether it is starving.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// However busy the CPUs are, idle work gets one part in this many of one of them.
+const LEAST_SHARE: u32 = 10;
+/// The lowest level of the best-effort class. The idle class would starve, and hold up others' syncs.
+const IO_PRIORITY: libc::c_int = 2 << 13 | 7;
+const IOPRIO_WHO_PROCESS: libc::c_int = 1;
+
+/// Calls `step` until it breaks, on a thread that any other preempts at once.
+///
+/// Such a thread gets next to nothing of a busy machine, and cannot raise itself again. So what it is
+/// owed of its least share is run on the calling thread.
+pub fn run_when_idle<T: Send>(name: &str, mut step: impl FnMut() -> ControlFlow<T> + Send) -> T {
+    // SAFETY: the call takes plain values. Threads started from here on inherit the priority.
+    unsafe { libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IO_PRIORITY) };
+    loop {
+        let idle = thread::scope(|scope| {
+            let thread =
+                thread::Builder::new().name(name.into()).spawn_scoped(scope, || until_starved(&mut step));
+            thread.ok().and_then(|thread| thread.join().ok())
+        });
+        let owed = match idle {
+            Some(ControlFlow::Break(outcome)) => return outcome,
+            Some(ControlFlow::Continue(owed)) => owed,
+            // No thread could start.
+            None => LOOK_EVERY,
+        };
+        if let ControlFlow::Break(outcome) = run_for(owed, &mut step) {
+            return outcome;
+        }
+    }
+}
+
+fn run_for<T>(time: Duration, step: &mut impl FnMut() -> ControlFlow<T>) -> ControlFlow<T> {
+    let until = Instant::now() + time;
+    while Instant::now() < until {
+        step()?;
+    }
+    ControlFlow::Continue(())
+}
+
+/// Continues with the time that the work is owed.
+fn until_starved<T>(step: &mut impl FnMut() -> ControlFlow<T>) -> ControlFlow<T, Duration> {
+    // SAFETY: the parameter is plain data, for which zero is valid, and lives across the call.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &mem::zeroed()) };
+    let mut before = (Duration::ZERO, Duration::ZERO);
+    loop {
+        run_for(LOOK_EVERY, step)?;
+        // A kernel that keeps no such figures is taken to be busy.
+        let Some(now) = ran_and_waited() else { return ControlFlow::Continue(LOOK_EVERY / LEAST_SHARE) };
+        let (ran, waited) = (now.0.saturating_sub(before.0), now.1.saturating_sub(before.1));
+        if let Some(owed) = ((ran + waited) / LEAST_SHARE).checked_sub(ran) {
+            return ControlFlow::Continue(owed);
+        }
+        before = now;
+    }
+}
+
+/// How long this thread has had a CPU, and how long it has waited for one.
+fn ran_and_waited() -> Option<(Duration, Duration)> {
+    let text = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    let mut times = text.split(' ').map(|nanos| nanos.parse().ok().map(Duration::from_nanos));
+    Some((times.next()??, times.next()??))
+}
+
+/// Waits for the write-out that the last call started, and starts it for what was written since.
+pub fn write_behind(file: &File) -> io::Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE;
+    // SAFETY: the call takes plain values, and the descriptor is open.
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) } == 0 {
+        return Ok(());
+    }
+    // The kernel reports a failed write only once, so the final sync would not.
+    let error = io::Error::last_os_error();
+    if error.kind() == io::ErrorKind::Unsupported { Ok(()) } else { Err(error) }
+}
+
+/// Zeroed memory of its own mapping: a page costs nothing until it is written, and no allocator keeps it.
+pub struct ZeroedWords {
+    address: *mut u64,
+    len: usize,
+}
+
+// SAFETY: it owns its mapping, as a `Vec` owns its buffer.
+unsafe impl Send for ZeroedWords {}
+
+impl ZeroedWords {
+    pub fn new(len: usize) -> io::Result<Self> {
+        let (bytes, access) = (len.saturating_mul(8), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let address = unsafe { mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) }?;
+        Ok(Self { address: address.cast(), len })
+    }
+}
+
+impl Deref for ZeroedWords {
+    type Target = [u64];
+
+    fn deref(&self) -> &[u64] {
+        // SAFETY: the mapping is aligned to a page, holds `len` initialised words, and lasts until the drop.
+        unsafe { slice::from_raw_parts(self.address, self.len) }
+    }
+}
+
+impl DerefMut for ZeroedWords {
+    fn deref_mut(&mut self) -> &mut [u64] {
+        // SAFETY: as for `deref`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.address, self.len) }
+    }
+}
+
+impl Drop for ZeroedWords {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and no borrow of it is left.
+        let _ = unsafe { munmap(self.address.cast(), self.len * 8) };
+    }
+}

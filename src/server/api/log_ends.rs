@@ -1,0 +1,104 @@
+//! DeleteRecords, which moves the start of a log, and OffsetForLeaderEpoch, which finds an epoch's end.
+
+use indexmap::IndexMap;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+
+use super::Task;
+use crate::controller::is_internal_topic;
+use crate::protocol::ErrorCode;
+use crate::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest, Target};
+
+/// How many of a request's partitions are asked at once.
+const WINDOW: usize = 256;
+/// In DeleteRecords, this offset stands for the high watermark.
+const HIGH_WATERMARK: i64 = -1;
+const NO_EPOCH: i32 = -1;
+
+pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    // As in Kafka, the last mention of a partition counts.
+    let mut wanted = IndexMap::new();
+    for topic in &request.topics {
+        wanted.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
+    }
+    let (catalog, wanted) = (task.context.catalog(), Vec::from_iter(wanted));
+    let mut topics = IndexMap::<_, Vec<_>>::new();
+    for window in wanted.chunks(WINDOW) {
+        let mut asked = Vec::new();
+        for &((name, index), offset) in window {
+            let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
+            let request = move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, ticket });
+            asked.push(catalog.by_name(name.as_bytes()).and_then(|local| match local.target(index)? {
+                _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
+                target => Ok(task.context.ask(target, request)),
+            }));
+        }
+        for (&((name, index), _), asked) in window.iter().zip(asked) {
+            let outcome = async { asked?.await }.await;
+            topics.entry(name).or_default().push(
+                DeleteRecordsPartitionResult::default()
+                    .with_partition_index(index)
+                    .with_low_watermark(outcome.unwrap_or(-1))
+                    .with_error_code(outcome.err().map_or(0, |code| code.code())),
+            );
+        }
+    }
+    let topics = topics.into_iter().map(|(name, partitions)| {
+        DeleteRecordsTopicResult::default().with_name(name.clone()).with_partitions(partitions)
+    });
+    DeleteRecordsResponse::default().with_topics(topics.collect())
+}
+
+pub async fn offset_for_leader_epoch(
+    task: &Task,
+    request: OffsetForLeaderEpochRequest,
+) -> OffsetForLeaderEpochResponse {
+    let (catalog, mut topics) = (task.context.catalog(), Vec::new());
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        for partition in &topic.partitions {
+            let target =
+                catalog.by_name(topic.topic.as_bytes()).and_then(|local| local.target(partition.partition));
+            let reply = EpochEndOffset::default().with_partition(partition.partition);
+            partitions.push(match async { end_of_epoch(task, target?, partition).await }.await {
+                Ok(Some(offset)) => reply.with_leader_epoch(partition.leader_epoch).with_end_offset(offset),
+                Ok(None) => reply,
+                Err(code) => reply.with_error_code(code.code()),
+            });
+        }
+        topics.push(
+            OffsetForLeaderTopicResult::default().with_topic(topic.topic.clone()).with_partitions(partitions),
+        );
+    }
+    OffsetForLeaderEpochResponse::default().with_topics(topics)
+}
+
+/// A partition has had one epoch, which holds the whole log. Every earlier one ends where the log starts.
+async fn end_of_epoch(
+    task: &Task,
+    target: Target,
+    asked: &OffsetForLeaderPartition,
+) -> Result<Option<i64>, ErrorCode> {
+    let leader_epoch = asked.current_leader_epoch;
+    let find = |query| {
+        task.context.ask(target, move |ticket| {
+            PartitionRequest::FindOffset(OffsetRequest { query, leader_epoch, ticket })
+        })
+    };
+    let found = match find(OffsetQuery::Latest).await? {
+        Some(end) if asked.leader_epoch == end.leader_epoch => Some(end),
+        Some(end) if asked.leader_epoch < end.leader_epoch && asked.leader_epoch != NO_EPOCH => {
+            find(OffsetQuery::Earliest).await?
+        }
+        _ => None,
+    };
+    Ok(found.map(|found| found.offset))
+}
