@@ -18,7 +18,7 @@ use crate::runtime::wall_clock_ms;
 
 const QUEUED_LINES: usize = 1024;
 const MAX_MESSAGE_BYTES: usize = 4096;
-/// So many repeated events are written in each window.
+/// So many repeated events of each level are written in each window.
 const REPEATS: u64 = 20;
 const REPEAT_WINDOW_MS: i64 = 5000;
 
@@ -74,16 +74,18 @@ fn write_line(line: &str) {
 #[derive(Default)]
 struct Logger {
     window: AtomicI64,
-    repeats: AtomicU64,
+    /// Of information, warnings and errors, so that the lesser never crowd out the graver.
+    repeats: [AtomicU64; 3],
     left_out: AtomicU64,
 }
 
 impl Logger {
-    fn admits_repeat(&self, now: i64) -> bool {
+    fn admits_repeat(&self, level: Level, now: i64) -> bool {
         if self.window.swap(now / REPEAT_WINDOW_MS, Relaxed) != now / REPEAT_WINDOW_MS {
-            self.repeats.store(0, Relaxed);
+            self.repeats.iter().for_each(|count| count.store(0, Relaxed));
         }
-        self.repeats.fetch_add(1, Relaxed) < REPEATS
+        let gravity = usize::from(level <= Level::WARN) + usize::from(level == Level::ERROR);
+        self.repeats[gravity].fetch_add(1, Relaxed) < REPEATS
     }
 }
 
@@ -94,7 +96,9 @@ impl Subscriber for Logger {
 
     fn event(&self, event: &Event) {
         let now = wall_clock_ms();
-        if event.metadata().target() == "spool::repeated" && !self.admits_repeat(now) {
+        if event.metadata().target() == "spool::repeated"
+            && !self.admits_repeat(*event.metadata().level(), now)
+        {
             self.left_out.fetch_add(1, Relaxed);
             return;
         }
@@ -150,7 +154,9 @@ mod tests {
     fn repeats_are_limited_in_each_window() {
         let logger = Logger::default();
         for now in [REPEAT_WINDOW_MS, 2 * REPEAT_WINDOW_MS] {
-            assert_eq!((0..100).filter(|_| logger.admits_repeat(now)).count() as u64, REPEATS);
+            for level in [Level::INFO, Level::WARN, Level::ERROR] {
+                assert_eq!((0..100).filter(|_| logger.admits_repeat(level, now)).count() as u64, REPEATS);
+            }
         }
     }
 }

@@ -94,7 +94,7 @@ impl RequestHeader {
 
     /// A whole reply frame for `message`.
     pub fn encode_reply(&self, message: &impl Encodable) -> Result<Vec<u8>, String> {
-        let (mut out, mut outcome) = (Vec::new(), Ok(()));
+        let (mut out, mut outcome) = (Vec::with_capacity(128), Ok(()));
         self.write_reply(&mut out, |out| {
             outcome = message.encode(out, self.version);
             0

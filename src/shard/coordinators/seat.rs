@@ -12,6 +12,7 @@ use super::load::{self, Loaded};
 use super::{GroupCall, ReplyTo};
 use crate::group::{Coordinator, Effects, Reply, Surroundings, Waiter};
 use crate::protocol::ErrorCode;
+use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
 use crate::protocol::records::BatchBuilder;
 use crate::protocol::validate::ValidBatch;
@@ -22,6 +23,8 @@ use crate::shard::{
 
 /// A batch of this size takes the records of no further step.
 const BATCH_BYTES: usize = 512 << 10;
+/// The buffers of a batch up to this size are used again.
+const SPARE_BYTES: usize = 4 << 10;
 /// How much of the log a worker replays at a time.
 const LOAD_BYTES: usize = 4 << 20;
 /// Timeouts and sweeps take this many steps in a turn, and none while this many batches wait.
@@ -45,7 +48,8 @@ enum Phase {
 struct Batch {
     records: BatchBuilder,
     replies: Vec<(Waiter, Reply)>,
-    is_sent: bool,
+    /// Its size, once it is on its way to the log.
+    sent: Option<usize>,
 }
 
 pub(super) struct Seat {
@@ -56,13 +60,14 @@ pub(super) struct Seat {
     waiters: HashMap<Waiter, ReplyTo>,
     waiters_made: u64,
     batches: VecDeque<Batch>,
-    /// Empty between steps, and kept for its capacity.
+    /// These two are empty between steps, and kept for their capacity.
     effects: Effects,
+    spare: Batch,
 }
 
 impl Seat {
     pub fn new(target: Target) -> Self {
-        let (queued, waiters, batches, effects) = Default::default();
+        let (queued, waiters, batches, effects, spare) = Default::default();
         Self {
             target,
             phase: Phase::Resting { until: 0, refuses: false },
@@ -71,6 +76,7 @@ impl Seat {
             waiters_made: 0,
             batches,
             effects,
+            spare,
         }
     }
 
@@ -128,9 +134,12 @@ impl Seat {
         let effects = &mut self.effects;
         effects.notes.drain(..).for_each(|note| tracing::info!(target: "spool::repeated", "{note}"));
         if !effects.records.is_empty()
-            && self.batches.back().is_none_or(|last| last.is_sent || last.records.bytes() >= BATCH_BYTES)
+            && self
+                .batches
+                .back()
+                .is_none_or(|last| last.sent.is_some() || last.records.bytes() >= BATCH_BYTES)
         {
-            self.batches.push_back(Batch::default());
+            self.batches.push_back(std::mem::take(&mut self.spare));
         }
         match self.batches.back_mut() {
             Some(last) => {
@@ -155,14 +164,14 @@ impl Seat {
     }
 
     pub fn has_batch_to_write(&self) -> bool {
-        self.batches.front().is_some_and(|first| !first.is_sent)
+        self.batches.front().is_some_and(|first| first.sent.is_none())
     }
 
     pub fn write(&mut self, services: &mut Services) {
-        let Some(first) = self.batches.front_mut().filter(|first| !first.is_sent) else { return };
-        let mut bytes = Vec::new();
+        let Some(first) = self.batches.front_mut().filter(|first| first.sent.is_none()) else { return };
+        let mut bytes = Vec::with_capacity(HEADER_LEN + first.records.bytes());
         let header = first.records.finish(Codec::None, &mut bytes).expect("nothing is compressed");
-        first.is_sent = true;
+        first.sent = Some(header.size);
         self.ask(|asker| PartitionRequest::Append(asker, ValidBatch::own(header, bytes.into())), services);
     }
 
@@ -174,8 +183,13 @@ impl Seat {
     pub fn absorb(&mut self, answer: Answer, around: Surroundings, services: &mut Services) {
         match answer {
             Answer::Appended(Ok(_)) => {
-                let written = self.batches.pop_front().expect("a batch was being written");
-                send(&mut self.waiters, written.replies.into_iter(), services);
+                let mut written = self.batches.pop_front().expect("a batch was being written");
+                send(&mut self.waiters, written.replies.drain(..), services);
+                if written.sent.take().is_some_and(|size| size <= SPARE_BYTES)
+                    && written.replies.capacity() <= 16
+                {
+                    self.spare = written;
+                }
             }
             // The partition has logged why.
             Answer::Appended(Err(_)) => {
