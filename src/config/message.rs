@@ -73,6 +73,8 @@ pub(super) fn closest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> O
     let plain = plain.strip_prefix("kafka.").unwrap_or(&plain);
     let allowed = (plain.len() / 4).clamp(1, 4);
     known
+        // A request may have many thousands of bad names, and this spares most of the comparisons.
+        .filter(|candidate| candidate.len().abs_diff(plain.len()) <= allowed)
         .map(|candidate| (strsim::damerau_levenshtein(plain, candidate), candidate))
         .filter(|&(distance, _)| distance <= allowed)
         .min_by_key(|&(distance, _)| distance)

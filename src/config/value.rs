@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use indexmap::IndexSet;
+
 use super::message::quoted;
 
 /// The settings given for one topic or broker while the cluster runs, by name.
@@ -61,7 +63,9 @@ impl Kind {
             Self::Text => Some(Value::Text(text.to_owned())),
             Self::List => Some(list()),
             Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
-            Self::AnyOf(choices) => items().all(|item| choices.contains(&item)).then(list),
+            Self::AnyOf(choices) => items().all(|item| choices.contains(&item)).then(|| {
+                Value::List(items().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect())
+            }),
             Self::Replicas => {
                 let number = |text: &str| text.parse::<u32>().is_ok();
                 let pair = |item: &str| item.split_once(':').is_some_and(|(a, b)| number(a) && number(b));

@@ -179,6 +179,18 @@ fn max_connections_changes_at_once() {
 }
 
 #[test]
+fn producers_expire_and_logs_are_recovered_by_changed_settings() {
+    let broker = Broker::start(&[]);
+    let mut client = broker.client();
+    let (topic, id) = (client.create("t", 4, &[]), client.new_producer_id());
+    let batch = Batch::of(["once"]).by(id, 0, 0);
+    assert_eq!([(); 2].map(|()| client.produce(&topic, 0, &batch)), [0, 0]);
+    alter(&mut client, CLUSTER, &["producer.id.expiration.ms=1", "num.recovery.threads.per.data.dir=3"]);
+    wait_until("the retry passes for a new batch", || client.produce(&topic, 0, &batch) > 0);
+    assert_eq!(broker.stop().start().metric("spool_recovery_threads"), 3);
+}
+
+#[test]
 fn lists_gain_and_lose_items() {
     let broker = Broker::start(&[]);
     let mut client = broker.client();
@@ -186,6 +198,7 @@ fn lists_gain_and_lose_items() {
     for (edit, expected, keyless) in [
         ("cleanup.policy+=compact", "delete,compact/1", code::INVALID_RECORD),
         ("cleanup.policy+=compact, delete", "delete,compact/1", code::INVALID_RECORD),
+        ("cleanup.policy=delete, compact,delete", "delete,compact/1", code::INVALID_RECORD),
         ("cleanup.policy-=compact,other", "delete/1", 0),
         ("cleanup.policy-=delete", "/1", 0),
     ] {
