@@ -80,6 +80,28 @@ fn a_log_of_many_segments_loads_whole() {
 }
 
 #[test]
+fn groups_load_from_a_compacted_log() {
+    let (broker, mut client, topic) = start(&[
+        "offsets.topic.segment.bytes=1024",
+        "log.cleaner.backoff.ms=10",
+        "log.cleaner.delete.retention.ms=0",
+    ]);
+    let epoch = client.call(&consumer_join("hello", "stays", &topic), 1).member_epoch;
+    // These names hash onto the same partition.
+    for round in 0..100 {
+        commit(&mut client, &commit_request("b", &topic, &[(0, round, "")]));
+        commit(&mut client, &commit_request("f", &topic, &[(0, round, "")]));
+        client.call(&DeleteGroupsRequest::default().with_groups_names(vec![group_id("f")]), 2);
+    }
+    wait_until("the log is compacted", || broker.metric("spool_cleaner_removed_records_total") > 150);
+    let broker = broker.kill().start();
+    let mut client = broker.client();
+    assert_eq!(listed(&mut client), ["b classic Empty", "hello consumer Stable"]);
+    assert_eq!(committed(&mut client, "b"), [(0, 99, "".into())]);
+    assert_eq!(client.call(&consumer_heartbeat("hello", "stays", epoch), 1).error_code, 0);
+}
+
+#[test]
 fn a_commit_is_one_record_in_kafkas_format_and_place() {
     let (_broker, mut client, topic) = start(&[]);
     assert_eq!(commit(&mut client, &commit_request("hello", &topic, &[(1, 42, "m")])), [0]);

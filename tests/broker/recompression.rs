@@ -68,14 +68,3 @@ fn the_size_is_checked_again_and_grown_batches_keep_their_order() {
         );
     }
 }
-
-#[test]
-fn a_zstd_topic_needs_fetch_version_10() {
-    let broker = Broker::start(&[]);
-    let mut client = broker.client();
-    let topic = client.create("t", 1, &["compression.type=zstd"]);
-    client.produce(&topic, 0, &Batch::of(["a"]));
-    let errors = [9, 10]
-        .map(|version| partitions(client.call(&fetch_request(&topic, &[(0, 0)]), version))[0].error_code);
-    assert_eq!(errors, [code::UNSUPPORTED_COMPRESSION_TYPE, 0]);
-}

@@ -20,6 +20,9 @@ pub fn run(probe: &mut Probe) {
         probe.client.produce(&topic, 0, &Batch::of(["a", "b"]).at(&times));
     }
     fetch(probe, &topic);
+    let packed = probe.create("packed", 1, &["compression.type=zstd", "retention.ms=-1"]);
+    probe.client.produce(&packed, 0, &Batch::of(["a"]).at(&[1000]).compressed(Codec::Zstd));
+    probe.ask_all("zstd topic", &fetch_request(&packed, &[(0, 0)]));
     list_offsets(probe, &topic);
     epochs(probe, &topic);
     delete_records(probe, &topic, &compacted);

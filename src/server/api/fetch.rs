@@ -7,7 +7,6 @@ use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
 use super::{Call, Resources};
-use crate::config::Compression;
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
@@ -16,8 +15,6 @@ use crate::shard::{Asker, PartitionRequest, Postman, ReadOutcome, ReadRequest, T
 
 /// Keeps a reply's size within its 32-bit field, whatever `fetch.max.bytes` is.
 const MAX_REPLY_RECORDS: usize = 1 << 30;
-/// A client that fetches with an earlier version may not know zstd.
-const ZSTD_FROM_VERSION: i16 = 10;
 
 pub struct Fetch {
     header: RequestHeader,
@@ -82,12 +79,7 @@ impl Fetch {
                 TopicRef::Name(name) => catalog.by_name(name.as_bytes()),
                 TopicRef::Id(id) => catalog.by_id(*id),
             };
-            let target = local.and_then(|local| match (local.target(index)?, local.settings.compression) {
-                (_, Compression::Zstd { .. }) if header.version < ZSTD_FROM_VERSION => {
-                    Err(ErrorCode::UnsupportedCompressionType)
-                }
-                (target, _) => Ok(target),
-            });
+            let target = local.and_then(|local| local.target(index));
             // No partition has another replica, so whoever claims to be one is not.
             let target =
                 target.and_then(
