@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::flags::{self, Brokers};
 use super::format::Format;
@@ -146,11 +146,10 @@ fn member(group: &str, plan: &Plan, properties: &mut Properties) -> Result<Membe
 }
 
 /// The first signal lets the member commit and leave. A second one ends the process at once.
+/// SIGHUP is left alone, or `nohup` would not protect it.
 fn stop_on_signals(client: &Client) -> std::io::Result<()> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&client.stop))?;
-    }
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&client.stop))?;
     }
     Ok(())

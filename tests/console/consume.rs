@@ -9,7 +9,7 @@ use rdkafka::{ClientConfig, Message};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Broker, PATIENCE, numbers, unique, wait_until};
+use crate::support::{Broker, PATIENCE, assert_says, numbers, unique, wait_until};
 
 const QUICK: &str = "--command-property heartbeat.interval.ms=100";
 
@@ -129,4 +129,58 @@ fn it_shares_a_group_with_librdkafka_whoever_leads() {
         ours.finish(b"").text();
         assert_eq!(broker.group(&group)["members"].as_array().unwrap().len(), 1);
     }
+}
+
+#[test]
+fn new_partitions_are_read_alone_and_in_a_group() {
+    let broker = Broker::any();
+    let topic = broker.topic(1, "");
+    broker.produce(&topic, "old\n");
+    let mut consumers = [String::new(), format!("--group {}", unique("group"))]
+        .map(|group| broker.spawn(&format!("consume {topic} --from-beginning {group}")));
+    let outputs = consumers.each_mut().map(|consumer| consumer.lines());
+    let next = || outputs.each_ref().map(|lines| lines.recv_timeout(PATIENCE).unwrap());
+    assert_eq!(next(), ["old", "old"]);
+    broker.run(&format!("topics alter {topic} --partitions 2")).text();
+    wait_until("it is written", || {
+        broker.spawn(&format!("produce {topic} -p 1")).finish(b"new").code == Some(0)
+    });
+    assert_eq!(next(), ["new", "new"]);
+}
+
+#[test]
+fn a_group_that_retention_overtook_goes_on_from_the_oldest_record() {
+    let (broker, group) = (Broker::own("log.retention.check.interval.ms=20"), unique("group"));
+    let topic = broker.topic(1, "");
+    broker.read(&format!("{topic} --group {group}")).text();
+    broker.produce(&format!("{topic} --json"), r#"{"timestamp": 1, "value": "expired"}"#);
+    let describe = || broker.run(&format!("topics describe {topic} --json")).json();
+    wait_until("it has expired", || describe()[0]["partitions"][0]["start_offset"] == 1);
+    broker.produce(&topic, "kept\n");
+    let resumed = broker.run(&format!("consume {topic} --group {group} --exit-at-end"));
+    assert_eq!(resumed.text(), "kept\n");
+    assert_says(&resumed.errors, "has no offset 0; going on from 1");
+}
+
+#[test]
+fn a_blocked_member_hands_over_in_a_rebalance_without_loss() {
+    let (broker, group) = (Broker::any(), unique("group"));
+    let topic = broker.topic(2, "");
+    // Each record takes several writes, so the pipe fills in the middle of one.
+    let records: BTreeSet<String> = (0..60).map(|n| format!("{n:09000}")).collect();
+    broker.produce(&topic, records.iter().map(|record| format!("{record}\n")).collect::<String>());
+    let words = format!("consume {topic} --group {group} --from-beginning {QUICK}");
+    let blocked = broker.spawn(&format!("{words} --exit-at-end"));
+    wait_until("it has filled the pipe", || {
+        broker.offsets(&group, "offset").iter().any(|offset| *offset > Some(0))
+    });
+    let mut other = broker.spawn(&words);
+    let lines = other.lines();
+    let mut seen = vec![lines.recv_timeout(PATIENCE).unwrap()];
+    seen.extend(blocked.finish(b"").text().lines().map(str::to_owned));
+    wait_until("the group has no lag", || broker.offsets(&group, "lag") == [Some(0); 2]);
+    other.signal(Signal::INT);
+    seen.extend(lines);
+    // Only the record that was half written may come twice.
+    assert!(seen.len() <= 61 && BTreeSet::from_iter(seen) == records);
 }
