@@ -1,18 +1,23 @@
 //! Reads and checks the segments that spool or Kafka wrote, without a broker. It writes nothing and takes
 //! no lock, and holds one batch in memory at a time.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Take};
+use std::io::{BufReader, Read, Take};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
 use super::error::{Context, LogError, optional};
-use super::files;
-use super::index::{self, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
-use crate::protocol::batch::{self, BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use super::index_check::{Entries, Indexes, open};
+use super::segment::Summary;
+use super::{files, gaps, swap};
+use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_EXPANDED_BYTES;
 use crate::protocol::contents::{self, StoredRecord};
+
+/// In place of an offset, at the start and after damage.
+const UNKNOWN: i64 = -1;
 
 /// A partition's folder, or one segment on its own.
 pub struct Folder {
@@ -84,39 +89,65 @@ impl Folder {
             Ok(checkpoint) => checkpoint.flatten(),
             Err(error) => visit(Event::Fault(error)).map_continue(|()| None)?,
         };
-        let mut walk =
-            Walk { visit, is_stopped: false, next_offset: 0, batch: Vec::new(), scratch: Vec::new() };
-        for (path, base_offset) in &self.segments {
-            walk.tell(Event::Segment(path));
-            let stored = base_offset.and_then(|base_offset| checkpoint.as_ref()?.segment(base_offset));
-            let promised = stored.map(|stored| (stored.summary.size, stored.summary.end_offset));
-            if let Err(error) = walk.segment(path, *base_offset, promised) {
-                walk.tell(Event::Fault(error));
-            }
-        }
-        if let (Some(dir), Some(checkpoint)) = (&self.dir, checkpoint) {
-            // The oldest segments may be removed by hand: the log then starts after them.
-            let first = self.segments.first().and_then(|(_, base_offset)| *base_offset).unwrap_or(0);
-            for stored in checkpoint.segments.iter().filter(|stored| stored.summary.base_offset >= first) {
-                let path = files::path(dir, stored.summary.base_offset, files::LOG);
-                if !path.exists() {
-                    walk.tell(Event::Fault(LogError::damaged(
-                        &path,
-                        0,
-                        "it is in the checkpoint, and missing",
-                    )));
+        let mut walk = Walk {
+            visit,
+            is_stopped: false,
+            next_offset: UNKNOWN,
+            gaps_before: i64::MAX,
+            batch: Vec::new(),
+            scratch: Vec::new(),
+        };
+        match self.dir.as_deref().zip(checkpoint) {
+            Some((dir, checkpoint)) => self.walk_checkpointed(&mut walk, dir, &checkpoint),
+            None => {
+                for (path, base_offset) in &self.segments {
+                    let indexes =
+                        [files::OFFSET_INDEX, files::TIME_INDEX].map(|kind| path.with_extension(kind));
+                    walk.segment(path, base_offset.map(|base_offset| (base_offset, indexes)), None);
                 }
             }
         }
         if walk.is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    /// Reads the log as the next start will find it: with a swap that compaction has decided on made.
+    fn walk_checkpointed(&self, walk: &mut Walk, dir: &Path, checkpoint: &Checkpoint) {
+        match gaps::allowed_before(dir) {
+            Ok(offset) => walk.gaps_before = offset,
+            Err(error) => walk.tell(Event::Fault(error)),
+        }
+        let stored = || checkpoint.segments.iter().map(|stored| &stored.summary);
+        let mut bases: BTreeSet<i64> =
+            self.segments.iter().filter_map(|(_, base_offset)| *base_offset).collect();
+        // The oldest segments may be removed by hand: the log then starts after them.
+        let first = bases.first().copied().unwrap_or(0);
+        bases.extend(stored().map(|summary| summary.base_offset).filter(|base_offset| *base_offset > first));
+        if bases.is_empty() {
+            bases.extend(stored().map(|summary| summary.base_offset));
+        }
+        let mut covered_before = 0;
+        for base_offset in bases {
+            let summary = checkpoint.segment(base_offset).map(|stored| stored.summary);
+            if summary.is_none() && base_offset < covered_before {
+                continue;
+            }
+            covered_before = summary.map_or(0, |summary| summary.end_offset);
+            let [offsets, times, log] = files::ALL.map(|kind| {
+                let draft = checkpoint.swap.map(|token| swap::draft_path(dir, base_offset, kind, token));
+                draft.filter(|draft| draft.exists()).unwrap_or_else(|| files::path(dir, base_offset, kind))
+            });
+            walk.segment(&log, Some((base_offset, [offsets, times])), summary);
+        }
     }
 }
 
 struct Walk<'a> {
     visit: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
     is_stopped: bool,
-    /// The least offset that the next batch may have.
+    /// The least offset that the next batch may have, or [`UNKNOWN`].
     next_offset: i64,
+    /// From this offset on, no compaction explains a gap.
+    gaps_before: i64,
     batch: Vec<u8>,
     scratch: Vec<u8>,
 }
@@ -126,50 +157,60 @@ impl Walk<'_> {
         self.is_stopped = self.is_stopped || (self.visit)(event).is_break();
     }
 
-    /// `promised` is the size and the end offset that the checkpoint has for the segment. An error means
-    /// that the rest of the file cannot be read.
-    fn segment(
+    /// `named` is the base offset and the two indexes, unless the file has no segment's name. `promised`
+    /// is what the checkpoint says of it.
+    fn segment(&mut self, path: &Path, named: Option<(i64, [PathBuf; 2])>, promised: Option<Summary>) {
+        self.tell(Event::Segment(path));
+        let base_offset = named.as_ref().map(|(base_offset, _)| *base_offset);
+        // Indexes follow their log, so measuring them first keeps a growing segment from looking damaged.
+        let indexes = named.map(|(base_offset, [offsets, times])| {
+            Indexes::new(base_offset, self.open_index(offsets), self.open_index(times))
+        });
+        if let Err(error) = self.batches(path, base_offset, indexes, promised) {
+            self.tell(Event::Fault(error));
+        }
+    }
+
+    /// An error means that the rest of the file cannot be checked.
+    fn batches(
         &mut self,
         path: &Path,
         base_offset: Option<i64>,
-        promised: Option<(u64, i64)>,
+        mut indexes: Option<Indexes>,
+        promised: Option<Summary>,
     ) -> Result<(), LogError> {
-        // Indexes follow their log, so measuring them first keeps a growing segment from looking damaged.
-        let mut indexes = base_offset.map(|base_offset| Indexes {
-            base_offset,
-            offsets: self.open_index(path.with_extension(files::OFFSET_INDEX)),
-            times: self.open_index(path.with_extension(files::TIME_INDEX)),
-            max_timestamp: NO_TIMESTAMP,
-            before: -1,
-            furthest: None,
-        });
         let (mut reader, size) = open(path)?;
-        self.next_offset = self.next_offset.max(base_offset.unwrap_or(0));
-        let mut position = 0;
+        self.next_offset = self.next_offset.max(base_offset.unwrap_or(UNKNOWN));
+        let (mut position, mut offset_sum, mut is_sound) = (0, 0_i64, true);
         while position < size && !self.is_stopped {
             let header = self.read_batch(&mut reader, path, position)?;
-            if let Err(reason) = self.check_batch(&header, position, base_offset, promised) {
+            let end_offset =
+                promised.filter(|promised| position < promised.size).map(|promised| promised.end_offset);
+            let checked = self.check_contents(&header, position);
+            if let Err(reason) = checked.and_then(|()| self.check_offsets(&header, base_offset, end_offset)) {
                 self.tell(Event::Fault(LogError::damaged(path, position, reason)));
                 // Its header cannot be trusted, so the indexes would be blamed for the log's damage.
-                indexes = None;
+                (indexes, is_sound, self.next_offset) = (None, false, UNKNOWN);
             }
             for fault in indexes.iter_mut().flat_map(|indexes| indexes.pass(&header, position)).flatten() {
                 self.tell(Event::Fault(fault));
             }
             position += header.size as u64;
+            offset_sum = offset_sum.wrapping_add(header.base_offset);
+            if is_sound
+                && promised
+                    .is_some_and(|promised| promised.size == position && promised.offset_sum != offset_sum)
+            {
+                return Err(LogError::damaged(path, 0, "the offset of some batch has changed"));
+            }
         }
-        if let Some((promised, _)) = promised.filter(|(promised, _)| size < *promised) {
-            return Err(LogError::damaged(
-                path,
-                size,
-                format!("it ends here, and {promised} bytes were synced"),
-            ));
+        if let Some(promised) = promised.filter(|promised| size < promised.size) {
+            let reason = format!("it ends here, and {} bytes were synced", promised.size);
+            return Err(LogError::damaged(path, size, reason));
         }
-        indexes
-            .into_iter()
-            .flat_map(Indexes::finish)
-            .flatten()
-            .for_each(|fault| self.tell(Event::Fault(fault)));
+        for fault in indexes.into_iter().flat_map(Indexes::finish).flatten() {
+            self.tell(Event::Fault(fault));
+        }
         Ok(())
     }
 
@@ -203,13 +244,7 @@ impl Walk<'_> {
         Ok(header)
     }
 
-    fn check_batch(
-        &mut self,
-        header: &BatchHeader,
-        position: u64,
-        base_offset: Option<i64>,
-        promised: Option<(u64, i64)>,
-    ) -> Result<(), String> {
+    fn check_contents(&mut self, header: &BatchHeader, position: u64) -> Result<(), String> {
         let crc_matches = batch::crc_matches(header, &self.batch);
         self.tell(Event::Batch { position, header, crc_matches });
         if !crc_matches {
@@ -218,148 +253,65 @@ impl Walk<'_> {
         contents::visit(header, &self.batch, &mut self.scratch, |record| {
             self.is_stopped = self.is_stopped || (self.visit)(Event::Record(record)).is_break();
         })
-        .map_err(|error| error.to_string())?;
-        // The CRC does not cover the base offset, so its neighbours and the checkpoint have to vouch for it.
-        let is_beyond_name =
-            base_offset.is_some_and(|base| header.last_offset().saturating_sub(base) > i32::MAX.into());
-        let is_beyond_checkpoint =
-            promised.is_some_and(|(size, end)| position < size && header.next_offset() > end);
-        if header.last_offset_delta < 0 || is_beyond_name || is_beyond_checkpoint {
-            return Err(format!("the batch's last offset, {}, is outside the segment", header.last_offset()));
+        .map_err(|error| error.to_string())
+    }
+
+    /// The CRC does not cover the base offset, so its neighbours and the segment's bounds vouch for it.
+    fn check_offsets(
+        &mut self,
+        header: &BatchHeader,
+        base: Option<i64>,
+        end: Option<i64>,
+    ) -> Result<(), String> {
+        let (first, last) = (header.base_offset, header.last_offset());
+        let is_outside = base.is_some_and(|base| last < base || last - base > i32::MAX.into());
+        if first < 0 || last < first || is_outside || end.is_some_and(|end| last >= end) {
+            return Err(format!("the batch's offsets, {first} to {last}, are outside the segment"));
         }
         match std::mem::replace(&mut self.next_offset, header.next_offset()) {
-            least if header.base_offset < least => {
-                Err(format!("the batch has offset {} where {least} or more belongs", header.base_offset))
+            UNKNOWN => Ok(()),
+            least if first < least => {
+                Err(format!("the batch has offset {first} where {least} or more belongs"))
+            }
+            least if first > least && first >= self.gaps_before => {
+                Err(format!("the batch has offset {first} where {least} belongs, and was never compacted"))
             }
             _ => Ok(()),
         }
     }
 }
 
-/// A reader of what the file holds now, and its size.
-fn open(path: &Path) -> Result<(Take<BufReader<File>>, u64), LogError> {
-    // Opening a named pipe would wait for ever.
-    let metadata = fs::metadata(path).doing("open", path)?;
-    if !metadata.is_file() {
-        return Err(io::Error::other("it is not a regular file")).doing("read", path);
-    }
-    let file = File::open(path).doing("open", path)?;
-    Ok((BufReader::with_capacity(64 << 10, file).take(metadata.len()), metadata.len()))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::log::segment::Segment;
+    use crate::protocol::compression::Codec;
+    use crate::protocol::records::BatchBuilder;
 
-/// A segment's indexes, checked as its batches go by. One is dropped at its first fault.
-struct Indexes {
-    base_offset: i64,
-    offsets: Option<Entries<OFFSET_ENTRY_LEN>>,
-    times: Option<Entries<TIME_ENTRY_LEN>>,
-    max_timestamp: i64,
-    /// The relative last offset of the batches that have gone by.
-    before: i64,
-    /// The last entry of the offset index so far: its relative offset, and its position in the index.
-    furthest: Option<(i64, u64)>,
-}
-
-impl Indexes {
-    fn pass(&mut self, header: &BatchHeader, position: u64) -> [Option<LogError>; 2] {
-        let last = header.last_offset() - self.base_offset;
-        self.max_timestamp = self.max_timestamp.max(header.max_timestamp);
-        let offsets = Entries::check(&mut self.offsets, |entry, at| {
-            let entry = OffsetEntry::decode(entry);
-            let offset = i64::from(entry.relative_offset);
-            if u64::from(entry.position) >= position + header.size as u64 {
-                return Ok(false);
-            }
-            if u64::from(entry.position) != position {
-                return Err("the entry's position is not the start of the next batches");
-            }
-            // Kafka may give the last offset of several batches that it wrote together.
-            if offset <= self.before.max(self.furthest.map_or(-1, |(furthest, _)| furthest)) {
-                return Err("the entry's offset comes before its position in the log");
-            }
-            self.furthest = Some((offset, at));
-            Ok(true)
-        });
-        let times = Entries::check(&mut self.times, |entry, _| match index::decode_time_entry(entry) {
-            (_, offset) if i64::from(offset) > last => Ok(false),
-            (time, offset) if time == self.max_timestamp && i64::from(offset) > self.before => Ok(true),
-            _ => Err("the entry's time is not the largest up to its offset"),
-        });
-        self.before = last;
-        [offsets, times]
-    }
-
-    fn finish(mut self) -> [Option<LogError>; 2] {
-        const BEYOND: &str = "the entry lies beyond the end of the log";
-        let overshoot = self.furthest.filter(|(offset, _)| *offset > self.before).zip(self.offsets.as_ref());
-        let overshoot = overshoot.map(|((_, at), entries)| LogError::damaged(&entries.path, at, BEYOND));
-        [
-            overshoot.or_else(|| Entries::check(&mut self.offsets, |_, _| Err(BEYOND))),
-            Entries::check(&mut self.times, |_, _| Err(BEYOND)),
-        ]
-    }
-}
-
-/// The entries of an index file, less the zeros with which Kafka pads that of an active segment.
-struct Entries<const N: usize> {
-    path: PathBuf,
-    reader: Take<BufReader<File>>,
-    size: u64,
-    /// The entry that has been read and not yet accepted, and its position.
-    ahead: Option<([u8; N], u64)>,
-}
-
-impl<const N: usize> Entries<N> {
-    fn open(path: &Path) -> Result<Self, LogError> {
-        let (reader, size) = open(path)?;
-        Ok(Self { path: path.to_owned(), reader, size, ahead: None })
-    }
-
-    /// Shows entries to `accept` until it leaves one for later. After a fault, `entries` is `None`.
-    fn check(
-        entries: &mut Option<Self>,
-        mut accept: impl FnMut(&[u8; N], u64) -> Result<bool, &'static str>,
-    ) -> Option<LogError> {
-        let this = entries.as_mut()?;
-        let fault = loop {
-            match this.peek() {
-                Ok(None) => return None,
-                Ok(Some((entry, at))) => match accept(&entry, at) {
-                    Ok(true) => this.ahead = None,
-                    Ok(false) => return None,
-                    Err(reason) => break LogError::damaged(&this.path, at, reason),
-                },
-                Err(error) => break error,
-            }
-        };
-        *entries = None;
-        Some(fault)
-    }
-
-    fn peek(&mut self) -> Result<Option<([u8; N], u64)>, LogError> {
-        while self.ahead.is_none() && self.reader.limit() > 0 {
-            let (at, mut entry) = (self.size - self.reader.limit(), [0; N]);
-            if self.reader.limit() < N as u64 {
-                return Err(LogError::damaged(&self.path, at, "the file ends inside an entry"));
-            }
-            self.reader.read_exact(&mut entry).doing("read", &self.path)?;
-            // Only the first entry can be all zeros in its own right.
-            if entry != [0; N] {
-                self.ahead = Some((entry, at));
-            } else if at > 0 && !self.is_padding().doing("read", &self.path)? {
-                return Err(LogError::damaged(&self.path, at, "the entry is blank, and others follow it"));
-            }
+    #[test]
+    fn a_swap_that_a_crash_interrupted_is_read_as_made() {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut builder, mut bytes, mut merged) =
+            (BatchBuilder::default(), Vec::new(), Segment::empty(0, 0));
+        (0..3).for_each(|_| builder.push(1, Some(b"key"), None));
+        merged.record(&builder.finish(Codec::None, &mut bytes).unwrap(), 4096);
+        fs::write(swap::draft_path(dir.path(), 0, files::LOG, 7), bytes).unwrap();
+        for source in [0, 2] {
+            fs::write(files::path(dir.path(), source, files::LOG), "replaced").unwrap();
         }
-        Ok(self.ahead)
-    }
+        let checkpoint =
+            Checkpoint { segments: vec![(&merged).into()], swap: Some(7), ..Checkpoint::default() };
+        checkpoint.write(dir.path()).unwrap();
 
-    fn is_padding(&mut self) -> io::Result<bool> {
-        const ZEROS: [u8; 4096] = [0; 4096];
-        let mut page = ZEROS;
-        while self.reader.read(&mut page)? > 0 {
-            if page != ZEROS {
-                return Ok(false);
+        let mut offsets = Vec::new();
+        let _ = folders(dir.path()).unwrap()[0].walk(&mut |event| {
+            match event {
+                Event::Record(record) => offsets.push(record.offset),
+                Event::Fault(fault) => panic!("{fault}"),
+                _ => {}
             }
-        }
-        Ok(true)
+            ControlFlow::Continue(())
+        });
+        assert_eq!(offsets, [0, 1, 2]);
     }
 }

@@ -14,6 +14,7 @@ mod files;
 mod frames;
 mod gaps;
 mod index;
+mod index_check;
 pub mod inspect;
 mod jobs;
 mod partition_log;

@@ -9,7 +9,7 @@ use rdkafka::{ClientConfig, Message};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Broker, PATIENCE, assert_says, numbers, unique, wait_until};
+use crate::support::{Broker, PATIENCE, assert_says, numbers, run, unique, wait_until};
 
 const QUICK: &str = "--command-property heartbeat.interval.ms=100";
 
@@ -183,4 +183,30 @@ fn a_blocked_member_hands_over_in_a_rebalance_without_loss() {
     seen.extend(lines);
     // Only the record that was half written may come twice.
     assert!(seen.len() <= 61 && BTreeSet::from_iter(seen) == records);
+}
+
+#[test]
+fn a_compacted_log_is_read_to_its_end() {
+    let mut broker = Broker::own("log.cleaner.backoff.ms=20");
+    let topic = broker.topic(
+        1,
+        "--config cleanup.policy=compact --config min.cleanable.dirty.ratio=0 --config segment.ms=3600000",
+    );
+    let line = |hour: i64, key: &str, value: Option<&str>| {
+        format!("{}\n", json!({"timestamp": hour * 3_600_000, "key": key, "value": value}))
+    };
+    let write =
+        |lines: &[String]| broker.produce(&format!("{topic} --json --compression-codec lz4"), lines.concat());
+    write(&[line(1, "a", Some("old")), line(1, "b", Some("kept")), line(1, "c", Some("old"))]);
+    write(&[line(1, "a", Some("older"))]);
+    write(&[line(1, "a", Some("new")), line(1, "c", None)]);
+    write(&[line(9, "d", Some("active"))]);
+    let read = || broker.read(&format!("{topic} --key-separator = --property print.offset=true")).text();
+    wait_until("it is compacted", || !read().contains("old"));
+    assert_eq!(read(), "Offset:1=b=kept\nOffset:4=a=new\nOffset:5=c=null\nOffset:6=d=active\n");
+    let from_a_gap = broker.run(&format!("consume {topic} --offset 2 --max-messages 2 --json")).json_lines();
+    assert_eq!((&from_a_gap[0]["offset"], &from_a_gap[1]["timestamp"]), (&json!(4), &json!(3_600_000)));
+
+    let verified = run(&format!("log verify {}", broker.stop().display()));
+    assert_says(&verified.text(), "records: 4  faults: 0");
 }

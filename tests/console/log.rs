@@ -84,6 +84,7 @@ fn each_kind_of_damage_is_named_with_its_file_and_position() {
     };
     check(&log, second, "CRC", &|bytes| bytes[second + 70] ^= 1);
     check(&log, second, "offset 1 where 2 or more belongs", &|bytes| bytes[second + 7] = 1);
+    check(&log, second, "offset 3 where 2 belongs", &|bytes| bytes[second + 7] = 3);
     check(&log, third, "outside the segment", &|bytes| bytes[third + 7] = 99);
     check(&log, second, "past the end", &|bytes| bytes[second + 8] = 0x7f);
     check(&log, third, "inside its header", &|bytes| bytes.truncate(third + 9));
