@@ -99,15 +99,16 @@ class Group:
         return member
 
     def form(self, letters: str, **options: str) -> list[str]:
-        """Starts the first members: all at once in a classic group, and else one after the other.
+        """Starts the first members. The first one works alone, until every partition has a commit.
 
-        A member of the consumer protocol can report that it owns nothing while it still looks up the topic of its
-        first assignment. If another has joined by then, a broker takes that for a revocation, Kafka included.
+        A rebalance in the midst of a first assignment trips up two clients, with Kafka too. Java's consumer protocol
+        reports that it owns nothing while it looks up the topic, which a broker takes for a revocation. librdkafka
+        repeats an interrupted look-up of the earliest offset later, and goes back there.
         """
         for letter in letters:
             self.join(letter, **{key: value.replace("{letter}", letter) for key, value in options.items()})
-            if self.protocol == "consumer":
-                self.settle()
+            if len(self.members) == 1:
+                self.work()
         return list(self.members)
 
     def leave(self, *members: str) -> None:

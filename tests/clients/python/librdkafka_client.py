@@ -37,6 +37,8 @@ def consumer_settings(task):
         "enable.auto.commit": False,
         "auto.offset.reset": "earliest",
         "check.crcs": True,
+        # A look-up of offsets queues behind the fetch, and should be over before the next rebalance.
+        "fetch.wait.max.ms": 50,
         "reconnect.backoff.max.ms": 1000,
         "topic.metadata.refresh.interval.ms": 1000 if "pattern" in options else None,
     }
