@@ -15,6 +15,7 @@ pub struct GroupSettings {
     pub consumer_session_timeout_ms: i32,
     pub consumer_heartbeat_interval_ms: i32,
     pub consumer_max_size: usize,
+    pub assignment_interval_ms: i64,
     /// At least one. The first is the default.
     pub assignors: Vec<String>,
     pub may_upgrade: bool,
@@ -49,6 +50,7 @@ impl GroupSettings {
             consumer_session_timeout_ms: session,
             consumer_heartbeat_interval_ms: interval,
             consumer_max_size: given.value("group.consumer.max.size").int(),
+            assignment_interval_ms: given.value("group.consumer.assignment.interval.ms").int(),
             assignors: assignors.list().iter().map(|name| assignor_name(name).to_owned()).collect(),
             may_upgrade: matches!(policy.text(), "bidirectional" | "upgrade"),
             may_downgrade: matches!(policy.text(), "bidirectional" | "downgrade"),

@@ -103,7 +103,7 @@ pub(super) static FAMILIES: &[Family] = &[
     },
     Family {
         reason: "it does not apply, since a group's own core coordinates it, in both protocols and without delay",
-        names: "group.coordinator.* group.consumer.assignment.interval.ms group.consumer.assignor.offload.enable \
+        names: "group.coordinator.* group.consumer.assignor.offload.enable \
                 group.consumer.regex.refresh.interval.ms offsets.commit.* offsets.load.buffer.size \
                 offsets.topic.compression.codec",
     },

@@ -172,6 +172,8 @@ pub(super) static TABLE: &[Setting] = &[
     broker("group.consumer.session.timeout.ms", int(1), "45000",
         "How long a member of the consumer protocol may be silent."),
     broker("group.consumer.heartbeat.interval.ms", int(1), "5000", "How often such a member is told to send a heartbeat."),
+    broker("group.consumer.assignment.interval.ms", int(0), "1000",
+        "The least time between two runs of a group's assignor. Changes meanwhile wait for a later heartbeat."),
     broker("group.consumer.assignors", AnyOf(&["uniform", "range",
         "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
         "org.apache.kafka.coordinator.group.assignor.RangeAssignor"]), "uniform,range",

@@ -178,7 +178,8 @@ impl Coordinator {
             }
         };
         let before = group.bytes(id);
-        let around = Surroundings { has_room: around.has_room && before < MAX_GROUP_BYTES, ..around };
+        let around =
+            Surroundings { room: around.room.min(MAX_GROUP_BYTES as isize - before as isize), ..around };
         let mut step =
             Step { group: id, around, effects, last_id: &mut self.last_id, wake_at: group.wake_at };
         act(group, &mut step);

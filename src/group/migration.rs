@@ -99,8 +99,7 @@ impl Group {
                     "the group is classic, and group.consumer.migration.policy forbids its upgrade",
                 ));
             }
-            if !step.around.has_room {
-                step.note_no_room();
+            if !step.has_room(false) {
                 return Err(ErrorCode::GroupMaxSizeReached.into());
             }
             let members = upgraded_members(classic, step.around.image)

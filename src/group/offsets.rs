@@ -15,6 +15,7 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
+use super::classic::State;
 use super::coordinator::{Group, Membership};
 use super::request::commit_reply;
 use super::step::Step;
@@ -116,8 +117,8 @@ impl Offsets {
         if metadata.encode_utf16().count() > around.settings.offset_metadata_max_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
-        if !around.has_room && self.get(topic, index).is_none_or(|old| old.metadata.len() < metadata.len()) {
-            step.note_no_room();
+        let old = self.get(topic, index);
+        if old.is_none_or(|old| old.metadata.len() < metadata.len()) && !step.has_room(old.is_some()) {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
         let committed = Committed {
@@ -287,11 +288,19 @@ impl Group {
     /// than that long after the group emptied.
     pub(super) fn expire_offsets(&mut self, step: &mut Step) {
         let (now, retention) = (step.around.now.wall_ms, step.around.settings.offsets_retention_ms);
-        let emptied_at = match &self.membership {
-            _ if self.has_members() => i64::MIN,
-            Membership::Classic(classic) => classic.changed_at,
-            Membership::Consumers(consumers) => consumers.changed_at,
+        let (changed_at, is_rebalancing) = match &self.membership {
+            Membership::Classic(classic) => {
+                (classic.changed_at, !matches!(classic.state, State::Empty | State::Stable))
+            }
+            Membership::Consumers(consumers) => (consumers.changed_at, false),
         };
+        // While members come and go, those that are in say little of what the group reads.
+        if is_rebalancing
+            || (self.has_members() && now - changed_at < step.around.settings.offsets_check_interval_ms)
+        {
+            return;
+        }
+        let emptied_at = if self.has_members() { i64::MIN } else { changed_at };
         let is_old = |c: &Committed| {
             c.expires_at.unwrap_or(c.committed_at.max(emptied_at).saturating_add(retention)) <= now
         };

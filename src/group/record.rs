@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::classic::{self, Classic, Offer, Protocol};
+use super::classic::{self, Classic, Offer, Protocol, State};
 use super::consumer::{Assignment, Profile, Progress, Stage, by_topic};
 use super::offsets::Committed;
 use super::step::Step;
@@ -113,7 +113,8 @@ impl Step<'_> {
                 writer.string(group.protocol_type.as_deref().unwrap_or_default().as_bytes());
                 writer.i32(group.generation);
                 write_optional(writer, &group.protocol);
-                write_optional(writer, &group.leader);
+                // Without a leader, the group rebalances when it is loaded.
+                write_optional(writer, if group.state == State::Stable { &group.leader } else { &None });
                 writer.i64(group.changed_at);
                 writer.array_len(group.members.len());
                 for (id, member) in &group.members {

@@ -21,11 +21,11 @@ pub struct Clock {
 pub struct Surroundings<'a> {
     pub settings: &'a GroupSettings,
     pub image: &'a Image,
-    /// Differs whenever the image does.
+    /// Differs whenever the image has other topics or partitions.
     pub image_version: u64,
     pub now: Clock,
-    /// Whether groups may take more memory.
-    pub has_room: bool,
+    /// How much more memory groups may take. It is negative once they have taken too much.
+    pub room: isize,
 }
 
 /// Names a request until it has its reply.
@@ -77,21 +77,22 @@ impl Step<'_> {
         self.effects.notes.push(format!("group {:?}: {what}", crate::protocol::excerpt(self.group, 300)));
     }
 
-    pub fn note_no_room(&mut self) {
-        if self.effects.notes.is_empty() {
+    /// Whether something may be added, or, if it `exists`, may grow. That may go a little beyond the
+    /// limit, since a member's subscription grows with its partitions, and a refusal is fatal to it.
+    pub fn has_room(&mut self, exists: bool) -> bool {
+        let has_room = self.around.room > if exists { -(MAX_CHANGE_BYTES as isize) } else { 0 };
+        if !has_room && self.effects.notes.is_empty() {
             self.note(format_args!(
                 "refused to grow, since it is at its limit or spool.group.memory.bytes is used up"
             ));
         }
+        has_room
     }
 
     /// Admits a member whose request is of `bytes`, where its last one was of `old_bytes`.
     pub fn check_room(&mut self, bytes: usize, old_bytes: usize) -> Result<(), ErrorCode> {
-        if bytes <= old_bytes || (self.around.has_room && bytes <= MAX_CHANGE_BYTES) {
-            return Ok(());
-        }
-        self.note_no_room();
-        Err(ErrorCode::GroupMaxSizeReached)
+        let fits = bytes <= old_bytes || (bytes <= MAX_CHANGE_BYTES && self.has_room(old_bytes > 0));
+        if fits { Ok(()) } else { Err(ErrorCode::GroupMaxSizeReached) }
     }
 
     /// The time `ms` from now, by which the group will be woken.

@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -46,12 +47,14 @@ pub struct Context {
     outgoing: RefCell<Vec<(ShardId, Message)>>,
     /// A task has been started or woken since the loop last yielded.
     runnable: Cell<bool>,
+    /// The tasks that wait in `alone`, if one is in it.
+    line: RefCell<Option<VecDeque<Ticket<()>>>>,
 }
 
 impl Context {
     pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
-        let (claims, tickets_made, outgoing, runnable) = Default::default();
-        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable })
+        let (claims, tickets_made, outgoing, runnable, line) = Default::default();
+        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable, line })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -130,6 +133,27 @@ impl Context {
         let call = Box::new(GroupCall { request, caller, reply_to: ReplyTo::Task(ticket) });
         self.outgoing.borrow_mut().push((target.owner, Message::Command(Command::Group(target.key, call))));
         answer
+    }
+
+    /// Runs `work` when no other task of this core does. It is for replies that may be far larger than
+    /// their request, and that no budget counts until they are made.
+    pub async fn alone<T>(&self, work: impl Future<Output = T>) -> T {
+        let turn = self.line.borrow_mut().as_mut().map(|line| {
+            let (ticket, turn) = self.ticket();
+            line.push_back(ticket);
+            turn
+        });
+        match turn {
+            Some(turn) => turn.await,
+            None => *self.line.borrow_mut() = Some(VecDeque::new()),
+        }
+        let outcome = work.await;
+        let next = self.line.borrow_mut().as_mut().and_then(VecDeque::pop_front);
+        match next {
+            Some(ticket) => self.outgoing.borrow_mut().push(ticket.redeem(())),
+            None => *self.line.borrow_mut() = None,
+        }
+        outcome
     }
 
     /// Runs work that is too long for a reactor.

@@ -103,6 +103,53 @@ fn a_static_member_comes_back_without_a_rebalance_and_fences_its_old_self() {
 }
 
 #[test]
+fn a_static_member_that_came_back_during_a_rebalance_is_not_fenced_by_a_restart() {
+    let (broker, mut client, topic) = start(&[]);
+    let request = join_request("g", "", &topic).with_group_instance_id(Some(text("i")));
+    lone_member(&mut client, &request, &topic);
+    // Another protocol makes its return a rebalance.
+    let back = client.call(&request.with_protocols(vec![protocol("other", &topic)]), 9);
+    let request = heartbeat_request("g", &back.member_id, 2).with_group_instance_id(Some(text("i")));
+    assert_eq!(broker.kill().start().client().call(&request, 4).error_code, REBALANCING);
+}
+
+#[test]
+fn joins_within_the_interval_share_one_assignment_and_patterns_are_limited() {
+    let (_broker, mut client, topic) = start(&["group.consumer.assignment.interval.ms=600000"]);
+    let mut join = |n| {
+        client.call(
+            &consumer_join("g", &format!("m{n}"), &topic)
+                .with_subscribed_topic_regex(Some(text(&format!("p{n}")))),
+            1,
+        )
+    };
+    let epoch = join(0).member_epoch;
+    assert!((1..16).all(|n| join(n).member_epoch == epoch));
+    assert_eq!(join(16).error_code, 81);
+    assert_eq!(listed(&mut client), ["g consumer Assigning"]);
+}
+
+#[test]
+fn many_large_records_and_readers_at_once_are_all_answered() {
+    let (broker, mut client, topic) = start(&["offset.metadata.max.bytes=30000", "spool.cores=1"]);
+    let metadata = "m".repeat(30_000);
+    let large = commit_request("g", &topic, &[(0, 1, metadata.as_str()); 20]);
+    commit(&mut client, &large);
+    let mut crowd: Vec<_> = (0..16).map(|_| broker.client()).collect();
+    for client in &mut crowd {
+        client.send(&large, 9);
+        client.send(&offset_fetch_request("g", None, 9), 9);
+    }
+    for client in &mut crowd {
+        assert_eq!(client.receive::<OffsetCommitRequest>(9).topics[0].partitions[0].error_code, 0);
+        assert_eq!(
+            client.receive::<OffsetFetchRequest>(9).groups[0].topics[0].partitions[0].committed_offset,
+            1
+        );
+    }
+}
+
+#[test]
 fn a_restart_forces_no_rebalance_in_either_protocol() {
     let (broker, mut client, topic) = start(&[]);
     let member = lone_member(&mut client, &join_request("g", "", &topic), &topic);

@@ -13,6 +13,7 @@ pub fn start(settings: &[&str]) -> (Broker, Client, Topic) {
         "offsets.topic.num.partitions=4",
         "group.initial.rebalance.delay.ms=0",
         "group.min.session.timeout.ms=1",
+        "group.consumer.assignment.interval.ms=0",
     ];
     let broker = Broker::start(&[&base, settings].concat());
     let mut client = broker.client();
@@ -161,6 +162,23 @@ fn offsets_expire_unless_their_topic_is_being_read() {
 }
 
 #[test]
+fn no_offset_expires_during_a_rebalance() {
+    let (broker, mut client, topic) =
+        start(&["offsets.retention.check.interval.ms=20", "group.initial.rebalance.delay.ms=600000"]);
+    let unread = client.create("unread", 1, &[]);
+    let mut joiner = broker.client();
+    joiner.send(&join_request("g", "", &topic), 3);
+    let describe = DescribeGroupsRequest::default().with_groups(vec![group_id("g")]);
+    wait_until("it is in", || client.call(&describe, 5).groups[0].members.len() == 1);
+    let member = client.call(&describe, 5).groups[0].members[0].member_id.clone();
+    let request = commit_request("g", &unread, &[(0, 5, "")]).with_retention_time_ms(1);
+    client.call(&request.clone().with_member_id(member).with_generation_id_or_member_epoch(0), 4);
+    client.call(&request.with_group_id(group_id("witness")), 4);
+    wait_until("a sweep has passed", || listed(&mut client).len() == 1);
+    assert_eq!(committed(&mut client, "g").len(), 1);
+}
+
+#[test]
 fn deleted_groups_and_offsets_stay_deleted() {
     let (broker, mut client, topic) = start(&[]);
     for group in ["kept", "gone"] {
@@ -196,6 +214,7 @@ fn a_commit_that_cannot_be_written_is_refused_and_forgotten() {
 #[test]
 fn at_the_memory_limit_nothing_is_added_and_commits_go_on() {
     let (broker, mut client, topic) = start(&["spool.group.memory.bytes=65536", "spool.cores=1"]);
+    let member = client.call(&join_request("old", "", &topic), 3).member_id;
     let mut commit_to =
         |group: usize| commit(&mut client, &commit_request(&format!("g{group}"), &topic, &[(0, 1, "")]))[0];
     let refused = (0..1000).find(|group| commit_to(*group) != 0).unwrap();
@@ -204,6 +223,9 @@ fn at_the_memory_limit_nothing_is_added_and_commits_go_on() {
     assert_eq!(client.call(&join_request("new", "", &topic), 3).error_code, 81);
     assert_eq!(client.call(&consumer_join("new", "m", &topic), 1).error_code, 81);
     broker.expect_log(&["spool.group.memory.bytes"]);
+    let grown = join_request("old", &member, &topic)
+        .with_protocols(vec![protocol("range", &topic), protocol("more", &topic)]);
+    assert_eq!(client.call(&grown, 3).error_code, 0);
 
     client.call(
         &DeleteGroupsRequest::default().with_groups_names(vec![

@@ -45,6 +45,7 @@ impl Classic {
         let replaced =
             instance_id.filter(|_| id.is_empty()).and_then(|instance| self.instances.get(instance)).cloned();
         let offer = self.check_offer(request, replaced.as_deref().unwrap_or(id), step)?;
+        self.has_unstored_instance |= instance_id.is_some() && id.is_empty();
         if must_ask_for_id(request, caller) {
             let id = new_member_id(request, caller, step);
             step.reply(waiter, Reply::join_error(&id, ErrorCode::MemberIdRequired));
@@ -148,6 +149,7 @@ impl Classic {
         if self.state != State::Stable || self.elect_protocol() != self.protocol {
             return self.start_rebalance(format_args!("{id:?} took the place of {old_id:?}"), step);
         }
+        self.has_unstored_instance = false;
         step.store_classic(Some(self));
         let mut reply = self.generation_for(id);
         if self.is_leader(id) {
@@ -245,6 +247,9 @@ impl Classic {
             return step.store_classic(Some(self));
         }
         self.enter(State::CompletingRebalance, step);
+        if std::mem::take(&mut self.has_unstored_instance) {
+            step.store_classic(Some(self));
+        }
         for id in joined {
             self.answer_join(&id, self.generation_for(&id), step).presence.owes_sync = true;
         }

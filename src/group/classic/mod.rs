@@ -93,6 +93,8 @@ pub(super) struct Classic {
     /// When the members that have not joined, or not synced, are given up.
     phase_deadline: Option<i64>,
     initial_delay: Option<InitialDelay>,
+    /// A static member has an id that is not in the log, where an older one would fence it.
+    has_unstored_instance: bool,
 }
 
 impl Offer {
@@ -199,11 +201,11 @@ impl Classic {
         Some(topics)
     }
 
-    /// Starts the sessions. A group that is stored without a leader has been downgraded, and has yet to assign.
+    /// Starts the sessions. A group that is stored without a leader has yet to assign.
     pub fn resume(&mut self, step: &mut Step) {
         self.members.values_mut().for_each(|member| member.renew_session(step));
         if self.leader.is_none() && !self.members.is_empty() {
-            self.start_rebalance(format_args!("it was downgraded to the classic protocol"), step);
+            self.start_rebalance(format_args!("it has no leader"), step);
         }
     }
 

@@ -46,7 +46,7 @@ impl Classic {
         let given: BTreeMap<_, _> =
             request.assignments.iter().map(|given| (given.member_id.as_str(), &given.assignment)).collect();
         let bytes = given.values().map(|assignment| assignment.len()).sum();
-        // Even with memory short, a group may have assignments of the size of its subscriptions.
+        // However short memory is, a group may have assignments of the size of its subscriptions.
         let granted = self.members.values().map(|member| MEMBER_BYTES + member.offer.bytes()).sum();
         if step.check_room(bytes, granted).is_err() {
             self.dismiss_waiters(ErrorCode::UnknownServerError, step.effects);

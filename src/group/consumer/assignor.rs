@@ -34,8 +34,9 @@ impl Consumers {
                 .unwrap_or(a.0)
                 .cmp(b.1.profile.instance_id.as_ref().unwrap_or(b.0))
         });
-        let classes =
-            classes(members.iter().map(|(_, member)| self.topics.of(&member.profile, step.around.image)));
+        let classes = classes(
+            self.topics.subscriptions(members.iter().map(|(_, member)| &member.profile), step.around.image),
+        );
         let targets = match assignor {
             "range" => range(&classes, members.len()),
             _ => uniform(&classes, &members.iter().map(|(_, member)| &member.target).collect::<Vec<_>>()),
@@ -46,6 +47,7 @@ impl Consumers {
                 member.target = target;
             }
         }
+        self.next_assignment = step.around.now.steady_ms + step.around.settings.assignment_interval_ms;
         self.target_epoch = self.epoch;
         step.store_target_epoch(Some(self.epoch));
         step.note(format_args!(
@@ -56,16 +58,25 @@ impl Consumers {
     }
 }
 
-fn classes<'a>(subscriptions: impl Iterator<Item = Vec<&'a Topic>>) -> Classes<'a> {
-    let mut subscribers = BTreeMap::<Uuid, (&Topic, Vec<usize>)>::new();
-    for (member, topics) in subscriptions.enumerate() {
+/// Each subscription is its members and its topics.
+fn classes<'a>(subscriptions: impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)>) -> Classes<'a> {
+    let (mut members, mut by_topic) = (Vec::new(), BTreeMap::<Uuid, (&Topic, Vec<usize>)>::new());
+    for (subscribers, topics) in subscriptions {
         topics
             .into_iter()
-            .for_each(|topic| subscribers.entry(topic.id).or_insert((topic, Vec::new())).1.push(member));
+            .for_each(|topic| by_topic.entry(topic.id).or_insert((topic, Vec::new())).1.push(members.len()));
+        members.push(subscribers);
     }
-    let mut classes = Classes::new();
-    subscribers.into_values().for_each(|(topic, members)| classes.entry(members).or_default().push(topic));
-    classes
+    let mut by_subscriptions = Classes::new();
+    by_topic
+        .into_values()
+        .for_each(|(topic, subscriptions)| by_subscriptions.entry(subscriptions).or_default().push(topic));
+    let members_of = |subscriptions: Vec<usize>| {
+        let mut all: Vec<_> = subscriptions.into_iter().flat_map(|index| &members[index]).copied().collect();
+        all.sort_unstable();
+        all
+    };
+    by_subscriptions.into_iter().map(|(subscriptions, topics)| (members_of(subscriptions), topics)).collect()
 }
 
 /// Each topic in runs of neighbouring partitions, so that equal topics are shared out alike.
@@ -174,6 +185,10 @@ mod tests {
 
     use super::*;
     use crate::group::simulation::topic;
+
+    fn classes<'a>(each_member: impl Iterator<Item = Vec<&'a Topic>>) -> Classes<'a> {
+        super::classes(each_member.enumerate().map(|(member, topics)| (vec![member], topics)))
+    }
 
     #[test]
     fn range_gives_equal_topics_the_same_runs() {

@@ -103,9 +103,10 @@ fn explain(code: ErrorCode) -> ApiError {
             code,
             "the member's epoch is not the group's for it; give up all partitions and join again",
         ),
-        ErrorCode::GroupMaxSizeReached => {
-            ApiError::new(code, "the group is at group.consumer.max.size, or at a limit on memory")
-        }
+        ErrorCode::GroupMaxSizeReached => ApiError::new(
+            code,
+            "the group is at group.consumer.max.size, or at its limit on memory or on patterns",
+        ),
         _ => code.into(),
     }
 }

@@ -83,6 +83,8 @@ pub(super) struct Member {
     pub target: Assignment,
     /// The epoch at which it got each partition that it holds. It is not stored: without an entry, it is the member's.
     held_since: BTreeMap<(Uuid, i32), i32>,
+    /// What `profile` weighs.
+    profile_bytes: usize,
     session_deadline: i64,
     /// By when it has to have revoked; or, if it is classic, to have joined or synced.
     rebalance_deadline: Option<i64>,
@@ -101,6 +103,8 @@ pub(super) struct Consumers {
     /// The partitions that some member is assigned, or has yet to give up.
     taken: Assignment,
     topics: topics::Topics,
+    /// No targets are made before this, so that many joins share one run of the assignor.
+    next_assignment: i64,
 }
 
 impl Profile {
@@ -187,6 +191,7 @@ impl Consumers {
         for (id, member) in &mut self.members {
             self.instances.extend(member.profile.instance_id.clone().map(|instance| (instance, id.clone())));
             self.taken.extend(member.progress.held());
+            member.profile_bytes = member.profile.bytes();
             member.renew_session(step);
             if member.progress.stage == Stage::Revoking {
                 member.start_rebalance_timeout(step);
@@ -202,8 +207,9 @@ impl Consumers {
 
     pub fn bytes(&self, group: &str) -> usize {
         let member = |(id, member): (&String, &Member)| {
-            let partitions = member.target.len() + 3 * member.progress.held().count();
-            3 * (group.len() + id.len()) + member.profile.bytes() + 32 * partitions
+            let partitions =
+                member.target.len() + 3 * (member.progress.assigned.len() + member.progress.revoking.len());
+            3 * (group.len() + id.len()) + member.profile_bytes + 32 * partitions
         };
         self.members.iter().map(member).sum::<usize>() + self.topics.bytes()
     }
@@ -249,7 +255,12 @@ impl Consumers {
         {
             return Err(ErrorCode::GroupMaxSizeReached);
         }
-        step.check_room(profile.bytes(), known.map_or(0, |member| member.profile.bytes()))
+        if known.is_none_or(|member| member.profile.pattern != profile.pattern)
+            && !topics::Topics::admits(&profile.pattern, &self.members)
+        {
+            return Err(ErrorCode::GroupMaxSizeReached);
+        }
+        step.check_room(profile.bytes(), known.map_or(0, |member| member.profile_bytes))
     }
 
     /// Gives a static member's place, with its partitions, to its successor.
@@ -269,6 +280,7 @@ impl Consumers {
             let member = self.members.entry(id.to_owned()).or_default();
             let old = std::mem::replace(&mut member.profile, profile);
             let new = &member.profile;
+            member.profile_bytes = new.bytes();
             is_changed |=
                 (&old.topics, &old.pattern, &old.assignor) != (&new.topics, &new.pattern, &new.assignor);
             if old != *new {
@@ -279,7 +291,7 @@ impl Consumers {
         if self.topics.refresh(&self.members, is_changed, step) || is_changed {
             self.start_epoch(step);
         }
-        if self.target_epoch != self.epoch {
+        if self.target_epoch != self.epoch && step.is_past(self.next_assignment) {
             self.make_targets(step);
         }
     }
@@ -299,6 +311,7 @@ impl Consumers {
         self.start_epoch(step);
         if self.members.is_empty() {
             self.target_epoch = self.epoch;
+            self.next_assignment = 0;
             step.store_target_epoch(Some(self.epoch));
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hasher;
+use std::sync::Arc;
 
 use regex::bytes::{Regex, RegexBuilder};
 
@@ -9,6 +10,8 @@ use super::{Consumers, Member, Profile};
 use crate::group::step::Step;
 use crate::metadata::{Image, Topic};
 
+/// The most different patterns in a group. One step may match them all against every topic.
+const MAX_PATTERNS: usize = 16;
 const MAX_PATTERN_BYTES: usize = 8 << 10;
 /// The most memory of a compiled pattern, which also bounds the time to compile and to match.
 const MAX_PROGRAM_BYTES: usize = 256 << 10;
@@ -19,7 +22,7 @@ pub(super) struct Topics {
     /// restart can tell whether they have changed.
     pub hash: i64,
     /// The topics that each pattern in use matches.
-    matches: BTreeMap<String, Vec<String>>,
+    matches: BTreeMap<String, Vec<Arc<Topic>>>,
     /// The version of the image that `matches` is for.
     image_version: Option<u64>,
     is_hashed: bool,
@@ -61,11 +64,15 @@ impl Topics {
     }
 
     pub fn bytes(&self) -> usize {
-        self.matches
-            .iter()
-            .flat_map(|(pattern, names)| names.iter().chain([pattern]))
-            .map(|name| 48 + name.len())
-            .sum()
+        self.matches.iter().map(|(pattern, topics)| pattern.len() + size_of_val(&topics[..])).sum()
+    }
+
+    /// Whether one of `members` may change to `pattern`.
+    pub fn admits(pattern: &str, members: &BTreeMap<String, Member>) -> bool {
+        let in_use = || {
+            members.values().map(|member| member.profile.pattern.as_str()).filter(|other| !other.is_empty())
+        };
+        pattern.is_empty() || in_use().chain([pattern]).collect::<BTreeSet<_>>().len() <= MAX_PATTERNS
     }
 
     fn match_patterns(&mut self, members: &BTreeMap<String, Member>, step: &Step) {
@@ -105,33 +112,40 @@ impl Topics {
         std::mem::replace(&mut self.hash, hash) != hash
     }
 
-    fn names_of<'a>(&'a self, profile: &'a Profile) -> impl Iterator<Item = &'a str> {
-        profile
-            .topics
-            .iter()
-            .chain(self.matches.get(&profile.pattern).into_iter().flatten())
-            .map(String::as_str)
+    fn matched(&self, pattern: &str) -> impl Iterator<Item = &str> {
+        self.matches.get(pattern).into_iter().flatten().map(|topic| topic.name.as_str())
     }
 
     fn names<'a>(&'a self, members: &'a BTreeMap<String, Member>) -> BTreeSet<&'a str> {
-        let named = members.values().flat_map(|member| &member.profile.topics);
-        named.chain(self.matches.values().flatten()).map(String::as_str).collect()
+        let named: BTreeSet<_> = members.values().map(|member| &member.profile.topics).collect();
+        named
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+            .chain(self.matches.keys().flat_map(|pattern| self.matched(pattern)))
+            .collect()
     }
 
-    /// Those that exist, each once.
-    pub fn of<'a>(&self, profile: &Profile, image: &'a Image) -> Vec<&'a Topic> {
-        let names: BTreeSet<_> = self.names_of(profile).collect();
-        names.into_iter().filter_map(|name| image.topic(name).map(|topic| &**topic)).collect()
+    /// Each different subscription among `profiles`: the positions of those that have it, and its topics that exist.
+    pub fn subscriptions<'a, 'b>(
+        &self,
+        profiles: impl Iterator<Item = &'b Profile>,
+        image: &'a Image,
+    ) -> impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)> {
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
+        profiles.enumerate().for_each(|(position, profile)| {
+            alike.entry((&profile.pattern, &profile.topics)).or_default().push(position)
+        });
+        alike.into_iter().map(|((pattern, named), members)| {
+            let names: BTreeSet<_> = named.iter().map(String::as_str).chain(self.matched(pattern)).collect();
+            (members, names.into_iter().filter_map(|name| image.topic(name).map(|topic| &**topic)).collect())
+        })
     }
 }
 
-fn matching(pattern: &str, image: &Image) -> Vec<String> {
+fn matching(pattern: &str, image: &Image) -> Vec<Arc<Topic>> {
     let Ok(pattern) = compile(pattern) else { return Vec::new() };
-    image
-        .topics()
-        .filter(|topic| pattern.is_match(topic.name.as_bytes()))
-        .map(|topic| topic.name.clone())
-        .collect()
+    image.topics().filter(|topic| pattern.is_match(topic.name.as_bytes())).cloned().collect()
 }
 
 impl Consumers {

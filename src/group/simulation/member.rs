@@ -185,8 +185,7 @@ impl Member {
             ) => {
                 self.lose_everything();
             }
-            // An id that was never stored is fenced by the older one that a restart brought back.
-            Some(ErrorCode::UnknownMemberId | ErrorCode::FencedInstanceId) => {
+            Some(ErrorCode::UnknownMemberId) => {
                 self.lose_everything();
                 if self.kind != Kind::Modern {
                     self.id.clear();

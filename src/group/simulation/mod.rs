@@ -76,6 +76,7 @@ impl World {
             format!("group.consumer.session.timeout.ms={SESSION_MS}"),
             "group.consumer.heartbeat.interval.ms=500".into(),
             "group.min.session.timeout.ms=1".into(),
+            format!("group.consumer.assignment.interval.ms={}", seed / 2 % 2 * 1000),
             format!("group.initial.rebalance.delay.ms={}", seed % 2 * 700),
             format!("group.consumer.assignors={}", if seed.is_multiple_of(3) { "range" } else { "uniform" }),
         ];
@@ -111,8 +112,13 @@ impl World {
     fn step(&mut self, act: impl FnOnce(&mut Coordinator, Surroundings, &mut Effects)) -> Vec<Reply> {
         let now = Clock { steady_ms: self.now, wall_ms: self.now };
         let image_version = self.image.partition_count() as u64;
-        let around =
-            Surroundings { settings: &self.settings, image: &self.image, image_version, now, has_room: true };
+        let around = Surroundings {
+            settings: &self.settings,
+            image: &self.image,
+            image_version,
+            now,
+            room: isize::MAX,
+        };
         let (mut effects, mut others) = (Effects::default(), Vec::new());
         act(&mut self.coordinator, around, &mut effects);
         // The output of a failed test tells its story.

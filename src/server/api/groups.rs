@@ -22,6 +22,8 @@ use crate::shard::{Asker, Command, GroupCall, Message, Postman, ReplyTo, Target}
 
 /// How many of a request's groups are asked at once.
 const WINDOW: usize = 64;
+/// A consumer that asks for no more offsets than this does not wait for readers of whole groups.
+const FEW_OFFSETS: usize = 256;
 /// Without an authorizer a client may do everything. Each bit is one of Kafka's ACL operations.
 const GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 
@@ -63,13 +65,23 @@ pub async fn ensure_offsets_topic(task: &Task) -> Result<(), ApiError> {
     Err(ApiError::new(ErrorCode::CoordinatorNotAvailable, message))
 }
 
-async fn ask_all(
-    task: &Task,
-    requests: impl Iterator<Item = (Result<Target, ErrorCode>, Request)>,
-) -> Vec<Reply> {
-    let (mut requests, mut replies) = (requests.peekable(), Vec::new());
+type Routed = (Result<Target, ErrorCode>, Request);
+
+async fn ask_all(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
+    let is_small = match &requests[..] {
+        [(_, Request::FetchOffsets(OffsetFetchRequestGroup { topics: Some(topics), .. }))] => {
+            topics.iter().map(|topic| topic.partition_indexes.len()).sum::<usize>() <= FEW_OFFSETS
+        }
+        _ => false,
+    };
+    let replies = ask_in_windows(task, requests);
+    if is_small { replies.await } else { task.context.alone(replies).await }
+}
+
+async fn ask_in_windows(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
+    let (mut requests, mut replies) = (requests.into_iter().peekable(), Vec::new());
     while requests.peek().is_some() {
-        let ask = |(target, request): (Result<Target, ErrorCode>, Request)| match target {
+        let ask = |(target, request): Routed| match target {
             Ok(target) => Ok(task.context.ask_coordinator(target, request, task.caller())),
             Err(code) => Err(Box::new(request.refuse(code))),
         };
@@ -87,7 +99,7 @@ async fn ask_each_group(task: &Task, requests: impl Iterator<Item = Request>) ->
     let mut by_group = IndexMap::new();
     requests.for_each(|request| _ = by_group.entry(request.group_id().to_owned()).or_insert(request));
     let catalog = task.context.catalog();
-    ask_all(task, by_group.into_iter().map(|(id, request)| (catalog.coordinator_of(&id), request)))
+    ask_all(task, by_group.into_iter().map(|(id, request)| (catalog.coordinator_of(&id), request)).collect())
         .await
         .into_iter()
 }
@@ -145,7 +157,7 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
         filter.is_empty() || filter.contains(&name.to_lowercase())
     };
     let mut groups = Vec::new();
-    for reply in ask_all(task, targets.map(|target| (Ok(*target), Request::List))).await {
+    for reply in ask_all(task, targets.map(|target| (Ok(*target), Request::List)).collect()).await {
         let Reply::List(list) = reply else { unreachable!("a reply is of its request's kind") };
         if list.error_code != 0 {
             return list;

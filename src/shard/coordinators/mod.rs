@@ -19,7 +19,7 @@ use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Postman, Ticket,
 use crate::config::GroupSettings;
 use crate::controller::OFFSETS_TOPIC;
 use crate::group::{Caller, Clock, Reply, Request, Surroundings};
-use crate::metadata::Image;
+use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::RequestHeader;
 use seat::Seat;
@@ -105,7 +105,10 @@ impl Coordinators {
                 self.next_sweep = 0;
             }
         }
-        (self.image, self.image_version) = (catalog.image.clone(), self.image_version + 1);
+        let outline = |topic: &Arc<Topic>| (topic.id, topic.partitions.len());
+        self.image_version +=
+            u64::from(self.image.topics().map(outline).ne(catalog.image.topics().map(outline)));
+        self.image = catalog.image.clone();
         services.metrics.group_memory.set(self.bytes);
     }
 
@@ -123,13 +126,13 @@ impl Coordinators {
     ) -> Option<T> {
         let now = Clock { steady_ms: self.steady_ms(services), wall_ms: services.now.wall_ms };
         let Some(seat) = self.seats.get_mut(&key) else { return Some(input) };
-        let has_room = self.bytes < self.share;
+        let room = self.share as isize - self.bytes as isize;
         let around = Surroundings {
             settings: &self.settings,
             image: &self.image,
             image_version: self.image_version,
             now,
-            has_room,
+            room,
         };
         self.bytes -= seat.bytes();
         act(seat, input, around, services);

@@ -27,8 +27,9 @@ const BATCH_BYTES: usize = 512 << 10;
 const SPARE_BYTES: usize = 4 << 10;
 /// How much of the log a worker replays at a time.
 const LOAD_BYTES: usize = 4 << 20;
-/// Timeouts and sweeps take this many steps in a turn, and none while this many batches wait.
+/// Timeouts and sweeps take this many steps in a turn.
 const STEPS_IN_A_TURN: usize = 16;
+/// While this many batches wait, so does every request and timeout, since any may make a large record.
 const BACKLOG: usize = 4;
 /// The pause before loading again. After a failed write requests wait it out, which slows retries.
 const REST_AFTER_WRITE_MS: i64 = 500;
@@ -55,8 +56,8 @@ struct Batch {
 pub(super) struct Seat {
     target: Target,
     phase: Phase,
-    /// Requests that wait for the load. Each connection has few.
-    queued: Vec<GroupCall>,
+    /// Requests that wait for the load or the backlog. Each connection has few.
+    queued: VecDeque<GroupCall>,
     waiters: HashMap<Waiter, ReplyTo>,
     waiters_made: u64,
     batches: VecDeque<Batch>,
@@ -102,7 +103,7 @@ impl Seat {
 
     pub fn handle(&mut self, call: GroupCall, around: Surroundings, services: &mut Services) {
         match &mut self.phase {
-            Phase::Serving(coordinator) => {
+            Phase::Serving(coordinator) if self.batches.len() < BACKLOG => {
                 self.waiters_made += 1;
                 let waiter = Waiter(self.waiters_made);
                 self.waiters.insert(waiter, call.reply_to);
@@ -112,7 +113,7 @@ impl Seat {
             Phase::Resting { refuses: true, .. } => {
                 call.refuse(ErrorCode::CoordinatorNotAvailable, &mut services.postman)
             }
-            _ => self.queued.push(call),
+            _ => self.queued.push_back(call),
         }
     }
 
@@ -190,6 +191,7 @@ impl Seat {
                 {
                     self.spare = written;
                 }
+                self.serve_queued(around, services);
             }
             // The partition has logged why.
             Answer::Appended(Err(_)) => {
@@ -220,8 +222,15 @@ impl Seat {
         coordinator.resume(around, &mut self.effects);
         self.phase = Phase::Serving(coordinator);
         self.take_effects(services);
-        for call in std::mem::take(&mut self.queued) {
-            self.handle(call, around, services);
+        self.serve_queued(around, services);
+    }
+
+    fn serve_queued(&mut self, around: Surroundings, services: &mut Services) {
+        let share = around.room + self.bytes() as isize;
+        while self.batches.len() < BACKLOG
+            && let Some(call) = self.queued.pop_front()
+        {
+            self.handle(call, Surroundings { room: share - self.bytes() as isize, ..around }, services);
         }
     }
 
