@@ -34,6 +34,8 @@ def consume(task):
         session_timeout_ms=int(task.options["session"]),
     )
     consumer.subscribe([task.options["topic"]], listener=Listener(task))
+    # A leader without metadata assigns nothing and joins again, and can then miss the result between polls.
+    consumer.partitions_for_topic(task.options["topic"])
     while not task.leave.is_set():
         for partition, records in consumer.poll(timeout_ms=100).items():
             for record in records:
