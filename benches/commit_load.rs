@@ -7,7 +7,7 @@
 //! `versus_kafka.py` can build it in a moment.
 
 use std::error::Error;
-use std::io::{BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
@@ -107,16 +107,26 @@ impl Committer {
 }
 
 /// Returns the commits a second. Each connection has one in flight before and after.
+///
+/// It polls, so that the time to wake this process is in no broker's figure.
 fn run(committers: &mut [Committer], seconds: f64) -> Result<f64> {
+    committers.iter().try_for_each(|committer| committer.socket.get_ref().set_nonblocking(true))?;
     let (started, mut commits) = (Instant::now(), 0);
     while started.elapsed().as_secs_f64() < seconds {
         for committer in &mut *committers {
+            match committer.socket.fill_buf() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
+                // A reply this small arrives whole.
+                outcome => outcome.map(drop)?,
+            }
             committer.await_commit()?;
             committer.send_commit()?;
+            commits += 1;
         }
-        commits += committers.len();
     }
-    Ok(commits as f64 / started.elapsed().as_secs_f64())
+    let rate = f64::from(commits) / started.elapsed().as_secs_f64();
+    committers.iter().try_for_each(|committer| committer.socket.get_ref().set_nonblocking(false))?;
+    Ok(rate)
 }
 
 fn main() -> Result<()> {

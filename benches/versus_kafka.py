@@ -3,7 +3,7 @@
 
 Both brokers start from the same properties, on the same CPU, and take the same load from
 `spool bench` on another CPU. Each is warmed up, they take turns, and the table has medians.
-Build with `cargo build --release` first. The default run takes about 12 minutes.
+Build with `cargo build --release` first. The default run takes about 15 minutes.
 """
 
 from __future__ import annotations
@@ -45,6 +45,8 @@ transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 num.network.threads=1
 num.io.threads=1
+group.coordinator.threads=1
+group.coordinator.append.linger.ms=0
 socket.send.buffer.bytes=-1
 socket.receive.buffer.bytes=-1
 log.segment.bytes=67108864
@@ -91,6 +93,8 @@ class Row:
     figures: tuple[Figure, ...]
     baseline: Contender = KAFKA
     subject: Contender = SPOOL
+    # Of --kafka-warmup, for this load.
+    warmup_share: float = 0.25
 
 
 def requests(at_least: float | None = None) -> Figure:
@@ -145,6 +149,8 @@ ROWS = {
         "Offset commits, 8 connections, each for its own group with one in flight",
         COMMITS,
         (Figure("commits/s", lambda run: run["commits_per_second"], 3),),
+        # Its coordinator shares little code with the other loads, and is slow to compile.
+        warmup_share=1.5,
     ),
     # One request, due at once; then the broker idles for the rest of the two seconds.
     "start": Row(
@@ -287,7 +293,8 @@ class Bench:
             warm: dict[Contender, Broker] = {}
             for side in sides if key != "start" else []:
                 warm[side] = kafka if kafka and side == KAFKA else stack.enter_context(self.start(side))
-                seconds = self.args.kafka_warmup / 4 if side == KAFKA else min(self.args.duration, 2)
+                for_kafka = self.args.kafka_warmup * row.warmup_share
+                seconds = for_kafka if side == KAFKA else min(self.args.duration, 2)
                 say(f"{key}: warming {side.name} for {seconds:g} s")
                 self.load(warm[side], side.name, f"{row.load} --warmup 0 --duration {seconds}s")
             for repeat in range(self.args.repeats):
@@ -395,7 +402,7 @@ def parse_arguments() -> argparse.Namespace:
         type=float,
         default=60,
         metavar="SECONDS",
-        help="of small requests, and a quarter as long for each row; less is unfair (default: 60)",
+        help="of small requests, and in proportion for each row; less is unfair (default: 60)",
     )
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for spool")
     add("--spool", type=Path, default=ROOT / "target/release/spool", help="the binary")

@@ -233,7 +233,7 @@ pub(super) static TABLE: &[Setting] = &[
         "`delete` turns retention on. `compact` turns [compaction](compaction.md) on, and makes keys compulsory."),
     inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, both as it is sent and as `compression.type` makes it."),
     inherited("min.insync.replicas", "min.insync.replicas", int(1), "1",
-        "The fewest in-sync replicas with which `acks=all` is accepted."),
+        "The fewest in-sync replicas for `acks=all`. As in Kafka it counts as no more than the replicas there are: 1."),
     inherited("log.message.timestamp.type", "message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]),
         "CreateTime", "Whether records carry the producer's time or the broker's."),
     inherited("log.message.timestamp.before.max.ms", "message.timestamp.before.max.ms", long(0), NEVER,
