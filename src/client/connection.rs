@@ -3,14 +3,15 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 
-use super::{Error, reply};
+use super::{Error, LEAST_TIMEOUT, TICK, Waits, reply};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
 const MAX_REPLY_BYTES: usize = 128 << 20;
@@ -32,9 +33,10 @@ pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
 
 /// Whether this client fills in `version` of `R`, and can check its reply.
 fn speaks<R: Request>(version: i16) -> bool {
-    // Later versions name topics by id, or ask about several groups at once.
+    // Later versions name topics by id, ask about several groups at once, or serve only replicas better.
     let newest = match ApiKey::try_from(R::KEY) {
-        Ok(ApiKey::Produce | ApiKey::Fetch) => 12,
+        Ok(ApiKey::Produce) => 12,
+        Ok(ApiKey::Fetch) => 13,
         Ok(ApiKey::FindCoordinator) => 3,
         Ok(ApiKey::OffsetCommit) => 9,
         Ok(ApiKey::OffsetFetch) => 7,
@@ -48,15 +50,25 @@ pub struct Connection {
     stream: TcpStream,
     served: Vec<ApiVersion>,
     correlation_id: i32,
+    timeout: Duration,
+    waits: Arc<Waits>,
 }
 
 impl Connection {
     /// Connects, and asks which versions the broker serves.
-    pub fn open(address: &str, timeout: Duration) -> Result<Self, Error> {
-        let stream = connect(address, timeout)?;
-        let timeouts = stream.set_read_timeout(Some(timeout)).and(stream.set_write_timeout(Some(timeout)));
-        let mut connection =
-            Self { address: address.to_owned(), stream, served: Vec::new(), correlation_id: 0 };
+    pub(super) fn open(address: &str, timeout: Duration, waits: &Arc<Waits>) -> Result<Self, Error> {
+        let start = Instant::now();
+        // Short attempts and short socket timeouts, with a look at `waits` between them.
+        let stream = loop {
+            match connect(address, timeout.min(LEAST_TIMEOUT)) {
+                Err(Error::Connect { source, .. })
+                    if source.kind() == io::ErrorKind::TimedOut && !waits.must_end(start, timeout) => {}
+                outcome => break outcome?,
+            }
+        };
+        let timeouts = stream.set_read_timeout(Some(TICK)).and(stream.set_write_timeout(Some(TICK)));
+        let (address, waits) = (address.to_owned(), Arc::clone(waits));
+        let mut connection = Self { address, stream, served: Vec::new(), correlation_id: 0, timeout, waits };
         timeouts.map_err(|error| connection.failed(error))?;
         // Every broker answers version 0, so no second attempt is needed.
         connection.send_at(&ApiVersionsRequest::default(), 0)?;
@@ -108,7 +120,7 @@ impl Connection {
             .map_err(|_| self.unsupported(R::KEY))?;
         let length = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        self.stream.write_all(&frame).map_err(|error| self.failed(error))
+        self.transfer(frame.len(), |mut stream, done| stream.write(&frame[done..]))
     }
 
     fn receive_at<R: Request>(&mut self, version: i16) -> Result<R::Response, Error> {
@@ -123,14 +135,35 @@ impl Connection {
 
     fn read_frame(&mut self) -> Result<Bytes, Error> {
         let mut prefix = [0; 4];
-        self.stream.read_exact(&mut prefix).map_err(|error| self.failed(error))?;
+        self.transfer(prefix.len(), |mut stream, done| stream.read(&mut prefix[done..]))?;
         let length = u32::from_be_bytes(prefix) as usize;
         if length > MAX_REPLY_BYTES {
             return Err(self.malformed(format!("a reply of {length} bytes")));
         }
         let mut frame = vec![0; length];
-        self.stream.read_exact(&mut frame).map_err(|error| self.failed(error))?;
+        self.transfer(length, |mut stream, done| stream.read(&mut frame[done..]))?;
         Ok(frame.into())
+    }
+
+    /// Repeats `step`, which is told how many bytes are done, until `length` are.
+    fn transfer(
+        &self,
+        length: usize,
+        mut step: impl FnMut(&TcpStream, usize) -> io::Result<usize>,
+    ) -> Result<(), Error> {
+        let (mut done, mut progressed) = (0, Instant::now());
+        while done < length {
+            match step(&self.stream, done) {
+                Ok(0) => return Err(self.failed(io::ErrorKind::UnexpectedEof.into())),
+                Ok(count) => (done, progressed) = (done + count, Instant::now()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock
+                        && !self.waits.must_end(progressed, self.timeout) => {}
+                Err(error) => return Err(self.failed(error)),
+            }
+        }
+        Ok(())
     }
 
     fn serves(&self, key: i16, version: i16) -> bool {

@@ -1,30 +1,28 @@
 //! Reads partitions of one topic from their leaders.
 //!
 //! Each leader has a connection of its own with one fetch in flight, so a quiet leader does not hold
-//! back a busy one, and the caller is never kept waiting for a long poll.
+//! back a busy one, and the caller is never kept waiting for a long poll. A partition that cannot be read
+//! holds back no other. Fetches name the topic by its id, so a namesake is never read in its place.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use rustix::event::PollFlags;
 
-use super::{Client, Connection, Error, Isolation, TICK, Topic, check, leaderless, poll, topic_name};
-use crate::protocol::batch::{self, BatchHeader};
-use crate::protocol::contents::{self, StoredRecord};
+use super::{
+    Client, Connection, Error, Fetched, Isolation, MOMENT, TICK, Topic, check, leaderless, poll, topic_name,
+};
 
 const MAX_WAIT_MS: i32 = 500;
 const MAX_BYTES: i32 = 16 << 20;
 const PARTITION_MAX_BYTES: i32 = 1 << 20;
 const METADATA_MAX_AGE: Duration = Duration::from_secs(5);
-/// The type in the key of a control record that ends an aborted transaction.
-const ABORT_MARKER: [u8; 2] = [0, 0];
 
 pub struct Fetcher {
     topic: Topic,
@@ -32,9 +30,13 @@ pub struct Fetcher {
     refresh_at: Instant,
     /// The next offset of each partition that is being read.
     positions: BTreeMap<i32, i64>,
+    /// The partitions to be read whose first offset is not known yet.
+    unplaced: BTreeSet<i32>,
     /// The partitions whose last fetch failed, and since when they have been failing.
     failing: BTreeMap<i32, Instant>,
     last_failure: Option<Error>,
+    /// The failing partitions that the user has been told of.
+    told: BTreeSet<i32>,
     links: HashMap<String, Link>,
     rounds: usize,
 }
@@ -54,7 +56,9 @@ impl Fetcher {
             refresh_at: Instant::now() + METADATA_MAX_AGE,
             positions: BTreeMap::new(),
             failing: BTreeMap::new(),
+            unplaced: BTreeSet::new(),
             last_failure: None,
+            told: BTreeSet::new(),
             links: HashMap::new(),
             rounds: 0,
         }
@@ -66,7 +70,51 @@ impl Fetcher {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.positions.is_empty()
+        self.positions.is_empty() && self.unplaced.is_empty()
+    }
+
+    /// Whether a fetch has gone unanswered for longer than a broker holds one.
+    pub fn is_overdue(&self) -> bool {
+        self.links.values().any(|link| !link.asked.is_empty() && link.sent.elapsed() > MOMENT)
+    }
+
+    /// Adds partitions whose first offsets [`Self::locate`] is to find.
+    pub fn add(&mut self, partitions: impl IntoIterator<Item = i32>) {
+        self.unplaced.extend(partitions);
+    }
+
+    /// Runs `look_up` once for the added partitions of each leader, and returns what it found. Those for
+    /// which it fails wait for a later call.
+    pub fn locate<T>(
+        &mut self,
+        client: &mut Client,
+        mut look_up: impl FnMut(&mut Client, &[i32]) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let mut by_leader: BTreeMap<Option<&str>, Vec<i32>> = BTreeMap::new();
+        for &partition in &self.unplaced {
+            by_leader.entry(self.topic.leader_of(partition)).or_default().push(partition);
+        }
+        if by_leader.remove(&None).is_some() {
+            self.refresh_at = self.refresh_at.min(Instant::now() + TICK);
+        }
+        let (mut lots, mut found) = (Vec::from_iter(by_leader.into_values()), Vec::new());
+        while let Some(lot) = lots.pop() {
+            match look_up(client, &lot) {
+                Ok(offsets) => {
+                    found.push(offsets);
+                    for partition in &lot {
+                        self.unplaced.remove(partition);
+                        self.failing.remove(partition);
+                    }
+                }
+                // A refusal may be for one partition alone.
+                Err(error) if error.code().is_some() && lot.len() > 1 => {
+                    lots.extend(lot.into_iter().map(|partition| vec![partition]));
+                }
+                Err(error) => self.fail(client, lot, error)?,
+            }
+        }
+        Ok(found)
     }
 
     /// Starts reading `partition`, or moves on in it. Only this changes a position.
@@ -77,20 +125,32 @@ impl Fetcher {
     /// Stops reading the partitions that are not `wanted`.
     pub fn retain(&mut self, wanted: impl Fn(i32) -> bool) {
         self.positions.retain(|&partition, _| wanted(partition));
+        self.unplaced.retain(|&partition| wanted(partition));
         self.failing.retain(|&partition, _| wanted(partition));
     }
 
-    /// The latest error, if some partition cannot be read at present.
-    pub fn take_failure(&mut self) -> Option<Error> {
-        self.last_failure.take().filter(|_| !self.failing.is_empty())
+    /// What cannot be read at present, if anything, and the latest reason.
+    pub fn failure(&self) -> Option<String> {
+        let error = self.last_failure.as_ref().filter(|_| !self.failing.is_empty())?;
+        let partitions: Vec<String> = self.failing.keys().map(i32::to_string).collect();
+        let noun = if partitions.len() == 1 { "partition" } else { "partitions" };
+        Some(format!(
+            "{noun} {} of topic {} could not be read: {error}",
+            partitions.join(","),
+            self.topic.name
+        ))
     }
 
-    /// Waits up to a [`TICK`] for replies. A transient error is returned only once a partition has been
+    /// Waits up to a [`TICK`] for replies. A transient error is returned only once every partition has been
     /// failing for the client's patience.
     pub fn poll(&mut self, client: &mut Client) -> Result<Vec<Fetched>, Error> {
-        if Instant::now() >= self.refresh_at {
+        let is_lost = |partition: &i32| self.topic.leader_of(*partition).is_none();
+        let has_unnoticed =
+            self.wanted().filter(is_lost).any(|partition| !self.failing.contains_key(&partition));
+        if has_unnoticed || Instant::now() >= self.refresh_at {
             self.refresh(client)?;
         }
+        self.tell_of_failures(client);
         self.send(client)?;
         let waiting = || self.links.iter().filter(|(_, link)| !link.asked.is_empty());
         let sockets: Vec<_> = waiting().map(|(_, link)| link.connection.as_fd()).collect();
@@ -126,15 +186,28 @@ impl Fetcher {
         Ok(fetched)
     }
 
+    fn wanted(&self) -> impl Iterator<Item = i32> {
+        self.positions.keys().chain(&self.unplaced).copied()
+    }
+
+    fn tell_of_failures(&mut self, client: &Client) {
+        self.told.retain(|partition| self.failing.contains_key(partition));
+        if self
+            .failing
+            .iter()
+            .any(|(partition, since)| since.elapsed() > MOMENT && !self.told.contains(partition))
+            && let Some(failure) = self.failure()
+        {
+            self.told.extend(self.failing.keys());
+            client.waits.tell(&format!("still trying, but {failure}"));
+        }
+    }
+
     fn refresh(&mut self, client: &mut Client) -> Result<(), Error> {
         self.refresh_at = Instant::now() + METADATA_MAX_AGE;
-        let outcome = client.topic(&self.topic.name).map(|topic| self.topic = topic);
-        let lost: Vec<i32> = self
-            .positions
-            .keys()
-            .copied()
-            .filter(|&partition| self.topic.leader_of(partition).is_none())
-            .collect();
+        let outcome = client.same_topic(&self.topic).map(|topic| self.topic = topic);
+        let lost: Vec<i32> =
+            self.wanted().filter(|&partition| self.topic.leader_of(partition).is_none()).collect();
         match (outcome, lost.first()) {
             (Err(error), _) => self.fail(client, lost, error),
             (Ok(()), Some(first)) => {
@@ -177,8 +250,10 @@ impl Fetcher {
         // Only the first partition with data may exceed the limits, so each has to be first in turn.
         self.rounds += 1;
         partitions.rotate_left(self.rounds % positions.len());
-        let topic =
-            FetchTopic::default().with_topic(topic_name(&self.topic.name)).with_partitions(partitions);
+        let topic = FetchTopic::default()
+            .with_topic(topic_name(&self.topic.name))
+            .with_topic_id(self.topic.uuid)
+            .with_partitions(partitions);
         let request = FetchRequest::default()
             .with_max_wait_ms(MAX_WAIT_MS)
             .with_min_bytes(1)
@@ -188,7 +263,7 @@ impl Fetcher {
         let link = match self.links.entry(leader.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let connection = Connection::open(leader, client.timeout)?;
+                let connection = Connection::open(leader, client.timeout, &client.waits)?;
                 entry.insert(Link { connection, asked: BTreeMap::new(), sent: Instant::now() })
             }
         };
@@ -227,117 +302,18 @@ impl Fetcher {
         partitions: impl IntoIterator<Item = i32>,
         error: Error,
     ) -> Result<(), Error> {
-        let mut is_final = !error.is_transient();
         for partition in partitions {
-            is_final |=
-                self.failing.entry(partition).or_insert_with(Instant::now).elapsed() > client.patience;
+            self.failing.entry(partition).or_insert_with(Instant::now);
             if let Some(described) = self.topic.partitions.get_mut(partition as usize) {
                 described.leader_address = None;
             }
         }
-        if is_final {
+        let is_given_up =
+            |partition| self.failing.get(&partition).is_some_and(|since| since.elapsed() > client.patience);
+        if !error.is_transient() || (!self.is_idle() && self.wanted().all(is_given_up)) {
             return Err(error);
         }
         self.last_failure = Some(error);
         Ok(())
-    }
-}
-
-/// What one fetch brought for one partition.
-pub struct Fetched {
-    pub partition: i32,
-    /// Everything before this offset has been read.
-    pub offset: i64,
-    /// The log does not hold `offset`, and there are no batches.
-    pub is_out_of_range: bool,
-    batches: Bytes,
-    /// The first offset and the producer of each aborted transaction still ahead, the nearest last.
-    aborted: Vec<(i64, i64)>,
-    /// The producers that are inside an aborted transaction.
-    aborting: HashSet<i64>,
-}
-
-impl Fetched {
-    /// Passes the next batch's records to `visit`, less those before `offset`, control records and
-    /// aborted ones. It returns `false` if no whole batch is left.
-    pub fn read_batch(
-        &mut self,
-        scratch: &mut Vec<u8>,
-        mut visit: impl FnMut(StoredRecord),
-    ) -> Result<bool, Error> {
-        let (partition, from) = (self.partition, self.offset);
-        let damaged =
-            |why: String| Error::Data(format!("partition {partition} is damaged at offset {from}: {why}"));
-        let Some(next) = batch::batches(&self.batches).next() else { return Ok(false) };
-        let (header, _) = next.map_err(|error| damaged(error.to_string()))?;
-        let bytes = self.batches.split_to(header.size);
-        if !batch::crc_matches(&header, &bytes) {
-            return Err(damaged("the batch's CRC does not match".into()));
-        }
-        let is_aborted = self.is_aborted(&header);
-        contents::visit(&header, &bytes, scratch, |record| {
-            if header.is_control() {
-                if record.key.and_then(|key| key.get(2..4)) == Some(&ABORT_MARKER) {
-                    self.aborting.remove(&header.producer_id);
-                }
-            } else if !is_aborted && record.offset >= from {
-                visit(record);
-            }
-        })
-        .map_err(|error| damaged(error.to_string()))?;
-        // Compaction keeps a batch's last offset, even when that record is gone.
-        self.offset = from.max(header.next_offset());
-        Ok(true)
-    }
-
-    fn is_aborted(&mut self, header: &BatchHeader) -> bool {
-        while let Some((_, producer)) = self.aborted.pop_if(|(first, _)| *first <= header.last_offset()) {
-            self.aborting.insert(producer);
-        }
-        header.is_transactional() && self.aborting.contains(&header.producer_id)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::protocol::batch::HEADER_LEN;
-    use crate::protocol::compression::Codec;
-    use crate::protocol::records::BatchBuilder;
-
-    const TRANSACTIONAL: i16 = 0x10;
-    const CONTROL: i16 = 0x30;
-    const DELETE_HORIZON: i16 = 0x40;
-
-    fn batch(offsets: std::ops::Range<i64>, attributes: i16, keys: &[&[u8]]) -> Vec<u8> {
-        let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
-        keys.iter().for_each(|key| builder.push(5, Some(key), None));
-        let mut header = builder.finish(Codec::None, &mut bytes).unwrap();
-        (header.base_offset, header.last_offset_delta) =
-            (offsets.start, (offsets.end - offsets.start - 1) as i32);
-        (header.attributes, header.producer_id) = (attributes, 7);
-        header.crc = header.checksum(&bytes[HEADER_LEN..]);
-        [&header.encode(), &bytes[HEADER_LEN..]].concat()
-    }
-
-    #[test]
-    fn gaps_markers_and_aborted_records_are_passed_over() {
-        let log = [
-            batch(0..4, DELETE_HORIZON, &[b"early", b"kept"]),
-            batch(10..12, Codec::Gzip as i16, &[]),
-            batch(12..13, TRANSACTIONAL, &[b"aborted"]),
-            batch(13..14, CONTROL, &[&[0, 0, 0, 0]]),
-            batch(14..15, TRANSACTIONAL, &[b"committed"]),
-            batch(15..16, CONTROL, &[&[0, 0, 0, 1]]),
-            batch(16..17, 0, &[b"cut short"])[..HEADER_LEN + 2].to_vec(),
-        ];
-        let (batches, aborted, aborting) = (log.concat().into(), vec![(12, 7)], HashSet::new());
-        let mut fetched =
-            Fetched { partition: 0, offset: 1, is_out_of_range: false, batches, aborted, aborting };
-        let mut seen = Vec::new();
-        let mut note = |record: StoredRecord| seen.push((record.offset, record.key.unwrap().to_vec()));
-        while fetched.read_batch(&mut Vec::new(), &mut note).unwrap() {}
-        assert_eq!(seen, [(1, b"kept".to_vec()), (14, b"committed".to_vec())]);
-        assert_eq!(fetched.offset, 16);
     }
 }

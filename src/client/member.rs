@@ -20,7 +20,7 @@ use kafka_protocol::protocol::{Request, StrBytes};
 use rustix::event::PollFlags;
 
 use super::groups::group_id;
-use super::{Client, Connection, Error, Offsets, TICK, assignor, check, poll, text};
+use super::{Client, Connection, Error, Offsets, TICK, Topic, assignor, check, poll, text};
 
 /// How long the group waits for this member to join again.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -112,10 +112,17 @@ impl Member {
     }
 
     /// One attempt. It returns `false` if the group has gone on without this member.
-    pub fn commit(&mut self, client: &mut Client, offsets: &BTreeMap<i32, i64>) -> Result<bool, Error> {
+    pub fn commit(
+        &mut self,
+        client: &mut Client,
+        topic: &Topic,
+        offsets: &BTreeMap<i32, i64>,
+    ) -> Result<bool, Error> {
         if offsets.is_empty() {
             return Ok(true);
         }
+        // A commit names its topic, and would pass for one in a namesake.
+        client.same_topic(topic)?;
         let offsets = Offsets::from([(self.topic.clone(), offsets.clone())]);
         match client.commit_as(&self.group, self.id.clone(), self.generation, &offsets) {
             Err(error) if self.is_put_out_by(&error) => Ok(false),

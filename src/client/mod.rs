@@ -7,6 +7,7 @@
 mod assignor;
 mod configs;
 mod connection;
+mod fetched;
 mod fetcher;
 mod groups;
 mod member;
@@ -14,15 +15,17 @@ mod offsets;
 mod producer;
 mod reply;
 mod topics;
+mod waits;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use indexmap::IndexSet;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
@@ -31,17 +34,19 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub use configs::Resource;
 pub use connection::{Connection, connect};
-pub use fetcher::{Fetched, Fetcher};
+pub use fetched::Fetched;
+pub use fetcher::Fetcher;
 pub use groups::{Group, GroupMember, Offsets};
 pub use member::{Member, Timing};
 pub use offsets::{Isolation, LogEnd};
 pub use producer::{NewRecord, Producer};
 pub use topics::{NewTopic, Topic};
+use waits::{MOMENT, Waits};
 
 /// How long a wait may go without a look at the clock and the stop flag.
 pub const TICK: Duration = Duration::from_millis(100);
-/// How long retries go on once the client has been told to stop.
-const LAST_EFFORT: Duration = Duration::from_secs(3);
+/// However impatient the caller, a busy broker gets this long to answer.
+pub const LEAST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -57,6 +62,10 @@ pub enum Error {
     Refused { action: String, code: ResponseError, detail: Option<String> },
     #[error("{0} does not exist")]
     Absent(String),
+    #[error(
+        "topic {0} was deleted while it was being read; offsets in it mean nothing in a new one of that name"
+    )]
+    Deleted(String),
     #[error("{0}")]
     Data(String),
 }
@@ -66,7 +75,11 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Connect { .. } | Self::Io { .. } => true,
-            Self::Malformed { .. } | Self::Unsupported { .. } | Self::Absent(_) | Self::Data(_) => false,
+            Self::Malformed { .. }
+            | Self::Unsupported { .. }
+            | Self::Absent(_)
+            | Self::Deleted(_)
+            | Self::Data(_) => false,
             Self::Refused { code, .. } => code.is_retriable(),
         }
     }
@@ -90,9 +103,8 @@ pub struct Client {
     /// For one connection attempt, or one reply.
     timeout: Duration,
     /// How long retries go on.
-    pub patience: Duration,
-    /// Once it is set, long waits end early.
-    pub stop: Arc<AtomicBool>,
+    patience: Duration,
+    waits: Arc<Waits>,
 }
 
 impl Client {
@@ -106,30 +118,59 @@ impl Client {
             coordinators: HashMap::new(),
             timeout,
             patience: timeout,
-            stop: Arc::default(),
+            waits: Arc::default(),
         }
     }
 
+    /// Sets how long retries go on. No single reply is waited for much longer than that.
+    pub fn set_patience(&mut self, patience: Duration) {
+        (self.patience, self.timeout) = (patience, self.timeout.min(patience.max(LEAST_TIMEOUT)));
+    }
+
+    /// `notice` is told, once for each outage, why the client is waiting.
+    pub fn with_notices(self, notice: fn(&str)) -> Self {
+        self.waits.notice.get_or_init(|| notice);
+        self
+    }
+
+    /// Once it is set, all waiting ends within a few seconds.
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.waits.stop)
+    }
+
     pub fn is_stopping(&self) -> bool {
-        self.stop.load(Ordering::Relaxed)
+        self.waits.stopping_for().is_some()
     }
 
     /// Repeats `call` while an election or a restart explains its errors. Until some broker has
     /// answered, a failure more likely means a wrong address, and is returned at once.
     pub fn retry<T>(&mut self, mut call: impl FnMut(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
-        let (mut first_failure, mut pause) = (None, Duration::from_millis(10));
+        let (start, mut first_failure, mut pause) = (Instant::now(), None, Duration::from_millis(10));
+        let mut has_told = false;
         loop {
             let error = match call(self) {
                 Err(error) if error.is_transient() && !self.brokers.is_empty() => error,
                 outcome => return outcome,
             };
-            let patience = if self.is_stopping() { self.patience.min(LAST_EFFORT) } else { self.patience };
-            if first_failure.get_or_insert_with(Instant::now).elapsed() >= patience {
+            if self.waits.are_over()
+                || first_failure.get_or_insert_with(Instant::now).elapsed() >= self.patience
+            {
                 return Err(error);
+            }
+            if start.elapsed() >= MOMENT && !self.is_stopping() && !std::mem::replace(&mut has_told, true) {
+                self.waits.tell(&format!("retrying for up to {:?}: {error}", self.patience));
             }
             thread::sleep(pause);
             pause = (pause * 2).min(2 * TICK);
         }
+    }
+
+    /// As [`Self::retry`], but the patience runs from now, and also ends a wait for a silent broker.
+    fn retry_in_time<T>(&mut self, call: impl FnMut(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
+        let outer = self.waits.set_deadline(Some(Instant::now() + self.patience));
+        let outcome = self.retry(call);
+        self.waits.set_deadline(outer);
+        outcome
     }
 
     /// Runs `call` on the connection to `address`, and forgets that connection if the call fails
@@ -141,7 +182,7 @@ impl Client {
     ) -> Result<T, Error> {
         let connection = match self.connections.entry(address.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Connection::open(address, self.timeout)?),
+            Entry::Vacant(entry) => entry.insert(Connection::open(address, self.timeout, &self.waits)?),
         };
         call(connection).inspect_err(|error| {
             if error.code().is_none() {
@@ -169,7 +210,7 @@ impl Client {
             .with_topics(topics.map(|names| names.iter().map(named).collect()))
             .with_allow_auto_topic_creation(create);
         let known = self.brokers.iter().map(|(_, address)| address);
-        let candidates: Vec<String> =
+        let candidates: IndexSet<String> =
             self.connections.keys().chain(&self.bootstrap).chain(known).cloned().collect();
         let mut failure = None;
         for address in candidates {
@@ -180,6 +221,7 @@ impl Client {
                         brokers.map(|node| (node.node_id, host_port(&node.host, node.port))).collect();
                     return Ok(reply);
                 }
+                Err(error) if self.waits.are_over() => return Err(error),
                 Err(error) => failure = Some(error),
             }
         }
@@ -230,6 +272,10 @@ fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> String) -> 
         None => Ok(()),
         Some(code) => {
             let given = message.map(|text| text.as_str()).filter(|text| !text.is_empty());
+            // A broker's message for these only repeats the name.
+            let given = given.filter(|_| {
+                !matches!(code, ResponseError::LeaderNotAvailable | ResponseError::CoordinatorNotAvailable)
+            });
             Err(Error::Refused { action: action(), code, detail: given.or(explain(code)).map(str::to_owned) })
         }
     }
@@ -247,6 +293,14 @@ fn explain(code: ResponseError) -> Option<&'static str> {
         ResponseError::InvalidSessionTimeout => {
             "session.timeout.ms is outside the broker's group.min.session.timeout.ms and its maximum"
         }
+        ResponseError::LeaderNotAvailable => {
+            "no broker serves the partition; start the broker that holds it, or see its log for a missing \
+             or damaged directory of log.dirs"
+        }
+        ResponseError::CoordinatorNotAvailable => {
+            "no broker serves the group's partition of __consumer_offsets; find it with `spool topics \
+             describe __consumer_offsets`, and bring back its broker or its directory of log.dirs"
+        }
         ResponseError::MessageTooLarge => "a record is larger than the topic's max.message.bytes",
         ResponseError::UnknownTopicOrPartition => "the topic or the partition does not exist",
         ResponseError::InvalidTopicException => "the name is not legal, or the topic is internal",
@@ -255,7 +309,8 @@ fn explain(code: ResponseError) -> Option<&'static str> {
 }
 
 fn leaderless(action: String) -> Error {
-    Error::Refused { action, code: ResponseError::LeaderNotAvailable, detail: None }
+    let code = ResponseError::LeaderNotAvailable;
+    Error::Refused { action, code, detail: explain(code).map(str::to_owned) }
 }
 
 fn unanswered(action: String) -> Error {

@@ -29,6 +29,8 @@ const CREATION_WAIT: Duration = Duration::from_secs(3);
 const ACKS_ALL: i16 = -1;
 
 pub struct NewRecord<'a> {
+    /// The caller's name for it, should it not be acknowledged.
+    pub number: u64,
     pub timestamp: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
@@ -45,7 +47,6 @@ pub struct Producer {
     queued_bytes: usize,
     /// Whose turn it is for a record without a key.
     turn: usize,
-    acknowledged: u64,
     scratch: Vec<u8>,
 }
 
@@ -60,8 +61,8 @@ struct Queue {
     sequence: i32,
     /// The encoded fields of the records that are not yet acknowledged.
     fields: BytesMut,
-    /// The time of each, and the length of its fields.
-    records: VecDeque<(i64, usize)>,
+    /// The number and the time of each, and the length of its fields.
+    records: VecDeque<(u64, i64, usize)>,
     sealed: Option<Sealed>,
 }
 
@@ -76,7 +77,7 @@ impl Producer {
     /// Makes the topic, if it is missing and the broker's settings allow that.
     pub fn new(client: &mut Client, topic: &str, codec: Codec) -> Result<Self, Error> {
         let start = Instant::now();
-        let topic = client.retry(|client| match client.ask_topic(topic, true) {
+        let topic = client.retry_in_time(|client| match client.ask_topic(topic, true) {
             Err(_) if start.elapsed() > CREATION_WAIT => client.topic(topic),
             outcome => outcome,
         })?;
@@ -84,13 +85,12 @@ impl Producer {
             topic,
             described: Instant::now(),
             codec,
-            identity: client.retry(new_identity)?,
+            identity: client.retry_in_time(new_identity)?,
             queues: BTreeMap::new(),
             batch_bytes: BATCH_BYTES,
             queued_bytes: 0,
             // Many short runs should spread evenly too.
             turn: uuid::Uuid::new_v4().as_fields().0 as usize,
-            acknowledged: 0,
             scratch: Vec::new(),
         })
     }
@@ -104,11 +104,15 @@ impl Producer {
         self.queued_bytes
     }
 
-    pub fn acknowledged(&self) -> u64 {
-        self.acknowledged
+    /// The numbers of the records that were pushed and are not acknowledged, in order.
+    pub fn unacknowledged(&self) -> Vec<u64> {
+        let records = self.queues.values().flat_map(|queue| &queue.records);
+        let mut numbers: Vec<u64> = records.map(|(number, ..)| *number).collect();
+        numbers.sort_unstable();
+        numbers
     }
 
-    /// Queues a record for `partition`, or else for its key's, or else for each in turn.
+    /// Queues a record for `partition`, or else for its key's, or else for each that has a leader in turn.
     pub fn push(
         &mut self,
         client: &mut Client,
@@ -117,13 +121,17 @@ impl Producer {
     ) -> Result<(), Error> {
         // A key's partition changes with their number, and must not while its records are queued.
         if self.queued_bytes == 0 && self.described.elapsed() > METADATA_MAX_AGE {
-            self.topic = client.retry(|client| client.topic(&self.topic.name))?;
+            self.topic = client.retry_in_time(|client| client.topic(&self.topic.name))?;
             self.described = Instant::now();
         }
-        let partition = partition.unwrap_or_else(|| {
-            self.turn += usize::from(record.key.is_none());
-            let ticket = record.key.map_or(self.turn, |key| (murmur2(key) & 0x7fff_ffff) as usize);
-            (ticket % self.topic.partitions.len()) as i32
+        let count = self.topic.partitions.len();
+        let partition = partition.unwrap_or_else(|| match record.key {
+            Some(key) => ((murmur2(key) & 0x7fff_ffff) as usize % count) as i32,
+            None => {
+                let has_leader = |turn: &usize| self.topic.leader_of((turn % count) as i32).is_some();
+                self.turn = (self.turn + 1..=self.turn + count).find(has_leader).unwrap_or(self.turn + 1);
+                (self.turn % count) as i32
+            }
         });
         let queue = self.queues.entry(partition).or_insert_with(|| Queue {
             identity: self.identity,
@@ -135,7 +143,7 @@ impl Producer {
         self.scratch.clear();
         records::write_fields(&mut self.scratch, record.key, record.value, record.headers);
         queue.fields.extend_from_slice(&self.scratch);
-        queue.records.push_back((record.timestamp, self.scratch.len()));
+        queue.records.push_back((record.number, record.timestamp, self.scratch.len()));
         self.queued_bytes += self.scratch.len() + RECORD_OVERHEAD;
         Ok(())
     }
@@ -144,7 +152,7 @@ impl Producer {
     pub fn flush(&mut self, client: &mut Client) -> Result<(), Error> {
         while self.queues.values().any(|queue| !queue.records.is_empty()) {
             let mut is_retry = false;
-            client.retry(|client| {
+            client.retry_in_time(|client| {
                 if std::mem::replace(&mut is_retry, true) {
                     self.topic = client.topic(&self.topic.name)?;
                 }
@@ -220,14 +228,14 @@ impl Producer {
         let (count, is_first_attempt) = (sealed.count, sealed.attempts == 1);
         let action = || format!("write to {}-{}", self.topic.name, answer.index);
         let Err(error) = check(answer.error_code, answer.error_message.as_ref(), action) else {
-            self.acknowledged += queue.acknowledge(count);
+            queue.acknowledge(count);
             return Ok(());
         };
         match error.code() {
-            Some(DuplicateSequenceNumber) => self.acknowledged += queue.acknowledge(count),
+            Some(DuplicateSequenceNumber) => queue.acknowledge(count),
             Some(MessageTooLarge | RecordListTooLarge) if count > 1 => {
                 let plain: usize =
-                    queue.records.iter().take(count).map(|(_, len)| len + RECORD_OVERHEAD).sum();
+                    queue.records.iter().take(count).map(|(.., len)| len + RECORD_OVERHEAD).sum();
                 (self.batch_bytes, queue.sealed) = (self.batch_bytes.min(plain / 2), None);
             }
             // The broker has forgotten a long-idle producer. After an attempt without an answer, a new
@@ -250,7 +258,7 @@ impl Queue {
             return Ok(sealed.bytes.clone());
         }
         let (mut builder, mut used, mut count) = (BatchBuilder::default(), 0, 0);
-        for &(timestamp, len) in &self.records {
+        for &(_, timestamp, len) in &self.records {
             if count > 0 && used + len + (count + 1) * RECORD_OVERHEAD > batch_bytes {
                 break;
             }
@@ -267,15 +275,14 @@ impl Queue {
         Ok(self.sealed.insert(Sealed { bytes: bytes.into(), count, attempts: 1 }).bytes.clone())
     }
 
-    fn acknowledge(&mut self, count: usize) -> u64 {
-        self.fields.advance(self.records.drain(..count).map(|(_, len)| len).sum());
+    fn acknowledge(&mut self, count: usize) {
+        self.fields.advance(self.records.drain(..count).map(|(.., len)| len).sum());
         if self.records.is_empty() {
             // Or each of many partitions would keep the memory of its largest burst.
             (self.fields, self.records) = Default::default();
         }
         self.sequence = self.sequence.wrapping_add(count as i32) & i32::MAX;
         self.sealed = None;
-        count as u64
     }
 }
 

@@ -8,6 +8,7 @@ use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableT
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+use uuid::Uuid;
 
 use super::{Client, Error, check, topic_name, unanswered};
 
@@ -23,6 +24,7 @@ pub struct Topic {
     pub name: String,
     /// As Kafka's tools print it.
     pub id: String,
+    pub(super) uuid: Uuid,
     pub internal: bool,
     /// By partition index.
     pub partitions: Vec<Partition>,
@@ -72,6 +74,15 @@ impl Client {
         })
     }
 
+    /// A fresh description of the very topic that `known` describes, and not of a namesake.
+    pub fn same_topic(&mut self, known: &Topic) -> Result<Topic, Error> {
+        match self.topic(&known.name) {
+            Ok(topic) if topic.uuid == known.uuid => Ok(topic),
+            Ok(_) | Err(Error::Absent(_)) => Err(Error::Deleted(known.name.clone())),
+            Err(error) => Err(error),
+        }
+    }
+
     /// With `create`, a broker whose settings allow it makes a missing topic. That the topic is
     /// unknown is a transient error here.
     pub(super) fn ask_topic(&mut self, name: &str, create: bool) -> Result<Topic, Error> {
@@ -98,6 +109,7 @@ impl Client {
         Topic {
             name: topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default(),
             id: URL_SAFE_NO_PAD.encode(topic.topic_id),
+            uuid: topic.topic_id,
             internal: topic.is_internal,
             partitions,
         }

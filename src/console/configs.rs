@@ -105,7 +105,7 @@ pub fn run(options: &Options) -> Result {
             ("--all", options.all, &[Action::Describe]),
         ],
     )?;
-    let client = &mut options.brokers.client();
+    let client = &mut options.brokers.client()?;
     let resources = match (action, options.scope()?) {
         (Action::Alter, Scope::One(resource)) => return alter(client, options, &resource),
         (Action::Alter, Scope::Every(_)) => usage!("--alter needs --entity-name or --entity-default"),

@@ -1,17 +1,15 @@
 //! `spool consume`: its flags, and the plan that they make.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::flags::{self, Brokers};
 use super::format::Format;
 use super::properties::Properties;
 use super::reading::{self, Plan, Start};
-use super::{Result, fail, time, usage};
-use crate::client::{Client, Isolation, LogEnd, Member, Timing};
+use super::{Result, stop_on_signals, time, usage};
+use crate::client::{Isolation, LEAST_TIMEOUT, LogEnd, Member, Timing};
 
 const ENDS: [(&str, Start); 2] =
     [("earliest", Start::End(LogEnd::Earliest)), ("latest", Start::End(LogEnd::Latest))];
@@ -72,6 +70,10 @@ pub struct Options {
     /// default.api.timeout.ms
     #[arg(long, visible_alias = "consumer-property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     command_property: Vec<(String, String)>,
+    #[arg(long, hide = true, alias = "whitelist", num_args = 0..=1, default_missing_value = "",
+          value_parser = flags::instead("patterns are not offered; name one topic with --topic, and run a \
+           consumer for each"))]
+    include: Option<String>,
     #[command(flatten)]
     brokers: Brokers,
 }
@@ -89,7 +91,7 @@ pub fn run(options: &Options) -> Result {
             Format::text(Properties::new(&options.formatter_property), options.key_separator.as_deref())?
         }
     };
-    let mut properties = Properties::new(&options.command_property);
+    let mut properties = options.brokers.properties(&options.command_property);
     let start = (options.from_beginning.then_some(Start::End(LogEnd::Earliest)))
         .or(options.offset)
         .or(options.from_datetime.map(Start::Time));
@@ -109,11 +111,12 @@ pub fn run(options: &Options) -> Result {
     };
     let group = agree("group.id", options.group.clone(), properties.text("group.id"))?;
     let member = group.map(|group| member(&group, &plan, &mut properties)).transpose()?;
-    let mut client = options.brokers.client();
-    client.patience = properties.millis("default.api.timeout.ms")?.unwrap_or(PATIENCE);
+    let patience = properties.millis("default.api.timeout.ms")?.unwrap_or(PATIENCE);
+    let mut client = options.brokers.plain_client();
+    client.set_patience(plan.idle_timeout.map_or(patience, |idle| patience.min(idle.max(LEAST_TIMEOUT))));
     properties.warn_of_rest()?;
     if member.is_some() {
-        stop_on_signals(&client).or_else(|error| fail!("cannot catch signals: {error}"))?;
+        stop_on_signals(&client)?;
     }
     reading::read(client, member, &plan)
 }
@@ -143,14 +146,4 @@ fn member(group: &str, plan: &Plan, properties: &mut Properties) -> Result<Membe
         usage!("a member of a group always commits; leave out the group to read without committing");
     }
     Ok(Member::new(group, &plan.topic, Timing { session, heartbeat }))
-}
-
-/// The first signal lets the member commit and leave. A second one ends the process at once.
-/// SIGHUP is left alone, or `nohup` would not protect it.
-fn stop_on_signals(client: &Client) -> std::io::Result<()> {
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, Arc::clone(&client.stop))?;
-        signal_hook::flag::register(signal, Arc::clone(&client.stop))?;
-    }
-    Ok(())
 }

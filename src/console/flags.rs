@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::{Result, usage};
+use super::properties::{self, Properties};
+use super::{Result, usage, warn};
 use crate::client::Client;
 
 /// For a connection or a reply. It is well under a group's session timeout.
@@ -16,13 +17,30 @@ pub struct Brokers {
     #[arg(long, visible_alias = "broker-list", short, value_name = "HOST:PORT", value_delimiter = ',',
           default_value = "127.0.0.1:9092", value_parser = address)]
     bootstrap_server: Vec<String>,
-    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "", value_parser = no_zookeeper)]
+    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "", 
+          value_parser = instead("there is no ZooKeeper; use --bootstrap-server HOST:PORT with the address \
+           of a broker"))]
     zookeeper: Option<String>,
+    /// A file of client properties, with a KEY=VALUE on each line
+    #[arg(long, aliases = ["consumer.config", "producer.config"], value_name = "FILE",
+          value_parser = properties::read)]
+    command_config: Option<Properties>,
 }
 
 impl Brokers {
-    pub fn client(&self) -> Client {
-        Client::new(self.bootstrap_server.clone(), TIMEOUT)
+    /// For a command that no property of a client affects.
+    pub fn client(&self) -> Result<Client> {
+        self.properties(&[]).warn_of_rest().map(|()| self.plain_client())
+    }
+
+    /// For a command that goes through [`Self::properties`] itself.
+    pub fn plain_client(&self) -> Client {
+        Client::new(self.bootstrap_server.clone(), TIMEOUT).with_notices(warn)
+    }
+
+    /// Those of the file, and over them those that were `given` as flags.
+    pub fn properties(&self, given: &[(String, String)]) -> Properties {
+        self.command_config.clone().unwrap_or_default().with(given)
     }
 }
 
@@ -37,8 +55,9 @@ fn address(text: &str) -> Result<String, String> {
     }
 }
 
-fn no_zookeeper(_: &str) -> Result<String, String> {
-    Err("there is no ZooKeeper; use --bootstrap-server HOST:PORT with the address of a broker".into())
+/// The parser for a flag of Kafka's scripts that is not offered. It refuses any value with `advice`.
+pub fn instead(advice: &'static str) -> impl Fn(&str) -> Result<String, &'static str> + Clone {
+    move |_| Err(advice)
 }
 
 /// The name of a topic or a group. The broker judges the rest.

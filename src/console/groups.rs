@@ -13,6 +13,9 @@ use super::topics::reachable_offsets;
 use super::{Error, Result, fail, remark, usage};
 use crate::client::{self, Client, Group, GroupMember, LogEnd};
 
+const STATES: [&str; 7] =
+    ["Stable", "Empty", "PreparingRebalance", "CompletingRebalance", "Assigning", "Reconciling", "Dead"];
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Action {
     List,
@@ -56,9 +59,9 @@ pub struct Options {
     /// Describe the members and their partitions
     #[arg(long, group = "view")]
     members: bool,
-    /// Describe or list the state of each group
-    #[arg(long, group = "view")]
-    state: bool,
+    /// Describe or list the state of each group; list only those in the given states, if any
+    #[arg(long, group = "view", value_name = "STATE,...", num_args = 0..=1, default_missing_value = "")]
+    state: Option<String>,
     /// Accepted for Kafka's sake: the members' partitions are always shown
     #[arg(long, hide = true, requires = "members")]
     verbose: bool,
@@ -89,6 +92,8 @@ pub fn run(options: &Options) -> Result {
         [options.list, options.describe, options.reset_offsets, options.delete, options.delete_offsets];
     let action = flags::action(options.action, &flagged)?;
     let mut groups: BTreeSet<String> = options.names.iter().chain(&options.group).cloned().collect();
+    // Only a listing takes states, so in `describe --state billing` the word is a group.
+    groups.extend(options.state.clone().filter(|word| action == Describe && !word.is_empty()));
     let has_topics = !options.topic.is_empty() || options.all_topics;
     flags::only_with(
         action,
@@ -96,7 +101,7 @@ pub fn run(options: &Options) -> Result {
             ("--group", !groups.is_empty(), &[Describe, ResetOffsets, Delete, DeleteOffsets]),
             ("--offsets", options.offsets, &[Describe]),
             ("--members", options.members, &[Describe]),
-            ("--state", options.state, &[List, Describe]),
+            ("--state", options.state.is_some(), &[List, Describe]),
             ("--topic", !options.topic.is_empty(), &[ResetOffsets, DeleteOffsets]),
             ("--all-topics", options.all_topics, &[ResetOffsets, DeleteOffsets]),
             ("a new offset", options.target.is_given(), &[ResetOffsets]),
@@ -111,9 +116,12 @@ pub fn run(options: &Options) -> Result {
         usage!("name the topic with --topic, or give --all-topics");
     }
     if action == ResetOffsets && !options.target.is_given() {
-        usage!("give one of --to-earliest, --to-latest, --to-offset, --to-datetime, --shift-by");
+        usage!(
+            "give one of --to-earliest, --to-latest, --to-offset, --to-datetime, --by-duration, \
+             --shift-by, --to-current"
+        );
     }
-    let client = &mut options.brokers.client();
+    let client = &mut options.brokers.client()?;
     if options.all_groups {
         let listed = client.retry(Client::groups)?;
         groups.extend(listed.into_iter().filter(|group| group.is_of_consumers).map(|group| group.id));
@@ -128,12 +136,12 @@ pub fn run(options: &Options) -> Result {
         ),
         Delete => for_each(
             &groups,
-            |group| Ok(client.retry(|client| client.delete_group(group)).map(|()| group)?),
+            |group| Ok(client.retry(|client| client.delete_group(group)).map(|()| (group, true))?),
             |all| confirm(all, "Deleted group", options),
         ),
         DeleteOffsets => for_each(
             &groups,
-            |group| reset::delete(client, group, &options.topic).map(|()| group),
+            |group| reset::delete(client, group, &options.topic).map(|changed| (group, changed)),
             |all| confirm(all, "Deleted offsets of group", options),
         ),
     }
@@ -158,24 +166,36 @@ fn for_each<'a, T>(
     failure.map_or(shown, Err)
 }
 
-fn confirm(groups: &[&str], what: &str, options: &Options) -> Result {
+/// Each group comes with whether it had anything to delete.
+fn confirm(groups: &[(&str, bool)], what: &str, options: &Options) -> Result {
     if options.json {
         let entries: Vec<Value> =
-            groups.iter().map(|group| json!({"group": group, "changed": true})).collect();
+            groups.iter().map(|(group, changed)| json!({"group": group, "changed": changed})).collect();
         return output::print_json(&entries);
     }
-    output::print(
-        groups.iter().map(|group| format!("{what} {}.\n", output::printable(group))).collect::<String>(),
-    )
+    let sentence = |&(group, changed): &(&str, bool)| {
+        format!(
+            "{} {}.\n",
+            if changed { what } else { "No offsets to delete in group" },
+            output::printable(group)
+        )
+    };
+    output::print(groups.iter().map(sentence).collect::<String>())
 }
 
 fn list(client: &mut Client, options: &Options) -> Result {
+    let states: Vec<&str> =
+        options.state.iter().flat_map(|list| list.split_terminator(',')).map(str::trim).collect();
+    let is_among = |states: &[&str], state: &str| states.iter().any(|one| one.eq_ignore_ascii_case(state));
+    if let Some(unknown) = states.iter().find(|state| !is_among(&STATES, state)) {
+        usage!("--state takes {}, not {unknown}", STATES.join(", "));
+    }
     let mut groups = client.retry(Client::groups)?;
-    groups.retain(|group| group.is_of_consumers);
+    groups.retain(|group| group.is_of_consumers && (states.is_empty() || is_among(&states, &group.state)));
     if options.json {
         let entries = groups.iter().map(|g| json!({"group": g.id, "protocol": g.protocol, "state": g.state}));
         output::print_json(&entries.collect::<Vec<_>>())
-    } else if options.state {
+    } else if options.state.is_some() {
         let rows = groups.into_iter().map(|group| [group.id, group.protocol, group.state]);
         output::print(output::table(["GROUP", "PROTOCOL", "STATE"], rows))
     } else {
@@ -238,7 +258,7 @@ fn show(all: &[Description], options: &Options) -> Result {
     if options.json {
         return output::print_json(&all.iter().map(as_json).collect::<Vec<_>>());
     }
-    output::print(if options.state {
+    output::print(if options.state.is_some() {
         let rows = all.iter().map(|Description { id, group, .. }| {
             let members = group.members.len().to_string();
             [id, group.protocol, &group.state, &group.assignor, &members, &group.coordinator]

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::format::JsonRecord;
 use super::output::{self, printable};
-use super::{Error, Result, fail, remark, warn};
+use super::{Error, Result, fail, flags, remark, warn};
 use crate::log::LogError;
 use crate::log::inspect::{self, Event};
 use crate::protocol::batch::BatchHeader;
@@ -27,8 +27,12 @@ pub enum Command {
         /// Print the records too
         #[arg(long, visible_alias = "print-data-log", alias = "deep-iteration")]
         records: bool,
+        #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "",
+              value_parser = flags::instead("use spool groups describe for a group's offsets, or --records \
+               for the raw records"))]
+        offsets_decoder: Option<String>,
     },
-    /// Check CRCs, records, the order of offsets and the indexes
+    /// Check CRCs, records, the order of offsets, the indexes and spool's own files
     Verify(Source),
 }
 
@@ -57,7 +61,7 @@ struct Tally {
 pub fn run(command: &Command) -> Result {
     let mut tally = Tally::default();
     let outcome = match command {
-        Command::Dump { source, records } => {
+        Command::Dump { source, records, .. } => {
             walk(source, &mut tally, |out, event| dump(out, event, source.json, *records))
         }
         Command::Verify(source) => verify(source, &mut tally),
@@ -84,7 +88,7 @@ fn walk(source: &Source, tally: &mut Tally, mut show: impl FnMut(&mut Vec<u8>, E
             Event::Batch { .. } => tally.batches += 1,
             Event::Record(_) => tally.records += 1,
             Event::Fault(_) => tally.faults += 1,
-            Event::MissingIndex(_) => {}
+            Event::MissingIndex(_) | Event::TornTail { .. } => {}
         }
         // What goes to standard error has to come after the lines that led up to it.
         if is_fault || out.len() >= WRITE_BYTES {
@@ -104,6 +108,10 @@ fn verify(source: &Source, tally: &mut Tally) -> Result {
         Event::MissingIndex(path) => {
             warn(&format!("{} is missing; a broker builds it at start", path.display()))
         }
+        Event::TornTail { path, position } => warn(&format!(
+            "{} ends in a torn or damaged record at position {position}; a broker cuts it at start",
+            path.display()
+        )),
         _ => {}
     })?;
     let Tally { segments, batches, records, faults } = tally;

@@ -13,6 +13,7 @@ pub mod log;
 mod output;
 pub mod produce;
 mod properties;
+mod ranges;
 mod reading;
 mod reset;
 mod sink;
@@ -23,6 +24,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub use output::print;
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::client;
 use crate::log::LogError;
@@ -65,6 +67,17 @@ pub fn exit_code(outcome: Result) -> ExitCode {
             ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
         }
     }
+}
+
+/// The first signal lets the command wind up. A second one ends the process at once.
+/// SIGHUP is left alone, or `nohup` would not protect it.
+fn stop_on_signals(client: &client::Client) -> Result {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_default(signal, client.stop_flag())
+            .and_then(|_| signal_hook::flag::register(signal, client.stop_flag()))
+            .or_else(|error| fail!("cannot catch signals: {error}"))?;
+    }
+    Ok(())
 }
 
 fn warn(text: &str) {

@@ -1,6 +1,6 @@
 //! `spool produce`.
 
-use std::io::{self, BufRead, BufReader, Stdin};
+use std::io::{self, BufRead, BufReader, IsTerminal, Stdin};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -11,8 +11,9 @@ use rustix::event::PollFlags;
 use super::flags::{self, Brokers};
 use super::lines::Syntax;
 use super::properties::Properties;
-use super::{Error, Result, fail};
-use crate::client::{self, Client, NewRecord, Producer};
+use super::ranges::ranges;
+use super::{Error, Result, fail, stop_on_signals};
+use crate::client::{self, Client, NewRecord, Producer, TICK};
 use crate::protocol::compression::Codec;
 use crate::runtime::wall_clock_ms;
 
@@ -61,6 +62,14 @@ pub struct Options {
     /// compression.type or delivery.timeout.ms
     #[arg(long, visible_alias = "producer-property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     command_property: Vec<(String, String)>,
+    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "",
+          value_parser = flags::instead("leave it out: order is always kept, and the exit code is 0 only \
+           once every line is acknowledged"))]
+    sync: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "", allow_negative_numbers = true,
+          value_parser = flags::instead("leave it out: the producer always waits for all in-sync replicas, \
+           as with acks=all"))]
+    request_required_acks: Option<String>,
     #[command(flatten)]
     brokers: Brokers,
 }
@@ -70,11 +79,11 @@ pub fn run(options: &Options) -> Result {
         true => Syntax::Json,
         false => Syntax::text(Properties::new(&options.reader_property), options.key_separator.as_deref())?,
     };
-    let mut client = options.brokers.client();
-    let mut properties = Properties::new(&options.command_property);
+    let mut client = options.brokers.plain_client();
+    let mut properties = options.brokers.properties(&options.command_property);
     let flagged = CODECS.iter().find(|(name, _)| Some(*name) == options.compression_codec.as_deref());
     let codec = flagged.map(|(_, codec)| *codec).or(properties.choice("compression.type", &CODECS)?);
-    client.patience = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
+    client.set_patience(properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT));
     properties.allow("acks", &["all", "-1"]);
     properties.allow("enable.idempotence", &["true"]);
     properties.warn_of_rest()?;
@@ -82,14 +91,19 @@ pub fn run(options: &Options) -> Result {
     let topic = options.topic.as_ref().or(options.name.as_ref()).expect("clap requires one");
     let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;
     options.partition.map_or(Ok(()), |partition| producer.topic().require(partition))?;
-    let mut feed = Feed { options, syntax, client, producer, lines: 0 };
+    stop_on_signals(&client)?;
+    let mut feed = Feed { options, syntax, client, producer, lines: 0, pushed: 0, is_at_end: false };
     let outcome = match feed.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
         Err(error @ Error::Client(_)) => Err(error),
         // The lines before a bad one are sent, so that the user knows where to take up again.
         read => feed.flush().and(read),
     };
-    let (acknowledged, lines) = (feed.producer.acknowledged(), feed.lines);
-    outcome.or_else(|error| fail!("{error}; {acknowledged} of the {lines} lines read were acknowledged"))
+    match outcome {
+        Err(error @ Error::Client(_)) if feed.client.is_stopping() => {
+            fail!("interrupted: {error}; {}", feed.account())
+        }
+        outcome => outcome.or_else(|error| fail!("{error}; {}", feed.account())),
+    }
 }
 
 struct Feed<'a> {
@@ -97,7 +111,10 @@ struct Feed<'a> {
     syntax: Syntax,
     client: Client,
     producer: Producer,
+    /// How many lines were read, and how many of them reached the producer.
     lines: u64,
+    pushed: u64,
+    is_at_end: bool,
 }
 
 impl Feed<'_> {
@@ -107,13 +124,23 @@ impl Feed<'_> {
         loop {
             // Whatever is queued leaves before a read that would wait.
             let is_ready =
-                || !client::poll(&[input.get_ref().as_fd()], PollFlags::IN, Duration::ZERO)[0].is_empty();
-            if self.producer.queued_bytes() >= FLUSH_BYTES || !is_ready() {
+                |wait| !client::poll(&[input.get_ref().as_fd()], PollFlags::IN, wait)[0].is_empty();
+            if self.producer.queued_bytes() >= FLUSH_BYTES || !is_ready(Duration::ZERO) {
                 self.flush()?;
             }
+            while !self.client.is_stopping() && !is_ready(TICK) {}
+            if self.client.is_stopping() {
+                // Ctrl-C is how someone who types says that they are done.
+                if input.get_ref().is_terminal() && started.is_empty() && !is_ready(Duration::ZERO) {
+                    return Ok(());
+                }
+                fail!("interrupted");
+            }
             let chunk = match input.fill_buf() {
-                Ok([]) if started.is_empty() => return Ok(()),
-                Ok([]) => return self.push(&started, wall_clock_ms()),
+                Ok([]) => {
+                    self.is_at_end = true;
+                    return if started.is_empty() { Ok(()) } else { self.push(&started, wall_clock_ms()) };
+                }
                 Ok(chunk) => chunk,
                 Err(error) => fail!("cannot read standard input: {error}"),
             };
@@ -140,12 +167,31 @@ impl Feed<'_> {
         let fixed = self.options.header.iter().map(|(key, value)| (key.as_bytes(), Some(value.as_bytes())));
         let own = parsed.headers.iter().map(|(key, value)| (&**key, value.as_deref()));
         let record = NewRecord {
+            number: self.lines,
             timestamp: parsed.timestamp.unwrap_or(now),
             key: parsed.key.as_deref(),
             value: parsed.value.as_deref(),
             headers: &own.chain(fixed).collect::<Vec<_>>(),
         };
-        Ok(self.producer.push(&mut self.client, self.options.partition, &record)?)
+        self.producer.push(&mut self.client, self.options.partition, &record)?;
+        self.pushed = self.lines;
+        Ok(())
+    }
+
+    /// Says exactly which lines have to be sent again.
+    fn account(&self) -> String {
+        let (lines, mut missing) = (self.lines, self.producer.unacknowledged());
+        missing.extend(self.pushed + 1..=lines);
+        let mut account =
+            format!("{} of the {lines} lines read were acknowledged", lines - missing.len() as u64);
+        if !missing.is_empty() {
+            let noun = if missing.len() == 1 { "line" } else { "lines" };
+            account += &format!("; not acknowledged: {noun} {}", ranges(&missing));
+        }
+        if !self.is_at_end {
+            account += &format!("; any input after line {lines} was not sent");
+        }
+        account
     }
 
     fn flush(&mut self) -> Result {

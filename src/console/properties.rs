@@ -5,12 +5,37 @@ use std::time::Duration;
 
 use super::{Result, usage, warn};
 
+#[derive(Clone, Default)]
 pub struct Properties(BTreeMap<String, String>);
+
+/// Reads a Java properties file, less its escapes. An error quotes no line, which may hold a password.
+pub fn read(path: &str) -> Result<Properties, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
+    let (mut properties, mut entry) = (Properties::default(), String::new());
+    for (number, line) in (1..).zip(text.lines().map(str::trim).chain([""])) {
+        if entry.is_empty() && (line.is_empty() || line.starts_with(['#', '!'])) {
+            continue;
+        }
+        entry += line.strip_suffix('\\').unwrap_or(line);
+        if !line.ends_with('\\') {
+            let (key, value) =
+                entry.split_once(['=', ':']).ok_or(format!("line {number} is not KEY=VALUE"))?;
+            properties.0.insert(key.trim().to_owned(), value.trim().to_owned());
+            entry.clear();
+        }
+    }
+    Ok(properties)
+}
 
 impl Properties {
     /// Of two with one key, the later wins.
     pub fn new(given: &[(String, String)]) -> Self {
-        Self(given.iter().cloned().collect())
+        Self::default().with(given)
+    }
+
+    pub fn with(mut self, given: &[(String, String)]) -> Self {
+        self.0.extend(given.iter().cloned());
+        self
     }
 
     pub fn text(&mut self, key: &str) -> Option<String> {

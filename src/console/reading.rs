@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::format::Format;
 use super::sink::Sink;
 use super::{Error, Result, fail, warn};
-use crate::client::{Client, Fetched, Fetcher, Isolation, LogEnd, Member};
+use crate::client::{self, Client, Fetched, Fetcher, Isolation, LogEnd, Member};
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 /// How much is formatted ahead of the output, besides the rest of a batch.
@@ -43,6 +43,9 @@ struct Reading<'a> {
     backlog: VecDeque<Fetched>,
     sink: Sink,
     scratch: Vec<u8>,
+    /// How many partitions the topic had at the start, and how many it is known to have now.
+    first_count: i32,
+    count: i32,
     /// Where each partition stops, under `exit_at_end`.
     ends: BTreeMap<i32, i64>,
     /// How many more records may be queued.
@@ -57,7 +60,10 @@ pub fn read(mut client: Client, member: Option<Member>, plan: &Plan) -> Result {
     let topic = client.retry(|client| client.topic(&plan.topic))?;
     plan.partition.map_or(Ok(()), |partition| topic.require(partition))?;
     let partitions: Vec<i32> = plan.partition.map_or_else(|| topic.indexes().collect(), |only| vec![only]);
+    let count = topic.indexes().end;
     let mut reading = Reading {
+        first_count: count,
+        count,
         plan,
         client,
         member,
@@ -72,11 +78,15 @@ pub fn read(mut client: Client, member: Option<Member>, plan: &Plan) -> Result {
         last_commit: Instant::now(),
     };
     if reading.member.is_none() {
-        reading.begin(&partitions, plan.start)?;
+        reading.begin(partitions)?;
     }
     let outcome = reading.run();
     match (outcome, reading.finish()) {
         (Ok(()) | Err(Error::Closed), finished) => finished,
+        (Err(failure), Err(also)) if also.to_string() != failure.to_string() => {
+            warn(&also.to_string());
+            Err(failure)
+        }
         (failure, _) => failure,
     }
 }
@@ -100,29 +110,26 @@ impl Reading<'_> {
                 break;
             }
         }
-        Ok(())
+        // Silence from a partition that is down does not mean that it has no records.
+        match self.fetcher.failure() {
+            Some(failure) if self.remaining > 0 => fail!("{failure}"),
+            _ => Ok(()),
+        }
     }
 
     /// It returns `false` once nothing has come for the idle timeout.
     fn fetch(&mut self) -> Result<bool> {
         self.sink.write()?;
         self.backlog = self.fetcher.poll(&mut self.client)?.into();
-        let known = self.sink.positions.len() as i32;
-        let added: Vec<i32> = (known..self.fetcher.topic().indexes().end).collect();
-        if self.member.is_none()
-            && self.plan.partition.is_none()
-            && !self.plan.exit_at_end
-            && !added.is_empty()
-        {
-            self.begin(&added, Start::End(LogEnd::Earliest))?;
+        if self.member.is_none() && self.plan.partition.is_none() && !self.plan.exit_at_end {
+            let count = self.fetcher.topic().indexes().end.max(self.count);
+            self.fetcher.add(std::mem::replace(&mut self.count, count)..count);
         }
-        if self.backlog.is_empty()
-            && self.plan.idle_timeout.is_some_and(|timeout| self.busy.elapsed() >= timeout)
-        {
-            // Silence from a broker that is down does not mean that there are no records.
-            return self.fetcher.take_failure().map_or(Ok(false), |failure| Err(failure.into()));
-        }
-        Ok(true)
+        self.place()?;
+        let is_quiet = self.backlog.is_empty()
+            && self.plan.idle_timeout.is_some_and(|timeout| self.busy.elapsed() >= timeout);
+        // A fetch that is overdue has yet to show whether the log is quiet or the broker is.
+        Ok(!is_quiet || (self.fetcher.is_overdue() && self.fetcher.failure().is_none()))
     }
 
     fn format_backlog(&mut self) -> Result {
@@ -165,37 +172,48 @@ impl Reading<'_> {
         }
     }
 
-    /// Starts on `partitions`: at the group's offsets, and at `start` where it has none.
-    fn begin(&mut self, partitions: &[i32], start: Start) -> Result {
-        let fresh: Vec<i32> =
-            partitions.iter().copied().filter(|index| !self.committed.contains_key(index)).collect();
-        let mut offsets = self.resolve(&fresh, start)?;
-        offsets.extend(self.committed.iter().filter(|(partition, _)| partitions.contains(partition)));
-        if self.plan.exit_at_end {
-            self.ends = self.resolve(partitions, Start::End(LogEnd::Latest))?;
-        }
-        for (partition, offset) in offsets {
-            self.sink.positions.insert(partition, offset);
-            match self.ends.get(&partition) {
-                // Only the broker can tell whether an offset past the end is out of range.
-                Some(end) if offset > *end => self.fetcher.seek(partition, offset),
-                _ => self.seek(partition, offset),
-            }
-        }
+    fn begin(&mut self, partitions: impl IntoIterator<Item = i32>) -> Result {
+        self.ends.clear();
+        self.fetcher.add(partitions);
         self.busy = Instant::now();
+        self.place()
+    }
+
+    /// Starts on the added partitions that can be reached: at the group's offsets, or else as planned.
+    fn place(&mut self) -> Result {
+        let (plan, committed) = (self.plan, &self.committed);
+        // All of a partition that was made under a lone reader's eyes is new.
+        let first_new = if self.member.is_none() { self.first_count } else { i32::MAX };
+        let found = self.fetcher.locate(&mut self.client, |client, partitions| {
+            let (old, new): (Vec<i32>, Vec<i32>) = (partitions.iter())
+                .filter(|partition| !committed.contains_key(partition))
+                .partition(|partition| **partition < first_new);
+            let mut offsets = look_up(client, plan, &old, plan.start)?;
+            offsets.extend(look_up(client, plan, &new, Start::End(LogEnd::Earliest))?);
+            offsets.extend(committed.iter().filter(|(partition, _)| partitions.contains(partition)));
+            let ending = if plan.exit_at_end { partitions } else { &[] };
+            Ok((offsets, look_up(client, plan, ending, Start::End(LogEnd::Latest))?))
+        })?;
+        for (offsets, ends) in found {
+            self.ends.extend(ends);
+            for (partition, offset) in offsets {
+                self.sink.positions.insert(partition, offset);
+                match self.ends.get(&partition) {
+                    // Only the broker can tell whether an offset past the end is out of range.
+                    Some(end) if offset > *end => self.fetcher.seek(partition, offset),
+                    _ => self.seek(partition, offset),
+                }
+            }
+            self.busy = Instant::now();
+        }
         Ok(())
     }
 
     fn resolve(&mut self, partitions: &[i32], start: Start) -> Result<BTreeMap<i32, i64>> {
-        let Plan { topic, isolation, .. } = self.plan;
-        Ok(self.client.retry(|client| match start {
-            Start::End(end) => client.offsets_at_end(topic, partitions, end, *isolation),
-            Start::Time(time) => client.offsets_at_time(topic, partitions, time, *isolation),
-            Start::Offset(offset) => Ok(partitions.iter().map(|&partition| (partition, offset)).collect()),
-        })?)
+        Ok(self.client.retry(|client| look_up(client, self.plan, partitions, start))?)
     }
 
-    /// The log does not hold `offset`: retention has overtaken it, or the log was made anew.
+    /// The log does not hold `offset`: retention has overtaken it, or the log was cut.
     fn recover(&mut self, partition: i32, offset: i64) -> Result {
         let name = format!("{}-{partition}", self.plan.topic);
         let first = self.resolve(&[partition], Start::End(LogEnd::Earliest))?[&partition];
@@ -221,8 +239,9 @@ impl Reading<'_> {
         if self.last_commit.elapsed() >= COMMIT_INTERVAL {
             self.last_commit = Instant::now();
             // The next heartbeat or commit deals with a coordinator that has moved.
-            match member.commit(&mut self.client, &unsaved(&self.sink, &self.committed)) {
-                Ok(true) => self.committed.clone_from(&self.sink.positions),
+            match member.commit(&mut self.client, self.fetcher.topic(), &unsaved(&self.sink, &self.committed))
+            {
+                Ok(true) => self.committed.extend(&self.sink.positions),
                 Err(error) if !error.is_transient() => return Err(error.into()),
                 _ => {}
             }
@@ -242,14 +261,19 @@ impl Reading<'_> {
         let Some(partitions) = member.join(&mut self.client)? else { return Ok(()) };
         let mut committed = self.client.retry(|client| client.committed(member.group()))?;
         self.committed = committed.remove(&self.plan.topic).unwrap_or_default();
-        self.begin(&Vec::from_iter(partitions), self.plan.start)
+        self.begin(partitions)
     }
 
     /// It returns `false` if the group refuses this member's offsets.
     fn commit(&mut self) -> Result<bool> {
         let Some(member) = &mut self.member else { return Ok(true) };
         let offsets = unsaved(&self.sink, &self.committed);
-        Ok(self.client.retry(|client| member.commit(client, &offsets))?)
+        match self.client.retry(|client| member.commit(client, self.fetcher.topic(), &offsets)) {
+            Err(error) if error.is_transient() => {
+                fail!("gave up the last commit, so the last records will be read again: {error}")
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     fn finish(&mut self) -> Result {
@@ -258,12 +282,27 @@ impl Reading<'_> {
         while !self.sink.is_drained() && start.elapsed() < LAST_WRITE && self.sink.write().is_ok() {}
         let committed = self.commit();
         if let Some(Err(error)) = self.member.as_mut().map(|member| member.leave(&mut self.client)) {
-            warn(&error.to_string());
+            warn(&format!("gave up leaving the group, which will wait out the session timeout: {error}"));
         }
         if !committed? {
             fail!("the group went on without this member, so its last records are not committed");
         }
         Ok(())
+    }
+}
+
+/// The offset in each of `partitions` that `start` stands for.
+fn look_up(
+    client: &mut Client,
+    plan: &Plan,
+    partitions: &[i32],
+    start: Start,
+) -> Result<BTreeMap<i32, i64>, client::Error> {
+    match start {
+        _ if partitions.is_empty() => Ok(BTreeMap::new()),
+        Start::End(end) => client.offsets_at_end(&plan.topic, partitions, end, plan.isolation),
+        Start::Time(time) => client.offsets_at_time(&plan.topic, partitions, time, plan.isolation),
+        Start::Offset(offset) => Ok(partitions.iter().map(|&partition| (partition, offset)).collect()),
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::output::{self, cell};
 use super::{Result, fail, flags, time, warn};
 use crate::client::{self, Client, Isolation, LogEnd, Offsets};
+use crate::runtime::wall_clock_ms;
 
 #[derive(Args)]
 #[group(multiple = false)]
@@ -27,11 +28,20 @@ pub struct Target {
     /// Move the offsets forwards, or backwards if N is negative
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     shift_by: Option<i64>,
+    /// Reset to the first record from this long ago on, as in P1DT2H30M
+    #[arg(long, value_name = "DURATION", value_parser = time::parse_duration)]
+    by_duration: Option<i64>,
+    /// Keep the offsets, and give a partition without one the end of its log
+    #[arg(long)]
+    to_current: bool,
 }
 
 impl Target {
     pub fn is_given(&self) -> bool {
-        self.to_earliest || self.to_latest || self.to_offset.or(self.to_datetime).or(self.shift_by).is_some()
+        self.to_earliest
+            || self.to_latest
+            || self.to_current
+            || self.to_offset.or(self.to_datetime).or(self.by_duration).or(self.shift_by).is_some()
     }
 }
 
@@ -100,6 +110,7 @@ pub fn reset<'a>(
         );
     }
     let committed = client.retry(|client| client.committed(group))?;
+    let time = target.to_datetime.or(target.by_duration.map(|ago| wall_clock_ms() - ago));
     let (mut moves, mut offsets) = (Vec::new(), Offsets::new());
     for (topic, partitions) in select(client, selections, &committed)? {
         let mut at = |end| {
@@ -109,13 +120,14 @@ pub fn reset<'a>(
         let find = |time| {
             client.retry(|client| client.offsets_at_time(&topic, &partitions, time, Isolation::Uncommitted))
         };
-        let timed = target.to_datetime.map(find).transpose()?;
+        let timed = time.map(find).transpose()?;
         for partition in partitions {
             let (start, end) = (starts[&partition], ends[&partition]);
             let old_offset = committed.get(&topic).and_then(|offsets| offsets.get(&partition)).copied();
             let wanted = match (target.shift_by, old_offset) {
                 (Some(shift), Some(old_offset)) => old_offset.saturating_add(shift),
                 (Some(_), None) => fail!("group {group} has no offset in {topic}-{partition} to shift"),
+                (_, Some(old_offset)) if target.to_current => old_offset,
                 _ if target.to_earliest => start,
                 _ => timed.as_ref().map(|timed| timed[&partition]).or(target.to_offset).unwrap_or(end),
             };
@@ -159,13 +171,18 @@ pub fn show(resets: &[Reset], json: bool, is_dry_by_default: bool) -> Result {
     output::print(output::table(["GROUP", "TOPIC", "PARTITION", "OLD-OFFSET", "NEW-OFFSET"], rows))
 }
 
-pub fn delete(client: &mut Client, group: &str, selections: &[Selection]) -> Result {
+/// Returns whether there was any offset to delete.
+pub fn delete(client: &mut Client, group: &str, selections: &[Selection]) -> Result<bool> {
     if client.retry(|client| client.group(group))?.is_none() {
         return Err(client::Error::Absent(format!("group {group}")).into());
     }
     let committed = client.retry(|client| client.committed(group))?;
+    let mut had_any = false;
     for (topic, partitions) in select(client, selections, &committed)? {
         client.retry(|client| client.delete_offsets(group, &topic, &partitions))?;
+        had_any |= committed
+            .get(&topic)
+            .is_some_and(|offsets| partitions.iter().any(|index| offsets.contains_key(index)));
     }
-    Ok(())
+    Ok(had_any)
 }

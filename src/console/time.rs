@@ -1,4 +1,4 @@
-//! Points in time, as flags give them.
+//! Points in time and durations, as flags give them.
 
 use std::time::UNIX_EPOCH;
 
@@ -11,8 +11,20 @@ pub fn parse(text: &str) -> Result<i64, String> {
     let since_epoch =
         humantime::parse_rfc3339_weak(local).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     since_epoch.map(|since| since.as_millis() as i64 - east_ms).ok_or_else(|| {
-        "expected a time such as 2025-01-31T12:00:00.000, with Z or +01:00 if you like, or milliseconds since 1970".into()
+        "expected a time such as 2025-01-31T12:00:00.000, with Z or +01:00 if you like, or milliseconds since 1970"
+            .into()
     })
+}
+
+/// Milliseconds, from ISO 8601's days, hours, minutes and seconds.
+pub fn parse_duration(text: &str) -> Result<i64, String> {
+    let text = text.to_lowercase();
+    let parts = text.strip_prefix('p').map(|rest| rest.split_once('t').unwrap_or((rest, "")));
+    // Before the T, an M would be months.
+    let parts = parts.filter(|(days, _)| !days.contains('m'));
+    let duration = parts.and_then(|(days, time)| humantime::parse_duration(&format!("{days}{time}")).ok());
+    let millis = duration.and_then(|duration| duration.as_millis().try_into().ok());
+    millis.ok_or_else(|| "expected a duration such as PT15M or P1DT2H30M".into())
 }
 
 /// Takes `+01`, `+0100` or `+01:00` off the end.

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::flags::{self, Brokers};
 use super::output::{self, cell, joined, printable};
-use super::{Result, usage, warn};
+use super::{Result, fail, usage, warn};
 use crate::client::{self, Client, Isolation, LogEnd, NewTopic, Resource, Topic};
 use crate::protocol::ErrorCode;
 
@@ -64,6 +64,18 @@ pub struct Options {
     /// Leave out the broker's own topics
     #[arg(long)]
     exclude_internal: bool,
+    /// Describe only the partitions with a replica that is not in sync
+    #[arg(long)]
+    under_replicated_partitions: bool,
+    /// Describe only the partitions without a leader
+    #[arg(long)]
+    unavailable_partitions: bool,
+    /// Describe only the topics that have settings of their own
+    #[arg(long)]
+    topics_with_overrides: bool,
+    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "",
+          value_parser = flags::instead("use spool configs alter --topic TOPIC --delete-config KEY"))]
+    delete_config: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -84,9 +96,12 @@ pub fn run(options: &Options) -> Result {
             ("--if-not-exists", options.if_not_exists, &[Create]),
             ("--if-exists", options.if_exists, &[Describe, Alter, Delete]),
             ("--exclude-internal", options.exclude_internal, &[List, Describe]),
+            ("--under-replicated-partitions", options.under_replicated_partitions, &[Describe]),
+            ("--unavailable-partitions", options.unavailable_partitions, &[Describe]),
+            ("--topics-with-overrides", options.topics_with_overrides, &[Describe]),
         ],
     )?;
-    let client = &mut options.brokers.client();
+    let client = &mut options.brokers.client()?;
     match (action, options.topic.as_deref().or(options.name.as_deref())) {
         (List, name) => list(&select(client, options, name)?, options),
         (Describe, name) => {
@@ -108,6 +123,11 @@ fn select(client: &mut Client, options: &Options, name: Option<&str>) -> Result<
     let mut topics = match name.map(|name| client.retry(|client| client.topic(name))) {
         None => client.retry(Client::topics)?,
         Some(Err(client::Error::Absent(_))) if options.if_exists => Vec::new(),
+        Some(Err(error)) if error.code() == Some(ErrorCode::InvalidTopicException) => fail!(
+            "no topic can be named {}; give one exact name of letters, digits, '.', '_' and '-', not a \
+             list or a pattern",
+            name.unwrap_or_default()
+        ),
         Some(topic) => vec![topic?],
     };
     topics.retain(|topic| !(topic.internal && options.exclude_internal));
@@ -187,6 +207,8 @@ struct Description<'a> {
     id: &'a str,
     internal: bool,
     configs: BTreeMap<String, Option<String>>,
+    #[serde(skip)]
+    partition_count: usize,
     partitions: Vec<PartitionRow<'a>>,
 }
 
@@ -201,7 +223,17 @@ struct PartitionRow<'a> {
 }
 
 fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result {
-    let described = topics.iter().map(|topic| description(client, topic)).collect::<Result<Vec<_>>>()?;
+    let mut described = topics.iter().map(|topic| description(client, topic)).collect::<Result<Vec<_>>>()?;
+    described.retain(|topic| !(options.topics_with_overrides && topic.configs.is_empty()));
+    if options.under_replicated_partitions || options.unavailable_partitions {
+        for topic in &mut described {
+            topic.partitions.retain(|row| {
+                (options.under_replicated_partitions && row.isr.len() < row.replicas.len())
+                    || (options.unavailable_partitions && row.leader.is_none())
+            });
+        }
+        described.retain(|topic| !topic.partitions.is_empty());
+    }
     if options.json {
         return output::print_json(&described);
     }
@@ -210,7 +242,7 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
             "Topic: {}  TopicId: {}  PartitionCount: {}  ReplicationFactor: {}  Configs: {}",
             topic.topic,
             topic.id,
-            topic.partitions.len(),
+            topic.partition_count,
             topic.partitions.first().map_or(0, |row| row.replicas.len()),
             joined(topic.configs.iter().map(|(key, value)| format!("{key}={}", cell(value.as_ref())))),
         );
@@ -241,6 +273,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic) -> Result<Description<
         id: &topic.id,
         internal: topic.internal,
         configs: settings.into_iter().filter(|s| s.is_own).map(|s| (s.name, s.value)).collect(),
+        partition_count: topic.partitions.len(),
         partitions: rows.collect(),
     })
 }

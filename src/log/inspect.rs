@@ -11,6 +11,7 @@ use super::checkpoint::Checkpoint;
 use super::error::{Context, LogError, optional};
 use super::index_check::{Entries, Indexes, open};
 use super::segment::Summary;
+use super::stored::Format;
 use super::{files, gaps, swap};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_EXPANDED_BYTES;
@@ -18,12 +19,21 @@ use crate::protocol::contents::{self, StoredRecord};
 
 /// In place of an offset, at the start and after damage.
 const UNKNOWN: i64 = -1;
+/// The small checksummed files of a data directory and of a partition, besides the checkpoint.
+const OWN_FILES: [(&str, Format); 4] = [
+    ("spool.identity", Format { kind: *b"SPID", version: 1 }),
+    ("spool.directories", Format { kind: *b"SPDR", version: 1 }),
+    ("spool.partition", Format { kind: *b"SPPT", version: 1 }),
+    ("spool.compacted", Format { kind: *b"SPCO", version: 1 }),
+];
+const METADATA_LOG: &str = "spool.metadata/raft.frames";
+const FRAME: Format = Format { kind: *b"SPFR", version: 1 };
 
-/// A partition's folder, or one segment on its own.
+/// A partition's folder, one segment on its own, or a data directory less its partitions.
 pub struct Folder {
     /// Each `.log` file in order, with the base offset in its name, if that is a segment's.
     segments: Vec<(PathBuf, Option<i64>)>,
-    /// Where the checkpoint may be, if all segments are here.
+    /// Where the checkpoint and spool's other files may be, if all segments are here.
     dir: Option<PathBuf>,
 }
 
@@ -40,6 +50,11 @@ pub enum Event<'a> {
     Fault(LogError),
     /// No damage: a broker builds it at its next start.
     MissingIndex(&'a Path),
+    /// The metadata log's last frame is bad, as after a crash. A broker cuts it at its next start.
+    TornTail {
+        path: &'a Path,
+        position: u64,
+    },
 }
 
 /// The folders at `path`, which is a segment or its index, a partition's folder, or a data directory.
@@ -56,6 +71,9 @@ pub fn folders(path: &Path) -> Result<Vec<Folder>, LogError> {
         return Ok(vec![folder]);
     }
     let mut folders = Vec::new();
+    if OWN_FILES.iter().map(|(name, _)| *name).chain([METADATA_LOG]).any(|name| path.join(name).exists()) {
+        folders.push(Folder { segments: Vec::new(), dir: Some(path.to_owned()) });
+    }
     for name in files::list(path)? {
         // A partition's name ends in its index. That leaves out `lost+found`, and what is being deleted.
         let is_partition = name.rsplit_once('-').is_some_and(|(_, index)| index.parse::<u32>().is_ok());
@@ -97,6 +115,7 @@ impl Folder {
             batch: Vec::new(),
             scratch: Vec::new(),
         };
+        self.dir.iter().for_each(|dir| walk.own_files(dir));
         match self.dir.as_deref().zip(checkpoint) {
             Some((dir, checkpoint)) => self.walk_checkpointed(&mut walk, dir, &checkpoint),
             None => {
@@ -155,6 +174,44 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn tell(&mut self, event: Event) {
         self.is_stopped = self.is_stopped || (self.visit)(event).is_break();
+    }
+
+    fn own_files(&mut self, dir: &Path) {
+        for (name, format) in &OWN_FILES {
+            if let Err(error) = format.read(&dir.join(name), |_| Ok(())) {
+                self.tell(Event::Fault(error));
+            }
+        }
+        if let Err(error) = self.frames(&dir.join(METADATA_LOG)) {
+            self.tell(Event::Fault(error));
+        }
+    }
+
+    /// Judges as a start does: a bad frame is damage if a good one follows it anywhere.
+    fn frames(&mut self, path: &Path) -> Result<(), LogError> {
+        let bytes = optional(fs::read(path).doing("read", path))?.unwrap_or_default();
+        let length_at = |at: usize| {
+            let sized = bytes[at..].split_first_chunk();
+            let envelope = sized.and_then(|(size, rest)| rest.get(..u32::from_be_bytes(*size) as usize));
+            let Some(envelope) = envelope.filter(|envelope| envelope.starts_with(&FRAME.kind)) else {
+                return Ok(None);
+            };
+            match FRAME.decode(envelope, path) {
+                Err(LogError::Damaged { .. }) => Ok(None),
+                decoded => decoded.map(|_| Some(size_of::<u32>() + envelope.len())),
+            }
+        };
+        let mut position = 0;
+        while let Some(length) = length_at(position)? {
+            position += length;
+        }
+        if (position + 1..bytes.len()).any(|later| !matches!(length_at(later), Ok(None))) {
+            return Err(LogError::damaged(path, position as u64, "a record fails its checksum"));
+        }
+        if position < bytes.len() {
+            self.tell(Event::TornTail { path, position: position as u64 });
+        }
+        Ok(())
     }
 
     /// `named` is the base offset and the two indexes, unless the file has no segment's name. `promised`

@@ -69,6 +69,8 @@ fn offsets_are_reset_only_on_execute() {
         (format!("--topic {topic}:1 --shift-by -3"), [4, 1]),
         ("--all-topics --shift-by 7".to_owned(), [10, 8]),
         ("--all-topics --to-datetime 1970-01-01T01:00:02.500+01:00".to_owned(), [3, 3]),
+        ("--all-topics --to-current".to_owned(), [3, 3]),
+        ("--all-topics --by-duration P1DT2H".to_owned(), [10, 10]),
         ("--all-topics --to-earliest".to_owned(), [0, 0]),
         ("--all-topics --to-datetime 2099-01-01T00:00:00.000".to_owned(), [10, 10]),
     ] {
@@ -88,6 +90,11 @@ fn offsets_and_groups_are_deleted() {
     assert!(broker.run("groups list").text().lines().any(|line| line == group));
     broker.run(&format!("groups --delete-offsets --group {group} --topic {topic}:0")).text();
     assert_eq!(broker.offsets(&group, "partition"), [Some(1)]);
+    let again = broker.run(&format!("groups delete-offsets {group} --topic {topic}:0"));
+    assert_eq!(again.text(), format!("No offsets to delete in group {group}.\n"));
+    let is_listed = |states| broker.run(&format!("groups list --state {states}")).text().contains(&group);
+    assert!(is_listed("stable,empty") && !is_listed("Stable"));
+    assert_says(&broker.run(&format!("groups describe --state {group}")).text(), "Empty");
 
     // A group that is missing does not save the next one.
     let deleted = broker.run(&format!("groups --delete --group absent --group {group}"));

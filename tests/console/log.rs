@@ -109,6 +109,30 @@ fn each_kind_of_damage_is_named_with_its_file_and_position() {
 }
 
 #[test]
+fn damage_to_spools_own_files_is_found() {
+    let (_broker, folder) = stored();
+    let dir = folder.parent().unwrap();
+    let (frames, verify) = (dir.join("spool.metadata/raft.frames"), format!("log verify {}", dir.display()));
+    for path in [&frames, &dir.join("spool.identity"), &folder.join("spool.partition")] {
+        let sound = fs::read(path).unwrap();
+        let mut bytes = sound.clone();
+        bytes[12] ^= 1;
+        fs::write(path, &bytes).unwrap();
+        let verified = run(&verify);
+        verified.fails(1, "faults found: 1");
+        assert_says(&String::from_utf8_lossy(&verified.bytes), &format!("{} is damaged", path.display()));
+        assert_eq!(fs::read(path).unwrap(), bytes);
+        fs::write(path, sound).unwrap();
+    }
+    let torn = [fs::read(&frames).unwrap(), vec![0, 0, 1]].concat();
+    fs::write(&frames, &torn).unwrap();
+    let verified = run(&verify);
+    assert_says(&verified.text(), "faults: 0");
+    assert_says(&verified.errors, "a broker cuts it at start");
+    assert_eq!(fs::read(&frames).unwrap(), torn);
+}
+
+#[test]
 fn gaps_and_kafkas_padded_indexes_are_no_damage() {
     let (_broker, folder) = stored();
     let log = file(&folder, 6, "log");

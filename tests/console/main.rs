@@ -6,6 +6,7 @@
 mod consume;
 mod groups;
 mod log;
+mod outages;
 mod produce;
 mod support;
 mod topics;

@@ -174,7 +174,7 @@ fn a_lost_acknowledgement_neither_duplicates_nor_reorders() {
 fn a_broker_that_stays_away_fails_both_commands() {
     let mut broker = Broker::own("");
     let topic = broker.topic(1, "");
-    let mut producer = broker.spawn(&format!("produce {topic} --command-property delivery.timeout.ms=200"));
+    let mut producer = broker.spawn(&format!("produce {topic} --command-property delivery.timeout.ms=3000"));
     let mut consumer = broker
         .spawn(&format!("consume {topic} --from-beginning --command-property default.api.timeout.ms=200"));
     let lines = consumer.lines();

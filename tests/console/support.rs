@@ -55,6 +55,13 @@ pub fn run(words: &str) -> Finished {
     spawn(words).finish(b"")
 }
 
+fn lines_of(pipe: impl std::io::Read + Send + 'static) -> Receiver<String> {
+    let (sender, receiver) = mpsc::channel();
+    let lines = BufReader::new(pipe).lines();
+    thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+    receiver
+}
+
 impl Running {
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
@@ -66,10 +73,11 @@ impl Running {
 
     /// Its output, as it comes.
     pub fn lines(&mut self) -> Receiver<String> {
-        let (sender, receiver) = mpsc::channel();
-        let lines = BufReader::new(self.0.stdout.take().unwrap()).lines();
-        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        receiver
+        lines_of(self.0.stdout.take().unwrap())
+    }
+
+    pub fn error_lines(&mut self) -> Receiver<String> {
+        lines_of(self.0.stderr.take().unwrap())
     }
 
     pub fn wait(&mut self) {
@@ -160,6 +168,10 @@ impl Broker {
         let lines: Vec<String> = process.lines().iter().take_while(|line| line != "ready").collect();
         let address = lines.iter().find_map(|line| line.strip_prefix("listening on ")?.split(' ').next());
         Self { address: address.expect("the broker did not start").to_owned(), own: Some((process, dir)) }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.own.as_ref().unwrap().0.signal(signal);
     }
 
     /// Stops the broker cleanly, and returns its data directory.

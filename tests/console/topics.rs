@@ -25,6 +25,7 @@ fn a_topic_is_made_listed_and_deleted() {
         .run(&format!("topics create {topic} --replication-factor 99"))
         .fails(1, "InvalidReplicationFactor");
     broker.run("topics create a/b").fails(1, "InvalidTopic");
+    broker.run("topics --delete --topic a,c").fails(1, "no topic can be named a,c");
 }
 
 fn own_settings(broker: &Broker, entity: &str) -> Value {
@@ -45,6 +46,10 @@ fn a_topic_is_described_and_altered() {
     let text = broker.run(&format!("topics --describe --topic {topic}")).text();
     assert_says(&text, "PartitionCount: 2  ReplicationFactor: 1  Configs: retention.ms=86400000");
     assert_eq!(rows(&text)[2], format!("1 {id} {id} {id} 0 5"));
+    let filtered = |topic: &str, flag| broker.run(&format!("topics describe {topic} {flag}")).text();
+    assert_eq!(filtered(&topic, "--topics-with-overrides"), text);
+    assert_eq!(filtered(&broker.topic(1, ""), "--topics-with-overrides"), "");
+    assert_eq!(filtered(&topic, "--under-replicated-partitions --unavailable-partitions"), "");
 
     // Neither half of a change is made if the other is refused.
     broker

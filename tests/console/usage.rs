@@ -26,6 +26,14 @@ fn a_mistake_in_the_flags_is_named_before_any_broker_is_asked() {
     for (words, cause) in [
         ("topics --list --zookeeper zk:2181", "use --bootstrap-server"),
         ("consume --zookeeper zk:2181", "use --bootstrap-server"),
+        ("topics alter t --delete-config retention.ms", "use spool configs alter"),
+        ("topics list --unavailable-partitions", "only with --describe"),
+        ("consume --include t.*", "name one topic"),
+        ("produce t --sync", "order is always kept"),
+        ("produce t --request-required-acks -1", "acks=all"),
+        ("log dump --offsets-decoder --files f", "use spool groups describe"),
+        ("groups list --state Stabel", "takes Stable, Empty"),
+        ("groups reset-offsets g --topic t --by-duration P1M", "PT15M"),
         ("topics", "exactly one of --create, --list"),
         ("topics list --delete --topic t", "exactly one of"),
         ("topics --create", "--topic"),
@@ -65,6 +73,20 @@ fn a_peer_that_is_no_broker_is_an_error_at_once() {
     for words in ["produce t", "consume t", "configs describe --topic t"] {
         run(&format!("{words} -b {closed}")).fails(1, &format!("cannot connect to {closed}"));
     }
+}
+
+#[test]
+fn a_file_of_properties_is_read_and_flags_override_it() {
+    let (nobody, file) = (peer(b"HTTP/1.1 400 Bad Request\r\n\r\n"), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, "# Ours\n\nsecurity.protocol = \\\n  SSL\n").unwrap();
+    let run_with = |words: &str| run(&format!("{words} {} -b {nobody}", file.path().display()));
+    for words in
+        ["topics list --command-config", "produce t --producer.config", "consume t --consumer.config"]
+    {
+        run_with(words).fails(2, "takes PLAINTEXT, not SSL");
+    }
+    run_with("produce t --command-property security.protocol=PLAINTEXT --command-config")
+        .fails(1, "Kafka listener");
 }
 
 #[test]
