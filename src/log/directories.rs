@@ -13,8 +13,8 @@ use super::directory::{DataDir, Locked, PartitionFolder};
 use super::error::LogError;
 use super::stored::{self, Format};
 
-const ROSTER_FILE: &str = "spool.directories";
-const ROSTER: Format = Format { kind: *b"SPDR", version: 1 };
+pub(super) const ROSTER_FILE: &str = "spool.directories";
+pub(super) const ROSTER: Format = Format { kind: *b"SPDR", version: 1 };
 
 /// Each directory's id, and where it was last seen.
 type Roster = Vec<(Uuid, PathBuf)>;

@@ -12,12 +12,12 @@ use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::{self, Format};
 
-const IDENTITY_FILE: &str = "spool.identity";
-const IDENTITY: Format = Format { kind: *b"SPID", version: 1 };
-const OWNER_FILE: &str = "spool.partition";
-const OWNER: Format = Format { kind: *b"SPPT", version: 1 };
-const METADATA_DIR: &str = "spool.metadata";
-const METADATA_LOG: &str = "raft.frames";
+pub(super) const IDENTITY_FILE: &str = "spool.identity";
+pub(super) const IDENTITY: Format = Format { kind: *b"SPID", version: 1 };
+pub(super) const OWNER_FILE: &str = "spool.partition";
+pub(super) const OWNER: Format = Format { kind: *b"SPPT", version: 1 };
+pub(super) const METADATA_DIR: &str = "spool.metadata";
+pub(super) const METADATA_LOG: &str = "raft.frames";
 /// Folders on their way in or out. It is emptied at start.
 const SCRATCH_DIR: &str = "spool.scratch";
 /// Unknown folders that stood where a new partition belongs.

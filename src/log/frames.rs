@@ -23,22 +23,11 @@ pub struct FrameFile {
 
 impl FrameFile {
     /// Shows each frame to `visit`, in order, and cuts a torn tail.
-    pub fn open(path: &Path, mut visit: impl FnMut(&[u8]) -> Result<(), String>) -> Result<Self, LogError> {
+    pub fn open(path: &Path, visit: impl FnMut(&[u8]) -> Result<(), String>) -> Result<Self, LogError> {
         let mut file = files::open_for_writing(path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).doing("read", path)?;
-        let mut position = 0;
-        while let Some((contents, len)) = frame_at(&bytes[position..], path)? {
-            visit(contents).map_err(|reason| LogError::damaged(path, position as u64, reason))?;
-            position += len;
-        }
-        if (position + 1..bytes.len()).any(|later| !matches!(frame_at(&bytes[later..], path), Ok(None))) {
-            return Err(LogError::damaged(
-                path,
-                position as u64,
-                "a record fails its checksum; restore the file",
-            ));
-        }
+        let position = walk(&bytes, path, visit)?;
         if position < bytes.len() {
             tracing::warn!(
                 "cut a torn tail of {} bytes from {} at position {position}",
@@ -65,6 +54,27 @@ impl FrameFile {
         self.size += frame.len() as u64;
         Ok(())
     }
+}
+
+/// Shows each frame to `visit`, and returns where the good ones end. What follows is a torn tail.
+pub(super) fn walk(
+    bytes: &[u8],
+    path: &Path,
+    mut visit: impl FnMut(&[u8]) -> Result<(), String>,
+) -> Result<usize, LogError> {
+    let mut position = 0;
+    while let Some((contents, len)) = frame_at(&bytes[position..], path)? {
+        visit(contents).map_err(|reason| LogError::damaged(path, position as u64, reason))?;
+        position += len;
+    }
+    if (position + 1..bytes.len()).any(|later| !matches!(frame_at(&bytes[later..], path), Ok(None))) {
+        return Err(LogError::damaged(
+            path,
+            position as u64,
+            "a record fails its checksum; restore the file",
+        ));
+    }
+    Ok(position)
 }
 
 /// The contents and the whole length of the frame that starts `bytes`, if a good one does.

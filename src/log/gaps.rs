@@ -8,8 +8,8 @@ use std::path::Path;
 use super::error::LogError;
 use super::stored::{self, Format};
 
-const FILE: &str = "spool.compacted";
-const FORMAT: Format = Format { kind: *b"SPCO", version: 1 };
+pub(super) const FILE: &str = "spool.compacted";
+pub(super) const FORMAT: Format = Format { kind: *b"SPCO", version: 1 };
 
 /// With the file damaged a gap may be anywhere, since to doubt one could cost records.
 pub fn allowed_before(dir: &Path) -> Result<i64, LogError> {

@@ -12,7 +12,7 @@ use super::error::{Context, LogError, optional};
 use super::index_check::{Entries, Indexes, open};
 use super::segment::Summary;
 use super::stored::Format;
-use super::{files, gaps, swap};
+use super::{directories, directory, files, frames, gaps, swap};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_EXPANDED_BYTES;
 use crate::protocol::contents::{self, StoredRecord};
@@ -21,13 +21,11 @@ use crate::protocol::contents::{self, StoredRecord};
 const UNKNOWN: i64 = -1;
 /// The small checksummed files of a data directory and of a partition, besides the checkpoint.
 const OWN_FILES: [(&str, Format); 4] = [
-    ("spool.identity", Format { kind: *b"SPID", version: 1 }),
-    ("spool.directories", Format { kind: *b"SPDR", version: 1 }),
-    ("spool.partition", Format { kind: *b"SPPT", version: 1 }),
-    ("spool.compacted", Format { kind: *b"SPCO", version: 1 }),
+    (directory::IDENTITY_FILE, directory::IDENTITY),
+    (directories::ROSTER_FILE, directories::ROSTER),
+    (directory::OWNER_FILE, directory::OWNER),
+    (gaps::FILE, gaps::FORMAT),
 ];
-const METADATA_LOG: &str = "spool.metadata/raft.frames";
-const FRAME: Format = Format { kind: *b"SPFR", version: 1 };
 
 /// A partition's folder, one segment on its own, or a data directory less its partitions.
 pub struct Folder {
@@ -71,7 +69,12 @@ pub fn folders(path: &Path) -> Result<Vec<Folder>, LogError> {
         return Ok(vec![folder]);
     }
     let mut folders = Vec::new();
-    if OWN_FILES.iter().map(|(name, _)| *name).chain([METADATA_LOG]).any(|name| path.join(name).exists()) {
+    if OWN_FILES
+        .iter()
+        .map(|(name, _)| *name)
+        .chain([directory::METADATA_DIR])
+        .any(|name| path.join(name).exists())
+    {
         folders.push(Folder { segments: Vec::new(), dir: Some(path.to_owned()) });
     }
     for name in files::list(path)? {
@@ -182,32 +185,14 @@ impl Walk<'_> {
                 self.tell(Event::Fault(error));
             }
         }
-        if let Err(error) = self.frames(&dir.join(METADATA_LOG)) {
+        if let Err(error) = self.frames(&dir.join(directory::METADATA_DIR).join(directory::METADATA_LOG)) {
             self.tell(Event::Fault(error));
         }
     }
 
-    /// Judges as a start does: a bad frame is damage if a good one follows it anywhere.
     fn frames(&mut self, path: &Path) -> Result<(), LogError> {
         let bytes = optional(fs::read(path).doing("read", path))?.unwrap_or_default();
-        let length_at = |at: usize| {
-            let sized = bytes[at..].split_first_chunk();
-            let envelope = sized.and_then(|(size, rest)| rest.get(..u32::from_be_bytes(*size) as usize));
-            let Some(envelope) = envelope.filter(|envelope| envelope.starts_with(&FRAME.kind)) else {
-                return Ok(None);
-            };
-            match FRAME.decode(envelope, path) {
-                Err(LogError::Damaged { .. }) => Ok(None),
-                decoded => decoded.map(|_| Some(size_of::<u32>() + envelope.len())),
-            }
-        };
-        let mut position = 0;
-        while let Some(length) = length_at(position)? {
-            position += length;
-        }
-        if (position + 1..bytes.len()).any(|later| !matches!(length_at(later), Ok(None))) {
-            return Err(LogError::damaged(path, position as u64, "a record fails its checksum"));
-        }
+        let position = frames::walk(&bytes, path, |_| Ok(()))?;
         if position < bytes.len() {
             self.tell(Event::TornTail { path, position: position as u64 });
         }
