@@ -144,6 +144,8 @@ ROWS = {
         "Producer to consumer at 5,000 records/s of 1 KiB",
         "end-to-end --record-size 1KiB --batch-records 1 --connections 1 --rate 5000",
         (latency("p50", 0.5), latency("p99", 1)),
+        # At this rate the JIT gets few calls to go by.
+        warmup_share=1,
     ),
     "commits": Row(
         "Offset commits, 8 connections, each for its own group with one in flight",
