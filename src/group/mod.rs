@@ -9,6 +9,7 @@ mod consumer;
 mod coordinator;
 mod describe;
 mod embedded;
+mod instances;
 mod migration;
 mod offsets;
 mod record;

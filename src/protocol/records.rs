@@ -249,6 +249,6 @@ pub fn write_fields(out: &mut Vec<u8>, key: Option<&[u8]>, value: Option<&[u8]>,
     }
 }
 
-fn write_signed(out: &mut Vec<u8>, value: i64) {
+pub fn write_signed(out: &mut Vec<u8>, value: i64) {
     write_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }

@@ -14,6 +14,7 @@ use kafka_protocol::messages::{HeartbeatRequest, JoinGroupRequest, OffsetCommitR
 pub(super) use join::{must_ask_for_id, new_member_id, rebalance_timeout};
 
 use super::embedded::{CONSUMER, Subscription};
+use super::instances::{self, Instances};
 use super::step::Step;
 use super::{Effects, Reply, Waiter};
 use crate::protocol::ErrorCode;
@@ -88,8 +89,7 @@ pub(super) struct Classic {
     pub pending: BTreeMap<String, i64>,
     /// When the state last changed, by the wall clock.
     pub changed_at: i64,
-    /// The member id of each static member.
-    instances: BTreeMap<String, String>,
+    instances: Instances,
     /// When the members that have not joined, or not synced, are given up.
     phase_deadline: Option<i64>,
     initial_delay: Option<InitialDelay>,
@@ -219,11 +219,7 @@ impl Classic {
 
     /// The member, unless a newer one has its instance id.
     fn member(&mut self, id: &str, instance_id: Option<&str>) -> Result<&mut Member, ErrorCode> {
-        if let Some(instance_id) = instance_id
-            && self.instances.get(instance_id).ok_or(ErrorCode::UnknownMemberId)? != id
-        {
-            return Err(ErrorCode::FencedInstanceId);
-        }
+        instances::check(&self.instances, id, instance_id)?;
         self.members.get_mut(id).ok_or(ErrorCode::UnknownMemberId)
     }
 
@@ -256,14 +252,11 @@ impl Classic {
         Ok(())
     }
 
-    /// An empty `id` is an operator's way to name a static member by its instance id alone.
     pub fn leave(&mut self, id: &str, instance_id: Option<&str>, step: &mut Step) -> Result<(), ErrorCode> {
         if self.pending.remove(id).is_some() {
             return Ok(());
         }
-        let by_instance =
-            instance_id.filter(|_| id.is_empty()).and_then(|instance| self.instances.get(instance));
-        let id = by_instance.map_or(id, String::as_str).to_owned();
+        let id = instances::leaver(&self.instances, id, instance_id);
         self.member(&id, instance_id)?;
         self.remove(&id, step);
         self.start_rebalance(format_args!("{id:?} left"), step);

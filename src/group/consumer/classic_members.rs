@@ -11,7 +11,7 @@ use super::{Assignment, Consumers, Member, Profile, Stage};
 use crate::group::classic::{Offer, must_ask_for_id, new_member_id, rebalance_timeout};
 use crate::group::embedded::{CONSUMER, Subscription, encode_assignment};
 use crate::group::step::Step;
-use crate::group::{Caller, Reply, owned, text};
+use crate::group::{Caller, Reply, instances, owned, text};
 use crate::metadata::Image;
 use crate::protocol::ErrorCode;
 use crate::protocol::wire::Malformed;
@@ -142,16 +142,14 @@ impl Consumers {
         Err(ErrorCode::RebalanceInProgress)
     }
 
-    /// An empty `id` is an operator's way to name a static member, of either protocol, by its instance id.
+    /// An operator may name a member of either protocol.
     pub fn classic_leave(
         &mut self,
         id: &str,
         instance_id: Option<&str>,
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
-        let by_instance =
-            instance_id.filter(|_| id.is_empty()).and_then(|instance| self.instances.get(instance));
-        let id = by_instance.map_or(id, String::as_str).to_owned();
+        let id = instances::leaver(&self.instances, id, instance_id);
         self.member(&id, instance_id)?;
         self.remove(&id, "left", step);
         Ok(())

@@ -17,6 +17,7 @@ use uuid::Uuid;
 pub(super) use heartbeat::check_request;
 
 use super::classic::Offer;
+use super::instances::{self, Instances};
 use super::record::Change;
 use super::step::Step;
 use crate::protocol::ErrorCode;
@@ -98,8 +99,7 @@ pub(super) struct Consumers {
     pub members: BTreeMap<String, Member>,
     /// When the epoch last changed, by the wall clock.
     pub changed_at: i64,
-    /// The member id of each static member.
-    instances: BTreeMap<String, String>,
+    instances: Instances,
     /// The partitions that some member is assigned, or has yet to give up.
     taken: Assignment,
     topics: topics::Topics,
@@ -239,11 +239,7 @@ impl Consumers {
 
     /// The member, unless a newer one has its instance id.
     fn member(&mut self, id: &str, instance_id: Option<&str>) -> Result<&mut Member, ErrorCode> {
-        if let Some(instance_id) = instance_id
-            && self.instances.get(instance_id).ok_or(ErrorCode::UnknownMemberId)? != id
-        {
-            return Err(ErrorCode::FencedInstanceId);
-        }
+        instances::check(&self.instances, id, instance_id)?;
         self.members.get_mut(id).ok_or(ErrorCode::UnknownMemberId)
     }
 

@@ -7,8 +7,8 @@ use super::key_map::KeyMap;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::compression::{self, Codec, ExpandError, MAX_STORED_EXPANDED_BYTES};
 use crate::protocol::recompress;
-use crate::protocol::records::{Record, RecordError, Source};
-use crate::protocol::wire::{Malformed, write_varint};
+use crate::protocol::records::{Record, RecordError, Source, write_signed};
+use crate::protocol::wire::Malformed;
 
 pub enum Verdict<'a> {
     Unchanged,
@@ -141,7 +141,6 @@ fn entries<'a>(
 
 /// Replaces the contents of `out` with `records`, each with `shift` added to its timestamp's delta.
 fn shift_timestamps(mut records: &[u8], shift: i64, out: &mut Vec<u8>) -> Result<(), Malformed> {
-    let zigzag = |value: i64| ((value << 1) ^ (value >> 63)) as u64;
     let mut head = Vec::new();
     out.clear();
     while !records.is_empty() {
@@ -149,8 +148,8 @@ fn shift_timestamps(mut records: &[u8], shift: i64, out: &mut Vec<u8>) -> Result
         let mut record = records.field(length as usize)?;
         head.clear();
         head.push(record.byte()?);
-        write_varint(&mut head, zigzag(record.varlong()?.wrapping_add(shift)));
-        write_varint(out, zigzag((head.len() + record.len()) as i64));
+        write_signed(&mut head, record.varlong()?.wrapping_add(shift));
+        write_signed(out, (head.len() + record.len()) as i64);
         out.extend_from_slice(&head);
         out.extend_from_slice(record);
     }

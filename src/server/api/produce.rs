@@ -150,8 +150,8 @@ impl Produce {
     ) {
         let checked = self.unchecked.pop_front().expect("a worker had the first batch");
         // One bomb is all that a request gets to cost.
-        let spoils_the_rest =
-            outcome.as_ref().err().filter(|error| error.code == ErrorCode::MessageTooLarge).cloned();
+        let spoils_the_rest = outcome.as_ref().is_err_and(|error| error.code == ErrorCode::MessageTooLarge)
+            && checked.records.len() <= checked.topic.settings.max_message_bytes;
         match outcome {
             Ok(batch) => {
                 self.grown += batch.header.size.saturating_sub(checked.records.len());
@@ -159,10 +159,7 @@ impl Produce {
             }
             Err(error) => self.appended(asker.part, Err(error)),
         }
-        if abandoned
-            || spoils_the_rest
-                .is_some_and(|_| checked.records.len() <= checked.topic.settings.max_message_bytes)
-        {
+        if abandoned || spoils_the_rest {
             let error =
                 ApiError::new(ErrorCode::RequestTimedOut, "an earlier batch of the request expands too far");
             for skipped in std::mem::take(&mut self.unchecked) {
