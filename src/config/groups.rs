@@ -70,7 +70,7 @@ fn assignor_name(name: &str) -> &str {
 }
 
 /// Two values, of which the first must be at least `gap` below the second.
-fn ordered(
+pub(super) fn ordered(
     given: &Given,
     low: &'static str,
     high: &'static str,

@@ -1,6 +1,6 @@
 //! Broker settings of Kafka 0.8 to 4 that spool ignores, and why. Their values are never read.
 
-use super::table::{REPLICATION, TIERING};
+use super::table::TIERING;
 
 pub(super) struct Family {
     /// Says either that the settings do not apply, or what spool lacks.
@@ -39,7 +39,7 @@ pub(super) fn is_plain_name(key: &str) -> bool {
 pub(super) static FAMILIES: &[Family] = &[
     Family {
         reason: "it does not apply, since spool runs one thread for each core (spool.cores)",
-        names: "num.network.threads num.io.threads background.threads",
+        names: "num.network.threads num.io.threads background.threads num.replica.fetchers",
     },
     Family {
         reason: "it does not apply, since spool needs no ZooKeeper",
@@ -82,15 +82,19 @@ pub(super) static FAMILIES: &[Family] = &[
                 log.retention.bytes.per.topic log.flush.interval.ms.per.topic",
     },
     Family {
-        reason: REPLICATION,
-        names: "inter.broker.listener.name security.inter.broker.protocol replica.* num.replica.fetchers \
-                auto.leader.rebalance.enable leader.imbalance.* unclean.leader.election.interval.ms \
-                controlled.shutdown.* broker.heartbeat.interval.ms broker.session.timeout.ms \
-                initial.broker.registration.timeout.ms controller.quorum.append.linger.ms \
-                controller.quorum.auto.join.enable controller.quorum.election.* controller.quorum.fetch.* \
-                controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms early.start.listeners \
-                request.timeout.ms socket.connection.setup.* server.max.startup.time.ms follower.replication.* \
-                leader.replication.* offsets.topic.replication.factor",
+        reason: "it does not apply, since spool paces its own retries, and waits for its cluster without a limit",
+        names: "controlled.shutdown.* initial.broker.registration.timeout.ms controller.quorum.append.linger.ms \
+                controller.quorum.election.* controller.quorum.fetch.* controller.quorum.request.timeout.ms \
+                controller.quorum.retry.backoff.ms early.start.listeners request.timeout.ms \
+                socket.connection.setup.* server.max.startup.time.ms",
+    },
+    Family {
+        reason: "it does not apply, since a leader is elected as soon as one may be, and every preferred one counts",
+        names: "unclean.leader.election.interval.ms leader.imbalance.*",
+    },
+    Family {
+        reason: "it does not apply, since replication runs on the shards, and over inter.broker.listener.name",
+        names: "replica.* security.inter.broker.protocol",
     },
     Family {
         reason: "spool lacks share and streams groups",

@@ -24,8 +24,10 @@ pub struct Listener {
 }
 
 pub(super) struct Listeners {
-    /// Never empty.
+    /// Empty unless the node is a broker.
     pub clients: Vec<Listener>,
+    /// The index of the one that followers fetch from.
+    pub for_followers: usize,
     pub controllers: Vec<Listener>,
 }
 
@@ -62,6 +64,20 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
     }
 
     let (controllers, mut clients): (Vec<_>, Vec<_>) = all.into_iter().partition(is_controller);
+    if let (Some(origin), [first, _, ..]) = (origin, &controllers[..]) {
+        warnings.push(format!("{origin}: of the controller listeners only {} is opened", first.name));
+    }
+    if !super::cluster::is_broker(given) {
+        if clients.is_empty() && !controllers.is_empty() {
+            return Ok(Listeners { clients, for_followers: 0, controllers });
+        }
+        let problem =
+            "process.roles lacks broker, so listeners must have only what controller.listener.names names";
+        return Err(given
+            .get("process.roles")
+            .map_or(&Origin::Override, |(_, origin)| origin)
+            .error(problem));
+    }
     let Some(first) = clients.first_mut() else {
         let problem = "listeners has none for clients; add one, such as PLAINTEXT://127.0.0.1:9092";
         return Err(blame("controller.listener.names").error(problem));
@@ -79,14 +95,24 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
             first.port
         ));
     }
-    if let (Some(origin), false) = (origin, controllers.is_empty()) {
-        let names: Vec<_> = controllers.iter().map(|listener| listener.name.as_str()).collect();
-        warnings.push(format!(
-            "{origin}: listener {} is not opened: a single node needs no controller listener",
-            names.join(", ")
-        ));
+    Ok(Listeners { for_followers: for_followers(given, &clients)?, clients, controllers })
+}
+
+fn for_followers(given: &Given, clients: &[Listener]) -> Result<usize, ConfigError> {
+    let find = |name: &str| clients.iter().position(|listener| listener.name.eq_ignore_ascii_case(name));
+    match given.get("inter.broker.listener.name").filter(|(name, _)| !name.text().is_empty()) {
+        Some((name, origin)) => find(name.text()).ok_or_else(|| {
+            let name = quoted(name.text());
+            origin.error(format!(
+                "inter.broker.listener.name is {name}, but listeners has no such one for clients"
+            ))
+        }),
+        None => Ok(find("PLAINTEXT").unwrap_or(0)),
     }
-    Ok(Listeners { clients, controllers })
+}
+
+pub fn join_host_port(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// Splits `host:port`, `[v6]:port` or `:port`.
@@ -95,7 +121,7 @@ pub(super) fn split_host_port(text: &str) -> Option<(String, u16)> {
     Some((parse_host(host)?, port.parse().ok()?))
 }
 
-pub(super) fn is_loopback(host: &str) -> bool {
+fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 

@@ -6,6 +6,7 @@
 //! reads a clock.
 
 mod cleaner;
+mod cluster;
 mod describe;
 mod dynamic;
 mod edit;
@@ -18,6 +19,7 @@ mod properties;
 #[cfg(test)]
 mod reference;
 mod refusals;
+mod replication;
 mod settings;
 mod table;
 #[cfg(test)]
@@ -26,12 +28,14 @@ mod topic;
 mod value;
 
 pub use cleaner::CleanerSettings;
+pub use cluster::{ClusterSettings, Seed};
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
 pub use groups::GroupSettings;
-pub use listeners::Listener;
+pub use listeners::{Listener, join_host_port};
 pub use message::ConfigError;
+pub use replication::{ReplicationSettings, throttled_sides};
 pub use settings::{AppendPath, FetchPath, Settings};
 pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use value::Overrides;

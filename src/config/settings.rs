@@ -4,11 +4,12 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::cleaner::CleanerSettings;
+use super::cluster::ClusterSettings;
 use super::given::Given;
 use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
 use super::message::{ConfigError, quoted};
-use super::refusals;
+use super::replication::ReplicationSettings;
 use super::topic::TopicDefaults;
 
 /// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
@@ -17,8 +18,12 @@ use super::topic::TopicDefaults;
 pub struct Settings {
     pub node_id: i32,
     pub rack: Option<String>,
-    /// The listeners for clients; at least one.
+    /// The listeners for clients; at least one on a broker.
     pub listeners: Vec<Listener>,
+    /// The index of the one that followers fetch from.
+    pub inter_broker_listener: usize,
+    pub cluster: ClusterSettings,
+    pub replication: ReplicationSettings,
     /// At least one.
     pub log_dirs: Vec<PathBuf>,
     pub num_partitions: i32,
@@ -101,15 +106,20 @@ impl Settings {
 
         let node_id = node_id(&given)?;
         let listeners = listeners::build(&given, warnings)?;
-        refusals::check_single_node(&given, node_id, &listeners.controllers)?;
+        let cluster = ClusterSettings::build(&given, node_id, &listeners, warnings)?;
         check_retention(&given)?;
-        warn_of_replicas(&given, warnings);
+        if cluster.seeds.is_empty() && cluster.listener.is_none() {
+            warn_of_replicas(&given, warnings);
+        }
         let buffer = |name| usize::try_from(given.value(name).int::<i64>()).ok();
         let optional = |name| given.get(name).map(|(value, _)| value);
         Ok(Self {
             node_id,
             rack: optional("broker.rack").map(ToString::to_string).filter(|rack| !rack.is_empty()),
             listeners: listeners.clients,
+            inter_broker_listener: listeners.for_followers,
+            cluster,
+            replication: ReplicationSettings::build(&given)?,
             log_dirs: log_dirs(&given, warnings)?,
             num_partitions: given.value("num.partitions").int(),
             default_replication_factor: given.value("default.replication.factor").int(),

@@ -60,7 +60,6 @@ pub(super) fn for_topic(name: &str) -> Option<&'static Setting> {
     TABLE.iter().find(|setting| setting.topic_name() == Some(name))
 }
 
-pub(super) const REPLICATION: &str = "spool does not replicate yet";
 pub(super) const TIERING: &str = "spool lacks tiered storage";
 
 const NEVER: &str = "9223372036854775807";
@@ -102,20 +101,49 @@ const fn idle(name: Str, topic: Str, kind: Kind, default: Str, why: Str) -> Sett
     Setting { honoured: false, ..inherited(name, topic, kind, default, why) }
 }
 
+const fn of_topic(name: Str, kind: Kind, default: Str, meaning: Str) -> Setting {
+    Setting { scope: Scope::Topic, ..broker(name, kind, default, meaning) }
+}
+
 const fn idle_topic(name: Str, kind: Kind, default: Str, why: Str) -> Setting {
-    Setting { scope: Scope::Topic, honoured: false, ..broker(name, kind, default, why) }
+    Setting { honoured: false, ..of_topic(name, kind, default, why) }
 }
 
 #[rustfmt::skip]
 pub(super) static TABLE: &[Setting] = &[
     broker("node.id", int(0), "1", "This node's id."),
     optional("broker.id", int(-1), "The older name of `node.id`. If both are set they must agree; -1 counts as unset."),
-    optional("broker.rack", Text, "The rack that Metadata replies give for this node."),
-    optional("process.roles", AnyOf(&["broker", "controller"]), "Must name both roles, if set."),
-    optional("controller.quorum.voters", List, "Must name only this node, as `id@host:port`, if set."),
-    optional("controller.quorum.bootstrap.servers", List,
-        "Must name only this node's controller listener, as `host:port`, if set."),
-    optional("controller.listener.names", List, "The listeners that belong to the quorum. They are not opened."),
+    optional("broker.rack", Text, "This broker's rack. A partition's replicas go to different racks."),
+    optional("process.roles", AnyOf(&["broker", "controller"]),
+        "Unset: a broker, and a controller too unless the settings show that it is none."),
+    optional("controller.quorum.voters", List,
+        "The controllers, each as `id@host:port`. They [found the cluster](cluster.md) if all are empty."),
+    optional("controller.quorum.bootstrap.servers", List, "The same as `host:port`, if `controller.quorum.voters` is unset."),
+    optional("controller.listener.names", List, "The listener on which a controller hears the other nodes."),
+    broker("controller.quorum.auto.join.enable", Bool, "false",
+        "Whether a controller that joins a running cluster becomes a voter without `spool cluster add-voter`."),
+    broker("controller.quorum.election.timeout.ms", int(100), "1000",
+        "Voters elect a new controller after one to one and a half times this much silence."),
+    broker("broker.heartbeat.interval.ms", int(1), "2000", "How often a broker reports to the controller."),
+    broker("broker.session.timeout.ms", int(1), "9000", "How long a broker may be silent before the controller fences it."),
+    broker("controlled.shutdown.enable", Bool, "true", "Whether SIGTERM hands the broker's partitions over first."),
+    broker("auto.leader.rebalance.enable", Bool, "true", "Whether leadership returns to each partition's first replica."),
+    broker("leader.imbalance.check.interval.seconds", long(1), "300", "How often it does."),
+    optional("inter.broker.listener.name", Text, "The listener that followers fetch from. Unset: `PLAINTEXT`, or else the first."),
+    broker("replica.lag.time.max.ms", int(1), "30000", "A follower that has not caught up for this long leaves the ISR."),
+    broker("replica.fetch.wait.max.ms", int(0), "500", "The longest that a follower's fetch waits for records."),
+    broker("replica.fetch.min.bytes", int(0), "1", "The bytes that it waits for."),
+    broker("replica.fetch.max.bytes", int(0), "1048576", "The most that it asks of one partition. A larger first batch still comes."),
+    broker("replica.fetch.response.max.bytes", int(0), "10485760", "The most that it asks of all its partitions."),
+    broker("replica.fetch.backoff.ms", int(0), "1000", "The longest pause of a follower after errors. The first pauses are shorter."),
+    broker("replica.socket.timeout.ms", int(1), "30000", "How long a follower waits for a silent leader before it connects again."),
+    broker("replica.socket.receive.buffer.bytes", int(-1), "65536", "`SO_RCVBUF` of a follower's sockets. -1 lets the kernel tune it."),
+    optional("replica.selector.class", OneOf(&["", "org.apache.kafka.common.replica.RackAwareReplicaSelector"]),
+        "If set, a consumer with `client.rack` is sent to an in-sync replica in that rack."),
+    broker("leader.replication.throttled.rate", long(0), NEVER,
+        "The bytes a second that the broker sends of throttled replicas to followers outside the ISR."),
+    broker("follower.replication.throttled.rate", long(0), NEVER,
+        "The bytes a second that the broker fetches for throttled replicas outside the ISR."),
 
     broker("listeners", List, "PLAINTEXT://127.0.0.1:9092",
         "Where to listen, each as `NAME://host:port`. An empty host is every interface; port 0 is any free port."),
@@ -185,6 +213,8 @@ pub(super) static TABLE: &[Setting] = &[
     broker("offsets.retention.check.interval.ms", long(1), "600000", "How often offsets and empty groups are expired."),
     broker("offset.metadata.max.bytes", int(0), "4096", "The longest text that may be committed with an offset."),
     broker("offsets.topic.num.partitions", between(1, 10_000), "50", "The partitions of `__consumer_offsets`, when it is made."),
+    broker("offsets.topic.replication.factor", between(1, i16::MAX as i64), "3",
+        "Its replicas. With fewer brokers it has one on each, and gains the others as brokers join."),
     broker("offsets.topic.segment.bytes", int(1024), "104857600", "Its `segment.bytes`, when it is made."),
     broker("spool.group.memory.bytes", long(1 << 16), "1073741824",
         "The memory that all groups and their offsets may take. It is apart from `spool.memory.bytes`."),
@@ -233,7 +263,11 @@ pub(super) static TABLE: &[Setting] = &[
         "`delete` turns retention on. `compact` turns [compaction](compaction.md) on, and makes keys compulsory."),
     inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, both as it is sent and as `compression.type` makes it."),
     inherited("min.insync.replicas", "min.insync.replicas", int(1), "1",
-        "The fewest in-sync replicas for `acks=all`. As in Kafka it counts as no more than the replicas there are: 1."),
+        "The fewest in-sync replicas for `acks=all`. As in Kafka it counts as no more than the partition's replicas."),
+    inherited("unclean.leader.election.enable", "unclean.leader.election.enable", Bool, "false",
+        "Whether a replica that lacks committed records may lead when no other can. **They are then lost.**"),
+    of_topic("leader.replication.throttled.replicas", Replicas, "", "The replicas that `leader.replication.throttled.rate` applies to."),
+    of_topic("follower.replication.throttled.replicas", Replicas, "", "The replicas that `follower.replication.throttled.rate` applies to."),
     inherited("log.message.timestamp.type", "message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]),
         "CreateTime", "Whether records carry the producer's time or the broker's."),
     inherited("log.message.timestamp.before.max.ms", "message.timestamp.before.max.ms", long(0), NEVER,
@@ -261,9 +295,6 @@ pub(super) static TABLE: &[Setting] = &[
     idle("max.decompressed.message.bytes", "max.decompressed.message.bytes", between(1, 2_147_483_639), "2147483639",
         "it does not apply, since a batch may always expand to 128 MiB"),
     idle("log.preallocate", "preallocate", Bool, "false", "it does not apply, since a segment is as long as its records"),
-    idle("unclean.leader.election.enable", "unclean.leader.election.enable", Bool, "false", REPLICATION),
-    idle_topic("follower.replication.throttled.replicas", Replicas, "", REPLICATION),
-    idle_topic("leader.replication.throttled.replicas", Replicas, "", REPLICATION),
     idle("log.local.retention.bytes", "local.retention.bytes", long(-2), "-2", TIERING),
     idle("log.local.retention.ms", "local.retention.ms", long(-2), "-2", TIERING),
     idle("log.remote.copy.lag.bytes", "remote.copy.lag.bytes", long(-1), "-1", TIERING),

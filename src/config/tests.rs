@@ -70,9 +70,11 @@ fn a_file_for_kafka_4_starts() {
     let [listener] = &settings.listeners[..] else { panic!("{:?}", settings.listeners) };
     assert_eq!((listener.host.as_str(), listener.advertised_host.as_deref()), ("", Some("localhost")));
     assert_eq!((settings.node_id, settings.socket_send_buffer_bytes), (7, None));
-    assert_eq!(warnings.len(), 3, "{warnings:#?}");
-    assert!(warnings[1].contains("line 9") && warnings[1].contains("lacks"), "{warnings:#?}");
-    assert!(warnings[2].contains("CONTROLLER is not opened"), "{warnings:#?}");
+    assert!(
+        matches!(&warnings[..], [one] if one.contains("line 9") && one.contains("lacks")),
+        "{warnings:#?}"
+    );
+    assert!(settings.cluster.is_seed && settings.cluster.seeds.is_empty());
 }
 
 #[test]
@@ -179,14 +181,16 @@ fn what_stops_the_start_is_named_with_its_line() {
         ("listener.security.protocol.map=PLAINTEXT:SSL", "lacks TLS"),
         ("authorizer.class.name=some.Authorizer", "lacks ACLs"),
         ("security.inter.broker.protocol=SSL", "lacks TLS"),
-        ("process.roles=broker", "single node"),
-        ("controller.quorum.voters=1@a:1,2@b:1", "2 nodes"),
-        ("controller.quorum.voters=2@a:1", "another node"),
+        ("process.roles=broker", "must be set"),
+        ("process.roles=controller", "lacks broker"),
+        ("process.roles=broker\ncontroller.quorum.voters=1@a:1", "another id"),
+        ("process.roles=broker,controller\ncontroller.quorum.voters=2@a:1", "lacks this node"),
+        ("inter.broker.listener.name=OTHER", "no such one"),
+        ("broker.heartbeat.interval.ms=9000", "too high"),
+        ("controller.quorum.voters=1@a:1,2@b:1", "needs a listener"),
+        ("controller.quorum.voters=2@a:1,2@b:1", "twice"),
         ("controller.quorum.voters=a:1", "id@host:port"),
-        (
-            "controller.quorum.bootstrap.servers=b:2\nlisteners=PLAINTEXT://a:1,C://a:2\ncontroller.listener.names=C",
-            "another",
-        ),
+        ("controller.quorum.bootstrap.servers=1@b:2", "must be host:port"),
     ] {
         let message = refusal(&format!("# first\n{lines}"));
         let name = lines.split('=').next().unwrap().replace("listener.security.protocol.map", "listeners");
@@ -248,8 +252,14 @@ fn both_ends_of_each_range_fit_their_fields() {
         let (Kind::Int { min, max }, Some(name)) = (setting.kind, setting.broker_name()) else { continue };
         // These bound each other, so each has one end that is refused by itself.
         let ends = match name {
-            "group.min.session.timeout.ms" | "group.consumer.heartbeat.interval.ms" => [min, min],
-            "group.max.session.timeout.ms" | "group.consumer.session.timeout.ms" => [max, max],
+            "group.min.session.timeout.ms"
+            | "group.consumer.heartbeat.interval.ms"
+            | "broker.heartbeat.interval.ms"
+            | "replica.fetch.wait.max.ms" => [min, min],
+            "group.max.session.timeout.ms"
+            | "group.consumer.session.timeout.ms"
+            | "broker.session.timeout.ms"
+            | "replica.lag.time.max.ms" => [max, max],
             _ => [min, max],
         };
         for end in [min, max] {

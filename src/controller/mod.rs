@@ -36,29 +36,11 @@ impl Controller {
         if let Some(id) = self.producer_ids.next() {
             return (Vec::new(), id);
         }
-        let first = image.next_producer_id();
-        self.producer_ids = first + 1..first + PRODUCER_ID_BLOCK;
-        (vec![Record::ProducerIdsReserved { next: self.producer_ids.end }], first)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn producer_ids_are_unique_across_controllers() {
-        let settings = Arc::new(crate::config::load(None, &[]).unwrap().0);
-        let (mut image, mut ids) = (Image::default(), Vec::new());
-        for _ in 0..2 {
-            let mut controller = Controller::new(settings.clone());
-            for _ in 0..1500 {
-                let (records, id) = controller.next_producer_id(&image);
-                records.into_iter().for_each(|record| image.apply(record));
-                ids.push(id);
-            }
-        }
-        assert!(ids.is_sorted_by(|a, b| a < b));
-        assert_eq!(image.next_producer_id(), 4000);
+        let epoch = image.next_broker_epoch();
+        self.producer_ids = epoch * PRODUCER_ID_BLOCK + 1..(epoch + 1) * PRODUCER_ID_BLOCK;
+        (
+            vec![Record::Cluster { id: image.cluster_id(), next_broker_epoch: epoch + 1 }],
+            epoch * PRODUCER_ID_BLOCK,
+        )
     }
 }

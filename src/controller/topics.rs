@@ -148,10 +148,7 @@ impl Controller {
         allowance.in_request -= count;
         allowance.in_broker -= count;
         let node = self.settings.node_id;
-        Ok(vec![
-            PartitionState { leader: node, leader_epoch: 0, replicas: vec![node], isr: vec![node] };
-            count
-        ])
+        Ok(vec![PartitionState::new(vec![node], vec![node]); count])
     }
 
     fn check_counts(&self, new: &NewTopic) -> Result<usize, ApiError> {

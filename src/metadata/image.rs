@@ -1,63 +1,133 @@
 //! The state that the metadata records build. Readers share it immutably, and a change makes a copy.
+//!
+//! A topic that a change leaves alone keeps its `Arc`, so readers can tell by pointer what to look at.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Record, Topic};
+use super::{Member, PartitionId, PartitionState, Record, Registration, Suffrage, Topic};
 use crate::config::Overrides;
 
-/// How many deletions are remembered, so that a start can finish one that a crash interrupted.
+/// How many deletions are remembered, so that a broker can finish one that it missed or was interrupted in.
 const REMEMBERED_DELETIONS: usize = 10_000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
-    by_name: BTreeMap<Arc<str>, Arc<Topic>>,
-    by_id: BTreeMap<Uuid, Arc<Topic>>,
-    deleted: VecDeque<Uuid>,
+    /// The last Raft entry in it. 0 for the empty image of a node that has not joined a cluster yet.
+    pub index: u64,
+    cluster_id: Uuid,
+    members: BTreeMap<u64, Arc<Member>>,
+    brokers: BTreeMap<i32, Arc<Registration>>,
+    next_broker_epoch: i64,
+    ids: Arc<BTreeMap<Arc<str>, Uuid>>,
+    topics: BTreeMap<Uuid, Arc<Topic>>,
+    deleted: Arc<VecDeque<Uuid>>,
     partition_count: usize,
-    next_producer_id: i64,
     broker_overrides: BTreeMap<Option<i32>, Overrides>,
 }
 
 impl Image {
+    pub fn from_records(records: Vec<Record>) -> Self {
+        let mut image = Self::default();
+        records.into_iter().for_each(|record| image.apply(record));
+        image
+    }
+
+    pub fn to_records(&self) -> Vec<Record> {
+        let mut records =
+            vec![Record::Cluster { id: self.cluster_id, next_broker_epoch: self.next_broker_epoch }];
+        records.extend(self.members().cloned().map(Record::MemberChanged));
+        records.extend(self.brokers().cloned().map(Record::BrokerChanged));
+        records.extend(self.deleted.iter().map(|&id| Record::TopicDeleted { id }));
+        records.extend(self.topics().map(|topic| Record::TopicCreated(Topic::clone(topic))));
+        for (&node, overrides) in &self.broker_overrides {
+            records.push(Record::BrokerSettingsChanged { node, overrides: overrides.clone() });
+        }
+        records
+    }
+
     pub fn apply(&mut self, record: Record) {
         match record {
+            Record::Cluster { id, next_broker_epoch } => {
+                (self.cluster_id, self.next_broker_epoch) = (id, next_broker_epoch)
+            }
+            Record::MemberChanged(member) => drop(self.members.insert(member.raft_id, member.into())),
+            Record::MemberRemoved { raft_id } => drop(self.members.remove(&raft_id)),
+            Record::BrokerChanged(broker) => {
+                self.next_broker_epoch = self.next_broker_epoch.max(broker.epoch.saturating_add(1));
+                self.brokers.insert(broker.id, broker.into());
+            }
+            Record::BrokerRemoved { id } => drop(self.brokers.remove(&id)),
             Record::TopicCreated(topic) => {
                 self.partition_count += topic.partitions.len();
-                self.insert(topic);
+                Arc::make_mut(&mut self.ids).insert(topic.name.as_str().into(), topic.id);
+                self.topics.insert(topic.id, topic.into());
             }
-            Record::TopicDeleted { id } => {
-                let Some(topic) = self.by_id.remove(&id) else { return };
-                self.by_name.remove(topic.name.as_str());
-                self.partition_count -= topic.partitions.len();
-                if self.deleted.len() == REMEMBERED_DELETIONS {
-                    self.deleted.pop_front();
-                }
-                self.deleted.push_back(id);
-            }
+            Record::TopicDeleted { id } => self.delete_topic(id),
             Record::PartitionsAdded { id, partitions } => {
-                let Some(mut topic) = self.by_id.get(&id).map(|topic| Topic::clone(topic)) else { return };
+                let Some(topic) = self.topics.get_mut(&id) else { return };
                 self.partition_count += partitions.len();
-                topic.partitions.extend(partitions);
-                self.insert(topic);
+                Arc::make_mut(topic).partitions.extend(partitions);
+            }
+            Record::PartitionChanged { partition: (id, index), state } => {
+                let topic = self.topics.get_mut(&id).map(Arc::make_mut);
+                if let Some(stored) = topic.and_then(|topic| topic.partitions.get_mut(index as usize)) {
+                    *stored = state;
+                }
             }
             Record::TopicSettingsChanged { id, overrides } => {
-                let Some(topic) = self.by_id.get(&id) else { return };
-                self.insert(Topic { overrides, ..Topic::clone(topic) });
+                if let Some(topic) = self.topics.get_mut(&id) {
+                    Arc::make_mut(topic).overrides = overrides;
+                }
             }
             Record::BrokerSettingsChanged { node, overrides } => {
                 self.broker_overrides.insert(node, overrides);
             }
-            Record::ProducerIdsReserved { next } => self.next_producer_id = next,
         }
     }
 
-    fn insert(&mut self, topic: Topic) {
-        let topic = Arc::new(topic);
-        self.by_name.insert(topic.name.as_str().into(), topic.clone());
-        self.by_id.insert(topic.id, topic);
+    fn delete_topic(&mut self, id: Uuid) {
+        if let Some(topic) = self.topics.remove(&id) {
+            Arc::make_mut(&mut self.ids).remove(topic.name.as_str());
+            self.partition_count -= topic.partitions.len();
+        }
+        let deleted = Arc::make_mut(&mut self.deleted);
+        if deleted.len() == REMEMBERED_DELETIONS {
+            deleted.pop_front();
+        }
+        deleted.push_back(id);
+    }
+
+    /// Nil until the node has joined a cluster.
+    pub fn cluster_id(&self) -> Uuid {
+        self.cluster_id
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.members.values().map(|member| &**member)
+    }
+
+    pub fn member(&self, raft_id: u64) -> Option<&Member> {
+        self.members.get(&raft_id).map(|member| &**member)
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = &Member> {
+        self.members().filter(|member| member.suffrage == Suffrage::Voter)
+    }
+
+    /// In the order of their ids, fenced or not.
+    pub fn brokers(&self) -> impl Iterator<Item = &Registration> {
+        self.brokers.values().map(|broker| &**broker)
+    }
+
+    pub fn broker(&self, id: i32) -> Option<&Registration> {
+        self.brokers.get(&id).map(|broker| &**broker)
+    }
+
+    pub fn next_broker_epoch(&self) -> i64 {
+        self.next_broker_epoch
     }
 
     /// The changed settings of a broker or, without one, the changed defaults of every broker.
@@ -68,15 +138,19 @@ impl Image {
 
     /// In the order of their names.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
-        self.by_name.values()
+        self.ids.values().filter_map(|id| self.topics.get(id))
     }
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
-        self.by_name.get(name)
+        self.topics.get(self.ids.get(name)?)
     }
 
     pub fn topic_by_id(&self, id: Uuid) -> Option<&Arc<Topic>> {
-        self.by_id.get(&id)
+        self.topics.get(&id)
+    }
+
+    pub fn partition(&self, (id, index): PartitionId) -> Option<&PartitionState> {
+        self.topics.get(&id)?.partition(index)
     }
 
     pub fn was_deleted(&self, id: Uuid) -> bool {
@@ -85,9 +159,5 @@ impl Image {
 
     pub fn partition_count(&self) -> usize {
         self.partition_count
-    }
-
-    pub fn next_producer_id(&self) -> i64 {
-        self.next_producer_id
     }
 }

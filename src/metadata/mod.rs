@@ -3,10 +3,14 @@
 //! Only applying a committed record changes an image, at start and afterwards alike.
 
 mod image;
+mod nodes;
+mod partition;
 mod record;
 
 pub use image::Image;
-pub use record::{PartitionState, Record, Topic, decode_records, encode_records};
+pub use nodes::{Address, Member, Profile, Registration, Suffrage};
+pub use partition::{IsrProposal, NO_LEADER, PartitionId, PartitionState};
+pub use record::{Record, Topic, decode_records, encode_records};
 
 /// An id as Kafka prints it.
 pub fn id_text(id: uuid::Uuid) -> String {

@@ -1,9 +1,10 @@
 //! Metadata records. The records of one Raft entry take effect together, and are stored as JSON
-//! under a format version.
+//! under a format version. A snapshot is the shortest list of records that builds its image.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::{Member, PartitionId, PartitionState, Registration};
 use crate::config::{Overrides, TopicOverrides};
 
 const FORMAT_VERSION: u8 = 1;
@@ -11,19 +12,33 @@ const FORMAT_VERSION: u8 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
+    /// Starts every snapshot.
+    Cluster {
+        id: Uuid,
+        next_broker_epoch: i64,
+    },
+    MemberChanged(Member),
+    MemberRemoved {
+        raft_id: u64,
+    },
+    BrokerChanged(Registration),
+    BrokerRemoved {
+        id: i32,
+    },
     TopicCreated(Topic),
     TopicDeleted {
-        #[serde(with = "id")]
         id: Uuid,
     },
     PartitionsAdded {
-        #[serde(with = "id")]
         id: Uuid,
         partitions: Vec<PartitionState>,
     },
+    PartitionChanged {
+        partition: PartitionId,
+        state: PartitionState,
+    },
     /// `overrides` replaces all that the topic had.
     TopicSettingsChanged {
-        #[serde(with = "id")]
         id: Uuid,
         overrides: TopicOverrides,
     },
@@ -32,27 +47,24 @@ pub enum Record {
         node: Option<i32>,
         overrides: Overrides,
     },
-    /// Every producer id below `next` may be in use.
-    ProducerIdsReserved {
-        next: i64,
-    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
-    #[serde(with = "id")]
     pub id: Uuid,
     pub name: String,
     pub overrides: TopicOverrides,
     pub partitions: Vec<PartitionState>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PartitionState {
-    pub leader: i32,
-    pub leader_epoch: i32,
-    pub replicas: Vec<i32>,
-    pub isr: Vec<i32>,
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&PartitionState> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+
+    pub fn each_partition(&self) -> impl Iterator<Item = (PartitionId, &PartitionState)> {
+        (0..).zip(&self.partitions).map(|(index, state)| ((self.id, index), state))
+    }
 }
 
 pub fn encode_records(records: &[Record]) -> Vec<u8> {
@@ -69,46 +81,76 @@ pub fn decode_records(bytes: &[u8]) -> Result<Vec<Record>, String> {
     .map_err(|why| format!("a metadata record cannot be read ({why}); a newer spool may have written it"))
 }
 
-mod id {
-    use super::*;
-
-    pub fn serialize<S: serde::Serializer>(id: &Uuid, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(id)
-    }
-
-    pub fn deserialize<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Uuid, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metadata::{Address, Image, Profile, Suffrage};
+
+    fn samples() -> Vec<Record> {
+        let id = Uuid::from_u128(1);
+        let address = Address { listener: "L".into(), host: "h".into(), port: 2 };
+        let profile = Profile { incarnation: id, lineage: id, rack: None, addresses: vec![address] };
+        let partitions = vec![PartitionState::new(vec![1], vec![1])];
+        let state = PartitionState {
+            eligible: vec![1],
+            doubtful: vec![2],
+            last_leader: Some(1),
+            adding: vec![3],
+            removing: vec![2],
+            ..PartitionState::new(vec![1, 3, 2], vec![])
+        };
+        let member =
+            Member { raft_id: 7, node_id: 1, directory_id: id, address: None, suffrage: Suffrage::Voter };
+        vec![
+            Record::Cluster { id, next_broker_epoch: 0 },
+            Record::MemberChanged(member),
+            Record::MemberRemoved { raft_id: 8 },
+            Record::BrokerChanged(Registration {
+                id: 1,
+                epoch: 4,
+                profile,
+                fenced: true,
+                offline: [(id, 0)].into(),
+            }),
+            Record::BrokerRemoved { id: 2 },
+            Record::TopicDeleted { id: Uuid::from_u128(2) },
+            Record::TopicCreated(Topic { id, name: "t".into(), overrides: Overrides::new(), partitions }),
+            Record::PartitionsAdded { id, partitions: Vec::new() },
+            Record::PartitionChanged { partition: (id, 0), state },
+            Record::TopicSettingsChanged { id, overrides: [("k".into(), "v".into())].into() },
+            Record::BrokerSettingsChanged { node: None, overrides: [("k".into(), "v".into())].into() },
+        ]
+    }
 
     #[test]
     fn the_stored_form_does_not_change() {
-        let id = Uuid::from_u128(1);
-        let partitions = vec![PartitionState { leader: 1, leader_epoch: 0, replicas: vec![1], isr: vec![1] }];
-        let topic = Topic { id, name: "t".into(), overrides: [("k".into(), "v".into())].into(), partitions };
-        let records = [
-            Record::TopicCreated(topic),
-            Record::TopicDeleted { id },
-            Record::ProducerIdsReserved { next: 5 },
-            Record::PartitionsAdded { id, partitions: Vec::new() },
-            Record::TopicSettingsChanged { id, overrides: Overrides::new() },
-            Record::BrokerSettingsChanged { node: None, overrides: Overrides::new() },
-        ];
         let stored = concat!(
             "\x01",
-            r#"[{"topic_created":{"id":"00000000-0000-0000-0000-000000000001","name":"t","overrides":{"k":"v"},"#,
-            r#""partitions":[{"leader":1,"leader_epoch":0,"replicas":[1],"isr":[1]}]}},"#,
-            r#"{"topic_deleted":{"id":"00000000-0000-0000-0000-000000000001"}},{"producer_ids_reserved":{"next":5}},"#,
-            r#"{"partitions_added":{"id":"00000000-0000-0000-0000-000000000001","partitions":[]}},"#,
-            r#"{"topic_settings_changed":{"id":"00000000-0000-0000-0000-000000000001","overrides":{}}},"#,
-            r#"{"broker_settings_changed":{"node":null,"overrides":{}}}]"#,
-        );
-        assert_eq!(encode_records(&records), stored.as_bytes());
-        assert_eq!(decode_records(stored.as_bytes()).unwrap(), records);
+            r#"[{"cluster":{"id":"@1","next_broker_epoch":0}},"#,
+            r#"{"member_changed":{"raft_id":7,"node_id":1,"directory_id":"@1","address":null,"suffrage":"voter"}},"#,
+            r#"{"member_removed":{"raft_id":8}},"#,
+            r#"{"broker_changed":{"id":1,"epoch":4,"profile":{"incarnation":"@1","lineage":"@1","rack":null,"#,
+            r#""addresses":[{"listener":"L","host":"h","port":2}]},"fenced":true,"offline":[["@1",0]]}},"#,
+            r#"{"broker_removed":{"id":2}},{"topic_deleted":{"id":"@2"}},"#,
+            r#"{"topic_created":{"id":"@1","name":"t","overrides":{},"#,
+            r#""partitions":[{"leader":1,"leader_epoch":0,"partition_epoch":0,"replicas":[1],"isr":[1]}]}},"#,
+            r#"{"partitions_added":{"id":"@1","partitions":[]}},"#,
+            r#"{"partition_changed":{"partition":["@1",0],"state":{"leader":-1,"leader_epoch":0,"partition_epoch":0,"#,
+            r#""replicas":[1,3,2],"isr":[],"eligible":[1],"doubtful":[2],"last_leader":1,"adding":[3],"removing":[2]}}},"#,
+            r#"{"topic_settings_changed":{"id":"@1","overrides":{"k":"v"}}},"#,
+            r#"{"broker_settings_changed":{"node":null,"overrides":{"k":"v"}}}]"#,
+        )
+        .replace('@', "00000000-0000-0000-0000-00000000000");
+        assert_eq!(String::from_utf8(encode_records(&samples())).unwrap(), stored);
+        assert_eq!(decode_records(stored.as_bytes()).unwrap(), samples());
         assert!(decode_records(b"\x02[]").is_err());
+    }
+
+    #[test]
+    fn a_snapshot_builds_the_image_that_it_was_taken_of() {
+        let mut image = Image::from_records(samples());
+        assert_eq!(Image::from_records(image.to_records()), image);
+        image.apply(Record::BrokerRemoved { id: 1 });
+        assert_eq!(Image::from_records(image.to_records()).next_broker_epoch(), 5);
     }
 }

@@ -123,6 +123,7 @@ impl Hosting {
     /// Returns whether the broker's settings have changed.
     fn take_image(&mut self, image: &Arc<Image>) -> bool {
         let before = std::mem::replace(&mut self.catalog.image, image.clone());
+        self.catalog.broker_epoch = Some(0);
         let own = Some(self.shared.settings.node_id);
         let mut has_changed = false;
         for (node, owner) in [(None, "every broker"), (own, "this broker")] {
@@ -243,6 +244,7 @@ impl Hosting {
                     settings: self.catalog.settings.topic(&topic.overrides),
                     targets: Vec::new(),
                     directories: Vec::new(),
+                    node_id: self.shared.settings.node_id,
                 },
             };
             // Dealing from the least loaded shard on keeps both the topic and the total even.

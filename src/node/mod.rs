@@ -54,8 +54,13 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
         |error| format!("cannot start threads: {error}; lower spool.cores or raise the process's limits");
     let (mailboxes, workers) =
         (Mailboxes::new(layout.shards()).map_err(threads)?, Workers::start(layout.shards()));
-    let shared =
-        Shared { settings: settings.clone(), mailboxes, workers: workers.map_err(threads)?, metrics };
+    let shared = Shared {
+        settings: settings.clone(),
+        mailboxes,
+        workers: workers.map_err(threads)?,
+        metrics,
+        reports: unbounded().0,
+    };
     let ((controller, decisions), (orders, order_queue)) = (unbounded(), unbounded());
     let (cluster_id, catalog, overdraft) = (
         id_text(dirs.home().cluster_id),

@@ -36,16 +36,26 @@ pub struct Target {
 pub struct LocalTopic {
     pub topic: Arc<Topic>,
     pub settings: TopicSettings,
-    /// For each partition but those that were added and have no folders yet. `None` if it is offline.
+    /// For each partition but those that were added and have no folders yet. `None` if this broker has no
+    /// replica of it, or that replica is offline.
     pub targets: Vec<Option<Target>>,
     /// For each of the targets, the index of the data directory that has its folder.
     pub directories: Vec<Option<usize>>,
+    /// This broker's id.
+    pub node_id: i32,
 }
 
 impl LocalTopic {
+    /// This broker's replica, whether or not it leads.
     pub fn target(&self, index: i32) -> Result<Target, ErrorCode> {
-        let target = usize::try_from(index).ok().and_then(|index| self.targets.get(index));
-        target.ok_or(ErrorCode::UnknownTopicOrPartition)?.ok_or(ErrorCode::KafkaStorageError)
+        let position = usize::try_from(index).map_err(|_| ErrorCode::UnknownTopicOrPartition)?;
+        match self.targets.get(position).ok_or(ErrorCode::UnknownTopicOrPartition)? {
+            Some(target) => Ok(*target),
+            None if self.topic.partitions[position].replicas.contains(&self.node_id) => {
+                Err(ErrorCode::KafkaStorageError)
+            }
+            None => Err(ErrorCode::NotLeaderOrFollower),
+        }
     }
 }
 
@@ -54,6 +64,8 @@ impl LocalTopic {
 pub struct Catalog {
     /// The metadata that it was last brought in step with.
     pub image: Arc<Image>,
+    /// That of this process's registration. Without one, its replicas neither lead nor follow.
+    pub broker_epoch: Option<i64>,
     /// The broker's settings in force: those of its start, under those in the metadata.
     pub settings: Arc<Settings>,
     pub directories: Vec<PathBuf>,
@@ -66,7 +78,7 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (image, directories, missing_directories, by_name, by_id) = Default::default();
-        Self { image, settings, directories, missing_directories, by_name, by_id }
+        Self { image, broker_epoch: None, settings, directories, missing_directories, by_name, by_id }
     }
 
     pub fn by_name(&self, name: &[u8]) -> Result<&Arc<LocalTopic>, ErrorCode> {

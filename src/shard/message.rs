@@ -16,6 +16,7 @@ use super::upkeep::JobDone;
 use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::config::TopicSettings;
 use crate::log::{Located, TimedOffset};
+use crate::metadata::{IsrProposal, PartitionId};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
@@ -30,6 +31,14 @@ pub enum Message {
     Connection(Box<Accepted>),
     /// Take no more requests, and finish those in flight.
     Drain(Done),
+}
+
+/// What a shard tells the node's control thread, which passes it on to the controller.
+pub enum Report {
+    /// A partition has at most one that is undecided. It is reported once, and repeated from there.
+    Isr(IsrProposal),
+    /// The replica takes no more writes until a restart.
+    Failed(PartitionId),
 }
 
 /// Nothing is sent on it. Its receiver waits until every copy has been dropped.

@@ -63,6 +63,7 @@ pub struct Shared {
     pub mailboxes: Mailboxes,
     pub workers: Workers,
     pub metrics: Arc<Metrics>,
+    pub reports: crossbeam::channel::Sender<super::Report>,
 }
 
 pub(super) enum Timer {

@@ -33,7 +33,7 @@ fn an_old_kafkas_file_saved_on_windows_starts_with_one_warning_for_each_ignored_
 #[test]
 fn kafka_4s_file_starts_and_an_override_wins() {
     let file = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.voters=1@127.0.0.1:9093\n\
-                listeners=PLAINTEXT://127.0.0.1:0,CONTROLLER://127.0.0.1:9093\ncontroller.listener.names=CONTROLLER\n\
+                listeners=PLAINTEXT://127.0.0.1:0,CONTROLLER://127.0.0.1:0\ncontroller.listener.names=CONTROLLER\n\
                 log.dirs=data\noffsets.topic.replication.factor=1\nnum.partitions=2\n";
     let broker = Setup::new(&["num.partitions=6"]).unset("listeners").file(file).start();
     assert_eq!(broker.client().try_create("t", -1, &[]).num_partitions, 6);

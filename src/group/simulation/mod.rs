@@ -24,7 +24,7 @@ const GROUP: &str = "g";
 
 /// The topic `t<id>`.
 pub(super) fn topic(id: u128, partitions: usize) -> Topic {
-    let state = PartitionState { leader: 1, leader_epoch: 0, replicas: vec![1], isr: vec![1] };
+    let state = PartitionState::new(vec![1], vec![1]);
     Topic {
         id: Uuid::from_u128(id),
         name: format!("t{id}"),

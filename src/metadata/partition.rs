@@ -1,0 +1,73 @@
+//! Where a partition's replicas are, and which of them have every committed record.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub const NO_LEADER: i32 = -1;
+
+/// A topic's id and a partition's index.
+pub type PartitionId = (Uuid, i32);
+
+/// `isr`, `eligible` and `doubtful` are disjoint parts of `replicas`, and a leader is in `isr`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionState {
+    pub leader: i32,
+    /// Rises when the leader changes or may have lost records, and when a replica is taken away.
+    pub leader_epoch: i32,
+    /// Rises with every record for the partition, even one that changes nothing else.
+    pub partition_epoch: i32,
+    /// The first is the preferred leader. Those in `removing` come last.
+    pub replicas: Vec<i32>,
+    pub isr: Vec<i32>,
+    /// Left the ISR while it was under its minimum. The high watermark stands still while there are any,
+    /// so they have every committed record (KIP-966).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub eligible: Vec<i32>,
+    /// Would be eligible, had they not perhaps lost their tail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubtful: Vec<i32>,
+    /// Who led last, while nobody does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_leader: Option<i32>,
+    /// The two sides of a reassignment in progress.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adding: Vec<i32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removing: Vec<i32>,
+}
+
+impl PartitionState {
+    /// A new partition, led by the first of `isr`.
+    pub fn new(replicas: Vec<i32>, isr: Vec<i32>) -> Self {
+        Self { leader: isr.first().copied().unwrap_or(NO_LEADER), replicas, isr, ..Self::default() }
+    }
+
+    /// `min.insync.replicas` as it counts here: no more than the replicas that the partition has had all along.
+    pub fn min_isr(&self, setting: i32) -> usize {
+        (setting.max(1) as usize).min(self.replicas.len().saturating_sub(self.adding.len()).max(1))
+    }
+
+    /// Whether the high watermark must stand still, and `acks=all` be refused. Eligible replicas count by
+    /// themselves, since the controller may go by a higher setting than the leader does.
+    pub fn is_under_min_isr(&self, setting: i32) -> bool {
+        self.isr.len() < self.min_isr(setting) || !self.eligible.is_empty()
+    }
+
+    pub fn is_moving(&self) -> bool {
+        !(self.adding.is_empty() && self.removing.is_empty())
+    }
+}
+
+/// A leader's request for another ISR.
+///
+/// It has no reply. It is sent again until the partition's epoch has moved, which the controller sees to
+/// also when it refuses. Until then it may yet take effect, and afterwards it never can.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IsrProposal {
+    pub partition: PartitionId,
+    /// Of the state that it is to replace.
+    pub partition_epoch: i32,
+    pub isr: Vec<i32>,
+    /// The members that are new, each with the broker epoch under which it fetched up to the watermark.
+    pub joining: Vec<(i32, i64)>,
+}
