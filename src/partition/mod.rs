@@ -1,10 +1,23 @@
-//! The rules of a partition that need no I/O: leader epochs and producer state.
+//! The rules of a partition that need no I/O: replication, leader epochs and producer state.
+//!
+//! [`Replication`] is one replica's part in the protocol. Its owner tells it of each image, each completed
+//! write or cut of the log, and each fetch or reply. Times are milliseconds of any steady clock.
 
+mod epochs;
+mod follower;
+mod leader;
 mod producers;
+mod replication;
+#[cfg(test)]
+mod tests;
 
 use std::cmp::Ordering;
 
+pub use epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
+pub use follower::{FetchPosition, LeaderReply, Step};
+pub use leader::{FetchVerdict, FollowerFetch};
 pub use producers::{Admission, Producers, Undo};
+pub use replication::{Replication, Span, Standing};
 
 use crate::protocol::ErrorCode;
 

@@ -22,6 +22,13 @@ struct Written {
     max_timestamp: i64,
 }
 
+impl Written {
+    /// Whether it is no batch of the log, and only holds the place of one that will be sent again.
+    fn is_awaited(&self) -> bool {
+        self.last_offset_delta < 0
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Producer {
     epoch: i16,
@@ -74,6 +81,10 @@ impl Producers {
                 return Ok(Admission::Duplicate { base_offset, max_timestamp });
             }
             expected = producer.batches.last().map_or(0, sequence_after);
+            // Batches before the awaited one may have gone to another leader, and been lost with it.
+            if sequence < expected && producer.batches.iter().all(Written::is_awaited) {
+                return Ok(Admission::New);
+            }
         }
         if sequence != expected {
             let message = format!("producer {id} sent sequence {sequence} where {expected} is next");
@@ -102,7 +113,15 @@ impl Producers {
     /// Notes a batch that could not be written. A producer without state could otherwise get its
     /// next batch in ahead of the retry.
     pub fn await_retry(&mut self, batch: &BatchHeader, now: i64) {
-        if !self.by_id.contains_key(&batch.producer_id) {
+        let is_first = |producer: &Producer| {
+            (batch.producer_epoch, -i64::from(batch.base_sequence))
+                > (
+                    producer.epoch,
+                    producer.batches.first().map_or(0, |first| -i64::from(first.base_sequence)),
+                )
+                && producer.batches.iter().all(Written::is_awaited)
+        };
+        if self.by_id.get(&batch.producer_id).is_none_or(is_first) {
             self.record(&BatchHeader { last_offset_delta: -1, ..*batch }, now);
         }
     }
@@ -118,7 +137,7 @@ impl Producers {
             last_write: now,
             batches: SmallVec::new(),
         });
-        if producer.epoch != epoch {
+        if producer.epoch != epoch || producer.batches.first().is_some_and(Written::is_awaited) {
             producer.batches.clear();
         } else if producer.batches.len() == REMEMBERED_BATCHES {
             producer.batches.remove(0);
@@ -131,13 +150,36 @@ impl Producers {
         }
     }
 
+    /// The log has been cut, and now ends at `log_end`.
+    ///
+    /// A producer that sent one of the removed batches can retry only the four before it, and those are
+    /// still here. One that has no batch left is held to the first that it lost.
+    pub fn truncate(&mut self, log_end: i64) {
+        for producer in self.by_id.values_mut() {
+            let Some(&first) = producer.batches.first() else { continue };
+            producer.batches.retain(|written| written.base_offset < log_end);
+            if producer.batches.is_empty() {
+                producer.batches.push(Written { last_offset_delta: -1, base_offset: 0, ..first });
+            }
+        }
+    }
+
+    /// The base offsets of the batches that may be retried, in order.
+    pub fn remembered_offsets(&self) -> Vec<i64> {
+        let batches = self.by_id.values().flat_map(|producer| &producer.batches);
+        let mut offsets: Vec<_> = batches.filter(|w| !w.is_awaited()).map(|w| w.base_offset).collect();
+        offsets.sort_unstable();
+        offsets
+    }
+
     /// Forgets an eighth at once, so that the pass over them all is rare.
     fn forget_the_oldest(&mut self) {
-        let last_offset =
-            |producer: &Producer| producer.batches.last().map_or(0, |written| written.base_offset);
-        let mut offsets: Vec<_> = self.by_id.values().map(last_offset).collect();
-        let oldest_kept = *offsets.select_nth_unstable(MAX_PRODUCERS / 8).1;
-        self.by_id.retain(|_, producer| last_offset(producer) >= oldest_kept);
+        let age = |id: i64, producer: &Producer| {
+            (producer.last_write, producer.batches.last().map_or(0, |written| written.base_offset), id)
+        };
+        let mut ages: Vec<_> = self.by_id.iter().map(|(id, producer)| age(*id, producer)).collect();
+        let oldest_kept = *ages.select_nth_unstable(MAX_PRODUCERS / 8).1;
+        self.by_id.retain(|id, producer| age(*id, producer) >= oldest_kept);
     }
 
     /// Forgets producers that have not written since `time`.
@@ -251,6 +293,20 @@ mod tests {
         [4, 6].into_iter().for_each(|sequence| producers.await_retry(&batch(1, 0, sequence), 0));
         assert_eq!(verdict(&producers, batch(1, 0, 6)), Err(45));
         assert_eq!(verdict(&producers, batch(1, 0, 4)), Ok(Admission::New));
+    }
+
+    #[test]
+    fn after_a_cut_the_lost_batches_are_new_again_and_keep_their_order() {
+        let mut producers = Producers::default();
+        (0..6).for_each(|n| producers.record(&batch(1, 0, 2 * n), 0));
+        (4..6).for_each(|n| producers.record(&batch(2, 0, 2 * n), 0));
+        producers.truncate(80);
+        assert_eq!(producers.remembered_offsets(), [20, 40, 60]);
+        assert!(matches!(verdict(&producers, batch(1, 0, 6)), Ok(Admission::Duplicate { .. })));
+        for id in [1, 2] {
+            assert_eq!(verdict(&producers, batch(id, 0, 10)), Err(45));
+            assert_eq!(verdict(&producers, batch(id, 0, 8)), Ok(Admission::New));
+        }
     }
 
     #[test]
