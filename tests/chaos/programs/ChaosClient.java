@@ -1,0 +1,180 @@
+import java.io.BufferedReader;
+import java.io.IOException;
+import java.io.InputStreamReader;
+import java.nio.charset.StandardCharsets;
+import java.time.Duration;
+import java.util.Arrays;
+import java.util.Collection;
+import java.util.HashMap;
+import java.util.HexFormat;
+import java.util.List;
+import java.util.Map;
+import java.util.Properties;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Semaphore;
+import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.TimeUnit;
+import org.apache.kafka.clients.consumer.CommitFailedException;
+import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.NoOffsetForPartitionException;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.RebalanceInProgressException;
+import org.apache.kafka.common.errors.RetriableException;
+import org.apache.kafka.common.serialization.StringDeserializer;
+import org.apache.kafka.common.serialization.StringSerializer;
+
+/** Apache Kafka's own client, behind the line protocol of ../tasks.py. */
+public final class ChaosClient {
+    private static final int MOST_UNACKNOWLEDGED = 2000;
+
+    private final String name;
+    private final Map<String, String> options = new HashMap<>();
+    private final Map<String, Object> settings = new HashMap<>();
+    private final CountDownLatch leave = new CountDownLatch(1);
+
+    private ChaosClient(String bootstrap, String[] words) {
+        name = words[1];
+        Arrays.stream(words).skip(2).map(word -> word.split("=", 2)).forEach(pair -> options.put(pair[0], pair[1]));
+        settings.put("bootstrap.servers", bootstrap);
+        settings.put("client.id", name);
+        settings.put("enable.metrics.push", false);
+        settings.put("request.timeout.ms", options.get("timeout"));
+        settings.put("socket.connection.setup.timeout.ms", options.get("timeout"));
+        settings.put("socket.connection.setup.timeout.max.ms", options.get("timeout"));
+        for (var backoff : List.of("retry.backoff.ms", "retry.backoff.max.ms", "reconnect.backoff.ms")) {
+            settings.put(backoff, 50);
+        }
+        settings.put("reconnect.backoff.max.ms", 200);
+    }
+
+    public static void main(String[] arguments) throws IOException {
+        var release = new Properties();
+        release.load(KafkaConsumer.class.getResourceAsStream("/kafka/kafka-version.properties"));
+        System.out.println(release.getProperty("version"));
+        var tasks = new HashMap<String, ChaosClient>();
+        var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        for (String line; (line = input.readLine()) != null; ) {
+            var words = line.split(" ");
+            if (words[0].equals("leave")) {
+                tasks.remove(words[1]).leave.countDown();
+            } else {
+                var task = new ChaosClient(arguments[0], words);
+                tasks.put(task.name, task);
+                new Thread(() -> task.run(words[0])).start();
+            }
+        }
+        System.exit(0);
+    }
+
+    private void run(String command) {
+        try {
+            switch (command) {
+                case "produce" -> produce();
+                case "join" -> join();
+                default -> throw new IllegalArgumentException(command);
+            }
+            say("done");
+        } catch (InterruptedException | RuntimeException error) {
+            fail(error);
+        }
+    }
+
+    private void say(String event) {
+        System.out.println(name + " " + event);
+    }
+
+    private void fail(Exception error) {
+        error.printStackTrace();
+        say("failed " + error.toString().replace('\n', ' '));
+    }
+
+    private int number(String option) {
+        return Integer.parseInt(options.get(option));
+    }
+
+    private static String describe(String topic, int partition, long offset, String key, String value) {
+        return topic + ":" + partition + " " + offset + " " + key + " " + value.substring(0, value.lastIndexOf(' '));
+    }
+
+    private void produce() throws InterruptedException {
+        settings.put("enable.idempotence", true);
+        settings.put("acks", "all");
+        settings.put("delivery.timeout.ms", Integer.MAX_VALUE);
+        settings.put("compression.type", options.get("codec"));
+        settings.put("linger.ms", 0);
+        var topic = options.get("topic");
+        var room = new Semaphore(MOST_UNACKNOWLEDGED);
+        try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer())) {
+            long due = System.nanoTime();
+            for (int n = 0; !leave.await(due - System.nanoTime(), TimeUnit.NANOSECONDS); n++) {
+                room.acquire();
+                // Now and then a record is large enough to take the broker's zero-copy paths.
+                var padding = new byte[n % 1009 == 1008 ? 10_000 : n % 50];
+                ThreadLocalRandom.current().nextBytes(padding);
+                var value = name + " " + n + " " + HexFormat.of().formatHex(padding);
+                var key = Integer.toString(n / number("partitions") % number("keys"));
+                long sent = System.nanoTime();
+                producer.send(new ProducerRecord<>(topic, n % number("partitions"), key, value), (written, error) -> {
+                    room.release();
+                    if (error != null) {
+                        fail(error);
+                        return;
+                    }
+                    long waited = TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - sent);
+                    say("acked " + describe(topic, written.partition(), written.offset(), key, value) + " " + waited);
+                });
+                due = Math.max(due + 1_000_000_000 / number("rate"), sent - 100_000_000);
+            }
+        }
+    }
+
+    private void join() throws InterruptedException {
+        settings.put("group.id", options.get("group"));
+        settings.put("group.protocol", "consumer");
+        settings.put("enable.auto.commit", false);
+        // With no way to reset, a position that the log no longer has is an error, as is a log that diverged.
+        settings.put("auto.offset.reset", "none");
+        settings.put("fetch.max.wait.ms", 100);
+        settings.put("metadata.max.age.ms", 1000);
+        settings.put("max.poll.records", 10_000);
+        var uncommitted = new HashMap<TopicPartition, OffsetAndMetadata>();
+        try (var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer())) {
+            consumer.subscribe(List.of(options.get("topics").split(",")), new ConsumerRebalanceListener() {
+                @Override
+                public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
+                    uncommitted.keySet().removeAll(partitions);
+                }
+
+                @Override
+                public void onPartitionsAssigned(Collection<TopicPartition> partitions) {}
+            });
+            while (!leave.await(100, TimeUnit.MILLISECONDS)) {
+                try {
+                    var records = consumer.poll(Duration.ofMillis(100));
+                    for (var each : records) {
+                        say("record " + describe(each.topic(), each.partition(), each.offset(), each.key(), each.value()));
+                    }
+                    uncommitted.putAll(records.nextOffsets());
+                } catch (NoOffsetForPartitionException unread) {
+                    unread.partitions().forEach(partition -> consumer.seek(partition, 0));
+                }
+                commit(consumer, uncommitted);
+            }
+        }
+    }
+
+    private void commit(KafkaConsumer<String, String> consumer, Map<TopicPartition, OffsetAndMetadata> uncommitted) {
+        try {
+            consumer.commitSync(Map.copyOf(uncommitted));
+        } catch (CommitFailedException | RebalanceInProgressException | RetriableException passing) {
+            return;
+        }
+        uncommitted.forEach((partition, next) ->
+                say("committed " + partition.topic() + ":" + partition.partition() + " " + next.offset()));
+        uncommitted.clear();
+    }
+}

@@ -1,0 +1,104 @@
+"""The client programs of `programs/`, and the tasks that run in them.
+
+They speak the line protocol of ../clients/matrix/program.py, with commands of their own:
+    produce NAME topic=T partitions=N rate=R keys=K codec=C timeout=MS
+                        write R records a second, idempotently and with acks=all, and retry for ever
+    join NAME group=G topics=T,U timeout=MS
+                        be a member that commits what it reads
+    read NAME topic=T partitions=N timeout=MS
+                        read from the start to the end; librdkafka only
+    leave NAME          finish what is in flight, and end
+
+Record n of a producer goes to partition n mod N, under the key (n div N) mod K, and its value starts with
+"NAME n ". `timeout` is for one request. The events, beside `done` and `failed REASON`:
+    NAME acked PARTITION OFFSET KEY PRODUCER NUMBER WAITED_MS
+    NAME record PARTITION OFFSET KEY PRODUCER NUMBER
+    NAME committed PARTITION OFFSET
+    NAME start PARTITION OFFSET
+"""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from checks import require
+from clients import BUILT, ROOT, Client, build
+from program import Program
+
+from .network import run
+
+SOURCES = Path(__file__).resolve().parent / "programs"
+CLASSES = ROOT / "target" / "chaos" / "classes"
+JARS = f"{BUILT}/java/current/*"
+JAVA_BIN = f"{os.environ['JAVA_HOME']}/bin/" if "JAVA_HOME" in os.environ else ""
+JAVA_OPTIONS = [
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-Xlog:disable",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS",
+]
+JAVA = Client("java", "java", [f"{JAVA_BIN}java", *JAVA_OPTIONS, "-cp", f"{CLASSES}:{JARS}", "ChaosClient"])
+LIBRDKAFKA = Client(
+    "librdkafka", "python", [f"{BUILT}/python/bin/python", "-B", f"{SOURCES}/chaos_client.py"]
+)
+
+
+def prepare(*clients: Client) -> None:
+    """This may download, so it comes before the private network."""
+    build(clients)
+    source, built = SOURCES / "ChaosClient.java", CLASSES / "ChaosClient.class"
+    if JAVA in clients and (not built.exists() or built.stat().st_mtime < source.stat().st_mtime):
+        print("compiling the Java client", file=sys.stderr)
+        run(
+            f"{JAVA_BIN}javac",
+            "--release=17",
+            "-Xlint",
+            "-Werror",
+            "-cp",
+            JARS,
+            "-d",
+            str(CLASSES),
+            str(source),
+        )
+
+
+class Task:
+    """A producer, a member or a reader. `listener` gets its events on the program's thread."""
+
+    def __init__(
+        self,
+        program: Program,
+        command: str,
+        name: str,
+        options: Mapping[str, object],
+        listener: Callable[[str, list[str]], None],
+    ) -> None:
+        self.program = program
+        self.name = name
+        self.listener = listener
+        self.is_done = False
+        self.failure: str | None = None
+        program.start(command, name, options, self.hear)
+
+    def hear(self, _name: str, event: str, words: list[str]) -> None:
+        if event == "done":
+            self.is_done = True
+        elif event == "failed":
+            self.failure = " ".join(words)
+        else:
+            self.listener(event, words)
+
+    def require_well(self) -> None:
+        self.program.require_running()
+        require(self.failure is None, f"{self.name} failed: {self.failure}")
+
+    def leave(self) -> None:
+        self.program.send(f"leave {self.name}")
+
+    def unfinished(self) -> str | None:
+        self.require_well()
+        return None if self.is_done else f"{self.name} has not finished"
