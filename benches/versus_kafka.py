@@ -14,25 +14,39 @@ import json
 import os
 import signal
 import socket
-import statistics
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-KAFKA_SCRIPT = ROOT / "scripts" / "kafka.sh"
+from comparison import (
+    KAFKA_SCRIPT,
+    LARGE,
+    ROOT,
+    SETTLE_SECONDS,
+    SMALL,
+    STORAGE_AND_SOCKETS,
+    Failure,
+    Figure,
+    Result,
+    bench_load,
+    disk_notes,
+    find_kafka,
+    output_of,
+    parse_arguments,
+    publish,
+    run_main,
+    say,
+    say_result,
+    table_head,
+    table_rows,
+    turns,
+)
+
 START_TIMEOUT_SECONDS = 120
-# A broker deletes the last run's topic in the background, on the CPU that the next run needs.
-# This and the next run's warm-up outlast the delete delay.
-SETTLE_SECONDS = 1.2
-
 # One thread of each kind is Kafka's best on one core. spool ignores the keys that it has no use for.
-# Without a delete delay, Kafka halts when retention closes a segment that it is still syncing.
 PROPERTIES = """\
 process.roles=broker,controller
 node.id=1
@@ -47,19 +61,7 @@ num.network.threads=1
 num.io.threads=1
 group.coordinator.threads=1
 group.coordinator.append.linger.ms=0
-socket.send.buffer.bytes=-1
-socket.receive.buffer.bytes=-1
-log.segment.bytes=67108864
-log.retention.check.interval.ms=500
-log.segment.delete.delay.ms=2000
-log.initial.task.delay.ms=0
 """
-
-Result = dict[str, Any]
-
-
-class Failure(Exception):
-    """Ends the script with a message and no traceback."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +76,6 @@ SPOOL = Contender("spool")
 COPY = Contender("spool, copy", ("spool.fetch.path=copy",))
 SENDFILE = Contender("spool, sendfile", ("spool.fetch.path=sendfile",))
 TWO_SHARDS = Contender("spool, two shards", cores=2)
-
-
-@dataclass(frozen=True)
-class Figure:
-    """A number taken from a result, with the bound on its ratio to the baseline's."""
-
-    unit: str
-    of: Callable[[Result], float]
-    at_least: float | None = None
-    at_most: float | None = None
 
 
 @dataclass(frozen=True)
@@ -107,9 +99,6 @@ def latency(percentile: str, at_most: float) -> Figure:
 
 
 GB_PER_CPU = Figure("GB per CPU s", lambda run: 1 / run["broker"]["cpu_seconds_per_gb"], 1.3)
-SMALL = "produce --record-size 1KiB --batch-records 1 --in-flight 5"
-# 960 records of 1 KiB make a batch of 0.99 MB. A fetch size just under that gets exactly one.
-LARGE = "--record-size 1KiB --batch-records 960"
 FETCH = f"consume {LARGE} --backlog 256MiB --fetch-size 960KiB"
 # Not for `spool bench`, but for commit_load.rs.
 COMMITS = "commits"
@@ -218,7 +207,7 @@ class Bench:
             directory = Path(name)
             port, controller_port = free_ports()
             properties = PROPERTIES.format(port=port, controller_port=controller_port)
-            (directory / "server.properties").write_text(properties)
+            (directory / "server.properties").write_text(properties + STORAGE_AND_SOCKETS)
             command: list[str | Path]
             if contender == KAFKA:
                 output_of([KAFKA_SCRIPT, "format", directory / "server.properties"], directory)
@@ -247,18 +236,13 @@ class Bench:
         output = output or broker.directory / "warm-up.json"
         if flags.startswith(COMMITS):
             return self.commit_load(broker, flags, output)
-        command = [self.args.spool, "bench", *flags.split(), "--name", name, "--output", output]
-        command += ["--bootstrap-server", f"127.0.0.1:{broker.port}", "--max-disk", "8GiB"]
-        command += ["--broker-pid", str(broker.process.pid)]
+        target = ["--bootstrap-server", f"127.0.0.1:{broker.port}", "--broker-pid", str(broker.process.pid)]
         if flags.startswith("consume"):
-            command += ["--broker-log-dir", broker.directory / "data"]
-        else:
-            command += ["--topic-config", f"retention.bytes={128 << 20}"]
+            target += ["--broker-log-dir", str(broker.directory / "data")]
         try:
-            output_of(command)
+            result = bench_load(self.args.spool, [*flags.split(), *target], name, output)
         except Failure as failure:
             raise Failure(f"{failure}\n{name}'s log ends:\n{broker.log_tail()}") from None
-        result: Result = json.loads(output.read_text())
         self.host = result["host"]
         return result
 
@@ -284,7 +268,7 @@ class Bench:
             result["idle_memory_bytes"] = broker.resident_bytes()
         where = f"{key}, {contender.name}, run {repeat + 1}"
         self.notes += [f"{where}: {warning}" for warning in result["warnings"]]
-        say(f"{where}: " + ", ".join(f"{number(f.of(result))} {f.unit}" for f in row.figures))
+        say_result(where, row.figures, result)
         return result
 
     def run_row(self, key: str, kafka: Broker | None) -> dict[Contender, list[Result]]:
@@ -299,13 +283,11 @@ class Bench:
                 seconds = for_kafka if side == KAFKA else min(self.args.duration, 2)
                 say(f"{key}: warming {side.name} for {seconds:g} s")
                 self.load(warm[side], side.name, f"{row.load} --warmup 0 --duration {seconds}s")
-            for repeat in range(self.args.repeats):
-                # Neither side always goes first.
-                for side in reversed(sides) if repeat % 2 else sides:
-                    time.sleep(SETTLE_SECONDS)
-                    running = contextlib.nullcontext(warm[side]) if warm else self.start(side)
-                    with running as broker:
-                        results[side].append(self.measure(key, side, repeat, broker))
+            for repeat, side in turns(sides, self.args.repeats):
+                time.sleep(SETTLE_SECONDS)
+                running = contextlib.nullcontext(warm[side]) if warm else self.start(side)
+                with running as broker:
+                    results[side].append(self.measure(key, side, repeat, broker))
         return results
 
     def includes(self, contender: Contender) -> bool:
@@ -331,50 +313,12 @@ def free_ports() -> tuple[int, int]:
         return first.getsockname()[1], second.getsockname()[1]
 
 
-def output_of(command: Sequence[str | Path], directory: Path | None = None) -> str:
-    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise Failure(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def summary(values: list[float]) -> str:
-    if not values:
-        return "-"
-    spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-    return number(statistics.median(values)) + spread
-
-
-def judge(figure: Figure, baseline: list[float], subject: list[float]) -> list[str]:
-    """The ratio of the medians, its target, and whether that is met."""
-    ratio = statistics.median(subject) / statistics.median(baseline) if baseline else None
-    target, met = "", None
-    if figure.at_least is not None:
-        target, met = f"≥ {figure.at_least:g}x", ratio and ratio >= figure.at_least
-    if figure.at_most is not None:
-        target, met = f"≤ {figure.at_most:g}x", ratio and ratio <= figure.at_most
-    verdict = "" if met is None else "yes" if met else "**no**"
-    return ["-" if ratio is None else f"{number(ratio)}x", target, verdict]
-
-
 def markdown(bench: Bench, results: dict[str, dict[Contender, list[Result]]]) -> str:
-    lines = ["| Load | Measure | Baseline | spool | Ratio | Target | Met |", "|---|---|--:|--:|--:|--:|---|"]
+    lines = table_head("Baseline")
     for key, by_side in results.items():
         row = ROWS[key]
-        for index, figure in enumerate(row.figures):
-            baseline, subject = (
-                [figure.of(run) for run in by_side.get(side, [])] for side in (row.baseline, row.subject)
-            )
-            cells = ["" if index else row.title, figure.unit, summary(baseline), summary(subject)]
-            lines.append("| " + " | ".join(cells + judge(figure, baseline, subject)) + " |")
+        baseline, subject = (by_side.get(side, []) for side in (row.baseline, row.subject))
+        lines += table_rows(row.title, row.figures, baseline, subject)
     args, host = bench.args, bench.host
     method = (
         f"Medians of {args.repeats} alternating runs of {args.duration:g} s, with their range. "
@@ -392,69 +336,19 @@ def markdown(bench: Bench, results: dict[str, dict[Contender, list[Result]]]) ->
     return "\n".join(lines) + "\n"
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="default: all")
-    add("--repeats", type=int, default=5, metavar="N", help="runs of each broker (default: 5)")
-    add("--duration", type=float, default=3, metavar="SECONDS", help="of each run (default: 3)")
-    add("--spool-only", action="store_true", help="do not run Kafka")
-    add(
-        "--kafka-warmup",
-        type=float,
-        default=60,
-        metavar="SECONDS",
-        help="of small requests, and in proportion for each row; less is unfair (default: 60)",
-    )
-    add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for spool")
-    add("--spool", type=Path, default=ROOT / "target/release/spool", help="the binary")
-    add("--dir", type=Path, help="where the brokers keep their data (default: $TMPDIR or /tmp)")
-    add(
-        "--output",
-        type=Path,
-        default=Path("spool-results") / time.strftime("versus-kafka-%Y%m%d-%H%M%S"),
-        help="the folder for the table and each run's result (default: in spool-results/)",
-    )
-    args = parser.parse_args()
-    if min(args.repeats, args.duration, args.kafka_warmup) <= 0:
-        parser.error("--repeats, --duration and --kafka-warmup must be above zero")
-    if not args.spool.is_file():
-        parser.error(f"{args.spool} is not there; run `cargo build --release`, or give --spool")
-    if args.dir and not args.dir.is_dir():
-        parser.error(f"--dir {args.dir} is not a directory")
-    args.spool = args.spool.resolve()
-    args.dir = args.dir and args.dir.resolve()
-    return args
-
-
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(__doc__, list(ROWS), "versus-kafka")
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:
         raise Failure("this needs two CPUs, one for the broker and one for the load")
     # Like Ctrl-C, this unwinds through the code that stops the brokers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bench = Bench(args, broker_cpus=cpus[:2], load_cpu=cpus[-1])
-    directory = args.dir or tempfile.gettempdir()
-    if output_of(["stat", "--file-system", "--format=%T", directory]).strip() == "tmpfs":
-        bench.notes.append(f"{directory} is a tmpfs, so no disk was measured; choose one with --dir")
+    bench.notes += disk_notes(args)
     if not args.spool_only and any(ROWS[key].baseline == KAFKA for key in args.rows):
-        # Found once, so that the start row times neither a download nor a search.
-        libs = Path(output_of([KAFKA_SCRIPT, "libs"]).strip()).resolve()
-        os.environ["KAFKA_LIBS"] = str(libs)
-        bench.notes += [f"The peer is {jar.stem}." for jar in libs.glob("kafka_2*.jar")]
-        if args.kafka_warmup < 60:
-            bench.notes.append(f"Kafka was warmed for only {args.kafka_warmup:g} s, which is unfair to it.")
-    table = markdown(bench, bench.run())
-    (args.output / "table.md").write_text(table)
-    print(table, end="")
-    say(f"saved the table and each run in {args.output}; `spool compare` plots them")
+        bench.notes += find_kafka(args)
+    publish(args, markdown(bench, bench.run()))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except Failure as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_main(main)
