@@ -14,7 +14,7 @@ mod result;
 mod run;
 mod summary;
 mod topic;
-mod units;
+pub mod units;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -114,7 +114,7 @@ fn retry<T>(
 }
 
 /// It shows only on a terminal, and redraws seldom because it may share a CPU with the load.
-fn progress_bar(length: u64) -> ProgressBar {
+pub fn progress_bar(length: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{bar:32} {percent:>3}%  {wide_msg}").expect("the template is valid");
     ProgressBar::with_draw_target(Some(length), ProgressDrawTarget::stderr_with_hz(4))

@@ -32,6 +32,8 @@ enum Command {
     Groups(console::groups::Options),
     /// Show and change the settings of topics and brokers
     Configs(console::configs::Options),
+    /// Show the state of a cluster, change its voters, and move replicas
+    Cluster(console::cluster::Options),
     /// Read and check log files, without a broker
     #[command(subcommand)]
     Log(console::log::Command),
@@ -58,6 +60,7 @@ pub fn run() -> ExitCode {
         Command::Consume(options) => console::exit_code(console::consume::run(&options)),
         Command::Groups(options) => console::exit_code(console::groups::run(&options)),
         Command::Configs(options) => console::exit_code(console::configs::run(&options)),
+        Command::Cluster(options) => console::exit_code(console::cluster::run(&options)),
         Command::Log(command) => console::exit_code(console::log::run(&command)),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, as a closed pipe does.

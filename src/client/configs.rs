@@ -1,13 +1,16 @@
 //! Reading and changing the settings of topics and brokers.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use kafka_protocol::ResponseError::UnknownTopicOrPartition;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Client, Error, check, text, unanswered};
+use super::{Client, Error, Topic, check, text, unanswered};
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -27,6 +30,33 @@ impl Resource {
             Self::Broker(id) => (4, id.to_string().into()),
             Self::BrokerDefaults => (4, StrBytes::new()),
         }
+    }
+
+    fn asked(&self, names: Option<Vec<StrBytes>>) -> DescribeConfigsResource {
+        let (kind, name) = self.on_the_wire();
+        DescribeConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(name)
+            .with_configuration_keys(names)
+    }
+
+    fn read(&self, result: &DescribeConfigsResult) -> Vec<Setting> {
+        let settings = result.configs.iter().map(|config| Setting {
+            name: config.name.to_string(),
+            value: config.value.as_ref().map(StrBytes::to_string),
+            source: match config.config_source {
+                1 => "topic",
+                2 => "broker",
+                3 => "cluster",
+                4 => "static",
+                5 => "default",
+                _ => "unknown",
+            },
+            is_own: config.config_source == self.own_source(),
+        });
+        let mut settings: Vec<Setting> = settings.collect();
+        settings.sort_by(|a, b| a.name.cmp(&b.name));
+        settings
     }
 
     /// The source of the values that were set on this very resource.
@@ -63,32 +93,43 @@ impl Client {
     /// Every setting of `resource`, by name.
     pub fn settings(&mut self, resource: &Resource) -> Result<Vec<Setting>, Error> {
         let action = || format!("describe the settings of {resource}");
-        let (kind, name) = resource.on_the_wire();
-        let asked = DescribeConfigsResource::default()
-            .with_resource_type(kind)
-            .with_resource_name(name)
-            .with_configuration_keys(None);
-        let request = DescribeConfigsRequest::default().with_resources(vec![asked]);
+        let request = DescribeConfigsRequest::default().with_resources(vec![resource.asked(None)]);
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)?;
-        let settings = result.configs.iter().map(|config| Setting {
-            name: config.name.to_string(),
-            value: config.value.as_ref().map(StrBytes::to_string),
-            source: match config.config_source {
-                1 => "topic",
-                2 => "broker",
-                3 => "cluster",
-                4 => "static",
-                5 => "default",
-                _ => "unknown",
-            },
-            is_own: config.config_source == resource.own_source(),
+        Ok(resource.read(result))
+    }
+
+    /// The settings with these `names`, by topic. A topic that has been deleted is left out.
+    pub fn topic_settings(
+        &mut self,
+        topics: &[Topic],
+        names: &[&str],
+    ) -> Result<BTreeMap<String, Vec<Setting>>, Error> {
+        let asked = topics.iter().map(|topic| {
+            Resource::Topic(topic.name.clone()).asked(Some(names.iter().map(|name| text(name)).collect()))
         });
-        let mut settings: Vec<Setting> = settings.collect();
-        settings.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(settings)
+        let reply =
+            self.call_controller(&DescribeConfigsRequest::default().with_resources(asked.collect()))?;
+        let results =
+            reply.results.iter().filter(|result| result.error_code != UnknownTopicOrPartition.code());
+        let read = |result: &DescribeConfigsResult| {
+            let topic = Resource::Topic(result.resource_name.to_string());
+            check(result.error_code, result.error_message.as_ref(), || {
+                format!("describe the settings of {topic}")
+            })?;
+            Ok((result.resource_name.to_string(), topic.read(result)))
+        };
+        results.map(read).collect()
+    }
+
+    /// `min.insync.replicas`, by topic.
+    pub fn min_isrs(&mut self, topics: &[Topic]) -> Result<BTreeMap<String, usize>, Error> {
+        let settings = self.topic_settings(topics, &["min.insync.replicas"])?.into_iter();
+        Ok(settings
+            .filter_map(|(topic, found)| Some((topic, found.first()?.value.as_ref()?.parse().ok()?)))
+            .collect())
     }
 
     /// Makes all of `changes` or none. One without a value removes the resource's own.

@@ -205,7 +205,14 @@ impl Fetcher {
 
     fn refresh(&mut self, client: &mut Client) -> Result<(), Error> {
         self.refresh_at = Instant::now() + METADATA_MAX_AGE;
+        if self.failing.values().any(|since| since.elapsed() > MOMENT) {
+            client.ask_another();
+        }
         let outcome = client.same_topic(&self.topic).map(|topic| self.topic = topic);
+        // A frozen broker that has lost its partitions owes a reply that nobody needs.
+        let leads =
+            |address: &String| self.topic.indexes().any(|index| self.topic.leader_of(index) == Some(address));
+        self.links.retain(|address, _| leads(address));
         let lost: Vec<i32> =
             self.wanted().filter(|&partition| self.topic.leader_of(partition).is_none()).collect();
         match (outcome, lost.first()) {

@@ -69,8 +69,7 @@ impl Client {
             return Ok(address.clone());
         }
         let request = FindCoordinatorRequest::default().with_key(text(group));
-        let any = self.controller()?;
-        let reply = self.with_broker(&any, |broker| broker.call(&request))?;
+        let reply = self.call_controller(&request)?;
         check(reply.error_code, reply.error_message.as_ref(), || {
             format!("find the coordinator of group {group}")
         })?;

@@ -1,10 +1,11 @@
-//! A small, blocking Kafka client: topics, settings and groups, a producer, a fetcher and a group member.
+//! A small, blocking Kafka client: topics, settings, groups and the cluster, a producer, a fetcher and a group member.
 //!
 //! A [`Client`] keeps one connection to each broker that it has needed, and drops a connection that
 //! fails, so the next call starts afresh. Each of its calls is one attempt: the caller knows how long
 //! it can wait, [`Error::is_transient`] tells it whether waiting can help, and [`Client::retry`] waits.
 
 mod assignor;
+mod cluster;
 mod configs;
 mod connection;
 mod fetched;
@@ -13,12 +14,13 @@ mod groups;
 mod member;
 mod offsets;
 mod producer;
+mod replicas;
 mod reply;
 mod topics;
 mod waits;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,9 +31,10 @@ use indexmap::IndexSet;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Request, StrBytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub use cluster::{Cluster, Quorum, QuorumMember};
 pub use configs::Resource;
 pub use connection::{Connection, connect};
 pub use fetched::Fetched;
@@ -40,7 +43,8 @@ pub use groups::{Group, GroupMember, Offsets};
 pub use member::{Member, Timing};
 pub use offsets::{Isolation, LogEnd};
 pub use producer::{NewRecord, Producer};
-pub use topics::{NewTopic, Topic};
+pub use replicas::{Election, Move, Moves, TopicPartition};
+pub use topics::{Health, NewTopic, Partition, Topic};
 use waits::{MOMENT, Waits};
 
 /// How long a wait may go without a look at the clock and the stop flag.
@@ -84,6 +88,10 @@ impl Error {
         }
     }
 
+    fn is_timeout(&self) -> bool {
+        matches!(self, Self::Connect { source, .. } | Self::Io { source, .. } if source.kind() == io::ErrorKind::TimedOut)
+    }
+
     /// The broker's error code, if it answered with one.
     pub fn code(&self) -> Option<ResponseError> {
         match self {
@@ -95,6 +103,11 @@ impl Error {
 
 pub struct Client {
     bootstrap: Vec<String>,
+    /// The broker that gave the latest metadata. It is asked again for as long as it answers, because another
+    /// may not have heard of a change that this one has shown.
+    informant: Option<String>,
+    /// The addresses whose last use failed without an answer, the latest last.
+    silent: IndexSet<String>,
     /// The brokers in the latest metadata, which outlive the bootstrap servers.
     brokers: Vec<(BrokerId, String)>,
     connections: HashMap<String, Connection>,
@@ -113,6 +126,8 @@ impl Client {
         assert!(!bootstrap.is_empty(), "a client needs a bootstrap server");
         Self {
             bootstrap,
+            informant: None,
+            silent: IndexSet::new(),
             brokers: Vec::new(),
             connections: HashMap::new(),
             coordinators: HashMap::new(),
@@ -160,6 +175,9 @@ impl Client {
             if start.elapsed() >= MOMENT && !self.is_stopping() && !std::mem::replace(&mut has_told, true) {
                 self.waits.tell(&format!("retrying for up to {:?}: {error}", self.patience));
             }
+            if start.elapsed() >= MOMENT {
+                self.ask_another();
+            }
             thread::sleep(pause);
             pause = (pause * 2).min(2 * TICK);
         }
@@ -167,10 +185,25 @@ impl Client {
 
     /// As [`Self::retry`], but the patience runs from now, and also ends a wait for a silent broker.
     fn retry_in_time<T>(&mut self, call: impl FnMut(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
-        let outer = self.waits.set_deadline(Some(Instant::now() + self.patience));
-        let outcome = self.retry(call);
+        self.within(self.patience, |client| client.retry(call))
+    }
+
+    fn within<T>(&mut self, limit: Duration, call: impl FnOnce(&mut Self) -> T) -> T {
+        let (outer, own) = (self.waits.set_deadline(None), Instant::now() + limit);
+        self.waits.set_deadline(Some(outer.map_or(own, |outer| outer.min(own))));
+        let outcome = call(self);
         self.waits.set_deadline(outer);
         outcome
+    }
+
+    /// For a call that the caller can do without. In a cluster, a silent broker holds it up for a few seconds only.
+    pub fn briefly<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
+        if self.brokers.len() > 1 { self.within(LEAST_TIMEOUT, call) } else { call(self) }
+    }
+
+    /// Whether the last use of `address` failed without an answer.
+    pub fn is_silent(&self, address: &str) -> bool {
+        self.silent.contains(address)
     }
 
     /// Runs `call` on the connection to `address`, and forgets that connection if the call fails
@@ -181,14 +214,26 @@ impl Client {
         call: impl FnOnce(&mut Connection) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let connection = match self.connections.entry(address.to_owned()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Connection::open(address, self.timeout, &self.waits)?),
-        };
-        call(connection).inspect_err(|error| {
-            if error.code().is_none() {
-                self.connections.remove(address);
+            Entry::Occupied(entry) => Ok(entry.into_mut()),
+            Entry::Vacant(entry) => {
+                Connection::open(address, self.timeout, &self.waits).map(|new| entry.insert(new))
             }
-        })
+        };
+        let outcome = connection.and_then(call);
+        self.silent.shift_remove(address);
+        if outcome.as_ref().is_err_and(|error| error.code().is_none()) {
+            self.connections.remove(address);
+            self.silent.insert(address.to_owned());
+        }
+        outcome
+    }
+
+    /// Takes the next metadata from the next broker, since one that is cut off from the rest has only old news.
+    fn ask_another(&mut self) {
+        let addresses = || self.live_addresses();
+        let after = addresses().skip_while(|address| Some(*address) != self.informant.as_ref()).skip(1);
+        let next = after.chain(addresses()).find(|address| !self.is_silent(address)).cloned();
+        self.informant = next;
     }
 
     /// Describes the cluster and `topics`, from the first broker that answers. It creates no topic.
@@ -203,29 +248,48 @@ impl Client {
         Ok(ids)
     }
 
+    /// The addresses of the live brokers, as of the latest metadata.
+    pub fn live_addresses(&self) -> impl Iterator<Item = &String> {
+        self.brokers.iter().map(|(_, address)| address)
+    }
+
     /// `None` asks for every topic.
     fn ask_metadata(&mut self, topics: Option<&[&str]>, create: bool) -> Result<MetadataResponse, Error> {
         let named = |name: &&str| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
         let request = MetadataRequest::default()
             .with_topics(topics.map(|names| names.iter().map(named).collect()))
             .with_allow_auto_topic_creation(create);
-        let known = self.brokers.iter().map(|(_, address)| address);
-        let candidates: IndexSet<String> =
-            self.connections.keys().chain(&self.bootstrap).chain(known).cloned().collect();
+        let known = self.live_addresses();
+        let mut candidates: IndexSet<String> =
+            self.informant.iter().chain(&self.bootstrap).chain(known).cloned().collect();
+        candidates.sort_by_key(|address| self.silent.get_index_of(address));
+        // Where there is a choice, a frozen broker should not use up the time. But all of them may only be slow.
+        let mut attempts =
+            VecDeque::from_iter(candidates.iter().map(|address| (address, candidates.len() > 1)));
         let mut failure = None;
-        for address in candidates {
-            match self.with_broker(&address, |broker| broker.call(&request)) {
+        while let Some((address, is_hasty)) = attempts.pop_front() {
+            let ask = |client: &mut Self| client.with_broker(address, |broker| broker.call(&request));
+            match if is_hasty { self.within(LEAST_TIMEOUT, ask) } else { ask(self) } {
                 Ok(reply) => {
                     let brokers = reply.brokers.iter();
                     self.brokers =
                         brokers.map(|node| (node.node_id, host_port(&node.host, node.port))).collect();
+                    self.informant = Some(address.clone());
                     return Ok(reply);
                 }
                 Err(error) if self.waits.are_over() => return Err(error),
-                Err(error) => failure = Some(error),
+                Err(error) => {
+                    attempts.extend((is_hasty && error.is_timeout()).then_some((address, false)));
+                    failure = Some(error);
+                }
             }
         }
         Err(failure.expect("there is a bootstrap server"))
+    }
+
+    fn call_controller<R: Request>(&mut self, request: &R) -> Result<R::Response, Error> {
+        let controller = self.controller()?;
+        self.with_broker(&controller, |broker| broker.call(request))
     }
 
     fn controller(&mut self) -> Result<String, Error> {
@@ -261,6 +325,10 @@ fn text(text: &str) -> StrBytes {
 
 fn topic_name(name: &str) -> TopicName {
     TopicName(text(name))
+}
+
+fn ids(brokers: &[BrokerId]) -> Vec<i32> {
+    brokers.iter().map(|id| id.0).collect()
 }
 
 fn host_port(host: &str, port: i32) -> String {
@@ -300,6 +368,9 @@ fn explain(code: ResponseError) -> Option<&'static str> {
         ResponseError::CoordinatorNotAvailable => {
             "no broker serves the group's partition of __consumer_offsets; find it with `spool topics \
              describe __consumer_offsets`, and bring back its broker or its directory of log.dirs"
+        }
+        ResponseError::NotEnoughReplicas | ResponseError::NotEnoughReplicasAfterAppend => {
+            "fewer replicas are in sync than min.insync.replicas; `spool cluster status` shows which are missing"
         }
         ResponseError::MessageTooLarge => "a record is larger than the topic's max.message.bytes",
         ResponseError::UnknownTopicOrPartition => "the topic or the partition does not exist",

@@ -289,8 +289,7 @@ impl Queue {
 fn new_identity(client: &mut Client) -> Result<Identity, Error> {
     let request =
         InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
-    let any = client.controller()?;
-    let reply = client.with_broker(&any, |broker| broker.call(&request))?;
+    let reply = client.call_controller(&request)?;
     check(reply.error_code, None, || "get a producer id".to_owned())?;
     Ok(Identity { id: reply.producer_id.0, epoch: reply.producer_epoch })
 }

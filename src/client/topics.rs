@@ -7,10 +7,10 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
-use super::{Client, Error, check, topic_name, unanswered};
+use super::{Client, Error, Move, TopicPartition, check, ids, topic_name, unanswered};
 
 /// A count of -1 asks for the broker's default.
 pub struct NewTopic {
@@ -38,7 +38,32 @@ pub struct Partition {
     pub isr: Vec<i32>,
 }
 
+pub struct Health {
+    pub replication_factor: usize,
+    pub is_under_replicated: bool,
+    pub is_under_min_isr: bool,
+    pub is_at_min_isr: bool,
+}
+
+impl Partition {
+    /// A replica that a move is adding is not missed, and a minimum above the replicas counts as all of them.
+    pub fn health(&self, moving: Option<&Move>, min_isr: Option<usize>) -> Health {
+        let replication_factor = moving.map_or(self.replicas.len(), |moving| moving.origin().len());
+        let least = min_isr.unwrap_or(1).min(replication_factor);
+        Health {
+            replication_factor,
+            is_under_replicated: self.isr.len() < replication_factor,
+            is_under_min_isr: self.leader.is_none() || self.isr.len() < least,
+            is_at_min_isr: self.leader.is_some() && self.isr.len() == least,
+        }
+    }
+}
+
 impl Topic {
+    pub fn each_partition(&self) -> impl Iterator<Item = (TopicPartition, &Partition)> {
+        self.indexes().map(|index| TopicPartition::new(&self.name, index)).zip(&self.partitions)
+    }
+
     pub fn leader_of(&self, partition: i32) -> Option<&str> {
         self.partitions.get(usize::try_from(partition).ok()?)?.leader_address.as_deref()
     }
@@ -94,7 +119,6 @@ impl Client {
     }
 
     fn described(&self, topic: &MetadataResponseTopic) -> Topic {
-        let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
         let mut partitions = vec![Partition::default(); topic.partitions.len()];
         for partition in &topic.partitions {
             if let Some(slot) = partitions.get_mut(partition.partition_index as usize) {
@@ -135,8 +159,7 @@ impl Client {
             .with_configs(settings.collect());
         let request =
             CreateTopicsRequest::default().with_topics(vec![creatable]).with_timeout_ms(self.timeout_ms());
-        let controller = self.controller()?;
-        let reply = self.with_broker(&controller, |broker| broker.call(&request))?;
+        let reply = self.call_controller(&request)?;
         let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
     }
@@ -169,8 +192,7 @@ impl Client {
             .with_topics(vec![grown])
             .with_validate_only(is_trial)
             .with_timeout_ms(self.timeout_ms());
-        let controller = self.controller()?;
-        let reply = self.with_broker(&controller, |broker| broker.call(&request))?;
+        let reply = self.call_controller(&request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
     }

@@ -14,15 +14,15 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Args)]
 pub struct Brokers {
     /// Any brokers of the cluster
-    #[arg(long, visible_alias = "broker-list", short, value_name = "HOST:PORT", value_delimiter = ',',
+    #[arg(long, global = true, visible_alias = "broker-list", short, value_name = "HOST:PORT", value_delimiter = ',',
           default_value = "127.0.0.1:9092", value_parser = address)]
     bootstrap_server: Vec<String>,
-    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "", 
+    #[arg(long, global = true, hide = true, num_args = 0..=1, default_missing_value = "", 
           value_parser = instead("there is no ZooKeeper; use --bootstrap-server HOST:PORT with the address \
            of a broker"))]
     zookeeper: Option<String>,
     /// A file of client properties, with a KEY=VALUE on each line
-    #[arg(long, aliases = ["consumer.config", "producer.config"], value_name = "FILE",
+    #[arg(long, global = true, aliases = ["consumer.config", "producer.config"], value_name = "FILE",
           value_parser = properties::read)]
     command_config: Option<Properties>,
 }

@@ -1,8 +1,9 @@
-//! The console commands: `topics`, `produce`, `consume`, `groups`, `configs` and `log`.
+//! The console commands: `topics`, `produce`, `consume`, `groups`, `configs`, `cluster` and `log`.
 //!
 //! This module has their flags, their input and their output. The protocol is in `client`, so they work
 //! against any Kafka broker. Flags and JSON shapes only ever grow: scripts depend on them.
 
+pub mod cluster;
 pub mod configs;
 pub mod consume;
 mod flags;

@@ -58,7 +58,7 @@ impl Selection {
 }
 
 /// The partitions that `selections` name, or if there are none, those in `committed`.
-fn select(
+pub fn select(
     client: &mut Client,
     selections: &[Selection],
     committed: &Offsets,

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::flags::{self, Brokers};
 use super::output::{self, cell, joined, printable};
 use super::{Result, fail, usage, warn};
-use crate::client::{self, Client, Isolation, LogEnd, NewTopic, Resource, Topic};
+use crate::client::{self, Client, Health, Isolation, LogEnd, Moves, NewTopic, Resource, Topic};
 use crate::protocol::ErrorCode;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -67,6 +67,12 @@ pub struct Options {
     /// Describe only the partitions with a replica that is not in sync
     #[arg(long)]
     under_replicated_partitions: bool,
+    /// Describe only the partitions with fewer replicas in sync than min.insync.replicas
+    #[arg(long)]
+    under_min_isr_partitions: bool,
+    /// Describe only the partitions with exactly that many
+    #[arg(long)]
+    at_min_isr_partitions: bool,
     /// Describe only the partitions without a leader
     #[arg(long)]
     unavailable_partitions: bool,
@@ -97,6 +103,8 @@ pub fn run(options: &Options) -> Result {
             ("--if-exists", options.if_exists, &[Describe, Alter, Delete]),
             ("--exclude-internal", options.exclude_internal, &[List, Describe]),
             ("--under-replicated-partitions", options.under_replicated_partitions, &[Describe]),
+            ("--under-min-isr-partitions", options.under_min_isr_partitions, &[Describe]),
+            ("--at-min-isr-partitions", options.at_min_isr_partitions, &[Describe]),
             ("--unavailable-partitions", options.unavailable_partitions, &[Describe]),
             ("--topics-with-overrides", options.topics_with_overrides, &[Describe]),
         ],
@@ -142,6 +150,19 @@ fn unchanged(options: &Options, name: &str) -> Result {
     if options.json { output::print_json(&json!({"topic": name, "changed": false})) } else { Ok(()) }
 }
 
+/// An attempt that timed out may still take effect. After one, an error that `is_ours` says that it did.
+fn retry_change(
+    client: &mut Client,
+    is_ours: impl Fn(ErrorCode) -> bool,
+    mut change: impl FnMut(&mut Client) -> Result<(), client::Error>,
+) -> Result<(), client::Error> {
+    let mut is_retry = false;
+    client.retry(|client| match (std::mem::replace(&mut is_retry, true), change(client)) {
+        (true, Err(error)) if error.code().is_some_and(&is_ours) => Ok(()),
+        (_, outcome) => outcome,
+    })
+}
+
 fn create(client: &mut Client, options: &Options, name: &str) -> Result {
     let topic = NewTopic {
         name: name.to_owned(),
@@ -149,7 +170,9 @@ fn create(client: &mut Client, options: &Options, name: &str) -> Result {
         replicas: options.replication_factor.unwrap_or(-1),
         settings: options.config.clone(),
     };
-    match client.retry(|client| client.create_topic(&topic)) {
+    let is_new = matches!(client.retry(|client| client.topic(name)), Err(client::Error::Absent(_)));
+    let is_ours = |code| is_new && code == ErrorCode::TopicAlreadyExists;
+    match retry_change(client, is_ours, |client| client.create_topic(&topic)) {
         Err(error) if options.if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
             return unchanged(options, name);
         }
@@ -172,24 +195,16 @@ fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
             client.retry(|client| client.alter_settings(&resource, &changes, is_trial))?;
         }
         if let Some(count) = options.partitions {
-            client.retry(|client| client.grow_topic(name, count, is_trial))?;
+            let is_ours = |code| !is_trial && code == ErrorCode::InvalidPartitions;
+            retry_change(client, is_ours, |client| client.grow_topic(name, count, is_trial))?;
         }
     }
     changed(options, "Altered", name)
 }
 
 fn delete(client: &mut Client, options: &Options, name: &str) -> Result {
-    let mut is_retry = false;
-    client.retry(|client| match (std::mem::replace(&mut is_retry, true), client.delete_topic(name)) {
-        (may_be_ours, Err(error)) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => {
-            if may_be_ours || options.if_exists {
-                Ok(())
-            } else {
-                Err(client::Error::Absent(format!("topic {name}")))
-            }
-        }
-        (_, outcome) => outcome,
-    })?;
+    let is_gone = |code| code == ErrorCode::UnknownTopicOrPartition;
+    retry_change(client, is_gone, |client| client.delete_topic(name))?;
     changed(options, "Deleted", name)
 }
 
@@ -220,16 +235,34 @@ struct PartitionRow<'a> {
     isr: &'a [i32],
     start_offset: Option<i64>,
     end_offset: Option<i64>,
+    #[serde(skip)]
+    health: Health,
 }
 
 fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result {
-    let mut described = topics.iter().map(|topic| description(client, topic)).collect::<Result<Vec<_>>>()?;
+    // Only where a replica is not in sync can a move be in progress. Without a quorum they may be unknown.
+    let is_short =
+        topics.iter().flat_map(|topic| &topic.partitions).any(|one| one.isr.len() < one.replicas.len());
+    let moves = if is_short { client.briefly(Client::moves).unwrap_or_default() } else { Moves::new() };
+    let mut described =
+        topics.iter().map(|topic| description(client, topic, &moves)).collect::<Result<Vec<_>>>()?;
     described.retain(|topic| !(options.topics_with_overrides && topic.configs.is_empty()));
-    if options.under_replicated_partitions || options.unavailable_partitions {
+    let filters = [
+        options.under_replicated_partitions,
+        options.under_min_isr_partitions,
+        options.at_min_isr_partitions,
+        options.unavailable_partitions,
+    ];
+    if filters.contains(&true) {
         for topic in &mut described {
-            topic.partitions.retain(|row| {
-                (options.under_replicated_partitions && row.isr.len() < row.replicas.len())
-                    || (options.unavailable_partitions && row.leader.is_none())
+            topic.partitions.retain(|PartitionRow { health, leader, .. }| {
+                let facts = [
+                    health.is_under_replicated,
+                    health.is_under_min_isr,
+                    health.is_at_min_isr,
+                    leader.is_none(),
+                ];
+                filters.iter().zip(facts).any(|(is_asked, holds)| *is_asked && holds)
             });
         }
         described.retain(|topic| !topic.partitions.is_empty());
@@ -243,7 +276,7 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
             topic.topic,
             topic.id,
             topic.partition_count,
-            topic.partitions.first().map_or(0, |row| row.replicas.len()),
+            topic.partitions.first().map_or(0, |row| row.health.replication_factor),
             joined(topic.configs.iter().map(|(key, value)| format!("{key}={}", cell(value.as_ref())))),
         );
         let rows = topic.partitions.iter().map(|row| {
@@ -256,17 +289,20 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
     output::print(described.iter().map(text).collect::<Vec<_>>().join("\n"))
 }
 
-fn description<'a>(client: &mut Client, topic: &'a Topic) -> Result<Description<'a>> {
+fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Result<Description<'a>> {
     let settings = client.retry(|client| client.settings(&Resource::Topic(topic.name.clone())))?;
     let starts = reachable_offsets(client, topic, LogEnd::Earliest);
     let ends = reachable_offsets(client, topic, LogEnd::Latest);
-    let rows = topic.indexes().zip(&topic.partitions).map(|(index, partition)| PartitionRow {
-        partition: index,
+    let min_isr = settings.iter().find(|setting| setting.name == "min.insync.replicas");
+    let min_isr = min_isr.and_then(|setting| setting.value.as_ref()?.parse().ok());
+    let rows = topic.each_partition().map(|(at, partition)| PartitionRow {
+        partition: at.partition,
         leader: partition.leader,
         replicas: &partition.replicas,
         isr: &partition.isr,
-        start_offset: starts.get(&index).copied(),
-        end_offset: ends.get(&index).copied(),
+        start_offset: starts.get(&at.partition).copied(),
+        end_offset: ends.get(&at.partition).copied(),
+        health: partition.health(moves.get(&at), min_isr),
     });
     Ok(Description {
         topic: &topic.name,
@@ -287,8 +323,11 @@ pub(super) fn reachable_offsets(client: &mut Client, topic: &Topic, end: LogEnd)
         }
     }
     let mut offsets = BTreeMap::new();
+    by_leader.retain(|leader, _| !client.is_silent(leader));
     for partitions in by_leader.values() {
-        match client.offsets_at_end(&topic.name, partitions, end, Isolation::Uncommitted) {
+        match client
+            .briefly(|client| client.offsets_at_end(&topic.name, partitions, end, Isolation::Uncommitted))
+        {
             Ok(found) => offsets.extend(found),
             Err(error) => warn(&error.to_string()),
         }

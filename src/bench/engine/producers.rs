@@ -109,10 +109,13 @@ impl<'a> Producers<'a> {
         let mut outcome = Ok(());
         for (broker, address) in routing.brokers.iter().enumerate() {
             let mut partitions = routing.led_by(broker);
-            for (producer, &id) in self.ids.iter().enumerate() {
+            for producer in 0..self.ids.len() {
                 let index = broker * self.ids.len() + producer;
                 if index == self.links.len() {
-                    self.links.push(Link { producer, turn: id as usize, ..Link::default() });
+                    self.links.push(Link { producer, turn: self.ids[producer] as usize, ..Link::default() });
+                }
+                if self.links[index].socket.is_some() && !routing.live.contains(address) {
+                    self.disconnect(index, &std::io::Error::other("the cluster has fenced the broker"));
                 }
                 let link = &mut self.links[index];
                 if link.socket.is_none() && !partitions.is_empty() {

@@ -103,6 +103,9 @@ impl<'a> Readers<'a> {
                 if index == self.links.len() {
                     self.links.push(Link { reader, ..Link::default() });
                 }
+                if self.links[index].socket.is_some() && !routing.live.contains(address) {
+                    self.disconnect(index, &std::io::Error::other("the cluster has fenced the broker"));
+                }
                 let link = &mut self.links[index];
                 if link.socket.is_none() && !partitions.is_empty() {
                     match Socket::open(address, epoll, READER_TOKEN | index as u64) {

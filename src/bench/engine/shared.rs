@@ -16,6 +16,8 @@ pub struct Routing {
     pub brokers: Vec<String>,
     pub leaders: Vec<Option<usize>>,
     pub earliest: Vec<i64>,
+    /// The brokers that the cluster has not fenced. Another may be frozen, and never answer.
+    pub live: Vec<String>,
 }
 
 impl Routing {

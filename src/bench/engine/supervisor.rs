@@ -18,6 +18,9 @@ const TICK_NANOS: u64 = 100_000_000;
 /// Without acks=all, replication or the broker's own queue can hold them back for a moment.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 
+/// How often to look for new leaders unasked. One that is frozen or cut off causes no error.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
 /// The CPU time used so far.
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -32,6 +35,7 @@ pub struct Supervisor<'a> {
     clock: Clock,
     /// The count of records when it last changed, and the time then.
     last_progress: (u64, u64),
+    refreshed: Instant,
     pub first_sample: Option<Sample>,
     pub last_sample: Option<Sample>,
     pub hit_disk_cap: bool,
@@ -42,7 +46,8 @@ pub fn refresh(routing: &mut Routing, client: &mut Client, plan: &Plan) -> Resul
     let mut leaders = client.leaders(plan.topic)?;
     leaders.resize(plan.load.partitions as usize, None);
     routing.set_leaders(leaders);
-    routing.earliest = client.offsets(plan.topic, LogEnd::Earliest)?;
+    routing.live = client.live_addresses().cloned().collect();
+    routing.earliest = client.briefly(|client| client.offsets(plan.topic, LogEnd::Earliest))?;
     Ok(())
 }
 
@@ -53,6 +58,7 @@ impl<'a> Supervisor<'a> {
             client,
             clock,
             last_progress: (0, 0),
+            refreshed: Instant::now(),
             first_sample: None,
             last_sample: None,
             hit_disk_cap: false,
@@ -75,7 +81,8 @@ impl<'a> Supervisor<'a> {
             self.check_progress()?;
             let disk_is_filling = shared.sent_bytes.load(Relaxed) + shared.plan.disk_bytes / 2
                 > shared.allowed_bytes.load(Relaxed);
-            if shared.stale.swap(false, Relaxed) || disk_is_filling || !shared.disk_has_room() {
+            let is_due = shared.plan.load.replicas > 1 && self.refreshed.elapsed() >= WATCH_INTERVAL;
+            if shared.stale.swap(false, Relaxed) || is_due || disk_is_filling || !shared.disk_has_room() {
                 self.refresh()?;
             }
             if matches!(shared.plan.job, Job::EndToEnd) && shared.producing.load(Acquire) == 0 {
@@ -127,6 +134,7 @@ impl<'a> Supervisor<'a> {
         let (shared, plan) = (self.shared, self.shared.plan);
         let mut routing = shared.routing().clone();
         let outcome = refresh(&mut routing, self.client, plan);
+        self.refreshed = Instant::now();
         let deleted_records: i64 = routing.earliest.iter().sum();
         *shared.routing() = routing;
         shared.generation.fetch_add(1, Release);

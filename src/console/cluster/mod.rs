@@ -1,0 +1,120 @@
+//! `spool cluster`: its flags. It needs only Kafka's admin requests, which any broker takes.
+
+mod leaders;
+mod moving;
+mod planner;
+mod rebalance;
+mod status;
+mod survey;
+mod throttle;
+mod voters;
+
+use clap::{Args, Subcommand, value_parser};
+
+use super::Result;
+use super::flags::{self, Brokers};
+use super::reset::Selection;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the quorum, the brokers, the partitions in trouble and the moves in progress
+    Status,
+    /// Give a vote to a node with the controller role, once it has caught up
+    AddVoter {
+        /// Its node.id
+        #[arg(value_parser = value_parser!(i32).range(0..))]
+        node: i32,
+        #[command(flatten)]
+        wait: voters::Wait,
+    },
+    /// Take a node's vote away
+    RemoveVoter {
+        /// Its node.id
+        #[arg(value_parser = value_parser!(i32).range(0..))]
+        node: i32,
+    },
+    /// Pass a voter's vote to another node, or to the same node on a new disk
+    ReplaceVoter {
+        /// The voter's node.id
+        #[arg(value_parser = value_parser!(i32).range(0..))]
+        old: i32,
+        /// The node.id of the one that takes its place [default: the same]
+        #[arg(value_parser = value_parser!(i32).range(0..))]
+        new: Option<i32>,
+        #[command(flatten)]
+        wait: voters::Wait,
+    },
+    /// Spread replicas and leaders evenly over the brokers, with the fewest moves
+    Rebalance {
+        /// Spread only this topic; may be repeated
+        #[arg(long, short, value_parser = flags::name)]
+        topic: Vec<String>,
+        /// Give each --topic this many replicas or, without one, every topic at least this many
+        #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+        replication_factor: Option<u16>,
+        #[command(flatten)]
+        pace: rebalance::Pace,
+    },
+    /// Move every replica off some brokers, running or not, and move nothing else
+    Drain {
+        /// Their node.id
+        #[arg(value_name = "BROKER", required = true, value_parser = value_parser!(i32).range(0..))]
+        drained: Vec<i32>,
+        /// Drop the replicas for which no broker is left
+        #[arg(long)]
+        reduce_replicas: bool,
+        #[command(flatten)]
+        pace: rebalance::Pace,
+    },
+    /// Undo the moves in progress, and remove their throttle
+    Cancel,
+    /// Hand partitions to their preferred leaders
+    Elect {
+        /// Only this topic, or some of its partitions; may be repeated
+        #[arg(long, short, value_name = "TOPIC[:0,1,...]", value_parser = Selection::parse)]
+        topic: Vec<Selection>,
+        /// Give each partition that has no leader any live replica. The records that it lacks are lost
+        #[arg(long, requires = "topic")]
+        unclean: bool,
+    },
+    /// Forget a broker that is drained and stopped
+    Unregister {
+        /// Its node.id
+        #[arg(value_parser = value_parser!(i32).range(0..))]
+        broker: i32,
+    },
+}
+
+pub fn run(options: &Options) -> Result {
+    let (client, json) = (&mut options.brokers.client()?, options.json);
+    match &options.command {
+        Command::Status => status::run(client, json),
+        Command::AddVoter { node, wait } => voters::add(client, *node, wait, json),
+        Command::RemoveVoter { node } => voters::remove(client, *node, json),
+        Command::ReplaceVoter { old, new, wait } => {
+            voters::replace(client, *old, new.unwrap_or(*old), wait, json)
+        }
+        Command::Rebalance { topic, replication_factor, pace } => {
+            let goal = rebalance::Goal::Even { topics: topic, replicas: replication_factor.map(usize::from) };
+            rebalance::run(client, &goal, pace, json)
+        }
+        Command::Drain { drained, reduce_replicas, pace } => {
+            let goal = rebalance::Goal::Drain { brokers: drained, reduces: *reduce_replicas };
+            rebalance::run(client, &goal, pace, json)
+        }
+        Command::Cancel => moving::cancel(client, json),
+        Command::Elect { topic, unclean } => leaders::run(client, topic, *unclean, json),
+        Command::Unregister { broker } => voters::unregister(client, *broker, json),
+    }
+}
