@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 17] = [
+const ORDER: [&str; 18] = [
     "config",
     "protocol",
     "metrics",
@@ -16,6 +16,7 @@ const ORDER: [&str; 17] = [
     "partition",
     "quorum",
     "controller",
+    "cluster",
     "group",
     "client",
     "shard",
@@ -26,7 +27,8 @@ const ORDER: [&str; 17] = [
     "cli",
 ];
 const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];
-const PURE: [&str; 7] = ["config", "protocol", "metadata", "partition", "quorum", "controller", "group"];
+const PURE: [&str; 8] =
+    ["config", "protocol", "metadata", "partition", "quorum", "controller", "cluster", "group"];
 const IMPURE_MODULES: [&str; 2] = ["fs", "thread"];
 const IMPURE_TYPES: [&str; 7] =
     ["TcpStream", "TcpListener", "UdpSocket", "UnixStream", "ToSocketAddrs", "Instant", "SystemTime"];

@@ -28,6 +28,7 @@ pub struct ClusterSettings {
     /// As a newcomer, it asks to become a voter.
     pub asks_to_vote: bool,
     pub election_timeout_ms: i64,
+    pub snapshot_bytes: usize,
     pub heartbeat_interval_ms: i64,
     pub session_timeout_ms: i64,
     /// `None` if leaders are not moved back.
@@ -102,6 +103,7 @@ impl ClusterSettings {
             asks_to_vote: is_controller
                 && ((has_ids && is_seed) || given.value("controller.quorum.auto.join.enable").bool()),
             election_timeout_ms: given.value("controller.quorum.election.timeout.ms").int(),
+            snapshot_bytes: given.value("metadata.log.max.record.bytes.between.snapshots").int(),
             heartbeat_interval_ms: heartbeat_interval_ms.into(),
             session_timeout_ms: session_timeout_ms.into(),
             rebalance_interval_ms: rebalances.then(|| {

@@ -10,7 +10,8 @@ use super::value::{Kind, Overrides, list_items};
 /// The longest text that the protocol can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Edit {
     Set(String),
     Delete,

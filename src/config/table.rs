@@ -124,6 +124,8 @@ pub(super) static TABLE: &[Setting] = &[
         "Whether a controller that joins a running cluster becomes a voter without `spool cluster add-voter`."),
     broker("controller.quorum.election.timeout.ms", int(100), "1000",
         "Voters elect a new controller after one to one and a half times this much silence."),
+    broker("metadata.log.max.record.bytes.between.snapshots", long(1), "20971520",
+        "After this much the metadata log is replaced by a snapshot."),
     broker("broker.heartbeat.interval.ms", int(1), "2000", "How often a broker reports to the controller."),
     broker("broker.session.timeout.ms", int(1), "9000", "How long a broker may be silent before the controller fences it."),
     broker("controlled.shutdown.enable", Bool, "true", "Whether SIGTERM hands the broker's partitions over first."),

@@ -1,46 +1,97 @@
 //! Decides changes to the metadata: a request and an image go in, records and an answer come out.
 //!
-//! The answer may be given only once the records are committed.
+//! The answer may be given only once the records are committed, and the next decision needs the image
+//! that has them.
 
+mod brokers;
+mod draft;
+mod elections;
 mod partitions;
+mod placement;
+mod reassignment;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod topics;
 
-use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+pub use brokers::Candidate;
 pub use partitions::Growth;
+pub use reassignment::Move;
 pub use settings::{Alteration, Resource};
-pub use topics::{NewTopic, OFFSETS_TOPIC, TopicSelector, check_topic_name, is_internal_topic};
+pub use topics::{NewTopic, OFFSETS_TOPIC, Outline, TopicSelector, check_topic_name, is_internal_topic};
 
 use crate::config::Settings;
 use crate::metadata::{Image, Record};
+use crate::protocol::ApiError;
 
-/// Producer ids are reserved this many at a time, so that few requests wait for the disk.
-const PRODUCER_ID_BLOCK: i64 = 1000;
+/// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    CreateTopics(Vec<NewTopic>),
+    CreatePartitions(Vec<Growth>),
+    DeleteTopics(Vec<TopicSelector>),
+    AlterSettings(Vec<Alteration>),
+    ElectLeaders { unclean: bool, partitions: Vec<(String, i32)> },
+    Reassign { moves: Vec<Move>, may_change_factor: bool },
+    Unregister(i32),
+}
+
+impl Change {
+    pub fn items(&self) -> usize {
+        match self {
+            Self::CreateTopics(items) => items.len(),
+            Self::CreatePartitions(items) => items.len(),
+            Self::DeleteTopics(items) => items.len(),
+            Self::AlterSettings(items) => items.len(),
+            Self::ElectLeaders { partitions, .. } => partitions.len(),
+            Self::Reassign { moves, .. } => moves.len(),
+            Self::Unregister(_) => 1,
+        }
+    }
+}
+
+/// An item that was created or deleted is answered with its topic.
+pub type Verdict = Result<Option<Outline>, ApiError>;
+
+/// The records to commit, and an answer for each item of the request.
+type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
 
 pub struct Controller {
     settings: Arc<Settings>,
-    /// Reserved ids that have not been handed out.
-    producer_ids: Range<i64>,
 }
 
 impl Controller {
-    /// Make a new one whenever records have failed to commit.
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings, producer_ids: 0..0 }
+        Self { settings }
     }
 
-    /// An id that no producer has had.
-    pub fn next_producer_id(&mut self, image: &Image) -> (Vec<Record>, i64) {
-        if let Some(id) = self.producer_ids.next() {
-            return (Vec::new(), id);
+    pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {
+        fn told<T>(
+            (records, answers): Decided<T>,
+            tell: fn(T) -> Option<Outline>,
+        ) -> (Vec<Record>, Vec<Verdict>) {
+            (records, answers.into_iter().map(|answer| answer.map(tell)).collect())
         }
-        let epoch = image.next_broker_epoch();
-        self.producer_ids = epoch * PRODUCER_ID_BLOCK + 1..(epoch + 1) * PRODUCER_ID_BLOCK;
-        (
-            vec![Record::Cluster { id: image.cluster_id(), next_broker_epoch: epoch + 1 }],
-            epoch * PRODUCER_ID_BLOCK,
-        )
+        match change {
+            Change::CreateTopics(topics) => told(self.create_topics(image, topics), Some),
+            Change::DeleteTopics(topics) => told(self.delete_topics(image, &topics), Some),
+            Change::CreatePartitions(growths) => told(self.create_partitions(image, &growths), |()| None),
+            Change::AlterSettings(alterations) => told(self.alter_settings(image, alterations), |()| None),
+            Change::ElectLeaders { unclean, partitions } => {
+                told(self.elect_leaders(image, unclean, &partitions), |()| None)
+            }
+            Change::Reassign { moves, may_change_factor } => {
+                told(self.reassign(image, &moves, may_change_factor), |()| None)
+            }
+            Change::Unregister(id) => match self.unregister(image, id) {
+                Ok(records) => (records, vec![Ok(None)]),
+                Err(error) => (Vec::new(), vec![Err(error)]),
+            },
+        }
     }
 }

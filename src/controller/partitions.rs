@@ -1,10 +1,14 @@
 //! Adding partitions to a topic.
 
-use super::Controller;
-use super::topics::{Allowance, Decided, is_internal_topic};
+use serde::{Deserialize, Serialize};
+
+use super::placement::Placer;
+use super::topics::is_internal_topic;
+use super::{Controller, Decided};
 use crate::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Growth {
     pub topic: String,
     /// How many partitions the topic is to have in all.
@@ -14,15 +18,14 @@ pub struct Growth {
 }
 
 impl Controller {
-    /// Answers for each topic, in order. The names must differ.
-    pub fn create_partitions(&self, image: &Image, growths: &[Growth]) -> Decided<()> {
-        let (mut records, mut allowance) = (Vec::new(), self.allowance(image));
-        let grow = |growth| self.grow(image, growth, &mut allowance).map(|record| records.push(record));
+    pub(super) fn create_partitions(&self, image: &Image, growths: &[Growth]) -> Decided<()> {
+        let (mut records, mut placer) = (Vec::new(), Placer::new(image, self.settings.max_partitions));
+        let grow = |growth| self.grow(image, growth, &mut placer).map(|record| records.push(record));
         let answers = growths.iter().map(grow).collect();
         (records, answers)
     }
 
-    fn grow(&self, image: &Image, growth: &Growth, allowance: &mut Allowance) -> Result<Record, ApiError> {
+    fn grow(&self, image: &Image, growth: &Growth, placer: &mut Placer) -> Result<Record, ApiError> {
         let topic = image
             .topic(&growth.topic)
             .ok_or_else(|| ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic"))?;
@@ -36,22 +39,15 @@ impl Controller {
             let message = format!("the topic has {present} partitions, so {count} is no increase");
             return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
         }
-        if let Some(assignments) = &growth.assignments {
-            self.check_new_assignments(assignments, added)?;
-        }
-        let partitions = self.new_partitions(added, allowance)?;
-        Ok(Record::PartitionsAdded { id: topic.id, partitions })
-    }
-
-    fn check_new_assignments(&self, assignments: &[Vec<i32>], added: usize) -> Result<(), ApiError> {
-        let node = self.settings.node_id;
-        let message = if assignments.len() != added {
-            format!("{added} partitions are added, and {} are assigned", assignments.len())
-        } else if assignments.iter().any(|replicas| replicas != &[node]) {
-            format!("each partition must be assigned to the cluster's one broker, {node}, once")
-        } else {
-            return Ok(());
+        let factor = topic.partitions.first().map_or(1, |first| first.replicas.len() - first.removing.len());
+        let partitions = match &growth.assignments {
+            Some(assignments) if assignments.len() != added => {
+                let message = format!("{added} partitions are added, and {} are assigned", assignments.len());
+                return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+            }
+            Some(assignments) => placer.take(assignments, factor)?,
+            None => placer.place(&topic.partitions, added, factor)?,
         };
-        Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message))
+        Ok(Record::PartitionsAdded { id: topic.id, partitions })
     }
 }

@@ -1,19 +1,23 @@
 //! Changing the settings of topics and brokers. A resource gets all of its edits or none.
 
-use super::Controller;
-use super::topics::{Decided, check_topic_name};
+use serde::{Deserialize, Serialize};
+
+use super::topics::check_topic_name;
+use super::{Controller, Decided};
 use crate::config::{Edit, Overrides, check_broker_overrides, check_topic_overrides};
-use crate::metadata::{Image, Record};
+use crate::metadata::{Image, NO_LEADER, PartitionState, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// What has settings.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Resource {
     Topic(String),
     /// Without an id, the defaults for every broker.
     Broker(Option<i32>),
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Alteration {
     pub resource: Resource,
     /// Settings that the edits do not name go back to their defaults.
@@ -23,16 +27,21 @@ pub struct Alteration {
 }
 
 impl Controller {
-    /// Answers for each resource, in order. The resources must differ.
-    pub fn alter_settings(&self, image: &Image, alterations: Vec<Alteration>) -> Decided<()> {
+    pub(super) fn alter_settings(&self, image: &Image, alterations: Vec<Alteration>) -> Decided<()> {
         let mut records = Vec::new();
         let alter = |alteration| alter(image, alteration).map(|record| records.extend(record));
         let answers = alterations.into_iter().map(alter).collect();
-        (records, answers)
+        // A lower minimum ISR ends the eligibility of former members, and an unclean election may now be allowed.
+        let concerned = |_: &_, state: &PartitionState| {
+            state.leader == NO_LEADER
+                || !(state.eligible.is_empty() && state.doubtful.is_empty())
+                || state.is_moving()
+        };
+        (self.with_consequences(image, records, concerned, |_| {}), answers)
     }
 }
 
-/// No record if nothing changes, since tools set the same values over and over and the log only grows.
+/// No record if nothing changes, since tools set the same values over and over.
 fn alter(image: &Image, alteration: Alteration) -> Result<Option<Record>, ApiError> {
     let Alteration { resource, replaces_all, edits } = alteration;
     let invalid = |message| ApiError::new(ErrorCode::InvalidConfig, message);
@@ -56,6 +65,9 @@ fn alter(image: &Image, alteration: Alteration) -> Result<Option<Record>, ApiErr
             let topic = topic.ok_or_else(missing)?;
             Ok((overrides != topic.overrides)
                 .then_some(Record::TopicSettingsChanged { id: topic.id, overrides }))
+        }
+        Resource::Broker(Some(id)) if image.broker(id).is_none() => {
+            Err(ApiError::new(ErrorCode::InvalidRequest, format!("broker {id} is not registered")))
         }
         Resource::Broker(node) => {
             let before = image.broker_overrides(node);

@@ -2,45 +2,98 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Controller;
-use crate::config::{TopicOverrides, check_topic_overrides};
+use super::placement::Placer;
+use super::{Controller, Decided};
+use crate::config::{Settings, TopicOverrides, check_topic_overrides};
 use crate::metadata::{Image, PartitionState, Record, Topic};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
-/// The most partitions that one request may create, as in Kafka.
-const MAX_PARTITIONS_IN_REQUEST: usize = 10_000;
 const MAX_NAME_LEN: usize = 249;
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
     /// The id that the topic gets if it is created.
     pub id: Uuid,
-    /// -1 takes the broker's default, here and for the replication factor.
+    /// -1 with `assignments`, here and for the replication factor.
     pub partitions: i32,
     pub replication_factor: i16,
+    /// With fewer brokers than the replication factor, it gets a replica on each.
+    pub takes_fewer_replicas: bool,
     /// Each partition's index and replicas, in place of the two counts.
     pub assignments: Vec<(i32, Vec<i32>)>,
     pub overrides: Vec<(String, Option<String>)>,
 }
 
 impl NewTopic {
-    pub fn with_defaults(name: String, id: Uuid) -> Self {
+    /// With everything left open.
+    pub fn named(name: String, id: Uuid) -> Self {
+        let (assignments, overrides) = Default::default();
         Self {
             name,
             id,
             partitions: -1,
             replication_factor: -1,
-            assignments: Vec::new(),
-            overrides: Vec::new(),
+            takes_fewer_replicas: false,
+            assignments,
+            overrides,
+        }
+    }
+
+    /// Fills in what the creator left open, from the settings of the broker that it asked.
+    pub fn with_defaults(mut self, settings: &Settings) -> Self {
+        let mut defaults = (settings.num_partitions, settings.default_replication_factor);
+        if self.name == OFFSETS_TOPIC {
+            defaults =
+                (settings.groups.offsets_topic_partitions, settings.cluster.offsets_topic_replicas as i16);
+            self.takes_fewer_replicas = self.replication_factor == -1;
+            // Retention must never take a group's offsets unasked.
+            let segment_bytes = settings.groups.offsets_topic_segment_bytes.to_string();
+            let own = [
+                ("cleanup.policy", "compact"),
+                ("compression.type", "producer"),
+                ("segment.bytes", &segment_bytes),
+            ];
+            self.overrides.splice(..0, own.map(|(name, value)| (name.into(), Some(value.into()))));
+        }
+        if self.assignments.is_empty() {
+            self.partitions = if self.partitions == -1 { defaults.0 } else { self.partitions };
+            self.replication_factor =
+                if self.replication_factor == -1 { defaults.1 } else { self.replication_factor };
+        }
+        self
+    }
+}
+
+/// What a client is told of a topic that it has created or deleted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outline {
+    pub name: String,
+    pub id: Uuid,
+    pub overrides: TopicOverrides,
+    pub partitions: usize,
+    pub replication_factor: usize,
+}
+
+impl From<&Topic> for Outline {
+    fn from(topic: &Topic) -> Self {
+        Self {
+            name: topic.name.clone(),
+            id: topic.id,
+            overrides: topic.overrides.clone(),
+            partitions: topic.partitions.len(),
+            replication_factor: topic.partitions.first().map_or(0, |first| first.replicas.len()),
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum TopicSelector {
     Name(String),
     Id(Uuid),
@@ -69,132 +122,38 @@ fn collision_key(name: &str) -> String {
     name.replace('.', "_")
 }
 
-/// The records to commit, and an answer for each topic of the request.
-pub(super) type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
-
-/// What one request has left to spend.
-pub(super) struct Allowance {
-    in_request: usize,
-    in_broker: usize,
-}
-
 impl Controller {
-    /// Answers for each topic, in order. The names must differ.
-    pub fn create_topics(&self, image: &Image, topics: Vec<NewTopic>) -> Decided<Topic> {
+    pub(super) fn create_topics(&self, image: &Image, topics: Vec<NewTopic>) -> Decided<Outline> {
         let collides = |name: &str| name.contains(['.', '_']);
         let mut taken: BTreeMap<String, String> = BTreeMap::new();
         if topics.iter().any(|topic| collides(&topic.name)) {
             let names = image.topics().map(|topic| &topic.name).filter(|name| collides(name));
             taken.extend(names.map(|name| (collision_key(name), name.clone())));
         }
-        let mut allowance = self.allowance(image);
+        let (mut placer, mut records) = (Placer::new(image, self.settings.max_partitions), Vec::new());
         let create = |new: NewTopic| {
-            let new = if new.name == OFFSETS_TOPIC { self.as_offsets_topic(new) } else { new };
+            // The request was sent again, because the controller that decided it could not answer.
+            if let Some(topic) = image.topic_by_id(new.id) {
+                return Ok(Outline::from(&**topic));
+            }
             check_new_name(&new.name, image, &taken)?;
             let overrides = check_overrides(&new.overrides)?;
-            let partitions = self.place(&new, &mut allowance)?;
+            let partitions = if new.assignments.is_empty() {
+                place(&new, &mut placer)
+            } else {
+                assign(&new, &mut placer)
+            }?;
             taken.insert(collision_key(&new.name), new.name.clone());
-            Ok(Topic { id: new.id, name: new.name, overrides, partitions })
+            let topic = Topic { id: new.id, name: new.name, overrides, partitions };
+            let outline = Outline::from(&topic);
+            records.push(Record::TopicCreated(topic));
+            Ok(outline)
         };
-        let answers: Vec<Result<Topic, ApiError>> = topics.into_iter().map(create).collect();
-        (answers.iter().flatten().cloned().map(Record::TopicCreated).collect(), answers)
+        let answers = topics.into_iter().map(create).collect();
+        (records, answers)
     }
 
-    /// Fills in what the creator left open, so that retention never takes a group's offsets unasked.
-    fn as_offsets_topic(&self, mut new: NewTopic) -> NewTopic {
-        let groups = &self.settings.groups;
-        if new.assignments.is_empty() {
-            new.partitions =
-                if new.partitions == -1 { groups.offsets_topic_partitions } else { new.partitions };
-            new.replication_factor = if new.replication_factor == -1 { 1 } else { new.replication_factor };
-        }
-        let segment_bytes = groups.offsets_topic_segment_bytes.to_string();
-        let defaults = [
-            ("cleanup.policy", "compact"),
-            ("compression.type", "producer"),
-            ("segment.bytes", &segment_bytes),
-        ];
-        new.overrides.splice(..0, defaults.map(|(name, value)| (name.into(), Some(value.into()))));
-        new
-    }
-
-    fn place(&self, new: &NewTopic, allowance: &mut Allowance) -> Result<Vec<PartitionState>, ApiError> {
-        let count =
-            if new.assignments.is_empty() { self.check_counts(new)? } else { self.check_assignments(new)? };
-        self.new_partitions(count, allowance)
-    }
-
-    pub(super) fn allowance(&self, image: &Image) -> Allowance {
-        let in_broker = self.settings.max_partitions.saturating_sub(image.partition_count());
-        Allowance { in_request: MAX_PARTITIONS_IN_REQUEST, in_broker }
-    }
-
-    pub(super) fn new_partitions(
-        &self,
-        count: usize,
-        allowance: &mut Allowance,
-    ) -> Result<Vec<PartitionState>, ApiError> {
-        if count > allowance.in_request {
-            let message = format!("one request may create at most {MAX_PARTITIONS_IN_REQUEST} partitions");
-            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-        }
-        if count > allowance.in_broker {
-            let message = format!(
-                "the broker may have {} partitions; raise spool.max.partitions",
-                self.settings.max_partitions
-            );
-            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-        }
-        allowance.in_request -= count;
-        allowance.in_broker -= count;
-        let node = self.settings.node_id;
-        Ok(vec![PartitionState::new(vec![node], vec![node]); count])
-    }
-
-    fn check_counts(&self, new: &NewTopic) -> Result<usize, ApiError> {
-        let defaults = &self.settings;
-        let factor = if new.replication_factor == -1 {
-            defaults.default_replication_factor
-        } else {
-            new.replication_factor
-        };
-        let partitions = if new.partitions == -1 { defaults.num_partitions } else { new.partitions };
-        if factor < 1 {
-            let message = "the replication factor must be at least 1, or -1 for the default";
-            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
-        }
-        if partitions < 1 {
-            let message = "the number of partitions must be at least 1, or -1 for the default";
-            return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
-        }
-        if factor > 1 {
-            let message = format!("the replication factor is {factor}, and the cluster has 1 broker");
-            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
-        }
-        Ok(partitions as usize)
-    }
-
-    fn check_assignments(&self, new: &NewTopic) -> Result<usize, ApiError> {
-        if new.partitions != -1 || new.replication_factor != -1 {
-            let message = "with a replica assignment, the partitions and the replication factor must be -1";
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
-        }
-        let node = self.settings.node_id;
-        if let Some((index, _)) = new.assignments.iter().find(|(_, replicas)| replicas != &[node]) {
-            let message =
-                format!("partition {index} must be assigned to the cluster's one broker, {node}, once");
-            return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
-        }
-        let indexes: BTreeSet<i32> = new.assignments.iter().map(|(index, _)| *index).collect();
-        if !indexes.into_iter().eq(0..new.assignments.len() as i32) {
-            let message = "the assigned partitions must be numbered from 0, each once and without gaps";
-            return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
-        }
-        Ok(new.assignments.len())
-    }
-
-    /// Answers for each selector, in order, with the topic's name and id. The selectors must differ.
-    pub fn delete_topics(&self, image: &Image, topics: &[TopicSelector]) -> Decided<(String, Uuid)> {
+    pub(super) fn delete_topics(&self, image: &Image, topics: &[TopicSelector]) -> Decided<Outline> {
         let mut deleted = BTreeSet::new();
         let delete = |selector: &TopicSelector| {
             if !self.settings.delete_topic_enable {
@@ -208,11 +167,38 @@ impl Controller {
             if !deleted.insert(topic.id) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"));
             }
-            Ok((topic.name.clone(), topic.id))
+            Ok(Outline::from(&**topic))
         };
         let answers = topics.iter().map(delete).collect();
         (deleted.into_iter().map(|id| Record::TopicDeleted { id }).collect(), answers)
     }
+}
+
+fn place(new: &NewTopic, placer: &mut Placer) -> Result<Vec<PartitionState>, ApiError> {
+    if new.replication_factor < 1 {
+        let message = "the replication factor must be at least 1, or -1 for the default";
+        return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
+    }
+    if new.partitions < 1 {
+        let message = "the number of partitions must be at least 1, or -1 for the default";
+        return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
+    }
+    let most = if new.takes_fewer_replicas { placer.brokers() } else { usize::MAX };
+    placer.place(&[], new.partitions as usize, most.min(new.replication_factor as usize))
+}
+
+fn assign(new: &NewTopic, placer: &mut Placer) -> Result<Vec<PartitionState>, ApiError> {
+    if new.partitions != -1 || new.replication_factor != -1 {
+        let message = "with a replica assignment, the partitions and the replication factor must be -1";
+        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+    }
+    let by_index: BTreeMap<i32, Vec<i32>> = new.assignments.iter().cloned().collect();
+    if !by_index.keys().copied().eq(0..new.assignments.len() as i32) {
+        let message = "the assigned partitions must be numbered from 0, each once and without gaps";
+        return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+    }
+    let assignments: Vec<_> = by_index.into_values().collect();
+    placer.take(&assignments, assignments[0].len())
 }
 
 fn check_new_name(name: &str, image: &Image, taken: &BTreeMap<String, String>) -> Result<(), ApiError> {

@@ -54,7 +54,7 @@ impl DataDirs {
         }
 
         let first = locked.remove(home).into_home(node_id)?;
-        let join = |dir: Locked| dir.into_member(first.cluster_id, node_id);
+        let join = |dir: Locked| dir.into_member(first.set_id, node_id);
         let mut dirs = locked.into_iter().map(join).collect::<Result<Vec<_>, _>>()?;
         dirs.insert(home, first);
         let opened = Self { dirs, home, missing };
@@ -168,7 +168,7 @@ fn check_pair(earlier: &Locked, later: &Locked) -> Result<(), LogError> {
     let other = earlier.path.display();
     let why = match (earlier.identity, later.identity) {
         (Some((ours, _)), Some((theirs, _))) if ours != theirs => {
-            format!("it belongs to another cluster than {other}; take either out of log.dirs")
+            format!("it belongs to another cluster or node than {other}; take either out of log.dirs")
         }
         (Some(ours), Some(theirs)) if ours == theirs => {
             format!("it is a copy of {other}; take either out of log.dirs")

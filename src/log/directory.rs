@@ -1,7 +1,7 @@
 //! One data directory: its lock, its identity, and the folders of partitions. Every call blocks.
 //!
 //! A folder is deleted only if it says, in a file of spool's own, that it belongs to a topic whose
-//! deletion the caller has on record.
+//! deletion, or whose move to other brokers, the caller has on record.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -31,10 +31,13 @@ const KAFKA_FILES: [&str; 4] = [
 
 pub struct DataDir {
     path: PathBuf,
-    pub cluster_id: Uuid,
+    /// The same in all the directories of one node.
+    pub(super) set_id: Uuid,
     pub directory_id: Uuid,
     _lock: File,
 }
+
+pub type Claim = (PathBuf, (Uuid, i32));
 
 /// Names the folder of a partition.
 #[derive(Clone, Copy)]
@@ -47,7 +50,7 @@ pub struct PartitionFolder<'a> {
 /// A directory that this process has locked and looked at, and has not yet written to.
 pub(super) struct Locked {
     pub path: PathBuf,
-    /// The cluster's id and its own, unless it is new.
+    /// The id of its node's set of directories, and its own, unless it is new.
     pub identity: Option<(Uuid, Uuid)>,
     pub has_metadata: bool,
     real_path: PathBuf,
@@ -100,7 +103,7 @@ impl Locked {
             Some((_, _, stored)) if stored != node_id => {
                 refuse(format!("it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"))
             }
-            Some((cluster_id, directory_id, _)) => Ok(Some((cluster_id, directory_id))),
+            Some((set_id, directory_id, _)) => Ok(Some((set_id, directory_id))),
             None => match names.iter().find(|name| holds_segments(&path.join(name))) {
                 Some(name) => refuse(format!(
                     "it has the partition {name} and no {IDENTITY_FILE}, as if Apache Kafka wrote it; \
@@ -111,8 +114,8 @@ impl Locked {
         }
     }
 
-    /// Opens the directory with the metadata log. A new one founds a cluster: it gets the log and then
-    /// its identity, so that a cluster with an identity has both.
+    /// Opens the directory with the metadata log. A new one gets the log and then its identity,
+    /// so that a node with an identity has both.
     pub fn into_home(self, node_id: i32) -> Result<DataDir, LogError> {
         if self.identity.is_none() {
             create_metadata_log(&self.path).map_err(advise)?;
@@ -120,19 +123,19 @@ impl Locked {
         self.into_member(Uuid::new_v4(), node_id)
     }
 
-    /// Opens the directory. A new one joins `cluster_id`.
-    pub fn into_member(self, cluster_id: Uuid, node_id: i32) -> Result<DataDir, LogError> {
+    /// Opens the directory. A new one joins `set_id`.
+    pub fn into_member(self, set_id: Uuid, node_id: i32) -> Result<DataDir, LogError> {
         let Self { path, identity, lock, .. } = self;
-        let (cluster_id, directory_id) = match identity {
+        let (set_id, directory_id) = match identity {
             Some(identity) => identity,
-            None => (cluster_id, create_identity(&path, cluster_id, node_id).map_err(advise)?),
+            None => (set_id, create_identity(&path, set_id, node_id).map_err(advise)?),
         };
         let scratch = path.join(SCRATCH_DIR);
         for name in optional(files::list(&scratch))?.unwrap_or_default() {
             fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
         }
         fs::create_dir_all(&scratch).doing("create", &scratch)?;
-        Ok(DataDir { path, cluster_id, directory_id, _lock: lock })
+        Ok(DataDir { path, set_id, directory_id, _lock: lock })
     }
 }
 
@@ -149,11 +152,10 @@ impl DataDir {
         self.path.join(format!("{}-{}", partition.topic, partition.index))
     }
 
-    /// The folders that claim to be partitions, each with its topic's id.
-    pub fn claimed_folders(&self) -> Result<Vec<(PathBuf, Uuid)>, LogError> {
+    /// The folders that claim to be partitions, each with its topic's id and its index.
+    pub fn claimed_folders(&self) -> Result<Vec<Claim>, LogError> {
         let folders = files::list(&self.path)?.into_iter().map(|name| self.path.join(name));
-        let claim =
-            |folder: PathBuf| read_owner(&folder).ok().flatten().map(|(topic_id, _)| (folder, topic_id));
+        let claim = |folder: PathBuf| read_owner(&folder).ok().flatten().map(|owner| (folder, owner));
         Ok(folders.filter_map(claim).collect())
     }
 
@@ -220,7 +222,7 @@ impl DataDir {
         Ok(())
     }
 
-    /// Takes a folder of the deleted topic `topic_id` out of the way. Returns where it now waits to be removed.
+    /// Takes a folder of the topic `topic_id` out of the way. Returns where it now waits to be removed.
     pub fn discard_folder(&self, folder: &Path, topic_id: Uuid) -> Result<Option<PathBuf>, LogError> {
         if read_owner(folder)?.is_none_or(|(owner, _)| owner != topic_id) {
             return Ok(None);
@@ -244,12 +246,12 @@ fn create_metadata_log(path: &Path) -> Result<(), LogError> {
 }
 
 /// Returns the directory's id.
-fn create_identity(path: &Path, cluster_id: Uuid, node_id: i32) -> Result<Uuid, LogError> {
+fn create_identity(path: &Path, set_id: Uuid, node_id: i32) -> Result<Uuid, LogError> {
     // A parent that may not be read cannot be synced, and did not get its entry just now.
     path.parent().map(files::sync);
     let directory_id = Uuid::new_v4();
     let identity = IDENTITY.encode(|writer| {
-        writer.uuid(cluster_id);
+        writer.uuid(set_id);
         writer.uuid(directory_id);
         writer.i32(node_id);
     });

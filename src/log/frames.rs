@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use super::error::{Context, LogError};
 use super::files;
-use super::stored::Format;
+use super::stored::{self, Format};
 
 const FORMAT: Format = Format { kind: *b"SPFR", version: 1 };
 const SIZE_LEN: usize = 4;
@@ -43,8 +43,7 @@ impl FrameFile {
 
     /// Returns once the frame is on the disk.
     pub fn append(&mut self, contents: &[u8]) -> Result<(), LogError> {
-        let envelope = FORMAT.encode(|writer| writer.raw(contents));
-        let frame = [&(envelope.len() as u32).to_be_bytes()[..], &envelope].concat();
+        let frame = frame_of(contents);
         if let Err(error) = self.file.write_all_at(&frame, self.size) {
             // If this fails too, the next frame overwrites the remains, or the next start cuts them.
             let _ = self.file.set_len(self.size);
@@ -54,6 +53,19 @@ impl FrameFile {
         self.size += frame.len() as u64;
         Ok(())
     }
+
+    /// Puts these frames in the place of all others, so that a power cut leaves the old or the new.
+    pub fn replace(&mut self, contents: &[Vec<u8>]) -> Result<(), LogError> {
+        let bytes: Vec<_> = contents.iter().flat_map(|contents| frame_of(contents)).collect();
+        stored::replace(&self.path, &bytes)?;
+        (self.file, self.size) = (files::open_for_writing(&self.path)?, bytes.len() as u64);
+        Ok(())
+    }
+}
+
+fn frame_of(contents: &[u8]) -> Vec<u8> {
+    let envelope = FORMAT.encode(|writer| writer.raw(contents));
+    [&(envelope.len() as u32).to_be_bytes()[..], &envelope].concat()
 }
 
 /// Shows each frame to `visit`, and returns where the good ones end. What follows is a torn tail.

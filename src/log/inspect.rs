@@ -20,7 +20,8 @@ use crate::protocol::contents::{self, StoredRecord};
 /// In place of an offset, at the start and after damage.
 const UNKNOWN: i64 = -1;
 /// The small checksummed files of a data directory and of a partition, besides the checkpoint.
-const OWN_FILES: [(&str, Format); 4] = [
+const OWN_FILES: [(&str, Format); 5] = [
+    (super::lineage::LINEAGE_FILE, super::lineage::LINEAGE),
     (directory::IDENTITY_FILE, directory::IDENTITY),
     (directories::ROSTER_FILE, directories::ROSTER),
     (directory::OWNER_FILE, directory::OWNER),

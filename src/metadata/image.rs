@@ -113,6 +113,11 @@ impl Image {
         self.members.get(&raft_id).map(|member| &**member)
     }
 
+    /// A node has at most one.
+    pub fn member_of_node(&self, node_id: i32) -> Option<&Member> {
+        self.members().find(|member| member.node_id == node_id)
+    }
+
     pub fn voters(&self) -> impl Iterator<Item = &Member> {
         self.members().filter(|member| member.suffrage == Suffrage::Voter)
     }

@@ -20,8 +20,6 @@ pub struct Address {
 pub struct Profile {
     /// New at each start of the process.
     pub incarnation: Uuid,
-    /// Stays the same for as long as the broker is sure to have every byte that it ever wrote.
-    pub lineage: Uuid,
     pub rack: Option<String>,
     /// The first is the one that followers fetch from.
     pub addresses: Vec<Address>,

@@ -89,7 +89,7 @@ mod tests {
     fn samples() -> Vec<Record> {
         let id = Uuid::from_u128(1);
         let address = Address { listener: "L".into(), host: "h".into(), port: 2 };
-        let profile = Profile { incarnation: id, lineage: id, rack: None, addresses: vec![address] };
+        let profile = Profile { incarnation: id, rack: None, addresses: vec![address] };
         let partitions = vec![PartitionState::new(vec![1], vec![1])];
         let state = PartitionState {
             eligible: vec![1],
@@ -129,7 +129,7 @@ mod tests {
             r#"[{"cluster":{"id":"@1","next_broker_epoch":0}},"#,
             r#"{"member_changed":{"raft_id":7,"node_id":1,"directory_id":"@1","address":null,"suffrage":"voter"}},"#,
             r#"{"member_removed":{"raft_id":8}},"#,
-            r#"{"broker_changed":{"id":1,"epoch":4,"profile":{"incarnation":"@1","lineage":"@1","rack":null,"#,
+            r#"{"broker_changed":{"id":1,"epoch":4,"profile":{"incarnation":"@1","rack":null,"#,
             r#""addresses":[{"listener":"L","host":"h","port":2}]},"fenced":true,"offline":[["@1",0]]}},"#,
             r#"{"broker_removed":{"id":2}},{"topic_deleted":{"id":"@2"}},"#,
             r#"{"topic_created":{"id":"@1","name":"t","overrides":{},"#,

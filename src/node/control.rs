@@ -1,123 +1,152 @@
-//! The controller's thread: it decides one request at a time, and commits the records to the Raft log.
+//! The control thread: it runs the node's part in the cluster, and carries out the effects.
+//!
+//! It waits for no disk, no socket and no shard, so nothing that those do can delay an election.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender};
+use crossbeam::channel::{Receiver, Sender, bounded, never, select_biased};
 
 use super::hosting::Order;
-use crate::config::Settings;
-use crate::controller::Controller;
-use crate::log::{DataDir, FrameFile, LogError};
-use crate::metadata::{Image, Record, decode_records, encode_records};
-use crate::protocol::{ApiError, ErrorCode};
-use crate::quorum::{History, Quorum, Voter};
-use crate::server::{Decision, Outcome};
+use super::links::Links;
+use super::metadata_log::{self, Chore};
+use super::{Milestone, NodeError, logger};
+use crate::cluster::{Effect, Event, Millis, Node, Start};
+use crate::log::DataDir;
+use crate::server::{Answerer, Errand};
+use crate::shard::Report;
 
-pub struct MetadataLog {
-    path: PathBuf,
-    me: Voter,
-    image: Arc<Image>,
-    health: Health,
+/// Threads that find this many events waiting wait too.
+const QUEUED_EVENTS: usize = 256;
+
+/// The channels to and from the rest of the process.
+pub struct Wiring {
+    pub errands: Receiver<Errand>,
+    pub reports: Receiver<Report>,
+    pub orders: Sender<Order>,
+    pub milestones: Sender<Milestone>,
 }
 
-enum Health {
-    Open(Box<(FrameFile, Quorum)>),
-    /// A write has failed. The next change starts again from what the file holds.
-    Closed,
-    /// A sync has failed, so what the file holds is unknown until a restart.
-    Failed,
+struct Control {
+    node: Node,
+    started: Instant,
+    links: Links,
+    disk: Sender<Chore>,
+    wiring: Wiring,
+    answerers: BTreeMap<u64, Answerer>,
+    errands_made: u64,
+    /// The image's index and the broker's epoch in the last order.
+    ordered: Option<(u64, Option<i64>)>,
+    is_caught_up: bool,
+    has_left: bool,
 }
 
-impl MetadataLog {
-    pub fn open(dir: &DataDir, node_id: i32) -> Result<Self, LogError> {
-        let me = Voter { raft_id: 1, node_id, directory_id: dir.directory_id };
-        let mut log = Self { path: dir.metadata_log(), me, image: Arc::default(), health: Health::Closed };
-        match log.reopen() {
-            Err(error) if error.is_full_disk() => {
-                tracing::error!("{error}; topics cannot change until there is room")
-            }
-            outcome => outcome
-                .map_err(|error| LogError::Refused(format!("cannot open the metadata log: {error}")))?,
-        }
-        Ok(log)
+/// Returns where to send the thread its events.
+pub fn start(
+    start: Start,
+    home: &DataDir,
+    listener: Option<TcpListener>,
+    wiring: Wiring,
+) -> Result<Sender<Event>, NodeError> {
+    let (events, inbox) = bounded(QUEUED_EVENTS);
+    let is_open_to_peers = listener.is_some() || !start.settings.cluster.seeds.is_empty();
+    let (store, disk) =
+        metadata_log::start(home, events.clone(), is_open_to_peers.then(|| wiring.milestones.clone()))?;
+    let control = Control {
+        node: Node::new(start, store, 0),
+        started: Instant::now(),
+        links: Links::start(listener, events.clone())?,
+        disk,
+        wiring,
+        answerers: BTreeMap::new(),
+        errands_made: 0,
+        ordered: None,
+        is_caught_up: false,
+        has_left: false,
+    };
+    super::spawn("control", move || control.run(&inbox))?;
+    Ok(events)
+}
+
+impl Control {
+    fn now(&self) -> Millis {
+        self.started.elapsed().as_millis() as Millis
     }
 
-    pub fn image(&self) -> &Arc<Image> {
-        &self.image
+    fn run(mut self, inbox: &Receiver<Event>) {
+        logger::never_block_this_thread();
+        loop {
+            let effects = self.node.advance(self.now());
+            effects.into_iter().for_each(|effect| self.carry_out(effect));
+            self.tell_progress();
+            let mut wait =
+                self.node.next_wake().map_or(Duration::MAX, |at| crate::shard::millis(at - self.now()));
+            // All that has come is taken in before the next tick, which must not mistake it for silence.
+            for _ in 0..4 * QUEUED_EVENTS {
+                let Some(event) = self.next_event(inbox, std::mem::take(&mut wait)) else { break };
+                self.node.handle(event, self.now());
+            }
+        }
     }
 
-    fn reopen(&mut self) -> Result<(), LogError> {
-        let mut history = History::default();
-        let mut file = FrameFile::open(&self.path, |frame| history.replay(frame))?;
-        if history.voters().is_empty() {
-            file.append(&history.found(vec![self.me.clone()]))?;
+    fn next_event(&mut self, inbox: &Receiver<Event>, wait: Duration) -> Option<Event> {
+        select_biased! {
+            recv(inbox) -> event => event.ok(),
+            recv(self.wiring.reports) -> report => match report {
+                Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
+                Ok(Report::Failed(partition)) => Some(Event::Offline(partition)),
+                Err(_) => (self.wiring.reports = never(), None).1,
+            },
+            recv(self.wiring.errands) -> errand => match errand {
+                Ok(Errand { request, answer }) => {
+                    self.errands_made += 1;
+                    self.answerers.insert(self.errands_made, answer);
+                    Some(Event::Ask(self.errands_made, request))
+                }
+                Err(_) => (self.wiring.errands = never(), None).1,
+            },
+            default(wait) => None,
         }
-        if history.voters() != [self.me.clone()] {
-            return Err(LogError::damaged(&self.path, 0, "it belongs to another data directory"));
-        }
-        // A lone voter commits all that it has stored, so a disk too full for its election still serves.
-        let mut image = Image::default();
-        for entry in history.stored() {
-            let records = decode_records(entry)
-                .map_err(|why| LogError::Refused(format!("{}: {why}", self.path.display())))?;
-            records.into_iter().for_each(|record| image.apply(record));
-        }
-        self.image = Arc::new(image);
-        let mut quorum = Quorum::restore(history, self.me.raft_id)
-            .map_err(|error| LogError::damaged(&self.path, 0, error))?;
-        quorum.advance(|frame| file.append(frame))?;
-        self.health = Health::Open(Box::new((file, quorum)));
-        Ok(())
     }
 
-    /// Commits the records, and then applies them.
-    fn commit(&mut self, records: Vec<Record>) -> Result<(), LogError> {
-        let Health::Open(open) = &mut self.health else {
-            return Err(LogError::Refused(
-                "the metadata log cannot be written; see the earlier errors".into(),
-            ));
-        };
-        let (file, quorum) = &mut **open;
-        quorum
-            .propose(encode_records(&records))
-            .map_err(|error| LogError::Refused(format!("the metadata log refuses a record: {error}")))?;
-        let mut is_stored = false;
-        if let Err(error) = quorum.advance(|frame| file.append(frame).map(|()| is_stored = true)) {
-            self.health = if error.is_failed_sync() { Health::Failed } else { Health::Closed };
-            // Once the entry is stored it will take effect, whatever becomes of the frame after it.
-            if !is_stored {
-                return Err(error);
+    /// The other threads last as long as the process, or have no more use for what is sent.
+    fn carry_out(&mut self, effect: Effect) {
+        match effect {
+            Effect::Send(route, envelope) => self.links.send(route, envelope),
+            Effect::Probe(incarnation, address) => self.links.probe(incarnation, address),
+            Effect::Write(write) => drop(self.disk.send(Chore::Write(write))),
+            Effect::Reload => drop(self.disk.send(Chore::Reload)),
+            Effect::Answer(number, reply) => {
+                let Some(answer) = self.answerers.remove(&number) else { return };
+                self.order(Box::new(move || answer(reply)));
             }
-            tracing::error!(target: "spool::repeated", "{error}");
+            Effect::Exit(why) => drop(self.wiring.milestones.send(Milestone::Failed(why))),
         }
-        records.into_iter().for_each(|record| Arc::make_mut(&mut self.image).apply(record));
-        Ok(())
     }
 
-    pub fn run(mut self, settings: &Arc<Settings>, decisions: &Receiver<Decision>, hosting: &Sender<Order>) {
-        let mut controller = Controller::new(settings.clone());
-        for decision in decisions {
-            if matches!(self.health, Health::Closed)
-                && let Err(error) = self.reopen()
-            {
-                tracing::error!(target: "spool::repeated", "{error}");
+    /// Has the broker follow the present image, and then call back.
+    fn order(&mut self, then: Box<dyn FnOnce() + Send>) {
+        let (image, broker_epoch) = (self.node.image().clone(), self.node.broker_epoch());
+        self.ordered = Some((image.index, broker_epoch));
+        let _ = self.wiring.orders.send(Order::Follow { image, broker_epoch, then });
+    }
+
+    fn tell_progress(&mut self) {
+        let (milestones, broker_epoch) = (self.wiring.milestones.clone(), self.node.broker_epoch());
+        if self.node.is_caught_up() && !std::mem::replace(&mut self.is_caught_up, true) {
+            let _ = milestones.send(Milestone::CaughtUp(Arc::clone(self.node.image())));
+        }
+        if self.node.has_left() && !std::mem::replace(&mut self.has_left, true) {
+            match self.ordered {
+                Some(_) => self.order(Box::new(move || drop(milestones.send(Milestone::Left)))),
+                None => drop(milestones.send(Milestone::Left)),
             }
-            let Outcome { records, awaits_catalog, answer } = decision(&mut controller, &self.image);
-            let committed = if records.is_empty() { Ok(()) } else { self.commit(records) };
-            if let Err(error) = committed {
-                tracing::error!(target: "spool::repeated", "{error}");
-                controller = Controller::new(settings.clone());
-                answer(Err(ApiError::new(
-                    ErrorCode::KafkaStorageError,
-                    "the broker cannot write its metadata; see its log",
-                )));
-            } else if awaits_catalog {
-                // During a stop nobody takes the order, and the next start carries it out.
-                let _ = hosting.send(Order::Follow(self.image.clone(), Box::new(move || answer(Ok(())))));
-            } else {
-                answer(Ok(()));
-            }
+        } else if self.ordered.is_none() && broker_epoch.is_some() {
+            self.order(Box::new(move || drop(milestones.send(Milestone::Serving))));
+        } else if self.ordered.is_some_and(|ordered| ordered != (self.node.image().index, broker_epoch)) {
+            self.order(Box::new(|| {}));
         }
     }
 }

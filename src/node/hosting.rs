@@ -3,127 +3,188 @@
 //! It runs on a thread of its own and takes one change at a time. A partition is in its shard before
 //! the catalog names it, and has left its shard before its folder goes.
 
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use crossbeam::channel::{Receiver, unbounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, unbounded};
 
 use super::opening::{self, Place, Slot, folder_of};
 use super::parallel::in_parallel;
+use super::settings_log::{log_changes, log_topics};
 use super::{NodeError, wait_for_all};
-use crate::config::{Overrides, check_broker_overrides, check_topic_overrides};
-use crate::log::{DataDirs, LogError};
-use crate::metadata::{Image, Topic};
-use crate::protocol::excerpt;
-use crate::shard::{Catalog, Command, LocalTopic, Message, PartitionKey, Shared, StoredPartition, Target};
+use crate::config::{check_broker_overrides, check_topic_overrides};
+use crate::controller::Candidate;
+use crate::log::{DataDirs, Lineage, LogError};
+use crate::metadata::{Image, PartitionId, Profile, Topic};
+use crate::shard::{
+    Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
+};
 
 /// How soon folders that could not be made are tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
 pub enum Order {
-    /// Bring everything in step with this image, and then call back.
-    Follow(Arc<Image>, Box<dyn FnOnce() + Send>),
+    /// Bring everything in step with this image, and then call back. The first has the broker's registration.
+    Follow { image: Arc<Image>, broker_epoch: Option<i64>, then: Box<dyn FnOnce() + Send> },
     /// Close every partition cleanly.
     Stop,
 }
 
 pub struct Hosting {
     dirs: DataDirs,
+    lineage: Lineage,
     shared: Shared,
     published: Arc<ArcSwap<Catalog>>,
     catalog: Catalog,
+    /// Replicas that stay closed until a restart.
+    offline: BTreeSet<PartitionId>,
+    /// Folders found at start that are no replica's by the image of then, which may have been behind.
+    strays: Vec<(usize, PathBuf, PartitionId)>,
     /// How many partitions each shard has.
     load: Vec<usize>,
     keys_made: u64,
 }
 
 impl Hosting {
-    pub fn new(dirs: DataDirs, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
+    pub fn new(dirs: DataDirs, lineage: Lineage, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
         let (load, mut catalog) =
             (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
         catalog.directories = dirs.all().iter().map(|dir| dir.path().to_owned()).collect();
-        Self { dirs, shared, published, catalog, load, keys_made: 0 }
+        let (offline, strays) = Default::default();
+        Self { dirs, lineage, shared, published, catalog, offline, strays, load, keys_made: 0 }
     }
 
-    /// Finishes what a crash interrupted, and opens every partition.
-    pub fn recover(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
+    /// Finishes what a crash interrupted, and opens every replica that has a folder. It makes none: the
+    /// controller must first hear which are lost.
+    pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<Candidate, LogError> {
         self.take_image(image);
+        let mut present = BTreeSet::new();
         for (index, dir) in self.dirs.all().iter().enumerate() {
-            for (folder, topic_id) in dir.claimed_folders()? {
-                if image.topic_by_id(topic_id).is_some() {
+            for (folder, partition) in dir.claimed_folders()? {
+                if image.topic_by_id(partition.0).is_none() && image.was_deleted(partition.0) {
+                    self.discard(index, &folder, partition.0);
                     continue;
                 }
-                if image.was_deleted(topic_id) {
-                    self.discard(index, &folder, topic_id);
-                } else {
-                    let folder = folder.display();
-                    tracing::warn!("{folder} belongs to no topic in the metadata, and is left as it is");
+                present.insert(partition);
+                if !self.is_assigned(partition) {
+                    self.strays.push((index, folder, partition));
                 }
             }
         }
         let slots = self.unserved(image);
-        let places = opening::find_at_start(&mut self.dirs, &slots);
+        let mut made =
+            self.lineage.folders.take().unwrap_or_else(|| slots.iter().map(|slot| slot.id()).collect());
+        made.extend(&present);
+        let places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
         self.catalog.missing_directories = self.dirs.missing();
         let (scanned, threads) = self.add(&slots, places);
-        self.publish();
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);
         self.shared.metrics.recovery_threads.set(threads);
         tracing::info!(
             "opened {} partitions, and scanned {scanned} bytes of their logs",
             self.load.iter().sum::<usize>()
         );
-        Ok(())
+
+        let lost = made.difference(&present).filter(|id| !self.offline.contains(id)).copied().collect();
+        self.lineage.folders = Some(made);
+        // The file that stays does not name this process, which errs on the safe side.
+        self.lineage.store(false).unwrap_or_else(|error| tracing::warn!("{error}"));
+        let (lineage, offsets_replicas) =
+            (self.lineage.incarnations.clone(), self.shared.settings.cluster.offsets_topic_replicas);
+        Ok(Candidate { profile, lineage, lost, offline: self.offline.clone(), offsets_replicas })
     }
 
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<(), NodeError> {
-        let mut unfinished: Option<Arc<Image>> = None;
-        loop {
-            let order = match &unfinished {
-                Some(image) => {
-                    orders.recv_timeout(RETRY).or(Ok(Order::Follow(image.clone(), Box::new(|| {}))))
-                }
-                None => orders.recv(),
+        let (mut wait, mut is_stopping) = (Duration::MAX, false);
+        while !is_stopping {
+            let first = match orders.recv_timeout(wait) {
+                Err(RecvTimeoutError::Disconnected) => Some(Order::Stop),
+                first => first.ok(),
             };
-            let Ok(Order::Follow(image, then)) = order else { break };
-            let outcome = self.follow(&image);
-            unfinished = outcome
-                .inspect_err(|error| tracing::error!(target: "spool::repeated", "{error}; trying again"))
-                .err()
-                .map(|_| image);
-            then();
+            // Only the last of the images that have come matters.
+            let (mut latest, mut callbacks) =
+                ((self.catalog.image.clone(), self.catalog.broker_epoch), Vec::new());
+            for order in first.into_iter().chain(orders.try_iter().take(orders.len())) {
+                match order {
+                    Order::Follow { image, broker_epoch, then } => {
+                        latest = (image, broker_epoch);
+                        callbacks.push(then);
+                    }
+                    Order::Stop => is_stopping = true,
+                }
+            }
+            wait = Duration::MAX;
+            if !is_stopping && let Err(error) = self.follow(&latest.0, latest.1) {
+                tracing::error!(target: "spool::repeated", "{error}; trying again");
+                wait = RETRY;
+            }
+            callbacks.into_iter().for_each(|then| then());
         }
-        let partitions = self.release(&self.catalog.topics().cloned().collect::<Vec<_>>());
+        self.close()
+    }
+
+    fn close(mut self) -> Result<(), NodeError> {
+        let partitions = self.release(
+            self.catalog.topics().flat_map(|local| local.targets.iter().flatten().copied()).collect(),
+        );
         let threads = (self.catalog.settings.recovery_threads * self.dirs.all().len()).max(8);
         let (outcomes, _) = in_parallel(partitions, threads, StoredPartition::close);
         let errors =
             outcomes.into_iter().filter_map(Result::err).inspect(|error| tracing::error!("{error}")).count();
-        if errors == 0 {
-            Ok(())
-        } else {
-            Err(format!("{errors} partitions did not close; the next start recovers them").into())
+        if errors > 0 {
+            return Err(format!("{errors} partitions did not close; the next start recovers them").into());
         }
+        self.lineage.store(true).unwrap_or_else(|error| tracing::warn!("{error}"));
+        Ok(())
     }
 
-    fn follow(&mut self, image: &Arc<Image>) -> Result<(), LogError> {
-        let is_news = !Arc::ptr_eq(&self.catalog.image, image);
-        if is_news {
+    /// Changes of leader are published first, since folders take time.
+    fn follow(&mut self, image: &Arc<Image>, broker_epoch: Option<i64>) -> Result<(), LogError> {
+        if (self.catalog.image.index, self.catalog.broker_epoch) != (image.index, broker_epoch) {
+            self.catalog.broker_epoch = broker_epoch;
             let defaults_changed = self.take_image(image);
-            self.remove_deleted(image);
+            let unwanted = self.take_out_unwanted(image);
             self.reconfigure(image, defaults_changed);
+            self.name_partitions(image);
+            self.publish();
+            self.remove(unwanted);
+            self.clear_strays(image);
         }
         let slots = self.unserved(image);
-        let outcome = if slots.is_empty() { Ok(()) } else { self.create(&slots) };
-        if is_news || (outcome.is_ok() && !slots.is_empty()) {
-            self.publish();
+        if slots.is_empty() {
+            return Ok(());
         }
-        outcome
+        let taken = self.catalog.topics().flat_map(|local| local.directories.iter().flatten().copied());
+        let places = opening::find_or_create(&self.dirs, &slots, taken)?;
+        let before =
+            self.lineage.folders.take().unwrap_or_default().into_iter().filter(|id| self.is_assigned(*id));
+        self.lineage.folders = Some(before.chain(slots.iter().map(|slot| slot.id())).collect());
+        self.lineage.store(false)?;
+        self.add(&slots, places);
+        for id in slots.iter().map(|slot| slot.id()).filter(|id| self.offline.contains(id)) {
+            let _ = self.shared.reports.send(Report::Failed(id));
+        }
+        self.name_partitions(image);
+        self.publish();
+        Ok(())
+    }
+
+    fn is_assigned(&self, partition: PartitionId) -> bool {
+        self.catalog
+            .image
+            .partition(partition)
+            .is_some_and(|state| state.replicas.contains(&self.shared.settings.node_id))
     }
 
     /// Returns whether the broker's settings have changed.
     fn take_image(&mut self, image: &Arc<Image>) -> bool {
         let before = std::mem::replace(&mut self.catalog.image, image.clone());
-        self.catalog.broker_epoch = Some(0);
+        if before.index > 0 {
+            log_topics(&before, image);
+        }
         let own = Some(self.shared.settings.node_id);
         let mut has_changed = false;
         for (node, owner) in [(None, "every broker"), (own, "this broker")] {
@@ -138,23 +199,59 @@ impl Hosting {
         has_changed
     }
 
-    fn remove_deleted(&mut self, image: &Image) {
-        let is_gone = |local: &&Arc<LocalTopic>| image.topic_by_id(local.topic.id).is_none();
-        let gone: Vec<_> = self.catalog.topics().filter(is_gone).cloned().collect();
-        if gone.is_empty() {
-            return;
-        }
-        gone.iter().for_each(|local| self.catalog.remove(&local.topic));
-        self.publish();
-        self.release(&gone);
-        for LocalTopic { topic, .. } in gone.iter().map(|local| &**local) {
-            // Every directory is searched, since an offline partition may be in two.
-            for (directory, dir) in self.dirs.all().iter().enumerate() {
-                for index in 0..topic.partitions.len() {
-                    self.discard(directory, &dir.folder(folder_of(topic, index)), topic.id);
+    /// Takes deleted topics, and replicas that have moved away, out of the catalog.
+    fn take_out_unwanted(&mut self, image: &Image) -> Vec<(Arc<Topic>, usize, Option<Target>)> {
+        let has_changed = |local: &&Arc<LocalTopic>| {
+            image.topic_by_id(local.topic.id).is_none_or(|topic| !Arc::ptr_eq(topic, &local.topic))
+        };
+        let mut unwanted = Vec::new();
+        for local in self.catalog.topics().filter(has_changed).cloned().collect::<Vec<_>>() {
+            let mut local = LocalTopic::clone(&local);
+            for (id, state) in local.topic.each_partition() {
+                if state.replicas.contains(&local.node_id) && !self.is_assigned(id) {
+                    let index = id.1 as usize;
+                    local.directories.get_mut(index).map(Option::take);
+                    unwanted.push((
+                        local.topic.clone(),
+                        index,
+                        local.targets.get_mut(index).and_then(Option::take),
+                    ));
+                    self.offline.remove(&id);
                 }
             }
-            tracing::info!("deleted the topic {}", topic.name);
+            match image.topic_by_id(local.topic.id) {
+                Some(_) => self.catalog.insert(local),
+                None => self.catalog.remove(&local.topic),
+            }
+        }
+        unwanted
+    }
+
+    fn remove(&mut self, unwanted: Vec<(Arc<Topic>, usize, Option<Target>)>) {
+        self.release(unwanted.iter().filter_map(|(_, _, target)| *target).collect());
+        for (topic, index, _) in unwanted {
+            // Every directory is searched, since an offline partition may be in two.
+            for (directory, dir) in self.dirs.all().iter().enumerate() {
+                self.discard(directory, &dir.folder(folder_of(&topic, index)), topic.id);
+            }
+        }
+    }
+
+    /// Call it with an image that has this process's registration, and so all that its earlier selves saw.
+    fn clear_strays(&mut self, image: &Image) {
+        for (directory, folder, (topic_id, index)) in std::mem::take(&mut self.strays) {
+            let topic = image.topic_by_id(topic_id).filter(|topic| topic.partition(index).is_some());
+            let own_folder =
+                topic.map(|topic| self.dirs.all()[directory].folder(folder_of(topic, index as usize)));
+            match own_folder {
+                _ if self.is_assigned((topic_id, index)) => {}
+                Some(own) if own == folder => self.discard(directory, &folder, topic_id),
+                None if image.was_deleted(topic_id) => self.discard(directory, &folder, topic_id),
+                _ => tracing::warn!(
+                    "{} belongs to no topic in the metadata, and is left as it is",
+                    folder.display()
+                ),
+            }
         }
     }
 
@@ -177,32 +274,46 @@ impl Hosting {
         wait_for_all(|done| self.command_each(lists, |list| Command::Configure(list, done.clone())));
     }
 
-    /// The partitions that the metadata has and the catalog lacks, topic by topic.
-    fn unserved<'a>(&self, image: &'a Image) -> Vec<Slot<'a>> {
-        let of_topic = |topic: &'a Arc<Topic>| {
-            let served = self.catalog.by_id(topic.id).map_or(0, |local| local.targets.len());
-            (served..topic.partitions.len()).map(move |index| Slot { topic, index })
-        };
-        image.topics().flat_map(of_topic).collect()
+    /// The topic's replicas that belong here, and have yet to be opened.
+    fn unserved_of<'a>(&self, topic: &'a Arc<Topic>) -> impl Iterator<Item = Slot<'a>> {
+        let targets = self.catalog.by_id(topic.id).map_or(&[][..], |local| &local.targets);
+        let is_own =
+            |slot: &Slot| slot.topic.partitions[slot.index].replicas.contains(&self.shared.settings.node_id);
+        let slots = (0..topic.partitions.len()).map(move |index| Slot { topic, index });
+        slots.filter(move |slot| {
+            targets.get(slot.index).is_none_or(Option::is_none)
+                && is_own(slot)
+                && !self.offline.contains(&slot.id())
+        })
     }
 
-    fn create(&mut self, slots: &[Slot]) -> Result<(), LogError> {
-        let taken = self.catalog.topics().flat_map(|local| local.directories.iter().flatten().copied());
-        let places = opening::find_or_create(&self.dirs, slots, taken)?;
-        self.add(slots, places);
-        for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
-            let Slot { topic, index } = slots[0];
-            let (name, count) = (&topic.name, topic.partitions.len());
-            if index > 0 {
-                tracing::info!("the topic {name} has grown to {count} partitions");
-                continue;
-            }
-            tracing::info!("created the topic {name} with {count} partitions");
-            for note in check_topic_overrides(&topic.overrides).unwrap_or_default() {
-                tracing::warn!("topic {name}: {note}");
+    fn unserved<'a>(&self, image: &'a Image) -> Vec<Slot<'a>> {
+        image.topics().flat_map(|topic| self.unserved_of(topic)).collect()
+    }
+
+    /// A copy of the topic's entry in the catalog, or a new one, with room for every partition.
+    fn entry_for(&self, topic: &Arc<Topic>) -> LocalTopic {
+        let new = || LocalTopic {
+            topic: topic.clone(),
+            settings: self.catalog.settings.topic(&topic.overrides),
+            targets: Vec::new(),
+            directories: Vec::new(),
+            node_id: self.shared.settings.node_id,
+        };
+        let mut local = self.catalog.by_id(topic.id).map_or_else(|_| new(), |local| LocalTopic::clone(local));
+        local.targets.resize(topic.partitions.len(), None);
+        local.directories.resize(topic.partitions.len(), None);
+        local
+    }
+
+    /// Puts new topics and partitions into the catalog, unless they wait for folders here.
+    fn name_partitions(&mut self, image: &Image) {
+        for topic in image.topics() {
+            let named = self.catalog.by_id(topic.id).map_or(0, |local| local.targets.len());
+            if named < topic.partitions.len() && self.unserved_of(topic).all(|slot| slot.index < named) {
+                self.catalog.insert(self.entry_for(topic));
             }
         }
-        Ok(())
     }
 
     /// The shards hear of a catalog before any client can act on it.
@@ -215,7 +326,7 @@ impl Hosting {
         self.published.store(catalog);
     }
 
-    fn discard(&self, directory: usize, folder: &std::path::Path, topic_id: uuid::Uuid) {
+    fn discard(&self, directory: usize, folder: &Path, topic_id: uuid::Uuid) {
         match self.dirs.all()[directory].discard_folder(folder, topic_id) {
             // Whatever stays is removed at the next start.
             Ok(Some(discarded)) => {
@@ -236,28 +347,21 @@ impl Hosting {
         let mut opened = opened.into_iter().zip(places);
         let mut adopted: Vec<Vec<_>> = self.load.iter().map(|_| Vec::new()).collect();
         for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
-            let topic = slots[0].topic;
-            let mut local = match self.catalog.by_id(topic.id) {
-                Ok(local) => LocalTopic::clone(local),
-                Err(_) => LocalTopic {
-                    topic: topic.clone(),
-                    settings: self.catalog.settings.topic(&topic.overrides),
-                    targets: Vec::new(),
-                    directories: Vec::new(),
-                    node_id: self.shared.settings.node_id,
-                },
-            };
+            let mut local = self.entry_for(slots[0].topic);
             // Dealing from the least loaded shard on keeps both the topic and the total even.
             let mut shards: Vec<_> = self.shared.mailboxes.shards().collect();
             shards.sort_by_key(|shard| self.load[shard.index()]);
-            for (&owner, (opened, place)) in shards.iter().cycle().zip(opened.by_ref().take(slots.len())) {
-                local.directories.push(place);
-                local.targets.push(opened.map(|(partition, _)| {
+            for ((slot, (opened, place)), &owner) in
+                slots.iter().zip(opened.by_ref()).zip(shards.iter().cycle())
+            {
+                self.offline.extend((place.is_some() && opened.is_none()).then(|| slot.id()));
+                local.directories[slot.index] = place;
+                local.targets[slot.index] = opened.map(|(partition, _)| {
                     let key = partition.key;
                     self.load[owner.index()] += 1;
                     adopted[owner.index()].push(partition);
                     Target { owner, key }
-                }));
+                });
             }
             self.catalog.insert(local);
         }
@@ -267,10 +371,10 @@ impl Hosting {
         (scanned, threads)
     }
 
-    /// Takes the topics' partitions from their shards, once their I/O has finished.
-    fn release(&mut self, topics: &[Arc<LocalTopic>]) -> Vec<StoredPartition> {
+    /// Takes partitions from their shards, once their I/O has finished.
+    fn release(&mut self, targets: Vec<Target>) -> Vec<StoredPartition> {
         let mut keys: Vec<Vec<_>> = self.load.iter().map(|_| Vec::new()).collect();
-        for target in topics.iter().flat_map(|topic| topic.targets.iter().flatten()) {
+        for target in targets {
             keys[target.owner.index()].push(target.key);
             self.load[target.owner.index()] -= 1;
         }
@@ -283,27 +387,6 @@ impl Hosting {
     fn command_each<T>(&self, lists: Vec<Vec<T>>, command: impl Fn(Vec<T>) -> Command) {
         for (shard, list) in self.shared.mailboxes.shards().zip(lists).filter(|(_, list)| !list.is_empty()) {
             self.shared.mailboxes.post((shard, Message::Command(command(list))));
-        }
-    }
-}
-
-/// Names each setting that differs, and says which of them do less than in Kafka.
-fn log_changes(
-    owner: &str,
-    before: &Overrides,
-    after: &Overrides,
-    check: fn(&Overrides) -> Result<Vec<String>, String>,
-) {
-    for name in before.keys().filter(|name| !after.contains_key(*name)) {
-        tracing::info!("{owner}: {name} is back at its default");
-    }
-    for (name, value) in after.iter().filter(|(name, value)| before.get(*name) != Some(value)) {
-        match check(&[(name.clone(), value.clone())].into()) {
-            Ok(notes) if notes.is_empty() => {
-                tracing::info!("{owner}: {name} is set to {:?}", excerpt(value, 120))
-            }
-            Ok(notes) => notes.iter().for_each(|note| tracing::warn!("{owner}: {note}")),
-            Err(problem) => tracing::warn!("{owner}: a stored setting is left out: {problem}"),
         }
     }
 }

@@ -1,11 +1,15 @@
-//! One broker process: its start, its threads and its stop.
+//! One process: its start, its threads and its stop.
 
 mod control;
 mod hosting;
+mod links;
 pub mod logger;
+mod metadata_log;
 mod metrics_listener;
 mod opening;
 mod parallel;
+mod serving;
+mod settings_log;
 mod shards;
 
 use std::io::Write;
@@ -13,111 +17,131 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use arc_swap::ArcSwap;
-use crossbeam::channel::{Receiver, bounded, unbounded};
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use uuid::Uuid;
 
+use crate::cluster::{Event, Start};
 use crate::config::Settings;
 use crate::log::DataDirs;
-use crate::metadata::id_text;
+use crate::metadata::{Image, id_text};
 use crate::metrics::Metrics;
 use crate::runtime::host;
-use crate::server::{self, Acceptor, Broker};
-use crate::shard::{Catalog, Done, Mailboxes, Message, Shared, Workers};
-use control::MetadataLog;
-use hosting::{Hosting, Order};
+use crate::server::{self, Endpoint};
+use crate::shard::Done;
+use control::Wiring;
+use serving::Prepared;
 use shards::Layout;
 
-/// Why the broker could not start or stop, and what to do about it.
+/// Why the node could not start, go on or stop, and what to do about it.
 pub type NodeError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What the main thread waits for, in this order.
+enum Milestone {
+    /// The node is in its cluster, and has its metadata.
+    CaughtUp(Arc<Image>),
+    /// The broker is registered, and its replicas have their roles.
+    Serving,
+    Signal(&'static str),
+    /// Other nodes have taken over what they can.
+    Left,
+    /// At any time.
+    Failed(String),
+}
+
+fn next(milestones: &Receiver<Milestone>) -> Result<Milestone, NodeError> {
+    match milestones.recv()? {
+        Milestone::Failed(why) => Err(why.into()),
+        milestone => Ok(milestone),
+    }
+}
 
 /// Serves until SIGTERM or SIGINT. Call it before the process has other threads.
 pub fn serve(settings: Settings) -> Result<(), NodeError> {
     let started = Instant::now();
     host::prepare()?;
     stop_the_process_on_panic();
-    let is_ready = Arc::new(AtomicBool::new(false));
-    let stop_signal = watch_signals(is_ready.clone())?;
+    let (is_ready, (milestone, milestones)) = (Arc::new(AtomicBool::new(false)), unbounded());
+    watch_signals(is_ready.clone(), milestone.clone())?;
     let logger = logger::start_relay()?;
-
-    let settings = Arc::new(settings);
-    let dirs = DataDirs::open(&settings.log_dirs, settings.node_id)?;
-    let bound = settings.listeners.iter().map(|listener| server::bind(listener, &settings));
-    let (sockets, endpoints): (Vec<_>, Vec<_>) = bound.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
-    let layout = Layout::choose(&settings)?;
-    let metrics = Arc::new(Metrics::new(layout.shards()));
-    let scrape =
-        settings.metrics_listener.as_ref().map(|address| metrics_listener::start(address, metrics.clone()));
-    let scrape = scrape.transpose()?;
-    let metadata = MetadataLog::open(dirs.home(), settings.node_id)?;
-
-    let threads =
-        |error| format!("cannot start threads: {error}; lower spool.cores or raise the process's limits");
-    let (mailboxes, workers) =
-        (Mailboxes::new(layout.shards()).map_err(threads)?, Workers::start(layout.shards()));
-    let shared = Shared {
-        settings: settings.clone(),
-        mailboxes,
-        workers: workers.map_err(threads)?,
-        metrics,
-        reports: unbounded().0,
-    };
-    let ((controller, decisions), (orders, order_queue)) = (unbounded(), unbounded());
-    let (cluster_id, catalog, overdraft) = (
-        id_text(dirs.home().cluster_id),
-        Arc::new(ArcSwap::from_pointee(Catalog::new(settings.clone()))),
-        Arc::default(),
-    );
-    let broker = Broker {
-        shared: shared.clone(),
-        cluster_id,
-        endpoints: endpoints.into(),
-        catalog,
-        controller,
-        overdraft,
-    };
-    layout.start(&broker)?;
-    let summary = summary(&broker, &layout, &dirs, scrape);
-
-    let mut hosting = Hosting::new(dirs, shared.clone(), broker.catalog.clone());
-    hosting.recover(metadata.image())?;
-    let hosting = spawn("hosting", move || hosting.run(&order_queue))?;
-    let its_orders = orders.clone();
-    spawn("controller", move || metadata.run(&settings, &decisions, &its_orders))?;
-    let acceptor = Acceptor::start(sockets, broker)?;
-    is_ready.store(true, Ordering::SeqCst);
-    tracing::info!("started in {} ms", started.elapsed().as_millis());
-    // Nobody may be reading standard output, which is no reason to stop.
-    let _ = writeln!(std::io::stdout(), "{summary}ready");
-
-    tracing::info!("stopping on {}", stop_signal.recv()?);
-    acceptor.stop();
-    wait_for_all(|done| {
-        shared.mailboxes.shards().for_each(|id| shared.mailboxes.post((id, Message::Drain(done.clone()))))
+    let outcome = run(&Arc::new(settings), milestone, &milestones, |summary| {
+        is_ready.store(true, Ordering::SeqCst);
+        tracing::info!("started in {} ms", started.elapsed().as_millis());
+        // Nobody may be reading standard output, which is no reason to stop.
+        let _ = writeln!(std::io::stdout(), "{}\nready", summary.join("\n"));
     });
-    orders.send(Order::Stop).map_err(|_| "the partitions' thread has ended")?;
-    let outcome = hosting.join().map_err(|_| "the partitions' thread has failed")?;
     logger.flush();
     outcome.inspect(|()| tracing::info!("stopped cleanly"))
 }
 
-fn summary(
-    broker: &Broker,
-    layout: &Layout,
-    dirs: &DataDirs,
-    scrape: Option<std::net::SocketAddr>,
-) -> String {
-    let settings = &broker.shared.settings;
-    let version = env!("CARGO_PKG_VERSION");
-    let mut lines =
-        vec![format!("spool {version}, node {} of cluster {}", settings.node_id, broker.cluster_id)];
-    for server::Endpoint { name, bound, host, port } in broker.endpoints.iter() {
-        lines.push(format!("listening on {bound} ({name}, advertised as {host}:{port})"));
+fn run(
+    settings: &Arc<Settings>,
+    milestone: Sender<Milestone>,
+    milestones: &Receiver<Milestone>,
+    ready: impl FnOnce(Vec<String>),
+) -> Result<(), NodeError> {
+    let (dirs, incarnation) = (DataDirs::open(&settings.log_dirs, settings.node_id)?, Uuid::new_v4());
+    let layout = settings.cluster.is_broker.then(|| Layout::choose(settings)).transpose()?;
+    let metrics = Arc::new(Metrics::new(layout.as_ref().map_or(0, Layout::shards)));
+    let ((errand, errands), (report, reports), (orders, order_queue)) =
+        (unbounded(), unbounded(), unbounded());
+    let broker = layout
+        .as_ref()
+        .map(|layout| Prepared::new(settings, layout, metrics.clone(), incarnation, errand, report));
+    let broker = broker.transpose()?;
+    let scrape = settings
+        .metrics_listener
+        .as_ref()
+        .map(|address| metrics_listener::start(address, metrics))
+        .transpose()?;
+    let for_peers = settings.cluster.listener.as_ref().map(|listener| {
+        server::bind(listener, settings)
+            .and_then(|bound| server::listen(&bound.0, &bound.1, settings).map(|()| bound))
+    });
+    let (peer_socket, peer_endpoint) = for_peers.transpose()?.unzip();
+
+    let address = peer_endpoint.as_ref().map(Endpoint::address);
+    let start = Start { settings: settings.clone(), address, incarnation, cluster_id: new_cluster_id() };
+    let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone };
+    let events = control::start(start, dirs.home(), peer_socket, wiring)?;
+    let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
+
+    let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), id_text(image.cluster_id()));
+    let mut summary = vec![format!("spool {version}, node {} of cluster {cluster_id}", settings.node_id)];
+    for Endpoint { name, bound, host, port } in
+        broker.iter().flat_map(Prepared::endpoints).chain(&peer_endpoint)
+    {
+        summary.push(format!("listening on {bound} ({name}, advertised as {host}:{port})"));
     }
-    lines.extend(scrape.map(|address| format!("metrics on {address}")));
-    lines.push(format!("cores: {layout}"));
-    lines.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
-    lines.push(format!("fetch path: {}, append path: {}", settings.fetch_path, settings.append_path));
-    lines.iter().map(|line| format!("{line}\n")).collect()
+    summary.extend(scrape.map(|address| format!("metrics on {address}")));
+    summary.extend(layout.iter().map(|layout| format!("cores: {layout}")));
+    summary.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
+    summary.extend(
+        layout.map(|_| format!("fetch path: {}, append path: {}", settings.fetch_path, settings.append_path)),
+    );
+
+    // A node that is no broker keeps its directories, and with them their locks.
+    let mut dirs = Some(dirs);
+    let serving = broker.zip(dirs.take_if(|_| settings.cluster.is_broker));
+    let serving = serving
+        .map(|(broker, dirs)| broker.serve(dirs, &image, &events, (orders, order_queue), milestones))
+        .transpose()?;
+    drop(image);
+    ready(summary);
+
+    let Milestone::Signal(signal) = next(milestones)? else { unreachable!("it is the next") };
+    tracing::info!("stopping on {signal}");
+    if settings.cluster.controlled_shutdown {
+        events.send(Event::Leave).map_err(|_| "the control thread has ended")?;
+        next(milestones)?;
+    }
+    serving.map_or(Ok(()), serving::Serving::stop)
+}
+
+/// Tools would take an id that starts with a dash for a flag.
+fn new_cluster_id() -> Uuid {
+    std::iter::repeat_with(Uuid::new_v4)
+        .find(|id| !id_text(*id).starts_with('-'))
+        .expect("there is no end to them")
 }
 
 fn spawn<T: Send + 'static>(
@@ -138,17 +162,16 @@ fn wait_for_all(hand_out: impl FnOnce(&Done)) {
 
 /// The first signal to a ready broker stops it cleanly. Any other ends the process at once, which is
 /// as safe as `kill -9`.
-fn watch_signals(is_ready: Arc<AtomicBool>) -> Result<Receiver<&'static str>, NodeError> {
-    let (sender, receiver) = bounded(1);
+fn watch_signals(is_ready: Arc<AtomicBool>, milestones: Sender<Milestone>) -> Result<(), NodeError> {
     spawn("signals", move || {
         let mut signal = host::wait_for_stop_signal();
-        if is_ready.load(Ordering::SeqCst) && sender.send(signal).is_ok() {
+        if is_ready.load(Ordering::SeqCst) && milestones.send(Milestone::Signal(signal)).is_ok() {
             signal = host::wait_for_stop_signal();
         }
         tracing::warn!("stopping at once on {signal}; the next start recovers");
         std::process::exit(1);
     })?;
-    Ok(receiver)
+    Ok(())
 }
 
 /// A broker with one dead shard is worse than a dead broker.

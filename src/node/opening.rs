@@ -1,11 +1,12 @@
 //! Finds or makes the folders of partitions, and opens them. Each that stays offline is reported here.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::parallel::in_parallel;
 use crate::config::Settings;
 use crate::log::{DataDirs, LogError, PartitionFolder};
-use crate::metadata::Topic;
+use crate::metadata::{PartitionId, Topic};
 use crate::shard::{PartitionKey, StoredPartition};
 
 /// One partition of a topic.
@@ -23,6 +24,10 @@ pub fn folder_of(topic: &Topic, index: usize) -> PartitionFolder<'_> {
 }
 
 impl<'a> Slot<'a> {
+    pub fn id(self) -> PartitionId {
+        (self.topic.id, self.index as i32)
+    }
+
     fn folder(self) -> PartitionFolder<'a> {
         folder_of(self.topic, self.index)
     }
@@ -32,29 +37,33 @@ impl<'a> Slot<'a> {
     }
 }
 
-/// A partition without a folder gets an empty one, unless a directory that may have its records is missing.
-pub fn find_at_start(dirs: &mut DataDirs, slots: &[Slot]) -> Vec<Place> {
+/// Finds the folders of the slots, and adds to `offline` those that must not get an empty one: because theirs
+/// is in doubt, or because it was `made` and may be in a directory that is missing.
+pub fn find_at_start(
+    dirs: &mut DataDirs,
+    slots: &[Slot],
+    made: &BTreeSet<PartitionId>,
+    offline: &mut BTreeSet<PartitionId>,
+) -> Vec<Place> {
     let (mut places, mut absent) = (Vec::new(), Vec::new());
-    for (position, slot) in slots.iter().enumerate() {
+    for slot in slots {
         let found = dirs.locate(slot.folder());
         match &found {
-            Ok(None) => absent.push(position),
-            Ok(Some(_)) => {}
-            Err(error) => slot.report_offline(error, "Remove the cause and restart"),
+            Ok(None) if made.contains(&slot.id()) => absent.push(slot),
+            Ok(_) => {}
+            Err(error) => {
+                slot.report_offline(error, "Remove the cause and restart");
+                offline.insert(slot.id());
+            }
         }
         places.push(found.unwrap_or_default());
     }
     let missing: Vec<_> = dirs.missing().iter().map(|path| path.display().to_string()).collect();
     if missing.is_empty() {
-        for slot in absent.iter().map(|&position| slots[position]) {
-            let (name, index) = (&slot.topic.name, slot.index);
-            tracing::warn!("the folder {name}-{index} is missing, so the partition starts empty");
+        for Slot { topic, index } in absent {
+            tracing::warn!(target: "spool::repeated", "the folder {}-{index} is missing, so the replica starts empty", topic.name);
         }
-        let taken: Vec<_> = places.iter().flatten().copied().collect();
-        if let Err(error) = create(dirs, slots, &absent, &mut places, taken) {
-            tracing::error!("{error}; partitions without a folder are offline until the next start");
-        }
-    } else if places.iter().all(Option::is_some) {
+    } else if absent.is_empty() && offline.is_empty() {
         tracing::info!("{} is gone, and no partition with it", missing.join(", "));
         dirs.forget_missing().unwrap_or_else(|error| tracing::warn!("{error}"));
     } else {
@@ -63,7 +72,8 @@ pub fn find_at_start(dirs: &mut DataDirs, slots: &[Slot]) -> Vec<Place> {
             "Put that data directory back in log.dirs and restart; or, to give up its records, delete {} and restart",
             dirs.roster_path().display()
         );
-        absent.iter().for_each(|&position| slots[position].report_offline(&cause, &remedy));
+        absent.iter().for_each(|slot| slot.report_offline(&cause, &remedy));
+        offline.extend(absent.iter().map(|slot| slot.id()));
     }
     places
 }
@@ -78,25 +88,13 @@ pub fn find_or_create(
     let mut places: Vec<_> =
         slots.iter().map(|slot| dirs.locate(slot.folder()).unwrap_or_default()).collect();
     let absent: Vec<_> = (0..slots.len()).filter(|&position| places[position].is_none()).collect();
-    let taken = taken.chain(places.iter().flatten().copied()).collect();
-    create(dirs, slots, &absent, &mut places, taken).map(|()| places)
-}
-
-/// Makes folders for the slots at the positions in `absent`.
-fn create(
-    dirs: &DataDirs,
-    slots: &[Slot],
-    absent: &[usize],
-    places: &mut [Place],
-    taken: Vec<usize>,
-) -> Result<(), LogError> {
     let mut counts = vec![0; dirs.all().len()];
-    taken.into_iter().for_each(|directory| counts[directory] += 1);
+    taken.chain(places.iter().flatten().copied()).for_each(|directory| counts[directory] += 1);
     let folders: Vec<_> = absent.iter().map(|&position| slots[position].folder()).collect();
     for (&position, directory) in absent.iter().zip(dirs.create_folders(&folders, counts)?) {
         places[position] = Some(directory);
     }
-    Ok(())
+    Ok(places)
 }
 
 /// Opens each slot that has a place, under consecutive keys, and says how many bytes that scanned. Each

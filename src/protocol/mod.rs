@@ -23,7 +23,8 @@ use std::borrow::Cow;
 pub use kafka_protocol::ResponseError as ErrorCode;
 
 /// An error as a client is told it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(from = "(i16, Option<String>)", into = "(i16, Option<String>)")]
 pub struct ApiError {
     pub code: ErrorCode,
     pub message: Option<Cow<'static, str>>,
@@ -38,6 +39,21 @@ impl ApiError {
 impl From<ErrorCode> for ApiError {
     fn from(code: ErrorCode) -> Self {
         Self { code, message: None }
+    }
+}
+
+impl From<(i16, Option<String>)> for ApiError {
+    fn from((code, message): (i16, Option<String>)) -> Self {
+        Self {
+            code: ErrorCode::try_from_code(code).unwrap_or(ErrorCode::UnknownServerError),
+            message: message.map(Cow::Owned),
+        }
+    }
+}
+
+impl From<ApiError> for (i16, Option<String>) {
+    fn from(error: ApiError) -> Self {
+        (error.code.code(), error.message.map(Cow::into_owned))
     }
 }
 

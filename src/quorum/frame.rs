@@ -1,26 +1,27 @@
 //! The stored form of the Raft log. It is spool's own, so that no protobuf parser sees a disk's bytes.
 
+use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType, HardState};
 use uuid::Uuid;
 
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
-const FOUNDED: u8 = 1;
+const STARTED: u8 = 1;
 const ADVANCED: u8 = 2;
-const ENTRY_TYPES: [EntryType; 3] =
-    [EntryType::EntryNormal, EntryType::EntryConfChange, EntryType::EntryConfChangeV2];
+const SNAPSHOT: u8 = 3;
 
-/// A Raft id belongs to one data directory of one node, so a wiped disk cannot vote as its old self.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Voter {
+/// Names one copy of the log. An emptied file gets a new `raft_id`, and so cannot vote as its old self.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogId {
     pub raft_id: u64,
-    pub node_id: i32,
     pub directory_id: Uuid,
 }
 
 pub enum Frame {
-    /// The first frame: the first voters.
-    Founded(Vec<Voter>),
+    /// The first frame.
+    Started(LogId),
+    /// The second, once the node is in a cluster: the records that build the image at `index`.
+    Snapshot { index: u64, term: u64, records: Bytes },
     /// The entries replace any from the same index on.
     Advanced { hard_state: HardState, entries: Vec<Entry> },
 }
@@ -30,26 +31,21 @@ impl Frame {
         let mut bytes = Vec::new();
         let mut writer = Writer::new(&mut bytes, false);
         match self {
-            Self::Founded(voters) => {
-                writer.raw(&[FOUNDED]);
-                writer.array_len(voters.len());
-                for voter in voters {
-                    writer.u64(voter.raft_id);
-                    writer.i32(voter.node_id);
-                    writer.uuid(voter.directory_id);
-                }
+            Self::Started(id) => {
+                writer.raw(&[STARTED]);
+                writer.u64(id.raft_id);
+                writer.uuid(id.directory_id);
+            }
+            Self::Snapshot { index, term, records } => {
+                writer.raw(&[SNAPSHOT]);
+                writer.u64(*index);
+                writer.u64(*term);
+                writer.bytes(records);
             }
             Self::Advanced { hard_state, entries } => {
                 writer.raw(&[ADVANCED]);
                 [hard_state.term, hard_state.vote, hard_state.commit].into_iter().for_each(|n| writer.u64(n));
-                writer.array_len(entries.len());
-                for entry in entries {
-                    writer.u64(entry.term);
-                    writer.u64(entry.index);
-                    writer.raw(&[entry.entry_type as u8]);
-                    writer.array_len(entry.data.len());
-                    writer.raw(&entry.data);
-                }
+                write_entries(entries, &mut writer);
             }
         }
         bytes
@@ -57,37 +53,49 @@ impl Frame {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader::new(bytes, false);
-        match reader.u8()? {
-            FOUNDED => (0..reader.array_len()?)
-                .map(|_| read_voter(reader))
-                .collect::<Result<_, _>>()
-                .map(Self::Founded),
+        Ok(match reader.u8()? {
+            STARTED => Self::Started(LogId { raft_id: reader.u64()?, directory_id: reader.uuid()? }),
+            SNAPSHOT => {
+                Self::Snapshot { index: reader.u64()?, term: reader.u64()?, records: read_bytes(reader)? }
+            }
             ADVANCED => {
                 let (term, vote, commit) = (reader.u64()?, reader.u64()?, reader.u64()?);
-                let entries =
-                    (0..reader.array_len()?).map(|_| read_entry(reader)).collect::<Result<_, _>>()?;
-                Ok(Self::Advanced {
-                    hard_state: HardState { term, vote, commit, ..Default::default() },
-                    entries,
-                })
+                let hard_state = HardState { term, vote, commit, ..Default::default() };
+                Self::Advanced { hard_state, entries: read_entries(reader)? }
             }
-            _ => Err(Malformed("a frame is of a kind that a newer spool wrote")),
-        }
+            _ => return Err(Malformed("a frame is of a kind that a newer spool wrote")),
+        })
     }
 }
 
-fn read_voter(reader: &mut Reader) -> Result<Voter, Malformed> {
-    Ok(Voter { raft_id: reader.u64()?, node_id: reader.i32()?, directory_id: reader.uuid()? })
+/// An entry's metadata records. One that changes the members has them as its context, since the `raft`
+/// crate keeps the data of such an entry for itself.
+pub fn records_of(entry: &Entry) -> &Bytes {
+    if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context }
 }
 
-fn read_entry(reader: &mut Reader) -> Result<Entry, Malformed> {
-    Ok(Entry {
-        term: reader.u64()?,
-        index: reader.u64()?,
-        entry_type: *ENTRY_TYPES
-            .get(usize::from(reader.u8()?))
-            .ok_or(Malformed("an entry's type is unknown"))?,
-        data: reader.nullable_bytes()?.unwrap_or_default().to_vec().into(),
-        ..Default::default()
-    })
+pub fn write_entries(entries: &[Entry], writer: &mut Writer) {
+    writer.array_len(entries.len());
+    for entry in entries {
+        writer.u64(entry.term);
+        writer.u64(entry.index);
+        writer.raw(&[u8::from(entry.entry_type != EntryType::EntryNormal)]);
+        writer.bytes(records_of(entry));
+    }
+}
+
+pub fn read_entries(reader: &mut Reader) -> Result<Vec<Entry>, Malformed> {
+    let read = |reader: &mut Reader| {
+        let entry = Entry { term: reader.u64()?, index: reader.u64()?, ..Default::default() };
+        match (reader.u8()?, read_bytes(reader)?) {
+            (0, data) => Ok(Entry { data, ..entry }),
+            (1, context) => Ok(Entry { entry_type: EntryType::EntryConfChange, context, ..entry }),
+            _ => Err(Malformed("an entry's type is unknown")),
+        }
+    };
+    (0..reader.array_len()?).map(|_| read(reader)).collect()
+}
+
+pub fn read_bytes(reader: &mut Reader) -> Result<Bytes, Malformed> {
+    Ok(Bytes::copy_from_slice(reader.nullable_bytes()?.unwrap_or_default()))
 }

@@ -1,178 +1,353 @@
-//! Raft for the metadata log. A single broker is a quorum of one voter.
+//! Raft for the metadata log, and the image that its committed entries build.
 //!
-//! The quorum does no I/O. It hands its caller frames to make durable, and is restored from those
-//! frames. It yields an entry only once the entry is committed.
+//! Every node has a copy of the log: voters, and learners for all the rest. The members are records like
+//! any other, and Raft's own configuration follows the image. A single broker is a quorum of one voter.
+//!
+//! The quorum does no I/O. It hands out writes and messages, and holds back each message until the writes
+//! that it vouches for are durable. Heartbeats vouch for nothing, so a slow disk costs no election.
 
 mod frame;
+mod message;
+mod store;
 
-use raft::eraftpb::{ConfState, Entry, HardState};
-use raft::storage::MemStorage;
-use raft::{Config, RawNode, Storage};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
+use raft::eraftpb::{ConfChange, ConfChangeType, EntryType, MessageType};
+use raft::{Config, ProgressState, RawNode, SnapshotStatus, StateRole};
+
+pub use frame::LogId;
+pub use message::RaftMessage;
+pub use store::Store;
+
+use crate::metadata::{Image, Record, encode_records};
 use frame::Frame;
-pub use frame::Voter;
 
-/// What the stored frames say, gathered as they are read.
-#[derive(Default)]
-pub struct History {
-    voters: Vec<Voter>,
-    hard_state: HardState,
-    entries: Vec<Entry>,
+/// An election timeout is from this many ticks to half as many more.
+pub const ELECTION_TICKS: usize = 20;
+const HEARTBEAT_TICKS: usize = 2;
+/// A snapshot that is not acknowledged within this many ticks is taken for lost.
+const SNAPSHOT_TICKS: usize = 5 * ELECTION_TICKS;
+/// Past this many writes that wait for the disk, entries are turned away, and the leader sends them again.
+const MAX_UNWRITTEN: u64 = 256;
+
+/// Writes must become durable in order.
+pub struct Write {
+    /// For [`Quorum::written`].
+    pub number: u64,
+    pub frames: Vec<Vec<u8>>,
+    /// The frames take the place of all earlier ones, all at once.
+    pub replaces_all: bool,
 }
 
-impl History {
-    /// Takes in the next stored frame.
-    pub fn replay(&mut self, frame: &[u8]) -> Result<(), String> {
-        match Frame::decode(frame).map_err(|error| error.to_string())? {
-            Frame::Founded(voters) => self.voters = voters,
-            Frame::Advanced { hard_state, entries } => {
-                for entry in entries {
-                    if !(1..=self.entries.len() as u64 + 1).contains(&entry.index) {
-                        return Err(format!("the entries before entry {} are missing", entry.index));
-                    }
-                    self.entries.truncate(entry.index as usize - 1);
-                    self.entries.push(entry);
-                }
-                if hard_state.commit > self.entries.len() as u64 {
-                    return Err(format!("committed entry {} is missing", hard_state.commit));
-                }
-                self.hard_state = hard_state;
+#[derive(Default)]
+pub struct Output {
+    pub writes: Vec<Write>,
+    pub messages: Vec<RaftMessage>,
+}
+
+/// How far the leader knows a member's log to match its own.
+pub struct Progress {
+    pub matched: u64,
+    pub is_caught_up: bool,
+}
+
+pub struct Quorum {
+    node: RawNode<Store>,
+    snapshot_bytes: usize,
+    random: u64,
+    /// In ticks.
+    election_timeout: usize,
+    /// The numbers of the last write handed out, the last durable one, and the last with a new term.
+    issued: u64,
+    durable: u64,
+    term_written_by: u64,
+    /// Each with the write that it waits for.
+    held: VecDeque<(u64, RaftMessage)>,
+    /// For how many ticks each snapshot has been on its way.
+    snapshots: BTreeMap<u64, usize>,
+}
+
+impl Quorum {
+    /// The log is compacted after `snapshot_bytes` of entries. A lone voter stands for election at once.
+    pub fn restore(mut store: Store, snapshot_bytes: usize, seed: u64) -> Result<Self, String> {
+        let id = store.id().expect("the log has started").raft_id;
+        // What a lone voter has stored is committed, so a disk too full for its election still serves.
+        let is_lone = |image: &Image| image.voters().map(|voter| voter.raft_id).eq([id]);
+        while store.image.index < if is_lone(&store.image) { store.last() } else { store.hard_state.commit } {
+            store.apply_next()?;
+        }
+        store.hard_state.commit = store.image.index;
+        let config = Config {
+            id,
+            applied: store.image.index,
+            election_tick: ELECTION_TICKS,
+            heartbeat_tick: HEARTBEAT_TICKS,
+            max_size_per_msg: message::ENTRY_BYTES,
+            max_inflight_msgs: 16,
+            pre_vote: true,
+            check_quorum: true,
+            ..Config::default()
+        };
+        let (stands, logger) = (is_lone(&store.image), slog::Logger::root(slog::Discard, slog::o!()));
+        let node = RawNode::new(&config, store, &logger).map_err(|error| error.to_string())?;
+        let mut quorum = Self {
+            node,
+            snapshot_bytes,
+            random: seed | 1,
+            election_timeout: ELECTION_TICKS,
+            issued: 0,
+            durable: 0,
+            term_written_by: 0,
+            held: VecDeque::new(),
+            snapshots: BTreeMap::new(),
+        };
+        if stands {
+            quorum.stand();
+        }
+        Ok(quorum)
+    }
+
+    /// The frames of a log that starts a cluster with these records.
+    pub fn founding_frames(id: LogId, records: Vec<Record>) -> Vec<Vec<u8>> {
+        let (mut store, mut image) = (Store::default(), Image::from_records(records));
+        image.index = 1;
+        store.start(id);
+        store.install(image, 1);
+        store.compact()
+    }
+
+    /// Of all that this node knows to be committed.
+    pub fn image(&self) -> &Arc<Image> {
+        &self.node.store().image
+    }
+
+    pub fn term(&self) -> u64 {
+        self.node.raft.term
+    }
+
+    /// A learner goes on naming a leader that has fallen silent.
+    pub fn leader(&self) -> Option<u64> {
+        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID)
+    }
+
+    /// Whether it leads, and its image has all that any earlier leader committed.
+    pub fn is_active(&self) -> bool {
+        self.node.raft.state == StateRole::Leader && self.node.store().applied_term() == self.term()
+    }
+
+    /// Whether [`Self::advance`] would do anything.
+    pub fn has_work(&self) -> bool {
+        self.node.has_ready()
+    }
+
+    /// Whether every entry is applied, every write durable, and no other voter about to take over.
+    pub fn is_settled(&self) -> bool {
+        self.durable == self.issued
+            && self.node.raft.lead_transferee.is_none()
+            && self.image().index == self.node.raft.raft_log.last_index()
+    }
+
+    pub fn progress(&self, member: u64) -> Option<Progress> {
+        let matched = self.node.raft.prs().get(member)?.matched;
+        // The last entry may be one that a busy quorum has only just committed without it.
+        Some(Progress { matched, is_caught_up: matched > 0 && matched + 1 >= self.image().index })
+    }
+
+    /// Returns the entry's index. Call it only on an active, settled quorum, and change at most one vote.
+    pub fn propose(&mut self, records: &[Record]) -> Option<u64> {
+        let is_of_members =
+            |record| matches!(record, &Record::MemberChanged(_) | &Record::MemberRemoved { .. });
+        let outcome = if records.iter().any(is_of_members) {
+            // The mark makes Raft keep such entries apart. Its content is never applied.
+            self.node
+                .propose_conf_change(encode_records(records), ConfChange { node_id: 1, ..Default::default() })
+        } else {
+            self.node.propose(Vec::new(), encode_records(records))
+        };
+        outcome.ok().map(|()| self.node.raft.raft_log.last_index())
+    }
+
+    pub fn stand(&mut self) {
+        if self.node.raft.promotable() {
+            let _ = self.node.campaign();
+        }
+    }
+
+    /// Asks the running voter with the longest log to take over. Returns whether there is one.
+    pub fn hand_over(&mut self, is_running: impl Fn(u64) -> bool) -> bool {
+        let others = self
+            .image()
+            .voters()
+            .map(|voter| voter.raft_id)
+            .filter(|id| *id != self.node.raft.id && is_running(*id));
+        let successor = others.max_by_key(|id| self.progress(*id).map(|progress| progress.matched));
+        successor.map(|id| self.node.transfer_leader(id)).is_some()
+    }
+
+    /// The leader's process is known to be gone, so its lease need not run out. Voters stand in the order of
+    /// their ids, which spares them a split vote.
+    pub fn forget_leader(&mut self) {
+        let (me, gone) = (self.node.raft.id, self.node.raft.leader_id);
+        if self.node.raft.state == StateRole::Follower && gone != raft::INVALID_ID {
+            let rank =
+                self.image().voters().filter(|voter| voter.raft_id < me && voter.raft_id != gone).count();
+            self.node.raft.leader_id = raft::INVALID_ID;
+            self.node.raft.election_elapsed = self.election_timeout.saturating_sub(2 + 3 * rank).max(1);
+        }
+    }
+
+    pub fn tick(&mut self) {
+        if self.node.raft.election_elapsed == 0 {
+            // The crate would draw this from the system, and a simulation could not be replayed.
+            self.random = self.random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            self.election_timeout = ELECTION_TICKS + (self.random >> 33) as usize % (ELECTION_TICKS / 2);
+        }
+        self.node.raft.set_randomized_election_timeout(self.election_timeout);
+        self.node.tick();
+        let sending =
+            self.node.raft.prs().iter().filter(|(_, progress)| progress.state == ProgressState::Snapshot);
+        self.snapshots =
+            sending.map(|(id, _)| (*id, self.snapshots.get(id).map_or(0, |ticks| ticks + 1))).collect();
+        for (id, _) in self.snapshots.extract_if(.., |_, ticks| *ticks >= SNAPSHOT_TICKS) {
+            self.node.report_snapshot(id, SnapshotStatus::Failure);
+        }
+    }
+
+    /// What was sent to `member` may be lost.
+    pub fn link_failed(&mut self, member: u64) {
+        self.node.report_snapshot(member, SnapshotStatus::Failure);
+        self.node.report_unreachable(member);
+    }
+
+    /// An error means that this copy of the log cannot go on, and says what to do.
+    pub fn step(&mut self, from: u64, RaftMessage(mut message): RaftMessage) -> Result<(), String> {
+        let (raft, last) = (&self.node.raft, self.node.raft.raft_log.last_index());
+        let (is_current, backlog) = (message.term >= raft.term, self.issued - self.durable);
+        let is_sound = match message.msg_type {
+            _ if message.to != raft.id || from == raft.id || from == raft::INVALID_ID => false,
+            MessageType::MsgHeartbeat if is_current && message.commit > last => {
+                return Err(format!(
+                    "its metadata log ends at entry {last}, though it has acknowledged entry {}, as if it came \
+                     from a backup; empty log.dirs, and the node joins anew",
+                    message.commit
+                ));
             }
+            // Raft takes an index that it has no term for as one of term 0.
+            MessageType::MsgAppend => message.log_term > 0 && backlog < MAX_UNWRITTEN,
+            MessageType::MsgAppendResponse => {
+                message.index <= last || message.reject || message.term != raft.term
+            }
+            MessageType::MsgSnapshot => {
+                let snapshot = message.mut_snapshot();
+                let image = store::read_snapshot(snapshot.get_metadata().index, &snapshot.data)?;
+                snapshot.mut_metadata().set_conf_state(store::conf_state(&image));
+                snapshot.get_metadata().term > 0 && backlog < MAX_UNWRITTEN
+            }
+            _ => true,
+        };
+        if !is_sound {
+            return Ok(());
+        }
+        message.from = from;
+        // The only errors are for messages from strangers.
+        let _ = self.node.step(message);
+        // Rejections that arrive out of order can take it below what is known to match, for good.
+        if let Some(progress) = self.node.raft.mut_prs().get_mut(from) {
+            progress.next_idx = progress.next_idx.max(progress.matched + 1);
         }
         Ok(())
     }
 
-    pub fn voters(&self) -> &[Voter] {
-        &self.voters
+    /// All writes up to this one are durable.
+    pub fn written(&mut self, number: u64) {
+        self.durable = number;
+        self.node.on_persist_ready(number);
     }
 
-    /// The data of every stored entry, committed or not.
-    pub fn stored(&self) -> impl Iterator<Item = &[u8]> {
-        self.entries.iter().map(|entry| &entry.data[..]).filter(|data| !data.is_empty())
-    }
-
-    /// Starts a new log with these voters. Returns its first frame.
-    pub fn found(&mut self, voters: Vec<Voter>) -> Vec<u8> {
-        self.voters.clone_from(&voters);
-        Frame::Founded(voters).encode()
-    }
-}
-
-pub struct Quorum {
-    node: RawNode<MemStorage>,
-}
-
-impl Quorum {
-    /// Stands for election at once, which a lone voter wins.
-    pub fn restore(history: History, raft_id: u64) -> Result<Self, raft::Error> {
-        let voters = history.voters.iter().map(|voter| voter.raft_id);
-        let storage = MemStorage::new_with_conf_state(ConfState::from((voters, [])));
-        storage.wl().append(&history.entries)?;
-        storage.wl().set_hardstate(history.hard_state);
-        let config = Config { id: raft_id, pre_vote: true, check_quorum: true, ..Config::default() };
-        let mut node = RawNode::new(&config, storage, &slog::Logger::root(slog::Discard, slog::o!()))?;
-        node.campaign()?;
-        Ok(Self { node })
-    }
-
-    pub fn propose(&mut self, data: Vec<u8>) -> Result<(), raft::Error> {
-        self.node.propose(Vec::new(), data)
-    }
-
-    /// Does all that can be done now, and returns the data of newly committed entries.
-    ///
-    /// `persist` returns once a frame is durable. If it fails, this quorum is of no further use.
-    pub fn advance<E>(
-        &mut self,
-        mut persist: impl FnMut(&[u8]) -> Result<(), E>,
-    ) -> Result<Vec<bytes::Bytes>, E> {
-        let mut committed = Vec::new();
+    /// Does all that can be done now. An error is as for [`Self::step`].
+    pub fn advance(&mut self, out: &mut Output) -> Result<(), String> {
         while self.node.has_ready() {
             let mut ready = self.node.ready();
-            committed.extend(ready.take_committed_entries());
-            if ready.hs().is_some() || !ready.entries().is_empty() {
-                self.store(ready.take_entries(), &mut persist)?;
+            let (hard_state, number) = (self.node.raft.hard_state(), ready.number());
+            let store = self.node.mut_store();
+            if hard_state.term != store.hard_state.term {
+                self.term_written_by = number;
             }
-            let mut light = self.node.advance(ready);
-            // With the commit on the disk too, an acknowledged entry is never the last frame, and
-            // so damage to it cannot pass for a torn tail.
-            if light.commit_index().is_some() {
-                self.store(Vec::new(), &mut persist)?;
+            let (snapshot, entries) = (ready.snapshot().clone(), ready.take_entries());
+            if !snapshot.is_empty() {
+                let metadata = snapshot.get_metadata();
+                store.install(store::read_snapshot(metadata.index, &snapshot.data)?, metadata.term);
             }
-            committed.extend(light.take_committed_entries());
-            self.node.advance_apply();
+            store.append(&entries);
+            let is_news = ready.hs().is_some() || !entries.is_empty();
+            store.hard_state = hard_state.clone();
+            let (at_once, once_written) = (ready.take_messages(), ready.take_persisted_messages());
+            let committed = ready.take_committed_entries();
+            self.node.advance_append_async(ready);
+            for entry in committed {
+                self.apply(entry.entry_type != EntryType::EntryNormal)?;
+            }
+
+            let store = self.node.mut_store();
+            let replaces_all =
+                !snapshot.is_empty() || (is_news && store.appended_bytes > self.snapshot_bytes);
+            if replaces_all || is_news {
+                let frame = || vec![Frame::Advanced { hard_state, entries }.encode()];
+                out.writes.push(Write {
+                    number,
+                    frames: if replaces_all { store.compact() } else { frame() },
+                    replaces_all,
+                });
+                self.issued = number;
+            } else if self.durable == self.issued {
+                self.issued = number;
+                self.written(number);
+            }
+            self.node.advance_apply_to(self.image().index);
+            // A lone voter leads before its term is stored, and must not be heard to: it could lead in it again.
+            self.held.extend(at_once.into_iter().map(|message| (self.term_written_by, RaftMessage(message))));
+            for message in once_written {
+                let is_heartbeat = message.msg_type == MessageType::MsgHeartbeatResponse;
+                self.held.push_back((
+                    if is_heartbeat { self.term_written_by } else { self.issued },
+                    RaftMessage(message),
+                ));
+            }
         }
-        // A lone voter sends entries to no one, so it keeps only the last in memory.
-        let applied = self.node.raft.raft_log.applied;
-        if self.node.store().first_index().is_ok_and(|first| first < applied) {
-            self.node.store().wl().compact(applied).expect("applied entries are in the log");
-        }
-        Ok(committed.into_iter().map(|entry| entry.data).filter(|data| !data.is_empty()).collect())
+        let (leaving, staying): (VecDeque<_>, _) =
+            self.held.drain(..).partition(|(write, _)| *write <= self.durable);
+        self.held = staying;
+        self.held.truncate(16 * MAX_UNWRITTEN as usize);
+        out.messages.extend(leaving.into_iter().map(|(_, message)| message));
+        Ok(())
     }
 
-    fn store<E>(
-        &mut self,
-        entries: Vec<Entry>,
-        persist: &mut impl FnMut(&[u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let hard_state = self.node.raft.hard_state();
-        let mut storage = self.node.store().wl();
-        storage.append(&entries).expect("Raft hands out entries in order");
-        storage.set_hardstate(hard_state.clone());
-        persist(&Frame::Advanced { hard_state, entries }.encode())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Restores from `frames`, proposes `data`, and returns all that is committed.
-    fn run(frames: &mut Vec<Vec<u8>>, data: &[&str]) -> Vec<bytes::Bytes> {
-        let mut history = History::default();
-        frames.iter().for_each(|frame| history.replay(frame).unwrap());
-        let mut quorum = Quorum::restore(history, 1).unwrap();
-        let mut persist = |frame: &[u8]| {
-            frames.push(frame.to_vec());
-            Ok::<_, ()>(())
+    fn apply(&mut self, changes_members: bool) -> Result<(), String> {
+        let before = changes_members.then(|| store::conf_state(self.image()));
+        self.node.mut_store().apply_next()?;
+        let Some(before) = before else { return Ok(()) };
+        let after = store::conf_state(self.image());
+        let new = |now: &[u64], then: &[u64]| {
+            now.iter().filter(|id| !then.contains(id)).copied().collect::<Vec<_>>()
         };
-        let mut committed = quorum.advance(&mut persist).unwrap();
-        for data in data {
-            quorum.propose(data.as_bytes().to_vec()).unwrap();
-            committed.extend(quorum.advance(&mut persist).unwrap());
+        let everyone = |state: &raft::eraftpb::ConfState| [&state.voters[..], &state.learners].concat();
+        for (change_type, ids) in [
+            (ConfChangeType::AddNode, new(&after.voters, &before.voters)),
+            (ConfChangeType::AddLearnerNode, new(&after.learners, &before.learners)),
+            (ConfChangeType::RemoveNode, new(&everyone(&before), &everyone(&after))),
+        ] {
+            for node_id in ids {
+                let change = ConfChange { change_type, node_id, ..Default::default() };
+                self.node
+                    .apply_conf_change(&change)
+                    .map_err(|error| format!("its voters cannot change: {error}"))?;
+            }
         }
-        committed
-    }
-
-    fn founded() -> Vec<Vec<u8>> {
-        vec![History::default().found(vec![Voter {
-            raft_id: 1,
-            node_id: 7,
-            directory_id: uuid::Uuid::max(),
-        }])]
-    }
-
-    #[test]
-    fn a_crash_after_any_frame_keeps_a_prefix_with_all_that_was_committed() {
-        let mut frames = founded();
-        assert_eq!(run(&mut frames, &["a", "b"]), ["a", "b"]);
-        assert_eq!(run(&mut frames, &["c"]), ["a", "b", "c"]);
-        let mut kept = 0;
-        for len in 1..=frames.len() {
-            let committed = run(&mut frames[..len].to_vec(), &[]);
-            assert!(committed.len() >= kept && committed == ["a", "b", "c"][..committed.len()]);
-            kept = committed.len();
+        // The crate lets a leader without a vote go on leading.
+        if self.node.raft.state == StateRole::Leader && !self.node.raft.promotable() {
+            self.node.raft.become_follower(self.term(), raft::INVALID_ID);
         }
-        assert_eq!(kept, 3);
-    }
-
-    #[test]
-    fn nothing_commits_before_it_is_durable() {
-        let mut history = History::default();
-        history.replay(&founded()[0]).unwrap();
-        let mut quorum = Quorum::restore(history, 1).unwrap();
-        quorum.advance(|_| Ok::<_, ()>(())).unwrap();
-        quorum.propose(b"a".to_vec()).unwrap();
-        assert_eq!(quorum.advance(|_| Err("disk")), Err("disk"));
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Broker;
 use crate::config::{Listener, Settings};
+use crate::metadata::Address;
 use crate::runtime::host;
 use crate::shard::{Accepted, Message};
 
@@ -24,20 +25,34 @@ pub struct Endpoint {
     pub port: u16,
 }
 
-/// The error says what to do.
+impl Endpoint {
+    pub fn address(&self) -> Address {
+        Address { listener: self.name.clone(), host: self.host.clone(), port: self.port }
+    }
+}
+
+/// Takes the port, which refuses connections until [`listen`]. The error says what to do.
 pub fn bind(listener: &Listener, settings: &Settings) -> Result<(TcpListener, Endpoint), String> {
     let bound = open_socket(listener, settings).and_then(|socket| Ok((socket.local_addr()?, socket)));
-    let (bound, socket) = bound.map_err(|error| {
-        let advice = match error.kind() {
-            io::ErrorKind::AddrInUse => "address in use; stop the other broker or set listeners".into(),
-            io::ErrorKind::PermissionDenied => format!("{error}; set listeners to a port from 1024 up"),
-            _ => format!("{error}; set listeners to an address of this machine"),
-        };
-        format!("cannot listen on {}:{}: {advice}", listener.host.escape_debug(), listener.port)
-    })?;
+    let (bound, socket) = bound
+        .map_err(|error| advise(&format!("{}:{}", listener.host.escape_debug(), listener.port), &error))?;
     let host = listener.advertised_host.clone().unwrap_or_else(host::host_name);
     let port = listener.advertised_port.filter(|port| *port != 0).unwrap_or(bound.port());
     Ok((socket, Endpoint { name: listener.name.clone(), bound, host, port }))
+}
+
+pub fn listen(socket: &TcpListener, endpoint: &Endpoint, settings: &Settings) -> Result<(), String> {
+    net::listen(socket, settings.socket_listen_backlog)
+        .map_err(|error| advise(&endpoint.bound.to_string(), &error.into()))
+}
+
+fn advise(address: &str, error: &io::Error) -> String {
+    let advice = match error.kind() {
+        io::ErrorKind::AddrInUse => "address in use; stop the other broker or set listeners".into(),
+        io::ErrorKind::PermissionDenied => format!("{error}; set listeners to a port from 1024 up"),
+        _ => format!("{error}; set listeners to an address of this machine"),
+    };
+    format!("cannot listen on {address}: {advice}")
 }
 
 fn open_socket(listener: &Listener, settings: &Settings) -> io::Result<TcpListener> {
@@ -51,16 +66,16 @@ fn open_socket(listener: &Listener, settings: &Settings) -> io::Result<TcpListen
     };
     let last = addresses.pop().ok_or(io::ErrorKind::AddrNotAvailable)?;
     for address in addresses {
-        match listen_on(address, settings) {
+        match bind_to(address, settings) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {}
             outcome => return outcome,
         }
     }
-    listen_on(last, settings)
+    bind_to(last, settings)
 }
 
 /// Accepted sockets inherit the options, and the window scale needs them before the handshake.
-fn listen_on(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
+fn bind_to(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     let socket =
         net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
@@ -77,7 +92,6 @@ fn listen_on(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener
         sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
     }
     net::bind(&socket, &address)?;
-    net::listen(&socket, settings.socket_listen_backlog)?;
     Ok(socket.into())
 }
 

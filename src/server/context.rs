@@ -13,25 +13,23 @@ use std::task::{Poll, Waker};
 use foldhash::HashMap;
 
 use super::Broker;
-use crate::controller::Controller;
+use crate::cluster;
+use crate::controller::{Change, Verdict};
 use crate::group::{Caller, Reply, Request};
-use crate::metadata::{Image, Record};
-use crate::protocol::ApiError;
+use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::spawn_task;
 use crate::shard::{
     Answer, Asker, Catalog, Command, GroupCall, Message, PartitionRequest, ReplyTo, ShardId, Target, Ticket,
 };
 
-/// Work for the controller's thread.
-pub type Decision = Box<dyn FnOnce(&mut Controller, &Image) -> Outcome + Send>;
-
-pub struct Outcome {
-    pub records: Vec<Record>,
-    /// The answer speaks of topics, so it waits until this broker serves what the metadata says.
-    pub awaits_catalog: bool,
-    /// Is told whether the records were committed.
-    pub answer: Box<dyn FnOnce(Result<(), ApiError>) + Send>,
+/// A request for the active controller, which the control thread passes on.
+pub struct Errand {
+    pub request: cluster::Request,
+    pub answer: Answerer,
 }
+
+/// Is called once the catalog has what the request changed.
+pub type Answerer = Box<dyn FnOnce(Result<cluster::Reply, ApiError>) + Send>;
 
 enum Claim {
     Awaited(Option<Waker>),
@@ -163,22 +161,22 @@ impl Context {
         answer.await
     }
 
-    /// Has the controller decide, and returns its answer once the records are committed.
-    pub async fn control<T: Send + 'static>(
-        &self,
-        awaits_catalog: bool,
-        decide: impl FnOnce(&mut Controller, &Image) -> (Vec<Record>, T) + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
-        let decision: Decision = Box::new(move |controller, image| {
-            let (records, value) = decide(controller, image);
-            let answer = move |committed: Result<(), ApiError>| {
-                mailboxes.post(ticket.redeem(committed.map(|()| value)))
-            };
-            Outcome { records, awaits_catalog, answer: Box::new(answer) }
-        });
-        // The controller's thread lasts as long as the process.
-        let _ = self.broker.controller.send(decision);
-        answer.await
+    /// Asks the active controller, wherever it is.
+    pub async fn control(&self, request: cluster::Request) -> Result<cluster::Reply, ApiError> {
+        let ((ticket, reply), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        let answer = Box::new(move |reply| mailboxes.post(ticket.redeem(reply)));
+        // The control thread lasts as long as the process.
+        let _ = self.broker.controller.send(Errand { request, answer });
+        reply.await
+    }
+
+    /// One verdict for each item of the change, also when the whole of it fails.
+    pub async fn change(&self, change: Change, validate_only: bool) -> Vec<Verdict> {
+        let items = change.items();
+        match self.control(cluster::Request::Change { change, validate_only }).await {
+            Ok(cluster::Reply::Verdicts(verdicts)) if verdicts.len() == items => verdicts,
+            Ok(_) => vec![Err(ErrorCode::UnknownServerError.into()); items],
+            Err(error) => vec![Err(error); items],
+        }
     }
 }

@@ -12,13 +12,14 @@ mod core_loop;
 mod inbound;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwap;
 use crossbeam::channel::Sender;
+use uuid::Uuid;
 
-pub use acceptor::{Acceptor, Endpoint, bind};
-pub use context::{Decision, Outcome};
+pub use acceptor::{Acceptor, Endpoint, bind, listen};
+pub use context::{Answerer, Errand};
 pub use core_loop::CoreLoop;
 
 use crate::shard::{Catalog, Shared};
@@ -27,12 +28,14 @@ use crate::shard::{Catalog, Shared};
 #[derive(Clone)]
 pub struct Broker {
     pub shared: Shared,
-    pub cluster_id: String,
+    /// New at each start of the process.
+    pub incarnation: Uuid,
+    pub producer_ids_made: Arc<AtomicU64>,
     /// For each listener.
     pub endpoints: Arc<[Endpoint]>,
     pub catalog: Arc<ArcSwap<Catalog>>,
-    /// Each connection has at most one decision in it.
-    pub controller: Sender<Decision>,
+    /// Each connection has at most one errand in it.
+    pub controller: Sender<Errand>,
     /// Whether some core has the one request that may exceed the memory budget.
     pub overdraft: Arc<AtomicBool>,
 }

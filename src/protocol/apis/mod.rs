@@ -58,7 +58,13 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::CreatePartitions, 0..=3, 2, CREATE_PARTITIONS),
     api(ApiKey::DeleteGroups, 0..=2, 2, groups::DELETE_GROUPS),
     api(ApiKey::IncrementalAlterConfigs, 0..=1, 1, INCREMENTAL_ALTER_CONFIGS),
+    api(ApiKey::ElectLeaders, 0..=2, 2, ELECT_LEADERS),
+    api(ApiKey::AlterPartitionReassignments, 0..=1, 0, ALTER_PARTITION_REASSIGNMENTS),
     api(ApiKey::ListPartitionReassignments, 0..=0, 0, LIST_PARTITION_REASSIGNMENTS),
+    api(ApiKey::DescribeQuorum, 0..=2, 0, DESCRIBE_QUORUM),
+    api(ApiKey::UnregisterBroker, 0..=0, 0, &[always(I32)]),
+    api(ApiKey::AddRaftVoter, 0..=0, 0, ADD_RAFT_VOTER),
+    api(ApiKey::RemoveRaftVoter, 0..=0, 0, &[always(Text), always(I32), always(UUID)]),
     api(ApiKey::OffsetDelete, 0..=0, i16::MAX, groups::OFFSET_DELETE),
     api(ApiKey::DescribeCluster, 0..=2, 0, DESCRIBE_CLUSTER),
     api(ApiKey::ConsumerGroupHeartbeat, 0..=1, 0, groups::CONSUMER_GROUP_HEARTBEAT),
@@ -205,6 +211,29 @@ const CREATE_PARTITIONS: &[Field] = &[
     always(Array(&Struct(&[always(Text), always(I32), always(Array(&Struct(&[always(Array(&I32))])))]))),
     always(I32), // timeout
     always(I8),  // validate only
+];
+
+const ELECT_LEADERS: &[Field] = &[
+    since(1, I8), // election type
+    always(Array(&Struct(&[always(Text), always(Array(&I32))]))),
+    always(I32), // timeout
+];
+
+const ALTER_PARTITION_REASSIGNMENTS: &[Field] = &[
+    always(I32),  // timeout
+    since(1, I8), // allow another replication factor
+    always(Array(&Struct(&[always(Text), always(Array(&Struct(&[always(I32), always(Array(&I32))])))]))),
+];
+
+const DESCRIBE_QUORUM: &[Field] =
+    &[always(Array(&Struct(&[always(Text), always(Array(&Struct(&[always(I32)])))])))];
+
+const ADD_RAFT_VOTER: &[Field] = &[
+    always(Text), // cluster id
+    always(I32),  // timeout
+    always(I32),  // node id
+    always(UUID), // directory id
+    always(Array(&Struct(&[always(Text), always(Text), always(I16)]))),
 ];
 
 const LIST_PARTITION_REASSIGNMENTS: &[Field] =

@@ -10,7 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::describe_configs::resource;
 use super::{Task, code_and_message};
 use crate::config::Edit;
-use crate::controller::{Alteration, Resource};
+use crate::controller::{Alteration, Change, Resource};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 /// Kafka's numbers for the operations.
@@ -70,24 +70,25 @@ pub async fn incremental_alter_configs(
 }
 
 async fn alter(task: &Task, asked: Vec<Asked>, replaces_all: bool, validate_only: bool) -> Vec<Answer> {
-    let node_id = task.context.broker.shared.settings.node_id;
     let names: Vec<_> = asked.iter().map(|asked| (asked.kind, asked.name.clone())).collect();
-    let outcomes = task.context.control(true, move |controller, image| {
-        let mut alterations = Vec::new();
-        let keep = |parsed: Result<_, ApiError>| parsed.map(|alteration| alterations.push(alteration));
-        let mut outcomes: Vec<_> = parse(&asked, node_id, replaces_all).into_iter().map(keep).collect();
-        let (records, answers) = controller.alter_settings(image, alterations);
-        let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
-        undecided.zip(answers).for_each(|(outcome, answer)| *outcome = answer);
-        (if validate_only { Vec::new() } else { records }, outcomes)
-    });
-    let outcomes = super::topics::each(outcomes.await, names.len());
+    let (alterations, mut outcomes) = task
+        .context
+        .compute(move || {
+            let mut alterations = Vec::new();
+            let keep = |parsed: Result<_, ApiError>| parsed.map(|alteration| alterations.push(alteration));
+            let outcomes: Vec<_> = parse(&asked, replaces_all).into_iter().map(keep).collect();
+            (alterations, outcomes)
+        })
+        .await;
+    let answers = task.context.change(Change::AlterSettings(alterations), validate_only).await;
+    let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
+    undecided.zip(answers).for_each(|(outcome, answer)| *outcome = answer.map(drop));
     names.into_iter().zip(outcomes).map(|((kind, name), outcome)| (kind, name, outcome)).collect()
 }
 
-fn parse(asked: &[Asked], node_id: i32, replaces_all: bool) -> Vec<Result<Alteration, ApiError>> {
+fn parse(asked: &[Asked], replaces_all: bool) -> Vec<Result<Alteration, ApiError>> {
     // By what they stand for, since "1" and "01" are one broker.
-    let resources: Vec<_> = asked.iter().map(|asked| resource(asked.kind, &asked.name, node_id)).collect();
+    let resources: Vec<_> = asked.iter().map(|asked| resource(asked.kind, &asked.name)).collect();
     let mut mentions = HashMap::<&Resource, u32>::default();
     resources.iter().flatten().for_each(|resource| *mentions.entry(resource).or_default() += 1);
     let parse = |(asked, resource): (&Asked, &Result<Resource, ApiError>)| {

@@ -1,5 +1,7 @@
 //! What a client asks before it starts: ApiVersions, FindCoordinator and InitProducerId.
 
+use std::sync::atomic::Ordering;
+
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{
@@ -90,14 +92,27 @@ pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> In
         None if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
             Err(ErrorCode::InvalidRequest)
         }
-        None => {
-            let id =
-                task.context.control(false, |controller, image| controller.next_producer_id(image)).await;
-            id.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
-        }
+        None => next_producer_id(task),
     };
     match outcome {
         Ok(id) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
         Err(code) => InitProducerIdResponse::default().with_error_code(code.code()).with_producer_epoch(-1),
     }
+}
+
+/// The broker's epoch, which no other registration in the cluster has, and then a count. So an id costs no
+/// write, and needs no quorum.
+fn next_producer_id(task: &Task) -> Result<i64, ErrorCode> {
+    let broker = &task.context.broker;
+    let catalog = task.context.catalog();
+    let own = catalog
+        .image
+        .broker(broker.shared.settings.node_id)
+        .filter(|own| own.profile.incarnation == broker.incarnation);
+    let epoch = own.ok_or(ErrorCode::CoordinatorLoadInProgress)?.epoch;
+    let count = u32::try_from(broker.producer_ids_made.fetch_add(1, Ordering::Relaxed)).map_err(|_| {
+        tracing::error!(target: "spool::repeated", "this process has given out all of its 2^32 producer ids; restart it");
+        ErrorCode::CoordinatorNotAvailable
+    })?;
+    Ok(epoch << 32 | i64::from(count))
 }

@@ -15,8 +15,10 @@ use kafka_protocol::messages::{
 };
 
 use super::metadata::CLUSTER_OPERATIONS;
+use super::reach::Reach;
 use super::{Task, text};
 use crate::log::disk_space;
+use crate::metadata::id_text;
 use crate::protocol::ErrorCode;
 use crate::shard::{Catalog, LocalTopic, PartitionRequest};
 
@@ -37,19 +39,20 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
         let message = "this is a broker's listener, and it describes only brokers";
         return reply.with_error_code(code.code()).with_error_message(Some(message.into()));
     }
-    let (broker, endpoint) = (&task.context.broker, task.endpoint());
-    let settings = &broker.shared.settings;
-    let this_broker = DescribeClusterBroker::default()
-        .with_broker_id(settings.node_id.into())
-        .with_host(text(&endpoint.host))
-        .with_port(endpoint.port.into())
-        .with_rack(settings.rack.as_ref().map(text));
+    let catalog = task.context.catalog();
+    let brokers = catalog.image.brokers().filter(|broker| !broker.fenced || request.include_fenced_brokers);
+    let brokers = brokers.filter_map(|broker| {
+        let (host, port) = task.address_of(broker)?;
+        let described =
+            DescribeClusterBroker::default().with_broker_id(broker.id.into()).with_is_fenced(broker.fenced);
+        Some(described.with_host(host).with_port(port).with_rack(broker.profile.rack.as_ref().map(text)))
+    });
     let operations =
         if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
     reply
-        .with_cluster_id(text(&broker.cluster_id))
-        .with_controller_id(settings.node_id.into())
-        .with_brokers(vec![this_broker])
+        .with_cluster_id(text(id_text(catalog.image.cluster_id())))
+        .with_controller_id(Reach::new(task, &catalog).for_admin_requests())
+        .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)
 }
 

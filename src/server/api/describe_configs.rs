@@ -31,12 +31,14 @@ const GROUP: i8 = 32;
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
 /// What a request's type and name stand for.
-pub fn resource(kind: i8, name: &str, node_id: i32) -> Result<Resource, ApiError> {
+pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
     let message = match kind {
         TOPIC => return Ok(Resource::Topic(name.to_owned())),
         BROKER if name.is_empty() => return Ok(Resource::Broker(None)),
-        BROKER if name.parse() == Ok(node_id) => return Ok(Resource::Broker(Some(node_id))),
-        BROKER => format!("this is broker {node_id}, and not {:?}; no name means all", excerpt(name, 20)),
+        BROKER => match name.parse() {
+            Ok(id) => return Ok(Resource::Broker(Some(id))),
+            Err(_) => format!("{:?} is no broker's id; no name means all", excerpt(name, 20)),
+        },
         BROKER_LOGGER | CLIENT_METRICS | GROUP => "only topics and brokers have settings in spool".to_owned(),
         _ => format!("{kind} is no type of resource"),
     };
@@ -74,7 +76,7 @@ fn write_results(
             |setting: &&Described| keys.is_empty() || keys.iter().any(|key| **key == *setting.name);
         let entries =
             |all: &[Described]| all.iter().filter(is_wanted).map(|one| entry(one.clone(), request)).collect();
-        Ok(match resource(asked.resource_type, &asked.resource_name, settings.node_id)? {
+        Ok(match resource(asked.resource_type, &asked.resource_name)? {
             Resource::Topic(name) => {
                 check_topic_name(&name)?;
                 let local = catalog.by_name(name.as_bytes());
@@ -82,7 +84,12 @@ fn write_results(
                 let of_topic = |default| entry(describe_topic(default, &topic.overrides), request);
                 for_topics.iter().filter(is_wanted).map(of_topic).collect()
             }
-            Resource::Broker(Some(_)) => entries(&for_broker),
+            Resource::Broker(Some(id)) if id == settings.node_id => entries(&for_broker),
+            Resource::Broker(Some(id)) => {
+                let message =
+                    format!("this is broker {}, and broker {id} describes itself", settings.node_id);
+                return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+            }
             Resource::Broker(None) => entries(&for_cluster),
         })
     };
@@ -142,7 +149,9 @@ pub async fn list_config_resources(
             ConfigResource::default().with_resource_type(kind).with_resource_name(text(name))
         };
         if kinds.is_empty() || kinds.contains(&BROKER) {
-            reply.config_resources.push(listed(BROKER, &catalog.settings.node_id.to_string()));
+            reply
+                .config_resources
+                .extend(catalog.image.brokers().map(|broker| listed(BROKER, &broker.id.to_string())));
         }
         if kinds.is_empty() || kinds.contains(&TOPIC) {
             reply.config_resources.extend(catalog.topics().map(|local| listed(TOPIC, &local.topic.name)));

@@ -14,7 +14,7 @@ use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::{Pending, Resources, Task};
-use crate::controller::{NewTopic, OFFSETS_TOPIC};
+use crate::controller::{Change, NewTopic, OFFSETS_TOPIC};
 use crate::group::{Caller, Reply, Request};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
@@ -52,13 +52,13 @@ pub async fn ensure_offsets_topic(task: &Task) -> Result<(), ApiError> {
     if exists() {
         return Ok(());
     }
-    let topic = NewTopic::with_defaults(OFFSETS_TOPIC.into(), Uuid::new_v4());
-    let created =
-        task.context.control(true, |controller, image| controller.create_topics(image, vec![topic])).await;
+    let topic =
+        NewTopic::named(OFFSETS_TOPIC.into(), Uuid::new_v4()).with_defaults(&task.context.catalog().settings);
+    let mut created = task.context.change(Change::CreateTopics(vec![topic]), false).await;
     if exists() {
         return Ok(());
     }
-    let why = created.and_then(|mut answers| answers.remove(0)).err().and_then(|error| error.message);
+    let why = created.remove(0).err().and_then(|error| error.message);
     let message =
         format!("{OFFSETS_TOPIC} cannot be created: {}", why.as_deref().unwrap_or("see the broker's log"));
     tracing::warn!(target: "spool::repeated", "{message}");

@@ -10,8 +10,10 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 use uuid::Uuid;
 
-use super::{Task, text};
-use crate::controller::{NewTopic, OFFSETS_TOPIC, check_topic_name, is_internal_topic};
+use super::reach::Reach;
+use super::{Task, broker_ids, text};
+use crate::controller::{Change, NewTopic, OFFSETS_TOPIC, check_topic_name, is_internal_topic};
+use crate::metadata::{NO_LEADER, id_text};
 use crate::protocol::ErrorCode;
 use crate::shard::LocalTopic;
 
@@ -29,24 +31,25 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
             Some(topics) => find_or_create(task, topics, request.allow_auto_topic_creation).await,
             None => task.context.catalog().topics().cloned().map(Ok).collect(),
         };
-    let (broker, endpoint, header) = (&task.context.broker, task.endpoint(), task.header);
-    let settings = &broker.shared.settings;
-    let this_broker = MetadataResponseBroker::default()
-        .with_node_id(settings.node_id.into())
-        .with_host(text(&endpoint.host))
-        .with_port(endpoint.port.into())
-        .with_rack(settings.rack.as_ref().map(text));
+    let (catalog, header) = (task.context.catalog(), task.header);
+    let brokers = catalog.image.brokers().filter(|broker| !broker.fenced).filter_map(|broker| {
+        let (host, port) = task.address_of(broker)?;
+        let described = MetadataResponseBroker::default().with_node_id(broker.id.into());
+        Some(described.with_host(host).with_port(port).with_rack(broker.profile.rack.as_ref().map(text)))
+    });
+    let brokers: Vec<_> = brokers.collect();
+    let reach = Reach::new(task, &catalog);
     let mut reply = MetadataResponse::default()
-        .with_brokers(vec![this_broker])
-        .with_cluster_id(Some(text(&broker.cluster_id)))
-        .with_controller_id(settings.node_id.into());
+        .with_brokers(brokers)
+        .with_cluster_id(Some(text(id_text(catalog.image.cluster_id()))))
+        .with_controller_id(reach.for_admin_requests());
     if request.include_cluster_authorized_operations {
         reply.cluster_authorized_operations = CLUSTER_OPERATIONS;
     }
     let partitions: usize =
         found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
     let encode = move || {
-        reply.topics = found.into_iter().map(|found| describe(found, header.version)).collect();
+        reply.topics = found.into_iter().map(|found| describe(found, &reach, header.version)).collect();
         reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
         for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
             topic.topic_authorized_operations = TOPIC_OPERATIONS;
@@ -70,15 +73,18 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
     let missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
     let mut refusals = HashMap::default();
     if may_create && task.context.broker.shared.settings.auto_create_topics && !missing.is_empty() {
-        let new =
-            missing.iter().map(|name| NewTopic::with_defaults(name.to_string(), Uuid::new_v4())).collect();
-        let answers =
-            task.context.control(true, |controller, image| controller.create_topics(image, new)).await;
-        for (name, answer) in missing.into_iter().zip(answers.unwrap_or_default()) {
+        let new = missing
+            .iter()
+            .map(|name| NewTopic::named(name.to_string(), Uuid::new_v4()).with_defaults(&catalog.settings));
+        let answers = task.context.change(Change::CreateTopics(new.collect()), false).await;
+        for (name, answer) in missing.into_iter().zip(answers) {
             if let Some(error) = answer.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists) {
                 let reason = error.message.unwrap_or_default();
                 tracing::warn!(target: "spool::repeated", "cannot create the topic {} on demand: {reason}", name.as_str());
-                refusals.insert(name.clone(), error.code);
+                // These pass, and the client is to ask again.
+                if !matches!(error.code, ErrorCode::RequestTimedOut | ErrorCode::KafkaStorageError) {
+                    refusals.insert(name.clone(), error.code);
+                }
             }
         }
     }
@@ -104,7 +110,7 @@ fn name_of(topic: &MetadataRequestTopic) -> Option<&TopicName> {
     topic.name.as_ref().filter(|_| topic.topic_id.is_nil())
 }
 
-fn describe(found: Found, version: i16) -> MetadataResponseTopic {
+fn describe(found: Found, reach: &Reach, version: i16) -> MetadataResponseTopic {
     let local = match found {
         Ok(local) => local,
         Err((code, asked)) => {
@@ -115,22 +121,18 @@ fn describe(found: Found, version: i16) -> MetadataResponseTopic {
                 .with_topic_id(asked.topic_id);
         }
     };
-    let brokers = |ids: &[i32]| ids.iter().copied().map(BrokerId).collect();
-    let partitions =
-        (0..).zip(local.topic.partitions.iter().zip(&local.targets)).map(|(index, (state, target))| {
-            let partition = MetadataResponsePartition::default()
-                .with_partition_index(index)
-                .with_leader_epoch(state.leader_epoch)
-                .with_replica_nodes(brokers(&state.replicas))
-                .with_isr_nodes(brokers(&state.isr));
-            match target {
-                Some(_) => partition.with_leader_id(state.leader.into()),
-                None => partition
-                    .with_error_code(ErrorCode::LeaderNotAvailable.code())
-                    .with_leader_id(BrokerId(-1))
-                    .with_offline_replicas(brokers(&state.replicas)),
-            }
-        });
+    let partitions = (0..local.targets.len()).map(|index| {
+        let (state, leader) = (&local.topic.partitions[index], reach.leader(&local, index));
+        let code = leader.err().map(|code| if version < 6 { ErrorCode::LeaderNotAvailable } else { code });
+        MetadataResponsePartition::default()
+            .with_error_code(code.map_or(0, |code| code.code()))
+            .with_partition_index(index as i32)
+            .with_leader_id(BrokerId(leader.unwrap_or(NO_LEADER)))
+            .with_leader_epoch(state.leader_epoch)
+            .with_replica_nodes(broker_ids(&state.replicas))
+            .with_isr_nodes(broker_ids(&state.isr))
+            .with_offline_replicas(reach.offline_replicas(&local, index))
+    });
     MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&local.topic.name))))
         .with_topic_id(local.topic.id)

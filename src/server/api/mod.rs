@@ -16,6 +16,9 @@ mod log_ends;
 mod metadata;
 mod partitions;
 mod produce;
+mod quorum;
+mod reach;
+mod replicas;
 mod resources;
 mod topics;
 
@@ -23,6 +26,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
 pub use resources::Resources;
@@ -31,6 +35,7 @@ use super::Endpoint;
 use super::budget::Lease;
 use super::context::Context;
 use crate::group::{Caller, Request};
+use crate::metadata::Registration;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::{ApiError, guard};
@@ -87,6 +92,15 @@ impl Task {
     /// This broker's address on the listener that the request came through.
     fn endpoint(&self) -> &Endpoint {
         &self.context.broker.endpoints[self.listener]
+    }
+
+    /// The host and port at which this request's client reaches a broker, if that has such a listener.
+    fn address_of(&self, broker: &Registration) -> Option<(StrBytes, i32)> {
+        let endpoint = self.endpoint();
+        if broker.id == self.context.broker.shared.settings.node_id {
+            return Some((text(&endpoint.host), endpoint.port.into()));
+        }
+        broker.address(&endpoint.name).map(|address| (text(&address.host), address.port.into()))
     }
 }
 
@@ -146,9 +160,17 @@ pub fn start(
         ApiKey::DescribeTopicPartitions => {
             spawn_encoding(task, asker, body, partitions::describe_topic_partitions)
         }
-        ApiKey::ListPartitionReassignments => {
-            spawn(task, asker, body, partitions::list_partition_reassignments)
+        ApiKey::ElectLeaders => spawn(task, asker, body, replicas::elect_leaders),
+        ApiKey::AlterPartitionReassignments => {
+            spawn(task, asker, body, replicas::alter_partition_reassignments)
         }
+        ApiKey::ListPartitionReassignments => {
+            spawn(task, asker, body, replicas::list_partition_reassignments)
+        }
+        ApiKey::DescribeQuorum => spawn(task, asker, body, quorum::describe_quorum),
+        ApiKey::AddRaftVoter => spawn(task, asker, body, quorum::add_voter),
+        ApiKey::RemoveRaftVoter => spawn(task, asker, body, quorum::remove_voter),
+        ApiKey::UnregisterBroker => spawn(task, asker, body, quorum::unregister_broker),
         ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
         ApiKey::DeleteRecords => spawn(task, asker, body, log_ends::delete_records),
         ApiKey::OffsetForLeaderEpoch => spawn(task, asker, body, log_ends::offset_for_leader_epoch),
@@ -272,6 +294,10 @@ impl Pending {
 
 fn text(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
+}
+
+fn broker_ids(ids: &[i32]) -> Vec<BrokerId> {
+    ids.iter().copied().map(BrokerId).collect()
 }
 
 /// The error code and message of an outcome, as a reply has them.

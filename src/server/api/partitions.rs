@@ -1,4 +1,4 @@
-//! CreatePartitions, DescribeTopicPartitions and ListPartitionReassignments.
+//! CreatePartitions and DescribeTopicPartitions.
 
 use std::collections::BTreeSet;
 
@@ -9,26 +9,24 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, DescribeTopicPartitionsRequest,
-    DescribeTopicPartitionsResponse, ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
-    TopicName,
+    DescribeTopicPartitionsResponse, TopicName,
 };
 
 use super::metadata::TOPIC_OPERATIONS;
-use super::topics::{each, named_twice, split_repeated};
-use super::{Task, code_and_message, text};
-use crate::controller::{Growth, check_topic_name, is_internal_topic};
+use super::reach::Reach;
+use super::topics::{named_twice, split_repeated};
+use super::{Task, broker_ids, code_and_message, text};
+use crate::controller::{Change, Growth, check_topic_name, is_internal_topic};
+use crate::metadata::NO_LEADER;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::shard::{Catalog, LocalTopic};
 
 pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
     let asked: Vec<_> = topics.iter().map(|topic| (topic.name.clone(), topic.count)).collect();
-    let answers = task.context.control(true, move |controller, image| {
-        let growths: Vec<_> = topics.into_iter().map(growth).collect();
-        let (records, answers) = controller.create_partitions(image, &growths);
-        (if request.validate_only { Vec::new() } else { records }, answers)
-    });
-    let (answers, catalog) = (each(answers.await, asked.len()), task.context.catalog());
+    let growths = topics.into_iter().map(growth).collect();
+    let answers = task.context.change(Change::CreatePartitions(growths), request.validate_only).await;
+    let catalog = task.context.catalog();
     let answers = asked.into_iter().zip(answers).map(|((name, count), answer)| {
         let is_served = catalog.by_name(name.as_bytes()).is_ok_and(|local| local.targets.len() as i32 >= count);
         let message =
@@ -54,24 +52,21 @@ fn growth(topic: CreatePartitionsTopic) -> Growth {
     Growth { topic: topic.name.to_string(), count: topic.count, assignments }
 }
 
-/// With one broker no partition is ever on its way to another.
-pub async fn list_partition_reassignments(
-    _: &Task,
-    _: ListPartitionReassignmentsRequest,
-) -> ListPartitionReassignmentsResponse {
-    ListPartitionReassignmentsResponse::default().with_error_message(None)
-}
-
 pub async fn describe_topic_partitions(
     task: &Task,
     request: DescribeTopicPartitionsRequest,
 ) -> Result<Vec<u8>, String> {
     let (catalog, header) = (task.context.catalog(), task.header);
-    task.context.compute(move || header.encode_reply(&page(&request, &catalog))).await
+    let reach = Reach::new(task, &catalog);
+    task.context.compute(move || header.encode_reply(&page(&request, &catalog, &reach))).await
 }
 
 /// The topics in order of name from the cursor on, until the page has as many partitions as it may.
-fn page(request: &DescribeTopicPartitionsRequest, catalog: &Catalog) -> DescribeTopicPartitionsResponse {
+fn page(
+    request: &DescribeTopicPartitionsRequest,
+    catalog: &Catalog,
+    reach: &Reach,
+) -> DescribeTopicPartitionsResponse {
     let mut names: BTreeSet<&str> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
     let (first_name, first_index) = request
         .cursor
@@ -106,7 +101,7 @@ fn page(request: &DescribeTopicPartitionsRequest, catalog: &Catalog) -> Describe
         let start = if name == first_name { first_index as usize } else { 0 };
         let indexes = start..local.targets.len().min(start + room);
         room -= indexes.len();
-        let partitions = indexes.clone().map(|index| partition(local, index)).collect();
+        let partitions = indexes.clone().map(|index| partition(local, index, reach)).collect();
         let topic = topic.with_topic_id(local.topic.id).with_is_internal(is_internal_topic(name));
         reply.topics.push(topic.with_partitions(partitions));
         if indexes.end < local.targets.len() {
@@ -120,16 +115,15 @@ fn named(name: &str) -> DescribeTopicPartitionsResponseTopic {
     DescribeTopicPartitionsResponseTopic::default().with_name(Some(TopicName(text(name))))
 }
 
-fn partition(local: &LocalTopic, index: usize) -> DescribeTopicPartitionsResponsePartition {
-    let (state, is_online) = (&local.topic.partitions[index], local.targets[index].is_some());
-    let brokers = |ids: &[i32]| ids.iter().copied().map(BrokerId).collect();
+fn partition(local: &LocalTopic, index: usize, reach: &Reach) -> DescribeTopicPartitionsResponsePartition {
+    let state = &local.topic.partitions[index];
     DescribeTopicPartitionsResponsePartition::default()
         .with_partition_index(index as i32)
-        .with_leader_id(BrokerId(if is_online { state.leader } else { -1 }))
+        .with_leader_id(BrokerId(reach.leader(local, index).unwrap_or(NO_LEADER)))
         .with_leader_epoch(state.leader_epoch)
-        .with_replica_nodes(brokers(&state.replicas))
-        .with_isr_nodes(brokers(&state.isr))
-        .with_eligible_leader_replicas(Some(Vec::new()))
-        .with_last_known_elr(Some(Vec::new()))
-        .with_offline_replicas(brokers(if is_online { &[] } else { &state.replicas }))
+        .with_replica_nodes(broker_ids(&state.replicas))
+        .with_isr_nodes(broker_ids(&state.isr))
+        .with_eligible_leader_replicas(Some(broker_ids(&state.eligible)))
+        .with_last_known_elr(Some(broker_ids(&state.doubtful)))
+        .with_offline_replicas(reach.offline_replicas(local, index))
 }

@@ -14,8 +14,7 @@ use uuid::Uuid;
 
 use super::{Task, code_and_message, text};
 use crate::config::Settings;
-use crate::controller::{NewTopic, TopicSelector};
-use crate::metadata::Topic;
+use crate::controller::{Change, NewTopic, Outline, TopicSelector};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Splits items into those whose key appears once, and one of each that is repeated.
@@ -32,24 +31,18 @@ pub fn named_twice<T>() -> Result<T, ApiError> {
     Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"))
 }
 
-/// One answer for each of `count` items, also when the whole change failed to commit.
-pub fn each<T: Clone>(
-    answers: Result<Vec<Result<T, ApiError>>, ApiError>,
-    count: usize,
-) -> Vec<Result<T, ApiError>> {
-    answers.unwrap_or_else(|error| vec![Err(error); count])
-}
-
 pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
     let names: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
-    let answers = task.context.control(true, move |controller, image| {
-        let (records, answers) = controller.create_topics(image, topics.iter().map(new_topic).collect());
-        (if request.validate_only { Vec::new() } else { records }, answers)
-    });
-    let (answers, catalog) = (each(answers.await, names.len()), task.context.catalog());
-    let served = move |topic: Topic| {
-        if request.validate_only || catalog.by_id(topic.id).is_ok() {
+    let settings = task.context.catalog().settings.clone();
+    let new = topics.iter().map(|topic| new_topic(topic).with_defaults(&settings));
+    let answers = task.context.change(Change::CreateTopics(new.collect()), request.validate_only).await;
+    let catalog = task.context.catalog();
+    let served = move |topic: Option<Outline>| {
+        let topic = topic.ok_or(ErrorCode::UnknownServerError)?;
+        // It was only validated, or has been deleted again by now.
+        let is_gone = catalog.image.topic_by_id(topic.id).is_none();
+        if is_gone || catalog.by_id(topic.id).is_ok() {
             return Ok(topic);
         }
         let message =
@@ -59,7 +52,7 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let answers = answers.into_iter().map(move |answer| answer.and_then(&served));
     let answers =
         names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
-    let (settings, version) = (task.context.catalog().settings.clone(), task.version());
+    let version = task.version();
     let results =
         move || answers.map(|(name, answer)| creation_result(name, answer, &settings, version)).collect();
     CreateTopicsResponse::default().with_topics(task.context.compute(results).await)
@@ -75,13 +68,13 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
         replication_factor: topic.replication_factor,
         assignments: assignments.collect(),
         overrides: overrides.collect(),
-        ..NewTopic::with_defaults(topic.name.to_string(), Uuid::new_v4())
+        ..NewTopic::named(topic.name.to_string(), Uuid::new_v4())
     }
 }
 
 fn creation_result(
     name: TopicName,
-    answer: Result<Topic, ApiError>,
+    answer: Result<Outline, ApiError>,
     settings: &Settings,
     version: i16,
 ) -> CreatableTopicResult {
@@ -97,8 +90,8 @@ fn creation_result(
     });
     result
         .with_topic_id(topic.id)
-        .with_num_partitions(topic.partitions.len() as i32)
-        .with_replication_factor(topic.partitions[0].replicas.len() as i16)
+        .with_num_partitions(topic.partitions as i32)
+        .with_replication_factor(topic.replication_factor as i16)
         .with_configs(Some(configs.collect()))
 }
 
@@ -123,17 +116,17 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
         });
         asked.push(topic);
     }
-    let answers =
-        task.context.control(true, move |controller, image| controller.delete_topics(image, &selectors));
-    let answers = each(answers.await, asked.len());
+    let answers = task.context.change(Change::DeleteTopics(selectors), false).await;
     let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
         let (code, message) = match code_and_message(&answer) {
             // The code is newer than these versions.
             (73, message) if task.version() < 3 => (ErrorCode::InvalidRequest.code(), message),
             other => other,
         };
-        let (name, id) =
-            answer.map_or((asked.name, asked.topic_id), |(name, id)| (Some(TopicName(text(name))), id));
+        let (name, id) = answer
+            .ok()
+            .flatten()
+            .map_or((asked.name, asked.topic_id), |topic| (Some(TopicName(text(topic.name))), topic.id));
         DeletableTopicResult::default()
             .with_name(name)
             .with_topic_id(id)

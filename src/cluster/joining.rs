@@ -1,0 +1,321 @@
+//! Finding the cluster: founding it, joining it, catching up with it, and being turned away.
+//!
+//! A node says hello to every controller that it knows of until it has a link to each, and again whenever
+//! it has no leader. Seeds found a cluster only when each of them is empty and names the same founders.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use uuid::Uuid;
+
+use super::envelope::{Body, Greeting, Hello, Talk};
+use super::{Effect, Identity, Millis, Node, Route};
+use crate::config::ClusterSettings;
+use crate::metadata::{Address, Member, Record, Suffrage, id_text};
+use crate::quorum::{LogId, Quorum, Write};
+
+const HELLO_MS: Millis = 250;
+/// A seed of another cluster is the end of a start only if no node of its own is heard this long.
+const FOREIGN_MS: Millis = 1000;
+/// An id must be in use this long, since its earlier process may only just have ended.
+const IN_USE_MS: Millis = 3000;
+const COMPLAINT_MS: Millis = 5000;
+const MAX_HINTS: usize = 16;
+
+pub(super) struct Joining {
+    /// The other seeds by address, each with the founders that it named last.
+    seeds: BTreeMap<String, Vec<Member>>,
+    is_seed: bool,
+    /// The id of a cluster that it would found, and that of one which it has begun to hear from.
+    fresh_id: Uuid,
+    sided_with: Uuid,
+    /// It has written the first image of a cluster, and has yet to stand for election.
+    pub is_founder: bool,
+    /// Voters that other nodes have named.
+    hints: Vec<String>,
+    /// The addresses that have greeted it on a link that is still open.
+    linked: BTreeSet<String>,
+    started: Millis,
+    hello_at: Millis,
+    complain_at: Millis,
+    /// What the active controller had committed at some time after this node's start.
+    target: Option<u64>,
+    is_caught_up: bool,
+    has_met_kin: bool,
+    foreign_since: Option<Millis>,
+    /// The first and the last of a run of refusals.
+    in_use: Option<(Millis, Millis)>,
+    pub last_leader: Option<u64>,
+}
+
+impl Joining {
+    pub fn new(settings: &ClusterSettings, fresh_id: Uuid, now: Millis) -> Self {
+        Self {
+            seeds: settings.seeds.iter().map(|seed| (seed.address.clone(), Vec::new())).collect(),
+            is_seed: settings.is_seed,
+            fresh_id,
+            sided_with: Uuid::nil(),
+            is_founder: false,
+            hints: Vec::new(),
+            linked: BTreeSet::new(),
+            started: now,
+            hello_at: now,
+            complain_at: now + COMPLAINT_MS,
+            target: None,
+            is_caught_up: false,
+            has_met_kin: false,
+            foreign_since: None,
+            in_use: None,
+            last_leader: None,
+        }
+    }
+
+    pub fn has_no_seeds(&self) -> bool {
+        self.seeds.is_empty()
+    }
+
+    /// An empty node takes Raft's messages from one cluster only.
+    pub fn side_with(&mut self, cluster_id: Uuid) {
+        if self.sided_with.is_nil() {
+            self.sided_with = cluster_id;
+        }
+    }
+
+    pub fn take_leader(&mut self, leader: u64) {
+        (self.last_leader, self.hello_at) = (Some(leader), self.started);
+    }
+
+    pub fn link_closed(&mut self, route: &Route) {
+        if let Route::Dialled(address) = route {
+            self.linked.remove(address);
+            self.seeds.get_mut(address).into_iter().for_each(Vec::clear);
+        }
+    }
+}
+
+impl Node {
+    /// Whether its image has been current at some time since its start.
+    pub fn is_caught_up(&self) -> bool {
+        self.joining.is_caught_up
+    }
+
+    pub(super) fn cluster_id(&self) -> Uuid {
+        Some(self.image.cluster_id()).filter(|id| !id.is_nil()).unwrap_or(self.joining.sided_with)
+    }
+
+    /// Whether a message is from another node of this cluster, or from one that may join it.
+    pub(super) fn admit(&mut self, cluster_id: Uuid, sender: Identity, route: &Route, body: &Body) -> bool {
+        let (own, is_hello) = (self.cluster_id(), matches!(body, Body::Talk(Talk::Hello(_))));
+        let is_foreign = !own.is_nil() && !cluster_id.is_nil() && own != cluster_id;
+        let is_this_process = sender.incarnation == self.me.incarnation;
+        if is_foreign || is_this_process {
+            match route {
+                _ if is_hello => self.greet(sender, route.clone()),
+                Route::Dialled(address) if is_foreign => self.met_foreigner(address, cluster_id),
+                // The settings name this node in a way that it could not tell for its own.
+                Route::Dialled(address) => {
+                    self.joining.is_seed |= self.joining.seeds.remove(address).is_some()
+                }
+                Route::Accepted(_) => {}
+            }
+            if is_foreign {
+                let (node, theirs, ours) = (sender.node_id, id_text(cluster_id), id_text(own));
+                tracing::warn!(target: "spool::repeated", "refused node {node}: it is of cluster {theirs}, and this is {ours}");
+            }
+            return false;
+        }
+        let is_another = self
+            .peers
+            .get(sender.raft_id)
+            .is_some_and(|peer| peer.identity.incarnation != sender.incarnation);
+        // It runs on a copy of a running node's directory.
+        if sender.raft_id == self.me.raft_id
+            || (is_another && self.peers.is_lively(sender.raft_id, self.lately()))
+        {
+            if is_hello {
+                self.send_on(route.clone(), sender.incarnation, Body::Talk(Talk::InUse));
+            }
+            if matches!(body, Body::Talk(Talk::InUse)) && !self.is_caught_up() {
+                self.told_in_use();
+            }
+            return false;
+        }
+        self.joining.has_met_kin |= cluster_id == own;
+        self.peers.heard(sender, route.clone(), self.now, &self.image)
+    }
+
+    fn met_foreigner(&mut self, address: &str, theirs: Uuid) {
+        let since = *self.joining.foreign_since.get_or_insert(self.now);
+        if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
+            let (ours, theirs) = (id_text(self.cluster_id()), id_text(theirs));
+            self.give_up(&format!(
+                "its data belongs to cluster {ours}, and the controller at {address} to cluster {theirs}; name the \
+                 controllers of its own cluster, or set log.dirs to an empty directory to join that one"
+            ));
+        }
+    }
+
+    pub(super) fn told_in_use(&mut self) {
+        let run = self.joining.in_use.filter(|(_, last)| self.now - last < IN_USE_MS / 2);
+        let (first, _) = *self.joining.in_use.insert((run.map_or(self.now, |(first, _)| first), self.now));
+        if self.now - first >= IN_USE_MS {
+            self.give_up("its id is in use by a running node of the cluster; stop that one, or give this one another node.id and an empty directory");
+        }
+    }
+
+    pub(super) fn greet(&mut self, to: Identity, route: Route) {
+        let voters =
+            self.image.voters().filter_map(|voter| voter.address.as_ref().map(Address::host_and_port));
+        let is_active = self.quorum.as_ref().is_some_and(Quorum::is_active);
+        let greeting = Greeting {
+            founders: self.founders(),
+            voters: voters.collect(),
+            commit: is_active.then_some(self.image.index),
+        };
+        self.send_on(route, to.incarnation, Body::Talk(Talk::Greeting(greeting)));
+    }
+
+    pub(super) fn greeted(&mut self, sender: Identity, route: Option<Route>, greeting: Greeting) {
+        let (joining, Some(Route::Dialled(address))) = (&mut self.joining, route) else { return };
+        joining.target = joining.target.or(greeting.commit);
+        if !greeting.voters.is_empty() && (greeting.commit.is_some() || self.controller.is_none()) {
+            joining.hints = greeting.voters.into_iter().take(MAX_HINTS).collect();
+        }
+        let named = self
+            .settings
+            .cluster
+            .seeds
+            .iter()
+            .find(|seed| seed.address == address)
+            .and_then(|seed| seed.node_id);
+        let is_sender =
+            |founder: &Member| (founder.raft_id, founder.node_id) == (sender.raft_id, sender.node_id);
+        if let Some(named) = named.filter(|named| *named != sender.node_id) {
+            tracing::warn!(
+                target: "spool::repeated",
+                "controller.quorum.voters has node {named} at {address}, but node {} answers there",
+                sender.node_id
+            );
+        } else if let Some(founders) = joining.seeds.get_mut(&address) {
+            *founders =
+                Some(greeting.founders).filter(|all| all.first().is_some_and(is_sender)).unwrap_or_default();
+        }
+        joining.linked.insert(address);
+    }
+
+    /// This node first. Empty unless it could found a cluster.
+    fn founders(&self) -> Vec<Member> {
+        let Identity { raft_id, node_id, directory_id, .. } = self.me;
+        let is_empty =
+            self.cluster_id().is_nil() && self.quorum.as_ref().is_some_and(|quorum| quorum.term() == 0);
+        if !(is_empty && self.joining.is_seed && self.settings.cluster.is_controller) {
+            return Vec::new();
+        }
+        let me = Member {
+            raft_id,
+            node_id,
+            directory_id,
+            address: self.address.clone(),
+            suffrage: Suffrage::Voter,
+        };
+        [me].into_iter()
+            .chain(self.joining.seeds.values().filter_map(|founders| founders.first().cloned()))
+            .collect()
+    }
+
+    fn found(&mut self) {
+        let ids =
+            |founders: &[Member]| founders.iter().map(|m| (m.node_id, m.raft_id)).collect::<BTreeMap<_, _>>();
+        let (founders, seeds) = (self.founders(), &self.joining.seeds);
+        let own = ids(&founders);
+        let is_unanimous = own.len() == seeds.len() + 1
+            && seeds.values().all(|named| named.len() == own.len() && ids(named) == own);
+        if !is_unanimous || own.keys().next() != Some(&self.me.node_id) {
+            return;
+        }
+        let cluster = Record::Cluster { id: self.joining.fresh_id, next_broker_epoch: 0 };
+        let voters = founders
+            .into_iter()
+            .map(|founder| Record::MemberChanged(Member { suffrage: Suffrage::Voter, ..founder }));
+        let log = LogId { raft_id: self.me.raft_id, directory_id: self.me.directory_id };
+        let frames = Quorum::founding_frames(log, [cluster].into_iter().chain(voters).collect());
+        self.effects.push(Effect::Write(Write { number: 0, frames, replaces_all: true }));
+        (self.quorum, self.joining.is_founder) = (None, true);
+    }
+
+    pub(super) fn join(&mut self) {
+        self.found();
+        if let Some(quorum) = self.quorum.as_mut().filter(|_| self.joining.is_founder) {
+            self.joining.is_founder = false;
+            if quorum.leader().is_none() {
+                quorum.stand();
+            }
+        }
+        self.check_progress();
+        if self.now < self.joining.hello_at {
+            return;
+        }
+        self.joining.hello_at = self.now + HELLO_MS;
+        let is_as_recorded =
+            self.image.member(self.me.raft_id).is_some_and(|member| member.address == self.address);
+        let hello = Talk::Hello(Hello {
+            address: self.address.clone(),
+            asks_to_vote: self.settings.cluster.asks_to_vote,
+        });
+        if !is_as_recorded && self.office.is_some() {
+            self.inbox.push_back(hello.clone());
+        }
+        let is_at_home = is_as_recorded && self.controller.is_some() && self.joining.is_caught_up;
+        let others = self.image.voters().filter(|voter| voter.node_id != self.me.node_id);
+        let mut addresses: BTreeSet<_> = others.filter_map(|voter| self.address_of(voter.raft_id)).collect();
+        if !is_at_home {
+            addresses.extend(self.joining.seeds.keys().chain(&self.joining.hints).cloned());
+        }
+        let own = self
+            .address
+            .as_ref()
+            .map(Address::host_and_port)
+            .filter(|own| !self.joining.seeds.contains_key(own));
+        addresses.retain(|address| {
+            Some(address) != own.as_ref() && !(is_at_home && self.joining.linked.contains(address))
+        });
+        for address in addresses {
+            self.send_on(Route::Dialled(address), Uuid::nil(), Body::Talk(hello.clone()));
+        }
+    }
+
+    fn check_progress(&mut self) {
+        let (is_alone, joining) = (self.is_alone(), &mut self.joining);
+        if self.quorum.as_ref().is_some_and(Quorum::is_active) {
+            joining.target = joining.target.or(Some(self.image.index));
+        }
+        // A node that stood alone until now first looks whether its new seeds have a cluster of their own.
+        let is_due = if is_alone {
+            let has_looked = joining.foreign_since.is_none() && self.now - joining.started >= 2 * HELLO_MS;
+            joining.seeds.is_empty() || joining.has_met_kin || has_looked
+        } else {
+            joining.target.is_some_and(|target| self.image.index >= target)
+                && self.image.member(self.me.raft_id).is_some()
+        };
+        if is_due && !std::mem::replace(&mut joining.is_caught_up, true) {
+            super::announce::voters(&self.image);
+        }
+        if self.controller.is_some() || is_alone {
+            joining.complain_at = self.now + COMPLAINT_MS;
+        } else if self.now >= joining.complain_at {
+            joining.complain_at = self.now + 6 * COMPLAINT_MS;
+            let silent: Vec<_> =
+                joining.seeds.keys().filter(|seed| !joining.linked.contains(*seed)).cloned().collect();
+            let need = if self.image.index == 0 {
+                "a new cluster needs all of its controllers, empty and with the same list of each other, and a running one most of its voters"
+            } else {
+                "most of the voters must be running"
+            };
+            let silent = if silent.is_empty() {
+                String::new()
+            } else {
+                format!("; no answer from {}", silent.join(", "))
+            };
+            tracing::warn!("there is no active controller: {need}{silent}");
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The connections between the nodes of the metadata quorum, each with a thread that reads and one that writes.
+//!
+//! A message is its size and an [`Envelope`]. A link whose peer falls behind or stops acknowledging is
+//! closed, and the next message dials again, resolving the name anew.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use crossbeam::channel::{Receiver, Sender, bounded};
+use rustix::net::sockopt;
+use uuid::Uuid;
+
+use super::NodeError;
+use crate::cluster::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
+
+/// A snapshot of the metadata must fit.
+const MAX_MESSAGE_BYTES: u32 = 256 << 20;
+const QUEUED_MESSAGES: usize = 4096;
+const MAX_LINKS: usize = 2 * MAX_MEMBERS;
+const MAX_PROBES: usize = 64;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// For a new link's first message, and for the peer's kernel to acknowledge what was sent.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A process that is ending closes its sockets one by one, so its listener may outlast its links.
+const PROBE_PAUSES_MS: [u64; 8] = [0, 2, 5, 15, 40, 100, 300, 1000];
+
+#[derive(Clone)]
+pub struct Links {
+    /// Locked only to look up, add or remove.
+    open: Arc<Mutex<BTreeMap<Route, Outbox>>>,
+    events: Sender<Event>,
+    probes: Arc<AtomicUsize>,
+}
+
+/// `None` once it has overflowed, which ends the link.
+type Outbox = Option<Sender<Envelope>>;
+
+impl Links {
+    pub fn start(listener: Option<TcpListener>, events: Sender<Event>) -> Result<Self, NodeError> {
+        let links = Self { open: Arc::default(), events, probes: Arc::default() };
+        if let Some(listener) = listener {
+            listener.set_nonblocking(false)?;
+            let links = links.clone();
+            super::spawn("peer-acceptor", move || links.accept(&listener))?;
+        }
+        Ok(links)
+    }
+
+    fn table(&self) -> MutexGuard<'_, BTreeMap<Route, Outbox>> {
+        self.open.lock().expect("a panic ends the process")
+    }
+
+    /// Never waits.
+    pub fn send(&self, route: Route, envelope: Envelope) {
+        if let Route::Dialled(address) = &route
+            && !self.table().contains_key(&route)
+        {
+            let address = address.clone();
+            self.open_link(route.clone(), move || connect(&address));
+        }
+        if let Some(outbox) = self.table().get_mut(&route) {
+            outbox.take_if(|queue| queue.try_send(envelope).is_err());
+        }
+    }
+
+    pub fn probe(&self, incarnation: Uuid, address: String) {
+        let (events, probes) = (self.events.clone(), self.probes.clone());
+        let is_refused = move |pause| {
+            std::thread::sleep(Duration::from_millis(pause));
+            match connect(&address) {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Some(true),
+                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Some(false),
+                _ => None,
+            }
+        };
+        let probe = move || {
+            if PROBE_PAUSES_MS.into_iter().find_map(is_refused) == Some(true) {
+                let _ = events.send(Event::Refused(incarnation));
+            }
+            probes.fetch_sub(1, Relaxed);
+        };
+        // Without the probe, the broker's session runs out instead.
+        if self.probes.fetch_add(1, Relaxed) >= MAX_PROBES || super::spawn("peer-probe", probe).is_err() {
+            self.probes.fetch_sub(1, Relaxed);
+        }
+    }
+
+    fn accept(&self, listener: &TcpListener) {
+        for number in 0.. {
+            match listener.accept() {
+                Ok((_, peer)) if self.table().len() >= MAX_LINKS => {
+                    tracing::warn!(target: "spool::repeated", "refused {peer}: the controller listener has {MAX_LINKS} connections");
+                }
+                Ok((socket, _)) => self.open_link(Route::Accepted(number), move || {
+                    socket.set_read_timeout(Some(PATIENCE)).map(|()| socket)
+                }),
+                Err(error) => {
+                    tracing::warn!(target: "spool::repeated", "cannot accept a connection of a node: {error}");
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+            }
+        }
+    }
+
+    fn open_link(&self, route: Route, socket: impl FnOnce() -> io::Result<TcpStream> + Send + 'static) {
+        let ((outbox, queue), links, its_route) = (bounded(QUEUED_MESSAGES), self.clone(), route.clone());
+        self.table().insert(route.clone(), Some(outbox));
+        let reader = super::spawn("peer-reader", move || {
+            if let Err(error) = socket().and_then(|socket| links.serve(&its_route, socket, queue)) {
+                tracing::debug!("the link {its_route:?} has ended: {error}");
+            }
+            // In this order, so that the news cannot be taken for that of the route's next link.
+            let _ = links.events.send(Event::Closed(its_route.clone()));
+            links.table().remove(&its_route);
+        });
+        if let Err(error) = reader {
+            tracing::warn!(target: "spool::repeated", "{error}");
+            self.table().remove(&route);
+        }
+    }
+
+    fn serve(&self, route: &Route, socket: TcpStream, queue: Receiver<Envelope>) -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, PATIENCE)?;
+        sockopt::set_tcp_keepintvl(&socket, CONNECT_TIMEOUT)?;
+        sockopt::set_tcp_user_timeout(&socket, PATIENCE.as_millis() as u32)?;
+        let (peer, socket) = (socket.peer_addr()?, Arc::new(socket));
+        let its_socket = socket.clone();
+        super::spawn("peer-writer", move || {
+            let _ = write_all(&its_socket, &queue);
+            let _ = its_socket.shutdown(Shutdown::Both);
+        })
+        .map_err(io::Error::other)?;
+        let outcome = self.read_all(route, &socket, peer);
+        let _ = socket.shutdown(Shutdown::Both);
+        outcome
+    }
+
+    fn read_all(&self, route: &Route, socket: &TcpStream, peer: SocketAddr) -> io::Result<()> {
+        let (mut reader, mut is_first) = (BufReader::new(socket), true);
+        let refuse = |why: &str| {
+            tracing::warn!(target: "spool::repeated", "closed the link with {peer} over a message: {why}");
+            io::Error::from(io::ErrorKind::InvalidData)
+        };
+        loop {
+            let (mut size, mut bytes) = ([0; 4], vec![0; MAGIC.len()]);
+            reader.read_exact(&mut size).and_then(|()| reader.read_exact(&mut bytes))?;
+            if bytes != MAGIC {
+                return Err(refuse(
+                    "a controller listener is for spool's nodes; Kafka clients need a broker's listener",
+                ));
+            }
+            let size = Some(u32::from_be_bytes(size)).filter(|size| *size <= MAX_MESSAGE_BYTES);
+            let rest = u64::from(size.ok_or_else(|| refuse("it is over 256 MiB"))?)
+                .saturating_sub(MAGIC.len() as u64);
+            // Memory is taken only as the bytes arrive.
+            if (reader.by_ref().take(rest).read_to_end(&mut bytes)? as u64) < rest {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            let envelope = Envelope::decode(&bytes).map_err(|why| refuse(why.0))?;
+            if std::mem::take(&mut is_first) {
+                socket.set_read_timeout(None)?;
+            }
+            let _ = self.events.send(Event::Received(route.clone(), envelope));
+        }
+    }
+}
+
+fn write_all(mut socket: &TcpStream, queue: &Receiver<Envelope>) -> io::Result<()> {
+    for envelope in queue {
+        let mut bytes = vec![0; 4];
+        envelope.encode(&mut bytes);
+        let size = u32::try_from(bytes.len() - 4).unwrap_or(u32::MAX);
+        bytes[..4].copy_from_slice(&size.to_be_bytes());
+        socket.write_all(&bytes)?;
+    }
+    Ok(())
+}
+
+/// It is refused only if each of the name's addresses refuses.
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let mut failure: Option<io::Error> = None;
+    let resolved = address.to_socket_addrs();
+    for address in resolved
+        .inspect_err(|error| tracing::warn!(target: "spool::repeated", "cannot resolve {address}: {error}"))?
+    {
+        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+            // With nobody listening, a port in the ephemeral range can come to be connected to itself.
+            Ok(socket) if socket.local_addr().is_ok_and(|local| local == address) => {}
+            Ok(socket) => return Ok(socket),
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+            Err(error) => {
+                failure =
+                    failure.filter(|first| first.kind() != io::ErrorKind::ConnectionRefused).or(Some(error))
+            }
+        }
+    }
+    Err(failure.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
+}

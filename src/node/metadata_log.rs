@@ -1,0 +1,92 @@
+//! The thread that reads and writes the metadata log, so that the control thread never waits for a disk.
+
+use std::path::PathBuf;
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use uuid::Uuid;
+
+use super::{Milestone, NodeError};
+use crate::cluster::Event;
+use crate::log::{DataDir, FrameFile, LogError};
+use crate::quorum::{LogId, Store, Write};
+
+/// The quorum bounds how many wait.
+pub enum Chore {
+    Write(Write),
+    Reload,
+}
+
+struct MetadataLog {
+    path: PathBuf,
+    directory_id: Uuid,
+    /// `None` from a failed write until the next reload.
+    file: Option<FrameFile>,
+    /// What the file holds is unknown after a failed sync, until a restart.
+    is_in_doubt: bool,
+}
+
+/// A node with `peers` stops after a failed sync, so that the others take over.
+pub fn start(
+    home: &DataDir,
+    events: Sender<Event>,
+    peers: Option<Sender<Milestone>>,
+) -> Result<(Store, Sender<Chore>), NodeError> {
+    let mut log = MetadataLog {
+        path: home.metadata_log(),
+        directory_id: home.directory_id,
+        file: None,
+        is_in_doubt: false,
+    };
+    let store = log.load().map_err(|error| format!("cannot open the metadata log: {error}"))?;
+    let (chores, queue) = unbounded();
+    super::spawn("metadata", move || log.run(&queue, &events, peers))?;
+    Ok((store, chores))
+}
+
+impl MetadataLog {
+    fn load(&mut self) -> Result<Store, LogError> {
+        if self.is_in_doubt {
+            return Err(LogError::Refused(
+                "the metadata log cannot be written until a restart; see the earlier errors".into(),
+            ));
+        }
+        let mut store = Store::default();
+        let mut file = FrameFile::open(&self.path, |frame| store.replay(frame))?;
+        match store.id() {
+            None => {
+                let raft_id = Uuid::new_v4().as_u64_pair().1;
+                file.append(&store.start(LogId { raft_id, directory_id: self.directory_id }))?;
+            }
+            Some(id) if id.directory_id != self.directory_id => {
+                return Err(LogError::damaged(&self.path, 0, "it belongs to another data directory"));
+            }
+            Some(_) => {}
+        }
+        self.file = Some(file);
+        Ok(store)
+    }
+
+    fn run(mut self, chores: &Receiver<Chore>, events: &Sender<Event>, peers: Option<Sender<Milestone>>) {
+        for chore in chores {
+            let outcome = match (chore, &mut self.file) {
+                (Chore::Reload, _) => self.load().map(|store| Event::Loaded(store.into())),
+                (Chore::Write(_), None) => continue,
+                (Chore::Write(Write { number, frames, replaces_all: true }), Some(file)) => {
+                    file.replace(&frames).map(|()| Event::Written(number))
+                }
+                (Chore::Write(Write { number, frames, .. }), Some(file)) => {
+                    frames.iter().try_for_each(|frame| file.append(frame)).map(|()| Event::Written(number))
+                }
+            };
+            let _ = events.send(outcome.unwrap_or_else(|error| {
+                tracing::error!(target: "spool::repeated", "{error}; the metadata cannot change on this node until it can be written");
+                self.file = None;
+                self.is_in_doubt |= error.is_failed_sync();
+                if let Some(milestones) = peers.as_ref().filter(|_| self.is_in_doubt) {
+                    let _ = milestones.send(Milestone::Failed(format!("{error}; check the disk, and restart")));
+                }
+                Event::WriteFailed
+            }));
+        }
+    }
+}

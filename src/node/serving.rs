@@ -1,0 +1,108 @@
+//! The broker's role in a node: its shards, its partitions and its listeners, from their start to their stop.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use arc_swap::ArcSwap;
+use crossbeam::channel::{Receiver, Sender};
+use uuid::Uuid;
+
+use super::hosting::{Hosting, Order};
+use super::shards::Layout;
+use super::{Milestone, NodeError, next, spawn, wait_for_all};
+use crate::cluster::Event;
+use crate::config::Settings;
+use crate::log::{DataDirs, Lineage};
+use crate::metadata::{Image, Profile};
+use crate::metrics::Metrics;
+use crate::runtime::host;
+use crate::server::{self, Acceptor, Broker, Endpoint, Errand};
+use crate::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers};
+
+/// Its shards run and its ports are taken. They refuse clients, who then try another broker at once.
+pub struct Prepared {
+    broker: Broker,
+    sockets: Vec<TcpListener>,
+}
+
+pub struct Serving {
+    mailboxes: Mailboxes,
+    acceptor: Acceptor,
+    orders: Sender<Order>,
+    hosting: JoinHandle<Result<(), NodeError>>,
+}
+
+impl Prepared {
+    pub fn new(
+        settings: &Arc<Settings>,
+        layout: &Layout,
+        metrics: Arc<Metrics>,
+        incarnation: Uuid,
+        controller: Sender<Errand>,
+        reports: Sender<Report>,
+    ) -> Result<Self, NodeError> {
+        let bound = settings.listeners.iter().map(|listener| server::bind(listener, settings));
+        let (sockets, endpoints): (Vec<_>, Vec<_>) =
+            bound.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
+        let threads =
+            |error| format!("cannot start threads: {error}; lower spool.cores or raise the process's limits");
+        let mailboxes = Mailboxes::new(layout.shards()).map_err(threads)?;
+        let workers = Workers::start(layout.shards()).map_err(threads)?;
+        let broker = Broker {
+            shared: Shared { settings: settings.clone(), mailboxes, workers, metrics, reports },
+            incarnation,
+            producer_ids_made: Arc::default(),
+            endpoints: endpoints.into(),
+            catalog: Arc::new(ArcSwap::from_pointee(Catalog::new(settings.clone()))),
+            controller,
+            overdraft: Arc::default(),
+        };
+        layout.start(&broker)?;
+        Ok(Self { broker, sockets })
+    }
+
+    pub fn endpoints(&self) -> &[Endpoint] {
+        &self.broker.endpoints
+    }
+
+    /// Opens the logs, registers, and then takes connections.
+    pub(super) fn serve(
+        self,
+        dirs: DataDirs,
+        image: &Arc<Image>,
+        events: &Sender<Event>,
+        (orders, order_queue): (Sender<Order>, Receiver<Order>),
+        milestones: &Receiver<Milestone>,
+    ) -> Result<Serving, NodeError> {
+        let Self { broker, sockets } = self;
+        let (settings, incarnation) = (broker.shared.settings.clone(), broker.incarnation);
+        let mut addresses: Vec<_> = broker.endpoints.iter().map(Endpoint::address).collect();
+        addresses.swap(0, settings.inter_broker_listener);
+        let lineage = Lineage::read(dirs.home(), host::boot_id(), incarnation)?;
+        let mut hosting = Hosting::new(dirs, lineage, broker.shared.clone(), broker.catalog.clone());
+        let candidate =
+            hosting.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;
+        let hosting = spawn("hosting", move || hosting.run(&order_queue))?;
+        // From its registration on, a refused connection means that the process is gone.
+        for (socket, endpoint) in sockets.iter().zip(broker.endpoints.iter()) {
+            server::listen(socket, endpoint, &settings)?;
+        }
+        events.send(Event::Register(candidate)).map_err(|_| "the control thread has ended")?;
+        next(milestones)?;
+        let mailboxes = broker.shared.mailboxes.clone();
+        Ok(Serving { mailboxes, acceptor: Acceptor::start(sockets, broker)?, orders, hosting })
+    }
+}
+
+impl Serving {
+    pub fn stop(self) -> Result<(), NodeError> {
+        let Self { mailboxes, acceptor, orders, hosting } = self;
+        acceptor.stop();
+        wait_for_all(|done| {
+            mailboxes.shards().for_each(|id| mailboxes.post((id, Message::Drain(done.clone()))))
+        });
+        orders.send(Order::Stop).map_err(|_| "the partitions' thread has ended")?;
+        hosting.join().map_err(|_| "the partitions' thread has failed")?
+    }
+}
