@@ -304,7 +304,8 @@ impl Quorum {
                 self.issued = number;
                 self.written(number);
             }
-            self.node.advance_apply_to(self.image().index);
+            // `advance_apply_to` would refuse a snapshot that is not durable yet, and its entries are gone by now.
+            self.node.raft.raft_log.applied = self.image().index;
             // A lone voter leads before its term is stored, and must not be heard to: it could lead in it again.
             self.held.extend(at_once.into_iter().map(|message| (self.term_written_by, RaftMessage(message))));
             for message in once_written {

@@ -238,7 +238,7 @@ fn what_is_refused_only_validated_or_the_same_writes_nothing() {
         (edits((2, "missing"), &["segment.ms=1"]), code::UNKNOWN_TOPIC_OR_PARTITION, "no such"),
         (edits((2, "a b"), &["segment.ms=1"]), code::INVALID_TOPIC, "name"),
         (edits((2, ""), &["segment.ms=1"]), INVALID_REQUEST, "name"),
-        (edits((4, "2"), &["log.roll.ms=1"]), INVALID_REQUEST, "broker 1"),
+        (edits((4, "2"), &["log.roll.ms=1"]), INVALID_REQUEST, "broker 2 is not registered"),
         (edits((32, "g"), &["consumer.session.timeout.ms=1"]), INVALID_REQUEST, "only topics"),
         (
             edits(BROKER, &["log.roll.ms=1", "num.partitions=2"]),

@@ -37,7 +37,7 @@ fn kafka_4s_file_starts_and_an_override_wins() {
                 log.dirs=data\noffsets.topic.replication.factor=1\nnum.partitions=2\n";
     let broker = Setup::new(&["num.partitions=6"]).unset("listeners").file(file).start();
     assert_eq!(broker.client().try_create("t", -1, &[]).num_partitions, 6);
-    assert_eq!(lines_with(&broker.stdout(), "listening on"), 1);
+    assert_eq!(lines_with(&broker.stdout(), "listening on"), 2);
 }
 
 #[test]

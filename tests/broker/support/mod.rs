@@ -2,6 +2,7 @@
 
 mod batch;
 mod client;
+mod cluster;
 pub mod code;
 mod decoded;
 mod disk;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub use batch::*;
 pub use client::*;
+pub use cluster::*;
 pub use decoded::*;
 pub use disk::*;
 pub use groups::*;

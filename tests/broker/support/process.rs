@@ -84,19 +84,15 @@ impl Setup {
     /// A broker that is ready, or the standard error of one that exited with status 1.
     #[track_caller]
     pub fn try_start(&self) -> Result<Broker, String> {
+        self.launch().ready()
+    }
+
+    /// Starts the process, and does not wait for it.
+    pub fn launch(&self) -> Broker {
         let output = || NamedTempFile::new_in(self.home()).unwrap();
         let (stdout, stderr) = (output(), output());
         let child = self.command(stdout.reopen().unwrap(), stderr.reopen().unwrap()).spawn().unwrap();
-        let mut broker = Broker { child, ended: false, stdout, stderr, setup: self.clone() };
-        let mut exit = None;
-        wait_until("the broker is ready", || {
-            exit = broker.child.try_wait().unwrap();
-            exit.is_some() || broker.stdout().lines().any(|line| line == "ready")
-        });
-        let Some(status) = exit else { return Ok(broker) };
-        broker.ended = true;
-        assert_eq!(status.code(), Some(1), "a failed start ended with {status}");
-        Err(broker.stderr())
+        Broker { child, ended: false, stdout, stderr, setup: self.clone() }
     }
 
     fn command(&self, stdout: File, stderr: File) -> Command {
@@ -131,6 +127,25 @@ impl Broker {
     #[track_caller]
     pub fn start(settings: &[&str]) -> Self {
         Setup::new(settings).start()
+    }
+
+    /// As [`Setup::try_start`].
+    #[track_caller]
+    pub fn ready(mut self) -> Result<Self, String> {
+        let mut exit = None;
+        wait_until("the broker is ready", || {
+            exit = self.child.try_wait().unwrap();
+            exit.is_some() || self.stdout().lines().any(|line| line == "ready")
+        });
+        let Some(status) = exit else { return Ok(self) };
+        self.ended = true;
+        assert_eq!(status.code(), Some(1), "a failed start ended with {status}");
+        Err(self.stderr())
+    }
+
+    /// Its log, which can still be read after it has gone.
+    pub fn log_file(&self) -> File {
+        self.stderr.reopen().unwrap()
     }
 
     pub fn pid(&self) -> Pid {
@@ -236,8 +251,13 @@ impl Broker {
     fn printed_address(&self, prefix: &str) -> SocketAddr {
         let stdout = self.stdout();
         let rest = stdout.lines().find_map(|line| line.strip_prefix(prefix));
-        let address = rest.and_then(|rest| rest.split(' ').next()?.rsplit_once(':')?.1.parse::<u16>().ok());
-        SocketAddr::from(([127, 0, 0, 1], address.unwrap_or_else(|| panic!("no {prefix:?} in:\n{stdout}"))))
+        let address = rest.and_then(|rest| rest.split(' ').next()?.parse::<SocketAddr>().ok());
+        let address = address.unwrap_or_else(|| panic!("no {prefix:?} in:\n{stdout}"));
+        if address.ip().is_unspecified() {
+            SocketAddr::from(([127, 0, 0, 1], address.port()))
+        } else {
+            address
+        }
     }
 }
 
