@@ -23,5 +23,7 @@ mod quorum;
 mod runtime;
 mod server;
 mod shard;
+#[cfg(test)]
+mod simulation;
 
 pub use cli::run;

@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 18] = [
+const ORDER: [&str; 19] = [
     "config",
     "protocol",
     "metrics",
@@ -18,6 +18,7 @@ const ORDER: [&str; 18] = [
     "controller",
     "cluster",
     "group",
+    "simulation",
     "client",
     "shard",
     "server",

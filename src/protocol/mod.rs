@@ -72,3 +72,20 @@ pub fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
         ..Default::default()
     }
 }
+
+/// SplitMix64, for simulations.
+#[cfg(test)]
+pub struct Random(pub u64);
+
+#[cfg(test)]
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        ((z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb) >> 33) as usize % bound
+    }
+
+    pub fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+}

@@ -16,6 +16,7 @@ use super::consumer::Assignment;
 use super::*;
 use crate::config::GroupSettings;
 use crate::metadata::{Image, PartitionState, Record, Topic};
+use crate::protocol::Random;
 use member::{Kind, Member};
 
 const TICK_MS: i64 = 100;
@@ -35,21 +36,6 @@ pub(super) fn topic(id: u128, partitions: usize) -> Topic {
 
 fn group_id() -> GroupId {
     GroupId(GROUP.into())
-}
-
-/// SplitMix64.
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        ((z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb) >> 33) as usize % bound
-    }
-
-    fn one_in(&mut self, odds: usize) -> bool {
-        self.below(odds) == 0
-    }
 }
 
 struct World {

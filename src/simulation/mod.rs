@@ -1,0 +1,173 @@
+//! A whole cluster on virtual time: the production quorum, controller and replicas, over a network and disks
+//! that fail. Only the logs of partitions, which are lists here, and the I/O are stand-ins.
+//!
+//! `SPOOL_SEEDS=5..6 cargo test --lib simulation::holds` replays a seed, and `SPOOL_TRACE=1` tells its story.
+
+mod faults;
+mod history;
+mod machine;
+mod network;
+mod replicas;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use crate::cluster::{Event, Millis};
+use crate::metadata::{Image, PartitionId};
+use crate::protocol::Random;
+use history::History;
+use machine::Machine;
+use network::Network;
+use replicas::Traffic;
+
+const FAULTS_MS: Millis = 12_000;
+/// How long the cluster has to start, and to recover.
+const PATIENCE_MS: Millis = 60_000;
+const TOPIC: Uuid = Uuid::from_u128(1);
+const PARTITIONS: [PartitionId; 2] = [(TOPIC, 0), (TOPIC, 1)];
+
+/// Mistakes that are made on purpose, to show that the checks can fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mistake {
+    TruncateByWatermark,
+    AcknowledgeEarly,
+}
+
+/// What a process can be due to do.
+enum Due {
+    Wake,
+    Event(Event),
+    /// The oldest of its chores for the metadata log is done.
+    Disk,
+    /// Its replicas take the roles of its latest image.
+    Host,
+    Pulse,
+    Traffic(Traffic),
+}
+
+struct World {
+    random: Random,
+    mistake: Option<Mistake>,
+    is_traced: bool,
+    now: Millis,
+    /// Each for a machine's process, by its incarnation.
+    agenda: BTreeMap<(Millis, u64), (usize, Uuid, Due)>,
+    ids_made: u64,
+    /// A node's id is its place here.
+    machines: Vec<Machine>,
+    network: Network,
+    history: History,
+    plan: faults::Plan,
+}
+
+type Outcome = Result<(), String>;
+
+impl World {
+    fn new_id(&mut self) -> u64 {
+        self.ids_made += 1;
+        self.ids_made
+    }
+
+    fn within(&mut self, most: Millis) -> Millis {
+        self.random.below(most as usize + 1) as Millis
+    }
+
+    fn trace(&self, line: impl FnOnce() -> String) {
+        if self.is_traced {
+            eprintln!("{:>6} {}", self.now, line());
+        }
+    }
+
+    /// For the process that the machine has now, if it has one.
+    fn schedule(&mut self, machine: usize, delay: Millis, due: Due) {
+        let order = self.new_id();
+        if let Some(process) = &self.machines[machine].process {
+            self.agenda.insert((self.now + delay, order), (machine, process.incarnation, due));
+        }
+    }
+
+    /// The latest that any node has committed.
+    fn image(&self) -> Arc<Image> {
+        self.history.latest_image()
+    }
+
+    fn run_for(&mut self, duration: Millis) -> Outcome {
+        let end = self.now + duration;
+        while let Some(first) = self.agenda.first_entry().filter(|first| first.key().0 <= end) {
+            let ((at, _), (machine, incarnation, due)) = first.remove_entry();
+            self.now = at;
+            match self.machines[machine].process.as_ref().filter(|process| process.incarnation == incarnation)
+            {
+                Some(process) if process.frozen_until > at => {
+                    self.schedule(machine, process.frozen_until - at, due)
+                }
+                Some(_) => self.carry_out(machine, due)?,
+                None => {}
+            }
+        }
+        self.now = end;
+        Ok(())
+    }
+
+    fn run_until(&mut self, what: &str, holds: impl Fn(&mut Self) -> bool) -> Outcome {
+        let deadline = self.now + PATIENCE_MS;
+        while !holds(self) {
+            if self.now > deadline {
+                return Err(format!("it is never so that {what}: {:?}", self.image().to_records()));
+            }
+            self.restart_those_due()?;
+            self.run_for(100)?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns how many records were acknowledged.
+fn simulate(seed: u64, mistake: Option<Mistake>) -> Result<usize, String> {
+    let mut random = Random(seed);
+    let (plan, machines) = faults::Plan::draw(&mut random);
+    let (agenda, network, history) = Default::default();
+    let is_traced = std::env::var_os("SPOOL_TRACE").is_some();
+    let mut world =
+        World { random, mistake, is_traced, now: 0, agenda, ids_made: 1, machines, network, history, plan };
+    let outcome = world.found().and_then(|()| world.inflict_faults(FAULTS_MS)).and_then(|()| world.recover());
+    outcome
+        .map(|()| world.history.acknowledged())
+        .map_err(|why| format!("seed {seed}, at {} ms: {why}", world.now))
+}
+
+#[test]
+fn holds_through_faults() {
+    let range = std::env::var("SPOOL_SEEDS").unwrap_or("0..200".into());
+    let (first, end) = range.split_once("..").map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
+    let run = |seed| {
+        std::panic::catch_unwind(|| simulate(seed, None))
+            .unwrap_or_else(|_| Err(format!("seed {seed} panics")))
+    };
+    let (mut acknowledged, mut failures) = (0, Vec::new());
+    for outcome in (first..end).map(run) {
+        outcome.map_or_else(|why| failures.push(why), |count| acknowledged += count as u64);
+        assert!(failures.len() < 5, "{}", failures.join("\n"));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    eprintln!("{} seeds, {acknowledged} acknowledged records", end - first);
+    assert!(acknowledged >= 2 * (end - first));
+}
+
+#[test]
+fn a_seed_replays() {
+    assert!((0..3).all(|seed| simulate(seed, None) == simulate(seed, None)));
+}
+
+#[test]
+fn each_deliberate_mistake_is_caught() {
+    for mistake in [Mistake::TruncateByWatermark, Mistake::AcknowledgeEarly] {
+        let caught = (0..300)
+            .find_map(|seed| simulate(seed, Some(mistake)).err())
+            .expect("the mistake goes unnoticed");
+        eprintln!("{mistake:?}: {caught}");
+        assert!(caught.contains("lacks the acknowledged record"), "{mistake:?}: {caught}");
+    }
+}
