@@ -172,6 +172,7 @@ impl Log {
         self.active_mut().summary.modified = rolled.modified;
         (self.mark, self.mark_state) = ((&rolled.next).into(), state.into());
         self.segments.push_back(rolled.next);
+        self.recent.clear();
         self.checkpoint_due = true;
     }
 

@@ -7,6 +7,7 @@
 
 mod checkpoint;
 mod compaction;
+mod cut;
 mod directories;
 mod directory;
 mod error;
@@ -28,8 +29,10 @@ mod swap;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
+mod watermark;
 
 pub use compaction::{Pass, Plan, Step, Work};
+pub use cut::Cut;
 pub use directories::{DataDirs, disk_space};
 pub use directory::{DataDir, PartitionFolder};
 pub use error::LogError;
@@ -37,7 +40,8 @@ pub use frames::FrameFile;
 pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_deleted};
 pub use lineage::Lineage;
 pub use partition_log::Log;
-pub use read::{Located, Obstacle, Warmed};
+pub use read::{Located, Obstacle, Reach, Warmed};
 pub use recovery::{Replay, recover};
 pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;
+pub use watermark::stored_watermark;

@@ -12,6 +12,17 @@ use crate::config::TopicSettings;
 use crate::protocol::batch::BatchHeader;
 use crate::runtime::DataFile;
 
+/// How many of the last writes a log can find without reading.
+const RECENT_WRITES: usize = 64;
+
+/// The first batch of a write to the active segment.
+#[derive(Clone, Copy)]
+pub(super) struct Landmark {
+    pub base_offset: i64,
+    pub position: u32,
+    pub size: u32,
+}
+
 pub struct Log {
     pub(super) dir: Arc<Path>,
     /// Never empty. The last is the active segment.
@@ -34,6 +45,10 @@ pub struct Log {
     pub(super) clean_goal: i64,
     /// From [`Log::begin_swap`] until its checkpoint job has ended.
     pub(super) swap: Option<Box<Replacement>>,
+    /// In order. Followers fetch from these, and the high watermark stops at them.
+    pub(super) recent: VecDeque<Landmark>,
+    /// Gaps before this offset are known to be allowed.
+    pub(super) gaps_before: i64,
 }
 
 impl Log {
@@ -58,6 +73,8 @@ impl Log {
             clean_offset: 0,
             clean_goal: 0,
             swap: None,
+            recent: VecDeque::new(),
+            gaps_before: 0,
         }
     }
 
@@ -80,6 +97,11 @@ impl Log {
 
     pub fn start_offset(&self) -> i64 {
         self.segments[0].base_offset().max(self.deleted_before)
+    }
+
+    /// The start of the oldest segment, which may lie before the start of the log.
+    pub fn first_offset(&self) -> i64 {
+        self.segments[0].base_offset()
     }
 
     /// The log starts no earlier than this after a crash.
@@ -123,8 +145,26 @@ impl Log {
 
     /// Takes in a batch whose write has completed.
     pub fn record_append(&mut self, batch: &BatchHeader, settings: &TopicSettings) {
-        assert_eq!(batch.base_offset, self.end_offset(), "offsets in {} have a gap", self.dir.display());
+        let end = self.end_offset();
+        assert!(
+            batch.base_offset >= end && !self.must_allow_gap(batch, end),
+            "{} is out of order",
+            self.dir.display()
+        );
         self.active_mut().record(batch, settings.index_interval_bytes);
+    }
+
+    /// Remembers where `batch` lies. Call it just before [`Log::record_append`].
+    pub fn note_landmark(&mut self, batch: &BatchHeader) {
+        if self.recent.len() == RECENT_WRITES {
+            self.recent.pop_front();
+        }
+        let (position, size) = (self.active_size() as u32, batch.size as u32);
+        self.recent.extend((batch.record_count > 0).then_some(Landmark {
+            base_offset: batch.base_offset,
+            position,
+            size,
+        }));
     }
 
     /// Whether syncing the active segment's file makes the whole log durable.
@@ -158,8 +198,8 @@ impl Log {
     }
 
     /// Drops the oldest segments that retention no longer keeps. Returns whether the active one is
-    /// among them, and so has to roll before it can go.
-    pub fn apply_retention(&mut self, settings: &TopicSettings, now: i64) -> bool {
+    /// among them, and so has to roll before it can go. Nothing from `stable` on goes.
+    pub fn apply_retention(&mut self, settings: &TopicSettings, stable: i64, now: i64) -> bool {
         let mut size: u64 = self.segments.iter().map(|segment| segment.summary.size).sum();
         loop {
             let oldest = self.segments[0].summary;
@@ -167,8 +207,8 @@ impl Log {
             let too_large = u64::try_from(settings.retention_bytes).is_ok_and(|limit| size >= limit);
             let too_old = settings.retention_ms >= 0
                 && now.saturating_sub(oldest.newest_time()) > settings.retention_ms;
-            let goes =
-                (settings.delete && (too_large || too_old)) || oldest.end_offset <= self.deleted_before;
+            let goes = (settings.delete && (too_large || too_old) && oldest.end_offset <= stable)
+                || oldest.end_offset <= self.deleted_before;
             if !(goes && self.drop_oldest()) {
                 return goes && self.segments.len() == 1 && oldest.size > 0;
             }

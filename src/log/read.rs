@@ -19,12 +19,24 @@ const SCAN_BLOCK: usize = PAGE_LEN + 512;
 /// away, and with large batches that would be much of the reply.
 const TRIM_FROM: u64 = 64 << 10;
 
+/// A consumer's range starts with a batch that has records, unless this many bytes of others come first.
+const SKIP_EMPTY_BYTES: u64 = 32 << 10;
+
+/// How much of a log a read may see.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    /// The records before this offset.
+    Before(i64),
+    /// Every batch, with or without records, as a follower needs them.
+    Everything,
+}
+
 #[derive(Clone)]
 pub struct Located {
     /// At least one whole batch, even if that is more than was asked for.
     pub range: FileRange,
     pub first_batch_len: usize,
-    /// The bytes from the range's start to the end of the log, or at least those asked for.
+    /// The bytes from the range's start to the end of the reach, or at least those asked for.
     pub available: u64,
 }
 
@@ -82,45 +94,74 @@ impl Warmed {
 }
 
 impl Log {
-    /// The batches from the first that ends after `offset`, which must be in the log, up to `max_bytes`.
-    pub fn locate(&self, offset: i64, max_bytes: usize, warmed: &Warmed) -> Result<Located, Obstacle> {
-        let index = self.segment_to_read(offset);
+    /// The batches from the first that ends after `offset`, up to `max_bytes`. `offset` must be in a segment
+    /// and within `reach`. `None` if the reach ends before that batch does.
+    pub fn locate(
+        &self,
+        offset: i64,
+        reach: Reach,
+        max_bytes: usize,
+        warmed: &Warmed,
+    ) -> Result<Option<Located>, Obstacle> {
+        let first = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
+        let (index, stable) = match reach {
+            Reach::Before(stable) => (self.segment_to_read(first, offset, stable), stable),
+            Reach::Everything => (first, self.end_offset()),
+        };
         let segment = &self.segments[index];
-        let files = segment.readable()?;
-        let (start, first_batch_len) =
-            segment.find_batch(files, warmed, offset.max(segment.base_offset()))?;
-
+        let (files, summary) = (segment.readable()?, &segment.summary);
+        let mut size = summary.size;
+        if stable < summary.end_offset {
+            size = self.find_batch(segment, warmed, stable, 0)?.0;
+        }
+        let (offset, is_consumer) = (offset.max(summary.base_offset), matches!(reach, Reach::Before(_)));
+        let skip_before = if is_consumer && offset < summary.records_end { size } else { 0 };
+        let (start, first_batch_len) = self.find_batch(segment, warmed, offset, skip_before)?;
         let (first_end, limit) = (start + first_batch_len as u64, start + max_bytes as u64);
-        let ends_empty = segment.summary.records_end < segment.summary.end_offset;
-        let size = segment.summary.size - if ends_empty { HEADER_LEN as u64 } else { 0 };
+        if first_end > size {
+            return Ok(None);
+        }
+        let mut available = size - start;
+        if is_consumer && size == summary.size && summary.records_end < summary.end_offset {
+            size -= HEADER_LEN as u64;
+        }
         let mut end = limit.min(size).max(first_end);
         if end > first_end && end < size && max_bytes as u64 >= TRIM_FROM {
             end =
                 u64::from(segment.floor(files, warmed, |entry| u64::from(entry.position) <= limit)?.position)
                     .max(first_end);
         }
-        let mut available = segment.summary.size - start;
         for later in self.segments.range(index + 1..) {
-            if available >= max_bytes as u64 {
+            if available >= max_bytes as u64 || later.base_offset() >= stable {
                 break;
             }
             available += later.summary.size;
         }
         let range = FileRange { file: files.log.clone(), position: start, len: (end - start) as usize };
-        Ok(Located { range, first_batch_len, available })
+        Ok(Some(Located { range, first_batch_len, available }))
     }
 
-    /// The first segment with a record from `offset` on, or else the last that has a batch.
+    fn find_batch(
+        &self,
+        segment: &Segment,
+        warmed: &Warmed,
+        offset: i64,
+        skip_before: u64,
+    ) -> Result<(u64, usize), Obstacle> {
+        match self.recent.binary_search_by_key(&offset, |landmark| landmark.base_offset) {
+            Ok(index) => Ok((self.recent[index].position.into(), self.recent[index].size as usize)),
+            Err(_) => segment.find_batch(segment.readable()?, warmed, offset, skip_before),
+        }
+    }
+
+    /// The first segment from `index` on with a record from `offset` on, or else the last before `stable`.
     ///
     /// Clients take a reply with nothing but an empty batch for a sign that their fetches are too
     /// small, so they get one only where they need it to reach the end of the log.
-    fn segment_to_read(&self, offset: i64) -> usize {
-        let mut index = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
+    fn segment_to_read(&self, mut index: usize, offset: i64, stable: i64) -> usize {
         loop {
             let summary = &self.segments[index].summary;
-            if summary.records_end > offset.max(summary.base_offset)
-                || summary.end_offset == self.end_offset()
-            {
+            if summary.records_end > offset.max(summary.base_offset) || summary.end_offset >= stable {
                 return index;
             }
             index += 1;
@@ -161,15 +202,22 @@ impl Segment {
         Ok(search(buffer).unwrap_or(pages[page]))
     }
 
-    /// The position and size of the first batch that ends after `offset`.
-    fn find_batch(&self, files: &OpenFiles, warmed: &Warmed, offset: i64) -> Result<(u64, usize), Obstacle> {
+    /// The position and size of the first batch that ends after `offset`. One without records is passed over
+    /// if it ends before the position `skip_before`.
+    fn find_batch(
+        &self,
+        files: &OpenFiles,
+        warmed: &Warmed,
+        offset: i64,
+        skip_before: u64,
+    ) -> Result<(u64, usize), Obstacle> {
         let (base_offset, size) = (self.base_offset(), self.summary.size);
         let floor =
             self.floor(files, warmed, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
         let mut position = u64::from(floor.position);
         let damaged =
             |position, reason| Obstacle::Failed(LogError::damaged(files.log.path(), position, reason));
-        let mut block = [0; SCAN_BLOCK];
+        let (mut block, mut skipped) = ([0; SCAN_BLOCK], 0);
         let mut block_range = 0..0;
         while position < size {
             if position + HEADER_LEN as u64 > block_range.end {
@@ -184,14 +232,19 @@ impl Segment {
             let bytes = &block
                 [(position - block_range.start) as usize..(block_range.end - block_range.start) as usize];
             let batch = check_header(bytes, position, size).map_err(|reason| damaged(position, reason))?;
-            let latest = if self.summary.has_gaps { self.summary.end_offset - 1 } else { offset };
+            let latest =
+                if self.summary.has_gaps || skipped > 0 { self.summary.end_offset - 1 } else { offset };
             if !(base_offset..=latest).contains(&batch.base_offset) {
                 return Err(damaged(position, "the batch's offset is out of sequence"));
             }
+            let next = position + batch.size as u64;
             if batch.last_offset() >= offset {
-                return Ok((position, batch.size));
+                if batch.record_count > 0 || next >= skip_before || skipped >= SKIP_EMPTY_BYTES {
+                    return Ok((position, batch.size));
+                }
+                skipped += batch.size as u64;
             }
-            position += batch.size as u64;
+            position = next;
         }
         Err(damaged(size, "the segment ends before its last offset"))
     }

@@ -22,6 +22,17 @@ pub fn scan(
     dir: &Path,
     base_offset: i64,
     interval: u64,
+    visit: impl FnMut(&BatchHeader),
+) -> Result<Scan, LogError> {
+    scan_before(dir, base_offset, i64::MAX, interval, visit)
+}
+
+/// Stops at the first batch that ends after `end_offset`.
+pub fn scan_before(
+    dir: &Path,
+    base_offset: i64,
+    end_offset: i64,
+    interval: u64,
     mut visit: impl FnMut(&BatchHeader),
 ) -> Result<Scan, LogError> {
     let path = files::path(dir, base_offset, files::LOG);
@@ -30,9 +41,16 @@ pub fn scan(
     let mut reader = BufReader::with_capacity(buffer, File::open(&path).doing("open", &path)?);
     let mut segment = Segment::empty(base_offset, modified);
     let gaps_before = gaps::allowed_before(dir)?;
-    while segment.summary.size < file_size {
+    let mut epoch = i32::MIN;
+    while segment.summary.size < file_size && segment.summary.end_offset < end_offset {
         match next_batch(&mut reader, &segment, file_size, gaps_before).doing("read", &path)? {
+            Ok(batch) if batch.next_offset() > end_offset => break,
+            // A power cut can bring back what a follower had cut off, behind what it wrote in its place.
+            Ok(batch) if batch.leader_epoch < epoch => {
+                return Ok(Scan { segment, fault: Some("the batch's leader epoch goes back".into()) });
+            }
             Ok(batch) => {
+                epoch = batch.leader_epoch;
                 visit(&batch);
                 segment.record(&batch, interval);
             }

@@ -114,12 +114,17 @@ impl Segment {
         else {
             return Ok(false);
         };
+        self.take_offset_entries(&offsets);
+        Ok(true)
+    }
+
+    /// Takes in what the whole offset index holds.
+    pub fn take_offset_entries(&mut self, offsets: &[u8]) {
         let entries = offsets.as_chunks().0;
         self.pages =
             Some(entries.iter().step_by(PAGE_LEN / OFFSET_ENTRY_LEN).map(OffsetEntry::decode).collect());
         self.last_indexed_position =
             entries.last().map_or(0, |entry| OffsetEntry::decode(entry).position.into());
-        Ok(true)
     }
 
     /// Takes in a batch that has been written at the end of the file.

@@ -73,12 +73,29 @@ impl Model {
         }
         let (file, position) = log.append_target().unwrap();
         file.file().write_all_at(&bytes, position).unwrap();
+        if value_len.is_multiple_of(2) {
+            log.note_landmark(&header);
+        }
         log.record_append(&header, &self.settings);
         if log.has_index_entries_to_write() {
             log.indexes_written(log.index_job()().unwrap());
         }
         self.batches.push((header, bytes));
         self.timestamps.extend(timestamps);
+    }
+
+    /// Also checks that the segment's summary is what a scan makes of it.
+    fn truncate(&mut self, log: &mut Log, offset: i64) {
+        let cut = log.truncate_job(offset, &self.settings, |end| Count(end).snapshot())().unwrap();
+        log.cut(cut);
+        self.batches.retain(|(header, _)| header.next_offset() <= offset);
+        self.timestamps.truncate(self.batches.last().map_or(0, |(last, _)| last.next_offset() as usize));
+        let scanned =
+            scan::scan(self.dir.path(), log.active_base_offset(), 0, |_| {}).unwrap().segment.summary;
+        assert_eq!(
+            log.active().summary,
+            segment::Summary { modified: log.active().summary.modified, ..scanned }
+        );
     }
 
     fn close(&self, log: Log) {
@@ -108,7 +125,10 @@ impl Model {
         for (header, bytes) in &self.batches {
             for offset in [header.base_offset, header.last_offset()] {
                 let range = self
-                    .despite_obstacles(log, |log| log.locate(offset, 1, &Warmed::default()))
+                    .despite_obstacles(log, |log| {
+                        log.locate(offset, Reach::Before(log.end_offset()), 1, &Warmed::default())
+                            .map(Option::unwrap)
+                    })
                     .unwrap()
                     .range;
                 let mut read = vec![0; range.len];
@@ -148,6 +168,7 @@ fn flip(path: &Path, at: usize) {
 #[derive(Clone, Debug)]
 enum Step {
     Append(Vec<i64>, usize),
+    Truncate(i64),
     Checkpoint,
     Restart,
     Crash { torn: Vec<u8> },
@@ -158,6 +179,7 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         20 => (vec(0..1000i64, 1..4), 0..200usize).prop_map(|(times, len)| Step::Append(times, len)),
+        3 => (1..12i64).prop_map(Step::Truncate),
         2 => Just(Step::Checkpoint),
         1 => Just(Step::Restart),
         2 => vec(any::<u8>(), 0..100).prop_map(|torn| Step::Crash { torn }),
@@ -167,7 +189,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
-    #![proptest_config(crate::protocol::seeded_cases(30))]
+    #![proptest_config(crate::protocol::seeded_cases(40))]
 
     #[test]
     fn every_batch_is_found_by_offset_and_time_after_any_history(steps in vec(step(), 1..80)) {
@@ -176,6 +198,10 @@ proptest! {
         for step in steps {
             match step {
                 Step::Append(times, len) => model.append(&mut log, &times, len),
+                Step::Truncate(records) => {
+                    let offset = log.end_offset() - records;
+                    model.truncate(&mut log, offset.max(0));
+                }
                 Step::Checkpoint => {
                     if let Some(job) = log.checkpoint_job() {
                         log.checkpointed(job.run()).unwrap();
@@ -244,8 +270,12 @@ fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
     let (mut log, _) = model.recover().unwrap();
     (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
     model.check(&mut log);
-    let range =
-        model.despite_obstacles(&mut log, |log| log.locate(5, 100_000, &Warmed::default())).unwrap().range;
+    let range = model
+        .despite_obstacles(&mut log, |log| {
+            log.locate(5, Reach::Before(log.end_offset()), 100_000, &Warmed::default()).map(Option::unwrap)
+        })
+        .unwrap()
+        .range;
     let size = model.batches[0].1.len();
     assert_eq!(range.len, 100_000 / size * size, "a large range ends with a whole batch");
     model.close(log);
@@ -277,10 +307,54 @@ fn a_damaged_checkpoint_costs_a_scan_and_permits_no_cut_of_a_rolled_segment() {
 fn retention_keeps_the_replayed_state_of_what_it_drops() {
     let (mut model, mut log) = Model::filled();
     model.settings.retention_bytes = 1000;
-    assert!(!log.apply_retention(&model.settings, 0));
+    assert!(!log.apply_retention(&model.settings, i64::MAX, 0));
     let start = log.start_offset();
     let done = log.checkpoint_job().unwrap().run();
     assert!(start > 0 && !done.deleted.is_empty());
     assert_eq!(model.recover().unwrap().0.start_offset(), start);
     assert_eq!(model.files(".deleted"), [] as [PathBuf; 0]);
+}
+
+#[test]
+fn a_crash_inside_a_cut_below_the_recovery_point_leaves_a_longer_part_of_the_same_log() {
+    let (mut model, log) = Model::filled();
+    model.close(log);
+    let (batches, timestamps) = (model.batches.clone(), model.timestamps.clone());
+    let logs: Vec<_> = model.files(".log").into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
+    model.truncate(&mut model.recover().unwrap().0, 30);
+    model.check(&mut model.recover().unwrap().0);
+    for kept in model.files(".log").len()..=logs.len() {
+        logs[..kept].iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+        let count = logs[..kept].iter().map(|(bytes, _)| bytes.len()).sum::<usize>() / batches[0].1.len();
+        (model.batches, model.timestamps) = (batches[..count].into(), timestamps[..2 * count].into());
+        model.check(&mut model.recover().unwrap().0);
+    }
+}
+
+#[test]
+fn a_log_starts_over_at_any_offset() {
+    for offset in [0, 30, 500] {
+        let (model, mut log) = Model::filled();
+        let cut = log.start_over_job(offset, &model.settings, Count(offset).snapshot())().unwrap();
+        log.cut(cut);
+        model.close(log);
+        let (log, scanned) = model.recover().unwrap();
+        assert_eq!((log.start_offset(), log.end_offset(), scanned), (offset, offset, 0));
+        assert_eq!(model.files(".log").len(), 1);
+    }
+}
+
+#[test]
+fn neither_reads_nor_retention_go_past_the_stable_offset() {
+    let (mut model, mut log) = Model::filled();
+    let size = model.batches[0].1.len();
+    for (offset, stable, batches) in [(0, 4, 2), (76, 78, 1), (76, 77, 0), (76, 80, 2)] {
+        let read = |log: &Log| log.locate(offset, Reach::Before(stable), 1 << 20, &Warmed::default());
+        let located = model.despite_obstacles(&mut log, read).unwrap();
+        assert_eq!(located.map_or(0, |located| located.range.len), batches * size);
+    }
+    model.settings.retention_bytes = 0;
+    let second = log.segments[1].summary;
+    assert!(!log.apply_retention(&model.settings, second.end_offset - 1, 0));
+    assert_eq!(log.start_offset(), second.base_offset);
 }

@@ -39,6 +39,14 @@ pub struct ShardMetrics {
     pub append_writes: Counter,
     pub syncs: Counter,
     pub partitions: Counter,
+    pub leaders: Counter,
+    pub under_replicated: Counter,
+    pub under_min_isr: Counter,
+    pub isr_shrinks: Counter,
+    pub isr_expands: Counter,
+    pub replicated_in: Counter,
+    pub replicated_out: Counter,
+    pub truncations: Counter,
     pub memory_used: Counter,
     pub group_memory: Counter,
     pub cleaner_passes: Counter,
@@ -50,13 +58,15 @@ pub struct ShardMetrics {
     pub cleaner_removed_records: Counter,
     /// Written by the acceptor.
     pub connections_opened: Counter,
+    /// Those that came from another core. There they count as closed.
+    pub connections_moved_in: Counter,
     pub connections_closed: Counter,
 }
 
 impl ShardMetrics {
     pub fn connections(&self) -> u64 {
         let closed = self.connections_closed.get();
-        self.connections_opened.get().saturating_sub(closed)
+        (self.connections_opened.get() + self.connections_moved_in.get()).saturating_sub(closed)
     }
 }
 
@@ -124,6 +134,47 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ("spool_connections", "Open connections.", &[(None, ShardMetrics::connections)]),
     ("spool_group_memory_bytes", "Bytes held by groups and offsets.", &[(None, |m| m.group_memory.get())]),
     ("spool_partitions", "Partitions owned.", &[(None, |m| m.partitions.get())]),
+    ("spool_leader_partitions", "Partitions led.", &[(None, |m| m.leaders.get())]),
+    (
+        "spool_under_replicated_partitions",
+        "Partitions led with a replica outside the ISR.",
+        &[(None, |m| m.under_replicated.get())],
+    ),
+    (
+        "spool_under_min_isr_partitions",
+        "Partitions led with too few replicas for acks=all.",
+        &[(None, |m| m.under_min_isr.get())],
+    ),
+    (
+        "spool_isr_shrinks_total",
+        "Replicas that left the ISR of a partition led.",
+        &[(None, |m| m.isr_shrinks.get())],
+    ),
+    (
+        "spool_isr_expands_total",
+        "Replicas that joined the ISR of a partition led.",
+        &[(None, |m| m.isr_expands.get())],
+    ),
+    (
+        "spool_replication_received_bytes_total",
+        "Record bytes fetched from leaders.",
+        &[(None, |m| m.replicated_in.get())],
+    ),
+    (
+        "spool_replication_sent_bytes_total",
+        "Record bytes sent to followers.",
+        &[(None, |m| m.replicated_out.get())],
+    ),
+    (
+        "spool_truncations_total",
+        "Times that a follower cut its log or started it over.",
+        &[(None, |m| m.truncations.get())],
+    ),
+    (
+        "spool_connections_moved_total",
+        "Connections of followers taken over from another shard.",
+        &[(None, |m| m.connections_moved_in.get())],
+    ),
     ("spool_memory_used_bytes", "Bytes held by requests and replies.", &[(None, |m| m.memory_used.get())]),
 ];
 

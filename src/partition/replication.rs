@@ -4,7 +4,7 @@
 //! only when the log is cut below it, which takes an unclean election.
 
 use super::check_leader_epoch;
-use super::epochs::{EpochEnd, LeaderEpochs};
+use super::epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
 use super::follower::Follower;
 use super::leader::Leader;
 use crate::metadata::{Image, IsrProposal, NO_LEADER, PartitionId};
@@ -182,7 +182,7 @@ impl Replication {
     pub fn end_of_epoch(&self, epoch: i32) -> Option<EpochEnd> {
         match epoch {
             _ if epoch == self.leader_epoch => Some(EpochEnd { epoch, end_offset: self.log_end }),
-            0.. if epoch < self.leader_epoch => Some(self.epochs.end_of(epoch, self.log_end)),
+            _ if epoch < self.leader_epoch && epoch != NO_EPOCH => Some(self.epochs.end_of(epoch, self.log_end)),
             _ => None,
         }
     }

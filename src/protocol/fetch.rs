@@ -6,10 +6,15 @@ use uuid::Uuid;
 
 use super::ErrorCode;
 use super::frame::RequestHeader;
+use super::hint::{LeaderHint, LeaderHints};
 use super::wire::Writer;
 
 /// The first version that names topics by id.
 pub const TOPIC_IDS_FROM: i16 = 13;
+/// The first version whose clients can read from a follower.
+pub const FOLLOWER_READS_FROM: i16 = 11;
+const TAGS_FROM: i16 = 12;
+const ENDPOINTS_FROM: i16 = 16;
 
 /// A topic as a request names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +29,7 @@ pub struct FetchReply<'a> {
     pub read_committed: bool,
     /// Neighbours with the same topic are listed under it once.
     pub partitions: &'a [FetchedPartition],
+    pub hints: &'a LeaderHints<'a>,
 }
 
 pub struct FetchedPartition {
@@ -33,6 +39,45 @@ pub struct FetchedPartition {
     pub high_watermark: i64,
     pub log_start_offset: i64,
     pub records_len: usize,
+    pub detour: Option<Detour>,
+}
+
+/// Why a partition has no records for a client that should turn elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detour {
+    /// The follower's log leaves the leader's no later than where this epoch ends.
+    Diverging {
+        epoch: i32,
+        end_offset: i64,
+    },
+    Leader(LeaderHint),
+    /// A follower in the consumer's rack.
+    Replica(i32),
+}
+
+impl FetchedPartition {
+    /// One of which nothing is known yet.
+    pub fn new(topic: TopicRef, index: i32) -> Self {
+        Self {
+            topic,
+            index,
+            error: None,
+            high_watermark: -1,
+            log_start_offset: -1,
+            records_len: 0,
+            detour: None,
+        }
+    }
+
+    fn write_tags(&self, version: i16, writer: &mut Writer) {
+        match self.detour.filter(|_| version >= TAGS_FROM) {
+            Some(Detour::Diverging { epoch, end_offset }) => {
+                writer.one_tag(0, &[&epoch.to_be_bytes()[..], &end_offset.to_be_bytes(), &[0]].concat())
+            }
+            Some(Detour::Leader(leader)) => writer.one_tag(1, &leader.encode()),
+            Some(Detour::Replica(_)) | None => writer.no_tags(),
+        }
+    }
 }
 
 impl FetchReply<'_> {
@@ -59,11 +104,11 @@ impl FetchReply<'_> {
                     if partition.records_len > 0 {
                         gap(writer.position());
                     }
-                    writer.no_tags();
+                    partition.write_tags(header.version, &mut writer);
                 }
                 writer.no_tags();
             }
-            writer.no_tags();
+            self.hints.write_endpoints(header.version >= ENDPOINTS_FROM, &mut writer);
             self.partitions.iter().map(|partition| partition.records_len).sum()
         });
     }
@@ -78,8 +123,8 @@ impl FetchReply<'_> {
             writer.i64(partition.log_start_offset);
         }
         writer.nullable_len(self.read_committed.then_some(0)); // aborted transactions
-        if version >= 11 {
-            writer.i32(-1); // preferred read replica
+        if version >= FOLLOWER_READS_FROM {
+            writer.i32(if let Some(Detour::Replica(id)) = partition.detour { id } else { -1 });
         }
         writer.nullable_len(Some(partition.records_len));
     }
@@ -87,7 +132,9 @@ impl FetchReply<'_> {
 
 #[cfg(test)]
 mod tests {
-    use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
+    use kafka_protocol::messages::fetch_response::{
+        EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+    };
     use kafka_protocol::messages::{FetchResponse, TopicName};
 
     use super::*;
@@ -109,17 +156,34 @@ mod tests {
                 high_watermark: 40,
                 log_start_offset: 2,
                 records_len: records.len(),
+                detour: Some(match records.len() {
+                    0 => Detour::Leader(LeaderHint { id: 2, epoch: 7 }),
+                    5 => Detour::Replica(3),
+                    _ => Detour::Diverging { epoch: 4, end_offset: 30 },
+                }),
             });
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());
-            let reply = FetchReply { error: None, session_id, read_committed, partitions: &ours };
+            let hints = &LeaderHints::sample();
+            let reply = FetchReply { error: None, session_id, read_committed, partitions: &ours, hints };
             reply.write(&header, &mut frame, |gap| gaps.push(gap));
             for (gap, part) in gaps.into_iter().zip([&parts[0], &parts[2]]).rev() {
                 frame.splice(gap..gap, part.2.iter().copied());
             }
 
             let partition = |(_, index, records): &(&str, i32, Vec<u8>)| {
-                PartitionData::default()
-                    .with_partition_index(*index)
+                let (data, leader, diverging) =
+                    (PartitionData::default(), LeaderIdAndEpoch::default(), EpochEndOffset::default());
+                let data = match (records.len(), version) {
+                    (0, TAGS_FROM..) => {
+                        data.with_current_leader(leader.with_leader_id(2.into()).with_leader_epoch(7))
+                    }
+                    (5, FOLLOWER_READS_FROM..) => data.with_preferred_read_replica(3.into()),
+                    (300, TAGS_FROM..) => {
+                        data.with_diverging_epoch(diverging.with_epoch(4).with_end_offset(30))
+                    }
+                    _ => data,
+                };
+                data.with_partition_index(*index)
                     .with_error_code(records.is_empty().into())
                     .with_high_watermark(40)
                     .with_last_stable_offset(40)
@@ -133,8 +197,11 @@ mod tests {
                     .with_topic_id(id(parts[0].0))
                     .with_partitions(parts.iter().map(partition).collect())
             });
-            let expected =
-                FetchResponse::default().with_session_id(session_id).with_responses(topics.collect());
+            let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("h".into()).with_port(9);
+            let expected = FetchResponse::default()
+                .with_session_id(session_id)
+                .with_responses(topics.collect())
+                .with_node_endpoints(Vec::from_iter((version >= ENDPOINTS_FROM).then_some(endpoint)));
             assert_eq!(frame, header.encode_reply(&expected).unwrap(), "v{version}");
         }
     }

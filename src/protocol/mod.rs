@@ -11,9 +11,11 @@ pub mod contents;
 pub mod fetch;
 pub mod frame;
 pub mod guard;
+pub mod hint;
 pub mod produce;
 pub mod recompress;
 pub mod records;
+pub mod replica_fetch;
 pub mod validate;
 pub mod wire;
 

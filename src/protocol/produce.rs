@@ -8,13 +8,16 @@ use uuid::Uuid;
 use super::ApiError;
 use super::frame::RequestHeader;
 use super::guard::{MAX_ELEMENTS, TOO_MANY_ELEMENTS};
+use super::hint::{LeaderHint, LeaderHints};
 use super::wire::{Malformed, Reader, Writer};
 
 const TOPIC_IDS_FROM: i16 = 13;
+const HINTS_FROM: i16 = 10;
 
 /// A decoded request. Its ranges point into the body that it was decoded from.
 pub struct ProduceRequest {
     pub acks: i16,
+    pub timeout_ms: i32,
     pub topics: SmallVec<[ProduceTopic; 1]>,
     /// The partitions of all the topics, in order.
     pub partitions: SmallVec<[ProducePartition; 1]>,
@@ -36,6 +39,7 @@ pub struct ProducePartition {
     pub records: Range<usize>,
     /// What the reply says. The handler fills it in.
     pub outcome: Result<Appended, ApiError>,
+    pub leader: Option<LeaderHint>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,8 +54,8 @@ impl ProduceRequest {
     pub fn decode(header: &RequestHeader, body: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader::new(body, header.is_flexible());
         let _transactional_id = reader.nullable_string()?;
-        let mut request = Self { acks: reader.i16()?, topics: SmallVec::new(), partitions: SmallVec::new() };
-        let _timeout_ms = reader.i32()?;
+        let (acks, timeout_ms) = (reader.i16()?, reader.i32()?);
+        let mut request = Self { acks, timeout_ms, topics: SmallVec::new(), partitions: SmallVec::new() };
         let topics = reader.array_len()?;
         for _ in 0..topics {
             let name = if header.version >= TOPIC_IDS_FROM {
@@ -69,7 +73,12 @@ impl ProduceRequest {
                 let len = reader.nullable_bytes()?.map_or(0, <[u8]>::len);
                 let end = body.len() - reader.rest().len();
                 let outcome = Ok(Appended::default());
-                request.partitions.push(ProducePartition { index, records: end - len..end, outcome });
+                request.partitions.push(ProducePartition {
+                    index,
+                    records: end - len..end,
+                    outcome,
+                    leader: None,
+                });
                 reader.skip_tags()?;
             }
             request.topics.push(ProduceTopic { name, partitions });
@@ -80,7 +89,7 @@ impl ProduceRequest {
     }
 
     /// Appends the reply frame to `out`.
-    pub fn write_reply(&self, header: &RequestHeader, out: &mut Vec<u8>) {
+    pub fn write_reply(&self, header: &RequestHeader, hints: &LeaderHints, out: &mut Vec<u8>) {
         header.write_reply(out, |out| {
             let mut writer = Writer::new(out, header.is_flexible());
             writer.array_len(self.topics.len());
@@ -96,7 +105,7 @@ impl ProduceRequest {
                 writer.no_tags();
             }
             writer.i32(0); // throttle time
-            writer.no_tags();
+            hints.write_endpoints(header.version >= HINTS_FROM, &mut writer);
             0
         });
     }
@@ -117,14 +126,19 @@ impl ProducePartition {
             writer.array_len(0); // errors of single records
             writer.nullable_string(error.and_then(|error| error.message.as_deref()).map(str::as_bytes));
         }
-        writer.no_tags();
+        match self.leader.filter(|_| version >= HINTS_FROM) {
+            Some(leader) => writer.one_tag(0, &leader.encode()),
+            None => writer.no_tags(),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-    use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
+    use kafka_protocol::messages::produce_response::{
+        LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+    };
     use kafka_protocol::messages::{self, TopicName};
     use kafka_protocol::protocol::{Encodable, StrBytes};
     use proptest::prelude::*;
@@ -165,18 +179,27 @@ mod tests {
                 Ok(Appended { base_offset: 5, log_append_time: 6, log_start_offset: 2 });
             request.partitions[1].outcome = Err(ApiError::new(ErrorCode::InvalidRecord, "why"));
             let mut reply = Vec::new();
-            request.write_reply(&header, &mut reply);
+            request.partitions[1].leader = Some(LeaderHint { id: 2, epoch: 7 });
+            request.write_reply(&header, &LeaderHints::sample(), &mut reply);
+            let hinted = version >= HINTS_FROM;
+            let leader = LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(7);
+            let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("h".into()).with_port(9);
 
             let partition = |index, offset| {
                 PartitionProduceResponse::default().with_index(index).with_base_offset(offset)
             };
             let partitions = vec![
                 partition(3, 5).with_log_append_time_ms(6).with_log_start_offset(2),
-                partition(4, -1).with_error_code(87).with_error_message(Some("why".into())),
+                partition(4, -1)
+                    .with_error_code(87)
+                    .with_error_message(Some("why".into()))
+                    .with_current_leader(if hinted { leader } else { Default::default() }),
             ];
             let topic = TopicProduceResponse::default().with_name(name()).with_topic_id(ID);
             let topics = vec![topic.with_partition_responses(partitions)];
-            let expected = messages::ProduceResponse::default().with_responses(topics);
+            let expected = messages::ProduceResponse::default()
+                .with_responses(topics)
+                .with_node_endpoints(Vec::from_iter(hinted.then_some(endpoint)));
             assert_eq!(reply, header.encode_reply(&expected).unwrap(), "v{version}");
         }
     }

@@ -6,6 +6,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::{ffi, ptr};
 
@@ -27,6 +28,7 @@ pub struct DataFile {
     /// How large the file may grow, which is how much the `mmap` path maps.
     capacity: usize,
     mapping: OnceLock<Option<Mapping>>,
+    withdrawn: AtomicBool,
 }
 
 /// Part of a file. It keeps the file open, so the file can be unlinked meanwhile.
@@ -45,6 +47,7 @@ impl DataFile {
             path,
             capacity: capacity as usize,
             mapping: OnceLock::new(),
+            withdrawn: AtomicBool::new(false),
         })
     }
 
@@ -55,6 +58,15 @@ impl DataFile {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Ends every send from this descriptor, because the file is about to be shortened.
+    pub fn withdraw(&self) {
+        self.withdrawn.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.withdrawn.load(Ordering::SeqCst)
     }
 
     /// Reads as much as the page cache holds from `position` on. `None` means that it holds none.

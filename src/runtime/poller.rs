@@ -43,6 +43,11 @@ impl Poller {
         Ok(epoll::add(self.epoll.get_ref(), socket, EventData::new_u64(token), flags)?)
     }
 
+    /// For a socket that stays open, and goes to another core.
+    pub fn unwatch_socket(&self, socket: impl AsFd) -> io::Result<()> {
+        Ok(epoll::delete(self.epoll.get_ref(), socket)?)
+    }
+
     /// Ends a wait whenever `source` becomes readable. It is reported under `u64::MAX`.
     pub fn wake_on(&self, source: impl AsFd) -> io::Result<()> {
         Ok(epoll::add(

@@ -139,6 +139,7 @@ impl<Token: Copy> Sender<Token> {
                 out.put_back(Chunk::Memory(bytes.slice(sent..)));
                 Ok((sent == 0).then_some(Flushed::SocketFull))
             }
+            Chunk::File(range) if range.file.is_withdrawn() => Err(shortened()),
             Chunk::File(range) if !self.copies(&range) => self.send_file(socket, range, out, token),
             Chunk::Piped(pipe, len) => {
                 let sent =
@@ -176,7 +177,7 @@ impl<Token: Copy> Sender<Token> {
                     filled += len;
                     out.put_back(Chunk::Memory(bytes.slice(len..)));
                 }
-                Chunk::File(range) if self.copies(&range) => {
+                Chunk::File(range) if self.copies(&range) && !range.file.is_withdrawn() => {
                     let into = &mut self.scratch[filled..filled + range.len.min(room)];
                     let read = range.file.read_cached(into, range.position)?;
                     if read.is_none() && filled == 0 {
@@ -274,6 +275,9 @@ impl<Token: Copy> Sender<Token> {
         let Some(Chunk::File(range)) = out.pop() else {
             unreachable!("a queue that loads starts with a range")
         };
+        if range.file.is_withdrawn() {
+            return Err(shortened());
+        }
         let len = outcome.map_err(|error| {
             io::Error::other(format!(
                 "cannot read {} at position {}: {error}",
@@ -303,7 +307,7 @@ impl<Token: Copy> Sender<Token> {
 }
 
 fn shortened() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "a segment is shorter than its log")
+    io::Error::new(io::ErrorKind::UnexpectedEof, "a segment has been shortened")
 }
 
 /// Holds a part-filled packet back when more of the reply follows.

@@ -6,13 +6,13 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::api::{self, Pending, Resources};
+use super::api::{self, FollowerSession, Pending, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::FrameError;
 use crate::runtime::{Flushed, Outbound, Readiness};
-use crate::shard::{Accepted, Answer, Asker, ConnectionId, Postman, millis};
+use crate::shard::{Accepted, Answer, Asker, ConnectionId, Postman, ShardId, millis};
 
 /// The most Produce requests that a connection has in flight.
 const MAX_IN_FLIGHT: usize = 128;
@@ -36,6 +36,8 @@ pub enum Wants {
     Event,
     AnotherTurn,
     Memory,
+    /// It is a follower's, has nothing in flight, and that core has most of its partitions' traffic.
+    Move(ShardId),
     /// It is closed, and nothing refers to it any more.
     Removal,
 }
@@ -52,6 +54,8 @@ pub struct Connection {
     in_flight: VecDeque<InFlight>,
     /// The number of the first request in flight.
     first_request: u64,
+    /// Between a follower's requests. During one it is in flight.
+    follower: Option<Box<FollowerSession>>,
     pub outbound: Outbound,
     outbound_lease: Lease,
     writable: bool,
@@ -78,6 +82,7 @@ impl Connection {
             held: None,
             in_flight: VecDeque::new(),
             first_request: 0,
+            follower: None,
             outbound: Outbound::default(),
             outbound_lease: resources.budget.for_replies(),
             writable: true,
@@ -101,6 +106,18 @@ impl Connection {
         resources: &mut Resources,
         postman: &mut Postman,
     ) -> bool {
+        if let Answer::Fed(key, fed) = answer {
+            return match (self.in_flight.front_mut(), &mut self.follower) {
+                (Some(InFlight { pending: pending @ Pending::Follower(_), .. }), _) => {
+                    pending.absorb(asker, Answer::Fed(key, fed), false, resources, postman)
+                }
+                (_, Some(session)) => {
+                    session.absorb(asker, key, fed);
+                    false
+                }
+                (_, None) => false,
+            };
+        }
         // A watched partition may answer once more after its fetch has been replied to.
         let index = asker.request.checked_sub(self.first_request);
         let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
@@ -151,20 +168,45 @@ impl Connection {
         self.socket.is_some()
     }
 
-    /// The memory of replies that the client is not reading, beyond what every connection may have.
+    /// The memory of replies that the client is not reading, beyond what every connection may have, and
+    /// that of a follower's session.
     pub fn hoarded_bytes(&self) -> usize {
-        if self.writable { 0 } else { self.outbound_lease.bytes().saturating_sub(MAX_UNSENT) }
+        let unread = if self.writable { 0 } else { self.outbound_lease.bytes() };
+        let session = match self.in_flight.front() {
+            Some(InFlight { pending: Pending::Follower(session), .. }) => Some(session),
+            _ => self.follower.as_ref(),
+        };
+        (unread + session.map_or(0, |session| session.memory())).saturating_sub(MAX_UNSENT)
+    }
+
+    /// The socket of a connection that [`Wants::Move`].
+    pub fn into_accepted(self) -> Option<Accepted> {
+        Some(Accepted { socket: self.socket?, peer: self.peer, listener: self.listener })
     }
 
     /// Sends the replies that are ready, and starts the requests that may start.
     pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
         self.queue_replies(resources, postman);
         let more_to_send = self.flush(resources);
+        if let Some(session) = &mut self.follower
+            && self.in_flight.is_empty()
+            && self.outbound.is_empty()
+            && !(self.finishing || self.inbound.is_mid_frame() || self.held.is_some())
+            && let Some(core) = session.better_core(resources.context.shard, resources.now.instant)
+        {
+            return Wants::Move(core);
+        }
         let wants = self.start_requests(resources, postman).unwrap_or_else(|error| {
             self.report(error);
             self.finish();
             Wants::Event
         });
+        // A follower sends another request when it has more to say than the one that waits.
+        if (self.inbound.readable || self.inbound.is_mid_frame())
+            && let Some(InFlight { pending: Pending::Follower(session), .. }) = self.in_flight.front_mut()
+        {
+            session.stop_waiting();
+        }
         if self.inbound.hung_up {
             self.hurry();
             if self.is_rebalancing() {
@@ -183,7 +225,9 @@ impl Connection {
         while let Some(request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
             self.first_request += 1;
             self.last_progress = resources.now.instant;
-            if let Err(reason) = request.pending.reply(&mut self.outbound, resources, postman) {
+            if let Err(reason) =
+                request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman)
+            {
                 self.abort(reason);
             }
         }
@@ -273,6 +317,7 @@ impl Connection {
                 host: self.peer.ip(),
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
+                follower: &mut self.follower,
             };
             let pending = api::start(frame.bytes, call, resources, postman)?;
             self.in_flight.push_back(InFlight { pending, lease: frame.lease });

@@ -14,7 +14,9 @@ use super::Broker;
 use super::api::Resources;
 use super::connection::{Connection, IMPATIENCE, Wants};
 use crate::runtime::{Poller, yield_to_tasks};
-use crate::shard::{Accepted, ConnectionId, Done, Mailboxes, Message, Now, Shard, ShardId, millis};
+use crate::shard::{
+    Accepted, Command, ConnectionId, Done, LINK_TOKENS, Mailboxes, Message, Now, Shard, ShardId, millis,
+};
 
 /// How soon a connection that waits for memory, or a batch that met a full mailbox, tries again.
 const RETRY: Duration = Duration::from_millis(1);
@@ -145,7 +147,9 @@ impl CoreLoop {
         worked |= !self.to_serve.is_empty();
         self.serve_connections();
         self.handle_local_messages();
-        self.shard.end_turn();
+        let replicated = self.shard.end_turn(&self.poller);
+        self.resources.note_transfer(replicated);
+        worked |= replicated > 0;
         self.resources.sender.ring().submit();
         if worked {
             self.resources.metrics.memory_used.set(self.resources.budget.used());
@@ -185,7 +189,12 @@ impl CoreLoop {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Command(command) => self.shard.handle(command),
+            Message::Command(command) => {
+                if let Command::Follow(catalog, _) = &command {
+                    self.resources.newest = catalog.clone();
+                }
+                self.shard.handle(command, &self.poller)
+            }
             Message::Answer(asker, answer) if asker.connection == ConnectionId::COORDINATORS => {
                 self.shard.absorb(asker, answer)
             }
@@ -195,6 +204,10 @@ impl CoreLoop {
                 }),
             Message::Redeem(number, answer) => self.resources.context.redeem(number, answer),
             Message::Connection(accepted) => self.add_connection(*accepted),
+            Message::Moved(accepted) => {
+                self.resources.metrics.connections_moved_in.add(1);
+                self.add_connection(*accepted);
+            }
             Message::Drain(done) => {
                 self.draining = Some((Some(done), self.resources.now.instant + DRAIN_LIMIT));
                 for (id, connection) in &mut self.connections {
@@ -225,6 +238,8 @@ impl CoreLoop {
             if let Some(connection) = self.connections.get_mut(&id) {
                 connection.note_readiness(ready);
                 enqueue(&mut self.to_serve, id, connection);
+            } else if ready.token >= LINK_TOKENS {
+                self.shard.note_readiness(ready);
             }
         }
     }
@@ -285,6 +300,7 @@ impl CoreLoop {
                 Wants::Event => {}
                 Wants::AnotherTurn => enqueue(&mut self.to_serve, id, connection),
                 Wants::Memory => self.short_of_memory.push(id),
+                Wants::Move(core) => self.move_connection(id, core),
                 Wants::Removal => {
                     self.connections.remove(&id);
                     self.resources.metrics.connections_closed.add(1);
@@ -295,6 +311,16 @@ impl CoreLoop {
             }
         }
         self.spare_ids = ids;
+    }
+
+    fn move_connection(&mut self, id: ConnectionId, core: ShardId) {
+        self.resources.metrics.connections_closed.add(1);
+        let accepted = self.connections.remove(&id).and_then(|connection| connection.into_accepted());
+        if let Some(accepted) =
+            accepted.filter(|accepted| self.poller.unwatch_socket(&accepted.socket).is_ok())
+        {
+            self.shard.postman().send(core, Message::Moved(Box::new(accepted)));
+        }
     }
 
     /// A reply's size is known only once it is made, so this is what bounds their sum.

@@ -3,7 +3,8 @@
 //! Batches wait in a queue without offsets. When no write is in flight, all that wait get their
 //! offsets and go out in one write. They are answered, and become visible, only when that write has
 //! completed and any sync that the topic asks for has too. So whenever the partition is idle, its
-//! producer state describes exactly what is in the log.
+//! producer state describes exactly what is in the log. A follower writes the batches that it has fetched
+//! in the same way, but as they are.
 
 use std::collections::VecDeque;
 use std::io;
@@ -16,10 +17,10 @@ use smallvec::SmallVec;
 use super::replica::{Replica, storage_error};
 use super::services::{Services, Timer};
 use super::upkeep::JobDone;
-use super::{Answer, Asker};
+use super::{Acks, Answer, Asker};
 use crate::config::AppendPath;
 use crate::log::{Log, LogError};
-use crate::partition::{Admission, Undo};
+use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
@@ -37,7 +38,7 @@ const PREALLOCATE_FROM: usize = 256 << 10;
 const PREALLOCATE_BYTES: u64 = 16 << 20;
 
 pub(super) struct Appends {
-    queue: VecDeque<(Asker, ValidBatch)>,
+    queue: VecDeque<(Asker, ValidBatch, Acks)>,
     state: State,
     /// Records written since the last sync began.
     unsynced: i64,
@@ -48,7 +49,7 @@ pub(super) struct Appends {
 
 enum State {
     Idle,
-    /// The active segment is being opened, rolled, extended or trimmed.
+    /// The active segment is being opened, rolled, extended, trimmed or cut.
     Preparing,
     /// A write, or the sync after it, is in flight.
     Writing(Arc<DataFile>, Write),
@@ -56,7 +57,9 @@ enum State {
 
 #[derive(Default)]
 struct Write {
-    entries: Vec<(Asker, Entry)>,
+    entries: Vec<(Asker, Entry, Acks)>,
+    /// A follower has these instead.
+    copies: Vec<BatchHeader>,
     undo: Undo,
     len: usize,
     records: i64,
@@ -67,10 +70,7 @@ struct Write {
 enum Entry {
     New(BatchHeader),
     /// The verdict may rest on an earlier batch of the same write, so it waits for the write too.
-    Duplicate {
-        base_offset: i64,
-        max_timestamp: i64,
-    },
+    Duplicate(BatchHeader),
     Refused(ApiError),
 }
 
@@ -97,24 +97,54 @@ impl Appends {
 }
 
 impl Replica {
-    pub(super) fn queue_append(&mut self, asker: Asker, batch: ValidBatch) {
-        self.appends.queue.push_back((asker, batch));
+    pub(super) fn queue_append(
+        &mut self,
+        asker: Asker,
+        batch: ValidBatch,
+        acks: Acks,
+        services: &mut Services,
+    ) {
+        match self.replication.check_append(acks != Acks::Written) {
+            Ok(()) => self.appends.queue.push_back((asker, batch, acks)),
+            Err(code) => self.refuse_append(asker, &batch.header, code.into(), services),
+        }
+    }
+
+    fn refuse_append(&mut self, asker: Asker, batch: &BatchHeader, error: ApiError, services: &mut Services) {
+        self.producers.await_retry(batch, services.now.wall_ms);
+        services.postman.answer(asker, Answer::Appended(Err(error)));
     }
 
     pub(super) fn refuse_queued_appends(&mut self, error: &ApiError, services: &mut Services) {
-        for (asker, batch) in std::mem::take(&mut self.appends.queue) {
-            self.producers.await_retry(&batch.header, services.now.wall_ms);
-            services.postman.answer(asker, Answer::Appended(Err(error.clone())));
+        for (asker, batch, _) in std::mem::take(&mut self.appends.queue) {
+            self.refuse_append(asker, &batch.header, error.clone(), services);
         }
+    }
+
+    /// The same for a failure of the disk, which also stops a follower for a while.
+    fn refuse_unwritten(&mut self, error: &ApiError, services: &mut Services) {
+        self.refuse_queued_appends(error, services);
+        self.stumble(error.message.as_deref().unwrap_or_default(), services);
+    }
+
+    /// Whether the log has records that the topic's settings want synced before they count.
+    pub(super) fn owes_sync(&self) -> bool {
+        let unsynced = self.appends.unsynced;
+        unsynced > 0 && (unsynced >= self.settings.flush_messages || self.settings.flush_ms <= 0)
     }
 
     pub(super) fn advance_appends(&mut self, services: &mut Services) {
         while self.appends.is_idle() && !self.is_leaving() {
             if self.failed {
+                self.following.copies.clear();
                 return self.refuse_queued_appends(&failed_earlier(), services);
             }
-            let next = self.appends.queue.front().map(|(_, batch)| batch.header);
+            if self.advance_cut(services) {
+                return;
+            }
+            let next = self.appends.queue.front().map(|(_, batch, _)| batch.header);
             let next = next.map(|header| BatchHeader { base_offset: self.log.end_offset(), ..header });
+            let next = next.or_else(|| self.following.copies.front().copied());
             let is_full = |next| self.log.must_roll_before(&next, 0, &self.settings, services.now.wall_ms);
             if self.upkeep.wants_roll || next.is_some_and(is_full) {
                 if !self.upkeep.writing_indexes {
@@ -123,20 +153,32 @@ impl Replica {
                 }
                 return;
             }
-            let Some(next) = next else { return };
+            // A follower's offset vouches for what it found at start too, so an empty write syncs that.
+            if next.is_none() && !(self.following.is_ready() && self.owes_sync()) {
+                return;
+            }
+            if next.is_some_and(|next| self.log.must_allow_gap(&next, self.log.end_offset())) {
+                let job = self.log.gaps_job(self.following.gaps_before);
+                return self.prepare(services, move || JobDone::GapsAllowed(job()));
+            }
             let Some((file, position)) =
                 self.log.append_target().map(|(file, position)| (file.clone(), position))
             else {
                 let job = self.log.open_job(self.log.active_base_offset(), &self.settings);
                 return self.prepare(services, move || JobDone::OpenedForAppend(job()));
             };
-            if !self.preallocate(&file, position, next.size, services) {
+            let size = next.map_or(0, |next| next.size).max(self.following.bytes.len());
+            if !self.preallocate(&file, position, size, services) {
                 self.start_write(file, position, services);
             }
         }
     }
 
-    fn prepare(&mut self, services: &mut Services, job: impl FnOnce() -> JobDone + Send + 'static) {
+    pub(super) fn prepare(
+        &mut self,
+        services: &mut Services,
+        job: impl FnOnce() -> JobDone + Send + 'static,
+    ) {
         self.appends.state = State::Preparing;
         services.run_urgent(self.key, job);
     }
@@ -147,7 +189,7 @@ impl Replica {
         self.appends.preallocated = 0;
         if let Err(error) = outcome {
             tracing::error!(target: "spool::repeated", "{error}");
-            self.refuse_queued_appends(&storage_error(&error), services);
+            self.refuse_unwritten(&storage_error(&error), services);
         }
     }
 
@@ -177,7 +219,9 @@ impl Replica {
     }
 
     fn start_write(&mut self, file: Arc<DataFile>, position: u64, services: &mut Services) {
-        let (mut write, buffers) = self.gather(services.now.wall_ms);
+        let now = services.now.wall_ms;
+        let (mut write, buffers) =
+            if self.following.copies.is_empty() { self.gather(now) } else { self.gather_copies(now) };
         if let [only] = &buffers[..] {
             write.whole = Some(only.clone());
         }
@@ -199,30 +243,48 @@ impl Replica {
         }
     }
 
+    /// Takes the fetched batches that fit the active segment.
+    fn gather_copies(&mut self, now: i64) -> (Write, SmallVec<[Bytes; 1]>) {
+        let (mut write, mut end) = (Write::default(), self.log.end_offset());
+        write.copies.reserve(self.following.copies.len());
+        while let Some(header) = self.following.copies.pop_front_if(|header| {
+            !self.log.must_roll_before(header, write.len, &self.settings, now)
+                && !self.log.must_allow_gap(header, end)
+        }) {
+            write.len += header.size;
+            write.records += i64::from(header.record_count.max(1));
+            write.copies.push(header);
+            end = header.next_offset();
+        }
+        let bytes = self.following.bytes.split_to(write.len);
+        (write, smallvec::smallvec![bytes])
+    }
+
     /// Takes batches off the queue, gives them their offsets, and lays out their bytes.
     fn gather(&mut self, now: i64) -> (Write, SmallVec<[Bytes; 1]>) {
         let queue = &mut self.appends.queue;
         let copied_len =
             |batch: &ValidBatch| if batch.header.size <= COPY_UP_TO { batch.header.size } else { HEADER_LEN };
         let mut copied =
-            BytesMut::with_capacity(queue.iter().take(WRITE_BATCHES).map(|(_, b)| copied_len(b)).sum());
+            BytesMut::with_capacity(queue.iter().take(WRITE_BATCHES).map(|(_, b, _)| copied_len(b)).sum());
         let mut write =
             Write { entries: Vec::with_capacity(queue.len().min(WRITE_BATCHES)), ..Write::default() };
         let mut buffers = SmallVec::new();
         while write.len < WRITE_BYTES
             && write.entries.len() < WRITE_BATCHES
-            && let Some((_, batch)) = queue.front()
+            && let Some((_, batch, _)) = queue.front()
         {
             let base_offset = self.log.end_offset() + write.records;
-            let header = BatchHeader { base_offset, leader_epoch: self.leader_epoch, ..batch.header };
+            let header =
+                BatchHeader { base_offset, leader_epoch: self.replication.leader_epoch(), ..batch.header };
             if self.log.must_roll_before(&header, write.len, &self.settings, now) {
                 break;
             }
-            let Some((asker, batch)) = queue.pop_front() else { break };
+            let Some((asker, batch, acks)) = queue.pop_front() else { break };
             let entry = match self.producers.admit(&header) {
                 Err(error) => Entry::Refused(error),
                 Ok(Admission::Duplicate { base_offset, max_timestamp }) => {
-                    Entry::Duplicate { base_offset, max_timestamp }
+                    Entry::Duplicate(BatchHeader { base_offset, max_timestamp, ..header })
                 }
                 Ok(Admission::New) => {
                     self.producers.stage(&header, now, &mut write.undo);
@@ -237,7 +299,7 @@ impl Replica {
                     Entry::New(header)
                 }
             };
-            write.entries.push((asker, entry));
+            write.entries.push((asker, entry, acks));
         }
         if queue.is_empty() && queue.capacity() > 64 {
             queue.shrink_to(0);
@@ -263,10 +325,10 @@ impl Replica {
             return self
                 .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services);
         }
-        let (appends, settings) = (&mut self.appends, &self.settings);
-        let State::Writing(_, write) = &appends.state else { unreachable!("a write completes once") };
-        appends.unsynced += write.records;
-        if appends.unsynced == 0 || (appends.unsynced < settings.flush_messages && settings.flush_ms > 0) {
+        let State::Writing(_, write) = &self.appends.state else { unreachable!("a write completes once") };
+        self.appends.unsynced += write.records;
+        if !self.owes_sync() {
+            let (appends, settings) = (&mut self.appends, &self.settings);
             if settings.flush_ms != i64::MAX && !std::mem::replace(&mut appends.flush_timer_is_set, true) {
                 services.after(settings.flush_ms, Timer::Flush(self.key));
             }
@@ -310,28 +372,54 @@ impl Replica {
             return self.refuse_write(&failed_earlier(), services);
         }
         let (_, write) = self.take_write();
-        let first_offset = self.log.end_offset();
-        for (_, entry) in &write.entries {
-            if let Entry::New(header) = entry {
-                self.log.record_append(header, &self.settings);
-            }
+        let (first_offset, now) =
+            (self.log.end_offset(), if self.duties.is_replicated { services.steady_ms() } else { 0 });
+        let new = write
+            .entries
+            .iter()
+            .filter_map(|(_, entry, _)| if let Entry::New(header) = entry { Some(header) } else { None });
+        let (mut batches, mut span) = (new.chain(&write.copies).peekable(), None::<Span>);
+        if let Some(first) = batches.peek().filter(|_| self.duties.is_replicated) {
+            self.log.note_landmark(first);
         }
-        // Consumers are answered first, since the acknowledgement is off the record's own path.
-        if write.len > 0 {
-            self.notify_watchers(first_offset, write.whole, services);
+        for header in batches {
+            self.log.record_append(header, &self.settings);
+            if let Some(run) = span.take_if(|run| run.leader_epoch != header.leader_epoch) {
+                self.replication.appended(run, now);
+            }
+            span.get_or_insert(header.into()).next_offset = header.next_offset();
+        }
+        if !write.copies.is_empty() {
+            write.copies.iter().for_each(|header| self.producers.record(header, services.now.wall_ms));
+            self.copied();
+        }
+        // Readers are answered first, since the acknowledgement is off the record's own path.
+        if let Some(run) = span {
+            self.replication.appended(run, now);
+            self.announce(write.whole.map(|bytes| (first_offset, bytes)), services);
         }
         let log_start_offset = self.log.start_offset();
-        for (asker, entry) in write.entries {
-            let outcome = match entry {
-                Entry::New(BatchHeader { base_offset, max_timestamp, .. })
-                | Entry::Duplicate { base_offset, max_timestamp } => {
-                    let log_append_time =
-                        if self.settings.log_append_time { max_timestamp } else { NO_TIMESTAMP };
-                    Ok(Appended { base_offset, log_append_time, log_start_offset })
+        for (asker, entry, acks) in write.entries {
+            let header = match entry {
+                Entry::New(header) | Entry::Duplicate(header) => header,
+                Entry::Refused(error) => {
+                    services.postman.answer(asker, Answer::Appended(Err(error)));
+                    continue;
                 }
-                Entry::Refused(error) => Err(error),
             };
-            services.postman.answer(asker, Answer::Appended(outcome));
+            let log_append_time =
+                if self.settings.log_append_time { header.max_timestamp } else { NO_TIMESTAMP };
+            let appended = Appended { base_offset: header.base_offset, log_append_time, log_start_offset };
+            match acks {
+                Acks::Committed { timeout_ms } => {
+                    self.await_commit(asker, appended, header.next_offset(), timeout_ms, services)
+                }
+                // A leader that was deposed during the write will have to cut it off.
+                Acks::Written => {
+                    let outcome = self.replication.check_append(false).map(|()| appended);
+                    services.postman.answer(asker, Answer::Appended(outcome.map_err(Into::into)));
+                }
+            }
         }
     }
 
@@ -348,13 +436,13 @@ impl Replica {
     fn refuse_write(&mut self, refusal: &ApiError, services: &mut Services) {
         let (file, write) = self.take_write();
         self.producers.roll_back(write.undo);
-        for (asker, entry) in write.entries {
+        for (asker, entry, _) in write.entries {
             if let Entry::New(header) = entry {
                 self.producers.await_retry(&header, services.now.wall_ms);
             }
             services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
         }
-        self.refuse_queued_appends(refusal, services);
+        self.refuse_unwritten(refusal, services);
         let size = self.log.active_size();
         let failure = move |file: &DataFile, source| LogError::Io {
             action: "truncate",

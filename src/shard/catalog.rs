@@ -92,9 +92,31 @@ impl Catalog {
     /// The partition whose core coordinates `group`.
     pub fn coordinator_of(&self, group: &str) -> Result<Target, ErrorCode> {
         let topic = self.by_name(OFFSETS_TOPIC.as_bytes()).map_err(|_| ErrorCode::NotCoordinator)?;
-        topic
-            .target(crate::group::partition_of(group, topic.targets.len()))
-            .map_err(|_| ErrorCode::CoordinatorNotAvailable)
+        let index = crate::group::partition_of(group, topic.topic.partitions.len());
+        let is_elsewhere = topic
+            .topic
+            .partition(index)
+            .is_some_and(|state| state.leader >= 0 && state.leader != topic.node_id);
+        if is_elsewhere {
+            return Err(ErrorCode::NotCoordinator);
+        }
+        topic.target(index).map_err(|_| ErrorCode::CoordinatorNotAvailable)
+    }
+
+    /// The partitions of `__consumer_offsets` that this broker leads.
+    pub fn coordinators(&self) -> impl Iterator<Item = Target> {
+        let local = self.by_name(OFFSETS_TOPIC.as_bytes()).ok().filter(|_| self.broker_epoch.is_some());
+        local.into_iter().flat_map(|local| {
+            let leads = |index| {
+                self.image
+                    .partition((local.topic.id, index))
+                    .is_some_and(|state| state.leader == local.node_id)
+            };
+            (0..)
+                .zip(&local.targets)
+                .filter(move |(index, _)| leads(*index))
+                .filter_map(|(_, target)| *target)
+        })
     }
 
     /// In no order.

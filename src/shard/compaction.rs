@@ -102,7 +102,8 @@ impl Shard {
 
 impl Replica {
     fn may_compact(&self) -> bool {
-        self.settings.compact && !(self.compaction.stopped || self.failed || self.is_leaving())
+        self.settings.compact
+            && !(self.compaction.stopped || self.failed || self.is_leaving() || self.is_cut_deeply())
     }
 
     fn start_pass(&mut self, services: &mut Services) {
@@ -111,7 +112,7 @@ impl Replica {
         else {
             return;
         };
-        let leash = Leash::default();
+        let (plan, leash) = (plan.keeping_headers_at(self.producers.remembered_offsets()), Leash::default());
         (self.compaction.pass, services.compactions.pass) = (Some(leash.clone()), Some(leash.clone()));
         let cleaner = Cleaner {
             shard: services.id,

@@ -1,18 +1,26 @@
-//! DeleteRecords: moves the start of a log, and answers once a checkpoint has it.
+//! DeleteRecords: moves the start of a log, and answers once a checkpoint has it and the followers that are
+//! up have moved theirs.
 
 use super::replica::Replica;
 use super::services::Services;
 use super::{DeleteRequest, Ticket};
 use crate::protocol::ErrorCode;
 
-/// The requests that wait, each with the start offset that it will be told. Each holds memory on the
-/// core of its connection, which bounds their number.
-pub(super) type Deletions = Vec<(i64, Ticket<Result<i64, ErrorCode>>)>;
+/// A request that waits.
+pub(super) struct Deletion {
+    /// The start offset that it will be told.
+    start_offset: i64,
+    /// When it stops waiting for followers.
+    pub deadline: i64,
+    ticket: Ticket<Result<i64, ErrorCode>>,
+}
 
 impl Replica {
     pub(super) fn delete_records(&mut self, request: DeleteRequest, services: &mut Services) {
         let offset = request.before.unwrap_or(self.high_watermark());
-        let refusal = if self.settings.compact && !self.settings.delete {
+        let refusal = if !self.replication.is_leader() {
+            ErrorCode::NotLeaderOrFollower
+        } else if self.settings.compact && !self.settings.delete {
             ErrorCode::PolicyViolation
         } else if !(0..=self.high_watermark()).contains(&offset) {
             ErrorCode::OffsetOutOfRange
@@ -21,21 +29,34 @@ impl Replica {
         } else {
             self.log.delete_before(offset);
             self.upkeep.resting = false;
-            return self.deletions.push((self.log.start_offset(), request.ticket));
+            let deadline = services.steady_ms() + i64::from(request.timeout_ms);
+            return self.deletions.push(Deletion {
+                start_offset: self.log.start_offset(),
+                deadline,
+                ticket: request.ticket,
+            });
         };
         services.postman.redeem(request.ticket, Err(refusal));
     }
 
     pub(super) fn answer_deletions(&mut self, services: &mut Services) {
-        let stored = self.log.stored_start_offset();
-        for (offset, ticket) in self.deletions.extract_if(.., |(offset, _)| *offset <= stored) {
-            services.postman.redeem(ticket, Ok(offset));
+        let (stored, followed) = (self.log.stored_start_offset(), self.replication.lowest_follower_start());
+        for deletion in std::mem::take(&mut self.deletions) {
+            let answer = match deletion.start_offset {
+                _ if !self.replication.is_leader() => Err(ErrorCode::NotLeaderOrFollower),
+                offset if offset <= stored.min(followed) => Ok(offset),
+                offset if offset > stored && (self.failed || self.upkeep.resting) => {
+                    Err(ErrorCode::KafkaStorageError)
+                }
+                offset if offset > followed && deletion.deadline <= services.steady_ms() => {
+                    Err(ErrorCode::RequestTimedOut)
+                }
+                _ => {
+                    self.deletions.push(deletion);
+                    continue;
+                }
+            };
+            services.postman.redeem(deletion.ticket, answer);
         }
-        let refusal = match () {
-            () if self.failed || self.upkeep.resting => ErrorCode::KafkaStorageError,
-            () if self.is_leaving() => ErrorCode::UnknownTopicOrPartition,
-            () => return,
-        };
-        self.deletions.drain(..).for_each(|(_, ticket)| services.postman.redeem(ticket, Err(refusal)));
     }
 }

@@ -17,6 +17,7 @@ use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::config::TopicSettings;
 use crate::log::{Located, TimedOffset};
 use crate::metadata::{IsrProposal, PartitionId};
+use crate::partition::{EpochEnd, FollowerFetch};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
@@ -29,6 +30,8 @@ pub enum Message {
     /// For the task that holds the ticket with this number.
     Redeem(u64, Box<dyn Any + Send>),
     Connection(Box<Accepted>),
+    /// A connection with nothing in flight, from another core.
+    Moved(Box<Accepted>),
     /// Take no more requests, and finish those in flight.
     Drain(Done),
 }
@@ -56,7 +59,14 @@ pub enum Command {
     JobDone(PartitionKey, Box<JobDone>),
     /// For the coordinator of a partition of `__consumer_offsets`.
     Group(PartitionKey, Box<GroupCall>),
-    GroupsLoaded(PartitionKey, Box<Loaded>),
+    /// With the number of the seat that loads them.
+    GroupsLoaded(PartitionKey, u32, Box<Loaded>),
+    /// A leader's name has been looked up.
+    Resolved {
+        leader: i32,
+        dial: u64,
+        found: std::io::Result<SocketAddr>,
+    },
     /// The catalog that is about to be published.
     Follow(Arc<Catalog>, Done),
     Adopt(Vec<StoredPartition>, Done),
@@ -66,14 +76,22 @@ pub enum Command {
 }
 
 pub enum PartitionRequest {
-    Append(Asker, ValidBatch),
+    Append(Asker, ValidBatch, Acks),
     Read(Asker, ReadRequest),
+    Feed(Asker, FeedRequest),
     /// Ends a read's `watch`.
     Unwatch(Asker),
     FindOffset(OffsetRequest),
     /// Asks for the bytes in its log.
     Size(Ticket<Option<u64>>),
     DeleteRecords(DeleteRequest),
+}
+
+/// When an append is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    Written,
+    Committed { timeout_ms: i32 },
 }
 
 /// Unique on its core.
@@ -99,6 +117,8 @@ pub enum Answer {
     /// A batch that was too much work for the reactor has been checked.
     Validated(Result<ValidBatch, ApiError>),
     Read(Result<ReadOutcome, ErrorCode>),
+    /// For the connection's follower session, whether or not that has a request.
+    Fed(PartitionKey, Fed),
     /// A whole reply frame, or why the connection has to close.
     Reply(Result<Vec<u8>, String>),
 }
@@ -110,6 +130,42 @@ pub struct ReadRequest {
     pub leader_epoch: i32,
     /// Answer again whenever the watermark moves, until `max_bytes` are there.
     pub watch: bool,
+    pub reader: Reader,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reader {
+    /// `near` is the follower to send it to, if that has its offset.
+    Consumer { accepts_follower: bool, near: Option<i32> },
+    /// It gets one answer. One without records says that it has read the whole log, and all is committed.
+    Coordinator,
+}
+
+/// A follower's fetch of one partition.
+#[derive(Clone, Copy, Debug)]
+pub struct FeedRequest {
+    pub fetch: FollowerFetch,
+    pub min_bytes: u64,
+    pub max_bytes: usize,
+}
+
+pub enum Fed {
+    /// With `is_urgent`, the follower should hear of it even if there are no records.
+    Served {
+        outcome: ReadOutcome,
+        is_urgent: bool,
+    },
+    Diverging(EpochEnd),
+    OutOfRange {
+        log_start: i64,
+    },
+    Refused(ErrorCode),
+}
+
+impl Fed {
+    pub fn is_urgent(&self) -> bool {
+        !matches!(self, Self::Served { is_urgent: false, .. })
+    }
 }
 
 #[derive(Clone)]
@@ -119,6 +175,8 @@ pub struct ReadOutcome {
     pub records: Option<Located>,
     /// The same records, if they were just written and are still in memory.
     pub recent: Option<Bytes>,
+    /// The follower that the consumer should read from.
+    pub redirect: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +185,8 @@ pub enum OffsetQuery {
     Latest,
     MaxTimestamp,
     AtOrAfter(i64),
+    /// Answered with the latest epoch up to this one, and its end.
+    EndOfEpoch(i32),
 }
 
 pub struct OffsetRequest {
@@ -138,6 +198,8 @@ pub struct OffsetRequest {
 pub struct DeleteRequest {
     /// `None` stands for the high watermark.
     pub before: Option<i64>,
+    /// How long to wait for the followers.
+    pub timeout_ms: i32,
     /// For the log start offset.
     pub ticket: Ticket<Result<i64, ErrorCode>>,
 }
@@ -161,9 +223,10 @@ impl<T: Send + 'static> Ticket<T> {
 }
 
 impl PartitionRequest {
-    pub(super) fn refuse(self, code: ErrorCode, postman: &mut Postman) {
+    pub(super) fn refuse(self, key: PartitionKey, code: ErrorCode, postman: &mut Postman) {
         match self {
-            Self::Append(asker, _) => postman.answer(asker, Answer::Appended(Err(code.into()))),
+            Self::Feed(asker, _) => postman.answer(asker, Answer::Fed(key, Fed::Refused(code))),
+            Self::Append(asker, ..) => postman.answer(asker, Answer::Appended(Err(code.into()))),
             Self::Read(asker, _) => postman.answer(asker, Answer::Read(Err(code))),
             Self::Unwatch(_) => {}
             Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),

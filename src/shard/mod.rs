@@ -14,7 +14,9 @@ mod message;
 mod postman;
 mod reads;
 mod replica;
+mod replication;
 mod services;
+mod stored;
 mod upkeep;
 
 use std::io;
@@ -28,11 +30,13 @@ pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
 pub use coordinators::{GroupCall, ReplyTo};
 pub use message::*;
 pub use postman::{Mailboxes, Postman};
-pub use replica::StoredPartition;
+pub use replication::LINK_TOKENS;
 pub use services::{Now, Shared, Workers};
+pub use stored::StoredPartition;
 
 use crate::config::{Settings, TopicSettings};
 use crate::protocol::ErrorCode;
+use crate::runtime::{Poller, Readiness};
 use coordinators::Coordinators;
 use replica::Replica;
 use services::{Services, Timer};
@@ -79,8 +83,15 @@ impl Shard {
         }
     }
 
-    /// Starts one write for each partition that has appends, and submits them together.
-    pub fn end_turn(&mut self) {
+    /// Takes in an event under one of [`LINK_TOKENS`].
+    pub fn note_readiness(&mut self, ready: Readiness) {
+        self.services.links.note_readiness(ready);
+    }
+
+    /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
+    /// them together. Returns how many bytes came from leaders.
+    pub fn end_turn(&mut self, poller: &Poller) -> usize {
+        let received = self.receive_replies();
         self.coordinators.end_turn(&self.replicas, &mut self.services);
         for key in self.touched.drain(..) {
             let Some(replica) = self.replicas.get_mut(&key) else { continue };
@@ -91,6 +102,9 @@ impl Shard {
                 self.services.metrics.partitions.set(self.replicas.len());
             }
         }
+        if !self.services.links.is_empty() {
+            self.send_fetches(poller);
+        }
         self.services.ring.submit();
         self.start_compaction();
         while let Some((key, base_offset)) = self.services.segment_to_close() {
@@ -98,11 +112,15 @@ impl Shard {
                 replica.log.close_segment(base_offset);
             }
         }
+        received
     }
 
     /// Whether another turn would find work without waiting.
     pub fn has_work(&mut self) -> bool {
-        self.services.postman.has_local() || self.services.ring.needs_attention()
+        self.services.postman.has_local()
+            || self.services.ring.needs_attention()
+            || !self.touched.is_empty()
+            || self.services.links.has_work()
     }
 
     /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
@@ -113,7 +131,9 @@ impl Shard {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.services.next_timer().into_iter().chain(self.coordinators.next_timer()).min()
+        let services = &self.services;
+        let links = services.links.next_wake(services.steady_ms()).map(|at| services.instant_of(at));
+        [services.next_timer(), self.coordinators.next_timer(), links].into_iter().flatten().min()
     }
 
     /// Takes in an answer for [`ConnectionId::COORDINATORS`].
@@ -121,22 +141,26 @@ impl Shard {
         self.coordinators.absorb(asker, answer, &mut self.services);
     }
 
-    pub fn handle(&mut self, command: Command) {
+    pub fn handle(&mut self, command: Command, poller: &Poller) {
         match command {
             Command::Partition(key, request) => match self.replicas.get_mut(&key) {
                 Some(replica) if !replica.is_leaving() => {
                     replica.handle(request, &mut self.services);
                     Self::touch(&mut self.touched, replica);
                 }
-                _ => request.refuse(ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
+                _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
             },
             Command::JobDone(key, job) => {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
             }
             Command::Group(key, call) => self.coordinators.handle(key, *call, &mut self.services),
-            Command::GroupsLoaded(key, loaded) => self.coordinators.loaded(key, *loaded, &mut self.services),
+            Command::GroupsLoaded(key, seat, loaded) => {
+                self.coordinators.loaded(key, seat, *loaded, &mut self.services)
+            }
+            Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
             Command::Follow(catalog, done) => {
                 self.take_settings(catalog.settings.clone());
+                self.take_roles(catalog.clone());
                 self.coordinators.follow(&catalog, &mut self.services);
                 drop(done);
             }
@@ -206,6 +230,7 @@ impl Shard {
         let now = self.services.now.wall_ms;
         match timer {
             Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
+            Timer::Replication(key) => self.with_replica(key, Replica::replication_timer_fired),
             Timer::Remove(paths) => {
                 self.services.workers.background.run(move || crate::log::remove_deleted(&paths))
             }

@@ -12,9 +12,9 @@ use indexmap::IndexMap;
 use super::replica::Replica;
 use super::services::Services;
 use super::upkeep::JobDone;
-use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest};
-use crate::log::{Located, LogError, Obstacle, TimedOffset, Warmed};
-use crate::partition::check_leader_epoch;
+use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest, Reader};
+use crate::log::{Located, LogError, Obstacle, Reach, TimedOffset, Warmed};
+use crate::partition::EpochEnd;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
 use crate::runtime::{FileOp, FileRange};
@@ -46,17 +46,13 @@ impl Reads {
 }
 
 impl Replica {
-    /// With one replica, all that is in the log is committed.
-    pub(super) fn high_watermark(&self) -> i64 {
-        self.log.end_offset()
-    }
-
-    fn outcome(&self, records: Option<Located>, recent: Option<Bytes>) -> ReadOutcome {
+    pub(super) fn outcome(&self, records: Option<Located>, recent: Option<Bytes>) -> ReadOutcome {
         ReadOutcome {
             high_watermark: self.high_watermark(),
             log_start_offset: self.log.start_offset(),
             records,
             recent,
+            redirect: None,
         }
     }
 
@@ -68,56 +64,90 @@ impl Replica {
     }
 
     fn try_read(&mut self, asker: Asker, request: ReadRequest, services: &mut Services) {
-        let answer = match check_leader_epoch(request.leader_epoch, self.leader_epoch) {
-            Err(code) => Err(code),
-            Ok(()) if request.offset == self.high_watermark() => Ok(self.outcome(None, None)),
-            Ok(()) if !(self.log.start_offset()..self.high_watermark()).contains(&request.offset) => {
-                Err(ErrorCode::OffsetOutOfRange)
+        let Some(answer) = self.answer_for(&request, services).transpose() else {
+            if request.reader == Reader::Coordinator && request.offset >= self.high_watermark() {
+                self.reads.watchers.insert(asker, request);
+            } else {
+                self.reads.parked.insert(asker, request);
             }
-            Ok(()) => match self.log.locate(request.offset, request.max_bytes, &self.reads.warmed) {
-                Ok(located) => Ok(self.outcome(Some(located), None)),
-                Err(obstacle) => match self.clear(obstacle, services) {
-                    Ok(()) => {
-                        self.reads.parked.insert(asker, request);
-                        return;
-                    }
-                    Err(code) => Err(code),
-                },
-            },
+            return;
         };
         let can_grow = |outcome: &ReadOutcome| {
-            outcome.records.as_ref().is_none_or(|records| records.available < request.max_bytes as u64)
+            request.watch
+                && outcome.records.as_ref().is_none_or(|records| records.available < request.max_bytes as u64)
         };
-        if request.watch && !answer.as_ref().is_ok_and(can_grow) {
+        if (request.watch || request.reader == Reader::Coordinator) && !answer.as_ref().is_ok_and(can_grow) {
             self.reads.forget(asker);
         }
         services.postman.answer(asker, Answer::Read(answer));
     }
 
-    /// A write that began at `first_offset` has completed. `whole` is its bytes, if they are at hand.
-    pub(super) fn notify_watchers(
+    /// `None` if the read has to wait.
+    fn answer_for(
         &mut self,
-        first_offset: i64,
-        whole: Option<Bytes>,
+        request: &ReadRequest,
         services: &mut Services,
-    ) {
+    ) -> Result<Option<ReadOutcome>, ErrorCode> {
+        let (offset, stable) = (request.offset, self.high_watermark());
+        let accepts_follower = matches!(request.reader, Reader::Consumer { accepts_follower: true, .. });
+        self.replication.check_consumer(request.leader_epoch, accepts_follower)?;
+        match request.reader {
+            _ if self.following.is_cutting() => return Ok(None),
+            // The leader may have the offset.
+            _ if offset > self.log.end_offset() && !self.replication.is_leader() => {
+                return Err(ErrorCode::NotLeaderOrFollower);
+            }
+            _ if !(self.log.start_offset()..=self.log.end_offset()).contains(&offset) => {
+                return Err(ErrorCode::OffsetOutOfRange);
+            }
+            Reader::Consumer { near: Some(near), .. } if self.replication.can_redirect(near, offset) => {
+                return Ok(Some(ReadOutcome { redirect: Some(near), ..self.outcome(None, None) }));
+            }
+            Reader::Coordinator if offset >= stable && stable < self.log.end_offset() => {
+                return self.replication.check_append(true).map(|()| None);
+            }
+            _ if offset >= stable => return Ok(Some(self.outcome(None, None))),
+            _ => {}
+        }
+        let located = self.locate(offset, Reach::Before(stable), request.max_bytes, services)?;
+        Ok(located.map(|located| self.outcome(located, None)))
+    }
+
+    /// `None` while an obstacle is being cleared.
+    pub(super) fn locate(
+        &mut self,
+        offset: i64,
+        reach: Reach,
+        max_bytes: usize,
+        services: &mut Services,
+    ) -> Result<Option<Option<Located>>, ErrorCode> {
+        match self.log.locate(offset, reach, max_bytes, &self.reads.warmed) {
+            Ok(located) => Ok(Some(located)),
+            Err(obstacle) => self.clear(obstacle, services).map(|()| None),
+        }
+    }
+
+    /// The write that has just completed as a reader gets it, if it is small enough to be sent from memory.
+    pub(super) fn at_hand(&self, bytes: &Bytes) -> Option<(Located, Bytes)> {
+        let (file, end) = self.log.append_target().filter(|_| bytes.len() <= RECENT_UP_TO)?;
+        let range = FileRange { file: file.clone(), position: end - bytes.len() as u64, len: bytes.len() };
+        let first_batch_len = BatchHeader::parse(bytes).ok()?.size;
+        Some((Located { range, first_batch_len, available: bytes.len() as u64 }, bytes.clone()))
+    }
+
+    /// The watermark has moved. `written` is the write that it has moved past, if its bytes are at hand.
+    pub(super) fn notify_watchers(&mut self, written: Option<(i64, Bytes)>, services: &mut Services) {
         if self.reads.watchers.is_empty() {
             return;
         }
-        let recent = whole.filter(|bytes| bytes.len() <= RECENT_UP_TO).and_then(|bytes| {
-            let (file, end) = self.log.append_target()?;
-            let range =
-                FileRange { file: file.clone(), position: end - bytes.len() as u64, len: bytes.len() };
-            let first_batch_len = BatchHeader::parse(&bytes).ok()?.size;
-            Some(self.outcome(
-                Some(Located { range, first_batch_len, available: bytes.len() as u64 }),
-                Some(bytes),
-            ))
+        let recent = written.and_then(|(first_offset, bytes)| {
+            self.at_hand(&bytes)
+                .map(|(located, bytes)| (first_offset, self.outcome(Some(located), Some(bytes))))
         });
         let mut others = Vec::new();
         for (asker, request) in &self.reads.watchers {
             match &recent {
-                Some(outcome) if request.offset == first_offset => {
+                Some((first_offset, outcome)) if request.offset == *first_offset && request.watch => {
                     services.postman.answer(*asker, Answer::Read(Ok(outcome.clone())));
                 }
                 _ => others.push((*asker, *request)),
@@ -126,31 +156,49 @@ impl Replica {
         others.into_iter().for_each(|(asker, request)| self.try_read(asker, request, services));
     }
 
+    /// The role or the ISR may have changed, and with it what those who wait are told.
+    pub(super) fn retry_watchers(&mut self, services: &mut Services) {
+        self.notify_watchers(None, services);
+    }
+
     pub(super) fn find_offset(&mut self, request: OffsetRequest, services: &mut Services) {
-        let untimed = |offset| {
-            Ok(Some(TimedOffset { timestamp: NO_TIMESTAMP, offset, leader_epoch: self.leader_epoch }))
-        };
-        let lookup = match (check_leader_epoch(request.leader_epoch, self.leader_epoch), request.query) {
-            (Err(code), _) => return services.postman.redeem(request.ticket, Err(code)),
+        let untimed =
+            |offset, leader_epoch| Some(TimedOffset { timestamp: NO_TIMESTAMP, offset, leader_epoch });
+        let (replication, start) = (&self.replication, self.log.start_offset());
+        let (epoch, latest) = (replication.leader_epoch(), replication.latest_offset());
+        let lookup = match (replication.check_leader(request.leader_epoch), request.query) {
+            (Err(code), _) => Err(Err(code)),
             (_, OffsetQuery::Earliest) => {
-                return services.postman.redeem(request.ticket, untimed(self.log.start_offset()));
+                let first_epoch = replication.epochs().at(start).filter(|_| start < self.log.end_offset());
+                Err(Ok(untimed(start, first_epoch.unwrap_or(epoch))))
             }
-            (_, OffsetQuery::Latest) => {
-                return services.postman.redeem(request.ticket, untimed(self.high_watermark()));
+            (_, OffsetQuery::Latest) => Err(latest.map(|offset| untimed(offset, epoch))),
+            (_, OffsetQuery::EndOfEpoch(asked)) => {
+                let found = replication.end_of_epoch(asked);
+                Err(
+                    Ok(found
+                        .and_then(|EpochEnd { epoch, end_offset }| untimed(end_offset.max(start), epoch))),
+                )
             }
-            (_, OffsetQuery::MaxTimestamp) => self.log.max_timestamp_lookup(),
-            (_, OffsetQuery::AtOrAfter(timestamp)) => self.log.time_lookup(timestamp),
+            (_, OffsetQuery::MaxTimestamp) => Ok(self.log.max_timestamp_lookup()),
+            (_, OffsetQuery::AtOrAfter(timestamp)) => Ok(self.log.time_lookup(timestamp)),
         };
+        // A record that is not committed is no match, unless an earlier leader may have shown it.
+        let (stable, no_match) = (self.high_watermark(), latest.map(|_| None));
         match lookup {
-            Ok(None) => services.postman.redeem(request.ticket, Ok(None)),
-            Ok(Some(lookup)) => {
+            Err(answer) => services.postman.redeem(request.ticket, answer),
+            Ok(Ok(None)) => services.postman.redeem(request.ticket, no_match),
+            Ok(Ok(Some(lookup))) => {
                 let mailboxes = services.mailboxes.clone();
-                let search = move || {
-                    mailboxes.post(request.ticket.redeem(lookup.run().map_err(|error| report(&error))))
-                };
-                services.workers.compute.run(search);
+                services.workers.compute.run(move || {
+                    let found = lookup.run().map_err(|error| report(&error));
+                    let answer = found.and_then(|found| {
+                        found.filter(|found| found.offset < stable).map_or(no_match, |found| Ok(Some(found)))
+                    });
+                    mailboxes.post(request.ticket.redeem(answer))
+                });
             }
-            Err(obstacle) => match self.clear(obstacle, services) {
+            Ok(Err(obstacle)) => match self.clear(obstacle, services) {
                 Ok(()) => self.reads.parked_lookups.push(request),
                 Err(code) => services.postman.redeem(request.ticket, Err(code)),
             },
@@ -184,7 +232,9 @@ impl Replica {
     pub(super) fn cleared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
         (self.reads.clearing, self.reads.opening) = (false, None);
         if let Err(error) = outcome {
-            self.refuse_parked(report(&error), services);
+            let code = report(&error);
+            self.refuse_parked(code, services);
+            self.refuse_feeds(code, services);
         }
         self.retry_parked(services);
     }
@@ -196,7 +246,8 @@ impl Replica {
         for request in std::mem::take(&mut self.reads.parked_lookups) {
             self.find_offset(request, services);
         }
-        if self.reads.parked.is_empty() {
+        self.serve_feeds(None, services);
+        if self.reads.parked.is_empty() && !self.reads.clearing {
             self.reads.warmed = Warmed::default();
         }
     }
@@ -208,6 +259,7 @@ impl Replica {
 
     fn refuse_parked(&mut self, code: ErrorCode, services: &mut Services) {
         for asker in std::mem::take(&mut self.reads.parked).into_keys() {
+            self.reads.forget(asker);
             services.postman.answer(asker, Answer::Read(Err(code)));
         }
         for request in std::mem::take(&mut self.reads.parked_lookups) {

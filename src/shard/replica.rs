@@ -1,6 +1,7 @@
 //! One partition on its core: its log, its producers, and the I/O that it has in flight.
 //!
-//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs` and `deletion.rs` hold the things that it does.
+//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs`, `deletion.rs` and `replication/` hold the things
+//! that it does.
 
 use std::io;
 
@@ -8,110 +9,87 @@ use crossbeam::channel::Sender;
 
 use super::append::Appends;
 use super::compaction::Compaction;
-use super::deletion::Deletions;
+use super::deletion::Deletion;
 use super::reads::Reads;
+use super::replication::{Duties, Feeds, Following};
 use super::services::Services;
+use super::stored::{self, Derived, StoredPartition};
 use super::upkeep::Upkeep;
-use super::{PartitionKey, PartitionRequest};
+use super::{PartitionKey, PartitionRequest, Report};
 use crate::config::TopicSettings;
-use crate::log::{self, Log, LogError, Replay};
-use crate::partition::Producers;
-use crate::protocol::batch::BatchHeader;
-use crate::protocol::wire::Malformed;
+use crate::log::{Log, LogError};
+use crate::partition::{Producers, Replication};
 use crate::protocol::{ApiError, ErrorCode};
-use crate::runtime::{FileOp, wall_clock_ms};
-
-/// A partition that no core has: before it is adopted, and after it is released.
-pub struct StoredPartition {
-    pub key: PartitionKey,
-    settings: TopicSettings,
-    leader_epoch: i32,
-    log: Log,
-    producers: Producers,
-    failed: bool,
-}
-
-struct ProducerReplay {
-    producers: Producers,
-    now: i64,
-}
-
-impl Replay for ProducerReplay {
-    fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
-        Producers::from_snapshot(snapshot).map(|producers| self.producers = producers)
-    }
-
-    fn replay(&mut self, batch: &BatchHeader) {
-        self.producers.record(batch, self.now);
-    }
-
-    fn snapshot(&self) -> Vec<u8> {
-        self.producers.snapshot()
-    }
-}
-
-impl StoredPartition {
-    /// Recovers the partition in `dir`, and says how many bytes that read. It blocks.
-    pub fn open(
-        dir: &std::path::Path,
-        key: PartitionKey,
-        settings: TopicSettings,
-        leader_epoch: i32,
-    ) -> Result<(Self, u64), LogError> {
-        let mut replay = ProducerReplay { producers: Producers::default(), now: wall_clock_ms() };
-        let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
-        Ok((Self { key, settings, leader_epoch, log, producers: replay.producers, failed: false }, scanned))
-    }
-
-    /// Syncs the partition and stores its recovery point. It blocks. A partition that has failed is
-    /// left for the next start to scan.
-    pub fn close(self) -> Result<(), LogError> {
-        if self.failed { Ok(()) } else { self.log.close(self.producers.snapshot()) }
-    }
-}
+use crate::runtime::FileOp;
 
 pub(super) struct Replica {
     pub key: PartitionKey,
     pub settings: TopicSettings,
-    pub leader_epoch: i32,
     pub log: Log,
     pub producers: Producers,
+    pub replication: Replication,
+    pub duties: Duties,
+    pub feeds: Feeds,
+    pub following: Following,
     pub appends: Appends,
     pub reads: Reads,
     pub upkeep: Upkeep,
     pub compaction: Compaction,
-    pub deletions: Deletions,
+    /// Each holds memory on the core of its connection, which bounds their number.
+    pub deletions: Vec<Deletion>,
     /// It is on the shard's list for the end of this turn.
     pub touched: bool,
     /// A write or a sync has failed in a way that only a restart can sort out. Reads go on.
     pub failed: bool,
-    leaving: Option<Sender<StoredPartition>>,
+    failure_is_reported: bool,
+    pub leaving: Option<Sender<StoredPartition>>,
 }
 
 impl Replica {
     pub fn new(
-        StoredPartition { key, settings, leader_epoch, log, producers, failed }: StoredPartition,
+        StoredPartition { key, settings, log, derived, stored_watermark, failed, .. }: StoredPartition,
     ) -> Self {
+        let replication =
+            Replication::new(derived.epochs, log.end_offset(), stored_watermark.max(log.start_offset()));
         Self {
             key,
             settings,
-            leader_epoch,
             appends: Appends::new(&log),
             log,
-            producers,
+            producers: derived.producers,
+            duties: Duties::new(replication.high_watermark(), stored_watermark.max(0)),
+            replication,
+            feeds: Feeds::default(),
+            following: Following::default(),
             reads: Reads::default(),
             upkeep: Upkeep::default(),
             compaction: Compaction::default(),
-            deletions: Deletions::new(),
+            deletions: Vec::new(),
             touched: false,
             failed,
+            failure_is_reported: false,
             leaving: None,
         }
     }
 
+    pub fn high_watermark(&self) -> i64 {
+        self.replication.high_watermark()
+    }
+
+    pub fn derived(&self) -> Derived {
+        let (producers, epochs) = (self.producers.clone(), self.replication.epochs().clone());
+        Derived { producers, epochs, log_end: Some(self.log.end_offset()) }
+    }
+
+    /// What a checkpoint at the end of the log stores.
+    pub fn snapshot(&self) -> Vec<u8> {
+        stored::snapshot(&self.producers, self.replication.epochs(), Some(self.log.end_offset()))
+    }
+
     pub fn handle(&mut self, request: PartitionRequest, services: &mut Services) {
         match request {
-            PartitionRequest::Append(asker, batch) => self.queue_append(asker, batch),
+            PartitionRequest::Append(asker, batch, acks) => self.queue_append(asker, batch, acks, services),
+            PartitionRequest::Feed(asker, request) => self.feed(asker, request, services),
             PartitionRequest::Read(asker, request) => self.read(asker, request, services),
             PartitionRequest::Unwatch(asker) => self.reads.forget(asker),
             PartitionRequest::FindOffset(request) => self.find_offset(request, services),
@@ -129,13 +107,27 @@ impl Replica {
 
     /// Starts whatever can start now.
     pub fn advance(&mut self, services: &mut Services) {
-        self.advance_appends(services);
+        self.lead_if_due(services);
         self.advance_compaction(services);
+        self.advance_appends(services);
+        if self.duties.is_replicated {
+            self.advance_replication(services);
+        }
         if !self.deletions.is_empty() {
             self.answer_deletions(services);
         }
-        if !self.is_leaving() && !self.failed {
+        if self.failed {
+            self.report_failure(services);
+        } else if !self.is_leaving() && !self.is_cut_deeply() {
             self.advance_upkeep(services);
+        }
+    }
+
+    fn report_failure(&mut self, services: &mut Services) {
+        self.advance_compaction(services);
+        if let Some(id) = self.duties.id.filter(|_| !self.failure_is_reported) {
+            self.failure_is_reported = true;
+            services.report(Report::Failed(id));
         }
     }
 
@@ -152,8 +144,7 @@ impl Replica {
 
     pub fn begin_leaving(&mut self, to: Sender<StoredPartition>, services: &mut Services) {
         self.leaving = Some(to);
-        self.refuse_queued_appends(&ErrorCode::UnknownTopicOrPartition.into(), services);
-        self.refuse_waiting_reads(ErrorCode::UnknownTopicOrPartition, services);
+        self.take_role(services);
     }
 
     /// Only with no job left can the folder be closed, or give way to another of the same name.
@@ -163,13 +154,24 @@ impl Replica {
             && self.reads.is_idle()
             && self.upkeep.is_idle()
             && self.compaction.is_idle()
+            && !self.duties.is_storing
     }
 
     pub fn leave(self) {
-        let Self { key, settings, leader_epoch, log, producers, failed, leaving, .. } = self;
+        let (derived, stored_watermark) = (self.derived(), self.duties.stored_watermark);
+        let high_watermark = self.duties.is_replicated.then(|| self.high_watermark());
+        let Self { key, settings, log, failed, leaving, .. } = self;
         if let Some(to) = leaving {
             // The channel is unbounded, and its receiver waits for every partition that it asked for.
-            let _ = to.send(StoredPartition { key, settings, leader_epoch, log, producers, failed });
+            let _ = to.send(StoredPartition {
+                key,
+                settings,
+                log,
+                derived,
+                stored_watermark,
+                high_watermark,
+                failed,
+            });
         }
     }
 }

@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use super::cleaner::Line;
 use super::compaction::Schedule;
+use super::replication::{Links, Throttles};
 use super::upkeep::JobDone;
-use super::{Command, Mailboxes, Message, PartitionKey, Postman, ShardId, millis};
+use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report, ShardId, millis};
 use crate::config::Settings;
 use crate::metrics::{Metrics, ShardMetrics};
 use crate::runtime::{FileRing, WorkerPool, host, wall_clock_ms};
@@ -42,6 +43,9 @@ pub struct Workers {
     /// Passes of compaction, of which each shard has one at a time.
     pub cleaner: WorkerPool,
     pub(super) cleaner_line: Arc<Line>,
+    /// Looks up the names of leaders, of which each shard has one at a time for each leader.
+    pub(super) resolver: WorkerPool,
+    pub(super) throttles: Arc<Throttles>,
 }
 
 impl Workers {
@@ -52,6 +56,8 @@ impl Workers {
             compute: WorkerPool::patient("compute", shards.clamp(2, 4))?,
             cleaner: WorkerPool::patient("cleaner", shards)?,
             cleaner_line: Arc::default(),
+            resolver: WorkerPool::eager("resolver", 2)?,
+            throttles: Arc::default(),
         })
     }
 }
@@ -63,7 +69,7 @@ pub struct Shared {
     pub mailboxes: Mailboxes,
     pub workers: Workers,
     pub metrics: Arc<Metrics>,
-    pub reports: crossbeam::channel::Sender<super::Report>,
+    pub reports: crossbeam::channel::Sender<Report>,
 }
 
 pub(super) enum Timer {
@@ -71,9 +77,12 @@ pub(super) enum Timer {
     Compaction,
     ProducerExpiry,
     Flush(PartitionKey),
+    Replication(PartitionKey),
     /// The delay of deleted segments is over.
     Remove(Vec<PathBuf>),
 }
+
+pub(super) type TimerId = (Instant, u64);
 
 pub(super) struct Services {
     pub id: ShardId,
@@ -86,7 +95,13 @@ pub(super) struct Services {
     pub now: Now,
     pub urgent_jobs: usize,
     pub compactions: Schedule,
-    timers: BTreeMap<(Instant, u64), Timer>,
+    /// The last one that the shard was told to follow.
+    pub catalog: Arc<Catalog>,
+    pub links: Links,
+    reports: crossbeam::channel::Sender<Report>,
+    /// Where the steady clock of replication starts.
+    origin: Instant,
+    timers: BTreeMap<TimerId, Timer>,
     timers_made: u64,
     /// By base offset, in the order of opening. Some may have been dropped since.
     open_segments: VecDeque<(PartitionKey, i64)>,
@@ -108,6 +123,10 @@ impl Services {
             now: Now::read(),
             urgent_jobs: 0,
             compactions: Schedule::default(),
+            catalog: Arc::new(Catalog::new(shared.settings.clone())),
+            links: Links::default(),
+            reports: shared.reports.clone(),
+            origin: Instant::now(),
             timers: BTreeMap::new(),
             timers_made: 0,
             open_segments: VecDeque::new(),
@@ -131,8 +150,37 @@ impl Services {
 
     /// Sets a timer, which fires in a later turn.
     pub fn after(&mut self, ms: i64, timer: Timer) {
+        self.set_timer(self.now.instant + millis(ms), timer);
+    }
+
+    /// The same for a time of [`Self::steady_ms`].
+    pub fn at(&mut self, steady_ms: i64, timer: Timer) -> TimerId {
+        self.set_timer(self.instant_of(steady_ms), timer)
+    }
+
+    fn set_timer(&mut self, at: Instant, timer: Timer) -> TimerId {
         self.timers_made += 1;
-        self.timers.insert((self.now.instant + millis(ms), self.timers_made), timer);
+        self.timers.insert((at, self.timers_made), timer);
+        (at, self.timers_made)
+    }
+
+    pub fn cancel(&mut self, timer: TimerId) {
+        self.timers.remove(&timer);
+    }
+
+    #[inline]
+    pub fn steady_ms(&self) -> i64 {
+        let elapsed = self.now.instant.saturating_duration_since(self.origin);
+        elapsed.as_secs() as i64 * 1000 + i64::from(elapsed.subsec_millis())
+    }
+
+    pub fn instant_of(&self, steady_ms: i64) -> Instant {
+        self.origin + millis(steady_ms)
+    }
+
+    pub fn report(&self, report: Report) {
+        // A partition has at most one of each kind waiting, and nobody listens once the node stops.
+        let _ = self.reports.send(report);
     }
 
     pub fn cancel_timers(&mut self, is_stale: impl Fn(&Timer) -> bool) {

@@ -4,7 +4,7 @@
 use super::cleaner::CleanerReport;
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use crate::log::{Checkpointed, IndexesWritten, LogError, Opened, Rolled, Swapped, Synced};
+use crate::log::{Checkpointed, Cut, IndexesWritten, LogError, Opened, Rolled, Swapped, Synced};
 
 /// How soon a timed sync that could not start is tried again.
 const RETRY_SYNC_MS: i64 = 1000;
@@ -19,6 +19,9 @@ pub enum JobDone {
     SyncedOnTime(Result<Synced, LogError>),
     Checkpointed(Checkpointed),
     Cleaner(CleanerReport),
+    Cut(Box<Result<Cut, LogError>>),
+    GapsAllowed(Result<i64, LogError>),
+    WatermarkStored(Result<i64, LogError>),
 }
 
 #[derive(Default)]
@@ -42,8 +45,12 @@ impl Upkeep {
 
 impl Replica {
     pub(super) fn check_retention(&mut self, now: i64) {
+        if self.is_cut_deeply() {
+            return;
+        }
         self.upkeep.resting = false;
-        self.upkeep.wants_roll |= self.log.apply_retention(&self.settings, now);
+        self.upkeep.wants_roll |= self.log.apply_retention(&self.settings, self.high_watermark(), now);
+        self.replication.deleted_before(self.log.first_offset());
     }
 
     pub(super) fn advance_upkeep(&mut self, services: &mut Services) {
@@ -76,7 +83,13 @@ impl Replica {
     }
 
     pub(super) fn job_done(&mut self, job: JobDone, services: &mut Services) {
-        if !matches!(job, JobDone::SyncedOnTime(_) | JobDone::Checkpointed(_) | JobDone::Cleaner(_)) {
+        if !matches!(
+            job,
+            JobDone::SyncedOnTime(_)
+                | JobDone::Checkpointed(_)
+                | JobDone::Cleaner(_)
+                | JobDone::WatermarkStored(_)
+        ) {
             services.urgent_jobs -= 1;
         }
         match job {
@@ -133,6 +146,12 @@ impl Replica {
                 }
             }
             JobDone::Cleaner(report) => self.cleaner_reported(report, services),
+            JobDone::Cut(outcome) => self.cut_ended(*outcome, services),
+            JobDone::GapsAllowed(outcome) => {
+                let outcome = outcome.map(|offset| self.log.gaps_allowed(offset));
+                self.prepared(outcome, services);
+            }
+            JobDone::WatermarkStored(outcome) => self.watermark_stored(outcome),
         }
     }
 
@@ -144,11 +163,11 @@ impl Replica {
     }
 
     fn take_rolled(&mut self, rolled: Rolled, services: &mut Services) {
-        self.log.rolled(rolled, self.producers.snapshot());
+        self.log.rolled(rolled, self.snapshot());
         services.segment_opened(self.key, self.log.active_base_offset());
         self.upkeep.resting = false;
         if self.upkeep.wants_roll {
-            self.log.apply_retention(&self.settings, services.now.wall_ms);
+            self.log.apply_retention(&self.settings, self.high_watermark(), services.now.wall_ms);
         }
     }
 

@@ -102,6 +102,9 @@ impl Pass {
         let kept = match verdict {
             Verdict::Unchanged => Some((header, body)),
             Verdict::Rewritten(header, body) => Some((header, body)),
+            Verdict::Removed if self.plan.remembered.binary_search(&header.base_offset).is_ok() => {
+                Some((header.emptied(), &[][..]))
+            }
             Verdict::Removed => None,
         };
         match &kept {

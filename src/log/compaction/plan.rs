@@ -16,6 +16,15 @@ pub struct Plan {
     pub(super) dirty_from: i64,
     pub(super) settings: TopicSettings,
     pub(super) now: i64,
+    /// The base offsets, in order, of batches whose header stays when their records go.
+    pub(super) remembered: Vec<i64>,
+}
+
+impl Plan {
+    /// Producer state comes from these batches, so a follower that copies the log later needs their headers.
+    pub fn keeping_headers_at(self, remembered: Vec<i64>) -> Self {
+        Self { remembered, ..self }
+    }
 }
 
 impl Log {
@@ -70,7 +79,14 @@ impl Log {
         let (_, count) = self.compaction_need(settings, stable, now)?;
         let sources: Vec<_> = self.segments.range(..count).map(StoredSegment::from).collect();
         self.clean_goal = sources.last()?.summary.end_offset;
-        Some(Plan { dir: self.dir.clone(), sources, dirty_from: self.dirty_from(), settings: *settings, now })
+        Some(Plan {
+            dir: self.dir.clone(),
+            sources,
+            dirty_from: self.dirty_from(),
+            settings: *settings,
+            now,
+            remembered: Vec::new(),
+        })
     }
 
     /// Takes in a finished pass: before `offset`, no key occurs twice. Returns whether the pass fell

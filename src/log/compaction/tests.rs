@@ -10,7 +10,7 @@ use proptest::prelude::*;
 
 use super::key_map::KeyMap;
 use crate::config::TopicSettings;
-use crate::log::{Log, LogError, Obstacle, Pass, Replay, Step, Swapped, Warmed, files, recover};
+use crate::log::{Log, LogError, Obstacle, Pass, Reach, Replay, Step, Swapped, Warmed, files, recover};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::{Codec, decompress};
 use crate::protocol::records::{BatchBuilder, records};
@@ -138,7 +138,12 @@ impl Model {
     fn consume(&self, log: &mut Log) -> BTreeMap<usize, Sample> {
         let (mut next, mut found) = (log.start_offset(), BTreeMap::new());
         while next < log.end_offset() {
-            let range = self.despite_obstacles(log, |log| log.locate(next, 1000, &Warmed::default())).range;
+            let range = self
+                .despite_obstacles(log, |log| {
+                    log.locate(next, Reach::Before(log.end_offset()), 1000, &Warmed::default())
+                        .map(Option::unwrap)
+                })
+                .range;
             let (mut bytes, mut plain) = (vec![0; range.len], Vec::new());
             range.file.file().read_exact_at(&mut bytes, range.position).unwrap();
             for (header, bytes) in batch::batches(&bytes).map(Result::unwrap) {
@@ -354,7 +359,11 @@ fn a_swap_whose_checkpoint_has_no_room_changes_nothing() {
 #[test]
 fn a_range_in_flight_and_a_lookup_keep_the_old_segment() {
     let (mut model, mut log) = Model::filled();
-    let range = model.despite_obstacles(&mut log, |log| log.locate(0, 1000, &Warmed::default())).range;
+    let range = model
+        .despite_obstacles(&mut log, |log| {
+            log.locate(0, Reach::Before(log.end_offset()), 1000, &Warmed::default()).map(Option::unwrap)
+        })
+        .range;
     let lookup = model.despite_obstacles(&mut log, |log| log.time_lookup(4)).unwrap();
     let (old, mut read) = (fs::read(range.file.path()).unwrap(), vec![0; range.len]);
     model.compact_fully(&mut log);

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{Task, code_and_message, text};
+use crate::controller::OFFSETS_TOPIC;
 use crate::protocol::apis::{Api, SERVED};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
@@ -57,10 +58,10 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
         .with_finalized_features(FEATURES.iter().map(finalized).collect())
 }
 
-/// The one broker coordinates every group and transactional id.
+/// A group's coordinator is the leader of its partition of `__consumer_offsets`. Any broker refuses a
+/// transactional id alike, so this one names itself.
 pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let (endpoint, node_id) = (task.endpoint(), task.context.broker.shared.settings.node_id);
-    let found = match request.key_type {
+    let is_served = match request.key_type {
         0 => super::groups::ensure_offsets_topic(task).await,
         1 => Ok(()),
         _ => Err(ApiError::new(
@@ -68,18 +69,35 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
             "only groups and transactional ids have a coordinator",
         )),
     };
-    let (error_code, error_message) = code_and_message(&found);
-    let (node_id, host, port) =
-        found.map_or((-1, "", -1), |()| (node_id, endpoint.host.as_str(), endpoint.port.into()));
-    let (node_id, host) = (node_id.into(), text(host));
+    let catalog = task.context.catalog();
+    let find = |key: &str| {
+        let id = match request.key_type {
+            0 => catalog.image.topic(OFFSETS_TOPIC).and_then(|topic| {
+                topic
+                    .partition(crate::group::partition_of(key, topic.partitions.len()))
+                    .map(|state| state.leader)
+            }),
+            _ => Some(catalog.settings.node_id),
+        };
+        let listener = &catalog.settings.listeners[task.listener].name;
+        let address = id.and_then(|id| match id == catalog.settings.node_id {
+            true => Some((id, task.endpoint().host.as_str(), task.endpoint().port)),
+            false => catalog.image.broker(id)?.address(listener).map(|at| (id, at.host.as_str(), at.port)),
+        });
+        let found = is_served.clone().and(address.ok_or(ErrorCode::CoordinatorNotAvailable.into()));
+        let (error_code, error_message) = code_and_message(&found);
+        let (id, host, port) = found.map_or((-1, "", -1), |(id, host, port)| (id, host, port.into()));
+        let coordinator =
+            Coordinator::default().with_error_code(error_code).with_error_message(error_message);
+        coordinator.with_node_id(id.into()).with_host(text(host)).with_port(port)
+    };
     if task.version() < 4 {
+        let Coordinator { error_code, error_message, node_id, host, port, .. } = find(&request.key);
         let reply =
             FindCoordinatorResponse::default().with_error_code(error_code).with_error_message(error_message);
         return reply.with_node_id(node_id).with_host(host).with_port(port);
     }
-    let coordinator = Coordinator::default().with_error_code(error_code).with_error_message(error_message);
-    let coordinator = coordinator.with_node_id(node_id).with_host(host).with_port(port);
-    let coordinators = request.coordinator_keys.into_iter().map(|key| coordinator.clone().with_key(key));
+    let coordinators = request.coordinator_keys.iter().map(|key| find(key).with_key(key.clone()));
     FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
 }
 

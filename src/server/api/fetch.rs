@@ -6,12 +6,17 @@ use std::time::Instant;
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
-use super::{Call, Resources};
+use super::{Call, Pending, Resources, follower};
+use crate::metadata::Image;
 use crate::protocol::ErrorCode;
-use crate::protocol::fetch::{FetchReply, FetchedPartition, TopicRef};
+use crate::protocol::fetch::{Detour, FOLLOWER_READS_FROM, FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
-use crate::runtime::Outbound;
-use crate::shard::{Asker, PartitionRequest, Postman, ReadOutcome, ReadRequest, Target, millis};
+use crate::protocol::hint::LeaderHints;
+use crate::runtime::{Outbound, Sender};
+use crate::shard::{
+    Asker, ConnectionId, LocalTopic, PartitionRequest, Postman, ReadOutcome, ReadRequest, Reader, Target,
+    millis,
+};
 
 /// Keeps a reply's size within its 32-bit field, whatever `fetch.max.bytes` is.
 const MAX_REPLY_RECORDS: usize = 1 << 30;
@@ -19,6 +24,7 @@ const MAX_REPLY_RECORDS: usize = 1 << 30;
 pub struct Fetch {
     header: RequestHeader,
     asker: Asker,
+    listener: usize,
     session: Result<Session, ErrorCode>,
     read_committed: bool,
     parts: Vec<Part>,
@@ -51,8 +57,35 @@ impl Part {
     }
 }
 
+pub fn start(
+    header: RequestHeader,
+    request: FetchRequest,
+    call: Call,
+    resources: &mut Resources,
+    postman: &mut Postman,
+) -> Pending {
+    if request.replica_state.replica_id.0 >= 0 && call.listener == resources.settings.inter_broker_listener {
+        follower::start(header, &request, call, resources, postman)
+    } else {
+        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, postman)))
+    }
+}
+
+/// The most bytes of records in the reply, but for its first batch.
+pub(super) fn reply_limit(request: &FetchRequest, resources: &Resources) -> usize {
+    (request.max_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes).min(MAX_REPLY_RECORDS)
+}
+
+/// An in-sync follower in the consumer's rack, unless the leader is there itself.
+fn near_follower(image: &Image, local: &LocalTopic, index: i32, rack: &str) -> Option<i32> {
+    let state = local.topic.partition(index)?;
+    let is_near =
+        |id: &i32| image.broker(*id).is_some_and(|broker| broker.profile.rack.as_deref() == Some(rack));
+    state.isr.iter().copied().find(is_near).filter(|_| !is_near(&state.leader))
+}
+
 impl Fetch {
-    pub fn start(
+    fn start(
         header: RequestHeader,
         request: FetchRequest,
         mut call: Call,
@@ -62,9 +95,7 @@ impl Fetch {
         let Plan { session, wanted } =
             resources.sessions.plan(&request, header.version, resources.now.instant);
         call.charge_elements(wanted.len());
-        let max_bytes = (request.max_bytes.max(0) as usize)
-            .min(resources.settings.fetch_max_bytes)
-            .min(MAX_REPLY_RECORDS);
+        let max_bytes = reply_limit(&request, resources);
         let min_bytes = (request.min_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes) as u64;
         let may_wait =
             request.max_wait_ms > 0 && min_bytes > 0 && !wanted.is_empty() && !call.lease.has_overdraft();
@@ -73,6 +104,8 @@ impl Fetch {
 
         let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
         let catalog = resources.catalog.load();
+        let rack = Some(&*request.rack_id)
+            .filter(|rack| !rack.is_empty() && catalog.settings.replication.selects_by_rack);
         let mut parts = Vec::with_capacity(wanted.len());
         for ((topic, index), want) in wanted {
             let local = match &topic {
@@ -80,7 +113,7 @@ impl Fetch {
                 TopicRef::Id(id) => catalog.by_id(*id),
             };
             let target = local.and_then(|local| local.target(index));
-            // No partition has another replica, so whoever claims to be one is not.
+            // A real follower says which broker epoch it has, and comes through the listener for brokers.
             let target =
                 target.and_then(
                     |target| if is_follower { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(target) },
@@ -92,6 +125,10 @@ impl Fetch {
                     max_bytes,
                     leader_epoch: want.leader_epoch,
                     watch: may_wait,
+                    reader: Reader::Consumer {
+                        accepts_follower: header.version >= FOLLOWER_READS_FROM,
+                        near: rack.and_then(|rack| near_follower(&catalog.image, local.ok()?, index, rack)),
+                    },
                 };
                 postman.ask(
                     target,
@@ -104,6 +141,7 @@ impl Fetch {
         Self {
             header,
             asker: call.asker,
+            listener: call.listener,
             session,
             read_committed: request.isolation_level == 1,
             waiting: may_wait && unanswered == parts.len(),
@@ -127,7 +165,7 @@ impl Fetch {
                 None => (*records, self.waiting) = (None, false),
             }
         }
-        self.waiting &= outcome.is_ok();
+        self.waiting &= outcome.as_ref().is_ok_and(|outcome| outcome.redirect.is_none());
         self.available -= part.available();
         self.unanswered -= usize::from(part.outcome.replace(outcome).is_none());
         self.available += part.available();
@@ -155,30 +193,63 @@ impl Fetch {
                 postman.ask(target, PartitionRequest::Unwatch(Asker { part, ..self.asker }));
             }
         }
-        let mut limits = Limits { left: self.max_bytes, is_first: true };
-        let (mut partitions, mut records): (Vec<_>, Vec<_>) =
-            self.parts.into_iter().map(|part| limits.apply(part)).unzip();
-        records.retain(Option::is_some);
+        let (mut limits, mut records) = (Limits::new(self.max_bytes), Vec::new());
+        let mut partitions = Vec::with_capacity(self.parts.len());
+        for Part { topic, index, max_bytes, outcome, .. } in self.parts {
+            let mut fetched = FetchedPartition::new(topic, index);
+            match outcome.expect("every partition has answered") {
+                Ok(outcome) => records.extend(limits.apply(&mut fetched, outcome, max_bytes)),
+                Err(code) => fetched.error = Some(code),
+            }
+            partitions.push(fetched);
+        }
         if let Ok(session) = self.session {
             resources.sessions.record_reply(session, &mut partitions);
         }
-        let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
-        let reply =
-            FetchReply { error, session_id, read_committed: self.read_committed, partitions: &partitions };
-        let (mut frame, mut gaps) = (Vec::with_capacity(128), Vec::with_capacity(records.len()));
-        reply.write(&self.header, &mut frame, |gap| gaps.push(gap));
-        let mut copied = 0;
-        for (gap, (range, recent)) in gaps.into_iter().zip(records.into_iter().flatten()) {
-            out.buffer().extend_from_slice(&frame[copied..gap]);
-            resources.sender.queue_records(out, range, recent);
-            copied = gap;
+        let (mut hints, image) = (LeaderHints::default(), &resources.newest.image);
+        for fetched in &mut partitions {
+            let Some(code) = fetched.error else { continue };
+            let topic = match &fetched.topic {
+                TopicRef::Name(name) => image.topic(name),
+                TopicRef::Id(id) => image.topic_by_id(*id),
+            };
+            let partition = (topic.map(|topic| &**topic), fetched.index);
+            fetched.detour =
+                resources.leader_hint(code, partition, self.listener, &mut hints).map(Detour::Leader);
         }
-        out.buffer().extend_from_slice(&frame[copied..]);
+        let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
+        let reply = FetchReply {
+            error,
+            session_id,
+            read_committed: self.read_committed,
+            partitions: &partitions,
+            hints: &hints,
+        };
+        queue_reply(&reply, &self.header, records, out, &resources.sender);
     }
 }
 
+/// `records` has those of each partition that has any.
+pub(super) fn queue_reply(
+    reply: &FetchReply,
+    header: &RequestHeader,
+    records: Vec<Records>,
+    out: &mut Outbound,
+    sender: &Sender<ConnectionId>,
+) {
+    let (mut frame, mut gaps) = (Vec::with_capacity(128), Vec::with_capacity(records.len()));
+    reply.write(header, &mut frame, |gap| gaps.push(gap));
+    let mut copied = 0;
+    for (gap, (range, recent)) in gaps.into_iter().zip(records) {
+        out.buffer().extend_from_slice(&frame[copied..gap]);
+        sender.queue_records(out, range, recent);
+        copied = gap;
+    }
+    out.buffer().extend_from_slice(&frame[copied..]);
+}
+
 /// Spends the request's byte limit on its partitions, in order.
-struct Limits {
+pub(super) struct Limits {
     left: usize,
     /// The first batch of a reply is sent whatever its size, so that a consumer can always get on.
     is_first: bool,
@@ -187,33 +258,26 @@ struct Limits {
 type Records = (crate::runtime::FileRange, Option<bytes::Bytes>);
 
 impl Limits {
-    fn apply(
+    pub fn new(max_bytes: usize) -> Self {
+        Self { left: max_bytes, is_first: true }
+    }
+
+    /// Fills in a partition's part of the reply, and returns the records that go with it.
+    pub fn apply(
         &mut self,
-        Part { topic, index, max_bytes, outcome, .. }: Part,
-    ) -> (FetchedPartition, Option<Records>) {
-        let mut fetched = FetchedPartition {
-            topic,
-            index,
-            error: None,
-            high_watermark: -1,
-            log_start_offset: -1,
-            records_len: 0,
-        };
-        let outcome = match outcome.expect("every partition has answered") {
-            Ok(outcome) => outcome,
-            Err(code) => return (FetchedPartition { error: Some(code), ..fetched }, None),
-        };
+        fetched: &mut FetchedPartition,
+        outcome: ReadOutcome,
+        max_bytes: usize,
+    ) -> Option<Records> {
         (fetched.high_watermark, fetched.log_start_offset) =
             (outcome.high_watermark, outcome.log_start_offset);
+        fetched.detour = outcome.redirect.map(Detour::Replica);
         let limit = max_bytes.min(self.left);
-        let Some(mut located) =
-            outcome.records.filter(|located| self.is_first || located.first_batch_len <= limit)
-        else {
-            return (fetched, None);
-        };
+        let mut located =
+            outcome.records.filter(|located| self.is_first || located.first_batch_len <= limit)?;
         located.range.len = located.range.len.min(limit).max(located.first_batch_len);
         fetched.records_len = located.range.len;
         (self.left, self.is_first) = (self.left.saturating_sub(located.range.len), false);
-        (fetched, Some((located.range, outcome.recent)))
+        Some((located.range, outcome.recent))
     }
 }

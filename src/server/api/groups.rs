@@ -142,13 +142,11 @@ pub async fn delete_groups(task: &Task, request: DeleteGroupsRequest) -> DeleteG
     DeleteGroupsResponse::default().with_results(results.collect())
 }
 
-/// The groups of an offline partition are left out, so that the others can still be listed.
+/// The groups that this broker coordinates. Those of an offline partition are left out, so that the others
+/// can still be listed.
 pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsResponse {
     let catalog = task.context.catalog();
-    let targets = catalog
-        .by_name(OFFSETS_TOPIC.as_bytes())
-        .into_iter()
-        .flat_map(|topic| topic.targets.iter().flatten());
+    let targets = catalog.coordinators();
     let filter = |names: &[StrBytes]| {
         names.iter().map(|name| name.trim().to_lowercase()).collect::<foldhash::HashSet<_>>()
     };
@@ -157,7 +155,7 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
         filter.is_empty() || filter.contains(&name.to_lowercase())
     };
     let mut groups = Vec::new();
-    for reply in ask_all(task, targets.map(|target| (Ok(*target), Request::List)).collect()).await {
+    for reply in ask_all(task, targets.map(|target| (Ok(target), Request::List)).collect()).await {
         let Reply::List(list) = reply else { unreachable!("a reply is of its request's kind") };
         if list.error_code != 0 {
             return list;

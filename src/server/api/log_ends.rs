@@ -4,7 +4,6 @@ use indexmap::IndexMap;
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
-use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
 use kafka_protocol::messages::offset_for_leader_epoch_response::{
     EpochEndOffset, OffsetForLeaderTopicResult,
 };
@@ -15,13 +14,12 @@ use kafka_protocol::messages::{
 use super::Task;
 use crate::controller::is_internal_topic;
 use crate::protocol::ErrorCode;
-use crate::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest, Target};
+use crate::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest};
 
 /// How many of a request's partitions are asked at once.
 const WINDOW: usize = 256;
 /// In DeleteRecords, this offset stands for the high watermark.
 const HIGH_WATERMARK: i64 = -1;
-const NO_EPOCH: i32 = -1;
 
 pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
     // As in Kafka, the last mention of a partition counts.
@@ -30,12 +28,13 @@ pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> Delet
         wanted.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
     }
     let (catalog, wanted) = (task.context.catalog(), Vec::from_iter(wanted));
-    let mut topics = IndexMap::<_, Vec<_>>::new();
+    let (mut topics, timeout_ms) = (IndexMap::<_, Vec<_>>::new(), request.timeout_ms);
     for window in wanted.chunks(WINDOW) {
         let mut asked = Vec::new();
         for &((name, index), offset) in window {
             let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
-            let request = move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, ticket });
+            let request =
+                move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, ticket });
             asked.push(catalog.by_name(name.as_bytes()).and_then(|local| match local.target(index)? {
                 _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
                 target => Ok(task.context.ask(target, request)),
@@ -68,8 +67,12 @@ pub async fn offset_for_leader_epoch(
             let target =
                 catalog.by_name(topic.topic.as_bytes()).and_then(|local| local.target(partition.partition));
             let reply = EpochEndOffset::default().with_partition(partition.partition);
-            partitions.push(match async { end_of_epoch(task, target?, partition).await }.await {
-                Ok(Some(offset)) => reply.with_leader_epoch(partition.leader_epoch).with_end_offset(offset),
+            let (query, leader_epoch) =
+                (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);
+            let request =
+                |ticket| PartitionRequest::FindOffset(OffsetRequest { query, leader_epoch, ticket });
+            partitions.push(match async { task.context.ask(target?, request).await }.await {
+                Ok(Some(end)) => reply.with_leader_epoch(end.leader_epoch).with_end_offset(end.offset),
                 Ok(None) => reply,
                 Err(code) => reply.with_error_code(code.code()),
             });
@@ -79,26 +82,4 @@ pub async fn offset_for_leader_epoch(
         );
     }
     OffsetForLeaderEpochResponse::default().with_topics(topics)
-}
-
-/// A partition has had one epoch, which holds the whole log. Every earlier one ends where the log starts.
-async fn end_of_epoch(
-    task: &Task,
-    target: Target,
-    asked: &OffsetForLeaderPartition,
-) -> Result<Option<i64>, ErrorCode> {
-    let leader_epoch = asked.current_leader_epoch;
-    let find = |query| {
-        task.context.ask(target, move |ticket| {
-            PartitionRequest::FindOffset(OffsetRequest { query, leader_epoch, ticket })
-        })
-    };
-    let found = match find(OffsetQuery::Latest).await? {
-        Some(end) if asked.leader_epoch == end.leader_epoch => Some(end),
-        Some(end) if asked.leader_epoch < end.leader_epoch && asked.leader_epoch != NO_EPOCH => {
-            find(OffsetQuery::Earliest).await?
-        }
-        _ => None,
-    };
-    Ok(found.map(|found| found.offset))
 }

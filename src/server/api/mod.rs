@@ -10,7 +10,9 @@ mod describe_broker;
 mod describe_configs;
 mod fetch;
 mod fetch_session;
+mod follower;
 mod groups;
+mod hints;
 mod list_offsets;
 mod log_ends;
 mod metadata;
@@ -29,6 +31,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
+pub use follower::FollowerSession;
 pub use resources::Resources;
 
 use super::Endpoint;
@@ -49,6 +52,7 @@ const ELEMENT_BYTES: usize = 256;
 pub enum Pending {
     Produce(produce::Produce),
     Fetch(Box<fetch::Fetch>),
+    Follower(Box<FollowerSession>),
     Task(Option<Result<Vec<u8>, String>>),
     /// A task that waits for the other members of a group, perhaps for minutes.
     Rebalance,
@@ -63,6 +67,8 @@ pub struct Call<'a> {
     pub lease: &'a mut Lease,
     /// The bytes that may still be decompressed on the reactor in this turn.
     pub expansion_quota: &'a mut usize,
+    /// The connection's session, if it is a follower's.
+    pub follower: &'a mut Option<Box<FollowerSession>>,
 }
 
 impl Call<'_> {
@@ -122,8 +128,7 @@ pub fn start(
     }
     let body = frame.slice_ref(body);
     if header.api.key == ApiKey::Fetch {
-        let request = decode(header, body)?;
-        return Ok(Pending::Fetch(Box::new(fetch::Fetch::start(header, request, call, resources, postman))));
+        return Ok(fetch::start(header, decode(header, body)?, call, resources, postman));
     }
     call.charge_elements(elements);
     let (Call { asker, listener, host, .. }, client_id) =
@@ -239,6 +244,7 @@ impl Pending {
                 return true;
             }
             (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(asker.part, outcome),
+            (Self::Follower(session), Answer::Fed(key, fed)) => session.absorb(asker, key, fed),
             (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
             _ => unreachable!("an answer is of its request's kind"),
         }
@@ -254,6 +260,7 @@ impl Pending {
         match self {
             Self::Produce(produce) => produce.is_ready(),
             Self::Fetch(fetch) => fetch.is_ready(),
+            Self::Follower(session) => session.is_ready(),
             Self::Task(reply) => reply.is_some(),
             Self::Rebalance => false,
         }
@@ -261,8 +268,10 @@ impl Pending {
 
     /// Asks for the reply as soon as there can be one.
     pub fn hurry(&mut self) {
-        if let Self::Fetch(fetch) = self {
-            fetch.stop_waiting();
+        match self {
+            Self::Fetch(fetch) => fetch.stop_waiting(),
+            Self::Follower(session) => session.stop_waiting(),
+            _ => {}
         }
     }
 
@@ -277,11 +286,16 @@ impl Pending {
     pub fn reply(
         self,
         out: &mut Outbound,
+        follower: &mut Option<Box<FollowerSession>>,
         resources: &mut Resources,
         postman: &mut Postman,
     ) -> Result<(), String> {
         match self {
-            Self::Produce(produce) => produce.reply(out),
+            Self::Produce(produce) => produce.reply(out, resources),
+            Self::Follower(session) => {
+                follower.insert(session).reply(out, resources);
+                Ok(())
+            }
             Self::Fetch(fetch) => {
                 fetch.reply(out, resources, postman);
                 Ok(())

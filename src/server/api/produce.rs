@@ -13,11 +13,12 @@ use bytes::Bytes;
 use super::{Call, Resources};
 use crate::controller::is_internal_topic;
 use crate::protocol::frame::{FrameError, RequestHeader};
+use crate::protocol::hint::LeaderHints;
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::Outbound;
-use crate::shard::{Answer, Asker, LocalTopic, Message, PartitionRequest, Postman, Target};
+use crate::shard::{Acks, Answer, Asker, LocalTopic, Message, PartitionRequest, Postman, Target};
 
 /// A larger request is too much for one turn even if nothing in it is compressed.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
@@ -28,6 +29,8 @@ const GROWTH_BYTES: usize = 1 << 20;
 pub struct Produce {
     header: RequestHeader,
     request: ProduceRequest,
+    acks: Acks,
+    listener: usize,
     unanswered: usize,
     /// The first of these is with a worker, unless `grown` is over its limit.
     unchecked: VecDeque<Unchecked>,
@@ -54,6 +57,11 @@ impl Produce {
     ) -> Result<Self, FrameError> {
         let mut request = ProduceRequest::decode(&header, body)?;
         call.charge_elements(request.topics.len() + request.partitions.len());
+        let acks = if request.acks == -1 {
+            Acks::Committed { timeout_ms: request.timeout_ms }
+        } else {
+            Acks::Written
+        };
         let (mut unanswered, mut unchecked) = (0, VecDeque::new());
         let catalog = resources.catalog.load();
         for topic in &request.topics {
@@ -100,7 +108,8 @@ impl Produce {
                         if batch.header.size > partition.records.len() {
                             call.lease.set(call.lease.bytes() + batch.header.size);
                         }
-                        postman.ask(target, PartitionRequest::Append(Asker { part, ..call.asker }, batch))
+                        postman
+                            .ask(target, PartitionRequest::Append(Asker { part, ..call.asker }, batch, acks))
                     }
                     Err(Rejection::OverAllowance) => {
                         unchecked.push_back(Unchecked {
@@ -118,7 +127,8 @@ impl Produce {
                 unanswered += 1;
             }
         }
-        let produce = Self { header, request, unanswered, unchecked, grown: 0 };
+        let produce =
+            Self { header, request, acks, listener: call.listener, unanswered, unchecked, grown: 0 };
         produce.check_next(call.asker, resources);
         Ok(produce)
     }
@@ -155,7 +165,7 @@ impl Produce {
         match outcome {
             Ok(batch) => {
                 self.grown += batch.header.size.saturating_sub(checked.records.len());
-                postman.ask(checked.target, PartitionRequest::Append(asker, batch));
+                postman.ask(checked.target, PartitionRequest::Append(asker, batch, self.acks));
             }
             Err(error) => self.appended(asker.part, Err(error)),
         }
@@ -200,9 +210,32 @@ impl Produce {
         self.request.partitions.iter().find_map(|partition| partition.outcome.as_ref().err())
     }
 
-    pub fn reply(self, out: &mut Outbound) -> Result<(), String> {
+    fn add_hints<'a>(&mut self, resources: &'a Resources, hints: &mut LeaderHints<'a>) {
+        let image = &resources.newest.image;
+        for topic in &self.request.topics {
+            let found = match &topic.name {
+                TopicField::Name(name) => str::from_utf8(name).ok().and_then(|name| image.topic(name)),
+                TopicField::Id(id) => image.topic_by_id(*id),
+            };
+            for partition in &mut self.request.partitions[topic.partitions.clone()] {
+                let Err(error) = &partition.outcome else { continue };
+                partition.leader = resources.leader_hint(
+                    error.code,
+                    (found.map(|topic| &**topic), partition.index),
+                    self.listener,
+                    hints,
+                );
+            }
+        }
+    }
+
+    pub fn reply(mut self, out: &mut Outbound, resources: &Resources) -> Result<(), String> {
         if self.request.acks != 0 {
-            self.request.write_reply(&self.header, out.buffer());
+            let mut hints = LeaderHints::default();
+            if self.first_error().is_some() {
+                self.add_hints(resources, &mut hints);
+            }
+            self.request.write_reply(&self.header, &hints, out.buffer());
             return Ok(());
         }
         // Closing is the only way to tell a producer that asked for no reply.

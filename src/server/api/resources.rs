@@ -34,6 +34,8 @@ pub struct Resources {
     pub fetch_deadlines: BTreeSet<(Instant, ConnectionId)>,
     /// Costs one load of a shared word while the catalog is unchanged.
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
+    /// The one that this core's partitions have their roles from. It is published only afterwards.
+    pub newest: Arc<Catalog>,
     pub(super) sessions: Sessions,
     /// The most partitions with records in one Fetch reply, each of which holds a descriptor.
     pub(super) files_per_fetch: usize,
@@ -53,6 +55,7 @@ impl Resources {
             scratch: vec![0; SCRATCH_BYTES].into(),
             fetch_deadlines: BTreeSet::new(),
             catalog: Cache::new(broker.catalog.clone()),
+            newest: broker.catalog.load_full(),
             sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),
             files_per_fetch: (host::descriptor_limit() / 16).max(1),
             expanded: Vec::new(),

@@ -1,4 +1,4 @@
-//! The group coordinators of one core: one for each partition of `__consumer_offsets` that it owns.
+//! The group coordinators of one core: one for each partition of `__consumer_offsets` that it leads.
 //!
 //! A coordinator is a client of its own partition. It reads and appends through the same messages as
 //! a connection does, under [`ConnectionId::COORDINATORS`].
@@ -53,6 +53,7 @@ impl GroupCall {
 
 pub(super) struct Coordinators {
     seats: HashMap<PartitionKey, Seat>,
+    seats_made: u32,
     /// Seats that may have a batch to write at the end of this turn.
     touched: Vec<PartitionKey>,
     settings: GroupSettings,
@@ -74,6 +75,7 @@ impl Coordinators {
         let (seats, touched, image) = Default::default();
         Self {
             seats,
+            seats_made: 0,
             touched,
             settings,
             image,
@@ -88,17 +90,20 @@ impl Coordinators {
 
     /// Takes the seats that the catalog gives this core, and gives up the others.
     pub fn follow(&mut self, catalog: &Catalog, services: &mut Services) {
-        let all = catalog.by_name(OFFSETS_TOPIC.as_bytes()).map_or(&[][..], |topic| &topic.targets);
+        let partitions = catalog.by_name(OFFSETS_TOPIC.as_bytes()).map_or(0, |topic| topic.targets.len());
         let own: HashMap<_, _> =
-            all.iter().flatten().filter(|t| t.owner == services.id).map(|t| (t.key, *t)).collect();
+            catalog.coordinators().filter(|t| t.owner == services.id).map(|t| (t.key, t)).collect();
         for (_, mut seat) in self.seats.extract_if(|key, _| !own.contains_key(key)) {
             self.bytes -= seat.bytes();
             seat.close(services);
         }
         for (key, target) in own {
-            self.seats.entry(key).or_insert_with(|| Seat::new(target));
+            self.seats.entry(key).and_modify(Seat::end_long_rest).or_insert_with(|| {
+                self.seats_made = self.seats_made.wrapping_add(1);
+                Seat::new(target, self.seats_made)
+            });
         }
-        self.share = self.settings.memory_bytes / all.len().max(1) * self.seats.len();
+        self.share = self.settings.memory_bytes / partitions.max(1) * self.seats.len();
         if !self.seats.is_empty() {
             self.wake_at = 0;
             if self.image.topics().any(|topic| catalog.image.topic_by_id(topic.id).is_none()) {
@@ -154,11 +159,21 @@ impl Coordinators {
     /// Takes in what a partition answers its coordinator.
     pub fn absorb(&mut self, asker: Asker, answer: Answer, services: &mut Services) {
         debug_assert_eq!(asker.connection, ConnectionId::COORDINATORS);
-        self.with_seat(PartitionKey(asker.request), answer, services, Seat::absorb);
+        let key = PartitionKey(asker.request);
+        if self.is_current(key, asker.part) {
+            self.with_seat(key, answer, services, Seat::absorb);
+        }
     }
 
-    pub fn loaded(&mut self, key: PartitionKey, loaded: Loaded, services: &mut Services) {
-        self.with_seat(key, loaded, services, Seat::loaded);
+    pub fn loaded(&mut self, key: PartitionKey, seat: u32, loaded: Loaded, services: &mut Services) {
+        if self.is_current(key, seat) {
+            self.with_seat(key, loaded, services, Seat::loaded);
+        }
+    }
+
+    /// Leadership may have gone and come back since a seat asked.
+    fn is_current(&self, key: PartitionKey, number: u32) -> bool {
+        self.seats.get(&key).is_some_and(|seat| seat.number == number)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {

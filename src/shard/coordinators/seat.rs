@@ -1,8 +1,8 @@
 //! One coordinator and its partition.
 //!
 //! Records gather in batches, of which one is written at a time. A reply joins the last batch, so it
-//! leaves only once all that it saw is in the log. After a failed write every reply that waits is an
-//! error, and the groups are loaded again.
+//! leaves only once all that it saw is committed. After a failed write every reply that waits is an
+//! error, and the groups are loaded again. A load ends once the whole log is committed.
 
 use std::collections::VecDeque;
 
@@ -18,7 +18,8 @@ use crate::protocol::records::BatchBuilder;
 use crate::protocol::validate::ValidBatch;
 use crate::shard::services::Services;
 use crate::shard::{
-    Answer, Asker, Command, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Target,
+    Acks, Answer, Asker, Command, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Reader,
+    Target,
 };
 
 /// A batch of this size takes the records of no further step.
@@ -34,6 +35,10 @@ const BACKLOG: usize = 4;
 /// The pause before loading again. After a failed write requests wait it out, which slows retries.
 const REST_AFTER_WRITE_MS: i64 = 500;
 const REST_AFTER_LOAD_MS: i64 = 5000;
+/// The partition takes over only once its last write as a follower has ended.
+const REST_BEFORE_LEADING_MS: i64 = 5;
+/// How long a batch waits for the followers, as Kafka's `offsets.commit.timeout.ms`.
+const COMMIT_TIMEOUT_MS: i32 = 5000;
 
 enum Phase {
     Resting {
@@ -55,6 +60,8 @@ struct Batch {
 
 pub(super) struct Seat {
     target: Target,
+    /// Tells it from earlier seats of the partition.
+    pub number: u32,
     phase: Phase,
     /// Requests that wait for the load or the backlog. Each connection has few.
     queued: VecDeque<GroupCall>,
@@ -67,10 +74,11 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    pub fn new(target: Target) -> Self {
+    pub fn new(target: Target, number: u32) -> Self {
         let (queued, waiters, batches, effects, spare) = Default::default();
         Self {
             target,
+            number,
             phase: Phase::Resting { until: 0, refuses: false },
             queued,
             waiters,
@@ -92,6 +100,13 @@ impl Seat {
                 coordinator.next_wake().unwrap_or(i64::MAX)
             }
             _ => i64::MAX,
+        }
+    }
+
+    /// The ISR may be large enough again.
+    pub fn end_long_rest(&mut self) {
+        if let Phase::Resting { until, refuses: true } = &mut self.phase {
+            *until = 0;
         }
     }
 
@@ -159,7 +174,7 @@ impl Seat {
             shard: services.id,
             connection: ConnectionId::COORDINATORS,
             request: self.target.key.0,
-            part: 0,
+            part: self.number,
         };
         services.postman.ask(self.target, request(asker));
     }
@@ -173,11 +188,19 @@ impl Seat {
         let mut bytes = Vec::with_capacity(HEADER_LEN + first.records.bytes());
         let header = first.records.finish(Codec::None, &mut bytes).expect("nothing is compressed");
         first.sent = Some(header.size);
-        self.ask(|asker| PartitionRequest::Append(asker, ValidBatch::own(header, bytes.into())), services);
+        let (batch, acks) =
+            (ValidBatch::own(header, bytes.into()), Acks::Committed { timeout_ms: COMMIT_TIMEOUT_MS });
+        self.ask(|asker| PartitionRequest::Append(asker, batch, acks), services);
     }
 
     fn read_from(&self, offset: i64, services: &mut Services) {
-        let read = ReadRequest { offset, max_bytes: LOAD_BYTES, leader_epoch: -1, watch: false };
+        let read = ReadRequest {
+            offset,
+            max_bytes: LOAD_BYTES,
+            leader_epoch: -1,
+            watch: false,
+            reader: Reader::Coordinator,
+        };
         self.ask(|asker| PartitionRequest::Read(asker, read), services);
     }
 
@@ -193,13 +216,18 @@ impl Seat {
                 }
                 self.serve_queued(around, services);
             }
-            // The partition has logged why.
+            // The disk has failed, which the partition has logged, or too few replicas have the batch.
             Answer::Appended(Err(_)) => {
                 self.close(services);
                 self.phase =
                     Phase::Resting { until: around.now.steady_ms + REST_AFTER_WRITE_MS, refuses: false };
             }
             Answer::Read(Ok(outcome)) => self.replay(outcome, around, services),
+            Answer::Read(Err(ErrorCode::NotLeaderOrFollower)) => {
+                self.close(services);
+                self.phase =
+                    Phase::Resting { until: around.now.steady_ms + REST_BEFORE_LEADING_MS, refuses: false };
+            }
             Answer::Read(Err(code)) => {
                 self.loaded(Err(format!("their partition answers {code}")), around, services)
             }
@@ -213,10 +241,11 @@ impl Seat {
             unreachable!("only a load reads")
         };
         if let Some(located) = outcome.records {
-            let (Target { owner, key }, mailboxes) = (self.target, services.mailboxes.clone());
+            let (Target { owner, key }, seat, mailboxes) =
+                (self.target, self.number, services.mailboxes.clone());
             return services.workers.compute.run(move || {
                 let loaded = Box::new(load::replay(coordinator, &located.range));
-                mailboxes.post((owner, Message::Command(Command::GroupsLoaded(key, loaded))));
+                mailboxes.post((owner, Message::Command(Command::GroupsLoaded(key, seat, loaded))));
             });
         }
         coordinator.resume(around, &mut self.effects);

@@ -1,0 +1,234 @@
+//! Takes batches off the end of a follower's log.
+//!
+//! | Step of a truncation | After a crash there, the next start finds |
+//! |---|---|
+//! | 1. If the recovery point lies beyond the cut, a checkpoint at the cut is stored | the whole log, and scans its end |
+//! | 2. Later segments are removed, the newest first | a longer part of the same log |
+//! | 3. The segment and its indexes are shortened | the log as it should be |
+//!
+//! A follower that finds too much is told again where to cut. The usual cut lies in the active segment,
+//! after the recovery point. It reads only what it removes and syncs nothing, since producers wait for it.
+//!
+//! To start over, the checkpoint is removed, and then the segments, the newest first.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::checkpoint::{Checkpoint, StoredSegment};
+use super::error::{Context, LogError};
+use super::files::{self, OpenFiles};
+use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
+use super::partition_log::Log;
+use super::scan::{check_header, scan_before};
+use super::segment::{Segment, Summary};
+use crate::config::TopicSettings;
+use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+
+/// What a cut has left.
+pub struct Cut {
+    /// The new active segment.
+    segment: Segment,
+    /// The caller's state at its end, if that is the new recovery point.
+    state: Option<Vec<u8>>,
+    starts_over: bool,
+}
+
+impl Cut {
+    pub fn starts_over(&self) -> bool {
+        self.starts_over
+    }
+}
+
+impl Log {
+    /// Whether a cut at `offset` concerns nothing that a checkpoint or a pass of compaction does.
+    pub fn is_shallow_cut(&self, offset: i64) -> bool {
+        offset >= self.mark.summary.end_offset
+    }
+
+    /// Removes every batch that ends after `offset`, which must be in the log. `state_at` makes the caller's
+    /// snapshot for the offset at which the log then ends.
+    ///
+    /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
+    /// beside syncs, checkpoints and compaction. After an error the files no longer match the log.
+    pub fn truncate_job<F: FnOnce(i64) -> Vec<u8> + Send>(
+        &mut self,
+        offset: i64,
+        settings: &TopicSettings,
+        state_at: F,
+    ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<F> {
+        let index = self.segments.partition_point(|segment| segment.base_offset() <= offset).max(1) - 1;
+        let earlier: Option<Vec<_>> = (!self.is_shallow_cut(offset))
+            .then(|| self.segments.range(..index).map(StoredSegment::from).collect());
+        let later: Vec<_> = self.segments.range(index + 1..).map(Segment::base_offset).collect();
+        let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
+        let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
+        let (summary, indexes) = (old.summary, [old.offsets.clone(), old.times.clone()]);
+        // Sends from it must stop, since other bytes will take the place of those that they were to send.
+        if let Some(files) = old.files.take() {
+            files.log.withdraw();
+        }
+        move || {
+            let (base_offset, interval) = (summary.base_offset, settings.index_interval_bytes);
+            let mut segment = match shorten(&dir, summary, indexes, offset, interval)? {
+                Some(segment) => segment,
+                None => rescan(&dir, base_offset, offset, interval)?,
+            };
+            let (path, end) = (files::path(&dir, base_offset, files::LOG), segment.summary.end_offset);
+            let state = earlier.is_some().then(|| state_at(end));
+            if let (Some(mut segments), Some(state)) = (earlier, &state) {
+                segments.push((&segment).into());
+                for stored in
+                    segments.iter().filter(|stored| stored.summary.base_offset >= settled.min(base_offset))
+                {
+                    files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG))?;
+                }
+                files::sync(&dir)?;
+                let (start_offset, clean_offset) = (start_offset.min(end), clean_offset.min(end));
+                Checkpoint { segments, start_offset, clean_offset, swap: None, state: state[..].into() }
+                    .write(&dir)?;
+                files::sync(&dir)?;
+                later.iter().rev().try_for_each(|base_offset| files::remove(&dir, *base_offset))?;
+                files::sync(&dir)?;
+            }
+            files::trim(&path, segment.summary.size)?;
+            for (index, kind) in
+                [(&segment.offsets, files::OFFSET_INDEX), (&segment.times, files::TIME_INDEX)]
+            {
+                let path = files::path(&dir, base_offset, kind);
+                let file = File::options().write(true).create(true).truncate(false).open(&path);
+                file.and_then(|file| file.set_len(index.stored.len)).doing("truncate", &path)?;
+            }
+            segment.files =
+                Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size))?);
+            Ok(Cut { segment, state, starts_over: false })
+        }
+    }
+
+    /// Empties the log, which then starts and ends at `offset`. No other job may run meanwhile, and after an
+    /// error the files no longer match the log. `state` is the caller's snapshot of an empty log.
+    pub fn start_over_job(
+        &self,
+        offset: i64,
+        settings: &TopicSettings,
+        state: Vec<u8>,
+    ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<> {
+        let (dir, capacity) = (self.dir.clone(), settings.segment_bytes);
+        move || {
+            files::remove_file(&Checkpoint::path(&dir))?;
+            files::sync(&dir)?;
+            for name in files::list(&dir)?.iter().rev() {
+                if let Some((base_offset, files::LOG)) = files::parse_name(name) {
+                    files::remove(&dir, base_offset)?;
+                }
+            }
+            files::sync(&dir)?;
+            let mut segment = Segment::empty(offset, files::create(&dir, offset)?);
+            segment.files = Some(OpenFiles::open(&dir, offset, capacity)?);
+            Ok(Cut { segment, state: Some(state), starts_over: true })
+        }
+    }
+
+    /// Takes in the result of either job.
+    pub fn cut(&mut self, Cut { segment, state, starts_over }: Cut) {
+        let (base_offset, end) = (segment.base_offset(), segment.summary.end_offset);
+        if starts_over {
+            (self.segments, self.dropped) = Default::default();
+            (self.settled, self.stored_start_offset, self.clean_offset) = (-1, 0, 0);
+        }
+        if let Some(state) = state {
+            (self.mark, self.mark_state, self.checkpoint_due) = ((&segment).into(), state.into(), true);
+        }
+        // The file has changed since, so a start has to scan it unless a close has stored it anew.
+        if !starts_over {
+            self.mark.summary.modified = 0;
+        }
+        self.segments.truncate(self.segments.partition_point(|other| other.base_offset() < base_offset));
+        self.segments.push_back(segment);
+        self.recent.clear();
+        self.settled = self.settled.min(base_offset);
+        for offset in [
+            &mut self.deleted_before,
+            &mut self.stored_start_offset,
+            &mut self.clean_offset,
+            &mut self.clean_goal,
+        ] {
+            *offset = end.min(*offset);
+        }
+    }
+}
+
+fn rescan(dir: &Path, base_offset: i64, offset: i64, interval: u64) -> Result<Segment, LogError> {
+    let scanned = scan_before(dir, base_offset, offset, interval, |_| {})?;
+    let path = files::path(dir, base_offset, files::LOG);
+    match scanned.fault {
+        Some(fault) => Err(LogError::damaged(&path, scanned.segment.summary.size, fault)),
+        None => Ok(scanned.segment),
+    }
+}
+
+/// The segment up to `offset`, from its indexes and the batches after their last entry before that. `None`
+/// where that is not enough.
+fn shorten(
+    dir: &Path,
+    summary: Summary,
+    [offsets, times]: [Index; 2],
+    offset: i64,
+    interval: u64,
+) -> Result<Option<Segment>, LogError> {
+    let base_offset = summary.base_offset;
+    let read = |index: &Index, kind| -> Result<_, LogError> {
+        let stored = index.stored.read_verified(&files::path(dir, base_offset, kind))?;
+        Ok(stored.map(|stored| [&stored[..], &index.pending].concat()))
+    };
+    let is_plain = !summary.has_gaps && summary.delete_horizon == i64::MAX;
+    let (true, Some(mut offset_bytes), Some(mut time_bytes)) =
+        (is_plain, read(&offsets, files::OFFSET_INDEX)?, read(&times, files::TIME_INDEX)?)
+    else {
+        return Ok(None);
+    };
+    let stays = |entry: &_| base_offset + i64::from(OffsetEntry::decode(entry).relative_offset) < offset;
+    offset_bytes.truncate(OFFSET_ENTRY_LEN * offset_bytes.as_chunks().0.partition_point(stays));
+    let Some(last) = offset_bytes.last_chunk().map(OffsetEntry::decode) else { return Ok(None) };
+    let stays = |entry: &_| index::decode_time_entry(entry).1 <= last.relative_offset;
+    time_bytes.truncate(TIME_ENTRY_LEN * time_bytes.as_chunks().0.partition_point(stays));
+
+    // The time index is brought up to date with each entry of the other, so this is the state after `last`.
+    let path = files::path(dir, base_offset, files::LOG);
+    let file = File::open(&path).doing("open", &path)?;
+    let header_at = |position: u64| -> Result<BatchHeader, LogError> {
+        let mut bytes = [0; HEADER_LEN];
+        file.read_exact_at(&mut bytes, position).doing("read", &path)?;
+        check_header(&bytes, position, summary.size).map_err(|why| LogError::damaged(&path, position, why))
+    };
+    let indexed = header_at(last.position.into())?;
+    if indexed.record_count == 0 {
+        return Ok(None);
+    }
+    let resumed = Summary {
+        size: u64::from(last.position) + indexed.size as u64,
+        end_offset: indexed.next_offset(),
+        records_end: indexed.next_offset(),
+        max_timestamp: time_bytes
+            .last_chunk()
+            .map_or(NO_TIMESTAMP, |entry| index::decode_time_entry(entry).0),
+        ..summary
+    };
+    let mut segment = Segment::unverified(resumed, Default::default());
+    segment.take_offset_entries(&offset_bytes);
+    [segment.offsets, segment.times] =
+        [(offsets, offset_bytes), (times, time_bytes)].map(|(old, mut bytes)| {
+            let pending = bytes.split_off(bytes.len().min(old.stored.len as usize));
+            Index { stored: Extent { len: bytes.len() as u64, crc: crc32c::crc32c(&bytes) }, pending }
+        });
+    let mut position = resumed.size;
+    while position < summary.size {
+        let batch = header_at(position)?;
+        segment.summary.offset_sum = segment.summary.offset_sum.wrapping_sub(batch.base_offset);
+        if batch.next_offset() <= offset && position == segment.summary.size {
+            segment.record(&batch, interval);
+        }
+        position += batch.size as u64;
+    }
+    Ok(Some(segment))
+}

@@ -1,0 +1,316 @@
+//! A follower between two fetches: it checks what came, and has its log written or cut.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::backoff_ms;
+use crate::log::{Cut, LogError};
+use crate::partition::{EpochEnd, FetchPosition, LeaderReply, Span, Step};
+use crate::protocol::ErrorCode;
+use crate::protocol::batch::{self, BatchHeader};
+use crate::protocol::replica_fetch::{Asked, Told};
+use crate::protocol::wire::Malformed;
+use crate::shard::replica::Replica;
+use crate::shard::services::Services;
+use crate::shard::stored::Derived;
+use crate::shard::upkeep::JobDone;
+
+/// Errors that last this long are logged.
+const QUIET_MS: i64 = 5000;
+
+#[derive(Default)]
+enum Phase {
+    /// To be named in a fetch, once its log is at rest.
+    #[default]
+    Ready,
+    /// On its link's list for the next fetch.
+    Listed,
+    /// The leader has had its fetch since the request with this number.
+    Asked {
+        request: u64,
+        position: FetchPosition,
+    },
+    /// It has batches to write. The link counts the holders of each reply.
+    Writing {
+        _reply: Rc<()>,
+    },
+    Resting {
+        until: i64,
+    },
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Cutting {
+    #[default]
+    No,
+    Wanted(Step),
+    Running {
+        is_shallow: bool,
+    },
+    Failed,
+}
+
+#[derive(Default)]
+pub struct Following {
+    /// The leader whose link has it as a member.
+    link: Option<i32>,
+    phase: Phase,
+    failing_since: Option<i64>,
+    has_complained: bool,
+    /// Checked batches that wait for a write, and their bytes.
+    pub copies: VecDeque<BatchHeader>,
+    pub bytes: Bytes,
+    /// The leader has compacted nothing from this offset on.
+    pub gaps_before: i64,
+    cutting: Cutting,
+}
+
+impl Following {
+    pub fn next_wake(&self) -> Option<i64> {
+        if let Phase::Resting { until } = self.phase { Some(until) } else { None }
+    }
+
+    pub fn is_cutting(&self) -> bool {
+        matches!(self.cutting, Cutting::Running { .. })
+    }
+
+    pub fn has_lost_its_log(&self) -> bool {
+        self.cutting == Cutting::Failed
+    }
+
+    /// Whether it would fetch, if its log were at rest.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.link.is_some() && matches!(self.phase, Phase::Ready)
+    }
+
+    /// The leader no longer has its fetch.
+    pub(super) fn ask_again(&mut self) {
+        if let Phase::Asked { .. } = self.phase {
+            self.phase = Phase::Ready;
+        }
+    }
+}
+
+impl Replica {
+    /// Drops all that came of the last role, and joins the link to the leader, if there is one to follow.
+    pub(super) fn follow_anew(&mut self, services: &mut Services) {
+        let (link, id) = (self.replication.followed(), self.duties.id.expect("a role comes with an id"));
+        let cutting = Some(self.following.cutting).filter(|cutting| !matches!(cutting, Cutting::Wanted(_)));
+        let anew = Following { link, cutting: cutting.unwrap_or_default(), ..Following::default() };
+        if let Some(leader) = std::mem::replace(&mut self.following, anew).link {
+            services.links.leave(leader, id, self.key);
+        }
+        if let Some(leader) = link {
+            services.links.join(leader, id, self.key);
+        }
+    }
+
+    pub(super) fn advance_following(&mut self, now: i64, services: &mut Services) {
+        let Some(leader) = self.following.link else { return };
+        if self.failed {
+            self.following.phase = Phase::Ready;
+            return;
+        }
+        if !self.appends.is_idle()
+            || !self.following.copies.is_empty()
+            || self.following.cutting != Cutting::No
+        {
+            return;
+        }
+        match self.following.phase {
+            Phase::Writing { .. } => self.following.phase = Phase::Ready,
+            Phase::Resting { until } if until <= now => self.following.phase = Phase::Ready,
+            _ => {}
+        }
+        if self.replication.wanted_log_start() > self.log.start_offset() {
+            self.log.delete_before(self.replication.wanted_log_start());
+            self.following.ask_again();
+        }
+        if !self.following.is_ready() {
+            return;
+        }
+        if self.owes_sync() {
+            return self.advance_appends(services);
+        }
+        let delay = self
+            .throttled_rate(services)
+            .and_then(|_| services.workers.throttles.follower.delay_ms(services.now.instant));
+        self.following.phase = delay.map_or(Phase::Listed, |delay| Phase::Resting { until: now + delay });
+        if delay.is_none() {
+            services.links.list(leader, self.key);
+        }
+    }
+
+    fn throttled_rate(&self, services: &Services) -> Option<i64> {
+        Some(services.settings.replication.follower_throttled_rate).filter(|rate| {
+            self.duties.is_throttled[1] && *rate < i64::MAX && !self.replication.follows_in_sync()
+        })
+    }
+
+    /// What to name in the request with this number, if it is still on the list of that leader.
+    pub(super) fn ask(&mut self, leader: i32, request: u64) -> Option<Asked> {
+        if self.following.link != Some(leader) || !matches!(self.following.phase, Phase::Listed) {
+            return None;
+        }
+        let position @ FetchPosition { leader_epoch, offset, last_epoch } = self.replication.fetch_position();
+        self.following.phase = Phase::Asked { request, position };
+        Some(Asked {
+            partition: self.duties.id?,
+            leader_epoch,
+            offset,
+            last_epoch,
+            log_start: self.log.start_offset(),
+        })
+    }
+
+    /// Takes in its part of `frame`, the reply to the request with this number.
+    pub(super) fn told(&mut self, told: Told, frame: &Bytes, reply: &(u64, Rc<()>), services: &mut Services) {
+        let position = match self.following.phase {
+            Phase::Asked { request, position } if request <= reply.0 && !self.failed => position,
+            _ => return,
+        };
+        let Told { high_watermark, log_start, .. } = told;
+        let answer = match (ErrorCode::try_from_code(told.error_code), told.diverging) {
+            (Some(ErrorCode::OffsetOutOfRange), _) => LeaderReply::OutOfRange { log_start },
+            (Some(code), _) => return self.stumble(code, services),
+            (None, Some((epoch, end_offset))) => LeaderReply::Diverging(EpochEnd { epoch, end_offset }),
+            (None, None) => LeaderReply::Served { high_watermark, log_start },
+        };
+        let mut copies = std::mem::take(&mut self.following.copies);
+        let len = match check_batches(told.records, &mut copies) {
+            Ok(len) => len,
+            Err(why) => return self.stumble(why, services),
+        };
+        let spans = copies.iter().map(Span::from);
+        match self.replication.handle_fetch_reply(position, answer, spans, self.log.start_offset()) {
+            Step::Append if len == 0 => {
+                (self.following.failing_since, self.following.has_complained) = (None, false)
+            }
+            Step::Append => {
+                services.metrics.replicated_in.add(len);
+                if let Some(rate) = self.throttled_rate(services) {
+                    services.workers.throttles.follower.spend(len, rate, services.now.instant);
+                }
+                let following = &mut self.following;
+                following.gaps_before = copies.back().map_or(0, BatchHeader::next_offset).max(high_watermark);
+                (following.copies, following.bytes) = (copies, frame.slice_ref(&told.records[..len]));
+                following.phase = Phase::Writing { _reply: reply.1.clone() };
+            }
+            Step::Stale => self.following.phase = Phase::Ready,
+            Step::Refuse(why) => self.stumble(why, services),
+            cut => (self.following.cutting, self.following.phase) = (Cutting::Wanted(cut), Phase::Ready),
+        }
+    }
+
+    /// Fetched batches are in the log.
+    pub(in crate::shard) fn copied(&mut self) {
+        (self.following.failing_since, self.following.has_complained) = (None, false);
+        if self.following.copies.is_empty() {
+            self.following.bytes = Bytes::new();
+            self.following.copies.shrink_to(16);
+        }
+    }
+
+    /// Drops what was fetched, and fetches again after a pause.
+    pub(in crate::shard) fn stumble(&mut self, why: impl std::fmt::Display, services: &mut Services) {
+        let (now, following) = (services.steady_ms(), &mut self.following);
+        let Some(leader) = following.link else { return };
+        let failing_for = now - *following.failing_since.get_or_insert(now);
+        if failing_for >= QUIET_MS && !std::mem::replace(&mut following.has_complained, true) {
+            let dir = self.log.dir().display();
+            tracing::warn!(target: "spool::repeated", "{dir} cannot follow broker {leader}: {why}; trying again");
+        }
+        (following.copies, following.bytes) = Default::default();
+        let until = now + backoff_ms(failing_for, services.settings.replication.fetch_backoff_ms);
+        following.phase = Phase::Resting { until };
+    }
+
+    /// Whether a cut needs every other job on the log to stop.
+    pub(in crate::shard) fn is_cut_deeply(&self) -> bool {
+        match self.following.cutting {
+            Cutting::No => false,
+            Cutting::Wanted(Step::Truncate(offset)) => !self.log.is_shallow_cut(offset),
+            Cutting::Running { is_shallow } => !is_shallow,
+            Cutting::Wanted(_) | Cutting::Failed => true,
+        }
+    }
+
+    /// Starts the cut that is wanted, if it can. Returns whether one is wanted.
+    #[inline]
+    pub(in crate::shard) fn advance_cut(&mut self, services: &mut Services) -> bool {
+        let Cutting::Wanted(step) = self.following.cutting else { return false };
+        self.start_cut(step, services);
+        true
+    }
+
+    fn start_cut(&mut self, step: Step, services: &mut Services) {
+        let is_shallow = !self.is_cut_deeply();
+        let others_rest = is_shallow || (self.upkeep.is_idle() && self.compaction.is_idle());
+        if !others_rest || self.upkeep.writing_indexes || !self.reads.is_idle() {
+            return;
+        }
+        self.following.cutting = Cutting::Running { is_shallow };
+        let (dir, end) = (self.log.dir().display(), self.log.end_offset());
+        match step {
+            Step::Truncate(offset) => {
+                tracing::info!(
+                    "cutting {dir} from offset {end} back to {offset}, where its leader's log differs"
+                );
+                let kept = (!is_shallow).then(|| self.derived());
+                let state_at =
+                    |end| kept.map(|derived| derived.truncated(end).snapshot()).unwrap_or_default();
+                let job = self.log.truncate_job(offset, &self.settings, state_at);
+                self.prepare(services, move || JobDone::Cut(Box::new(job())));
+            }
+            Step::StartOver(offset) => {
+                tracing::info!(
+                    "{dir}, which ends at offset {end}, starts over at its leader's offset {offset}"
+                );
+                let job = self.log.start_over_job(offset, &self.settings, Derived::default().snapshot());
+                self.prepare(services, move || JobDone::Cut(Box::new(job())));
+            }
+            _ => unreachable!("no other step cuts"),
+        }
+    }
+
+    pub(in crate::shard) fn cut_ended(&mut self, outcome: Result<Cut, LogError>, services: &mut Services) {
+        self.following.cutting = if outcome.is_ok() { Cutting::No } else { Cutting::Failed };
+        self.upkeep.wants_roll = false;
+        match outcome {
+            Ok(cut) => {
+                let starts_over = cut.starts_over();
+                self.log.cut(cut);
+                if starts_over {
+                    self.producers = Default::default();
+                    self.replication.started_over(self.log.end_offset());
+                } else {
+                    self.producers.truncate(self.log.end_offset());
+                    self.replication.truncated(self.log.end_offset());
+                }
+                services.segment_opened(self.key, self.log.active_base_offset());
+                services.metrics.truncations.add(1);
+            }
+            Err(error) => self.fail(&error),
+        }
+        self.prepared(Ok(()), services);
+        self.take_role(services);
+        self.retry_parked(services);
+    }
+}
+
+/// Notes the headers of the whole batches in `records`, and returns their length.
+fn check_batches(records: &[u8], headers: &mut VecDeque<BatchHeader>) -> Result<usize, Malformed> {
+    let mut len = 0;
+    for next in batch::batches(records) {
+        let (header, bytes) = next?;
+        if !batch::crc_matches(&header, bytes) {
+            return Err(Malformed("a batch's CRC does not match"));
+        }
+        headers.push_back(header);
+        len += header.size;
+    }
+    if len == 0 && !records.is_empty() { Err(Malformed("a reply has only part of a batch")) } else { Ok(len) }
+}

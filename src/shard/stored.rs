@@ -1,0 +1,110 @@
+//! A partition that no core has: before it is adopted, and after it is released.
+
+use std::path::Path;
+
+use super::PartitionKey;
+use crate::config::TopicSettings;
+use crate::log::{self, Log, LogError, Replay};
+use crate::partition::{LeaderEpochs, Producers};
+use crate::protocol::batch::BatchHeader;
+use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::runtime::wall_clock_ms;
+
+pub struct StoredPartition {
+    pub key: PartitionKey,
+    pub(super) settings: TopicSettings,
+    pub(super) log: Log,
+    pub(super) derived: Derived,
+    /// The high watermark as its file has it, or -1.
+    pub(super) stored_watermark: i64,
+    /// What that file should say at the close, if the partition needs it.
+    pub(super) high_watermark: Option<i64>,
+    pub(super) failed: bool,
+}
+
+/// The state that follows from a log's batches.
+#[derive(Default)]
+pub(super) struct Derived {
+    pub producers: Producers,
+    pub epochs: LeaderEpochs,
+    /// The end of the last batch, if there has been one.
+    pub log_end: Option<i64>,
+}
+
+impl Derived {
+    pub fn truncated(mut self, log_end: i64) -> Self {
+        self.producers.truncate(log_end);
+        self.epochs.truncate(log_end);
+        Self { log_end: Some(log_end), ..self }
+    }
+
+    pub fn snapshot(&self) -> Vec<u8> {
+        snapshot(&self.producers, &self.epochs, self.log_end)
+    }
+}
+
+pub(super) fn snapshot(producers: &Producers, epochs: &LeaderEpochs, log_end: Option<i64>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut writer = Writer::new(&mut bytes, false);
+    writer.i64(log_end.unwrap_or(-1));
+    epochs.write(&mut writer);
+    writer.raw(&producers.snapshot());
+    bytes
+}
+
+struct Recovering {
+    derived: Derived,
+    now: i64,
+}
+
+impl Replay for Recovering {
+    fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
+        let mut reader = Reader::new(snapshot, false);
+        let (log_end, epochs) =
+            (Some(reader.i64()?).filter(|end| *end >= 0), LeaderEpochs::read(&mut reader)?);
+        self.derived = Derived { producers: Producers::from_snapshot(reader.rest())?, epochs, log_end };
+        Ok(())
+    }
+
+    fn replay(&mut self, batch: &BatchHeader) {
+        let Derived { producers, epochs, log_end } = &mut self.derived;
+        producers.record(batch, self.now);
+        epochs.record(batch.leader_epoch, log_end.replace(batch.next_offset()).unwrap_or(batch.base_offset));
+    }
+
+    fn snapshot(&self) -> Vec<u8> {
+        self.derived.snapshot()
+    }
+}
+
+impl StoredPartition {
+    /// Recovers the partition in `dir`, and says how many bytes that read. It blocks.
+    pub fn open(
+        dir: &Path,
+        key: PartitionKey,
+        settings: TopicSettings,
+        _leader_epoch: i32,
+    ) -> Result<(Self, u64), LogError> {
+        let mut replay = Recovering { derived: Derived::default(), now: wall_clock_ms() };
+        let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
+        let (stored_watermark, derived) = (log::stored_watermark(dir)?.unwrap_or(-1), replay.derived);
+        Ok((
+            Self { key, settings, log, derived, stored_watermark, high_watermark: None, failed: false },
+            scanned,
+        ))
+    }
+
+    /// Syncs the partition and stores its recovery point. It blocks. A partition that has failed is
+    /// left for the next start to scan.
+    pub fn close(self) -> Result<(), LogError> {
+        if self.failed {
+            return Ok(());
+        }
+        if let Some(offset) = self.high_watermark.filter(|offset| *offset != self.stored_watermark)
+            && let Err(error) = self.log.watermark_job(offset)()
+        {
+            tracing::warn!("{error}");
+        }
+        self.log.close(self.derived.snapshot())
+    }
+}
