@@ -44,14 +44,14 @@ enum Command {
         #[arg(value_parser = value_parser!(i32).range(0..))]
         node: i32,
     },
-    /// Pass a voter's vote to another node, or to the same node on a new disk
+    /// Pass a voter's vote to another node, once that has caught up
     ReplaceVoter {
         /// The voter's node.id
         #[arg(value_parser = value_parser!(i32).range(0..))]
         old: i32,
-        /// The node.id of the one that takes its place [default: the same]
+        /// The node.id of the one that takes its place
         #[arg(value_parser = value_parser!(i32).range(0..))]
-        new: Option<i32>,
+        new: i32,
         #[command(flatten)]
         wait: voters::Wait,
     },
@@ -102,9 +102,7 @@ pub fn run(options: &Options) -> Result {
         Command::Status => status::run(client, json),
         Command::AddVoter { node, wait } => voters::add(client, *node, wait, json),
         Command::RemoveVoter { node } => voters::remove(client, *node, json),
-        Command::ReplaceVoter { old, new, wait } => {
-            voters::replace(client, *old, new.unwrap_or(*old), wait, json)
-        }
+        Command::ReplaceVoter { old, new, wait } => voters::replace(client, *old, *new, wait, json),
         Command::Rebalance { topic, replication_factor, pace } => {
             let goal = rebalance::Goal::Even { topics: topic, replicas: replication_factor.map(usize::from) };
             rebalance::run(client, &goal, pace, json)

@@ -12,7 +12,7 @@ use super::survey::Survey;
 use crate::bench::units;
 use crate::client::{Client, Quorum, QuorumMember, TICK};
 use crate::console::output::{self, joined};
-use crate::console::{Result, fail, warn};
+use crate::console::{Result, fail, usage, warn};
 use crate::protocol::ErrorCode;
 
 /// A wait shorter than this needs no explanation.
@@ -38,7 +38,7 @@ fn voter(quorum: &Quorum, id: i32) -> Option<&QuorumMember> {
     quorum.voters.iter().find(|voter| voter.id == id)
 }
 
-/// An id may also be there with the directories of its earlier disks.
+/// Kafka may also list an id with the directories of its earlier disks.
 fn observer(quorum: &Quorum, id: i32) -> Option<&QuorumMember> {
     let running = quorum.observers.iter().filter(|observer| observer.id == id && observer.is_up());
     running.min_by_key(|observer| observer.silent_ms)
@@ -49,59 +49,41 @@ fn voter_ids(quorum: &Quorum) -> Vec<i32> {
 }
 
 pub fn add(client: &mut Client, id: i32, wait: &Wait, json: bool) -> Result {
-    let quorum = client.retry(Client::quorum)?;
-    match voter(&quorum, id) {
-        Some(_) if observer(&quorum, id).is_some() => {
-            fail!("node {id} is a voter with another disk; run `spool cluster replace-voter {id}`")
-        }
-        Some(_) => report(client, json, false, &format!("Node {id} is a voter already.")),
-        None => {
-            let newcomer = await_newcomer(client, id, wait)?;
-            promote(client, &newcomer)?;
-            report(client, json, true, &format!("Added voter {id}."))
-        }
+    match promote(client, id, wait)? {
+        true => report(client, json, true, &format!("Added voter {id}.")),
+        false => report(client, json, false, &format!("Node {id} is a voter already.")),
     }
 }
 
 pub fn remove(client: &mut Client, id: i32, json: bool) -> Result {
     let quorum = client.retry(Client::quorum)?;
-    let Some(leaving) = voter(&quorum, id) else {
-        fail!("node {id} is no voter; the voters are {}", joined(voter_ids(&quorum)))
-    };
+    let leaving = require_voter(&quorum, id)?;
+    if quorum.voters.len() == 1 {
+        fail!("node {id} is the only voter; add another first");
+    }
     demote(client, leaving)?;
     report(client, json, true, &format!("Removed voter {id}."))
 }
 
 pub fn replace(client: &mut Client, old: i32, new: i32, wait: &Wait, json: bool) -> Result {
-    let quorum = client.retry(Client::quorum)?;
-    let leaving = voter(&quorum, old);
     if old == new {
-        if leaving.is_some_and(QuorumMember::is_up) && observer(&quorum, old).is_none() {
-            fail!(
-                "voter {old} is running on its own disk; name the node that takes its place, as in `spool \
-                 cluster replace-voter {old} NEW`"
-            );
-        }
-        // No id can have two votes, so here the old one goes first.
-        let newcomer = await_newcomer(client, new, wait)?;
-        leaving.map_or(Ok(()), |leaving| demote(client, leaving))?;
-        promote(client, &newcomer)?;
-    } else {
-        let Some(leaving) = leaving else {
-            fail!("node {old} is no voter; the voters are {}", joined(voter_ids(&quorum)))
-        };
-        if voter(&quorum, new).is_none() {
-            let newcomer = await_newcomer(client, new, wait)?;
-            promote(client, &newcomer)?;
-        }
-        demote(client, leaving)?;
+        usage!("name two nodes; a voter that comes back with an empty disk regains its vote by itself");
     }
-    let successor = if old == new { "its new disk".to_owned() } else { format!("node {new}") };
-    report(client, json, true, &format!("Replaced voter {old} with {successor}."))
+    let quorum = client.retry(Client::quorum)?;
+    let leaving = require_voter(&quorum, old)?;
+    promote(client, new, wait)?;
+    demote(client, leaving)?;
+    report(client, json, true, &format!("Replaced voter {old} with node {new}."))
+}
+
+fn require_voter(quorum: &Quorum, id: i32) -> Result<&QuorumMember> {
+    voter(quorum, id)
+        .map_or_else(|| fail!("node {id} is no voter; the voters are {}", joined(voter_ids(quorum))), Ok)
 }
 
 /// Waits until node `id` observes the quorum, and has all that was committed when it was last looked at.
-fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<QuorumMember> {
+/// `None` if it is a voter, as it may also become by itself.
+fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<QuorumMember>> {
     let (start, mut has_told, mut allowed_lag) = (Instant::now(), false, 0);
     let mut watermark = None;
     loop {
@@ -110,11 +92,12 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<QuorumMem
             allowed_lag = quorum.high_watermark.saturating_sub(earlier).max(0);
         }
         let obstacle = match observer(&quorum, id) {
+            _ if voter(&quorum, id).is_some() => return Ok(None),
             Some(node) if node.endpoint().is_none() => fail!(
                 "node {id} has no controller listener; add controller to its process.roles, and a listener \
                  named in controller.listener.names, and restart it"
             ),
-            Some(node) if node.lag.is_some_and(|lag| lag <= allowed_lag) => return Ok(node.clone()),
+            Some(node) if node.lag.is_some_and(|lag| lag <= allowed_lag) => return Ok(Some(node.clone())),
             Some(_) => format!("node {id} has not caught up with the metadata log"),
             None => format!(
                 "no node {id} observes the quorum; start it with the controller role and \
@@ -131,37 +114,17 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<QuorumMem
     }
 }
 
-/// Refuses voters of which too few are up to elect a controller, since nothing could undo that change.
-fn require_majority<'a>(voters: impl Iterator<Item = &'a QuorumMember>) -> Result {
-    let (up, down): (Vec<_>, Vec<_>) = voters.partition(|voter| voter.is_up());
-    if up.len() <= down.len() {
-        let down = joined(down.iter().map(|voter| voter.id));
-        fail!("that would leave no quorum, with voter {down} down; start it, or remove it first");
-    }
-    Ok(())
-}
-
-fn promote(client: &mut Client, newcomer: &QuorumMember) -> Result {
-    require_majority(client.retry(Client::quorum)?.voters.iter().chain([newcomer]))?;
-    let is_done =
-        |quorum: &Quorum| voter(quorum, newcomer.id).is_some_and(|one| one.directory == newcomer.directory);
-    match client.retry(|client| client.add_voter(newcomer)) {
-        // An attempt whose reply was lost may have done it.
-        Err(error)
-            if error.code() == Some(ErrorCode::DuplicateVoter) && is_done(&client.retry(Client::quorum)?) =>
-        {
-            Ok(())
-        }
-        outcome => Ok(outcome?),
+/// Returns whether the node lacked a vote.
+fn promote(client: &mut Client, id: i32, wait: &Wait) -> Result<bool> {
+    let Some(newcomer) = await_newcomer(client, id, wait)? else { return Ok(false) };
+    match client.retry(|client| client.add_voter(&newcomer)) {
+        // An attempt whose reply was lost has done it.
+        Err(error) if error.code() == Some(ErrorCode::DuplicateVoter) => Ok(true),
+        outcome => Ok(outcome.map(|()| true)?),
     }
 }
 
 fn demote(client: &mut Client, leaving: &QuorumMember) -> Result {
-    let quorum = client.retry(Client::quorum)?;
-    if voter_ids(&quorum) == [leaving.id] {
-        fail!("node {} is the only voter; add another first", leaving.id);
-    }
-    require_majority(quorum.voters.iter().filter(|voter| voter.id != leaving.id))?;
     match client.retry(|client| client.remove_voter(leaving)) {
         Err(error) if error.code() == Some(ErrorCode::VoterNotFound) => Ok(()),
         outcome => Ok(outcome?),
