@@ -23,26 +23,28 @@ impl Kafka {
             .map(|port| port.local_addr().unwrap());
         let home = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let properties = format!(
-            "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.voters=1@{controller}\n\
+            "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.bootstrap.servers={controller}\n\
              listeners=PLAINTEXT://{address},CONTROLLER://{controller}\ncontroller.listener.names=CONTROLLER\n\
              log.dirs=data\noffsets.topic.replication.factor=1\n{}\n",
             settings.join("\n")
         );
         fs::write(home.path().join("server.properties"), properties).unwrap();
-        let script = |action: &str| {
+        let script = |action: &str, flags: &[&str]| {
             let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka.sh"));
             let log = File::create(home.path().join("log")).unwrap();
             command
                 .args([action, "server.properties"])
+                .args(flags)
                 .current_dir(home.path())
                 .stdout(log.try_clone().unwrap())
                 .stderr(log);
             command.env("KAFKA_OPTS", "-XX:TieredStopAtLevel=1").spawn().unwrap()
         };
-        let is_formatted = script("format").wait().unwrap().success();
+        // Only such a quorum lets its voters change, as spool's always does.
+        let is_formatted = script("format", &["--standalone"]).wait().unwrap().success();
         assert!(is_formatted, "{}", fs::read_to_string(home.path().join("log")).unwrap());
         let (mut kafka, limit) =
-            (Self { address, process: script("server"), home }, Instant::now() + START_LIMIT);
+            (Self { address, process: script("server", &[]), home }, Instant::now() + START_LIMIT);
         while TcpStream::connect(address).is_err() {
             assert!(
                 Instant::now() < limit && kafka.process.try_wait().unwrap().is_none(),

@@ -6,6 +6,7 @@
 
 mod admin;
 mod classic;
+mod cluster;
 mod consumers;
 mod kafka;
 mod offsets;
@@ -38,7 +39,9 @@ const SETTINGS: &[&str] = &[
 
 fn transcript(address: SocketAddr) -> Probe {
     let mut probe = Probe::new(address);
-    for scenario in [topics::run, records::run, classic::run, consumers::run, offsets::run, admin::run] {
+    for scenario in
+        [topics::run, records::run, classic::run, consumers::run, offsets::run, admin::run, cluster::run]
+    {
         scenario(&mut probe);
     }
     probe
@@ -70,7 +73,11 @@ impl Known {
 #[test]
 #[ignore = "needs Java and Maven"]
 fn spool_answers_as_kafka_does() {
-    let (kafka, spool) = (kafka::Kafka::start(SETTINGS), Broker::start(SETTINGS));
+    let listeners = [
+        "listeners=PLAINTEXT://127.0.0.1:0,CONTROLLER://127.0.0.1:0",
+        "controller.listener.names=CONTROLLER",
+    ];
+    let (kafka, spool) = (kafka::Kafka::start(SETTINGS), Broker::start(&[SETTINGS, &listeners].concat()));
     let (theirs, ours) = (transcript(kafka.address), transcript(spool.address()));
     assert!(theirs.replies.keys().eq(ours.replies.keys()));
 

@@ -12,7 +12,7 @@ use crate::support::*;
 use crate::tree::Tree;
 
 pub struct Probe {
-    address: SocketAddr,
+    pub address: SocketAddr,
     /// For what sets a case up, and is not compared.
     pub client: Client,
     /// By request, case and version.
