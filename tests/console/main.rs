@@ -4,10 +4,17 @@
 //! protocol use that broker instead, which may be Apache Kafka. They leave their topics there.
 
 mod consume;
+mod failover;
 mod groups;
 mod log;
+mod moves;
+mod nodes;
 mod outages;
+#[allow(dead_code, unused_imports)]
+#[path = "../broker/support/mod.rs"]
+mod processes;
 mod produce;
 mod support;
 mod topics;
 mod usage;
+mod voters;

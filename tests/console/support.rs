@@ -148,8 +148,11 @@ pub struct Broker {
 impl Broker {
     /// The broker that the environment names, or else a new one.
     pub fn any() -> Self {
-        std::env::var("SPOOL_TEST_BROKER")
-            .map_or_else(|_| Self::own(""), |address| Self { address, own: None })
+        std::env::var("SPOOL_TEST_BROKER").map_or_else(|_| Self::own(""), Self::at)
+    }
+
+    pub fn at(address: String) -> Self {
+        Self { address, own: None }
     }
 
     /// `settings` has spaces between them.

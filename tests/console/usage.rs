@@ -48,6 +48,11 @@ fn a_mistake_in_the_flags_is_named_before_any_broker_is_asked() {
         ("consume t --group g --consumer-property group.id=h", "group.id contradicts"),
         ("consume t --group g --consumer-property enable.auto.commit=false", "always commits"),
         ("consume t --from-datetime noon", "2025-01-31T12:00:00.000"),
+        ("cluster drain", "<BROKER>"),
+        ("cluster rebalance --throttle fast", "or none"),
+        ("cluster rebalance --replication-factor 0", "--replication-factor"),
+        ("cluster replace-voter 1 1", "regains its vote by itself"),
+        ("cluster elect --unclean", "--topic"),
         ("groups --describe", "--group"),
         ("groups delete g --dry-run", "--dry-run goes only with --reset-offsets"),
         ("groups reset-offsets g --topic t", "--to-earliest"),
@@ -70,7 +75,7 @@ fn a_peer_that_is_no_broker_is_an_error_at_once() {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
     rustix::net::bind(&socket, &"127.0.0.1:0".parse::<SocketAddr>().unwrap()).unwrap();
     let closed = SocketAddr::try_from(rustix::net::getsockname(&socket).unwrap()).unwrap();
-    for words in ["produce t", "consume t", "configs describe --topic t"] {
+    for words in ["produce t", "consume t", "configs describe --topic t", "cluster status"] {
         run(&format!("{words} -b {closed}")).fails(1, &format!("cannot connect to {closed}"));
     }
 }
