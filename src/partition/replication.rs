@@ -182,7 +182,9 @@ impl Replication {
     pub fn end_of_epoch(&self, epoch: i32) -> Option<EpochEnd> {
         match epoch {
             _ if epoch == self.leader_epoch => Some(EpochEnd { epoch, end_offset: self.log_end }),
-            _ if epoch < self.leader_epoch && epoch != NO_EPOCH => Some(self.epochs.end_of(epoch, self.log_end)),
+            _ if epoch < self.leader_epoch && epoch != NO_EPOCH => {
+                Some(self.epochs.end_of(epoch, self.log_end))
+            }
             _ => None,
         }
     }

@@ -26,6 +26,8 @@ mod produce;
 mod quorum;
 mod recompression;
 mod recovery;
+mod replication;
+mod replication_logs;
 mod retention;
 mod segments;
 mod settings;

@@ -27,8 +27,8 @@ use crate::shard::{
 const SESSION_ID: i32 = 1;
 /// How many partitions whose records found no room are asked again for one reply.
 const MAX_REVISITED: usize = 256;
-/// A connection moves to the core that had three quarters of its traffic in this long, if there was any to
-/// speak of. The follower then has to name all its partitions again.
+/// A connection moves to the core that had three quarters of its answers with records, over at least this long
+/// and this many. The follower then has to name all its partitions again.
 const MOVE_AFTER: Duration = Duration::from_secs(1);
 const LEAST_TRAFFIC: u32 = 100;
 
@@ -304,11 +304,11 @@ impl FollowerSession {
 
     /// The other core that should have the connection, if it is time to look and there is one.
     pub fn better_core(&mut self, here: ShardId, now: Instant) -> Option<ShardId> {
-        if now - self.counted_from < MOVE_AFTER {
+        let all: u32 = self.traffic.iter().sum();
+        if all < LEAST_TRAFFIC || now - self.counted_from < MOVE_AFTER {
             return None;
         }
-        let all: u32 = self.traffic.iter().sum();
-        let busiest = self.traffic.iter().position(|count| *count >= LEAST_TRAFFIC && *count > all / 4 * 3);
+        let busiest = self.traffic.iter().position(|count| *count > all / 4 * 3);
         self.traffic.fill(0);
         self.counted_from = now;
         busiest.map(|index| ShardId(index as u16)).filter(|busiest| *busiest != here)
