@@ -13,7 +13,7 @@ mod tests;
 
 use std::cmp::Ordering;
 
-pub use epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
+pub use epochs::{EpochEnd, LeaderEpochs};
 pub use follower::{FetchPosition, LeaderReply, Step};
 pub use leader::{FetchVerdict, FollowerFetch};
 pub use producers::{Admission, Producers, Undo};

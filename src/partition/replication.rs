@@ -145,6 +145,7 @@ impl Replication {
         self.high_watermark
     }
 
+    #[cfg(test)]
     pub fn log_end(&self) -> i64 {
         self.log_end
     }

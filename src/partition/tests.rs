@@ -1,5 +1,6 @@
 use uuid::Uuid;
 
+use super::epochs::NO_EPOCH;
 use super::*;
 use crate::metadata::{Image, IsrProposal, PartitionId, PartitionState, Record, Registration, Topic};
 

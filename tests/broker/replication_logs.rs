@@ -125,7 +125,7 @@ fn a_restarted_follower_keeps_what_lies_above_its_watermark() {
 #[test]
 fn delete_records_waits_for_followers_and_one_that_was_away_starts_over_inside_a_batch() {
     let mut cluster = patient(&[2, 3], &[]);
-    let topic = cluster.create("t", &[&[2, 3]], &["segment.bytes=1000"]);
+    let topic = cluster.create("t", &[&[2, 3]], &["segment.bytes=1024"]);
     let mut client = cluster.client(2);
     client.fill(&topic, 0, 3, 10);
     cluster.freeze(3);
@@ -151,7 +151,7 @@ fn delete_records_waits_for_followers_and_one_that_was_away_starts_over_inside_a
 #[test]
 fn retention_runs_on_followers_and_stops_at_the_watermark() {
     let mut cluster = patient(&[2, 3], &[SHORT_POLLS, "log.retention.check.interval.ms=10"]);
-    let topic = cluster.create("t", &[&[2, 3]], &["segment.bytes=1000", "retention.bytes=1"]);
+    let topic = cluster.create("t", &[&[2, 3]], &["segment.bytes=1024", "retention.bytes=1"]);
     let mut client = cluster.client(2);
     client.fill(&topic, 0, 3, 600);
     cluster.freeze(3);
