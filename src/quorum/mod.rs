@@ -9,6 +9,8 @@
 mod frame;
 mod message;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
