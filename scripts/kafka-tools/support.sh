@@ -8,11 +8,14 @@ export KAFKA_OPTS="-XX:TieredStopAtLevel=1 ${KAFKA_OPTS:-}"
 
 clean_up() {
     local status=$? pid
+    for pid in "$work"/cluster/node-*/pid; do
+        [[ ! -f $pid ]] || kill -KILL "$(cat "$pid")" 2>/dev/null || true
+    done
     for pid in $(jobs -p); do
         kill -KILL "$pid" 2>/dev/null || true
     done
     if ((status != 0)); then
-        grep -hsv '^SLF4J' "$work"/*.log | tail -n 40 >&2 || true
+        grep -hsv '^SLF4J' "$work"/cluster/node-*/log "$work"/*.log | tail -n 40 >&2 || true
     fi
     rm -rf "$work"
 }
@@ -108,6 +111,26 @@ start_spool() {
 start_broker() {
     printf '%s\n' node.id=1 "log.dirs=$work/data" "$@" >"$work/server.properties"
     if [[ $broker == --kafka ]]; then start_kafka; else start_spool; fi
+}
+
+# start_cluster [SETTING...]: three nodes, which stop_broker stops. The address is that of node 1.
+start_cluster() {
+    local port setting flags=(--spool "$broker" --override spool.cores=2)
+    [[ $broker != --kafka ]] || flags=(--kafka)
+    for setting; do flags+=(--override "$setting"); done
+    # Six free ports in a row, below those that outgoing connections take.
+    port=$(python3 -c 'import random, socket
+for first in random.sample(range(15000, 25000), 1000):
+    try:
+        held = [socket.create_server(("127.0.0.1", first + n)) for n in range(6)]
+    except OSError:
+        continue
+    print(first)
+    break')
+    "$root/scripts/local-cluster.sh" --dir "$work/cluster" --port "$port" "${flags[@]}" &>"$work/broker.log" &
+    broker_pid=$!
+    wait_for "the cluster to start" grep -qsx ready "$work/broker.log"
+    address=$(sed -n 's/^bootstrap servers: \([^,]*\).*/\1/p' "$work/broker.log")
 }
 
 stop_broker() {
