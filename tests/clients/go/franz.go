@@ -3,15 +3,17 @@ package main
 import (
 	"context"
 	"os"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
 func franzClient(t *task, options ...kgo.Opt) (*kgo.Client, error) {
 	return kgo.NewClient(append(options,
-		kgo.SeedBrokers(t.bootstrap),
+		kgo.SeedBrokers(t.bootstrap...),
 		kgo.ClientID(t.name),
 		kgo.DisableClientMetrics(),
+		kgo.MetadataMinAge(500*time.Millisecond),
 		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)),
 	)...)
 }
@@ -22,11 +24,12 @@ func franzProduce(t *task) error {
 		return err
 	}
 	defer client.Close()
-	var records []*kgo.Record
-	for key, value := range t.records() {
-		records = append(records, &kgo.Record{Topic: t.options["topic"], Key: key, Value: value})
+	record := func(key, value []byte) *kgo.Record {
+		return &kgo.Record{Topic: t.options["topic"], Key: key, Value: value}
 	}
-	return client.ProduceSync(t.ctx, records...).FirstErr()
+	return produce(t, record, func(records []*kgo.Record) error {
+		return client.ProduceSync(context.Background(), records...).FirstErr()
+	})
 }
 
 func franzConsume(t *task) error {
@@ -59,7 +62,7 @@ func franzConsume(t *task) error {
 			t.say("closing")
 			return client.LeaveGroupContext(context.Background())
 		}
-		if err := fetches.Err(); err != nil {
+		if err := fetches.Err(); err != nil && !t.survives(err) {
 			return err
 		}
 		records := fetches.Records()
@@ -67,6 +70,9 @@ func franzConsume(t *task) error {
 			t.sayRecord(record.Topic, record.Partition, record.Offset, record.Key, record.Value)
 		}
 		if err := client.CommitRecords(context.Background(), records...); err != nil {
+			if t.survives(err) {
+				continue
+			}
 			return err
 		}
 		fetches.EachPartition(func(fetched kgo.FetchTopicPartition) {

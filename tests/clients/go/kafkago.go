@@ -15,35 +15,41 @@ const kafkaGoTimeout = time.Minute
 
 func kafkaGoProduce(t *task) error {
 	// The default transport would keep its connections and its metadata across a restart of the broker.
-	transport := &kafka.Transport{ClientID: t.name, DialTimeout: kafkaGoTimeout}
+	transport := &kafka.Transport{ClientID: t.name, DialTimeout: kafkaGoTimeout, MetadataTTL: time.Second}
 	defer transport.CloseIdleConnections()
 	writer := &kafka.Writer{
-		Addr:         kafka.TCP(t.bootstrap),
+		Addr:         kafka.TCP(t.bootstrap...),
 		Topic:        t.options["topic"],
 		Transport:    transport,
 		Balancer:     &kafka.Hash{},
 		RequiredAcks: kafka.RequireAll,
 		BatchTimeout: 10 * time.Millisecond,
 		WriteTimeout: kafkaGoTimeout,
+		MaxAttempts:  60,
 	}
-	var messages []kafka.Message
-	for key, value := range t.records() {
-		messages = append(messages, kafka.Message{Key: key, Value: value})
-	}
-	return errors.Join(writer.WriteMessages(t.ctx, messages...), writer.Close())
+	record := func(key, value []byte) kafka.Message { return kafka.Message{Key: key, Value: value} }
+	send := func(messages []kafka.Message) error { return writer.WriteMessages(context.Background(), messages...) }
+	return errors.Join(produce(t, record, send), writer.Close())
 }
 
 // A Reader with a GroupID is built from the same parts, but does not tell what it was assigned.
 func kafkaGoConsume(t *task) error {
 	dialer := &kafka.Dialer{ClientID: t.name, Timeout: kafkaGoTimeout}
+	var rebalanceTimeout time.Duration
+	if t.options["failover"] != "" {
+		// A member that loses its coordinator may come back under a new id, and the group waits for the old one.
+		rebalanceTimeout = 4 * time.Second
+	}
 	group, err := kafka.NewConsumerGroup(kafka.ConsumerGroupConfig{
 		ID:                t.options["group"],
-		Brokers:           []string{t.bootstrap},
+		Brokers:           t.bootstrap,
 		Topics:            []string{t.options["topic"]},
 		Dialer:            dialer,
 		HeartbeatInterval: t.duration("heartbeat"),
 		SessionTimeout:    t.duration("session"),
 		Timeout:           kafkaGoTimeout,
+		RebalanceTimeout:  rebalanceTimeout,
+		JoinGroupBackoff:  200 * time.Millisecond,
 		ErrorLogger:       kafka.LoggerFunc(log.Printf),
 	})
 	if err != nil {
@@ -57,6 +63,8 @@ func kafkaGoConsume(t *task) error {
 			t.say("closing")
 			return nil
 		case errors.Is(err, kafka.RebalanceInProgress):
+			continue
+		case err != nil && t.survives(err):
 			continue
 		case err != nil:
 			return err
@@ -76,7 +84,7 @@ func kafkaGoGeneration(ctx context.Context, t *task, dialer *kafka.Dialer, gener
 	for _, assignment := range generation.Assignments[topic] {
 		readers.Go(func() {
 			reader := kafka.NewReader(kafka.ReaderConfig{
-				Brokers: []string{t.bootstrap}, Topic: topic, Partition: assignment.ID, Dialer: dialer,
+				Brokers: t.bootstrap, Topic: topic, Partition: assignment.ID, Dialer: dialer,
 				// Closing a reader waits for its fetch.
 				MaxWait: time.Second, ErrorLogger: kafka.LoggerFunc(log.Printf),
 			})
@@ -103,10 +111,11 @@ func kafkaGoRead(ctx context.Context, t *task, reader *kafka.Reader, offset int6
 		}
 		t.sayRecord(message.Topic, int32(message.Partition), message.Offset, message.Key, message.Value)
 		if next := message.Offset + 1; next == message.HighWaterMark {
-			if err := generation.CommitOffsets(map[string]map[int]int64{message.Topic: {message.Partition: next}}); err != nil {
+			if err := generation.CommitOffsets(map[string]map[int]int64{message.Topic: {message.Partition: next}}); err == nil {
+				t.sayCommitted(message.Topic, int32(message.Partition), next)
+			} else if !t.survives(err) {
 				return err
 			}
-			t.sayCommitted(message.Topic, int32(message.Partition), next)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"bufio"
 	"context"
 	"fmt"
-	"iter"
 	"log"
 	"os"
 	"runtime/debug"
@@ -28,10 +27,10 @@ var libraries = map[string]library{
 
 // A task is one producer or one member of a group.
 type task struct {
-	bootstrap string
+	bootstrap []string
 	name      string
 	options   map[string]string
-	// Ends when the member is told to leave.
+	// Ends when it is told to leave.
 	ctx context.Context
 }
 
@@ -72,14 +71,35 @@ func (t *task) duration(option string) time.Duration {
 	return time.Duration(t.number(option)) * time.Millisecond
 }
 
-func (t *task) records() iter.Seq2[[]byte, []byte] {
-	return func(yield func(key, value []byte) bool) {
-		for n := t.number("from"); n < t.number("to"); n++ {
-			if !yield(fmt.Appendf(nil, "key-%d", n%50), fmt.Append(nil, n)) {
-				return
-			}
+// Passes each batch to send, which returns once it is acknowledged.
+func produce[R any](t *task, record func(key, value []byte) R, send func([]R) error) error {
+	_, isOneBatch := t.options["to"]
+	for next := t.number("from"); t.ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
+		var end int
+		if isOneBatch {
+			end = t.number("to")
+		} else {
+			end = next + t.number("batch")
+		}
+		var batch []R
+		for ; next < end; next++ {
+			batch = append(batch, record(fmt.Appendf(nil, "key-%d", next%50), fmt.Append(nil, next)))
+		}
+		if err := send(batch); err != nil {
+			return err
+		}
+		t.say("acknowledged %d", end)
+		if isOneBatch {
+			break
 		}
 	}
+	return nil
+}
+
+// Whether to go on after an error that the library leaves to its user.
+func (t *task) survives(err error) bool {
+	log.Printf("%s: %v", t.name, err)
+	return t.options["failover"] != ""
 }
 
 func (t *task) run(work func(*task) error) {
@@ -107,13 +127,14 @@ func main() {
 	members := map[string]context.CancelFunc{}
 	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
 		words := strings.Fields(input.Text())
-		t := &task{bootstrap: os.Args[2], name: words[1], options: map[string]string{}, ctx: context.Background()}
+		t := &task{bootstrap: strings.Split(os.Args[2], ","), name: words[1], options: map[string]string{}, ctx: context.Background()}
 		for _, word := range words[2:] {
 			key, value, _ := strings.Cut(word, "=")
 			t.options[key] = value
 		}
 		switch words[0] {
 		case "produce":
+			t.ctx, members[t.name] = context.WithCancel(t.ctx)
 			go t.run(library.produce)
 		case "join":
 			t.ctx, members[t.name] = context.WithCancel(t.ctx)

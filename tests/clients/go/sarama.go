@@ -1,6 +1,8 @@
 package main
 
 import (
+	"time"
+
 	"github.com/IBM/sarama"
 )
 
@@ -20,39 +22,42 @@ func saramaProduce(t *task) error {
 	config.Producer.Idempotent = true
 	config.Producer.RequiredAcks = sarama.WaitForAll
 	config.Net.MaxOpenRequests = 1
-	producer, err := sarama.NewSyncProducer([]string{t.bootstrap}, config)
+	// The default of three, within a third of a second, outlasts no failover.
+	config.Producer.Retry.Max = 200
+	producer, err := sarama.NewSyncProducer(t.bootstrap, config)
 	if err != nil {
 		return err
 	}
 	defer producer.Close()
-	var messages []*sarama.ProducerMessage
-	for key, value := range t.records() {
-		messages = append(messages, &sarama.ProducerMessage{
+	return produce(t, func(key, value []byte) *sarama.ProducerMessage {
+		return &sarama.ProducerMessage{
 			Topic: t.options["topic"], Key: sarama.ByteEncoder(key), Value: sarama.ByteEncoder(value),
-		})
-	}
-	return producer.SendMessages(messages)
+		}
+	}, producer.SendMessages)
 }
 
 func saramaConsume(t *task) error {
 	config := saramaConfig(t)
 	config.Consumer.Return.Errors = true
+	config.Consumer.Retry.Backoff = 200 * time.Millisecond
 	config.Consumer.Offsets.Initial = sarama.OffsetOldest
 	config.Consumer.Offsets.AutoCommit.Enable = false
 	config.Consumer.Group.Heartbeat.Interval = t.duration("heartbeat")
 	config.Consumer.Group.Session.Timeout = t.duration("session")
-	group, err := sarama.NewConsumerGroup([]string{t.bootstrap}, t.options["group"], config)
+	group, err := sarama.NewConsumerGroup(t.bootstrap, t.options["group"], config)
 	if err != nil {
 		return err
 	}
 	go func() {
 		for err := range group.Errors() {
-			t.sayFailed(err)
+			if !t.survives(err) {
+				t.sayFailed(err)
+			}
 		}
 	}()
 	// Each call lasts for one generation.
 	for t.ctx.Err() == nil {
-		if err := group.Consume(t.ctx, []string{t.options["topic"]}, saramaMember{t}); err != nil && t.ctx.Err() == nil {
+		if err := group.Consume(t.ctx, []string{t.options["topic"]}, saramaMember{t}); err != nil && t.ctx.Err() == nil && !t.survives(err) {
 			return err
 		}
 	}

@@ -13,6 +13,7 @@ import java.util.Properties;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
 import java.util.regex.Pattern;
 import java.util.stream.Collectors;
 import org.apache.kafka.clients.consumer.CommitFailedException;
@@ -60,10 +61,9 @@ public final class JavaClient {
             var words = line.split(" ");
             var task = new JavaClient(arguments[0], words);
             switch (words[0]) {
-                case "produce" -> task.start(task::produce);
-                case "join" -> {
+                case "produce", "join" -> {
                     members.put(task.name, task);
-                    task.start(task::consume);
+                    task.start(words[0].equals("join") ? task::consume : task::produce);
                 }
                 case "leave" -> members.remove(task.name).leave.countDown();
                 default -> throw new IllegalArgumentException(line);
@@ -94,13 +94,20 @@ public final class JavaClient {
 
     private Void produce() throws Exception {
         try (var producer = new KafkaProducer<>(commonSettings(), new StringSerializer(), new StringSerializer())) {
-            var results = new ArrayList<Future<?>>();
-            for (int n = Integer.parseInt(options.get("from")); n < Integer.parseInt(options.get("to")); n++) {
-                results.add(producer.send(new ProducerRecord<>(options.get("topic"), "key-" + n % 50, "" + n)));
-            }
-            for (var result : results) {
-                result.get();
-            }
+            int next = Integer.parseInt(options.get("from"));
+            do {
+                int end = options.containsKey("to")
+                        ? Integer.parseInt(options.get("to"))
+                        : next + Integer.parseInt(options.get("batch"));
+                var results = new ArrayList<Future<?>>();
+                for (; next < end; next++) {
+                    results.add(producer.send(new ProducerRecord<>(options.get("topic"), "key-" + next % 50, "" + next)));
+                }
+                for (var result : results) {
+                    result.get();
+                }
+                say("acknowledged " + end);
+            } while (!options.containsKey("to") && !leave.await(100, TimeUnit.MILLISECONDS));
         }
         return null;
     }

@@ -13,7 +13,7 @@ from wire import Reader, Refusal, array, call, string, varint
 
 T = TypeVar("T")
 
-LIST_OFFSETS, OFFSET_FETCH, FIND_COORDINATOR, DESCRIBE_GROUPS = 2, 9, 10, 15
+LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR, DESCRIBE_GROUPS = 2, 3, 9, 10, 15
 CREATE_TOPICS, CONSUMER_GROUP_DESCRIBE = 19, 69
 GROUP_ID_NOT_FOUND = 69
 
@@ -26,6 +26,31 @@ class Description:
     member_ids: set[str]
     # The partitions of each client id.
     assignment: dict[str, set[str]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    leader: int
+    replicas: list[int]
+    isr: list[int]
+
+
+def placements(port: int, *topics: str) -> dict[tuple[str, int], Placement]:
+    """What one broker knows of the partitions of these topics, or of all."""
+    reply = call(port, METADATA, 1, array(*map(string, topics)) if topics else struct.pack(">i", -1))
+    for _ in reply.items():
+        _id, _host, _port, _rack = reply.integer(4), reply.string(), reply.integer(4), reply.string()
+    reply.take(4)  # The controller.
+    found = {}
+    for _ in reply.items():
+        reply.check_error(f"the metadata of {topics}")
+        topic, _is_internal = reply.string(), reply.integer(1)
+        for _ in reply.items():
+            reply.check_error(f"a partition of {topic}")
+            number, leader = reply.integer(4), reply.integer(4)
+            replicas, isr = (reply.array(lambda: reply.integer(4)) for _ in range(2))
+            found[topic, number] = Placement(leader, replicas, isr)
+    return found
 
 
 def patiently(ask: Callable[[], T]) -> T:
@@ -56,40 +81,55 @@ def read_assignment(reader: Reader) -> set[str]:
 
 
 class Admin:
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, ports: dict[int, int]) -> None:
+        """Takes the port of each node. All must be running when it is asked."""
+        self.ports = ports
+
+    def wait_until_whole(self, *topics: str) -> None:
+        """Waits until each broker knows that every replica is in sync, and that the preferred ones lead."""
+
+        def ask() -> None:
+            for port in self.ports.values():
+                for partition, each in placements(port, *topics).items():
+                    if each.leader != each.replicas[0] or set(each.isr) != set(self.ports):
+                        raise Refusal(f"{each} for {partition}")
+
+        patiently(ask)
 
     def create_topic(self, topic: str, partitions: int) -> None:
-        wanted = string(topic) + struct.pack(">ih", partitions, 1) + array() + array()
-        reply = call(
-            self.port, CREATE_TOPICS, 2, array(wanted) + struct.pack(">i?", PATIENCE_SECONDS * 1000, False)
-        )
+        wanted = string(topic) + struct.pack(">ih", partitions, len(self.ports)) + array() + array()
+        body = array(wanted) + struct.pack(">i?", PATIENCE_SECONDS * 1000, False)
+        reply = call(self.ports[1], CREATE_TOPICS, 2, body)
         reply.take(8)  # The throttle time and the count of topics.
         reply.check_error(f"creating {reply.string()}")
-        self.record_count(topic, partitions)
+        self.wait_until_whole(topic)
+        self.record_count(topic)
 
-    def record_count(self, topic: str, partitions: int) -> int:
+    def record_count(self, topic: str) -> int:
+        def end(number: int, leader: int) -> int:
+            latest = array(string(topic) + array(struct.pack(">iq", number, -1)))
+            reply = call(self.ports[leader], LIST_OFFSETS, 1, struct.pack(">i", -1) + latest)
+            reply.take(12 + len(string(topic)))  # The counts, the topic and the partition.
+            reply.check_error(f"the end of {topic}:{number}")
+            reply.take(8)  # The timestamp.
+            return reply.integer(8)
+
         def ask() -> int:
-            latest = array(*(struct.pack(">iq", number, -1) for number in range(partitions)))
-            reply = call(self.port, LIST_OFFSETS, 1, struct.pack(">i", -1) + array(string(topic) + latest))
-            reply.take(4 + len(string(topic)))
-            count = 0
-            for _ in reply.items():
-                reply.check_error(f"the end of {topic}:{reply.integer(4)}")
-                reply.take(8)  # The timestamp.
-                count += reply.integer(8)
-            return count
+            return sum(
+                end(number, each.leader) for (_, number), each in placements(self.ports[1], topic).items()
+            )
 
         return patiently(ask)
 
-    def find_coordinator(self, group: str) -> None:
-        """There is only one broker, but the first such request is what creates the offsets topic."""
-        call(self.port, FIND_COORDINATOR, 0, string(group)).check_error(f"the coordinator of {group}")
+    def coordinator(self, group: str) -> int:
+        """Its port. The first such request is what creates the offsets topic."""
+        reply = call(self.ports[1], FIND_COORDINATOR, 0, string(group))
+        reply.check_error(f"the coordinator of {group}")
+        return self.ports[reply.integer(4)]
 
     def committed(self, group: str) -> dict[str, int]:
         def ask() -> dict[str, int]:
-            self.find_coordinator(group)
-            reply = call(self.port, OFFSET_FETCH, 2, string(group) + struct.pack(">i", -1))
+            reply = call(self.coordinator(group), OFFSET_FETCH, 2, string(group) + struct.pack(">i", -1))
             offsets = {}
             for _ in reply.items():
                 topic = reply.string()
@@ -108,7 +148,7 @@ class Admin:
 
     def describe_consumer_group(self, group: str) -> Description | None:
         body = varint(2) + varint(len(group) + 1) + group.encode() + b"\0\0"
-        reply = call(self.port, CONSUMER_GROUP_DESCRIBE, 0, body, flexible=True)
+        reply = call(self.coordinator(group), CONSUMER_GROUP_DESCRIBE, 0, body, flexible=True)
         reply.take(5)  # The throttle time and the count of groups.
         if (code := reply.integer(2)) == GROUP_ID_NOT_FOUND:
             return None
@@ -128,7 +168,7 @@ class Admin:
         return description
 
     def describe_classic_group(self, group: str) -> Description:
-        reply = call(self.port, DESCRIBE_GROUPS, 0, array(string(group)))
+        reply = call(self.coordinator(group), DESCRIBE_GROUPS, 0, array(string(group)))
         reply.take(4)  # The count of groups.
         reply.check_error(f"describing {group}")
         _group, state, _protocol_type, assignor = (reply.string() for _ in range(4))

@@ -1,10 +1,12 @@
-"""A spool or an Apache Kafka on loopback, started from the same settings, that can be restarted in place."""
+"""Nodes of spool or of Apache Kafka on loopback, started from the same settings, that restart in place."""
 
+import contextlib
 import os
 import random
 import signal
 import socket
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from checks import HEARTBEAT_MS, PATIENCE_SECONDS, SESSION_MS, expect, require, wait
@@ -14,13 +16,16 @@ KAFKA_SCRIPT = str(ROOT / "scripts" / "kafka.sh")
 
 PROPERTIES = """\
 process.roles=broker,controller
-node.id=1
-controller.quorum.voters=1@127.0.0.1:{controller_port}
+node.id={node}
+controller.quorum.voters={voters}
 listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}
 controller.listener.names=CONTROLLER
 log.dirs={data}
 auto.create.topics.enable=false
-offsets.topic.replication.factor=1
+default.replication.factor={replicas}
+min.insync.replicas={min_isr}
+leader.imbalance.check.interval.seconds=1
+offsets.topic.replication.factor={replicas}
 offsets.topic.num.partitions=5
 group.initial.rebalance.delay.ms=0
 group.consumer.heartbeat.interval.ms={heartbeat}
@@ -47,18 +52,26 @@ def free_ports(count: int) -> list[int]:
 
 
 class Broker:
-    def __init__(self, folder: Path, spool: Path | None) -> None:
-        """Starts the given spool, or else Apache Kafka."""
-        self.port, controller_port = free_ports(2)
-        self.address = f"127.0.0.1:{self.port}"
-        self.log = folder / "broker.log"
-        settings = folder / "server.properties"
+    def __init__(
+        self, folder: Path, spool: Path | None, node: int, port: int, controllers: list[int]
+    ) -> None:
+        """Starts the given spool, or else Apache Kafka. `controllers` has the port of each node, from node 1."""
+        self.node = node
+        self.port = port
+        self.log = folder / f"broker-{node}.log"
+        settings = folder / f"server-{node}.properties"
         settings.write_text(
             PROPERTIES.format(
-                port=self.port,
-                controller_port=controller_port,
-                data=folder / "data",
-                heartbeat=HEARTBEAT_MS,
+                node=node,
+                voters=",".join(f"{id}@127.0.0.1:{each}" for id, each in enumerate(controllers, 1)),
+                port=port,
+                controller_port=controllers[node - 1],
+                data=folder / f"data-{node}",
+                replicas=len(controllers),
+                min_isr=len(controllers) // 2 + 1,
+                # librdkafka gives up on a heartbeat after one interval, and never asks for the assignment that
+                # it missed. In a cluster, such a reply waits for the followers.
+                heartbeat=HEARTBEAT_MS if len(controllers) == 1 else 5 * HEARTBEAT_MS,
                 session=SESSION_MS,
             )
         )
@@ -86,14 +99,18 @@ class Broker:
         wait(obstacle)
 
     def require_running(self) -> None:
-        require(self.process.poll() is None, f"the broker exited with status {self.process.returncode}")
+        require(
+            self.process.poll() is None, f"broker {self.node} exited with status {self.process.returncode}"
+        )
 
-    def restart(self, how: signal.Signals) -> None:
+    @contextlib.contextmanager
+    def stopped(self, how: signal.Signals) -> Iterator[None]:
         self.require_running()
         self.process.send_signal(how)
         status = self.process.wait(PATIENCE_SECONDS)
         if how == signal.SIGTERM:
             expect("the broker's exit status", status, self.clean_exit)
+        yield
         self.process = self.spawn()
         self.wait_until_listening()
 

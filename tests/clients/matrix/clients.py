@@ -22,6 +22,12 @@ class Client:
     classic_assignors: tuple[str, ...] = ()
     # Those from which a live group can move to the consumer protocol.
     migrating_assignors: tuple[str, ...] = ()
+    # Otherwise a retry may write a batch twice.
+    is_idempotent: bool = True
+    # Otherwise its library does not say whether a commit has failed.
+    confirms_commits: bool = True
+    # Otherwise a member that loses its coordinator may join anew, and the group evicts whoever is late.
+    keeps_member_id: bool = True
 
 
 def java(jars: str) -> list[str]:
@@ -63,11 +69,17 @@ CLIENTS = [
     # Its sticky assignor puts data of its own into assignments, and Kafka converts no group that has such data.
     Client("librdkafka", "python", python("librdkafka_client.py"), BOTH_PROTOCOLS, ASSIGNORS, ("range",)),
     Client("franz-go", "go", go("franz-go"), BOTH_PROTOCOLS),
-    Client("sarama", "go", go("sarama"), {"classic": {}, "classic-newest": {"version": "newest"}}),
-    Client("kafka-go", "go", go("kafka-go")),
+    Client(
+        "sarama",
+        "go",
+        go("sarama"),
+        {"classic": {}, "classic-newest": {"version": "newest"}},
+        confirms_commits=False,
+    ),
+    Client("kafka-go", "go", go("kafka-go"), is_idempotent=False, keeps_member_id=False),
     Client("kafka-python", "python", python("kafka_python_client.py")),
     Client("aiokafka", "python", python("aiokafka_client.py")),
-    Client("kafkajs", "node", NODE),
+    Client("kafkajs", "node", NODE, is_idempotent=False, keeps_member_id=False),
 ]
 
 

@@ -13,6 +13,7 @@ from program import Program
 
 # Each key twice, which with every client's hash reaches every partition.
 BATCH = 100
+STREAM_BATCH = 10
 
 
 class Group:
@@ -90,6 +91,34 @@ class Group:
                 stop.set()
         producer.result()
 
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Keeps one producer at work through the loss of brokers, after which the rules allow for retries."""
+        name = f"{self.name}.producer"
+        with self.reports() as ledger:
+            ledger.retrying = self.program.client
+        self.start(
+            "produce", name, {"topic": self.name, "from": self.produced[self.name], "batch": STREAM_BATCH}
+        )
+        yield
+        self.program.send(f"leave {name}")
+        self.wait_until_done(name)
+        with self.reports() as ledger:
+            self.produced[self.name] = ledger.acknowledged
+
+    def wait_for_new_records(self) -> None:
+        """Waits until each partition has had a record written, read and committed that is not yet sent."""
+        with self.reports() as ledger:
+            unsent = ledger.acknowledged + 2 * STREAM_BATCH
+
+        def obstacle(ledger: Ledger) -> str | None:
+            newest = {each: values[ledger.committed[each] - 1] for each, values in ledger.values.items()}
+            return (
+                f"the commits are at {newest}, short of {unsent}" if min(newest.values()) < unsent else None
+            )
+
+        self.wait_for(obstacle)
+
     def join(self, letter: str, **options: str) -> str:
         member = f"{self.name}.{letter}"
         self.members.append(member)
@@ -141,7 +170,7 @@ class Group:
         total = sum(self.produced.values())
 
         def obstacle(ledger: Ledger) -> str | None:
-            if sum(ledger.ends().values()) < total or ledger.committed != ledger.ends():
+            if sum(ledger.ends().values()) - ledger.duplicates < total or ledger.committed != ledger.ends():
                 return f"of {total} records, {ledger.ends()} are read and {ledger.committed} committed"
             return None
 
@@ -172,12 +201,10 @@ class Group:
     def check_stored(self) -> None:
         """The broker must hold every record that it acknowledged, and exactly the commits that it did."""
         with self.reports() as ledger:
-            committed = dict(ledger.committed)
+            committed, duplicates = dict(ledger.committed), ledger.duplicates
         expect("the broker's committed offsets", self.admin.committed(self.name), committed)
-        for topic, partitions in self.partition_counts.items():
-            expect(
-                f"the records in {topic}", self.admin.record_count(topic, partitions), self.produced[topic]
-            )
+        for topic, count in self.produced.items():
+            expect(f"the records in {topic}", self.admin.record_count(topic), count + duplicates)
 
     @contextlib.contextmanager
     def undisturbed(self, *members: str) -> Iterator[None]:

@@ -3,11 +3,16 @@
 - a partition has at most one owner, and only its owner reads it;
 - a new owner starts exactly at the last committed offset, and then skips and repeats nothing;
 - a partition's records come in the order of their writing, each with its key, and a key stays in its partition.
+
+Once brokers are killed under load, a commit may fail, or be stored though its answer is lost. A reader may then
+go on from anywhere between the last confirmed commit and the first unread record. clients.py names the
+clients for which more has to be allowed.
 """
 
 from collections import Counter, defaultdict
 
 from checks import expect, require
+from clients import Client
 
 
 class Ledger:
@@ -18,9 +23,18 @@ class Ledger:
         self.positions: dict[str, int] = {}
         self.committed: dict[str, int] = {}
         self.values: dict[str, list[int]] = defaultdict(list)
+        self.newest: dict[str, int] = {}
         self.partition_of_key: dict[tuple[str, str], str] = {}
         self.gains: Counter[str] = Counter()
         self.losses: Counter[str] = Counter()
+        self.acknowledged = 0
+        self.duplicates = 0
+        # The client, once brokers are killed under it.
+        self.retrying: Client | None = None
+
+    @property
+    def may_overlap(self) -> bool:
+        return self.retrying is not None and not self.retrying.keeps_member_id
 
     def owned_by(self, member: str) -> set[str]:
         return {partition for partition, owner in self.owners.items() if owner == member}
@@ -30,7 +44,7 @@ class Ledger:
 
     def values_of(self, topic: str) -> list[int]:
         parts = (values for partition, values in self.values.items() if partition.startswith(f"{topic}:"))
-        return sorted(value for values in parts for value in values)
+        return sorted(value for values in parts for value in set(values))
 
     def apply(self, name: str, event: str, words: list[str]) -> None:
         match event, words:
@@ -43,6 +57,8 @@ class Ledger:
                 self.read(name, partition, int(offset), key, int(value))
             case "committed", [partition, offset]:
                 self.committed[partition] = int(offset)
+            case "acknowledged", [count]:
+                self.acknowledged = int(count)
             case "closing", []:
                 self.closing.add(name)
                 self.revoke(name, self.owned_by(name))
@@ -55,7 +71,9 @@ class Ledger:
     def assign(self, member: str, partitions: list[str]) -> None:
         for partition in partitions:
             owner = self.owners.get(partition)
-            require(owner is None, f"{member} was given {partition} while {owner} owned it")
+            require(
+                owner is None or self.may_overlap, f"{member} was given {partition} while {owner} owned it"
+            )
             self.owners[partition] = member
             self.positions[partition] = self.committed.get(partition, 0)
         self.gains[member] += len(partitions)
@@ -66,7 +84,12 @@ class Ledger:
         self.losses[member] += len(partitions)
 
     def read(self, member: str, partition: str, offset: int, key: str, value: int) -> None:
-        expect(f"the reader of {partition}", member, self.owners.get(partition))
+        if not self.may_overlap:
+            expect(f"the reader of {partition}", member, self.owners.get(partition))
+        if self.retrying:
+            is_bound = self.retrying.confirms_commits and not self.may_overlap
+            least = self.committed.get(partition, 0) if is_bound else 0
+            self.positions[partition] = min(max(least, offset), len(self.values[partition]))
         expect(f"the offset at which {member} reads {partition}", offset, self.positions[partition])
         self.positions[partition] += 1
         expect(f"the key of {value}", key, f"key-{value % 50}")
@@ -75,6 +98,11 @@ class Ledger:
         values = self.values[partition]
         if offset < len(values):
             expect(f"offset {offset} of {partition}, read again", value, values[offset])
+            return
+        if value > self.newest.get(partition, -1):
+            self.newest[partition] = value
         else:
-            require(not values or values[-1] < value, f"{value} is out of order in {partition}")
-            values.append(value)
+            may_repeat = self.retrying is not None and not self.retrying.is_idempotent
+            require(may_repeat and value in values, f"{value} is out of order in {partition}")
+            self.duplicates += 1
+        values.append(value)

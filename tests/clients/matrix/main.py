@@ -9,18 +9,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import clients
 from admin import Admin
-from broker import Broker
+from broker import Broker, free_ports
 from checks import Failure
 from clients import CLIENTS, ROOT, Client
 from group import Group
 from program import Program
-from scenarios import RESTARTS, Scenario, scenarios_of
+from scenarios import CLUSTER_NODES, RESTARTS, Scenario, failover, scenarios_of
 from wire import Refusal
 
 # Scenarios mostly wait for heartbeats, so several share a core. Each has its own group and topics.
@@ -60,23 +60,51 @@ class Run:
             sys.stdout.flush()
 
 
-def run_all(chosen: list[tuple[Client, list[Scenario]]], spool: Path | None, folder: Path) -> list[Run]:
+def run_all(
+    chosen: list[tuple[Client, list[Scenario]]], spool: Path | None, folder: Path, nodes: int
+) -> list[Run]:
     # The pool is left last, since the end of the programs is what makes its scenarios give up.
     with ThreadPoolExecutor(SCENARIOS_AT_ONCE) as pool, contextlib.ExitStack() as stack:
-        broker = stack.enter_context(contextlib.closing(Broker(folder, spool)))
-        broker.wait_until_listening()
-        admin = Admin(broker.port)
+        ports = free_ports(2 * nodes)
+        brokers = [
+            stack.enter_context(contextlib.closing(Broker(folder, spool, node, port, ports[nodes:])))
+            for node, port in enumerate(ports[:nodes], 1)
+        ]
+        for broker in brokers:
+            broker.wait_until_listening()
+        admin = Admin({broker.node: broker.port for broker in brokers})
+        admin.create_topic("first", partitions=1)
+        admin.committed("first")
+        bootstrap = ",".join(f"127.0.0.1:{broker.port}" for broker in brokers)
         runs = []
         for client, scenarios in chosen:
-            program = stack.enter_context(contextlib.closing(Program(client, broker.address, folder)))
+            program = stack.enter_context(contextlib.closing(Program(client, bootstrap, folder)))
             runs += [Run(scenario, program, admin) for scenario in scenarios]
-        list(pool.map(Run.advance, runs))
+
+        def advance(is_failover: bool) -> bool:
+            """Plays on in the failover scenarios, or in the others. Says whether any has more to play."""
+            due = [
+                run for run in runs if run.passed is None and (run.scenario.play is failover) == is_failover
+            ]
+            list(pool.map(Run.advance, due))
+            return any(run.passed is None for run in due)
+
+        def restart(how: signal.Signals, meanwhile: Callable[[], object]) -> None:
+            for broker in brokers:
+                print(f"restarting broker {broker.node} with {how.name}", flush=True)
+                with broker.stopped(how):
+                    meanwhile()
+                admin.wait_until_whole()
+
         for how in RESTARTS:
-            if waiting := [run for run in runs if run.passed is None]:
-                print(f"restarting the broker with {how.name}", flush=True)
-                broker.restart(how)
-                list(pool.map(Run.advance, waiting))
-        broker.require_running()
+            if advance(is_failover=False):
+                restart(how, lambda: None)
+        advance(is_failover=False)
+        if advance(is_failover=True):
+            restart(signal.SIGKILL, lambda: advance(is_failover=True))
+            advance(is_failover=True)
+        for broker in brokers:
+            broker.require_running()
         return runs
 
 
@@ -85,7 +113,13 @@ def parse_arguments() -> tuple[argparse.Namespace, list[tuple[Client, list[Scena
     parser = argparse.ArgumentParser(prog="scripts/client-matrix.sh", description=__doc__)
     parser.add_argument("clients", nargs="*", metavar="CLIENT", help=f"{', '.join(names)} (default: all)")
     parser.add_argument(
-        "--scenario", default="", metavar="TEXT", help="only scenarios with this in their name"
+        "--scenario",
+        action="append",
+        metavar="TEXT",
+        help="only scenarios with this in their name; may be repeated",
+    )
+    parser.add_argument(
+        "--cluster", action="store_true", help="use three nodes, and three replicas of everything"
     )
     broker = parser.add_mutually_exclusive_group()
     broker.add_argument("--spool", type=Path, metavar="BINARY", help="default: a fresh debug build")
@@ -93,14 +127,21 @@ def parse_arguments() -> tuple[argparse.Namespace, list[tuple[Client, list[Scena
     arguments = parser.parse_args()
     for name in set(arguments.clients) - set(names):
         parser.error(f"{name} is no client; choose from {', '.join(names)}")
+    texts = arguments.scenario or [""]
     chosen = [
         (client, scenarios)
         for client in CLIENTS
         if client.name in (arguments.clients or names)
-        and (scenarios := [each for each in scenarios_of(client) if arguments.scenario in each.name])
+        and (
+            scenarios := [
+                each
+                for each in scenarios_of(client, arguments.cluster)
+                if any(text in each.name for text in texts)
+            ]
+        )
     ]
     if not chosen:
-        parser.error(f"no scenario of these clients has {arguments.scenario} in its name")
+        parser.error(f"no scenario of these clients has {' or '.join(texts)} in its name")
     return arguments, chosen
 
 
@@ -119,8 +160,8 @@ def main() -> int:
     spool = None if arguments.kafka else arguments.spool or build_spool()
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=clients.BUILT))
     try:
-        runs = run_all(chosen, spool, folder)
-    except (Failure, subprocess.TimeoutExpired) as failure:
+        runs = run_all(chosen, spool, folder, CLUSTER_NODES if arguments.cluster else 1)
+    except (Failure, Refusal, ConnectionError, subprocess.TimeoutExpired) as failure:
         print(f"FAILED: {failure}")
     else:
         failed = sum(not run.passed for run in runs)
@@ -128,7 +169,8 @@ def main() -> int:
         if not failed:
             shutil.rmtree(folder)
             return 0
-    print("The broker's log ends:", *(folder / "broker.log").read_text().splitlines()[-10:], sep="\n  ")
+    for log in sorted(folder.glob("broker-*.log")):
+        print(f"{log.name} ends:", *log.read_text().splitlines()[-10:], sep="\n  ")
     print(f"The logs, the clients' events and the data are in {folder}")
     return 1
 

@@ -1,20 +1,23 @@
 """A running client program, and the line protocol that all of them speak.
 
-A program takes the bootstrap address as its last argument, and first prints its library's version. It runs any
+A program takes the bootstrap servers as its last argument, and first prints its library's version. It runs any
 number of named producers and members at once, and exits when its input ends. It decides nothing.
 
 Commands, on standard input:
     produce NAME topic=T from=N to=M    write the values N to M - 1, value n under the key "key-(n mod 50)"
+    produce NAME topic=T from=N batch=B write B values at a time, with short pauses, until told to leave
     join NAME group=G topic=T heartbeat=MS session=MS
                                         be a member; some clients also take protocol=consumer, assignor=A,
-                                        instance=I, recovery=STRATEGY, and pattern=P in place of the topic
-    leave NAME                          close that member
+                                        instance=I, recovery=STRATEGY, and pattern=P in place of the topic; with
+                                        failover=yes, errors that its library leaves to it are retried
+    leave NAME                          close that member or producer
 
 Events, on standard output, with a partition written as TOPIC:NUMBER:
     NAME assigned PARTITION...          in addition to those that it has
     NAME revoked PARTITION...
     NAME record PARTITION OFFSET KEY VALUE
     NAME committed PARTITION OFFSET     after the broker's answer
+    NAME acknowledged N                 every value below N
     NAME closing                        it reads no more
     NAME done
     NAME failed REASON

@@ -1,6 +1,7 @@
 """What each client must be able to do. The rules of ledger.py are checked throughout.
 
-A scenario that is a generator yields to have the broker restarted, once for each of RESTARTS.
+A scenario that is a generator yields to have the brokers restarted in turn, once for each of RESTARTS.
+Only `failover` goes on while one is down.
 """
 
 import signal
@@ -13,6 +14,7 @@ from clients import Client
 from group import Group
 
 RESTARTS = (signal.SIGTERM, signal.SIGKILL)
+CLUSTER_NODES = 3
 SERVER_ASSIGNORS = ("uniform", "range")
 
 
@@ -156,8 +158,26 @@ def migration(group: Group, assignor: str) -> None:
     group.leave(*group.members)
 
 
-def scenarios_of(client: Client) -> Iterator[Scenario]:
+def failover(group: Group) -> Iterator[None]:
+    """Each node is killed in turn, and with it leaders, the group's coordinator and the active controller."""
+    group.create_topic(partitions=CLUSTER_NODES)
+    group.form("ab", failover="yes")
+    group.work()
+    with group.streaming():
+        group.wait_for_progress()
+        for _ in range(CLUSTER_NODES):
+            yield
+            group.wait_for_new_records()
+        yield
+    group.work()
+    group.check_stored()
+    group.leave(*group.members)
+
+
+def scenarios_of(client: Client, is_cluster: bool) -> Iterator[Scenario]:
     for mode, options in client.modes.items():
+        if is_cluster:
+            yield Scenario(f"{mode}-failover", options, failover)
         yield Scenario(f"{mode}-basic", options, basic)
         if not client.classic_assignors:
             continue

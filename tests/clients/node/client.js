@@ -2,19 +2,27 @@
 'use strict';
 
 const readline = require('node:readline');
+const { setTimeout } = require('node:timers/promises');
 const { Kafka, Partitioners, logLevel } = require('kafkajs');
 
 // kafkajs would log to standard output, which belongs to the protocol.
 const logCreator = () => (entry) => console.error(JSON.stringify(entry.log));
 
-async function produce({ kafka, options }) {
-  const messages = [];
-  for (let n = Number(options.from); n < Number(options.to); n++) {
-    messages.push({ key: `key-${n % 50}`, value: `${n}` });
-  }
-  const producer = kafka.producer({ createPartitioner: Partitioners.DefaultPartitioner });
+async function produce({ kafka, options, say, leave }) {
+  const producer = kafka.producer({ createPartitioner: Partitioners.DefaultPartitioner, retry: { retries: 30 } });
   await producer.connect();
-  await producer.send({ topic: options.topic, messages });
+  let next = Number(options.from);
+  do {
+    const messages = [];
+    for (const end = Number(options.to ?? next + Number(options.batch)); next < end; next++) {
+      messages.push({ key: `key-${next % 50}`, value: `${next}` });
+    }
+    // Its retry skips the brokers that have answered, and so drops a partition that has moved to one of them.
+    for (const part of options.to ? [messages] : messages.map((message) => [message])) {
+      await producer.send({ topic: options.topic, messages: part });
+    }
+    say('acknowledged', next);
+  } while (!options.to && (await Promise.race([leave, setTimeout(100, true)])));
   await producer.disconnect();
 }
 
@@ -25,6 +33,8 @@ async function consume({ kafka, options, say, leave }) {
     sessionTimeout: Number(options.session),
     // It sends heartbeats only between fetches.
     maxWaitTimeInMs: Number(options.heartbeat),
+    // It repeats a commit at a coordinator that has moved until it crashes, and then joins under a new id.
+    ...(options.failover && { retry: { retries: 2 }, rebalanceTimeout: 4000 }),
   });
   let owned = [];
   consumer.on(consumer.events.GROUP_JOIN, ({ payload }) => {
@@ -32,7 +42,13 @@ async function consume({ kafka, options, say, leave }) {
     say('assigned', ...owned);
   });
   consumer.on(consumer.events.REBALANCING, () => say('revoked', ...owned.splice(0)));
-  consumer.on(consumer.events.CRASH, ({ payload }) => say('failed', JSON.stringify(`${payload.error}`)));
+  consumer.on(consumer.events.CRASH, ({ payload }) => {
+    if (options.failover && payload.restart) {
+      say('revoked', ...owned.splice(0));
+    } else {
+      say('failed', JSON.stringify(`${payload.error}`));
+    }
+  });
 
   await consumer.connect();
   await consumer.subscribe({ topics: [options.topic], fromBeginning: true });
@@ -62,10 +78,11 @@ function obey(line) {
   }
   const task = {
     kafka: new Kafka({
-      brokers: [process.argv[2]],
+      brokers: process.argv[2].split(','),
       clientId: name,
       // The default of one second is too short for a busy machine.
       connectionTimeout: 30000,
+      retry: { maxRetryTime: 500 },
       logLevel: logLevel.WARN,
       logCreator,
     }),

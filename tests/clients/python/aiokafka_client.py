@@ -11,8 +11,9 @@ async def produce(task):
         bootstrap_servers=task.bootstrap, client_id=task.name, enable_idempotence=True
     )
     async with producer:
-        results = [await producer.send(task.options["topic"], value, key) for key, value in task.records()]
-        await asyncio.gather(*results)
+        for batch in task.batches():
+            results = [await producer.send(task.options["topic"], value, key) for key, value in batch]
+            await asyncio.gather(*results)
 
 
 class Listener(aiokafka.ConsumerRebalanceListener):
@@ -39,12 +40,13 @@ async def consume(task):
     consumer.subscribe([task.options["topic"]], listener=Listener(task))
     async with consumer:
         while not task.leave.is_set():
-            for partition, records in (await consumer.getmany(timeout_ms=100)).items():
-                for record in records:
-                    task.say_record(*partition, record.offset, record.key, record.value)
-                offset = records[-1].offset + 1
-                await consumer.commit({partition: offset})
-                task.say_committed(*partition, offset)
+            with task.surviving(aiokafka.errors.KafkaError):
+                for partition, records in (await consumer.getmany(timeout_ms=100)).items():
+                    for record in records:
+                        task.say_record(*partition, record.offset, record.key, record.value)
+                    offset = records[-1].offset + 1
+                    await consumer.commit({partition: offset})
+                    task.say_committed(*partition, offset)
         task.say("closing")
 
 

@@ -6,9 +6,9 @@ import lines
 
 def produce(task):
     producer = kafka.KafkaProducer(bootstrap_servers=task.bootstrap, client_id=task.name)
-    results = [producer.send(task.options["topic"], value, key) for key, value in task.records()]
-    for result in results:
-        result.get()
+    for batch in task.batches():
+        for result in [producer.send(task.options["topic"], value, key) for key, value in batch]:
+            result.get()
     producer.close()
 
 
@@ -37,12 +37,13 @@ def consume(task):
     # A leader without metadata assigns nothing and joins again, and can then miss the result between polls.
     consumer.partitions_for_topic(task.options["topic"])
     while not task.leave.is_set():
-        for partition, records in consumer.poll(timeout_ms=100).items():
-            for record in records:
-                task.say_record(*partition, record.offset, record.key, record.value)
-            offset = records[-1].offset + 1
-            consumer.commit({partition: kafka.OffsetAndMetadata(offset, "", records[-1].leader_epoch)})
-            task.say_committed(*partition, offset)
+        with task.surviving(kafka.errors.KafkaError):
+            for partition, records in consumer.poll(timeout_ms=100).items():
+                for record in records:
+                    task.say_record(*partition, record.offset, record.key, record.value)
+                offset = records[-1].offset + 1
+                consumer.commit({partition: kafka.OffsetAndMetadata(offset, "", records[-1].leader_epoch)})
+                task.say_committed(*partition, offset)
     task.say("closing")
     consumer.close()
 

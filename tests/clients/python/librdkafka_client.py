@@ -11,10 +11,23 @@ OVERTAKEN_BY_REBALANCE = (
     KafkaError.STALE_MEMBER_EPOCH,
     KafkaError._ASSIGNMENT_LOST,
 )
+COORDINATOR_LOST = (
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError._TIMED_OUT,
+    KafkaError._TRANSPORT,
+    KafkaError._WAIT_COORD,
+)
 
 
 def common_settings(task):
-    return {"bootstrap.servers": task.bootstrap, "client.id": task.name, "enable.metrics.push": False}
+    return {
+        "bootstrap.servers": ",".join(task.bootstrap),
+        "client.id": task.name,
+        "enable.metrics.push": False,
+    }
 
 
 def produce(task):
@@ -22,11 +35,14 @@ def produce(task):
     # With a broker known, the producer asks for its id at once, and not when a timer next fires.
     producer.list_topics(task.options["topic"])
     errors = []
-    for key, value in task.records():
-        producer.produce(task.options["topic"], value, key, on_delivery=lambda error, _: errors.append(error))
-    producer.flush()
-    for error in filter(None, errors):
-        raise KafkaException(error)
+    for batch in task.batches():
+        for key, value in batch:
+            producer.produce(
+                task.options["topic"], value, key, on_delivery=lambda error, _: errors.append(error)
+            )
+        producer.flush()
+        for error in filter(None, errors):
+            raise KafkaException(error)
 
 
 def consumer_settings(task):
@@ -56,6 +72,7 @@ def consumer_settings(task):
 def consume(task):
     consumer = Consumer(consumer_settings(task))
     uncommitted = {}
+    passing_errors = OVERTAKEN_BY_REBALANCE + (COORDINATOR_LOST if "failover" in task.options else ())
 
     def commit():
         if not uncommitted:
@@ -64,9 +81,9 @@ def consume(task):
         try:
             results = consumer.commit(offsets=offsets, asynchronous=False)
         except KafkaException as error:
-            if error.args[0].code() not in OVERTAKEN_BY_REBALANCE:
+            if error.args[0].code() not in passing_errors:
                 raise
-            print(f"{task.name}: a rebalance overtook a commit: {error}", file=sys.stderr)
+            print(f"{task.name}: a commit has to be repeated: {error}", file=sys.stderr)
             return
         for result in results:
             if result.error:

@@ -1,5 +1,6 @@
 """The clients' side of the line protocol of ../matrix/program.py: one thread for each producer or member."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ OUTPUT = threading.Lock()
 
 class Task:
     def __init__(self, name, options):
-        self.bootstrap = sys.argv[1]
+        self.bootstrap = sys.argv[1].split(",")
         self.name = name
         self.options = options
         self.leave = threading.Event()
@@ -28,9 +29,26 @@ class Task:
     def say_committed(self, topic, partition, offset):
         self.say("committed", f"{topic}:{partition}", offset)
 
-    def records(self):
-        for number in range(int(self.options["from"]), int(self.options["to"])):
-            yield f"key-{number % 50}".encode(), str(number).encode()
+    def batches(self):
+        """Asking for the next one says that the last one is acknowledged."""
+        first = int(self.options["from"])
+        while True:
+            end = int(self.options.get("to") or first + int(self.options["batch"]))
+            yield [(f"key-{number % 50}".encode(), str(number).encode()) for number in range(first, end)]
+            self.say("acknowledged", end)
+            if "to" in self.options or self.leave.wait(0.1):
+                return
+            first = end
+
+    @contextlib.contextmanager
+    def surviving(self, errors):
+        """In a failover, goes on after the errors that the library leaves to its user."""
+        try:
+            yield
+        except errors as error:
+            if "failover" not in self.options:
+                raise
+            print(f"{self.name}: {error!r}", file=sys.stderr)
 
     def run(self, work):
         try:
@@ -51,8 +69,7 @@ def serve(version, produce, consume):
             members.pop(name).leave.set()
             continue
         task = Task(name, dict(word.split("=", 1) for word in words))
-        if command == "join":
-            members[name] = task
+        members[name] = task
         threading.Thread(target=task.run, args=[{"produce": produce, "join": consume}[command]]).start()
     # The members of a failed scenario may still run, and would hold up an orderly exit.
     os._exit(0)
