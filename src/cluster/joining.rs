@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::envelope::{Body, Greeting, Hello, Talk};
 use super::{Effect, Identity, Millis, Node, Route};
-use crate::config::ClusterSettings;
+use crate::config::{ClusterSettings, is_loopback_address};
 use crate::metadata::{Address, Member, Record, Suffrage, id_text};
 use crate::quorum::{LogId, Quorum, Write};
 
@@ -111,10 +111,7 @@ impl Node {
             match route {
                 _ if is_hello => self.greet(sender, route.clone()),
                 Route::Dialled(address) if is_foreign => self.met_foreigner(address, cluster_id),
-                // The settings name this node in a way that it could not tell for its own.
-                Route::Dialled(address) => {
-                    self.joining.is_seed |= self.joining.seeds.remove(address).is_some()
-                }
+                Route::Dialled(address) => self.met_itself(address),
                 Route::Accepted(_) => {}
             }
             if is_foreign {
@@ -141,6 +138,21 @@ impl Node {
         }
         self.joining.has_met_kin |= cluster_id == own;
         self.peers.heard(sender, route.clone(), self.now, &self.image)
+    }
+
+    /// The settings name this node in a way that it could not tell for its own. A sole name may stand for all
+    /// the controllers, each of which would found a cluster if it took that for its own.
+    fn met_itself(&mut self, address: &str) {
+        let joining = &mut self.joining;
+        if joining.seeds.len() > 1 || is_loopback_address(address) {
+            joining.is_seed |= joining.seeds.remove(address).is_some();
+        } else if self.image.index == 0 {
+            tracing::warn!(
+                target: "spool::repeated",
+                "{address} leads to this node, and perhaps to others; to found a cluster, name each controller as it advertises itself"
+            );
+        }
+        self.effects.push(Effect::Close(Route::Dialled(address.to_owned())));
     }
 
     fn met_foreigner(&mut self, address: &str, theirs: Uuid) {

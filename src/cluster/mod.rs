@@ -41,7 +41,7 @@ pub const MAX_MEMBERS: usize = 500;
 const RELOAD_MS: Millis = 1000;
 
 pub enum Event {
-    Received(Route, Envelope),
+    Received(Route, Box<Envelope>),
     /// Also when it could not be opened. What was sent on it may be lost.
     Closed(Route),
     /// The outcome of an [`Effect::Probe`] that was refused.
@@ -53,7 +53,8 @@ pub enum Event {
     /// The broker has opened its logs.
     Register(Candidate),
     Propose(IsrProposal),
-    Offline(PartitionId),
+    /// Whether the replica is.
+    Offline(PartitionId, bool),
     /// Its number is the caller's, and comes back in an [`Effect::Answer`].
     Ask(u64, Request),
     /// The process is about to stop.
@@ -62,6 +63,7 @@ pub enum Event {
 
 pub enum Effect {
     Send(Route, Envelope),
+    Close(Route),
     /// Find out whether the `host:port` of this incarnation refuses connections.
     Probe(Uuid, String),
     Write(Write),
@@ -153,7 +155,7 @@ impl Node {
     pub fn handle(&mut self, event: Event, now: Millis) {
         self.now = now;
         match event {
-            Event::Received(route, envelope) => self.receive(route, envelope),
+            Event::Received(route, envelope) => self.receive(route, *envelope),
             Event::Closed(route) => self.link_closed(&route),
             Event::Refused(incarnation) => self.peers.refused(incarnation),
             Event::Written(_) if self.joining.is_founder && self.quorum.is_none() => {
@@ -164,7 +166,7 @@ impl Node {
             Event::Loaded(store) => self.restore(*store),
             Event::Register(candidate) => self.presence.register(candidate),
             Event::Propose(proposal) => self.presence.propose(proposal),
-            Event::Offline(partition) => self.presence.take_offline(partition),
+            Event::Offline(partition, is_offline) => self.presence.set_offline(partition, is_offline),
             Event::Ask(number, request) => {
                 // There may be room by now.
                 self.reload_at = self.reload_at.map(|_| now);
@@ -215,7 +217,16 @@ impl Node {
     fn tick(&mut self) {
         let missed = self.now - self.ticked - self.tick_ms();
         self.ticked = self.now;
-        self.quorum.iter_mut().for_each(Quorum::tick);
+        let lately = self.lately();
+        if let Some(quorum) = &mut self.quorum {
+            quorum.tick();
+            if self.office.is_some()
+                && quorum.is_stuck()
+                && quorum.hand_over(|voter| self.peers.is_lively(voter, lately))
+            {
+                tracing::warn!(target: "spool::repeated", "a write of the metadata log hangs, so another voter is to take over");
+            }
+        }
         if let Some(office) =
             self.office.as_mut().filter(|_| missed > self.settings.cluster.election_timeout_ms / 4)
         {

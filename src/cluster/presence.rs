@@ -38,8 +38,9 @@ impl Presence {
         self.proposals.insert(proposal.partition, proposal);
     }
 
-    pub fn take_offline(&mut self, partition: PartitionId) {
-        if self.candidate.as_mut().is_some_and(|candidate| candidate.offline.insert(partition)) {
+    pub fn set_offline(&mut self, partition: PartitionId, is_offline: bool) {
+        let Some(Candidate { offline, .. }) = &mut self.candidate else { return };
+        if if is_offline { offline.insert(partition) } else { offline.remove(&partition) } {
             self.report_at = None;
         }
     }

@@ -121,6 +121,11 @@ pub(super) fn split_host_port(text: &str) -> Option<(String, u16)> {
     Some((parse_host(host)?, port.parse().ok()?))
 }
 
+/// Whether a `host:port` plainly means this machine.
+pub fn is_loopback_address(address: &str) -> bool {
+    split_host_port(address).is_some_and(|(host, _)| is_loopback(&host))
+}
+
 fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }

@@ -28,14 +28,14 @@ mod topic;
 mod value;
 
 pub use cleaner::CleanerSettings;
-pub use cluster::{ClusterSettings, Seed};
+pub use cluster::ClusterSettings;
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
 pub use groups::GroupSettings;
-pub use listeners::{Listener, join_host_port};
+pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use message::ConfigError;
-pub use replication::{ReplicationSettings, throttled_sides};
+pub use replication::throttled_sides;
 pub use settings::{AppendPath, FetchPath, Settings};
 pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use value::Overrides;

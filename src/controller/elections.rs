@@ -29,7 +29,7 @@ impl Controller {
                     draft.can_serve(id)
                         && image.broker(id).is_some_and(|broker| joining.contains(&(id, broker.epoch)))
                 };
-                let is_sound = isr.contains(&sender)
+                let is_sound = !isr.is_empty()
                     && isr.iter().collect::<BTreeSet<_>>().len() == isr.len()
                     && without(&isr, &draft.state.replicas).is_empty()
                     && without(&isr, &draft.state.isr).into_iter().all(may_join);

@@ -3,6 +3,7 @@
 //! One of them holds the metadata log, and beside it a roster of the others. A directory is on the roster
 //! before it gets a partition, so the loss of one never passes for partitions that were not made yet.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -111,23 +112,37 @@ impl DataDirs {
     }
 
     /// Makes each partition's folder in the directory that has the fewest by then, and says which that was.
-    /// `counts` is how many each has to begin with.
+    /// `counts` is how many each has to begin with. Another directory stands in for one that fails.
     pub fn create_folders(
         &self,
         partitions: &[PartitionFolder],
-        mut counts: Vec<usize>,
+        counts: Vec<usize>,
     ) -> Result<Vec<usize>, LogError> {
-        let place = |_| {
-            let fewest = (0..counts.len()).min_by_key(|&index| counts[index]).expect("there is a directory");
-            counts[fewest] += 1;
-            fewest
-        };
-        let places: Vec<usize> = partitions.iter().map(place).collect();
-        for (index, dir) in self.dirs.iter().enumerate() {
-            let placed = partitions.iter().zip(&places).filter(|(_, place)| **place == index);
-            let own: Vec<_> = placed.map(|(partition, _)| *partition).collect();
-            if !own.is_empty() {
-                dir.create_folders(&own)?;
+        let (mut counts, mut places): (BTreeMap<_, _>, _) =
+            (counts.into_iter().enumerate().collect(), vec![0; partitions.len()]);
+        let mut homeless: Vec<_> = (0..partitions.len()).collect();
+        while !homeless.is_empty() {
+            let mut shares = vec![Vec::new(); self.dirs.len()];
+            for position in homeless.drain(..) {
+                let (&fewest, count) =
+                    counts.iter_mut().min_by_key(|(_, count)| **count).expect("there is a directory");
+                (places[position], *count) = (fewest, *count + 1);
+                shares[fewest].push(position);
+            }
+            for ((index, dir), share) in
+                self.dirs.iter().enumerate().zip(shares).filter(|(_, share)| !share.is_empty())
+            {
+                let own: Vec<_> = share.iter().map(|position| partitions[*position]).collect();
+                let Err(error) = dir.create_folders(&own) else { continue };
+                counts.remove(&index);
+                // No partition may end up in two.
+                if counts.is_empty()
+                    || own.iter().any(|partition| dir.has_folder(*partition).is_ok_and(|has| has))
+                {
+                    return Err(error);
+                }
+                tracing::error!(target: "spool::repeated", "{error}; using another data directory");
+                homeless.extend(share);
             }
         }
         Ok(places)

@@ -5,12 +5,14 @@
 //! finds is lost, whereas one that it never made held nothing.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
 
-use super::directory::DataDir;
-use super::error::LogError;
+use super::directory::{DataDir, METADATA_DIR};
+use super::error::{Context, LogError};
 use super::stored::{self, Format};
 
 pub(super) const LINEAGE_FILE: &str = "spool.lineage";
@@ -21,6 +23,8 @@ const REMEMBERED_STARTS: usize = 32;
 pub struct Lineage {
     path: PathBuf,
     boot_id: Uuid,
+    /// Differs in a copy of the directory.
+    original: u64,
     /// The processes of whose writes nothing is missing. This one is the last.
     pub incarnations: Vec<Uuid>,
     /// The partitions that have had a folder here, by topic id and index. `None` if that is unknown.
@@ -30,15 +34,20 @@ pub struct Lineage {
 impl Lineage {
     /// `boot_id` is nil if it is unknown.
     pub fn read(home: &DataDir, boot_id: Uuid, incarnation: Uuid) -> Result<Self, LogError> {
-        let path = home.path().join(LINEAGE_FILE);
+        let (path, folder) = (home.path().join(LINEAGE_FILE), home.path().join(METADATA_DIR));
+        let folder = std::fs::metadata(&folder).doing("inspect", &folder)?;
+        let born =
+            folder.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        let original = folder.ino() ^ born.as_nanos() as u64;
         let stored = LINEAGE.read(&path, |reader| {
-            let (earlier_boot, was_closed) = (reader.uuid()?, reader.u8()? == 1);
+            let (earlier_boot, is_original, was_closed) =
+                (reader.uuid()?, reader.u64()? == original, reader.u8()? == 1);
             let mut incarnations =
                 (0..reader.array_len()?).map(|_| reader.uuid()).collect::<Result<Vec<_>, _>>()?;
             let folders = (0..reader.array_len()?)
                 .map(|_| Ok((reader.uuid()?, reader.i32()?)))
                 .collect::<Result<_, _>>()?;
-            let is_whole = was_closed || (earlier_boot == boot_id && !boot_id.is_nil());
+            let is_whole = is_original && (was_closed || (earlier_boot == boot_id && !boot_id.is_nil()));
             incarnations
                 .drain(..incarnations.len().saturating_sub(if is_whole { REMEMBERED_STARTS } else { 0 }));
             Ok((incarnations, Some(folders)))
@@ -53,13 +62,14 @@ impl Lineage {
             stored => stored?.unwrap_or_default(),
         };
         incarnations.push(incarnation);
-        Ok(Self { path, boot_id, incarnations, folders })
+        Ok(Self { path, boot_id, original, incarnations, folders })
     }
 
     /// `is_closed` says that every log has been synced, and will not be written again.
     pub fn store(&self, is_closed: bool) -> Result<(), LogError> {
         let bytes = LINEAGE.encode(|writer| {
             writer.uuid(self.boot_id);
+            writer.u64(self.original);
             writer.raw(&[is_closed.into()]);
             writer.array_len(self.incarnations.len());
             self.incarnations.iter().for_each(|id| writer.uuid(*id));
@@ -94,6 +104,11 @@ mod tests {
         assert_eq!(start(0, 4, false), [4]);
         assert_eq!(start(0, 5, true), [5]);
         std::fs::write(temporary.path().join(LINEAGE_FILE), "damaged").unwrap();
-        assert_eq!(start(0, 6, false), [6]);
+        assert_eq!(start(0, 6, true), [6]);
+        let metadata = temporary.path().join(METADATA_DIR);
+        std::fs::rename(&metadata, temporary.path().join("original"))
+            .and_then(|()| std::fs::create_dir(&metadata))
+            .unwrap();
+        assert_eq!(start(0, 7, false), [7]);
     }
 }

@@ -67,6 +67,7 @@ pub struct IsrProposal {
     pub partition: PartitionId,
     /// Of the state that it is to replace.
     pub partition_epoch: i32,
+    /// A leader that leaves itself out hands over to one of the others.
     pub isr: Vec<i32>,
     /// The members that are new, each with the broker epoch under which it fetched up to the watermark.
     pub joining: Vec<(i32, i64)>,

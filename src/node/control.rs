@@ -93,28 +93,30 @@ impl Control {
 
     fn next_event(&mut self, inbox: &Receiver<Event>, wait: Duration) -> Option<Event> {
         select_biased! {
-            recv(inbox) -> event => event.ok(),
-            recv(self.wiring.reports) -> report => match report {
-                Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
-                Ok(Report::Failed(partition)) => Some(Event::Offline(partition)),
-                Err(_) => (self.wiring.reports = never(), None).1,
-            },
-            recv(self.wiring.errands) -> errand => match errand {
-                Ok(Errand { request, answer }) => {
-                    self.errands_made += 1;
-                    self.answerers.insert(self.errands_made, answer);
-                    Some(Event::Ask(self.errands_made, request))
+                    recv(inbox) -> event => event.ok(),
+                    recv(self.wiring.reports) -> report => match report {
+                        Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
+                        Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
+        Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
+                        Err(_) => (self.wiring.reports = never(), None).1,
+                    },
+                    recv(self.wiring.errands) -> errand => match errand {
+                        Ok(Errand { request, answer }) => {
+                            self.errands_made += 1;
+                            self.answerers.insert(self.errands_made, answer);
+                            Some(Event::Ask(self.errands_made, request))
+                        }
+                        Err(_) => (self.wiring.errands = never(), None).1,
+                    },
+                    default(wait) => None,
                 }
-                Err(_) => (self.wiring.errands = never(), None).1,
-            },
-            default(wait) => None,
-        }
     }
 
     /// The other threads last as long as the process, or have no more use for what is sent.
     fn carry_out(&mut self, effect: Effect) {
         match effect {
             Effect::Send(route, envelope) => self.links.send(route, envelope),
+            Effect::Close(route) => self.links.close(&route),
             Effect::Probe(incarnation, address) => self.links.probe(incarnation, address),
             Effect::Write(write) => drop(self.disk.send(Chore::Write(write))),
             Effect::Reload => drop(self.disk.send(Chore::Reload)),

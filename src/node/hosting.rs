@@ -41,6 +41,8 @@ pub struct Hosting {
     catalog: Catalog,
     /// Replicas that stay closed until a restart.
     offline: BTreeSet<PartitionId>,
+    /// Replicas whose folders could not be made, as the controller has been told.
+    unmade: BTreeSet<PartitionId>,
     /// Folders found at start that are no replica's by the image of then, which may have been behind.
     strays: Vec<(usize, PathBuf, PartitionId)>,
     /// How many partitions each shard has.
@@ -53,8 +55,8 @@ impl Hosting {
         let (load, mut catalog) =
             (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
         catalog.directories = dirs.all().iter().map(|dir| dir.path().to_owned()).collect();
-        let (offline, strays) = Default::default();
-        Self { dirs, lineage, shared, published, catalog, offline, strays, load, keys_made: 0 }
+        let (offline, unmade, strays) = Default::default();
+        Self { dirs, lineage, shared, published, catalog, offline, unmade, strays, load, keys_made: 0 }
     }
 
     /// Finishes what a crash interrupted, and opens every replica that has a folder. It makes none: the
@@ -130,6 +132,10 @@ impl Hosting {
         let partitions = self.release(
             self.catalog.topics().flat_map(|local| local.targets.iter().flatten().copied()).collect(),
         );
+        // The controller may not have heard of a failure.
+        if partitions.iter().any(StoredPartition::has_failed) {
+            self.lineage.incarnations.clear();
+        }
         let threads = (self.catalog.settings.recovery_threads * self.dirs.all().len()).max(8);
         let (outcomes, _) = in_parallel(partitions, threads, StoredPartition::close);
         let errors =
@@ -157,19 +163,39 @@ impl Hosting {
         if slots.is_empty() {
             return Ok(());
         }
+        let ids: BTreeSet<_> = slots.iter().map(|slot| slot.id()).collect();
+        let outcome = self.make_folders(&slots).map(|places| self.add(&slots, places));
+        let before = std::mem::take(&mut self.unmade);
+        let reports: Vec<_> = match outcome {
+            // Nobody could take over.
+            Err(error) if image.brokers().count() == 1 => return Err(error),
+            Err(_) if ids == before => {
+                self.unmade = ids;
+                return outcome.map(drop);
+            }
+            Err(_) => {
+                self.unmade = ids;
+                self.unmade.iter().copied().map(Report::Failed).collect()
+            }
+            Ok(_) => {
+                let opened = before.difference(&self.offline).copied().map(Report::Opened);
+                opened.chain(ids.intersection(&self.offline).copied().map(Report::Failed)).collect()
+            }
+        };
+        reports.into_iter().for_each(|report| drop(self.shared.reports.send(report)));
+        self.name_partitions(image);
+        self.publish();
+        outcome.map(drop)
+    }
+
+    /// The lineage has each folder before the folder has a record.
+    fn make_folders(&mut self, slots: &[Slot]) -> Result<Vec<Place>, LogError> {
         let taken = self.catalog.topics().flat_map(|local| local.directories.iter().flatten().copied());
-        let places = opening::find_or_create(&self.dirs, &slots, taken)?;
+        let places = opening::find_or_create(&self.dirs, slots, taken)?;
         let before =
             self.lineage.folders.take().unwrap_or_default().into_iter().filter(|id| self.is_assigned(*id));
         self.lineage.folders = Some(before.chain(slots.iter().map(|slot| slot.id())).collect());
-        self.lineage.store(false)?;
-        self.add(&slots, places);
-        for id in slots.iter().map(|slot| slot.id()).filter(|id| self.offline.contains(id)) {
-            let _ = self.shared.reports.send(Report::Failed(id));
-        }
-        self.name_partitions(image);
-        self.publish();
-        Ok(())
+        self.lineage.store(false).map(|()| places)
     }
 
     fn is_assigned(&self, partition: PartitionId) -> bool {
@@ -310,7 +336,9 @@ impl Hosting {
     fn name_partitions(&mut self, image: &Image) {
         for topic in image.topics() {
             let named = self.catalog.by_id(topic.id).map_or(0, |local| local.targets.len());
-            if named < topic.partitions.len() && self.unserved_of(topic).all(|slot| slot.index < named) {
+            if named < topic.partitions.len()
+                && self.unserved_of(topic).all(|slot| slot.index < named || self.unmade.contains(&slot.id()))
+            {
                 self.catalog.insert(self.entry_for(topic));
             }
         }

@@ -36,7 +36,7 @@ pub struct Links {
     probes: Arc<AtomicUsize>,
 }
 
-/// `None` once it has overflowed, which ends the link.
+/// `None` once it has overflowed or is closed, which ends the link.
 type Outbox = Option<Sender<Envelope>>;
 
 impl Links {
@@ -65,6 +65,10 @@ impl Links {
         if let Some(outbox) = self.table().get_mut(&route) {
             outbox.take_if(|queue| queue.try_send(envelope).is_err());
         }
+    }
+
+    pub fn close(&self, route: &Route) {
+        self.table().get_mut(route).map(Option::take);
     }
 
     pub fn probe(&self, incarnation: Uuid, address: String) {
@@ -166,7 +170,7 @@ impl Links {
             if std::mem::take(&mut is_first) {
                 socket.set_read_timeout(None)?;
             }
-            let _ = self.events.send(Event::Received(route.clone(), envelope));
+            let _ = self.events.send(Event::Received(route.clone(), envelope.into()));
         }
     }
 }
@@ -185,10 +189,13 @@ fn write_all(mut socket: &TcpStream, queue: &Receiver<Envelope>) -> io::Result<(
 /// It is refused only if each of the name's addresses refuses.
 fn connect(address: &str) -> io::Result<TcpStream> {
     let mut failure: Option<io::Error> = None;
-    let resolved = address.to_socket_addrs();
-    for address in resolved
-        .inspect_err(|error| tracing::warn!(target: "spool::repeated", "cannot resolve {address}: {error}"))?
-    {
+    let resolved = address
+        .to_socket_addrs()
+        .inspect_err(|error| tracing::warn!(target: "spool::repeated", "cannot resolve {address}: {error}"));
+    // One name may stand for several controllers.
+    let mut addresses: Vec<_> = resolved?.collect();
+    addresses.sort_by_cached_key(|address| (address.is_ipv6(), Uuid::new_v4()));
+    for address in addresses {
         match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
             // With nobody listening, a port in the ephemeral range can come to be connected to itself.
             Ok(socket) if socket.local_addr().is_ok_and(|local| local == address) => {}

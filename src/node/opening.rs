@@ -119,8 +119,8 @@ pub fn open(
     let (by_directory, _) = in_parallel(work, dirs.all().len(), |(dir, queue)| {
         in_parallel(queue, settings.recovery_threads, |(position, topic_settings): (usize, _)| {
             let (slot, key) = (slots[position], PartitionKey(first_key.0 + position as u64));
-            let leader_epoch = slot.topic.partitions[slot.index].leader_epoch;
-            let opened = StoredPartition::open(&dir.folder(slot.folder()), key, topic_settings, leader_epoch);
+
+            let opened = StoredPartition::open(&dir.folder(slot.folder()), key, topic_settings);
             (position, opened.inspect_err(|error| slot.report_offline(error, remedy(error))).ok())
         })
     });

@@ -269,6 +269,21 @@ impl Replication {
         self.proposal.clone()
     }
 
+    /// Gives the ISR to ask for so that an in-sync follower takes over, if there is one.
+    pub fn abdicate(&mut self) -> Option<IsrProposal> {
+        let leader = self.leader().filter(|_| self.proposal.is_none())?;
+        let isr: Vec<_> = leader
+            .followers
+            .iter()
+            .filter(|follower| follower.is_in_sync)
+            .map(|follower| follower.id)
+            .collect();
+        let (partition, partition_epoch) = (leader.partition, leader.partition_epoch);
+        self.proposal =
+            (!isr.is_empty()).then_some(IsrProposal { partition, partition_epoch, isr, joining: Vec::new() });
+        self.proposal.clone()
+    }
+
     /// When time alone will next change something, given that [`Self::poll`] was called at `now`.
     pub fn next_poll(&self, now: i64) -> Option<i64> {
         let leader = self.leader()?;

@@ -30,6 +30,8 @@ pub const ELECTION_TICKS: usize = 20;
 const HEARTBEAT_TICKS: usize = 2;
 /// A snapshot that is not acknowledged within this many ticks is taken for lost.
 const SNAPSHOT_TICKS: usize = 5 * ELECTION_TICKS;
+/// A leader whose disk has finished no write for this many ticks can decide nothing, and should hand over.
+const STUCK_TICKS: usize = 5 * ELECTION_TICKS;
 /// Past this many writes that wait for the disk, entries are turned away, and the leader sends them again.
 const MAX_UNWRITTEN: u64 = 256;
 
@@ -64,6 +66,8 @@ pub struct Quorum {
     issued: u64,
     durable: u64,
     term_written_by: u64,
+    /// For how many ticks the oldest write has been waiting.
+    write_ticks: usize,
     /// Each with the write that it waits for.
     held: VecDeque<(u64, RaftMessage)>,
     /// For how many ticks each snapshot has been on its way.
@@ -101,6 +105,7 @@ impl Quorum {
             issued: 0,
             durable: 0,
             term_written_by: 0,
+            write_ticks: 0,
             held: VecDeque::new(),
             snapshots: BTreeMap::new(),
         };
@@ -148,6 +153,10 @@ impl Quorum {
         self.durable == self.issued
             && self.node.raft.lead_transferee.is_none()
             && self.image().index == self.node.raft.raft_log.last_index()
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.write_ticks >= STUCK_TICKS
     }
 
     pub fn progress(&self, member: u64) -> Option<Progress> {
@@ -207,6 +216,7 @@ impl Quorum {
         }
         self.node.raft.set_randomized_election_timeout(self.election_timeout);
         self.node.tick();
+        self.write_ticks += usize::from(self.durable < self.issued);
         let sending =
             self.node.raft.prs().iter().filter(|(_, progress)| progress.state == ProgressState::Snapshot);
         self.snapshots =
@@ -263,7 +273,7 @@ impl Quorum {
 
     /// All writes up to this one are durable.
     pub fn written(&mut self, number: u64) {
-        self.durable = number;
+        (self.durable, self.write_ticks) = (number, 0);
         self.node.on_persist_ready(number);
     }
 

@@ -124,6 +124,7 @@ impl Replica {
     /// The same for a failure of the disk, which also stops a follower for a while.
     fn refuse_unwritten(&mut self, error: &ApiError, services: &mut Services) {
         self.refuse_queued_appends(error, services);
+        self.abdicate_if_failing(services);
         self.stumble(error.message.as_deref().unwrap_or_default(), services);
     }
 

@@ -40,8 +40,9 @@ pub enum Message {
 pub enum Report {
     /// A partition has at most one that is undecided. It is reported once, and repeated from there.
     Isr(IsrProposal),
-    /// The replica takes no more writes until a restart.
+    /// The replica takes no more writes until a restart, or has no folder until it is `Opened`.
     Failed(PartitionId),
+    Opened(PartitionId),
 }
 
 /// Nothing is sent on it. Its receiver waits until every copy has been dropped.

@@ -79,12 +79,7 @@ impl Replay for Recovering {
 
 impl StoredPartition {
     /// Recovers the partition in `dir`, and says how many bytes that read. It blocks.
-    pub fn open(
-        dir: &Path,
-        key: PartitionKey,
-        settings: TopicSettings,
-        _leader_epoch: i32,
-    ) -> Result<(Self, u64), LogError> {
+    pub fn open(dir: &Path, key: PartitionKey, settings: TopicSettings) -> Result<(Self, u64), LogError> {
         let mut replay = Recovering { derived: Derived::default(), now: wall_clock_ms() };
         let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
         let (stored_watermark, derived) = (log::stored_watermark(dir)?.unwrap_or(-1), replay.derived);
@@ -92,6 +87,10 @@ impl StoredPartition {
             Self { key, settings, log, derived, stored_watermark, high_watermark: None, failed: false },
             scanned,
         ))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed
     }
 
     /// Syncs the partition and stores its recovery point. It blocks. A partition that has failed is

@@ -37,6 +37,7 @@ enum Fault {
     BadNetwork,
     ResetLinks,
     FullDisk,
+    HungDisk,
     Administer,
     Heal,
 }
@@ -45,7 +46,7 @@ enum Fault {
 #[rustfmt::skip]
 const FAULTS: &[Fault] = &[
     Kill, Kill, Kill, KillAll, PowerCut, PowerCut, PowerCut, PowerCutAfterSync, Wipe, Wipe, Freeze, Stop, Isolate,
-    CutOneWay, BadNetwork, BadNetwork, ResetLinks, FullDisk, Administer, Administer, Heal,
+    CutOneWay, BadNetwork, BadNetwork, ResetLinks, FullDisk, HungDisk, Administer, Administer, Heal,
 ];
 
 pub struct Plan {
@@ -162,7 +163,8 @@ impl World {
             machine.process.as_ref().is_some_and(|process| {
                 let is_registered =
                     process.hosted.1.is_some() && image.broker(id).is_some_and(|broker| !broker.fenced);
-                let is_stored = process.chores.is_empty() && machine.full_until <= self.now;
+                let is_stored =
+                    process.chores.is_empty() && machine.full_until.max(machine.hung_until) <= self.now;
                 process.node.image().index == image.index
                     && is_stored
                     && (is_registered || !machine.settings.cluster.is_broker)
@@ -227,6 +229,7 @@ impl World {
             BadNetwork => self.network.odds = [5, 15, 50][self.random.below(3)],
             ResetLinks => self.close_links_of(at, true),
             FullDisk if self.random.one_in(2) => self.machines[at].full_until = self.now + self.within(3000),
+            HungDisk if self.random.one_in(2) => self.machines[at].hung_until = self.now + self.within(8000),
             Administer => return self.administer(anyone, partition as i32, other),
             _ => {
                 self.heal();

@@ -30,6 +30,8 @@ pub struct Machine {
     pub restart_at: Millis,
     /// Its metadata log cannot be written until then.
     pub full_until: Millis,
+    /// No write of that log ends until then.
+    pub hung_until: Millis,
 }
 
 pub struct Process {
@@ -50,7 +52,7 @@ pub struct Process {
 impl Machine {
     pub fn new(settings: &[String]) -> Self {
         let settings = Arc::new(crate::config::load(None, settings).expect("the settings are valid").0);
-        Self { settings, disk: Disk::default(), process: None, restart_at: 0, full_until: 0 }
+        Self { settings, disk: Disk::default(), process: None, restart_at: 0, full_until: 0, hung_until: 0 }
     }
 
     pub fn process(&mut self) -> &mut Process {
@@ -116,6 +118,10 @@ impl World {
             Due::Wake if self.machines[at].process().wake_at > self.now => Ok(()),
             Due::Wake => self.advance(at),
             Due::Event(event) => self.handle(at, event),
+            Due::Disk if self.machines[at].hung_until > self.now => {
+                self.schedule(at, self.machines[at].hung_until - self.now, Due::Disk);
+                Ok(())
+            }
             Due::Disk => {
                 let event = self.do_chore(at).transpose()?;
                 event.map_or(Ok(()), |event| self.handle(at, event))
@@ -166,7 +172,7 @@ impl World {
                 Effect::Probe(incarnation, address) => self.probe(at, incarnation, &address),
                 Effect::Write(write) => self.add_chore(at, Some(write)),
                 Effect::Reload => self.add_chore(at, None),
-                Effect::Answer(..) => {}
+                Effect::Answer(..) | Effect::Close(_) => {}
                 Effect::Exit(why) => return Err(why),
             }
         }

@@ -65,6 +65,14 @@ struct World {
 type Outcome = Result<(), String>;
 
 impl World {
+    fn new(seed: u64, mistake: Option<Mistake>) -> Self {
+        let mut random = Random(seed);
+        let (plan, machines) = faults::Plan::draw(&mut random);
+        let (agenda, network, history) = Default::default();
+        let is_traced = std::env::var_os("SPOOL_TRACE").is_some();
+        Self { random, mistake, is_traced, now: 0, agenda, ids_made: 1, machines, network, history, plan }
+    }
+
     fn new_id(&mut self) -> u64 {
         self.ids_made += 1;
         self.ids_made
@@ -126,12 +134,7 @@ impl World {
 
 /// Returns how many records were acknowledged.
 fn simulate(seed: u64, mistake: Option<Mistake>) -> Result<usize, String> {
-    let mut random = Random(seed);
-    let (plan, machines) = faults::Plan::draw(&mut random);
-    let (agenda, network, history) = Default::default();
-    let is_traced = std::env::var_os("SPOOL_TRACE").is_some();
-    let mut world =
-        World { random, mistake, is_traced, now: 0, agenda, ids_made: 1, machines, network, history, plan };
+    let mut world = World::new(seed, mistake);
     let outcome = world.found().and_then(|()| world.inflict_faults(FAULTS_MS)).and_then(|()| world.recover());
     outcome
         .map(|()| world.history.acknowledged())
@@ -169,5 +172,21 @@ fn each_deliberate_mistake_is_caught() {
             .expect("the mistake goes unnoticed");
         eprintln!("{mistake:?}: {caught}");
         assert!(caught.contains("lacks the acknowledged record"), "{mistake:?}: {caught}");
+    }
+}
+
+#[test]
+fn a_voter_whose_disk_hangs_is_fenced_even_if_it_is_the_active_controller() {
+    let three = |seed| {
+        Some(World::new(seed, None))
+            .filter(|world| world.machines.len() == 3 && world.machines[2].settings.cluster.is_controller)
+    };
+    let seed = (0..).find(|seed| three(*seed).is_some()).unwrap();
+    for at in 0..3 {
+        let mut world = three(seed).unwrap();
+        world.found().unwrap();
+        world.machines[at].hung_until = Millis::MAX / 2;
+        world.end((at + 1) % 3, true);
+        world.run_until("it is fenced", |world| world.image().broker(at as i32).unwrap().fenced).unwrap();
     }
 }

@@ -59,7 +59,7 @@ impl World {
             envelope = Envelope::decode(&bytes).expect("a node's message can be read");
         }
         for delay in self.delays(from, to) {
-            self.schedule(to, delay, Due::Event(Event::Received(route.clone(), envelope.clone())));
+            self.schedule(to, delay, Due::Event(Event::Received(route.clone(), envelope.clone().into())));
         }
     }
 

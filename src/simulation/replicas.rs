@@ -157,6 +157,7 @@ impl World {
         for id in self.hosted_partitions(at) {
             let (now, value, acks_all, syncs) =
                 (self.now, self.new_id(), !self.random.one_in(4), self.random.one_in(30));
+            let abdicates = self.plan.is_producing && self.random.one_in(300);
             let is_written = self.plan.is_producing && !self.random.one_in(3);
             let Some((replica, log)) = self.replica(at, id) else { break };
             if is_written && replica.state.check_append(acks_all).is_ok() {
@@ -167,6 +168,9 @@ impl World {
             if syncs {
                 log.sync();
                 log.stored_watermark = replica.state.high_watermark();
+            }
+            if let Some(proposal) = abdicates.then(|| replica.state.abdicate()).flatten() {
+                self.handle(at, Event::Propose(proposal))?;
             }
             self.fetch(at, id);
             self.settle(at, id)?;

@@ -210,3 +210,11 @@ fn a_topic_made_again_while_a_directory_was_away_does_not_get_its_old_records() 
     assert_serves(&broker, &topic, &sent);
     assert!(!broker.setup.home().join("b/t-1").exists());
 }
+
+#[test]
+fn another_directory_stands_in_for_one_that_takes_no_folder() {
+    let broker = Broker::start(&["log.dirs=a,b"]);
+    fs::remove_dir(broker.setup.home().join("b/spool.scratch")).unwrap();
+    broker.client().create("t", 2, &[]);
+    assert_eq!(layout(&broker), ["a: t-0 t-1", "b:"]);
+}

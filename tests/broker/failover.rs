@@ -227,3 +227,39 @@ fn two_brokers_with_one_voter_keep_two_replicas() {
     cluster.start_nodes(&[1]);
     cluster.await_isr(&topic, 0, &[1, 2]);
 }
+
+#[test]
+fn a_leader_without_room_hands_over() {
+    use rustix::process::{Resource, Rlimit, prlimit};
+    let cluster = apart(&[NO_TIMEOUT]);
+    let (topic, mut client) = (cluster.create("t", &[&[2, 3]], &[]), cluster.client(2));
+    let mut sent = client.fill(&topic, 0, 1, 200_000);
+    let limit = |bytes| {
+        prlimit(Some(cluster.node(2).pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None })
+            .unwrap()
+    };
+    limit(Some(100_000));
+    wait_until("it no longer leads", || {
+        client.try_produce(&topic, 0, &Batch::of(["x"]).encode()).error_code != code::STORAGE_ERROR
+    });
+    assert_has(
+        &cluster,
+        &topic,
+        cluster.await_partition(&topic, 0, "3 leads", |placement| placement.leader == 3).leader,
+        &sent,
+    );
+    limit(None);
+    sent.extend(cluster.client(3).fill(&topic, 0, 1, 10));
+    assert_has(&cluster, &topic, cluster.await_isr(&topic, 0, &[2, 3]), &sent);
+}
+
+#[test]
+fn a_broker_that_cannot_make_a_folder_leaves_the_lead_to_another_until_it_can() {
+    let cluster = apart(&[NO_TIMEOUT]);
+    let scratch = cluster.setup(3).data().join("spool.scratch");
+    fs::remove_dir(&scratch).unwrap();
+    let topic = cluster.create("t", &[&[3, 4]], &[]);
+    assert_eq!(cluster.await_isr(&topic, 0, &[4]), 4);
+    fs::create_dir(&scratch).unwrap();
+    cluster.await_isr(&topic, 0, &[3, 4]);
+}

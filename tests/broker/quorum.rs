@@ -238,3 +238,25 @@ fn the_controller_listener_survives_what_is_not_a_node() {
     cluster.node(1).expect_log(&["another release of spool"]);
     await_members(&cluster, &[1, 2, 3], &[]);
 }
+
+#[test]
+fn a_voter_that_restarts_as_a_plain_broker_loses_its_vote() {
+    let mut cluster = Cluster::start(&[]);
+    cluster.stop(3);
+    cluster.add(3, "broker", &[&cluster.voters(&[1, 2])]);
+    cluster.start_nodes(&[3]);
+    await_members(&cluster, &[1, 2], &[3]);
+}
+
+#[test]
+fn a_sole_name_that_may_stand_for_several_controllers_founds_nothing() {
+    let mut cluster = Cluster::new(&[]);
+    // The resolver takes a number for an address. To the settings it is a name.
+    let address: std::net::SocketAddrV4 = cluster.controller_address(1).parse().unwrap();
+    let name = format!("{}:{}", address.ip().to_bits(), address.port());
+    cluster.add(1, "controller", &[&format!("controller.quorum.bootstrap.servers={name}")]);
+    cluster.launch(1);
+    cluster.node(1).expect_log(&[&name, "leads to this node"]);
+    cluster.node(1).expect_log(&["no active controller"]);
+    assert_eq!(cluster.node(1).stdout(), "");
+}

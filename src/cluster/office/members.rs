@@ -80,6 +80,19 @@ impl Members {
                 })
             };
             let records = match image.member_of_node(node_id) {
+                // No other node could dial it, were it elected.
+                Some(same)
+                    if same.raft_id == raft_id
+                        && address.is_none()
+                        && same.suffrage != Suffrage::Learner
+                        && image.voters().any(|voter| voter != same) =>
+                {
+                    if self.set_vote(node_id, directory_id, false, view).is_err() {
+                        continue;
+                    }
+                    tracing::warn!("node {node_id} is no controller any more, and loses its vote");
+                    vec![as_member(Suffrage::Learner)]
+                }
                 Some(same) if same.raft_id == raft_id && same.address != address => {
                     vec![as_member(same.suffrage)]
                 }

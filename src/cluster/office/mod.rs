@@ -81,11 +81,9 @@ impl Office {
             Talk::Hello(hello) => self.members.hear(sender, hello),
             Talk::Heartbeat(heartbeat) if is_member => self.sessions.hear(sender, heartbeat),
             Talk::Register { replaces, candidate } if is_member && self.candidates.len() < MAX_MEMBERS => {
-                if candidate.profile.incarnation == sender.incarnation
-                    && !candidate.profile.addresses.is_empty()
-                {
-                    self.candidates.insert(sender.node_id, (replaces, candidate));
-                }
+                let is_sound = candidate.profile.incarnation == sender.incarnation
+                    && !candidate.profile.addresses.is_empty();
+                self.candidates.extend(is_sound.then_some((sender.node_id, (replaces, candidate))));
             }
             Talk::Propose(proposals) if is_registered => {
                 for proposal in proposals {

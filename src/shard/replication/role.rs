@@ -19,6 +19,9 @@ use crate::shard::{Answer, Asker, Catalog, LocalTopic, Report, Shard};
 /// How soon a watermark that has moved is stored.
 const STORE_WATERMARK_MS: i64 = 2000;
 
+/// A leader hands over once its writes have failed for this long, as on a full disk.
+const ABDICATE_MS: i64 = 1000;
+
 /// An `acks=all` batch that is in the log.
 struct Uncommitted {
     asker: Asker,
@@ -37,6 +40,8 @@ pub struct Duties {
     pub is_throttled: [bool; 2],
     /// It is to lead once its write or its cut has ended.
     awaits_lead: bool,
+    /// When a write first failed with the log at this end.
+    failing: Option<(i64, i64)>,
     /// Each holds memory on the core of its connection, which bounds their number.
     uncommitted: VecDeque<Uncommitted>,
     /// None of them expires before this.
@@ -221,6 +226,18 @@ impl Replica {
         });
         self.duties.uncommitted.shrink_to(64);
         self.duties.first_deadline = self.duties.uncommitted.iter().map(|waiting| waiting.deadline).min();
+    }
+
+    pub(in crate::shard) fn abdicate_if_failing(&mut self, services: &mut Services) {
+        let (end, now) = (self.log.end_offset(), services.steady_ms());
+        let since = self.duties.failing.filter(|(_, at)| *at == end).map_or(now, |(since, _)| since);
+        self.duties.failing = self.replication.is_leader().then_some((since, end));
+        if now - since >= ABDICATE_MS
+            && let Some(proposal) = self.replication.abdicate()
+        {
+            self.duties.failing = None;
+            services.report(Report::Isr(proposal));
+        }
     }
 
     pub(in crate::shard) fn lead_if_due(&mut self, services: &mut Services) {
