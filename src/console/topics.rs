@@ -243,7 +243,7 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
     // Only where a replica is not in sync can a move be in progress. Without a quorum they may be unknown.
     let is_short =
         topics.iter().flat_map(|topic| &topic.partitions).any(|one| one.isr.len() < one.replicas.len());
-    let moves = if is_short { client.briefly(Client::moves).unwrap_or_default() } else { Moves::new() };
+    let moves = if is_short { client.moves().unwrap_or_default() } else { Moves::new() };
     let mut described =
         topics.iter().map(|topic| description(client, topic, &moves)).collect::<Result<Vec<_>>>()?;
     described.retain(|topic| !(options.topics_with_overrides && topic.configs.is_empty()));

@@ -7,8 +7,8 @@ use super::survey::Survey;
 use super::voters;
 use crate::bench::units;
 use crate::client::{Client, Move, Moves, Quorum, QuorumMember, TopicPartition};
+use crate::console::Result;
 use crate::console::output::{self, cell, joined, printable};
-use crate::console::{Result, warn};
 use crate::metadata::id_text;
 
 /// A table is cut after this many rows. The JSON has them all.
@@ -63,12 +63,12 @@ pub fn run(client: &mut Client, json: bool) -> Result {
     // An address that is no broker's is an error, and not one more thing that is down.
     client.retry(Client::broker_ids)?;
     let quorum = client.quorum();
-    let moves = client.briefly(Client::moves).inspect_err(|error| warn(&error.to_string()));
-    let knows_moves = moves.is_ok();
-    let survey = Survey::with_moves(client, moves.unwrap_or_default())?;
+    // Only the active controller lists the moves.
+    let survey =
+        if quorum.is_ok() { Survey::take(client) } else { Survey::with_moves(client, Moves::new()) }?;
     let status = Status {
         quorum: quorum.as_ref().ok().map(quorum_json),
-        moves: knows_moves.then(|| move_rows(&survey.moves)),
+        moves: quorum.is_ok().then(|| move_rows(&survey.moves)),
         ..Status::of(client, &survey)?
     };
     if json { output::print_json(&status) } else { output::print(status.text(quorum.as_ref().ok())) }?;
