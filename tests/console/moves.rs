@@ -49,6 +49,17 @@ fn a_node_with_data_grows_to_three_replicas_and_is_then_drained_and_forgotten() 
 }
 
 #[test]
+fn a_further_replica_goes_to_a_further_rack_and_only_for_the_named_topic() {
+    let mut nodes = Nodes::found(1, "broker.rack=east");
+    let (named, _other) = (nodes.topic(4, ""), nodes.topic(2, ""));
+    nodes.start(&[2]);
+    nodes.start_with(&[3], &["broker.rack=west"]);
+    nodes.run(&format!("cluster rebalance --topic {named} --replication-factor 2 --throttle none")).text();
+    assert_eq!(counts(&nodes, "rack"), json!(["east", "east", "west"]));
+    assert_eq!(counts(&nodes, "replicas"), json!([2 + 2, 2, 4]));
+}
+
+#[test]
 fn a_throttled_move_outlives_its_command_and_is_cancelled_or_finished() {
     let mut nodes = Nodes::found(1, "replica.fetch.max.bytes=1000");
     let topic = nodes.topic(2, "--config max.message.bytes=2000");

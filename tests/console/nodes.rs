@@ -38,10 +38,16 @@ impl Nodes {
         nodes
     }
 
-    /// Every node has both roles. One that is no founder joins as an observer.
     pub fn start(&mut self, ids: &[i32]) {
+        self.start_with(ids, &[]);
+    }
+
+    /// Every node has both roles. One that is no founder joins as an observer.
+    pub fn start_with(&mut self, ids: &[i32], settings: &[&str]) {
         let seeds = self.cluster.bootstrap_servers(&self.founders);
-        ids.iter().for_each(|&id| self.cluster.add(id, "broker,controller", &[&seeds]));
+        ids.iter().for_each(|&id| {
+            self.cluster.add(id, "broker,controller", &[&[seeds.as_str()], settings].concat())
+        });
         self.cluster.start_nodes(ids);
         self.addresses.extend(ids.iter().map(|&id| (id, self.cluster.node(id).address().to_string())));
         self.all = Broker::at(Vec::from_iter(self.addresses.values().cloned()).join(","));
