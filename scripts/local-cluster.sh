@@ -114,7 +114,7 @@ watch_nodes() {
             echo "node $node has exited; to start it again: ${serve[*]@Q} '$dir/node-$node/server.properties'" \
                 "${overrides[@]@Q}"
         done
-    done
+    done 2>/dev/null # Bash has its own, longer, report of a killed job.
     echo "error: every node has exited" >&2
     return 1
 }
