@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use super::Broker;
 use super::api::Resources;
 use super::connection::{Connection, IMPATIENCE, Wants};
+use super::spin::Spin;
 use crate::runtime::{Poller, yield_to_tasks};
 use crate::shard::{
     Accepted, Command, ConnectionId, Done, LINK_TOKENS, Mailboxes, Message, Now, Shard, ShardId, millis,
@@ -35,8 +36,7 @@ pub struct CoreLoop {
     short_of_memory: Vec<ConnectionId>,
     next_memory_retry: Instant,
     next_timeout_check: Instant,
-    /// How long to poll after the last work.
-    spin: Duration,
+    spin: Spin,
     draining: Option<(Option<Done>, Instant)>,
     /// Kept between turns for their capacity.
     spare_messages: Vec<Message>,
@@ -62,8 +62,8 @@ impl CoreLoop {
             short_of_memory: Vec::new(),
             next_memory_retry: resources.now.instant,
             next_timeout_check: resources.now.instant,
+            spin: Spin::new(spin, resources.now.instant),
             resources,
-            spin,
             draining: None,
             spare_messages: Vec::new(),
             spare_ids: Vec::new(),
@@ -72,7 +72,6 @@ impl CoreLoop {
 
     /// Serves until the process ends.
     pub async fn run(mut self) {
-        let mut last_work = Instant::now();
         loop {
             let worked = self.turn();
             if self.resources.context.take_runnable() {
@@ -84,9 +83,13 @@ impl CoreLoop {
             let delivered = self.shard.postman().deliver();
             let now = self.resources.now.instant;
             if worked {
-                last_work = now;
+                self.spin.note_work(now);
             }
-            if self.has_work() || self.should_spin(now - last_work) {
+            let has_work = self.has_work();
+            if has_work || self.should_spin(now) {
+                if !has_work && !worked {
+                    self.spin.offer_cpu();
+                }
                 self.poller.poll();
                 continue;
             }
@@ -107,8 +110,8 @@ impl CoreLoop {
 
     /// Polling spares the next small request the wait for a sleeping core. It would take the core
     /// from the kernel's workers while they have our I/O, and bulk transfers gain nothing from it.
-    fn should_spin(&mut self, idle_for: Duration) -> bool {
-        idle_for < self.spin
+    fn should_spin(&mut self, now: Instant) -> bool {
+        self.spin.is_due(now)
             && !self.shard.awaits_io()
             && !self.resources.sender.ring().is_busy()
             && !self.resources.is_in_bulk()

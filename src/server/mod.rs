@@ -10,6 +10,7 @@ mod connection;
 mod context;
 mod core_loop;
 mod inbound;
+mod spin;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};

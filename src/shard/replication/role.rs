@@ -250,7 +250,6 @@ impl Replica {
     pub(in crate::shard) fn advance_replication(&mut self, services: &mut Services) {
         let now = services.steady_ms();
         if let Some(proposal) = self.replication.poll(now) {
-            tracing::debug!("{} asks for the ISR {:?}", self.log.dir().display(), proposal.isr);
             services.report(Report::Isr(proposal));
         }
         self.announce(None, services);
