@@ -45,9 +45,7 @@ offsets.topic.num.partitions=3
 offsets.topic.segment.bytes=65536
 group.initial.rebalance.delay.ms=0
 group.consumer.heartbeat.interval.ms=300
-group.consumer.min.heartbeat.interval.ms=300
 group.consumer.session.timeout.ms=6000
-group.consumer.min.session.timeout.ms=6000
 spool.cores=2
 spool.spin.us=0
 """

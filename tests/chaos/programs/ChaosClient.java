@@ -106,6 +106,10 @@ public final class ChaosClient {
         settings.put("delivery.timeout.ms", Integer.MAX_VALUE);
         settings.put("compression.type", options.get("codec"));
         settings.put("linger.ms", 0);
+        // The client counts requests in flight for each broker, not for each partition. While one waits at a silent
+        // leader, it would send the next leader more batches than the five that a broker remembers, and the
+        // retry would be out of order for ever. librdkafka counts for each partition, and does keep five in flight.
+        settings.put("max.in.flight.requests.per.connection", 1);
         var topic = options.get("topic");
         var room = new Semaphore(MOST_UNACKNOWLEDGED);
         try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer())) {
