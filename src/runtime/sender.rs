@@ -314,3 +314,28 @@ fn shortened() -> io::Error {
 fn flags_before(rest: &Outbound) -> SendFlags {
     if rest.is_empty() { SendFlags::NOSIGNAL } else { SendFlags::NOSIGNAL | SendFlags::MORE }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::runtime::DataFile;
+
+    #[test]
+    fn nothing_is_sent_from_a_file_that_has_been_cut_even_if_it_has_grown_again() {
+        use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
+        let file = DataFile::new(tempfile::tempfile().unwrap(), Default::default(), 100_000);
+        file.file().write_all_at(&[7; 100_000], 0).unwrap();
+        file.withdraw();
+        for (path, len) in [(Auto, 10), (Auto, 50_000), (Copy, 10), (Mmap, 10), (Sendfile, 10), (Splice, 10)]
+        {
+            let (mut out, (socket, _peer)) = (Outbound::default(), UnixStream::pair().unwrap());
+            let mut sender = Sender::new(path, Arc::default()).unwrap();
+            out.buffer().push(1);
+            out.push_file(FileRange { file: file.clone(), position: 0, len });
+            assert!(sender.flush(&socket, &mut out, ()).is_err() && sender.sent() == 1, "{path}");
+        }
+    }
+}

@@ -301,3 +301,18 @@ fn a_coordinator_answers_once_its_followers_have_the_commit_and_moves_with_its_p
     });
     assert_eq!(answer, Ok(7));
 }
+
+#[test]
+fn replication_goes_on_while_large_requests_hold_all_the_memory() {
+    let cluster =
+        patient(&[2, 3], &["spool.cores=1", "spool.memory.bytes=4194304", "spool.stall.timeout.ms=6000000"]);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    let mut client = cluster.client(2);
+    client.fill(&topic, 0, 1, 10);
+    // This takes the overdraft, so no other request can grow beyond the small share.
+    let mut stalled = cluster.client(2);
+    stalled.offer(&[&9_000_000_i32.to_be_bytes()[..], &vec![0; 5_000_000]].concat());
+    wait_until("the memory is taken", || cluster.node(2).metric("spool_memory_used_bytes") > 4_194_304);
+    client.fill(&topic, 0, 50, 50_000);
+    assert!(stored(&cluster, 3, &topic, 0) == stored(&cluster, 2, &topic, 0));
+}
