@@ -62,7 +62,7 @@ pub enum Event {
 }
 
 pub enum Effect {
-    Send(Route, Envelope),
+    Send(Route, Box<Envelope>),
     Close(Route),
     /// Find out whether the `host:port` of this incarnation refuses connections.
     Probe(Uuid, String),
@@ -421,7 +421,7 @@ impl Node {
 
     fn send_on(&mut self, route: Route, answers: Uuid, body: Body) {
         let envelope = Envelope { cluster_id: self.cluster_id(), sender: self.me, answers, body };
-        self.effects.push(Effect::Send(route, envelope));
+        self.effects.push(Effect::Send(route, envelope.into()));
     }
 
     fn tell_controller(&mut self, talk: Talk) {

@@ -115,7 +115,7 @@ impl Control {
     /// The other threads last as long as the process, or have no more use for what is sent.
     fn carry_out(&mut self, effect: Effect) {
         match effect {
-            Effect::Send(route, envelope) => self.links.send(route, envelope),
+            Effect::Send(route, envelope) => self.links.send(route, *envelope),
             Effect::Close(route) => self.links.close(&route),
             Effect::Probe(incarnation, address) => self.links.probe(incarnation, address),
             Effect::Write(write) => drop(self.disk.send(Chore::Write(write))),

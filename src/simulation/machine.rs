@@ -168,7 +168,7 @@ impl World {
     fn advance(&mut self, at: usize) -> Outcome {
         for effect in self.machines[at].process().node.advance(self.now) {
             match effect {
-                Effect::Send(route, envelope) => self.send(at, route, envelope),
+                Effect::Send(route, envelope) => self.send(at, route, *envelope),
                 Effect::Probe(incarnation, address) => self.probe(at, incarnation, &address),
                 Effect::Write(write) => self.add_chore(at, Some(write)),
                 Effect::Reload => self.add_chore(at, None),

@@ -116,12 +116,7 @@ impl Cluster {
         self.running.keys().copied().filter(is_up).collect()
     }
 
-    /// For a client library.
-    pub fn bootstrap(&self) -> String {
-        self.brokers().iter().map(|id| self.node(*id).address().to_string()).collect::<Vec<_>>().join(",")
-    }
-
-    #[track_caller]
+#[track_caller]
     pub fn any_client(&self) -> Client {
         self.client(self.brokers()[0])
     }
