@@ -25,5 +25,6 @@ mod server;
 mod shard;
 #[cfg(test)]
 mod simulation;
+mod transaction;
 
 pub use cli::run;

@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 19] = [
+const ORDER: [&str; 20] = [
     "config",
     "protocol",
     "metrics",
@@ -18,6 +18,7 @@ const ORDER: [&str; 19] = [
     "controller",
     "cluster",
     "group",
+    "transaction",
     "simulation",
     "client",
     "shard",
@@ -28,8 +29,17 @@ const ORDER: [&str; 19] = [
     "cli",
 ];
 const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];
-const PURE: [&str; 8] =
-    ["config", "protocol", "metadata", "partition", "quorum", "controller", "cluster", "group"];
+const PURE: [&str; 9] = [
+    "config",
+    "protocol",
+    "metadata",
+    "partition",
+    "quorum",
+    "controller",
+    "cluster",
+    "group",
+    "transaction",
+];
 const IMPURE_MODULES: [&str; 2] = ["fs", "thread"];
 const IMPURE_TYPES: [&str; 7] =
     ["TcpStream", "TcpListener", "UdpSocket", "UnixStream", "ToSocketAddrs", "Instant", "SystemTime"];

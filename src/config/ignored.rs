@@ -112,10 +112,12 @@ pub(super) static FAMILIES: &[Family] = &[
                 offsets.topic.compression.codec",
     },
     Family {
-        reason: "spool lacks transactions",
-        names: "transaction.state.log.replication.factor transaction.state.log.min.isr transaction.* \
-                transactional.id.expiration.ms add.partitions.to.txn.*",
+        reason: "it does not apply, since each transaction has a timer of its own, each write is verified, and the \
+                 coordinator paces its own retries",
+        names: "transaction.abort.timed.out.transaction.cleanup.interval.ms transaction.partition.verification.enable \
+                transaction.state.log.load.buffer.size add.partitions.to.txn.*",
     },
+    Family { reason: "spool lacks two-phase commit", names: "transaction.two.phase.commit.enable" },
     Family {
         reason: "it does not apply, since compaction sizes its own buffers (log.cleaner.dedupe.buffer.size bounds its keys)",
         names: "log.cleaner.io.buffer.size log.cleaner.io.buffer.load.factor",

@@ -25,6 +25,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod transactions;
 mod value;
 
 pub use cleaner::CleanerSettings;
@@ -38,6 +39,7 @@ pub use message::ConfigError;
 pub use replication::throttled_sides;
 pub use settings::{AppendPath, FetchPath, Settings};
 pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_overrides};
+pub use transactions::TransactionSettings;
 pub use value::Overrides;
 
 /// Reads the settings from a properties file (its name, for messages, and its bytes) and from

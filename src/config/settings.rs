@@ -11,6 +11,7 @@ use super::listeners::{self, Listener};
 use super::message::{ConfigError, quoted};
 use super::replication::ReplicationSettings;
 use super::topic::TopicDefaults;
+use super::transactions::TransactionSettings;
 
 /// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
 /// `docs/settings.md` gives the meanings.
@@ -47,6 +48,7 @@ pub struct Settings {
     pub recovery_threads: usize,
     pub producer_id_expiration_ms: i64,
     pub groups: GroupSettings,
+    pub transactions: TransactionSettings,
     /// `None`: one shard for each CPU that the process may use.
     pub cores: Option<usize>,
     pub fetch_path: FetchPath,
@@ -139,6 +141,7 @@ impl Settings {
             recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
             producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
             groups: GroupSettings::build(&given)?,
+            transactions: TransactionSettings::build(&given),
             cores: optional("spool.cores").map(|cores| cores.int()),
             fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
             append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),

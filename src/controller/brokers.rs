@@ -1,12 +1,12 @@
 //! Brokers that register, are fenced, come back and leave, and what that means for their partitions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::draft::{Draft, without};
-use super::{Controller, OFFSETS_TOPIC};
+use super::{COORDINATOR_TOPICS, Controller};
 use crate::metadata::{Image, PartitionId, PartitionState, Profile, Record, Registration, Suffrage, Topic};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -19,23 +19,26 @@ pub struct Candidate {
     /// Replicas whose folders it no longer has.
     pub lost: BTreeSet<PartitionId>,
     pub offline: BTreeSet<PartitionId>,
-    /// Its `offsets.topic.replication.factor`.
-    pub offsets_replicas: usize,
+    /// The replication factors that its settings give the coordinators' topics.
+    pub internal_replicas: [usize; 2],
 }
 
 impl Controller {
     pub fn register(&self, image: &Image, id: i32, candidate: Candidate) -> Vec<Record> {
-        let Candidate { profile, lineage, lost, offline, offsets_replicas } = candidate;
+        let Candidate { profile, lineage, lost, offline, internal_replicas } = candidate;
         let before = image.broker(id);
         let is_intact = before.is_some_and(|before| lineage.contains(&before.profile.incarnation));
         let broker = Registration { id, epoch: image.next_broker_epoch(), profile, fenced: false, offline };
         // A topic that was made while the cluster was smaller gains a replica on each new broker.
-        let growing = image.topic(OFFSETS_TOPIC).filter(|_| before.is_none()).map(|topic| topic.id);
-        let concerned =
-            |topic: &Topic, state: &PartitionState| state.replicas.contains(&id) || growing == Some(topic.id);
+        let internal = COORDINATOR_TOPICS.into_iter().zip(internal_replicas).filter(|_| before.is_none());
+        let growing: BTreeMap<_, _> =
+            internal.filter_map(|(name, wanted)| Some((image.topic(name)?.id, wanted))).collect();
+        let concerned = |topic: &Topic, state: &PartitionState| {
+            state.replicas.contains(&id) || growing.contains_key(&topic.id)
+        };
         self.with_consequences(image, vec![Record::BrokerChanged(broker)], concerned, |draft| {
             if !draft.state.replicas.contains(&id) {
-                gain_replica(draft, id, offsets_replicas);
+                gain_replica(draft, id, growing[&draft.id.0]);
             } else if lost.contains(&draft.id) {
                 draft.disown(id);
             } else if !is_intact {

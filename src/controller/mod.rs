@@ -22,7 +22,10 @@ pub use brokers::Candidate;
 pub use partitions::Growth;
 pub use reassignment::Move;
 pub use settings::{Alteration, Resource};
-pub use topics::{NewTopic, OFFSETS_TOPIC, Outline, TopicSelector, check_topic_name, is_internal_topic};
+pub use topics::{
+    COORDINATOR_TOPICS, NewTopic, OFFSETS_TOPIC, Outline, TRANSACTIONS_TOPIC, TopicSelector,
+    check_topic_name, is_internal_topic,
+};
 
 use crate::config::Settings;
 use crate::metadata::{Image, Record};

@@ -14,6 +14,9 @@ use crate::protocol::{ApiError, ErrorCode, excerpt};
 const MAX_NAME_LEN: usize = 249;
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+/// The topics in which coordinators keep their state.
+pub const COORDINATOR_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewTopic {
@@ -48,18 +51,31 @@ impl NewTopic {
     /// Fills in what the creator left open, from the settings of the broker that it asked.
     pub fn with_defaults(mut self, settings: &Settings) -> Self {
         let mut defaults = (settings.num_partitions, settings.default_replication_factor);
-        if self.name == OFFSETS_TOPIC {
-            defaults =
-                (settings.groups.offsets_topic_partitions, settings.cluster.offsets_topic_replicas as i16);
+        let (groups, transactions) = (&settings.groups, &settings.transactions);
+        let own = match self.name.as_str() {
+            OFFSETS_TOPIC => {
+                defaults = (groups.offsets_topic_partitions, settings.cluster.offsets_topic_replicas as i16);
+                vec![
+                    ("compression.type", "producer".into()),
+                    ("segment.bytes", groups.offsets_topic_segment_bytes.to_string()),
+                ]
+            }
+            TRANSACTIONS_TOPIC => {
+                defaults = (transactions.topic_partitions, transactions.topic_replicas as i16);
+                vec![
+                    ("compression.type", "uncompressed".into()),
+                    ("segment.bytes", transactions.topic_segment_bytes.to_string()),
+                    ("min.insync.replicas", transactions.topic_min_isr.to_string()),
+                    ("unclean.leader.election.enable", "false".into()),
+                ]
+            }
+            _ => Vec::new(),
+        };
+        if !own.is_empty() {
             self.takes_fewer_replicas = self.replication_factor == -1;
-            // Retention must never take a group's offsets unasked.
-            let segment_bytes = settings.groups.offsets_topic_segment_bytes.to_string();
-            let own = [
-                ("cleanup.policy", "compact"),
-                ("compression.type", "producer"),
-                ("segment.bytes", &segment_bytes),
-            ];
-            self.overrides.splice(..0, own.map(|(name, value)| (name.into(), Some(value.into()))));
+            // Retention must never take a coordinator's state unasked.
+            let own = own.into_iter().chain([("cleanup.policy", "compact".into())]);
+            self.overrides.splice(..0, own.map(|(name, value)| (name.into(), Some(value))));
         }
         if self.assignments.is_empty() {
             self.partitions = if self.partitions == -1 { defaults.0 } else { self.partitions };
@@ -101,7 +117,7 @@ pub enum TopicSelector {
 
 /// Whether the name is one that Kafka keeps for itself.
 pub fn is_internal_topic(name: &str) -> bool {
-    matches!(name, OFFSETS_TOPIC | "__transaction_state" | "__share_group_state" | "__cluster_metadata")
+    matches!(name, OFFSETS_TOPIC | TRANSACTIONS_TOPIC | "__share_group_state" | "__cluster_metadata")
 }
 
 /// A topic's name becomes a folder's, so the rule is strict.
@@ -206,7 +222,7 @@ fn check_new_name(name: &str, image: &Image, taken: &BTreeMap<String, String>) -
     if image.topic(name).is_some() {
         return Err(ApiError::new(ErrorCode::TopicAlreadyExists, format!("Topic '{name}' already exists.")));
     }
-    if is_internal_topic(name) && name != OFFSETS_TOPIC {
+    if is_internal_topic(name) && !COORDINATOR_TOPICS.contains(&name) {
         return Err(ApiError::new(
             ErrorCode::InvalidRequest,
             format!("the name {name} is kept for the broker's own use"),

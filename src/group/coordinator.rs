@@ -12,7 +12,8 @@ use super::consumer::Consumers;
 use super::offsets::Offsets;
 use super::record::{self, Record};
 use super::step::Step;
-use super::{Caller, Effects, MAX_GROUP_BYTES, Reply, Request, Surroundings, Waiter};
+use super::{Caller, Effects, MAX_GROUP_BYTES, Origin, Reply, Request, Surroundings, Waiter};
+use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -45,6 +46,8 @@ pub struct Coordinator {
     timers: BTreeSet<(i64, Arc<str>)>,
     /// The last group that the pass over all offsets has looked at, while one is under way.
     sweep: Option<Bound<Arc<str>>>,
+    /// The groups in which each producer has offsets pending.
+    open: BTreeMap<i64, BTreeSet<Arc<str>>>,
     last_id: u128,
     bytes: usize,
 }
@@ -52,7 +55,14 @@ pub struct Coordinator {
 impl Coordinator {
     /// `seed` is random, and makes the ids of members.
     pub fn new(seed: u128) -> Self {
-        Self { groups: BTreeMap::new(), timers: BTreeSet::new(), sweep: None, last_id: seed, bytes: 0 }
+        Self {
+            groups: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            sweep: None,
+            open: BTreeMap::new(),
+            last_id: seed,
+            bytes: 0,
+        }
     }
 
     /// Roughly the memory that the groups take.
@@ -87,6 +97,31 @@ impl Coordinator {
             self.groups.remove(id);
         }
         Ok(())
+    }
+
+    /// The same for a record of a transaction.
+    pub fn replay_pending(
+        &mut self,
+        producer_id: i64,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
+        if let Some((id, Record::Offset(topic, partition, committed))) = record::decode(key, value)? {
+            self.groups.entry(id.into()).or_default().offsets.pending.add(
+                id,
+                (topic.to_owned(), partition),
+                producer_id,
+                committed,
+            );
+            self.open.entry(producer_id).or_default().insert(id.into());
+        }
+        Ok(())
+    }
+
+    pub fn replay_marker(&mut self, marker: Marker) {
+        for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
+            self.groups.get_mut(&id).into_iter().for_each(|group| group.offsets.end_transaction(&id, marker));
+        }
     }
 
     /// Ends the replay. Every member gets a whole session timeout to be heard from.
@@ -128,6 +163,16 @@ impl Coordinator {
                 .replies
                 .push((waiter, Reply::List(ListGroupsResponse::default().with_groups(groups))));
         }
+        if let Request::Marker(marker) = *request {
+            for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
+                self.step(&id, around, effects, |group, step| {
+                    group.offsets.end_transaction(step.group, marker)
+                });
+            }
+            effects.origin = Origin::Marker(marker);
+            return effects.replies.push((waiter, Reply::Marker(Ok(()))));
+        }
+        let records_before = effects.records.len();
         self.step(request.group_id(), around, effects, |group, step| {
             match group.handle(request, caller, waiter, step) {
                 Ok(Some(reply)) => step.reply(waiter, reply),
@@ -135,6 +180,12 @@ impl Coordinator {
                 Err(error) => step.reply(waiter, request.refuse(error)),
             }
         });
+        if let Request::CommitInTransaction(_, producer) = *request
+            && effects.records.len() > records_before
+        {
+            effects.origin = Origin::Transaction(producer);
+            self.open.entry(producer.id).or_default().insert(request.group_id().into());
+        }
     }
 
     /// When `advance` next has something to do.
@@ -281,10 +332,13 @@ impl Group {
                 Reply::Heartbeat(HeartbeatResponse::default())
             }
             Request::CommitOffsets(request) => {
-                Reply::CommitOffsets(self.commit_offsets(request, version, step)?)
+                Reply::CommitOffsets(self.commit_offsets(request, version, None, step)?)
             }
-            Request::FetchOffsets(request) => {
-                Reply::FetchOffsets(self.fetch_offsets(request, step.around.image)?)
+            Request::CommitInTransaction(request, producer) => {
+                Reply::CommitOffsets(self.commit_offsets(request, version, Some(*producer), step)?)
+            }
+            Request::FetchOffsets(request, requires_stable) => {
+                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, step.around.image)?)
             }
             Request::DeleteOffsets(request) => Reply::DeleteOffsets(self.delete_offsets(request, step)?),
             Request::Describe(id) => Reply::Describe(self.describe(id, version)),

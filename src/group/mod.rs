@@ -12,15 +12,17 @@ mod embedded;
 mod instances;
 mod migration;
 mod offsets;
+mod pending;
 mod record;
 mod request;
 #[cfg(test)]
 mod simulation;
 mod step;
 
+pub use consumer::compile_pattern;
 pub use coordinator::Coordinator;
 pub use request::{Reply, Request};
-pub use step::{Caller, Clock, Effects, Surroundings, Waiter};
+pub use step::{Caller, Clock, Effects, Origin, Surroundings, Waiter};
 
 /// The most members of one group, whatever the settings say. Some steps visit them all.
 const MAX_MEMBERS: usize = 10_000;
@@ -29,7 +31,7 @@ const MAX_GROUP_BYTES: usize = 64 << 20;
 /// The most that one request may add: a member's subscription, a leader's assignments, or offsets.
 const MAX_CHANGE_BYTES: usize = 16 << 20;
 
-/// The partition of `__consumer_offsets` that holds a group: Java's hash of its name, as in Kafka.
+/// The partition that holds a group or a transactional id: Java's hash of its name, as in Kafka.
 pub fn partition_of(group: &str, partitions: usize) -> i32 {
     let hash = group.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
     hash.checked_abs().unwrap_or(0) % partitions as i32

@@ -17,11 +17,13 @@ use uuid::Uuid;
 
 use super::classic::State;
 use super::coordinator::{Group, Membership};
+use super::pending::Pending;
 use super::request::commit_reply;
 use super::step::Step;
 use super::{MAX_CHANGE_BYTES, code_of, text};
 use crate::metadata::Image;
 use crate::protocol::ErrorCode;
+use crate::protocol::marker::{Marker, Producer};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Committed {
@@ -38,11 +40,12 @@ pub(super) struct Committed {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Offsets {
     by_topic: BTreeMap<String, BTreeMap<i32, Committed>>,
+    pub pending: Pending,
     bytes: usize,
 }
 
 /// What one offset costs, in memory or as a record, whichever is more.
-fn offset_bytes(group: &str, topic: &str, metadata: &str) -> usize {
+pub(super) fn offset_bytes(group: &str, topic: &str, metadata: &str) -> usize {
     160 + group.len() + topic.len() + metadata.len()
 }
 
@@ -53,18 +56,30 @@ fn topic_id(image: &Image, topic: &str, partition: i32) -> Result<Uuid, ErrorCod
 
 impl Offsets {
     pub fn is_empty(&self) -> bool {
-        self.by_topic.is_empty()
+        self.by_topic.is_empty() && self.pending.is_empty()
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.pending.bytes()
     }
 
     fn get(&self, topic: &str, partition: i32) -> Option<&Committed> {
         self.by_topic.get(topic)?.get(&partition)
     }
 
+    /// Takes in a record from outside any transaction.
     pub fn set(&mut self, group: &str, topic: &str, partition: i32, committed: Option<Committed>) {
+        self.pending.overrule(topic, partition);
+        self.put(group, topic, partition, committed);
+    }
+
+    pub fn end_transaction(&mut self, group: &str, marker: Marker) {
+        for ((topic, partition), committed) in self.pending.end(group, marker.producer.id, marker.commits) {
+            self.put(group, &topic, partition, Some(committed));
+        }
+    }
+
+    fn put(&mut self, group: &str, topic: &str, partition: i32, committed: Option<Committed>) {
         let bytes = |committed: &Option<Committed>| {
             committed.as_ref().map_or(0, |c| offset_bytes(group, topic, &c.metadata))
         };
@@ -87,12 +102,16 @@ impl Offsets {
         self.set(step.group, topic, partition, committed);
     }
 
+    /// A tombstone takes with it all that is pending for its partition, so that waits unless it is doomed too.
     pub fn remove_where(&mut self, step: &mut Step, doomed: impl Fn(&str, &Committed) -> bool) {
-        let mut keys = Vec::new();
-        for (topic, partitions) in &self.by_topic {
-            keys.extend(
-                partitions.iter().filter(|(_, c)| doomed(topic, c)).map(|(index, _)| (topic.clone(), *index)),
-            );
+        let settled = self.by_topic.iter().flat_map(|(topic, partitions)| {
+            partitions.iter().map(move |(index, c)| (topic.as_str(), *index, c))
+        });
+        let all = settled.chain(self.pending.live()).filter(|(topic, _, committed)| doomed(topic, committed));
+        let mut keys: BTreeSet<_> = all.map(|(topic, index, _)| (topic.to_owned(), index)).collect();
+        for (topic, index, _) in self.pending.live().filter(|(topic, _, committed)| !doomed(topic, committed))
+        {
+            keys.remove(&(topic.to_owned(), index));
         }
         keys.into_iter().for_each(|(topic, partition)| self.store(&topic, partition, None, step));
     }
@@ -108,6 +127,7 @@ impl Offsets {
         topic: &str,
         partition: &OffsetCommitRequestPartition,
         retention_ms: i64,
+        producer: Option<Producer>,
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
         let (index, around) = (partition.partition_index, step.around);
@@ -118,7 +138,9 @@ impl Offsets {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
         let old = self.get(topic, index);
-        if old.is_none_or(|old| old.metadata.len() < metadata.len()) && !step.has_room(old.is_some()) {
+        if (producer.is_some() || old.is_none_or(|old| old.metadata.len() < metadata.len()))
+            && !step.has_room(old.is_some())
+        {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
         let committed = Committed {
@@ -129,7 +151,13 @@ impl Offsets {
             expires_at: (retention_ms != -1).then(|| around.now.wall_ms.saturating_add(retention_ms)),
             topic_id,
         };
-        self.store(topic, index, Some(committed), step);
+        match producer {
+            None => self.store(topic, index, Some(committed), step),
+            Some(producer) => {
+                step.store_offset(topic, index, Some(&committed));
+                self.pending.add(step.group, (topic.to_owned(), index), producer.id, Some(committed));
+            }
+        }
         Ok(())
     }
 }
@@ -146,15 +174,23 @@ impl Group {
         &mut self,
         request: &OffsetCommitRequest,
         version: i16,
+        producer: Option<Producer>,
         step: &mut Step,
     ) -> Result<OffsetCommitResponse, ErrorCode> {
         let offsets =
             || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |p| (topic, p)));
-        let is_from_outside = request.generation_id_or_member_epoch < 0 && !self.has_members();
+        // A producer that names no member relies on its transactional id alone to fence zombies.
+        let is_anonymous =
+            producer.is_some() && request.member_id.is_empty() && request.group_instance_id.is_none();
+        let is_from_outside =
+            request.generation_id_or_member_epoch < 0 && (is_anonymous || !self.has_members());
         let mut admitted = match (self.is_blank(), &mut self.membership) {
             _ if is_from_outside => Ok(()),
-            (true, _) if version >= 9 => Err(ErrorCode::GroupIdNotFound),
+            (true, _) if version >= 9 && producer.is_none() => Err(ErrorCode::GroupIdNotFound),
             (true, _) => Err(ErrorCode::IllegalGeneration),
+            (_, Membership::Classic(classic)) if producer.is_some() => {
+                classic.admit_commit_in_transaction(request)
+            }
             (_, Membership::Classic(classic)) => classic.admit_commit(request, step),
             (_, Membership::Consumers(consumers)) => {
                 let (id, epoch, image) =
@@ -162,11 +198,14 @@ impl Group {
                 let known = offsets().filter_map(|(t, p)| {
                     Some((topic_id(image, &t.name, p.partition_index).ok()?, p.partition_index))
                 });
-                match consumers.check_offset_epoch(id, epoch, version) {
+                match consumers.check_offset_epoch(id, epoch, if producer.is_some() { 9 } else { version }) {
                     Err(ErrorCode::StaleMemberEpoch | ErrorCode::IllegalGeneration)
                         if consumers.has_held_since(id, epoch, known.clone()) =>
                     {
                         Ok(())
+                    }
+                    Err(ErrorCode::StaleMemberEpoch) if producer.is_some() => {
+                        Err(ErrorCode::IllegalGeneration)
                     }
                     outcome => outcome,
                 }
@@ -181,7 +220,7 @@ impl Group {
         }
         Ok(commit_reply(request, |topic, partition| {
             code_of(&match admitted {
-                Ok(()) => self.offsets.commit(topic, partition, request.retention_time_ms, step),
+                Ok(()) => self.offsets.commit(topic, partition, request.retention_time_ms, producer, step),
                 Err(code) => topic_id(step.around.image, topic, partition.partition_index).and(Err(code)),
             })
         }))
@@ -191,6 +230,7 @@ impl Group {
     pub(super) fn fetch_offsets(
         &self,
         request: &OffsetFetchRequestGroup,
+        requires_stable: bool,
         image: &Image,
     ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
         if let Membership::Consumers(consumers) = &self.membership
@@ -205,6 +245,10 @@ impl Group {
         let partition = |topic: &str, index: i32| {
             let reply = OffsetFetchResponsePartitions::default().with_partition_index(index);
             match self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image)) {
+                _ if requires_stable && self.offsets.pending.has(topic, index) => reply
+                    .with_committed_offset(-1)
+                    .with_metadata(Some(text("")))
+                    .with_error_code(ErrorCode::UnstableOffsetCommit.code()),
                 None => reply.with_committed_offset(-1).with_metadata(Some(text(""))),
                 Some(committed) => reply
                     .with_committed_offset(committed.offset)
@@ -259,7 +303,9 @@ impl Group {
                 if subscribed.as_ref().is_none_or(|topics| topics.contains(topic.name.as_str())) {
                     return Err(ErrorCode::GroupSubscribedToTopic);
                 }
-                if self.offsets.get(&topic.name, index).is_some() {
+                if self.offsets.get(&topic.name, index).is_some()
+                    || self.offsets.pending.has(&topic.name, index)
+                {
                     self.offsets.store(&topic.name, index, None, step);
                 }
                 Ok(())

@@ -10,6 +10,7 @@ use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::*;
 
 use crate::protocol::frame::RequestHeader;
+use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::{ApiError, ErrorCode};
 
 pub enum Request {
@@ -19,7 +20,12 @@ pub enum Request {
     Leave(LeaveGroupRequest),
     ConsumerHeartbeat(ConsumerGroupHeartbeatRequest),
     CommitOffsets(OffsetCommitRequest),
-    FetchOffsets(OffsetFetchRequestGroup),
+    /// A TxnOffsetCommit, whose transaction has been vouched for. It is answered as the other kind.
+    CommitInTransaction(OffsetCommitRequest, Producer),
+    /// Ends a transaction in all the groups of the coordinator.
+    Marker(Marker),
+    /// With whether offsets that a transaction may yet change are an error.
+    FetchOffsets(OffsetFetchRequestGroup, bool),
     DeleteOffsets(OffsetDeleteRequest),
     Describe(GroupId),
     DescribeConsumers(GroupId),
@@ -36,6 +42,7 @@ pub enum Reply {
     Leave(LeaveGroupResponse),
     ConsumerHeartbeat(ConsumerGroupHeartbeatResponse),
     CommitOffsets(OffsetCommitResponse),
+    Marker(Result<(), ErrorCode>),
     FetchOffsets(OffsetFetchResponseGroup),
     DeleteOffsets(OffsetDeleteResponse),
     Describe(describe_groups_response::DescribedGroup),
@@ -52,11 +59,11 @@ impl Request {
             Self::Heartbeat(request) => &request.group_id,
             Self::Leave(request) => &request.group_id,
             Self::ConsumerHeartbeat(request) => &request.group_id,
-            Self::CommitOffsets(request) => &request.group_id,
-            Self::FetchOffsets(request) => &request.group_id,
+            Self::CommitOffsets(request) | Self::CommitInTransaction(request, _) => &request.group_id,
+            Self::FetchOffsets(request, _) => &request.group_id,
             Self::DeleteOffsets(request) => &request.group_id,
             Self::Describe(id) | Self::DescribeConsumers(id) | Self::Delete(id) => id,
-            Self::List => "",
+            Self::List | Self::Marker(_) => "",
         }
     }
 
@@ -75,8 +82,11 @@ impl Request {
             Self::Heartbeat(_) => Reply::Heartbeat(Default::default()),
             Self::Leave(_) => Reply::Leave(Default::default()),
             Self::ConsumerHeartbeat(_) => Reply::ConsumerHeartbeat(Default::default()),
-            Self::CommitOffsets(request) => Reply::CommitOffsets(commit_reply(request, |_, _| 0)),
-            Self::FetchOffsets(_) => {
+            Self::CommitOffsets(request) | Self::CommitInTransaction(request, _) => {
+                Reply::CommitOffsets(commit_reply(request, |_, _| 0))
+            }
+            Self::Marker(_) => Reply::Marker(Ok(())),
+            Self::FetchOffsets(..) => {
                 Reply::FetchOffsets(OffsetFetchResponseGroup::default().with_group_id(id()))
             }
             Self::DeleteOffsets(_) => Reply::DeleteOffsets(Default::default()),
@@ -113,8 +123,8 @@ impl Reply {
 
     /// The error that takes this reply's place.
     pub fn refused(self, error: impl Into<ApiError>) -> Self {
-        let ApiError { code, message } = error.into();
-        let (code, message) = (code.code(), message.as_deref().map(super::text));
+        let ApiError { code: error, message } = error.into();
+        let (code, message) = (error.code(), message.as_deref().map(super::text));
         match self {
             Self::Join(reply) => {
                 Self::Join(JoinGroupResponse::default().with_error_code(code).with_member_id(reply.member_id))
@@ -130,6 +140,7 @@ impl Reply {
                 partitions.for_each(|partition| partition.error_code = code);
                 Self::CommitOffsets(reply)
             }
+            Self::Marker(_) => Self::Marker(Err(error)),
             Self::FetchOffsets(reply) => {
                 Self::FetchOffsets(reply.with_topics(Vec::new()).with_error_code(code))
             }

@@ -8,6 +8,7 @@ use super::{MAX_CHANGE_BYTES, Reply};
 use crate::config::GroupSettings;
 use crate::metadata::Image;
 use crate::protocol::ErrorCode;
+use crate::protocol::marker::{Marker, Producer};
 
 #[derive(Clone, Copy)]
 pub struct Clock {
@@ -39,6 +40,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// For a request that is the broker's own.
+    pub fn nobody() -> Self {
+        Self { version: 0, client_id: bytes::Bytes::new(), host: std::net::Ipv4Addr::UNSPECIFIED.into() }
+    }
+
     /// Short enough to be part of a member's id.
     pub(super) fn client_id(&self) -> String {
         crate::protocol::excerpt(&String::from_utf8_lossy(&self.client_id), 1024).to_owned()
@@ -50,13 +56,29 @@ impl Caller {
     }
 }
 
-#[derive(Default)]
-pub struct Effects {
+/// What kind of batch a step's records go into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    Coordinator,
+    Transaction(Producer),
+    /// It has no records.
+    Marker(Marker),
+}
+
+pub struct Effects<R = Reply> {
     /// Keys and values, to be written in one batch.
     pub records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    pub replies: Vec<(Waiter, Reply)>,
+    pub origin: Origin,
+    pub replies: Vec<(Waiter, R)>,
     /// For the broker's log.
     pub notes: Vec<String>,
+}
+
+impl<R> Default for Effects<R> {
+    fn default() -> Self {
+        Self { records: Vec::new(), origin: Origin::Coordinator, replies: Vec::new(), notes: Vec::new() }
+    }
 }
 
 pub(super) struct Step<'a> {

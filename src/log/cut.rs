@@ -20,8 +20,9 @@ use super::error::{Context, LogError};
 use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
 use super::partition_log::Log;
+use super::recovery::Replay;
 use super::scan::{check_header, scan_before};
-use super::segment::{Segment, Summary};
+use super::segment::{MAX_INDEX_INTERVAL, Segment, Summary};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 
@@ -35,6 +36,11 @@ pub struct Cut {
 }
 
 impl Cut {
+    /// The caller's snapshot at the new end, unless the cut was shallow.
+    pub fn state(&self) -> Option<&[u8]> {
+        self.state.as_deref()
+    }
+
     pub fn starts_over(&self) -> bool {
         self.starts_over
     }
@@ -51,15 +57,16 @@ impl Log {
     ///
     /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
     /// beside syncs, checkpoints and compaction. After an error the files no longer match the log.
-    pub fn truncate_job<F: FnOnce(i64) -> Vec<u8> + Send>(
+    pub fn truncate_job<F: FnOnce(i64) -> Result<Vec<u8>, LogError> + Send>(
         &mut self,
         offset: i64,
+        is_shallow: bool,
         settings: &TopicSettings,
         state_at: F,
     ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<F> {
         let index = self.segments.partition_point(|segment| segment.base_offset() <= offset).max(1) - 1;
-        let earlier: Option<Vec<_>> = (!self.is_shallow_cut(offset))
-            .then(|| self.segments.range(..index).map(StoredSegment::from).collect());
+        let earlier: Option<Vec<_>> =
+            (!is_shallow).then(|| self.segments.range(..index).map(StoredSegment::from).collect());
         let later: Vec<_> = self.segments.range(index + 1..).map(Segment::base_offset).collect();
         let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
@@ -75,7 +82,7 @@ impl Log {
                 None => rescan(&dir, base_offset, offset, interval)?,
             };
             let (path, end) = (files::path(&dir, base_offset, files::LOG), segment.summary.end_offset);
-            let state = earlier.is_some().then(|| state_at(end));
+            let state = earlier.is_some().then(|| state_at(end)).transpose()?;
             if let (Some(mut segments), Some(state)) = (earlier, &state) {
                 segments.push((&segment).into());
                 for stored in
@@ -102,6 +109,27 @@ impl Log {
             segment.files =
                 Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size))?);
             Ok(Cut { segment, state, starts_over: false })
+        }
+    }
+
+    /// Shows `state` every batch before an offset. It is for a `state_at` that memory cannot serve.
+    pub fn replay_job<R: Replay>(&self) -> impl FnOnce(i64, &mut R) -> Result<(), LogError> + Send + use<R> {
+        let (dir, bases): (_, Vec<_>) =
+            (self.dir.clone(), self.segments.iter().map(Segment::base_offset).collect());
+        move |end, state| {
+            for base_offset in bases.into_iter().take_while(|base_offset| *base_offset < end) {
+                let scanned = scan_before(&dir, base_offset, end, MAX_INDEX_INTERVAL, |batch, marker| {
+                    state.replay(batch, marker)
+                })?;
+                if let Some(fault) = scanned.fault {
+                    return Err(LogError::damaged(
+                        &files::path(&dir, base_offset, files::LOG),
+                        scanned.segment.summary.size,
+                        fault,
+                    ));
+                }
+            }
+            Ok(())
         }
     }
 
@@ -159,7 +187,7 @@ impl Log {
 }
 
 fn rescan(dir: &Path, base_offset: i64, offset: i64, interval: u64) -> Result<Segment, LogError> {
-    let scanned = scan_before(dir, base_offset, offset, interval, |_| {})?;
+    let scanned = scan_before(dir, base_offset, offset, interval, |_, _| {})?;
     let path = files::path(dir, base_offset, files::LOG);
     match scanned.fault {
         Some(fault) => Err(LogError::damaged(&path, scanned.segment.summary.size, fault)),

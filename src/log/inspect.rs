@@ -186,6 +186,15 @@ impl Walk<'_> {
                 self.tell(Event::Fault(error));
             }
         }
+        for name in files::list(dir)
+            .unwrap_or_default()
+            .iter()
+            .filter(|name| name.starts_with(super::aborted::PREFIX) && !name.ends_with("draft"))
+        {
+            if let Err(error) = super::aborted::FORMAT.read(&dir.join(name), |_| Ok(())) {
+                self.tell(Event::Fault(error));
+            }
+        }
         if let Err(error) = self.frames(&dir.join(directory::METADATA_DIR).join(directory::METADATA_LOG)) {
             self.tell(Event::Fault(error));
         }

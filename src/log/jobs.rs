@@ -310,7 +310,7 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
         return Ok(segment);
     }
     let path = files::path(dir, segment.base_offset(), files::LOG);
-    let mut scanned = scan(dir, segment.base_offset(), interval, |_| {})?;
+    let mut scanned = scan(dir, segment.base_offset(), interval, |_, _| {})?;
     let good = scanned.segment.summary.size;
     if good != segment.summary.size {
         return Err(LogError::damaged(

@@ -5,6 +5,7 @@
 //! completed writes. What a caller keeps beside the records is opaque here: it is stored at the
 //! recovery point, and the batches after that point are replayed to a [`Replay`].
 
+mod aborted;
 mod checkpoint;
 mod compaction;
 mod cut;
@@ -31,6 +32,7 @@ mod tests;
 mod time_lookup;
 mod watermark;
 
+pub use aborted::{AbortIndex, Page, Window};
 pub use compaction::{Pass, Plan, Step, Work};
 pub use cut::Cut;
 pub use directories::{DataDirs, disk_space};

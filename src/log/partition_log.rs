@@ -99,6 +99,11 @@ impl Log {
         self.segments[0].base_offset().max(self.deleted_before)
     }
 
+    /// Compaction has been through all before this.
+    pub fn clean_offset(&self) -> i64 {
+        self.clean_offset
+    }
+
     /// The start of the oldest segment, which may lie before the start of the log.
     pub fn first_offset(&self) -> i64 {
         self.segments[0].base_offset()

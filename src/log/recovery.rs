@@ -21,13 +21,14 @@ use super::segment::Segment;
 use super::swap;
 use crate::config::TopicSettings;
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 
 /// State that follows from a log's batches, and is stored at its recovery point.
 pub trait Replay {
     fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed>;
     /// Takes in a batch from after the snapshot.
-    fn replay(&mut self, batch: &BatchHeader);
+    fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>);
     fn snapshot(&self) -> Vec<u8>;
 }
 
@@ -158,9 +159,9 @@ impl Recovery<'_> {
         }
 
         let recovery_point = self.recovery_point();
-        let replay = |batch: &BatchHeader| {
+        let replay = |batch: &BatchHeader, marker| {
             if batch.base_offset >= recovery_point {
-                state.replay(batch);
+                state.replay(batch, marker);
             }
         };
         let Scan { mut segment, fault } =

@@ -10,6 +10,10 @@ use super::files;
 use super::gaps;
 use super::segment::Segment;
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
+use crate::protocol::marker::Marker;
+
+/// A larger control batch is no marker.
+const MAX_MARKER_BYTES: usize = 1024;
 
 pub struct Scan {
     /// The good batches at the start of the file. Its indexes are not written yet.
@@ -22,7 +26,7 @@ pub fn scan(
     dir: &Path,
     base_offset: i64,
     interval: u64,
-    visit: impl FnMut(&BatchHeader),
+    visit: impl FnMut(&BatchHeader, Option<Marker>),
 ) -> Result<Scan, LogError> {
     scan_before(dir, base_offset, i64::MAX, interval, visit)
 }
@@ -33,7 +37,7 @@ pub fn scan_before(
     base_offset: i64,
     end_offset: i64,
     interval: u64,
-    mut visit: impl FnMut(&BatchHeader),
+    mut visit: impl FnMut(&BatchHeader, Option<Marker>),
 ) -> Result<Scan, LogError> {
     let path = files::path(dir, base_offset, files::LOG);
     let (file_size, modified) = files::stat(&path)?;
@@ -44,14 +48,14 @@ pub fn scan_before(
     let mut epoch = i32::MIN;
     while segment.summary.size < file_size && segment.summary.end_offset < end_offset {
         match next_batch(&mut reader, &segment, file_size, gaps_before).doing("read", &path)? {
-            Ok(batch) if batch.next_offset() > end_offset => break,
+            Ok((batch, _)) if batch.next_offset() > end_offset => break,
             // A power cut can bring back what a follower had cut off, behind what it wrote in its place.
-            Ok(batch) if batch.leader_epoch < epoch => {
+            Ok((batch, _)) if batch.leader_epoch < epoch => {
                 return Ok(Scan { segment, fault: Some("the batch's leader epoch goes back".into()) });
             }
-            Ok(batch) => {
+            Ok((batch, marker)) => {
                 epoch = batch.leader_epoch;
-                visit(&batch);
+                visit(&batch, marker);
                 segment.record(&batch, interval);
             }
             Err(fault) => return Ok(Scan { segment, fault: Some(fault) }),
@@ -65,7 +69,7 @@ fn next_batch(
     segment: &Segment,
     file_size: u64,
     gaps_before: i64,
-) -> io::Result<Result<BatchHeader, String>> {
+) -> io::Result<Result<(BatchHeader, Option<Marker>), String>> {
     let mut bytes = [0; HEADER_LEN];
     let bytes = &mut bytes[..(file_size - segment.summary.size).min(HEADER_LEN as u64) as usize];
     reader.read_exact(bytes)?;
@@ -83,6 +87,7 @@ fn next_batch(
         return Ok(Err("the batch's last offset is outside the segment".into()));
     }
     let (mut crc, mut left) = (crc32c::crc32c(&bytes[CRC_COVERS_FROM..]), batch.size - HEADER_LEN);
+    let mut control = Vec::new();
     while left > 0 {
         let buffered = reader.fill_buf()?;
         let step = buffered.len().min(left);
@@ -90,10 +95,17 @@ fn next_batch(
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         crc = crc32c::crc32c_append(crc, &buffered[..step]);
+        if batch.is_control() && batch.size <= MAX_MARKER_BYTES {
+            control.extend_from_slice(&buffered[..step]);
+        }
         reader.consume(step);
         left -= step;
     }
-    Ok(if crc == batch.crc { Ok(batch) } else { Err("the batch's CRC does not match".into()) })
+    Ok(if crc == batch.crc {
+        Ok((batch, Marker::parse(&batch, &control)))
+    } else {
+        Err("the batch's CRC does not match".into())
+    })
 }
 
 /// The header in `bytes`, read at `position`, if its batch ends within `segment_size`.

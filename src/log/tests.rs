@@ -23,7 +23,7 @@ impl Replay for Count {
         Reader::new(snapshot, false).i64().map(|count| self.0 = count)
     }
 
-    fn replay(&mut self, batch: &BatchHeader) {
+    fn replay(&mut self, batch: &BatchHeader, _: Option<crate::protocol::marker::Marker>) {
         self.0 += i64::from(batch.record_count);
     }
 
@@ -86,12 +86,15 @@ impl Model {
 
     /// Also checks that the segment's summary is what a scan makes of it.
     fn truncate(&mut self, log: &mut Log, offset: i64) {
-        let cut = log.truncate_job(offset, &self.settings, |end| Count(end).snapshot())().unwrap();
+        let cut = log.truncate_job(offset, log.is_shallow_cut(offset), &self.settings, |end| {
+            Ok(Count(end).snapshot())
+        })()
+        .unwrap();
         log.cut(cut);
         self.batches.retain(|(header, _)| header.next_offset() <= offset);
         self.timestamps.truncate(self.batches.last().map_or(0, |(last, _)| last.next_offset() as usize));
         let scanned =
-            scan::scan(self.dir.path(), log.active_base_offset(), 0, |_| {}).unwrap().segment.summary;
+            scan::scan(self.dir.path(), log.active_base_offset(), 0, |_, _| {}).unwrap().segment.summary;
         assert_eq!(
             log.active().summary,
             segment::Summary { modified: log.active().summary.modified, ..scanned }

@@ -49,6 +49,7 @@ pub struct ShardMetrics {
     pub truncations: Counter,
     pub memory_used: Counter,
     pub group_memory: Counter,
+    pub transaction_memory: Counter,
     pub cleaner_passes: Counter,
     pub cleaner_failures: Counter,
     pub cleaner_stopped_partitions: Counter,
@@ -133,6 +134,11 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ),
     ("spool_connections", "Open connections.", &[(None, ShardMetrics::connections)]),
     ("spool_group_memory_bytes", "Bytes held by groups and offsets.", &[(None, |m| m.group_memory.get())]),
+    (
+        "spool_transaction_memory_bytes",
+        "Bytes held by transactional ids.",
+        &[(None, |m| m.transaction_memory.get())],
+    ),
     ("spool_partitions", "Partitions owned.", &[(None, |m| m.partitions.get())]),
     ("spool_leader_partitions", "Partitions led.", &[(None, |m| m.leaders.get())]),
     (

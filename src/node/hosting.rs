@@ -94,9 +94,10 @@ impl Hosting {
         self.lineage.folders = Some(made);
         // The file that stays does not name this process, which errs on the safe side.
         self.lineage.store(false).unwrap_or_else(|error| tracing::warn!("{error}"));
-        let (lineage, offsets_replicas) =
-            (self.lineage.incarnations.clone(), self.shared.settings.cluster.offsets_topic_replicas);
-        Ok(Candidate { profile, lineage, lost, offline: self.offline.clone(), offsets_replicas })
+        let (lineage, settings) = (self.lineage.incarnations.clone(), &self.shared.settings);
+        let internal_replicas =
+            [settings.cluster.offsets_topic_replicas, settings.transactions.topic_replicas];
+        Ok(Candidate { profile, lineage, lost, offline: self.offline.clone(), internal_replicas })
     }
 
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<(), NodeError> {

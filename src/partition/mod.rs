@@ -10,13 +10,14 @@ mod producers;
 mod replication;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::cmp::Ordering;
 
 pub use epochs::{EpochEnd, LeaderEpochs};
 pub use follower::{FetchPosition, LeaderReply, Step};
 pub use leader::{FetchVerdict, FollowerFetch};
-pub use producers::{Admission, Producers, Undo};
+pub use producers::{Admission, ProducerOutline, Producers, Undo};
 pub use replication::{Replication, Span, Standing};
 
 use crate::protocol::ErrorCode;

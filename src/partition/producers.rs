@@ -1,10 +1,12 @@
-//! Idempotent producers: the last batches that each has written to one partition.
+//! Idempotent producers: the last batches that each has written to one partition, and its open transaction.
 
 use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
+use super::transactions::{Ended, Transactions};
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::marker::{self, Aborted, Marker};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -30,17 +32,31 @@ impl Written {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Producer {
+pub(super) struct Producer {
     epoch: i16,
     /// By the broker's clock, since records may carry any time.
     last_write: i64,
-    /// Oldest first, and never empty.
+    /// Of this epoch, oldest first.
     batches: SmallVec<[Written; REMEMBERED_BATCHES]>,
+    /// The first offset of its open transaction.
+    pub open_from: Option<i64>,
+    /// The offset, the time and the coordinator epoch of its last marker.
+    last_marker: Option<(i64, i64, i32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Producers {
     by_id: BTreeMap<i64, Producer>,
+    transactions: Transactions,
+}
+
+/// What DescribeProducers tells. The numbers are -1 where there is none.
+pub struct ProducerOutline {
+    pub producer: marker::Producer,
+    pub last_sequence: i32,
+    pub last_timestamp: i64,
+    pub coordinator_epoch: i32,
+    pub open_from: Option<i64>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -55,7 +71,10 @@ pub enum Admission {
 
 /// What it takes to forget the batches of a write that failed.
 #[derive(Default)]
-pub struct Undo(Vec<(i64, Option<Producer>)>);
+pub struct Undo {
+    producers: Vec<(i64, Option<Producer>)>,
+    first_marker: Option<i64>,
+}
 
 /// Sequence numbers wrap to 0 after `i32::MAX`.
 fn sequence_after(written: &Written) -> i32 {
@@ -73,6 +92,10 @@ impl Producers {
                 format!("producer {id} wrote with epoch {epoch}, and has reached epoch {}", producer.epoch);
             return Err(ApiError::new(ErrorCode::InvalidProducerEpoch, message));
         }
+        // Markers, and the batches of a coordinator, have no sequence.
+        if sequence < 0 {
+            return Ok(Admission::New);
+        }
         let mut expected = 0;
         if epoch == producer.epoch {
             let same =
@@ -86,6 +109,12 @@ impl Producers {
                 return Ok(Admission::New);
             }
         }
+        if producer.open_from.is_some() && !(batch.is_transactional() && epoch == producer.epoch) {
+            return Err(ApiError::new(
+                ErrorCode::InvalidTxnState,
+                format!("producer {id} has a transaction open"),
+            ));
+        }
         if sequence != expected {
             let message = format!("producer {id} sent sequence {sequence} where {expected} is next");
             return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, message));
@@ -93,20 +122,49 @@ impl Producers {
         Ok(Admission::New)
     }
 
-    /// Takes in a batch that has its offset and is about to be written.
-    pub fn stage(&mut self, batch: &BatchHeader, now: i64, undo: &mut Undo) {
-        if batch.has_producer_id() && undo.0.last().is_none_or(|(id, _)| *id != batch.producer_id) {
-            undo.0.push((batch.producer_id, self.by_id.get(&batch.producer_id).cloned()));
+    /// Refuses the marker of a producer or of a coordinator that has been replaced.
+    pub fn check_marker(&self, marker: &Marker) -> Result<(), ErrorCode> {
+        match self.by_id.get(&marker.producer.id) {
+            Some(producer) if marker.producer.epoch < producer.epoch => Err(ErrorCode::InvalidProducerEpoch),
+            _ if self.coordinator_epoch(marker.producer.id) > Some(marker.coordinator_epoch) => {
+                Err(ErrorCode::TransactionCoordinatorFenced)
+            }
+            _ => Ok(()),
         }
-        self.record(batch, now);
+    }
+
+    /// That of the producer's last marker.
+    pub fn coordinator_epoch(&self, producer_id: i64) -> Option<i32> {
+        self.by_id.get(&producer_id)?.last_marker.map(|(_, _, epoch)| epoch)
+    }
+
+    /// As [`Self::record`], for a batch that has its offset and is about to be written.
+    pub fn stage(
+        &mut self,
+        batch: &BatchHeader,
+        marker: Option<Marker>,
+        now: i64,
+        undo: &mut Undo,
+    ) -> Option<Aborted> {
+        if batch.has_producer_id() && undo.producers.last().is_none_or(|(id, _)| *id != batch.producer_id) {
+            undo.producers.push((batch.producer_id, self.by_id.get(&batch.producer_id).cloned()));
+        }
+        undo.first_marker = undo.first_marker.or(batch.is_control().then_some(batch.base_offset));
+        self.record(batch, marker, now)
     }
 
     pub fn roll_back(&mut self, undo: Undo) {
-        for (id, before) in undo.0.into_iter().rev() {
-            match before {
-                Some(producer) => self.by_id.insert(id, producer),
-                None => self.by_id.remove(&id),
-            };
+        while undo.first_marker.and_then(|offset| self.transactions.take_back(offset)).is_some() {}
+        undo.producers.into_iter().rev().for_each(|(id, before)| self.put_back(id, before));
+    }
+
+    fn put_back(&mut self, id: i64, before: Option<Producer>) {
+        if let Some(first) = self.by_id.remove(&id).and_then(|producer| producer.open_from) {
+            self.transactions.open.remove(&(first, id));
+        }
+        if let Some(producer) = before {
+            self.transactions.open.extend(producer.open_from.map(|first| (first, id)));
+            self.by_id.insert(id, producer);
         }
     }
 
@@ -121,33 +179,105 @@ impl Producers {
                 )
                 && producer.batches.iter().all(Written::is_awaited)
         };
-        if self.by_id.get(&batch.producer_id).is_none_or(is_first) {
-            self.record(&BatchHeader { last_offset_delta: -1, ..*batch }, now);
+        if batch.base_sequence >= 0 && self.by_id.get(&batch.producer_id).is_none_or(is_first) {
+            self.record(&BatchHeader { last_offset_delta: -1, record_count: 0, ..*batch }, None, now);
         }
     }
 
-    /// Takes in a batch of the log.
-    pub fn record(&mut self, batch: &BatchHeader, now: i64) {
+    /// Takes in a batch of the log, with its marker if it is one. Returns the transaction that it aborts.
+    #[inline]
+    pub fn record(&mut self, batch: &BatchHeader, marker: Option<Marker>, now: i64) -> Option<Aborted> {
         if !batch.has_producer_id() {
-            return;
+            return None;
         }
-        let epoch = batch.producer_epoch;
-        let producer = self.by_id.entry(batch.producer_id).or_insert(Producer {
+        let &BatchHeader {
+            producer_id,
+            producer_epoch: epoch,
+            base_sequence,
+            last_offset_delta,
+            base_offset,
+            max_timestamp,
+            ..
+        } = batch;
+        if batch.is_control() {
+            let before = self.by_id.get(&producer_id).cloned();
+            self.transactions.end(Ended { marker_offset: base_offset, producer_id, before });
+        }
+        let new = || Producer {
             epoch,
             last_write: now,
             batches: SmallVec::new(),
-        });
-        if producer.epoch != epoch || producer.batches.first().is_some_and(Written::is_awaited) {
+            open_from: None,
+            last_marker: None,
+        };
+        let (producer, mut aborted) = (self.by_id.entry(producer_id).or_insert_with(new), None);
+        if producer.epoch != epoch
+            || (base_sequence >= 0 && producer.batches.first().is_some_and(Written::is_awaited))
+        {
             producer.batches.clear();
-        } else if producer.batches.len() == REMEMBERED_BATCHES {
-            producer.batches.remove(0);
         }
-        let &BatchHeader { base_sequence, last_offset_delta, base_offset, max_timestamp, .. } = batch;
-        producer.batches.push(Written { base_sequence, last_offset_delta, base_offset, max_timestamp });
         (producer.epoch, producer.last_write) = (epoch, now);
-        if self.by_id.len() > MAX_PRODUCERS {
+        if batch.is_control() {
+            producer.last_marker =
+                Some((base_offset, max_timestamp, marker.map_or(-1, |marker| marker.coordinator_epoch)));
+            if let Some(first_offset) = producer.open_from.take() {
+                self.transactions.open.remove(&(first_offset, producer_id));
+                aborted = marker.filter(|marker| !marker.commits).map(|_| Aborted {
+                    producer_id,
+                    first_offset,
+                    marker_offset: base_offset,
+                });
+            }
+        // The header that compaction has left of a batch may outlive its marker.
+        } else if batch.is_transactional() && batch.record_count > 0 && producer.open_from.is_none() {
+            producer.open_from = Some(base_offset);
+            self.transactions.open.insert((base_offset, producer_id));
+        }
+        if base_sequence >= 0 {
+            if producer.batches.len() == REMEMBERED_BATCHES {
+                producer.batches.remove(0);
+            }
+            producer.batches.push(Written { base_sequence, last_offset_delta, base_offset, max_timestamp });
+        }
+        if self.by_id.len() > MAX_PRODUCERS + self.transactions.open.len() {
             self.forget_the_oldest();
         }
+        aborted
+    }
+
+    #[inline]
+    pub fn committed_to(&mut self, high_watermark: i64) {
+        self.transactions.committed_to(high_watermark);
+    }
+
+    /// Before it, every transaction has a committed marker.
+    #[inline]
+    pub fn stable_offset(&self, high_watermark: i64) -> i64 {
+        self.transactions.stable_offset(high_watermark)
+    }
+
+    /// Whether [`Self::truncate`] can undo all from this offset on. If not, the log has to be read again.
+    pub fn can_truncate(&self, log_end: i64) -> bool {
+        log_end >= self.transactions.forgotten_before
+    }
+
+    pub fn outlines(&self) -> Vec<ProducerOutline> {
+        let outline = |(&id, producer): (&i64, &Producer)| {
+            let last = producer.batches.last().filter(|last| !last.is_awaited());
+            let times = last
+                .map(|last| (last.base_offset, last.max_timestamp))
+                .into_iter()
+                .chain(producer.last_marker.map(|(offset, time, _)| (offset, time)));
+            ProducerOutline {
+                producer: marker::Producer { id, epoch: producer.epoch },
+                last_sequence: last
+                    .map_or(-1, |last| last.base_sequence.wrapping_add(last.last_offset_delta) & i32::MAX),
+                last_timestamp: times.max().map_or(producer.last_write, |(_, time)| time),
+                coordinator_epoch: self.coordinator_epoch(id).unwrap_or(-1),
+                open_from: producer.open_from,
+            }
+        };
+        self.by_id.iter().map(outline).collect()
     }
 
     /// The log has been cut, and now ends at `log_end`.
@@ -155,7 +285,12 @@ impl Producers {
     /// A producer that sent one of the removed batches can retry only the four before it, and those are
     /// still here. One that has no batch left is held to the first that it lost.
     pub fn truncate(&mut self, log_end: i64) {
+        while let Some(Ended { producer_id, before, .. }) = self.transactions.take_back(log_end) {
+            self.put_back(producer_id, before);
+        }
+        self.transactions.open.retain(|(first, _)| *first < log_end);
         for producer in self.by_id.values_mut() {
+            producer.open_from.take_if(|first| *first >= log_end);
             let Some(&first) = producer.batches.first() else { continue };
             producer.batches.retain(|written| written.base_offset < log_end);
             if producer.batches.is_empty() {
@@ -164,10 +299,13 @@ impl Producers {
         }
     }
 
-    /// The base offsets of the batches that may be retried, in order.
+    /// The base offsets of the batches that may be retried, and of each producer's last marker, in order.
     pub fn remembered_offsets(&self) -> Vec<i64> {
         let batches = self.by_id.values().flat_map(|producer| &producer.batches);
         let mut offsets: Vec<_> = batches.filter(|w| !w.is_awaited()).map(|w| w.base_offset).collect();
+        offsets.extend(
+            self.by_id.values().filter_map(|producer| producer.last_marker).map(|(offset, ..)| offset),
+        );
         offsets.sort_unstable();
         offsets
     }
@@ -177,14 +315,19 @@ impl Producers {
         let age = |id: i64, producer: &Producer| {
             (producer.last_write, producer.batches.last().map_or(0, |written| written.base_offset), id)
         };
-        let mut ages: Vec<_> = self.by_id.iter().map(|(id, producer)| age(*id, producer)).collect();
+        let mut ages: Vec<_> = self
+            .by_id
+            .iter()
+            .filter(|(_, producer)| producer.open_from.is_none())
+            .map(|(id, producer)| age(*id, producer))
+            .collect();
         let oldest_kept = *ages.select_nth_unstable(MAX_PRODUCERS / 8).1;
-        self.by_id.retain(|id, producer| age(*id, producer) >= oldest_kept);
+        self.by_id.retain(|id, producer| age(*id, producer) >= oldest_kept || producer.open_from.is_some());
     }
 
-    /// Forgets producers that have not written since `time`.
+    /// Forgets producers that have not written since `time`, and have no transaction open.
     pub fn expire_before(&mut self, time: i64) {
-        self.by_id.retain(|_, producer| producer.last_write >= time);
+        self.by_id.retain(|_, producer| producer.last_write >= time || producer.open_from.is_some());
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
@@ -193,16 +336,9 @@ impl Producers {
         writer.array_len(self.by_id.len());
         for (id, producer) in &self.by_id {
             writer.i64(*id);
-            writer.i16(producer.epoch);
-            writer.i64(producer.last_write);
-            writer.array_len(producer.batches.len());
-            for written in &producer.batches {
-                writer.i32(written.base_sequence);
-                writer.i32(written.last_offset_delta);
-                writer.i64(written.base_offset);
-                writer.i64(written.max_timestamp);
-            }
+            producer.write(&mut writer);
         }
+        self.transactions.write(&mut writer);
         bytes
     }
 
@@ -211,18 +347,52 @@ impl Producers {
         if reader.u8()? != SNAPSHOT_VERSION {
             return Err(Malformed("its producer state has a format that a newer spool wrote"));
         }
-        let mut by_id = BTreeMap::new();
-        for _ in 0..reader.array_len()? {
-            let (id, epoch, last_write) = (reader.i64()?, reader.i16()?, reader.i64()?);
-            let mut batches = SmallVec::new();
-            for _ in 0..reader.array_len()? {
-                let (base_sequence, last_offset_delta) = (reader.i32()?, reader.i32()?);
-                let (base_offset, max_timestamp) = (reader.i64()?, reader.i64()?);
-                batches.push(Written { base_sequence, last_offset_delta, base_offset, max_timestamp });
-            }
-            by_id.insert(id, Producer { epoch, last_write, batches });
+        let by_id = (0..reader.array_len()?).map(|_| Ok((reader.i64()?, Producer::read(&mut reader)?)));
+        let by_id: BTreeMap<_, _> = by_id.collect::<Result<_, Malformed>>()?;
+        let mut transactions = Transactions::read(&mut reader)?;
+        transactions.open.extend(by_id.iter().filter_map(|(id, producer)| Some((producer.open_from?, *id))));
+        Ok(Self { by_id, transactions })
+    }
+}
+
+impl Producer {
+    pub fn write(&self, writer: &mut Writer) {
+        let (marker_offset, marker_time, coordinator_epoch) = self.last_marker.unwrap_or((-1, -1, -1));
+        writer.i16(self.epoch);
+        [self.last_write, self.open_from.unwrap_or(-1), marker_offset, marker_time]
+            .into_iter()
+            .for_each(|number| writer.i64(number));
+        writer.i32(coordinator_epoch);
+        writer.array_len(self.batches.len());
+        for written in &self.batches {
+            writer.i32(written.base_sequence);
+            writer.i32(written.last_offset_delta);
+            writer.i64(written.base_offset);
+            writer.i64(written.max_timestamp);
         }
-        Ok(Self { by_id })
+    }
+
+    pub fn read(reader: &mut Reader) -> Result<Self, Malformed> {
+        let (epoch, last_write, open_from) =
+            (reader.i16()?, reader.i64()?, Some(reader.i64()?).filter(|offset| *offset >= 0));
+        let last_marker =
+            Some((reader.i64()?, reader.i64()?, reader.i32()?)).filter(|(offset, ..)| *offset >= 0);
+        let batches = (0..reader.array_len()?).map(|_| {
+            let (base_sequence, last_offset_delta) = (reader.i32()?, reader.i32()?);
+            Ok(Written {
+                base_sequence,
+                last_offset_delta,
+                base_offset: reader.i64()?,
+                max_timestamp: reader.i64()?,
+            })
+        });
+        Ok(Self {
+            epoch,
+            last_write,
+            open_from,
+            last_marker,
+            batches: batches.collect::<Result<_, Malformed>>()?,
+        })
     }
 }
 
@@ -255,7 +425,7 @@ mod tests {
     #[test]
     fn the_last_five_batches_are_duplicates_and_gaps_and_old_epochs_are_refused() {
         let mut live = Producers::default();
-        (0..6).for_each(|n| live.record(&batch(1, 3, 2 * n), 0));
+        (0..6).for_each(|n| _ = live.record(&batch(1, 3, 2 * n), None, 0));
         for producers in [&live, &Producers::from_snapshot(&live.snapshot()).unwrap()] {
             let duplicate = Admission::Duplicate { base_offset: 20, max_timestamp: 7 };
             assert_eq!(verdict(producers, batch(1, 3, 2)), Ok(duplicate));
@@ -271,17 +441,17 @@ mod tests {
     #[test]
     fn sequences_wrap() {
         let mut producers = Producers::default();
-        producers.record(&batch(1, 0, i32::MAX), 0);
+        producers.record(&batch(1, 0, i32::MAX), None, 0);
         assert_eq!(verdict(&producers, batch(1, 0, 1)), Ok(Admission::New));
     }
 
     #[test]
     fn a_failed_write_leaves_no_trace() {
         let mut producers = Producers::default();
-        producers.record(&batch(1, 0, 0), 0);
+        producers.record(&batch(1, 0, 0), None, 0);
         let (before, mut undo) = (producers.clone(), Undo::default());
         for staged in [batch(1, 0, 2), batch(1, 0, 4), batch(2, 0, 0), batch(1, 1, 0)] {
-            producers.stage(&staged, 9, &mut undo);
+            producers.stage(&staged, None, 9, &mut undo);
         }
         producers.roll_back(undo);
         assert_eq!(producers, before);
@@ -298,8 +468,8 @@ mod tests {
     #[test]
     fn after_a_cut_the_lost_batches_are_new_again_and_keep_their_order() {
         let mut producers = Producers::default();
-        (0..6).for_each(|n| producers.record(&batch(1, 0, 2 * n), 0));
-        (4..6).for_each(|n| producers.record(&batch(2, 0, 2 * n), 0));
+        (0..6).for_each(|n| _ = producers.record(&batch(1, 0, 2 * n), None, 0));
+        (4..6).for_each(|n| _ = producers.record(&batch(2, 0, 2 * n), None, 0));
         producers.truncate(80);
         assert_eq!(producers.remembered_offsets(), [20, 40, 60]);
         assert!(matches!(verdict(&producers, batch(1, 0, 6)), Ok(Admission::Duplicate { .. })));
@@ -312,7 +482,7 @@ mod tests {
     #[test]
     fn producers_are_limited_in_number_and_age() {
         let mut producers = Producers::default();
-        (0..30_000).for_each(|n| producers.record(&batch(n.into(), 0, n), n.into()));
+        (0..30_000).for_each(|n| _ = producers.record(&batch(n.into(), 0, n), None, n.into()));
         assert!(producers.by_id.len() <= MAX_PRODUCERS && producers.by_id.contains_key(&22_000));
         producers.expire_before(29_998);
         assert_eq!(producers.by_id.len(), 2);

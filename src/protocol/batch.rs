@@ -1,6 +1,7 @@
 //! The header of a magic-2 record batch, which is the same on the wire and on disk.
 
 use super::compression::Codec;
+use super::marker::Producer;
 use super::wire::{Malformed, Reader};
 
 /// The bytes of a batch before its records.
@@ -18,7 +19,7 @@ const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;
 const DELETE_HORIZON: i16 = 0x40;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BatchHeader {
     pub base_offset: i64,
     /// The size of the whole batch, header included.
@@ -151,6 +152,16 @@ impl BatchHeader {
 
     pub fn is_control(&self) -> bool {
         self.attributes & CONTROL != 0
+    }
+
+    /// Makes it a batch of the producer's transaction, or the marker that ends that. The CRC is stale afterwards.
+    pub fn set_transaction(&mut self, producer: Producer, is_marker: bool) {
+        (self.producer_id, self.producer_epoch) = (producer.id, producer.epoch);
+        self.attributes |= if is_marker { TRANSACTIONAL | CONTROL } else { TRANSACTIONAL };
+    }
+
+    pub fn producer(&self) -> Producer {
+        Producer { id: self.producer_id, epoch: self.producer_epoch }
     }
 
     pub fn has_producer_id(&self) -> bool {

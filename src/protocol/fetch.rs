@@ -7,6 +7,7 @@ use uuid::Uuid;
 use super::ErrorCode;
 use super::frame::RequestHeader;
 use super::hint::{LeaderHint, LeaderHints};
+use super::marker::Aborted;
 use super::wire::Writer;
 
 /// The first version that names topics by id.
@@ -37,7 +38,10 @@ pub struct FetchedPartition {
     pub index: i32,
     pub error: Option<ErrorCode>,
     pub high_watermark: i64,
+    pub last_stable_offset: i64,
     pub log_start_offset: i64,
+    /// Those that its records may belong to.
+    pub aborted: Vec<Aborted>,
     pub records_len: usize,
     pub detour: Option<Detour>,
 }
@@ -63,6 +67,8 @@ impl FetchedPartition {
             index,
             error: None,
             high_watermark: -1,
+            last_stable_offset: -1,
+            aborted: Vec::new(),
             log_start_offset: -1,
             records_len: 0,
             detour: None,
@@ -117,12 +123,16 @@ impl FetchReply<'_> {
         writer.i32(partition.index);
         writer.i16(partition.error.map_or(0, |error| error.code()));
         writer.i64(partition.high_watermark);
-        // Without transactions the last stable offset is the high watermark.
-        writer.i64(partition.high_watermark);
+        writer.i64(partition.last_stable_offset);
         if version >= 5 {
             writer.i64(partition.log_start_offset);
         }
-        writer.nullable_len(self.read_committed.then_some(0)); // aborted transactions
+        writer.nullable_len(self.read_committed.then_some(partition.aborted.len()));
+        for aborted in partition.aborted.iter().filter(|_| self.read_committed) {
+            writer.i64(aborted.producer_id);
+            writer.i64(aborted.first_offset);
+            writer.no_tags();
+        }
         if version >= FOLLOWER_READS_FROM {
             writer.i32(if let Some(Detour::Replica(id)) = partition.detour { id } else { -1 });
         }
@@ -133,7 +143,8 @@ impl FetchReply<'_> {
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::fetch_response::{
-        EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+        AbortedTransaction, EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint,
+        PartitionData,
     };
     use kafka_protocol::messages::{FetchResponse, TopicName};
 
@@ -154,6 +165,8 @@ mod tests {
                 index: *index,
                 error: records.is_empty().then_some(ErrorCode::OffsetOutOfRange),
                 high_watermark: 40,
+                last_stable_offset: 35,
+                aborted: vec![Aborted { producer_id: 6, first_offset: 9, marker_offset: 12 }],
                 log_start_offset: 2,
                 records_len: records.len(),
                 detour: Some(match records.len() {
@@ -186,9 +199,11 @@ mod tests {
                 data.with_partition_index(*index)
                     .with_error_code(records.is_empty().into())
                     .with_high_watermark(40)
-                    .with_last_stable_offset(40)
+                    .with_last_stable_offset(35)
                     .with_log_start_offset(2)
-                    .with_aborted_transactions(read_committed.then(Vec::new))
+                    .with_aborted_transactions(read_committed.then(|| {
+                        vec![AbortedTransaction::default().with_producer_id(6.into()).with_first_offset(9)]
+                    }))
                     .with_records(Some(records.clone().into()))
             };
             let topics = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {

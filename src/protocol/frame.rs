@@ -105,6 +105,28 @@ impl RequestHeader {
     }
 }
 
+/// Appends the frame of a flexible request that this broker sends another.
+pub fn write_request(
+    key: ApiKey,
+    version: i16,
+    correlation_id: i32,
+    out: &mut Vec<u8>,
+    body: impl FnOnce(&mut Writer),
+) {
+    let start = out.len();
+    let mut header = Writer::new(out, false);
+    header.i32(0);
+    header.i16(key as i16);
+    header.i16(version);
+    header.i32(correlation_id);
+    header.string(b"spool");
+    let mut writer = Writer::new(out, true);
+    writer.no_tags();
+    body(&mut writer);
+    let size = (out.len() - start - PREFIX_LEN) as i32;
+    out[start..start + PREFIX_LEN].copy_from_slice(&size.to_be_bytes());
+}
+
 #[cfg(test)]
 mod tests {
     use kafka_protocol::protocol::StrBytes;

@@ -12,6 +12,7 @@ pub mod fetch;
 pub mod frame;
 pub mod guard;
 pub mod hint;
+pub mod marker;
 pub mod produce;
 pub mod recompress;
 pub mod records;

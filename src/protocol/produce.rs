@@ -1,6 +1,7 @@
 //! The Produce request and its reply, coded without an allocation for the usual small request.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use uuid::Uuid;
@@ -16,6 +17,7 @@ const HINTS_FROM: i16 = 10;
 
 /// A decoded request. Its ranges point into the body that it was decoded from.
 pub struct ProduceRequest {
+    pub transactional_id: Option<Arc<str>>,
     pub acks: i16,
     pub timeout_ms: i32,
     pub topics: SmallVec<[ProduceTopic; 1]>,
@@ -53,9 +55,10 @@ pub struct Appended {
 impl ProduceRequest {
     pub fn decode(header: &RequestHeader, body: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader::new(body, header.is_flexible());
-        let _transactional_id = reader.nullable_string()?;
+        let transactional_id = reader.nullable_text()?.map(Arc::from);
         let (acks, timeout_ms) = (reader.i16()?, reader.i32()?);
-        let mut request = Self { acks, timeout_ms, topics: SmallVec::new(), partitions: SmallVec::new() };
+        let mut request =
+            Self { transactional_id, acks, timeout_ms, topics: SmallVec::new(), partitions: SmallVec::new() };
         let topics = reader.array_len()?;
         for _ in 0..topics {
             let name = if header.version >= TOPIC_IDS_FROM {

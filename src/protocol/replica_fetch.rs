@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use super::apis::ApiKey;
-use super::frame::PREFIX_LEN;
+use super::frame::write_request;
 use super::wire::{Malformed, Reader, Writer};
 
 /// The first version that carries the follower's broker epoch, and the one that followers send.
@@ -35,15 +35,10 @@ pub struct Asked {
 impl ReplicaFetch<'_> {
     /// Appends the frame to `out`.
     pub fn write(&self, out: &mut Vec<u8>) {
-        let start = out.len();
-        let mut header = Writer::new(out, false);
-        header.i32(0);
-        header.i16(ApiKey::Fetch as i16);
-        header.i16(VERSION);
-        header.i32(self.correlation_id);
-        header.string(b"spool");
-        let mut writer = Writer::new(out, true);
-        writer.no_tags();
+        write_request(ApiKey::Fetch, VERSION, self.correlation_id, out, |writer| self.write_body(writer));
+    }
+
+    fn write_body(&self, writer: &mut Writer) {
         [self.max_wait_ms, self.min_bytes, self.max_bytes].into_iter().for_each(|value| writer.i32(value));
         writer.raw(&[0]); // isolation level
         writer.i32(self.session_id);
@@ -70,8 +65,6 @@ impl ReplicaFetch<'_> {
         state[..4].copy_from_slice(&self.replica_id.to_be_bytes());
         state[4..12].copy_from_slice(&self.broker_epoch.to_be_bytes());
         writer.one_tag(1, &state);
-        let size = (out.len() - start - PREFIX_LEN) as i32;
-        out[start..start + PREFIX_LEN].copy_from_slice(&size.to_be_bytes());
     }
 }
 
@@ -141,6 +134,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::apis::Api;
+    use crate::protocol::frame::PREFIX_LEN;
     use crate::protocol::frame::RequestHeader;
 
     const ID: Uuid = Uuid::from_u128(7);

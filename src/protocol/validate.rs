@@ -176,8 +176,8 @@ fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
     if header.has_producer_id() && header.base_sequence < 0 {
         return Err(invalid("a batch with a producer id needs a sequence number"));
     }
-    if header.is_transactional() {
-        return Err(refuse(ErrorCode::InvalidTxnState, "this broker does not serve transactions"));
+    if header.is_transactional() && !(header.has_producer_id() && header.producer_epoch >= 0) {
+        return Err(invalid("a transactional batch needs a producer id and an epoch"));
     }
     if header.has_log_append_time() && !topic.log_append_time {
         return Err(refuse(

@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 
 use foldhash::HashMap;
@@ -16,11 +17,14 @@ use super::Broker;
 use crate::cluster;
 use crate::controller::{Change, Verdict};
 use crate::group::{Caller, Reply, Request};
+use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::spawn_task;
 use crate::shard::{
-    Answer, Asker, Catalog, Command, GroupCall, Message, PartitionRequest, ReplyTo, ShardId, Target, Ticket,
+    Answer, Asker, Call, Catalog, Command, MarkerProof, Marking, Message, PartitionRequest, ReplyTo, ShardId,
+    Target, Ticket,
 };
+use crate::transaction;
 
 /// A request for the active controller, which the control thread passes on.
 pub struct Errand {
@@ -114,23 +118,70 @@ impl Context {
     where
         F: FnOnce(Ticket<T>) -> PartitionRequest,
     {
+        self.command(target.owner, move |ticket| Command::Partition(target.key, request(ticket)))
+    }
+
+    /// The same for any command.
+    pub fn command<T: Send + 'static, F: FnOnce(Ticket<T>) -> Command>(
+        &self,
+        owner: ShardId,
+        command: F,
+    ) -> impl Future<Output = T> + use<'_, T, F> {
         let (ticket, answer) = self.ticket();
-        let command = Command::Partition(target.key, request(ticket));
-        self.outgoing.borrow_mut().push((target.owner, Message::Command(command)));
+        self.outgoing.borrow_mut().push((owner, Message::Command(command(ticket))));
         answer
     }
 
-    /// The same for the coordinator of a partition of `__consumer_offsets`.
     pub fn ask_coordinator(
         &self,
         target: Target,
         request: Request,
         caller: Caller,
     ) -> impl Future<Output = Reply> {
-        let (ticket, answer) = self.ticket();
-        let call = Box::new(GroupCall { request, caller, reply_to: ReplyTo::Task(ticket) });
-        self.outgoing.borrow_mut().push((target.owner, Message::Command(Command::Group(target.key, call))));
-        answer
+        let call = |ticket| Call { request: (request, caller), reply_to: Some(ReplyTo::Task(ticket)) };
+        self.command(target.owner, move |ticket| Command::Group(target.key, Box::new(call(ticket))))
+    }
+
+    pub fn ask_transactions(
+        &self,
+        target: Target,
+        request: transaction::Request,
+    ) -> impl Future<Output = transaction::Reply> {
+        let call = |ticket| Call { request, reply_to: Some(ReplyTo::Task(ticket)) };
+        self.command(target.owner, move |ticket| Command::Transaction(target.key, Box::new(call(ticket))))
+    }
+
+    pub fn mark(
+        &self,
+        target: Target,
+        marker: Marker,
+        proof: Option<MarkerProof>,
+    ) -> impl Future<Output = Result<(), ErrorCode>> {
+        let marking =
+            move |ticket: Ticket<Answer>| Box::new(Marking { asker: ticket.into_asker(), marker, proof });
+        let answer = self.command(target.owner, move |ticket| Command::Mark(target.key, marking(ticket)));
+        async move {
+            let Answer::Appended(outcome) = answer.await else {
+                unreachable!("a marker is answered as an append")
+            };
+            outcome.map(drop).map_err(|error| error.code)
+        }
+    }
+
+    /// The broker's epoch, which no other registration in the cluster has, and then a count. So an id costs no
+    /// write, and needs no quorum.
+    pub fn new_producer_id(&self) -> Result<i64, ErrorCode> {
+        let (broker, catalog) = (&self.broker, self.catalog());
+        let own = catalog
+            .image
+            .broker(broker.shared.settings.node_id)
+            .filter(|own| own.profile.incarnation == broker.incarnation);
+        let epoch = own.ok_or(ErrorCode::CoordinatorLoadInProgress)?.epoch;
+        let count = u32::try_from(broker.producer_ids_made.fetch_add(1, Ordering::Relaxed)).map_err(|_| {
+            tracing::error!(target: "spool::repeated", "this process has given out all of its 2^32 producer ids; restart it");
+            ErrorCode::CoordinatorNotAvailable
+        })?;
+        Ok(epoch << 32 | i64::from(count))
     }
 
     /// Runs `work` when no other task of this core does. It is for replies that may be far larger than

@@ -198,7 +198,12 @@ impl CoreLoop {
                 }
                 self.shard.handle(command, &self.poller)
             }
-            Message::Answer(asker, answer) if asker.connection == ConnectionId::COORDINATORS => {
+            Message::Answer(asker, answer) if asker.connection == ConnectionId::TASKS => {
+                self.resources.context.redeem(asker.request, Box::new(answer))
+            }
+            Message::Answer(asker, answer)
+                if matches!(asker.connection, ConnectionId::COORDINATORS | ConnectionId::COURIER) =>
+            {
                 self.shard.absorb(asker, answer)
             }
             Message::Answer(asker, answer) => self

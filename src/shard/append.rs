@@ -22,6 +22,7 @@ use crate::config::AppendPath;
 use crate::log::{Log, LogError};
 use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use crate::protocol::marker::{Aborted, Marker};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
@@ -61,6 +62,8 @@ struct Write {
     /// A follower has these instead.
     copies: Vec<BatchHeader>,
     undo: Undo,
+    /// The transactions that its markers abort.
+    aborted: Vec<Aborted>,
     len: usize,
     records: i64,
     /// All its bytes, if they are in one buffer.
@@ -110,7 +113,13 @@ impl Replica {
         }
     }
 
-    fn refuse_append(&mut self, asker: Asker, batch: &BatchHeader, error: ApiError, services: &mut Services) {
+    pub(super) fn refuse_append(
+        &mut self,
+        asker: Asker,
+        batch: &BatchHeader,
+        error: ApiError,
+        services: &mut Services,
+    ) {
         self.producers.await_retry(batch, services.now.wall_ms);
         services.postman.answer(asker, Answer::Appended(Err(error)));
     }
@@ -288,7 +297,8 @@ impl Replica {
                     Entry::Duplicate(BatchHeader { base_offset, max_timestamp, ..header })
                 }
                 Ok(Admission::New) => {
-                    self.producers.stage(&header, now, &mut write.undo);
+                    let marker = Marker::parse(&header, batch.body());
+                    write.aborted.extend(self.producers.stage(&header, marker, now, &mut write.undo));
                     write.len += header.size;
                     write.records += i64::from(header.record_count);
                     copied.extend_from_slice(&header.encode());
@@ -391,9 +401,19 @@ impl Replica {
             span.get_or_insert(header.into()).next_offset = header.next_offset();
         }
         if !write.copies.is_empty() {
-            write.copies.iter().for_each(|header| self.producers.record(header, services.now.wall_ms));
+            let mut bytes = write.whole.as_deref().expect("copies are in one buffer");
+            for header in &write.copies {
+                let marker = bytes
+                    .split_off(..header.size)
+                    .and_then(|batch| Marker::parse(header, &batch[HEADER_LEN..]));
+                self.producers
+                    .record(header, marker, services.now.wall_ms)
+                    .into_iter()
+                    .for_each(|one| self.aborted.push(one));
+            }
             self.copied();
         }
+        write.aborted.iter().for_each(|one| self.aborted.push(*one));
         // Readers are answered first, since the acknowledgement is off the record's own path.
         if let Some(run) = span {
             self.replication.appended(run, now);

@@ -8,7 +8,6 @@ use foldhash::HashMap;
 use uuid::Uuid;
 
 use crate::config::{Settings, TopicSettings};
-use crate::controller::OFFSETS_TOPIC;
 use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 
@@ -89,10 +88,10 @@ impl Catalog {
         self.by_id.get(&id).ok_or(ErrorCode::UnknownTopicId)
     }
 
-    /// The partition whose core coordinates `group`.
-    pub fn coordinator_of(&self, group: &str) -> Result<Target, ErrorCode> {
-        let topic = self.by_name(OFFSETS_TOPIC.as_bytes()).map_err(|_| ErrorCode::NotCoordinator)?;
-        let index = crate::group::partition_of(group, topic.topic.partitions.len());
+    /// The partition of `topic` whose core coordinates the group or the transactional id `name`.
+    pub fn coordinator_of(&self, topic: &str, name: &str) -> Result<Target, ErrorCode> {
+        let topic = self.by_name(topic.as_bytes()).map_err(|_| ErrorCode::NotCoordinator)?;
+        let index = crate::group::partition_of(name, topic.topic.partitions.len());
         let is_elsewhere = topic
             .topic
             .partition(index)
@@ -103,9 +102,9 @@ impl Catalog {
         topic.target(index).map_err(|_| ErrorCode::CoordinatorNotAvailable)
     }
 
-    /// The partitions of `__consumer_offsets` that this broker leads.
-    pub fn coordinators(&self) -> impl Iterator<Item = Target> {
-        let local = self.by_name(OFFSETS_TOPIC.as_bytes()).ok().filter(|_| self.broker_epoch.is_some());
+    /// The partitions of a coordinators' topic that this broker leads.
+    pub fn coordinators(&self, topic: &str) -> impl Iterator<Item = Target> + use<'_> {
+        let local = self.by_name(topic.as_bytes()).ok().filter(|_| self.broker_epoch.is_some());
         local.into_iter().flat_map(|local| {
             let leads = |index| {
                 self.image

@@ -76,7 +76,7 @@ impl Shard {
             }
             stopped += usize::from(replica.compaction.stopped);
             if replica.may_compact() && replica.compaction.is_idle() {
-                let need = replica.log.compaction_need(&replica.settings, replica.high_watermark(), now);
+                let need = replica.log.compaction_need(&replica.settings, replica.last_stable_offset(), now);
                 due.extend(need.map(|(ratio, _)| (ratio, replica.key)));
             }
         }
@@ -108,11 +108,14 @@ impl Replica {
 
     fn start_pass(&mut self, services: &mut Services) {
         let Some(plan) =
-            self.log.compaction_plan(&self.settings, self.high_watermark(), services.now.wall_ms)
+            self.log.compaction_plan(&self.settings, self.last_stable_offset(), services.now.wall_ms)
         else {
             return;
         };
-        let (plan, leash) = (plan.keeping_headers_at(self.producers.remembered_offsets()), Leash::default());
+        let (plan, leash) = (
+            plan.keeping_headers_at(self.producers.remembered_offsets()).dropping(self.aborted.clone()),
+            Leash::default(),
+        );
         (self.compaction.pass, services.compactions.pass) = (Some(leash.clone()), Some(leash.clone()));
         let cleaner = Cleaner {
             shard: services.id,

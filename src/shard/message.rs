@@ -11,16 +11,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 use crossbeam::channel::Sender;
 
-use super::coordinators::{GroupCall, Loaded};
+use super::coordinators::{Call, GroupCall, Loaded};
+use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
 use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::config::TopicSettings;
 use crate::log::{Located, TimedOffset};
 use crate::metadata::{IsrProposal, PartitionId};
-use crate::partition::{EpochEnd, FollowerFetch};
+use crate::partition::{EpochEnd, FollowerFetch, ProducerOutline};
+use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::transaction::{self, Voucher};
 
 pub enum Message {
     /// For the core's partitions.
@@ -61,7 +64,15 @@ pub enum Command {
     /// For the coordinator of a partition of `__consumer_offsets`.
     Group(PartitionKey, Box<GroupCall>),
     /// With the number of the seat that loads them.
-    GroupsLoaded(PartitionKey, u32, Box<Loaded>),
+    GroupsLoaded(PartitionKey, u32, Box<Loaded<crate::group::Coordinator>>),
+    /// The same two for `__transaction_state`.
+    Transaction(PartitionKey, Box<Call<transaction::Coordinator>>),
+    TransactionsLoaded(PartitionKey, u32, Box<Loaded<transaction::Coordinator>>),
+    /// For the partition's gate.
+    Vouch(PartitionKey, Box<Vouching>),
+    Mark(PartitionKey, Box<Marking>),
+    /// The name of a line's broker has been looked up.
+    LineResolved(u64, std::io::Result<SocketAddr>),
     /// A leader's name has been looked up.
     Resolved {
         leader: i32,
@@ -85,6 +96,7 @@ pub enum PartitionRequest {
     FindOffset(OffsetRequest),
     /// Asks for the bytes in its log.
     Size(Ticket<Option<u64>>),
+    Producers(Ticket<Result<Vec<ProducerOutline>, ErrorCode>>),
     DeleteRecords(DeleteRequest),
 }
 
@@ -102,6 +114,10 @@ pub struct ConnectionId(pub u64);
 impl ConnectionId {
     /// Stands for a core's coordinators, which read and append as connections do.
     pub const COORDINATORS: Self = Self(0);
+    /// Stands for a core's courier of transactions.
+    pub const COURIER: Self = Self(u64::MAX);
+    /// Stands for a core's tasks. The request is a ticket's number.
+    pub const TASKS: Self = Self(u64::MAX - 1);
 }
 
 /// One partition of one request of one connection.
@@ -120,6 +136,7 @@ pub enum Answer {
     Read(Result<ReadOutcome, ErrorCode>),
     /// For the connection's follower session, whether or not that has a request.
     Fed(PartitionKey, Fed),
+    Vouched(Result<Voucher, ErrorCode>),
     /// A whole reply frame, or why the connection has to close.
     Reply(Result<Vec<u8>, String>),
 }
@@ -137,7 +154,7 @@ pub struct ReadRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reader {
     /// `near` is the follower to send it to, if that has its offset.
-    Consumer { accepts_follower: bool, near: Option<i32> },
+    Consumer { reads_committed: bool, accepts_follower: bool, near: Option<i32> },
     /// It gets one answer. One without records says that it has read the whole log, and all is committed.
     Coordinator,
 }
@@ -172,6 +189,9 @@ impl Fed {
 #[derive(Clone)]
 pub struct ReadOutcome {
     pub high_watermark: i64,
+    pub last_stable_offset: i64,
+    /// For a reader of what is committed: the transactions to pass over.
+    pub aborted: Vec<Aborted>,
     pub log_start_offset: i64,
     pub records: Option<Located>,
     /// The same records, if they were just written and are still in memory.
@@ -192,6 +212,7 @@ pub enum OffsetQuery {
 
 pub struct OffsetRequest {
     pub query: OffsetQuery,
+    pub reads_committed: bool,
     pub leader_epoch: i32,
     pub ticket: Ticket<Result<Option<TimedOffset>, ErrorCode>>,
 }
@@ -223,6 +244,12 @@ impl<T: Send + 'static> Ticket<T> {
     }
 }
 
+impl Ticket<Answer> {
+    pub fn into_asker(self) -> Asker {
+        Asker { shard: self.shard, connection: ConnectionId::TASKS, request: self.number, part: 0 }
+    }
+}
+
 impl PartitionRequest {
     pub(super) fn refuse(self, key: PartitionKey, code: ErrorCode, postman: &mut Postman) {
         match self {
@@ -231,6 +258,7 @@ impl PartitionRequest {
             Self::Read(asker, _) => postman.answer(asker, Answer::Read(Err(code))),
             Self::Unwatch(_) => {}
             Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),
+            Self::Producers(ticket) => postman.redeem(ticket, Err(code)),
             Self::Size(ticket) => postman.redeem(ticket, None),
             Self::DeleteRecords(request) => postman.redeem(request.ticket, Err(code)),
         }

@@ -10,6 +10,7 @@ mod cleaner;
 mod compaction;
 mod coordinators;
 mod deletion;
+mod isolation;
 mod message;
 mod postman;
 mod reads;
@@ -17,7 +18,9 @@ mod replica;
 mod replication;
 mod services;
 mod stored;
+mod transactions;
 mod upkeep;
+mod wire;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -27,12 +30,13 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 
 pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
-pub use coordinators::{GroupCall, ReplyTo};
+pub use coordinators::{Call, GroupCall, Loaded, ReplyTo};
 pub use message::*;
 pub use postman::{Mailboxes, Postman};
 pub use replication::LINK_TOKENS;
 pub use services::{Now, Shared, Workers};
 pub use stored::StoredPartition;
+pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
 
 use crate::config::{Settings, TopicSettings};
 use crate::protocol::ErrorCode;
@@ -40,6 +44,7 @@ use crate::runtime::{Poller, Readiness};
 use coordinators::Coordinators;
 use replica::Replica;
 use services::{Services, Timer};
+use transactions::{Gates, LINE_TOKENS};
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
 const PRODUCER_CHECK_MS: i64 = 600_000;
@@ -48,15 +53,18 @@ pub struct Shard {
     replicas: HashMap<PartitionKey, Box<Replica>>,
     /// Partitions that may have something to start at the end of this turn.
     touched: Vec<PartitionKey>,
-    coordinators: Coordinators,
+    groups: Coordinators<crate::group::Coordinator>,
+    transactions: Coordinators<crate::transaction::Coordinator>,
+    gates: Gates,
     services: Services,
 }
 
 impl Shard {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
         let services = Services::new(id, shared)?;
-        let coordinators = Coordinators::new(&services);
-        let mut shard = Self { replicas: HashMap::default(), touched: Vec::new(), coordinators, services };
+        let (groups, transactions) = (Coordinators::new(&services), Coordinators::new(&services));
+        let (replicas, touched, gates) = Default::default();
+        let mut shard = Self { replicas, touched, groups, transactions, gates, services };
         shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
         shard.schedule_compaction();
@@ -85,14 +93,22 @@ impl Shard {
 
     /// Takes in an event under one of [`LINK_TOKENS`].
     pub fn note_readiness(&mut self, ready: Readiness) {
-        self.services.links.note_readiness(ready);
+        if ready.token >= LINE_TOKENS {
+            self.services.courier.note_readiness(ready)
+        } else {
+            self.services.links.note_readiness(ready)
+        }
     }
 
     /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
     /// them together. Returns how many bytes came from leaders.
     pub fn end_turn(&mut self, poller: &Poller) -> usize {
         let received = self.receive_replies();
-        self.coordinators.end_turn(&self.replicas, &mut self.services);
+        if !self.services.courier.is_idle() {
+            self.collect_receipts();
+        }
+        self.groups.end_turn(&self.replicas, &mut self.services);
+        self.transactions.end_turn(&self.replicas, &mut self.services);
         for key in self.touched.drain(..) {
             let Some(replica) = self.replicas.get_mut(&key) else { continue };
             replica.touched = false;
@@ -104,6 +120,9 @@ impl Shard {
         }
         if !self.services.links.is_empty() {
             self.send_fetches(poller);
+        }
+        if !self.services.courier.is_idle() {
+            self.send_parcels(poller);
         }
         self.services.ring.submit();
         self.start_compaction();
@@ -121,6 +140,9 @@ impl Shard {
             || self.services.ring.needs_attention()
             || !self.touched.is_empty()
             || self.services.links.has_work()
+            || self.services.courier.has_work()
+            || self.groups.has_work()
+            || self.transactions.has_work()
     }
 
     /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
@@ -133,35 +155,65 @@ impl Shard {
     pub fn next_timer(&self) -> Option<Instant> {
         let services = &self.services;
         let links = services.links.next_wake(services.steady_ms()).map(|at| services.instant_of(at));
-        [services.next_timer(), self.coordinators.next_timer(), links].into_iter().flatten().min()
+        [
+            services.next_timer(),
+            self.groups.next_timer(),
+            self.transactions.next_timer(),
+            links,
+            services.courier.next_wake().map(|at| services.instant_of(at)),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    /// Takes in an answer for [`ConnectionId::COORDINATORS`].
+    /// Takes in an answer for [`ConnectionId::COORDINATORS`] or [`ConnectionId::COURIER`].
     pub fn absorb(&mut self, asker: Asker, answer: Answer) {
-        self.coordinators.absorb(asker, answer, &mut self.services);
+        if asker.connection == ConnectionId::COURIER {
+            self.absorb_receipt(asker, answer);
+        } else if self.groups.has_seat(PartitionKey(asker.request)) {
+            self.groups.absorb(asker, answer, &mut self.services);
+        } else {
+            self.transactions.absorb(asker, answer, &mut self.services);
+        }
+    }
+
+    #[inline]
+    fn ask_replica(&mut self, key: PartitionKey, request: PartitionRequest) {
+        match self.replicas.get_mut(&key) {
+            Some(replica) if !replica.is_leaving() => {
+                replica.handle(request, &mut self.services);
+                Self::touch(&mut self.touched, replica);
+            }
+            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
+        }
     }
 
     pub fn handle(&mut self, command: Command, poller: &Poller) {
         match command {
-            Command::Partition(key, request) => match self.replicas.get_mut(&key) {
-                Some(replica) if !replica.is_leaving() => {
-                    replica.handle(request, &mut self.services);
-                    Self::touch(&mut self.touched, replica);
-                }
-                _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
-            },
+            Command::Partition(key, request) => self.ask_replica(key, request),
+            Command::Vouch(key, write) => self.offer_write(key, write),
+            Command::Mark(key, marking) => self.offer_marker(key, *marking),
+            Command::Transaction(key, call) => self.transactions.handle(key, *call, &mut self.services),
+            Command::TransactionsLoaded(key, seat, loaded) => {
+                self.transactions.loaded(key, seat, *loaded, &mut self.services)
+            }
+            Command::LineResolved(line, found) => self.line_resolved(line, found, poller),
             Command::JobDone(key, job) => {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
             }
-            Command::Group(key, call) => self.coordinators.handle(key, *call, &mut self.services),
+            Command::Group(key, call) => self.groups.handle(key, *call, &mut self.services),
             Command::GroupsLoaded(key, seat, loaded) => {
-                self.coordinators.loaded(key, seat, *loaded, &mut self.services)
+                self.groups.loaded(key, seat, *loaded, &mut self.services)
             }
             Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
             Command::Follow(catalog, done) => {
                 self.take_settings(catalog.settings.clone());
                 self.take_roles(catalog.clone());
-                self.coordinators.follow(&catalog, &mut self.services);
+                self.close_gates_of_others();
+                self.groups.follow(&catalog, &mut self.services);
+                self.transactions.follow(&catalog, &mut self.services);
+                self.services.courier.hurry();
                 drop(done);
             }
             Command::Configure(partitions, done) => {
@@ -181,6 +233,7 @@ impl Shard {
                 for key in keys {
                     self.with_replica(key, |replica, services| replica.begin_leaving(to.clone(), services));
                 }
+                self.close_gates_of_others();
             }
         }
     }

@@ -40,6 +40,11 @@ impl Reads {
         self.watchers.remove(&asker);
     }
 
+    /// Returns false if another obstacle is being cleared.
+    pub fn begin_clearing(&mut self) -> bool {
+        !std::mem::replace(&mut self.clearing, true)
+    }
+
     pub fn is_idle(&self) -> bool {
         !self.clearing
     }
@@ -49,6 +54,8 @@ impl Replica {
     pub(super) fn outcome(&self, records: Option<Located>, recent: Option<Bytes>) -> ReadOutcome {
         ReadOutcome {
             high_watermark: self.high_watermark(),
+            last_stable_offset: self.last_stable_offset(),
+            aborted: Vec::new(),
             log_start_offset: self.log.start_offset(),
             records,
             recent,
@@ -88,7 +95,9 @@ impl Replica {
         request: &ReadRequest,
         services: &mut Services,
     ) -> Result<Option<ReadOutcome>, ErrorCode> {
-        let (offset, stable) = (request.offset, self.high_watermark());
+        let reads_committed = matches!(request.reader, Reader::Consumer { reads_committed: true, .. });
+        let (offset, stable) =
+            (request.offset, if reads_committed { self.last_stable_offset() } else { self.high_watermark() });
         let accepts_follower = matches!(request.reader, Reader::Consumer { accepts_follower: true, .. });
         self.replication.check_consumer(request.leader_epoch, accepts_follower)?;
         match request.reader {
@@ -109,8 +118,18 @@ impl Replica {
             _ if offset >= stable => return Ok(Some(self.outcome(None, None))),
             _ => {}
         }
-        let located = self.locate(offset, Reach::Before(stable), request.max_bytes, services)?;
-        Ok(located.map(|located| self.outcome(located, None)))
+        let reach = if reads_committed {
+            self.aborted_from(offset, stable, services)
+        } else {
+            Some((stable, Vec::new()))
+        };
+        let Some((end, aborted)) = reach else { return Ok(None) };
+        let mut located = self.locate(offset, Reach::Before(end), request.max_bytes, services)?;
+        // There is more than it may have now, so it has no reason to wait.
+        if let Some(Some(located)) = located.as_mut().filter(|_| end < stable) {
+            located.available = located.available.max(request.max_bytes as u64);
+        }
+        Ok(located.map(|located| ReadOutcome { aborted, ..self.outcome(located, None) }))
     }
 
     /// `None` while an obstacle is being cleared.
@@ -144,10 +163,17 @@ impl Replica {
             self.at_hand(&bytes)
                 .map(|(located, bytes)| (first_offset, self.outcome(Some(located), Some(bytes))))
         });
+        let may_have = |request: &ReadRequest, outcome: &ReadOutcome| {
+            !matches!(request.reader, Reader::Consumer { reads_committed: true, .. })
+                || (outcome.last_stable_offset == outcome.high_watermark
+                    && self.aborted.has_none_from(request.offset))
+        };
         let mut others = Vec::new();
         for (asker, request) in &self.reads.watchers {
             match &recent {
-                Some((first_offset, outcome)) if request.offset == *first_offset && request.watch => {
+                Some((first_offset, outcome))
+                    if request.offset == *first_offset && request.watch && may_have(request, outcome) =>
+                {
                     services.postman.answer(*asker, Answer::Read(Ok(outcome.clone())));
                 }
                 _ => others.push((*asker, *request)),
@@ -165,7 +191,8 @@ impl Replica {
         let untimed =
             |offset, leader_epoch| Some(TimedOffset { timestamp: NO_TIMESTAMP, offset, leader_epoch });
         let (replication, start) = (&self.replication, self.log.start_offset());
-        let (epoch, latest) = (replication.leader_epoch(), replication.latest_offset());
+        let stable = if request.reads_committed { self.last_stable_offset() } else { self.high_watermark() };
+        let (epoch, latest) = (replication.leader_epoch(), replication.latest_offset().map(|_| stable));
         let lookup = match (replication.check_leader(request.leader_epoch), request.query) {
             (Err(code), _) => Err(Err(code)),
             (_, OffsetQuery::Earliest) => {
@@ -184,7 +211,7 @@ impl Replica {
             (_, OffsetQuery::AtOrAfter(timestamp)) => Ok(self.log.time_lookup(timestamp)),
         };
         // A record that is not committed is no match, unless an earlier leader may have shown it.
-        let (stable, no_match) = (self.high_watermark(), latest.map(|_| None));
+        let no_match = latest.map(|_| None);
         match lookup {
             Err(answer) => services.postman.redeem(request.ticket, answer),
             Ok(Ok(None)) => services.postman.redeem(request.ticket, no_match),

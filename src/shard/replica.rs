@@ -10,6 +10,7 @@ use crossbeam::channel::Sender;
 use super::append::Appends;
 use super::compaction::Compaction;
 use super::deletion::Deletion;
+use super::isolation::Isolation;
 use super::reads::Reads;
 use super::replication::{Duties, Feeds, Following};
 use super::services::Services;
@@ -17,7 +18,7 @@ use super::stored::{self, Derived, StoredPartition};
 use super::upkeep::Upkeep;
 use super::{PartitionKey, PartitionRequest, Report};
 use crate::config::TopicSettings;
-use crate::log::{Log, LogError};
+use crate::log::{AbortIndex, Log, LogError};
 use crate::partition::{Producers, Replication};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::FileOp;
@@ -27,6 +28,8 @@ pub(super) struct Replica {
     pub settings: TopicSettings,
     pub log: Log,
     pub producers: Producers,
+    pub aborted: AbortIndex,
+    pub isolation: Isolation,
     pub replication: Replication,
     pub duties: Duties,
     pub feeds: Feeds,
@@ -57,6 +60,8 @@ impl Replica {
             appends: Appends::new(&log),
             log,
             producers: derived.producers,
+            aborted: derived.aborted,
+            isolation: Isolation::default(),
             duties: Duties::new(replication.high_watermark(), stored_watermark.max(0)),
             replication,
             feeds: Feeds::default(),
@@ -78,12 +83,17 @@ impl Replica {
 
     pub fn derived(&self) -> Derived {
         let (producers, epochs) = (self.producers.clone(), self.replication.epochs().clone());
-        Derived { producers, epochs, log_end: Some(self.log.end_offset()) }
+        Derived { producers, aborted: self.aborted.clone(), epochs, log_end: Some(self.log.end_offset()) }
     }
 
     /// What a checkpoint at the end of the log stores.
     pub fn snapshot(&self) -> Vec<u8> {
-        stored::snapshot(&self.producers, self.replication.epochs(), Some(self.log.end_offset()))
+        stored::snapshot(
+            &self.producers,
+            &self.aborted,
+            self.replication.epochs(),
+            Some(self.log.end_offset()),
+        )
     }
 
     pub fn handle(&mut self, request: PartitionRequest, services: &mut Services) {
@@ -93,6 +103,9 @@ impl Replica {
             PartitionRequest::Read(asker, request) => self.read(asker, request, services),
             PartitionRequest::Unwatch(asker) => self.reads.forget(asker),
             PartitionRequest::FindOffset(request) => self.find_offset(request, services),
+            PartitionRequest::Producers(ticket) => {
+                services.postman.redeem(ticket, Ok(self.producers.outlines()))
+            }
             PartitionRequest::Size(ticket) => services.postman.redeem(ticket, Some(self.log.size())),
             PartitionRequest::DeleteRecords(request) => self.delete_records(request, services),
         }
@@ -154,7 +167,7 @@ impl Replica {
             && self.reads.is_idle()
             && self.upkeep.is_idle()
             && self.compaction.is_idle()
-            && !self.duties.is_storing
+            && !(self.duties.is_storing || self.isolation.is_paging)
     }
 
     pub fn leave(self) {

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::cleaner::Line;
 use super::compaction::Schedule;
 use super::replication::{Links, Throttles};
+use super::transactions::Courier;
 use super::upkeep::JobDone;
 use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report, ShardId, millis};
 use crate::config::Settings;
@@ -98,6 +99,7 @@ pub(super) struct Services {
     /// The last one that the shard was told to follow.
     pub catalog: Arc<Catalog>,
     pub links: Links,
+    pub courier: Courier,
     reports: crossbeam::channel::Sender<Report>,
     /// Where the steady clock of replication starts.
     origin: Instant,
@@ -125,6 +127,7 @@ impl Services {
             compactions: Schedule::default(),
             catalog: Arc::new(Catalog::new(shared.settings.clone())),
             links: Links::default(),
+            courier: Courier::default(),
             reports: shared.reports.clone(),
             origin: Instant::now(),
             timers: BTreeMap::new(),

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use super::PartitionKey;
 use crate::config::TopicSettings;
-use crate::log::{self, Log, LogError, Replay};
+use crate::log::{self, AbortIndex, Log, LogError, Replay};
 use crate::partition::{LeaderEpochs, Producers};
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::marker::Marker;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 use crate::runtime::wall_clock_ms;
 
@@ -26,49 +27,67 @@ pub struct StoredPartition {
 #[derive(Default)]
 pub(super) struct Derived {
     pub producers: Producers,
+    pub aborted: AbortIndex,
     pub epochs: LeaderEpochs,
     /// The end of the last batch, if there has been one.
     pub log_end: Option<i64>,
 }
 
 impl Derived {
+    pub fn from_snapshot(snapshot: &[u8]) -> Result<Self, Malformed> {
+        let mut reader = Reader::new(snapshot, false);
+        let (log_end, epochs) =
+            (Some(reader.i64()?).filter(|end| *end >= 0), LeaderEpochs::read(&mut reader)?);
+        let aborted = AbortIndex::read(&mut reader)?;
+        Ok(Self { producers: Producers::from_snapshot(reader.rest())?, aborted, epochs, log_end })
+    }
+
     pub fn truncated(mut self, log_end: i64) -> Self {
         self.producers.truncate(log_end);
+        self.aborted.truncate(log_end);
         self.epochs.truncate(log_end);
         Self { log_end: Some(log_end), ..self }
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
-        snapshot(&self.producers, &self.epochs, self.log_end)
+        snapshot(&self.producers, &self.aborted, &self.epochs, self.log_end)
     }
 }
 
-pub(super) fn snapshot(producers: &Producers, epochs: &LeaderEpochs, log_end: Option<i64>) -> Vec<u8> {
+pub(super) fn snapshot(
+    producers: &Producers,
+    aborted: &AbortIndex,
+    epochs: &LeaderEpochs,
+    log_end: Option<i64>,
+) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut writer = Writer::new(&mut bytes, false);
     writer.i64(log_end.unwrap_or(-1));
     epochs.write(&mut writer);
+    aborted.write(&mut writer);
     writer.raw(&producers.snapshot());
     bytes
 }
 
-struct Recovering {
-    derived: Derived,
+pub(super) struct Recovering {
+    pub derived: Derived,
     now: i64,
+}
+
+impl Recovering {
+    pub fn new() -> Self {
+        Self { derived: Derived::default(), now: wall_clock_ms() }
+    }
 }
 
 impl Replay for Recovering {
     fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
-        let mut reader = Reader::new(snapshot, false);
-        let (log_end, epochs) =
-            (Some(reader.i64()?).filter(|end| *end >= 0), LeaderEpochs::read(&mut reader)?);
-        self.derived = Derived { producers: Producers::from_snapshot(reader.rest())?, epochs, log_end };
-        Ok(())
+        Derived::from_snapshot(snapshot).map(|derived| self.derived = derived)
     }
 
-    fn replay(&mut self, batch: &BatchHeader) {
-        let Derived { producers, epochs, log_end } = &mut self.derived;
-        producers.record(batch, self.now);
+    fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
+        let Derived { producers, aborted, epochs, log_end } = &mut self.derived;
+        producers.record(batch, marker, self.now).into_iter().for_each(|one| aborted.push(one));
         epochs.record(batch.leader_epoch, log_end.replace(batch.next_offset()).unwrap_or(batch.base_offset));
     }
 
@@ -80,8 +99,12 @@ impl Replay for Recovering {
 impl StoredPartition {
     /// Recovers the partition in `dir`, and says how many bytes that read. It blocks.
     pub fn open(dir: &Path, key: PartitionKey, settings: TopicSettings) -> Result<(Self, u64), LogError> {
-        let mut replay = Recovering { derived: Derived::default(), now: wall_clock_ms() };
+        let mut replay = Recovering::new();
         let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
+        replay.derived.aborted.forget_before(log.start_offset().max(log.clean_offset()), dir);
+        if !replay.derived.aborted.has_none_from(0) {
+            replay.derived.aborted.remove_strays(dir)?;
+        }
         let (stored_watermark, derived) = (log::stored_watermark(dir)?.unwrap_or(-1), replay.derived);
         Ok((
             Self { key, settings, log, derived, stored_watermark, high_watermark: None, failed: false },

@@ -4,7 +4,9 @@
 use super::cleaner::CleanerReport;
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use crate::log::{Checkpointed, Cut, IndexesWritten, LogError, Opened, Rolled, Swapped, Synced};
+use crate::log::{
+    Checkpointed, Cut, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Window,
+};
 
 /// How soon a timed sync that could not start is tried again.
 const RETRY_SYNC_MS: i64 = 1000;
@@ -22,6 +24,8 @@ pub enum JobDone {
     Cut(Box<Result<Cut, LogError>>),
     GapsAllowed(Result<i64, LogError>),
     WatermarkStored(Result<i64, LogError>),
+    AbortsRead(Result<Window, LogError>),
+    AbortsPaged(Result<Page, LogError>),
 }
 
 #[derive(Default)]
@@ -78,7 +82,11 @@ impl Replica {
             && let Some(job) = self.log.checkpoint_job()
         {
             upkeep.checkpointing = true;
+            self.isolation.checkpoint_floor = self.abort_floor();
             services.run_in_background(self.key, move || JobDone::Checkpointed(job.run()));
+        }
+        if !self.upkeep.resting {
+            self.page_aborts(services);
         }
     }
 
@@ -89,6 +97,7 @@ impl Replica {
                 | JobDone::Checkpointed(_)
                 | JobDone::Cleaner(_)
                 | JobDone::WatermarkStored(_)
+                | JobDone::AbortsPaged(_)
         ) {
             services.urgent_jobs -= 1;
         }
@@ -139,6 +148,15 @@ impl Replica {
                 let swapped = done.swapped();
                 match self.log.checkpointed(done) {
                     Err(error) if swapped == Some(Swapped::InDoubt) => self.fail(&error),
+                    Ok(()) => {
+                        let obsolete =
+                            self.aborted.forget_before(self.isolation.checkpoint_floor, self.log.dir());
+                        // A reader's or a pass's copy of the index may still name them.
+                        if !obsolete.is_empty() {
+                            services
+                                .after(self.settings.file_delete_delay_ms.max(1000), Timer::Remove(obsolete));
+                        }
+                    }
                     outcome => self.note_upkeep(outcome),
                 }
                 if let Some(swapped) = swapped {
@@ -150,6 +168,11 @@ impl Replica {
             JobDone::GapsAllowed(outcome) => {
                 let outcome = outcome.map(|offset| self.log.gaps_allowed(offset));
                 self.prepared(outcome, services);
+            }
+            JobDone::AbortsRead(window) => self.aborts_read(window, services),
+            JobDone::AbortsPaged(page) => {
+                let outcome = self.aborts_paged(page);
+                self.note_upkeep(outcome);
             }
             JobDone::WatermarkStored(outcome) => self.watermark_stored(outcome),
         }

@@ -286,7 +286,7 @@ impl World {
         };
         self.run_until("every partition takes writes", takes_writes)?;
         self.plan.is_producing = false;
-        self.run_until("the cluster is whole, and its replicas alike", |world| {
+        self.run_until("the cluster is whole, its replicas alike, and no transaction open", |world| {
             world.is_whole() && world.are_replicas_alike()
         })?;
         let image = self.image();
@@ -307,12 +307,12 @@ impl World {
                 machine.process.as_ref()?.replicas.get(id).zip(machine.disk.logs.get(id))
             });
             let logs: Vec<_> = holders
-                .map(|(replica, log)| (replica.state.high_watermark() as usize, &log.batches))
+                .map(|(replica, log)| {
+                    (replica.ledger.stable_offset(replica.state.high_watermark()) as usize, &log.batches)
+                })
                 .collect();
             logs.len() == 3
-                && logs
-                    .iter()
-                    .all(|(watermark, batches)| *watermark == batches.len() && *batches == logs[0].1)
+                && logs.iter().all(|(stable, batches)| *stable == batches.len() && *batches == logs[0].1)
         })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::replicas::{Log, Replica};
+use super::transactions::{App, Errand};
 use super::{Due, Outcome, World};
 use crate::cluster::{Effect, Event, Millis, Node, Start};
 use crate::config::Settings;
@@ -43,6 +44,8 @@ pub struct Process {
     pub hosted: (Arc<Image>, Option<i64>),
     /// `None` is a reload.
     pub chores: VecDeque<Option<Write>>,
+    pub app: App,
+    pub errands: BTreeMap<u64, Errand>,
     has_write_failed: bool,
     has_recovered: bool,
     seen: (u64, Option<i64>),
@@ -92,7 +95,8 @@ impl World {
             replicas: BTreeMap::new(),
             hosted: Default::default(),
             chores: VecDeque::new(),
-
+            app: App::default(),
+            errands: BTreeMap::new(),
             has_write_failed: false,
             has_recovered: false,
             seen: (0, None),

@@ -1,5 +1,7 @@
-//! A whole cluster on virtual time: the production quorum, controller and replicas, over a network and disks
-//! that fail. Only the logs of partitions, which are lists here, and the I/O are stand-ins.
+//! A whole cluster on virtual time: the production quorum, controller, replicas and transaction coordinator,
+//! over a network and disks that fail.
+//!
+//! Only the logs of partitions, which are lists here, and the I/O are stand-ins.
 //!
 //! `SPOOL_SEEDS=5..6 cargo test --lib simulation::holds` replays a seed, and `SPOOL_TRACE=1` tells its story.
 
@@ -8,6 +10,7 @@ mod history;
 mod machine;
 mod network;
 mod replicas;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +24,7 @@ use history::History;
 use machine::Machine;
 use network::Network;
 use replicas::Traffic;
+use transactions::{Payload, Verdicts};
 
 const FAULTS_MS: Millis = 12_000;
 /// How long the cluster has to start, and to recover.
@@ -33,6 +37,8 @@ const PARTITIONS: [PartitionId; 2] = [(TOPIC, 0), (TOPIC, 1)];
 enum Mistake {
     TruncateByWatermark,
     AcknowledgeEarly,
+    WriteUnvouched,
+    MarkBeforeTheDecisionIsCommitted,
 }
 
 /// What a process can be due to do.
@@ -59,6 +65,9 @@ struct World {
     machines: Vec<Machine>,
     network: Network,
     history: History,
+    /// By the value of their batch.
+    payloads: BTreeMap<u64, Payload>,
+    verdicts: Verdicts,
     plan: faults::Plan,
 }
 
@@ -68,9 +77,22 @@ impl World {
     fn new(seed: u64, mistake: Option<Mistake>) -> Self {
         let mut random = Random(seed);
         let (plan, machines) = faults::Plan::draw(&mut random);
-        let (agenda, network, history) = Default::default();
+        let (agenda, network, history, payloads, verdicts) = Default::default();
         let is_traced = std::env::var_os("SPOOL_TRACE").is_some();
-        Self { random, mistake, is_traced, now: 0, agenda, ids_made: 1, machines, network, history, plan }
+        Self {
+            random,
+            mistake,
+            is_traced,
+            now: 0,
+            agenda,
+            ids_made: 1,
+            machines,
+            network,
+            history,
+            payloads,
+            verdicts,
+            plan,
+        }
     }
 
     fn new_id(&mut self) -> u64 {
@@ -132,12 +154,12 @@ impl World {
     }
 }
 
-/// Returns how many records were acknowledged.
-fn simulate(seed: u64, mistake: Option<Mistake>) -> Result<usize, String> {
+/// Returns how many records were acknowledged, and how many transactions committed.
+fn simulate(seed: u64, mistake: Option<Mistake>) -> Result<(usize, usize), String> {
     let mut world = World::new(seed, mistake);
     let outcome = world.found().and_then(|()| world.inflict_faults(FAULTS_MS)).and_then(|()| world.recover());
     outcome
-        .map(|()| world.history.acknowledged())
+        .and_then(|()| Ok((world.history.acknowledged(), world.verdicts.conclude()?)))
         .map_err(|why| format!("seed {seed}, at {} ms: {why}", world.now))
 }
 
@@ -149,14 +171,18 @@ fn holds_through_faults() {
         std::panic::catch_unwind(|| simulate(seed, None))
             .unwrap_or_else(|_| Err(format!("seed {seed} panics")))
     };
-    let (mut acknowledged, mut failures) = (0, Vec::new());
+    let (mut acknowledged, mut committed, mut failures) = (0, 0, Vec::new());
     for outcome in (first..end).map(run) {
-        outcome.map_or_else(|why| failures.push(why), |count| acknowledged += count as u64);
+        let (records, transactions) = outcome.map_err(|why| failures.push(why)).unwrap_or_default();
+        (acknowledged, committed) = (acknowledged + records as u64, committed + transactions as u64);
         assert!(failures.len() < 5, "{}", failures.join("\n"));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    eprintln!("{} seeds, {acknowledged} acknowledged records", end - first);
-    assert!(acknowledged >= 2 * (end - first));
+    eprintln!(
+        "{} seeds, {acknowledged} acknowledged records, {committed} committed transactions",
+        end - first
+    );
+    assert!(acknowledged >= 2 * (end - first) && committed >= (end - first) / 2);
 }
 
 #[test]
@@ -166,12 +192,15 @@ fn a_seed_replays() {
 
 #[test]
 fn each_deliberate_mistake_is_caught() {
-    for mistake in [Mistake::TruncateByWatermark, Mistake::AcknowledgeEarly] {
-        let caught = (0..300)
-            .find_map(|seed| simulate(seed, Some(mistake)).err())
-            .expect("the mistake goes unnoticed");
-        eprintln!("{mistake:?}: {caught}");
-        assert!(caught.contains("lacks the acknowledged record"), "{mistake:?}: {caught}");
+    for (mistake, sign) in [
+        (Mistake::TruncateByWatermark, "lacks the acknowledged record"),
+        (Mistake::AcknowledgeEarly, "lacks the acknowledged record"),
+        (Mistake::WriteUnvouched, "transaction"),
+        (Mistake::MarkBeforeTheDecisionIsCommitted, "is committed and aborted"),
+    ] {
+        let caught =
+            (0..300).filter_map(|seed| simulate(seed, Some(mistake)).err()).find(|why| why.contains(sign));
+        eprintln!("{mistake:?}: {}", caught.unwrap_or_else(|| panic!("{mistake:?} goes unnoticed")));
     }
 }
 

@@ -1,5 +1,8 @@
 //! A broker's replicas, and the producers that write to them. Each batch is one record.
 
+use std::collections::BTreeMap;
+
+use super::transactions::{Ledger, Letter, Payload};
 use super::{Due, Mistake, Outcome, World};
 use crate::cluster::{Event, Millis};
 use crate::metadata::PartitionId;
@@ -14,7 +17,7 @@ const FETCH_TIMEOUT_MS: Millis = 400;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Batch {
     epoch: i32,
-    value: u64,
+    pub value: u64,
 }
 
 #[derive(Default)]
@@ -38,6 +41,7 @@ impl Log {
 
 pub struct Replica {
     pub state: Replication,
+    pub ledger: Ledger,
     /// The batches whose producers wait, with their offsets.
     waiting: Vec<(usize, Batch)>,
     /// How much of the log the history has seen.
@@ -50,6 +54,15 @@ pub enum Traffic {
     /// With the incarnation that the reply is for.
     Fetch(PartitionId, FollowerFetch, Uuid),
     Reply(PartitionId, FetchPosition, LeaderReply, Vec<Batch>),
+    Letter(Box<Letter>),
+}
+
+type Payloads = BTreeMap<u64, Payload>;
+
+fn read_ledger(log: &Log, payloads: &Payloads) -> Ledger {
+    let mut ledger = Ledger::default();
+    (0..).zip(&log.batches).for_each(|(offset, batch)| ledger.record(offset, payloads.get(&batch.value)));
+    ledger
 }
 
 fn span(offset: i64, batch: &Batch) -> Span {
@@ -57,30 +70,42 @@ fn span(offset: i64, batch: &Batch) -> Span {
 }
 
 impl Replica {
-    fn open(log: &mut Log) -> Self {
+    fn open(log: &mut Log, payloads: &Payloads) -> Self {
         log.cut(log.batches.len());
         let mut epochs = LeaderEpochs::default();
         (0..).zip(&log.batches).for_each(|(offset, batch)| epochs.record(batch.epoch, offset));
         let state = Replication::new(epochs, log.batches.len() as i64, log.stored_watermark);
-        Self { state, waiting: Vec::new(), checked: 0, fetch_at: 0 }
+        Self { state, ledger: read_ledger(log, payloads), waiting: Vec::new(), checked: 0, fetch_at: 0 }
     }
 
-    fn append(&mut self, log: &mut Log, batch: Batch, now: Millis) {
+    fn append(&mut self, log: &mut Log, batch: Batch, payload: Option<&Payload>, now: Millis) {
+        self.ledger.record(log.batches.len() as i64, payload);
         self.state.appended(span(log.batches.len() as i64, &batch), now);
         log.batches.push(batch);
     }
 
-    fn cut(&mut self, log: &mut Log, end: i64) {
+    fn cut(&mut self, log: &mut Log, end: i64, payloads: &Payloads) {
         log.cut(end as usize);
+        if !self.ledger.truncate(end) {
+            self.ledger = read_ledger(log, payloads);
+        }
         self.state.truncated(end);
         self.checked = self.checked.min(end as usize);
     }
 }
 
 impl World {
-    fn replica(&mut self, at: usize, id: PartitionId) -> Option<(&mut Replica, &mut Log)> {
+    pub(super) fn replica(&mut self, at: usize, id: PartitionId) -> Option<(&mut Replica, &mut Log)> {
         let machine = &mut self.machines[at];
         machine.process.as_mut()?.replicas.get_mut(&id).zip(machine.disk.logs.get_mut(&id))
+    }
+
+    /// For a leader.
+    pub(super) fn append_payload(&mut self, at: usize, id: PartitionId, payload: Payload) {
+        let (now, value) = (self.now, self.new_id());
+        let (replica, log) = self.replica(at, id).expect("it leads");
+        replica.append(log, Batch { epoch: replica.state.leader_epoch(), value }, Some(&payload), now);
+        self.payloads.insert(value, payload);
     }
 
     fn hosted_partitions(&self, at: usize) -> Vec<PartitionId> {
@@ -103,7 +128,7 @@ impl World {
                 continue;
             }
             let log = disk.logs.entry(id).or_default();
-            let replica = process.replicas.entry(id).or_insert_with(|| Replica::open(log));
+            let replica = process.replicas.entry(id).or_insert_with(|| Replica::open(log, &self.payloads));
             let standing = Standing {
                 node_id,
                 partition: id,
@@ -119,14 +144,14 @@ impl World {
             if replica.state.is_leader() {
                 self.history.see_leader(id, state.leader_epoch, process.incarnation, &log.batches)?;
             } else if self.mistake == Some(Mistake::TruncateByWatermark) {
-                replica.cut(log, replica.state.high_watermark());
+                replica.cut(log, replica.state.high_watermark(), &self.payloads);
             }
         }
         self.hosted_partitions(at).into_iter().try_for_each(|id| self.settle(at, id))
     }
 
     /// What follows any change of a replica.
-    fn settle(&mut self, at: usize, id: PartitionId) -> Outcome {
+    pub(super) fn settle(&mut self, at: usize, id: PartitionId) -> Outcome {
         let machine = &mut self.machines[at];
         let Some(process) = &mut machine.process else { return Ok(()) };
         let Some((replica, log)) = process.replicas.get_mut(&id).zip(machine.disk.logs.get(&id)) else {
@@ -147,6 +172,7 @@ impl World {
             committed,
             std::mem::replace(&mut replica.checked, committed.len()),
         )?;
+        self.settle_transactions(at, id)?;
         proposal.map_or(Ok(()), |proposal| self.handle(at, Event::Propose(proposal)))
     }
 
@@ -163,7 +189,7 @@ impl World {
             if is_written && replica.state.check_append(acks_all).is_ok() {
                 let batch = Batch { epoch: replica.state.leader_epoch(), value };
                 replica.waiting.extend(acks_all.then_some((log.batches.len(), batch)));
-                replica.append(log, batch, now);
+                replica.append(log, batch, None, now);
             }
             if syncs {
                 log.sync();
@@ -175,7 +201,8 @@ impl World {
             self.fetch(at, id);
             self.settle(at, id)?;
         }
-        Ok(())
+        self.run_errands(at);
+        self.pulse_app(at)
     }
 
     fn fetch(&mut self, at: usize, id: PartitionId) {
@@ -196,15 +223,21 @@ impl World {
         self.transmit(at, leader as usize, &traffic);
     }
 
-    fn transmit(&mut self, from: usize, to: usize, traffic: &Traffic) {
+    pub(super) fn transmit(&mut self, from: usize, to: usize, traffic: &Traffic) {
         self.delays(from, to).for_each(|delay| self.schedule(to, delay, Due::Traffic(traffic.clone())));
     }
 
     pub(super) fn take_traffic(&mut self, at: usize, traffic: Traffic) -> Outcome {
         let (now, most) = (self.now, 1 + self.random.below(30));
-        let (Traffic::Fetch(id, ..) | Traffic::Reply(id, ..)) = traffic;
-        let Some((replica, log)) = self.replica(at, id) else { return Ok(()) };
+        let id = match traffic {
+            Traffic::Fetch(id, ..) | Traffic::Reply(id, ..) => id,
+            Traffic::Letter(letter) => return self.take_letter(at, *letter),
+        };
+        let (machine, payloads) = (&mut self.machines[at], &self.payloads);
+        let replica = machine.process.as_mut().and_then(|process| process.replicas.get_mut(&id));
+        let Some((replica, log)) = replica.zip(machine.disk.logs.get_mut(&id)) else { return Ok(()) };
         match traffic {
+            Traffic::Letter(_) => {}
             Traffic::Fetch(_, fetch, asker) => {
                 let (reply, batches) = match replica.state.handle_follower_fetch(&fetch, 0, now) {
                     Ok(FetchVerdict::Serve) => {
@@ -237,10 +270,12 @@ impl World {
             Traffic::Reply(_, asked, reply, batches) => {
                 let spans = (asked.offset..).zip(&batches).map(|(offset, batch)| span(offset, batch));
                 match replica.state.handle_fetch_reply(asked, reply, spans, 0) {
-                    Step::Append => batches.iter().for_each(|batch| replica.append(log, *batch, now)),
-                    Step::Truncate(end) => replica.cut(log, end),
+                    Step::Append => batches
+                        .iter()
+                        .for_each(|batch| replica.append(log, *batch, payloads.get(&batch.value), now)),
+                    Step::Truncate(end) => replica.cut(log, end, payloads),
                     Step::StartOver(0) => {
-                        replica.cut(log, 0);
+                        replica.cut(log, 0, payloads);
                         replica.state.started_over(0);
                     }
                     Step::Stale => return Ok(()),

@@ -9,7 +9,13 @@ use kafka_protocol::messages::{DeleteRecordsRequest, OffsetForLeaderEpochRequest
 use crate::support::*;
 
 /// The error code and the low watermark.
-fn delete_at(client: &mut Client, version: i16, topic: &Topic, partition: i32, offset: i64) -> (i16, i64) {
+pub fn delete_at(
+    client: &mut Client,
+    version: i16,
+    topic: &Topic,
+    partition: i32,
+    offset: i64,
+) -> (i16, i64) {
     let partition = DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
     let wanted = DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
     let reply = client.call(&DeleteRecordsRequest::default().with_topics(vec![wanted]), version);

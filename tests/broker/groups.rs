@@ -261,3 +261,14 @@ fn the_settings_bound_members_and_their_sessions() {
     huge.protocols[0].metadata = vec![0; 17 << 20].into();
     assert_eq!(client.call(&huge, 3).error_code, 81);
 }
+
+#[test]
+fn an_assignment_is_repeated_until_its_member_reports_it() {
+    let (_broker, mut client, topic) = crate::offsets::start(&[]);
+    let joined = client.call(&consumer_join("g", "m", &topic), 1);
+    let (epoch, partitions) = (joined.member_epoch, assigned(&joined).unwrap());
+    assert_eq!(assigned(&client.call(&consumer_heartbeat("g", "m", epoch), 1)), Some(partitions.clone()));
+    for request in [consumer_ack("g", "m", epoch, &topic, &partitions), consumer_heartbeat("g", "m", epoch)] {
+        assert_eq!(assigned(&client.call(&request, 1)), None);
+    }
+}

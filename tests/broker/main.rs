@@ -35,4 +35,6 @@ mod shards;
 mod startup;
 mod support;
 mod topics;
+mod transaction_logs;
+mod transactions;
 mod versions;

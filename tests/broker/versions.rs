@@ -52,6 +52,14 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         entry::<UnregisterBrokerRequest>(),
         entry::<AddRaftVoterRequest>(),
         entry::<RemoveRaftVoterRequest>(),
+        entry::<AddPartitionsToTxnRequest>(),
+        entry::<AddOffsetsToTxnRequest>(),
+        entry::<EndTxnRequest>(),
+        entry::<WriteTxnMarkersRequest>(),
+        entry::<TxnOffsetCommitRequest>(),
+        entry::<DescribeTransactionsRequest>(),
+        entry::<ListTransactionsRequest>(),
+        entry::<DescribeProducersRequest>(),
         entry::<DeleteRecordsRequest>(),
         entry::<OffsetForLeaderEpochRequest>(),
         entry::<OffsetCommitRequest>(),
@@ -79,7 +87,7 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         assert_eq!(advertised, expected, "v{version}");
         let features: Vec<_> =
             response.finalized_features.iter().map(|feature| feature.name.as_str()).collect();
-        assert!(!features.contains(&"transaction.version"));
+        assert_eq!(features.contains(&"transaction.version"), version >= 3);
         assert_eq!(features.contains(&"group.version"), version >= 3);
     }
 }
@@ -251,8 +259,14 @@ fn init_producer_id_at_every_version() {
         assert_eq!((response.error_code, response.producer_epoch), (0, 0), "v{version}");
         assert!(response.producer_id.0 >= 0 && !ids.contains(&response.producer_id));
         ids.push(response.producer_id);
-        let refused = client.call(&request.with_transactional_id(Some(TransactionalId(text("tx")))), version);
-        assert!(refused.error_code != 0 && refused.producer_id.0 == -1, "v{version}: {refused:?}");
+        let request = request.with_transactional_id(Some(TransactionalId(text("tx"))));
+        let mut epoch = -1;
+        persist(|| {
+            let reply = coordinator(broker.address(), 1, "tx").call(&request, version);
+            epoch = reply.producer_epoch;
+            reply.error_code
+        });
+        assert_eq!(epoch, version);
     }
 }
 

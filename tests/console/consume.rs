@@ -5,6 +5,7 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message};
 use rustix::process::Signal;
 use serde_json::json;
@@ -38,6 +39,27 @@ fn it_starts_and_stops_where_it_is_told() {
     assert_eq!(stamped.text(), "CreateTime:9000\t9\n");
     broker.run(&format!("consume {topic} -p 1 --offset 11")).fails(1, "no offset 11; it runs from 0 to 10");
     broker.run("consume no-such-topic").fails(1, "topic no-such-topic does not exist");
+}
+
+#[test]
+fn read_committed_leaves_out_aborted_and_open_transactions() {
+    let broker = Broker::any();
+    let (topic, mut config) = (broker.topic(1, ""), ClientConfig::new());
+    config.set("bootstrap.servers", &broker.address).set("transactional.id", unique("id"));
+    let producer: BaseProducer = config.set("transaction.timeout.ms", "600000").create().unwrap();
+    producer.init_transactions(PATIENCE).unwrap();
+    for value in ["aborted", "committed", "open"] {
+        producer.begin_transaction().unwrap();
+        producer.send(BaseRecord::<(), _>::to(&topic).payload(value)).unwrap();
+        producer.flush(PATIENCE).unwrap();
+        match value {
+            "aborted" => producer.abort_transaction(PATIENCE).unwrap(),
+            "committed" => producer.commit_transaction(PATIENCE).unwrap(),
+            _ => {}
+        }
+    }
+    assert_eq!(broker.read(&topic).text(), "aborted\ncommitted\nopen\n");
+    assert_eq!(broker.read(&format!("{topic} --isolation-level read_committed")).text(), "committed\n");
 }
 
 #[test]

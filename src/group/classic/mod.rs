@@ -252,6 +252,16 @@ impl Classic {
         Ok(())
     }
 
+    /// A transaction's commit may come in the middle of a rebalance.
+    pub fn admit_commit_in_transaction(&mut self, request: &OffsetCommitRequest) -> Result<(), ErrorCode> {
+        self.current_member(
+            &request.member_id,
+            request.group_instance_id.as_deref(),
+            request.generation_id_or_member_epoch,
+        )
+        .map(drop)
+    }
+
     pub fn leave(&mut self, id: &str, instance_id: Option<&str>, step: &mut Step) -> Result<(), ErrorCode> {
         if self.pending.remove(id).is_some() {
             return Ok(());

@@ -151,7 +151,9 @@ impl Consumers {
         member.renew_session(step);
         // A client sends everything again after an error, when it may also have missed a reply.
         let is_full = request.rebalance_timeout_ms != -1 && owned.is_some();
-        let assignment = (has_changed || is_full).then(|| {
+        member.is_unconfirmed =
+            (has_changed || member.is_unconfirmed) && owned.as_ref() != Some(&member.progress.assigned);
+        let assignment = (has_changed || is_full || member.is_unconfirmed).then(|| {
             let topics = by_topic(&member.progress.assigned).map(|(topic, indexes)| {
                 response::TopicPartitions::default().with_topic_id(topic).with_partitions(indexes)
             });

@@ -12,6 +12,8 @@ mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use topics::compile as compile_pattern;
+
 use uuid::Uuid;
 
 pub(super) use heartbeat::check_request;
@@ -86,6 +88,8 @@ pub(super) struct Member {
     held_since: BTreeMap<(Uuid, i32), i32>,
     /// What `profile` weighs.
     profile_bytes: usize,
+    /// It has not reported owning the assignment that it was last sent, so the reply may have been lost.
+    is_unconfirmed: bool,
     session_deadline: i64,
     /// By when it has to have revoked; or, if it is classic, to have joined or synced.
     rebalance_deadline: Option<i64>,

@@ -29,7 +29,7 @@ pub(super) struct Topics {
 }
 
 /// Patterns are RE2's, and match a whole name.
-pub(super) fn compile(pattern: &str) -> Result<Regex, String> {
+pub fn compile(pattern: &str) -> Result<Regex, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("it is longer than {MAX_PATTERN_BYTES} bytes"));
     }

@@ -149,7 +149,7 @@ impl World {
         let consumers = self.send(None, Request::DescribeConsumers(group_id()));
         let consumers = consumers
             .filter(|reply| matches!(reply, Reply::DescribeConsumers(group) if group.error_code == 0));
-        format!("{:?} {consumers:?}", self.send(None, Request::FetchOffsets(offsets)))
+        format!("{:?} {consumers:?}", self.send(None, Request::FetchOffsets(offsets, false)))
     }
 
     fn restart(&mut self) {

@@ -4,6 +4,7 @@
 //! sequence number. A record's bytes are copied, and only its timestamp's delta is ever coded anew.
 
 use super::key_map::KeyMap;
+use super::outcomes::Outcomes;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::compression::{self, Codec, ExpandError, MAX_STORED_EXPANDED_BYTES};
 use crate::protocol::recompress;
@@ -20,6 +21,9 @@ pub enum Verdict<'a> {
 
 pub struct Filter {
     keys: KeyMap,
+    pub outcomes: Outcomes,
+    /// Earlier passes have been through all before this.
+    clean_to: i64,
     /// Nothing is known of the records from this offset on, so they stay as they are.
     pub mapped_to: i64,
     now: i64,
@@ -34,15 +38,32 @@ pub struct Filter {
 type Entry<'a> = (i64, Record<&'a [u8]>, &'a [u8]);
 
 impl Filter {
-    pub fn new(keys: KeyMap, mapped_to: i64, now: i64, delete_retention_ms: i64) -> Self {
+    pub fn new(keys: KeyMap, outcomes: Outcomes, mapped_to: i64, now: i64, delete_retention_ms: i64) -> Self {
         // The largest value stands for no horizon.
         let new_horizon = now.saturating_add(delete_retention_ms).min(i64::MAX - 1);
-        Self { keys, mapped_to, now, new_horizon, plain: Vec::new(), kept: Vec::new(), packed: Vec::new() }
+        Self {
+            keys,
+            outcomes,
+            clean_to: mapped_to,
+            mapped_to,
+            now,
+            new_horizon,
+            plain: Vec::new(),
+            kept: Vec::new(),
+            packed: Vec::new(),
+        }
     }
 
     /// Maps the batch's keys from `mapped_to` on. Returns false once the map is full.
     pub fn map(&mut self, header: &BatchHeader, body: &[u8]) -> Result<bool, RecordError> {
         if header.next_offset() <= self.mapped_to {
+            return Ok(true);
+        }
+        if header.base_offset >= self.outcomes.known_to {
+            return Ok(false);
+        }
+        if header.is_control() || self.outcomes.is_aborted(header) {
+            self.mapped_to = header.next_offset();
             return Ok(true);
         }
         for entry in entries(header, expand(header, body, &mut self.plain)?.1) {
@@ -63,23 +84,35 @@ impl Filter {
         if header.base_offset >= self.mapped_to {
             return Ok(Verdict::Unchanged);
         }
-        let (codec, plain) = expand(header, body, &mut self.plain)?;
         let expired = header.delete_horizon().is_some_and(|horizon| horizon <= self.now);
+        // A marker is a tombstone once its transaction has no records, and no reader is told of its abort.
+        if header.is_control() && self.outcomes.end(header) {
+            return Ok(Verdict::Unchanged);
+        }
+        if header.is_control() && expired && header.base_offset < self.clean_to
+            || !header.is_control() && self.outcomes.is_aborted(header)
+        {
+            return Ok(Verdict::Removed);
+        }
+        let (codec, plain) = expand(header, body, &mut self.plain)?;
         let mut new = BatchHeader { record_count: 0, max_timestamp: NO_TIMESTAMP, ..*header };
         let mut has_tombstones = false;
         self.kept.clear();
         for entry in entries(header, plain) {
             let (offset, record, bytes) = entry?;
             let is_live = |key| !self.keys.supersedes(key, offset) && (record.value.is_some() || !expired);
-            if offset >= self.mapped_to || record.key.is_some_and(is_live) {
+            if offset >= self.mapped_to || header.is_control() || record.key.is_some_and(is_live) {
                 self.kept.extend_from_slice(bytes);
-                has_tombstones |= record.value.is_none();
+                has_tombstones |= record.value.is_none() || header.is_control();
                 new.record_count += 1;
                 new.max_timestamp = new.max_timestamp.max(header.record_timestamp(record.timestamp_delta));
             }
         }
         if new.record_count == 0 {
             return Ok(Verdict::Removed);
+        }
+        if !header.is_control() {
+            self.outcomes.keep(header);
         }
         if !has_tombstones {
             new.clear_delete_horizon();

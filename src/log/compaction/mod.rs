@@ -11,6 +11,7 @@
 mod draft;
 mod filter;
 mod key_map;
+mod outcomes;
 mod pass;
 mod plan;
 mod reader;

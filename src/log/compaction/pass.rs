@@ -7,12 +7,16 @@
 use super::draft::{self, Draft, DraftFiles};
 use super::filter::{Filter, Verdict};
 use super::key_map::KeyMap;
+use super::outcomes::Outcomes;
 use super::plan::Plan;
 use super::reader::SegmentReader;
 use crate::log::error::{Context, LogError};
 use crate::log::gaps;
 use crate::log::swap::Replacement;
 use crate::protocol::batch::HEADER_LEN;
+
+/// A pass ends where more aborted transactions than this would begin.
+const MAX_ABORTED: usize = 1 << 19;
 
 pub enum Step {
     Continue,
@@ -58,8 +62,9 @@ impl Pass {
         let end = plan.sources.last().map_or(0, |last| last.summary.end_offset);
         let from = plan.dirty_from.min(end);
         let keys = KeyMap::new((end - from) as u64, map_bytes).doing("get memory to compact", &plan.dir)?;
+        let outcomes = Outcomes::new(plan.aborted.window_job(&plan.dir, from, end, MAX_ABORTED)()?);
         Ok(Self {
-            filter: Filter::new(keys, from, plan.now, plan.settings.delete_retention_ms),
+            filter: Filter::new(keys, outcomes, from, plan.now, plan.settings.delete_retention_ms),
             phase: Phase::Mapping,
             source: plan.sources.partition_point(|source| source.summary.end_offset <= from),
             plan,
@@ -95,6 +100,7 @@ impl Pass {
         let Phase::Writing(draft) = &mut self.phase else {
             if !matches!(verdict, Verdict::Unchanged) && header.record_count > 0 {
                 self.reader = None;
+                self.filter.outcomes.rewind();
                 self.begin_draft()?;
             }
             return Ok(Step::Continue);
@@ -135,6 +141,7 @@ impl Pass {
                 _ => self.phase = Phase::Probing,
             }
         }
+        self.filter.outcomes.begin_segment();
         self.reader = Some(SegmentReader::open(&self.plan.dir, source.summary)?);
         Ok(Step::Continue)
     }

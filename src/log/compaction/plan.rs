@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::config::TopicSettings;
+use crate::log::aborted::AbortIndex;
 use crate::log::checkpoint::StoredSegment;
 use crate::log::partition_log::Log;
 
@@ -18,12 +19,17 @@ pub struct Plan {
     pub(super) now: i64,
     /// The base offsets, in order, of batches whose header stays when their records go.
     pub(super) remembered: Vec<i64>,
+    pub(super) aborted: AbortIndex,
 }
 
 impl Plan {
     /// Producer state comes from these batches, so a follower that copies the log later needs their headers.
     pub fn keeping_headers_at(self, remembered: Vec<i64>) -> Self {
         Self { remembered, ..self }
+    }
+
+    pub fn dropping(self, aborted: AbortIndex) -> Self {
+        Self { aborted, ..self }
     }
 }
 
@@ -86,6 +92,7 @@ impl Log {
             settings: *settings,
             now,
             remembered: Vec::new(),
+            aborted: AbortIndex::default(),
         })
     }
 

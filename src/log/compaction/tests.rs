@@ -25,7 +25,7 @@ impl Replay for Stateless {
         Ok(())
     }
 
-    fn replay(&mut self, _: &BatchHeader) {}
+    fn replay(&mut self, _: &BatchHeader, _: Option<crate::protocol::marker::Marker>) {}
 
     fn snapshot(&self) -> Vec<u8> {
         Vec::new()

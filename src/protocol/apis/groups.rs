@@ -5,7 +5,7 @@ use crate::protocol::guard::Kind::{Array, Bytes, Struct, Text};
 use crate::protocol::guard::{Field, Kind};
 
 /// Topics by name, each with the indexes of partitions.
-const PARTITIONS: Kind = Array(&Struct(&[always(Text), always(Array(&I32))]));
+pub const PARTITIONS: Kind = Array(&Struct(&[always(Text), always(Array(&I32))]));
 const NAMED_BYTES: Kind = Array(&Struct(&[always(Text), always(Bytes)]));
 
 pub const OFFSET_COMMIT: &[Field] = &[

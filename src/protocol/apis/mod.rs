@@ -3,6 +3,7 @@
 mod groups;
 #[cfg(test)]
 mod reference;
+mod transactions;
 
 use std::ops::RangeInclusive;
 
@@ -73,6 +74,14 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::CreateTopics, 2..=7, 5, CREATE_TOPICS),
     api(ApiKey::DeleteTopics, 1..=6, 4, DELETE_TOPICS),
     api(ApiKey::InitProducerId, 0..=5, 2, INIT_PRODUCER_ID),
+    api(ApiKey::AddPartitionsToTxn, 0..=5, 3, transactions::ADD_PARTITIONS),
+    api(ApiKey::AddOffsetsToTxn, 0..=4, 3, transactions::ADD_OFFSETS),
+    api(ApiKey::EndTxn, 0..=5, 3, transactions::END),
+    api(ApiKey::WriteTxnMarkers, 1..=1, 1, transactions::WRITE_MARKERS),
+    api(ApiKey::TxnOffsetCommit, 0..=5, 3, transactions::COMMIT_OFFSETS),
+    api(ApiKey::DescribeProducers, 0..=0, 0, &[always(groups::PARTITIONS)]),
+    api(ApiKey::DescribeTransactions, 0..=0, 0, transactions::DESCRIBE),
+    api(ApiKey::ListTransactions, 0..=2, 0, transactions::LIST),
     api(ApiKey::ListConfigResources, 0..=1, 0, LIST_CONFIG_RESOURCES),
     api(ApiKey::DescribeTopicPartitions, 0..=0, 0, DESCRIBE_TOPIC_PARTITIONS),
     api(ApiKey::DeleteRecords, 0..=2, 2, DELETE_RECORDS),

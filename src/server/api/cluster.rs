@@ -1,23 +1,20 @@
-//! What a client asks before it starts: ApiVersions, FindCoordinator and InitProducerId.
-
-use std::sync::atomic::Ordering;
+//! What a client asks before it starts: ApiVersions and FindCoordinator.
 
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
-    InitProducerIdRequest, InitProducerIdResponse,
 };
 
 use super::{Task, code_and_message, text};
-use crate::controller::OFFSETS_TOPIC;
+use crate::controller::COORDINATOR_TOPICS;
 use crate::protocol::apis::{Api, SERVED};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
 
 /// The features that work, each at its one level. 7 is the first `metadata.version` that Kafka 4
 /// knows: a Raft controller, and topic ids.
-const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("metadata.version", 7)];
+const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("metadata.version", 7), ("transaction.version", 2)];
 
 fn advertise(api: &Api) -> ApiVersion {
     let (first, last) = api.advertised_versions().into_inner();
@@ -58,38 +55,31 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
         .with_finalized_features(FEATURES.iter().map(finalized).collect())
 }
 
-/// A group's coordinator is the leader of its partition of `__consumer_offsets`. Any broker refuses a
-/// transactional id alike, so this one names itself.
+/// The coordinator of a group or a transactional id is the leader of its partition of their topic.
 pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let is_served = match request.key_type {
-        0 => super::groups::ensure_offsets_topic(task).await,
-        1 => Ok(()),
-        _ => Err(ApiError::new(
+    let topic = match COORDINATOR_TOPICS.get(request.key_type as usize) {
+        Some(topic) => super::groups::ensure_internal_topic(task, topic).await.map(|()| topic),
+        None => Err(ApiError::new(
             ErrorCode::InvalidRequest,
             "only groups and transactional ids have a coordinator",
         )),
     };
-    let catalog = task.context.catalog();
+    let image = &task.context.catalog().image;
+    let locate = |topic: &str, key: &str| {
+        let topic = image.topic(topic)?;
+        let leader =
+            image.broker(topic.partition(crate::group::partition_of(key, topic.partitions.len()))?.leader)?;
+        task.address_of(leader).map(|(host, port)| (leader.id, host, port))
+    };
     let find = |key: &str| {
-        let id = match request.key_type {
-            0 => catalog.image.topic(OFFSETS_TOPIC).and_then(|topic| {
-                topic
-                    .partition(crate::group::partition_of(key, topic.partitions.len()))
-                    .map(|state| state.leader)
-            }),
-            _ => Some(catalog.settings.node_id),
-        };
-        let listener = &catalog.settings.listeners[task.listener].name;
-        let address = id.and_then(|id| match id == catalog.settings.node_id {
-            true => Some((id, task.endpoint().host.as_str(), task.endpoint().port)),
-            false => catalog.image.broker(id)?.address(listener).map(|at| (id, at.host.as_str(), at.port)),
-        });
-        let found = is_served.clone().and(address.ok_or(ErrorCode::CoordinatorNotAvailable.into()));
+        let found = topic
+            .clone()
+            .and_then(|topic| locate(topic, key).ok_or(ErrorCode::CoordinatorNotAvailable.into()));
         let (error_code, error_message) = code_and_message(&found);
-        let (id, host, port) = found.map_or((-1, "", -1), |(id, host, port)| (id, host, port.into()));
+        let (id, host, port) = found.unwrap_or((-1, text(""), -1));
         let coordinator =
             Coordinator::default().with_error_code(error_code).with_error_message(error_message);
-        coordinator.with_node_id(id.into()).with_host(text(host)).with_port(port)
+        coordinator.with_node_id(id.into()).with_host(host).with_port(port)
     };
     if task.version() < 4 {
         let Coordinator { error_code, error_message, node_id, host, port, .. } = find(&request.key);
@@ -99,38 +89,4 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
     }
     let coordinators = request.coordinator_keys.iter().map(|key| find(key).with_key(key.clone()));
     FindCoordinatorResponse::default().with_coordinators(coordinators.collect())
-}
-
-/// An idempotent producer gets a new id each time, whatever it had before.
-pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let outcome = match request.transactional_id {
-        Some(id) if id.is_empty() => Err(ErrorCode::InvalidRequest),
-        // Clients take this as final, and name the broker as the cause.
-        Some(_) => Err(ErrorCode::UnsupportedVersion),
-        None if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
-            Err(ErrorCode::InvalidRequest)
-        }
-        None => next_producer_id(task),
-    };
-    match outcome {
-        Ok(id) => InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(0),
-        Err(code) => InitProducerIdResponse::default().with_error_code(code.code()).with_producer_epoch(-1),
-    }
-}
-
-/// The broker's epoch, which no other registration in the cluster has, and then a count. So an id costs no
-/// write, and needs no quorum.
-fn next_producer_id(task: &Task) -> Result<i64, ErrorCode> {
-    let broker = &task.context.broker;
-    let catalog = task.context.catalog();
-    let own = catalog
-        .image
-        .broker(broker.shared.settings.node_id)
-        .filter(|own| own.profile.incarnation == broker.incarnation);
-    let epoch = own.ok_or(ErrorCode::CoordinatorLoadInProgress)?.epoch;
-    let count = u32::try_from(broker.producer_ids_made.fetch_add(1, Ordering::Relaxed)).map_err(|_| {
-        tracing::error!(target: "spool::repeated", "this process has given out all of its 2^32 producer ids; restart it");
-        ErrorCode::CoordinatorNotAvailable
-    })?;
-    Ok(epoch << 32 | i64::from(count))
 }

@@ -126,6 +126,7 @@ impl Fetch {
                     leader_epoch: want.leader_epoch,
                     watch: may_wait,
                     reader: Reader::Consumer {
+                        reads_committed: request.isolation_level == 1,
                         accepts_follower: header.version >= FOLLOWER_READS_FROM,
                         near: rack.and_then(|rack| near_follower(&catalog.image, local.ok()?, index, rack)),
                     },
@@ -271,12 +272,13 @@ impl Limits {
     ) -> Option<Records> {
         (fetched.high_watermark, fetched.log_start_offset) =
             (outcome.high_watermark, outcome.log_start_offset);
+        fetched.last_stable_offset = outcome.last_stable_offset;
         fetched.detour = outcome.redirect.map(Detour::Replica);
         let limit = max_bytes.min(self.left);
         let mut located =
             outcome.records.filter(|located| self.is_first || located.first_batch_len <= limit)?;
         located.range.len = located.range.len.min(limit).max(located.first_batch_len);
-        fetched.records_len = located.range.len;
+        (fetched.records_len, fetched.aborted) = (located.range.len, outcome.aborted);
         (self.left, self.is_first) = (self.left.saturating_sub(located.range.len), false);
         Some((located.range, outcome.recent))
     }

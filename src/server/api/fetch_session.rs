@@ -27,8 +27,8 @@ pub struct Want {
     pub offset: i64,
     pub max_bytes: usize,
     pub leader_epoch: i32,
-    /// The high watermark and log start offset that the client was last told.
-    told: Option<(i64, i64)>,
+    /// The high watermark, last stable offset and log start offset that the client was last told.
+    told: Option<[i64; 3]>,
 }
 
 type Wanted = IndexMap<(TopicRef, i32), Want, RandomState>;
@@ -154,8 +154,11 @@ impl Sessions {
         let (mut wants, mut served) = (cached.wanted.values_mut(), Vec::with_capacity(partitions.len()));
         partitions.retain(|partition| {
             let Some(want) = wants.next() else { return true };
-            let state =
-                partition.error.is_none().then_some((partition.high_watermark, partition.log_start_offset));
+            let state = partition.error.is_none().then_some([
+                partition.high_watermark,
+                partition.last_stable_offset,
+                partition.log_start_offset,
+            ]);
             let is_news = std::mem::replace(&mut want.told, state) != state || state.is_none();
             served.push(partition.records_len > 0);
             is_news || partition.records_len > 0 || partition.detour.is_some() || !session.is_incremental

@@ -35,32 +35,31 @@ pub fn forward(
     resources: &mut Resources,
     postman: &mut Postman,
 ) -> Pending {
-    match resources.catalog.load().coordinator_of(request.group_id()) {
+    match resources.catalog.load().coordinator_of(OFFSETS_TOPIC, request.group_id()) {
         Err(code) => Pending::Task(Some(request.refuse(code).encode(header))),
         Ok(Target { owner, key }) => {
             let pending = if request.may_wait() { Pending::Rebalance } else { Pending::Task(None) };
-            let call = GroupCall { request, caller, reply_to: ReplyTo::Connection(asker, header) };
+            let call =
+                GroupCall { request: (request, caller), reply_to: Some(ReplyTo::Connection(asker, header)) };
             postman.send(owner, Message::Command(Command::Group(key, Box::new(call))));
             pending
         }
     }
 }
 
-/// Makes `__consumer_offsets` when the first client looks for a coordinator.
-pub async fn ensure_offsets_topic(task: &Task) -> Result<(), ApiError> {
-    let exists = || task.context.catalog().by_name(OFFSETS_TOPIC.as_bytes()).is_ok();
+/// Makes a coordinators' topic when the first client looks for one of them.
+pub async fn ensure_internal_topic(task: &Task, name: &str) -> Result<(), ApiError> {
+    let exists = || task.context.catalog().by_name(name.as_bytes()).is_ok();
     if exists() {
         return Ok(());
     }
-    let topic =
-        NewTopic::named(OFFSETS_TOPIC.into(), Uuid::new_v4()).with_defaults(&task.context.catalog().settings);
+    let topic = NewTopic::named(name.into(), Uuid::new_v4()).with_defaults(&task.context.catalog().settings);
     let mut created = task.context.change(Change::CreateTopics(vec![topic]), false).await;
     if exists() {
         return Ok(());
     }
     let why = created.remove(0).err().and_then(|error| error.message);
-    let message =
-        format!("{OFFSETS_TOPIC} cannot be created: {}", why.as_deref().unwrap_or("see the broker's log"));
+    let message = format!("{name} cannot be created: {}", why.as_deref().unwrap_or("see the broker's log"));
     tracing::warn!(target: "spool::repeated", "{message}");
     Err(ApiError::new(ErrorCode::CoordinatorNotAvailable, message))
 }
@@ -69,7 +68,7 @@ type Routed = (Result<Target, ErrorCode>, Request);
 
 async fn ask_all(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
     let is_small = match &requests[..] {
-        [(_, Request::FetchOffsets(OffsetFetchRequestGroup { topics: Some(topics), .. }))] => {
+        [(_, Request::FetchOffsets(OffsetFetchRequestGroup { topics: Some(topics), .. }, _))] => {
             topics.iter().map(|topic| topic.partition_indexes.len()).sum::<usize>() <= FEW_OFFSETS
         }
         _ => false,
@@ -99,9 +98,15 @@ async fn ask_each_group(task: &Task, requests: impl Iterator<Item = Request>) ->
     let mut by_group = IndexMap::new();
     requests.for_each(|request| _ = by_group.entry(request.group_id().to_owned()).or_insert(request));
     let catalog = task.context.catalog();
-    ask_all(task, by_group.into_iter().map(|(id, request)| (catalog.coordinator_of(&id), request)).collect())
-        .await
-        .into_iter()
+    ask_all(
+        task,
+        by_group
+            .into_iter()
+            .map(|(id, request)| (catalog.coordinator_of(OFFSETS_TOPIC, &id), request))
+            .collect(),
+    )
+    .await
+    .into_iter()
 }
 
 fn operations(is_asked: bool, error_code: i16) -> i32 {
@@ -146,7 +151,7 @@ pub async fn delete_groups(task: &Task, request: DeleteGroupsRequest) -> DeleteG
 /// can still be listed.
 pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsResponse {
     let catalog = task.context.catalog();
-    let targets = catalog.coordinators();
+    let targets = catalog.coordinators(OFFSETS_TOPIC);
     let filter = |names: &[StrBytes]| {
         names.iter().map(|name| name.trim().to_lowercase()).collect::<foldhash::HashSet<_>>()
     };
@@ -183,7 +188,10 @@ pub async fn fetch_offsets(task: &Task, mut request: OffsetFetchRequest) -> Offs
             OffsetFetchRequestGroup::default().with_group_id(request.group_id.clone()).with_topics(topics),
         ];
     }
-    let groups = std::mem::take(&mut request.groups).into_iter().map(Request::FetchOffsets);
+    let require_stable = request.require_stable;
+    let groups = std::mem::take(&mut request.groups)
+        .into_iter()
+        .map(move |group| Request::FetchOffsets(group, require_stable));
     let mut groups = ask_each_group(task, groups).await.map(|reply| {
         let Reply::FetchOffsets(group) = reply else { unreachable!("a reply is of its request's kind") };
         group
@@ -217,6 +225,7 @@ fn of_one_group(
                 .with_committed_offset(found.committed_offset)
                 .with_committed_leader_epoch(found.committed_leader_epoch)
                 .with_metadata(found.metadata)
+                .with_error_code(found.error_code)
         });
         topic(found.name, partitions.collect())
     });

@@ -43,9 +43,17 @@ pub async fn list_offsets(task: &Task, request: ListOffsetsRequest) -> ListOffse
                 }
                 let query = query(partition.timestamp, task.version())?;
                 let target = catalog.by_name(topic.name.as_bytes())?.target(partition.partition_index)?;
-                let leader_epoch = partition.current_leader_epoch;
+                let (leader_epoch, reads_committed) =
+                    (partition.current_leader_epoch, request.isolation_level == 1);
                 let request = |query| {
-                    move |ticket| PartitionRequest::FindOffset(OffsetRequest { query, leader_epoch, ticket })
+                    move |ticket| {
+                        PartitionRequest::FindOffset(OffsetRequest {
+                            query,
+                            reads_committed,
+                            leader_epoch,
+                            ticket,
+                        })
+                    }
                 };
                 Ok(query.map(|query| task.context.ask(target, request(query))))
             };

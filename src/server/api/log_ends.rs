@@ -69,8 +69,14 @@ pub async fn offset_for_leader_epoch(
             let reply = EpochEndOffset::default().with_partition(partition.partition);
             let (query, leader_epoch) =
                 (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);
-            let request =
-                |ticket| PartitionRequest::FindOffset(OffsetRequest { query, leader_epoch, ticket });
+            let request = |ticket| {
+                PartitionRequest::FindOffset(OffsetRequest {
+                    query,
+                    reads_committed: false,
+                    leader_epoch,
+                    ticket,
+                })
+            };
             partitions.push(match async { task.context.ask(target?, request).await }.await {
                 Ok(Some(end)) => reply.with_leader_epoch(end.leader_epoch).with_end_offset(end.offset),
                 Ok(None) => reply,

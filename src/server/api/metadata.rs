@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::reach::Reach;
 use super::{Task, broker_ids, text};
-use crate::controller::{Change, NewTopic, OFFSETS_TOPIC, check_topic_name, is_internal_topic};
+use crate::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
 use crate::metadata::{NO_LEADER, id_text};
 use crate::protocol::ErrorCode;
 use crate::shard::LocalTopic;
@@ -68,7 +68,7 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
     let is_missing = |name: &&TopicName| {
         catalog.by_name(name.as_bytes()).is_err()
             && check_topic_name(name).is_ok()
-            && (!is_internal_topic(name) || name.as_str() == OFFSETS_TOPIC)
+            && (!is_internal_topic(name) || COORDINATOR_TOPICS.contains(&name.as_str()))
     };
     let missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
     let mut refusals = HashMap::default();

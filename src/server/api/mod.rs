@@ -8,6 +8,8 @@ mod alter_configs;
 mod cluster;
 mod describe_broker;
 mod describe_configs;
+mod describe_producers;
+mod describe_transactions;
 mod fetch;
 mod fetch_session;
 mod follower;
@@ -23,6 +25,7 @@ mod reach;
 mod replicas;
 mod resources;
 mod topics;
+mod transactions;
 
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -141,7 +144,21 @@ pub fn start(
     match header.api.key {
         ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
         ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
-        ApiKey::InitProducerId => spawn(task, asker, body, cluster::init_producer_id),
+        ApiKey::InitProducerId => spawn(task, asker, body, transactions::init_producer_id),
+        ApiKey::AddPartitionsToTxn => spawn(task, asker, body, transactions::add_partitions),
+        ApiKey::AddOffsetsToTxn => spawn(task, asker, body, transactions::add_offsets),
+        ApiKey::TxnOffsetCommit => spawn(task, asker, body, transactions::commit_offsets),
+        ApiKey::EndTxn => spawn(task, asker, body, transactions::end_txn),
+        ApiKey::WriteTxnMarkers => spawn(task, asker, body, transactions::write_markers),
+        ApiKey::DescribeProducers => {
+            spawn_encoding(task, asker, body, describe_producers::describe_producers)
+        }
+        ApiKey::DescribeTransactions => {
+            spawn(task, asker, body, describe_transactions::describe_transactions)
+        }
+        ApiKey::ListTransactions => {
+            spawn_encoding(task, asker, body, describe_transactions::list_transactions)
+        }
         ApiKey::OffsetFetch => spawn(task, asker, body, groups::fetch_offsets),
         ApiKey::ListGroups => spawn(task, asker, body, groups::list_groups),
         ApiKey::DescribeGroups => spawn(task, asker, body, groups::describe_groups),

@@ -18,7 +18,9 @@ use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::Outbound;
-use crate::shard::{Acks, Answer, Asker, LocalTopic, Message, PartitionRequest, Postman, Target};
+use crate::shard::{
+    Acks, Answer, Asker, Command, LocalTopic, Message, PartitionRequest, Postman, Target, Vouching, Write,
+};
 
 /// A larger request is too much for one turn even if nothing in it is compressed.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
@@ -43,6 +45,30 @@ struct Unchecked {
     records: Bytes,
     topic: Arc<LocalTopic>,
     target: Target,
+}
+
+/// A batch of a transaction goes by way of its partition's gate.
+#[inline]
+fn send(
+    (asker, batch, acks): (Asker, ValidBatch, Acks),
+    target: Target,
+    transactional_id: &Option<Arc<str>>,
+    version: i16,
+    postman: &mut Postman,
+) -> Result<(), ErrorCode> {
+    if !batch.header.is_transactional() {
+        postman.ask(target, PartitionRequest::Append(asker, batch, acks));
+        return Ok(());
+    }
+    let (id, producer) = (
+        transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?,
+        batch.header.producer(),
+    );
+    let write = Write::Batch(asker, batch, acks);
+    let vouching =
+        Vouching { id, producer, adds_partition: version >= 12, knows_abortable: version >= 11, write };
+    postman.send(target.owner, Message::Command(Command::Vouch(target.key, Box::new(vouching))));
+    Ok(())
 }
 
 impl Produce {
@@ -108,8 +134,13 @@ impl Produce {
                         if batch.header.size > partition.records.len() {
                             call.lease.set(call.lease.bytes() + batch.header.size);
                         }
-                        postman
-                            .ask(target, PartitionRequest::Append(Asker { part, ..call.asker }, batch, acks))
+                        let append = (Asker { part, ..call.asker }, batch, acks);
+                        if let Err(code) =
+                            send(append, target, &request.transactional_id, header.version, postman)
+                        {
+                            partition.outcome = Err(code.into());
+                            continue;
+                        }
                     }
                     Err(Rejection::OverAllowance) => {
                         unchecked.push_back(Unchecked {
@@ -165,7 +196,12 @@ impl Produce {
         match outcome {
             Ok(batch) => {
                 self.grown += batch.header.size.saturating_sub(checked.records.len());
-                postman.ask(checked.target, PartitionRequest::Append(asker, batch, self.acks));
+                let id = &self.request.transactional_id;
+                if let Err(code) =
+                    send((asker, batch, self.acks), checked.target, id, self.header.version, postman)
+                {
+                    self.appended(asker.part, Err(code.into()));
+                }
             }
             Err(error) => self.appended(asker.part, Err(error)),
         }

@@ -1,19 +1,20 @@
-//! Replays a part of `__consumer_offsets` into a coordinator. It blocks.
+//! Replays a part of its partition into a coordinator. It blocks.
 
 use std::os::unix::fs::FileExt;
 
-use crate::group::Coordinator;
+use super::Machine;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::{MAX_EXPANDED_BYTES, decompress};
+use crate::protocol::marker::Marker;
 use crate::protocol::records::{RecordError, records};
 use crate::protocol::wire::Malformed;
 use crate::runtime::FileRange;
 
 /// The coordinator and the offset to go on from, or why it cannot be loaded.
-pub type Loaded = Result<(Coordinator, i64), String>;
+pub type Loaded<M> = Result<(M, i64), String>;
 
 /// `range` starts with a whole batch.
-pub(super) fn replay(mut coordinator: Coordinator, range: &FileRange) -> Loaded {
+pub(super) fn replay<M: Machine>(mut coordinator: M, range: &FileRange) -> Loaded<M> {
     let path = range.file.path().display();
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(range.len).map_err(|error| format!("cannot read {path}: {error}"))?;
@@ -35,17 +36,21 @@ pub(super) fn replay(mut coordinator: Coordinator, range: &FileRange) -> Loaded 
 }
 
 fn replay_batch(
-    coordinator: &mut Coordinator,
+    coordinator: &mut impl Machine,
     header: BatchHeader,
     batch: &[u8],
 ) -> Result<BatchHeader, RecordError> {
     let codec = header.codec().filter(|_| batch::crc_matches(&header, batch));
     let (codec, mut plain) = (codec.ok_or(Malformed("the batch's CRC does not match"))?, Vec::new());
     decompress(codec, &batch[HEADER_LEN..], &mut plain, MAX_EXPANDED_BYTES.max(batch.len()))?;
+    if header.is_control() {
+        Marker::parse(&header, &plain).into_iter().for_each(|marker| coordinator.replay_marker(marker));
+        return Ok(header);
+    }
     for record in records(&plain) {
         let record = record?;
         let key = record.key.ok_or(Malformed("it has no key"))?;
-        coordinator.replay(key, record.value, header.record_timestamp(record.timestamp_delta))?;
+        coordinator.replay(&header, key, record.value, header.record_timestamp(record.timestamp_delta))?;
     }
     Ok(header)
 }

@@ -1,9 +1,11 @@
-//! The group coordinators of one core: one for each partition of `__consumer_offsets` that it leads.
+//! The coordinators of one core: one for each partition of `__consumer_offsets` and of `__transaction_state` that
+//! it leads.
 //!
 //! A coordinator is a client of its own partition. It reads and appends through the same messages as
 //! a connection does, under [`ConnectionId::COORDINATORS`].
 
 mod load;
+mod machines;
 mod seat;
 
 use std::sync::Arc;
@@ -12,64 +14,58 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 pub use load::Loaded;
+pub use machines::Machine;
 
 use super::replica::Replica;
 use super::services::Services;
-use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Postman, Ticket, millis};
+use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Ticket, millis};
 use crate::config::GroupSettings;
-use crate::controller::OFFSETS_TOPIC;
-use crate::group::{Caller, Clock, Reply, Request, Surroundings};
+use crate::group::{self, Clock, Surroundings};
 use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::RequestHeader;
 use seat::Seat;
 
-pub struct GroupCall {
-    pub request: Request,
-    pub caller: Caller,
-    pub reply_to: ReplyTo,
+pub struct Call<M: Machine> {
+    pub request: M::Request,
+    pub reply_to: Option<ReplyTo<M::Reply>>,
 }
 
-pub enum ReplyTo {
+pub type GroupCall = Call<group::Coordinator>;
+
+pub enum ReplyTo<R> {
     /// The request is a whole one, so its reply goes straight to the connection.
     Connection(Asker, RequestHeader),
-    Task(Ticket<Reply>),
+    Task(Ticket<R>),
+    /// As a partition answers.
+    Asker(Asker),
 }
 
-impl ReplyTo {
-    fn send(self, reply: Reply, postman: &mut Postman) {
-        match self {
-            Self::Connection(asker, header) => postman.answer(asker, Answer::Reply(reply.encode(header))),
-            Self::Task(ticket) => postman.redeem(ticket, reply),
-        }
+impl<M: Machine> Call<M> {
+    pub(super) fn refuse(self, code: ErrorCode, key: PartitionKey, services: &mut Services) {
+        M::deliver(M::refuse(&self.request, code), self.reply_to, key, services);
     }
 }
 
-impl GroupCall {
-    fn refuse(self, code: ErrorCode, postman: &mut Postman) {
-        self.reply_to.send(self.request.refuse(code), postman);
-    }
-}
-
-pub(super) struct Coordinators {
-    seats: HashMap<PartitionKey, Seat>,
+pub(super) struct Coordinators<M: Machine> {
+    seats: HashMap<PartitionKey, Seat<M>>,
     seats_made: u32,
     /// Seats that may have a batch to write at the end of this turn.
     touched: Vec<PartitionKey>,
     settings: GroupSettings,
     image: Arc<Image>,
     image_version: u64,
-    /// Where the groups' steady clock starts.
+    /// Where the coordinators' steady clock starts.
     origin: Instant,
     /// No seat has anything to do before this, by that clock.
     wake_at: i64,
     next_sweep: i64,
     bytes: usize,
-    /// This core's part of `spool.group.memory.bytes`.
+    /// This core's part of the memory that they may take.
     share: usize,
 }
 
-impl Coordinators {
+impl<M: Machine> Coordinators<M> {
     pub fn new(services: &Services) -> Self {
         let (settings, origin) = (services.settings.groups.clone(), services.now.instant);
         let (seats, touched, image) = Default::default();
@@ -90,9 +86,9 @@ impl Coordinators {
 
     /// Takes the seats that the catalog gives this core, and gives up the others.
     pub fn follow(&mut self, catalog: &Catalog, services: &mut Services) {
-        let partitions = catalog.by_name(OFFSETS_TOPIC.as_bytes()).map_or(0, |topic| topic.targets.len());
+        let partitions = catalog.by_name(M::TOPIC.as_bytes()).map_or(0, |topic| topic.targets.len());
         let own: HashMap<_, _> =
-            catalog.coordinators().filter(|t| t.owner == services.id).map(|t| (t.key, t)).collect();
+            catalog.coordinators(M::TOPIC).filter(|t| t.owner == services.id).map(|t| (t.key, t)).collect();
         for (_, mut seat) in self.seats.extract_if(|key, _| !own.contains_key(key)) {
             self.bytes -= seat.bytes();
             seat.close(services);
@@ -103,7 +99,7 @@ impl Coordinators {
                 Seat::new(target, self.seats_made)
             });
         }
-        self.share = self.settings.memory_bytes / partitions.max(1) * self.seats.len();
+        self.share = M::limits(&services.settings).0 / partitions.max(1) * self.seats.len();
         if !self.seats.is_empty() {
             self.wake_at = 0;
             if self.image.topics().any(|topic| catalog.image.topic_by_id(topic.id).is_none()) {
@@ -114,7 +110,7 @@ impl Coordinators {
         self.image_version +=
             u64::from(self.image.topics().map(outline).ne(catalog.image.topics().map(outline)));
         self.image = catalog.image.clone();
-        services.metrics.group_memory.set(self.bytes);
+        M::gauge(&services.metrics).set(self.bytes);
     }
 
     fn steady_ms(&self, services: &Services) -> i64 {
@@ -127,7 +123,7 @@ impl Coordinators {
         key: PartitionKey,
         input: T,
         services: &mut Services,
-        act: impl FnOnce(&mut Seat, T, Surroundings, &mut Services),
+        act: impl FnOnce(&mut Seat<M>, T, Surroundings, &mut Services),
     ) -> Option<T> {
         let now = Clock { steady_ms: self.steady_ms(services), wall_ms: services.now.wall_ms };
         let Some(seat) = self.seats.get_mut(&key) else { return Some(input) };
@@ -142,7 +138,7 @@ impl Coordinators {
         self.bytes -= seat.bytes();
         act(seat, input, around, services);
         self.bytes += seat.bytes();
-        services.metrics.group_memory.set(self.bytes);
+        M::gauge(&services.metrics).set(self.bytes);
         self.wake_at = self.wake_at.min(seat.next_wake());
         if seat.has_batch_to_write() && !self.touched.contains(&key) {
             self.touched.push(key);
@@ -150,10 +146,14 @@ impl Coordinators {
         None
     }
 
-    pub fn handle(&mut self, key: PartitionKey, call: GroupCall, services: &mut Services) {
+    pub fn handle(&mut self, key: PartitionKey, call: Call<M>, services: &mut Services) {
         if let Some(call) = self.with_seat(key, call, services, Seat::handle) {
-            call.refuse(ErrorCode::NotCoordinator, &mut services.postman);
+            call.refuse(ErrorCode::NotCoordinator, key, services);
         }
+    }
+
+    pub fn has_seat(&self, key: PartitionKey) -> bool {
+        self.seats.contains_key(&key)
     }
 
     /// Takes in what a partition answers its coordinator.
@@ -165,7 +165,7 @@ impl Coordinators {
         }
     }
 
-    pub fn loaded(&mut self, key: PartitionKey, seat: u32, loaded: Loaded, services: &mut Services) {
+    pub fn loaded(&mut self, key: PartitionKey, seat: u32, loaded: Loaded<M>, services: &mut Services) {
         if self.is_current(key, seat) {
             self.with_seat(key, loaded, services, Seat::loaded);
         }
@@ -174,6 +174,10 @@ impl Coordinators {
     /// Leadership may have gone and come back since a seat asked.
     fn is_current(&self, key: PartitionKey, number: u32) -> bool {
         self.seats.get(&key).is_some_and(|seat| seat.number == number)
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.touched.is_empty()
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -185,13 +189,15 @@ impl Coordinators {
         if self.next_timer().is_some_and(|at| at <= services.now.instant) {
             let now = self.steady_ms(services);
             if self.next_sweep <= now {
-                self.next_sweep = now.saturating_add(self.settings.offsets_check_interval_ms);
+                self.next_sweep = now.saturating_add(M::limits(&services.settings).1);
                 self.seats.values_mut().for_each(Seat::start_sweep);
             }
             self.wake_at = self.next_sweep;
             for key in self.seats.keys().copied().collect::<Vec<_>>() {
-                let log_start = replicas.get(&key).map_or(0, |replica| replica.log.start_offset());
-                self.with_seat(key, log_start, services, Seat::advance);
+                let start = replicas.get(&key).map_or((0, -1), |replica| {
+                    (replica.log.start_offset(), replica.replication.leader_epoch())
+                });
+                self.with_seat(key, start, services, Seat::advance);
             }
         }
         for key in self.touched.drain(..) {

@@ -2,15 +2,15 @@
 //!
 //! Records gather in batches, of which one is written at a time. A reply joins the last batch, so it
 //! leaves only once all that it saw is committed. After a failed write every reply that waits is an
-//! error, and the groups are loaded again. A load ends once the whole log is committed.
+//! error, and the coordinator is loaded again. A load ends once the whole log is committed.
 
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
 use super::load::{self, Loaded};
-use super::{GroupCall, ReplyTo};
-use crate::group::{Coordinator, Effects, Reply, Surroundings, Waiter};
+use super::{Call, Machine, ReplyTo};
+use crate::group::{Effects, Origin, Surroundings, Waiter};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
@@ -18,8 +18,7 @@ use crate::protocol::records::BatchBuilder;
 use crate::protocol::validate::ValidBatch;
 use crate::shard::services::Services;
 use crate::shard::{
-    Acks, Answer, Asker, Command, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Reader,
-    Target,
+    Acks, Answer, Asker, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Reader, Target,
 };
 
 /// A batch of this size takes the records of no further step.
@@ -40,40 +39,51 @@ const REST_BEFORE_LEADING_MS: i64 = 5;
 /// How long a batch waits for the followers, as Kafka's `offsets.commit.timeout.ms`.
 const COMMIT_TIMEOUT_MS: i32 = 5000;
 
-enum Phase {
+enum Phase<M> {
     Resting {
         until: i64,
         refuses: bool,
     },
-    /// It holds the groups so far, unless a worker has them.
-    Loading(Option<Coordinator>),
-    Serving(Coordinator),
+    /// It holds the coordinator so far, unless a worker has that.
+    Loading(Option<M>),
+    Serving(M),
 }
 
-#[derive(Default)]
-struct Batch {
+struct Batch<R> {
     records: BatchBuilder,
-    replies: Vec<(Waiter, Reply)>,
+    origin: Origin,
+    replies: Vec<(Waiter, R)>,
     /// Its size, once it is on its way to the log.
     sent: Option<usize>,
 }
 
-pub(super) struct Seat {
+impl<R> Default for Batch<R> {
+    fn default() -> Self {
+        Self {
+            records: BatchBuilder::default(),
+            origin: Origin::Coordinator,
+            replies: Vec::new(),
+            sent: None,
+        }
+    }
+}
+
+pub(super) struct Seat<M: Machine> {
     target: Target,
     /// Tells it from earlier seats of the partition.
     pub number: u32,
-    phase: Phase,
+    phase: Phase<M>,
     /// Requests that wait for the load or the backlog. Each connection has few.
-    queued: VecDeque<GroupCall>,
-    waiters: HashMap<Waiter, ReplyTo>,
+    queued: VecDeque<Call<M>>,
+    waiters: HashMap<Waiter, ReplyTo<M::Reply>>,
     waiters_made: u64,
-    batches: VecDeque<Batch>,
+    batches: VecDeque<Batch<M::Reply>>,
     /// These two are empty between steps, and kept for their capacity.
-    effects: Effects,
-    spare: Batch,
+    effects: Effects<M::Reply>,
+    spare: Batch<M::Reply>,
 }
 
-impl Seat {
+impl<M: Machine> Seat<M> {
     pub fn new(target: Target, number: u32) -> Self {
         let (queued, waiters, batches, effects, spare) = Default::default();
         Self {
@@ -116,25 +126,30 @@ impl Seat {
         }
     }
 
-    pub fn handle(&mut self, call: GroupCall, around: Surroundings, services: &mut Services) {
+    pub fn handle(&mut self, call: Call<M>, around: Surroundings, services: &mut Services) {
         match &mut self.phase {
             Phase::Serving(coordinator) if self.batches.len() < BACKLOG => {
                 self.waiters_made += 1;
                 let waiter = Waiter(self.waiters_made);
-                self.waiters.insert(waiter, call.reply_to);
-                coordinator.handle(&call.request, &call.caller, waiter, around, &mut self.effects);
+                self.waiters.extend(call.reply_to.map(|to| (waiter, to)));
+                coordinator.handle(call.request, waiter, around, &mut self.effects);
                 self.take_effects(services);
             }
             Phase::Resting { refuses: true, .. } => {
-                call.refuse(ErrorCode::CoordinatorNotAvailable, &mut services.postman)
+                call.refuse(ErrorCode::CoordinatorNotAvailable, self.target.key, services)
             }
             _ => self.queued.push_back(call),
         }
     }
 
-    pub fn advance(&mut self, log_start_offset: i64, around: Surroundings, services: &mut Services) {
+    pub fn advance(
+        &mut self,
+        (log_start_offset, epoch): (i64, i32),
+        around: Surroundings,
+        services: &mut Services,
+    ) {
         if matches!(self.phase, Phase::Resting { until, .. } if until <= around.now.steady_ms) {
-            self.phase = Phase::Loading(Some(Coordinator::new(uuid::Uuid::new_v4().as_u128())));
+            self.phase = Phase::Loading(Some(M::new(&services.settings, epoch)));
             self.read_from(log_start_offset, services);
         }
         for _ in 0..STEPS_IN_A_TURN {
@@ -149,13 +164,13 @@ impl Seat {
     fn take_effects(&mut self, services: &mut Services) {
         let effects = &mut self.effects;
         effects.notes.drain(..).for_each(|note| tracing::info!(target: "spool::repeated", "{note}"));
-        if !effects.records.is_empty()
-            && self
-                .batches
-                .back()
-                .is_none_or(|last| last.sent.is_some() || last.records.bytes() >= BATCH_BYTES)
-        {
-            self.batches.push_back(std::mem::take(&mut self.spare));
+        let origin = std::mem::take(&mut effects.origin);
+        let is_marker = matches!(origin, Origin::Marker(_));
+        let is_closed = |last: &Batch<_>| {
+            last.sent.is_some() || last.records.bytes() >= BATCH_BYTES || last.origin != origin
+        };
+        if is_marker || (!effects.records.is_empty() && self.batches.back().is_none_or(is_closed)) {
+            self.batches.push_back(Batch { origin, ..std::mem::take(&mut self.spare) });
         }
         match self.batches.back_mut() {
             Some(last) => {
@@ -165,7 +180,7 @@ impl Seat {
                 last.replies.append(&mut effects.replies);
                 effects.records.shrink_to(64);
             }
-            None => send(&mut self.waiters, effects.replies.drain(..), services),
+            None => send::<M>(&mut self.waiters, effects.replies.drain(..), self.target, services),
         }
     }
 
@@ -185,11 +200,19 @@ impl Seat {
 
     pub fn write(&mut self, services: &mut Services) {
         let Some(first) = self.batches.front_mut().filter(|first| first.sent.is_none()) else { return };
-        let mut bytes = Vec::with_capacity(HEADER_LEN + first.records.bytes());
-        let header = first.records.finish(Codec::None, &mut bytes).expect("nothing is compressed");
-        first.sent = Some(header.size);
-        let (batch, acks) =
-            (ValidBatch::own(header, bytes.into()), Acks::Committed { timeout_ms: COMMIT_TIMEOUT_MS });
+        let batch = if let Origin::Marker(marker) = first.origin {
+            marker.batch(services.now.wall_ms)
+        } else {
+            let mut bytes = Vec::with_capacity(HEADER_LEN + first.records.bytes());
+            let mut header = first.records.finish(Codec::None, &mut bytes).expect("nothing is compressed");
+            if let Origin::Transaction(producer) = first.origin {
+                header.set_transaction(producer, false);
+                header.crc = header.checksum(&bytes[HEADER_LEN..]);
+            }
+            ValidBatch::own(header, bytes.into())
+        };
+        first.sent = Some(batch.header.size);
+        let acks = Acks::Committed { timeout_ms: COMMIT_TIMEOUT_MS };
         self.ask(|asker| PartitionRequest::Append(asker, batch, acks), services);
     }
 
@@ -208,7 +231,7 @@ impl Seat {
         match answer {
             Answer::Appended(Ok(_)) => {
                 let mut written = self.batches.pop_front().expect("a batch was being written");
-                send(&mut self.waiters, written.replies.drain(..), services);
+                send::<M>(&mut self.waiters, written.replies.drain(..), self.target, services);
                 if written.sent.take().is_some_and(|size| size <= SPARE_BYTES)
                     && written.replies.capacity() <= 16
                 {
@@ -229,7 +252,7 @@ impl Seat {
                     Phase::Resting { until: around.now.steady_ms + REST_BEFORE_LEADING_MS, refuses: false };
             }
             Answer::Read(Err(code)) => {
-                self.loaded(Err(format!("their partition answers {code}")), around, services)
+                self.loaded(Err(format!("its partition answers {code}")), around, services)
             }
             _ => unreachable!("a coordinator only reads and appends"),
         }
@@ -245,7 +268,7 @@ impl Seat {
                 (self.target, self.number, services.mailboxes.clone());
             return services.workers.compute.run(move || {
                 let loaded = Box::new(load::replay(coordinator, &located.range));
-                mailboxes.post((owner, Message::Command(Command::GroupsLoaded(key, seat, loaded))));
+                mailboxes.post((owner, Message::Command(M::loaded(key, seat, loaded))));
             });
         }
         coordinator.resume(around, &mut self.effects);
@@ -263,14 +286,14 @@ impl Seat {
         }
     }
 
-    pub fn loaded(&mut self, loaded: Loaded, around: Surroundings, services: &mut Services) {
+    pub fn loaded(&mut self, loaded: Loaded<M>, around: Surroundings, services: &mut Services) {
         match loaded {
             Ok((coordinator, next_offset)) => {
                 self.phase = Phase::Loading(Some(coordinator));
                 self.read_from(next_offset, services);
             }
             Err(why) => {
-                tracing::error!(target: "spool::repeated", "cannot load consumer groups: {why}; trying again");
+                tracing::error!(target: "spool::repeated", "cannot load a coordinator from {}: {why}; trying again", M::TOPIC);
                 self.close(services);
                 self.phase =
                     Phase::Resting { until: around.now.steady_ms + REST_AFTER_LOAD_MS, refuses: true };
@@ -278,28 +301,27 @@ impl Seat {
         }
     }
 
-    /// Forgets the groups, and tells everyone who waits to look for the coordinator again.
+    /// Forgets the coordinator, and tells everyone who waits to look for the coordinator again.
     pub fn close(&mut self, services: &mut Services) {
         if let Phase::Serving(coordinator) = std::mem::replace(&mut self.phase, Phase::Loading(None)) {
             coordinator.resign(&mut self.effects);
         }
         let replies =
             self.batches.drain(..).flat_map(|batch| batch.replies).chain(self.effects.replies.drain(..));
-        send(
-            &mut self.waiters,
-            replies.map(|(waiter, reply)| (waiter, reply.refused(ErrorCode::NotCoordinator))),
-            services,
-        );
-        self.queued.drain(..).for_each(|call| call.refuse(ErrorCode::NotCoordinator, &mut services.postman));
+        let refusals = replies.map(|(waiter, reply)| (waiter, M::refused(reply, ErrorCode::NotCoordinator)));
+        send::<M>(&mut self.waiters, refusals, self.target, services);
+        self.queued
+            .drain(..)
+            .for_each(|call| call.refuse(ErrorCode::NotCoordinator, self.target.key, services));
+        M::closed(self.target.key, services);
     }
 }
 
-fn send(
-    waiters: &mut HashMap<Waiter, ReplyTo>,
-    replies: impl Iterator<Item = (Waiter, Reply)>,
+fn send<M: Machine>(
+    waiters: &mut HashMap<Waiter, ReplyTo<M::Reply>>,
+    replies: impl Iterator<Item = (Waiter, M::Reply)>,
+    target: Target,
     services: &mut Services,
 ) {
-    for (waiter, reply) in replies {
-        waiters.remove(&waiter).expect("a request gets one reply").send(reply, &mut services.postman);
-    }
+    replies.for_each(|(waiter, reply)| M::deliver(reply, waiters.remove(&waiter), target.key, services));
 }

@@ -2,16 +2,17 @@
 //! to its partitions.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
 
 use super::backoff_ms;
-use super::link::{Link, State, Wire};
+use super::link::{LINK_TOKENS, Link, Session, State};
 use crate::protocol::ErrorCode;
 use crate::protocol::replica_fetch::{ReplicaFetch, ReplicaReply};
 use crate::runtime::Poller;
-use crate::shard::{Catalog, Command, Message, Shard};
+use crate::shard::wire::Wire;
+use crate::shard::{Catalog, Command, Shard};
 
 /// A request with this many partitions stays under 64 KiB, and so never waits for the leader's memory.
 const MAX_NAMED: usize = 1000;
@@ -36,16 +37,16 @@ impl Shard {
                 settings.replication.socket_timeout_ms + i64::from(settings.replication.fetch_wait_max_ms);
             loop {
                 let links = &mut shard.services.links;
-                let Some(Link { state: State::Open(wire), .. }) = links.by_leader.get_mut(&leader) else {
+                let Some(Link { state: State::Open(session), .. }) = links.by_leader.get_mut(&leader) else {
                     return Ok(());
                 };
-                let frame = wire.next_frame(&mut links.scratch, max_bytes, &mut received)?;
+                let frame = session.wire.next_frame(&mut links.scratch, max_bytes, &mut received)?;
                 if received > 0 {
-                    wire.deadline = now + patience;
+                    session.deadline = now + patience;
                 }
                 match frame {
                     Some(frame) => shard.take_reply(leader, &frame)?,
-                    None if wire.asked > wire.answered && now >= wire.deadline => {
+                    None if session.asked > session.answered && now >= session.deadline => {
                         return Err(io::ErrorKind::TimedOut.into());
                     }
                     None => {
@@ -69,7 +70,11 @@ impl Shard {
             while shard.link(leader).may_send(now) {
                 shard.queue_fetch(leader, now);
             }
-            if let State::Open(wire) = &mut shard.link(leader).state { wire.flush() } else { Ok(()) }
+            if let State::Open(session) = &mut shard.link(leader).state {
+                session.wire.flush()
+            } else {
+                Ok(())
+            }
         });
     }
 
@@ -100,7 +105,7 @@ impl Shard {
     }
 
     fn close_link(&mut self, leader: i32, until: i64) {
-        if matches!(std::mem::replace(&mut self.link(leader).state, State::Resting { until }), State::Open(wire) if wire.asked > 0)
+        if matches!(std::mem::replace(&mut self.link(leader).state, State::Resting { until }), State::Open(session) if session.asked > 0)
         {
             self.ask_all_again(leader);
         }
@@ -136,19 +141,10 @@ impl Shard {
         }
         self.services.links.dials_made += 1;
         let (name, dial) = (address.host_and_port(), self.services.links.dials_made);
-        let (shard, mailboxes) = (self.services.id, self.services.mailboxes.clone());
+
         let is_retry = self.link(leader).failing_since.is_some();
         self.link(leader).state = State::Resolving(dial);
-        self.services.workers.resolver.run(move || {
-            let found = name.to_socket_addrs().and_then(|found| {
-                // As for a listener, a name means its IPv4 address first.
-                let mut found: Vec<_> = found.collect();
-                found.sort_by_key(SocketAddr::is_ipv6);
-                let choice = if is_retry { uuid::Uuid::new_v4().as_bytes()[0].into() } else { 0usize };
-                found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
-            });
-            mailboxes.post((shard, Message::Command(Command::Resolved { leader, dial, found })));
-        });
+        self.services.resolve(name, is_retry, move |found| Command::Resolved { leader, dial, found });
         Ok(())
     }
 
@@ -171,67 +167,69 @@ impl Shard {
         let wire = Wire::dial(
             address,
             self.services.settings.replication.socket_receive_buffer_bytes,
-            leader,
+            LINK_TOKENS + leader as u64,
             poller,
         )?;
-        self.link(leader).state = State::Open(Box::new(wire));
+        self.link(leader).state = State::Open(Box::new(Session::new(wire)));
         Ok(())
     }
 
     fn queue_fetch(&mut self, leader: i32, now: i64) {
         let services = &mut self.services;
-        let Some(Link { state: State::Open(wire), listed, .. }) = services.links.by_leader.get_mut(&leader)
+        let Some(Link { state: State::Open(session), listed, .. }) =
+            services.links.by_leader.get_mut(&leader)
         else {
             unreachable!("only an open link may send")
         };
         let named = listed.drain(..listed.len().min(MAX_NAMED));
         let mut partitions: Vec<_> =
-            named.filter_map(|key| self.replicas.get_mut(&key)?.ask(leader, wire.asked)).collect();
+            named.filter_map(|key| self.replicas.get_mut(&key)?.ask(leader, session.asked)).collect();
         partitions.sort_unstable_by_key(|asked| asked.partition);
         let settings = &services.settings.replication;
         // The first reply has the session's id, which a second request needs.
-        let may_wait = listed.is_empty() && wire.session_id != 0;
+        let may_wait = listed.is_empty() && session.session_id != 0;
         ReplicaFetch {
-            correlation_id: wire.asked as i32,
+            correlation_id: session.asked as i32,
             replica_id: services.settings.node_id,
             broker_epoch: services.catalog.broker_epoch.unwrap_or(-1),
             max_wait_ms: if may_wait { settings.fetch_wait_max_ms } else { 0 },
             min_bytes: settings.fetch_min_bytes,
             max_bytes: settings.fetch_response_max_bytes,
             partition_max_bytes: settings.fetch_max_bytes,
-            session_id: wire.session_id,
-            session_epoch: wire.session_epoch,
+            session_id: session.session_id,
+            session_epoch: session.session_epoch,
             partitions: &partitions,
         }
-        .write(&mut wire.unsent);
-        if wire.asked == 0 {
-            wire.deadline = now + CONNECT_TIMEOUT_MS.min(settings.socket_timeout_ms);
-        } else if wire.asked == wire.answered {
-            wire.deadline = now + settings.socket_timeout_ms + i64::from(settings.fetch_wait_max_ms);
+        .write(&mut session.wire.unsent);
+        if session.asked == 0 {
+            session.deadline = now + CONNECT_TIMEOUT_MS.min(settings.socket_timeout_ms);
+        } else if session.asked == session.answered {
+            session.deadline = now + settings.socket_timeout_ms + i64::from(settings.fetch_wait_max_ms);
         }
-        (wire.asked, wire.session_epoch) = (wire.asked + 1, wire.session_epoch.checked_add(1).unwrap_or(1));
+        (session.asked, session.session_epoch) =
+            (session.asked + 1, session.session_epoch.checked_add(1).unwrap_or(1));
     }
 
     fn take_reply(&mut self, leader: i32, frame: &Bytes) -> io::Result<()> {
         let (reply, now) = (ReplicaReply::parse(frame).map_err(io::Error::other)?, self.services.steady_ms());
         let link = self.link(leader);
-        let State::Open(wire) = &mut link.state else { unreachable!("only an open link has replies") };
-        let request = wire.answered;
-        if request == wire.asked || reply.correlation_id != request as i32 {
+        let State::Open(session) = &mut link.state else { unreachable!("only an open link has replies") };
+        let request = session.answered;
+        if request == session.asked || reply.correlation_id != request as i32 {
             return Err(io::Error::other("it sent a reply to no request"));
         }
-        wire.answered += 1;
+        session.answered += 1;
         match ErrorCode::try_from_code(reply.error_code) {
-            _ if request < wire.session_from => return Ok(()),
+            _ if request < session.session_from => return Ok(()),
             // The leader has moved the connection to another core.
-            Some(ErrorCode::FetchSessionIdNotFound) if wire.session_id != 0 => {
-                (wire.session_id, wire.session_epoch, wire.session_from) = (0, 0, wire.asked);
+            Some(ErrorCode::FetchSessionIdNotFound) if session.session_id != 0 => {
+                (session.session_id, session.session_epoch, session.session_from) = (0, 0, session.asked);
                 self.ask_all_again(leader);
                 return Ok(());
             }
             Some(code) => return Err(io::Error::other(format!("it answers {code}"))),
             None if reply.session_id == 0 => return Err(io::Error::other("it declines a fetch session")),
-            None => wire.session_id = reply.session_id,
+            None => session.session_id = reply.session_id,
         }
         (link.failing_since, link.has_complained) = (None, false);
         let holder = (request, link.note_reply(now));

@@ -14,7 +14,7 @@ use crate::protocol::replica_fetch::{Asked, Told};
 use crate::protocol::wire::Malformed;
 use crate::shard::replica::Replica;
 use crate::shard::services::Services;
-use crate::shard::stored::Derived;
+use crate::shard::stored::{Derived, Recovering};
 use crate::shard::upkeep::JobDone;
 
 /// Errors that last this long are logged.
@@ -232,7 +232,9 @@ impl Replica {
     pub(in crate::shard) fn is_cut_deeply(&self) -> bool {
         match self.following.cutting {
             Cutting::No => false,
-            Cutting::Wanted(Step::Truncate(offset)) => !self.log.is_shallow_cut(offset),
+            Cutting::Wanted(Step::Truncate(offset)) => {
+                !(self.log.is_shallow_cut(offset) && self.producers.can_truncate(offset))
+            }
             Cutting::Running { is_shallow } => !is_shallow,
             Cutting::Wanted(_) | Cutting::Failed => true,
         }
@@ -248,7 +250,8 @@ impl Replica {
 
     fn start_cut(&mut self, step: Step, services: &mut Services) {
         let is_shallow = !self.is_cut_deeply();
-        let others_rest = is_shallow || (self.upkeep.is_idle() && self.compaction.is_idle());
+        let others_rest =
+            is_shallow || (self.upkeep.is_idle() && self.compaction.is_idle() && !self.isolation.is_paging);
         if !others_rest || self.upkeep.writing_indexes || !self.reads.is_idle() {
             return;
         }
@@ -259,10 +262,17 @@ impl Replica {
                 tracing::info!(
                     "cutting {dir} from offset {end} back to {offset}, where its leader's log differs"
                 );
-                let kept = (!is_shallow).then(|| self.derived());
-                let state_at =
-                    |end| kept.map(|derived| derived.truncated(end).snapshot()).unwrap_or_default();
-                let job = self.log.truncate_job(offset, &self.settings, state_at);
+                let (kept, replay) =
+                    ((!is_shallow).then(|| self.derived()), (!is_shallow).then(|| self.log.replay_job()));
+                let state_at = |end| match kept.zip(replay) {
+                    Some((kept, _)) if kept.producers.can_truncate(end) => Ok(kept.truncated(end).snapshot()),
+                    Some((_, replay)) => {
+                        let mut anew = Recovering::new();
+                        replay(end, &mut anew).map(|()| anew.derived.snapshot())
+                    }
+                    None => Ok(Vec::new()),
+                };
+                let job = self.log.truncate_job(offset, is_shallow, &self.settings, state_at);
                 self.prepare(services, move || JobDone::Cut(Box::new(job())));
             }
             Step::StartOver(offset) => {
@@ -281,15 +291,21 @@ impl Replica {
         self.upkeep.wants_roll = false;
         match outcome {
             Ok(cut) => {
-                let starts_over = cut.starts_over();
+                let (starts_over, state) = (cut.starts_over(), cut.state().map(Derived::from_snapshot));
                 self.log.cut(cut);
-                if starts_over {
-                    self.producers = Default::default();
-                    self.replication.started_over(self.log.end_offset());
+                let end = self.log.end_offset();
+                if let Some(derived) = state.map(|state| state.expect("the cut has just made it")) {
+                    (self.producers, self.aborted) = (derived.producers, derived.aborted);
                 } else {
-                    self.producers.truncate(self.log.end_offset());
-                    self.replication.truncated(self.log.end_offset());
+                    self.producers.truncate(end);
+                    self.aborted.truncate(end);
                 }
+                if starts_over {
+                    self.replication.started_over(end)
+                } else {
+                    self.replication.truncated(end)
+                }
+                self.isolation.forget_windows();
                 services.segment_opened(self.key, self.log.active_base_offset());
                 services.metrics.truncations.add(1);
             }

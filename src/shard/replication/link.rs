@@ -1,29 +1,18 @@
-//! A core's connection to each broker that leads some of its partitions: the socket, its frames, and when
+//! A core's connection to each broker that leads some of its partitions: its fetch session, and when
 //! it may send.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
-use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
 
-use bytes::{Buf, Bytes};
 use foldhash::HashMap;
-use rustix::buffer::spare_capacity;
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::metadata::PartitionId;
-use crate::protocol::frame::PREFIX_LEN;
-use crate::runtime::{Poller, Readiness};
+use crate::runtime::Readiness;
 use crate::shard::PartitionKey;
+use crate::shard::wire::Wire;
 
 /// The poller reports a link under this plus its leader's id.
 pub const LINK_TOKENS: u64 = 1 << 62;
-/// A frame up to this size is read through a shared buffer, and a larger one into its own.
-const SCRATCH_BYTES: usize = 16 << 10;
-/// What a link may read before the core's other work has its turn.
-const READ_QUOTA: usize = 1 << 20;
 /// The next fetch waits this long for the writes of the last, so that it can name them all.
 const GATHER_MS: i64 = 2;
 /// Nothing is fetched while this many replies have records that are not written yet.
@@ -54,7 +43,7 @@ pub(super) enum State {
     },
     /// A worker looks the leader's name up, for the dial with this number.
     Resolving(u64),
-    Open(Box<Wire>),
+    Open(Box<Session>),
 }
 
 impl Default for State {
@@ -63,15 +52,8 @@ impl Default for State {
     }
 }
 
-pub(super) struct Wire {
-    socket: OwnedFd,
-    readable: bool,
-    hung_up: bool,
-    writable: bool,
-    pub unsent: Vec<u8>,
-    buffered: Bytes,
-    /// A large frame, whose size is its capacity.
-    large: Vec<u8>,
+pub(super) struct Session {
+    pub wire: Wire,
     /// How many requests have been made, and how many answered. A request's number is its correlation id.
     pub asked: u64,
     pub answered: u64,
@@ -117,24 +99,24 @@ impl Links {
     pub fn note_readiness(&mut self, ready: Readiness) {
         let link =
             i32::try_from(ready.token - LINK_TOKENS).ok().and_then(|leader| self.by_leader.get_mut(&leader));
-        if let Some(Link { state: State::Open(wire), .. }) = link {
-            wire.readable |= ready.readable;
-            wire.hung_up |= ready.hung_up;
-            wire.writable |= ready.writable;
+        if let Some(Link { state: State::Open(session), .. }) = link {
+            session.wire.note_readiness(ready);
         }
     }
 
     pub fn has_work(&self) -> bool {
-        self.by_leader.values().any(|link| matches!(&link.state, State::Open(wire) if wire.readable))
+        self.by_leader
+            .values()
+            .any(|link| matches!(&link.state, State::Open(session) if session.wire.is_readable()))
     }
 
     pub fn next_wake(&self, now: i64) -> Option<i64> {
         let wakes = self.by_leader.values().flat_map(|link| match &link.state {
             State::Resting { until } => [Some(*until), None],
             State::Resolving(_) => [None, None],
-            State::Open(wire) => {
+            State::Open(session) => {
                 let gathered = link.unwritten.back().map(|(_, came)| came + GATHER_MS).filter(|at| *at > now);
-                [(wire.asked > wire.answered).then_some(wire.deadline), gathered]
+                [(session.asked > session.answered).then_some(session.deadline), gathered]
             }
         });
         wakes.flatten().min()
@@ -152,8 +134,8 @@ impl Link {
     /// A second request ends the wait of the first, so a partition never waits for others' long poll.
     pub fn may_send(&mut self, now: i64) -> bool {
         self.unwritten.retain(|(holders, _)| holders.strong_count() > 0);
-        let State::Open(wire) = &self.state else { return false };
-        let has_room = match (wire.asked - wire.answered, wire.session_id != 0) {
+        let State::Open(session) = &self.state else { return false };
+        let has_room = match (session.asked - session.answered, session.session_id != 0) {
             (0, true) => true,
             (0, false) | (1, true) => !self.listed.is_empty(),
             _ => false,
@@ -164,99 +146,16 @@ impl Link {
     }
 }
 
-impl Wire {
-    /// Begins to connect. A request can be queued at once, and leaves when that is done.
-    pub fn dial(
-        address: SocketAddr,
-        receive_buffer: Option<usize>,
-        leader: i32,
-        poller: &Poller,
-    ) -> io::Result<Self> {
-        let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-        let socket =
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-        sockopt::set_tcp_nodelay(&socket, true)?;
-        if let Some(bytes) = receive_buffer {
-            sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
-        }
-        match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(error) => return Err(error.into()),
-        }
-        poller.watch_socket(&socket, LINK_TOKENS + leader as u64)?;
-        let (unsent, buffered, large) = Default::default();
-        Ok(Self {
-            socket,
-            readable: false,
-            hung_up: false,
-            writable: true,
-            unsent,
-            buffered,
-            large,
+impl Session {
+    pub fn new(wire: Wire) -> Self {
+        Self {
+            wire,
             asked: 0,
             answered: 0,
             session_id: 0,
             session_epoch: 0,
             session_from: 0,
             deadline: i64::MAX,
-        })
-    }
-
-    pub fn flush(&mut self) -> io::Result<()> {
-        if self.writable && !self.unsent.is_empty() {
-            match net::send(&self.socket, &self.unsent, SendFlags::NOSIGNAL) {
-                Ok(sent) => drop(self.unsent.drain(..sent)),
-                Err(Errno::AGAIN) => {}
-                Err(error) => return Err(error.into()),
-            }
-            self.writable = self.unsent.is_empty();
-        }
-        Ok(())
-    }
-
-    /// The next whole frame, less its size. `received` counts the bytes of this turn.
-    pub fn next_frame(
-        &mut self,
-        scratch: &mut Vec<u8>,
-        max_bytes: usize,
-        received: &mut usize,
-    ) -> io::Result<Option<Bytes>> {
-        loop {
-            if let Some(size) = self.buffered.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) {
-                if size > max_bytes {
-                    return Err(io::Error::other(format!("it announced a reply of {size} bytes")));
-                }
-                if self.buffered.len() >= PREFIX_LEN + size {
-                    self.buffered.advance(PREFIX_LEN);
-                    return Ok(Some(self.buffered.split_to(size)));
-                }
-                if size > SCRATCH_BYTES {
-                    self.large.try_reserve_exact(size)?;
-                    self.large.extend_from_slice(&std::mem::take(&mut self.buffered)[PREFIX_LEN..]);
-                }
-            }
-            if !self.readable || *received >= READ_QUOTA {
-                return Ok(None);
-            }
-            let is_large = self.large.capacity() > 0;
-            scratch.clear();
-            scratch.reserve_exact(SCRATCH_BYTES);
-            let into = if is_large { &mut self.large } else { &mut *scratch };
-            match net::recv(&self.socket, spare_capacity(into), RecvFlags::empty()) {
-                Err(Errno::AGAIN) => self.readable = false,
-                Err(error) => return Err(error.into()),
-                Ok((0, _)) => return Err(io::Error::other("it closed the connection")),
-                // A short read has emptied the socket, which saves the call that would say so.
-                Ok((len, _)) => {
-                    (self.readable, *received) =
-                        (into.len() == into.capacity() || self.hung_up, *received + len)
-                }
-            }
-            if !is_large {
-                self.buffered = [&self.buffered[..], scratch].concat().into();
-            } else if self.large.len() == self.large.capacity() {
-                return Ok(Some(std::mem::take(&mut self.large).into()));
-            }
         }
     }
 }

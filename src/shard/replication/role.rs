@@ -171,6 +171,7 @@ impl Replica {
         }
         let high_watermark = self.high_watermark();
         if std::mem::replace(&mut self.duties.announced, high_watermark) != high_watermark {
+            self.producers.committed_to(high_watermark);
             self.notify_watchers(written.filter(|_| high_watermark == self.log.end_offset()), services);
             self.answer_uncommitted(services);
         }

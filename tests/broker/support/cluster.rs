@@ -116,7 +116,7 @@ impl Cluster {
         self.running.keys().copied().filter(is_up).collect()
     }
 
-#[track_caller]
+    #[track_caller]
     pub fn any_client(&self) -> Client {
         self.client(self.brokers()[0])
     }

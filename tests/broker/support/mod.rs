@@ -9,6 +9,7 @@ mod disk;
 mod groups;
 mod process;
 mod requests;
+mod transactions;
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -20,6 +21,7 @@ pub use disk::*;
 pub use groups::*;
 pub use process::*;
 pub use requests::*;
+pub use transactions::*;
 
 /// How long anything may take. Only a failing test waits this long, so it can allow for a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,0 +1,244 @@
+//! What is open and what is aborted stays right through restarts, retention, compaction and changes of leader.
+
+use kafka_protocol::messages::*;
+
+use crate::support::*;
+use crate::transactions::{FEW_PARTITIONS, start};
+
+fn long(value: &str) -> String {
+    format!("{value:300}")
+}
+
+#[test]
+fn interleaved_transactions_read_alike_from_any_offset_after_any_restart() {
+    let (mut broker, _, topic) = start(&["log.segment.bytes=1024"]);
+    let mut producers =
+        [("a", true), ("b", false), ("c", true)].map(|(name, bumps)| Transactor::start(&broker, name, bumps));
+    let (mut random, mut open, mut committed) = (Random(6), [vec![], vec![], vec![]], Vec::new());
+    for round in 0..6 {
+        let mut client = broker.client();
+        for _ in 0..25 {
+            let (at, offset, commits) =
+                (random.below(3), client.offset(&topic, 0, LATEST), random.below(2) == 0);
+            if open[at].is_empty() || random.below(3) > 0 {
+                producers[at].write(&topic, 0, &long(&offset.to_string()));
+                open[at].push(offset);
+            } else {
+                producers[at].end(commits);
+                committed.extend(open[at].drain(..).filter(|_| commits));
+            }
+        }
+        broker = if round % 3 == 1 { broker.stop() } else { broker.kill() }.start();
+        producers.iter_mut().for_each(|producer| producer.entry = broker.address());
+        let mut client = broker.client();
+        let stable = open.iter().flatten().copied().fold(client.offset(&topic, 0, LATEST), i64::min);
+        assert_eq!(client.stable_offset(&topic, 0), stable);
+        committed.sort_unstable();
+        for from in 0..stable {
+            let expected = committed.iter().filter(|offset| (from..stable).contains(offset));
+            let expected: Vec<_> = expected.map(|offset| long(&offset.to_string())).collect();
+            assert_eq!(client.read_committed_from(&topic, 0, from), expected, "from {from}");
+        }
+    }
+}
+
+#[test]
+fn thousands_of_aborts_go_to_files_and_leave_with_their_records() {
+    let (mut broker, mut client, topic) =
+        start(&["spool.spin.us=0", "log.segment.bytes=100000", "log.retention.check.interval.ms=20"]);
+    let (mut producer, mut longest) =
+        (Transactor::start(&broker, "p", true), Transactor::start(&broker, "long", true));
+    longest.write(&topic, 0, "aborted last");
+    for n in 0..2600 {
+        let write = producer.produce_request(&topic, 0, Batch::of([n.to_string()]));
+        assert_eq!(
+            persist(|| client.call(&write, PRODUCE).responses[0].partition_responses[0].error_code),
+            0
+        );
+        assert_eq!(persist(|| client.call(&producer.end_request(n % 100 == 0), 5).error_code), 0);
+        producer.go_on_as(producer.id.into(), producer.epoch + 1);
+    }
+    producer.await_state("CompleteAbort");
+    longest.end(false);
+    let folder = broker.setup.folder(&topic, 0);
+    let pages =
+        || snapshot(&folder).keys().filter(|path| file_name(path).starts_with("spool.aborted.")).count();
+    let expected: Vec<_> = (0..2600).step_by(100).map(|n| n.to_string()).collect();
+    for end in [Broker::kill, Broker::stop, Broker::kill] {
+        assert_eq!(client.read_committed(&topic, 0), expected);
+        assert_eq!(client.read_committed_from(&topic, 0, 1000), expected[5..]);
+        broker = end(broker).start();
+        client = broker.client();
+    }
+    wait_until("the index has a file", || pages() > 0);
+    assert_eq!(crate::delete_records::delete_at(&mut client, 2, &topic, 0, 5000).0, 0);
+    wait_until("its files are gone", || pages() == 0);
+    assert_eq!(client.read_committed(&topic, 0), expected[25..]);
+}
+
+#[test]
+fn committed_reads_are_zero_copy() {
+    let (broker, _, topic) = start(&["spool.fetch.path=sendfile"]);
+    let mut producer = Transactor::start(&broker, "p", true);
+    for commits in [false, true] {
+        producer.write(&topic, 0, &"x".repeat(300_000));
+        producer.end(commits);
+    }
+    let broker = broker.stop().start();
+    assert_eq!(broker.client().read_committed(&topic, 0).len(), 1);
+    wait_until("the bytes are counted", || {
+        broker.path_metric("spool_fetch_bytes_total", "sendfile") > 600_000
+    });
+}
+
+#[test]
+fn a_transaction_whose_start_retention_has_taken_is_still_open_and_then_aborted() {
+    let (broker, mut client, topic) =
+        start(&["log.segment.bytes=1024", "log.retention.bytes=2048", "log.retention.check.interval.ms=20"]);
+    let mut producer = Transactor::start(&broker, "p", false);
+    (0..20).for_each(|_| producer.write(&topic, 0, &long("a")));
+    wait_until("its first batches are gone", || client.offset(&topic, 0, EARLIEST) > 0);
+    let broker = broker.kill().unset("log.retention.bytes").start();
+    (client, producer.entry) = (broker.client(), broker.address());
+    assert_eq!(client.stable_offset(&topic, 0), client.offset(&topic, 0, EARLIEST));
+    producer.end(false);
+    client.produce(&topic, 0, &Batch::of(["plain"]));
+    assert_eq!(client.read_committed(&topic, 0), ["plain"]);
+}
+
+#[test]
+fn compaction_drops_aborted_records_and_stops_at_an_open_transaction() {
+    let broker = crate::compaction::setup(&FEW_PARTITIONS).start();
+    let mut client = broker.client();
+    let topic = client.create("t", 1, &[crate::compaction::EAGER, "delete.retention.ms=0"]);
+    let record = |key, value: &str| keyed(&[(key, Some(value.as_bytes()))]);
+    let (mut producer, mut open) =
+        (Transactor::start(&broker, "p", true), Transactor::start(&broker, "open", false));
+    for (value, commits) in [("old", true), ("kept", true), ("aborted", false)] {
+        producer.send(&topic, 0, record("k", value));
+        producer.end(commits);
+    }
+    open.send(&topic, 0, record("k", "undecided"));
+    ["1", "2"].into_iter().for_each(|value| _ = client.produce(&topic, 0, &record("later", value)));
+    let data = |client: &mut Client| -> Vec<_> {
+        let all = client.consume(&topic).into_iter().filter(|record| record.key.as_ref().unwrap()[0] != 0);
+        all.map(|record| String::from_utf8(record.value.unwrap()).unwrap()).collect()
+    };
+    wait_until("the stable part is compacted", || data(&mut client).len() <= 4);
+    assert_eq!(data(&mut client), ["kept", "undecided", "1", "2"]);
+    open.end(false);
+    wait_until("the rest is compacted", || data(&mut client).len() <= 2);
+    assert_eq!(client.read_committed(&topic, 0), ["kept", "2"]);
+    let broker = broker.kill().start();
+    assert_eq!(broker.client().read_committed(&topic, 0), ["kept", "2"]);
+}
+
+fn coordinator_of(cluster: &Cluster, producer: &Transactor) -> i32 {
+    let address = producer.coordinator().stream.peer_addr().unwrap();
+    cluster.brokers().into_iter().find(|id| cluster.node(*id).address() == address).unwrap()
+}
+
+#[test]
+fn a_transaction_goes_on_whichever_broker_is_killed_in_the_middle() {
+    let mut cluster = Cluster::start(&FEW_PARTITIONS);
+    let topic = cluster.create("t", &[&[1, 2, 3]], &["min.insync.replicas=2"]);
+    let (mut expected, all) = (Vec::new(), [1, 2, 3]);
+    for victim in all {
+        let leader = cluster.await_isr(&topic, 0, &all);
+        let mut producers = [("commits", victim != 2), ("aborts", victim == 2)]
+            .map(|(name, bumps)| Transactor::start(cluster.node(leader), name, bumps));
+        for producer in &mut producers {
+            producer.write(&topic, 0, &producer.name.clone());
+            producer.commit_offset(&producer.name, &topic, victim.into());
+        }
+        cluster.kill(victim);
+        let rest: Vec<_> = all.into_iter().filter(|id| *id != victim).collect();
+        let leader = cluster.await_isr(&topic, 0, &rest);
+        assert_eq!(cluster.client(leader).read_committed(&topic, 0), expected);
+        for producer in &mut producers {
+            producer.entry = cluster.node(leader).address();
+            producer.write(&topic, 0, &producer.name.clone());
+            producer.end(producer.name == "commits");
+        }
+        expected.extend(["commits"; 2]);
+        assert_eq!(cluster.client(leader).read_committed(&topic, 0), expected);
+        let offsets = producers.map(|producer| stable_commit(producer.entry, &producer.name, &topic, true));
+        assert_eq!(offsets, [(0, victim.into()), (0, -1)]);
+        cluster.start_nodes(&[victim]);
+        for name in ["__transaction_state", "__consumer_offsets"] {
+            let id =
+                cluster.any_client().call(&metadata_request(&[name], false), METADATA).topics[0].topic_id;
+            (0..2).for_each(|index| _ = cluster.await_isr(&Topic { name: name.into(), id }, index, &all));
+        }
+    }
+}
+
+/// A controller 1 and the brokers 2 to 4, none of which a timeout takes out of an ISR.
+fn patient_cluster(settings: &[&str]) -> Cluster {
+    let patience = [
+        "broker.session.timeout.ms=600000",
+        "replica.lag.time.max.ms=600000",
+        "transaction.state.log.min.isr=1",
+    ];
+    let mut cluster = Cluster::new(&[&FEW_PARTITIONS[..], &patience, settings].concat());
+    cluster.add(1, "controller", &[&cluster.voters(&[1])]);
+    (2..=4).for_each(|id| cluster.add(id, "broker", &[&cluster.voters(&[1])]));
+    cluster
+}
+
+#[test]
+fn a_new_coordinator_finishes_what_the_old_one_has_decided() {
+    let mut cluster = patient_cluster(&[]);
+    cluster.start_nodes(&[1, 2, 3]);
+    let mut producer = Transactor::start(cluster.node(2), "p", true);
+    cluster.start_nodes(&[4]);
+    let topic = cluster.create("t", &[&[4]], &[]);
+    producer.entry = cluster.node(4).address();
+    producer.write(&topic, 0, "a");
+    let old = coordinator_of(&cluster, &producer);
+    producer.entry = cluster.node(5 - old).address();
+    cluster.kill(4);
+    assert_eq!(producer.try_end(true), 0);
+    assert_eq!(producer.describe().transaction_state.as_str(), "PrepareCommit");
+    cluster.kill(old);
+    cluster.start_nodes(&[4]);
+    cluster.await_partition(&topic, 0, "it has its leader again", |placement| placement.leader == 4);
+    wait_until("the marker is there", || cluster.client(4).read_committed(&topic, 0) == ["a"]);
+}
+
+#[test]
+fn a_marker_that_was_never_committed_is_taken_back() {
+    let mut cluster = patient_cluster(&["transaction.state.log.replication.factor=1"]);
+    cluster.start_nodes(&[1, 2]);
+    let mut producer = Transactor::start(cluster.node(2), "p", false);
+    cluster.start_nodes(&[3, 4]);
+    let topic = cluster.create("t", &[&[3, 4]], &["unclean.leader.election.enable=true"]);
+    producer.entry = cluster.node(3).address();
+    producer.write(&topic, 0, "a");
+
+    // The cluster does not notice that the follower is gone.
+    cluster.freeze(1);
+    cluster.kill(4);
+    let (mut client, folder) = (cluster.client(3), cluster.setup(3).folder(&topic, 0));
+    let place = write_txn_markers_request::WritableTxnMarkerTopic::default()
+        .with_name(topic.wire_name())
+        .with_partition_indexes(vec![0]);
+    let abort = write_txn_markers_request::WritableTxnMarker::default()
+        .with_producer_id(producer.id.into())
+        .with_producer_epoch(producer.epoch)
+        .with_topics(vec![place]);
+    client.send(&WriteTxnMarkersRequest::default().with_markers(vec![abort]), 1);
+    wait_until("the leader has the marker", || split_batches(&log_bytes(&folder)).len() == 2);
+    assert_eq!(cluster.client(3).stable_offset(&topic, 0), 0);
+    cluster.kill(3);
+    cluster.thaw(1);
+    cluster.start_nodes(&[4]);
+    cluster.await_isr(&topic, 0, &[4]);
+    cluster.start_nodes(&[3]);
+    cluster.await_isr(&topic, 0, &[3, 4]);
+    cluster.kill(4);
+    cluster.await_isr(&topic, 0, &[3]);
+    assert_eq!(cluster.client(3).stable_offset(&topic, 0), 0);
+    producer.end(true);
+    assert_eq!(cluster.client(3).read_committed(&topic, 0), ["a"]);
+}
