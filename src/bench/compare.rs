@@ -42,7 +42,7 @@ pub fn compare(options: &CompareOptions) -> Result<()> {
     let mut page = Page::new(&names.join(" vs "));
     loads.iter().chain(&distinct(&runs, |run| report::host(&run.host))).for_each(|line| page.paragraph(line));
     warnings.iter().for_each(|warning| page.warning(warning));
-    let measures = [Measure::EndToEnd, Measure::Ack, Measure::Fetch].into_iter();
+    let measures = [Measure::EndToEnd, Measure::Commit, Measure::Ack, Measure::Fetch].into_iter();
     let measures: Vec<_> =
         measures.filter(|measure| runs.iter().any(|run| run.latency.contains_key(measure))).collect();
     for &measure in &measures {

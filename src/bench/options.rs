@@ -15,6 +15,7 @@ use super::{Result, fail};
 
 /// Kafka's default `socket.request.max.bytes`.
 const MAX_REQUEST_BYTES: u64 = 100 << 20;
+const DEFAULT_IN_FLIGHT: u32 = 5;
 
 fn from_one_to(most: i64) -> RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=most)
@@ -29,6 +30,14 @@ pub enum Kind {
     Consume,
     /// Write and read at once, and time each record from producer to reader
     EndToEnd,
+    /// Write in transactions, and time their commits
+    Transactions,
+}
+
+impl Kind {
+    pub fn reads(self) -> bool {
+        matches!(self, Self::Consume | Self::EndToEnd)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -71,7 +80,7 @@ pub struct Load {
     /// Records in each batch
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(1_000_000))]
     pub batch_records: u32,
-    /// Batches in each Produce request, each for another partition
+    /// Batches in each Produce request or transaction, each for another partition
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(100_000))]
     pub request_batches: u32,
     /// Partitions of the topic
@@ -91,7 +100,7 @@ pub struct Load {
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = from_one_to(100_000))]
     pub connections: u32,
     /// Produce requests in flight on each connection
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = from_one_to(100_000))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_IN_FLIGHT, value_parser = from_one_to(100_000))]
     pub in_flight: u32,
     /// Which replicas must have a record before it is acknowledged
     #[arg(long, value_enum, default_value = "all", allow_negative_numbers = true)]
@@ -253,7 +262,14 @@ impl Load {
                 "--rate paces producers, and a backlog is read flat out; drop it, or run `spool bench end-to-end`"
             );
         }
-        if self.kind != Kind::Produce && self.topic_config.iter().any(compacts) {
+        if self.kind == Kind::Transactions
+            && (self.rate.is_some() || self.acks != Acks::All || self.in_flight != DEFAULT_IN_FLIGHT)
+        {
+            fail!(
+                "a producer makes one transaction after another, with acks=all; drop --rate, --acks and --in-flight"
+            );
+        }
+        if self.kind.reads() && self.topic_config.iter().any(compacts) {
             fail!(
                 "compaction removes records, which the readers would report as lost; run `spool bench produce`"
             );
@@ -282,7 +298,7 @@ impl Load {
 
     fn users_of_threads(&self) -> u32 {
         match self.kind {
-            Kind::Produce => self.connections,
+            Kind::Produce | Kind::Transactions => self.connections,
             Kind::Consume => self.readers,
             Kind::EndToEnd => self.connections + self.readers,
         }
@@ -300,6 +316,9 @@ impl Load {
         if self.kind == Kind::Consume {
             let cache = if self.cold { "cold" } else { "cached" };
             parts.push(format!("{cache} backlog of {}", units::size(self.backlog_bytes)));
+        } else if self.kind == Kind::Transactions {
+            parts.push(format!("{} in each", units::plural(self.request_records() as u32, "record")));
+            parts.push(units::plural(self.connections, "producer"));
         } else {
             parts.push(format!(
                 "{} with {} in flight",
@@ -312,7 +331,7 @@ impl Load {
                     .map_or("flat out".into(), |rate| format!("{} records/s", units::count(rate.into()))),
             );
         }
-        if self.kind != Kind::Produce {
+        if self.kind.reads() {
             parts.push(units::plural(self.readers, "reader"));
         }
         format!("{}: {}", flag_value(self.kind), parts.join(", "))

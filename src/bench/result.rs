@@ -56,6 +56,7 @@ pub struct Host {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Throughput {
+    /// Or transactions, in that load.
     pub requests: u64,
     pub records: u64,
     /// Keys and values, before compression.
@@ -76,16 +77,18 @@ pub enum Measure {
     Ack,
     EndToEnd,
     Fetch,
+    Commit,
 }
 
 impl Measure {
-    pub const ALL: [Self; 3] = [Self::Ack, Self::EndToEnd, Self::Fetch];
+    pub const ALL: [Self; 4] = [Self::Ack, Self::EndToEnd, Self::Fetch, Self::Commit];
 
     pub fn title(self) -> &'static str {
         match self {
             Self::Ack => "acknowledgement",
             Self::EndToEnd => "end to end",
             Self::Fetch => "fetch",
+            Self::Commit => "commit",
         }
     }
 
@@ -95,6 +98,7 @@ impl Measure {
             Self::Ack => "ack",
             Self::EndToEnd => "end_to_end",
             Self::Fetch => "fetch",
+            Self::Commit => "commit",
         }
     }
 }

@@ -41,6 +41,7 @@ impl<'a> Rig<'a> {
         let topic = self.create_topic(load)?;
         let measured = match load.kind {
             Kind::Produce => self.measure(Job::Produce, load, &topic),
+            Kind::Transactions => self.measure(Job::Transactions, load, &topic),
             Kind::EndToEnd => self.measure(Job::EndToEnd, load, &topic),
             Kind::Consume => self.fill(load, &topic).and_then(|backlog| self.replay(load, &topic, &backlog)),
         };

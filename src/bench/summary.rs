@@ -74,7 +74,7 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
     let tally = &outcome.tally;
     let seconds = (tally.window.end - tally.window.start) as f64 / 1e9;
     let produced = (load.kind != Kind::Consume).then(|| throughput(load, tally, Direction::Produced));
-    let consumed = (load.kind != Kind::Produce).then(|| throughput(load, tally, Direction::Consumed));
+    let consumed = load.kind.reads().then(|| throughput(load, tally, Direction::Consumed));
     let bytes: u64 = produced.iter().chain(&consumed).map(|flow| flow.bytes).sum();
     if bytes == 0 && outcome.check.passed() {
         if outcome.hit_disk_cap {

@@ -68,14 +68,22 @@ impl Client {
         if let Some(address) = self.coordinators.get(group) {
             return Ok(address.clone());
         }
-        let request = FindCoordinatorRequest::default().with_key(text(group));
-        let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || {
-            format!("find the coordinator of group {group}")
-        })?;
-        let address = host_port(&reply.host, reply.port);
+        let address = self.find_coordinator(0, "group", group)?;
         self.coordinators.insert(group.to_owned(), address.clone());
         Ok(address)
+    }
+
+    pub fn transaction_coordinator(&mut self, id: &str) -> Result<String, Error> {
+        self.find_coordinator(1, "transactional id", id)
+    }
+
+    fn find_coordinator(&mut self, key_type: i8, kind: &str, key: &str) -> Result<String, Error> {
+        let request = FindCoordinatorRequest::default().with_key(text(key)).with_key_type(key_type);
+        let reply = self.call_controller(&request)?;
+        check(reply.error_code, reply.error_message.as_ref(), || {
+            format!("find the coordinator of {kind} {key}")
+        })?;
+        Ok(host_port(&reply.host, reply.port))
     }
 
     /// The groups of every broker, by id.

@@ -44,6 +44,7 @@ pub use member::{Member, Timing};
 pub use offsets::{Isolation, LogEnd};
 pub use producer::{NewRecord, Producer};
 pub use replicas::{Election, Move, Moves, TopicPartition};
+pub use reply::decode as decode_reply;
 pub use topics::{Health, NewTopic, Partition, Topic};
 use waits::{MOMENT, Waits};
 

@@ -38,6 +38,18 @@ fn a_flat_out_run_reports_the_broker_and_the_path() {
 }
 
 #[test]
+fn transactions_are_counted_with_their_markers() {
+    let workspace = Workspace::new();
+    let shape = "--threads 2 --partitions 3 --request-batches 2 --batch-records 5 --compression lz4";
+    let few = "--override transaction.state.log.num.partitions=2";
+    let (result, text) = workspace.bench(&format!("transactions {shape} {few}"), 0);
+    assert_eq!(number(&result, "/produced/records"), 10.0 * number(&result, "/produced/requests"));
+    assert!(number(&result, "/latency/commit/p50_us") > number(&result, "/latency/ack/p50_us"));
+    assert_says(&text, "commits/s");
+    assert_says(&workspace.run("bench transactions --acks 1").expect(1), "drop --rate, --acks");
+}
+
+#[test]
 fn batches_over_a_megabyte_are_allowed_for() {
     let (result, _) = Workspace::new().bench("--record-size 3MiB --rate 2 --spin 0", 0);
     assert_eq!(number(&result, "/check/read"), 2.0);

@@ -31,12 +31,14 @@ pub struct Ledger {
     pub streams: Vec<Vec<Stream>>,
     /// The offset after each partition's highest acknowledged record.
     pub acknowledged_ends: Vec<i64>,
+    /// The logs may be longer than what was sent, by markers that were written twice.
+    pub has_spare_markers: bool,
 }
 
 impl Ledger {
     pub fn new(producers: u32, partitions: u32) -> Self {
         let streams = vec![vec![Stream::default(); producers as usize]; partitions as usize];
-        Self { streams, acknowledged_ends: vec![0; partitions as usize] }
+        Self { streams, acknowledged_ends: vec![0; partitions as usize], has_spare_markers: false }
     }
 
     fn sent(&self, partition: usize) -> u64 {
@@ -63,7 +65,9 @@ impl Ledger {
         let mut check = Check::default();
         for (partition, &end) in ends.iter().enumerate() {
             check.lost += self.acknowledged(partition).saturating_sub(end as u64);
-            check.duplicated += (end as u64).saturating_sub(self.sent(partition));
+            if !self.has_spare_markers {
+                check.duplicated += (end as u64).saturating_sub(self.sent(partition));
+            }
         }
         check
     }

@@ -11,6 +11,7 @@ mod socket;
 mod stamp;
 mod supervisor;
 mod tally;
+mod transactors;
 mod worker;
 
 use std::sync::atomic::AtomicUsize;
@@ -19,7 +20,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
-use kafka_protocol::messages::{FetchRequest, ProduceRequest};
+use kafka_protocol::messages::{EndTxnRequest, FetchRequest, ProduceRequest};
 
 use self::check::Ledger;
 use self::shared::{Clock, Routing, Shared};
@@ -50,6 +51,7 @@ pub enum Job<'a> {
     Replay(&'a Backlog),
     Produce,
     EndToEnd,
+    Transactions,
 }
 
 pub struct Plan<'a> {
@@ -79,7 +81,7 @@ impl Plan<'_> {
     }
 
     fn readers(&self) -> u32 {
-        if matches!(self.job, Job::Fill | Job::Produce) { 0 } else { self.load.readers }
+        if matches!(self.job, Job::Fill | Job::Produce | Job::Transactions) { 0 } else { self.load.readers }
     }
 
     fn threads(&self) -> usize {
@@ -91,6 +93,7 @@ impl Plan<'_> {
             Job::Fill => &[],
             Job::Replay(_) => &[Measure::Fetch],
             Job::Produce => &[Measure::Ack],
+            Job::Transactions => &[Measure::Ack, Measure::Commit],
             Job::EndToEnd => &[Measure::Ack, Measure::EndToEnd],
         }
     }
@@ -159,6 +162,10 @@ fn find_leaders(plan: &Plan, client: &mut Client) -> Result<Routing> {
         supervisor::refresh(&mut routing, client, plan)?;
         routing.brokers.iter().try_for_each(|address| {
             client.with_broker(address, |broker| {
+                if matches!(plan.job, Job::Transactions) {
+                    broker.require::<ProduceRequest>(transactors::PRODUCE_VERSION)?;
+                    broker.require::<EndTxnRequest>(transactors::END_VERSION)?;
+                }
                 broker.require::<ProduceRequest>(requests::PRODUCE_VERSION)?;
                 broker.require::<FetchRequest>(readers::FETCH_VERSION)
             })

@@ -6,6 +6,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
 
 use super::socket::{begin_request, end_request};
@@ -13,6 +14,7 @@ use super::stamp::{STAMP_BYTES, Stamp};
 use crate::bench::options::{self, Load};
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::protocol::compression::{Codec, compress};
+use crate::protocol::marker::Producer;
 use crate::protocol::records::{BatchBuilder, records};
 use crate::protocol::wire::Writer;
 
@@ -92,17 +94,34 @@ impl Template {
         }
     }
 
+    /// The first batch of a producer's epoch.
+    pub fn transactional(
+        &self,
+        id: BatchId,
+        producer: Producer,
+        due: u64,
+        unix_millis: i64,
+    ) -> io::Result<Bytes> {
+        let (mut plain, mut entry) = (self.batch.clone(), vec![0; PARTITION_PREFIX + HEADER_LEN]);
+        self.stamp(&mut plain, id, due);
+        compress(self.codec, &plain[HEADER_LEN..], &mut entry)?;
+        let mut header = BatchHeader { base_sequence: 0, ..self.header };
+        header.set_transaction(producer, false);
+        self.seal(&mut entry, &header, id.partition, unix_millis);
+        Ok(Bytes::from(entry).slice(PARTITION_PREFIX..))
+    }
+
     /// Writes the partition's prefix and the batch's header, in front of finished records.
-    fn seal(&self, entry: &mut [u8], partition: u32, unix_millis: i64) {
+    fn seal(&self, entry: &mut [u8], header: &BatchHeader, partition: u32, unix_millis: i64) {
         let (prefix, batch) = entry.split_at_mut(PARTITION_PREFIX);
         prefix[..4].copy_from_slice(&partition.to_be_bytes());
         prefix[4..].copy_from_slice(&(batch.len() as u32).to_be_bytes());
         let header = BatchHeader {
             size: batch.len(),
-            attributes: self.codec as i16,
+            attributes: header.attributes | self.codec as i16,
             base_timestamp: unix_millis,
             max_timestamp: unix_millis,
-            ..self.header
+            ..*header
         };
         batch[..HEADER_LEN].copy_from_slice(&header.encode());
         let crc = crc32c::crc32c(&batch[CRC_COVERS_FROM..]);
@@ -194,7 +213,7 @@ impl Outbox {
                 compress(template.codec, &self.plain[HEADER_LEN..], &mut self.bytes)?;
                 end = self.bytes.len();
             }
-            template.seal(&mut self.bytes[entry..end], id.partition, unix_millis);
+            template.seal(&mut self.bytes[entry..end], &template.header, id.partition, unix_millis);
         }
         self.bytes[start + 8..start + 12].copy_from_slice(&correlation_id.to_be_bytes());
         end_request(&mut self.bytes[start..end]);

@@ -16,19 +16,22 @@ pub struct Routing {
     pub brokers: Vec<String>,
     pub leaders: Vec<Option<usize>>,
     pub earliest: Vec<i64>,
+    /// Of each transactional producer.
+    pub coordinators: Vec<usize>,
     /// The brokers that the cluster has not fenced. Another may be frozen, and never answer.
     pub live: Vec<String>,
 }
 
 impl Routing {
+    pub fn index_of(&mut self, address: String) -> usize {
+        self.brokers.iter().position(|known| *known == address).unwrap_or_else(|| {
+            self.brokers.push(address);
+            self.brokers.len() - 1
+        })
+    }
+
     pub fn set_leaders(&mut self, addresses: Vec<Option<String>>) {
-        let mut index_of = |address: String| {
-            self.brokers.iter().position(|known| *known == address).unwrap_or_else(|| {
-                self.brokers.push(address);
-                self.brokers.len() - 1
-            })
-        };
-        self.leaders = addresses.into_iter().map(|address| address.map(&mut index_of)).collect();
+        self.leaders = addresses.into_iter().map(|address| Some(self.index_of(address?))).collect();
     }
 
     pub fn led_by(&self, broker: usize) -> Vec<u32> {

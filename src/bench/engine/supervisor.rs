@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 
 use super::shared::{Clock, Routing, Shared};
+use super::transactors::transactional_id;
 use super::{Job, Plan};
 use crate::bench::host::Process;
 use crate::bench::{Result, check_interrupt, fail, retry, units};
@@ -47,6 +48,11 @@ pub fn refresh(routing: &mut Routing, client: &mut Client, plan: &Plan) -> Resul
     leaders.resize(plan.load.partitions as usize, None);
     routing.set_leaders(leaders);
     routing.live = client.live_addresses().cloned().collect();
+    if matches!(plan.job, Job::Transactions) {
+        let find =
+            |number| Ok(routing.index_of(client.transaction_coordinator(&transactional_id(plan, number))?));
+        routing.coordinators = (0..plan.producers()).map(find).collect::<Result<_, client::Error>>()?;
+    }
     routing.earliest = client.briefly(|client| client.offsets(plan.topic, LogEnd::Earliest))?;
     Ok(())
 }

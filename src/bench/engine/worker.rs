@@ -14,10 +14,12 @@ use rustix::event::epoll::{self, CreateFlags, Event};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
+use super::Job;
 use super::producers::Producers;
 use super::readers::{READER_TOKEN, Readers};
 use super::shared::{Clock, Shared};
 use super::tally::Tally;
+use super::transactors::{TRANSACTOR_TOKEN, Transactors};
 use crate::bench::{Context, Result};
 
 /// The longest that a worker goes without looking at what the supervisor has changed.
@@ -27,6 +29,7 @@ pub struct Worker<'a> {
     shared: &'a Shared<'a>,
     epoll: Arc<OwnedFd>,
     producers: Producers<'a>,
+    transactors: Transactors<'a>,
     pub readers: Readers<'a>,
     pub tally: Tally,
     pub finished_at: u64,
@@ -38,10 +41,13 @@ impl<'a> Worker<'a> {
         let plan = shared.plan;
         let dealt = (0..plan.producers() + plan.readers()).skip(index).step_by(plan.threads());
         let (producers, readers): (Vec<u32>, Vec<u32>) = dealt.partition(|&id| id < plan.producers());
+        let (transactors, producers) =
+            producers.into_iter().partition(|_| matches!(plan.job, Job::Transactions));
         let mut worker = Self {
             shared,
             epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC).context(|| "cannot create an epoll".into())?),
             producers: Producers::new(shared, producers),
+            transactors: Transactors::new(shared, transactors),
             readers: Readers::new(shared, readers.len()),
             tally: Tally::new(plan.window(), plan.measures()),
             finished_at: 0,
@@ -52,7 +58,8 @@ impl<'a> Worker<'a> {
 
     fn route(&mut self) -> Result<()> {
         let routing = self.shared.routing().clone();
-        let producers = self.producers.route(&routing, &self.epoll);
+        let producers =
+            self.producers.route(&routing, &self.epoll).and(self.transactors.route(&routing, &self.epoll));
         self.readers.route(&routing, &self.epoll).and(producers)
     }
 
@@ -71,14 +78,20 @@ impl<'a> Worker<'a> {
             }
             self.tally.window.end = self.shared.end.load(Relaxed);
             self.readers.send(clock);
-            let next_send = self.producers.send(clock, &mut self.tally)?;
-            if self.producers.is_finished() && self.readers.is_finished(clock.now(), &self.tally) {
+            let next_send =
+                self.producers.send(clock, &mut self.tally)?.or(self.transactors.send(clock, &self.tally)?);
+            if self.producers.is_finished()
+                && self.transactors.is_finished()
+                && self.readers.is_finished(clock.now(), &self.tally)
+            {
                 break;
             }
             self.wait(&mut events, next_send, clock).context(|| "cannot wait for the sockets".into())?;
             for event in &events {
                 let (token, flags) = (event.data.u64(), event.flags);
-                if token & READER_TOKEN == 0 {
+                if token & TRANSACTOR_TOKEN != 0 {
+                    self.transactors.handle(token ^ TRANSACTOR_TOKEN, flags, clock, &mut self.tally)?;
+                } else if token & READER_TOKEN == 0 {
                     self.producers.handle(token as usize, flags, clock, &mut self.tally)?;
                 } else {
                     self.readers.handle((token ^ READER_TOKEN) as usize, flags, clock, &mut self.tally)?;

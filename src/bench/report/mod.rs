@@ -14,7 +14,8 @@ use super::units::{count, figure, latency, size};
 
 /// What `spool bench` prints.
 pub fn run(result: &RunResult) -> String {
-    let mut flows = Table::new(["throughput     ", "records/s", "MB/s", "requests/s"], &[0]);
+    let unit = if result.load.kind == Kind::Transactions { "commits/s" } else { "requests/s" };
+    let mut flows = Table::new(["throughput     ", "records/s", "MB/s", unit], &[0]);
     for (label, flow) in [("produced", &result.produced), ("consumed", &result.consumed)] {
         if let Some(flow) = flow {
             flows.row(
@@ -74,6 +75,7 @@ fn facts(result: &RunResult) -> [(&str, String); 5] {
 fn verdict(result: &RunResult) -> String {
     match result.load.kind {
         _ if !result.check.passed() => format!("FAILED: {}", faults(&result.check)),
+        Kind::Transactions => "the end offsets match the records sent and their markers".to_owned(),
         Kind::Produce => "the end offsets match the records sent".to_owned(),
         _ => format!("{} records read: none lost, duplicated or out of order", count(result.check.read)),
     }
