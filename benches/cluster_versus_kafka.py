@@ -3,7 +3,7 @@
 
 Both clusters start from the same properties and take the same clients, and everything shares the machine's
 CPUs. They take turns, and the table has medians. Build with `cargo build --release` first. It runs in network
-namespaces of its own, and needs nftables. The default run takes about 25 minutes.
+namespaces of its own, and needs nftables. The default run takes about 20 minutes.
 """
 
 import argparse
