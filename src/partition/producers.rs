@@ -109,11 +109,17 @@ impl Producers {
                 return Ok(Admission::New);
             }
         }
-        if producer.open_from.is_some() && !(batch.is_transactional() && epoch == producer.epoch) {
+        if producer.open_from.is_some() && !batch.is_transactional() {
             return Err(ApiError::new(
                 ErrorCode::InvalidTxnState,
                 format!("producer {id} has a transaction open"),
             ));
+        }
+        // The coordinator has vouched for the batch, so the last one's marker has gone to a later leader.
+        if producer.open_from.is_some() && epoch != producer.epoch {
+            let message =
+                format!("this replica has not seen the end of the last transaction of producer {id}");
+            return Err(ApiError::new(ErrorCode::NotLeaderOrFollower, message));
         }
         if sequence != expected {
             let message = format!("producer {id} sent sequence {sequence} where {expected} is next");
@@ -436,6 +442,15 @@ mod tests {
             assert_eq!(verdict(producers, batch(1, 4, 12)), Err(45));
             assert_eq!(verdict(producers, batch(1, 4, 0)), Ok(Admission::New));
         }
+    }
+
+    #[test]
+    fn a_leader_that_has_missed_a_marker_sends_the_next_transaction_elsewhere() {
+        let in_transaction =
+            |mut header: BatchHeader| (header.set_transaction(header.producer(), false), header).1;
+        let mut producers = Producers::default();
+        producers.record(&in_transaction(batch(1, 0, 0)), None, 0);
+        assert_eq!(verdict(&producers, in_transaction(batch(1, 1, 0))), Err(6));
     }
 
     #[test]

@@ -101,7 +101,8 @@ fn an_end_may_be_repeated_but_not_reversed() {
             producer.write(topic, 0, "a");
             let mut repeater = producer.clone();
             producer.end(commits);
-            assert_eq!((repeater.try_end(!commits), repeater.try_end(commits)), (INVALID_TXN_STATE, 0));
+            let refusal = if producer.bumps && !commits { PRODUCER_FENCED } else { INVALID_TXN_STATE };
+            assert_eq!((repeater.try_end(!commits), repeater.try_end(commits)), (refusal, 0));
             assert_eq!(repeater.epoch, producer.epoch);
         }
         assert_eq!(client.offset(topic, 0, LATEST), 4);
@@ -173,7 +174,7 @@ fn a_transaction_times_out_and_an_id_at_rest_expires() {
     producer.await_state("CompleteAbort");
     assert_eq!(client.read_committed(&topic, 0), NOTHING);
     assert_eq!(client.stable_offset(&topic, 0), client.offset(&topic, 0, LATEST));
-    assert_eq!(producer.try_end(true), INVALID_TXN_STATE);
+    assert_eq!(producer.try_end(true), PRODUCER_FENCED);
     // It has only missed the bump, and may go on.
     producer.timeout_ms = 5000;
     assert_eq!(producer.init(), 0);
