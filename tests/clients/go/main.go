@@ -17,12 +17,13 @@ type library struct {
 	module  string
 	produce func(*task) error
 	consume func(*task) error
+	copy    func(*task) error
 }
 
 var libraries = map[string]library{
-	"franz-go": {"github.com/twmb/franz-go", franzProduce, franzConsume},
-	"sarama":   {"github.com/IBM/sarama", saramaProduce, saramaConsume},
-	"kafka-go": {"github.com/segmentio/kafka-go", kafkaGoProduce, kafkaGoConsume},
+	"franz-go": {"github.com/twmb/franz-go", franzProduce, franzConsume, franzCopy},
+	"sarama":   {"github.com/IBM/sarama", saramaProduce, saramaConsume, nil},
+	"kafka-go": {"github.com/segmentio/kafka-go", kafkaGoProduce, kafkaGoConsume, nil},
 }
 
 // A task is one producer or one member of a group.
@@ -32,6 +33,8 @@ type task struct {
 	options   map[string]string
 	// Ends when it is told to leave.
 	ctx context.Context
+	// What a copier is told to do.
+	steps chan string
 }
 
 func (t *task) say(format string, values ...any) {
@@ -125,6 +128,7 @@ func main() {
 	library := libraries[os.Args[1]]
 	fmt.Println(version(library.module))
 	members := map[string]context.CancelFunc{}
+	copiers := map[string]chan string{}
 	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
 		words := strings.Fields(input.Text())
 		t := &task{bootstrap: strings.Split(os.Args[2], ","), name: words[1], options: map[string]string{}, ctx: context.Background()}
@@ -139,6 +143,12 @@ func main() {
 		case "join":
 			t.ctx, members[t.name] = context.WithCancel(t.ctx)
 			go t.run(library.consume)
+		case "copy":
+			t.steps = make(chan string, 1)
+			copiers[t.name] = t.steps
+			go t.run(library.copy)
+		case "step":
+			copiers[t.name] <- words[2]
 		case "leave":
 			members[t.name]()
 		default:

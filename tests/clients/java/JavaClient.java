@@ -10,9 +10,11 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Properties;
+import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Future;
+import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import java.util.regex.Pattern;
 import java.util.stream.Collectors;
@@ -28,6 +30,7 @@ import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.ProducerFencedException;
 import org.apache.kafka.common.errors.RebalanceInProgressException;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
@@ -44,6 +47,7 @@ public final class JavaClient {
     private final String name;
     private final Map<String, String> options = new HashMap<>();
     private final CountDownLatch leave = new CountDownLatch(1);
+    private final BlockingQueue<String> steps = new LinkedBlockingQueue<>();
 
     private JavaClient(String bootstrap, String[] words) {
         this.bootstrap = bootstrap;
@@ -59,13 +63,17 @@ public final class JavaClient {
         var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         for (String line; (line = input.readLine()) != null; ) {
             var words = line.split(" ");
+            if (words[0].equals("step")) {
+                members.get(words[1]).steps.add(words[2]);
+                continue;
+            }
             var task = new JavaClient(arguments[0], words);
+            var previous = members.put(task.name, task);
             switch (words[0]) {
-                case "produce", "join" -> {
-                    members.put(task.name, task);
-                    task.start(words[0].equals("join") ? task::consume : task::produce);
-                }
-                case "leave" -> members.remove(task.name).leave.countDown();
+                case "produce" -> task.start(task::produce);
+                case "join" -> task.start(task::consume);
+                case "copy" -> task.start(task::copy);
+                case "leave" -> previous.leave.countDown();
                 default -> throw new IllegalArgumentException(line);
             }
         }
@@ -112,6 +120,54 @@ public final class JavaClient {
         return null;
     }
 
+    private Void copy() throws InterruptedException {
+        var settings = commonSettings();
+        settings.put("transactional.id", options.get("id"));
+        settings.put("transaction.timeout.ms", options.get("session"));
+        try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer());
+                var consumer = new KafkaConsumer<>(consumerSettings(), new StringDeserializer(), new StringDeserializer())) {
+            producer.initTransactions();
+            say("ready");
+            for (String step; !(step = steps.take()).equals("stop"); ) {
+                switch (step) {
+                    case "commit" -> {
+                        producer.commitTransaction();
+                        say("did-commit");
+                    }
+                    case "abort" -> {
+                        producer.abortTransaction();
+                        consumer.committed(consumer.assignment()).forEach(consumer::seek);
+                        say("did-abort");
+                    }
+                    default -> {
+                        copyBatch(consumer, producer, step);
+                        say("open");
+                    }
+                }
+            }
+        } catch (ProducerFencedException fenced) {
+            say("fenced");
+        }
+        return null;
+    }
+
+    private void copyBatch(KafkaConsumer<String, String> consumer, KafkaProducer<String, String> producer, String label) {
+        if (consumer.subscription().isEmpty()) {
+            consumer.subscribe(List.of(options.get("topic")));
+        }
+        producer.beginTransaction();
+        var offsets = new HashMap<TopicPartition, OffsetAndMetadata>();
+        for (int left = Integer.parseInt(options.get("batch")); left > 0; ) {
+            for (var record : consumer.poll(Duration.ofMillis(100))) {
+                producer.send(new ProducerRecord<>(options.get("into"), record.key(), record.value() + "@" + label));
+                offsets.put(new TopicPartition(record.topic(), record.partition()), new OffsetAndMetadata(record.offset() + 1));
+                left--;
+            }
+        }
+        producer.flush();
+        producer.sendOffsetsToTransaction(offsets, consumer.groupMetadata());
+    }
+
     private boolean newProtocol() {
         return "consumer".equals(options.get("protocol"));
     }
@@ -121,6 +177,7 @@ public final class JavaClient {
         settings.put("group.id", options.get("group"));
         settings.put("enable.auto.commit", false);
         settings.put("auto.offset.reset", "earliest");
+        settings.put("isolation.level", options.getOrDefault("isolation", "read_uncommitted"));
         var assignor = options.get("assignor");
         if (newProtocol()) {
             settings.put("group.protocol", "consumer");

@@ -28,6 +28,8 @@ class Client:
     confirms_commits: bool = True
     # Otherwise a member that loses its coordinator may join anew, and the group evicts whoever is late.
     keeps_member_id: bool = True
+    # Its program has the command `copy`.
+    has_transactions: bool = False
 
 
 def java(jars: str) -> list[str]:
@@ -64,11 +66,22 @@ CLIENTS = [
         BOTH_PROTOCOLS,
         (*ASSIGNORS, "sticky"),
         ("range", "cooperative-sticky"),
+        has_transactions=True,
     ),
-    Client("java-3", "java", java("previous"), classic_assignors=(*ASSIGNORS, "sticky")),
+    Client(
+        "java-3", "java", java("previous"), classic_assignors=(*ASSIGNORS, "sticky"), has_transactions=True
+    ),
     # Its sticky assignor puts data of its own into assignments, and Kafka converts no group that has such data.
-    Client("librdkafka", "python", python("librdkafka_client.py"), BOTH_PROTOCOLS, ASSIGNORS, ("range",)),
-    Client("franz-go", "go", go("franz-go"), BOTH_PROTOCOLS),
+    Client(
+        "librdkafka",
+        "python",
+        python("librdkafka_client.py"),
+        BOTH_PROTOCOLS,
+        ASSIGNORS,
+        ("range",),
+        has_transactions=True,
+    ),
+    Client("franz-go", "go", go("franz-go"), BOTH_PROTOCOLS, has_transactions=True),
     Client(
         "sarama",
         "go",

@@ -1,4 +1,4 @@
-"""Runs real Kafka clients through scenarios of producing and of consuming in groups."""
+"""Runs real Kafka clients through scenarios of producing, of consuming in groups, and of transactions."""
 
 import argparse
 import contextlib

@@ -9,8 +9,13 @@ Commands, on standard input:
     join NAME group=G topic=T heartbeat=MS session=MS
                                         be a member; some clients also take protocol=consumer, assignor=A,
                                         instance=I, recovery=STRATEGY, and pattern=P in place of the topic; with
-                                        failover=yes, errors that its library leaves to it are retried
+                                        failover=yes, errors that its library leaves to it are retried; those that
+                                        have `copy` also take isolation=LEVEL
     leave NAME                          close that member or producer
+    copy NAME id=I into=U batch=B ...   be the producer of transactional id I; the other options are those of join
+    step NAME LABEL                     in a new transaction, read B records, and write each to U as VALUE@LABEL
+    step NAME commit|abort              end it, with the group's offsets; after an abort, go back to the last commit
+    step NAME stop
 
 Events, on standard output, with a partition written as TOPIC:NUMBER:
     NAME assigned PARTITION...          in addition to those that it has
@@ -19,6 +24,9 @@ Events, on standard output, with a partition written as TOPIC:NUMBER:
     NAME committed PARTITION OFFSET     after the broker's answer
     NAME acknowledged N                 every value below N
     NAME closing                        it reads no more
+    NAME ready                          a copier has its producer id
+    NAME open                           its writes are acknowledged
+    NAME did-commit|did-abort|fenced    one that is fenced stops
     NAME done
     NAME failed REASON
 

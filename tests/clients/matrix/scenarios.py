@@ -12,6 +12,7 @@ from functools import partial
 from checks import expect, require
 from clients import Client
 from group import Group
+from transactions import transactions
 
 RESTARTS = (signal.SIGTERM, signal.SIGKILL)
 CLUSTER_NODES = 3
@@ -179,6 +180,8 @@ def scenarios_of(client: Client, is_cluster: bool) -> Iterator[Scenario]:
         if is_cluster:
             yield Scenario(f"{mode}-failover", options, failover)
         yield Scenario(f"{mode}-basic", options, basic)
+        if client.has_transactions:
+            yield Scenario(f"{mode}-transactions", options, transactions)
         if not client.classic_assignors:
             continue
         for play in (regex, static, restart):

@@ -52,6 +52,7 @@ def consumer_settings(task):
         "group.instance.id": options.get("instance"),
         "enable.auto.commit": False,
         "auto.offset.reset": "earliest",
+        "isolation.level": options.get("isolation"),
         "check.crcs": True,
         # A look-up of offsets queues behind the fetch, and should be over before the next rebalance.
         "fetch.wait.max.ms": 50,
@@ -118,4 +119,49 @@ def consume(task):
     consumer.close()
 
 
-lines.serve(libversion()[0], produce, consume)
+def copy_batch(task, consumer, producer, label):
+    if not consumer.assignment():
+        consumer.subscribe([task.options["topic"]])
+    producer.begin_transaction()
+    for _ in range(int(task.options["batch"])):
+        record = consumer.poll()
+        if record.error():
+            raise KafkaException(record.error())
+        producer.produce(task.options["into"], record.value() + f"@{label}".encode(), record.key())
+    producer.flush()
+    positions = consumer.position(consumer.assignment())
+    producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+
+
+def copy(task):
+    settings = {
+        "transactional.id": task.options["id"],
+        "transaction.timeout.ms": task.options["session"],
+        "reconnect.backoff.max.ms": 1000,
+    }
+    producer = Producer(common_settings(task) | settings)
+    producer.list_topics(task.options["into"])
+    producer.init_transactions()
+    consumer = Consumer(consumer_settings(task))
+    task.say("ready")
+    try:
+        for step in iter(task.steps.get, "stop"):
+            if step == "commit":
+                producer.commit_transaction()
+                task.say("did-commit")
+            elif step == "abort":
+                producer.abort_transaction()
+                for partition in consumer.committed(consumer.assignment()):
+                    consumer.seek(partition)
+                task.say("did-abort")
+            else:
+                copy_batch(task, consumer, producer, step)
+                task.say("open")
+    except KafkaException as error:
+        if error.args[0].code() != KafkaError._FENCED:
+            raise
+        task.say("fenced")
+    consumer.close()
+
+
+lines.serve(libversion()[0], produce, consume, copy)

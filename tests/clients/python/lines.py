@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -15,6 +16,7 @@ class Task:
         self.name = name
         self.options = options
         self.leave = threading.Event()
+        self.steps = queue.SimpleQueue()
 
     def say(self, *words):
         with OUTPUT:
@@ -60,7 +62,7 @@ class Task:
             self.say("done")
 
 
-def serve(version, produce, consume):
+def serve(version, produce, consume, copy=None):
     print(version, flush=True)
     members = {}
     for line in sys.stdin:
@@ -68,8 +70,12 @@ def serve(version, produce, consume):
         if command == "leave":
             members.pop(name).leave.set()
             continue
+        if command == "step":
+            members[name].steps.put(words[0])
+            continue
         task = Task(name, dict(word.split("=", 1) for word in words))
         members[name] = task
-        threading.Thread(target=task.run, args=[{"produce": produce, "join": consume}[command]]).start()
+        work = {"produce": produce, "join": consume, "copy": copy}[command]
+        threading.Thread(target=task.run, args=[work]).start()
     # The members of a failed scenario may still run, and would hold up an orderly exit.
     os._exit(0)
