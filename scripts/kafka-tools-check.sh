@@ -15,7 +15,7 @@ fi
 if (($# == 0)); then
     cargo build --locked --quiet --manifest-path "$root/Cargo.toml"
 fi
-for part in records groups admin compaction cluster; do
+for part in records groups admin compaction transactions cluster; do
     "$root/scripts/kafka-tools/$part.sh" "${1:-${CARGO_TARGET_DIR:-$root/target}/debug/spool}"
 done
 echo "kcat and Kafka's tools work"
