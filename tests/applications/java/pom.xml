@@ -1,0 +1,58 @@
+<!-- Only names the jars to get. The Makefile compiles the sources. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>spool</groupId>
+  <artifactId>applications</artifactId>
+  <version>1</version>
+
+  <properties>
+    <kafka.version>4.4.0</kafka.version>
+    <connect.version>3.9.1</connect.version>
+    <flink.version>2.2.1</flink.version>
+  </properties>
+
+  <profiles>
+    <profile>
+      <id>streams</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.kafka</groupId><artifactId>kafka-streams</artifactId><version>${kafka.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>connect</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.kafka</groupId><artifactId>connect-runtime</artifactId><version>${connect.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.kafka</groupId><artifactId>connect-file</artifactId><version>${connect.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>flink</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.flink</groupId><artifactId>flink-clients</artifactId><version>${flink.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId><artifactId>flink-streaming-java</artifactId><version>${flink.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId><artifactId>flink-connector-base</artifactId><version>${flink.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId><artifactId>flink-connector-kafka</artifactId><version>5.0.0-2.2</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
+
+  <dependencies>
+    <dependency>
+      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>
