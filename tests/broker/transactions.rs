@@ -211,6 +211,16 @@ fn offsets_count_only_once_their_transaction_commits() {
 }
 
 #[test]
+fn offsets_need_a_group_id_and_a_transactional_id() {
+    in_both_protocols(|_, _, topic, producer| {
+        let version = if producer.bumps { 5 } else { 3 };
+        assert_eq!(producer.send_offsets(&producer.offset_request("", topic, 1), version), 24);
+        let nameless = producer.offset_request("g", topic, 1).with_transactional_id(Default::default());
+        assert_eq!(producer.send_offsets(&nameless, version), INVALID_REQUEST);
+    });
+}
+
+#[test]
 fn a_member_that_is_no_longer_one_cannot_commit_offsets() {
     let (broker, mut client, topic) = start(&[]);
     let producer = Transactor::start(&broker, "p", true);

@@ -206,10 +206,12 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
         request.transactional_id.as_str().into(),
         Producer { id: request.producer_id.0, epoch: request.producer_epoch },
     );
-    let (target, commit) = (
-        task.context.catalog().coordinator_of(OFFSETS_TOPIC, &request.group_id),
-        group::Request::CommitInTransaction(as_plain_commit(request), producer),
-    );
+    let target = if request.group_id.is_empty() {
+        Err(ErrorCode::InvalidGroupId)
+    } else {
+        task.context.catalog().coordinator_of(OFFSETS_TOPIC, &request.group_id)
+    };
+    let commit = group::Request::CommitInTransaction(as_plain_commit(request), producer);
     let reply = match target {
         Ok(target) => {
             let vouch = |ticket| {

@@ -112,7 +112,7 @@ impl Shard {
                 if vouching.knows_abortable { code } else { InvalidTxnState },
                 "the partition was not added to the transaction",
             ),
-            InvalidProducerIdMapping | InvalidRequest => InvalidProducerIdMapping.into(),
+            InvalidProducerIdMapping | InvalidRequest => code.into(),
             ConcurrentTransactions if vouching.adds_partition => code.into(),
             NotLeaderOrFollower => if is_batch { code } else { NotCoordinator }.into(),
             _ if is_batch => ApiError::new(
