@@ -16,7 +16,9 @@ mod records;
 #[path = "../broker/support/mod.rs"]
 mod support;
 mod topics;
+mod transactions;
 mod tree;
+mod visibility;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -29,6 +31,10 @@ use support::Broker;
 const SETTINGS: &[&str] = &[
     "group.initial.rebalance.delay.ms=0",
     "offsets.topic.num.partitions=2",
+    "transaction.state.log.num.partitions=2",
+    "transaction.state.log.replication.factor=1",
+    "transaction.state.log.min.isr=1",
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms=20",
     "group.max.size=2",
     "group.consumer.max.size=3",
     "group.consumer.session.timeout.ms=60000",
@@ -39,15 +45,23 @@ const SETTINGS: &[&str] = &[
 
 fn transcript(address: SocketAddr) -> Probe {
     let mut probe = Probe::new(address);
-    for scenario in
-        [topics::run, records::run, classic::run, consumers::run, offsets::run, admin::run, cluster::run]
-    {
+    for scenario in [
+        topics::run,
+        records::run,
+        classic::run,
+        consumers::run,
+        offsets::run,
+        admin::run,
+        cluster::run,
+        transactions::run,
+    ] {
         scenario(&mut probe);
     }
     probe
 }
 
 /// A row of the table: the request, its cases, and the fields that may differ. `*` is any.
+/// A case covers its variants, whose names go on with " at v" and a version.
 #[derive(Debug)]
 struct Known([Vec<String>; 3]);
 
@@ -65,7 +79,7 @@ impl Known {
             names.iter().any(|name| name == "*" || test(name))
         };
         any(apis, &|name| name == api)
-            && any(cases, &|name| name == case)
+            && any(cases, &|name| Some(name) == case.split(" at v").next())
             && any(fields, &|name| path.split('.').any(|part| part == name))
     }
 }

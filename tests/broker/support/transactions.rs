@@ -56,7 +56,11 @@ pub struct Transactor {
 
 impl Transactor {
     pub fn new(broker: &Broker, name: &str, bumps: bool) -> Self {
-        let (entry, name) = (broker.address(), name.to_owned());
+        Self::at(broker.address(), name, bumps)
+    }
+
+    pub fn at(entry: SocketAddr, name: &str, bumps: bool) -> Self {
+        let name = name.to_owned();
         Self { entry, name, id: -1, epoch: -1, bumps, timeout_ms: 600_000, sequences: BTreeMap::new() }
     }
 
