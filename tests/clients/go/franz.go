@@ -97,7 +97,7 @@ func franzConsume(t *task) error {
 func franzCopy(t *task) error {
 	session, err := kgo.NewGroupTransactSession(franzMemberOptions(t,
 		kgo.TransactionalID(t.options["id"]),
-		kgo.TransactionTimeout(t.duration("session")),
+		kgo.TransactionTimeout(t.duration("timeout")),
 	)...)
 	if err != nil {
 		return err

@@ -123,7 +123,7 @@ public final class JavaClient {
     private Void copy() throws InterruptedException {
         var settings = commonSettings();
         settings.put("transactional.id", options.get("id"));
-        settings.put("transaction.timeout.ms", options.get("session"));
+        settings.put("transaction.timeout.ms", options.get("timeout"));
         try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer());
                 var consumer = new KafkaConsumer<>(consumerSettings(), new StringDeserializer(), new StringDeserializer())) {
             producer.initTransactions();

@@ -12,7 +12,8 @@ Commands, on standard input:
                                         failover=yes, errors that its library leaves to it are retried; those that
                                         have `copy` also take isolation=LEVEL
     leave NAME                          close that member or producer
-    copy NAME id=I into=U batch=B ...   be the producer of transactional id I; the other options are those of join
+    copy NAME id=I timeout=MS into=U batch=B
+                                        be the producer of transactional id I; the other options are those of join
     step NAME LABEL                     in a new transaction, read B records, and write each to U as VALUE@LABEL
     step NAME commit|abort              end it, with the group's offsets; after an abort, go back to the last commit
     step NAME stop

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 from checks import HEARTBEAT_MS, SESSION_MS, expect, require, wait
 from group import BATCH, Group
 
+# The most that a broker allows, since a transaction stays open while all other scenarios reach their restarts.
+TIMEOUT_MS = 900_000
+
 # Each key's values, in order.
 Records = dict[str, list[str]]
 
@@ -80,7 +83,7 @@ class Pipeline:
     def start_copier(self, letter: str) -> Task:
         """All have one transactional id. A copier joins its group when it is first told to begin."""
         options = {"id": self.group.name, "group": self.copiers, "topic": self.group.name, "batch": BATCH}
-        options |= {"into": self.output, "recovery": "none", "failover": "yes"}
+        options |= {"into": self.output, "timeout": TIMEOUT_MS, "recovery": "none", "failover": "yes"}
         copier = Task(self.group, "copy", letter, options)
         copier.expect_answer("ready")
         return copier

@@ -136,7 +136,7 @@ def copy_batch(task, consumer, producer, label):
 def copy(task):
     settings = {
         "transactional.id": task.options["id"],
-        "transaction.timeout.ms": task.options["session"],
+        "transaction.timeout.ms": task.options["timeout"],
         "reconnect.backoff.max.ms": 1000,
     }
     producer = Producer(common_settings(task) | settings)
