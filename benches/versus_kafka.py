@@ -61,6 +61,7 @@ num.network.threads=1
 num.io.threads=1
 group.coordinator.threads=1
 group.coordinator.append.linger.ms=0
+add.partitions.to.txn.retry.backoff.ms=1
 """
 
 
@@ -141,6 +142,12 @@ ROWS = {
         COMMITS,
         (Figure("commits/s", lambda run: run["commits_per_second"], 3),),
         # Its coordinator shares little code with the other loads, and is slow to compile.
+        warmup_share=1.5,
+    ),
+    "transactions": Row(
+        "Transactions of one 1 KiB record, 16 producers over 4 partitions",
+        "transactions --connections 16 --partitions 4",
+        (Figure("commits/s", lambda run: run["produced"]["requests_per_second"], 3),),
         warmup_share=1.5,
     ),
     # One request, due at once; then the broker idles for the rest of the two seconds.
