@@ -11,7 +11,7 @@ pub fn run_pinned<T>(cpu: usize, main: impl Future<Output = T>) -> io::Result<T>
     let mut only = CpuSet::new();
     only.set(cpu);
     sched_setaffinity(None, &only)?;
-    // glommio's rings carry only the wake-ups of a parked shard, and its buffers are locked memory.
+    // glommio's rings carry nothing, and its buffers are locked memory.
     let executor = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(16).make()?;
     Ok(executor.run(main))
 }

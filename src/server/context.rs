@@ -82,6 +82,10 @@ impl Context {
         self.runnable.replace(false)
     }
 
+    pub fn is_runnable(&self) -> bool {
+        self.runnable.get()
+    }
+
     pub fn take_outgoing(&self) -> Vec<(ShardId, Message)> {
         self.outgoing.take()
     }

@@ -96,7 +96,7 @@ impl CoreLoop {
             let limit = if delivered { self.next_deadline().saturating_duration_since(now) } else { RETRY };
             let mailbox = self.mailboxes.of(self.id);
             if mailbox.prepare_to_sleep() {
-                self.poller.sleep(limit).await;
+                self.poller.sleep(limit);
             } else {
                 self.poller.poll();
             }
@@ -105,7 +105,10 @@ impl CoreLoop {
     }
 
     fn has_work(&mut self) -> bool {
-        !self.to_serve.is_empty() || self.shard.has_work() || self.resources.sender.ring().needs_attention()
+        !self.to_serve.is_empty()
+            || self.resources.context.is_runnable()
+            || self.shard.has_work()
+            || self.resources.sender.ring().needs_attention()
     }
 
     /// Polling spares the next small request the wait for a sleeping core. It would take the core

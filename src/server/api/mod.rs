@@ -52,6 +52,7 @@ use crate::shard::{Answer, Asker, Postman};
 const ELEMENT_BYTES: usize = 256;
 
 /// A request that has started.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each Produce request an allocation")]
 pub enum Pending {
     Produce(produce::Produce),
     Fetch(Box<fetch::Fetch>),
