@@ -1,9 +1,14 @@
 //! A glommio executor on a pinned thread.
 
 use std::io;
+use std::time::Duration;
 
 use glommio::{LocalExecutorBuilder, Placement};
 use rustix::thread::{CpuSet, sched_setaffinity};
+
+/// glommio parks for good, with a task still to run, if its preemption timer expires just before it looks for
+/// tasks. With the default of 100 ms, a thread that is off its CPU for that long is enough.
+const NEVER_PREEMPT: Duration = Duration::from_secs(50 * 365 * 86_400);
 
 /// Pins the calling thread to `cpu`, and runs `main` on an executor there.
 pub fn run_pinned<T>(cpu: usize, main: impl Future<Output = T>) -> io::Result<T> {
@@ -12,7 +17,11 @@ pub fn run_pinned<T>(cpu: usize, main: impl Future<Output = T>) -> io::Result<T>
     only.set(cpu);
     sched_setaffinity(None, &only)?;
     // glommio's rings carry nothing, and its buffers are locked memory.
-    let executor = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(16).make()?;
+    let executor = LocalExecutorBuilder::new(Placement::Unbound)
+        .io_memory(0)
+        .ring_depth(16)
+        .preempt_timer(NEVER_PREEMPT)
+        .make()?;
     Ok(executor.run(main))
 }
 

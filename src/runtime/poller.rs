@@ -1,8 +1,7 @@
 //! Readiness of a shard's sockets, rings and mailbox, and the ways to wait for it.
 //!
 //! They all sit in one edge-triggered epoll set, so that a turn of the loop costs one system call
-//! however many are ready. An idle shard sleeps on that set. It never parks in glommio's reactor, from which a
-//! shard on an overloaded machine was seen to wake neither for the set nor for its timer.
+//! however many are ready. An idle shard sleeps on that set, and not in glommio's reactor.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
