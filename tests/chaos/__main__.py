@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -21,9 +21,13 @@ from .cluster import Cluster, stop
 from .faults import FAULTS, Stage, plan
 from .loads import Ledger, Load
 from .network import Network, NotPermitted, go_private, is_private
+from .pipeline import Pipeline
 
 CLIENTS = (tasks.LIBRDKAFKA, tasks.JAVA)
-LOADS = (Ledger,)
+LOADS: dict[str, Callable[[Cluster, Mapping[str, Program]], Load]] = {
+    "ledger": Ledger,
+    "transactions": Pipeline,
+}
 PROBLEMS_SHOWN = 20
 
 # Short timeouts fit many faults into a run, and on a busy machine they add failovers of their own.
@@ -43,6 +47,8 @@ log.cleaner.backoff.ms=500
 log.cleaner.dedupe.buffer.size=1048576
 offsets.topic.num.partitions=3
 offsets.topic.segment.bytes=65536
+transaction.state.log.num.partitions=3
+transaction.state.log.segment.bytes=65536
 group.initial.rebalance.delay.ms=0
 group.consumer.heartbeat.interval.ms=300
 group.consumer.session.timeout.ms=6000
@@ -106,7 +112,7 @@ def run(args: argparse.Namespace, folder: Path) -> None:
         programs = {client.name: Program(client, cluster.bootstrap, folder) for client in CLIENTS}
         for program in programs.values():
             stack.callback(program.close)
-        loads: list[Load] = [make(cluster, programs) for make in LOADS]
+        loads = [make(cluster, programs) for name, make in LOADS.items() if name in args.loads]
         for load in loads:
             load.start()
         faults = strike(args, Stage(cluster, network, loads, lambda text: say(f"  {text}"), random.Random()))
@@ -132,6 +138,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="KIND",
         help="of %(choices)s",
     )
+    add("--loads", nargs="+", choices=list(LOADS), default=list(LOADS), help="default: all")
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for every node")
     add(
         "--spool",

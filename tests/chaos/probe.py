@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from wire import Reader, Refusal, array, string, varint
 
 CLIENT_PORT, CONTROLLER_PORT = 9092, 9093
-METADATA, OFFSET_FETCH, FIND_COORDINATOR, CREATE_TOPICS, DESCRIBE_QUORUM = 3, 9, 10, 19, 55
+LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR, CREATE_TOPICS = 2, 3, 9, 10, 19
+DESCRIBE_QUORUM, LIST_TRANSACTIONS = 55, 66
 # What a broker that is down, cut off or not ready makes of a question.
 UNANSWERED = (OSError, Refusal)
 
@@ -102,7 +103,38 @@ def create_topic(
     reply.check_error(f"the new topic {name}")
 
 
+def end_offset(address: str, partition: str, stable: bool) -> int:
+    """The last stable offset, or else the high watermark."""
+    topic, _, number = partition.rpartition(":")
+    latest = string(topic) + array(struct.pack(">iq", int(number), -1))
+    reply = call(address, LIST_OFFSETS, 2, int32(-1) + bytes([stable]) + array(latest))
+    _throttle, _topics, _name = reply.integer(4), reply.items(), reply.string()
+    _partitions, _number = reply.items(), reply.integer(4)
+    reply.check_error(f"the end of {partition}")
+    _timestamp = reply.integer(8)
+    return reply.integer(8)
+
+
+def transactions(address: str) -> dict[str, str]:
+    """The state of each transactional id that this broker coordinates."""
+    reply = call(address, LIST_TRANSACTIONS, 0, varint(1) + varint(1) + b"\0", flexible=True)
+    reply.integer(4)
+    reply.check_error("the list of transactions")
+    _unknown_states = reply.array(reply.string)
+    states = {}
+    for _ in reply.items():
+        name, _producer_id = reply.string(), reply.integer(8)
+        states[name] = reply.string()
+        reply.skip_tags()
+    return states
+
+
 def committed_offsets(address: str, group: str) -> dict[str, int]:
+    return {partition: offset for partition, (offset, _) in commits(address, group).items()}
+
+
+def commits(address: str, group: str) -> dict[str, tuple[int, str]]:
+    """Each offset with its metadata."""
     reply = call(address, FIND_COORDINATOR, 0, string(group))
     reply.check_error(f"the coordinator of {group}")
     reply.integer(4)
@@ -111,8 +143,8 @@ def committed_offsets(address: str, group: str) -> dict[str, int]:
     for _ in reply.items():
         topic = reply.string()
         for _ in reply.items():
-            number, offset, _metadata = reply.integer(4), reply.integer(8), reply.string()
+            number, offset, metadata = reply.integer(4), reply.integer(8), reply.string()
             reply.check_error(f"the offset of {group} in {topic}:{number}")
-            offsets[f"{topic}:{number}"] = offset
+            offsets[f"{topic}:{number}"] = offset, metadata
     reply.check_error(f"the offsets of {group}")
     return offsets

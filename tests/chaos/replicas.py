@@ -3,15 +3,17 @@
 import io
 import struct
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from checks import require
 
 # A batch's base offset and the length of what follows.
 PREFIX = struct.Struct(">qi")
-ATTRIBUTES_AT, COUNT_AT, RECORDS_AT = 21, 57, 61
-CODEC_BITS, CONTROL_BIT = 0x07, 0x20
+ATTRIBUTES_AT, PRODUCER_AT, COUNT_AT, RECORDS_AT = 21, 43, 57, 61
+CODEC_BITS, TRANSACTIONAL_BIT, CONTROL_BIT = 0x07, 0x10, 0x20
+# The key of a marker: its version and its type.
+ABORT = struct.pack(">hh", 0, 0)
 
 # The batches of a partition, each with its base offset.
 Log = list[tuple[int, bytes]]
@@ -40,7 +42,8 @@ def signed_varint(stream: io.BytesIO) -> int:
 
 
 def records(log: Log) -> Iterator[tuple[int, bytes, bytes]]:
-    """The offset, the key, and the value with the headers."""
+    """The offset, the key, and the value with the headers. Not those of an aborted transaction."""
+    unended: dict[int, list[tuple[int, bytes, bytes]]] = {}
     for base, batch in log:
         (attributes,), (count,) = (
             struct.unpack_from(">h", batch, ATTRIBUTES_AT),
@@ -48,10 +51,20 @@ def records(log: Log) -> Iterator[tuple[int, bytes, bytes]]:
         )
         require(not attributes & CODEC_BITS, f"the compacted batch at offset {base} is compressed")
         stream = io.BytesIO(batch[RECORDS_AT:])
-        for _ in range(0 if attributes & CONTROL_BIT else count):
+        (producer,), found = struct.unpack_from(">q", batch, PRODUCER_AT), []
+        for _ in range(count):
             record = io.BytesIO(stream.read(signed_varint(stream))[1:])
             _time, delta, key_size = (signed_varint(record) for _ in range(3))
-            yield base + delta, record.read(max(key_size, 0)), record.read()
+            found.append((base + delta, record.read(max(key_size, 0)), record.read()))
+        if attributes & CONTROL_BIT:
+            for _, key, _ in found:
+                ended = unended.pop(producer, [])
+                yield from ended if key != ABORT else []
+        elif attributes & TRANSACTIONAL_BIT:
+            unended.setdefault(producer, []).extend(found)
+        else:
+            yield from found
+    yield from chain.from_iterable(unended.values())
 
 
 def different_bytes(logs: Mapping[int, Log], expires: bool) -> Iterator[str]:
@@ -66,7 +79,7 @@ def different_bytes(logs: Mapping[int, Log], expires: bool) -> Iterator[str]:
 
 def different_records(logs: Mapping[int, Log]) -> Iterator[str]:
     """So does compaction. What two replicas both have must be the same, as must the last of each key."""
-    held = {node: list(records(log)) for node, log in logs.items()}
+    held = {node: sorted(records(log)) for node, log in logs.items()}
     for (one, ours), (other, theirs) in pairwise(held.items()):
         at = {record[0]: record for record in ours}
         offsets = [record[0] for record in theirs if at.get(record[0], record) != record]

@@ -3,10 +3,14 @@
 They speak the line protocol of ../clients/matrix/program.py, with commands of their own:
     produce NAME topic=T partitions=N rate=R keys=K codec=C timeout=MS
                         write R records a second, idempotently and with acks=all, and retry for ever
-    join NAME group=G topics=T,U timeout=MS
+    join NAME group=G topics=T,U timeout=MS [isolation=LEVEL]
                         be a member that commits what it reads
     read NAME topic=T partitions=N timeout=MS
-                        read from the start to the end; librdkafka only
+                        read what is committed, from the start to the end; librdkafka only
+    transform NAME group=G topic=T output=T latest=T partitions=N keys=K lifetime=MS timeout=MS
+                        be a member that copies what it reads, in transactions that time out after `lifetime`
+    abandon NAME group=G output=T latest=T partitions=N keys=K timeout=MS
+                        now and then open a transaction under a new id, and vanish; librdkafka only
     leave NAME          finish what is in flight, and end
 
 Record n of a producer goes to partition n mod N, under the key (n div N) mod K, and its value starts with
@@ -15,6 +19,15 @@ Record n of a producer goes to partition n mod N, under the key (n div N) mod K,
     NAME record PARTITION OFFSET KEY PRODUCER NUMBER
     NAME committed PARTITION OFFSET
     NAME start PARTITION OFFSET
+
+A transformer writes to the `destinations` of atomicity.py, and calls each transaction NAME/COUNT/PLAN. The plan is
+`commit`, `abort`, `abandon`, or `zombie`: to try to commit after a successor has taken the transactional id. That
+name starts each value, and is the metadata of each offset. Its events:
+    NAME open TRANSACTION NUMBER...     before it writes these records of the input
+    NAME committing TRANSACTION         before it asks
+    NAME committed TRANSACTION
+    NAME aborted TRANSACTION
+    NAME error TRANSACTION ERROR        one after which it goes on, by an abort or as its own successor
 """
 
 import os
@@ -50,8 +63,9 @@ LIBRDKAFKA = Client(
 def prepare(*clients: Client) -> None:
     """This may download, so it comes before the private network."""
     build(clients)
-    source, built = SOURCES / "ChaosClient.java", CLASSES / "ChaosClient.class"
-    if JAVA in clients and (not built.exists() or built.stat().st_mtime < source.stat().st_mtime):
+    sources, built = list(SOURCES.glob("*.java")), CLASSES / "ChaosClient.class"
+    changed = max(source.stat().st_mtime for source in sources)
+    if JAVA in clients and (not built.exists() or built.stat().st_mtime < changed):
         print("compiling the Java client", file=sys.stderr)
         run(
             f"{JAVA_BIN}javac",
@@ -62,7 +76,7 @@ def prepare(*clients: Client) -> None:
             JARS,
             "-d",
             str(CLASSES),
-            str(source),
+            *map(str, sources),
         )
 
 

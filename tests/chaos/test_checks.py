@@ -98,9 +98,11 @@ class Histories(unittest.TestCase):
             self.assertEqual(len(list(forgotten("g", {"t:0": [3, 7], "t:1": []}, stored))), count)
 
 
-def batch(offset: int, key: bytes, value: bytes) -> bytes:
+def batch(offset: int, key: bytes, value: bytes, attributes: int = 0) -> bytes:
     record = bytes([0, 0, 0, 2 * len(key)]) + key + bytes([2 * len(value)]) + value + b"\0"
-    body = bytes(replicas.COUNT_AT - replicas.PREFIX.size) + struct.pack(">iB", 1, 2 * len(record)) + record
+    header = bytearray(replicas.COUNT_AT)
+    struct.pack_into(">h", header, replicas.ATTRIBUTES_AT, attributes)
+    body = header[replicas.PREFIX.size :] + struct.pack(">iB", 1, 2 * len(record)) + record
     return replicas.PREFIX.pack(offset, len(body)) + body
 
 
@@ -138,6 +140,19 @@ class Replicas(unittest.TestCase):
         self.assertTrue(self.agree([A0, B1, A2], [B1, A2], compacted=True))
         for wrong in ([A0, B1], [A0, A2], [batch(0, b"a", b"!"), B1, A2]):
             self.assertFalse(self.agree([A0, B1, A2], wrong, compacted=True))
+
+    def test_compaction_may_drop_an_aborted_record_but_not_a_committed_one(self) -> None:
+        written = batch(1, b"a", b"y", replicas.TRANSACTIONAL_BIT)
+        abort, commit = (
+            batch(2, struct.pack(">hh", 0, kind), b"", replicas.TRANSACTIONAL_BIT | replicas.CONTROL_BIT)
+            for kind in (0, 1)
+        )
+        self.assertTrue(self.agree([A0, written, abort], [A0, abort], compacted=True))
+        self.assertTrue(self.agree([A0, written, commit], [written, commit], compacted=True))
+        for wrong in ([A0, commit], [A0, written, abort]):
+            self.assertFalse(self.agree([A0, written, commit], wrong, compacted=True))
+        for wrong in ([abort], [A0, written]):
+            self.assertFalse(self.agree([A0, written, abort], wrong, compacted=True))
 
 
 class Plans(unittest.TestCase):

@@ -75,6 +75,7 @@ public final class ChaosClient {
             switch (command) {
                 case "produce" -> produce();
                 case "join" -> join();
+                case "transform" -> new Transformer(settings, options, this::say).run(leave);
                 default -> throw new IllegalArgumentException(command);
             }
             say("done");
@@ -139,6 +140,7 @@ public final class ChaosClient {
     private void join() throws InterruptedException {
         settings.put("group.id", options.get("group"));
         settings.put("group.protocol", "consumer");
+        settings.put("isolation.level", options.getOrDefault("isolation", "read_uncommitted"));
         settings.put("enable.auto.commit", false);
         // With no way to reset, a position that the log no longer has is an error, as is a log that diverged.
         settings.put("auto.offset.reset", "none");

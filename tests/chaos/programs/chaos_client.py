@@ -6,6 +6,8 @@ import random
 import sys
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -29,6 +31,22 @@ PASSING = {
         "_TIMED_OUT",
         "_TIMED_OUT_QUEUE",
         "_TRANSPORT",
+    )
+}
+MOST_INPUTS = 100
+GATHER_SECONDS, CALL_SECONDS, DESERT_SECONDS = 0.25, 5, 4
+# A transaction may also be fenced, time out, or run out of time for its retries.
+ENDING = PASSING | {
+    getattr(kafka.KafkaError, name)
+    for name in (
+        "_FENCED",
+        "PRODUCER_FENCED",
+        "INVALID_PRODUCER_EPOCH",
+        "INVALID_TXN_STATE",
+        "CONCURRENT_TRANSACTIONS",
+        "_MSG_TIMED_OUT",
+        # librdkafka gives up its requests to a broker that the metadata no longer lists.
+        "_DESTROY_BROKER",
     )
 }
 
@@ -63,7 +81,7 @@ class Task:
 
     def run(self, command: str) -> None:
         try:
-            {"produce": self.produce, "join": self.join, "read": self.read}[command]()
+            getattr(self, command)()
         except Exception as error:  # noqa: BLE001 (whatever it is, the driver must hear of it)
             self.say("failed", repr(error))
         else:
@@ -110,17 +128,19 @@ class Task:
     def consumer(self, own: dict[str, object]) -> Any:
         common = {
             "enable.auto.commit": False,
+            "isolation.level": self.options.get("isolation", "read_committed"),
             "check.crcs": True,
             "fetch.wait.max.ms": 100,
             "fetch.error.backoff.ms": 100,
         }
         return kafka.Consumer(self.settings | common | own)
 
-    def join(self) -> None:
+    def member(self) -> Any:
         own = {"auto.offset.reset": "earliest", "session.timeout.ms": 6000, "heartbeat.interval.ms": 300}
-        consumer = self.consumer(
-            own | {"group.id": self.options["group"], "coordinator.query.interval.ms": 1000}
-        )
+        return self.consumer(own | {"group.id": self.options["group"], "coordinator.query.interval.ms": 1000})
+
+    def join(self) -> None:
+        consumer = self.member()
         uncommitted: dict[tuple[str, int], int] = {}
         consumer.subscribe(self.options["topics"].split(","), on_revoke=lambda *_: uncommitted.clear())
         while not self.leave.is_set():
@@ -169,6 +189,163 @@ class Task:
         consumer.close()
 
 
+def insist(call: Callable[..., None], *arguments: object) -> None:
+    while True:
+        try:
+            return call(*arguments, CALL_SECONDS)
+        except kafka.KafkaException as error:
+            if not error.args[0].retriable():
+                raise
+            time.sleep(0.05)
+
+
+def send_offsets(producer: Any, offsets: list[Any], membership: object, timeout: float) -> None:
+    """librdkafka may go on waiting for a coordinator whose handle it has dropped, and ignores the timeout."""
+    outcome: Future[None] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(producer.send_offsets_to_transaction(offsets, membership, timeout))
+        except kafka.KafkaException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt).start()
+    if not wait([outcome], timeout + 1).done:
+        raise kafka.KafkaException(kafka.KafkaError(kafka.KafkaError._WAIT_COORD))
+    outcome.result()
+
+
+def number_of(message: Any) -> int:
+    return int(message.value().split()[1])
+
+
+class Transformer(Task):
+    def __init__(self, name: str, options: dict[str, str]) -> None:
+        super().__init__(name, options)
+        self.counts = itertools.count(1)
+        self.batch: list[Any] = []
+        self.membership = None
+
+    def new_producer(self, transactional_id: str, lifetime: int) -> Any:
+        own = {
+            "transactional.id": transactional_id,
+            "transaction.timeout.ms": lifetime,
+            "socket.timeout.ms": min(int(self.options["timeout"]), lifetime - 100),
+            "request.timeout.ms": self.options["timeout"],
+            "batch.size": 16384,
+        }
+        producer = kafka.Producer(self.settings | own)
+        insist(producer.init_transactions)
+        return producer
+
+    def successor(self) -> Any:
+        return self.new_producer(self.name, int(self.options["lifetime"]))
+
+    def write(self, producer: Any, name: str, numbers: list[int]) -> None:
+        partitions, keys = int(self.options["partitions"]), int(self.options["keys"])
+        for number in numbers:
+            offset, source = divmod(number, partitions)
+            key, value = f"{self.options['group']}-{offset % keys}", f"{name} {number} {'x' * (number % 50)}"
+            for step in (0, 1):
+                producer.produce(self.options["output"], value, key, (offset + step) % partitions)
+            producer.produce(self.options["latest"], value, key, source)
+
+    def report(self, name: str, producer: Any, exception: Any) -> Any:
+        """Returns the error that ended the transaction."""
+        error = exception.args[0]
+        if error.name() in ("_STATE", "_FATAL"):
+            # These say only that it had failed before. The next call of the transactional API says why.
+            try:
+                producer.begin_transaction()
+            except kafka.KafkaException as cause:
+                error = cause.args[0]
+        if error.code() not in ENDING:
+            raise kafka.KafkaException(error)
+        self.say("error", name, error.name())
+        return error
+
+    def transform(self) -> None:
+        def assigned(consumer: Any, _partitions: object) -> None:
+            # Not later: a member that has been evicted forgets who it was, and would commit unchecked.
+            self.membership = consumer.consumer_group_metadata()
+
+        producer = self.successor()
+        while not self.leave.is_set():
+            consumer, heir = self.member(), None
+            consumer.subscribe(
+                [self.options["topic"]], on_assign=assigned, on_revoke=lambda *_: self.batch.clear()
+            )
+            while heir is None and not self.leave.is_set():
+                self.gather(consumer)
+                heir = self.transact(consumer, producer) if self.batch else None
+            # Only the group's offsets tell a successor where to go on.
+            consumer.close()
+            producer = heir
+
+    def gather(self, consumer: Any) -> None:
+        self.batch.clear()
+        deadline = time.monotonic() + GATHER_SECONDS
+        while len(self.batch) < MOST_INPUTS and (left := deadline - time.monotonic()) > 0:
+            if (message := consumer.poll(left)) is not None:
+                if message.error():
+                    raise kafka.KafkaException(message.error())
+                self.batch.append(message)
+
+    def transact(self, consumer: Any, producer: Any) -> Any:
+        """Returns the producer's successor, if it needs one."""
+        count, topic, heir = next(self.counts), self.options["topic"], None
+        plan = "zombie" if count % 30 == 10 else "abort" if count % 6 == 3 else "commit"
+        name, numbers = f"{self.name}/{count}/{plan}", [number_of(message) for message in self.batch]
+        ends = {message.partition(): message.offset() + 1 for message in self.batch}
+        offsets = [kafka.TopicPartition(topic, partition, end, name) for partition, end in ends.items()]
+        self.say("open", name, *numbers)
+        try:
+            producer.begin_transaction()
+            self.write(producer, name, numbers)
+            insist(send_offsets, producer, offsets, self.membership)
+            if plan != "commit":
+                producer.flush(CALL_SECONDS)
+            if plan == "zombie":
+                heir = self.successor()
+                self.write(producer, name, numbers[: count // 30 % 2])
+            if plan != "abort":
+                self.say("committing", name)
+                insist(producer.commit_transaction)
+                self.say("committed", name)
+                return heir
+        except kafka.KafkaException as exception:
+            error = self.report(name, producer, exception)
+            # After this error, the same producer's next `send_offsets` would hang.
+            is_spent = error.name() == "_DESTROY_BROKER" or not error.txn_requires_abort()
+            if heir is not None or is_spent:
+                return self.successor() if heir is None else heir
+        try:
+            insist(producer.abort_transaction)
+        except kafka.KafkaException as exception:
+            self.report(name, producer, exception)
+            return self.successor()
+        self.say("aborted", name)
+        starts = {message.partition(): message.offset() for message in reversed(self.batch)}
+        for partition, start in starts.items():
+            consumer.seek(kafka.TopicPartition(topic, partition, start))
+        return None
+
+    def abandon(self) -> None:
+        while not self.leave.is_set():
+            count = next(self.counts)
+            name = f"{self.name}/{count}/abandon"
+            producer = self.new_producer(f"{self.name}-{count}", 1000)
+            self.say("open", name, count)
+            try:
+                producer.begin_transaction()
+                self.write(producer, name, [count])
+                producer.flush(CALL_SECONDS)
+            except kafka.KafkaException as exception:
+                self.report(name, producer, exception)
+            del producer
+            self.leave.wait(DESERT_SECONDS)
+
+
 def main() -> None:
     print(kafka.libversion()[0], flush=True)
     tasks: dict[str, Task] = {}
@@ -177,7 +354,8 @@ def main() -> None:
         if command == "leave":
             tasks.pop(name).leave.set()
         else:
-            tasks[name] = Task(name, dict(word.split("=", 1) for word in words))
+            kind = Transformer if command in ("transform", "abandon") else Task
+            tasks[name] = kind(name, dict(word.split("=", 1) for word in words))
             threading.Thread(target=tasks[name].run, args=[command]).start()
     # Tasks that still retry would hold up an orderly exit.
     os._exit(0)
