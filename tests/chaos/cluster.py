@@ -1,5 +1,6 @@
 """Three nodes of spool or of Apache Kafka, each a broker and a controller, from the same settings."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
@@ -77,6 +78,15 @@ class Node:
         assert not self.process
         shutil.rmtree(self.data)
 
+    def note_threads(self) -> None:
+        """What each was doing, since a node that hangs logs nothing."""
+        assert self.process
+        with self.log.with_suffix(".threads").open("w") as notes:
+            for thread in Path(f"/proc/{self.process.pid}/task").glob("*"):
+                for name in ("stat", "schedstat", "syscall", "stack"):
+                    with contextlib.suppress(OSError):
+                        notes.write((thread / name).read_text())
+
     def log_tail(self) -> str:
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
 
@@ -125,6 +135,7 @@ class Cluster:
     def close(self) -> None:
         for node in self.nodes:
             if node.process:
+                node.note_threads()
                 node.process.kill()
                 node.reap()
 
