@@ -225,10 +225,12 @@ class Transformer(Task):
         self.counts = itertools.count(1)
         self.batch: list[Any] = []
         self.membership = None
+        self.undelivered: Any = None
 
     def new_producer(self, transactional_id: str, lifetime: int) -> Any:
         own = {
             "transactional.id": transactional_id,
+            "on_delivery": lambda error, _message: setattr(self, "undelivered", error or self.undelivered),
             "transaction.timeout.ms": lifetime,
             "socket.timeout.ms": min(int(self.options["timeout"]), lifetime - 100),
             "request.timeout.ms": self.options["timeout"],
@@ -257,11 +259,13 @@ class Transformer(Task):
             # These say only that it had failed before. The next call of the transactional API says why.
             try:
                 producer.begin_transaction()
-            except kafka.KafkaException as cause:
-                error = cause.args[0]
-        if error.code() not in ENDING:
-            raise kafka.KafkaException(error)
-        self.say("error", name, error.name())
+            except kafka.KafkaException as earlier:
+                error = earlier.args[0]
+        # This one says only that records have failed.
+        cause = self.undelivered if error.name() == "_INCONSISTENT" else error
+        if cause.code() not in ENDING:
+            raise kafka.KafkaException(cause)
+        self.say("error", name, cause.name())
         return error
 
     def transform(self) -> None:
