@@ -17,7 +17,8 @@ const HELLO_MS: Millis = 250;
 /// A seed of another cluster is the end of a start only if no node of its own is heard this long.
 const FOREIGN_MS: Millis = 1000;
 /// An id must be in use this long, since its earlier process may only just have ended.
-const IN_USE_MS: Millis = 3000;
+/// Late messages of its last process can keep a restarted node out for half of that.
+const IN_USE_MS: Millis = 6000;
 const COMPLAINT_MS: Millis = 5000;
 const MAX_HINTS: usize = 16;
 
@@ -167,7 +168,7 @@ impl Node {
     }
 
     pub(super) fn told_in_use(&mut self) {
-        let run = self.joining.in_use.filter(|(_, last)| self.now - last < IN_USE_MS / 2);
+        let run = self.joining.in_use.filter(|(_, last)| self.now - last < IN_USE_MS / 4);
         let (first, _) = *self.joining.in_use.insert((run.map_or(self.now, |(first, _)| first), self.now));
         if self.now - first >= IN_USE_MS {
             self.give_up("its id is in use by a running node of the cluster; stop that one, or give this one another node.id and an empty directory");

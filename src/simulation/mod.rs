@@ -186,6 +186,13 @@ fn holds_through_faults() {
 }
 
 #[test]
+fn late_messages_of_its_last_process_do_not_make_a_node_give_up() {
+    for seed in [63_358, 68_830, 86_279, 96_348] {
+        simulate(seed, None).unwrap();
+    }
+}
+
+#[test]
 fn a_seed_replays() {
     assert!((0..3).all(|seed| simulate(seed, None) == simulate(seed, None)));
 }

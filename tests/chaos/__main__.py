@@ -138,7 +138,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="KIND",
         help="of %(choices)s",
     )
-    add("--loads", nargs="+", choices=list(LOADS), default=list(LOADS), help="default: all")
+    add("--loads", nargs="+", choices=list(LOADS), default=["ledger"], help="default: ledger")
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for every node")
     add(
         "--spool",
