@@ -118,11 +118,12 @@ fn compaction_drops_aborted_records_and_stops_at_an_open_transaction() {
         producer.send(&topic, 0, record("k", value));
         producer.end(commits);
     }
-    open.send(&topic, 0, record("k", "undecided"));
+    // So large that it begins a segment: the one in which an open transaction starts is not compacted.
+    open.send(&topic, 0, record("k", &format!("{:1880}", "undecided")));
     ["1", "2"].into_iter().for_each(|value| _ = client.produce(&topic, 0, &record("later", value)));
     let data = |client: &mut Client| -> Vec<_> {
         let all = client.consume(&topic).into_iter().filter(|record| record.key.as_ref().unwrap()[0] != 0);
-        all.map(|record| String::from_utf8(record.value.unwrap()).unwrap()).collect()
+        all.map(|record| String::from_utf8(record.value.unwrap()).unwrap().trim_end().to_owned()).collect()
     };
     wait_until("the stable part is compacted", || data(&mut client).len() <= 4);
     assert_eq!(data(&mut client), ["kept", "undecided", "1", "2"]);
