@@ -8,7 +8,9 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::*;
+use kafka_protocol::protocol::Encodable;
 
+use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::{ApiError, ErrorCode};
@@ -105,18 +107,27 @@ impl Request {
 
 impl Reply {
     /// The frame of a reply that is a whole one, and not a part of the reply for several groups.
-    pub fn encode(self, header: RequestHeader) -> Result<Vec<u8>, String> {
+    /// `note` is told each error code in it.
+    pub fn encode(self, header: RequestHeader, note: impl FnMut(i16)) -> Result<Vec<u8>, String> {
+        fn encode(
+            reply: &(impl Encodable + ErrorCodes),
+            header: RequestHeader,
+            mut note: impl FnMut(i16),
+        ) -> Result<Vec<u8>, String> {
+            reply.error_codes(&mut note);
+            header.encode_reply(reply)
+        }
         match self {
             Self::Join(mut reply) => {
                 reply.protocol_name.take_if(|name| name.is_empty() && header.version >= 7);
-                header.encode_reply(&reply)
+                encode(&reply, header, note)
             }
-            Self::Sync(reply) => header.encode_reply(&reply),
-            Self::Heartbeat(reply) => header.encode_reply(&reply),
-            Self::Leave(reply) => header.encode_reply(&reply),
-            Self::ConsumerHeartbeat(reply) => header.encode_reply(&reply),
-            Self::CommitOffsets(reply) => header.encode_reply(&reply),
-            Self::DeleteOffsets(reply) => header.encode_reply(&reply),
+            Self::Sync(reply) => encode(&reply, header, note),
+            Self::Heartbeat(reply) => encode(&reply, header, note),
+            Self::Leave(reply) => encode(&reply, header, note),
+            Self::ConsumerHeartbeat(reply) => encode(&reply, header, note),
+            Self::CommitOffsets(reply) => encode(&reply, header, note),
+            Self::DeleteOffsets(reply) => encode(&reply, header, note),
             _ => unreachable!("a task puts these together"),
         }
     }

@@ -1,8 +1,17 @@
 //! Counters and gauges for each core, read from any thread and printed in Prometheus's text format.
 
+mod exposition;
+mod histogram;
+mod pulse;
+mod requests;
+
 use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub use exposition::{Exposition, seconds};
+pub use pulse::{Stopwatch, Timing};
+pub use requests::RequestKind;
 
 /// A number with one writer, so that changing it needs no locked instruction.
 #[derive(Default)]
@@ -27,6 +36,8 @@ impl Counter {
 #[derive(Default)]
 #[repr(align(128))]
 pub struct ShardMetrics {
+    pub pulse: pulse::Pulse,
+    pub by_api: requests::Requests,
     pub requests: Counter,
     pub fetched_sendfile: Counter,
     pub fetched_splice: Counter,
@@ -194,7 +205,10 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
-        let mut out = String::new();
+        let mut timed = Exposition::after(String::new());
+        self.render_requests(&mut timed);
+        self.render_load(&mut timed);
+        let mut out = timed.finish();
         for (name, help, series) in FAMILIES {
             describe(&mut out, name, help);
             for (index, shard) in self.shards.iter().enumerate() {

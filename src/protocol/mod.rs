@@ -8,6 +8,7 @@ pub mod apis;
 pub mod batch;
 pub mod compression;
 pub mod contents;
+pub mod errors;
 pub mod fetch;
 pub mod frame;
 pub mod guard;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::api::{self, FollowerSession, Pending, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
+use crate::metrics::Timing;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::FrameError;
 use crate::runtime::{Flushed, Outbound, Readiness};
@@ -27,6 +28,7 @@ pub const IMPATIENCE: u32 = 10;
 struct InFlight {
     pending: Pending,
     lease: Lease,
+    timing: Timing,
 }
 
 /// What a connection needs after it has been served.
@@ -224,6 +226,7 @@ impl Connection {
     fn queue_replies(&mut self, resources: &mut Resources, postman: &mut Postman) {
         while let Some(request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
             self.first_request += 1;
+            request.pending.note_answered(request.timing, resources);
             self.last_progress = resources.now.instant;
             if let Err(reason) =
                 request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman)
@@ -319,8 +322,9 @@ impl Connection {
                 expansion_quota: &mut expansion_quota,
                 follower: &mut self.follower,
             };
+            let timing = resources.stopwatch.start_request(&frame.bytes);
             let pending = api::start(frame.bytes, call, resources, postman)?;
-            self.in_flight.push_back(InFlight { pending, lease: frame.lease });
+            self.in_flight.push_back(InFlight { pending, lease: frame.lease, timing });
         }
         // It is the broker that is not reading, so the client is not late.
         self.inbound.waiting_since = None;

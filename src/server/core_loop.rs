@@ -88,6 +88,7 @@ impl CoreLoop {
             let has_work = self.has_work();
             if has_work || self.should_spin(now) {
                 if !has_work && !worked {
+                    self.resources.stopwatch.only_polled();
                     self.spin.offer_cpu();
                 }
                 self.poller.poll();
@@ -96,6 +97,7 @@ impl CoreLoop {
             let limit = if delivered { self.next_deadline().saturating_duration_since(now) } else { RETRY };
             let mailbox = self.mailboxes.of(self.id);
             if mailbox.prepare_to_sleep() {
+                self.resources.stopwatch.fall_asleep(Instant::now(), limit);
                 self.poller.sleep(limit);
             } else {
                 self.poller.poll();
@@ -139,6 +141,7 @@ impl CoreLoop {
     fn turn(&mut self) -> bool {
         let now = Now::read();
         self.resources.now = now;
+        self.resources.stopwatch.begin_turn(now.instant);
         self.shard.begin_turn(now);
         let (mailboxes, mut worked) = (self.mailboxes.clone(), self.handle_local_messages());
         for message in mailboxes.of(self.id).drain() {

@@ -57,7 +57,7 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
 }
 
 pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     let its_catalog = catalog.clone();
     let wanted = task.context.compute(move || select(&its_catalog, request.topics)).await;
     let mut sizes = Vec::with_capacity(wanted.len());

@@ -12,10 +12,10 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Encodable;
 
+use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
 use crate::config::{Described, describe_topic};
 use crate::controller::{Resource, check_topic_name};
-use crate::protocol::frame::RequestHeader;
 use crate::protocol::wire::Writer;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 use crate::shard::Catalog;
@@ -46,12 +46,12 @@ pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
 }
 
 pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     task.context
         .compute(move || {
             let (mut out, mut outcome) = (Vec::new(), Ok(()));
             header.write_reply(&mut out, |out| {
-                outcome = write_results(&request, &catalog, header, out);
+                outcome = write_results(&request, &catalog, &header, out);
                 0
             });
             outcome.map(|()| out)
@@ -63,7 +63,7 @@ pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> R
 fn write_results(
     request: &DescribeConfigsRequest,
     catalog: &Catalog,
-    header: RequestHeader,
+    header: &Encoder,
     out: &mut Vec<u8>,
 ) -> Result<(), String> {
     let settings = &catalog.settings;
@@ -103,6 +103,7 @@ fn write_results(
             _ => Err(ApiError::new(ErrorCode::PolicyViolation, "the reply is full; ask for less")),
         };
         let (code, message) = code_and_message(&outcome);
+        header.note_error(code);
         DescribeConfigsResult::default()
             .with_error_code(code)
             .with_error_message(message)
@@ -137,7 +138,7 @@ pub async fn list_config_resources(
     task: &Task,
     request: ListConfigResourcesRequest,
 ) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     // Version 0 is from when the request listed only subscriptions to client metrics.
     let kinds = if header.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
     let list = move || {

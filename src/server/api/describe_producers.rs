@@ -17,7 +17,7 @@ use crate::shard::PartitionRequest;
 const MAX_PRODUCERS: usize = 500_000;
 
 pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     let describe = async {
         let (mut topics, mut count) = (Vec::new(), 0);
         for topic in request.topics {

@@ -51,7 +51,8 @@ fn describe(described: TransactionState, transaction: Transaction) -> Transactio
 }
 
 pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header, reply) = (task.context.catalog(), task.header, ListTransactionsResponse::default());
+    let (catalog, header, reply) =
+        (task.context.catalog(), task.encoder(), ListTransactionsResponse::default());
     let list = async {
         let mut all = Vec::new();
         for target in catalog.coordinators(TRANSACTIONS_TOPIC) {

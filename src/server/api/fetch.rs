@@ -210,6 +210,7 @@ impl Fetch {
         let (mut hints, image) = (LeaderHints::default(), &resources.newest.image);
         for fetched in &mut partitions {
             let Some(code) = fetched.error else { continue };
+            resources.metrics.by_api.note_error(self.header.api.key, code.code());
             let topic = match &fetched.topic {
                 TopicRef::Name(name) => image.topic(name),
                 TopicRef::Id(id) => image.topic_by_id(*id),
@@ -219,6 +220,7 @@ impl Fetch {
                 resources.leader_hint(code, partition, self.listener, &mut hints).map(Detour::Leader);
         }
         let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
+        resources.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
         let reply = FetchReply {
             error,
             session_id,

@@ -13,6 +13,7 @@ use kafka_protocol::messages::FetchRequest;
 use super::fetch::{Limits, queue_reply, reply_limit};
 use super::{Call, ELEMENT_BYTES, Pending, Resources};
 use crate::metadata::PartitionId;
+use crate::metrics::RequestKind;
 use crate::partition::{EpochEnd, FetchPosition, FollowerFetch};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FetchReply, FetchedPartition, TopicRef};
@@ -100,6 +101,7 @@ pub fn start(
             Pending::Follower(session)
         }
         Err(code) => {
+            resources.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
             let (mut frame, hints) = (Vec::new(), &Default::default());
             FetchReply { error: Some(code), session_id: 0, read_committed: false, partitions: &[], hints }
                 .write(&header, &mut frame, |_| {});
@@ -290,6 +292,9 @@ impl FollowerSession {
                 self.entries.remove(&key);
             }
             partitions.push(fetched);
+        }
+        for code in partitions.iter().filter_map(|fetched| fetched.error) {
+            resources.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
         }
         let hints = &Default::default();
         let reply = FetchReply {

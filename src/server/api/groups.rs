@@ -36,7 +36,10 @@ pub fn forward(
     postman: &mut Postman,
 ) -> Pending {
     match resources.catalog.load().coordinator_of(OFFSETS_TOPIC, request.group_id()) {
-        Err(code) => Pending::Task(Some(request.refuse(code).encode(header))),
+        Err(code) => {
+            let note_error = |code| resources.metrics.by_api.note_error(header.api.key, code);
+            Pending::Task(Some(request.refuse(code).encode(header, note_error)))
+        }
         Ok(Target { owner, key }) => {
             let pending = if request.may_wait() { Pending::Rebalance } else { Pending::Task(None) };
             let call =

@@ -31,7 +31,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
             Some(topics) => find_or_create(task, topics, request.allow_auto_topic_creation).await,
             None => task.context.catalog().topics().cloned().map(Ok).collect(),
         };
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     let brokers = catalog.image.brokers().filter(|broker| !broker.fenced).filter_map(|broker| {
         let (host, port) = task.address_of(broker)?;
         let described = MetadataResponseBroker::default().with_node_id(broker.id.into());

@@ -10,6 +10,7 @@ mod describe_broker;
 mod describe_configs;
 mod describe_producers;
 mod describe_transactions;
+mod encoder;
 mod fetch;
 mod fetch_session;
 mod follower;
@@ -42,9 +43,11 @@ use super::budget::Lease;
 use super::context::Context;
 use crate::group::{Caller, Request};
 use crate::metadata::Registration;
+use crate::metrics::{RequestKind, Timing};
 use crate::protocol::apis::ApiKey;
+use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::{FrameError, RequestHeader};
-use crate::protocol::{ApiError, guard};
+use crate::protocol::{ApiError, ErrorCode, guard};
 use crate::runtime::Outbound;
 use crate::shard::{Answer, Asker, Postman};
 
@@ -123,6 +126,7 @@ pub fn start(
     resources.metrics.requests.add(1);
     let (header, body) = RequestHeader::parse(&frame)?;
     if !header.is_served() {
+        resources.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
         return Ok(Pending::Task(Some(cluster::refuse_api_versions(header))));
     }
     let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
@@ -218,14 +222,14 @@ fn decode<R: Decodable>(header: RequestHeader, mut body: Bytes) -> Result<R, Fra
     R::decode(&mut body, header.version).map_err(|error| FrameError::Undecodable(error.to_string()))
 }
 
-fn spawn<R: Decodable + 'static, Reply: Encodable>(
+fn spawn<R: Decodable + 'static, Reply: Encodable + ErrorCodes>(
     task: Task,
     asker: Asker,
     body: Bytes,
     handler: impl AsyncFnOnce(&Task, R) -> Reply + 'static,
 ) -> Result<Pending, FrameError> {
     spawn_encoding(task, asker, body, async |task, request| {
-        task.header.encode_reply(&handler(task, request).await)
+        task.encoder().encode_reply(&handler(task, request).await)
     })
 }
 
@@ -298,6 +302,14 @@ impl Pending {
         if let Self::Rebalance = self {
             *self = Self::Task(Some(Ok(Vec::new())));
         }
+    }
+
+    #[inline]
+    pub fn note_answered(&self, mut timing: Timing, resources: &Resources) {
+        if let Self::Follower(_) = self {
+            timing.kind = RequestKind::FOLLOWER_FETCH;
+        }
+        resources.stopwatch.end_request(timing);
     }
 
     /// Queues the reply of a request that is ready. An error closes the connection.

@@ -56,7 +56,7 @@ pub async fn describe_topic_partitions(
     task: &Task,
     request: DescribeTopicPartitionsRequest,
 ) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.header);
+    let (catalog, header) = (task.context.catalog(), task.encoder());
     let reach = Reach::new(task, &catalog);
     task.context.compute(move || header.encode_reply(&page(&request, &catalog, &reach))).await
 }

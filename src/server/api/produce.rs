@@ -266,6 +266,9 @@ impl Produce {
     }
 
     pub fn reply(mut self, out: &mut Outbound, resources: &Resources) -> Result<(), String> {
+        for error in self.request.partitions.iter().filter_map(|partition| partition.outcome.as_ref().err()) {
+            resources.metrics.by_api.note_error(self.header.api.key, error.code.code());
+        }
         if self.request.acks != 0 {
             let mut hints = LeaderHints::default();
             if self.first_error().is_some() {

@@ -10,7 +10,7 @@ use arc_swap::{ArcSwap, Cache};
 
 use super::fetch_session::Sessions;
 use crate::config::Settings;
-use crate::metrics::ShardMetrics;
+use crate::metrics::{ShardMetrics, Stopwatch};
 use crate::runtime::{Sender, host};
 use crate::server::Broker;
 use crate::server::budget::Budget;
@@ -24,6 +24,7 @@ const BULK_LASTS: Duration = Duration::from_millis(2);
 
 pub struct Resources {
     pub now: Now,
+    pub stopwatch: Stopwatch,
     pub settings: Arc<Settings>,
     pub metrics: Arc<ShardMetrics>,
     pub context: Rc<Context>,
@@ -50,6 +51,7 @@ impl Resources {
             (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
         Ok(Self {
             now,
+            stopwatch: Stopwatch::new(metrics.clone(), now.instant),
             budget: Budget::new(&settings, shards, broker.overdraft.clone()),
             sender: Sender::new(settings.fetch_path, metrics.clone())?,
             scratch: vec![0; SCRATCH_BYTES].into(),

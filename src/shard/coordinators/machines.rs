@@ -154,7 +154,9 @@ impl Machine for group::Coordinator {
     ) {
         match (to.expect("a request gets one reply"), reply) {
             (ReplyTo::Connection(asker, header), reply) => {
-                services.postman.answer(asker, Answer::Reply(reply.encode(header)))
+                let frame =
+                    reply.encode(header, |code| services.metrics.by_api.note_error(header.api.key, code));
+                services.postman.answer(asker, Answer::Reply(frame))
             }
             (ReplyTo::Task(ticket), reply) => services.postman.redeem(ticket, reply),
             (ReplyTo::Asker(asker), group::Reply::Marker(outcome)) => services

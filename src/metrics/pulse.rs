@@ -1,0 +1,146 @@
+//! What a shard's loop spends its time on, and whether it still turns.
+//!
+//! It all goes by the one reading of the clock that each turn starts with, and one more before a sleep.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use super::{Counter, Exposition, Metrics, RequestKind, ShardMetrics, seconds};
+
+/// A turn that takes this long has held up every request on its core.
+const STALL_NS: u64 = 50_000_000;
+
+static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+#[inline]
+fn clock_ns(now: Instant) -> u64 {
+    nanos(now.saturating_duration_since(*ORIGIN))
+}
+
+#[inline]
+fn nanos(duration: Duration) -> u64 {
+    duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos().into())
+}
+
+#[derive(Default)]
+pub struct Pulse {
+    pub busy_ns: Counter,
+    pub polling_ns: Counter,
+    pub stalls: Counter,
+    pub stalled_ns: Counter,
+    /// From when the shard owes another turn: the start of this one, or the end of its sleep.
+    due_ns: AtomicU64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Busy,
+    Polling,
+    Asleep,
+}
+
+/// A request in flight.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub kind: RequestKind,
+    started_ns: u64,
+}
+
+/// The loop's end of its [`Pulse`].
+pub struct Stopwatch {
+    metrics: Arc<ShardMetrics>,
+    activity: Activity,
+    since_ns: u64,
+}
+
+impl Stopwatch {
+    pub fn new(metrics: Arc<ShardMetrics>, now: Instant) -> Self {
+        let mut stopwatch = Self { metrics, activity: Activity::Asleep, since_ns: 0 };
+        stopwatch.begin_turn(now);
+        stopwatch
+    }
+
+    #[inline]
+    pub fn begin_turn(&mut self, now: Instant) {
+        self.switch(Activity::Busy, now);
+        self.metrics.pulse.due_ns.store(self.since_ns, Relaxed);
+    }
+
+    /// This turn has found nothing to do.
+    #[inline]
+    pub fn only_polled(&mut self) {
+        self.activity = Activity::Polling;
+    }
+
+    pub fn fall_asleep(&mut self, now: Instant, limit: Duration) {
+        self.switch(Activity::Asleep, now);
+        self.metrics.pulse.due_ns.store(self.since_ns.saturating_add(nanos(limit)), Relaxed);
+    }
+
+    #[inline]
+    fn switch(&mut self, to: Activity, now: Instant) {
+        let (pulse, now) = (&self.metrics.pulse, clock_ns(now));
+        let spent = now.saturating_sub(std::mem::replace(&mut self.since_ns, now));
+        match std::mem::replace(&mut self.activity, to) {
+            Activity::Busy => pulse.busy_ns.add(spent as usize),
+            Activity::Polling => pulse.polling_ns.add(spent as usize),
+            Activity::Asleep => return,
+        }
+        if spent >= STALL_NS {
+            pulse.stalls.add(1);
+            pulse.stalled_ns.add(spent as usize);
+        }
+    }
+
+    /// `frame` is the request's, less its prefix.
+    #[inline]
+    pub fn start_request(&self, frame: &[u8]) -> Timing {
+        Timing { kind: RequestKind::of_frame(frame), started_ns: self.since_ns }
+    }
+
+    #[inline]
+    pub fn end_request(&self, timing: Timing) {
+        self.metrics.by_api.answered(timing.kind, self.since_ns.saturating_sub(timing.started_ns));
+    }
+}
+
+impl Metrics {
+    pub(super) fn render_load(&self, out: &mut Exposition) {
+        let mut family = |name, help, read: fn(&Pulse) -> f64| {
+            out.family(name, help);
+            for (index, shard) in self.shards.iter().enumerate() {
+                out.sample(&[("shard", &index)], read(&shard.pulse));
+            }
+        };
+        family("spool_shard_busy_seconds_total", "Time in turns with work.", |p| seconds(p.busy_ns.get()));
+        family("spool_shard_polling_seconds_total", "Time awake without work.", |p| {
+            seconds(p.polling_ns.get())
+        });
+        family("spool_shard_stalls_total", "Turns of 50 ms or more.", |p| p.stalls.get() as f64);
+        family("spool_shard_stalled_seconds_total", "Time in those turns.", |p| seconds(p.stalled_ns.get()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(ms: u64) -> Instant {
+        *ORIGIN + Duration::from_millis(ms)
+    }
+
+    #[test]
+    fn time_is_busy_or_polling_and_a_sleep_is_no_stall() {
+        let metrics = Arc::<ShardMetrics>::default();
+        let mut stopwatch = Stopwatch::new(metrics.clone(), at(0));
+        stopwatch.begin_turn(at(3));
+        stopwatch.only_polled();
+        stopwatch.begin_turn(at(5));
+        stopwatch.fall_asleep(at(65), Duration::MAX);
+        stopwatch.begin_turn(at(9000));
+        let Pulse { busy_ns, polling_ns, stalls, stalled_ns, .. } = &metrics.pulse;
+        assert_eq!([busy_ns, polling_ns, stalled_ns].map(|ns| ns.get() / 1_000_000), [63, 2, 60]);
+        assert_eq!(stalls.get(), 1);
+    }
+}

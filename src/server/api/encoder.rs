@@ -1,0 +1,43 @@
+//! Encodes a task's reply, on its core or on a worker, and counts the errors in it.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use kafka_protocol::protocol::Encodable;
+
+use super::Task;
+use crate::metrics::ShardMetrics;
+use crate::protocol::errors::ErrorCodes;
+use crate::protocol::frame::RequestHeader;
+
+pub(super) struct Encoder {
+    header: RequestHeader,
+    metrics: Arc<ShardMetrics>,
+}
+
+impl Task {
+    pub(super) fn encoder(&self) -> Encoder {
+        let metrics = self.context.broker.shared.metrics.shards[self.context.shard.index()].clone();
+        Encoder { header: self.header, metrics }
+    }
+}
+
+impl Encoder {
+    pub fn encode_reply(&self, reply: &(impl Encodable + ErrorCodes)) -> Result<Vec<u8>, String> {
+        reply.error_codes(&mut |code| self.note_error(code));
+        self.header.encode_reply(reply)
+    }
+
+    /// For a reply that is encoded piece by piece.
+    pub fn note_error(&self, code: i16) {
+        self.metrics.by_api.note_error(self.header.api.key, code);
+    }
+}
+
+impl Deref for Encoder {
+    type Target = RequestHeader;
+
+    fn deref(&self) -> &RequestHeader {
+        &self.header
+    }
+}
