@@ -72,7 +72,7 @@ impl Replica {
 
     fn try_read(&mut self, asker: Asker, request: ReadRequest, services: &mut Services) {
         let Some(answer) = self.answer_for(&request, services).transpose() else {
-            if request.reader == Reader::Coordinator && request.offset >= self.high_watermark() {
+            if request.reader == Reader::Coordinator && self.high_watermark() < self.log.end_offset() {
                 self.reads.watchers.insert(asker, request);
             } else {
                 self.reads.parked.insert(asker, request);
@@ -112,7 +112,8 @@ impl Replica {
             Reader::Consumer { near: Some(near), .. } if self.replication.can_redirect(near, offset) => {
                 return Ok(Some(ReadOutcome { redirect: Some(near), ..self.outcome(None, None) }));
             }
-            Reader::Coordinator if offset >= stable && stable < self.log.end_offset() => {
+            // Below an old watermark compaction may have left nothing, which would pass for the end of the log.
+            Reader::Coordinator if stable < self.log.end_offset() => {
                 return self.replication.check_append(true).map(|()| None);
             }
             _ if offset >= stable => return Ok(Some(self.outcome(None, None))),
