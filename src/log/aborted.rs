@@ -167,6 +167,12 @@ impl AbortIndex {
             .collect()
     }
 
+    /// Whether `path` is a file that only an earlier copy of the index can name.
+    pub fn has_forgotten(&self, path: &Path, dir: &Path) -> bool {
+        path.file_name().and_then(|name| name.to_str()).is_some_and(|name| name.starts_with(PREFIX))
+            && self.pages.iter().all(|page| page.path(dir) != path)
+    }
+
     /// Removes the files that a crash or a cut has left behind. It blocks.
     pub fn remove_strays(&self, dir: &Path) -> Result<(), LogError> {
         let own: std::collections::BTreeSet<_> = self.pages.iter().map(|page| page.path(dir)).collect();
@@ -247,8 +253,12 @@ mod tests {
                 assert!(overlapping.eq(&window.aborted) && window.aborted.len() <= most && window.to > from);
             }
         }
+        let outdated = index.window_job(dir.path(), 0, 15_001, 400);
         let gone = index.forget_before(7000, dir.path());
         index.remove_strays(dir.path()).unwrap();
+        let Err(LogError::Damaged { path, .. }) = outdated() else { panic!("it has missed no file") };
+        let paths = [path, index.pages[0].path(dir.path()), files::path(dir.path(), 0, files::LOG)];
+        assert_eq!(paths.map(|path| index.has_forgotten(&path, dir.path())), [true, false, false]);
         assert_eq!(
             (gone.len(), gone.iter().any(|path| path.exists()), files::list(dir.path()).unwrap().len()),
             (2, false, 1)

@@ -76,7 +76,9 @@ impl Shard {
             }
             stopped += usize::from(replica.compaction.stopped);
             if replica.may_compact() && replica.compaction.is_idle() {
-                let need = replica.log.compaction_need(&replica.settings, replica.last_stable_offset(), now);
+                let (stable, keeps) =
+                    (replica.last_stable_offset(), replica.keeps_tombstones(&self.services));
+                let need = replica.log.compaction_need(&replica.settings, stable, keeps, now);
                 due.extend(need.map(|(ratio, _)| (ratio, replica.key)));
             }
         }
@@ -106,10 +108,16 @@ impl Replica {
             && !(self.compaction.stopped || self.failed || self.is_leaving() || self.is_cut_deeply())
     }
 
+    /// A replica outside the ISR may have records without their marker or their tombstone. If it never got that,
+    /// it would take an aborted transaction for part of the next, or keep it open for ever.
+    fn keeps_tombstones(&self, services: &Services) -> bool {
+        let state = self.duties.id.and_then(|id| services.catalog.image.partition(id));
+        state.is_none_or(|state| state.replicas.len() > state.isr.len().max(1))
+    }
+
     fn start_pass(&mut self, services: &mut Services) {
-        let Some(plan) =
-            self.log.compaction_plan(&self.settings, self.last_stable_offset(), services.now.wall_ms)
-        else {
+        let (stable, keeps) = (self.last_stable_offset(), self.keeps_tombstones(services));
+        let Some(plan) = self.log.compaction_plan(&self.settings, stable, keeps, services.now.wall_ms) else {
             return;
         };
         let (plan, leash) = (
@@ -174,6 +182,10 @@ impl Replica {
             Err(LogError::Io { path, source, .. })
                 if source.kind() == ErrorKind::NotFound && self.log.has_dropped(&path) =>
             {
+                return;
+            }
+            // Or a file of aborted transactions, while the pass waited its turn.
+            Err(LogError::Damaged { path, .. }) if self.aborted.has_forgotten(&path, self.log.dir()) => {
                 return;
             }
             Err(error) => error,

@@ -26,7 +26,8 @@ pub struct Filter {
     clean_to: i64,
     /// Nothing is known of the records from this offset on, so they stay as they are.
     pub mapped_to: i64,
-    now: i64,
+    /// A delete horizon up to this has passed.
+    expired_by: Option<i64>,
     /// The delete horizon for tombstones that have none yet.
     new_horizon: i64,
     plain: Vec<u8>,
@@ -38,7 +39,14 @@ pub struct Filter {
 type Entry<'a> = (i64, Record<&'a [u8]>, &'a [u8]);
 
 impl Filter {
-    pub fn new(keys: KeyMap, outcomes: Outcomes, mapped_to: i64, now: i64, delete_retention_ms: i64) -> Self {
+    pub fn new(
+        keys: KeyMap,
+        outcomes: Outcomes,
+        mapped_to: i64,
+        now: i64,
+        delete_retention_ms: i64,
+        keeps_tombstones: bool,
+    ) -> Self {
         // The largest value stands for no horizon.
         let new_horizon = now.saturating_add(delete_retention_ms).min(i64::MAX - 1);
         Self {
@@ -46,7 +54,7 @@ impl Filter {
             outcomes,
             clean_to: mapped_to,
             mapped_to,
-            now,
+            expired_by: (!keeps_tombstones).then_some(now),
             new_horizon,
             plain: Vec::new(),
             kept: Vec::new(),
@@ -84,7 +92,7 @@ impl Filter {
         if header.base_offset >= self.mapped_to {
             return Ok(Verdict::Unchanged);
         }
-        let expired = header.delete_horizon().is_some_and(|horizon| horizon <= self.now);
+        let expired = header.delete_horizon().is_some_and(|horizon| Some(horizon) <= self.expired_by);
         // A marker is a tombstone once its transaction has no records, and no reader is told of its abort.
         if header.is_control() && self.outcomes.end(header) {
             return Ok(Verdict::Unchanged);

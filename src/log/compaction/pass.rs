@@ -64,7 +64,14 @@ impl Pass {
         let keys = KeyMap::new((end - from) as u64, map_bytes).doing("get memory to compact", &plan.dir)?;
         let outcomes = Outcomes::new(plan.aborted.window_job(&plan.dir, from, end, MAX_ABORTED)()?);
         Ok(Self {
-            filter: Filter::new(keys, outcomes, from, plan.now, plan.settings.delete_retention_ms),
+            filter: Filter::new(
+                keys,
+                outcomes,
+                from,
+                plan.now,
+                plan.settings.delete_retention_ms,
+                plan.keeps_tombstones,
+            ),
             phase: Phase::Mapping,
             source: plan.sources.partition_point(|source| source.summary.end_offset <= from),
             plan,

@@ -17,6 +17,7 @@ pub struct Plan {
     pub(super) dirty_from: i64,
     pub(super) settings: TopicSettings,
     pub(super) now: i64,
+    pub(super) keeps_tombstones: bool,
     /// The base offsets, in order, of batches whose header stays when their records go.
     pub(super) remembered: Vec<i64>,
     pub(super) aborted: AbortIndex,
@@ -54,8 +55,14 @@ impl Log {
     }
 
     /// If the log is due: the dirty share of its cleanable bytes in millionths, and how many of the oldest
-    /// segments the pass takes.
-    pub fn compaction_need(&self, settings: &TopicSettings, stable: i64, now: i64) -> Option<(u32, usize)> {
+    /// segments the pass takes. With `keeps_tombstones` no delete horizon counts as passed.
+    pub fn compaction_need(
+        &self,
+        settings: &TopicSettings,
+        stable: i64,
+        keeps_tombstones: bool,
+        now: i64,
+    ) -> Option<(u32, usize)> {
         if !settings.compact {
             return None;
         }
@@ -69,7 +76,7 @@ impl Log {
                 overdue |= now.saturating_sub(summary.oldest_time()) > settings.max_compaction_lag_ms;
                 // The last pass had no room for all its keys.
                 overdue |= summary.end_offset <= self.clean_goal;
-            } else if summary.delete_horizon <= now {
+            } else if summary.delete_horizon <= now && !keeps_tombstones {
                 with_expired = Some(count);
             }
         }
@@ -81,8 +88,14 @@ impl Log {
     }
 
     /// The next pass, if the log is due.
-    pub fn compaction_plan(&mut self, settings: &TopicSettings, stable: i64, now: i64) -> Option<Plan> {
-        let (_, count) = self.compaction_need(settings, stable, now)?;
+    pub fn compaction_plan(
+        &mut self,
+        settings: &TopicSettings,
+        stable: i64,
+        keeps_tombstones: bool,
+        now: i64,
+    ) -> Option<Plan> {
+        let (_, count) = self.compaction_need(settings, stable, keeps_tombstones, now)?;
         let sources: Vec<_> = self.segments.range(..count).map(StoredSegment::from).collect();
         self.clean_goal = sources.last()?.summary.end_offset;
         Some(Plan {
@@ -91,6 +104,7 @@ impl Log {
             dirty_from: self.dirty_from(),
             settings: *settings,
             now,
+            keeps_tombstones,
             remembered: Vec::new(),
             aborted: AbortIndex::default(),
         })

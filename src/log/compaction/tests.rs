@@ -203,7 +203,7 @@ impl Model {
 
     fn plan(&mut self, log: &mut Log) -> Option<Pass> {
         self.exposed.resize(log.active_base_offset() as usize, self.now);
-        let plan = log.compaction_plan(&self.settings, log.end_offset(), self.now)?;
+        let plan = log.compaction_plan(&self.settings, log.end_offset(), false, self.now)?;
         Some(Pass::new(plan, self.map_bytes).unwrap())
     }
 
