@@ -50,10 +50,12 @@ pub(super) struct Replica {
 
 impl Replica {
     pub fn new(
-        StoredPartition { key, settings, log, derived, stored_watermark, failed, .. }: StoredPartition,
+        StoredPartition { key, settings, log, mut derived, stored_watermark, failed, .. }: StoredPartition,
     ) -> Self {
         let replication =
             Replication::new(derived.epochs, log.end_offset(), stored_watermark.max(log.start_offset()));
+        // Aborts before the watermark go to files at once, and then only a replay can take them back.
+        derived.producers.committed_to(replication.high_watermark());
         Self {
             key,
             settings,

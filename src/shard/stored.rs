@@ -102,9 +102,7 @@ impl StoredPartition {
         let mut replay = Recovering::new();
         let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
         replay.derived.aborted.forget_before(log.start_offset().max(log.clean_offset()), dir);
-        if !replay.derived.aborted.has_none_from(0) {
-            replay.derived.aborted.remove_strays(dir)?;
-        }
+        replay.derived.aborted.remove_strays(dir)?;
         let (stored_watermark, derived) = (log::stored_watermark(dir)?.unwrap_or(-1), replay.derived);
         Ok((
             Self { key, settings, log, derived, stored_watermark, high_watermark: None, failed: false },
