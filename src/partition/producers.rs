@@ -184,6 +184,8 @@ impl Producers {
                     producer.batches.first().map_or(0, |first| -i64::from(first.base_sequence)),
                 )
                 && producer.batches.iter().all(Written::is_awaited)
+                // Nobody has vouched for its epoch, which would shut out the marker of the open transaction.
+                && (producer.open_from.is_none() || batch.producer_epoch == producer.epoch)
         };
         if batch.base_sequence >= 0 && self.by_id.get(&batch.producer_id).is_none_or(is_first) {
             self.record(&BatchHeader { last_offset_delta: -1, record_count: 0, ..*batch }, None, now);
@@ -451,6 +453,19 @@ mod tests {
         let mut producers = Producers::default();
         producers.record(&in_transaction(batch(1, 0, 0)), None, 0);
         assert_eq!(verdict(&producers, in_transaction(batch(1, 1, 0))), Err(6));
+    }
+
+    #[test]
+    fn a_refused_batch_does_not_fence_the_marker_of_an_open_transaction() {
+        let mut producers = Producers::default();
+        for mut header in (0..6).map(|n| batch(1, 0, 2 * n)) {
+            header.set_transaction(header.producer(), false);
+            producers.record(&header, None, 0);
+        }
+        producers.truncate(20);
+        producers.await_retry(&batch(1, 9, 0), 0);
+        let marker = Marker { producer: batch(1, 1, 0).producer(), commits: false, coordinator_epoch: 0 };
+        assert_eq!((producers.stable_offset(20), producers.check_marker(&marker)), (0, Ok(())));
     }
 
     #[test]

@@ -63,6 +63,12 @@ impl Coordinator {
         Self { settings, epoch, entries: BTreeMap::new(), timers: BTreeSet::new(), sweep: None, bytes: 0 }
     }
 
+    /// Its partition has a later leader epoch, and the same log. Another broker may have led in between, unseen
+    /// by this one, and written markers that fence the old epoch.
+    pub fn take_epoch(&mut self, epoch: i32) {
+        self.epoch = epoch;
+    }
+
     /// Roughly the memory that the ids take.
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -7,8 +7,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Voucher;
+use crate::partition::{Producers, Replication};
 use crate::protocol::ErrorCode;
-use crate::protocol::marker::Producer;
+use crate::protocol::marker::{Marker, Producer};
 
 /// At this many, those without an open transaction are forgotten.
 const MAX_PRODUCERS: usize = 10_000;
@@ -107,12 +108,27 @@ impl<T> Gate<T> {
         passages
     }
 
-    /// Whether a marker is to be written. It is not if a later transaction has begun, which it would end. An
-    /// operator's marker has no number.
-    pub fn admits_marker(&mut self, producer_id: i64, number: Option<i64>) -> bool {
+    /// Whether a marker is to be written, or only acknowledged. An operator's marker has no number, and the
+    /// leader epoch -1.
+    pub fn judge_marker(
+        &mut self,
+        marker: &Marker,
+        (number, leader_epoch): (Option<i64>, i32),
+        replication: &Replication,
+        producers: &Producers,
+    ) -> Result<bool, ErrorCode> {
+        // Only the gate of the epoch that the marker was sent to can tell whether it is late.
+        replication.check_leader(leader_epoch)?;
+        producers.check_marker(marker)?;
+        Ok(self.admits_marker(marker.producer.id, number))
+    }
+
+    /// A late marker would end a later transaction: one that is open, or one whose own marker was let in and
+    /// could not be written.
+    pub(super) fn admits_marker(&mut self, producer_id: i64, number: Option<i64>) -> bool {
         let Some(entry) = self.entry(producer_id) else { return true };
         let open = entry.open.map(|(_, open)| open);
-        if number.zip(open).is_some_and(|(number, open)| number < open) {
+        if number.is_some_and(|number| number < open.unwrap_or(entry.closed)) {
             return false;
         }
         (entry.open, entry.closed) = (None, entry.closed.max(number.or(open).unwrap_or(-1)));

@@ -9,6 +9,7 @@
 //! producer's epoch stays the same.
 
 mod coordinator;
+mod delivery;
 mod gate;
 mod record;
 mod rules;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use coordinator::{Around, Coordinator};
+pub use delivery::Delivery;
 pub use gate::{Gate, Passage};
 
 use crate::group::Waiter;

@@ -76,3 +76,11 @@ fn a_gate_is_not_fooled_by_a_late_voucher_or_a_late_marker() {
     assert!(gate.admits_marker(FRESH.id, Some(2)));
     assert_eq!(gate.offer(FRESH, 'e'), Some(Passage::Ask));
 }
+
+#[test]
+fn a_late_marker_does_not_take_the_place_of_one_that_has_to_be_sent_again() {
+    let mut gate = Gate::default();
+    gate.offer(FRESH, 'a');
+    gate.answered(FRESH.id, Ok(Voucher { number: 2, coordinator_epoch: 1 }), None);
+    assert_eq!([2, 1, 2].map(|number| gate.admits_marker(FRESH.id, Some(number))), [true, false, true]);
+}

@@ -22,6 +22,7 @@ pub trait Machine: Sized + Send + 'static {
 
     /// `epoch` is the leader epoch of its partition.
     fn new(settings: &Settings, epoch: i32) -> Self;
+    fn take_epoch(&mut self, _: i32) {}
     /// The memory for all the coordinators of the topic, and the time between two sweeps.
     fn limits(settings: &Settings) -> (usize, i64);
     fn gauge(metrics: &ShardMetrics) -> &Counter;
@@ -178,6 +179,10 @@ impl Machine for transaction::Coordinator {
 
     fn new(settings: &Settings, epoch: i32) -> Self {
         Self::new(settings.transactions, epoch)
+    }
+
+    fn take_epoch(&mut self, epoch: i32) {
+        self.take_epoch(epoch);
     }
 
     fn limits(settings: &Settings) -> (usize, i64) {

@@ -72,6 +72,8 @@ pub(super) struct Seat<M: Machine> {
     target: Target,
     /// Tells it from earlier seats of the partition.
     pub number: u32,
+    /// The leader epoch of its partition, which may rise while this broker goes on leading.
+    epoch: i32,
     phase: Phase<M>,
     /// Requests that wait for the load or the backlog. Each connection has few.
     queued: VecDeque<Call<M>>,
@@ -89,6 +91,7 @@ impl<M: Machine> Seat<M> {
         Self {
             target,
             number,
+            epoch: -1,
             phase: Phase::Resting { until: 0, refuses: false },
             queued,
             waiters,
@@ -148,6 +151,10 @@ impl<M: Machine> Seat<M> {
         around: Surroundings,
         services: &mut Services,
     ) {
+        self.epoch = epoch;
+        if let Phase::Serving(coordinator) = &mut self.phase {
+            coordinator.take_epoch(epoch);
+        }
         if matches!(self.phase, Phase::Resting { until, .. } if until <= around.now.steady_ms) {
             self.phase = Phase::Loading(Some(M::new(&services.settings, epoch)));
             self.read_from(log_start_offset, services);
@@ -271,6 +278,7 @@ impl<M: Machine> Seat<M> {
                 mailboxes.post((owner, Message::Command(M::loaded(key, seat, loaded))));
             });
         }
+        coordinator.take_epoch(self.epoch);
         coordinator.resume(around, &mut self.effects);
         self.phase = Phase::Serving(coordinator);
         self.take_effects(services);

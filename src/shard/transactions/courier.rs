@@ -16,11 +16,7 @@ use crate::metadata::{NO_LEADER, PartitionState};
 use crate::protocol::ErrorCode;
 use crate::runtime::{Poller, Readiness};
 use crate::shard::{Answer, Asker, Call, Command, ConnectionId, Message, PartitionKey, ReplyTo, Shard};
-use crate::transaction::{Enlistment, Order, Request};
-
-/// How long a question is asked again before the producer is told to.
-const QUESTION_MS: i64 = 1000;
-const MAX_PAUSE_MS: i64 = 250;
+use crate::transaction::{Delivery, Enlistment, Order, Request};
 
 struct Parcel {
     letter: Letter,
@@ -154,7 +150,8 @@ impl Shard {
     /// Returns the outcome, if it is known at once.
     fn dispatch(&mut self, number: u64) -> Option<Receipt> {
         let (services, unavailable) = (&mut self.services, Some(Err(ErrorCode::CoordinatorNotAvailable)));
-        let (catalog, letter) = (&services.catalog, &mut services.courier.parcels.get_mut(&number)?.letter);
+        let (catalog, Parcel { letter, sender, .. }) =
+            (&services.catalog, services.courier.parcels.get_mut(&number)?);
         let (topic, index) = match &*letter {
             Letter::Marker { topic, index, .. } => (catalog.image.topic(topic), *index),
             Letter::Question(enlistment) => match catalog.image.topic(TRANSACTIONS_TOPIC) {
@@ -168,8 +165,12 @@ impl Shard {
         else {
             return Some(Ok(None));
         };
-        if let Letter::Marker { proof, .. } = letter {
+        if let Letter::Marker { marker, proof, .. } = letter {
             proof.leader_epoch = leader_epoch;
+            // The coordinator may have gone on to a later epoch since its order.
+            if let Some(own) = self.replicas.get(sender).filter(|own| own.replication.is_leader()) {
+                marker.coordinator_epoch = own.replication.leader_epoch();
+            }
         }
         if leader != services.settings.node_id && leader != NO_LEADER {
             services.courier.lines.queue(leader, letter.kind(), number);
@@ -209,29 +210,18 @@ impl Shard {
     }
 
     fn take_receipt(&mut self, number: u64, receipt: Receipt) {
-        use ErrorCode::*;
         let (now, courier) = (self.services.steady_ms(), &mut self.services.courier);
         let Some(parcel) = courier.parcels.get_mut(&number) else { return };
         let failing_for = now - *parcel.failing_since.get_or_insert(now);
-        let is_final = match (&parcel.letter, receipt) {
-            // A later epoch has written there, so no transaction of this one is open.
-            (_, Ok(_)) | (Letter::Marker { .. }, Err(InvalidProducerEpoch)) => true,
-            (Letter::Marker { .. }, Err(_)) => false,
-            (_, Err(code)) => {
-                failing_for >= QUESTION_MS
-                    || matches!(
-                        code,
-                        ProducerFenced | TransactionAbortable | InvalidProducerIdMapping | InvalidRequest
-                    )
-            }
-        };
-        if !is_final {
+        let delivery =
+            if let Letter::Question(_) = parcel.letter { Delivery::Question } else { Delivery::Marker };
+        if let Some(pause) = receipt.err().and_then(|code| delivery.pause_after(code, failing_for)) {
             if let (Letter::Marker { topic, index, .. }, Err(code)) = (&parcel.letter, receipt)
                 && failing_for >= 30_000
             {
                 tracing::warn!(target: "spool::repeated", "cannot write a transaction's marker to {topic}-{index}: {code}; trying again");
             }
-            courier.due.insert((now + (failing_for / 4).clamp(1, MAX_PAUSE_MS), number));
+            courier.due.insert((now + pause, number));
             return;
         }
         let Parcel { letter, sender, .. } = courier.parcels.remove(&number).expect("it was just found");
@@ -239,7 +229,7 @@ impl Shard {
             Letter::Question(enlistment) => self.vouched(
                 sender,
                 enlistment.producer.id,
-                receipt.and_then(|voucher| voucher.ok_or(CoordinatorNotAvailable)),
+                receipt.and_then(|voucher| voucher.ok_or(ErrorCode::CoordinatorNotAvailable)),
             ),
             Letter::Marker { id, proof, .. } => {
                 let order = (id, proof.number);

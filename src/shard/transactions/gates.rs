@@ -138,32 +138,18 @@ impl Shard {
         key: PartitionKey,
         Marking { asker, marker, proof }: Marking,
     ) {
-        let Some(replica) = self.replicas.get(&key) else {
+        let Some(replica) = self.replicas.get(&key).filter(|replica| replica.replication.is_leader()) else {
             return self
                 .services
                 .postman
                 .answer(asker, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
         };
-        // Only the gate of the epoch that the marker was sent to can tell whether it is late.
-        let is_sound = replica
-            .replication
-            .check_leader(proof.map_or(-1, |proof| proof.leader_epoch))
-            .and_then(|()| replica.producers.check_marker(&marker));
-        let outcome = match is_sound {
-            Ok(())
-                if self
-                    .gates
-                    .entry(key)
-                    .or_default()
-                    .admits_marker(marker.producer.id, proof.map(|proof| proof.number)) =>
-            {
-                None
-            }
-            Ok(()) => Some(Ok(Default::default())),
-            Err(code) => Some(Err(code.into())),
-        };
+        let proof = proof.map_or((None, -1), |proof| (Some(proof.number), proof.leader_epoch));
+        let gate = self.gates.entry(key).or_default();
+        let is_due = gate.judge_marker(&marker, proof, &replica.replication, &replica.producers);
         let offsets_topic = self.services.catalog.image.topic(OFFSETS_TOPIC).map(|topic| topic.id);
-        if let Some(outcome) = outcome {
+        if is_due != Ok(true) {
+            let outcome = is_due.map(|_| Default::default()).map_err(Into::into);
             self.services.postman.answer(asker, Answer::Appended(outcome));
         } else if replica.duties.id.map(|(topic, _)| topic) == offsets_topic {
             let call = Call {

@@ -19,7 +19,7 @@ use crate::protocol::ErrorCode::{self, *};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::{Aborted, Marker, Producer};
 use crate::transaction::{
-    Answer, Around, Coordinator, Effects, Enlistment, Gate, Order, Passage, Reply, Request,
+    Answer, Around, Coordinator, Delivery, Effects, Enlistment, Gate, Order, Passage, Reply, Request,
 };
 pub use apps::App;
 pub use verdicts::Verdicts;
@@ -78,6 +78,7 @@ pub struct Errand {
     purpose: Purpose,
     ask: Ask,
     send_at: Millis,
+    failing_since: Option<Millis>,
 }
 
 /// What a replica knows of transactions.
@@ -140,7 +141,10 @@ impl World {
 
     fn start_errand(&mut self, at: usize, purpose: Purpose, ask: Ask) {
         let number = self.new_id();
-        self.machines[at].process().errands.insert(number, Errand { purpose, ask, send_at: 0 });
+        self.machines[at]
+            .process()
+            .errands
+            .insert(number, Errand { purpose, ask, send_at: 0, failing_since: None });
         self.run_errands(at);
     }
 
@@ -198,12 +202,12 @@ impl World {
         match ask {
             Ask::Mark(_, marker, number) => {
                 let Ledger { producers, lead: Some(lead), .. } = &mut replica.ledger else { return Ok(()) };
-                let is_sound =
-                    replica.state.check_leader(leader_epoch).and_then(|()| producers.check_marker(&marker));
-                if is_sound.is_ok() && lead.gate.admits_marker(marker.producer.id, Some(number)) {
+                let is_due =
+                    lead.gate.judge_marker(&marker, (Some(number), leader_epoch), &replica.state, producers);
+                if is_due == Ok(true) {
                     self.append_payload(at, id, Payload::Marker(marker));
                 }
-                self.reply_later(at, id, Some(sender), is_sound.map(|()| Answer::Done));
+                self.reply_later(at, id, Some(sender), is_due.map(|_| Answer::Done));
             }
             Ask::Write(_, write) if self.mistake == Some(Mistake::WriteUnvouched) => {
                 self.write(at, id, sender, write)
@@ -279,12 +283,17 @@ impl World {
     }
 
     fn take_reply(&mut self, at: usize, number: u64, reply: Reply) -> Outcome {
-        let errands = &mut self.machines[at].process().errands;
-        let is_final = |errand: &Errand| match (&errand.purpose, &reply) {
-            (_, Ok(_)) | (Purpose::Marker(..), Err(InvalidProducerEpoch)) => true,
-            (Purpose::Marker(..), Err(_)) => false,
-            (_, Err(code)) => {
-                !matches!(code, ConcurrentTransactions | NotCoordinator | UnknownTopicOrPartition)
+        let (now, errands) = (self.now, &mut self.machines[at].process().errands);
+        // An errand goes again at its own pace, since no connection tells it of a loss.
+        let is_final = |errand: &mut Errand| {
+            let Err(code) = reply else { return true };
+            let failing_for = now - *errand.failing_since.get_or_insert(now);
+            match errand.purpose {
+                Purpose::App => {
+                    !matches!(code, ConcurrentTransactions | NotCoordinator | UnknownTopicOrPartition)
+                }
+                Purpose::Question(..) => Delivery::Question.pause_after(code, failing_for).is_none(),
+                Purpose::Marker(..) => Delivery::Marker.pause_after(code, failing_for).is_none(),
             }
         };
         let Some((_, errand)) = errands.extract_if(number..=number, |_, errand| is_final(errand)).next()
