@@ -197,11 +197,14 @@ fn a_new_follower_copies_a_compacted_log_with_its_gaps_and_producers_and_compact
     wait_until("both have compacted", || {
         [2, 3].iter().all(|id| stored(&cluster, *id, &topic, 0).is_some_and(has_three))
     });
+    // The files change a moment before what is served.
+    wait_until("the leader serves them", || client.consume(&topic).len() == 3);
     let expected = client.consume(&topic);
     cluster.kill(2);
     cluster.await_isr(&topic, 0, &[3]);
     let mut client = cluster.client(3);
-    assert_eq!((client.produce(&topic, 0, &own), client.consume(&topic)), (60, expected));
+    assert_eq!(client.produce(&topic, 0, &own), 60);
+    crate::compaction::await_records(&mut client, &topic, &expected);
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! What is open and what is aborted stays right through restarts, retention, compaction and changes of leader.
 
+use std::net::SocketAddr;
+use std::path::Path;
+
 use kafka_protocol::messages::*;
 
 use crate::support::*;
@@ -42,38 +45,70 @@ fn interleaved_transactions_read_alike_from_any_offset_after_any_restart() {
     }
 }
 
+/// 50 producers run `rounds` transactions each, side by side, of one record. One commits in every other round.
+/// Returns the offsets and the values of those.
+fn abort_thousands(entry: SocketAddr, topic: &Topic, rounds: usize) -> Vec<(i64, String)> {
+    let run = |at: usize| {
+        let (mut producer, mut committed) = (Transactor::at(entry, &at.to_string(), true), Vec::new());
+        assert_eq!(producer.init(), 0);
+        let (mut leader, mut coordinator) = (Client::connect(entry), producer.coordinator());
+        for round in 0..rounds {
+            let (value, commits, mut offset) = (format!("{at} {round}"), at == 0 && round % 2 == 0, -1);
+            let write = producer.produce_request(topic, 0, Batch::of([&value]));
+            let code = persist(|| {
+                let result = &leader.call(&write, PRODUCE).responses[0].partition_responses[0];
+                offset = result.base_offset;
+                result.error_code
+            });
+            assert_eq!(
+                (code, persist(|| coordinator.call(&producer.end_request(commits), 5).error_code)),
+                (0, 0)
+            );
+            producer.go_on_as(producer.id.into(), producer.epoch + 1);
+            committed.extend(commits.then_some((offset, value)));
+        }
+        wait_until("its markers are written", || {
+            producer.describe().transaction_state.starts_with("Complete")
+        });
+        committed
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..50).map(|at| scope.spawn(move || run(at))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn files_of_aborts(folder: &Path) -> usize {
+    snapshot(folder).keys().filter(|path| file_name(path).starts_with("spool.aborted.")).count()
+}
+
 #[test]
 fn thousands_of_aborts_go_to_files_and_leave_with_their_records() {
-    let (mut broker, mut client, topic) =
-        start(&["spool.spin.us=0", "log.segment.bytes=100000", "log.retention.check.interval.ms=20"]);
-    let (mut producer, mut longest) =
-        (Transactor::start(&broker, "p", true), Transactor::start(&broker, "long", true));
+    let (mut broker, mut client, topic) = start(&[
+        "spool.spin.us=0",
+        "log.segment.bytes=100000",
+        "log.retention.check.interval.ms=20",
+        "log.segment.delete.delay.ms=0",
+    ]);
+    let mut longest = Transactor::start(&broker, "long", true);
     longest.write(&topic, 0, "aborted last");
-    for n in 0..2600 {
-        let write = producer.produce_request(&topic, 0, Batch::of([n.to_string()]));
-        assert_eq!(
-            persist(|| client.call(&write, PRODUCE).responses[0].partition_responses[0].error_code),
-            0
-        );
-        assert_eq!(persist(|| client.call(&producer.end_request(n % 100 == 0), 5).error_code), 0);
-        producer.go_on_as(producer.id.into(), producer.epoch + 1);
-    }
-    producer.await_state("CompleteAbort");
+    let committed = abort_thousands(broker.address(), &topic, 52);
     longest.end(false);
     let folder = broker.setup.folder(&topic, 0);
-    let pages =
-        || snapshot(&folder).keys().filter(|path| file_name(path).starts_with("spool.aborted.")).count();
-    let expected: Vec<_> = (0..2600).step_by(100).map(|n| n.to_string()).collect();
+    let pages = || files_of_aborts(&folder);
+    let from = |start| -> Vec<_> {
+        committed.iter().filter(|(offset, _)| *offset >= start).map(|(_, value)| value.clone()).collect()
+    };
     for end in [Broker::kill, Broker::stop, Broker::kill] {
-        assert_eq!(client.read_committed(&topic, 0), expected);
-        assert_eq!(client.read_committed_from(&topic, 0, 1000), expected[5..]);
+        assert_eq!(client.read_committed(&topic, 0), from(0));
+        assert_eq!(client.read_committed_from(&topic, 0, 1000), from(1000));
         broker = end(broker).start();
         client = broker.client();
     }
     wait_until("the index has a file", || pages() > 0);
     assert_eq!(crate::delete_records::delete_at(&mut client, 2, &topic, 0, 5000).0, 0);
     wait_until("its files are gone", || pages() == 0);
-    assert_eq!(client.read_committed(&topic, 0), expected[25..]);
+    assert_eq!(client.read_committed(&topic, 0), from(5000));
 }
 
 #[test]
@@ -242,4 +277,120 @@ fn a_marker_that_was_never_committed_is_taken_back() {
     assert_eq!(cluster.client(3).stable_offset(&topic, 0), 0);
     producer.end(true);
     assert_eq!(cluster.client(3).read_committed(&topic, 0), ["a"]);
+}
+
+#[test]
+fn aborts_that_an_unclean_election_has_lost_hide_no_later_records() {
+    let mut cluster = patient_cluster(&["transaction.state.log.replication.factor=1"]);
+    cluster.start_nodes(&[1, 2]);
+    let mut producer = Transactor::start(cluster.node(2), "p", true);
+    cluster.start_nodes(&[3, 4]);
+    let topic = cluster.create("t", &[&[3, 4]], &["unclean.leader.election.enable=true"]);
+    producer.entry = cluster.node(3).address();
+    producer.write(&topic, 0, "before");
+    producer.end(true);
+    cluster.kill(4);
+    cluster.await_isr(&topic, 0, &[3]);
+    producer.write(&topic, 0, "lost");
+    producer.end(false);
+    abort_thousands(producer.entry, &topic, 42);
+    let (folder, end) = (cluster.setup(3).folder(&topic, 0), cluster.client(3).offset(&topic, 0, LATEST));
+    wait_until("the watermark is stored", || {
+        let stored = std::fs::read(folder.join("spool.watermark")).unwrap_or_default();
+        stored.windows(8).any(|bytes| bytes == end.to_be_bytes())
+    });
+
+    cluster.kill(3);
+    cluster.start_nodes(&[4]);
+    cluster.await_isr(&topic, 0, &[4]);
+    producer.entry = cluster.node(4).address();
+    for _ in 0..3 {
+        producer.write(&topic, 0, "after");
+        producer.end(true);
+    }
+    cluster.start_nodes(&[3]);
+    cluster.await_isr(&topic, 0, &[3, 4]);
+    cluster.kill(4);
+    cluster.await_isr(&topic, 0, &[3]);
+    assert_eq!(cluster.client(3).read_committed(&topic, 0), ["before", "after", "after", "after"]);
+    cluster.kill(3);
+    cluster.start_nodes(&[3]);
+    assert_eq!(files_of_aborts(&folder), 0);
+}
+
+/// Another broker may have led in an epoch that this one never saw, and its markers would fence the old one.
+#[test]
+fn a_coordinator_that_stays_goes_on_in_the_new_epoch_of_its_partition() {
+    let mut cluster = patient_cluster(&["transaction.state.log.num.partitions=1"]);
+    cluster.start_nodes(&[1, 2, 3]);
+    let mut producer = Transactor::start(cluster.node(2), "p", true);
+    let (coordinator, name) = (coordinator_of(&cluster, &producer), "__transaction_state");
+    let id = cluster.client(coordinator).call(&metadata_request(&[name], false), METADATA).topics[0].topic_id;
+    let state = Topic { name: name.into(), id };
+    cluster.start_nodes(&[4]);
+    let topic = cluster.create("t", &[&[4]], &[]);
+    producer.entry = cluster.node(4).address();
+    producer.write(&topic, 0, "a");
+    cluster.kill(4);
+    producer.entry = cluster.node(coordinator).address();
+    assert_eq!(producer.try_end(true), 0);
+
+    assert_eq!(cluster.any_client().reassign(&state, 0, Some(&[coordinator])), 0);
+    let moved = cluster.await_partition(&state, 0, "it has one replica", |now| now.replicas == [coordinator]);
+    cluster.start_nodes(&[4]);
+    producer.await_state("CompleteCommit");
+    let asked = describe_producers_request::TopicRequest::default()
+        .with_name(topic.wire_name())
+        .with_partition_indexes(vec![0]);
+    let reply = cluster.client(4).call(&DescribeProducersRequest::default().with_topics(vec![asked]), 0);
+    let marked_by = reply.topics[0].partitions[0].active_producers[0].coordinator_epoch;
+    assert_eq!((marked_by, moved.leader_epoch), (1, 1));
+    // The partition takes no word that is older than that marker.
+    producer.entry = cluster.node(4).address();
+    producer.write(&topic, 0, "b");
+    producer.end(true);
+    assert_eq!(cluster.client(4).read_committed(&topic, 0), ["a", "b"]);
+}
+
+#[test]
+fn a_replica_that_was_away_still_gets_the_markers_and_tombstones_for_its_records() {
+    let mut cluster =
+        patient_cluster(&["transaction.state.log.replication.factor=1", "log.cleaner.backoff.ms=10"]);
+    cluster.start_nodes(&[1, 2]);
+    let mut producer = Transactor::start(cluster.node(2), "p", true);
+    cluster.start_nodes(&[3, 4]);
+    let settings = ["cleanup.policy=compact", "delete.retention.ms=0", crate::compaction::EAGER];
+    let (topic, mut client) = (cluster.create("t", &[&[3, 4]], &settings), cluster.client(3));
+    let record = |name: &str| keyed(&[(name, Some(name.as_bytes()))]);
+    producer.entry = cluster.node(3).address();
+    client.produce(&topic, 0, &record("deleted"));
+    producer.send(&topic, 0, record("aborted"));
+    cluster.kill(4);
+    cluster.await_isr(&topic, 0, &[3]);
+    producer.end(false);
+    client.produce(&topic, 0, &keyed(&[("deleted", None)]));
+    producer.send(&topic, 0, record("committed"));
+    producer.end(true);
+    // A marker is due to go in the second pass that sees it.
+    let fillers = |client: &mut Client| {
+        client.consume(&topic).iter().filter(|one| one.key.as_deref() == Some(b"filler")).count()
+    };
+    client.produce(&topic, 0, &record("filler"));
+    for _ in 0..4 {
+        client.produce(&topic, 0, &record("filler"));
+        wait_until("a pass has been through", || fillers(&mut client) == 1);
+    }
+
+    cluster.start_nodes(&[4]);
+    cluster.await_isr(&topic, 0, &[3, 4]);
+    cluster.stop(3);
+    cluster.await_isr(&topic, 0, &[4]);
+    let mut client = cluster.client(4);
+    assert!(!client.read_committed(&topic, 0).contains(&"aborted".into()));
+    wait_until("the deleted record is gone", || {
+        client.consume(&topic).iter().all(|one| one.value.as_deref() != Some(b"deleted"))
+    });
+    cluster.start_nodes(&[3]);
+    wait_until("the marker and the tombstone are gone", || client.consume(&topic).len() == 3);
+    assert_eq!(client.read_committed(&topic, 0), ["committed", "filler"]);
 }

@@ -63,8 +63,20 @@ fn lines_of(pipe: impl std::io::Read + Send + 'static) -> Receiver<String> {
 }
 
 impl Running {
+    /// A SIGSTOP returns once every thread has stopped, since those on other cores run on for a moment.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
+        let runs = |thread: std::fs::DirEntry| {
+            let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            status
+                .lines()
+                .filter_map(|line| line.strip_prefix("State:\t"))
+                .any(|state| !state.starts_with(['T', 'Z', 'X']))
+        };
+        if signal == Signal::STOP {
+            let threads = format!("/proc/{}/task", self.0.id());
+            wait_until("it has stopped", || !std::fs::read_dir(&threads).unwrap().flatten().any(runs));
+        }
     }
 
     pub fn type_in(&mut self, text: &str) {

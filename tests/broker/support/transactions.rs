@@ -266,9 +266,9 @@ impl Client {
                     let aborts = decoded.into_iter().any(|marker| marker.key.unwrap() == [0; 4]);
                     aborted.retain(|one| !(aborts && covers(one)));
                 } else if batch.attributes() & TRANSACTIONAL == 0 || !aborted.iter().any(covers) {
-                    found.extend(
-                        decoded.map(|record| String::from_utf8_lossy(&record.value.unwrap()).into_owned()),
-                    );
+                    found.extend(decoded.map(|record| {
+                        String::from_utf8_lossy(&record.value.unwrap_or_default()).into_owned()
+                    }));
                 }
                 offset = batch.last_offset() + 1;
             }
