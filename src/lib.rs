@@ -21,6 +21,7 @@ mod partition;
 mod protocol;
 mod quorum;
 mod runtime;
+mod security;
 mod server;
 mod shard;
 #[cfg(test)]

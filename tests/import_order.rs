@@ -6,13 +6,14 @@
 use std::fs;
 use std::path::Path;
 
-const ORDER: [&str; 20] = [
+const ORDER: &[&str] = &[
     "config",
     "protocol",
     "metrics",
     "runtime",
     "log",
     "metadata",
+    "security",
     "partition",
     "quorum",
     "controller",

@@ -31,6 +31,8 @@ pub struct Described {
     pub value: Option<String>,
     pub source: Source,
     pub is_read_only: bool,
+    /// It then has no value and no synonyms.
+    pub is_sensitive: bool,
     /// Kafka's number for the type.
     pub type_code: i8,
     pub documentation: Cow<'static, str>,
@@ -39,10 +41,11 @@ pub struct Described {
 
 impl Described {
     fn new(name: Cow<'static, str>, setting: &Setting, synonyms: Vec<Synonym>) -> Self {
-        let first = synonyms.first();
+        let (first, is_sensitive) = (synonyms.first(), matches!(setting.kind, Kind::Password));
         Self {
             name,
-            value: first.map(|synonym| synonym.value.clone()),
+            value: first.filter(|_| !is_sensitive).map(|synonym| synonym.value.clone()),
+            is_sensitive,
             source: first.map_or(Source::Default, |synonym| synonym.source),
             is_read_only: false,
             type_code: type_code(setting.kind),
@@ -50,7 +53,7 @@ impl Described {
                 true => setting.meaning.into(),
                 false => format!("No effect: {}.", setting.meaning).into(),
             },
-            synonyms,
+            synonyms: if is_sensitive { Vec::new() } else { synonyms },
         }
     }
 }
@@ -63,6 +66,7 @@ fn type_code(kind: Kind) -> i8 {
         Kind::Int { .. } => 5,
         Kind::Ratio | Kind::Number => 6,
         Kind::List | Kind::AnyOf(_) | Kind::Replicas => 7,
+        Kind::Password => 9,
     }
 }
 

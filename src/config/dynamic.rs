@@ -1,11 +1,11 @@
 //! The broker settings that may change while it runs, and the settings in force once they have.
 
 use super::given::Layer;
-use super::ignored;
 use super::message::{Origin, closest, quoted_name};
 use super::settings::Settings;
 use super::table::{self, Scope, Setting, TABLE, int, long};
 use super::value::{Kind, Overrides};
+use super::{connections, ignored, security};
 
 /// What Kafka lets change besides the defaults for topics. The table has the last word on a name that it
 /// knows; the others do nothing here.
@@ -31,7 +31,7 @@ const CHANGEABLE: &[(Kind, &str)] = &[
     (Kind::Text, "max.connections.per.ip.overrides errors.deadletterqueue.topic.name.prefix"),
 ];
 
-/// What may follow `listener.name.<name>.`. The rest of what Kafka takes there is TLS and SASL.
+/// What may follow `listener.name.<name>.`. The rest of what Kafka takes there is TLS and SASL, which is fixed.
 const FOR_A_LISTENER: [&str; 3] = ["max.connections", "max.connection.creation.rate", "num.network.threads"];
 
 /// The most settings that one broker, or the cluster, may have changed. Only those of listeners have
@@ -48,7 +48,7 @@ pub(super) fn changeable(name: &str) -> Option<Setting> {
     let listed = CHANGEABLE.iter().find_map(|(kind, names)| {
         names.split_whitespace().find(|listed| *listed == plain).map(|name| (name, *kind))
     });
-    if let Some(setting) = table::for_broker(name) {
+    if let Some(setting) = table::for_broker(plain) {
         return (listed.is_some() || matches!(setting.scope, Scope::Inherited(_))).then_some(*setting);
     }
     let ((plain, kind), meaning) = (listed?, ignored::reason(name).unwrap_or("spool lacks what it governs"));
@@ -70,6 +70,9 @@ pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, Stri
                 "{name} is 0, which would delete every record at once; -1 keeps them for ever"
             ));
         }
+        if name == connections::OVERRIDES {
+            connections::parse_overrides(text)?;
+        }
         notes.extend(setting.note(name));
     }
     Ok(notes)
@@ -79,8 +82,11 @@ fn why_fixed(name: &str) -> String {
     let shown = quoted_name(name);
     let refused =
         |why: &str| format!("Cannot update these configs dynamically: [{shown}]; {why}").replace('"', "");
-    if let Some(setting) = table::for_broker(name) {
+    if let Some(setting) = table::for_broker(name).or(security::for_listener(name)) {
         return match setting.scope {
+            _ if name.ends_with("store.location") => {
+                refused("replace the file, which spool then reads again")
+            }
             Scope::Fallback { of, .. } => refused(&format!("change {of} instead")),
             _ => refused("set it in server.properties and restart"),
         };
@@ -137,7 +143,7 @@ mod tests {
         let own = [("max.connections", "7"), ("message.max.bytes", "many"), ("node.id", "9")];
         let own = own.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         let changed = crate::config::load(None, &[]).unwrap().0.with_overrides(&Overrides::new(), &own);
-        assert_eq!((changed.max_connections, changed.node_id), (7, 1));
+        assert_eq!((changed.connection_limits.in_all, changed.node_id), (7, 1));
         assert_eq!(changed.topic(&Overrides::new()).max_message_bytes, 1_048_588);
     }
 }

@@ -6,13 +6,13 @@ use super::describe::Source;
 use super::ignored::{self, is_plain_name};
 use super::message::{ConfigError, Origin, closest, quoted_name};
 use super::properties::Entry;
-use super::refusals;
 use super::table::{self, Scope, Setting, TABLE};
 use super::value::Value;
+use super::{refusals, security};
 
 pub(super) type Layer = BTreeMap<String, (Value, Origin)>;
 
-/// Checked values by their names in the table. It holds no secret, since no such setting is in the table.
+/// Checked values by their names in the table. Those of one listener have its prefix.
 #[derive(Clone, Debug)]
 pub(super) struct Given {
     at_start: Layer,
@@ -25,7 +25,9 @@ impl Given {
     pub(super) fn check(entries: Vec<Entry>, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         let mut values = BTreeMap::new();
         for (Entry { key, value, origin }, replaced) in last_of_each(entries) {
-            let Some(setting) = table::for_broker(&key) else {
+            let of_listener = security::for_listener(&key.to_ascii_lowercase());
+            let key = if of_listener.is_some() { key.to_ascii_lowercase() } else { key };
+            let Some(setting) = of_listener.or(table::for_broker(&key)) else {
                 refusals::check_guard(&key, &value).map_err(|problem| origin.error(problem))?;
                 warnings.push(format!("{origin}: {}", why_ignored(&key)));
                 continue;
@@ -50,6 +52,18 @@ impl Given {
 
     pub(super) fn changed_names(&self) -> impl Iterator<Item = &str> {
         self.own.keys().chain(self.cluster.keys()).map(String::as_str).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    pub(super) fn names_at_start(&self) -> impl Iterator<Item = (&str, &Origin)> {
+        self.at_start.iter().map(|(name, (_, origin))| (name.as_str(), origin))
+    }
+
+    /// The text that a name was given at start, even if it is a secret.
+    pub(super) fn revealed(&self, name: &str) -> Option<(String, &Origin)> {
+        self.at_start.get(name).map(|(value, origin)| match value {
+            Value::Secret(secret) => (secret.reveal().to_owned(), origin),
+            plain => (plain.to_string(), origin),
+        })
     }
 
     /// Each value that this very name was given, the one in force first.

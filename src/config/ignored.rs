@@ -94,7 +94,7 @@ pub(super) static FAMILIES: &[Family] = &[
     },
     Family {
         reason: "it does not apply, since replication runs on the shards, and over inter.broker.listener.name",
-        names: "replica.* security.inter.broker.protocol",
+        names: "replica.*",
     },
     Family {
         reason: "spool lacks share and streams groups",
@@ -127,20 +127,35 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "remote.* rsm.config.* rlmm.config.* follower.fetch.last.tiered.offset.enable",
     },
     Family {
-        reason: "spool lacks TLS, SASL and ACLs, and no listener asks for them",
-        names: "ssl.* sasl.* delegation.token.* password.encoder.* authorizer.class.name super.users \
-                allow.everyone.if.no.acl.found principal.builder.class connections.max.reauth.ms \
-                connection.failed.authentication.delay.ms",
+        reason: "it does not apply, since PEM files have no password (ssl.key.password opens an encrypted key)",
+        names: "ssl.keystore.password ssl.truststore.password password.encoder.*",
+    },
+    Family {
+        reason: "it does not apply, since TLS comes from rustls, and not from Java",
+        names: "ssl.protocol ssl.provider ssl.keymanager.algorithm ssl.trustmanager.algorithm ssl.engine.factory.class \
+                ssl.secure.random.implementation ssl.allow.dn.changes ssl.allow.san.changes",
+    },
+    Family {
+        reason: "it does not apply, since a request before the login may have 16 KiB",
+        names: "sasl.server.max.receive.size",
+    },
+    Family {
+        reason: "spool lacks Kerberos, OAuth, delegation tokens and plug-ins for logins",
+        names: "sasl.kerberos.* sasl.oauthbearer.* sasl.login.* sasl.client.* sasl.server.* delegation.token.* \
+                principal.builder.class",
     },
     Family {
         reason: "spool lacks policy plug-ins",
         names: "create.topic.policy.class.name alter.config.policy.class.name",
     },
-    Family { reason: "spool lacks settings for single listeners", names: "listener.name.*" },
     Family {
-        reason: "spool lacks quotas",
-        names: "quota.* client.quota.* controller.quota.* replication.quota.* max.connection.creation.rate \
-                max.connections.per.ip max.connections.per.ip.overrides",
+        reason: "spool lacks it for single listeners, which have their own TLS, SASL and max.connections",
+        names: "listener.name.*",
+    },
+    Family {
+        reason: "spool lacks such quotas (it has byte rates for users and client ids)",
+        names: "quota.producer.* quota.consumer.* client.quota.* controller.quota.* replication.quota.* \
+                max.connection.creation.rate",
     },
     Family {
         reason: "spool neither moves partitions between data directories nor takes one out of service",

@@ -6,7 +6,35 @@ use std::net::{IpAddr, Ipv6Addr};
 use super::given::Given;
 use super::message::{ConfigError, Origin, quoted};
 
-const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Plaintext,
+    Ssl,
+    SaslPlaintext,
+    SaslSsl,
+}
+
+impl Protocol {
+    pub const CHOICES: &str = "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
+
+    pub fn parse(name: &str) -> Option<Self> {
+        match name.trim().to_ascii_uppercase().as_str() {
+            "PLAINTEXT" => Some(Self::Plaintext),
+            "SSL" => Some(Self::Ssl),
+            "SASL_PLAINTEXT" => Some(Self::SaslPlaintext),
+            "SASL_SSL" => Some(Self::SaslSsl),
+            _ => None,
+        }
+    }
+
+    pub fn has_tls(self) -> bool {
+        matches!(self, Self::Ssl | Self::SaslSsl)
+    }
+
+    pub fn has_sasl(self) -> bool {
+        matches!(self, Self::SaslPlaintext | Self::SaslSsl)
+    }
+}
 
 /// An address to listen on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +57,14 @@ pub(super) struct Listeners {
     /// The index of the one that followers fetch from.
     pub for_followers: usize,
     pub controllers: Vec<Listener>,
+    protocols: BTreeMap<String, Protocol>,
+}
+
+impl Listeners {
+    /// Only a controller listener can have none, and is then in plain text.
+    pub fn protocol(&self, name: &str) -> Protocol {
+        self.protocols.get(name).copied().or(Protocol::parse(name)).unwrap_or(Protocol::Plaintext)
+    }
 }
 
 pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listeners, ConfigError> {
@@ -50,9 +86,20 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
         |other: &str| origin.or(given.get(other).map(|(_, origin)| origin)).unwrap_or(&Origin::Override);
 
     let protocols = protocol_map(given)?;
-    for listener in &all {
-        check_plaintext(listener, &protocols, is_controller(listener))
-            .map_err(|problem| blame("listener.security.protocol.map").error(problem))?;
+    // A controller listener in plain text beside secured ones would more likely be an oversight than a choice.
+    let is_secured = |listener: &Listener| {
+        let protocol = protocols.get(&listener.name).copied().or(Protocol::parse(&listener.name));
+        protocol.map(|protocol| protocol != Protocol::Plaintext)
+    };
+    let may_default = !all.iter().any(|listener| is_secured(listener) == Some(true));
+    if let Some(Listener { name, .. }) = all
+        .iter()
+        .find(|listener| is_secured(listener).is_none() && !(may_default && is_controller(listener)))
+    {
+        return Err(blame("listener.security.protocol.map").error(format!(
+            "listeners has {name}, which has no protocol; add {name}:PROTOCOL to listener.security.protocol.map, with {}",
+            Protocol::CHOICES
+        )));
     }
     if let Some(origin) = origin {
         check_distinct_addresses(&all, origin)?;
@@ -69,7 +116,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
     }
     if !super::cluster::is_broker(given) {
         if clients.is_empty() && !controllers.is_empty() {
-            return Ok(Listeners { clients, for_followers: 0, controllers });
+            return Ok(Listeners { clients, for_followers: 0, controllers, protocols });
         }
         let problem =
             "process.roles lacks broker, so listeners must have only what controller.listener.names names";
@@ -95,17 +142,18 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
             first.port
         ));
     }
-    Ok(Listeners { for_followers: for_followers(given, &clients)?, clients, controllers })
+    Ok(Listeners { for_followers: for_followers(given, &clients)?, clients, controllers, protocols })
 }
 
 fn for_followers(given: &Given, clients: &[Listener]) -> Result<usize, ConfigError> {
     let find = |name: &str| clients.iter().position(|listener| listener.name.eq_ignore_ascii_case(name));
-    match given.get("inter.broker.listener.name").filter(|(name, _)| !name.text().is_empty()) {
-        Some((name, origin)) => find(name.text()).ok_or_else(|| {
+    let named = |setting| {
+        given.get(setting).filter(|(name, _)| !name.text().is_empty()).map(|found| (setting, found))
+    };
+    match named("inter.broker.listener.name").or(named("security.inter.broker.protocol")) {
+        Some((setting, (name, origin))) => find(name.text()).ok_or_else(|| {
             let name = quoted(name.text());
-            origin.error(format!(
-                "inter.broker.listener.name is {name}, but listeners has no such one for clients"
-            ))
+            origin.error(format!("{setting} is {name}, but listeners has no such one for clients"))
         }),
         None => Ok(find("PLAINTEXT").unwrap_or(0)),
     }
@@ -126,7 +174,7 @@ pub fn is_loopback_address(address: &str) -> bool {
     split_host_port(address).is_some_and(|(host, _)| is_loopback(&host))
 }
 
-fn is_loopback(host: &str) -> bool {
+pub(super) fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
@@ -200,13 +248,12 @@ fn warn_superseded(given: &Given, old_names: [&str; 2], new_name: &str, warnings
     }
 }
 
-fn protocol_map(given: &Given) -> Result<BTreeMap<String, &'static str>, ConfigError> {
+fn protocol_map(given: &Given) -> Result<BTreeMap<String, Protocol>, ConfigError> {
     let mut map = BTreeMap::new();
     let Some((items, origin)) = given.list("listener.security.protocol.map") else { return Ok(map) };
     for item in items {
         let pair = item.split_once(':').and_then(|(name, protocol)| {
-            let protocol = PROTOCOLS.into_iter().find(|known| known.eq_ignore_ascii_case(protocol.trim()))?;
-            Some((name.trim().to_ascii_uppercase(), protocol))
+            Some((name.trim().to_ascii_uppercase(), Protocol::parse(protocol)?))
         });
         let problem = match pair {
             Some((name, protocol)) => match map.insert(name, protocol) {
@@ -215,33 +262,13 @@ fn protocol_map(given: &Given) -> Result<BTreeMap<String, &'static str>, ConfigE
                 }
                 _ => continue,
             },
-            None => format!("each item must be NAME:PROTOCOL, with one of {}", PROTOCOLS.join(", ")),
+            None => format!("each item must be NAME:PROTOCOL, with {}", Protocol::CHOICES),
         };
         return Err(
             origin.error(format!("listener.security.protocol.map has {}, but {problem}", quoted(item)))
         );
     }
     Ok(map)
-}
-
-fn check_plaintext(
-    listener: &Listener,
-    map: &BTreeMap<String, &str>,
-    is_controller: bool,
-) -> Result<(), String> {
-    let name = &listener.name;
-    match map.get(name).copied().or(PROTOCOLS.into_iter().find(|protocol| protocol == name)) {
-        Some("PLAINTEXT") => Ok(()),
-        None if is_controller => Ok(()),
-        Some(protocol) => Err(format!(
-            "listeners has {name}, whose protocol is {protocol}, but spool lacks TLS and SASL and will not \
-             serve it unprotected; remove that listener, or make it PLAINTEXT"
-        )),
-        None => Err(format!(
-            "listeners has {name}, which has no protocol; add {name}:PLAINTEXT to listener.security.protocol.map, \
-             or list it in controller.listener.names"
-        )),
-    }
 }
 
 fn check_distinct_addresses(listeners: &[Listener], origin: &Origin) -> Result<(), ConfigError> {

@@ -6,7 +6,9 @@
 //! reads a clock.
 
 mod cleaner;
+mod client;
 mod cluster;
+mod connections;
 mod describe;
 mod dynamic;
 mod edit;
@@ -20,16 +22,22 @@ mod properties;
 mod reference;
 mod refusals;
 mod replication;
+mod sasl;
+mod secret;
+mod security;
 mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod topic;
 mod transactions;
 mod value;
 
 pub use cleaner::CleanerSettings;
+pub use client::ClientSecurity;
 pub use cluster::ClusterSettings;
+
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
@@ -37,7 +45,12 @@ pub use groups::GroupSettings;
 pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use message::ConfigError;
 pub use replication::throttled_sides;
+pub use sasl::{Login, Mechanism};
+#[cfg(any(test, fuzzing))]
+pub use secret::Secret;
+pub use security::{ClientAuth, Offer, Protection, SecuritySettings};
 pub use settings::{AppendPath, FetchPath, Settings};
+pub use tls::{Pem, TlsSettings, conversion_advice};
 pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use transactions::TransactionSettings;
 pub use value::Overrides;

@@ -1,14 +1,19 @@
 //! Settings that stop the start because ignoring them would be unsafe: protection that spool cannot give.
-//! `listeners` refuses secure listeners.
+
+const DEFAULT_PRINCIPAL_BUILDER: &str =
+    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder";
 
 /// Refuses a setting outside the table that an operator relies on to keep someone out.
 pub(super) fn check_guard(name: &str, value: &str) -> Result<(), String> {
-    let lacking = match name {
-        _ if value.is_empty() => return Ok(()),
-        "authorizer.class.name" => "ACLs, so every client could do everything",
-        "create.topic.policy.class.name" => "policy plug-ins, so every client could create any topic",
-        "security.inter.broker.protocol" if !value.eq_ignore_ascii_case("PLAINTEXT") => "TLS and SASL",
+    let consequence = match name {
+        _ if value.is_empty() || value == DEFAULT_PRINCIPAL_BUILDER => return Ok(()),
+        "create.topic.policy.class.name" => "every client could create any topic",
+        _ if name.ends_with("principal.builder.class") => "ACLs would apply to other names",
+        _ if name.ends_with("sasl.server.callback.handler.class") => "it would not check passwords",
         _ => return Ok(()),
     };
-    Err(format!("{name} cannot be honoured: spool lacks {lacking}; remove the setting to run without"))
+    let name = name.escape_debug();
+    Err(format!(
+        "{name} cannot be honoured: spool runs no plug-ins, so {consequence}; remove the setting to run without"
+    ))
 }

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use super::cleaner::CleanerSettings;
 use super::cluster::ClusterSettings;
+use super::connections::ConnectionLimits;
 use super::given::Given;
 use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
 use super::message::{ConfigError, quoted};
 use super::replication::ReplicationSettings;
+use super::security::SecuritySettings;
 use super::topic::TopicDefaults;
 use super::transactions::TransactionSettings;
 
@@ -39,7 +41,10 @@ pub struct Settings {
     pub socket_request_max_bytes: usize,
     /// Negative: idle connections stay open.
     pub connections_max_idle_ms: i64,
-    pub max_connections: usize,
+    pub connection_limits: ConnectionLimits,
+    pub security: SecuritySettings,
+    /// How far a client may run ahead of its quota.
+    pub quota_burst_seconds: u64,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
     pub max_described_partitions: usize,
@@ -109,6 +114,8 @@ impl Settings {
         let node_id = node_id(&given)?;
         let listeners = listeners::build(&given, warnings)?;
         let cluster = ClusterSettings::build(&given, node_id, &listeners, warnings)?;
+        let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
+        let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
         check_retention(&given)?;
         if cluster.seeds.is_empty() && cluster.listener.is_none() {
             warn_of_replicas(&given, warnings);
@@ -132,7 +139,10 @@ impl Settings {
             socket_listen_backlog: given.value("socket.listen.backlog.size").int(),
             socket_request_max_bytes: given.value("socket.request.max.bytes").int(),
             connections_max_idle_ms: given.value("connections.max.idle.ms").int(),
-            max_connections: given.value("max.connections").int(),
+            connection_limits,
+            security,
+            quota_burst_seconds: (given.value("quota.window.num").int::<u64>() - 1)
+                * given.value("quota.window.size.seconds").int::<u64>(),
             fetch_max_bytes: given.value("fetch.max.bytes").int(),
             fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
             max_described_partitions: given.value("max.request.partition.size.limit").int(),

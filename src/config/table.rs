@@ -1,7 +1,7 @@
 //! The one table of settings. Names, types, defaults and ranges are Kafka's, except where
 //! `docs/settings.md` says otherwise.
 
-use super::value::Kind::{self, AnyOf, Bool, List, Number, OneOf, Ratio, Replicas, Text};
+use super::value::Kind::{self, AnyOf, Bool, List, Number, OneOf, Password, Ratio, Replicas, Text};
 use super::value::Value;
 
 #[derive(Clone, Copy, Debug)]
@@ -153,7 +153,37 @@ pub(super) static TABLE: &[Setting] = &[
         "What clients are told to connect to. Unset: the listener's own address, with the machine's host name \
          for an empty or wildcard host."),
     optional("listener.security.protocol.map", List,
-        "The protocol of each listener, as `NAME:PROTOCOL`. Those in use must be `PLAINTEXT`."),
+        "The [protocol](security.md) of each listener, as `NAME:PROTOCOL`. One that is named after its protocol needs none."),
+    optional("security.inter.broker.protocol", OneOf(&["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]),
+        "Names the listener that followers fetch from, if `inter.broker.listener.name` is unset."),
+    broker("ssl.keystore.type", Text, "PEM", "Only `PEM` is read."),
+    optional("ssl.keystore.location", Text, "A PEM file with the private key, the certificate and its chain. It is read again when it changes."),
+    optional("ssl.keystore.key", Password, "The private key as PEM text, in place of the file."),
+    optional("ssl.keystore.certificate.chain", Password, "The certificate and its chain as PEM text, with `ssl.keystore.key`."),
+    optional("ssl.key.password", Password, "Opens a key in encrypted PKCS #8."),
+    broker("ssl.truststore.type", Text, "PEM", "Only `PEM` is read."),
+    optional("ssl.truststore.location", Text,
+        "A PEM file with the authorities that vouch for clients and other nodes. It is read again when it changes."),
+    optional("ssl.truststore.certificates", Password, "The same as PEM text, in place of the file."),
+    broker("ssl.client.auth", OneOf(&["none", "requested", "required"]), "none", "Whether clients show a certificate."),
+    broker("ssl.principal.mapping.rules", Text, "DEFAULT", "How a certificate's subject becomes a user's name."),
+    broker("ssl.enabled.protocols", List, "TLSv1.2,TLSv1.3", "The versions of TLS. Older ones are never spoken."),
+    optional("ssl.cipher.suites", List, "The cipher suites, by their IANA names. Unset: all of rustls's."),
+    broker("ssl.endpoint.identification.algorithm", Text, "https",
+        "If it is empty, another node's certificate need not name the host that was dialled."),
+    optional("sasl.enabled.mechanisms", List, "Of `PLAIN`, `SCRAM-SHA-256` and `SCRAM-SHA-512`. A listener with SASL needs one."),
+    optional("sasl.jaas.config", Password,
+        "Users as `user_NAME=\"password\"`, and the `username` and `password` with which this node logs in to others."),
+    optional("sasl.mechanism.inter.broker.protocol", Text, "The mechanism with which it logs in to a leader. Unset: the listener's first."),
+    optional("sasl.mechanism.controller.protocol", Text, "The same for a controller."),
+    broker("connections.max.reauth.ms", long(0), "0", "A connection is closed this long after its SASL login. 0: never."),
+    broker("connection.failed.authentication.delay.ms", int(0), "100", "How long a refused login waits for its answer."),
+    optional("authorizer.class.name", Text,
+        "`org.apache.kafka.metadata.authorizer.StandardAuthorizer` denies whatever no [ACL](security.md#acls) allows."),
+    optional("super.users", Text, "Principals that may do everything, as `User:alice;User:bob`."),
+    broker("allow.everyone.if.no.acl.found", Bool, "false", "Whether a resource that no ACL names is open to all."),
+    broker("quota.window.num", int(1), "11", "A client may run ahead of its quota by one window fewer than this."),
+    broker("quota.window.size.seconds", int(1), "1", "The length of such a window."),
     optional("host.name", Text, "From old Kafkas: the host to listen on, if `listeners` is unset."),
     optional("port", between(0, 65535), "From old Kafkas: the port to listen on, if `listeners` is unset."),
     optional("advertised.host.name", Text,
@@ -167,7 +197,9 @@ pub(super) static TABLE: &[Setting] = &[
     broker("socket.request.max.bytes", int(1), "104857600", "The largest request. A larger one closes its connection."),
     broker("connections.max.idle.ms", long(i64::MIN), "600000",
         "How long a connection may stay silent before it is closed. Negative: for ever."),
-    broker("max.connections", int(0), "2147483647", "The most client connections open at once."),
+    broker("max.connections", int(0), "2147483647", "The most connections open at once. The listener for followers is exempt, unless it is the only one."),
+    broker("max.connections.per.ip", int(0), "2147483647", "The most connections from one address."),
+    optional("max.connections.per.ip.overrides", Text, "Other limits for some hosts, as `host:count,host:count`."),
     broker("fetch.max.bytes", int(1024), "57671680",
         "The most record bytes in a Fetch reply. A larger first batch is still sent whole."),
     broker("max.incremental.fetch.session.cache.slots", int(0), "1000", "The most fetch sessions kept at once."),
@@ -242,6 +274,7 @@ pub(super) static TABLE: &[Setting] = &[
          for the largest request."),
     broker("spool.stall.timeout.ms", int(1), "30000",
         "How long a client may take over a half-sent request, or leave a reply unread."),
+    broker("spool.authentication.timeout.ms", int(1), "10000", "How long a new connection may take over TLS and SASL."),
     broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
     optional("spool.metrics.listener", Text, "The `host:port` that serves Prometheus metrics at `/metrics`. Unset: off."),
 

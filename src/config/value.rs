@@ -6,6 +6,7 @@ use std::fmt;
 use indexmap::IndexSet;
 
 use super::message::quoted;
+use super::secret::Secret;
 
 /// The settings given for one topic or broker while the cluster runs, by name.
 pub type Overrides = BTreeMap<String, String>;
@@ -23,6 +24,8 @@ pub(super) enum Kind {
     /// Any number above 0.
     Number,
     Text,
+    /// Text that is never shown.
+    Password,
     /// Items with commas between them.
     List,
     OneOf(&'static [&'static str]),
@@ -36,6 +39,7 @@ pub(super) enum Value {
     Bool(bool),
     Int(i64),
     Text(String),
+    Secret(Secret),
     List(Vec<String>),
 }
 
@@ -61,6 +65,7 @@ impl Kind {
                 .then(|| Value::Text(text.to_owned())),
             Self::Number => text.parse().is_ok_and(|n: f64| n > 0.0).then(|| Value::Text(text.to_owned())),
             Self::Text => Some(Value::Text(text.to_owned())),
+            Self::Password => Some(Value::Secret(Secret::new(text))),
             Self::List => Some(list()),
             Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
             Self::AnyOf(choices) => items().all(|item| choices.contains(&item)).then(|| {
@@ -89,6 +94,7 @@ impl fmt::Display for Kind {
             Self::Ratio => f.write_str("a number from 0 to 1"),
             Self::Number => f.write_str("a number above 0"),
             Self::Text => f.write_str("text"),
+            Self::Password => f.write_str("a secret"),
             Self::List => f.write_str("a list"),
             Self::OneOf(choices) => write!(f, "one of {}", choices.join(", ")),
             Self::AnyOf(choices) => write!(f, "a list of {}", choices.join(", ")),
@@ -131,6 +137,7 @@ impl fmt::Display for Value {
             Self::Bool(value) => value.fmt(f),
             Self::Int(value) => value.fmt(f),
             Self::Text(value) => f.write_str(value),
+            Self::Secret(value) => write!(f, "{value:?}"),
             Self::List(items) => f.write_str(&items.join(",")),
         }
     }

@@ -3,6 +3,7 @@
 //! The answer may be given only once the records are committed, and the next decision needs the image
 //! that has them.
 
+mod access;
 mod brokers;
 mod draft;
 mod elections;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use access::{MAX_ENTRIES, QuotaChange, UserChange};
 pub use brokers::Candidate;
 pub use partitions::Growth;
 pub use reassignment::Move;
@@ -28,7 +30,7 @@ pub use topics::{
 };
 
 use crate::config::Settings;
-use crate::metadata::{Image, Record};
+use crate::metadata::{Acl, Image, Record};
 use crate::protocol::ApiError;
 
 /// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.
@@ -42,6 +44,10 @@ pub enum Change {
     ElectLeaders { unclean: bool, partitions: Vec<(String, i32)> },
     Reassign { moves: Vec<Move>, may_change_factor: bool },
     Unregister(i32),
+    CreateAcls(Vec<Acl>),
+    DeleteAcls(Vec<Acl>),
+    AlterUsers(Vec<UserChange>),
+    AlterQuotas(Vec<QuotaChange>),
 }
 
 impl Change {
@@ -54,6 +60,9 @@ impl Change {
             Self::ElectLeaders { partitions, .. } => partitions.len(),
             Self::Reassign { moves, .. } => moves.len(),
             Self::Unregister(_) => 1,
+            Self::CreateAcls(items) | Self::DeleteAcls(items) => items.len(),
+            Self::AlterUsers(items) => items.len(),
+            Self::AlterQuotas(items) => items.len(),
         }
     }
 }
@@ -91,6 +100,10 @@ impl Controller {
             Change::Reassign { moves, may_change_factor } => {
                 told(self.reassign(image, &moves, may_change_factor), |()| None)
             }
+            Change::CreateAcls(acls) => told(access::create_acls(image, acls), |()| None),
+            Change::DeleteAcls(acls) => told(access::delete_acls(image, acls), |()| None),
+            Change::AlterUsers(changes) => told(access::alter_users(image, changes), |()| None),
+            Change::AlterQuotas(changes) => told(access::alter_quotas(image, changes), |()| None),
             Change::Unregister(id) => match self.unregister(image, id) {
                 Ok(records) => (records, vec![Ok(None)]),
                 Err(error) => (Vec::new(), vec![Err(error)]),

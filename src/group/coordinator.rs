@@ -13,6 +13,7 @@ use super::offsets::Offsets;
 use super::record::{self, Record};
 use super::step::Step;
 use super::{Caller, Effects, MAX_GROUP_BYTES, Origin, Reply, Request, Surroundings, Waiter};
+use crate::metadata::Operation;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 use crate::protocol::{ApiError, ErrorCode};
@@ -172,7 +173,8 @@ impl Coordinator {
             effects.origin = Origin::Marker(marker);
             return effects.replies.push((waiter, Reply::Marker(Ok(()))));
         }
-        let records_before = effects.records.len();
+        let (records_before, around) =
+            (effects.records.len(), Surroundings { identity: caller.identity.as_ref(), ..around });
         self.step(request.group_id(), around, effects, |group, step| {
             match group.handle(request, caller, waiter, step) {
                 Ok(Some(reply)) => step.reply(waiter, reply),
@@ -300,6 +302,8 @@ impl Group {
             },
             Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step))),
             Request::ConsumerHeartbeat(request) => {
+                let mut named = request.subscribed_topic_names.iter().flatten();
+                named.try_for_each(|topic| step.around.check_topic(Operation::Describe, topic))?;
                 let reply = self.consumer_heartbeat(request, caller, step);
                 if step.effects.records.len() > records_before {
                     self.weigh(step.group);
@@ -338,7 +342,7 @@ impl Group {
                 Reply::CommitOffsets(self.commit_offsets(request, version, Some(*producer), step)?)
             }
             Request::FetchOffsets(request, requires_stable) => {
-                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, step.around.image)?)
+                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, step.around)?)
             }
             Request::DeleteOffsets(request) => Reply::DeleteOffsets(self.delete_offsets(request, step)?),
             Request::Describe(id) => Reply::Describe(self.describe(id, version)),

@@ -71,6 +71,17 @@ impl Group {
                 return Err(ApiError::new(ErrorCode::GroupIdNotFound, self.not_found(id, "consumer")));
             }
         };
+        let assigned = group
+            .members
+            .values()
+            .flat_map(|member| [&member.progress.assigned, &member.progress.revoking, &member.target]);
+        let mut topics = assigned.flat_map(by_topic).filter_map(|(id, _)| around.image.topic_by_id(id));
+        if !topics.all(|topic| around.sees_topic(&topic.name)) {
+            return Err(ApiError::new(
+                ErrorCode::TopicAuthorizationFailed,
+                "the group has topics that this client may not describe",
+            ));
+        }
         let member = |(id, member): (&String, &Member)| {
             let profile = &member.profile;
             consumers::Member::default()

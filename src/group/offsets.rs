@@ -15,13 +15,14 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
+use super::Surroundings;
 use super::classic::State;
 use super::coordinator::{Group, Membership};
 use super::pending::Pending;
 use super::request::commit_reply;
 use super::step::Step;
 use super::{MAX_CHANGE_BYTES, code_of, text};
-use crate::metadata::Image;
+use crate::metadata::{Image, Operation};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
 
@@ -219,9 +220,14 @@ impl Group {
             admitted = admitted.and(Err(ErrorCode::InvalidCommitOffsetSize));
         }
         Ok(commit_reply(request, |topic, partition| {
-            code_of(&match admitted {
-                Ok(()) => self.offsets.commit(topic, partition, request.retention_time_ms, producer, step),
-                Err(code) => topic_id(step.around.image, topic, partition.partition_index).and(Err(code)),
+            code_of(&match (step.around.check_topic(Operation::Read, topic), admitted) {
+                (denied @ Err(_), _) => denied,
+                (_, Ok(())) => {
+                    self.offsets.commit(topic, partition, request.retention_time_ms, producer, step)
+                }
+                (_, Err(code)) => {
+                    topic_id(step.around.image, topic, partition.partition_index).and(Err(code))
+                }
             })
         }))
     }
@@ -231,8 +237,9 @@ impl Group {
         &self,
         request: &OffsetFetchRequestGroup,
         requires_stable: bool,
-        image: &Image,
+        around: Surroundings,
     ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
+        let image = around.image;
         if let Membership::Consumers(consumers) = &self.membership
             && (request.member_id.is_some() || request.member_epoch >= 0)
         {
@@ -245,6 +252,10 @@ impl Group {
         let partition = |topic: &str, index: i32| {
             let reply = OffsetFetchResponsePartitions::default().with_partition_index(index);
             match self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image)) {
+                _ if around.check_topic(Operation::Describe, topic).is_err() => reply
+                    .with_committed_offset(-1)
+                    .with_metadata(Some(text("")))
+                    .with_error_code(ErrorCode::TopicAuthorizationFailed.code()),
                 _ if requires_stable && self.offsets.pending.has(topic, index) => reply
                     .with_committed_offset(-1)
                     .with_metadata(Some(text("")))
@@ -273,11 +284,9 @@ impl Group {
                 })
                 .collect(),
             None => {
-                let live = self
-                    .offsets
-                    .by_topic
-                    .iter()
-                    .filter(|(name, all)| all.values().any(|c| c.is_of(name, image)));
+                let live = self.offsets.by_topic.iter().filter(|(name, all)| {
+                    around.sees_topic(name) && all.values().any(|c| c.is_of(name, image))
+                });
                 live.map(|(name, partitions)| topic(name, &mut partitions.keys())).collect()
             }
         };
@@ -299,6 +308,7 @@ impl Group {
         let subscribed = self.subscribed_topics(step);
         let topics = request.topics.iter().map(|topic| {
             let mut delete = |index| {
+                step.around.check_topic(Operation::Read, &topic.name)?;
                 topic_id(step.around.image, &topic.name, index)?;
                 if subscribed.as_ref().is_none_or(|topics| topics.contains(topic.name.as_str())) {
                     return Err(ErrorCode::GroupSubscribedToTopic);

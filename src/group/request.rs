@@ -10,6 +10,7 @@ use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
+use crate::metadata::Operation;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::{Marker, Producer};
@@ -66,6 +67,22 @@ impl Request {
             Self::DeleteOffsets(request) => &request.group_id,
             Self::Describe(id) | Self::DescribeConsumers(id) | Self::Delete(id) => id,
             Self::List | Self::Marker(_) => "",
+        }
+    }
+
+    /// What an ACL must allow on the group.
+    pub fn operation(&self) -> Operation {
+        match self {
+            Self::Join(_)
+            | Self::Sync(_)
+            | Self::Heartbeat(_)
+            | Self::Leave(_)
+            | Self::ConsumerHeartbeat(_) => Operation::Read,
+            Self::CommitOffsets(_) | Self::CommitInTransaction(..) | Self::Marker(_) => Operation::Read,
+            Self::FetchOffsets(..) | Self::Describe(_) | Self::DescribeConsumers(_) | Self::List => {
+                Operation::Describe
+            }
+            Self::DeleteOffsets(_) | Self::Delete(_) => Operation::Delete,
         }
     }
 

@@ -1,14 +1,16 @@
 //! What one step of a group can see, and where its effects go.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use uuid::Uuid;
 
 use super::{MAX_CHANGE_BYTES, Reply};
 use crate::config::GroupSettings;
-use crate::metadata::Image;
+use crate::metadata::{Image, Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
+use crate::security::Identity;
 
 #[derive(Clone, Copy)]
 pub struct Clock {
@@ -22,11 +24,25 @@ pub struct Clock {
 pub struct Surroundings<'a> {
     pub settings: &'a GroupSettings,
     pub image: &'a Image,
-    /// Differs whenever the image has other topics or partitions.
+    /// Differs whenever the image has other topics, partitions or ACLs.
     pub image_version: u64,
     pub now: Clock,
     /// How much more memory groups may take. It is negative once they have taken too much.
     pub room: isize,
+    /// Whose request this step is for. The group itself was checked on the way here, and topics are not yet.
+    pub identity: Option<&'a Arc<Identity>>,
+}
+
+impl Surroundings<'_> {
+    pub(super) fn check_topic(&self, operation: Operation, topic: &str) -> Result<(), ErrorCode> {
+        self.identity
+            .map_or(Ok(()), |identity| identity.check(self.image, operation, ResourceType::Topic, topic))
+    }
+
+    pub(super) fn sees_topic(&self, topic: &str) -> bool {
+        self.identity
+            .is_none_or(|identity| identity.may(self.image, Operation::Describe, ResourceType::Topic, topic))
+    }
 }
 
 /// Names a request until it has its reply.
@@ -37,12 +53,18 @@ pub struct Caller {
     pub version: i16,
     pub client_id: bytes::Bytes,
     pub host: IpAddr,
+    pub identity: Option<Arc<Identity>>,
 }
 
 impl Caller {
     /// For a request that is the broker's own.
     pub fn nobody() -> Self {
-        Self { version: 0, client_id: bytes::Bytes::new(), host: std::net::Ipv4Addr::UNSPECIFIED.into() }
+        Self {
+            version: 0,
+            client_id: bytes::Bytes::new(),
+            host: std::net::Ipv4Addr::UNSPECIFIED.into(),
+            identity: None,
+        }
     }
 
     /// Short enough to be part of a member's id.

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Member, PartitionId, PartitionState, Record, Registration, Suffrage, Topic};
+use super::{
+    Acls, Member, PartitionId, PartitionState, Quotas, Record, Registration, Suffrage, Topic, Users,
+};
 use crate::config::Overrides;
 
 /// How many deletions are remembered, so that a broker can finish one that it missed or was interrupted in.
@@ -26,6 +28,9 @@ pub struct Image {
     deleted: Arc<VecDeque<Uuid>>,
     partition_count: usize,
     broker_overrides: BTreeMap<Option<i32>, Overrides>,
+    acls: Arc<Acls>,
+    users: Arc<Users>,
+    quotas: Arc<Quotas>,
 }
 
 impl Image {
@@ -44,6 +49,14 @@ impl Image {
         records.extend(self.topics().map(|topic| Record::TopicCreated(Topic::clone(topic))));
         for (&node, overrides) in &self.broker_overrides {
             records.push(Record::BrokerSettingsChanged { node, overrides: overrides.clone() });
+        }
+        records.extend(self.acls.iter().map(Record::AclAdded));
+        for (user, credentials) in self.users.iter() {
+            records
+                .push(Record::UserChanged { user: user.to_string(), credentials: (**credentials).clone() });
+        }
+        for (entity, quota) in self.quotas.iter() {
+            records.push(Record::QuotaChanged { entity: (**entity).clone(), quota: (**quota).clone() });
         }
         records
     }
@@ -84,6 +97,20 @@ impl Image {
             }
             Record::BrokerSettingsChanged { node, overrides } => {
                 self.broker_overrides.insert(node, overrides);
+            }
+            Record::AclAdded(acl) => Arc::make_mut(&mut self.acls).insert(acl),
+            Record::AclRemoved(acl) => Arc::make_mut(&mut self.acls).remove(&acl),
+            Record::UserChanged { user, credentials } if credentials.is_empty() => {
+                Arc::make_mut(&mut self.users).remove(user.as_str());
+            }
+            Record::UserChanged { user, credentials } => {
+                Arc::make_mut(&mut self.users).insert(user.into(), credentials.into());
+            }
+            Record::QuotaChanged { entity, quota } if quota.is_empty() => {
+                Arc::make_mut(&mut self.quotas).remove(&entity);
+            }
+            Record::QuotaChanged { entity, quota } => {
+                Arc::make_mut(&mut self.quotas).insert(entity.into(), quota.into());
             }
         }
     }
@@ -160,6 +187,18 @@ impl Image {
 
     pub fn was_deleted(&self, id: Uuid) -> bool {
         self.deleted.contains(&id)
+    }
+
+    pub fn acls(&self) -> &Arc<Acls> {
+        &self.acls
+    }
+
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    pub fn quotas(&self) -> &Arc<Quotas> {
+        &self.quotas
     }
 
     pub fn partition_count(&self) -> usize {

@@ -2,15 +2,21 @@
 //!
 //! Only applying a committed record changes an image, at start and afterwards alike.
 
+mod acls;
 mod image;
 mod nodes;
 mod partition;
 mod record;
+mod users;
 
+pub use acls::{
+    Acl, Acls, CLUSTER, EVERY_USER, Operation, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
+};
 pub use image::Image;
 pub use nodes::{Address, Member, Profile, Registration, Suffrage};
 pub use partition::{IsrProposal, NO_LEADER, PartitionId, PartitionState};
 pub use record::{Record, Topic, decode_records, encode_records};
+pub use users::{Credential, Credentials, Direction, Party, Quota, QuotaEntity, Quotas, ScramHash, Users};
 
 /// An id as Kafka prints it.
 pub fn id_text(id: uuid::Uuid) -> String {

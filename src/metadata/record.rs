@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Member, PartitionId, PartitionState, Registration};
+use super::{Acl, Credentials, Member, PartitionId, PartitionState, Quota, QuotaEntity, Registration};
 use crate::config::{Overrides, TopicOverrides};
 
 const FORMAT_VERSION: u8 = 1;
@@ -47,6 +47,17 @@ pub enum Record {
         node: Option<i32>,
         overrides: Overrides,
     },
+    AclAdded(Acl),
+    AclRemoved(Acl),
+    /// All of the user's credentials. Without any there is no such user.
+    UserChanged {
+        user: String,
+        credentials: Credentials,
+    },
+    QuotaChanged {
+        entity: QuotaEntity,
+        quota: Quota,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +95,7 @@ pub fn decode_records(bytes: &[u8]) -> Result<Vec<Record>, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::metadata::{Address, Image, Profile, Suffrage};
+    use crate::metadata::*;
 
     fn samples() -> Vec<Record> {
         let id = Uuid::from_u128(1);
@@ -101,6 +112,18 @@ mod tests {
         };
         let member =
             Member { raft_id: 7, node_id: 1, directory_id: id, address: None, suffrage: Suffrage::Voter };
+        let rule = Rule { host: "*".into(), operation: Operation::Read, permission: Permission::Deny };
+        let (resource, pattern) = (ResourceType::TransactionalId, Pattern::Prefixed);
+        let acl = |name: &str| Acl {
+            resource,
+            pattern,
+            name: name.into(),
+            principal: "User:u".into(),
+            rule: rule.clone(),
+        };
+        let credential =
+            Credential { iterations: 9, salt: vec![1], stored_key: vec![2], server_key: vec![3] };
+        let entity = QuotaEntity { user: Party::Named("u".into()), client_id: Party::Default };
         vec![
             Record::Cluster { id, next_broker_epoch: 0 },
             Record::MemberChanged(member),
@@ -119,6 +142,10 @@ mod tests {
             Record::PartitionChanged { partition: (id, 0), state },
             Record::TopicSettingsChanged { id, overrides: [("k".into(), "v".into())].into() },
             Record::BrokerSettingsChanged { node: None, overrides: [("k".into(), "v".into())].into() },
+            Record::AclAdded(acl("a")),
+            Record::AclRemoved(acl("b")),
+            Record::UserChanged { user: "u".into(), credentials: [(ScramHash::Sha512, credential)].into() },
+            Record::QuotaChanged { entity, quota: [(Direction::Fetch, 5)].into() },
         ]
     }
 
@@ -138,7 +165,14 @@ mod tests {
             r#"{"partition_changed":{"partition":["@1",0],"state":{"leader":-1,"leader_epoch":0,"partition_epoch":0,"#,
             r#""replicas":[1,3,2],"isr":[],"eligible":[1],"doubtful":[2],"last_leader":1,"adding":[3],"removing":[2]}}},"#,
             r#"{"topic_settings_changed":{"id":"@1","overrides":{"k":"v"}}},"#,
-            r#"{"broker_settings_changed":{"node":null,"overrides":{"k":"v"}}}]"#,
+            r#"{"broker_settings_changed":{"node":null,"overrides":{"k":"v"}}},"#,
+            r#"{"acl_added":{"resource":"transactional_id","pattern":"prefixed","name":"a","principal":"User:u","#,
+            r#""rule":{"host":"*","operation":"read","permission":"deny"}}},"#,
+            r#"{"acl_removed":{"resource":"transactional_id","pattern":"prefixed","name":"b","principal":"User:u","#,
+            r#""rule":{"host":"*","operation":"read","permission":"deny"}}},"#,
+            r#"{"user_changed":{"user":"u","credentials":{"sha512":"#,
+            r#"{"iterations":9,"salt":"AQ==","stored_key":"Ag==","server_key":"Aw=="}}}},"#,
+            r#"{"quota_changed":{"entity":{"user":{"named":"u"},"client_id":"default"},"quota":{"fetch":5}}}]"#,
         )
         .replace('@', "00000000-0000-0000-0000-00000000000");
         assert_eq!(String::from_utf8(encode_records(&samples())).unwrap(), stored);

@@ -4,6 +4,7 @@ mod exposition;
 mod histogram;
 mod pulse;
 mod requests;
+mod security;
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -12,6 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub use exposition::{Exposition, seconds};
 pub use pulse::{Stopwatch, Timing};
 pub use requests::RequestKind;
+
+pub use security::SecurityMetrics;
 
 /// A number with one writer, so that changing it needs no locked instruction.
 #[derive(Default)]
@@ -68,7 +71,7 @@ pub struct ShardMetrics {
     pub cleaner_read_bytes: Counter,
     pub cleaner_written_bytes: Counter,
     pub cleaner_removed_records: Counter,
-    /// Written by the acceptor.
+    /// Written by the listeners' threads, under the lock of their census.
     pub connections_opened: Counter,
     /// Those that came from another core. There they count as closed.
     pub connections_moved_in: Counter,
@@ -87,6 +90,7 @@ pub struct Metrics {
     pub shards: Vec<Arc<ShardMetrics>>,
     pub recovery_scanned_bytes: Counter,
     pub recovery_threads: Counter,
+    pub security: Arc<SecurityMetrics>,
 }
 
 /// A series of each shard: its `path` label, if any, and how to read it.
@@ -201,6 +205,7 @@ impl Metrics {
             shards: (0..shards).map(|_| Arc::default()).collect(),
             recovery_scanned_bytes: Counter::default(),
             recovery_threads: Counter::default(),
+            security: Arc::default(),
         }
     }
 
@@ -218,6 +223,7 @@ impl Metrics {
                 }
             }
         }
+        self.security.render(&mut out);
         for (name, help, value) in [
             ("spool_recovery_scanned_bytes", "Segment bytes read at start.", &self.recovery_scanned_bytes),
             ("spool_recovery_threads", "Threads that opened the logs at start.", &self.recovery_threads),

@@ -15,6 +15,7 @@ use super::metadata_log::{self, Chore};
 use super::{Milestone, NodeError, logger};
 use crate::cluster::{Effect, Event, Millis, Node, Start};
 use crate::log::DataDir;
+use crate::security::Guard;
 use crate::server::{Answerer, Errand};
 use crate::shard::Report;
 
@@ -47,17 +48,18 @@ struct Control {
 pub fn start(
     start: Start,
     home: &DataDir,
-    listener: Option<TcpListener>,
+    (listener, guard): (Option<TcpListener>, Arc<Guard>),
     wiring: Wiring,
 ) -> Result<Sender<Event>, NodeError> {
     let (events, inbox) = bounded(QUEUED_EVENTS);
     let is_open_to_peers = listener.is_some() || !start.settings.cluster.seeds.is_empty();
     let (store, disk) =
         metadata_log::start(home, events.clone(), is_open_to_peers.then(|| wiring.milestones.clone()))?;
+    let links = Links::start(listener, guard, &start.settings.security, events.clone())?;
     let control = Control {
         node: Node::new(start, store, 0),
         started: Instant::now(),
-        links: Links::start(listener, events.clone())?,
+        links,
         disk,
         wiring,
         answerers: BTreeMap::new(),

@@ -16,6 +16,11 @@ use uuid::Uuid;
 
 use super::NodeError;
 use crate::cluster::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
+use crate::config::SecuritySettings;
+use crate::metadata::Image;
+use crate::security::{Guard, Half, Stream, interpret};
+use crate::server::{Door, Host};
+use crate::shard::{Pass, Seat};
 
 /// A snapshot of the metadata must fit.
 const MAX_MESSAGE_BYTES: u32 = 256 << 20;
@@ -34,18 +39,54 @@ pub struct Links {
     open: Arc<Mutex<BTreeMap<Route, Outbox>>>,
     events: Sender<Event>,
     probes: Arc<AtomicUsize>,
+    guard: Arc<Guard>,
 }
 
 /// `None` once it has overflowed or is closed, which ends the link.
 type Outbox = Option<Sender<Envelope>>;
 
+/// Stands behind the controller listener, and counts the links that it has accepted.
+struct Doorman(Links, u64);
+
+impl Host for Doorman {
+    fn seat(&mut self, _: SocketAddr) -> Result<Seat, String> {
+        if self.0.table().len() >= MAX_LINKS {
+            return Err(format!("the controller listener has {MAX_LINKS} connections"));
+        }
+        Ok(None)
+    }
+
+    /// Only users of the settings count here, so that no change to the metadata can lock the quorum out.
+    fn image(&self) -> Arc<Image> {
+        Arc::default()
+    }
+
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass) {
+        if !pass.identity.is_node() {
+            self.0.guard.metrics.denials.add(1);
+            let principal = pass.identity.principal();
+            tracing::warn!(target: "spool::repeated", "refused {principal:?} from {peer} at the controller listener; a node must be among super.users");
+            return;
+        }
+        self.1 += 1;
+        self.0.open_link(Route::Accepted(self.1), move || {
+            let socket = stream.socket();
+            socket.set_nonblocking(false).and(socket.set_read_timeout(Some(PATIENCE))).map(|()| stream)
+        });
+    }
+}
+
 impl Links {
-    pub fn start(listener: Option<TcpListener>, events: Sender<Event>) -> Result<Self, NodeError> {
-        let links = Self { open: Arc::default(), events, probes: Arc::default() };
+    pub fn start(
+        listener: Option<TcpListener>,
+        guard: Arc<Guard>,
+        settings: &SecuritySettings,
+        events: Sender<Event>,
+    ) -> Result<Self, NodeError> {
+        let links = Self { open: Arc::default(), events, probes: Arc::default(), guard: guard.clone() };
         if let Some(listener) = listener {
-            listener.set_nonblocking(false)?;
-            let links = links.clone();
-            super::spawn("peer-acceptor", move || links.accept(&listener))?;
+            // It stays open as long as the process runs.
+            Door::open(listener, guard, settings, Doorman(links.clone(), 0))?;
         }
         Ok(links)
     }
@@ -59,8 +100,10 @@ impl Links {
         if let Route::Dialled(address) = &route
             && !self.table().contains_key(&route)
         {
-            let address = address.clone();
-            self.open_link(route.clone(), move || connect(&address));
+            let (address, guard) = (address.clone(), self.guard.clone());
+            self.open_link(route.clone(), move || {
+                guard.dialer.secure(connect(&address)?, &address, PATIENCE)
+            });
         }
         if let Some(outbox) = self.table().get_mut(&route) {
             outbox.take_if(|queue| queue.try_send(envelope).is_err());
@@ -93,29 +136,17 @@ impl Links {
         }
     }
 
-    fn accept(&self, listener: &TcpListener) {
-        for number in 0.. {
-            match listener.accept() {
-                Ok((_, peer)) if self.table().len() >= MAX_LINKS => {
-                    tracing::warn!(target: "spool::repeated", "refused {peer}: the controller listener has {MAX_LINKS} connections");
-                }
-                Ok((socket, _)) => self.open_link(Route::Accepted(number), move || {
-                    socket.set_read_timeout(Some(PATIENCE)).map(|()| socket)
-                }),
-                Err(error) => {
-                    tracing::warn!(target: "spool::repeated", "cannot accept a connection of a node: {error}");
-                    std::thread::sleep(Duration::from_millis(50));
-                }
-            }
-        }
-    }
-
-    fn open_link(&self, route: Route, socket: impl FnOnce() -> io::Result<TcpStream> + Send + 'static) {
+    fn open_link(&self, route: Route, socket: impl FnOnce() -> io::Result<Stream> + Send + 'static) {
         let ((outbox, queue), links, its_route) = (bounded(QUEUED_MESSAGES), self.clone(), route.clone());
         self.table().insert(route.clone(), Some(outbox));
         let reader = super::spawn("peer-reader", move || {
             if let Err(error) = socket().and_then(|socket| links.serve(&its_route, socket, queue)) {
-                tracing::debug!("the link {its_route:?} has ended: {error}");
+                match (interpret(error, "a message"), &its_route) {
+                    (error, Route::Dialled(address)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                        tracing::warn!(target: "spool::repeated", "cannot connect to the controller at {address}: {error}");
+                    }
+                    (error, _) => tracing::debug!("the link {its_route:?} has ended: {error}"),
+                }
             }
             // In this order, so that the news cannot be taken for that of the route's next link.
             let _ = links.events.send(Event::Closed(its_route.clone()));
@@ -127,25 +158,25 @@ impl Links {
         }
     }
 
-    fn serve(&self, route: &Route, socket: TcpStream, queue: Receiver<Envelope>) -> io::Result<()> {
+    fn serve(&self, route: &Route, stream: Stream, queue: Receiver<Envelope>) -> io::Result<()> {
+        let socket = stream.socket();
         socket.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, PATIENCE)?;
-        sockopt::set_tcp_keepintvl(&socket, CONNECT_TIMEOUT)?;
-        sockopt::set_tcp_user_timeout(&socket, PATIENCE.as_millis() as u32)?;
-        let (peer, socket) = (socket.peer_addr()?, Arc::new(socket));
-        let its_socket = socket.clone();
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, PATIENCE)?;
+        sockopt::set_tcp_keepintvl(socket, CONNECT_TIMEOUT)?;
+        sockopt::set_tcp_user_timeout(socket, PATIENCE.as_millis() as u32)?;
+        let (peer, (mut reading, mut writing)) = (socket.peer_addr()?, stream.split());
         super::spawn("peer-writer", move || {
-            let _ = write_all(&its_socket, &queue);
-            let _ = its_socket.shutdown(Shutdown::Both);
+            let _ = write_all(&mut writing, &queue);
+            let _ = writing.socket().shutdown(Shutdown::Both);
         })
         .map_err(io::Error::other)?;
-        let outcome = self.read_all(route, &socket, peer);
-        let _ = socket.shutdown(Shutdown::Both);
+        let outcome = self.read_all(route, &mut reading, peer);
+        let _ = reading.socket().shutdown(Shutdown::Both);
         outcome
     }
 
-    fn read_all(&self, route: &Route, socket: &TcpStream, peer: SocketAddr) -> io::Result<()> {
+    fn read_all(&self, route: &Route, socket: &mut Half, peer: SocketAddr) -> io::Result<()> {
         let (mut reader, mut is_first) = (BufReader::new(socket), true);
         let refuse = |why: &str| {
             tracing::warn!(target: "spool::repeated", "closed the link with {peer} over a message: {why}");
@@ -156,7 +187,7 @@ impl Links {
             reader.read_exact(&mut size).and_then(|()| reader.read_exact(&mut bytes))?;
             if bytes != MAGIC {
                 return Err(refuse(
-                    "a controller listener is for spool's nodes; Kafka clients need a broker's listener",
+                    "a controller listener is for spool's nodes; Kafka clients need a broker's listener, and all nodes need the same protocol for it",
                 ));
             }
             let size = Some(u32::from_be_bytes(size)).filter(|size| *size <= MAX_MESSAGE_BYTES);
@@ -168,14 +199,14 @@ impl Links {
             }
             let envelope = Envelope::decode(&bytes).map_err(|why| refuse(why.0))?;
             if std::mem::take(&mut is_first) {
-                socket.set_read_timeout(None)?;
+                reader.get_ref().socket().set_read_timeout(None)?;
             }
             let _ = self.events.send(Event::Received(route.clone(), envelope.into()));
         }
     }
 }
 
-fn write_all(mut socket: &TcpStream, queue: &Receiver<Envelope>) -> io::Result<()> {
+fn write_all(socket: &mut Half, queue: &Receiver<Envelope>) -> io::Result<()> {
     for envelope in queue {
         let mut bytes = vec![0; 4];
         envelope.encode(&mut bytes);

@@ -15,7 +15,7 @@ mod shards;
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use uuid::Uuid;
@@ -26,6 +26,7 @@ use crate::log::DataDirs;
 use crate::metadata::{Image, id_text};
 use crate::metrics::Metrics;
 use crate::runtime::host;
+use crate::security::Security;
 use crate::server::{self, Endpoint};
 use crate::shard::Done;
 use control::Wiring;
@@ -82,11 +83,12 @@ fn run(
     let (dirs, incarnation) = (DataDirs::open(&settings.log_dirs, settings.node_id)?, Uuid::new_v4());
     let layout = settings.cluster.is_broker.then(|| Layout::choose(settings)).transpose()?;
     let metrics = Arc::new(Metrics::new(layout.as_ref().map_or(0, Layout::shards)));
+    let security = start_security(settings, &metrics)?;
     let ((errand, errands), (report, reports), (orders, order_queue)) =
         (unbounded(), unbounded(), unbounded());
-    let broker = layout
-        .as_ref()
-        .map(|layout| Prepared::new(settings, layout, metrics.clone(), incarnation, errand, report));
+    let broker = layout.as_ref().map(|layout| {
+        Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, errand, report)
+    });
     let broker = broker.transpose()?;
     let scrape = settings
         .metrics_listener
@@ -102,7 +104,7 @@ fn run(
     let address = peer_endpoint.as_ref().map(Endpoint::address);
     let start = Start { settings: settings.clone(), address, incarnation, cluster_id: new_cluster_id() };
     let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone };
-    let events = control::start(start, dirs.home(), peer_socket, wiring)?;
+    let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
     let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), id_text(image.cluster_id()));
@@ -135,6 +137,21 @@ fn run(
         next(milestones)?;
     }
     serving.map_or(Ok(()), serving::Serving::stop)
+}
+
+/// Files are compared by their contents, which also notices a link that is pointed elsewhere.
+fn start_security(settings: &Settings, metrics: &Metrics) -> Result<Arc<Security>, NodeError> {
+    let security = Arc::new(Security::new(settings, &metrics.security)?);
+    if security.has_tls() {
+        let security = security.clone();
+        spawn("certificates", move || {
+            loop {
+                std::thread::sleep(Duration::from_secs(1));
+                security.reload();
+            }
+        })?;
+    }
+    Ok(security)
 }
 
 /// Tools would take an id that starts with a dash for a flag.

@@ -17,6 +17,7 @@ use crate::log::{DataDirs, Lineage};
 use crate::metadata::{Image, Profile};
 use crate::metrics::Metrics;
 use crate::runtime::host;
+use crate::security::Security;
 use crate::server::{self, Acceptor, Broker, Endpoint, Errand};
 use crate::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers};
 
@@ -37,7 +38,7 @@ impl Prepared {
     pub fn new(
         settings: &Arc<Settings>,
         layout: &Layout,
-        metrics: Arc<Metrics>,
+        (metrics, security): (Arc<Metrics>, Arc<Security>),
         incarnation: Uuid,
         controller: Sender<Errand>,
         reports: Sender<Report>,
@@ -50,13 +51,14 @@ impl Prepared {
         let mailboxes = Mailboxes::new(layout.shards()).map_err(threads)?;
         let workers = Workers::start(layout.shards()).map_err(threads)?;
         let broker = Broker {
-            shared: Shared { settings: settings.clone(), mailboxes, workers, metrics, reports },
+            shared: Shared { settings: settings.clone(), mailboxes, workers, metrics, security, reports },
             incarnation,
             producer_ids_made: Arc::default(),
             endpoints: endpoints.into(),
             catalog: Arc::new(ArcSwap::from_pointee(Catalog::new(settings.clone()))),
             controller,
             overdraft: Arc::default(),
+            meters: Arc::default(),
         };
         layout.start(&broker)?;
         Ok(Self { broker, sockets })
@@ -91,7 +93,7 @@ impl Prepared {
         events.send(Event::Register(candidate)).map_err(|_| "the control thread has ended")?;
         next(milestones)?;
         let mailboxes = broker.shared.mailboxes.clone();
-        Ok(Serving { mailboxes, acceptor: Acceptor::start(sockets, broker)?, orders, hosting })
+        Ok(Serving { mailboxes, acceptor: Acceptor::start(sockets, &broker)?, orders, hosting })
     }
 }
 

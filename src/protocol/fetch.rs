@@ -25,6 +25,7 @@ pub enum TopicRef {
 }
 
 pub struct FetchReply<'a> {
+    pub throttle_ms: i32,
     pub error: Option<ErrorCode>,
     pub session_id: i32,
     pub read_committed: bool,
@@ -92,7 +93,7 @@ impl FetchReply<'_> {
     pub fn write(&self, header: &RequestHeader, out: &mut Vec<u8>, mut gap: impl FnMut(usize)) {
         header.write_reply(out, |out| {
             let mut writer = Writer::new(out, header.is_flexible());
-            writer.i32(0); // throttle time
+            writer.i32(self.throttle_ms);
             if header.version >= 7 {
                 writer.i16(self.error.map_or(0, |error| error.code()));
                 writer.i32(self.session_id);
@@ -177,7 +178,14 @@ mod tests {
             });
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());
             let hints = &LeaderHints::sample();
-            let reply = FetchReply { error: None, session_id, read_committed, partitions: &ours, hints };
+            let reply = FetchReply {
+                throttle_ms: 0,
+                error: None,
+                session_id,
+                read_committed,
+                partitions: &ours,
+                hints,
+            };
             reply.write(&header, &mut frame, |gap| gaps.push(gap));
             for (gap, part) in gaps.into_iter().zip([&parts[0], &parts[2]]).rev() {
                 frame.splice(gap..gap, part.2.iter().copied());

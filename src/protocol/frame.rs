@@ -10,7 +10,7 @@ pub const PREFIX_LEN: usize = 4;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
-    #[error("it began a TLS handshake on a PLAINTEXT listener")]
+    #[error("it began a TLS handshake on a listener without TLS")]
     Tls,
     #[error("it announced a request of {size} bytes, and socket.request.max.bytes is {limit}")]
     Size { size: i32, limit: usize },

@@ -4,6 +4,7 @@
 //! Produce and the Fetch reply are coded by hand because they are the data path; every other
 //! message goes through the `kafka-protocol` crate, after [`guard`] has checked its shape.
 
+pub mod api_versions;
 pub mod apis;
 pub mod batch;
 pub mod compression;

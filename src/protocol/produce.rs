@@ -92,7 +92,13 @@ impl ProduceRequest {
     }
 
     /// Appends the reply frame to `out`.
-    pub fn write_reply(&self, header: &RequestHeader, hints: &LeaderHints, out: &mut Vec<u8>) {
+    pub fn write_reply(
+        &self,
+        header: &RequestHeader,
+        hints: &LeaderHints,
+        throttle_ms: i32,
+        out: &mut Vec<u8>,
+    ) {
         header.write_reply(out, |out| {
             let mut writer = Writer::new(out, header.is_flexible());
             writer.array_len(self.topics.len());
@@ -107,7 +113,7 @@ impl ProduceRequest {
                 }
                 writer.no_tags();
             }
-            writer.i32(0); // throttle time
+            writer.i32(throttle_ms);
             hints.write_endpoints(header.version >= HINTS_FROM, &mut writer);
             0
         });
@@ -183,7 +189,7 @@ mod tests {
             request.partitions[1].outcome = Err(ApiError::new(ErrorCode::InvalidRecord, "why"));
             let mut reply = Vec::new();
             request.partitions[1].leader = Some(LeaderHint { id: 2, epoch: 7 });
-            request.write_reply(&header, &LeaderHints::sample(), &mut reply);
+            request.write_reply(&header, &LeaderHints::sample(), 8, &mut reply);
             let hinted = version >= HINTS_FROM;
             let leader = LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(7);
             let endpoint = NodeEndpoint::default().with_node_id(2.into()).with_host("h".into()).with_port(9);
@@ -202,6 +208,7 @@ mod tests {
             let topics = vec![topic.with_partition_responses(partitions)];
             let expected = messages::ProduceResponse::default()
                 .with_responses(topics)
+                .with_throttle_time_ms(8)
                 .with_node_endpoints(Vec::from_iter(hinted.then_some(endpoint)));
             assert_eq!(reply, header.encode_reply(&expected).unwrap(), "v{version}");
         }

@@ -23,7 +23,7 @@ pub use outbound::Outbound;
 pub use poller::{Poller, Readiness};
 pub use pool::WorkerPool;
 pub use ring::{FileOp, FileRing};
-pub use sender::{Flushed, Sender};
+pub use sender::{Cipher, Flushed, Sender};
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {

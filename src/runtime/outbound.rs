@@ -10,6 +10,8 @@ use super::pipe::Pipe;
 pub(super) enum Chunk {
     Memory(Bytes),
     File(FileRange),
+    /// TLS records, which only ever stand first.
+    Encrypted(Bytes),
     /// A pipe that holds this many bytes.
     Piped(Pipe, usize),
 }
@@ -66,7 +68,7 @@ impl Outbound {
 
     pub(super) fn pop(&mut self) -> Option<Chunk> {
         let chunk = self.chunks.pop_front()?;
-        if let Chunk::Memory(bytes) = &chunk {
+        if let Chunk::Memory(bytes) | Chunk::Encrypted(bytes) = &chunk {
             self.chunk_memory -= bytes.len();
         }
         Some(chunk)
@@ -75,9 +77,9 @@ impl Outbound {
     /// Puts what is left of a chunk back at the front.
     pub(super) fn put_back(&mut self, chunk: Chunk) {
         match &chunk {
-            Chunk::Memory(bytes) if bytes.is_empty() => return,
+            Chunk::Memory(bytes) | Chunk::Encrypted(bytes) if bytes.is_empty() => return,
             Chunk::File(range) if range.len == 0 => return,
-            Chunk::Memory(bytes) => self.chunk_memory += bytes.len(),
+            Chunk::Memory(bytes) | Chunk::Encrypted(bytes) => self.chunk_memory += bytes.len(),
             _ => {}
         }
         self.chunks.push_front(chunk);

@@ -32,6 +32,11 @@ const TURN_BYTES: usize = WINDOW + SMALL_RANGE;
 /// A drained connection keeps a reply buffer up to this size.
 const KEPT_BUFFER: usize = 4 << 10;
 
+pub trait Cipher {
+    /// Appends the records for `plain`, after any that the session itself has to send.
+    fn encrypt(&mut self, plain: &[u8], into: &mut Vec<u8>) -> io::Result<()>;
+}
+
 /// Why a flush ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flushed {
@@ -107,6 +112,43 @@ impl<Token: Copy> Sender<Token> {
         Ok(Flushed::Everything)
     }
 
+    /// The same under TLS, where every range is copied, whatever the path.
+    pub fn flush_encrypted(
+        &mut self,
+        socket: impl AsFd,
+        cipher: &mut impl Cipher,
+        out: &mut Outbound,
+        token: Token,
+    ) -> io::Result<Flushed> {
+        if out.loading {
+            return Ok(Flushed::Loading);
+        }
+        out.seal_tail();
+        let turn_end = self.sent + SCRATCH_BYTES as u64;
+        while let Some(chunk) = out.pop() {
+            if let Chunk::Encrypted(records) = &chunk {
+                let sent = self.count(send(&socket, records, flags_before(out)))?;
+                out.put_back(Chunk::Encrypted(records.slice(sent..)));
+                if sent < records.len() {
+                    return Ok(Flushed::SocketFull);
+                }
+                continue;
+            }
+            out.put_back(chunk);
+            if self.sent >= turn_end {
+                return Ok(Flushed::TurnOver);
+            }
+            let Some(filled) = self.gather(FetchPath::Copy, out, token)? else { return Ok(Flushed::Loading) };
+            if filled == 0 {
+                return Err(shortened());
+            }
+            let mut records = Vec::new();
+            cipher.encrypt(&self.scratch[..filled], &mut records)?;
+            out.put_back(Chunk::Encrypted(records.into()));
+        }
+        Ok(Flushed::Everything)
+    }
+
     /// The usual case: only small replies wait.
     fn flush_tail(&mut self, socket: BorrowedFd, out: &mut Outbound) -> io::Result<Flushed> {
         let sent = self.count(send(socket, &out.tail, SendFlags::NOSIGNAL))?;
@@ -140,7 +182,7 @@ impl<Token: Copy> Sender<Token> {
                 Ok((sent == 0).then_some(Flushed::SocketFull))
             }
             Chunk::File(range) if range.file.is_withdrawn() => Err(shortened()),
-            Chunk::File(range) if !self.copies(&range) => self.send_file(socket, range, out, token),
+            Chunk::File(range) if !copies(self.path, &range) => self.send_file(socket, range, out, token),
             Chunk::Piped(pipe, len) => {
                 let sent =
                     self.count(splice(&pipe.reader, None, socket, None, len, SpliceFlags::NONBLOCK))?;
@@ -159,12 +201,16 @@ impl<Token: Copy> Sender<Token> {
         }
     }
 
-    fn copies(&self, range: &FileRange) -> bool {
-        self.path == FetchPath::Copy || (self.path == FetchPath::Auto && range.len <= SMALL_RANGE)
+    /// Sends small chunks, and ranges that the path copies, in one write.
+    fn gather_and_send(&mut self, socket: BorrowedFd, out: &mut Outbound, token: Token) -> Step {
+        let Some(filled) = self.gather(self.path, out, token)? else { return Ok(Some(Flushed::Loading)) };
+        let sent = self.count(send(socket, &self.scratch[..filled], flags_before(out)))?;
+        out.put_back(Chunk::Memory(Bytes::copy_from_slice(&self.scratch[sent..filled])));
+        Ok((sent < filled).then_some(Flushed::SocketFull))
     }
 
-    /// Copies small chunks, and ranges that the path copies, into one write.
-    fn gather_and_send(&mut self, socket: BorrowedFd, out: &mut Outbound, token: Token) -> Step {
+    /// Copies into the scratch buffer, and returns how much. `None` if the ring has to read first.
+    fn gather(&mut self, path: FetchPath, out: &mut Outbound, token: Token) -> io::Result<Option<usize>> {
         let mut filled = 0;
         while filled < SCRATCH_BYTES
             && let Some(chunk) = out.pop()
@@ -177,22 +223,18 @@ impl<Token: Copy> Sender<Token> {
                     filled += len;
                     out.put_back(Chunk::Memory(bytes.slice(len..)));
                 }
-                Chunk::File(range) if self.copies(&range) && !range.file.is_withdrawn() => {
+                Chunk::File(range) if copies(path, &range) && !range.file.is_withdrawn() => {
                     let into = &mut self.scratch[filled..filled + range.len.min(room)];
                     let read = range.file.read_cached(into, range.position)?;
                     if read.is_none() && filled == 0 {
                         self.metrics.fetched_cold.add(range.len.min(SCRATCH_BYTES));
-                        return self.load_by_reading(range, out, token);
+                        return self.load_by_reading(range, out, token).map(|_| None);
                     }
                     out.put_back_after(range, read.unwrap_or(0));
                     let Some(read) = read else { break };
                     let metrics = &self.metrics;
-                    if self.path == FetchPath::Copy {
-                        &metrics.fetched_copy
-                    } else {
-                        &metrics.fetched_memory
-                    }
-                    .add(read);
+                    if path == FetchPath::Copy { &metrics.fetched_copy } else { &metrics.fetched_memory }
+                        .add(read);
                     filled += read;
                 }
                 other => {
@@ -201,9 +243,7 @@ impl<Token: Copy> Sender<Token> {
                 }
             }
         }
-        let sent = self.count(send(socket, &self.scratch[..filled], flags_before(out)))?;
-        out.put_back(Chunk::Memory(Bytes::copy_from_slice(&self.scratch[sent..filled])));
-        Ok((sent < filled).then_some(Flushed::SocketFull))
+        Ok(Some(filled))
     }
 
     fn send_file(&mut self, socket: BorrowedFd, range: FileRange, out: &mut Outbound, token: Token) -> Step {
@@ -304,6 +344,10 @@ impl<Token: Copy> Sender<Token> {
         }
         Ok(())
     }
+}
+
+fn copies(path: FetchPath, range: &FileRange) -> bool {
+    path == FetchPath::Copy || (path == FetchPath::Auto && range.len <= SMALL_RANGE)
 }
 
 fn shortened() -> io::Error {

@@ -2,19 +2,17 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Broker;
+use super::census::Census;
+use super::{Broker, Door, Host};
 use crate::config::{Listener, Settings};
-use crate::metadata::Address;
+use crate::metadata::{Address, Image};
 use crate::runtime::host;
-use crate::shard::{Accepted, Message};
+use crate::security::Stream;
+use crate::shard::{Accepted, Message, Pass, Seat, ShardId};
 
 /// A bound listener, and the address that its clients are told.
 #[derive(Clone)]
@@ -95,74 +93,58 @@ fn bind_to(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> 
     Ok(socket.into())
 }
 
-pub struct Acceptor {
-    sockets: Arc<[TcpListener]>,
-    stopping: Arc<AtomicBool>,
-    thread: JoinHandle<()>,
-}
+pub struct Acceptor(Vec<Door>);
 
 impl Acceptor {
-    pub fn start(sockets: Vec<TcpListener>, broker: Broker) -> io::Result<Self> {
-        let (sockets, stopping): (Arc<[_]>, Arc<AtomicBool>) = (sockets.into(), Arc::default());
-        let (its_sockets, its_stopping) = (sockets.clone(), stopping.clone());
-        let thread = std::thread::Builder::new().name("acceptor".into());
-        let thread = thread.spawn(move || accept_until(&its_sockets, &broker, &its_stopping))?;
-        Ok(Self { sockets, stopping, thread })
+    pub fn start(sockets: Vec<TcpListener>, broker: &Broker) -> io::Result<Self> {
+        let (shared, census) = (&broker.shared, Arc::new(Mutex::new(Census::new(sockets.len()))));
+        let open = |(listener, socket): (usize, TcpListener)| {
+            let (broker, census, shards) =
+                (broker.clone(), census.clone(), shared.mailboxes.shards().collect());
+            let guard = shared.security.listeners[listener].clone();
+            Door::open(socket, guard, &shared.settings.security, Usher { broker, census, listener, shards })
+        };
+        sockets.into_iter().enumerate().map(open).collect::<io::Result<_>>().map(Self)
     }
 
     /// Closes the listeners.
     pub fn stop(self) {
-        self.stopping.store(true, Ordering::SeqCst);
-        for socket in self.sockets.iter() {
-            // This also ends the thread's `poll`.
-            let _ = net::shutdown(socket, net::Shutdown::Both);
-        }
-        let _ = self.thread.join();
+        self.0.into_iter().for_each(Door::close);
     }
 }
 
-fn accept_until(sockets: &[TcpListener], broker: &Broker, stopping: &AtomicBool) {
-    // Segments have half of the descriptors, and some are kept for rings, pipes and checkpoints, so
-    // that a flood of connections harms nothing but later connections.
-    let (descriptors, shared) = (host::descriptor_limit(), &broker.shared);
-    let mut waits: Vec<_> = sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-    let mut shards: Vec<_> = shared.mailboxes.shards().collect();
-    while !stopping.load(Ordering::SeqCst) {
-        let _ = poll(&mut waits, None);
-        for (listener, socket) in sockets.iter().enumerate() {
-            let (socket, peer) =
-                match socket.accept().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair)) {
-                    Ok(accepted) => accepted,
-                    Err(error) => {
-                        use io::ErrorKind::{ConnectionAborted, WouldBlock};
-                        if !matches!(error.kind(), WouldBlock | ConnectionAborted)
-                            && !stopping.load(Ordering::SeqCst)
-                        {
-                            tracing::warn!(target: "spool::repeated", "cannot accept a connection: {error}");
-                            std::thread::sleep(Duration::from_millis(50));
-                        }
-                        continue;
-                    }
-                };
-            let limit = broker.catalog.load().settings.max_connections.min(descriptors / 2 - descriptors / 8);
-            let metrics = &shared.metrics.shards;
-            if metrics.iter().map(|shard| shard.connections()).sum::<u64>() >= limit as u64 {
-                tracing::warn!(
-                    target: "spool::repeated",
-                    "refused a connection from {peer}: {limit} are open; raise max.connections or `ulimit -n`"
-                );
-                continue;
-            }
-            // Ties go round, so that short connections do not all land on the first core.
-            let shard = *shards
-                .iter()
-                .min_by_key(|shard| metrics[shard.index()].connections())
-                .expect("there is a shard");
-            shards.rotate_left(1);
-            metrics[shard.index()].connections_opened.add(1);
-            shared
-                .mailboxes
-                .post((shard, Message::Connection(Box::new(Accepted { socket, peer, listener }))));
-        }
+struct Usher {
+    broker: Broker,
+    census: Arc<Mutex<Census>>,
+    listener: usize,
+    shards: Vec<ShardId>,
+}
+
+impl Usher {
+    fn census(&self) -> MutexGuard<'_, Census> {
+        self.census.lock().expect("a panic ends the process")
+    }
+}
+
+impl Host for Usher {
+    fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String> {
+        self.census().seat(self.listener, peer.ip(), &self.broker.catalog.load().settings)
+    }
+
+    fn image(&self) -> Arc<Image> {
+        self.broker.catalog.load().image.clone()
+    }
+
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass) {
+        // Ties go round, so that short connections do not all land on the first core.
+        self.shards.rotate_left(1);
+        let (shared, turn) = (&self.broker.shared, self.census());
+        let load = |shard: &&ShardId| shared.metrics.shards[shard.index()].connections();
+        let shard = *self.shards.iter().rev().min_by_key(load).expect("there is a shard");
+        shared.metrics.shards[shard.index()].connections_opened.add(1);
+        drop(turn);
+        let (socket, tls) = stream.into_parts();
+        let accepted = Accepted { socket, peer, listener: self.listener, tls, pass };
+        shared.mailboxes.post((shard, Message::Connection(Box::new(accepted))));
     }
 }

@@ -2,18 +2,19 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::api::{self, FollowerSession, Pending, Resources};
+use super::api::{self, Allowances, FollowerSession, Pending, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
 use crate::metrics::Timing;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::FrameError;
 use crate::runtime::{Flushed, Outbound, Readiness};
-use crate::shard::{Accepted, Answer, Asker, ConnectionId, Postman, ShardId, millis};
+use crate::security::Tls;
+use crate::shard::{Accepted, Answer, Asker, ConnectionId, Pass, Postman, ShardId, millis};
 
 /// The most Produce requests that a connection has in flight.
 const MAX_IN_FLIGHT: usize = 128;
@@ -50,6 +51,11 @@ pub struct Connection {
     socket: Option<TcpStream>,
     peer: SocketAddr,
     listener: usize,
+    tls: Option<Box<Tls>>,
+    pass: Pass,
+    allowances: Option<Box<Allowances>>,
+    /// It is over a quota, and starts no request until then.
+    paused_until: Option<Instant>,
     inbound: Inbound,
     /// A request that waits for those before it.
     held: Option<Frame>,
@@ -72,15 +78,22 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         id: ConnectionId,
-        Accepted { socket, peer, listener }: Accepted,
+        Accepted { socket, peer, listener, tls, pass }: Accepted,
         resources: &Resources,
     ) -> Self {
+        let mut inbound = Inbound::default();
+        // What came with the end of the handshake has left the socket.
+        inbound.readable = tls.is_some();
         Self {
             id,
             socket: Some(socket),
             peer,
             listener,
-            inbound: Inbound::default(),
+            tls,
+            pass,
+            allowances: None,
+            paused_until: None,
+            inbound,
             held: None,
             in_flight: VecDeque::new(),
             first_request: 0,
@@ -157,7 +170,11 @@ impl Connection {
 
     fn close(&mut self) {
         self.finish();
-        self.socket = None;
+        if let (Some(mut socket), Some(mut tls), true) =
+            (self.socket.take(), self.tls.take(), self.outbound.is_empty())
+        {
+            let _ = socket.write(&tls.farewell());
+        }
         self.outbound = Outbound::default();
         self.outbound_lease.set(0);
     }
@@ -183,7 +200,13 @@ impl Connection {
 
     /// The socket of a connection that [`Wants::Move`].
     pub fn into_accepted(self) -> Option<Accepted> {
-        Some(Accepted { socket: self.socket?, peer: self.peer, listener: self.listener })
+        Some(Accepted {
+            socket: self.socket?,
+            peer: self.peer,
+            listener: self.listener,
+            tls: self.tls,
+            pass: self.pass,
+        })
     }
 
     /// Sends the replies that are ready, and starts the requests that may start.
@@ -217,6 +240,7 @@ impl Connection {
         }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
             self.close();
+            self.pause_until(None, resources);
             return Wants::Removal;
         }
         let reply_is_ready = self.in_flight.front().is_some_and(|request| request.pending.is_ready());
@@ -228,10 +252,12 @@ impl Connection {
             self.first_request += 1;
             request.pending.note_answered(request.timing, resources);
             self.last_progress = resources.now.instant;
-            if let Err(reason) =
-                request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman)
-            {
-                self.abort(reason);
+            match request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman) {
+                Ok(0) => {}
+                Ok(pause_ms) => {
+                    self.pause_until(Some(resources.now.instant + millis(pause_ms.into())), resources)
+                }
+                Err(reason) => self.abort(reason),
             }
         }
         if self.socket.is_none() {
@@ -239,12 +265,25 @@ impl Connection {
         }
     }
 
+    fn pause_until(&mut self, end: Option<Instant>, resources: &mut Resources) {
+        if let Some(earlier) = std::mem::replace(&mut self.paused_until, end) {
+            resources.deadlines.remove(&(earlier, self.id));
+        }
+        resources.deadlines.extend(end.map(|end| (end, self.id)));
+    }
+
     /// Returns whether there is more to send in the next turn.
     fn flush(&mut self, resources: &mut Resources) -> bool {
         let mut flushed = Flushed::Everything;
         if let Some(socket) = self.socket.as_ref().filter(|_| self.writable && !self.outbound.is_empty()) {
             let before = resources.sender.sent();
-            match resources.sender.flush(socket, &mut self.outbound, self.id) {
+            let outcome = match &mut self.tls {
+                Some(tls) => {
+                    resources.sender.flush_encrypted(socket, &mut **tls, &mut self.outbound, self.id)
+                }
+                None => resources.sender.flush(socket, &mut self.outbound, self.id),
+            };
+            match outcome {
                 Ok(outcome) => flushed = outcome,
                 Err(error) => self.send_failed(&error),
             }
@@ -275,7 +314,10 @@ impl Connection {
                     && !resources.budget.is_spent()
             }
         };
-        room && !self.finishing && !self.outbound.has_backlog() && self.outbound.memory() < MAX_UNSENT
+        room && self.paused_until.is_none_or(|end| end <= resources.now.instant)
+            && !self.finishing
+            && !self.outbound.has_backlog()
+            && self.outbound.memory() < MAX_UNSENT
     }
 
     fn start_requests(
@@ -318,6 +360,8 @@ impl Connection {
                 asker,
                 listener: self.listener,
                 host: self.peer.ip(),
+                identity: &self.pass.identity,
+                allowances: &mut self.allowances,
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
                 follower: &mut self.follower,
@@ -339,6 +383,7 @@ impl Connection {
         let (before, max_request_bytes) = (*quota, resources.settings.socket_request_max_bytes);
         let source = Source {
             socket,
+            tls: self.tls.as_deref_mut(),
             scratch: &mut resources.scratch,
             budget: &resources.budget,
             max_request_bytes,
@@ -371,6 +416,8 @@ impl Connection {
             && has_stalled(silence, Some(&self.outbound_lease))
         {
             self.abort("it does not read its replies (spool.stall.timeout.ms)");
+        } else if !self.finishing && self.pass.expires.is_some_and(|end| end <= now) {
+            self.finish();
         } else if let Some(request) = self.in_flight.front_mut() {
             if !is_costly(&request.lease) {
                 return false;

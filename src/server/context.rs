@@ -234,4 +234,20 @@ impl Context {
             Err(error) => vec![Err(error); items],
         }
     }
+
+    /// The same for those of the items that have not been refused already. The verdicts are for all, in order.
+    pub async fn change_sound<T>(
+        &self,
+        items: Vec<Result<T, ApiError>>,
+        change: impl FnOnce(Vec<T>) -> Change,
+        validate_only: bool,
+    ) -> Vec<Verdict> {
+        let mut sound = Vec::new();
+        let refusals: Vec<_> =
+            items.into_iter().map(|item| item.map(|item| sound.push(item)).err()).collect();
+        let verdicts =
+            if sound.is_empty() { Vec::new() } else { self.change(change(sound), validate_only).await };
+        let mut verdicts = verdicts.into_iter();
+        refusals.into_iter().filter_map(|refusal| refusal.map(Err).or_else(|| verdicts.next())).collect()
+    }
 }

@@ -125,7 +125,7 @@ impl CoreLoop {
     fn next_deadline(&self) -> Instant {
         let deadlines = [
             self.shard.next_timer(),
-            self.resources.fetch_deadlines.first().map(|(at, _)| *at),
+            self.resources.deadlines.first().map(|(at, _)| *at),
             (!self.connections.is_empty()).then_some(self.next_timeout_check),
             (!self.short_of_memory.is_empty()).then_some(self.next_memory_retry),
             self.draining.as_ref().filter(|(done, _)| done.is_some()).map(|(_, limit)| *limit),
@@ -272,8 +272,8 @@ impl CoreLoop {
     }
 
     fn check_deadlines(&mut self, now: Instant) {
-        while let Some(&(_, id)) = self.resources.fetch_deadlines.first().filter(|(at, _)| *at <= now) {
-            self.resources.fetch_deadlines.pop_first();
+        while let Some(&(_, id)) = self.resources.deadlines.first().filter(|(at, _)| *at <= now) {
+            self.resources.deadlines.pop_first();
             self.with_connection(id, |connection, _, _| {
                 connection.hurry();
                 true

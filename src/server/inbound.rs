@@ -4,17 +4,18 @@
 //! memory. A large frame is read straight into a buffer of its own, which is never much larger than
 //! what the connection has really sent.
 
+use std::io::{self, ErrorKind, Write};
 use std::net::TcpStream;
 use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 use rustix::buffer::spare_capacity;
-use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::budget::{Budget, Lease};
 use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
+use crate::security::Tls;
 
 /// The size of a core's scratch buffer, and of the largest small frame.
 pub const SCRATCH_BYTES: usize = 64 << 10;
@@ -49,6 +50,7 @@ struct LargeFrame {
 /// What reading borrows from the core.
 pub struct Source<'a> {
     pub socket: &'a TcpStream,
+    pub tls: Option<&'a mut Tls>,
     pub scratch: &'a mut [u8],
     pub budget: &'a Rc<Budget>,
     pub max_request_bytes: usize,
@@ -87,7 +89,7 @@ impl Inbound {
     }
 
     pub fn next(&mut self, source: Source) -> Result<Next, FrameError> {
-        let Source { socket, scratch, budget, max_request_bytes, quota } = source;
+        let Source { socket, mut tls, scratch, budget, max_request_bytes, quota } = source;
         loop {
             if self.large.is_none() {
                 match frame::announced_size(&self.buffered, max_request_bytes)? {
@@ -116,15 +118,21 @@ impl Inbound {
                         return Ok(Next::NeedsMemory);
                     }
                     let room = large.bytes.capacity() - large.bytes.len();
-                    (
-                        room,
-                        recv(socket, spare_capacity(&mut large.bytes), RecvFlags::empty())
-                            .map(|(len, _)| len),
-                    )
+                    let received = match &mut tls {
+                        Some(tls) => tls.receive(socket, room, |plain| large.bytes.extend_from_slice(plain)),
+                        None => {
+                            some_or_end(recv(socket, spare_capacity(&mut large.bytes), RecvFlags::empty()))
+                        }
+                    };
+                    (room, received)
                 }
                 None => {
                     let room = if self.last_was_large { PEEK_BYTES } else { scratch.len() };
-                    let received = recv(socket, &mut scratch[..room], RecvFlags::empty()).map(|(len, _)| len);
+                    let mut into = &mut scratch[..room];
+                    let received = match &mut tls {
+                        Some(tls) => tls.receive(socket, room, |plain| drop(into.write(plain))),
+                        None => some_or_end(recv(socket, into, RecvFlags::empty())),
+                    };
                     if let Ok(len) = received {
                         self.buffered = [&self.buffered[..], &scratch[..len]].concat().into();
                         self.last_was_large = false;
@@ -133,11 +141,11 @@ impl Inbound {
                 }
             };
             match received {
-                Err(Errno::AGAIN) => self.readable = false,
-                Ok(0) | Err(_) => return Ok(Next::Ended),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+                Err(_) => return Ok(Next::Ended),
                 Ok(len) => {
                     // A short read has emptied the socket, which saves the call that would say so.
-                    self.readable = len == room || self.hung_up;
+                    self.readable = tls.as_ref().map_or(len == room, |tls| tls.has_more()) || self.hung_up;
                     *quota = quota.saturating_sub(len);
                 }
             }
@@ -158,6 +166,11 @@ impl Inbound {
             self.buffered.split_to(size)
         }
     }
+}
+
+#[inline]
+fn some_or_end(received: rustix::io::Result<(usize, usize)>) -> io::Result<usize> {
+    Some(received?.0).filter(|len| *len > 0).ok_or(ErrorKind::UnexpectedEof.into())
 }
 
 impl LargeFrame {
@@ -214,7 +227,7 @@ mod tests {
             loop {
                 inbound.readable = true;
                 let quota = &mut 100_000;
-                let source = Source { socket: &socket, scratch: &mut scratch, budget: &budget, max_request_bytes: 1 << 20, quota };
+                let source = Source { socket: &socket, tls: None, scratch: &mut scratch, budget: &budget, max_request_bytes: 1 << 20, quota };
                 match inbound.next(source).unwrap() {
                     Next::Frame(frame) => seen.push(frame.bytes.to_vec()),
                     Next::Ended => break,

@@ -6,11 +6,14 @@
 mod acceptor;
 mod api;
 mod budget;
+mod census;
 mod connection;
 mod context;
 mod core_loop;
+mod door;
 mod inbound;
 mod spin;
+mod visitor;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -22,6 +25,7 @@ use uuid::Uuid;
 pub use acceptor::{Acceptor, Endpoint, bind, listen};
 pub use context::{Answerer, Errand};
 pub use core_loop::CoreLoop;
+pub use door::{Door, Host};
 
 use crate::shard::{Catalog, Shared};
 
@@ -39,4 +43,5 @@ pub struct Broker {
     pub controller: Sender<Errand>,
     /// Whether some core has the one request that may exceed the memory budget.
     pub overdraft: Arc<AtomicBool>,
+    pub meters: api::SharedMeters,
 }

@@ -7,6 +7,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use crossbeam::channel::Sender;
@@ -14,6 +15,7 @@ use crossbeam::channel::Sender;
 use super::coordinators::{Call, GroupCall, Loaded};
 use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
+use super::wire::Dialled;
 use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::config::TopicSettings;
 use crate::log::{Located, TimedOffset};
@@ -23,6 +25,7 @@ use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::{Identity, Tls};
 use crate::transaction::{self, Voucher};
 
 pub enum Message {
@@ -56,6 +59,19 @@ pub struct Accepted {
     pub peer: SocketAddr,
     /// Its index among the listeners.
     pub listener: usize,
+    pub tls: Option<Box<Tls>>,
+    pub pass: Pass,
+}
+
+/// A connection counts against the limits for its listener and its address while it holds these.
+pub type Seat = Option<[Arc<()>; 2]>;
+
+/// What a connection has been let in as.
+pub struct Pass {
+    pub identity: Arc<Identity>,
+    /// When it has to log in anew, on a new connection.
+    pub expires: Option<Instant>,
+    pub _seat: Seat,
 }
 
 pub enum Command {
@@ -72,12 +88,12 @@ pub enum Command {
     Vouch(PartitionKey, Box<Vouching>),
     Mark(PartitionKey, Box<Marking>),
     /// The name of a line's broker has been looked up.
-    LineResolved(u64, std::io::Result<SocketAddr>),
+    LineResolved(u64, std::io::Result<Dialled>),
     /// A leader's name has been looked up.
     Resolved {
         leader: i32,
         dial: u64,
-        found: std::io::Result<SocketAddr>,
+        found: std::io::Result<Dialled>,
     },
     /// The catalog that is about to be published.
     Follow(Arc<Catalog>, Done),

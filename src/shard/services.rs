@@ -15,6 +15,7 @@ use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report,
 use crate::config::Settings;
 use crate::metrics::{Metrics, ShardMetrics};
 use crate::runtime::{FileRing, WorkerPool, host, wall_clock_ms};
+use crate::security::{Guard, Security};
 
 /// The most segments that a shard keeps open, however high the descriptor limit is.
 const MAX_OPEN_SEGMENTS: usize = 16_384;
@@ -70,6 +71,7 @@ pub struct Shared {
     pub mailboxes: Mailboxes,
     pub workers: Workers,
     pub metrics: Arc<Metrics>,
+    pub security: Arc<Security>,
     pub reports: crossbeam::channel::Sender<Report>,
 }
 
@@ -99,6 +101,8 @@ pub(super) struct Services {
     /// The last one that the shard was told to follow.
     pub catalog: Arc<Catalog>,
     pub links: Links,
+    /// That of the listener through which brokers reach each other.
+    pub guard: Arc<Guard>,
     pub courier: Courier,
     reports: crossbeam::channel::Sender<Report>,
     /// Where the steady clock of replication starts.
@@ -127,6 +131,7 @@ impl Services {
             compactions: Schedule::default(),
             catalog: Arc::new(Catalog::new(shared.settings.clone())),
             links: Links::default(),
+            guard: shared.security.listeners[shared.settings.inter_broker_listener].clone(),
             courier: Courier::default(),
             reports: shared.reports.clone(),
             origin: Instant::now(),

@@ -1,26 +1,44 @@
 //! A connection from a core's own loop to another broker: finding it, dialling, and frames both ways.
 
-use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::OwnedFd;
+use std::io::{self, ErrorKind, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::services::Services;
 use super::{Command, Message};
+use crate::metadata::Address;
 use crate::protocol::frame::PREFIX_LEN;
 use crate::runtime::{Poller, Readiness};
+use crate::security::{Guard, Stream, interpret};
 
 /// A frame up to this size is read through a shared buffer, and a larger one into its own.
 const SCRATCH_BYTES: usize = 16 << 10;
 /// What a connection may read before the core's other work has its turn.
 const READ_QUOTA: usize = 1 << 20;
 
+/// For each step of making a connection with TLS or SASL.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// As much of a connection as has to be made off the reactor.
+pub enum Dialled {
+    Address(SocketAddr),
+    Secured(Box<Stream>),
+}
+
+impl Dialled {
+    /// If nothing has to be.
+    pub(super) fn at_once(address: &Address, guard: &Guard) -> Option<Self> {
+        let ip = address.host.parse::<IpAddr>().ok().filter(|_| guard.dialer.is_plain())?;
+        Some(Self::Address((ip, address.port).into()))
+    }
+}
+
 pub(super) struct Wire {
-    socket: OwnedFd,
+    stream: Stream,
     readable: bool,
     hung_up: bool,
     writable: bool,
@@ -31,14 +49,15 @@ pub(super) struct Wire {
 }
 
 impl Services {
-    /// Has a worker look a `host:port` up. A retry takes any of its addresses.
+    /// Has a worker look a `host:port` up, and go through TLS and SASL if that is due. A retry takes any of its addresses.
     pub fn resolve(
         &self,
         name: String,
         is_retry: bool,
-        then: impl FnOnce(io::Result<SocketAddr>) -> Command + Send + 'static,
+        then: impl FnOnce(io::Result<Dialled>) -> Command + Send + 'static,
     ) {
-        let (shard, mailboxes) = (self.id, self.mailboxes.clone());
+        let (shard, mailboxes, guard) = (self.id, self.mailboxes.clone(), self.guard.clone());
+        let answer = move |dialled| mailboxes.post((shard, Message::Command(then(dialled))));
         self.workers.resolver.run(move || {
             let found = name.to_socket_addrs().and_then(|found| {
                 // As for a listener, a name means its IPv4 address first.
@@ -47,33 +66,67 @@ impl Services {
                 let choice = if is_retry { uuid::Uuid::new_v4().as_bytes()[0].into() } else { 0usize };
                 found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
             });
-            mailboxes.post((shard, Message::Command(then(found))));
+            let address = match found {
+                Ok(address) if !guard.dialer.is_plain() => address,
+                found => return answer(found.map(Dialled::Address)),
+            };
+            // A thread of its own, so that a broker that is gone holds up no other. It ends within seconds.
+            let (give, take) = crossbeam::channel::bounded(1);
+            let thread = std::thread::Builder::new().name("dialer".into()).spawn(move || {
+                let secured = secure(address, &name, &guard);
+                take.recv().map(|answer: Box<dyn FnOnce(_) + Send>| answer(secured))
+            });
+            match thread {
+                Ok(_) => drop(give.send(Box::new(answer))),
+                Err(error) => answer(Err(error)),
+            }
         });
     }
 }
 
+fn secure(address: SocketAddr, name: &str, guard: &Guard) -> io::Result<Dialled> {
+    let socket = TcpStream::connect_timeout(&address, PATIENCE)?;
+    socket.set_nodelay(true)?;
+    let stream = guard.dialer.secure(socket, name, PATIENCE).inspect_err(|error| {
+        if error.kind() == ErrorKind::PermissionDenied {
+            tracing::warn!(target: "spool::repeated", "cannot connect to the broker at {name}: {error}");
+        }
+    })?;
+    stream.socket().set_nonblocking(true).map(|()| Dialled::Secured(Box::new(stream)))
+}
+
+/// The size of the buffer bears on the handshake of TCP.
+fn begin_to_connect(address: SocketAddr, receive_buffer: Option<usize>) -> io::Result<Stream> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    let socket =
+        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    receive_buffer.map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&socket, bytes))?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::new(socket.into(), None)),
+        Err(error) => Err(error.into()),
+    }
+}
+
 impl Wire {
-    /// Begins to connect. A request can be queued at once, and leaves when that is done.
+    /// A request can be queued at once, and leaves when the connection is made.
     pub fn dial(
-        address: SocketAddr,
+        dialled: Dialled,
         receive_buffer: Option<usize>,
         token: u64,
         poller: &Poller,
     ) -> io::Result<Self> {
-        let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-        let socket =
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-        sockopt::set_tcp_nodelay(&socket, true)?;
-        if let Some(bytes) = receive_buffer {
-            sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
-        }
-        match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(error) => return Err(error.into()),
-        }
-        poller.watch_socket(&socket, token)?;
+        let stream = match dialled {
+            Dialled::Address(address) => begin_to_connect(address, receive_buffer)?,
+            Dialled::Secured(stream) => {
+                receive_buffer
+                    .map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&stream, bytes))?;
+                *stream
+            }
+        };
+        poller.watch_socket(&stream, token)?;
         let (unsent, buffered, large) = Default::default();
-        Ok(Self { socket, readable: false, hung_up: false, writable: true, unsent, buffered, large })
+        Ok(Self { stream, readable: false, hung_up: false, writable: true, unsent, buffered, large })
     }
 
     pub fn note_readiness(&mut self, ready: Readiness) {
@@ -87,13 +140,12 @@ impl Wire {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        if self.writable && !self.unsent.is_empty() {
-            match net::send(&self.socket, &self.unsent, SendFlags::NOSIGNAL) {
+        while self.writable && (!self.unsent.is_empty() || self.stream.has_unsent()) {
+            match self.stream.write(&self.unsent) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
-                Err(Errno::AGAIN) => {}
-                Err(error) => return Err(error.into()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
+                Err(error) => return Err(error),
             }
-            self.writable = self.unsent.is_empty();
         }
         Ok(())
     }
@@ -126,15 +178,18 @@ impl Wire {
             scratch.clear();
             scratch.reserve_exact(SCRATCH_BYTES);
             let into = if is_large { &mut self.large } else { &mut *scratch };
-            match net::recv(&self.socket, spare_capacity(into), RecvFlags::empty()) {
-                Err(Errno::AGAIN) => self.readable = false,
-                Err(error) => return Err(error.into()),
-                Ok((0, _)) => return Err(io::Error::other("it closed the connection")),
-                // A short read has emptied the socket, which saves the call that would say so.
-                Ok((len, _)) => {
-                    (self.readable, *received) =
-                        (into.len() == into.capacity() || self.hung_up, *received + len)
+            match self.stream.read_into(into) {
+                Ok((len, has_more)) => {
+                    (self.readable, *received) = (has_more || self.hung_up, *received + len)
                 }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return Err(io::Error::other("it closed the connection"));
+                }
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    return Err(interpret(error, "a reply"));
+                }
+                Err(error) => return Err(error),
             }
             if !is_large {
                 self.buffered = [&self.buffered[..], scratch].concat().into();

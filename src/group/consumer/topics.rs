@@ -7,8 +7,10 @@ use std::sync::Arc;
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::{Consumers, Member, Profile};
+use crate::group::Surroundings;
 use crate::group::step::Step;
 use crate::metadata::{Image, Topic};
+use crate::security::Identity;
 
 /// The most different patterns in a group. One step may match them all against every topic.
 const MAX_PATTERNS: usize = 16;
@@ -26,6 +28,8 @@ pub(super) struct Topics {
     /// The version of the image that `matches` is for.
     image_version: Option<u64>,
     is_hashed: bool,
+    /// As in Kafka, a pattern matches what the member whose request has it looked at may describe.
+    viewer: Option<Arc<Identity>>,
 }
 
 /// Patterns are RE2's, and match a whole name.
@@ -75,8 +79,10 @@ impl Topics {
         pattern.is_empty() || in_use().chain([pattern]).collect::<BTreeSet<_>>().len() <= MAX_PATTERNS
     }
 
-    fn match_patterns(&mut self, members: &BTreeMap<String, Member>, step: &Step) {
-        if self.image_version.replace(step.around.image_version) != Some(step.around.image_version) {
+    fn match_patterns(&mut self, members: &BTreeMap<String, Member>, around: Surroundings) {
+        let is_first_view =
+            around.identity.is_some_and(|identity| self.viewer.replace(identity.clone()).is_none());
+        if self.image_version.replace(around.image_version) != Some(around.image_version) || is_first_view {
             (self.matches, self.is_hashed) = Default::default();
         }
         if self.is_hashed {
@@ -87,7 +93,8 @@ impl Topics {
             members.values().map(|member| &member.profile.pattern).filter(|pattern| !pattern.is_empty())
         {
             if !self.matches.contains_key(pattern) {
-                let names = known.remove(pattern).unwrap_or_else(|| matching(pattern, step.around.image));
+                let around = Surroundings { identity: self.viewer.as_ref(), ..around };
+                let names = known.remove(pattern).unwrap_or_else(|| matching(pattern, around));
                 self.matches.insert(pattern.clone(), names);
             }
         }
@@ -97,7 +104,7 @@ impl Topics {
     /// subscribed topics differ now.
     pub fn refresh(&mut self, members: &BTreeMap<String, Member>, have_changed: bool, step: &Step) -> bool {
         self.is_hashed &= !have_changed;
-        self.match_patterns(members, step);
+        self.match_patterns(members, step.around);
         if std::mem::replace(&mut self.is_hashed, true) {
             return false;
         }
@@ -143,14 +150,20 @@ impl Topics {
     }
 }
 
-fn matching(pattern: &str, image: &Image) -> Vec<Arc<Topic>> {
+fn matching(pattern: &str, around: Surroundings) -> Vec<Arc<Topic>> {
     let Ok(pattern) = compile(pattern) else { return Vec::new() };
-    image.topics().filter(|topic| pattern.is_match(topic.name.as_bytes())).cloned().collect()
+    around
+        .image
+        .topics()
+        .filter(|topic| pattern.is_match(topic.name.as_bytes()) && around.sees_topic(&topic.name))
+        .cloned()
+        .collect()
 }
 
 impl Consumers {
     pub fn subscribed_topics(&mut self, step: &Step) -> BTreeSet<String> {
-        self.topics.match_patterns(&self.members, step);
+        // Whoever asks is no member, and must have no say in what the members' patterns match.
+        self.topics.match_patterns(&self.members, Surroundings { identity: None, ..step.around });
         self.topics.names(&self.members).into_iter().map(str::to_owned).collect()
     }
 }

@@ -99,6 +99,7 @@ impl World {
         let now = Clock { steady_ms: self.now, wall_ms: self.now };
         let image_version = self.image.partition_count() as u64;
         let around = Surroundings {
+            identity: None,
             settings: &self.settings,
             image: &self.image,
             image_version,
@@ -126,7 +127,8 @@ impl World {
         self.requests_made += 1;
         let waiter = Waiter(self.requests_made);
         self.waiting.insert(waiter.0, slot);
-        let caller = Caller { version: 9, client_id: "c".into(), host: [127, 0, 0, 1].into() };
+        let caller =
+            Caller { version: 9, client_id: "c".into(), host: [127, 0, 0, 1].into(), identity: None };
         self.step(|coordinator, around, effects| {
             coordinator.handle(&request, &caller, waiter, around, effects)
         })

@@ -3,6 +3,7 @@
 mod groups;
 #[cfg(test)]
 mod reference;
+mod security;
 mod transactions;
 
 use std::ops::RangeInclusive;
@@ -50,9 +51,15 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::SyncGroup, 0..=5, 4, groups::SYNC_GROUP),
     api(ApiKey::DescribeGroups, 0..=6, 5, groups::DESCRIBE_GROUPS),
     api(ApiKey::ListGroups, 0..=5, 3, groups::LIST_GROUPS),
-    api(ApiKey::DescribeAcls, 1..=3, 2, DESCRIBE_ACLS),
-    api(ApiKey::CreateAcls, 1..=3, 2, CREATE_ACLS),
-    api(ApiKey::DeleteAcls, 1..=3, 2, DELETE_ACLS),
+    api(ApiKey::SaslHandshake, 0..=1, i16::MAX, security::SASL_HANDSHAKE),
+    api(ApiKey::SaslAuthenticate, 0..=2, 2, security::SASL_AUTHENTICATE),
+    api(ApiKey::DescribeAcls, 1..=3, 2, security::DESCRIBE_ACLS),
+    api(ApiKey::CreateAcls, 1..=3, 2, security::CHANGE_ACLS),
+    api(ApiKey::DeleteAcls, 1..=3, 2, security::CHANGE_ACLS),
+    api(ApiKey::DescribeUserScramCredentials, 0..=0, 0, security::DESCRIBE_USERS),
+    api(ApiKey::AlterUserScramCredentials, 0..=0, 0, security::ALTER_USERS),
+    api(ApiKey::DescribeClientQuotas, 0..=1, 1, security::DESCRIBE_QUOTAS),
+    api(ApiKey::AlterClientQuotas, 0..=1, 1, security::ALTER_QUOTAS),
     api(ApiKey::DescribeConfigs, 1..=4, 4, DESCRIBE_CONFIGS),
     api(ApiKey::AlterConfigs, 0..=2, 2, ALTER_CONFIGS),
     api(ApiKey::DescribeLogDirs, 1..=4, 2, DESCRIBE_LOG_DIRS),
@@ -181,12 +188,6 @@ const CREATE_TOPICS: &[Field] = &[
 
 const DELETE_TOPICS: &[Field] =
     &[since(6, Array(&Struct(&[always(Text), always(UUID)]))), between(0, 5, Array(&Text)), always(I32)];
-
-/// Resource type, name and pattern type; principal, host, operation and permission.
-const DESCRIBE_ACLS: &[Field] =
-    &[always(I8), always(Text), always(I8), always(Text), always(Text), always(I8), always(I8)];
-const CREATE_ACLS: &[Field] = &[always(Array(&Struct(DESCRIBE_ACLS)))];
-const DELETE_ACLS: &[Field] = CREATE_ACLS;
 
 const DESCRIBE_CONFIGS: &[Field] = &[
     always(Array(&Struct(&[always(I8), always(Text), always(Array(&Text))]))),

@@ -7,10 +7,11 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::describe_configs::resource;
+use super::describe_configs::{check_resource, resource};
 use super::{Task, code_and_message};
 use crate::config::Edit;
 use crate::controller::{Alteration, Change, Resource};
+use crate::metadata::Operation;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 /// Kafka's numbers for the operations.
@@ -71,18 +72,16 @@ pub async fn incremental_alter_configs(
 
 async fn alter(task: &Task, asked: Vec<Asked>, replaces_all: bool, validate_only: bool) -> Vec<Answer> {
     let names: Vec<_> = asked.iter().map(|asked| (asked.kind, asked.name.clone())).collect();
-    let (alterations, mut outcomes) = task
+    let rights = task.rights();
+    let admit = move |(asked, parsed): (&Asked, Result<Alteration, ApiError>)| {
+        check_resource(&rights, Operation::AlterConfigs, asked.kind, &asked.name).and(parsed)
+    };
+    let alterations = task
         .context
-        .compute(move || {
-            let mut alterations = Vec::new();
-            let keep = |parsed: Result<_, ApiError>| parsed.map(|alteration| alterations.push(alteration));
-            let outcomes: Vec<_> = parse(&asked, replaces_all).into_iter().map(keep).collect();
-            (alterations, outcomes)
-        })
+        .compute(move || asked.iter().zip(parse(&asked, replaces_all)).map(admit).collect())
         .await;
-    let answers = task.context.change(Change::AlterSettings(alterations), validate_only).await;
-    let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
-    undecided.zip(answers).for_each(|(outcome, answer)| *outcome = answer.map(drop));
+    let verdicts = task.context.change_sound(alterations, Change::AlterSettings, validate_only).await;
+    let outcomes = verdicts.into_iter().map(|verdict| verdict.map(drop));
     names.into_iter().zip(outcomes).map(|((kind, name), outcome)| (kind, name, outcome)).collect()
 }
 

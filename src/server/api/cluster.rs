@@ -1,6 +1,5 @@
 //! What a client asks before it starts: ApiVersions and FindCoordinator.
 
-use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
@@ -8,24 +7,8 @@ use kafka_protocol::messages::{
 
 use super::{Task, code_and_message, text};
 use crate::controller::COORDINATOR_TOPICS;
-use crate::protocol::apis::{Api, SERVED};
-use crate::protocol::frame::RequestHeader;
-use crate::protocol::{ApiError, ErrorCode};
-
-/// The features that work, each at its one level. 7 is the first `metadata.version` that Kafka 4
-/// knows: a Raft controller, and topic ids.
-const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("metadata.version", 7), ("transaction.version", 2)];
-
-fn advertise(api: &Api) -> ApiVersion {
-    let (first, last) = api.advertised_versions().into_inner();
-    ApiVersion::default().with_api_key(api.key as i16).with_min_version(first).with_max_version(last)
-}
-
-/// The reply to a version that is too new: in the oldest format, with the range to try instead.
-pub fn refuse_api_versions(header: RequestHeader) -> Result<Vec<u8>, String> {
-    let reply = ApiVersionsResponse::default().with_error_code(ErrorCode::UnsupportedVersion.code());
-    RequestHeader { version: 0, ..header }.encode_reply(&reply.with_api_keys(vec![advertise(header.api)]))
-}
+use crate::metadata::{Operation, ResourceType};
+use crate::protocol::{ApiError, ErrorCode, api_versions};
 
 pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_plain = |name: &str| {
@@ -39,25 +22,20 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
     {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    let supported = |&(name, level): &(&str, i16)| {
-        SupportedFeatureKey::default().with_name(text(name)).with_min_version(level).with_max_version(level)
-    };
-    let finalized = |&(name, level): &(&str, i16)| {
-        FinalizedFeatureKey::default()
-            .with_name(text(name))
-            .with_min_version_level(level)
-            .with_max_version_level(level)
-    };
-    ApiVersionsResponse::default()
-        .with_api_keys(SERVED.iter().map(advertise).collect())
-        .with_supported_features(FEATURES.iter().map(supported).collect())
-        .with_finalized_features_epoch(0)
-        .with_finalized_features(FEATURES.iter().map(finalized).collect())
+    api_versions::reply()
 }
 
 /// The coordinator of a group or a transactional id is the leader of its partition of their topic.
 pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let (rights, resource) = (
+        task.rights(),
+        if request.key_type == 0 { ResourceType::Group } else { ResourceType::TransactionalId },
+    );
+    let keys =
+        if task.version() < 4 { std::slice::from_ref(&request.key) } else { &request.coordinator_keys };
     let topic = match COORDINATOR_TOPICS.get(request.key_type as usize) {
+        // A client that may find nothing makes no topic.
+        Some(topic) if !keys.iter().any(|key| rights.may(Operation::Describe, resource, key)) => Ok(topic),
         Some(topic) => super::groups::ensure_internal_topic(task, topic).await.map(|()| topic),
         None => Err(ApiError::new(
             ErrorCode::InvalidRequest,
@@ -72,9 +50,10 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
         task.address_of(leader).map(|(host, port)| (leader.id, host, port))
     };
     let find = |key: &str| {
-        let found = topic
-            .clone()
-            .and_then(|topic| locate(topic, key).ok_or(ErrorCode::CoordinatorNotAvailable.into()));
+        let found = topic.clone().and_then(|topic| {
+            rights.check(Operation::Describe, resource, key)?;
+            locate(topic, key).ok_or(ErrorCode::CoordinatorNotAvailable.into())
+        });
         let (error_code, error_message) = code_and_message(&found);
         let (id, host, port) = found.unwrap_or((-1, text(""), -1));
         let coordinator =

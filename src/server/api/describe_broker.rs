@@ -14,11 +14,10 @@ use kafka_protocol::messages::{
     TopicName,
 };
 
-use super::metadata::CLUSTER_OPERATIONS;
 use super::reach::Reach;
 use super::{Task, text};
 use crate::log::disk_space;
-use crate::metadata::id_text;
+use crate::metadata::{CLUSTER, Operation, ResourceType, id_text};
 use crate::protocol::ErrorCode;
 use crate::shard::{Catalog, LocalTopic, PartitionRequest};
 
@@ -47,8 +46,11 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
             DescribeClusterBroker::default().with_broker_id(broker.id.into()).with_is_fenced(broker.fenced);
         Some(described.with_host(host).with_port(port).with_rack(broker.profile.rack.as_ref().map(text)))
     });
-    let operations =
-        if request.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+    let operations = if request.include_cluster_authorized_operations {
+        task.rights().operations(ResourceType::Cluster, CLUSTER)
+    } else {
+        i32::MIN
+    };
     reply
         .with_cluster_id(text(id_text(catalog.image.cluster_id())))
         .with_controller_id(Reach::new(task, &catalog).for_admin_requests())
@@ -58,6 +60,15 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
 
 pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
     let (catalog, header) = (task.context.catalog(), task.encoder());
+    if let Err(code) = task.rights().check_cluster(Operation::Describe) {
+        return header.encode_reply(
+            &DescribeLogDirsResponse::default().with_error_code(if header.version >= 3 {
+                code.code()
+            } else {
+                0
+            }),
+        );
+    }
     let its_catalog = catalog.clone();
     let wanted = task.context.compute(move || select(&its_catalog, request.topics)).await;
     let mut sizes = Vec::with_capacity(wanted.len());

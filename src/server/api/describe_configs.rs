@@ -16,8 +16,10 @@ use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
 use crate::config::{Described, describe_topic};
 use crate::controller::{Resource, check_topic_name};
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::wire::Writer;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::security::Rights;
 use crate::shard::Catalog;
 
 /// Kafka's numbers for the kinds of resource.
@@ -45,13 +47,21 @@ pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
     Err(ApiError::new(ErrorCode::InvalidRequest, message))
 }
 
+pub fn check_resource(rights: &Rights, operation: Operation, kind: i8, name: &str) -> Result<(), ApiError> {
+    Ok(match kind {
+        TOPIC => rights.check_topic(operation, name),
+        GROUP => rights.check(operation, ResourceType::Group, name),
+        _ => rights.check_cluster(operation),
+    }?)
+}
+
 pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, header, rights) = (task.context.catalog(), task.encoder(), task.rights());
     task.context
         .compute(move || {
             let (mut out, mut outcome) = (Vec::new(), Ok(()));
             header.write_reply(&mut out, |out| {
-                outcome = write_results(&request, &catalog, &header, out);
+                outcome = write_results(&request, &catalog, &rights, &header, out);
                 0
             });
             outcome.map(|()| out)
@@ -63,6 +73,7 @@ pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> R
 fn write_results(
     request: &DescribeConfigsRequest,
     catalog: &Catalog,
+    rights: &Rights,
     header: &Encoder,
     out: &mut Vec<u8>,
 ) -> Result<(), String> {
@@ -71,6 +82,7 @@ fn write_results(
     let for_broker = LazyCell::new(|| settings.describe_broker());
     let for_cluster = LazyCell::new(|| settings.describe_cluster());
     let describe = |asked: &DescribeConfigsResource| -> Result<Vec<_>, ApiError> {
+        check_resource(rights, Operation::DescribeConfigs, asked.resource_type, &asked.resource_name)?;
         let keys = asked.configuration_keys.as_deref().unwrap_or_default();
         let is_wanted =
             |setting: &&Described| keys.is_empty() || keys.iter().any(|key| **key == *setting.name);
@@ -128,6 +140,7 @@ fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfig
         .with_name(text(setting.name))
         .with_value(setting.value.map(text))
         .with_read_only(setting.is_read_only)
+        .with_is_sensitive(setting.is_sensitive)
         .with_config_source(setting.source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(setting.type_code)
@@ -139,6 +152,9 @@ pub async fn list_config_resources(
     request: ListConfigResourcesRequest,
 ) -> Result<Vec<u8>, String> {
     let (catalog, header) = (task.context.catalog(), task.encoder());
+    if let Err(code) = task.rights().check_cluster(Operation::DescribeConfigs) {
+        return header.encode_reply(&ListConfigResourcesResponse::default().with_error_code(code.code()));
+    }
     // Version 0 is from when the request listed only subscriptions to client metrics.
     let kinds = if header.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
     let list = move || {

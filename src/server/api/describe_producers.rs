@@ -9,6 +9,7 @@ use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersRespon
 
 use super::Task;
 use crate::controller::check_topic_name;
+use crate::metadata::Operation;
 use crate::partition::ProducerOutline;
 use crate::protocol::ErrorCode;
 use crate::shard::PartitionRequest;
@@ -19,12 +20,13 @@ const MAX_PRODUCERS: usize = 500_000;
 pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
     let (catalog, header) = (task.context.catalog(), task.encoder());
     let describe = async {
-        let (mut topics, mut count) = (Vec::new(), 0);
+        let (mut topics, mut count, rights) = (Vec::new(), 0, task.rights());
         for topic in request.topics {
             let mut partitions = Vec::new();
             for index in topic.partition_indexes.into_iter().collect::<BTreeSet<_>>() {
                 let local = check_topic_name(&topic.name)
                     .map_err(|error| error.code)
+                    .and_then(|()| rights.check_topic(Operation::Read, &topic.name))
                     .and(catalog.by_name(topic.name.as_bytes()));
                 let target = local.and_then(|local| {
                     if count < MAX_PRODUCERS { local.target(index) } else { Err(ErrorCode::PolicyViolation) }

@@ -8,8 +8,10 @@ use super::transactions::ask;
 use super::{Task, text};
 use crate::controller::TRANSACTIONS_TOPIC;
 use crate::group::compile_pattern;
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::runtime::wall_clock_ms;
+use crate::security::Rights;
 use crate::transaction::{Answer, Request, State, Transaction};
 
 /// Kafka knows these states too. No id is ever seen in them.
@@ -24,23 +26,32 @@ pub async fn describe_transactions(
     task: &Task,
     mut request: DescribeTransactionsRequest,
 ) -> DescribeTransactionsResponse {
-    let (mut seen, mut states) = (HashSet::default(), Vec::new());
+    let (mut seen, mut states, rights) = (HashSet::default(), Vec::new(), task.rights());
     request.transactional_ids.retain(|id| seen.insert(id.clone()));
     for id in request.transactional_ids {
-        let reply = ask(task, Request::Describe(id.as_str().into())).await;
+        let admitted = rights.check(Operation::Describe, ResourceType::TransactionalId, &id);
+        let reply = async {
+            admitted?;
+            ask(task, Request::Describe(id.as_str().into())).await
+        }
+        .await;
         let described = TransactionState::default().with_transactional_id(id);
         states.push(match reply {
-            Ok(Answer::Transactions(mut found)) => describe(described, found.remove(0).1),
+            Ok(Answer::Transactions(mut found)) => describe(described, found.remove(0).1, &rights),
             other => described.with_error_code(other.err().unwrap_or(ErrorCode::UnknownServerError).code()),
         });
     }
     DescribeTransactionsResponse::default().with_transaction_states(states)
 }
 
-fn describe(described: TransactionState, transaction: Transaction) -> TransactionState {
-    let topics = transaction.partitions.into_iter().map(|(topic, indexes)| {
-        TopicData::default().with_topic(TopicName(text(topic))).with_partitions(indexes.into_iter().collect())
-    });
+fn describe(described: TransactionState, transaction: Transaction, rights: &Rights) -> TransactionState {
+    let topics = transaction.partitions.into_iter().filter(|(topic, _)| rights.sees_topic(topic)).map(
+        |(topic, indexes)| {
+            TopicData::default()
+                .with_topic(TopicName(text(topic)))
+                .with_partitions(indexes.into_iter().collect())
+        },
+    );
     described
         .with_transaction_state(text(name_of(transaction.state)))
         .with_transaction_timeout_ms(transaction.timeout_ms)
@@ -64,7 +75,8 @@ pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) ->
                 }
             }
         }
-        task.context.compute(move || header.encode_reply(&select(request, all))).await
+        let rights = task.rights();
+        task.context.compute(move || header.encode_reply(&select(request, all, &rights))).await
     };
     task.context.alone(list).await
 }
@@ -72,6 +84,7 @@ pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) ->
 fn select(
     request: ListTransactionsRequest,
     all: Vec<(std::sync::Arc<str>, Transaction)>,
+    rights: &Rights,
 ) -> ListTransactionsResponse {
     let reply = ListTransactionsResponse::default();
     let Ok(pattern) = request
@@ -93,6 +106,7 @@ fn select(
             && (producers.is_empty() || producers.contains(&transaction.producer.id))
             && (request.duration_filter < 0
                 || now.saturating_sub(transaction.started_at) > request.duration_filter)
+            && rights.may(Operation::Describe, ResourceType::TransactionalId, id)
             && pattern.as_ref().is_none_or(|pattern| pattern.is_match(id.as_bytes()))
     });
     let listed = listed.map(|(id, transaction)| {

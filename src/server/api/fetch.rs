@@ -7,12 +7,13 @@ use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
 use super::{Call, Pending, Resources, follower};
-use crate::metadata::Image;
+use crate::metadata::{Image, Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FOLLOWER_READS_FROM, FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::hint::LeaderHints;
 use crate::runtime::{Outbound, Sender};
+use crate::security::Allowance;
 use crate::shard::{
     Asker, ConnectionId, LocalTopic, PartitionRequest, Postman, ReadOutcome, ReadRequest, Reader, Target,
     millis,
@@ -38,6 +39,7 @@ pub struct Fetch {
     /// How many more partitions may keep a file open.
     files_left: usize,
     waiting: bool,
+    allowance: Option<Allowance>,
 }
 
 struct Part {
@@ -60,14 +62,23 @@ impl Part {
 pub fn start(
     header: RequestHeader,
     request: FetchRequest,
+    allowance: Option<Allowance>,
     call: Call,
     resources: &mut Resources,
     postman: &mut Postman,
 ) -> Pending {
-    if request.replica_state.replica_id.0 >= 0 && call.listener == resources.settings.inter_broker_listener {
+    if request.replica_state.replica_id.0 >= 0
+        && call.listener == resources.settings.inter_broker_listener
+        && call.identity.check_node(&resources.catalog.load().image).is_ok()
+    {
         follower::start(header, &request, call, resources, postman)
     } else {
-        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, postman)))
+        // A broker that has lost its right to follow is fed no more.
+        *call.follower = None;
+        Pending::Fetch(Box::new(Fetch {
+            allowance,
+            ..Fetch::start(header, request, call, resources, postman)
+        }))
     }
 }
 
@@ -100,10 +111,11 @@ impl Fetch {
         let may_wait =
             request.max_wait_ms > 0 && min_bytes > 0 && !wanted.is_empty() && !call.lease.has_overdraft();
         let deadline = may_wait.then(|| resources.now.instant + millis(request.max_wait_ms.into()));
-        resources.fetch_deadlines.extend(deadline.map(|at| (at, call.asker.connection)));
+        resources.deadlines.extend(deadline.map(|at| (at, call.asker.connection)));
 
         let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
         let catalog = resources.catalog.load();
+        let may_follow = is_follower.then(|| call.identity.check_node(&catalog.image).is_ok());
         let rack = Some(&*request.rack_id)
             .filter(|rack| !rack.is_empty() && catalog.settings.replication.selects_by_rack);
         let mut parts = Vec::with_capacity(wanted.len());
@@ -112,12 +124,19 @@ impl Fetch {
                 TopicRef::Name(name) => catalog.by_name(name.as_bytes()),
                 TopicRef::Id(id) => catalog.by_id(*id),
             };
+            let name = match (&topic, local) {
+                (TopicRef::Name(name), _) => Some(&**name),
+                (_, local) => local.ok().map(|local| local.topic.name.as_str()),
+            };
+            let check =
+                |name| call.identity.check(&catalog.image, Operation::Read, ResourceType::Topic, name);
             let target = local.and_then(|local| local.target(index));
-            // A real follower says which broker epoch it has, and comes through the listener for brokers.
-            let target =
-                target.and_then(
-                    |target| if is_follower { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(target) },
-                );
+            let target = match may_follow {
+                None => name.map_or(Ok(()), check).and(target),
+                // A real follower says which broker epoch it has, and comes through the listener for brokers.
+                Some(true) => target.and(Err(ErrorCode::NotLeaderOrFollower)),
+                Some(false) => Err(ErrorCode::TopicAuthorizationFailed),
+            };
             let max_bytes = want.max_bytes.min(max_bytes);
             if let Ok(target) = target {
                 let read = ReadRequest {
@@ -152,6 +171,7 @@ impl Fetch {
             deadline,
             unanswered,
             available: 0,
+            allowance: None,
             files_left: resources.files_per_fetch,
         }
     }
@@ -185,16 +205,20 @@ impl Fetch {
         self.unanswered == 0 && !self.waiting
     }
 
-    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, postman: &mut Postman) {
+    /// Returns the throttle time.
+    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, postman: &mut Postman) -> i32 {
         if let Some(at) = self.deadline {
-            resources.fetch_deadlines.remove(&(at, self.asker.connection));
+            resources.deadlines.remove(&(at, self.asker.connection));
             for (part, target) in
                 (0..).zip(&self.parts).filter_map(|(number, part)| Some((number, part.target?)))
             {
                 postman.ask(target, PartitionRequest::Unwatch(Asker { part, ..self.asker }));
             }
         }
-        let (mut limits, mut records) = (Limits::new(self.max_bytes), Vec::new());
+        let room = self.allowance.map_or(Some(usize::MAX), |allowance| resources.fetch_room(allowance));
+        let mut limits =
+            room.map_or(Limits { left: 0, is_first: false }, |room| Limits::new(self.max_bytes.min(room)));
+        let mut records = Vec::new();
         let mut partitions = Vec::with_capacity(self.parts.len());
         for Part { topic, index, max_bytes, outcome, .. } in self.parts {
             let mut fetched = FetchedPartition::new(topic, index);
@@ -221,7 +245,10 @@ impl Fetch {
         }
         let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
         resources.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
+        let bytes = || partitions.iter().map(|fetched| fetched.records_len).sum();
+        let throttle_ms = self.allowance.map_or(0, |allowance| resources.charge(allowance, bytes()));
         let reply = FetchReply {
+            throttle_ms,
             error,
             session_id,
             read_committed: self.read_committed,
@@ -229,6 +256,7 @@ impl Fetch {
             hints: &hints,
         };
         queue_reply(&reply, &self.header, records, out, &resources.sender);
+        throttle_ms
     }
 }
 

@@ -103,8 +103,15 @@ pub fn start(
         Err(code) => {
             resources.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
             let (mut frame, hints) = (Vec::new(), &Default::default());
-            FetchReply { error: Some(code), session_id: 0, read_committed: false, partitions: &[], hints }
-                .write(&header, &mut frame, |_| {});
+            FetchReply {
+                throttle_ms: 0,
+                error: Some(code),
+                session_id: 0,
+                read_committed: false,
+                partitions: &[],
+                hints,
+            }
+            .write(&header, &mut frame, |_| {});
             Pending::Task(Some(Ok(frame)))
         }
     }
@@ -197,7 +204,7 @@ impl FollowerSession {
             && self.passed_over.is_empty()
             && !has_news;
         let deadline = waiting.then(|| resources.now.instant + millis(fetch.max_wait_ms.into()));
-        resources.fetch_deadlines.extend(deadline.map(|at| (at, asker.connection)));
+        resources.deadlines.extend(deadline.map(|at| (at, asker.connection)));
         let files_left = resources.files_per_fetch;
         self.request = Some(Request {
             header,
@@ -258,7 +265,7 @@ impl FollowerSession {
     pub fn reply(&mut self, out: &mut Outbound, resources: &mut Resources) {
         let request = self.request.take().expect("a ready session has a request");
         if let Some(at) = request.deadline {
-            resources.fetch_deadlines.remove(&(at, request.asker.connection));
+            resources.deadlines.remove(&(at, request.asker.connection));
         }
         // Those that were asked first go first, so that the byte limit starves none.
         self.ready.sort_by_cached_key(|key| self.entries.get(key).map(|entry| entry.asked));
@@ -298,6 +305,7 @@ impl FollowerSession {
         }
         let hints = &Default::default();
         let reply = FetchReply {
+            throttle_ms: 0,
             error: None,
             session_id: SESSION_ID,
             read_committed: false,

@@ -16,16 +16,22 @@ use uuid::Uuid;
 use super::{Pending, Resources, Task};
 use crate::controller::{Change, NewTopic, OFFSETS_TOPIC};
 use crate::group::{Caller, Reply, Request};
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::shard::{Asker, Command, GroupCall, Message, Postman, ReplyTo, Target};
+use crate::security::{Identity, Rights};
+use crate::shard::{Asker, Catalog, Command, GroupCall, Message, Postman, ReplyTo, Target};
 
 /// How many of a request's groups are asked at once.
 const WINDOW: usize = 64;
 /// A consumer that asks for no more offsets than this does not wait for readers of whole groups.
 const FEW_OFFSETS: usize = 256;
-/// Without an authorizer a client may do everything. Each bit is one of Kafka's ACL operations.
-const GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
+
+/// The group's coordinator, for a request that may go there.
+pub fn route(request: &Request, identity: &Identity, catalog: &Catalog) -> Result<Target, ErrorCode> {
+    identity.check(&catalog.image, request.operation(), ResourceType::Group, request.group_id())?;
+    catalog.coordinator_of(OFFSETS_TOPIC, request.group_id())
+}
 
 pub fn forward(
     request: Request,
@@ -35,7 +41,8 @@ pub fn forward(
     resources: &mut Resources,
     postman: &mut Postman,
 ) -> Pending {
-    match resources.catalog.load().coordinator_of(OFFSETS_TOPIC, request.group_id()) {
+    let identity = caller.identity.as_ref().expect("a client's request has one");
+    match route(&request, identity, resources.catalog.load()) {
         Err(code) => {
             let note_error = |code| resources.metrics.by_api.note_error(header.api.key, code);
             Pending::Task(Some(request.refuse(code).encode(header, note_error)))
@@ -103,23 +110,22 @@ async fn ask_each_group(task: &Task, requests: impl Iterator<Item = Request>) ->
     let catalog = task.context.catalog();
     ask_all(
         task,
-        by_group
-            .into_iter()
-            .map(|(id, request)| (catalog.coordinator_of(OFFSETS_TOPIC, &id), request))
-            .collect(),
+        by_group.into_values().map(|request| (route(&request, &task.identity, &catalog), request)).collect(),
     )
     .await
     .into_iter()
 }
 
-fn operations(is_asked: bool, error_code: i16) -> i32 {
-    if is_asked && error_code == 0 { GROUP_OPERATIONS } else { i32::MIN }
+fn operations(rights: &Rights, group: &str, is_asked: bool, error_code: i16) -> i32 {
+    if is_asked && error_code == 0 { rights.operations(ResourceType::Group, group) } else { i32::MIN }
 }
 
 pub async fn describe_groups(task: &Task, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    let rights = task.rights();
     let groups = ask_each_group(task, request.groups.into_iter().map(Request::Describe)).await.map(|reply| {
         let Reply::Describe(mut group) = reply else { unreachable!("a reply is of its request's kind") };
-        group.authorized_operations = operations(request.include_authorized_operations, group.error_code);
+        group.authorized_operations =
+            operations(&rights, &group.group_id, request.include_authorized_operations, group.error_code);
         group
     });
     DescribeGroupsResponse::default().with_groups(groups.collect())
@@ -129,13 +135,15 @@ pub async fn describe_consumer_groups(
     task: &Task,
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
+    let rights = task.rights();
     let groups = ask_each_group(task, request.group_ids.into_iter().map(Request::DescribeConsumers))
         .await
         .map(|reply| {
             let Reply::DescribeConsumers(mut group) = reply else {
                 unreachable!("a reply is of its request's kind")
             };
-            group.authorized_operations = operations(request.include_authorized_operations, group.error_code);
+            group.authorized_operations =
+                operations(&rights, &group.group_id, request.include_authorized_operations, group.error_code);
             group
         });
     ConsumerGroupDescribeResponse::default().with_groups(groups.collect())
@@ -162,7 +170,8 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
     let passes = |filter: &foldhash::HashSet<String>, name: &str| {
         filter.is_empty() || filter.contains(&name.to_lowercase())
     };
-    let mut groups = Vec::new();
+    let (mut groups, rights) = (Vec::new(), task.rights());
+    let sees_all = rights.may_on_cluster(Operation::Describe);
     for reply in ask_all(task, targets.map(|target| (Ok(target), Request::List)).collect()).await {
         let Reply::List(list) = reply else { unreachable!("a reply is of its request's kind") };
         if list.error_code != 0 {
@@ -171,6 +180,9 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
         groups.extend(
             list.groups
                 .into_iter()
+                .filter(|group| {
+                    sees_all || rights.may(Operation::Describe, ResourceType::Group, &group.group_id)
+                })
                 .filter(|group| passes(&states, &group.group_state) && passes(&types, &group.group_type)),
         );
     }

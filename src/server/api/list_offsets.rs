@@ -7,6 +7,7 @@ use kafka_protocol::messages::list_offsets_response::{
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::Task;
+use crate::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::shard::{OffsetQuery, OffsetRequest, PartitionRequest};
 
@@ -33,11 +34,12 @@ pub async fn list_offsets(task: &Task, request: ListOffsetsRequest) -> ListOffse
             .iter()
             .for_each(|p| *mentions.entry((&topic.name, p.partition_index)).or_default() += 1);
     }
-    let (catalog, mut topics) = (task.context.catalog(), Vec::new());
+    let (catalog, rights, mut topics) = (task.context.catalog(), task.rights(), Vec::new());
     for topic in &request.topics {
-        let mut partitions = Vec::new();
+        let (mut partitions, admitted) = (Vec::new(), rights.check_topic(Operation::Describe, &topic.name));
         for window in topic.partitions.chunks(WINDOW) {
             let ask = |partition: &kafka_protocol::messages::list_offsets_request::ListOffsetsPartition| {
+                admitted?;
                 if mentions[&(&topic.name, partition.partition_index)] > 1 {
                     return Err(ErrorCode::InvalidRequest);
                 }

@@ -13,6 +13,7 @@ use kafka_protocol::messages::{
 
 use super::Task;
 use crate::controller::is_internal_topic;
+use crate::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest};
 
@@ -27,7 +28,7 @@ pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> Delet
     for topic in &request.topics {
         wanted.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
     }
-    let (catalog, wanted) = (task.context.catalog(), Vec::from_iter(wanted));
+    let (catalog, rights, wanted) = (task.context.catalog(), task.rights(), Vec::from_iter(wanted));
     let (mut topics, timeout_ms) = (IndexMap::<_, Vec<_>>::new(), request.timeout_ms);
     for window in wanted.chunks(WINDOW) {
         let mut asked = Vec::new();
@@ -35,7 +36,8 @@ pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> Delet
             let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
             let request =
                 move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, ticket });
-            asked.push(catalog.by_name(name.as_bytes()).and_then(|local| match local.target(index)? {
+            let local = rights.check_topic(Operation::Delete, name).and(catalog.by_name(name.as_bytes()));
+            asked.push(local.and_then(|local| match local.target(index)? {
                 _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
                 target => Ok(task.context.ask(target, request)),
             }));
@@ -60,12 +62,15 @@ pub async fn offset_for_leader_epoch(
     task: &Task,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
-    let (catalog, mut topics) = (task.context.catalog(), Vec::new());
+    let (catalog, rights, mut topics) = (task.context.catalog(), task.rights(), Vec::new());
+    let is_broker = rights.may_on_cluster(Operation::ClusterAction);
     for topic in &request.topics {
         let mut partitions = Vec::new();
+        let admitted = if is_broker { Ok(()) } else { rights.check_topic(Operation::Describe, &topic.topic) };
         for partition in &topic.partitions {
-            let target =
-                catalog.by_name(topic.topic.as_bytes()).and_then(|local| local.target(partition.partition));
+            let target = admitted
+                .and(catalog.by_name(topic.topic.as_bytes()))
+                .and_then(|local| local.target(partition.partition));
             let reply = EpochEndOffset::default().with_partition(partition.partition);
             let (query, leader_epoch) =
                 (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);

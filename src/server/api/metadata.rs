@@ -13,23 +13,28 @@ use uuid::Uuid;
 use super::reach::Reach;
 use super::{Task, broker_ids, text};
 use crate::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
-use crate::metadata::{NO_LEADER, id_text};
+use crate::metadata::{CLUSTER, NO_LEADER, Operation, ResourceType, id_text};
 use crate::protocol::ErrorCode;
 use crate::shard::LocalTopic;
 
 /// A reply with more partitions than this is made off the reactor.
 const INLINE_PARTITIONS: usize = 500;
-/// Without an authorizer a client may do everything. Each bit is one of Kafka's ACL operations.
-pub const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-pub const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 type Found = Result<Arc<LocalTopic>, (ErrorCode, MetadataRequestTopic)>;
 
 pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u8>, String> {
+    let rights = task.rights();
     let found: Vec<Found> =
         match request.topics.take().filter(|topics| !topics.is_empty() || task.version() > 0) {
             Some(topics) => find_or_create(task, topics, request.allow_auto_topic_creation).await,
-            None => task.context.catalog().topics().cloned().map(Ok).collect(),
+            None => task
+                .context
+                .catalog()
+                .topics()
+                .filter(|local| rights.sees_topic(&local.topic.name))
+                .cloned()
+                .map(Ok)
+                .collect(),
         };
     let (catalog, header) = (task.context.catalog(), task.encoder());
     let brokers = catalog.image.brokers().filter(|broker| !broker.fenced).filter_map(|broker| {
@@ -44,7 +49,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
         .with_cluster_id(Some(text(id_text(catalog.image.cluster_id()))))
         .with_controller_id(reach.for_admin_requests());
     if request.include_cluster_authorized_operations {
-        reply.cluster_authorized_operations = CLUSTER_OPERATIONS;
+        reply.cluster_authorized_operations = rights.operations(ResourceType::Cluster, CLUSTER);
     }
     let partitions: usize =
         found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
@@ -52,7 +57,10 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
         reply.topics = found.into_iter().map(|found| describe(found, &reach, header.version)).collect();
         reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
         for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
-            topic.topic_authorized_operations = TOPIC_OPERATIONS;
+            if topic.error_code != ErrorCode::TopicAuthorizationFailed.code() {
+                let name = topic.name.as_deref().map_or("", |name| name);
+                topic.topic_authorized_operations = rights.operations(ResourceType::Topic, name);
+            }
         }
         header.encode_reply(&reply)
     };
@@ -64,15 +72,25 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
     let mut seen = HashSet::default();
     topics.retain(|topic| seen.insert(name_of(topic).cloned().ok_or(topic.topic_id)));
 
-    let catalog = task.context.catalog();
+    let (catalog, rights) = (task.context.catalog(), task.rights());
     let is_missing = |name: &&TopicName| {
         catalog.by_name(name.as_bytes()).is_err()
             && check_topic_name(name).is_ok()
+            && rights.sees_topic(name)
             && (!is_internal_topic(name) || COORDINATOR_TOPICS.contains(&name.as_str()))
     };
-    let missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
+    let mut missing: Vec<_> = topics.iter().filter_map(name_of).filter(is_missing).collect();
     let mut refusals = HashMap::default();
-    if may_create && task.context.broker.shared.settings.auto_create_topics && !missing.is_empty() {
+    let may_create = may_create && task.context.broker.shared.settings.auto_create_topics;
+    if may_create && !rights.may_on_cluster(Operation::Create) {
+        missing.retain(|name| {
+            rights
+                .check_topic(Operation::Create, name)
+                .map_err(|code| refusals.insert((*name).clone(), code))
+                .is_ok()
+        });
+    }
+    if may_create && !missing.is_empty() {
         let new = missing
             .iter()
             .map(|name| NewTopic::named(name.to_string(), Uuid::new_v4()).with_defaults(&catalog.settings));
@@ -100,7 +118,10 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
             None if task.version() < 12 => Err(ErrorCode::InvalidRequest),
             None => catalog.by_id(topic.topic_id),
         };
-        found.cloned().map_err(|code| (code, topic))
+        let name =
+            name_of(&topic).map(|name| name.as_str()).or(found.ok().map(|local| local.topic.name.as_str()));
+        let admitted = name.map_or(Ok(()), |name| rights.check_topic(Operation::Describe, name));
+        admitted.and(found).cloned().map_err(|code| (code, topic))
     };
     topics.into_iter().map(find).collect()
 }

@@ -22,14 +22,18 @@ mod metadata;
 mod partitions;
 mod produce;
 mod quorum;
+mod quotas;
 mod reach;
 mod replicas;
 mod resources;
+mod throttle;
 mod topics;
 mod transactions;
+mod users;
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::BrokerId;
@@ -37,18 +41,20 @@ use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
 pub use follower::FollowerSession;
 pub use resources::Resources;
+pub use throttle::{Allowances, SharedMeters};
 
 use super::Endpoint;
 use super::budget::Lease;
 use super::context::Context;
 use crate::group::{Caller, Request};
-use crate::metadata::Registration;
+use crate::metadata::{Direction, Registration};
 use crate::metrics::{RequestKind, Timing};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::{FrameError, RequestHeader};
-use crate::protocol::{ApiError, ErrorCode, guard};
+use crate::protocol::{ApiError, ErrorCode, api_versions, guard};
 use crate::runtime::Outbound;
+use crate::security::{Identity, Rights};
 use crate::shard::{Answer, Asker, Postman};
 
 /// What an element of a request is taken to cost once it is decoded and has its part of the reply.
@@ -70,6 +76,8 @@ pub struct Call<'a> {
     pub asker: Asker,
     pub listener: usize,
     pub host: IpAddr,
+    pub identity: &'a Arc<Identity>,
+    pub allowances: &'a mut Option<Box<Allowances>>,
     /// The request's memory, to which its handler adds what it keeps.
     pub lease: &'a mut Lease,
     /// The bytes that may still be decompressed on the reactor in this turn.
@@ -91,11 +99,21 @@ struct Task {
     listener: usize,
     client_id: Bytes,
     host: IpAddr,
+    identity: Arc<Identity>,
 }
 
 impl Task {
+    fn rights(&self) -> Rights {
+        Rights { identity: self.identity.clone(), image: self.context.catalog().image.clone() }
+    }
+
     fn caller(&self) -> Caller {
-        Caller { version: self.version(), client_id: self.client_id.clone(), host: self.host }
+        Caller {
+            version: self.version(),
+            client_id: self.client_id.clone(),
+            host: self.host,
+            identity: Some(self.identity.clone()),
+        }
     }
 
     fn version(&self) -> i16 {
@@ -127,7 +145,7 @@ pub fn start(
     let (header, body) = RequestHeader::parse(&frame)?;
     if !header.is_served() {
         resources.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
-        return Ok(Pending::Task(Some(cluster::refuse_api_versions(header))));
+        return Ok(Pending::Task(Some(api_versions::refusal(header))));
     }
     let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
     let elements = header.api.shape.map_or(Ok(0), check)?;
@@ -136,16 +154,24 @@ pub fn start(
     }
     let body = frame.slice_ref(body);
     if header.api.key == ApiKey::Fetch {
-        return Ok(fetch::start(header, decode(header, body)?, call, resources, postman));
+        let allowance = resources.allowance(call.allowances, call.identity, &frame, Direction::Fetch);
+        return Ok(fetch::start(header, decode(header, body)?, allowance, call, resources, postman));
     }
     call.charge_elements(elements);
-    let (Call { asker, listener, host, .. }, client_id) =
+    let (Call { asker, listener, host, identity, .. }, client_id) =
         (call, frame.slice_ref(RequestHeader::client_id(&frame)));
     if let Some(request) = for_one_group(header, &body)? {
-        let caller = Caller { version: header.version, client_id, host };
+        let caller = Caller { version: header.version, client_id, host, identity: Some(identity.clone()) };
         return Ok(groups::forward(request, caller, header, asker, resources, postman));
     }
-    let task = Task { context: resources.context.clone(), header, listener, client_id, host };
+    let task = Task {
+        context: resources.context.clone(),
+        header,
+        listener,
+        client_id,
+        host,
+        identity: identity.clone(),
+    };
     match header.api.key {
         ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
         ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
@@ -172,7 +198,13 @@ pub fn start(
         ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
         ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
         ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
-        ApiKey::DescribeAcls => spawn(task, asker, body, acls::describe_acls),
+        ApiKey::SaslHandshake => spawn(task, asker, body, users::sasl_handshake),
+        ApiKey::SaslAuthenticate => spawn(task, asker, body, users::sasl_authenticate),
+        ApiKey::DescribeUserScramCredentials => spawn_encoding(task, asker, body, users::describe_users),
+        ApiKey::AlterUserScramCredentials => spawn(task, asker, body, users::alter_users),
+        ApiKey::DescribeClientQuotas => spawn_encoding(task, asker, body, quotas::describe_quotas),
+        ApiKey::AlterClientQuotas => spawn(task, asker, body, quotas::alter_quotas),
+        ApiKey::DescribeAcls => spawn_encoding(task, asker, body, acls::describe_acls),
         ApiKey::CreateAcls => spawn(task, asker, body, acls::create_acls),
         ApiKey::DeleteAcls => spawn(task, asker, body, acls::delete_acls),
         ApiKey::DescribeConfigs => spawn_encoding(task, asker, body, describe_configs::describe_configs),
@@ -312,25 +344,25 @@ impl Pending {
         resources.stopwatch.end_request(timing);
     }
 
-    /// Queues the reply of a request that is ready. An error closes the connection.
+    /// Queues the reply of a request that is ready, and returns for how many milliseconds a quota has the
+    /// connection pause. An error closes the connection.
     pub fn reply(
         self,
         out: &mut Outbound,
         follower: &mut Option<Box<FollowerSession>>,
         resources: &mut Resources,
         postman: &mut Postman,
-    ) -> Result<(), String> {
+    ) -> Result<i32, String> {
         match self {
             Self::Produce(produce) => produce.reply(out, resources),
             Self::Follower(session) => {
                 follower.insert(session).reply(out, resources);
-                Ok(())
+                Ok(0)
             }
-            Self::Fetch(fetch) => {
-                fetch.reply(out, resources, postman);
-                Ok(())
+            Self::Fetch(fetch) => Ok(fetch.reply(out, resources, postman)),
+            Self::Task(reply) => {
+                reply.expect("the task is ready").map(|frame| out.push_bytes(frame)).map(|()| 0)
             }
-            Self::Task(reply) => reply.expect("the task is ready").map(|frame| out.push_bytes(frame)),
             Self::Rebalance => unreachable!("it is not ready"),
         }
     }

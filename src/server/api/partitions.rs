@@ -12,20 +12,24 @@ use kafka_protocol::messages::{
     DescribeTopicPartitionsResponse, TopicName,
 };
 
-use super::metadata::TOPIC_OPERATIONS;
 use super::reach::Reach;
 use super::topics::{named_twice, split_repeated};
 use super::{Task, broker_ids, code_and_message, text};
 use crate::controller::{Change, Growth, check_topic_name, is_internal_topic};
-use crate::metadata::NO_LEADER;
+use crate::metadata::{NO_LEADER, Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Rights;
 use crate::shard::{Catalog, LocalTopic};
 
 pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
     let asked: Vec<_> = topics.iter().map(|topic| (topic.name.clone(), topic.count)).collect();
-    let growths = topics.into_iter().map(growth).collect();
-    let answers = task.context.change(Change::CreatePartitions(growths), request.validate_only).await;
+    let rights = task.rights();
+    let growths = topics
+        .into_iter()
+        .map(|topic| Ok(rights.check_topic(Operation::Alter, &topic.name).map(|()| growth(topic))?));
+    let answers =
+        task.context.change_sound(growths.collect(), Change::CreatePartitions, request.validate_only).await;
     let catalog = task.context.catalog();
     let answers = asked.into_iter().zip(answers).map(|((name, count), answer)| {
         let is_served = catalog.by_name(name.as_bytes()).is_ok_and(|local| local.targets.len() as i32 >= count);
@@ -57,8 +61,8 @@ pub async fn describe_topic_partitions(
     request: DescribeTopicPartitionsRequest,
 ) -> Result<Vec<u8>, String> {
     let (catalog, header) = (task.context.catalog(), task.encoder());
-    let reach = Reach::new(task, &catalog);
-    task.context.compute(move || header.encode_reply(&page(&request, &catalog, &reach))).await
+    let (reach, rights) = (Reach::new(task, &catalog), task.rights());
+    task.context.compute(move || header.encode_reply(&page(&request, &catalog, &reach, &rights))).await
 }
 
 /// The topics in order of name from the cursor on, until the page has as many partitions as it may.
@@ -66,6 +70,7 @@ fn page(
     request: &DescribeTopicPartitionsRequest,
     catalog: &Catalog,
     reach: &Reach,
+    rights: &Rights,
 ) -> DescribeTopicPartitionsResponse {
     let mut names: BTreeSet<&str> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
     let (first_name, first_index) = request
@@ -78,7 +83,9 @@ fn page(
         return reply.with_topics(request.topics.iter().map(|topic| refuse(&topic.name)).collect());
     }
     if names.is_empty() {
-        names.extend(catalog.topics().map(|local| local.topic.name.as_str()));
+        names.extend(
+            catalog.topics().map(|local| local.topic.name.as_str()).filter(|name| rights.sees_topic(name)),
+        );
     }
     let asked = usize::try_from(request.response_partition_limit).unwrap_or(0);
     let mut room = asked.clamp(1, catalog.settings.max_described_partitions);
@@ -89,7 +96,12 @@ fn page(
         if room == 0 {
             return reply.with_next_cursor(cursor(0));
         }
-        let topic = named(name).with_topic_authorized_operations(TOPIC_OPERATIONS);
+        if let Err(code) = rights.check_topic(Operation::Describe, name) {
+            reply.topics.push(named(name).with_error_code(code.code()));
+            continue;
+        }
+        let topic =
+            named(name).with_topic_authorized_operations(rights.operations(ResourceType::Topic, name));
         let found = check_topic_name(name).map_err(|error| error.code).and(catalog.by_name(name.as_bytes()));
         let local = match found {
             Ok(local) => local,

@@ -12,6 +12,7 @@ use bytes::Bytes;
 
 use super::{Call, Resources};
 use crate::controller::is_internal_topic;
+use crate::metadata::{Direction, Operation, ResourceType};
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::hint::LeaderHints;
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
@@ -38,6 +39,7 @@ pub struct Produce {
     unchecked: VecDeque<Unchecked>,
     /// What workers have added to batches that may be unwritten.
     grown: usize,
+    throttle_ms: i32,
 }
 
 struct Unchecked {
@@ -89,12 +91,26 @@ impl Produce {
             Acks::Written
         };
         let (mut unanswered, mut unchecked) = (0, VecDeque::new());
+        let allowance = resources.allowance(call.allowances, call.identity, frame, Direction::Produce);
+        let throttle_ms = allowance.map_or(0, |allowance| resources.charge(allowance, frame.len()));
         let catalog = resources.catalog.load();
+        let (identity, image) = (call.identity, &catalog.image);
+        // Without the id, each batch of a transaction is refused.
+        request.transactional_id.take_if(|id| {
+            identity.check(image, Operation::Write, ResourceType::TransactionalId, id).is_err()
+        });
         for topic in &request.topics {
             let local = match &topic.name {
                 _ if !(-1..=1).contains(&request.acks) => Err(ErrorCode::InvalidRequiredAcks),
                 TopicField::Name(name) => catalog.by_name(name),
                 TopicField::Id(id) => catalog.by_id(*id),
+            };
+            let check = |name: &str| identity.check(image, Operation::Write, ResourceType::Topic, name);
+            let local = match (local, &topic.name) {
+                (Ok(local), _) => check(&local.topic.name).map(|()| local),
+                // Whether a topic exists is not for everyone to know.
+                (Err(code), TopicField::Name(name)) => check(&String::from_utf8_lossy(name)).and(Err(code)),
+                (unknown, TopicField::Id(_)) => unknown,
             };
             // Only the broker writes its own topics.
             let local = local.and_then(|local| {
@@ -158,8 +174,16 @@ impl Produce {
                 unanswered += 1;
             }
         }
-        let produce =
-            Self { header, request, acks, listener: call.listener, unanswered, unchecked, grown: 0 };
+        let produce = Self {
+            header,
+            request,
+            acks,
+            listener: call.listener,
+            unanswered,
+            unchecked,
+            grown: 0,
+            throttle_ms,
+        };
         produce.check_next(call.asker, resources);
         Ok(produce)
     }
@@ -235,6 +259,7 @@ impl Produce {
         // A refusal under `acks=0` closes the connection, and nothing behind it should be written.
         self.unchecked.is_empty()
             && self.grown == 0
+            && self.throttle_ms == 0
             && (self.request.acks != 0 || self.first_error().is_none())
     }
 
@@ -265,7 +290,7 @@ impl Produce {
         }
     }
 
-    pub fn reply(mut self, out: &mut Outbound, resources: &Resources) -> Result<(), String> {
+    pub fn reply(mut self, out: &mut Outbound, resources: &Resources) -> Result<i32, String> {
         for error in self.request.partitions.iter().filter_map(|partition| partition.outcome.as_ref().err()) {
             resources.metrics.by_api.note_error(self.header.api.key, error.code.code());
         }
@@ -274,11 +299,11 @@ impl Produce {
             if self.first_error().is_some() {
                 self.add_hints(resources, &mut hints);
             }
-            self.request.write_reply(&self.header, &hints, out.buffer());
-            return Ok(());
+            self.request.write_reply(&self.header, &hints, self.throttle_ms, out.buffer());
+            return Ok(self.throttle_ms);
         }
         // Closing is the only way to tell a producer that asked for no reply.
-        self.first_error().map_or(Ok(()), |error| {
+        self.first_error().map_or(Ok(self.throttle_ms), |error| {
             Err(format!(
                 "its acks=0 request failed: {} {}",
                 error.code,

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::{Task, code_and_message, text};
 use crate::cluster::{MemberState, Reply, Request};
 use crate::controller::Change;
-use crate::metadata::{Suffrage, id_text};
+use crate::metadata::{Operation, Suffrage, id_text};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::wall_clock_ms;
 
@@ -19,6 +19,9 @@ const METADATA_TOPIC: &str = "__cluster_metadata";
 
 pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
     let reply = DescribeQuorumResponse::default().with_error_message(None);
+    if let Err(code) = task.rights().check_cluster(Operation::Describe) {
+        return reply.with_error_code(code.code());
+    }
     let topic = |name, partitions| TopicData::default().with_topic_name(name).with_partitions(partitions);
     let partition = || PartitionData::default().with_error_message(None);
     let is_of_the_log = matches!(&request.topics[..], [only] if only.topic_name.as_str() == METADATA_TOPIC
@@ -103,6 +106,7 @@ async fn set_vote(
     directory_id: Uuid,
     votes: bool,
 ) -> Result<Reply, ApiError> {
+    task.rights().check_cluster(Operation::Alter)?;
     let own = id_text(task.context.catalog().image.cluster_id());
     if cluster_id.is_some_and(|named| named.as_str() != own) {
         return Err(ApiError::new(ErrorCode::InconsistentClusterId, format!("this is cluster {own}")));
@@ -111,7 +115,10 @@ async fn set_vote(
 }
 
 pub async fn unregister_broker(task: &Task, request: UnregisterBrokerRequest) -> UnregisterBrokerResponse {
-    let verdict = task.context.change(Change::Unregister(request.broker_id.0), false).await.remove(0);
+    let verdict = match task.rights().check_cluster(Operation::Alter) {
+        Ok(()) => task.context.change(Change::Unregister(request.broker_id.0), false).await.remove(0),
+        Err(code) => Err(code.into()),
+    };
     let (code, message) = code_and_message(&verdict);
     UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
 }

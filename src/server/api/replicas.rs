@@ -15,7 +15,7 @@ use super::topics::split_repeated;
 use super::{Task, broker_ids, code_and_message, text};
 use crate::cluster::Request;
 use crate::controller::{Change, Move, Verdict};
-use crate::metadata::{Image, NO_LEADER, PartitionState};
+use crate::metadata::{Image, NO_LEADER, Operation, PartitionState};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Kafka's numbers for the kinds of election.
@@ -42,6 +42,9 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
     if !unclean && request.election_type != PREFERRED {
         return reply.with_error_code(ErrorCode::InvalidRequest.code());
     }
+    let admitted = task.rights().check_cluster(Operation::Alter);
+    let reply =
+        reply.with_error_code(admitted.err().filter(|_| task.version() > 0).map_or(0, |code| code.code()));
     let partitions = match request.topic_partitions {
         Some(topics) => {
             let named = topics
@@ -49,6 +52,7 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
                 .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic.to_string(), *index)));
             named.collect::<BTreeSet<_>>().into_iter().collect()
         }
+        None if admitted.is_err() => return reply,
         None => {
             if let Err(error) = task.context.control(Request::Barrier).await {
                 return if task.version() > 0 { reply.with_error_code(error.code.code()) } else { reply };
@@ -64,8 +68,11 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
             task.context.compute(move || partitions_where(&image, needs_one)).await
         }
     };
-    let verdicts =
-        task.context.change(Change::ElectLeaders { unclean, partitions: partitions.clone() }, false).await;
+    let asked = partitions.iter().map(|partition| Ok(admitted.map(|()| partition.clone())?)).collect();
+    let verdicts = task
+        .context
+        .change_sound(asked, |partitions| Change::ElectLeaders { unclean, partitions }, false)
+        .await;
     let is_news = |verdict: &Verdict| {
         !(is_for_all && verdict.as_ref().is_err_and(|error| error.code == ErrorCode::ElectionNotNeeded))
     };
@@ -102,7 +109,10 @@ pub async fn alter_partition_reassignments(
     let (moves, repeated) = split_repeated(moves.collect(), name);
     let (names, may_change_factor): (Vec<_>, _) =
         (moves.iter().map(name).collect(), request.allow_replication_factor_change);
-    let verdicts = task.context.change(Change::Reassign { moves, may_change_factor }, false).await;
+    let admitted = task.rights().check_cluster(Operation::Alter);
+    let moves = moves.into_iter().map(|one| Ok(admitted.map(|()| one)?)).collect();
+    let verdicts =
+        task.context.change_sound(moves, |moves| Change::Reassign { moves, may_change_factor }, false).await;
     let twice = || Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the partition twice"));
     let results = names.into_iter().zip(verdicts).chain(repeated.iter().map(|one| (name(one), twice()))).map(
         |((name, index), verdict)| {
@@ -119,6 +129,7 @@ pub async fn alter_partition_reassignments(
     let topics = by_topic(results)
         .map(|(name, results)| ReassignableTopicResponse::default().with_name(name).with_partitions(results));
     AlterPartitionReassignmentsResponse::default()
+        .with_error_code(admitted.err().map_or(0, |code| code.code()))
         .with_allow_replication_factor_change(may_change_factor)
         .with_error_message(None)
         .with_responses(topics.collect())
@@ -129,7 +140,10 @@ pub async fn list_partition_reassignments(
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
     // Tools take an empty list to mean that a move has finished, so it must not be from before its start.
-    let outcome = task.context.control(Request::Barrier).await;
+    let outcome = match task.rights().check_cluster(Operation::Describe) {
+        Ok(()) => task.context.control(Request::Barrier).await,
+        Err(code) => Err(code.into()),
+    };
     let (code, message) = code_and_message(&outcome);
     let reply =
         ListPartitionReassignmentsResponse::default().with_error_code(code).with_error_message(message);

@@ -31,8 +31,8 @@ pub struct Resources {
     pub budget: Rc<Budget>,
     pub sender: Sender<ConnectionId>,
     pub scratch: Box<[u8]>,
-    /// When each long poll ends. A connection has at most one.
-    pub fetch_deadlines: BTreeSet<(Instant, ConnectionId)>,
+    /// When each long poll ends, and each pause for a quota. A connection has at most one of each.
+    pub deadlines: BTreeSet<(Instant, ConnectionId)>,
     /// Costs one load of a shared word while the catalog is unchanged.
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
     /// The one that this core's partitions have their roles from. It is published only afterwards.
@@ -55,7 +55,7 @@ impl Resources {
             budget: Budget::new(&settings, shards, broker.overdraft.clone()),
             sender: Sender::new(settings.fetch_path, metrics.clone())?,
             scratch: vec![0; SCRATCH_BYTES].into(),
-            fetch_deadlines: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
             catalog: Cache::new(broker.catalog.clone()),
             newest: broker.catalog.load_full(),
             sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),

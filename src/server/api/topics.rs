@@ -15,7 +15,9 @@ use uuid::Uuid;
 use super::{Task, code_and_message, text};
 use crate::config::Settings;
 use crate::controller::{Change, NewTopic, Outline, TopicSelector};
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Rights;
 
 /// Splits items into those whose key appears once, and one of each that is repeated.
 pub fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
@@ -35,8 +37,15 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
     let names: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
     let settings = task.context.catalog().settings.clone();
-    let new = topics.iter().map(|topic| new_topic(topic).with_defaults(&settings));
-    let answers = task.context.change(Change::CreateTopics(new.collect()), request.validate_only).await;
+    let rights = task.rights();
+    let may_create_any = rights.may_on_cluster(Operation::Create);
+    let new = topics.iter().map(|topic| {
+        if !may_create_any {
+            rights.check_topic(Operation::Create, &topic.name)?;
+        }
+        Ok(new_topic(topic).with_defaults(&settings))
+    });
+    let answers = task.context.change_sound(new.collect(), Change::CreateTopics, request.validate_only).await;
     let catalog = task.context.catalog();
     let served = move |topic: Option<Outline>| {
         let topic = topic.ok_or(ErrorCode::UnknownServerError)?;
@@ -53,8 +62,9 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let answers =
         names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
     let version = task.version();
-    let results =
-        move || answers.map(|(name, answer)| creation_result(name, answer, &settings, version)).collect();
+    let results = move || {
+        answers.map(|(name, answer)| creation_result(name, answer, &settings, &rights, version)).collect()
+    };
     CreateTopicsResponse::default().with_topics(task.context.compute(results).await)
 }
 
@@ -76,12 +86,18 @@ fn creation_result(
     name: TopicName,
     answer: Result<Outline, ApiError>,
     settings: &Settings,
+    rights: &Rights,
     version: i16,
 ) -> CreatableTopicResult {
     let (code, message) = code_and_message(&answer);
     let result =
         CreatableTopicResult::default().with_name(name).with_error_code(code).with_error_message(message);
     let Some(topic) = answer.ok().filter(|_| version >= 5) else { return result };
+    if !rights.may(Operation::DescribeConfigs, ResourceType::Topic, &topic.name) {
+        return result
+            .with_topic_id(topic.id)
+            .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
+    }
     let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, value, source)| {
         CreatableTopicConfigs::default()
             .with_name(name.into())
@@ -95,13 +111,29 @@ fn creation_result(
         .with_configs(Some(configs.collect()))
 }
 
+fn check_deletion(rights: &Rights, selector: &TopicSelector) -> Result<(), ErrorCode> {
+    match selector {
+        _ if rights.may_on_cluster(Operation::Delete) => Ok(()),
+        TopicSelector::Id(id) => rights.check_topic(
+            Operation::Delete,
+            &rights.image.topic_by_id(*id).ok_or(ErrorCode::UnknownTopicId)?.name,
+        ),
+        TopicSelector::Name(name) => match rights.check_topic(Operation::Delete, name) {
+            Err(_) if rights.sees_topic(name) && rights.image.topic(name).is_none() => {
+                Err(ErrorCode::UnknownTopicOrPartition)
+            }
+            outcome => outcome,
+        },
+    }
+}
+
 pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let by_name =
         request.topic_names.into_iter().map(|name| DeleteTopicState::default().with_name(Some(name)));
     let (topics, repeated) =
         split_repeated(by_name.chain(request.topics).collect(), |t| (t.name.clone(), t.topic_id));
     let mut answered: Vec<_> = repeated.into_iter().map(|topic| (topic, named_twice())).collect();
-    let (mut asked, mut selectors) = (Vec::new(), Vec::new());
+    let (mut asked, mut selectors, rights) = (Vec::new(), Vec::new(), task.rights());
     for topic in topics {
         selectors.push(match (&topic.name, topic.topic_id.is_nil()) {
             (Some(name), true) => TopicSelector::Name(name.to_string()),
@@ -116,7 +148,9 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
         });
         asked.push(topic);
     }
-    let answers = task.context.change(Change::DeleteTopics(selectors), false).await;
+    let selectors =
+        selectors.into_iter().map(|selector| Ok(check_deletion(&rights, &selector).map(|()| selector)?));
+    let answers = task.context.change_sound(selectors.collect(), Change::DeleteTopics, false).await;
     let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
         let (code, message) = match code_and_message(&answer) {
             // The code is newer than these versions.

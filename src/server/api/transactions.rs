@@ -21,6 +21,7 @@ use kafka_protocol::messages::*;
 use super::Task;
 use crate::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::group::{self, partition_of};
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
 use crate::shard::{Call, Command, MarkerProof, PROOF_TAG, ReplyTo, Vouching, Write, encode_voucher};
@@ -31,6 +32,22 @@ pub fn ask(task: &Task, request: Request) -> impl Future<Output = Reply> {
     let target = task.context.catalog().coordinator_of(TRANSACTIONS_TOPIC, request.id());
     let reply = target.map(|target| task.context.ask_transactions(target, request));
     async move { reply?.await }
+}
+
+fn check_id(task: &Task, id: &str) -> Result<(), ErrorCode> {
+    task.rights().check(Operation::Write, ResourceType::TransactionalId, id)
+}
+
+/// Whoever may write to some topic may do so idempotently.
+async fn check_idempotence(task: &Task) -> Result<(), ErrorCode> {
+    let (rights, operation) = (task.rights(), Operation::IdempotentWrite);
+    let its_rights = rights.clone();
+    if rights.may_on_cluster(operation)
+        || task.context.compute(move || its_rights.may_write_some_topic()).await
+    {
+        return Ok(());
+    }
+    rights.check_cluster(operation)
 }
 
 /// Error 90 is newer than the versions before `since`.
@@ -52,7 +69,12 @@ pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> In
         Producer { id: request.producer_id.0, epoch: request.producer_epoch },
         request.transaction_timeout_ms,
     );
-    let reply = match (request.transactional_id, task.context.new_producer_id()) {
+    let admitted = match &request.transactional_id {
+        Some(id) => check_id(task, id),
+        None => check_idempotence(task).await,
+    };
+    let reply = match (request.transactional_id, admitted.and_then(|()| task.context.new_producer_id())) {
+        (_, Err(code)) if admitted.is_err() => Err(code),
         _ if (expected.id == -1) != (expected.epoch == -1) => Err(ErrorCode::InvalidRequest),
         (Some(id), _) if id.is_empty() => Err(ErrorCode::InvalidRequest),
         (_, Err(code)) => Err(code),
@@ -82,7 +104,8 @@ pub async fn end_txn(task: &Task, request: EndTxnRequest) -> EndTxnResponse {
         request.transactional_id.as_str().into(),
         Producer { id: request.producer_id.0, epoch: request.producer_epoch },
     );
-    let reply = match if producer.epoch == LAST_EPOCH { task.context.new_producer_id() } else { Ok(-1) } {
+    let spare_id = |()| if producer.epoch == LAST_EPOCH { task.context.new_producer_id() } else { Ok(-1) };
+    let reply = match check_id(task, &request.transactional_id).and_then(spare_id) {
         Ok(spare_id) => {
             ask(
                 task,
@@ -110,6 +133,10 @@ pub async fn add_offsets(task: &Task, request: AddOffsetsToTxnRequest) -> AddOff
         request.transactional_id.as_str().into(),
         Producer { id: request.producer_id.0, epoch: request.producer_epoch },
     );
+    let check_group = |()| task.rights().check(Operation::Read, ResourceType::Group, &request.group_id);
+    if let Err(code) = check_id(task, &request.transactional_id).and_then(check_group) {
+        return AddOffsetsToTxnResponse::default().with_error_code(code.code());
+    }
     let is_there = super::groups::ensure_internal_topic(task, OFFSETS_TOPIC).await.ok();
     let reply = match is_there
         .and_then(|()| task.context.catalog().image.topic(OFFSETS_TOPIC).map(|topic| topic.partitions.len()))
@@ -132,6 +159,9 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
                 .await;
         return AddPartitionsToTxnResponse::default()
             .with_results_by_topic_v3_and_below(result.topic_results);
+    }
+    if let Err(code) = task.identity.check_node(&task.context.catalog().image) {
+        return AddPartitionsToTxnResponse::default().with_error_code(code.code());
     }
     let asked = request.transactions.into_iter().map(|one| {
         enlist(
@@ -157,14 +187,20 @@ fn enlist(
     topics: Vec<AddPartitionsToTxnTopic>,
     verify_only: bool,
 ) -> impl Future<Output = AddPartitionsToTxnResult> {
-    let image = task.context.catalog().image.clone();
-    let exists = move |topic: &str, index: i32| {
-        topic != TRANSACTIONS_TOPIC
-            && image.topic(topic).is_some_and(|topic| topic.partition(index).is_some())
+    // The later versions are for brokers, which have checked their client.
+    let (rights, is_from_client) = (task.rights(), task.version() < 4);
+    let admitted = if is_from_client { check_id(task, &id) } else { Ok(()) };
+    let check = move |topic: &str, index: i32| {
+        admitted?;
+        if is_from_client {
+            rights.check_topic(Operation::Write, topic)?;
+        }
+        let partition = rights.image.topic(topic).and_then(|topic| topic.partition(index));
+        partition.filter(|_| topic != TRANSACTIONS_TOPIC).map(drop).ok_or(ErrorCode::UnknownTopicOrPartition)
     };
     let each =
         || topics.iter().flat_map(|topic| topic.partitions.iter().map(|index| (topic.name.as_str(), *index)));
-    let reply = each().all(|(topic, index)| exists(topic, index)).then(|| {
+    let reply = (admitted.is_ok() && each().all(|(topic, index)| check(topic, index).is_ok())).then(|| {
         let partitions = each().map(|(topic, index)| (topic.to_owned(), index)).collect();
         ask(
             task,
@@ -178,11 +214,8 @@ fn enlist(
         };
         let results = topics.into_iter().map(|topic| {
             let results = topic.partitions.iter().map(|index| {
-                let code = if exists(&topic.name, *index) {
-                    code_of(&reply, task, 2)
-                } else {
-                    ErrorCode::UnknownTopicOrPartition.code()
-                };
+                let code =
+                    code_of(&check(&topic.name, *index).and(reply.as_ref().map_err(|code| *code)), task, 2);
                 AddPartitionsToTxnPartitionResult::default()
                     .with_partition_index(*index)
                     .with_partition_error_code(code)
@@ -206,12 +239,15 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
         request.transactional_id.as_str().into(),
         Producer { id: request.producer_id.0, epoch: request.producer_epoch },
     );
-    let target = if request.group_id.is_empty() {
-        Err(ErrorCode::InvalidGroupId)
-    } else {
-        task.context.catalog().coordinator_of(OFFSETS_TOPIC, &request.group_id)
-    };
+    let admitted = check_id(task, &request.transactional_id);
     let commit = group::Request::CommitInTransaction(as_plain_commit(request), producer);
+    let target = admitted.and_then(|()| {
+        match super::groups::route(&commit, &task.identity, &task.context.catalog()) {
+            denied @ Err(ErrorCode::GroupAuthorizationFailed) => denied,
+            _ if commit.group_id().is_empty() => Err(ErrorCode::InvalidGroupId),
+            target => target,
+        }
+    });
     let reply = match target {
         Ok(target) => {
             let vouch = |ticket| {
@@ -263,6 +299,12 @@ fn as_plain_commit(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
 /// From a coordinator, or from an operator who aborts a transaction by hand.
 pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> WriteTxnMarkersResponse {
     let (catalog, mut asked) = (task.context.catalog(), Vec::new());
+    let rights = task.rights();
+    let admitted = if rights.may_on_cluster(Operation::Alter) {
+        Ok(())
+    } else {
+        rights.check_cluster(Operation::ClusterAction)
+    };
     for one in &request.markers {
         let producer = Producer { id: one.producer_id.0, epoch: one.producer_epoch };
         let marker =
@@ -278,10 +320,16 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
             .iter()
             .flat_map(|topic| topic.partition_indexes.iter().map(|index| (&topic.name, *index)))
         {
-            asked.push(match catalog.by_name(topic.as_bytes()).and_then(|local| local.target(index)) {
-                Ok(_) if !is_sound || topic.as_str() == TRANSACTIONS_TOPIC => Err(ErrorCode::InvalidRequest),
-                target => target.map(|target| task.context.mark(target, marker, proof.unwrap_or_default())),
-            });
+            asked.push(
+                match admitted.and(catalog.by_name(topic.as_bytes())).and_then(|local| local.target(index)) {
+                    Ok(_) if !is_sound || topic.as_str() == TRANSACTIONS_TOPIC => {
+                        Err(ErrorCode::InvalidRequest)
+                    }
+                    target => {
+                        target.map(|target| task.context.mark(target, marker, proof.unwrap_or_default()))
+                    }
+                },
+            );
         }
     }
     let mut codes = Vec::new();

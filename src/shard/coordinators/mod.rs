@@ -107,8 +107,10 @@ impl<M: Machine> Coordinators<M> {
             }
         }
         let outline = |topic: &Arc<Topic>| (topic.id, topic.partitions.len());
-        self.image_version +=
-            u64::from(self.image.topics().map(outline).ne(catalog.image.topics().map(outline)));
+        self.image_version += u64::from(
+            !Arc::ptr_eq(self.image.acls(), catalog.image.acls())
+                || self.image.topics().map(outline).ne(catalog.image.topics().map(outline)),
+        );
         self.image = catalog.image.clone();
         M::gauge(&services.metrics).set(self.bytes);
     }
@@ -132,6 +134,7 @@ impl<M: Machine> Coordinators<M> {
             settings: &self.settings,
             image: &self.image,
             image_version: self.image_version,
+            identity: None,
             now,
             room,
         };

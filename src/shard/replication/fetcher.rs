@@ -2,7 +2,6 @@
 //! to its partitions.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
 
@@ -11,7 +10,7 @@ use super::link::{LINK_TOKENS, Link, Session, State};
 use crate::protocol::ErrorCode;
 use crate::protocol::replica_fetch::{ReplicaFetch, ReplicaReply};
 use crate::runtime::Poller;
-use crate::shard::wire::Wire;
+use crate::shard::wire::{Dialled, Wire};
 use crate::shard::{Catalog, Command, Shard};
 
 /// A request with this many partitions stays under 64 KiB, and so never waits for the leader's memory.
@@ -136,8 +135,8 @@ impl Shard {
         let address =
             self.services.catalog.image.broker(leader).and_then(|broker| broker.profile.addresses.first());
         let address = address.ok_or_else(|| io::Error::other("it has no address"))?;
-        if let Ok(ip) = address.host.parse::<IpAddr>() {
-            return self.connect(leader, (ip, address.port).into(), poller);
+        if let Some(dialled) = Dialled::at_once(address, &self.services.guard) {
+            return self.connect(leader, dialled, poller);
         }
         self.services.links.dials_made += 1;
         let (name, dial) = (address.host_and_port(), self.services.links.dials_made);
@@ -152,7 +151,7 @@ impl Shard {
         &mut self,
         leader: i32,
         dial: u64,
-        found: io::Result<SocketAddr>,
+        found: io::Result<Dialled>,
         poller: &Poller,
     ) {
         let link = self.services.links.by_leader.get(&leader);
@@ -163,7 +162,7 @@ impl Shard {
         }
     }
 
-    fn connect(&mut self, leader: i32, address: SocketAddr, poller: &Poller) -> io::Result<()> {
+    fn connect(&mut self, leader: i32, address: Dialled, poller: &Poller) -> io::Result<()> {
         let wire = Wire::dial(
             address,
             self.services.settings.replication.socket_receive_buffer_bytes,

@@ -15,6 +15,7 @@ use crate::group::partition_of;
 use crate::metadata::{NO_LEADER, PartitionState};
 use crate::protocol::ErrorCode;
 use crate::runtime::{Poller, Readiness};
+use crate::shard::wire::Dialled;
 use crate::shard::{Answer, Asker, Call, Command, ConnectionId, Message, PartitionKey, ReplyTo, Shard};
 use crate::transaction::{Delivery, Enlistment, Order, Request};
 
@@ -128,7 +129,9 @@ impl Shard {
         let (letter, mut unresolved) =
             (|number| parcels.get(&number).map(|parcel| &parcel.letter), Vec::new());
         let failed = lines.send(letter, &services.catalog.image, now, poller, |line, address| {
-            unresolved.push((line, address.host_and_port()))
+            let dialled = Dialled::at_once(address, &services.guard);
+            unresolved.extend(dialled.is_none().then(|| (line, address.host_and_port())));
+            dialled
         });
         for (line, name) in unresolved {
             services.resolve(name, services.courier.lines.has_failed, move |found| {
@@ -141,7 +144,7 @@ impl Shard {
     pub(in crate::shard) fn line_resolved(
         &mut self,
         dial: u64,
-        found: std::io::Result<std::net::SocketAddr>,
+        found: std::io::Result<Dialled>,
         poller: &Poller,
     ) {
         self.services.courier.lines.resolved(dial, found, poller);

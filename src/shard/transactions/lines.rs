@@ -5,13 +5,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
 
 use super::letters::{Kind, Letter, Receipt};
 use crate::metadata::{Address, Image};
 use crate::protocol::ErrorCode;
 use crate::runtime::{Poller, Readiness};
-use crate::shard::wire::Wire;
+use crate::shard::wire::{Dialled, Wire};
 
 /// The poller reports a line under this plus its number.
 pub const LINE_TOKENS: u64 = 3 << 61;
@@ -70,7 +69,7 @@ impl Lines {
         }
     }
 
-    pub fn resolved(&mut self, number: u64, found: io::Result<SocketAddr>, poller: &Poller) {
+    pub fn resolved(&mut self, number: u64, found: io::Result<Dialled>, poller: &Poller) {
         if let Some(line) = self.lines.get_mut(&number) {
             line.wire =
                 Some(found.and_then(|address| Wire::dial(address, None, LINE_TOKENS + number, poller)));
@@ -113,7 +112,7 @@ impl Lines {
         image: &Image,
         now: i64,
         poller: &Poller,
-        mut resolve: impl FnMut(u64, &Address),
+        mut resolve: impl FnMut(u64, &Address) -> Option<Dialled>,
     ) -> Vec<u64> {
         let (mut failed, mut waiting) = (Vec::new(), std::mem::take(&mut self.waiting));
         waiting.retain(|&(broker, kind), queue| {
@@ -158,7 +157,7 @@ impl Lines {
         kind: Kind,
         address: &Address,
         poller: &Poller,
-        resolve: &mut impl FnMut(u64, &Address),
+        resolve: &mut impl FnMut(u64, &Address) -> Option<Dialled>,
     ) -> Option<&mut Line> {
         let ours = || self.lines.iter().filter(|(_, line)| (line.broker, line.kind) == (broker, kind));
         if let Some((&number, _)) = ours().find(|(_, line)| line.parcels.is_empty()) {
@@ -171,9 +170,8 @@ impl Lines {
         let (number, (unsent, parcels)) = (self.lines_made, Default::default());
         self.lines
             .insert(number, Line { broker, broker_epoch, kind, wire: None, unsent, parcels, deadline: 0 });
-        match address.host.parse::<IpAddr>() {
-            Ok(ip) => self.resolved(number, Ok((ip, address.port).into()), poller),
-            Err(_) => resolve(number, address),
+        if let Some(dialled) = resolve(number, address) {
+            self.resolved(number, Ok(dialled), poller);
         }
         self.lines.get_mut(&number)
     }

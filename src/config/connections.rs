@@ -1,0 +1,46 @@
+//! How many connections a broker takes.
+
+use super::given::Given;
+use super::listeners::Listener;
+use super::message::{ConfigError, quoted};
+use super::security::prefixed;
+use super::value::list_items;
+
+pub(super) const OVERRIDES: &str = "max.connections.per.ip.overrides";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConnectionLimits {
+    pub in_all: usize,
+    /// For each of the listeners for clients.
+    pub per_listener: Vec<usize>,
+    pub per_address: usize,
+    /// By address or name.
+    pub per_host: Vec<(String, usize)>,
+}
+
+impl ConnectionLimits {
+    pub(super) fn build(given: &Given, listeners: &[Listener]) -> Result<Self, ConfigError> {
+        let of_listener = |listener: &Listener| {
+            let key = prefixed(&listener.name, "max.connections");
+            given.layers(&key).next().map_or(usize::MAX, |(value, _)| value.int())
+        };
+        let per_host = given
+            .get(OVERRIDES)
+            .map(|(text, origin)| parse_overrides(text.text()).map_err(|problem| origin.error(problem)));
+        Ok(Self {
+            in_all: given.value("max.connections").int(),
+            per_listener: listeners.iter().map(of_listener).collect(),
+            per_address: given.value("max.connections.per.ip").int(),
+            per_host: per_host.transpose()?.unwrap_or_default(),
+        })
+    }
+}
+
+pub(super) fn parse_overrides(text: &str) -> Result<Vec<(String, usize)>, String> {
+    let parse = |item: &str| {
+        let (host, count) = item.rsplit_once(':').filter(|(host, _)| !host.is_empty())?;
+        Some((host.trim().trim_matches(['[', ']']).to_owned(), count.trim().parse().ok()?))
+    };
+    let malformed = |item| format!("{OVERRIDES} has {}, but each item must be host:count", quoted(item));
+    list_items(text).map(|item| parse(item).ok_or_else(|| malformed(item))).collect()
+}

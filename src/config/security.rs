@@ -1,0 +1,326 @@
+//! What protects each listener, and whether requests are authorized.
+//!
+//! `listener.name.NAME.` before a setting makes it one listener's. For the two that go by mechanism, the
+//! mechanism's name follows that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::cluster::ClusterSettings;
+use super::given::Given;
+use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
+use super::message::{ConfigError, Origin, quoted};
+use super::sasl::{Jaas, Login, Mechanism};
+use super::secret::Secret;
+use super::table::{self, Setting};
+use super::tls::{Fault, TlsSettings};
+
+const PREFIX: &str = "listener.name.";
+const JAAS: &str = "sasl.jaas.config";
+const REAUTH: &str = "connections.max.reauth.ms";
+const MECHANISMS: &str = "sasl.enabled.mechanisms";
+const CLIENT_AUTH: &str = "ssl.client.auth";
+const AUTHORIZERS: [&str; 3] = [
+    "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "kafka.security.authorizer.AclAuthorizer",
+    "kafka.security.auth.SimpleAclAuthorizer",
+];
+
+#[derive(Clone, Debug)]
+pub struct SecuritySettings {
+    /// For each of the listeners for clients.
+    pub listeners: Vec<Protection>,
+    /// That of the controllers' listener, which a node that is only a broker dials and does not open.
+    pub controller: Protection,
+    pub has_authorizer: bool,
+    pub super_users: BTreeSet<String>,
+    pub allows_all_without_acls: bool,
+    pub login_timeout_ms: i64,
+    pub failure_delay_ms: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Protection {
+    /// The listener's.
+    pub name: String,
+    pub tls: Option<TlsSettings>,
+    pub client_auth: ClientAuth,
+    pub principal_rules: String,
+    /// Empty without SASL.
+    pub offers: Vec<Offer>,
+    /// Whether other nodes dial it, and so this node dials theirs.
+    pub is_for_nodes: bool,
+    /// What this node then says under SASL.
+    pub login: Option<Login>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ClientAuth {
+    #[default]
+    None,
+    Requested,
+    Required,
+}
+
+/// A mechanism of a listener.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub mechanism: Mechanism,
+    /// Those that the settings name, with their passwords.
+    pub users: BTreeMap<String, Secret>,
+    /// 0 if a login lasts as long as its connection.
+    pub session_ms: i64,
+}
+
+/// The table's row for a name that starts with a listener's prefix.
+pub(super) fn for_listener(key: &str) -> Option<&'static Setting> {
+    let (_, name) = key.strip_prefix(PREFIX)?.split_once('.')?;
+    let of_mechanism = name.split_once('.').filter(|(mechanism, _)| Mechanism::parse(mechanism).is_ok());
+    let name =
+        of_mechanism.map(|(_, name)| name).filter(|name| [JAAS, REAUTH].contains(name)).unwrap_or(name);
+    table::for_broker(name)
+        .filter(|_| name.starts_with("ssl.") || [JAAS, REAUTH, MECHANISMS, "max.connections"].contains(&name))
+}
+
+pub(super) fn prefixed(listener: &str, name: &str) -> String {
+    format!("{PREFIX}{}.{name}", listener.to_ascii_lowercase())
+}
+
+/// Looks settings up for one listener after another, and remembers which have had an effect.
+struct Reader<'a> {
+    given: &'a Given,
+    /// Takes the blame for what is missing.
+    listeners: &'a Origin,
+    used: BTreeSet<String>,
+    /// The listener at hand, and the prefixes that apply to it, the one that wins first.
+    listener: String,
+    prefixes: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    fn find(&self, name: &str) -> Option<(String, String, &'a Origin)> {
+        self.prefixes.iter().map(|prefix| format!("{prefix}{name}")).find_map(|key| {
+            let (text, origin) = self.given.revealed(&key)?;
+            Some((key, text, origin))
+        })
+    }
+
+    fn text(&mut self, name: &str) -> Option<String> {
+        let (key, text, _) = self.find(name)?;
+        self.used.insert(key);
+        Some(text)
+    }
+
+    fn blame(&self, (name, problem): Fault) -> ConfigError {
+        match self.find(name) {
+            Some((key, _, origin)) => origin.error(format!("{key} {problem}")),
+            None => {
+                self.listeners.error(format!("listeners has {}, for which {name} {problem}", self.listener))
+            }
+        }
+    }
+
+    /// `dials_with` names the setting for the mechanism with which nodes log in, if they dial this listener.
+    fn protection(
+        &mut self,
+        (name, protocol): (&str, Protocol),
+        is_opened: bool,
+        dials_with: Option<&'static str>,
+    ) -> Result<Protection, ConfigError> {
+        (self.listener, self.prefixes) = (name.to_owned(), vec![prefixed(name, ""), String::new()]);
+        let mut protection =
+            Protection { name: name.to_owned(), is_for_nodes: dials_with.is_some(), ..Protection::default() };
+        if protocol.has_tls() {
+            self.read_tls(&mut protection, protocol, is_opened).map_err(|fault| self.blame(fault))?;
+        }
+        if protocol.has_sasl() {
+            self.read_sasl(&mut protection, is_opened, dials_with).map_err(|fault| self.blame(fault))?;
+        }
+        Ok(protection)
+    }
+
+    fn read_tls(
+        &mut self,
+        protection: &mut Protection,
+        protocol: Protocol,
+        is_opened: bool,
+    ) -> Result<(), Fault> {
+        let tls = TlsSettings::read(&mut |name| self.text(name))?;
+        // As in Kafka, a listener with SASL asks for certificates only if it is told to by its own name.
+        let applies =
+            !protocol.has_sasl() || self.find(CLIENT_AUTH).is_some_and(|(key, ..)| key != CLIENT_AUTH);
+        protection.client_auth = match applies.then(|| self.text(CLIENT_AUTH)).flatten().as_deref() {
+            Some("required") => ClientAuth::Required,
+            Some("requested") => ClientAuth::Requested,
+            _ => ClientAuth::None,
+        };
+        protection.principal_rules = self.text("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into());
+        if is_opened && tls.keystore.is_none() {
+            return Err((
+                "ssl.keystore.location",
+                "must name a PEM file with a private key and its certificate".into(),
+            ));
+        }
+        if is_opened && protection.client_auth != ClientAuth::None && tls.truststore.is_none() {
+            return Err((
+                "ssl.truststore.location",
+                "must name a PEM file with the authorities that vouch for clients".into(),
+            ));
+        }
+        protection.tls = Some(tls);
+        Ok(())
+    }
+
+    fn read_sasl(
+        &mut self,
+        protection: &mut Protection,
+        is_opened: bool,
+        dials_with: Option<&'static str>,
+    ) -> Result<(), Fault> {
+        let listed = self.text(MECHANISMS).unwrap_or_default();
+        let enabled = super::value::list_items(&listed).map(Mechanism::parse).collect::<Result<Vec<_>, _>>();
+        let mut enabled = enabled.map_err(|problem| (MECHANISMS, problem))?;
+        if is_opened && enabled.is_empty() {
+            return Err((MECHANISMS, "must name PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512".into()));
+        }
+        let mut own = None;
+        if let Some(setting) = dials_with {
+            let named = self.text(setting).map(|name| Mechanism::parse(&name)).transpose();
+            own = named.map_err(|problem| (setting, problem))?.or(enabled.first().copied());
+            match own {
+                Some(own) if !is_opened => enabled = vec![own],
+                Some(own) if enabled.contains(&own) => {}
+                _ => return Err((setting, format!("must be one of that listener's {MECHANISMS}"))),
+            }
+        }
+        for mechanism in enabled {
+            let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
+            self.prefixes.insert(0, prefix);
+            let jaas = self.text(JAAS).map(|text| Jaas::parse(&text)).transpose();
+            let Jaas { own: login, mut users } = jaas.map_err(|problem| (JAAS, problem))?.unwrap_or_default();
+            if own == Some(mechanism) {
+                let problem = format!(
+                    "must give the username and password with which nodes log in, as {}{JAAS}",
+                    self.prefixes[0]
+                );
+                let (user, password) = login.ok_or((JAAS, problem))?;
+                // So that nodes can form a cluster before it has a user.
+                users.entry(user.clone()).or_insert(password.clone());
+                protection.login = Some(Login { mechanism, user, password });
+            }
+            let session_ms =
+                self.text(REAUTH).map_or(0, |text| text.parse().expect("the table has checked it"));
+            protection.offers.push(Offer { mechanism, users, session_ms });
+            self.prefixes.remove(0);
+        }
+        Ok(())
+    }
+}
+
+impl SecuritySettings {
+    pub(super) fn build(
+        given: &Given,
+        listeners: &Listeners,
+        cluster: &ClusterSettings,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ConfigError> {
+        let named =
+            ["listeners", "listener.security.protocol.map"].into_iter().find_map(|name| given.get(name));
+        let origin = named.map_or(&Origin::Override, |(_, origin)| origin);
+        let (used, listener, prefixes) = Default::default();
+        let mut reader = Reader { given, listeners: origin, used, listener, prefixes };
+        let is_alone = cluster.listener.is_none() && cluster.seeds.is_empty();
+        let mut protections = Vec::new();
+        for (index, listener) in listeners.clients.iter().enumerate() {
+            let is_dialled = index == listeners.for_followers && !is_alone;
+            let dials_with = is_dialled.then_some("sasl.mechanism.inter.broker.protocol");
+            let protection =
+                reader.protection((&listener.name, listeners.protocol(&listener.name)), true, dials_with)?;
+            warnings.extend(exposure(listener, &protection).map(|risk| format!("{origin}: {risk}")));
+            protections.push(protection);
+        }
+        let name = cluster.listener.as_ref().map(|listener| &listener.name);
+        let name = name.or(given.list("controller.listener.names").map(|(names, _)| &names[0]));
+        let name = name.filter(|_| !is_alone).map(|name| name.to_ascii_uppercase()).unwrap_or_default();
+        let dials_with = Some("sasl.mechanism.controller.protocol");
+        let controller =
+            reader.protection((&name, listeners.protocol(&name)), cluster.listener.is_some(), dials_with)?;
+        let risk = cluster.listener.as_ref().and_then(|listener| exposure(listener, &controller));
+        warnings.extend(risk.map(|risk| format!("{origin}: {risk}")));
+
+        let limits = listeners.clients.iter().map(|listener| prefixed(&listener.name, "max.connections"));
+        reader.used.extend(limits);
+        let has_authorizer = has_authorizer(given)?;
+        for (key, origin) in given.names_at_start().filter(|(key, _)| !reader.used.contains(*key)) {
+            let why = match key {
+                CLIENT_AUTH if protections.iter().any(|one| one.tls.is_some()) => {
+                    "a SASL_SSL listener takes it only after listener.name.NAME."
+                }
+                _ if key == REAUTH
+                    || ["ssl.", "sasl.", PREFIX].iter().any(|start| key.starts_with(start)) =>
+                {
+                    "no listener has a use for it"
+                }
+                "allow.everyone.if.no.acl.found" if !has_authorizer => "authorizer.class.name is unset",
+                "super.users" if !has_authorizer => {
+                    warnings.push(format!(
+                        "{origin}: super.users only says who may act as a node, since authorizer.class.name is \
+                         unset; every client may do everything else"
+                    ));
+                    continue;
+                }
+                _ => continue,
+            };
+            warnings.push(format!("{origin}: {key} is ignored: {why}"));
+        }
+        Ok(Self {
+            listeners: protections,
+            controller,
+            has_authorizer,
+            super_users: super_users(given)?,
+            allows_all_without_acls: given.value("allow.everyone.if.no.acl.found").bool(),
+            login_timeout_ms: given.value("spool.authentication.timeout.ms").int(),
+            failure_delay_ms: given.value("connection.failed.authentication.delay.ms").int(),
+        })
+    }
+}
+
+fn has_authorizer(given: &Given) -> Result<bool, ConfigError> {
+    match given.get("authorizer.class.name").map(|(name, origin)| (name.text(), origin)) {
+        None | Some(("", _)) => Ok(false),
+        Some((name, _)) if AUTHORIZERS.contains(&name) => Ok(true),
+        Some((name, origin)) => Err(origin.error(format!(
+            "authorizer.class.name is {}, but spool runs no plug-ins; for Kafka's ACLs set it to {}",
+            quoted(name),
+            AUTHORIZERS[0]
+        ))),
+    }
+}
+
+/// Semicolons part them, since a certificate's name has commas.
+fn super_users(given: &Given) -> Result<BTreeSet<String>, ConfigError> {
+    let Some((text, origin)) = given.get("super.users") else { return Ok(BTreeSet::new()) };
+    let principals = text.text().split(';').map(str::trim).filter(|one| !one.is_empty());
+    let check =
+        |one: &str| match one.strip_prefix("User:") {
+            Some(name) if !name.contains("User:") => Ok(one.to_owned()),
+            _ => Err(origin
+                .error(format!("super.users has {}, but has the form User:alice;User:bob", quoted(one)))),
+        };
+    principals.map(check).collect()
+}
+
+/// What is wrong with leaving this listener open to a network.
+fn exposure(listener: &Listener, protection: &Protection) -> Option<String> {
+    let risk = if protection.offers.is_empty() && protection.client_auth != ClientAuth::Required {
+        "without authentication; use SASL_SSL, or SSL with ssl.client.auth=required, unless that network is trusted"
+    } else if protection.tls.is_none()
+        && protection.offers.iter().any(|one| one.mechanism == Mechanism::Plain)
+    {
+        "and PLAIN sends passwords there in the clear; use SASL_SSL"
+    } else {
+        return None;
+    };
+    let address = join_host_port(&listener.host, listener.port);
+    (!is_loopback(&listener.host))
+        .then(|| format!("{} listens beyond loopback, on {address}, {risk}", listener.name))
+}

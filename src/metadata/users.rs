@@ -1,0 +1,102 @@
+//! What the cluster keeps of its clients: SCRAM credentials, and quotas.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// With Kafka's numbers for the two SCRAM mechanisms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ScramHash {
+    Sha256 = 1,
+    Sha512 = 2,
+}
+
+impl ScramHash {
+    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
+
+    pub fn from_code(code: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|hash| *hash as i8 == code)
+    }
+}
+
+/// RFC 5802's record of a password. Nobody can log in with it.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub iterations: u32,
+    #[serde(with = "as_base64")]
+    pub salt: Vec<u8>,
+    #[serde(with = "as_base64")]
+    pub stored_key: Vec<u8>,
+    #[serde(with = "as_base64")]
+    pub server_key: Vec<u8>,
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credential")
+    }
+}
+
+mod as_base64 {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Vec<u8>, D::Error> {
+        STANDARD.decode(String::deserialize(input)?).map_err(serde::de::Error::custom)
+    }
+}
+
+pub type Credentials = BTreeMap<ScramHash, Credential>;
+/// By name. Each has a credential.
+pub type Users = BTreeMap<Arc<str>, Arc<Credentials>>;
+
+/// The user, or the client id, in a [`QuotaEntity`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Party {
+    Named(String),
+    /// Each one that has no quota by name, for itself.
+    Default,
+    /// All of them together.
+    #[default]
+    Unnamed,
+}
+
+/// Whom a quota is for. At most one of the two is unnamed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QuotaEntity {
+    pub user: Party,
+    pub client_id: Party,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    Produce,
+    Fetch,
+}
+
+impl Direction {
+    pub const ALL: [Self; 2] = [Self::Produce, Self::Fetch];
+
+    /// Kafka's name for the quota.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Produce => "producer_byte_rate",
+            Self::Fetch => "consumer_byte_rate",
+        }
+    }
+}
+
+/// Bytes a second on each broker.
+pub type Quota = BTreeMap<Direction, u64>;
+/// None is empty.
+pub type Quotas = BTreeMap<Arc<QuotaEntity>, Arc<Quota>>;

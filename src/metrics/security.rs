@@ -1,0 +1,46 @@
+//! How often clients are turned away. Any thread may count, which is never on a request's quick way.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct SharedCounter(AtomicU64);
+
+impl SharedCounter {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct SecurityMetrics {
+    pub refused_connections: SharedCounter,
+    pub failed_logins: SharedCounter,
+    pub denials: SharedCounter,
+    pub throttled_requests: SharedCounter,
+}
+
+impl SecurityMetrics {
+    pub(super) fn render(&self, out: &mut String) {
+        for (name, help, counter) in [
+            (
+                "spool_connections_refused_total",
+                "Connections closed at once for a limit.",
+                &self.refused_connections,
+            ),
+            (
+                "spool_authentication_failures_total",
+                "Connections that failed in TLS or SASL.",
+                &self.failed_logins,
+            ),
+            ("spool_authorization_denials_total", "Operations that ACLs refused.", &self.denials),
+            (
+                "spool_throttled_requests_total",
+                "Requests after which a quota made a client pause.",
+                &self.throttled_requests,
+            ),
+        ] {
+            super::describe(out, name, help);
+            *out += &format!("{name} {}\n", counter.0.load(Relaxed));
+        }
+    }
+}

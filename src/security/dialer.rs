@@ -1,0 +1,147 @@
+//! The client's end of TLS and SASL, on a socket that blocks.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection};
+
+use super::keys::{Stores, explain};
+use super::sasl::MAX_FRAME_BYTES;
+use super::scram::{self, Claim};
+use super::{Stream, Tls};
+use crate::config::{ClientSecurity, Login};
+use crate::protocol::apis::ApiKey;
+use crate::protocol::excerpt;
+use crate::protocol::wire::{Malformed, Reader, Writer};
+
+/// The default does neither.
+#[derive(Default)]
+pub struct Dialer {
+    pub(super) tls: Option<ArcSwap<ClientConfig>>,
+    login: Option<Login>,
+}
+
+impl Dialer {
+    /// Reads the keys and certificates. The error says what to do.
+    pub fn new(settings: &ClientSecurity) -> Result<Self, String> {
+        let tls = settings.tls.as_ref().map(|tls| Stores::read(tls, true)?.client(tls)).transpose()?;
+        Ok(Self::with(tls, settings.login.clone()))
+    }
+
+    pub(super) fn with(tls: Option<Arc<ClientConfig>>, login: Option<Login>) -> Self {
+        Self { tls: tls.map(ArcSwap::new), login }
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.tls.is_none() && self.login.is_none()
+    }
+
+    /// Secures a new connection to `address`, which is `host:port`. Each step may take `patience`. An error
+    /// that another attempt would meet too is `PermissionDenied`.
+    pub fn secure(&self, socket: TcpStream, address: &str, patience: Duration) -> io::Result<Stream> {
+        if self.is_plain() {
+            return Ok(Stream::new(socket, None));
+        }
+        let limit =
+            |socket: &TcpStream, time| socket.set_read_timeout(time).and(socket.set_write_timeout(time));
+        limit(&socket, Some(patience))?;
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+        let tls = self.tls.as_ref().map(|config| {
+            let name = ServerName::try_from(host.to_owned())
+                .map_err(|_| refused(format!("no certificate can name {host:?}")))?;
+            ClientConnection::new(config.load_full(), name).map(Tls::new).map_err(io::Error::other)
+        });
+        let mut stream = Stream::new(socket, tls.transpose()?);
+        stream.shake_hands().map_err(|error| interpret(error, "TLS"))?;
+        self.login
+            .iter()
+            .try_for_each(|login| log_in(&mut stream, login))
+            .map_err(|error| interpret(error, "SASL"))?;
+        limit(stream.socket(), None).map(|()| stream)
+    }
+}
+
+fn refused(why: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::PermissionDenied, why.into())
+}
+
+/// Puts an error of a [`Stream`] into words. `during` is what it interrupted.
+pub fn interpret(error: io::Error, during: &str) -> io::Error {
+    if let Some(breach) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        return refused(format!("TLS has failed: {}", explain(breach)));
+    }
+    match error.kind() {
+        ErrorKind::WouldBlock => {
+            io::Error::new(ErrorKind::TimedOut, format!("the other end fell silent during {during}"))
+        }
+        kind @ (ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+            io::Error::new(
+                kind,
+                format!(
+                    "the other end closed the connection during {during}; its listener may have another protocol"
+                ),
+            )
+        }
+        _ => error,
+    }
+}
+
+fn log_in(stream: &mut Stream, Login { mechanism, user, password }: &Login) -> io::Result<()> {
+    let reply = call(stream, ApiKey::SaslHandshake, |writer| writer.string(mechanism.name().as_bytes()))?;
+    let mut reader = Reader::new(&reply, false);
+    if reader.i16().map_err(garbled)? != 0 {
+        let offered = (0..reader.array_len().map_err(garbled)?.min(10))
+            .map(|_| reader.text().map(|name| excerpt(name, 40).escape_debug().to_string()));
+        return Err(refused(match offered.collect::<Result<Vec<_>, _>>().map_err(garbled)?.join(", ") {
+            none if none.is_empty() => "that listener has no SASL; check security.protocol".into(),
+            offered => format!("that listener does not offer {mechanism}, but {offered}"),
+        }));
+    }
+    let Some(hash) = scram::hash_of(*mechanism) else {
+        return authenticate(stream, &format!("\0{user}\0{}", password.reveal())).map(drop);
+    };
+    let (first, claim) = Claim::open(hash, user, scram::new_nonce());
+    let proof = claim.prove(&authenticate(stream, &first)?, password.reveal());
+    let (proof, expected) = proof.ok_or_else(|| refused("the other end's SCRAM challenge is unsound"))?;
+    if !scram::are_equal(authenticate(stream, &proof)?.as_bytes(), expected.as_bytes()) {
+        return Err(refused("the other end has not shown that it knows this user"));
+    }
+    Ok(())
+}
+
+fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
+    let reply = call(stream, ApiKey::SaslAuthenticate, |writer| writer.bytes(token.as_bytes()))?;
+    let mut reader = Reader::new(&reply, false);
+    let (code, message) = (reader.i16().map_err(garbled)?, reader.nullable_text().map_err(garbled)?);
+    if code != 0 {
+        return Err(refused(
+            excerpt(message.unwrap_or("the login is refused"), 300).escape_debug().to_string(),
+        ));
+    }
+    Ok(String::from_utf8_lossy(reader.nullable_bytes().map_err(garbled)?.unwrap_or_default()).into_owned())
+}
+
+fn garbled(why: Malformed) -> io::Error {
+    refused(format!("the other end's answer to SASL is malformed: {why}; its listener may want TLS"))
+}
+
+/// At version 1, which every Kafka since 2.2 has. Returns the reply's body.
+fn call(stream: &mut Stream, key: ApiKey, body: impl FnOnce(&mut Writer)) -> io::Result<Vec<u8>> {
+    let mut request = Vec::new();
+    let mut writer = Writer::new(&mut request, false);
+    writer.i16(key as i16);
+    writer.i16(1);
+    writer.i32(0);
+    writer.string(b"spool");
+    body(&mut writer);
+    stream.write_all(&[&(request.len() as u32).to_be_bytes()[..], &request].concat())?;
+    let mut size = [0; 4];
+    stream.flush().and_then(|()| stream.read_exact(&mut size))?;
+    let size = Some(u32::from_be_bytes(size) as usize).filter(|size| (4..=MAX_FRAME_BYTES).contains(size));
+    let mut reply = vec![0; size.ok_or_else(|| garbled(Malformed("it has no possible size")))?];
+    stream.read_exact(&mut reply).map(|()| reply.split_off(4))
+}

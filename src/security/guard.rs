@@ -1,0 +1,193 @@
+//! What stands before each listener: its keys, its mechanisms, and who counts as a node there.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwapOption;
+use rustls::{ServerConfig, ServerConnection};
+
+use super::keys::Stores;
+use super::principal::{MappingRules, subject};
+use super::sasl::Mechanisms;
+use super::{ANONYMOUS, Dialer, Identity, Stream, Tls};
+use crate::config::{ClientAuth, Protection, Settings};
+use crate::metrics::SecurityMetrics;
+
+/// The guards of a process.
+pub struct Security {
+    /// For each of the listeners for clients.
+    pub listeners: Vec<Arc<Guard>>,
+    pub controller: Arc<Guard>,
+}
+
+pub struct Guard {
+    protection: Protection,
+    /// `None` without TLS, and for a listener that this node only dials.
+    server: ArcSwapOption<ServerConfig>,
+    is_opened: bool,
+    mapping: Option<MappingRules>,
+    pub mechanisms: Option<Mechanisms>,
+    /// For the same listener of other nodes.
+    pub dialer: Dialer,
+    /// The user that other nodes take this one for.
+    own_user: ArcSwapOption<String>,
+    /// What was last read, whether or not it could be used. Only the thread that reloads touches it.
+    last_read: Mutex<Option<Result<Stores, String>>>,
+    super_users: BTreeSet<String>,
+    has_authorizer: bool,
+    allows_all_without_acls: bool,
+    pub metrics: Arc<SecurityMetrics>,
+}
+
+impl Security {
+    /// Reads the keys and certificates. The error says what to do.
+    pub fn new(settings: &Settings, metrics: &Arc<SecurityMetrics>) -> Result<Self, String> {
+        let guard = |protection: &Protection, is_opened| {
+            let guard = Guard::new(protection, is_opened, settings, metrics.clone());
+            guard.map(Arc::new).map_err(|problem| format!("the listener {}: {problem}", protection.name))
+        };
+        let security = &settings.security;
+        let listeners =
+            security.listeners.iter().map(|one| guard(one, true)).collect::<Result<Vec<_>, _>>()?;
+        for guard in listeners.iter().filter(|guard| guard.protection.is_for_nodes && guard.has_authorizer) {
+            let own = guard.own_principal();
+            if !guard.super_users.contains(&own) {
+                tracing::warn!(
+                    "this broker is {own:?} to the others, which is not among super.users; it cannot replicate unless an ACL gives it ClusterAction"
+                );
+            }
+        }
+        Ok(Self { listeners, controller: guard(&security.controller, settings.cluster.listener.is_some())? })
+    }
+
+    fn guards(&self) -> impl Iterator<Item = &Arc<Guard>> {
+        self.listeners.iter().chain([&self.controller])
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.guards().any(|guard| guard.protection.tls.is_some())
+    }
+
+    /// Puts the files that have changed to use for new connections. It reads them all, and so blocks.
+    pub fn reload(&self) {
+        for guard in self.guards() {
+            let name = &guard.protection.name;
+            match guard.load_keys() {
+                Ok(false) => {}
+                Ok(true) => {
+                    tracing::info!("the listener {name} has taken up its changed keys and certificates")
+                }
+                Err(problem) => {
+                    tracing::error!("the listener {name} keeps its old keys and certificates: {problem}")
+                }
+            }
+        }
+    }
+}
+
+impl Guard {
+    fn new(
+        protection: &Protection,
+        is_opened: bool,
+        settings: &Settings,
+        metrics: Arc<SecurityMetrics>,
+    ) -> Result<Self, String> {
+        let dialled = protection.tls.as_ref().filter(|_| protection.is_for_nodes);
+        let client = dialled.map(|tls| Stores::read(tls, true)?.client(tls)).transpose()?;
+        let guard = Self {
+            server: ArcSwapOption::empty(),
+            is_opened,
+            mapping: protection
+                .tls
+                .as_ref()
+                .map(|_| MappingRules::parse(&protection.principal_rules))
+                .transpose()?,
+            mechanisms: (!protection.offers.is_empty()).then(|| Mechanisms::new(&protection.offers)),
+            dialer: Dialer::with(client, protection.login.clone()),
+            own_user: ArcSwapOption::from_pointee(protection.login.as_ref().map(|login| login.user.clone())),
+            last_read: Mutex::default(),
+            super_users: settings.security.super_users.clone(),
+            has_authorizer: settings.security.has_authorizer,
+            allows_all_without_acls: settings.security.allows_all_without_acls,
+            metrics,
+            protection: protection.clone(),
+        };
+        guard.load_keys().map(|_| guard)
+    }
+
+    /// Returns whether they had changed. A fault is reported once.
+    fn load_keys(&self) -> Result<bool, String> {
+        let Protection { tls: Some(tls), client_auth, is_for_nodes, login, .. } = &self.protection else {
+            return Ok(false);
+        };
+        let read = Stores::read(tls, *is_for_nodes);
+        if self.last_read.lock().expect("a panic ends the process").replace(read.clone()).as_ref()
+            == Some(&read)
+        {
+            return Ok(false);
+        }
+        let stores = read?;
+        let server = self.is_opened.then(|| stores.server(tls, *client_auth)).transpose()?;
+        if let Some(client) = &self.dialer.tls {
+            client.store(stores.client(tls)?);
+        }
+        self.server.store(server);
+        if login.is_none() && *client_auth != ClientAuth::None {
+            self.own_user
+                .store(stores.own_certificate().and_then(|own| self.user_of(&own).ok()).map(Arc::new));
+        }
+        Ok(true)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.protection.name
+    }
+
+    /// Whether a connection has nothing to prove.
+    pub fn is_open(&self) -> bool {
+        self.protection.tls.is_none() && self.mechanisms.is_none()
+    }
+
+    /// A connection that has come, before its handshake.
+    pub fn wrap(&self, socket: TcpStream) -> io::Result<Stream> {
+        let session =
+            self.server.load_full().map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+        Ok(Stream::new(socket, session.map(Tls::new)))
+    }
+
+    fn user_of(&self, certificate: &[u8]) -> Result<String, String> {
+        let subject = subject(certificate)?;
+        self.mapping.as_ref().map_or(Ok(subject.clone()), |mapping| mapping.apply(&subject))
+    }
+
+    /// The user of a connection without SASL, after its handshake.
+    pub fn certified_user(&self, stream: &Stream) -> Result<String, String> {
+        let certificate = stream.tls().and_then(|tls| tls.session().peer_certificates()?.first());
+        certificate.map_or(Ok(ANONYMOUS.into()), |certificate| self.user_of(certificate))
+    }
+
+    fn own_principal(&self) -> String {
+        format!("User:{}", self.own_user.load().as_deref().map_or(ANONYMOUS, String::as_str))
+    }
+
+    pub fn identify(&self, user: &str, host: IpAddr) -> Identity {
+        let principal = format!("User:{user}");
+        let is_super = self.super_users.contains(&principal);
+        // Each node may have a certificate of its own. If nothing says which those are, the truststore decides.
+        let trusts_any_certificate = !self.has_authorizer
+            && self.super_users.is_empty()
+            && self.mechanisms.is_none()
+            && user != ANONYMOUS;
+        Identity {
+            is_node: is_super || trusts_any_certificate || principal == self.own_principal(),
+            has_authorizer: self.has_authorizer,
+            is_checked: self.has_authorizer && !is_super,
+            allows_all_without_acls: self.allows_all_without_acls,
+            principal,
+            host: host.to_canonical(),
+            metrics: self.metrics.clone(),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! DescribeUserScramCredentials and AlterUserScramCredentials, and SASL's own requests when they come too late.
+
+use indexmap::IndexMap;
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
+use kafka_protocol::messages::describe_user_scram_credentials_response::{
+    CredentialInfo, DescribeUserScramCredentialsResult,
+};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::StrBytes;
+
+use super::topics::split_repeated;
+use super::{Task, code_and_message, text};
+use crate::controller::{Change, UserChange};
+use crate::metadata::{Credential, Credentials, Operation, ScramHash};
+use crate::protocol::{ApiError, ErrorCode};
+use crate::security::scram;
+
+/// A connection that reaches a shard has logged in, or its listener has no SASL.
+pub async fn sasl_handshake(_: &Task, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
+    SaslHandshakeResponse::default().with_error_code(ErrorCode::IllegalSaslState.code())
+}
+
+pub async fn sasl_authenticate(_: &Task, _: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
+    let reply = SaslAuthenticateResponse::default().with_error_code(ErrorCode::IllegalSaslState.code());
+    reply.with_error_message(Some("the connection has logged in already, or its listener has no SASL".into()))
+}
+
+pub async fn describe_users(
+    task: &Task,
+    request: DescribeUserScramCredentialsRequest,
+) -> Result<Vec<u8>, String> {
+    let (rights, encoder) = (task.rights(), task.encoder());
+    let reply = DescribeUserScramCredentialsResponse::default().with_error_message(None);
+    let asked = request.users.unwrap_or_default().into_iter().map(|user| user.name);
+    if let Err(code) = rights.check_cluster(Operation::Describe) {
+        let results = asked.map(|name| describe(name, Err(code.into())));
+        return encoder.encode_reply(&reply.with_error_code(code.code()).with_results(results.collect()));
+    }
+    let list = move || {
+        let (users, (single, repeated)) =
+            (rights.image.users(), split_repeated(asked.collect(), Clone::clone));
+        if single.is_empty() && repeated.is_empty() {
+            let all = users.iter().map(|(name, credentials)| describe(text(&**name), Ok(credentials)));
+            return encoder.encode_reply(&reply.with_results(all.collect()));
+        }
+        let missing = ApiError::new(ErrorCode::ResourceNotFound, "there is no such user");
+        let found = single.into_iter().map(|name| {
+            describe(name.clone(), users.get(name.as_str()).map(|own| &**own).ok_or(missing.clone()))
+        });
+        let results = found.chain(repeated.into_iter().map(|name| describe(name, Err(twice()))));
+        encoder.encode_reply(&reply.with_results(results.collect()))
+    };
+    task.context.alone(async { task.context.compute(list).await }).await
+}
+
+fn describe(user: StrBytes, found: Result<&Credentials, ApiError>) -> DescribeUserScramCredentialsResult {
+    let (code, message) = code_and_message(&found);
+    let infos = found.into_iter().flatten().map(|(hash, credential)| {
+        CredentialInfo::default().with_mechanism(*hash as i8).with_iterations(credential.iterations as i32)
+    });
+    let result =
+        DescribeUserScramCredentialsResult::default().with_user(user).with_credential_infos(infos.collect());
+    result.with_error_code(code).with_error_message(message)
+}
+
+fn twice() -> ApiError {
+    ApiError::new(ErrorCode::DuplicateResource, "the request names the user twice")
+}
+
+pub async fn alter_users(
+    task: &Task,
+    request: AlterUserScramCredentialsRequest,
+) -> AlterUserScramCredentialsResponse {
+    let admitted = task.rights().check_cluster(Operation::Alter);
+    let (names, changes): (Vec<_>, Vec<_>) =
+        task.context.compute(move || by_user(request, admitted)).await.into_iter().unzip();
+    let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
+    let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
+        let (code, message) = code_and_message(&verdict);
+        AlterUserScramCredentialsResult::default()
+            .with_user(user)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    AlterUserScramCredentialsResponse::default().with_results(results.collect())
+}
+
+fn by_user(
+    request: AlterUserScramCredentialsRequest,
+    admitted: Result<(), ErrorCode>,
+) -> IndexMap<StrBytes, Result<UserChange, ApiError>> {
+    let deletions = request.deletions.iter().map(|one| (&one.name, one.mechanism, None));
+    let upsertions = request.upsertions.iter().map(|one| (&one.name, one.mechanism, Some(one)));
+    let mut changes = IndexMap::new();
+    for (name, mechanism, upsertion) in deletions.chain(upsertions) {
+        let blank = || {
+            admitted
+                .map(|()| UserChange { user: name.to_string(), edits: Vec::new() })
+                .map_err(ApiError::from)
+        };
+        let outcome = changes.entry(name.clone()).or_insert_with(blank);
+        if let Ok(change) = outcome {
+            match edit(mechanism, upsertion) {
+                Ok((hash, _)) if change.edits.iter().any(|(earlier, _)| *earlier == hash) => {
+                    *outcome = Err(twice())
+                }
+                Ok(edit) => change.edits.push(edit),
+                Err(error) => *outcome = Err(error),
+            }
+        }
+    }
+    changes
+}
+
+/// The salted password would let anyone log in, so only the keys made from it go further.
+fn edit(
+    mechanism: i8,
+    upsertion: Option<&ScramCredentialUpsertion>,
+) -> Result<(ScramHash, Option<Credential>), ApiError> {
+    let unknown = ApiError::new(
+        ErrorCode::UnsupportedSaslMechanism,
+        "the mechanisms are SCRAM-SHA-256 and SCRAM-SHA-512",
+    );
+    let hash = ScramHash::from_code(mechanism).ok_or(unknown)?;
+    let Some(new) = upsertion else { return Ok((hash, None)) };
+    if new.salted_password.is_empty() {
+        return Err(ApiError::new(ErrorCode::UnacceptableCredential, "the salted password is empty"));
+    }
+    Ok((
+        hash,
+        Some(scram::credential(hash, &new.salted_password, new.salt.to_vec(), new.iterations.max(0) as u32)),
+    ))
+}

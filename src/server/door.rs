@@ -1,0 +1,210 @@
+//! A listener's thread: it accepts connections, and sees them through TLS and SASL.
+//!
+//! Signatures and password hashes take milliseconds, so they are done here and not on a reactor. A flood at
+//! one listener holds up only that listener's newcomers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::visitor::{Outcome, Visitor};
+use crate::config::SecuritySettings;
+use crate::metadata::Image;
+use crate::runtime::Poller;
+use crate::security::{Guard, Stream};
+use crate::shard::{Pass, Seat, millis};
+
+/// The most connections of one listener that have yet to prove who they are. The oldest gives way.
+const MAX_VISITORS: usize = 1024;
+/// Then the visitors have their turn.
+const ACCEPTS_AT_ONCE: usize = 32;
+
+/// What is behind a door.
+pub trait Host: Send + 'static {
+    /// A place for a new connection, or why there is none.
+    fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String>;
+    /// It has the stored users.
+    fn image(&self) -> Arc<Image>;
+    /// The stream does not block.
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass);
+}
+
+pub struct Door {
+    socket: Arc<TcpListener>,
+    stopping: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Door {
+    /// `socket` listens, and does not block.
+    pub fn open(
+        socket: TcpListener,
+        guard: Arc<Guard>,
+        settings: &SecuritySettings,
+        host: impl Host,
+    ) -> io::Result<Self> {
+        let (socket, stopping, poller) = (Arc::new(socket), Arc::<AtomicBool>::default(), Poller::new()?);
+        poller.wake_on(&socket)?;
+        let (patience, delay) = (millis(settings.login_timeout_ms), millis(settings.failure_delay_ms));
+        let (visitors, deadlines, visits) = Default::default();
+        let keeper = Keeper {
+            socket: socket.clone(),
+            guard,
+            host,
+            poller,
+            visitors,
+            deadlines,
+            visits,
+            patience,
+            delay,
+        };
+        let its_stopping = stopping.clone();
+        let thread =
+            std::thread::Builder::new().name("acceptor".into()).spawn(move || keeper.run(&its_stopping))?;
+        Ok(Self { socket, stopping, thread })
+    }
+
+    /// Closes the listener, and the connections that are not admitted yet.
+    pub fn close(self) {
+        self.stopping.store(true, Ordering::SeqCst);
+        // This also ends the thread's sleep.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+        let _ = self.thread.join();
+    }
+}
+
+struct Keeper<H> {
+    socket: Arc<TcpListener>,
+    guard: Arc<Guard>,
+    host: H,
+    poller: Poller,
+    /// By the order of their arrival, each with the time at which it is closed.
+    visitors: BTreeMap<u64, (Visitor, Seat, Instant)>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    visits: u64,
+    patience: Duration,
+    delay: Duration,
+}
+
+impl<H: Host> Keeper<H> {
+    fn run(mut self, stopping: &AtomicBool) {
+        let mut may_accept = true;
+        loop {
+            let next = self
+                .deadlines
+                .first()
+                .map_or(Duration::MAX, |(at, _)| at.saturating_duration_since(Instant::now()));
+            self.poller.sleep(if may_accept { Duration::ZERO } else { next });
+            if stopping.load(Ordering::SeqCst) {
+                return;
+            }
+            for ready in self.poller.ready().collect::<Vec<_>>() {
+                may_accept |= ready.token == u64::MAX;
+                self.attend(ready.token);
+            }
+            may_accept = may_accept && (0..ACCEPTS_AT_ONCE).all(|_| self.accept());
+            while let Some(&(_, number)) = self.deadlines.first().filter(|(at, _)| *at <= Instant::now()) {
+                self.dismiss(number, "it has taken longer than spool.authentication.timeout.ms");
+            }
+        }
+    }
+
+    /// Returns whether more may be waiting.
+    fn accept(&mut self) -> bool {
+        match self.socket.accept().and_then(|(socket, peer)| self.greet(socket, peer)) {
+            // A listener that is being closed is invalid.
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidInput) => {
+                return false;
+            }
+            Err(error) if error.kind() != ErrorKind::ConnectionAborted => {
+                tracing::warn!(target: "spool::repeated", "cannot accept a connection: {error}");
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn greet(&mut self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let seat = match self.host.seat(peer) {
+            Ok(seat) => seat,
+            Err(why) => {
+                self.guard.metrics.refused_connections.add(1);
+                tracing::warn!(target: "spool::repeated", "refused a connection from {peer}: {why}");
+                return Ok(());
+            }
+        };
+        socket.set_nonblocking(true)?;
+        let stream = self.guard.wrap(socket)?;
+        if self.guard.is_open() {
+            let user = self.guard.certified_user(&stream).map_err(io::Error::other)?;
+            self.admit((stream, peer), seat, &user, 0);
+            return Ok(());
+        }
+        if let Some((&oldest, _)) =
+            self.visitors.first_key_value().filter(|_| self.visitors.len() >= MAX_VISITORS)
+        {
+            self.dismiss(oldest, "it is the oldest of too many that have not logged in");
+        }
+        self.visits += 1;
+        self.poller.watch_socket(&stream, self.visits)?;
+        self.keep(self.visits, Visitor::new(stream, peer), seat, self.patience);
+        Ok(())
+    }
+
+    fn keep(&mut self, number: u64, visitor: Visitor, seat: Seat, time: Duration) {
+        let deadline = Instant::now() + time;
+        self.deadlines.insert((deadline, number));
+        self.visitors.insert(number, (visitor, seat, deadline));
+    }
+
+    fn take(&mut self, number: u64) -> (Visitor, Seat) {
+        let (visitor, seat, deadline) = self.visitors.remove(&number).expect("the caller has seen it");
+        self.deadlines.remove(&(deadline, number));
+        (visitor, seat)
+    }
+
+    fn attend(&mut self, number: u64) {
+        let Some((visitor, ..)) = self.visitors.get_mut(&number) else { return };
+        let Some(outcome) = visitor.advance(&self.guard, self.host.image().users()) else { return };
+        let (visitor, seat) = self.take(number);
+        match outcome {
+            Outcome::Left => {}
+            Outcome::Refused(why) => {
+                self.note_failure(visitor.peer, &why);
+                self.keep(number, visitor, seat, self.delay);
+            }
+            Outcome::Admitted(user, session_ms) => {
+                if self.poller.unwatch_socket(&visitor.stream).is_ok() {
+                    self.admit((visitor.stream, visitor.peer), seat, &user, session_ms);
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, (stream, peer): (Stream, SocketAddr), seat: Seat, user: &str, session_ms: i64) {
+        let (identity, expires) = (
+            self.guard.identify(user, peer.ip()),
+            (session_ms > 0).then(|| Instant::now() + millis(session_ms)),
+        );
+        self.host.admit(stream, peer, Pass { identity: Arc::new(identity), expires, _seat: seat });
+    }
+
+    fn dismiss(&mut self, number: u64, why: &str) {
+        let (visitor, _) = self.take(number);
+        if !visitor.is_refused() {
+            self.note_failure(visitor.peer, why);
+        }
+        visitor.close();
+    }
+
+    fn note_failure(&self, peer: SocketAddr, why: &str) {
+        self.guard.metrics.failed_logins.add(1);
+        tracing::warn!(target: "spool::repeated", "{peer} is not let in at the listener {}: {why}", self.guard.name());
+    }
+}
