@@ -51,7 +51,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => match serve::run(&args) {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
-                eprintln!("error: {error}");
+                crate::node::logger::last_words(&error);
                 ExitCode::FAILURE
             }
         },

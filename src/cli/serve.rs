@@ -20,7 +20,6 @@ pub struct ServeArgs {
 }
 
 pub fn run(args: &ServeArgs) -> Result<(), NodeError> {
-    node::logger::install();
     let file = args
         .file
         .as_deref()
@@ -28,6 +27,7 @@ pub fn run(args: &ServeArgs) -> Result<(), NodeError> {
         .transpose()?;
     let (settings, warnings) =
         config::load(file.as_ref().map(|(name, bytes)| (&**name, &bytes[..])), &args.overrides)?;
+    node::logger::install(settings.logging);
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     node::serve(settings)
 }

@@ -57,6 +57,8 @@ pub enum Event {
     Offline(PartitionId, bool),
     /// Its number is the caller's, and comes back in an [`Effect::Answer`].
     Ask(u64, Request),
+    /// Whether a shard is. The broker is silent meanwhile, and so loses its partitions.
+    Stuck(bool),
     /// The process is about to stop.
     Leave,
 }
@@ -172,6 +174,7 @@ impl Node {
                 self.reload_at = self.reload_at.map(|_| now);
                 self.requests.add(number, request, now);
             }
+            Event::Stuck(is_stuck) => self.presence.set_stuck(is_stuck),
             Event::Leave => self.presence.leave(now),
         }
     }
@@ -200,7 +203,12 @@ impl Node {
         }
     }
 
-    fn is_alone(&self) -> bool {
+    /// Its node id, while it is heard from.
+    pub fn active_controller(&self) -> Option<i32> {
+        self.image.member(self.controller?.0).map(|member| member.node_id)
+    }
+
+    pub fn is_alone(&self) -> bool {
         self.image.members().map(|member| member.raft_id).eq([self.me.raft_id])
     }
 
@@ -319,8 +327,14 @@ impl Node {
     fn govern(&mut self) -> bool {
         let lately = self.lately();
         let (Some(office), Some(quorum)) = (&mut self.office, &mut self.quorum) else { return false };
-        let view =
-            View { image: quorum.image().clone(), peers: &self.peers, me: self.me, now: self.now, lately };
+        let view = View {
+            image: quorum.image().clone(),
+            peers: &self.peers,
+            me: self.me,
+            is_stuck: self.presence.is_stuck,
+            now: self.now,
+            lately,
+        };
         let said = office.work(quorum, &view);
         let has_spoken = !said.is_empty();
         said.into_iter().for_each(|(to, talk)| self.send(to.raft_id, to.incarnation, Body::Talk(talk)));

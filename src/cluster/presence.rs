@@ -18,6 +18,7 @@ pub(super) struct Presence {
     /// From when the broker has opened its logs. Its offline replicas are kept current.
     candidate: Option<Candidate>,
     may_do_without: bool,
+    pub is_stuck: bool,
     /// `None`: at once.
     report_at: Option<Millis>,
     /// At most one for each partition.
@@ -43,6 +44,10 @@ impl Presence {
         if if is_offline { offline.insert(partition) } else { offline.remove(&partition) } {
             self.report_at = None;
         }
+    }
+
+    pub fn set_stuck(&mut self, is_stuck: bool) {
+        (self.is_stuck, self.report_at) = (is_stuck, None);
     }
 
     pub fn leave(&mut self, now: Millis) {
@@ -130,6 +135,9 @@ impl Node {
     fn next_report(&self) -> Option<(Talk, Millis)> {
         let (candidate, is_leaving) =
             (self.presence.candidate.as_ref()?, self.presence.leaving_since.is_some());
+        if self.presence.is_stuck && !is_leaving {
+            return None;
+        }
         let Some(broker) = self.registration() else {
             let replaces = self.image.broker(self.me.node_id).map(|earlier| earlier.epoch);
             return (!is_leaving)

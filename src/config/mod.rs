@@ -16,6 +16,7 @@ mod given;
 mod groups;
 mod ignored;
 mod listeners;
+mod logging;
 mod message;
 mod properties;
 #[cfg(test)]
@@ -43,6 +44,7 @@ pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
 pub use groups::GroupSettings;
 pub use listeners::{Listener, is_loopback_address, join_host_port};
+pub use logging::LogSettings;
 pub use message::ConfigError;
 pub use replication::throttled_sides;
 pub use sasl::{Login, Mechanism};

@@ -9,6 +9,7 @@ use super::connections::ConnectionLimits;
 use super::given::Given;
 use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
+use super::logging::LogSettings;
 use super::message::{ConfigError, quoted};
 use super::replication::ReplicationSettings;
 use super::security::SecuritySettings;
@@ -65,6 +66,8 @@ pub struct Settings {
     pub max_partitions: usize,
     /// Host (empty for every interface) and port.
     pub metrics_listener: Option<(String, u16)>,
+    pub shard_timeout_ms: i64,
+    pub logging: LogSettings,
     pub(super) topic_defaults: TopicDefaults,
     pub(super) given: Given,
 }
@@ -160,6 +163,8 @@ impl Settings {
             stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
             max_partitions: given.value("spool.max.partitions").int(),
             metrics_listener: metrics_listener(&given)?,
+            shard_timeout_ms: given.value("spool.shard.timeout.ms").int(),
+            logging: LogSettings::build(&given),
             topic_defaults: TopicDefaults::new(&given),
             given,
         })

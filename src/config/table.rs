@@ -276,7 +276,11 @@ pub(super) static TABLE: &[Setting] = &[
         "How long a client may take over a half-sent request, or leave a reply unread."),
     broker("spool.authentication.timeout.ms", int(1), "10000", "How long a new connection may take over TLS and SASL."),
     broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
-    optional("spool.metrics.listener", Text, "The `host:port` that serves Prometheus metrics at `/metrics`. Unset: off."),
+    optional("spool.metrics.listener", Text, "The `host:port` that serves [metrics, health checks and a page](operations.md). Unset: off."),
+    broker("spool.shard.timeout.ms", int(100), "10000",
+        "How long a shard with work may make no turn before `/healthz` fails and the broker's heartbeats stop."),
+    broker("spool.log.level", OneOf(&["error", "warn", "info", "debug"]), "info", "The least grave lines in the broker's own log."),
+    broker("spool.log.format", OneOf(&["text", "json"]), "text", "Whether each line of that log is text or a JSON object."),
 
     inherited("log.segment.bytes", "segment.bytes", int(1024), "1073741824", "The size at which a segment is rolled."),
     inherited("log.roll.ms", "segment.ms", long(1), WEEK_MS, "The age at which a segment is rolled."),

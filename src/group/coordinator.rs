@@ -43,7 +43,7 @@ impl Default for Group {
 }
 
 pub struct Coordinator {
-    groups: BTreeMap<Arc<str>, Group>,
+    pub(super) groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(i64, Arc<str>)>,
     /// The last group that the pass over all offsets has looked at, while one is under way.
     sweep: Option<Bound<Arc<str>>>,

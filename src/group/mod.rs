@@ -12,6 +12,7 @@ mod embedded;
 mod instances;
 mod migration;
 mod offsets;
+mod outline;
 mod pending;
 mod record;
 mod request;
@@ -21,6 +22,7 @@ mod step;
 
 pub use consumer::compile_pattern;
 pub use coordinator::Coordinator;
+pub use outline::{Bookmark, GroupOutline};
 pub use request::{Reply, Request};
 pub use step::{Caller, Clock, Effects, Origin, Surroundings, Waiter};
 

@@ -1,6 +1,7 @@
 //! Committed offsets: committing, fetching, deleting and expiry.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Included, Unbounded};
 
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
 use kafka_protocol::messages::offset_delete_response::{
@@ -66,6 +67,17 @@ impl Offsets {
 
     fn get(&self, topic: &str, partition: i32) -> Option<&Committed> {
         self.by_topic.get(topic)?.get(&partition)
+    }
+
+    /// In order, from this topic and partition on.
+    pub fn starting_at<'a>(
+        &'a self,
+        (first, index): (&'a str, i32),
+    ) -> impl Iterator<Item = (&'a str, i32, &'a Committed)> {
+        self.by_topic.range::<str, _>((Included(first), Unbounded)).flat_map(move |(topic, partitions)| {
+            let rest = partitions.range(if topic == first { index } else { 0 }..);
+            rest.map(move |(index, committed)| (topic.as_str(), *index, committed))
+        })
     }
 
     /// Takes in a record from outside any transaction.
@@ -165,7 +177,7 @@ impl Offsets {
 
 impl Committed {
     /// Whether it was committed for the topic that now has this name.
-    fn is_of(&self, topic: &str, image: &Image) -> bool {
+    pub fn is_of(&self, topic: &str, image: &Image) -> bool {
         image.topic(topic).is_some_and(|topic| topic.id == self.topic_id || self.topic_id.is_nil())
     }
 }

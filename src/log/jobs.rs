@@ -330,6 +330,6 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
 /// Removes the files that a checkpoint job renamed. It blocks.
 pub fn remove_deleted(paths: &[PathBuf]) {
     for error in paths.iter().filter_map(|path| files::remove_file(path).err()) {
-        tracing::warn!("{error}; the next start tries again");
+        tracing::warn!(target: "spool::repeated", "{error}; the next start tries again");
     }
 }

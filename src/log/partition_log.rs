@@ -127,6 +127,10 @@ impl Log {
         self.segments.iter().map(|segment| segment.summary.size).sum()
     }
 
+    pub fn segment_count(&self) -> usize {
+        self.segments.len()
+    }
+
     pub fn active_size(&self) -> u64 {
         self.active().summary.size
     }

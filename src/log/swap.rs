@@ -50,7 +50,7 @@ pub fn finish(dir: &Path, token: u64, sources: &[i64]) -> Result<(), LogError> {
         fs::rename(&draft, files::path(dir, sources[0], kind)).doing("rename", &draft)?;
     }
     for error in sources[1..].iter().filter_map(|base_offset| files::remove(dir, *base_offset).err()) {
-        tracing::warn!("{error}; the next start tries again");
+        tracing::warn!(target: "spool::repeated", "{error}; the next start tries again");
     }
     Ok(())
 }

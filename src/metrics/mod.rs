@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use exposition::{Exposition, seconds};
+pub use histogram::Durations;
 pub use pulse::{Stopwatch, Timing};
 pub use requests::RequestKind;
 
@@ -51,6 +52,7 @@ pub struct ShardMetrics {
     pub appended_uring: Counter,
     pub appended_pwrite: Counter,
     pub append_writes: Counter,
+    pub appended_records: Counter,
     pub syncs: Counter,
     pub partitions: Counter,
     pub leaders: Counter,
@@ -62,6 +64,7 @@ pub struct ShardMetrics {
     pub replicated_out: Counter,
     pub truncations: Counter,
     pub memory_used: Counter,
+    pub memory_budget: Counter,
     pub group_memory: Counter,
     pub transaction_memory: Counter,
     pub cleaner_passes: Counter,
@@ -119,6 +122,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
         "Bytes appended, by the path that wrote them.",
         &[(Some("uring"), |m| m.appended_uring.get()), (Some("pwrite"), |m| m.appended_pwrite.get())],
     ),
+    ("spool_append_records_total", "Records appended as a leader.", &[(None, |m| m.appended_records.get())]),
     ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
     ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
     ("spool_cleaner_passes_total", "Finished passes of compaction.", &[(None, |m| m.cleaner_passes.get())]),
@@ -196,6 +200,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
         "Connections of followers taken over from another shard.",
         &[(None, |m| m.connections_moved_in.get())],
     ),
+    ("spool_memory_budget_bytes", "The share of spool.memory.bytes.", &[(None, |m| m.memory_budget.get())]),
     ("spool_memory_used_bytes", "Bytes held by requests and replies.", &[(None, |m| m.memory_used.get())]),
 ];
 

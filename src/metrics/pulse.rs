@@ -33,6 +33,18 @@ pub struct Pulse {
     due_ns: AtomicU64,
 }
 
+impl Pulse {
+    /// For how long the shard has owed a turn. It may be asked from any thread, and never wakes the shard.
+    pub fn overdue(&self, now: Instant, has_mail: impl FnOnce() -> bool) -> Duration {
+        let (due, now) = (self.due_ns.load(Relaxed), clock_ns(now));
+        if due > now && has_mail() {
+            // Mail ends a sleep. If the shard has woken meanwhile, its own word stands.
+            let _ = self.due_ns.compare_exchange(due, now, Relaxed, Relaxed);
+        }
+        Duration::from_nanos(now.saturating_sub(due))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
     Busy,
@@ -142,5 +154,19 @@ mod tests {
         let Pulse { busy_ns, polling_ns, stalls, stalled_ns, .. } = &metrics.pulse;
         assert_eq!([busy_ns, polling_ns, stalled_ns].map(|ns| ns.get() / 1_000_000), [63, 2, 60]);
         assert_eq!(stalls.get(), 1);
+    }
+
+    #[test]
+    fn a_turn_is_owed_while_awake_after_a_timer_and_from_the_first_sight_of_mail() {
+        let metrics = Arc::<ShardMetrics>::default();
+        let overdue = |ms, has_mail| metrics.pulse.overdue(at(ms), || has_mail).as_millis();
+        let mut stopwatch = Stopwatch::new(metrics.clone(), at(10));
+        assert_eq!(overdue(30, false), 20);
+        stopwatch.fall_asleep(at(30), Duration::from_secs(5));
+        assert_eq!([overdue(5000, false), overdue(5100, false)], [0, 70]);
+        stopwatch.fall_asleep(at(6000), Duration::from_secs(3600));
+        assert_eq!([overdue(90_000, false), overdue(91_000, true), overdue(92_000, true)], [0, 0, 1000]);
+        stopwatch.begin_turn(at(92_000));
+        assert_eq!(overdue(92_000, true), 0);
     }
 }

@@ -12,6 +12,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, never, select_biased};
 use super::hosting::Order;
 use super::links::Links;
 use super::metadata_log::{self, Chore};
+use super::monitor::Watchdog;
 use super::{Milestone, NodeError, logger};
 use crate::cluster::{Effect, Event, Millis, Node, Start};
 use crate::log::DataDir;
@@ -28,6 +29,7 @@ pub struct Wiring {
     pub reports: Receiver<Report>,
     pub orders: Sender<Order>,
     pub milestones: Sender<Milestone>,
+    pub watchdog: Watchdog,
 }
 
 struct Control {
@@ -80,7 +82,11 @@ impl Control {
     fn run(mut self, inbox: &Receiver<Event>) {
         logger::never_block_this_thread();
         loop {
+            if let Some(event) = self.wiring.watchdog.look() {
+                self.node.handle(event, self.now());
+            }
             let effects = self.node.advance(self.now());
+            self.wiring.watchdog.publish(&self.node);
             effects.into_iter().for_each(|effect| self.carry_out(effect));
             self.tell_progress();
             let mut wait =

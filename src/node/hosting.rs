@@ -362,7 +362,7 @@ impl Hosting {
                 self.shared.workers.background.run(|| drop(std::fs::remove_dir_all(discarded)))
             }
             Ok(None) => {}
-            Err(error) => tracing::warn!("{error}"),
+            Err(error) => tracing::warn!(target: "spool::repeated", "{error}"),
         }
     }
 

@@ -1,56 +1,110 @@
 //! The broker's log, on standard error: one line for each event, whatever text a client put in it.
 //!
-//! A shard never waits for the terminal: its lines go through a bounded queue. Events with the target
-//! `spool::repeated`, which clients or a failing disk can cause without end, are rate-limited.
+//! A shard never waits for the terminal: its lines go through a bounded queue. An event's target says how
+//! often its call site may write, so that a flood of one line never crowds out another:
+//!
+//! - `spool::repeated`: what clients or a failing disk can cause without end, and all debug lines.
+//! - `spool::changes`: a change to a topic, a setting or a replica. These come in large batches.
 
 use std::cell::Cell;
 use std::fmt::{self, Write as _};
 use std::io::Write;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
+use tracing::callsite::Identifier;
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, field, span};
 
 use super::NodeError;
+use crate::config::LogSettings;
+use crate::protocol::{excerpt, is_unprintable};
 use crate::runtime::wall_clock_ms;
 
 const QUEUED_LINES: usize = 1024;
 const MAX_MESSAGE_BYTES: usize = 4096;
-/// So many repeated events of each level are written in each window.
+/// So many lines of one call site are written in each window.
 const REPEATS: u64 = 20;
-const REPEAT_WINDOW_MS: i64 = 5000;
+const CHANGES: u64 = 1000;
+const WINDOW: Duration = Duration::from_secs(5);
+/// More than the source has. Any beyond would share the last.
+const SITES: usize = 256;
 
 enum Queued {
     Line(String),
+    /// A call site has begun to leave lines out.
+    Excess(Excess),
     /// Dropped when the lines before it are written.
     Marker(#[expect(dead_code, reason = "only its drop matters")] Sender<()>),
 }
 
+struct Excess {
+    site: &'static Site,
+    level: Level,
+    first: String,
+    tell_at: Instant,
+}
+
 static QUEUE: LazyLock<(Sender<Queued>, Receiver<Queued>)> = LazyLock::new(|| bounded(QUEUED_LINES));
+static LIMITED: [Site; SITES] = [const { Site::new() }; SITES];
+/// Lines that found the queue full.
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+static IS_SERVING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static MAY_BLOCK: Cell<bool> = const { Cell::new(true) };
 }
 
 /// Makes this the destination of `tracing`'s macros.
-pub fn install() {
-    let _ = tracing::subscriber::set_global_default(Logger::default());
+pub fn install(settings: LogSettings) {
+    IS_JSON.store(settings.is_json, Relaxed);
+    let _ = tracing::subscriber::set_global_default(Logger { level: settings.level });
+}
+
+/// Says why the process ends.
+pub fn last_words(error: &dyn fmt::Display) {
+    if is_json() { write_now(Level::ERROR, &error.to_string()) } else { eprintln!("error: {error}") }
+}
+
+pub(super) fn is_json() -> bool {
+    IS_JSON.load(Relaxed)
 }
 
 pub(super) fn never_block_this_thread() {
     MAY_BLOCK.set(false);
 }
 
+/// From now on no thread waits for a line that clients can repeat.
+pub(super) fn expect_clients() {
+    IS_SERVING.store(true, Relaxed);
+}
+
 pub(super) struct Relay;
 
-/// Starts the thread that writes the shards' lines.
+/// Starts the thread that writes the queued lines, and tells of those that were left out.
 pub(super) fn start_relay() -> Result<Relay, NodeError> {
     super::spawn("logger", || {
-        for queued in &QUEUE.1 {
-            if let Queued::Line(line) = queued {
-                write_line(&line);
+        // At most one for each call site, the earliest first.
+        let mut untold = Vec::<Excess>::new();
+        loop {
+            let next = match untold.first() {
+                Some(first) => QUEUE.1.recv_deadline(first.tell_at).ok(),
+                None => QUEUE.1.recv().ok(),
+            };
+            let (now, is_last) = (Instant::now(), matches!(next, Some(Queued::Marker(_))));
+            untold.extract_if(.., |excess| is_last || excess.tell_at <= now).for_each(Excess::tell);
+            match next {
+                Some(Queued::Line(line)) => write_line(&line),
+                Some(Queued::Excess(excess)) => untold.push(excess),
+                Some(Queued::Marker(_)) | None => {}
+            }
+            if QUEUE.1.is_empty()
+                && let dropped @ 1.. = DROPPED.swap(0, Relaxed)
+            {
+                write_now(Level::WARN, &format!("left out {dropped} lines while standard error was slow"));
             }
         }
     })?;
@@ -67,57 +121,89 @@ impl Relay {
     }
 }
 
+impl Excess {
+    fn tell(self) {
+        let (count, first) = (self.site.left_out.swap(0, Relaxed), self.first);
+        write_now(self.level, &format!("left out {count} lines that came too fast, starting with: {first}"));
+    }
+}
+
+fn write_now(level: Level, message: &str) {
+    write_line(&format_line(wall_clock_ms(), level, message, is_json()));
+}
+
 fn write_line(line: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-#[derive(Default)]
-struct Logger {
+struct Site {
+    id: OnceLock<Identifier>,
     window: AtomicI64,
-    /// Of information, warnings and errors, so that the lesser never crowd out the graver.
-    repeats: [AtomicU64; 3],
+    lines: AtomicU64,
     left_out: AtomicU64,
 }
 
-impl Logger {
-    fn admits_repeat(&self, level: Level, now: i64) -> bool {
-        if self.window.swap(now / REPEAT_WINDOW_MS, Relaxed) != now / REPEAT_WINDOW_MS {
-            self.repeats.iter().for_each(|count| count.store(0, Relaxed));
+impl Site {
+    const fn new() -> Self {
+        Self {
+            id: OnceLock::new(),
+            window: AtomicI64::new(0),
+            lines: AtomicU64::new(0),
+            left_out: AtomicU64::new(0),
         }
-        let gravity = usize::from(level <= Level::WARN) + usize::from(level == Level::ERROR);
-        self.repeats[gravity].fetch_add(1, Relaxed) < REPEATS
     }
+
+    fn of(metadata: &Metadata) -> &'static Self {
+        let id = metadata.callsite();
+        LIMITED.iter().find(|site| *site.id.get_or_init(|| id.clone()) == id).unwrap_or(&LIMITED[SITES - 1])
+    }
+
+    fn admits(&self, most: u64, now: i64) -> bool {
+        let window = now / WINDOW.as_millis() as i64;
+        if self.window.swap(window, Relaxed) != window {
+            self.lines.store(0, Relaxed);
+        }
+        self.lines.fetch_add(1, Relaxed) < most
+    }
+
+    fn leave_out(&'static self, event: &Event) {
+        if self.left_out.fetch_add(1, Relaxed) == 0 {
+            let (level, first) = (*event.metadata().level(), message_of(event));
+            let excess = Excess { site: self, level, first, tell_at: Instant::now() + WINDOW };
+            if QUEUE.0.try_send(Queued::Excess(excess)).is_err() {
+                DROPPED.fetch_add(self.left_out.swap(0, Relaxed), Relaxed);
+            }
+        }
+    }
+}
+
+struct Logger {
+    level: Level,
 }
 
 impl Subscriber for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.is_event() && metadata.target().starts_with("spool") && *metadata.level() <= Level::INFO
+        metadata.is_event() && metadata.target().starts_with("spool") && *metadata.level() <= self.level
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.level.into())
     }
 
     fn event(&self, event: &Event) {
-        let now = wall_clock_ms();
-        if event.metadata().target() == "spool::repeated"
-            && !self.admits_repeat(*event.metadata().level(), now)
-        {
-            self.left_out.fetch_add(1, Relaxed);
-            return;
+        let (now, metadata) = (wall_clock_ms(), event.metadata());
+        let is_repeated = metadata.target() == "spool::repeated" || *metadata.level() > Level::INFO;
+        if is_repeated || metadata.target() == "spool::changes" {
+            let site = Site::of(metadata);
+            if !site.admits(if is_repeated { REPEATS } else { CHANGES }, now) {
+                return site.leave_out(event);
+            }
         }
-        let mut message = String::new();
-        event.record(&mut |_: &field::Field, value: &dyn fmt::Debug| {
-            let _ = write!(message, "{value:?}");
-        });
-        let mut line = format_line(now, *event.metadata().level(), &message);
-        let left_out = self.left_out.swap(0, Relaxed);
-        if left_out > 0 {
-            line.insert_str(
-                0,
-                &format_line(now, Level::WARN, &format!("left out {left_out} lines that came too fast")),
-            );
-        }
-        if MAY_BLOCK.get() {
+        let line = format_line(now, *metadata.level(), &message_of(event), is_json());
+        if MAY_BLOCK.get() && !(is_repeated && IS_SERVING.load(Relaxed)) {
             write_line(&line);
         } else if QUEUE.0.try_send(Queued::Line(line)).is_err() {
-            self.left_out.fetch_add(left_out + 1, Relaxed);
+            DROPPED.fetch_add(1, Relaxed);
         }
     }
 
@@ -131,13 +217,32 @@ impl Subscriber for Logger {
     fn exit(&self, _: &span::Id) {}
 }
 
-fn format_line(now: i64, level: Level, message: &str) -> String {
+fn message_of(event: &Event) -> String {
+    let mut message = String::new();
+    event.record(&mut |field: &field::Field, value: &dyn fmt::Debug| {
+        let _ = match field.name() {
+            "message" => write!(message, "{value:?}"),
+            name => write!(message, " {name}={value:?}"),
+        };
+    });
+    excerpt(&message, MAX_MESSAGE_BYTES).to_owned()
+}
+
+fn format_line(now: i64, level: Level, message: &str, as_json: bool) -> String {
     let time = humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(now as u64));
-    let mut line = format!("{time} {:<5} ", level.as_str());
-    for character in crate::protocol::excerpt(message, MAX_MESSAGE_BYTES).chars() {
-        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+    let mut line = match as_json {
+        true => format!(r#"{{"time":"{time}","level":"{level}","message":""#),
+        false => format!("{time} {:<5} ", level.as_str()),
+    };
+    for character in message.chars() {
+        match character {
+            '"' | '\\' if as_json => line.extend(['\\', character]),
+            _ if !is_unprintable(character) => line.push(character),
+            _ if as_json => _ = write!(line, "\\u{:04x}", u32::from(character)),
+            _ => line.extend(character.escape_default()),
+        }
     }
-    line + "\n"
+    line + if as_json { "\"}\n" } else { "\n" }
 }
 
 #[cfg(test)]
@@ -146,17 +251,26 @@ mod tests {
 
     #[test]
     fn a_message_stays_one_line_of_text() {
-        let line = format_line(86_400_005, Level::WARN, "é\nERROR \x1b[2J");
-        assert_eq!(line, "1970-01-02T00:00:00.005Z WARN  é\\nERROR \\u{1b}[2J\n");
+        let line = format_line(86_400_005, Level::WARN, "é\nERROR \x1b[2J\r\u{85}\u{2028}\u{202e}", false);
+        let escaped = r"é\nERROR \u{1b}[2J\r\u{85}\u{2028}\u{202e}";
+        assert_eq!(line, format!("1970-01-02T00:00:00.005Z WARN  {escaped}\n"));
+    }
+
+    #[test]
+    fn json_gives_back_every_character_and_has_none_that_breaks_a_line() {
+        let message: String = ('\0'..=char::MAX).collect();
+        let line = format_line(5, Level::INFO, &message, true);
+        assert!(!line.strip_suffix('\n').unwrap().contains(is_unprintable));
+        let expected =
+            serde_json::json!({"time": "1970-01-01T00:00:00.005Z", "level": "INFO", "message": message});
+        assert!(serde_json::from_str::<serde_json::Value>(&line).unwrap() == expected);
     }
 
     #[test]
     fn repeats_are_limited_in_each_window() {
-        let logger = Logger::default();
-        for now in [REPEAT_WINDOW_MS, 2 * REPEAT_WINDOW_MS] {
-            for level in [Level::INFO, Level::WARN, Level::ERROR] {
-                assert_eq!((0..100).filter(|_| logger.admits_repeat(level, now)).count() as u64, REPEATS);
-            }
+        let site = Site::new();
+        for now in [5000, 10_000] {
+            assert_eq!((0..100).filter(|_| site.admits(REPEATS, now)).count() as u64, REPEATS);
         }
     }
 }

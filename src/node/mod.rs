@@ -5,7 +5,7 @@ mod hosting;
 mod links;
 pub mod logger;
 mod metadata_log;
-mod metrics_listener;
+mod monitor;
 mod opening;
 mod parallel;
 mod serving;
@@ -30,6 +30,7 @@ use crate::security::Security;
 use crate::server::{self, Endpoint};
 use crate::shard::Done;
 use control::Wiring;
+use monitor::{Health, Phase, Watchdog};
 use serving::Prepared;
 use shards::Layout;
 
@@ -90,10 +91,11 @@ fn run(
         Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, errand, report)
     });
     let broker = broker.transpose()?;
+    let health = Health::new(settings.clone(), metrics, broker.as_ref().map(Prepared::shards));
     let scrape = settings
         .metrics_listener
         .as_ref()
-        .map(|address| metrics_listener::start(address, metrics))
+        .map(|address| monitor::start(address, health.clone()))
         .transpose()?;
     let for_peers = settings.cluster.listener.as_ref().map(|listener| {
         server::bind(listener, settings)
@@ -103,7 +105,8 @@ fn run(
 
     let address = peer_endpoint.as_ref().map(Endpoint::address);
     let start = Start { settings: settings.clone(), address, incarnation, cluster_id: new_cluster_id() };
-    let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone };
+    let watchdog = Watchdog::new(health.clone());
+    let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone, watchdog };
     let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
@@ -128,9 +131,12 @@ fn run(
         .map(|(broker, dirs)| broker.serve(dirs, &image, &events, (orders, order_queue), milestones))
         .transpose()?;
     drop(image);
+    health.enter(Phase::Serving);
+    logger::expect_clients();
     ready(summary);
 
     let Milestone::Signal(signal) = next(milestones)? else { unreachable!("it is the next") };
+    health.enter(Phase::Stopping);
     tracing::info!("stopping on {signal}");
     if settings.cluster.controlled_shutdown {
         events.send(Event::Leave).map_err(|_| "the control thread has ended")?;
@@ -195,7 +201,11 @@ fn watch_signals(is_ready: Arc<AtomicBool>, milestones: Sender<Milestone>) -> Re
 fn stop_the_process_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        if logger::is_json() {
+            logger::last_words(panic)
+        } else {
+            report(panic)
+        }
         std::process::abort();
     }));
 }

@@ -9,6 +9,7 @@ use crossbeam::channel::{Receiver, Sender};
 use uuid::Uuid;
 
 use super::hosting::{Hosting, Order};
+use super::monitor::Shards;
 use super::shards::Layout;
 use super::{Milestone, NodeError, next, spawn, wait_for_all};
 use crate::cluster::Event;
@@ -66,6 +67,10 @@ impl Prepared {
 
     pub fn endpoints(&self) -> &[Endpoint] {
         &self.broker.endpoints
+    }
+
+    pub fn shards(&self) -> Shards {
+        Shards { mailboxes: self.broker.shared.mailboxes.clone(), catalog: self.broker.catalog.clone() }
     }
 
     /// Opens the logs, registers, and then takes connections.

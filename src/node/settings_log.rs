@@ -6,17 +6,19 @@ use crate::protocol::excerpt;
 
 pub fn log_topics(before: &Image, after: &Image) {
     for topic in before.topics().filter(|topic| after.topic_by_id(topic.id).is_none()) {
-        tracing::info!("deleted the topic {}", topic.name);
+        tracing::info!(target: "spool::changes", "deleted the topic {}", topic.name);
     }
     for topic in after.topics() {
         let (name, count) = (&topic.name, topic.partitions.len());
         match before.topic_by_id(topic.id) {
             Some(earlier) if earlier.partitions.len() == count => {}
-            Some(_) => tracing::info!("the topic {name} has grown to {count} partitions"),
+            Some(_) => {
+                tracing::info!(target: "spool::changes", "the topic {name} has grown to {count} partitions")
+            }
             None => {
-                tracing::info!("created the topic {name} with {count} partitions");
+                tracing::info!(target: "spool::changes", "created the topic {name} with {count} partitions");
                 for note in check_topic_overrides(&topic.overrides).unwrap_or_default() {
-                    tracing::warn!("topic {name}: {note}");
+                    tracing::warn!(target: "spool::changes", "topic {name}: {note}");
                 }
             }
         }
@@ -31,15 +33,19 @@ pub fn log_changes(
     check: fn(&Overrides) -> Result<Vec<String>, String>,
 ) {
     for name in before.keys().filter(|name| !after.contains_key(*name)) {
-        tracing::info!("{owner}: {name} is back at its default");
+        tracing::info!(target: "spool::changes", "{owner}: {name} is back at its default");
     }
     for (name, value) in after.iter().filter(|(name, value)| before.get(*name) != Some(value)) {
         match check(&[(name.clone(), value.clone())].into()) {
             Ok(notes) if notes.is_empty() => {
-                tracing::info!("{owner}: {name} is set to {:?}", excerpt(value, 120))
+                tracing::info!(target: "spool::changes", "{owner}: {name} is set to {:?}", excerpt(value, 120))
             }
-            Ok(notes) => notes.iter().for_each(|note| tracing::warn!("{owner}: {note}")),
-            Err(problem) => tracing::warn!("{owner}: a stored setting is left out: {problem}"),
+            Ok(notes) => {
+                notes.iter().for_each(|note| tracing::warn!(target: "spool::changes", "{owner}: {note}"))
+            }
+            Err(problem) => {
+                tracing::warn!(target: "spool::changes", "{owner}: a stored setting is left out: {problem}")
+            }
         }
     }
 }

@@ -67,6 +67,11 @@ pub fn excerpt(text: &str, most_bytes: usize) -> &str {
     &text[..text.floor_char_boundary(most_bytes)]
 }
 
+/// Whether a character in a client's text could end a line, steer a terminal, or reorder the text around it.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// The same seeded run on every machine.
 #[cfg(test)]
 pub fn seeded_cases(cases: u32) -> proptest::test_runner::Config {

@@ -50,6 +50,10 @@ impl<M> Mailbox<M> {
         (0..self.queue.len()).filter_map(|_| self.queue.pop()).flatten()
     }
 
+    pub fn has_mail(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
     /// Asks for the bell. Returns false if there is mail already.
     pub fn prepare_to_sleep(&self) -> bool {
         self.sleeping.store(true, Ordering::Relaxed);

@@ -69,6 +69,10 @@ impl Budget {
         self.unsent.get() / 2 >= self.share
     }
 
+    pub fn share(&self) -> usize {
+        self.share
+    }
+
     pub fn used(&self) -> usize {
         self.within_share() + self.overdrawn.get()
     }

@@ -235,6 +235,7 @@ impl CoreLoop {
     fn add_connection(&mut self, accepted: Accepted) {
         self.connections_made += 1;
         let id = ConnectionId(self.connections_made);
+        tracing::debug!("shard {} serves the connection from {}", self.id.0, accepted.peer);
         match self.poller.watch_socket(&accepted.socket, id.0) {
             Ok(()) => {
                 drop(self.connections.insert(id, Box::new(Connection::new(id, accepted, &self.resources))))

@@ -400,7 +400,9 @@ impl Replica {
             }
             span.get_or_insert(header.into()).next_offset = header.next_offset();
         }
-        if !write.copies.is_empty() {
+        if write.copies.is_empty() {
+            services.metrics.appended_records.add((self.log.end_offset() - first_offset) as usize);
+        } else {
             let mut bytes = write.whole.as_deref().expect("copies are in one buffer");
             for header in &write.copies {
                 let marker = bytes

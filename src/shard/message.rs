@@ -13,6 +13,7 @@ use bytes::Bytes;
 use crossbeam::channel::Sender;
 
 use super::coordinators::{Call, GroupCall, Loaded};
+use super::survey::{Survey, Surveyor};
 use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
 use super::wire::Dialled;
@@ -95,6 +96,7 @@ pub enum Command {
         dial: u64,
         found: std::io::Result<Dialled>,
     },
+    Survey(Box<Survey>, Surveyor),
     /// The catalog that is about to be published.
     Follow(Arc<Catalog>, Done),
     Adopt(Vec<StoredPartition>, Done),

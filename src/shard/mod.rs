@@ -18,6 +18,7 @@ mod replica;
 mod replication;
 mod services;
 mod stored;
+mod survey;
 mod transactions;
 mod upkeep;
 mod wire;
@@ -36,6 +37,7 @@ pub use postman::{Mailboxes, Postman};
 pub use replication::LINK_TOKENS;
 pub use services::{Now, Shared, Workers};
 pub use stored::StoredPartition;
+pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
 pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
 
 use crate::config::{Settings, TopicSettings};
@@ -206,6 +208,7 @@ impl Shard {
             Command::GroupsLoaded(key, seat, loaded) => {
                 self.groups.loaded(key, seat, *loaded, &mut self.services)
             }
+            Command::Survey(survey, surveyor) => self.survey(survey, surveyor),
             Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
             Command::Follow(catalog, done) => {
                 self.take_settings(catalog.settings.clone());

@@ -38,3 +38,4 @@ mod topics;
 mod transaction_logs;
 mod transactions;
 mod versions;
+mod watching;

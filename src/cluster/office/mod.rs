@@ -30,6 +30,8 @@ pub(super) struct View<'a> {
     pub image: Arc<Image>,
     pub peers: &'a Peers,
     pub me: Identity,
+    /// A shard of this node is.
+    pub is_stuck: bool,
     pub now: Millis,
     /// Whoever has been heard since then is taken to be running.
     pub lately: Millis,

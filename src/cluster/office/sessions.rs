@@ -91,7 +91,7 @@ impl Sessions {
             Some("it is stopping")
         } else if view.peers.is_gone(incarnation) || running.is_some_and(|running| running != incarnation) {
             Some("its process has ended")
-        } else if !is_this_node && session.until.is_none_or(|until| until <= view.now) {
+        } else if (!is_this_node || view.is_stuck) && session.until.is_none_or(|until| until <= view.now) {
             Some("it has been silent for broker.session.timeout.ms")
         } else {
             None

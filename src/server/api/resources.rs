@@ -49,10 +49,12 @@ impl Resources {
         let (settings, now) = (broker.shared.settings.clone(), Now::read());
         let (metrics, shards) =
             (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
+        let budget = Budget::new(&settings, shards, broker.overdraft.clone());
+        metrics.memory_budget.set(budget.share());
         Ok(Self {
             now,
             stopwatch: Stopwatch::new(metrics.clone(), now.instant),
-            budget: Budget::new(&settings, shards, broker.overdraft.clone()),
+            budget,
             sender: Sender::new(settings.fetch_path, metrics.clone())?,
             scratch: vec![0; SCRATCH_BYTES].into(),
             deadlines: BTreeSet::new(),

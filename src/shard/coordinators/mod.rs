@@ -155,6 +155,10 @@ impl<M: Machine> Coordinators<M> {
         }
     }
 
+    pub fn serving(&self, key: PartitionKey) -> Option<&M> {
+        self.seats.get(&key)?.serving()
+    }
+
     pub fn has_seat(&self, key: PartitionKey) -> bool {
         self.seats.contains_key(&key)
     }

@@ -102,8 +102,12 @@ impl<M: Machine> Seat<M> {
         }
     }
 
+    pub fn serving(&self) -> Option<&M> {
+        if let Phase::Serving(coordinator) = &self.phase { Some(coordinator) } else { None }
+    }
+
     pub fn bytes(&self) -> usize {
-        if let Phase::Serving(coordinator) = &self.phase { coordinator.bytes() } else { 0 }
+        self.serving().map_or(0, M::bytes)
     }
 
     pub fn next_wake(&self) -> i64 {

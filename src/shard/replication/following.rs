@@ -260,6 +260,7 @@ impl Replica {
         match step {
             Step::Truncate(offset) => {
                 tracing::info!(
+                    target: "spool::changes",
                     "cutting {dir} from offset {end} back to {offset}, where its leader's log differs"
                 );
                 let (kept, replay) =
@@ -277,6 +278,7 @@ impl Replica {
             }
             Step::StartOver(offset) => {
                 tracing::info!(
+                    target: "spool::changes",
                     "{dir}, which ends at offset {end}, starts over at its leader's offset {offset}"
                 );
                 let job = self.log.start_over_job(offset, &self.settings, Derived::default().snapshot());

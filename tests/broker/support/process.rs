@@ -156,6 +156,10 @@ impl Broker {
         self.printed_address("listening on ")
     }
 
+    pub fn metrics_address(&self) -> SocketAddr {
+        self.printed_address("metrics on ")
+    }
+
     pub fn client(&self) -> Client {
         Client::connect(self.address())
     }
@@ -203,7 +207,7 @@ impl Broker {
     /// The value of each series of a metric whose labels contain `label`, which may be empty.
     #[track_caller]
     pub fn series(&self, name: &str, label: &str) -> Vec<u64> {
-        let mut stream = TcpStream::connect(self.printed_address("metrics on ")).unwrap();
+        let mut stream = TcpStream::connect(self.metrics_address()).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").unwrap();
         let mut page = String::new();

@@ -1,0 +1,197 @@
+//! Gathers the state of replicas and groups from the shards, a slice at a time.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam::queue::ArrayQueue;
+use foldhash::HashMap;
+use ring::digest::{SHA256, digest};
+
+use super::health::{Health, Standing};
+use crate::controller::OFFSETS_TOPIC;
+use crate::group::GroupOutline;
+use crate::metadata::PartitionId;
+use crate::protocol::{excerpt, is_unprintable};
+use crate::shard::{Catalog, Command, Message, PartitionKey, ReplicaOutline, SURVEY_STEPS, ShardId, Survey};
+
+/// How long one answer, and all, may take. Prometheus gives a scrape 10 s.
+const FOR_AN_ANSWER: Duration = Duration::from_secs(2);
+const FOR_ALL: Duration = Duration::from_secs(6);
+/// Groups are left out once they come to this much. A group, and each offset, counts its names and a line.
+const MAX_GROUP_BYTES: usize = 16 << 20;
+const LINE_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 255;
+/// Comes before the hash that ends an altered name.
+const ALTERED: &str = "…#";
+
+pub struct Census {
+    pub standing: Arc<Standing>,
+    catalog: Option<Arc<Catalog>>,
+    replicas: HashMap<PartitionKey, ReplicaOutline>,
+    /// Those that this broker coordinates.
+    pub groups: Vec<GroupOutline>,
+    group_bytes: usize,
+    pub disks: Vec<Disk>,
+    /// A shard has not answered in time.
+    pub lacks_a_shard: bool,
+}
+
+#[derive(serde::Serialize)]
+pub struct Disk {
+    pub directory: String,
+    pub size: u64,
+    pub free: u64,
+}
+
+pub struct CensusTaker {
+    health: Arc<Health>,
+    /// For each shard: where it answers, and whether it has yet to.
+    trays: Vec<Arc<ArrayQueue<Box<Survey>>>>,
+    is_owing: Vec<bool>,
+}
+
+impl CensusTaker {
+    pub fn new(health: Arc<Health>) -> Self {
+        let shards = health.metrics.shards.len();
+        let trays = (0..shards).map(|_| Arc::new(ArrayQueue::new(1))).collect();
+        Self { health, trays, is_owing: vec![false; shards] }
+    }
+
+    pub fn take(&mut self) -> Census {
+        let catalog = self.health.shards.as_ref().map(|shards| shards.catalog.load_full());
+        let directories = catalog.as_ref().map(|it| &it.directories).filter(|known| !known.is_empty());
+        let mut census = Census {
+            standing: self.health.standing.load_full(),
+            disks: directories.unwrap_or(&self.health.settings.log_dirs).iter().filter_map(disk).collect(),
+            catalog: catalog.clone(),
+            replicas: HashMap::default(),
+            groups: Vec::new(),
+            group_bytes: 0,
+            lacks_a_shard: false,
+        };
+        let Some(catalog) = catalog else { return census };
+        let mut surveys: Vec<Box<Survey>> = self.trays.iter().map(|_| Box::default()).collect();
+        for target in catalog.coordinators(OFFSETS_TOPIC) {
+            surveys[target.owner.index()].seats.push(target.key);
+        }
+        for target in catalog.topics().flat_map(|local| local.targets.iter().flatten()) {
+            surveys[target.owner.index()].keys.push(target.key);
+        }
+        census.replicas.reserve(surveys.iter().map(|survey| survey.keys.len()).sum());
+        let deadline = Instant::now() + FOR_ALL;
+        for (shard, survey) in surveys.into_iter().enumerate() {
+            census.lacks_a_shard |= self.complete(shard, survey, deadline, &mut census).is_none();
+        }
+        census
+    }
+
+    fn complete(
+        &mut self,
+        shard: usize,
+        mut survey: Box<Survey>,
+        deadline: Instant,
+        census: &mut Census,
+    ) -> Option<()> {
+        survey.replicas.reserve(SURVEY_STEPS);
+        loop {
+            if census.lacks_groups() {
+                survey.seats.clear();
+            }
+            if survey.seats.is_empty() && survey.keys.is_empty() {
+                return Some(());
+            }
+            survey = self.ask(shard, survey, deadline.min(Instant::now() + FOR_AN_ANSWER))?;
+            census.replicas.extend(survey.replicas.drain(..));
+            survey.groups.drain(..).for_each(|group| census.add_group(group));
+        }
+    }
+
+    /// A shard that owes an answer is not asked again, so questions cannot pile up in its mailbox.
+    fn ask(&mut self, shard: usize, survey: Box<Survey>, deadline: Instant) -> Option<Box<Survey>> {
+        let (tray, is_owing) = (&self.trays[shard], &mut self.is_owing[shard]);
+        *is_owing &= tray.pop().is_none();
+        if *is_owing || Instant::now() >= deadline {
+            return None;
+        }
+        let question = Message::Command(Command::Survey(survey, (tray.clone(), std::thread::current())));
+        self.health.shards.as_ref()?.mailboxes.of(ShardId(shard as u16)).try_post(vec![question]).ok()?;
+        *is_owing = true;
+        loop {
+            if let Some(answer) = tray.pop() {
+                *is_owing = false;
+                return Some(answer);
+            }
+            std::thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
+        }
+    }
+}
+
+impl Census {
+    pub fn replica(&self, (topic, index): PartitionId) -> Option<&ReplicaOutline> {
+        self.replicas.get(&self.catalog.as_ref()?.by_id(topic).ok()?.target(index).ok()?.key)
+    }
+
+    /// Known where this broker has an in-sync replica.
+    pub fn lag(&self, partition: PartitionId, offset: i64) -> Option<i64> {
+        let replica = self.replica(partition).filter(|replica| replica.is_in_sync && offset >= 0)?;
+        Some((replica.high_watermark - offset).max(0))
+    }
+
+    pub fn topic_name(&self, (topic, _): PartitionId) -> Option<&str> {
+        self.standing.image.topic_by_id(topic).map(|topic| topic.name.as_str())
+    }
+
+    pub fn lacks_groups(&self) -> bool {
+        self.group_bytes >= MAX_GROUP_BYTES
+    }
+
+    fn add_group(&mut self, mut group: GroupOutline) {
+        let line = LINE_BYTES + group.id.len().min(MAX_NAME_BYTES);
+        let topics: usize =
+            group.offsets.iter().filter_map(|(id, _)| self.topic_name(*id)).map(str::len).sum();
+        let clients: usize = group.clients.iter().map(String::len).sum();
+        self.group_bytes += line * (1 + group.offsets.len()) + topics + clients;
+        match self.groups.last_mut() {
+            Some(last) if last.id == group.id => last.offsets.append(&mut group.offsets),
+            _ => self.groups.push(group),
+        }
+    }
+}
+
+fn disk(path: &PathBuf) -> Option<Disk> {
+    let found = rustix::fs::statvfs(path).ok()?;
+    let (size, free) = (found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize);
+    Some(Disk { directory: path.display().to_string(), size, free })
+}
+
+/// A name that a client chose. One that is too long or would not print is altered, and ends in a hash of itself,
+/// so that no two look the same.
+pub fn presentable(name: &str) -> Cow<'_, str> {
+    let would_not_print = |character| character != '\n' && is_unprintable(character);
+    if name.len() <= MAX_NAME_BYTES && !name.contains(would_not_print) && !name.contains(ALTERED) {
+        return name.into();
+    }
+    let printable = excerpt(name, MAX_NAME_BYTES).replace(would_not_print, "\u{fffd}");
+    let hash = digest(&SHA256, name.as_bytes());
+    let hash = u64::from_be_bytes(*hash.as_ref().first_chunk().expect("it has 32 bytes"));
+    format!("{}{ALTERED}{hash:016x}", excerpt(&printable, MAX_NAME_BYTES - ALTERED.len() - 16)).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_short_printable_and_distinct() {
+        for plain in ["", "billing", "<b>\"é\\\n", &"x".repeat(255)] {
+            assert_eq!(presentable(plain), plain);
+        }
+        let long = "é".repeat(16_000);
+        let names = [long.clone() + "a", long + "b", "a\0".into(), "a\x1b".into(), presentable("a\0").into()];
+        let shown: std::collections::BTreeSet<_> = names.iter().map(|name| presentable(name)).collect();
+        assert_eq!(shown.len(), names.len());
+        assert!(shown.iter().all(|name| name.len() <= MAX_NAME_BYTES && !name.contains(is_unprintable)));
+    }
+}

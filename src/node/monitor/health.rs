@@ -1,0 +1,213 @@
+//! Whether the node is alive, and whether it is ready. Neither answer waits for another thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use arc_swap::ArcSwap;
+use crossbeam::atomic::AtomicCell;
+
+use crate::cluster::{Event, Node};
+use crate::config::Settings;
+use crate::metadata::{Image, NO_LEADER};
+use crate::metrics::Metrics;
+use crate::shard::{Catalog, Mailboxes, ShardId, millis};
+
+/// A process that has just been thawed looks stuck until its shards have run, so the watchdog looks several times.
+const SIGHTINGS: u32 = 3;
+const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    Serving,
+    Stopping,
+}
+
+/// The way to a broker's partitions.
+pub struct Shards {
+    pub mailboxes: Mailboxes,
+    pub catalog: Arc<ArcSwap<Catalog>>,
+}
+
+/// The node's place in its cluster, as the control thread last knew it.
+#[derive(Default)]
+pub(super) struct Standing {
+    pub image: Arc<Image>,
+    /// The active controller's node id.
+    pub controller: Option<i32>,
+    /// Since when there has been none, unless the node stands alone.
+    leaderless_since: Option<Instant>,
+    broker_epoch: Option<i64>,
+}
+
+pub struct Health {
+    pub(super) settings: Arc<Settings>,
+    pub(super) metrics: Arc<Metrics>,
+    /// `None` on a node that is no broker.
+    pub(super) shards: Option<Shards>,
+    pub(super) standing: ArcSwap<Standing>,
+    pub(super) started: SystemTime,
+    phase: AtomicCell<Phase>,
+}
+
+impl Health {
+    pub fn new(settings: Arc<Settings>, metrics: Arc<Metrics>, shards: Option<Shards>) -> Arc<Self> {
+        let (standing, phase) = (ArcSwap::default(), Phase::Starting.into());
+        Arc::new(Self { settings, metrics, shards, standing, started: SystemTime::now(), phase })
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.phase.store(phase);
+    }
+
+    /// For how long the shard has owed a turn, if that is too long.
+    pub(super) fn stuck_for(&self, shard: usize) -> Option<Duration> {
+        let mailbox = self.shards.as_ref()?.mailboxes.of(ShardId(shard as u16));
+        let overdue = self.metrics.shards[shard].pulse.overdue(Instant::now(), || mailbox.has_mail());
+        (overdue >= millis(self.settings.shard_timeout_ms)).then_some(overdue)
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        match (0..self.metrics.shards.len()).find_map(|shard| Some((shard, self.stuck_for(shard)?))) {
+            None => Ok(()),
+            Some((shard, overdue)) => Err(format!(
+                "shard {shard} has work, and has made no turn for {:.1} s (spool.shard.timeout.ms)",
+                overdue.as_secs_f64()
+            )),
+        }
+    }
+
+    pub(super) fn check_readiness(&self) -> Result<(), String> {
+        let standing = self.standing.load();
+        match self.phase.load() {
+            Phase::Starting if standing.image.index == 0 => Err("the node waits for its cluster".into()),
+            Phase::Starting => Err("the node is starting".into()),
+            Phase::Stopping => Err("the node is stopping".into()),
+            Phase::Serving => self.check().and_then(|()| standing.check(&self.settings)),
+        }
+    }
+}
+
+impl Standing {
+    fn check(&self, settings: &Settings) -> Result<(), String> {
+        // A broker that is cut off is never told that it is fenced.
+        let silence = self.leaderless_since.map(|since| since.elapsed());
+        if silence.is_some_and(|silence| silence >= millis(settings.cluster.session_timeout_ms)) {
+            return Err("the node has heard no active controller for broker.session.timeout.ms".into());
+        }
+        if !settings.cluster.is_broker {
+            return Ok(());
+        }
+        let broker = self.image.broker(settings.node_id).filter(|_| self.broker_epoch.is_some());
+        let broker = broker.ok_or("the broker is not registered")?;
+        if broker.fenced {
+            return Err("the broker is fenced".into());
+        }
+        // A replica without a leader has nobody to catch up with, and one that is being added is not relied on.
+        let mut behind = self.image.topics().flat_map(|topic| {
+            let partitions = (0..).zip(&topic.partitions).filter(|(index, state)| {
+                let is_due = state.leader != NO_LEADER && !state.adding.contains(&broker.id);
+                let is_out = is_due && state.replicas.contains(&broker.id) && !state.isr.contains(&broker.id);
+                is_out || broker.offline.contains(&(topic.id, *index))
+            });
+            partitions.map(move |(index, _)| (topic, index))
+        });
+        let Some((topic, index)) = behind.next() else { return Ok(()) };
+        let what =
+            if broker.offline.contains(&(topic.id, index)) { "is offline" } else { "has not caught up" };
+        let others = match behind.count() {
+            0 => String::new(),
+            others => format!(", and {others} more are out of sync"),
+        };
+        Err(format!("the replica {}-{index} {what}{others}", topic.name))
+    }
+}
+
+/// The control thread's end of [`Health`].
+pub struct Watchdog {
+    health: Arc<Health>,
+    next_look: Instant,
+    sightings: u32,
+}
+
+impl Watchdog {
+    pub fn new(health: Arc<Health>) -> Self {
+        Self { health, next_look: Instant::now(), sightings: 0 }
+    }
+
+    /// Tells when a shard has got stuck, and when all run again.
+    pub fn look(&mut self) -> Option<Event> {
+        let now = Instant::now();
+        if now < self.next_look {
+            return None;
+        }
+        self.next_look = now + BETWEEN_LOOKS;
+        let Err(why) = self.health.check() else {
+            let was_stuck = std::mem::take(&mut self.sightings) >= SIGHTINGS;
+            was_stuck.then(|| tracing::info!("all shards run again, and heartbeats resume"))?;
+            return Some(Event::Stuck(false));
+        };
+        self.sightings = self.sightings.saturating_add(1);
+        (self.sightings == SIGHTINGS).then(|| {
+            tracing::error!(
+                "{why}; heartbeats stop, so that other brokers take over. If it lasts, restart the node"
+            );
+            Event::Stuck(true)
+        })
+    }
+
+    pub fn publish(&self, node: &Node) {
+        let (image, controller, broker_epoch) = (node.image(), node.active_controller(), node.broker_epoch());
+        let known = self.health.standing.load();
+        if (known.image.index, known.controller, known.broker_epoch)
+            != (image.index, controller, broker_epoch)
+        {
+            let leaderless_since = (controller.is_none() && !node.is_alone())
+                .then(|| known.leaderless_since.unwrap_or_else(Instant::now));
+            let standing = Standing { image: image.clone(), controller, leaderless_since, broker_epoch };
+            self.health.standing.store(standing.into());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::metadata::{PartitionState, Record, Registration, Topic};
+
+    /// Broker 1, with these replicas of the topic `t`.
+    fn standing(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> Standing {
+        let (profile, offline, overrides) = Default::default();
+        let mut broker = Registration { id: 1, epoch: 1, profile, fenced: false, offline };
+        change(&mut broker);
+        let topic = Topic { id: Uuid::max(), name: "t".into(), partitions, overrides };
+        let image = Image::from_records(vec![Record::BrokerChanged(broker), Record::TopicCreated(topic)]);
+        Standing { image: image.into(), controller: Some(1), leaderless_since: None, broker_epoch: Some(1) }
+    }
+
+    #[test]
+    fn a_broker_is_ready_when_it_is_unfenced_and_in_every_isr_that_it_can_be_in() {
+        let (settings, _) = crate::config::load(None, &[]).unwrap();
+        let why = |standing: Standing| standing.check(&settings).err().unwrap_or_default();
+        let state = |isr: &[i32]| PartitionState::new(vec![1, 2], isr.to_vec());
+        let excused = vec![
+            state(&[2, 1]),
+            state(&[]),
+            PartitionState { adding: vec![1], ..state(&[2]) },
+            PartitionState::new(vec![2, 3], vec![2]),
+        ];
+        let ready = || standing(excused.clone(), |_| {});
+        assert_eq!(why(ready()), "");
+        assert_eq!(why(Standing { leaderless_since: Some(Instant::now()), ..ready() }), "");
+        let long_ago = Instant::now().checked_sub(Duration::from_secs(10));
+        assert!(why(Standing { leaderless_since: long_ago, ..ready() }).contains("no active controller"));
+        assert_eq!(why(Standing { broker_epoch: None, ..ready() }), "the broker is not registered");
+        assert_eq!(why(standing(Vec::new(), |broker| broker.fenced = true)), "the broker is fenced");
+        let offline = standing(excused.clone(), |broker| broker.offline = [(Uuid::max(), 1)].into());
+        assert_eq!(why(offline), "the replica t-1 is offline");
+        let behind = standing(vec![state(&[1]), state(&[2]), state(&[2])], |_| {});
+        assert_eq!(why(behind), "the replica t-1 has not caught up, and 1 more are out of sync");
+    }
+}

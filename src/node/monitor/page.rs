@@ -1,0 +1,130 @@
+//! The page at `/`, and the two documents that it keeps asking for. The page itself has no data in it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::digest::{SHA256, digest};
+use serde::Serialize;
+use serde_json::json;
+
+use super::census::{Census, presentable};
+use super::health::Health;
+use super::http::Response;
+use crate::group::GroupOutline;
+use crate::metadata::id_text;
+use crate::metrics::{Durations, ShardMetrics};
+
+const JSON: &str = "application/json";
+/// A shard that wants the builder's CPU waits for no more than this many rows.
+const STRIDE_ROWS: usize = 256;
+
+pub fn page() -> Response {
+    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+    let html = include_str!("page.html").replacen("/*style*/", style, 1).replacen("/*script*/", script, 1);
+    let [style, script] =
+        [style, script].map(|text| BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    let allows = format!(
+        "; style-src 'sha256-{style}'; script-src 'sha256-{script}'; connect-src 'self'; img-src data:; \
+         require-trusted-types-for 'script'; trusted-types 'none'"
+    );
+    Response { allows: allows.into(), ..Response::ok("text/html; charset=utf-8", html) }
+}
+
+/// Counters, whose differences the page turns into rates and percentiles.
+pub fn live(health: &Health) -> Response {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let (shards, standing) = (&health.metrics.shards, health.standing.load());
+    let sum = |read: fn(&ShardMetrics) -> u64| shards.iter().map(|shard| read(shard)).sum::<u64>();
+    let cores = shards.iter().enumerate().map(|(index, shard)| {
+        json!({
+            "busyNs": shard.pulse.busy_ns.get(),
+            "pollingNs": shard.pulse.polling_ns.get(),
+            "stalls": shard.pulse.stalls.get(),
+            "stuck": health.stuck_for(index).is_some(),
+            "connections": shard.connections(),
+            "partitions": shard.partitions.get(),
+            "memory": shard.memory_used.get(),
+            "budget": shard.memory_budget.get(),
+        })
+    });
+    let apis = health.metrics.request_totals().into_iter().map(|totals| {
+        (totals.api, json!({ "buckets": totals.durations.buckets[..], "errors": totals.errors }))
+    });
+    let document = json!({
+        "seconds": ORIGIN.elapsed().as_secs_f64(),
+        "started": humantime::format_rfc3339_nanos(health.started).to_string(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "node": health.settings.node_id,
+        "cluster": id_text(standing.image.cluster_id()),
+        "controller": standing.controller,
+        "unhealthy": health.check().err(),
+        "unready": health.check_readiness().err(),
+        "requests": sum(|it| it.requests.get()),
+        "records": sum(|it| it.appended_records.get()),
+        "written": sum(|it| it.appended_uring.get() + it.appended_pwrite.get()),
+        "sent": sum(|it| {
+            let paths = [&it.fetched_sendfile, &it.fetched_splice, &it.fetched_mmap, &it.fetched_copy];
+            paths.iter().map(|bytes| bytes.get()).sum::<u64>() + it.fetched_memory.get()
+        }),
+        "cores": cores.collect::<Vec<_>>(),
+        "boundsUs": Durations::bounds_us().collect::<Vec<_>>(),
+        "apis": apis.collect::<BTreeMap<_, _>>(),
+    });
+    Response::ok(JSON, document.to_string())
+}
+
+#[derive(Serialize)]
+struct GroupRow<'a> {
+    name: Cow<'a, str>,
+    state: &'a str,
+    members: usize,
+    clients: Vec<Cow<'a, str>>,
+    /// For each topic: the lag that is known here, and the partitions whose lag is not.
+    topics: BTreeMap<&'a str, (i64, usize)>,
+}
+
+fn group_row<'a>(group: &'a GroupOutline, census: &'a Census) -> GroupRow<'a> {
+    let mut topics = BTreeMap::<_, (i64, usize)>::new();
+    for &(partition, offset) in group.offsets.iter().filter(|(_, offset)| *offset >= 0) {
+        let Some(topic) = census.topic_name(partition) else { continue };
+        let (lag, unknown) = topics.entry(topic).or_default();
+        match census.lag(partition, offset) {
+            Some(more) => *lag = lag.saturating_add(more),
+            None => *unknown += 1,
+        }
+    }
+    let clients = group.clients.iter().map(|client| presentable(client)).collect();
+    GroupRow { name: presentable(&group.id), state: &group.state, members: group.members, clients, topics }
+}
+
+/// The cluster's partitions, and this broker's groups and disks.
+pub fn tables(census: &Census) -> Response {
+    let partitions = census.standing.image.topics().flat_map(|topic| {
+        (0..).zip(&topic.partitions).map(move |(index, state)| {
+            let here = census.replica((topic.id, index)).map(|it| (it.log_end, it.high_watermark, it.bytes));
+            (&topic.name, index, state.leader, &state.replicas, &state.isr, here)
+        })
+    });
+    let is_complete = !(census.lacks_a_shard || census.lacks_groups());
+    let mut out = format!(r#"{{"complete":{is_complete}"#).into_bytes();
+    list(&mut out, "disks", census.disks.iter());
+    list(&mut out, "partitions", partitions);
+    list(&mut out, "groups", census.groups.iter().map(|group| group_row(group, census)));
+    out.push(b'}');
+    Response::ok(JSON, out)
+}
+
+fn list(out: &mut Vec<u8>, name: &str, rows: impl Iterator<Item = impl Serialize>) {
+    use serde::Serializer;
+    out.extend(format!(r#","{name}":"#).bytes());
+    let rows = rows.zip(1usize..).map(|(row, count)| {
+        if count.is_multiple_of(STRIDE_ROWS) {
+            std::thread::yield_now();
+        }
+        row
+    });
+    serde_json::Serializer::new(out).collect_seq(rows).expect("rows are plain data");
+}

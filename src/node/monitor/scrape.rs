@@ -1,0 +1,138 @@
+//! `/metrics`: the shards' counters, and then what the node, its replicas and its groups have to say.
+
+use std::fmt::Display;
+use std::time::{Duration, UNIX_EPOCH};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::census::{Census, Disk, presentable};
+use super::health::Health;
+use super::http::Response;
+use crate::metadata::{NO_LEADER, PartitionState, id_text};
+use crate::metrics::Exposition;
+use crate::runtime::host;
+use crate::shard::ReplicaOutline;
+
+pub fn render(health: &Health, census: &Census) -> Response {
+    let mut out = Exposition::after(health.metrics.render());
+    node(health, census, &mut out);
+    cluster(health, census, &mut out);
+    process(health, &mut out);
+    replicas(census, &mut out);
+    groups(census, &mut out);
+    Response::ok("text/plain; version=0.0.4; charset=utf-8", out.finish())
+}
+
+fn single(out: &mut Exposition, name: &'static str, help: &str, value: impl Display) {
+    out.family(name, help);
+    out.sample(&[], value);
+}
+
+fn node(health: &Health, census: &Census, out: &mut Exposition) {
+    let (version, cluster) = (env!("CARGO_PKG_VERSION"), id_text(census.standing.image.cluster_id()));
+    out.family("spool_node_info", "The node's version and ids.");
+    out.sample(&[("version", &version), ("node", &health.settings.node_id), ("cluster_id", &cluster)], 1);
+    single(out, "spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));
+    out.family("spool_shard_stuck", "Whether the shard has work and makes no turn, which fails /healthz.");
+    for shard in 0..health.metrics.shards.len() {
+        out.sample(&[("shard", &shard)], u8::from(health.stuck_for(shard).is_some()));
+    }
+    out.family("spool_scrape_incomplete", "Whether this scrape lacks replicas or groups.");
+    out.sample(&[("reason", &"silent_shard")], u8::from(census.lacks_a_shard));
+    out.sample(&[("reason", &"too_many_offsets")], u8::from(census.lacks_groups()));
+
+    let mut family = |name, help, read: fn(&Disk) -> u64| {
+        out.family(name, help);
+        census.disks.iter().for_each(|disk| out.sample(&[("directory", &disk.directory)], read(disk)));
+    };
+    family("spool_disk_size_bytes", "The size of a data directory's file system.", |disk| disk.size);
+    family("spool_disk_free_bytes", "What an ordinary user may still write there.", |disk| disk.free);
+}
+
+fn cluster(health: &Health, census: &Census, out: &mut Exposition) {
+    let (image, controller, me) =
+        (&census.standing.image, census.standing.controller, health.settings.node_id);
+    let is_active = u8::from(controller == Some(me));
+    single(out, "spool_active_controller", "Whether this node is the active controller.", is_active);
+    single(out, "spool_controller_id", "The active controller's node id, or -1.", controller.unwrap_or(-1));
+    single(out, "spool_metadata_index", "The last entry of the metadata log that is applied.", image.index);
+    out.family("spool_broker_fenced", "Whether a registered broker of the cluster is fenced.");
+    image.brokers().for_each(|broker| out.sample(&[("broker", &broker.id)], u8::from(broker.fenced)));
+    let partitions = image.topics().flat_map(|topic| &topic.partitions);
+    let offline = partitions.filter(|state| state.leader == NO_LEADER).count();
+    single(out, "spool_offline_partitions", "Partitions of the cluster that have no leader.", offline);
+    let offline = image.broker(me).map_or(0, |broker| broker.offline.len());
+    single(out, "spool_offline_replicas", "Replicas that this broker cannot write.", offline);
+}
+
+/// Under the names that Prometheus's client libraries give these.
+fn process(health: &Health, out: &mut Exposition) {
+    let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    single(out, "process_cpu_seconds_total", "CPU time of all threads.", cpu.as_secs_f64());
+    let started = health.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    single(out, "process_start_time_seconds", "When the process started, since 1970.", started);
+    if let Some(bytes) = resident_bytes() {
+        single(out, "process_resident_memory_bytes", "Resident memory, mapped segments included.", bytes);
+    }
+    if let Some(count) = open_descriptors() {
+        single(out, "process_open_fds", "Open descriptors.", count);
+    }
+    single(out, "process_max_fds", "The limit on descriptors.", host::descriptor_limit());
+}
+
+fn resident_bytes() -> Option<usize> {
+    let pages: usize = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size())
+}
+
+/// From Linux 6.2 on the folder's size is the count, which spares a walk.
+fn open_descriptors() -> Option<u64> {
+    match std::fs::metadata("/proc/self/fd").ok()?.len() {
+        0 => Some(std::fs::read_dir("/proc/self/fd").ok()?.count() as u64 - 1),
+        count => Some(count),
+    }
+}
+
+fn replicas(census: &Census, out: &mut Exposition) {
+    let mut all = Vec::new();
+    for topic in census.standing.image.topics() {
+        for (index, state) in (0..).zip(&topic.partitions) {
+            all.extend(census.replica((topic.id, index)).map(|replica| (&topic.name, index, replica, state)));
+        }
+    }
+    let mut family = |name, help, read: fn(&ReplicaOutline, &PartitionState) -> Option<i64>| {
+        out.family(name, help);
+        for (topic, index, replica, state) in &all {
+            let Some(value) = read(replica, state) else { continue };
+            out.sample(&[("topic", topic), ("partition", index)], value);
+        }
+    };
+    family("spool_replica_log_start_offset", "A replica's first offset.", |it, _| Some(it.log_start));
+    family("spool_replica_log_end_offset", "The offset of its next record.", |it, _| Some(it.log_end));
+    family("spool_replica_high_watermark", "The end of its committed records.", |it, _| {
+        Some(it.high_watermark)
+    });
+    family("spool_replica_size_bytes", "The size of its segments.", |it, _| Some(it.bytes as i64));
+    family("spool_partition_in_sync_replicas", "The size of the ISR of a partition led.", |it, state| {
+        it.is_leader.then_some(state.isr.len() as i64)
+    });
+}
+
+fn groups(census: &Census, out: &mut Exposition) {
+    let named: Vec<_> = census.groups.iter().map(|group| (presentable(&group.id), group)).collect();
+    out.family("spool_group_members", "The members of a group that this broker coordinates.");
+    named.iter().for_each(|(name, group)| out.sample(&[("group", name)], group.members));
+    for (family, help, is_lag) in [
+        ("spool_group_committed_offset", "Its committed offset.", false),
+        ("spool_group_lag", "How far that is behind the watermark, if this broker has it.", true),
+    ] {
+        out.family(family, help);
+        for (name, group) in &named {
+            for &(partition, offset) in group.offsets.iter().filter(|(_, offset)| *offset >= 0) {
+                let value = if is_lag { census.lag(partition, offset) } else { Some(offset) };
+                let Some((topic, value)) = census.topic_name(partition).zip(value) else { continue };
+                out.sample(&[("group", name), ("topic", &topic), ("partition", &partition.1)], value);
+            }
+        }
+    }
+}
