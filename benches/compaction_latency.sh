@@ -24,7 +24,7 @@ start() {
         flags+=(--override "$setting")
     done
     : >"$work/banner"
-    taskset -c "${BROKER_CPU:-0}" "$spool" serve "${flags[@]}" >"$work/banner" 2>"$work/spool.log" &
+    env -i PATH="$PATH" taskset -c "${BROKER_CPU:-0}" "$spool" serve "${flags[@]}" >"$work/banner" 2>"$work/spool.log" &
     pid=$!
     until grep -qx ready "$work/banner"; do
         kill -0 "$pid" 2>/dev/null || { pid=; cat "$work/spool.log" >&2; exit 1; }

@@ -220,7 +220,8 @@ class Bench:
                 output_of([KAFKA_SCRIPT, "format", directory / "server.properties"], directory)
                 command = [KAFKA_SCRIPT, "server", "server.properties"]
             else:
-                command = [self.args.spool, "serve", "server.properties"]
+                # spool would take the caller's KAFKA_* variables for settings.
+                command = ["env", "-i", self.args.spool, "serve", "server.properties"]
                 settings = [f"spool.cores={contender.cores}", *self.args.override]
                 for setting in (*settings, *contender.settings):
                     command += ["--override", setting]

@@ -140,6 +140,8 @@ else
     cargo build --release --locked --manifest-path "$root/Cargo.toml"
     serve=("${CARGO_TARGET_DIR:-$root/target}/release/spool" serve)
 fi
+# spool would take these for settings of every node.
+[[ -n $kafka ]] || unset CLUSTER_ID "${!KAFKA_@}"
 
 dir=$(realpath -m -- "$dir")
 [[ $dir != *[,\\]* ]] || die "log.dirs cannot name $dir; choose a --dir without a comma or a backslash"

@@ -27,5 +27,6 @@ mod shard;
 #[cfg(test)]
 mod simulation;
 mod transaction;
+mod tune;
 
 pub use cli::run;

@@ -27,6 +27,7 @@ const ORDER: &[&str] = &[
     "node",
     "bench",
     "console",
+    "tune",
     "cli",
 ];
 const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];

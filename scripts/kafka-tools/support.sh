@@ -100,7 +100,7 @@ print(*[s.getsockname()[1] for s in [socket.create_server(("127.0.0.1", 0)) for 
 }
 
 start_spool() {
-    "$broker" serve "$work/server.properties" --override listeners=PLAINTEXT://127.0.0.1:0 \
+    env -i PATH="$PATH" "$broker" serve "$work/server.properties" --override listeners=PLAINTEXT://127.0.0.1:0 \
         --override spool.cores=2 >"$work/banner" 2>"$work/broker.log" &
     broker_pid=$!
     wait_for "spool to start" grep -qsx ready "$work/banner"

@@ -135,6 +135,10 @@ impl Site {
         for (key, value) in &settings {
             command.arg("--override").arg(format!("{key}={value}"));
         }
+        // A result names every setting of its broker.
+        command
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| !crate::config::is_broker_variable(name)));
         let stderr = File::create(&log).context(|| format!("cannot write {}", log.display()))?;
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(stderr);
 

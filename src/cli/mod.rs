@@ -2,6 +2,7 @@
 
 mod bench;
 mod serve;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,9 @@ enum Command {
     /// Read and check log files, without a broker
     #[command(subcommand)]
     Log(console::log::Command),
+    /// Check the host for a broker, tune its kernel, and undo that
+    #[command(subcommand)]
+    Tune(tune::Command),
     /// Put a load on a broker of its own, or on any Kafka broker, and measure it
     Bench(Box<bench::BenchArgs>),
     /// Show saved results side by side, and plot them
@@ -68,6 +72,7 @@ pub fn run() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "spool", &mut script);
             console::exit_code(console::print(script))
         }
+        Command::Tune(command) => console::exit_code(tune::run(&command)),
         Command::Bench(args) => bench::run(&args),
         Command::Compare(options) => bench::exit_code(crate::bench::compare(&options)),
     }

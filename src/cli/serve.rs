@@ -14,21 +14,28 @@ pub struct ServeArgs {
     /// A Kafka properties file. Without one, the broker listens on 127.0.0.1:9092 and keeps its data in ./spool-data
     #[arg(value_name = "server.properties")]
     file: Option<PathBuf>,
-    /// A setting that takes the place of the file's. May be repeated
+    /// A setting that takes the place of the file's, and of a KAFKA_* variable's. May be repeated
     #[arg(long = "override", value_name = "key=value")]
     overrides: Vec<String>,
 }
 
+impl ServeArgs {
+    /// The settings of the file, the environment and the flags, and the warnings about them.
+    pub fn load(&self) -> Result<(config::Settings, Vec<String>), NodeError> {
+        let file = self.file.as_deref().map(|path| read(path).map(|bytes| (path.to_string_lossy(), bytes)));
+        let (file, variables) = (file.transpose()?, Vec::from_iter(std::env::vars_os()));
+        let file = file.as_ref().map(|(name, bytes)| (&**name, &bytes[..]));
+        Ok(config::load_all(file, &variables, &self.overrides)?)
+    }
+}
+
 pub fn run(args: &ServeArgs) -> Result<(), NodeError> {
-    let file = args
-        .file
-        .as_deref()
-        .map(|path| read(path).map(|bytes| (path.to_string_lossy(), bytes)))
-        .transpose()?;
-    let (settings, warnings) =
-        config::load(file.as_ref().map(|(name, bytes)| (&**name, &bytes[..])), &args.overrides)?;
+    let (settings, warnings) = args.load()?;
     node::logger::install(settings.logging);
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let names @ [_, ..] = &settings.variables()[..] {
+        tracing::info!("settings from the environment: {}", names.join(", "));
+    }
     node::serve(settings)
 }
 

@@ -103,9 +103,14 @@ impl Node {
         Some(self.image.cluster_id()).filter(|id| !id.is_nil()).unwrap_or(self.joining.sided_with)
     }
 
+    /// What it tells others. With `spool.cluster.id`, even an empty node is foreign to every other cluster.
+    pub(super) fn claimed_cluster_id(&self) -> Uuid {
+        Some(self.cluster_id()).filter(|id| !id.is_nil()).or(self.settings.cluster.id).unwrap_or_default()
+    }
+
     /// Whether a message is from another node of this cluster, or from one that may join it.
     pub(super) fn admit(&mut self, cluster_id: Uuid, sender: Identity, route: &Route, body: &Body) -> bool {
-        let (own, is_hello) = (self.cluster_id(), matches!(body, Body::Talk(Talk::Hello(_))));
+        let (own, is_hello) = (self.claimed_cluster_id(), matches!(body, Body::Talk(Talk::Hello(_))));
         let is_foreign = !own.is_nil() && !cluster_id.is_nil() && own != cluster_id;
         let is_this_process = sender.incarnation == self.me.incarnation;
         if is_foreign || is_this_process {
@@ -159,11 +164,18 @@ impl Node {
     fn met_foreigner(&mut self, address: &str, theirs: Uuid) {
         let since = *self.joining.foreign_since.get_or_insert(self.now);
         if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
-            let (ours, theirs) = (id_text(self.cluster_id()), id_text(theirs));
-            self.give_up(&format!(
-                "its data belongs to cluster {ours}, and the controller at {address} to cluster {theirs}; name the \
-                 controllers of its own cluster, or set log.dirs to an empty directory to join that one"
-            ));
+            let (ours, theirs) = (id_text(self.claimed_cluster_id()), id_text(theirs));
+            self.give_up(&if self.cluster_id().is_nil() {
+                format!(
+                    "CLUSTER_ID or spool.cluster.id is {ours}, and the controller at {address} belongs to cluster \
+                     {theirs}; give all nodes the same id, or name the controllers of its own cluster"
+                )
+            } else {
+                format!(
+                    "its data belongs to cluster {ours}, and the controller at {address} to cluster {theirs}; name the \
+                     controllers of its own cluster, or set log.dirs to an empty directory to join that one"
+                )
+            });
         }
     }
 

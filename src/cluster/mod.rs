@@ -434,7 +434,7 @@ impl Node {
     }
 
     fn send_on(&mut self, route: Route, answers: Uuid, body: Body) {
-        let envelope = Envelope { cluster_id: self.cluster_id(), sender: self.me, answers, body };
+        let envelope = Envelope { cluster_id: self.claimed_cluster_id(), sender: self.me, answers, body };
         self.effects.push(Effect::Send(route, envelope.into()));
     }
 

@@ -1,5 +1,9 @@
 //! The node's roles, where it finds the metadata quorum, and the times that the quorum goes by.
 
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use uuid::Uuid;
+
 use super::given::Given;
 use super::listeners::{Listener, Listeners, join_host_port, split_host_port};
 use super::message::{ConfigError, Origin, quoted};
@@ -18,6 +22,8 @@ pub struct Seed {
 /// `docs/settings.md` gives the meanings.
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
+    /// The only cluster that the node may found or be in.
+    pub id: Option<Uuid>,
     pub is_broker: bool,
     pub is_controller: bool,
     pub listener: Option<Listener>,
@@ -95,6 +101,7 @@ impl ClusterSettings {
             super::groups::ordered(given, "broker.heartbeat.interval.ms", "broker.session.timeout.ms", 1)?;
         let rebalances = given.value("auto.leader.rebalance.enable").bool();
         Ok(Self {
+            id: cluster_id(given)?,
             is_broker: is_broker(given),
             is_controller,
             listener,
@@ -113,6 +120,25 @@ impl ClusterSettings {
             offsets_topic_replicas: given.value("offsets.topic.replication.factor").int(),
         })
     }
+}
+
+fn cluster_id(given: &Given) -> Result<Option<Uuid>, ConfigError> {
+    let Some((value, origin)) = given.get("spool.cluster.id").filter(|(id, _)| !id.text().is_empty()) else {
+        return Ok(None);
+    };
+    // As lenient as Java: the id in most tutorials has bits to spare.
+    let leniency = GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    let bytes = GeneralPurpose::new(&base64::alphabet::URL_SAFE, leniency).decode(value.text());
+    let id = bytes.ok().and_then(|bytes| Uuid::from_slice(&bytes).ok()).filter(|id| !id.is_nil());
+    id.map(Some).ok_or_else(|| {
+        origin.error(format!(
+            "spool.cluster.id is {}, but must be 16 bytes in base64, not all zero; leave it unset, or make one with \
+             `head -c 16 /dev/urandom | basenc --base64url`",
+            quoted(value.text())
+        ))
+    })
 }
 
 fn has_role(given: &Given, role: &str) -> Option<bool> {

@@ -1,6 +1,7 @@
 //! What the operator set: entries checked against the table, with a warning for each that does nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
 
 use super::describe::Source;
 use super::ignored::{self, is_plain_name};
@@ -48,6 +49,14 @@ impl Given {
 
     pub(super) fn with_changes(&self, cluster: Layer, own: Layer) -> Self {
         Self { at_start: self.at_start.clone(), cluster, own }
+    }
+
+    /// The environment variables that settings were taken from.
+    pub(super) fn variables(&self) -> BTreeSet<&str> {
+        let origins = self.at_start.values().map(|(_, origin)| origin);
+        origins
+            .filter_map(|from| if let Origin::Variable(name) = from { Some(&**name) } else { None })
+            .collect()
     }
 
     pub(super) fn changed_names(&self) -> impl Iterator<Item = &str> {
@@ -114,7 +123,7 @@ impl Given {
 }
 
 /// The last entry for each key, in order, with the origin of an entry that it replaced by what looks like
-/// an oversight. Replacing a line of the file is what `--override` is for, so that does not count.
+/// an oversight. Replacing a line of the file is what variables and `--override` are for, so that does not count.
 fn last_of_each(entries: Vec<Entry>) -> impl Iterator<Item = (Entry, Option<Origin>)> {
     let mut positions = BTreeMap::new();
     let mut kept: Vec<Option<(Entry, Option<Origin>)>> = Vec::new();
@@ -123,7 +132,7 @@ fn last_of_each(entries: Vec<Entry>) -> impl Iterator<Item = (Entry, Option<Orig
             .insert(entry.key.clone(), kept.len())
             .and_then(|position| kept[position].take())
             .map(|(earlier, _)| earlier.origin)
-            .filter(|earlier| (*earlier == Origin::Override) == (entry.origin == Origin::Override));
+            .filter(|earlier| discriminant(earlier) == discriminant(&entry.origin));
         kept.push(Some((entry, replaced)));
     }
     kept.into_iter().flatten()

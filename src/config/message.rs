@@ -21,6 +21,7 @@ pub(super) enum Origin {
         name: Arc<str>,
         line: usize,
     },
+    Variable(Arc<str>),
     Override,
     /// Changed while the cluster ran.
     Metadata,
@@ -36,6 +37,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File { name, line } => write!(f, "{}, line {line}", name.escape_debug()),
+            Self::Variable(name) => name.escape_debug().fmt(f),
             Self::Override => f.write_str("--override"),
             Self::Metadata => f.write_str("the cluster's metadata"),
         }

@@ -12,6 +12,7 @@ mod connections;
 mod describe;
 mod dynamic;
 mod edit;
+mod environment;
 mod given;
 mod groups;
 mod ignored;
@@ -42,6 +43,7 @@ pub use cluster::ClusterSettings;
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
+pub use environment::is_broker_variable;
 pub use groups::GroupSettings;
 pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use logging::LogSettings;
@@ -57,20 +59,33 @@ pub use topic::{Compression, TopicOverrides, TopicSettings, check_topic_override
 pub use transactions::TransactionSettings;
 pub use value::Overrides;
 
-/// Reads the settings from a properties file (its name, for messages, and its bytes) and from
-/// `key=value` overrides, which win. Also returns the warnings that the operator should see.
+/// As [`load_all`], without an environment.
+#[cfg(test)]
 pub fn load(
     file: Option<(&str, &[u8])>,
     overrides: &[String],
 ) -> Result<(Settings, Vec<String>), ConfigError> {
+    load_all(file, &[], overrides)
+}
+
+/// Reads the settings from a properties file (its name, for messages, and its bytes), from environment
+/// variables, and from `key=value` overrides. The later win. Also returns the warnings that the operator
+/// should see.
+pub fn load_all(
+    file: Option<(&str, &[u8])>,
+    variables: &[(std::ffi::OsString, std::ffi::OsString)],
+    overrides: &[String],
+) -> Result<(Settings, Vec<String>), ConfigError> {
+    let mut warnings = Vec::new();
     let mut entries = match file {
         Some((name, bytes)) => properties::parse(name, bytes)?,
         None => Vec::new(),
     };
+    entries.extend(environment::parse(variables, &mut warnings)?);
     for text in overrides {
         entries.push(properties::parse_override(text)?);
     }
-    let mut warnings = Vec::new();
+    entries.extend(environment::implied_listeners(&entries));
     let given = given::Given::check(entries, &mut warnings)?;
     let settings = Settings::build(given, &mut warnings)?;
     Ok((settings, warnings))

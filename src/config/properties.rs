@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use super::message::{ConfigError, Origin};
 
+const BAD_ESCAPE: &str = "\\u must be followed by four hexadecimal digits; write a backslash as \\\\";
+
 /// One `key=value`, with its escapes resolved.
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
@@ -42,13 +44,18 @@ pub(super) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Entry>, ConfigError>
         }
         let (key, value) = split(&logical);
         let (Some(key), Some(value)) = (unescape(key), unescape(value)) else {
-            return Err(
-                origin.error("\\u must be followed by four hexadecimal digits; write a backslash as \\\\")
-            );
+            return Err(origin.error(BAD_ESCAPE));
         };
         entries.push(Entry { key, value: value.trim().to_owned(), origin });
     }
     Ok(entries)
+}
+
+/// A variable's value. Kafka's image copies it into a file, so it has a file's escapes. A bare line break stays.
+pub(super) fn parse_value(text: &str, origin: &Origin) -> Result<String, ConfigError> {
+    let piece = |line| continued(line).map_or([line, "\n"], |head| [head, ""]);
+    let joined: String = text.lines().map(trim).flat_map(piece).collect();
+    unescape(&joined).map(|value| value.trim().to_owned()).ok_or_else(|| origin.error(BAD_ESCAPE))
 }
 
 /// One `--override`. The shell has done the quoting, so a backslash is only a backslash.

@@ -57,9 +57,11 @@ pub struct Settings {
     pub transactions: TransactionSettings,
     /// `None`: one shard for each CPU that the process may use.
     pub cores: Option<usize>,
+    pin: Option<bool>,
     pub fetch_path: FetchPath,
     pub append_path: AppendPath,
     pub spin_us: u64,
+    pub is_spin_set: bool,
     /// For the whole process. `None`: 64 MiB for each shard, plus room for the largest request.
     pub memory_bytes: Option<usize>,
     pub stall_timeout_ms: i64,
@@ -111,6 +113,16 @@ impl fmt::Display for AppendPath {
 }
 
 impl Settings {
+    /// Whether shards are pinned. `is_rationed`: a quota allows fewer CPUs than the affinity mask.
+    pub fn pins(&self, is_rationed: bool) -> bool {
+        self.pin.unwrap_or(!is_rationed)
+    }
+
+    /// The names of the environment variables that settings were taken from.
+    pub fn variables(&self) -> Vec<&str> {
+        self.given.variables().into_iter().collect()
+    }
+
     pub(super) fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
 
@@ -156,9 +168,11 @@ impl Settings {
             groups: GroupSettings::build(&given)?,
             transactions: TransactionSettings::build(&given),
             cores: optional("spool.cores").map(|cores| cores.int()),
+            pin: given.value("spool.pin").text().parse().ok(),
             fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
             append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),
             spin_us: given.value("spool.spin.us").int(),
+            is_spin_set: optional("spool.spin.us").is_some(),
             memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
             stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
             max_partitions: given.value("spool.max.partitions").int(),

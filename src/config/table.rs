@@ -265,10 +265,17 @@ pub(super) static TABLE: &[Setting] = &[
 
     optional("spool.cores", between(1, 1024),
         "The number of shards. Unset: one for each CPU that the affinity mask and the cgroup quota allow."),
+    broker("spool.pin", OneOf(&["auto", "true", "false"]), "auto",
+        "Whether each shard is [pinned](tuning.md#cpus) to a CPU. `auto`: unless a cgroup quota allows fewer CPUs \
+         than the affinity mask."),
+    optional("spool.cluster.id", Text,
+        "The id that a new cluster gets. The node refuses to be in a cluster with another. Unset: a random one, and \
+         any cluster."),
     broker("spool.fetch.path", OneOf(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
         "How records travel from a segment to a socket."),
     broker("spool.append.path", OneOf(&["uring", "pwrite"]), "uring", "How records are written to a segment."),
-    broker("spool.spin.us", between(0, 1_000_000), "300", "How long a shard polls after its last work before it sleeps."),
+    broker("spool.spin.us", between(0, 1_000_000), "300",
+        "How long a shard polls after its last work before it sleeps. Under a CPU quota it polls only if this is set."),
     optional("spool.memory.bytes", long(4 << 20),
         "The whole process's budget for requests, replies and caches. Unset: 64 MiB for each shard, plus room \
          for the largest request."),

@@ -24,7 +24,7 @@ pub mod topics;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-pub use output::print;
+pub use output::{print, print_json, printable, table};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::client;
@@ -81,7 +81,7 @@ fn stop_on_signals(client: &client::Client) -> Result {
     Ok(())
 }
 
-fn warn(text: &str) {
+pub fn warn(text: &str) {
     remark("warning", text);
 }
 

@@ -104,7 +104,8 @@ impl Locked {
                 refuse(format!("it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"))
             }
             Some((set_id, directory_id, _)) => Ok(Some((set_id, directory_id))),
-            None => match names.iter().find(|name| holds_segments(&path.join(name))) {
+            None => match names.iter().find(|name| *name != "lost+found" && holds_segments(&path.join(name)))
+            {
                 Some(name) => refuse(format!(
                     "it has the partition {name} and no {IDENTITY_FILE}, as if Apache Kafka wrote it; \
                      restore that file, or set log.dirs to a new directory"

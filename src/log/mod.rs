@@ -25,7 +25,7 @@ mod read;
 mod recovery;
 mod scan;
 mod segment;
-mod stored;
+pub mod stored;
 mod swap;
 #[cfg(test)]
 mod tests;

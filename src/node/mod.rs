@@ -104,13 +104,21 @@ fn run(
     let (peer_socket, peer_endpoint) = for_peers.transpose()?.unzip();
 
     let address = peer_endpoint.as_ref().map(Endpoint::address);
-    let start = Start { settings: settings.clone(), address, incarnation, cluster_id: new_cluster_id() };
+    let cluster_id = settings.cluster.id.unwrap_or_else(new_cluster_id);
+    let start = Start { settings: settings.clone(), address, incarnation, cluster_id };
     let watchdog = Watchdog::new(health.clone());
     let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone, watchdog };
     let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
     let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), id_text(image.cluster_id()));
+    if let Some(wanted) = settings.cluster.id.filter(|id| *id != image.cluster_id()).map(id_text) {
+        let remedy = "correct or remove the id, or set log.dirs to an empty directory";
+        return Err(format!(
+            "CLUSTER_ID or spool.cluster.id is {wanted}, but this node's data belongs to cluster {cluster_id}; {remedy}"
+        )
+        .into());
+    }
     let mut summary = vec![format!("spool {version}, node {} of cluster {cluster_id}", settings.node_id)];
     for Endpoint { name, bound, host, port } in
         broker.iter().flat_map(Prepared::endpoints).chain(&peer_endpoint)

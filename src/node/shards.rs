@@ -7,12 +7,12 @@ use crossbeam::channel::bounded;
 
 use super::{NodeError, logger};
 use crate::config::Settings;
-use crate::runtime::{host, run_pinned};
+use crate::runtime::{host, run_on};
 use crate::server::{Broker, CoreLoop};
 
 pub struct Layout {
-    /// For each shard.
-    cpus: Vec<usize>,
+    /// For each shard. `None` if it is not pinned.
+    cpus: Vec<Option<usize>>,
     spin: Duration,
 }
 
@@ -30,7 +30,18 @@ impl Layout {
             );
             spin = Duration::ZERO;
         }
-        Ok(Self { cpus: allowed.into_iter().cycle().take(shards).collect(), spin })
+        // A quota is a share of CPUs that others have too: all who pinned would choose the same first few.
+        // And polling would use the quota up, whereupon the kernel stops every thread for a while.
+        let is_rationed = usable < allowed.len();
+        if is_rationed {
+            tracing::info!("a cgroup quota allows {usable} of the {} CPUs", allowed.len());
+            spin = if settings.is_spin_set { spin } else { Duration::ZERO };
+        }
+        let pins = settings.pins(is_rationed);
+        Ok(Self {
+            cpus: allowed.into_iter().cycle().take(shards).map(|cpu| pins.then_some(cpu)).collect(),
+            spin,
+        })
     }
 
     pub fn shards(&self) -> usize {
@@ -50,7 +61,7 @@ impl Layout {
                     core.run().await;
                     Ok(())
                 };
-                let _ = report.send(run_pinned(cpu, serve).flatten());
+                let _ = report.send(run_on(cpu, serve).flatten());
             })?;
         }
         reports
@@ -62,7 +73,9 @@ impl Layout {
 
 impl fmt::Display for Layout {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let cpus: Vec<_> = self.cpus.iter().map(usize::to_string).collect();
-        write!(out, "{} (pinned to CPU {})", self.shards(), cpus.join(", "))
+        let cpus: Vec<_> = self.cpus.iter().flatten().map(usize::to_string).collect();
+        let place =
+            if cpus.is_empty() { "not pinned".into() } else { format!("pinned to CPU {}", cpus.join(", ")) };
+        write!(out, "{} ({place}{})", self.shards(), if self.spin.is_zero() { ", not polling" } else { "" })
     }
 }

@@ -1,4 +1,4 @@
-//! A glommio executor on a pinned thread.
+//! A glommio executor on a shard's thread.
 
 use std::io;
 use std::time::Duration;
@@ -10,12 +10,14 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 /// tasks. With the default of 100 ms, a thread that is off its CPU for that long is enough.
 const NEVER_PREEMPT: Duration = Duration::from_secs(50 * 365 * 86_400);
 
-/// Pins the calling thread to `cpu`, and runs `main` on an executor there.
-pub fn run_pinned<T>(cpu: usize, main: impl Future<Output = T>) -> io::Result<T> {
+/// Runs `main` on an executor in the calling thread, which is first pinned to `cpu` if there is one.
+pub fn run_on<T>(cpu: Option<usize>, main: impl Future<Output = T>) -> io::Result<T> {
     // glommio's own placement needs the CPU topology in /sys, which containers may hide.
-    let mut only = CpuSet::new();
-    only.set(cpu);
-    sched_setaffinity(None, &only)?;
+    if let Some(cpu) = cpu {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only)?;
+    }
     // glommio's rings carry nothing, and its buffers are locked memory.
     let executor = LocalExecutorBuilder::new(Placement::Unbound)
         .io_memory(0)

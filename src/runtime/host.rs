@@ -7,6 +7,22 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// glommio refuses to start with less locked memory than this.
 const LEAST_MEMLOCK: u64 = 512 << 10;
+/// A shard's rings and glommio's buffers, with room to spare.
+const MEMLOCK_PER_SHARD: u64 = 128 << 10;
+
+/// The bytes of locked memory that a broker needs.
+pub fn memlock_needed(shards: u64) -> u64 {
+    LEAST_MEMLOCK.max(shards * MEMLOCK_PER_SHARD)
+}
+
+/// Whether this process may make each of io_uring's three calls.
+pub fn try_ring() -> io::Result<()> {
+    let mut ring = io_uring::IoUring::new(2)?;
+    ring.submitter().register_probe(&mut io_uring::Probe::new())?;
+    // SAFETY: the entry points at nothing.
+    unsafe { ring.submission().push(&io_uring::opcode::Nop::new().build()) }.expect("the queue is empty");
+    ring.submit().map(drop)
+}
 
 /// The CPUs in this thread's affinity mask.
 pub fn allowed_cpus() -> io::Result<Vec<usize>> {
@@ -39,7 +55,7 @@ pub fn prepare() -> Result<(), String> {
     if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < LEAST_MEMLOCK) {
         return Err(memlock_advice());
     }
-    io_uring::IoUring::new(2).map_err(|error| explain_ring_failure(&error))?;
+    try_ring().map_err(|error| explain_ring_failure(&error))?;
 
     // SAFETY: these calls take plain values and a set that lives across the call.
     unsafe {
@@ -61,7 +77,7 @@ pub fn explain_ring_failure(error: &io::Error) -> String {
         Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => format!(
             "io_uring is forbidden or missing here ({error}); spool needs Linux 5.15 or later, \
              `sysctl kernel.io_uring_disabled=0`, and in a container a seccomp profile that allows \
-             io_uring_setup, io_uring_enter and io_uring_register"
+             io_uring_setup, io_uring_enter and io_uring_register, such as tuning/seccomp.json"
         ),
         Some(libc::ENOMEM) => format!("io_uring cannot get memory ({error}): {}", memlock_advice()),
         Some(libc::EMFILE) => {
@@ -75,8 +91,9 @@ fn memlock_advice() -> String {
     let limit =
         getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |b| format!("{} KiB", b >> 10));
     format!(
-        "the memlock limit is {limit}, and spool needs {} KiB for each core; raise it with `ulimit -l`, \
-         LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 in Docker",
+        "the memlock limit is {limit}, and spool needs {} KiB for each core and {} KiB at least; raise it with \
+         `ulimit -l`, LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 in Docker",
+        MEMLOCK_PER_SHARD >> 10,
         LEAST_MEMLOCK >> 10
     )
 }

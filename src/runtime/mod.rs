@@ -16,10 +16,11 @@ mod pool;
 mod ring;
 mod sender;
 
-pub use executor::{run_pinned, spawn_task, yield_to_tasks};
+pub use executor::{run_on, spawn_task, yield_to_tasks};
 pub use file::{DataFile, FileRange};
 pub use mailbox::Mailbox;
 pub use outbound::Outbound;
+pub use pipe::{MAX_PIPES, PIPE_CAPACITY};
 pub use poller::{Poller, Readiness};
 pub use pool::WorkerPool;
 pub use ring::{FileOp, FileRing};

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 
 /// The most pipes that a shard has. A send that finds none free copies instead.
-const MAX_PIPES: usize = 32;
+pub const MAX_PIPES: usize = 32;
 /// The largest pipe that an ordinary user gets by default.
-const WANTED_CAPACITY: usize = 1 << 20;
+pub const PIPE_CAPACITY: usize = 1 << 20;
 
 pub struct Pipe {
     pub(super) reader: OwnedFd,
@@ -32,7 +32,7 @@ impl PipePool {
             }
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).ok()?;
             let capacity =
-                fcntl_setpipe_size(&writer, WANTED_CAPACITY).or_else(|_| fcntl_getpipe_size(&writer)).ok()?;
+                fcntl_setpipe_size(&writer, PIPE_CAPACITY).or_else(|_| fcntl_getpipe_size(&writer)).ok()?;
             Some(Pipe { reader, writer, capacity, _counted: self.count.clone() })
         })
     }
@@ -43,7 +43,7 @@ impl PipePool {
             return None;
         }
         let pipe = self.take()?;
-        if pipe.capacity >= WANTED_CAPACITY {
+        if pipe.capacity >= PIPE_CAPACITY {
             return Some(pipe);
         }
         self.put_back_empty(pipe);

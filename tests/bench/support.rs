@@ -50,6 +50,8 @@ impl Workspace {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(SPOOL);
         command.args(words.split_whitespace()).current_dir(self.0.path()).env("TMPDIR", self.path("tmp"));
+        // No broker would start with these, so the runs' own brokers must not see them.
+        command.env("KAFKA_NODE_ID", "none").env("CLUSTER_ID", "none");
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -107,6 +109,7 @@ impl Broker {
     pub fn start() -> Self {
         let workspace = Workspace::new();
         let mut command = workspace.command("serve");
+        command.env_clear();
         for setting in [
             "listeners=PLAINTEXT://127.0.0.1:0",
             "log.dirs=data",

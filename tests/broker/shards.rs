@@ -1,6 +1,7 @@
 //! Thread-per-core: any connection reaches any partition, work spreads evenly, and rest is rest.
 
 use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use crate::support::*;
@@ -93,10 +94,68 @@ fn connections_spread_evenly() {
 #[test]
 fn each_shard_is_pinned_to_a_cpu_of_its_own() {
     let cpus = std::thread::available_parallelism().unwrap().get().min(4);
-    let broker = Broker::start(&[&format!("spool.cores={cpus}")]);
+    let is_rationed = std::thread::available_parallelism().unwrap().get() < allowed_cpus();
+    let pin = if is_rationed { "spool.pin=true" } else { "spool.pin=auto" };
+    let broker = Broker::start(&[&format!("spool.cores={cpus}"), pin]);
     let masks = broker.thread_status("Cpus_allowed_list");
     let pinned: BTreeSet<u32> = masks.iter().filter_map(|mask| mask.parse().ok()).collect();
     assert_eq!(pinned.len(), cpus, "{masks:?}");
+}
+
+fn allowed_cpus() -> usize {
+    rustix::thread::sched_getaffinity(None).unwrap().count() as usize
+}
+
+fn pinned_threads(broker: &Broker) -> usize {
+    broker.thread_status("Cpus_allowed_list").iter().filter(|mask| mask.parse::<u32>().is_ok()).count()
+}
+
+/// Shows the process `./cgroup` as its cgroups, in a mount namespace of its own.
+fn see_made_up_cgroups() -> std::io::Result<()> {
+    let none = std::ptr::null();
+    // SAFETY: the calls take flags, and strings that are static.
+    let failed = unsafe {
+        libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS) != 0
+            || libc::mount(c"cgroup".as_ptr(), c"/sys/fs/cgroup".as_ptr(), none, libc::MS_BIND, none.cast())
+                != 0
+    };
+    if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}
+
+#[test]
+fn under_a_cpu_quota_shards_neither_pin_nor_poll_unless_told_to() {
+    let setup = Setup::new(&[]).unset("spool.cores").confined(see_made_up_cgroups);
+    for line in std::fs::read_to_string("/proc/self/cgroup").unwrap().lines() {
+        let group = line.splitn(3, ':').last().unwrap();
+        let files =
+            [("cpu.max", "150000 100000"), ("cpu.cfs_quota_us", "150000"), ("cpu.cfs_period_us", "100000")];
+        for folder in ["cgroup", "cgroup/cpu"].map(|mount| setup.home().join(format!("{mount}{group}"))) {
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("cgroup.controllers"), "cpu").unwrap();
+            files.iter().for_each(|(name, text)| std::fs::write(folder.join(name), text).unwrap());
+        }
+    }
+    let mut probe = spool_command();
+    // SAFETY: it only makes system calls, which is allowed between fork and exec.
+    unsafe { probe.current_dir(setup.home()).pre_exec(see_made_up_cgroups) };
+    if allowed_cpus() == 1 || probe.output().is_err() {
+        return eprintln!("skipped: it needs two CPUs, and user namespaces");
+    }
+    let broker = setup.start();
+    assert!(broker.stdout().contains("cores: 1 (not pinned, not polling)"), "{}", broker.stdout());
+    let topic = broker.client().create("t", 1, &[]);
+    broker.client().fill(&topic, 0, 3, 10);
+    assert_eq!(pinned_threads(&broker), 0);
+
+    let broker = broker.stop().set("spool.pin=true").set("spool.spin.us=300").start();
+    assert!(pinned_threads(&broker) > 0 && !broker.stdout().contains("not polling"), "{}", broker.stdout());
+}
+
+#[test]
+fn pinning_can_be_switched_off() {
+    let broker = Broker::start(&["spool.pin=false"]);
+    assert!(broker.stdout().contains("cores: 2 (not pinned"), "{}", broker.stdout());
+    assert!(allowed_cpus() == 1 || pinned_threads(&broker) == 0);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What a start prints, what it refuses, and what it leaves alone.
 
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::{fs, io};
 
 use kafka_protocol::messages::FetchRequest;
@@ -92,6 +93,21 @@ fn folders_that_spool_does_not_know_are_kept() {
 }
 
 #[test]
+fn lost_and_found_is_ignored_on_a_new_disk_whatever_it_holds() {
+    let setup = Setup::new(&["log.dirs=a,b"]);
+    let found = ["a", "b"].map(|dir| setup.home().join(dir).join("lost+found/00000000000000000000.log"));
+    for file in &found {
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(file, "salvage").unwrap();
+    }
+    let broker = setup.start();
+    broker.client().create("t", 2, &[]);
+    let broker = broker.kill().start();
+    assert!(!broker.stderr().contains("lost+found"), "{}", broker.stderr());
+    assert!(found.iter().all(|file| fs::read(file).unwrap() == b"salvage"));
+}
+
+#[test]
 fn a_new_topic_neither_serves_nor_destroys_a_strange_folder_of_its_name() {
     let setup = Broker::start(&["log.segment.delete.delay.ms=0"]).stop();
     let content = Batch::of(["theirs"]).encode();
@@ -139,12 +155,12 @@ fn too_little_locked_memory_is_named_with_the_remedy() {
     }
 }
 
-/// Makes `io_uring_setup` fail with `ERRNO`, as a container's seccomp profile does.
-fn forbid_io_uring<const ERRNO: i32>() -> io::Result<()> {
+/// Makes `CALL` fail with `ERRNO`, as a container's seccomp profile does.
+fn forbid<const CALL: libc::c_long, const ERRNO: i32>() -> io::Result<()> {
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_io_uring_setup as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, CALL as u32),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | ERRNO as u32),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
@@ -159,7 +175,16 @@ fn forbid_io_uring<const ERRNO: i32>() -> io::Result<()> {
 
 #[test]
 fn forbidden_io_uring_is_named_with_the_remedy() {
-    for confine in [forbid_io_uring::<{ libc::EPERM }>, forbid_io_uring::<{ libc::ENOSYS }>] {
+    for confine in [
+        forbid::<{ libc::SYS_io_uring_setup }, { libc::EPERM }>,
+        forbid::<{ libc::SYS_io_uring_setup }, { libc::ENOSYS }>,
+        forbid::<{ libc::SYS_io_uring_enter }, { libc::EPERM }>,
+        forbid::<{ libc::SYS_io_uring_register }, { libc::EPERM }>,
+    ] {
         assert_says(&Setup::new(&[]).confined(confine).refusal(), &["io_uring", "seccomp"]);
+        let mut check = spool_command();
+        // SAFETY: it only makes system calls, which is allowed between fork and exec.
+        let report = unsafe { check.args(["tune", "check"]).pre_exec(confine) }.output().unwrap();
+        assert_says(&String::from_utf8_lossy(&report.stdout), &["FAIL  io_uring", "seccomp.json"]);
     }
 }

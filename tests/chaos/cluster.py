@@ -1,6 +1,7 @@
 """Three nodes of spool or of Apache Kafka, each a broker and a controller, from the same settings."""
 
 import contextlib
+import os
 import shutil
 import signal
 import subprocess
@@ -60,7 +61,9 @@ class Node:
         program = [str(self.spool), "serve"] if self.spool else [KAFKA_SCRIPT, "server"]
         with self.log.open("ab") as log:
             command = [*self.host.enter, *program, str(self.settings)]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            # spool would take the caller's KAFKA_* variables for settings.
+            environment = {"PATH": os.environ["PATH"]} if self.spool else None
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def signal(self, which: signal.Signals) -> None:
         self.running.send_signal(which)

@@ -14,12 +14,21 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::{Client, PATIENCE, Topic, wait_until};
 
+/// `spool`, without the settings that the caller's environment may hold.
+pub fn spool_command() -> Command {
+    let is_setting = |name: &str| name == "CLUSTER_ID" || name.starts_with("KAFKA_");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())));
+    command
+}
+
 /// A data directory and the way to start a broker on it. Clones share the directory.
 #[derive(Clone)]
 pub struct Setup {
     home: Arc<TempDir>,
     overrides: BTreeMap<String, String>,
     file: Option<PathBuf>,
+    variables: BTreeMap<String, String>,
     confinement: Option<fn() -> io::Result<()>>,
 }
 
@@ -30,7 +39,13 @@ impl Setup {
         let home = Arc::new(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         let base =
             ["listeners=PLAINTEXT://127.0.0.1:0", "spool.metrics.listener=127.0.0.1:0", "spool.cores=2"];
-        let empty = Self { home, overrides: BTreeMap::new(), file: None, confinement: None };
+        let empty = Self {
+            home,
+            overrides: BTreeMap::new(),
+            file: None,
+            variables: BTreeMap::new(),
+            confinement: None,
+        };
         base.iter().chain(settings).fold(empty, |setup, setting| setup.set(setting))
     }
 
@@ -42,6 +57,13 @@ impl Setup {
 
     pub fn unset(mut self, key: &str) -> Self {
         self.overrides.remove(key);
+        self
+    }
+
+    /// Sets an environment variable, as `NAME=value`.
+    pub fn variable(mut self, variable: &str) -> Self {
+        let (name, value) = variable.split_once('=').unwrap();
+        self.variables.insert(name.to_owned(), value.to_owned());
         self
     }
 
@@ -96,7 +118,8 @@ impl Setup {
     }
 
     fn command(&self, stdout: File, stderr: File) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
+        let mut command = spool_command();
+        command.envs(&self.variables);
         command.arg("serve").args(&self.file).current_dir(self.home());
         for (key, value) in &self.overrides {
             command.arg("--override").arg(format!("{key}={value}"));

@@ -81,17 +81,19 @@ class Broker:
         if spool:
             # With two shards, a group's coordinator is often on another core than its member's connection.
             self.command = [str(spool), "serve", str(settings), "--override", "spool.cores=2"]
+            # spool would take the caller's KAFKA_* variables for settings.
+            self.environment = {"PATH": os.environ["PATH"]}
             self.clean_exit = 0
         else:
             subprocess.run([KAFKA_SCRIPT, "format", settings], check=True, stdout=subprocess.DEVNULL)
             self.command = [KAFKA_SCRIPT, "server", str(settings)]
+            self.environment = {"KAFKA_OPTS": "-XX:TieredStopAtLevel=1"} | dict(os.environ)
             self.clean_exit = 128 + signal.SIGTERM
         self.process = self.spawn()
 
     def spawn(self) -> subprocess.Popen[bytes]:
-        environment = {"KAFKA_OPTS": "-XX:TieredStopAtLevel=1"} | dict(os.environ)
         with self.log.open("ab") as log:
-            return subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
+            return subprocess.Popen(self.command, stdout=log, stderr=log, env=self.environment)
 
     def wait_until_listening(self) -> None:
         def obstacle() -> str | None:

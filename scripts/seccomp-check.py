@@ -1,0 +1,229 @@
+#!/usr/bin/env python3
+"""Proves that tuning/seccomp.json, and the filter of tuning/spool.service, allow all that spool calls.
+
+Three nodes take writes, reads, compaction, deletion and a kill under both filters, loaded by libseccomp so that
+any other system call ends the process. Then a broker without each io_uring call must name what it lacks.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+TUNING = Path(__file__).resolve().parent.parent / "tuning"
+ALLOW, ERRNO, KILL = 0x7FFF0000, 0x00050000, 0x80000000
+COMPARISONS = {"SCMP_CMP_EQ": 4, "SCMP_CMP_MASKED_EQ": 7}
+# An older libseccomp lacks these names. Their numbers are the same on every architecture.
+NEW_CALLS = {"cachestat": 451}
+PATIENCE_SECONDS = 60
+
+Rule = dict[str, Any]
+# The action for all other calls, and the rules.
+Filter = tuple[int, list[Rule]]
+
+
+class Comparison(ctypes.Structure):
+    _fields_ = (
+        ("index", ctypes.c_uint),
+        ("op", ctypes.c_int),
+        ("a", ctypes.c_uint64),
+        ("b", ctypes.c_uint64),
+    )
+
+
+def load(default: int, rules: list[Rule]) -> None:
+    library = ctypes.CDLL("libseccomp.so.2")
+    library.seccomp_init.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.seccomp_init(ctypes.c_uint32(default)))
+    for rule in rules:
+        action = ALLOW if rule["action"] == "SCMP_ACT_ALLOW" else ERRNO | rule["errnoRet"]
+        tests = [
+            Comparison(test["index"], COMPARISONS[test["op"]], test["value"], test.get("valueTwo", 0))
+            for test in rule.get("args", [])
+        ]
+        for name in rule["names"]:
+            number = NEW_CALLS.get(name) or library.seccomp_syscall_resolve_name(name.encode())
+            if number >= 0 and action != default:
+                array = (Comparison * len(tests))(*tests)
+                if library.seccomp_rule_add_array(
+                    context, ctypes.c_uint32(action), number, len(tests), array
+                ):
+                    raise OSError(f"libseccomp refuses the rule for {name}")
+    if library.seccomp_load(context):
+        raise OSError("the kernel refuses the filter")
+
+
+def expand(name: str) -> set[str]:
+    if not name.startswith("@"):
+        return {name}
+    listing = subprocess.check_output(["systemd-analyze", "syscall-filter", name], text=True)
+    members = (line.strip() for line in listing.splitlines()[1:])
+    return {call for member in members if member and not member.startswith("#") for call in expand(member)}
+
+
+def unit_rules() -> list[Rule]:
+    allowed: set[str] = set()
+    for line in (TUNING / "spool.service").read_text().splitlines():
+        key, _, value = line.partition("=")
+        if key == "SystemCallFilter":
+            calls = {call for name in value.lstrip("~").split() for call in expand(name)}
+            allowed = allowed - calls if value.startswith("~") else allowed | calls
+    return [{"action": "SCMP_ACT_ALLOW", "names": sorted(allowed)}]
+
+
+class Node:
+    def __init__(self, spool: Path, home: Path, filters: list[Filter], settings: list[str]) -> None:
+        self.home, self.filters = home, filters
+        self.command = [str(spool), "serve", *(f"--override={setting}" for setting in settings)]
+        home.mkdir()
+        self.start()
+
+    def start(self) -> None:
+        def confine() -> None:
+            for default, rules in self.filters:
+                load(default, rules)
+
+        with (self.home / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                self.command, cwd=self.home, env={}, stdout=log, stderr=log, preexec_fn=confine
+            )
+
+    def log(self) -> str:
+        return (self.home / "log").read_text()
+
+    def require(self, *statuses: int | None) -> None:
+        status = self.process.poll()
+        if status == -signal.SIGSYS:
+            sys.exit(
+                f"error: node {self.home.name} made a call that a filter lacks; `strace -f` on this shows which"
+            )
+        if status not in statuses:
+            sys.exit(f"error: node {self.home.name} has the exit status {status}:\n{self.log()}")
+
+    def end(self, how: signal.Signals = signal.SIGKILL) -> None:
+        self.process.send_signal(how)
+        self.process.wait(PATIENCE_SECONDS)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.ExitStack) -> None:
+    ports, nodes = free_ports(9), []
+    voters = ",".join(f"{node}@localhost:{ports[3 + node]}" for node in range(3))
+    for node, (fetch, append) in enumerate([("auto", "uring"), ("mmap", "pwrite"), ("sendfile", "uring")]):
+        settings = f"""node.id={node} controller.quorum.voters={voters} controller.listener.names=CONTROLLER
+            listeners=PLAINTEXT://localhost:{ports[node]},CONTROLLER://localhost:{ports[3 + node]}
+            spool.metrics.listener=127.0.0.1:{ports[6 + node]} spool.cores=2 spool.fetch.path={fetch}
+            spool.append.path={append} default.replication.factor=3 offsets.topic.num.partitions=1
+            group.initial.rebalance.delay.ms=0 log.cleaner.backoff.ms=50 log.segment.delete.delay.ms=0
+            log.retention.check.interval.ms=50 log.flush.interval.messages=1"""
+        nodes.append(Node(spool, work / str(node), filters, settings.split()))
+        stack.callback(nodes[-1].end)
+
+    def wait(what: str, holds: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not holds():
+            for node in nodes:
+                node.require(None)
+            if time.monotonic() > deadline:
+                sys.exit(f"error: gave up waiting until {what}")
+            time.sleep(0.02)
+
+    def client(words: str, lines: str = "") -> str:
+        command = [str(spool), *words.split(), f"--bootstrap-server=localhost:{ports[0]}"]
+        try:
+            return subprocess.check_output(command, input=lines, text=True, timeout=PATIENCE_SECONDS)
+        finally:
+            for node in nodes:
+                node.require(None)
+
+    def await_all() -> None:
+        wait("the nodes are ready", lambda: all("ready" in node.log().splitlines() for node in nodes))
+
+    await_all()
+    records = [f"{number:05}{'x' * 2000}" for number in range(3000)]
+    client("topics create plain --partitions 3")
+    client("topics create compacted --config cleanup.policy=compact --config segment.ms=1")
+    client("produce plain", "\n".join(records))
+    first = work / "0/spool-data/compacted-0" / f"{0:020}.log"
+    client("produce compacted --key-separator :", "key:superseded")
+
+    def is_compacted() -> bool:
+        client("produce compacted --key-separator :", "key:later")
+        with contextlib.suppress(FileNotFoundError):
+            return b"superseded" not in first.read_bytes()
+        return True
+
+    wait("the log is compacted", is_compacted)
+    client("topics delete compacted")
+    nodes[1].end()
+    nodes[1].start()
+    await_all()
+    for segment in work.glob("*/spool-data/plain-*/*.log"):
+        with segment.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    read = client(f"consume plain --from-beginning --group g --max-messages {len(records)}")
+    if sorted(read.splitlines()) != records:
+        sys.exit("error: other records were read than written")
+    with socket.create_connection(("127.0.0.1", ports[6]), PATIENCE_SECONDS) as scrape:
+        scrape.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        if b"spool_" not in scrape.makefile("rb").read():
+            sys.exit("error: there are no metrics")
+    for last in nodes:
+        last.require(None)
+        last.process.terminate()
+    for last in nodes:
+        last.process.wait(PATIENCE_SECONDS)
+        last.require(0)
+
+
+def refuse(spool: Path, work: Path, rules: list[Rule], stack: contextlib.ExitStack) -> None:
+    for call in ("io_uring_setup", "io_uring_enter", "io_uring_register"):
+        without = [rule | {"names": [name for name in rule["names"] if name != call]} for rule in rules]
+        for code in (errno.EPERM, errno.ENOSYS):
+            settings = ["listeners=PLAINTEXT://127.0.0.1:0"]
+            node = Node(spool, work / f"{call}-{code}", [(ERRNO | code, without)], settings)
+            stack.callback(node.end)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                node.process.wait(PATIENCE_SECONDS)
+            node.require(1)
+            if call not in node.log() or "tuning/seccomp.json" not in node.log():
+                sys.exit(f"error: without {call}, spool does not name the remedy:\n{node.log()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("spool", type=Path, help="the binary")
+    spool = parser.parse_args().spool.resolve()
+    rules = json.loads((TUNING / "seccomp.json").read_text())["syscalls"]
+    filters = {"seccomp.json": (KILL, rules)}
+    if shutil.which("systemd-analyze"):
+        filters["spool.service"] = (KILL, unit_rules())
+    else:
+        print("skipped spool.service: systemd-analyze is not installed")
+    with tempfile.TemporaryDirectory(prefix="spool-seccomp-") as work, contextlib.ExitStack() as stack:
+        exercise(spool, Path(work), list(filters.values()), stack)
+        print(f"ok: three nodes made no call outside {' or '.join(filters)}")
+        refuse(spool, Path(work), rules, stack)
+        print("ok: without any one of the io_uring calls, spool stops and names the remedy")
+
+
+if __name__ == "__main__":
+    main()
