@@ -4,6 +4,8 @@
 //! `docs/architecture.md` describes the modules.
 
 #![deny(unsafe_code)]
+// The fuzzers' build leaves out all that they cannot reach.
+#![cfg_attr(fuzzing, allow(unused))]
 
 mod bench;
 mod cli;
@@ -12,6 +14,8 @@ mod cluster;
 mod config;
 mod console;
 mod controller;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod group;
 mod log;
 mod metadata;
@@ -29,4 +33,5 @@ mod simulation;
 mod transaction;
 mod tune;
 
+#[cfg(not(fuzzing))]
 pub use cli::run;

@@ -167,7 +167,7 @@ fn the_source_keeps_its_layers() {
     for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap() {
         let path = entry.unwrap().path();
         let module = path.file_stem().unwrap().to_str().unwrap();
-        if !matches!(module, "lib" | "main") {
+        if !matches!(module, "lib" | "main" | "fuzzing") {
             files += check_tree(module, &path, &mut found);
         }
     }

@@ -44,6 +44,11 @@ pub struct ClusterSettings {
 }
 
 impl ClusterSettings {
+    /// Whether it is, or may become, one of several nodes.
+    pub fn is_open_to_peers(&self) -> bool {
+        self.listener.is_some() || !self.seeds.is_empty()
+    }
+
     pub(super) fn build(
         given: &Given,
         node_id: i32,

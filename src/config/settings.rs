@@ -65,6 +65,7 @@ pub struct Settings {
     /// For the whole process. `None`: 64 MiB for each shard, plus room for the largest request.
     pub memory_bytes: Option<usize>,
     pub stall_timeout_ms: i64,
+    pub disk_reserve_bytes: u64,
     pub max_partitions: usize,
     /// Host (empty for every interface) and port.
     pub metrics_listener: Option<(String, u16)>,
@@ -175,6 +176,7 @@ impl Settings {
             is_spin_set: optional("spool.spin.us").is_some(),
             memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
             stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
+            disk_reserve_bytes: given.value("spool.disk.reserve.bytes").int(),
             max_partitions: given.value("spool.max.partitions").int(),
             metrics_listener: metrics_listener(&given)?,
             shard_timeout_ms: given.value("spool.shard.timeout.ms").int(),

@@ -282,6 +282,9 @@ pub(super) static TABLE: &[Setting] = &[
     broker("spool.stall.timeout.ms", int(1), "30000",
         "How long a client may take over a half-sent request, or leave a reply unread."),
     broker("spool.authentication.timeout.ms", int(1), "10000", "How long a new connection may take over TLS and SASL."),
+    broker("spool.disk.reserve.bytes", long(0), "33554432",
+        "The room that each data directory holds back, so that topics and records can be deleted and offsets committed \
+         on a full disk. It is at most a sixteenth of the file system."),
     broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
     optional("spool.metrics.listener", Text, "The `host:port` that serves [metrics, health checks and a page](operations.md). Unset: off."),
     broker("spool.shard.timeout.ms", int(100), "10000",

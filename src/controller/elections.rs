@@ -19,8 +19,12 @@ impl Controller {
     ) -> Vec<Record> {
         let (mut drafter, mut seen) = (self.drafter(image), BTreeSet::new());
         for (sender, IsrProposal { partition, partition_epoch, isr, joining }) in proposals {
-            let is_current =
-                |state: &PartitionState| (state.leader, state.partition_epoch) == (sender, partition_epoch);
+            // A follower may ask only to be left out.
+            let is_current = |state: &PartitionState| {
+                state.partition_epoch == partition_epoch
+                    && (state.leader == sender
+                        || (state.isr.contains(&sender) && isr == without(&state.isr, &[sender])))
+            };
             let topic =
                 image.topic_by_id(partition.0).filter(|_| image.partition(partition).is_some_and(is_current));
             let Some(topic) = topic.filter(|_| seen.insert(partition)) else { continue };

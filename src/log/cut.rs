@@ -10,8 +10,11 @@
 //! after the recovery point. It reads only what it removes and syncs nothing, since producers wait for it.
 //!
 //! To start over, the checkpoint is removed, and then the segments, the newest first.
+//!
+//! Both get all the room and the descriptors that they need before they remove anything, so that after an
+//! error that [`LogError::is_passing`] the log is as it was. After any other its files no longer match it.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -25,6 +28,7 @@ use super::scan::{check_header, scan_before};
 use super::segment::{MAX_INDEX_INTERVAL, Segment, Summary};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use crate::runtime::DataFile;
 
 /// What a cut has left.
 pub struct Cut {
@@ -56,7 +60,7 @@ impl Log {
     /// snapshot for the offset at which the log then ends.
     ///
     /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
-    /// beside syncs, checkpoints and compaction. After an error the files no longer match the log.
+    /// beside syncs, checkpoints and compaction.
     pub fn truncate_job<F: FnOnce(i64) -> Result<Vec<u8>, LogError> + Send>(
         &mut self,
         offset: i64,
@@ -69,6 +73,7 @@ impl Log {
             (!is_shallow).then(|| self.segments.range(..index).map(StoredSegment::from).collect());
         let later: Vec<_> = self.segments.range(index + 1..).map(Segment::base_offset).collect();
         let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
+        let disk = self.disk.clone();
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
         let (summary, indexes) = (old.summary, [old.offsets.clone(), old.times.clone()]);
         // Sends from it must stop, since other bytes will take the place of those that they were to send.
@@ -83,6 +88,15 @@ impl Log {
             };
             let (path, end) = (files::path(&dir, base_offset, files::LOG), segment.summary.end_offset);
             let state = earlier.is_some().then(|| state_at(end)).transpose()?;
+            let indexes = [(&segment.offsets, files::OFFSET_INDEX), (&segment.times, files::TIME_INDEX)];
+            let mut shortened = vec![(files::open_for_writing(&path)?, path, segment.summary.size)];
+            for (index, kind) in indexes {
+                let path = files::path(&dir, base_offset, kind);
+                let file = File::options().write(true).create(true).truncate(false).open(&path);
+                shortened.push((file.doing("create", &path)?, path, index.stored.len));
+            }
+            segment.files =
+                Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size))?);
             if let (Some(mut segments), Some(state)) = (earlier, &state) {
                 segments.push((&segment).into());
                 for stored in
@@ -90,24 +104,22 @@ impl Log {
                 {
                     files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG))?;
                 }
-                files::sync(&dir)?;
+                let folder = File::open(&dir).doing("open", &dir)?;
+                let sync = || folder.sync_all().doing("sync", &dir);
+                sync()?;
                 let (start_offset, clean_offset) = (start_offset.min(end), clean_offset.min(end));
-                Checkpoint { segments, start_offset, clean_offset, swap: None, state: state[..].into() }
-                    .write(&dir)?;
-                files::sync(&dir)?;
-                later.iter().rev().try_for_each(|base_offset| files::remove(&dir, *base_offset))?;
-                files::sync(&dir)?;
+                let checkpoint =
+                    Checkpoint { segments, start_offset, clean_offset, swap: None, state: state[..].into() };
+                disk.with_room(|| checkpoint.write(&dir))?;
+                sync()?;
+                let removed =
+                    later.iter().rev().try_for_each(|base_offset| files::remove(&dir, *base_offset));
+                removed.map_err(LogError::for_good)?;
+                sync()?;
             }
-            files::trim(&path, segment.summary.size)?;
-            for (index, kind) in
-                [(&segment.offsets, files::OFFSET_INDEX), (&segment.times, files::TIME_INDEX)]
-            {
-                let path = files::path(&dir, base_offset, kind);
-                let file = File::options().write(true).create(true).truncate(false).open(&path);
-                file.and_then(|file| file.set_len(index.stored.len)).doing("truncate", &path)?;
+            for (file, path, len) in shortened {
+                file.set_len(len).doing("truncate", &path).map_err(LogError::for_good)?;
             }
-            segment.files =
-                Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size))?);
             Ok(Cut { segment, state, starts_over: false })
         }
     }
@@ -133,26 +145,42 @@ impl Log {
         }
     }
 
-    /// Empties the log, which then starts and ends at `offset`. No other job may run meanwhile, and after an
-    /// error the files no longer match the log. `state` is the caller's snapshot of an empty log.
+    /// Empties the log, which then starts and ends at `offset`. No other job may run meanwhile.
+    /// `state` is the caller's snapshot of an empty log.
     pub fn start_over_job(
         &self,
         offset: i64,
         settings: &TopicSettings,
         state: Vec<u8>,
     ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<> {
-        let (dir, capacity) = (self.dir.clone(), settings.segment_bytes);
+        let (dir, disk, capacity) = (self.dir.clone(), self.disk.clone(), settings.segment_bytes);
         move || {
-            files::remove_file(&Checkpoint::path(&dir))?;
-            files::sync(&dir)?;
-            for name in files::list(&dir)?.iter().rev() {
-                if let Some((base_offset, files::LOG)) = files::parse_name(name) {
-                    files::remove(&dir, base_offset)?;
+            let (folder, names) = (File::open(&dir).doing("open", &dir)?, files::list(&dir)?);
+            // A start removes files of such names.
+            let draft = |kind| files::path(&dir, offset, &format!("{kind}.new.{}", files::DELETED));
+            let create = |kind| {
+                let options = File::options().read(true).write(true).create(true).truncate(true).clone();
+                let file = disk.with_room(|| options.open(draft(kind)).doing("create", &draft(kind)))?;
+                Ok::<_, LogError>(DataFile::new(file, files::path(&dir, offset, kind), capacity))
+            };
+            let open = OpenFiles { log: create(files::LOG)?, offsets: create(files::OFFSET_INDEX)? };
+            create(files::TIME_INDEX)?;
+            let replace = || {
+                files::remove_file(&Checkpoint::path(&dir))?;
+                folder.sync_all().doing("sync", &dir)?;
+                for name in names.iter().rev() {
+                    if let Some((base_offset, files::LOG)) = files::parse_name(name) {
+                        files::remove(&dir, base_offset)?;
+                    }
                 }
-            }
-            files::sync(&dir)?;
-            let mut segment = Segment::empty(offset, files::create(&dir, offset)?);
-            segment.files = Some(OpenFiles::open(&dir, offset, capacity)?);
+                folder.sync_all().doing("sync", &dir)?;
+                for kind in files::ALL {
+                    fs::rename(draft(kind), files::path(&dir, offset, kind)).doing("rename", &draft(kind))?;
+                }
+                files::stat(open.log.path())
+            };
+            let mut segment = Segment::empty(offset, replace().map_err(LogError::for_good)?.1);
+            segment.files = Some(open);
             Ok(Cut { segment, state: Some(state), starts_over: true })
         }
     }

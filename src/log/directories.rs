@@ -105,6 +105,7 @@ impl DataDirs {
                 }
                 (Ok(true), None) => found = Some(index),
                 (Ok(false), _) => {}
+                (Err(error), _) if error.is_shortage() => return Err(error),
                 (Err(error), _) => doubt = Some(error),
             }
         }
@@ -112,7 +113,8 @@ impl DataDirs {
     }
 
     /// Makes each partition's folder in the directory that has the fewest by then, and says which that was.
-    /// `counts` is how many each has to begin with. Another directory stands in for one that fails.
+    /// `counts` is how many each has to begin with. Another directory stands in for one that fails,
+    /// is offline or is full.
     pub fn create_folders(
         &self,
         partitions: &[PartitionFolder],
@@ -124,8 +126,9 @@ impl DataDirs {
         while !homeless.is_empty() {
             let mut shares = vec![Vec::new(); self.dirs.len()];
             for position in homeless.drain(..) {
-                let (&fewest, count) =
-                    counts.iter_mut().min_by_key(|(_, count)| **count).expect("there is a directory");
+                let rank = |index: usize, count| (self.dirs[index].disk.condition(), count);
+                let best = counts.iter_mut().min_by_key(|(index, count)| rank(**index, **count));
+                let (&fewest, count) = best.expect("there is a directory");
                 (places[position], *count) = (fewest, *count + 1);
                 shares[fewest].push(position);
             }
@@ -206,10 +209,4 @@ fn find_home(locked: &[Locked]) -> Result<usize, LogError> {
         )),
         _ => Ok(home.unwrap_or(0)),
     }
-}
-
-/// The size of the file system that holds `dir`, and how much of it the broker may still fill.
-pub fn disk_space(dir: &Path) -> std::io::Result<(u64, u64)> {
-    let disk = rustix::fs::statvfs(dir)?;
-    Ok((disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize)))
 }

@@ -5,9 +5,11 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use uuid::Uuid;
 
+use super::disk::{Condition, Disk};
 use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::{self, Format};
@@ -34,6 +36,7 @@ pub struct DataDir {
     /// The same in all the directories of one node.
     pub(super) set_id: Uuid,
     pub directory_id: Uuid,
+    pub disk: Arc<Disk>,
     _lock: File,
 }
 
@@ -136,7 +139,7 @@ impl Locked {
             fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
         }
         fs::create_dir_all(&scratch).doing("create", &scratch)?;
-        Ok(DataDir { path, set_id, directory_id, _lock: lock })
+        Ok(DataDir { disk: Disk::new(&path).into(), path, set_id, directory_id, _lock: lock })
     }
 }
 
@@ -175,12 +178,24 @@ impl DataDir {
 
     /// Makes empty folders, each of which appears whole or not at all.
     pub(super) fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
-        let drafts: Vec<_> = partitions.iter().map(|_| self.scratch_name()).collect();
-        let outcome = self.build_and_move(partitions, &drafts);
-        if outcome.is_err() {
-            drafts.iter().for_each(|draft| drop(fs::remove_dir_all(draft)));
-        }
-        outcome
+        let create = || {
+            match self.disk.condition() {
+                Condition::Sound | Condition::Full => {}
+                Condition::Exhausted => {
+                    return Err(rustix::io::Errno::NOSPC).doing("make folders in", &self.path);
+                }
+                Condition::Offline => {
+                    return Err(LogError::Refused(format!("{} is offline", self.path.display())));
+                }
+            }
+            // An earlier attempt may have got some into place.
+            let missing =
+                partitions.iter().filter(|partition| !self.has_folder(**partition).is_ok_and(|has| has));
+            let (missing, drafts): (Vec<_>, Vec<_>) = missing.map(|one| (*one, self.scratch_name())).unzip();
+            let outcome = self.build_and_move(&missing, &drafts);
+            outcome.inspect_err(|_| drafts.iter().for_each(|draft| drop(fs::remove_dir_all(draft))))
+        };
+        self.disk.with_room(create).inspect_err(|error| self.disk.note(error))
     }
 
     fn build_and_move(&self, partitions: &[PartitionFolder], drafts: &[PathBuf]) -> Result<(), LogError> {
@@ -229,7 +244,7 @@ impl DataDir {
             return Ok(None);
         }
         let discarded = self.scratch_name();
-        fs::rename(folder, &discarded).doing("delete", folder)?;
+        self.disk.with_room(|| fs::rename(folder, &discarded).doing("delete", folder))?;
         Ok(Some(discarded))
     }
 

@@ -28,15 +28,50 @@ impl LogError {
         }
     }
 
-    /// Whether the disk, or a limit on its use, has no room.
+    fn errno(&self) -> Option<i32> {
+        if let Self::Io { source, .. } = self { source.raw_os_error() } else { None }
+    }
+
+    /// Whether the disk, or a quota, has no room.
+    pub fn is_out_of_space(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self.io_kind(), Some(StorageFull | QuotaExceeded)) && !self.is_failed_sync()
+    }
+
+    /// The same, or a limit on the size of one file.
     pub fn is_full_disk(&self) -> bool {
-        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-        matches!(self.io_kind(), Some(StorageFull | QuotaExceeded | FileTooLarge)) && !self.is_failed_sync()
+        self.is_out_of_space()
+            || (self.io_kind() == Some(io::ErrorKind::FileTooLarge) && !self.is_failed_sync())
+    }
+
+    /// Whether room, descriptors or memory have run out.
+    pub fn is_shortage(&self) -> bool {
+        let is_of_process = matches!(self.errno(), Some(libc::EMFILE | libc::ENFILE))
+            || self.io_kind() == Some(io::ErrorKind::OutOfMemory);
+        self.is_full_disk() || (is_of_process && !self.is_failed_sync())
     }
 
     /// Whether nothing is in doubt, so that the same step may be tried again later.
     pub fn is_passing(&self) -> bool {
-        self.is_full_disk() || matches!(self, Self::Io { action: "open", .. })
+        self.is_shortage() || (matches!(self, Self::Io { action: "open", .. }) && !self.is_disk_failure())
+    }
+
+    /// Whether, as the outcome of a write, it shows that the disk cannot be relied on. A file that cannot be
+    /// read or found concerns only its partition.
+    pub fn is_disk_failure(&self) -> bool {
+        match self {
+            Self::Io { action: "open" | "inspect" | "list", .. } => {
+                matches!(self.errno(), Some(libc::EIO | libc::EROFS))
+            }
+            Self::Io { action: "read", .. } => false,
+            Self::Io { source, .. } => !self.is_shortage() && source.kind() != io::ErrorKind::NotFound,
+            _ => false,
+        }
+    }
+
+    /// For a step that cannot be tried again, whatever stopped it.
+    pub(super) fn for_good(self) -> Self {
+        if self.is_passing() { Self::Refused(self.to_string()) } else { self }
     }
 
     /// Whether written data may be lost. The kernel reports that only once, so a retry proves nothing.

@@ -36,8 +36,9 @@ impl FrameFile {
             );
             file.set_len(position as u64).doing("truncate", path)?;
         }
-        // A frame that a killed process wrote may not be on the disk yet.
+        // A frame that a killed process wrote may not be on the disk yet, nor the name that it gave the file.
         file.sync_data().doing("sync", path)?;
+        path.parent().map_or(Ok(()), files::sync)?;
         Ok(Self { file, path: path.into(), size: position as u64 })
     }
 

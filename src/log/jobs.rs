@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, StoredSegment};
+use super::disk::Disk;
 use super::error::{Context, LogError, optional};
 use super::files::{self, OpenFiles};
 use super::index::{Extent, Index, PAGE_LEN};
@@ -47,6 +48,7 @@ type Unsynced = (i64, Option<Arc<DataFile>>);
 
 pub struct CheckpointJob {
     dir: Arc<Path>,
+    disk: Arc<Disk>,
     unsynced: Vec<Unsynced>,
     checkpoint: Checkpoint,
     dropped: Vec<i64>,
@@ -124,11 +126,13 @@ impl Log {
 
     /// Writes the active segment's pending index entries.
     pub fn index_job(&self) -> impl FnOnce() -> Result<IndexesWritten, LogError> + Send + use<> {
-        let (dir, active) = (self.dir.clone(), self.active());
+        let (dir, disk, active) = (self.dir.clone(), self.disk.clone(), self.active());
         let (base_offset, offsets, times) =
             (active.base_offset(), active.offsets.clone(), active.times.clone());
         move || {
-            let write = |index: Index, kind| index.write_pending(&files::path(&dir, base_offset, kind));
+            let write = |index: Index, kind| {
+                disk.with_room(|| index.write_pending(&files::path(&dir, base_offset, kind)))
+            };
             Ok(IndexesWritten([write(offsets, files::OFFSET_INDEX)?, write(times, files::TIME_INDEX)?]))
         }
     }
@@ -153,11 +157,11 @@ impl Log {
     ) -> impl FnOnce() -> Result<Rolled, LogError> + Send + use<> {
         assert!(self.active().summary.size > 0, "an empty segment has no successor");
         self.active_mut().index_max_timestamp();
-        let (write_indexes, trim) = (self.index_job(), self.trim_job());
+        let (write_indexes, trim, disk) = (self.index_job(), self.trim_job(), self.disk.clone());
         let (dir, base_offset, capacity) = (self.dir.clone(), self.end_offset(), settings.segment_bytes);
         move || {
             let (indexes, modified) = (write_indexes()?, trim()?);
-            let made = files::create(&dir, base_offset).and_then(|created| {
+            let made = disk.with_room(|| files::create(&dir, base_offset)).and_then(|created| {
                 let mut next = Segment::empty(base_offset, created);
                 next.files = Some(OpenFiles::open(&dir, base_offset, capacity)?);
                 Ok(Rolled { indexes, modified, next })
@@ -221,6 +225,7 @@ impl Log {
         unsynced.retain(|(base_offset, _)| needs_active || *base_offset != mark.base_offset);
         Some(CheckpointJob {
             dir: self.dir.clone(),
+            disk: self.disk.clone(),
             unsynced,
             checkpoint,
             dropped: std::mem::take(&mut self.dropped),
@@ -244,8 +249,8 @@ impl Log {
     /// Moves the recovery point to the end, so that the next start reads nothing. It blocks.
     pub fn close(mut self, state: Vec<u8>) -> Result<(), LogError> {
         if self.active().summary != self.mark.summary {
-            let dir = self.dir.clone();
-            self.active_mut().write_indexes(&dir)?;
+            let (dir, disk) = (self.dir.clone(), self.disk.clone());
+            disk.with_room(|| self.active_mut().write_indexes(&dir))?;
             self.active_mut().summary.modified = self.trim_job()()?;
             (self.mark, self.mark_state, self.checkpoint_due) = (self.active().into(), state.into(), true);
         }
@@ -288,7 +293,7 @@ impl CheckpointJob {
             Err(error) if error.is_full_disk() => {
                 self.dropped.iter().try_for_each(|base_offset| files::remove(&self.dir, *base_offset))?;
                 self.dropped.clear();
-                self.checkpoint.write(&self.dir)?;
+                self.disk.with_room(|| self.checkpoint.write(&self.dir))?;
             }
             outcome => outcome?,
         }

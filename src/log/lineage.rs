@@ -7,11 +7,13 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
 
 use super::directory::{DataDir, METADATA_DIR};
+use super::disk::Disk;
 use super::error::{Context, LogError};
 use super::stored::{self, Format};
 
@@ -22,6 +24,7 @@ const REMEMBERED_STARTS: usize = 32;
 
 pub struct Lineage {
     path: PathBuf,
+    disk: Arc<Disk>,
     boot_id: Uuid,
     /// Differs in a copy of the directory.
     original: u64,
@@ -62,7 +65,7 @@ impl Lineage {
             stored => stored?.unwrap_or_default(),
         };
         incarnations.push(incarnation);
-        Ok(Self { path, boot_id, original, incarnations, folders })
+        Ok(Self { path, disk: home.disk.clone(), boot_id, original, incarnations, folders })
     }
 
     /// `is_closed` says that every log has been synced, and will not be written again.
@@ -79,7 +82,7 @@ impl Lineage {
                 writer.i32(*index);
             }
         });
-        stored::replace(&self.path, &bytes)
+        self.disk.with_room(|| stored::replace(&self.path, &bytes)).inspect_err(|error| self.disk.note(error))
     }
 }
 

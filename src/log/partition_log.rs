@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::checkpoint::StoredSegment;
+use super::disk::Disk;
 use super::files;
 use super::segment::Segment;
 use super::swap::Replacement;
@@ -25,6 +26,7 @@ pub(super) struct Landmark {
 
 pub struct Log {
     pub(super) dir: Arc<Path>,
+    pub disk: Arc<Disk>,
     /// Never empty. The last is the active segment.
     pub(super) segments: VecDeque<Segment>,
     /// The next recovery point: the active segment as it was when `mark_state` was taken.
@@ -62,6 +64,7 @@ impl Log {
         let mark = segments.back().expect("a log has a segment").into();
         Self {
             dir: dir.into(),
+            disk: Arc::default(),
             segments,
             mark,
             mark_state: state,

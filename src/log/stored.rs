@@ -54,14 +54,18 @@ impl Format {
 
 /// Puts `bytes` at `path` so that a power cut leaves the old contents or the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
+    // Opened first, so that a shortage of descriptors changes nothing.
+    let parent = path.parent().unwrap_or(path);
+    let dir = File::open(parent).doing("open", parent)?;
     put(path, bytes)?;
-    path.parent().map_or(Ok(()), files::sync)
+    dir.sync_all().doing("sync", parent)
 }
 
 /// As [`replace`], but a power cut may undo it until the directory has been synced.
 pub fn put(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
     let draft = path.with_added_extension("draft");
-    fs::write(&draft, bytes).doing("write", &draft)?;
+    // Part of a draft would keep the room that it took.
+    fs::write(&draft, bytes).doing("write", &draft).inspect_err(|_| drop(fs::remove_file(&draft)))?;
     files::sync(&draft)?;
     fs::rename(&draft, path).doing("replace", path)
 }

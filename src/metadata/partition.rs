@@ -58,7 +58,7 @@ impl PartitionState {
     }
 }
 
-/// A leader's request for another ISR.
+/// A leader's request for another ISR, or a follower's to leave it.
 ///
 /// It has no reply. It is sent again until the partition's epoch has moved, which the controller sees to
 /// also when it refuses. Until then it may yet take effect, and afterwards it never can.

@@ -1,5 +1,6 @@
 //! Counters and gauges for each core, read from any thread and printed in Prometheus's text format.
 
+mod directories;
 mod exposition;
 mod histogram;
 mod pulse;
@@ -10,11 +11,11 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub use directories::DirectoryMetrics;
 pub use exposition::{Exposition, seconds};
 pub use histogram::Durations;
 pub use pulse::{Stopwatch, Timing};
 pub use requests::RequestKind;
-
 pub use security::SecurityMetrics;
 
 /// A number with one writer, so that changing it needs no locked instruction.
@@ -94,6 +95,7 @@ pub struct Metrics {
     pub recovery_scanned_bytes: Counter,
     pub recovery_threads: Counter,
     pub security: Arc<SecurityMetrics>,
+    pub directories: std::sync::OnceLock<Vec<DirectoryMetrics>>,
 }
 
 /// A series of each shard: its `path` label, if any, and how to read it.
@@ -211,6 +213,7 @@ impl Metrics {
             recovery_scanned_bytes: Counter::default(),
             recovery_threads: Counter::default(),
             security: Arc::default(),
+            directories: Default::default(),
         }
     }
 
@@ -236,6 +239,7 @@ impl Metrics {
             describe(&mut out, name, help);
             let _ = writeln!(out, "{name} {}", value.get());
         }
+        directories::render(self.directories.get().map_or(&[], Vec::as_slice), &mut out);
         out
     }
 }

@@ -54,7 +54,7 @@ pub fn start(
     wiring: Wiring,
 ) -> Result<Sender<Event>, NodeError> {
     let (events, inbox) = bounded(QUEUED_EVENTS);
-    let is_open_to_peers = listener.is_some() || !start.settings.cluster.seeds.is_empty();
+    let is_open_to_peers = start.settings.cluster.is_open_to_peers();
     let (store, disk) =
         metadata_log::start(home, events.clone(), is_open_to_peers.then(|| wiring.milestones.clone()))?;
     let links = Links::start(listener, guard, &start.settings.security, events.clone())?;

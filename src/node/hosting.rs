@@ -54,7 +54,7 @@ impl Hosting {
     pub fn new(dirs: DataDirs, lineage: Lineage, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
         let (load, mut catalog) =
             (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
-        catalog.directories = dirs.all().iter().map(|dir| dir.path().to_owned()).collect();
+        catalog.directories = dirs.all().iter().map(|dir| dir.disk.clone()).collect();
         let (offline, unmade, strays) = Default::default();
         Self { dirs, lineage, shared, published, catalog, offline, unmade, strays, load, keys_made: 0 }
     }
@@ -82,7 +82,7 @@ impl Hosting {
         made.extend(&present);
         let places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
         self.catalog.missing_directories = self.dirs.missing();
-        let (scanned, threads) = self.add(&slots, places);
+        let (scanned, threads) = self.add(&slots, places, false)?;
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);
         self.shared.metrics.recovery_threads.set(threads);
         tracing::info!(
@@ -165,7 +165,7 @@ impl Hosting {
             return Ok(());
         }
         let ids: BTreeSet<_> = slots.iter().map(|slot| slot.id()).collect();
-        let outcome = self.make_folders(&slots).map(|places| self.add(&slots, places));
+        let outcome = self.make_folders(&slots).and_then(|places| self.add(&slots, places, true));
         let before = std::mem::take(&mut self.unmade);
         let reports: Vec<_> = match outcome {
             // Nobody could take over.
@@ -196,7 +196,13 @@ impl Hosting {
         let before =
             self.lineage.folders.take().unwrap_or_default().into_iter().filter(|id| self.is_assigned(*id));
         self.lineage.folders = Some(before.chain(slots.iter().map(|slot| slot.id())).collect());
-        self.lineage.store(false).map(|()| places)
+        match self.lineage.store(false) {
+            // A node that stands alone goes on without that directory, and has nobody to tell of a loss.
+            Err(error) if error.is_disk_failure() && !self.shared.settings.cluster.is_open_to_peers() => {
+                Ok(places)
+            }
+            outcome => outcome.map(|()| places),
+        }
     }
 
     fn is_assigned(&self, partition: PartitionId) -> bool {
@@ -362,15 +368,20 @@ impl Hosting {
                 self.shared.workers.background.run(|| drop(std::fs::remove_dir_all(discarded)))
             }
             Ok(None) => {}
-            Err(error) => tracing::warn!(target: "spool::repeated", "{error}"),
+            Err(error) => {
+                self.dirs.all()[directory].disk.note(&error);
+                tracing::warn!(target: "spool::repeated", "{error}; the next start removes the folder");
+            }
         }
     }
 
     /// Opens the partitions and gives them to the shards. Returns the bytes scanned and the threads used.
-    fn add(&mut self, slots: &[Slot], places: Vec<Place>) -> (u64, usize) {
+    /// If it `may_retry`, a shortage leaves them all for the next attempt, and none offline.
+    fn add(&mut self, slots: &[Slot], places: Vec<Place>, may_retry: bool) -> Result<(u64, usize), LogError> {
         let first_key = PartitionKey(self.keys_made + 1);
         self.keys_made += slots.len() as u64;
-        let (opened, threads) = opening::open(&self.dirs, &self.catalog.settings, slots, &places, first_key);
+        let (opened, threads) =
+            opening::open(&self.dirs, &self.catalog.settings, slots, &places, first_key, may_retry)?;
         let scanned = opened.iter().flatten().map(|(_, scanned)| scanned).sum();
 
         let mut opened = opened.into_iter().zip(places);
@@ -397,7 +408,7 @@ impl Hosting {
         wait_for_all(|done| {
             self.command_each(adopted, |partitions| Command::Adopt(partitions, done.clone()))
         });
-        (scanned, threads)
+        Ok((scanned, threads))
     }
 
     /// Takes partitions from their shards, once their I/O has finished.

@@ -1,13 +1,14 @@
 //! The thread that reads and writes the metadata log, so that the control thread never waits for a disk.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use uuid::Uuid;
 
 use super::{Milestone, NodeError};
 use crate::cluster::Event;
-use crate::log::{DataDir, FrameFile, LogError};
+use crate::log::{DataDir, Disk, FrameFile, LogError};
 use crate::quorum::{LogId, Store, Write};
 
 /// The quorum bounds how many wait.
@@ -18,14 +19,15 @@ pub enum Chore {
 
 struct MetadataLog {
     path: PathBuf,
+    disk: Arc<Disk>,
     directory_id: Uuid,
     /// `None` from a failed write until the next reload.
     file: Option<FrameFile>,
-    /// What the file holds is unknown after a failed sync, until a restart.
+    /// What the file holds is unknown after a failure of the disk, until a restart.
     is_in_doubt: bool,
 }
 
-/// A node with `peers` stops after a failed sync, so that the others take over.
+/// A node with `peers` stops after a failure of the disk, so that the others take over.
 pub fn start(
     home: &DataDir,
     events: Sender<Event>,
@@ -33,6 +35,7 @@ pub fn start(
 ) -> Result<(Store, Sender<Chore>), NodeError> {
     let mut log = MetadataLog {
         path: home.metadata_log(),
+        disk: home.disk.clone(),
         directory_id: home.directory_id,
         file: None,
         is_in_doubt: false,
@@ -72,16 +75,18 @@ impl MetadataLog {
                 (Chore::Reload, _) => self.load().map(|store| Event::Loaded(store.into())),
                 (Chore::Write(_), None) => continue,
                 (Chore::Write(Write { number, frames, replaces_all: true }), Some(file)) => {
-                    file.replace(&frames).map(|()| Event::Written(number))
+                    self.disk.with_room(|| file.replace(&frames)).map(|()| Event::Written(number))
                 }
                 (Chore::Write(Write { number, frames, .. }), Some(file)) => {
-                    frames.iter().try_for_each(|frame| file.append(frame)).map(|()| Event::Written(number))
+                    let append = |frame: &Vec<u8>| self.disk.with_room(|| file.append(frame));
+                    frames.iter().try_for_each(append).map(|()| Event::Written(number))
                 }
             };
             let _ = events.send(outcome.unwrap_or_else(|error| {
                 tracing::error!(target: "spool::repeated", "{error}; the metadata cannot change on this node until it can be written");
                 self.file = None;
-                self.is_in_doubt |= error.is_failed_sync();
+                self.disk.note(&error);
+                self.is_in_doubt |= error.is_disk_failure();
                 if let Some(milestones) = peers.as_ref().filter(|_| self.is_in_doubt) {
                     let _ = milestones.send(Milestone::Failed(format!("{error}; check the disk, and restart")));
                 }

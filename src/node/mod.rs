@@ -1,6 +1,7 @@
 //! One process: its start, its threads and its stop.
 
 mod control;
+mod disks;
 mod hosting;
 mod links;
 pub mod logger;
@@ -48,11 +49,13 @@ enum Milestone {
     Left,
     /// At any time.
     Failed(String),
+    /// The same, but a node that serves hands over first.
+    Crippled(String),
 }
 
 fn next(milestones: &Receiver<Milestone>) -> Result<Milestone, NodeError> {
     match milestones.recv()? {
-        Milestone::Failed(why) => Err(why.into()),
+        Milestone::Failed(why) | Milestone::Crippled(why) => Err(why.into()),
         milestone => Ok(milestone),
     }
 }
@@ -91,6 +94,7 @@ fn run(
         Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, errand, report)
     });
     let broker = broker.transpose()?;
+    disks::start(&dirs, settings, &metrics, broker.as_ref().map(Prepared::mailboxes), &milestone)?;
     let health = Health::new(settings.clone(), metrics, broker.as_ref().map(Prepared::shards));
     let scrape = settings
         .metrics_listener
@@ -143,14 +147,19 @@ fn run(
     logger::expect_clients();
     ready(summary);
 
-    let Milestone::Signal(signal) = next(milestones)? else { unreachable!("it is the next") };
+    let (cause, outcome) = match milestones.recv()? {
+        Milestone::Signal(signal) => (signal, Ok(())),
+        Milestone::Crippled(why) => ("the failure of its disk", Err(why.into())),
+        Milestone::Failed(why) => return Err(why.into()),
+        _ => unreachable!("the others come earlier or later"),
+    };
     health.enter(Phase::Stopping);
-    tracing::info!("stopping on {signal}");
+    tracing::info!("stopping on {cause}");
     if settings.cluster.controlled_shutdown {
         events.send(Event::Leave).map_err(|_| "the control thread has ended")?;
         next(milestones)?;
     }
-    serving.map_or(Ok(()), serving::Serving::stop)
+    outcome.and(serving.map_or(Ok(()), serving::Serving::stop))
 }
 
 /// Files are compared by their contents, which also notices a link that is pointed elsewhere.

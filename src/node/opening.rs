@@ -19,6 +19,9 @@ pub struct Slot<'a> {
 /// The index of the data directory that has a partition's folder.
 pub type Place = Option<usize>;
 
+/// A partition and the bytes that opening it scanned, unless it is offline.
+type Opened = Option<(StoredPartition, u64)>;
+
 pub fn folder_of(topic: &Topic, index: usize) -> PartitionFolder<'_> {
     PartitionFolder { topic: &topic.name, topic_id: topic.id, index: index as i32 }
 }
@@ -85,8 +88,11 @@ pub fn find_or_create(
     slots: &[Slot],
     taken: impl Iterator<Item = usize>,
 ) -> Result<Vec<Place>, LogError> {
-    let mut places: Vec<_> =
-        slots.iter().map(|slot| dirs.locate(slot.folder()).unwrap_or_default()).collect();
+    let locate = |slot: &Slot| match dirs.locate(slot.folder()) {
+        Err(error) if error.is_shortage() => Err(error),
+        found => Ok(found.unwrap_or_default()),
+    };
+    let mut places: Vec<_> = slots.iter().map(locate).collect::<Result<_, _>>()?;
     let absent: Vec<_> = (0..slots.len()).filter(|&position| places[position].is_none()).collect();
     let mut counts = vec![0; dirs.all().len()];
     taken.chain(places.iter().flatten().copied()).for_each(|directory| counts[directory] += 1);
@@ -98,14 +104,16 @@ pub fn find_or_create(
 }
 
 /// Opens each slot that has a place, under consecutive keys, and says how many bytes that scanned. Each
-/// directory has threads of its own. Also returns how many threads ran.
+/// directory has threads of its own. Also returns how many threads ran. A shortage is an error if the caller
+/// `may_retry`.
 pub fn open(
     dirs: &DataDirs,
     settings: &Settings,
     slots: &[Slot],
     places: &[Place],
     first_key: PartitionKey,
-) -> (Vec<Option<(StoredPartition, u64)>>, usize) {
+    may_retry: bool,
+) -> Result<(Vec<Opened>, usize), LogError> {
     let (mut queues, mut positions) = (vec![Vec::new(); dirs.all().len()], 0..);
     for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
         let topic_settings = settings.topic(&slots[0].topic.overrides);
@@ -121,15 +129,19 @@ pub fn open(
             let (slot, key) = (slots[position], PartitionKey(first_key.0 + position as u64));
 
             let opened = StoredPartition::open(&dir.folder(slot.folder()), key, topic_settings);
-            (position, opened.inspect_err(|error| slot.report_offline(error, remedy(error))).ok())
+            (position, opened.map(|(partition, scanned)| (partition.on_disk(dir.disk.clone()), scanned)))
         })
     });
     let mut opened: Vec<_> = slots.iter().map(|_| None).collect();
     let threads = by_directory.iter().map(|(_, threads)| threads).sum();
     for (position, partition) in by_directory.into_iter().flat_map(|(partitions, _)| partitions) {
-        opened[position] = partition;
+        match partition {
+            Ok(partition) => opened[position] = Some(partition),
+            Err(error) if may_retry && error.is_shortage() => return Err(error),
+            Err(error) => slots[position].report_offline(&error, remedy(&error)),
+        }
     }
-    (opened, threads)
+    Ok((opened, threads))
 }
 
 fn remedy(error: &LogError) -> &'static str {

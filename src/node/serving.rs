@@ -65,6 +65,10 @@ impl Prepared {
         Ok(Self { broker, sockets })
     }
 
+    pub fn mailboxes(&self) -> &Mailboxes {
+        &self.broker.shared.mailboxes
+    }
+
     pub fn endpoints(&self) -> &[Endpoint] {
         &self.broker.endpoints
     }

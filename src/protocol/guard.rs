@@ -99,20 +99,18 @@ impl Walk {
     }
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, fuzzing))]
+pub mod samples {
     use bytes::Bytes;
     use kafka_protocol::messages::*;
     use kafka_protocol::protocol::Decodable;
-    use proptest::collection::vec;
-    use proptest::prelude::*;
 
     use super::*;
     use crate::protocol::apis::{Api, SERVED};
     use crate::protocol::wire::Writer;
 
     /// The bytes that the real decoder leaves over, if it accepts the body.
-    fn decoder_leaves(key: ApiKey, version: i16, body: &[u8]) -> Option<usize> {
+    pub fn decoder_leaves(key: ApiKey, version: i16, body: &[u8]) -> Option<usize> {
         fn run<T: Decodable>(version: i16, body: &[u8]) -> Option<usize> {
             let mut body = Bytes::copy_from_slice(body);
             T::decode(&mut body, version).ok().map(|_| body.len())
@@ -211,7 +209,7 @@ mod tests {
         }
     }
 
-    fn samples() -> Vec<(&'static Api, i16, Vec<u8>)> {
+    pub fn samples() -> Vec<(&'static Api, i16, Vec<u8>)> {
         let guarded = SERVED.iter().filter(|api| api.shape.is_some());
         let versions = guarded.flat_map(|api| api.versions.clone().map(move |version| (api, version)));
         let sample = |(api, version): (&'static Api, i16)| {
@@ -222,9 +220,20 @@ mod tests {
         versions.map(sample).collect()
     }
 
-    fn guard(api: &Api, version: i16, body: &[u8]) -> Result<usize, Malformed> {
+    pub fn guard(api: &Api, version: i16, body: &[u8]) -> Result<usize, Malformed> {
         check(api.shape.unwrap(), version, version >= api.flexible_from, body)
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::*;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::samples::*;
+    use super::*;
+    use crate::protocol::apis::Api;
 
     #[test]
     fn every_shape_matches_the_decoder_and_no_prefix_passes() {

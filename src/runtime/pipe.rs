@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 
@@ -9,6 +10,13 @@ use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with}
 pub const MAX_PIPES: usize = 32;
 /// The largest pipe that an ordinary user gets by default.
 pub const PIPE_CAPACITY: usize = 1 << 20;
+
+/// Pipes must leave descriptors for the files of checkpoints and of the metadata.
+fn most_pipes() -> usize {
+    static MOST: LazyLock<usize> =
+        LazyLock::new(|| (super::host::descriptor_limit() / 256).clamp(2, MAX_PIPES));
+    *MOST
+}
 
 pub struct Pipe {
     pub(super) reader: OwnedFd,
@@ -27,7 +35,7 @@ pub struct PipePool {
 impl PipePool {
     pub fn take(&mut self) -> Option<Pipe> {
         self.empty.pop().or_else(|| {
-            if Rc::strong_count(&self.count) > MAX_PIPES {
+            if Rc::strong_count(&self.count) > most_pipes() {
                 return None;
             }
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).ok()?;
@@ -39,7 +47,7 @@ impl PipePool {
 
     /// Only a pipe of the full size, and only while half are left for cold reads.
     pub fn take_large(&mut self) -> Option<Pipe> {
-        if Rc::strong_count(&self.count) - self.empty.len() > MAX_PIPES / 2 {
+        if Rc::strong_count(&self.count) - self.empty.len() > most_pipes() / 2 {
             return None;
         }
         let pipe = self.take()?;

@@ -19,7 +19,7 @@ use super::services::{Services, Timer};
 use super::upkeep::JobDone;
 use super::{Acks, Answer, Asker};
 use crate::config::AppendPath;
-use crate::log::{Log, LogError};
+use crate::log::{Condition, Log, LogError};
 use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
@@ -137,6 +137,25 @@ impl Replica {
         self.stumble(error.message.as_deref().unwrap_or_default(), services);
     }
 
+    #[cold]
+    fn refuse_for_want_of_a_disk(&mut self, services: &mut Services) {
+        if self.log.disk.condition() == Condition::Offline {
+            self.failed = true;
+            return;
+        }
+        let (kept, refused): (VecDeque<_>, _) = std::mem::take(&mut self.appends.queue)
+            .into_iter()
+            .partition(|(_, batch, _)| self.has_room_for(&batch.header));
+        self.appends.queue = refused;
+        if !(self.appends.queue.is_empty()
+            && self.following.copies.iter().all(|copy| self.has_room_for(copy)))
+        {
+            let error = ApiError::new(ErrorCode::KafkaStorageError, "the broker's disk is full");
+            self.refuse_unwritten(&error, services);
+        }
+        self.appends.queue = kept;
+    }
+
     /// Whether the log has records that the topic's settings want synced before they count.
     pub(super) fn owes_sync(&self) -> bool {
         let unsynced = self.appends.unsynced;
@@ -145,6 +164,9 @@ impl Replica {
 
     pub(super) fn advance_appends(&mut self, services: &mut Services) {
         while self.appends.is_idle() && !self.is_leaving() {
+            if self.log.disk.condition() != Condition::Sound {
+                self.refuse_for_want_of_a_disk(services);
+            }
             if self.failed {
                 self.following.copies.clear();
                 return self.refuse_queued_appends(&failed_earlier(), services);
@@ -198,7 +220,7 @@ impl Replica {
         self.appends.state = State::Idle;
         self.appends.preallocated = 0;
         if let Err(error) = outcome {
-            tracing::error!(target: "spool::repeated", "{error}");
+            self.note_failure(&error, "writes are refused while that lasts");
             self.refuse_unwritten(&storage_error(&error), services);
         }
     }
@@ -448,7 +470,7 @@ impl Replica {
 
     fn abandon_write(&mut self, error: LogError, services: &mut Services) {
         if error.is_passing() {
-            tracing::error!(target: "spool::repeated", "{error}; writes are refused while that lasts");
+            self.note_failure(&error, "writes are refused while that lasts");
         } else {
             self.fail(&error);
         }
@@ -479,7 +501,10 @@ impl Replica {
 }
 
 fn failed_earlier() -> ApiError {
-    ApiError::new(ErrorCode::KafkaStorageError, "a write to this partition has failed; see the broker's log")
+    ApiError::new(
+        ErrorCode::KafkaStorageError,
+        "a write to this partition's disk has failed; see the broker's log",
+    )
 }
 
 /// The `pwrite` path, which blocks the reactor: it is the baseline that io_uring is measured against.

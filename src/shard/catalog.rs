@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use uuid::Uuid;
 
 use crate::config::{Settings, TopicSettings};
+use crate::log::Disk;
 use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 
@@ -67,7 +68,7 @@ pub struct Catalog {
     pub broker_epoch: Option<i64>,
     /// The broker's settings in force: those of its start, under those in the metadata.
     pub settings: Arc<Settings>,
-    pub directories: Vec<PathBuf>,
+    pub directories: Vec<Arc<Disk>>,
     /// Data directories that have partitions, and were not found at start.
     pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,

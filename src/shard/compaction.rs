@@ -192,7 +192,9 @@ impl Replica {
         };
         services.metrics.cleaner_failures.add(1);
         self.compaction.stopped = matches!(error, LogError::Damaged { .. });
-        if self.compaction.stopped {
+        if error.is_disk_failure() {
+            self.fail(&error);
+        } else if self.compaction.stopped {
             tracing::error!("{error}; {} is not compacted until a restart", self.log.dir().display());
         } else {
             tracing::error!(target: "spool::repeated", "{error}; compaction tries again later");

@@ -99,6 +99,8 @@ pub enum Command {
     Survey(Box<Survey>, Surveyor),
     /// The catalog that is about to be published.
     Follow(Arc<Catalog>, Done),
+    /// A data directory has gone offline.
+    DiskFailed(Done),
     Adopt(Vec<StoredPartition>, Done),
     Configure(Vec<(PartitionKey, TopicSettings)>, Done),
     /// Hand each partition back, once its I/O has finished.

@@ -10,6 +10,7 @@ mod cleaner;
 mod compaction;
 mod coordinators;
 mod deletion;
+mod disk;
 mod isolation;
 mod message;
 mod postman;
@@ -221,6 +222,10 @@ impl Shard {
             }
             Command::Configure(partitions, done) => {
                 self.configure(partitions);
+                drop(done);
+            }
+            Command::DiskFailed(done) => {
+                self.fail_replicas_of_offline_disks();
                 drop(done);
             }
             Command::Adopt(partitions, done) => {

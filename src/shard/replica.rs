@@ -1,7 +1,7 @@
 //! One partition on its core: its log, its producers, and the I/O that it has in flight.
 //!
-//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs`, `deletion.rs` and `replication/` hold the things
-//! that it does.
+//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs`, `deletion.rs`, `disk.rs` and `replication/` hold the
+//! things that it does.
 
 use std::io;
 
@@ -16,7 +16,7 @@ use super::replication::{Duties, Feeds, Following};
 use super::services::Services;
 use super::stored::{self, Derived, StoredPartition};
 use super::upkeep::Upkeep;
-use super::{PartitionKey, PartitionRequest, Report};
+use super::{PartitionKey, PartitionRequest};
 use crate::config::TopicSettings;
 use crate::log::{AbortIndex, Log, LogError};
 use crate::partition::{Producers, Replication};
@@ -44,7 +44,7 @@ pub(super) struct Replica {
     pub touched: bool,
     /// A write or a sync has failed in a way that only a restart can sort out. Reads go on.
     pub failed: bool,
-    failure_is_reported: bool,
+    pub failure_is_reported: bool,
     pub leaving: Option<Sender<StoredPartition>>,
 }
 
@@ -135,21 +135,6 @@ impl Replica {
             self.report_failure(services);
         } else if !self.is_leaving() && !self.is_cut_deeply() {
             self.advance_upkeep(services);
-        }
-    }
-
-    fn report_failure(&mut self, services: &mut Services) {
-        self.advance_compaction(services);
-        if let Some(id) = self.duties.id.filter(|_| !self.failure_is_reported) {
-            self.failure_is_reported = true;
-            services.report(Report::Failed(id));
-        }
-    }
-
-    /// Stops taking writes until the next start.
-    pub fn fail(&mut self, error: &LogError) {
-        if !std::mem::replace(&mut self.failed, true) {
-            tracing::error!("{error}; {} takes no more writes until a restart", self.log.dir().display());
         }
     }
 

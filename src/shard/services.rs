@@ -116,8 +116,9 @@ pub(super) struct Services {
 
 impl Services {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
-        // Segments may have half of the descriptors, and each takes two.
-        let share = host::descriptor_limit() / 4 / shared.mailboxes.shards().len();
+        // Segments may have half of the descriptors, less what every process needs, and each takes two.
+        let shards = shared.mailboxes.shards().len();
+        let share = (host::descriptor_limit() / 2).saturating_sub(32 + 16 * shards) / 2 / shards;
         Ok(Self {
             id,
             settings: shared.settings.clone(),

@@ -1,10 +1,11 @@
 //! A partition that no core has: before it is adopted, and after it is released.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::PartitionKey;
 use crate::config::TopicSettings;
-use crate::log::{self, AbortIndex, Log, LogError, Replay};
+use crate::log::{self, AbortIndex, Condition, Disk, Log, LogError, Replay};
 use crate::partition::{LeaderEpochs, Producers};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::Marker;
@@ -110,14 +111,24 @@ impl StoredPartition {
         ))
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn log_mut(&mut self) -> &mut Log {
+        &mut self.log
+    }
+
+    pub fn on_disk(mut self, disk: Arc<Disk>) -> Self {
+        self.log.disk = disk;
+        self
+    }
+
     pub fn has_failed(&self) -> bool {
-        self.failed
+        self.failed || self.log.disk.condition() == Condition::Offline
     }
 
     /// Syncs the partition and stores its recovery point. It blocks. A partition that has failed is
     /// left for the next start to scan.
     pub fn close(self) -> Result<(), LogError> {
-        if self.failed {
+        if self.has_failed() {
             return Ok(());
         }
         if let Some(offset) = self.high_watermark.filter(|offset| *offset != self.stored_watermark)

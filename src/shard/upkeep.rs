@@ -5,7 +5,7 @@ use super::cleaner::CleanerReport;
 use super::replica::Replica;
 use super::services::{Services, Timer};
 use crate::log::{
-    Checkpointed, Cut, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Window,
+    Checkpointed, Condition, Cut, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Window,
 };
 
 /// How soon a timed sync that could not start is tried again.
@@ -140,10 +140,10 @@ impl Replica {
             JobDone::Checkpointed(mut done) => {
                 self.upkeep.checkpointing = false;
                 if !done.deleted.is_empty() {
-                    services.after(
-                        self.settings.file_delete_delay_ms,
-                        Timer::Remove(std::mem::take(&mut done.deleted)),
-                    );
+                    // Readers keep their files open, so the delay is only a courtesy.
+                    let has_room = self.log.disk.condition() == Condition::Sound;
+                    let delay_ms = if has_room { self.settings.file_delete_delay_ms } else { 0 };
+                    services.after(delay_ms, Timer::Remove(std::mem::take(&mut done.deleted)));
                 }
                 let swapped = done.swapped();
                 match self.log.checkpointed(done) {
@@ -195,13 +195,9 @@ impl Replica {
     }
 
     fn note_upkeep(&mut self, outcome: Result<(), LogError>) {
-        match outcome {
-            Ok(()) => {}
-            Err(error) if error.is_failed_sync() => self.fail(&error),
-            Err(error) => {
-                self.upkeep.resting = true;
-                tracing::error!(target: "spool::repeated", "{error}; trying again later");
-            }
+        if let Err(error) = outcome {
+            self.upkeep.resting = true;
+            self.note_failure(&error, "trying again later");
         }
     }
 }

@@ -36,7 +36,7 @@ fn request(resources: impl Into<Vec<AlterConfigsResource>>) -> IncrementalAlterC
 }
 
 #[track_caller]
-fn alter(client: &mut Client, resource: Resource, changes: &[&str]) {
+pub fn alter(client: &mut Client, resource: Resource, changes: &[&str]) {
     let response = client.call(&request([edits(resource, changes)]), 1).responses.remove(0);
     assert_eq!(response.error_code, 0, "{response:?}");
 }
@@ -49,7 +49,7 @@ fn asked((kind, name): Resource, keys: &[&str]) -> DescribeConfigsResource {
 }
 
 #[track_caller]
-fn describe(client: &mut Client, resource: Resource, keys: &[&str]) -> Vec<Entry> {
+pub fn describe(client: &mut Client, resource: Resource, keys: &[&str]) -> Vec<Entry> {
     let request = DescribeConfigsRequest::default().with_resources(vec![asked(resource, keys)]);
     let result = client.call(&request.with_include_synonyms(true), 4).results.remove(0);
     assert_eq!(result.error_code, 0, "{result:?}");

@@ -9,7 +9,7 @@ use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use crate::support::*;
 
 /// What DescribeLogDirs says, as `dir: partitions` or `dir! error`.
-fn layout(broker: &Broker) -> Vec<String> {
+pub fn layout(broker: &Broker) -> Vec<String> {
     let results = broker.client().call(&DescribeLogDirsRequest::default().with_topics(None), 4).results;
     let lines = results.iter().map(|result| {
         let partitions = result.topics.iter().flat_map(|topic| {

@@ -210,7 +210,9 @@ fn a_new_follower_copies_a_compacted_log_with_its_gaps_and_producers_and_compact
 #[test]
 fn a_follower_without_room_lags_and_catches_up_by_itself() {
     let cluster = patient(&[2, 3], &[]);
-    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    // Where the ISR can do without it, it leaves.
+    let [topic, other] = [("t", "min.insync.replicas=2"), ("other", "min.insync.replicas=1")]
+        .map(|(name, setting)| cluster.create(name, &[&[2, 3]], &[setting]));
     let limit = |current| {
         prlimit(Some(cluster.node(3).pid()), Resource::Fsize, Rlimit { current, maximum: None }).unwrap()
     };
@@ -219,8 +221,11 @@ fn a_follower_without_room_lags_and_catches_up_by_itself() {
     limit(Some(1_000_000));
     client.send(&produce_request(&topic, &[(0, Batch::of([noise(9, 400_000)]).encode())]), PRODUCE);
     cluster.node(3).expect_log(&["cannot write"]);
+    cluster.client(2).fill(&other, 0, 3, 400_000);
+    cluster.await_isr(&other, 0, &[2]);
     client.expect_silence();
     limit(None);
+    cluster.await_isr(&other, 0, &[2, 3]);
     assert_eq!(client.receive::<ProduceRequest>(PRODUCE).responses[0].partition_responses[0].base_offset, 2);
     assert!(stored(&cluster, 3, &topic, 0) == stored(&cluster, 2, &topic, 0));
 }

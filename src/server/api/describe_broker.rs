@@ -16,7 +16,7 @@ use kafka_protocol::messages::{
 
 use super::reach::Reach;
 use super::{Task, text};
-use crate::log::disk_space;
+use crate::log::{Condition, Disk, disk_space};
 use crate::metadata::{CLUSTER, Operation, ResourceType, id_text};
 use crate::protocol::ErrorCode;
 use crate::shard::{Catalog, LocalTopic, PartitionRequest};
@@ -90,7 +90,7 @@ pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> 
                     .with_partition_size(size as i64),
             );
         }
-        let present = catalog.directories.iter().zip(contents).map(|(path, topics)| directory(path, topics));
+        let present = catalog.directories.iter().zip(contents).map(|(disk, topics)| directory(disk, topics));
         let results = present.chain(catalog.missing_directories.iter().map(|path| failed(path)));
         header.encode_reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
     };
@@ -112,8 +112,10 @@ fn select(catalog: &Catalog, asked: Option<Vec<DescribableLogDirTopic>>) -> Vec<
     named.collect::<BTreeSet<_>>().into_iter().filter_map(find).collect()
 }
 
-fn directory(path: &Path, topics: BTreeMap<&str, Vec<DescribeLogDirsPartition>>) -> DescribeLogDirsResult {
-    let Ok((total, usable)) = disk_space(path) else { return failed(path) };
+fn directory(disk: &Disk, topics: BTreeMap<&str, Vec<DescribeLogDirsPartition>>) -> DescribeLogDirsResult {
+    let path = disk.dir();
+    let space = (disk.condition() != Condition::Offline).then(|| disk_space(path));
+    let Some(Ok((total, usable))) = space else { return failed(path) };
     let topics = topics.into_iter().map(|(name, partitions)| {
         DescribeLogDirsTopic::default().with_name(TopicName(text(name))).with_partitions(partitions)
     });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use kafka_protocol::messages::BrokerId;
 
 use super::Task;
+use crate::log::Condition;
 use crate::metadata::Image;
 use crate::protocol::ErrorCode;
 use crate::shard::{Catalog, LocalTopic};
@@ -12,6 +13,8 @@ use crate::shard::{Catalog, LocalTopic};
 pub struct Reach {
     image: Arc<Image>,
     this_broker: i32,
+    /// For each of its data directories.
+    is_offline: Vec<bool>,
     /// In order.
     brokers: Vec<i32>,
 }
@@ -21,7 +24,9 @@ impl Reach {
         let brokers =
             catalog.image.brokers().filter(|broker| !broker.fenced && task.address_of(broker).is_some());
         let brokers = brokers.map(|broker| broker.id).collect();
-        Self { image: catalog.image.clone(), this_broker: catalog.settings.node_id, brokers }
+        let is_offline =
+            catalog.directories.iter().map(|disk| disk.condition() == Condition::Offline).collect();
+        Self { image: catalog.image.clone(), this_broker: catalog.settings.node_id, is_offline, brokers }
     }
 
     fn has(&self, broker: i32) -> bool {
@@ -49,6 +54,13 @@ impl Reach {
 
     pub fn offline_replicas(&self, local: &LocalTopic, index: usize) -> Vec<BrokerId> {
         let is_online = |id: i32| match self.image.broker(id).filter(|_| self.has(id)) {
+            // The metadata log may be on the directory that has failed, and so not say it.
+            Some(_)
+                if id == self.this_broker
+                    && local.directories[index].is_some_and(|at| self.is_offline[at]) =>
+            {
+                false
+            }
             // A sole replica that takes no more writes still serves reads.
             Some(_) if id == self.this_broker && local.topic.partitions[index].leader == id => {
                 local.targets[index].is_some()

@@ -289,7 +289,8 @@ impl Replica {
     }
 
     pub(in crate::shard) fn cut_ended(&mut self, outcome: Result<Cut, LogError>, services: &mut Services) {
-        self.following.cutting = if outcome.is_ok() { Cutting::No } else { Cutting::Failed };
+        let is_lost = outcome.as_ref().is_err_and(|error| !error.is_passing());
+        self.following.cutting = if is_lost { Cutting::Failed } else { Cutting::No };
         self.upkeep.wants_roll = false;
         match outcome {
             Ok(cut) => {
@@ -311,7 +312,12 @@ impl Replica {
                 services.segment_opened(self.key, self.log.active_base_offset());
                 services.metrics.truncations.add(1);
             }
-            Err(error) => self.fail(&error),
+            Err(error) if is_lost => self.fail(&error),
+            // The leader says again where to cut.
+            Err(error) => {
+                self.note_failure(&error, "trying again");
+                self.stumble(error, services);
+            }
         }
         self.prepared(Ok(()), services);
         self.take_role(services);

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::config::throttled_sides;
+use crate::controller::is_internal_topic;
 use crate::log::LogError;
-use crate::metadata::PartitionId;
+use crate::metadata::{IsrProposal, PartitionId};
 use crate::partition::Standing;
 use crate::protocol::ErrorCode;
 use crate::protocol::produce::Appended;
@@ -19,7 +20,7 @@ use crate::shard::{Answer, Asker, Catalog, LocalTopic, Report, Shard};
 /// How soon a watermark that has moved is stored.
 const STORE_WATERMARK_MS: i64 = 2000;
 
-/// A leader hands over once its writes have failed for this long, as on a full disk.
+/// A replica leaves the ISR, and with it the lead, once its writes have failed for this long, as on a full disk.
 const ABDICATE_MS: i64 = 1000;
 
 /// An `acks=all` batch that is in the log.
@@ -36,6 +37,8 @@ pub struct Duties {
     pub id: Option<PartitionId>,
     /// The partition has other replicas. Without any, a write commits itself and nothing here runs.
     pub is_replicated: bool,
+    /// It holds the records of a coordinator.
+    pub is_internal: bool,
     /// As a leader, and as a follower.
     pub is_throttled: [bool; 2],
     /// It is to lead once its write or its cut has ended.
@@ -93,6 +96,7 @@ impl Shard {
                 let Some(target) = target.filter(|target| target.owner == self.services.id) else { continue };
                 self.with_replica(target.key, |replica, services| {
                     replica.duties.id = Some((local.topic.id, index));
+                    replica.duties.is_internal = is_internal_topic(&local.topic.name);
                     replica.duties.is_throttled =
                         throttled_sides(&local.topic.overrides, index, services.settings.node_id);
                     replica.take_role(services);
@@ -232,13 +236,28 @@ impl Replica {
     pub(in crate::shard) fn abdicate_if_failing(&mut self, services: &mut Services) {
         let (end, now) = (self.log.end_offset(), services.steady_ms());
         let since = self.duties.failing.filter(|(_, at)| *at == end).map_or(now, |(since, _)| since);
-        self.duties.failing = self.replication.is_leader().then_some((since, end));
+        self.duties.failing = Some((since, end));
         if now - since >= ABDICATE_MS
-            && let Some(proposal) = self.replication.abdicate()
+            && let Some(proposal) = self.replication.abdicate().or_else(|| self.withdrawal(services))
         {
             self.duties.failing = None;
             services.report(Report::Isr(proposal));
         }
+    }
+
+    /// A follower that cannot write would hold up `acks=all` for `replica.lag.time.max.ms`.
+    fn withdrawal(&self, services: &Services) -> Option<IsrProposal> {
+        let (partition, node_id) = (self.duties.id?, services.settings.node_id);
+        let state = services.catalog.image.partition(partition).filter(|state| state.leader != node_id)?;
+        let isr: Vec<_> = state.isr.iter().copied().filter(|id| *id != node_id).collect();
+        // Under the minimum the watermark would stand still, so that it would be back at once.
+        let helps = (state.min_isr(self.settings.min_insync_replicas)..state.isr.len()).contains(&isr.len());
+        helps.then_some(IsrProposal {
+            partition,
+            partition_epoch: state.partition_epoch,
+            isr,
+            joining: Vec::new(),
+        })
     }
 
     pub(in crate::shard) fn lead_if_due(&mut self, services: &mut Services) {
@@ -283,7 +302,7 @@ impl Replica {
 
     fn store_watermark(&mut self, now: i64, services: &mut Services) {
         let (high_watermark, duties) = (self.replication.high_watermark(), &mut self.duties);
-        if high_watermark == duties.stored_watermark || self.leaving.is_some() {
+        if high_watermark == duties.stored_watermark || self.leaving.is_some() || self.failed {
             duties.store_at = None;
         } else if !duties.is_storing
             && (*duties.store_at.get_or_insert(now + STORE_WATERMARK_MS) <= now
@@ -298,7 +317,7 @@ impl Replica {
     pub(in crate::shard) fn watermark_stored(&mut self, outcome: Result<i64, LogError>) {
         self.duties.is_storing = false;
         self.duties.stored_watermark = outcome.unwrap_or_else(|error| {
-            tracing::warn!(target: "spool::repeated", "{error}; trying again later");
+            self.note_failure(&error, "trying again later");
             -1
         });
     }

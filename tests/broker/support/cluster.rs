@@ -132,6 +132,16 @@ impl Cluster {
         self.running.remove(&id).unwrap().stop();
     }
 
+    pub fn switch_off(&mut self, id: i32) {
+        self.running.remove(&id).unwrap().switch_off();
+    }
+
+    /// As [`Broker::await_failure`].
+    #[track_caller]
+    pub fn await_failure(&mut self, id: i32) -> String {
+        self.running.remove(&id).unwrap().await_failure()
+    }
+
     /// Empties the directory of a node that is not running.
     pub fn wipe(&self, id: i32) {
         std::fs::remove_dir_all(self.setup(id).data()).unwrap();

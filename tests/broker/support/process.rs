@@ -67,6 +67,10 @@ impl Setup {
         self
     }
 
+    pub fn setting(&self, key: &str) -> &str {
+        &self.overrides[key]
+    }
+
     /// Starts from a `server.properties` with this content.
     pub fn file(self, content: impl AsRef<[u8]>) -> Self {
         let path = self.home().join("server.properties");
@@ -216,6 +220,20 @@ impl Broker {
     pub fn kill(mut self) -> Setup {
         self.end(Signal::KILL);
         self.setup.clone()
+    }
+
+    /// Kills it, unless it has stopped by itself.
+    pub fn switch_off(mut self) {
+        self.ended = true;
+    }
+
+    /// Waits until it exits with status 1, and returns its log.
+    #[track_caller]
+    pub fn await_failure(mut self) -> String {
+        wait_until("the broker exits", || self.child.try_wait().unwrap().is_some());
+        self.ended = true;
+        assert_eq!(self.child.wait().unwrap().code(), Some(1));
+        self.stderr()
     }
 
     #[track_caller]

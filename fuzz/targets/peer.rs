@@ -1,0 +1,5 @@
+#![no_main]
+
+use spool::fuzzing::PEER;
+
+libfuzzer_sys::fuzz_target!(init: PEER.sow(), |input: &[u8]| (PEER.run)(input));

@@ -1,0 +1,106 @@
+//! A thread for each data directory, which acts on the condition of its disk. It sleeps while that is sound.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam::channel::Sender;
+
+use super::{Milestone, NodeError, spawn, wait_for_all};
+use crate::config::Settings;
+use crate::log::{Condition, DataDirs, Disk};
+use crate::metrics::{DirectoryMetrics, Metrics};
+use crate::shard::{Command, Mailboxes, Message};
+
+/// How often a full disk is looked at.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+struct Keeper {
+    disk: Arc<Disk>,
+    metrics: Arc<Metrics>,
+    index: usize,
+    mailboxes: Option<Mailboxes>,
+    /// Where to say that the node has to stop with this disk.
+    milestones: Option<Sender<Milestone>>,
+}
+
+pub fn start(
+    dirs: &DataDirs,
+    settings: &Settings,
+    metrics: &Arc<Metrics>,
+    mailboxes: Option<&Mailboxes>,
+    milestones: &Sender<Milestone>,
+) -> Result<(), NodeError> {
+    let paths = dirs.all().iter().map(|dir| dir.path().to_owned()).chain(dirs.missing());
+    let gauges = metrics.directories.get_or_init(|| {
+        paths
+            .map(|path| DirectoryMetrics { path: path.display().to_string(), ..Default::default() })
+            .collect()
+    });
+    gauges[dirs.all().len()..].iter().for_each(|missing| missing.is_offline.set(1));
+    for (index, dir) in dirs.all().iter().enumerate() {
+        if let Err(error) = dir.disk.open_reserve(settings.disk_reserve_bytes) {
+            tracing::warn!("{error}; should that disk fill up, room may have to be made by hand");
+        }
+        let is_vital = dir.directory_id == dirs.home().directory_id && settings.cluster.is_open_to_peers();
+        let keeper = Keeper {
+            disk: dir.disk.clone(),
+            metrics: metrics.clone(),
+            index,
+            mailboxes: mailboxes.cloned(),
+            milestones: is_vital.then(|| milestones.clone()),
+        };
+        let condition = keeper.announce(Condition::Sound);
+        let thread = spawn("disk", move || keeper.run(condition))?.thread().clone();
+        dir.disk.set_keeper(thread);
+    }
+    Ok(())
+}
+
+impl Keeper {
+    fn run(self, mut condition: Condition) {
+        while condition != Condition::Offline {
+            if condition == Condition::Sound {
+                thread::park()
+            } else {
+                thread::park_timeout(LOOK_EVERY)
+            }
+            self.disk.tend();
+            condition = self.announce(condition);
+        }
+        if let Some(mailboxes) = &self.mailboxes {
+            wait_for_all(|done| {
+                let command = || Message::Command(Command::DiskFailed(done.clone()));
+                mailboxes.shards().for_each(|shard| mailboxes.post((shard, command())));
+            });
+        }
+        if let Some(milestones) = self.milestones {
+            let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
+            let _ = milestones.send(Milestone::Crippled(format!("{why}; check the disk, and restart")));
+        }
+    }
+
+    /// Returns the present condition.
+    fn announce(&self, before: Condition) -> Condition {
+        let (condition, dir) = (self.disk.condition(), self.disk.dir().display());
+        let gauges = &self.metrics.directories.get().expect("they are set before any keeper")[self.index];
+        gauges.is_offline.set((condition == Condition::Offline).into());
+        gauges.is_full.set(matches!(condition, Condition::Full | Condition::Exhausted).into());
+        match condition {
+            _ if condition == before => {}
+            Condition::Sound => {
+                tracing::info!(target: "spool::repeated", "{dir} has room again, and takes records")
+            }
+            Condition::Full => tracing::error!(
+                target: "spool::repeated",
+                "{dir} is full, and refuses records until it has room; delete topics or records, lower retention, or grow the disk"
+            ),
+            Condition::Exhausted => tracing::error!(
+                target: "spool::repeated",
+                "{dir} is full, and has used its reserve too, so it refuses offset commits and transactions as well as records"
+            ),
+            Condition::Offline => {}
+        }
+        condition
+    }
+}
