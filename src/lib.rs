@@ -17,6 +17,7 @@ mod controller;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod group;
+mod import;
 mod log;
 mod metadata;
 mod metrics;

@@ -25,6 +25,7 @@ const ORDER: &[&str] = &[
     "shard",
     "server",
     "node",
+    "import",
     "bench",
     "console",
     "tune",

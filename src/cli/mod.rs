@@ -1,6 +1,7 @@
 //! The subcommands. This module only wires arguments to the modules that do the work.
 
 mod bench;
+mod log;
 mod serve;
 mod tune;
 
@@ -35,9 +36,9 @@ enum Command {
     Configs(console::configs::Options),
     /// Show the state of a cluster, change its voters, and move replicas
     Cluster(console::cluster::Options),
-    /// Read and check log files, without a broker
+    /// Read and check log files, or import Kafka's, without a broker
     #[command(subcommand)]
-    Log(console::log::Command),
+    Log(log::Command),
     /// Check the host for a broker, tune its kernel, and undo that
     #[command(subcommand)]
     Tune(tune::Command),
@@ -65,7 +66,7 @@ pub fn run() -> ExitCode {
         Command::Groups(options) => console::exit_code(console::groups::run(&options)),
         Command::Configs(options) => console::exit_code(console::configs::run(&options)),
         Command::Cluster(options) => console::exit_code(console::cluster::run(&options)),
-        Command::Log(command) => console::exit_code(console::log::run(&command)),
+        Command::Log(command) => console::exit_code(log::run(&command)),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, as a closed pipe does.
             let mut script = Vec::new();

@@ -13,10 +13,10 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 pub struct ServeArgs {
     /// A Kafka properties file. Without one, the broker listens on 127.0.0.1:9092 and keeps its data in ./spool-data
     #[arg(value_name = "server.properties")]
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     /// A setting that takes the place of the file's, and of a KAFKA_* variable's. May be repeated
     #[arg(long = "override", value_name = "key=value")]
-    overrides: Vec<String>,
+    pub overrides: Vec<String>,
 }
 
 impl ServeArgs {

@@ -9,6 +9,7 @@ pub mod consume;
 mod flags;
 mod format;
 pub mod groups;
+pub mod import;
 mod lines;
 pub mod log;
 mod output;
@@ -23,6 +24,8 @@ pub mod topics;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use output::{print, print_json, printable, table};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -73,9 +76,13 @@ pub fn exit_code(outcome: Result) -> ExitCode {
 /// The first signal lets the command wind up. A second one ends the process at once.
 /// SIGHUP is left alone, or `nohup` would not protect it.
 fn stop_on_signals(client: &client::Client) -> Result {
+    set_on_signals(&client.stop_flag())
+}
+
+fn set_on_signals(flag: &Arc<AtomicBool>) -> Result {
     for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, client.stop_flag())
-            .and_then(|_| signal_hook::flag::register(signal, client.stop_flag()))
+        signal_hook::flag::register_conditional_default(signal, flag.clone())
+            .and_then(|_| signal_hook::flag::register(signal, flag.clone()))
             .or_else(|error| fail!("cannot catch signals: {error}"))?;
     }
     Ok(())

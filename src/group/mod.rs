@@ -39,6 +39,11 @@ pub fn partition_of(group: &str, partitions: usize) -> i32 {
     hash.checked_abs().unwrap_or(0) % partitions as i32
 }
 
+/// Whether a coordinator could load this record.
+pub fn check_record(key: &[u8], value: Option<&[u8]>) -> Result<(), crate::protocol::wire::Malformed> {
+    record::decode(key, value).map(drop)
+}
+
 fn text(text: &str) -> kafka_protocol::protocol::StrBytes {
     text.to_owned().into()
 }

@@ -100,7 +100,13 @@ impl Locked {
         let (path, refuse) = (&self.path, |why: String| Err(self.refusal(&why)));
         let names = files::list(path)?;
         if let Some(name) = KAFKA_FILES.iter().find(|name| names.iter().any(|present| present == *name)) {
-            return refuse(format!("Apache Kafka wrote it (it has {name}); set log.dirs to a new directory"));
+            return refuse(format!(
+                "Apache Kafka wrote it (it has {name}); set log.dirs to a new directory, which \
+                 spool log import can fill from this one"
+            ));
+        }
+        if names.iter().any(|name| name == super::unfinished::UNFINISHED_FILE) {
+            return refuse("an import into it did not finish; empty it, and import again".to_owned());
         }
         match IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)))? {
             Some((_, _, stored)) if stored != node_id => {

@@ -6,6 +6,7 @@
 //! recovery point, and the batches after that point are replayed to a [`Replay`].
 
 mod aborted;
+mod builder;
 mod checkpoint;
 mod compaction;
 mod cut;
@@ -31,15 +32,18 @@ mod swap;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
+mod unfinished;
 mod watermark;
 
 pub use aborted::{AbortIndex, Page, Window};
+pub use builder::LogBuilder;
 pub use compaction::{Pass, Plan, Step, Work};
 pub use cut::Cut;
 pub use directories::DataDirs;
 pub use directory::{DataDir, PartitionFolder};
 pub use disk::{Condition, Disk, disk_space};
 pub use error::LogError;
+pub use files::{list as list_names, parse_name as parse_segment_name};
 pub use frames::FrameFile;
 pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_deleted};
 pub use lineage::Lineage;
@@ -48,4 +52,5 @@ pub use read::{Located, Obstacle, Reach, Warmed};
 pub use recovery::{Replay, recover};
 pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;
+pub use unfinished::UnfinishedDirs;
 pub use watermark::stored_watermark;

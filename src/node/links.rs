@@ -50,8 +50,10 @@ struct Doorman(Links, u64);
 
 impl Host for Doorman {
     fn seat(&mut self, _: SocketAddr) -> Result<Seat, String> {
-        if self.0.table().len() >= MAX_LINKS {
-            return Err(format!("the controller listener has {MAX_LINKS} connections"));
+        // A crowd must leave descriptors for files.
+        let most = MAX_LINKS.min(crate::runtime::host::descriptor_limit() / 16);
+        if self.0.table().len() >= most {
+            return Err(format!("the controller listener has {most} connections"));
         }
         Ok(None)
     }

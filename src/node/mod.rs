@@ -32,6 +32,7 @@ use crate::server::{self, Endpoint};
 use crate::shard::Done;
 use control::Wiring;
 use monitor::{Health, Phase, Watchdog};
+pub use parallel::in_parallel;
 use serving::Prepared;
 use shards::Layout;
 

@@ -11,6 +11,7 @@ mod compaction;
 mod coordinators;
 mod deletion;
 mod disk;
+mod imported;
 mod isolation;
 mod message;
 mod postman;
@@ -33,6 +34,7 @@ use foldhash::{HashMap, HashSet};
 
 pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
 pub use coordinators::{Call, GroupCall, Loaded, ReplyTo};
+pub use imported::ImportedPartition;
 pub use message::*;
 pub use postman::{Mailboxes, Postman};
 pub use replication::LINK_TOKENS;

@@ -22,6 +22,7 @@ use std::sync::Arc;
 pub use coordinator::{Around, Coordinator};
 pub use delivery::Delivery;
 pub use gate::{Gate, Passage};
+pub use record::decode as decode_record;
 
 use crate::group::Waiter;
 use crate::protocol::ErrorCode;
@@ -77,7 +78,7 @@ pub struct Transaction {
     previous_id: i64,
     next_id: i64,
     /// Its end raises the epoch (KIP-890).
-    bumps: bool,
+    pub bumps: bool,
 }
 
 /// Asks that partitions be part of a transaction, or only whether they are.

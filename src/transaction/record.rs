@@ -1,6 +1,6 @@
 //! The records of `__transaction_state`, in Kafka's format. Each holds the whole state of its id.
 
-use super::{Partitions, State, Transaction};
+use super::{LAST_EPOCH, Partitions, State, Transaction};
 use crate::protocol::marker::Producer;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
@@ -50,7 +50,7 @@ fn encode_value(transaction: &Transaction) -> Vec<u8> {
 }
 
 /// The id, and its state unless it is deleted. `None` for a kind of key that spool does not use.
-pub(super) fn decode<'a>(
+pub fn decode<'a>(
     key: &'a [u8],
     value: Option<&[u8]>,
 ) -> Result<Option<(&'a str, Option<Transaction>)>, Malformed> {
@@ -84,10 +84,16 @@ fn decode_value(bytes: &[u8]) -> Result<Option<Transaction>, Malformed> {
     let (updated_at, started_at) = (reader.i64()?, reader.i64()?);
     let tag = |tag: u8| reader.clone().tag(tag.into());
     let id = |of| tag(of)?.map_or(Ok(-1), |mut field| field.i64());
-    let (number, last_epoch) =
-        tag(OWN)?.map_or(Ok::<_, Malformed>((0, -1)), |mut field| Ok((field.i64()?, field.i16()?)))?;
     let (previous_id, next_id) = (id(PREVIOUS_ID)?, id(NEXT_ID)?);
     let bumps = tag(CLIENT_VERSION)?.map_or(Ok(0), |mut field| field.i16())? >= 2;
+    // Kafka stores no last epoch, and knows a repeated EndTxn by the epoch before the present one.
+    let last_epoch = match producer.epoch {
+        _ if !bumps || matches!(state, State::Empty | State::Ongoing) => -1,
+        0 if previous_id >= 0 => LAST_EPOCH,
+        epoch => epoch.saturating_sub(1),
+    };
+    let (number, last_epoch) = tag(OWN)?
+        .map_or(Ok::<_, Malformed>((0, last_epoch)), |mut field| Ok((field.i64()?, field.i16()?)))?;
     Ok(Some(Transaction {
         producer,
         timeout_ms,

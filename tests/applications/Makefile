@@ -1,6 +1,6 @@
 # Gets and builds the applications, all under target/applications/. scripts/applications.sh calls this.
 #
-#   make -C tests/applications [streams] [connect] [flink]
+#   make -C tests/applications [streams] [connect] [mirror] [flink]
 
 out := $(abspath ../../target/applications)
 javac := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/)javac
@@ -9,10 +9,11 @@ compile = $(javac) --release 17 -proc:none -Xlint:all,-classfile,-path -Werror -
 
 # Two runs of Maven must not fill one repository at once.
 .NOTPARALLEL:
-.PHONY: all streams connect flink
-all: streams connect flink
+.PHONY: all streams connect mirror flink
+all: streams connect mirror flink
 streams: $(out)/streams/WordCount.class
 connect: $(out)/connect/installed
+mirror: $(out)/mirror/installed
 flink: $(out)/flink/CopyJob.class
 
 $(out)/%/installed: java/pom.xml

@@ -8,6 +8,7 @@ mod admin;
 mod classic;
 mod cluster;
 mod consumers;
+#[allow(dead_code)]
 mod kafka;
 mod offsets;
 mod probe;

@@ -32,6 +32,17 @@
       </dependencies>
     </profile>
     <profile>
+      <id>mirror</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.kafka</groupId><artifactId>connect-mirror</artifactId><version>${connect.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.kafka</groupId><artifactId>connect-runtime</artifactId><version>${connect.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>flink</id>
       <dependencies>
         <dependency>

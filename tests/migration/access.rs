@@ -1,0 +1,92 @@
+//! SCRAM users, ACLs and quotas.
+
+use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
+use kafka_protocol::messages::alter_user_scram_credentials_request::{
+    ScramCredentialDeletion, ScramCredentialUpsertion,
+};
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::*;
+use ring::pbkdf2;
+
+use crate::support::*;
+
+const SHA_256: i8 = 1;
+const SHA_512: i8 = 2;
+
+/// Leaves two users, three ACLs and four quotas, and has had one more of each.
+pub fn set_up(client: &mut Client) {
+    for (user, mechanism) in [("alice", SHA_256), ("alice", SHA_512), ("bob", SHA_256), ("gone", SHA_256)] {
+        let (algorithm, mut salted) = match mechanism {
+            SHA_256 => (pbkdf2::PBKDF2_HMAC_SHA256, vec![0; 32]),
+            _ => (pbkdf2::PBKDF2_HMAC_SHA512, vec![0; 64]),
+        };
+        pbkdf2::derive(
+            algorithm,
+            4096.try_into().unwrap(),
+            b"salt",
+            format!("{user}-secret").as_bytes(),
+            &mut salted,
+        );
+        let credential = ScramCredentialUpsertion::default().with_name(text(user)).with_mechanism(mechanism);
+        let credential =
+            credential.with_iterations(4096).with_salt("salt".into()).with_salted_password(salted.into());
+        let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![credential]);
+        assert_eq!(client.call(&request, 0).results[0].error_code, 0);
+    }
+    let gone = ScramCredentialDeletion::default().with_name(text("gone")).with_mechanism(SHA_256);
+    assert_eq!(
+        client.call(&AlterUserScramCredentialsRequest::default().with_deletions(vec![gone]), 0).results[0]
+            .error_code,
+        0
+    );
+
+    let acls = [
+        (2, 4, "pla", "User:alice", "*", 3, 3),
+        (3, 3, "*", "User:*", "127.0.0.1", 8, 3),
+        (2, 3, "plain", "User:bob", "*", 2, 2),
+        (2, 3, "plain", "User:gone", "*", 2, 3),
+    ];
+    let acls = acls.map(|(resource, pattern, name, principal, host, operation, permission)| {
+        let acl = AclCreation::default().with_resource_type(resource).with_resource_pattern_type(pattern);
+        let acl = acl.with_resource_name(text(name)).with_principal(text(principal)).with_host(text(host));
+        acl.with_operation(operation).with_permission_type(permission)
+    });
+    assert!(
+        client
+            .call(&CreateAclsRequest::default().with_creations(acls.into()), 3)
+            .results
+            .iter()
+            .all(|r| r.error_code == 0)
+    );
+    let any = DeleteAclsFilter::default()
+        .with_resource_type_filter(1)
+        .with_pattern_type_filter(1)
+        .with_operation(1);
+    let gone = any.with_permission_type(1).with_resource_name_filter(None).with_host_filter(None);
+    let request =
+        DeleteAclsRequest::default().with_filters(vec![gone.with_principal_filter(Some(text("User:gone")))]);
+    assert_eq!(client.call(&request, 3).filter_results[0].matching_acls.len(), 1);
+
+    let mut quota = |entity: &[(&str, Option<&str>)], key: &str, value: Option<f64>| {
+        let part = |(kind, name): &(&str, Option<&str>)| {
+            EntityData::default().with_entity_type(text(kind)).with_entity_name(name.map(text))
+        };
+        let edit = OpData::default()
+            .with_key(text(key))
+            .with_value(value.unwrap_or(0.0))
+            .with_remove(value.is_none());
+        let entry = EntryData::default().with_entity(entity.iter().map(part).collect()).with_ops(vec![edit]);
+        assert_eq!(
+            client.call(&AlterClientQuotasRequest::default().with_entries(vec![entry]), 1).entries[0]
+                .error_code,
+            0
+        );
+    };
+    quota(&[("user", Some("alice"))], "producer_byte_rate", Some(1e6));
+    quota(&[("user", Some("bob")), ("client-id", None)], "consumer_byte_rate", Some(2e6));
+    quota(&[("client-id", Some("batch"))], "consumer_byte_rate", Some(3e6));
+    quota(&[("user", Some("bob"))], "request_percentage", Some(50.0));
+    quota(&[("user", Some("gone"))], "producer_byte_rate", Some(4e6));
+    quota(&[("user", Some("gone"))], "producer_byte_rate", None);
+}
