@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use tempfile::TempDir;
 use super::host::{self, Process};
 use super::options::{Machine, Remote};
 use super::{Context, Error, Result, check_interrupt, fail, units};
+use crate::client::Profile;
 
 /// Prompt retention is what keeps a fast producer under the disk cap.
 const DEFAULT_SETTINGS: [(&str, &str); 6] = [
@@ -31,6 +33,7 @@ const DEFAULT_SETTINGS: [(&str, &str); 6] = [
 /// How to reach and watch a broker.
 pub struct Target {
     pub bootstrap: Vec<String>,
+    pub profile: Arc<Profile>,
     pub process: Option<Process>,
     pub cpus: Option<Vec<usize>>,
     pub metrics: Option<String>,
@@ -40,7 +43,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn remote(remote: &Remote) -> Result<Self> {
+    pub fn remote(remote: &Remote, machine: &Machine) -> Result<Self> {
         let process = remote.broker_pid.map(Process);
         if let Some(process @ Process(pid)) = process
             && process.cpu_seconds().is_none()
@@ -54,6 +57,7 @@ impl Target {
         }
         Ok(Self {
             bootstrap: remote.bootstrap_server.clone(),
+            profile: machine.profile(true)?,
             process,
             cpus: process.and_then(Process::cpus),
             metrics: remote.broker_metrics.clone(),
@@ -80,6 +84,7 @@ pub struct Site {
     broker_cpus: Vec<usize>,
     load_cpus: Vec<usize>,
     machine: Machine,
+    profile: Arc<Profile>,
     pub warnings: Vec<String>,
 }
 
@@ -89,11 +94,12 @@ impl Site {
             fail!("the run's broker keeps its data in a temporary directory; choose where with --dir");
         }
         let (broker_cpus, load_cpus) = share_cpus(machine, threads as usize, allowed_cpus(machine)?);
+        let profile = machine.profile(false)?;
         let parent = machine.dir.clone().unwrap_or_else(std::env::temp_dir);
         let dir = tempfile::Builder::new().prefix("spool-bench-").tempdir_in(&parent).context(|| {
             format!("cannot make a directory in {}; choose another with --dir", parent.display())
         })?;
-        let mut site = Self { dir, broker_cpus, load_cpus, machine: machine.clone(), warnings: Vec::new() };
+        let mut site = Self { dir, broker_cpus, load_cpus, machine: machine.clone(), profile, warnings: Vec::new() };
         if site.on_tmpfs() {
             let parent = parent.display();
             site.warnings.push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));
@@ -146,6 +152,7 @@ impl Site {
         let child = command.spawn().context(|| "cannot start the broker".into())?;
         let target = Target {
             bootstrap: Vec::new(),
+            profile: Arc::clone(&self.profile),
             process: Some(Process(child.id())),
             cpus: Some(self.broker_cpus.clone()),
             metrics: None,
@@ -263,6 +270,8 @@ mod tests {
             load_cpus: None,
             max_disk: 1,
             timeout: 1.0,
+            command_config: None,
+            command_property: Vec::new(),
         };
         assert_eq!(share_cpus(&machine, 1, vec![3]), (vec![3], vec![3]));
         assert_eq!(share_cpus(&machine, 4, vec![0, 1]), (vec![0], vec![1]));

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::builder::RangedI64ValueParser;
 use clap::{Args, ValueEnum, value_parser};
@@ -11,7 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::{MAX_STREAMS, STAMP_BYTES};
 use super::units::{self, CpuList, parse_cpus, parse_seconds, parse_setting, parse_size};
-use super::{Result, fail};
+use super::{Error, Result, fail, warn};
+use crate::client::{self, Profile};
+use crate::config;
 
 /// Kafka's default `socket.request.max.bytes`.
 const MAX_REQUEST_BYTES: u64 = 100 << 20;
@@ -66,6 +69,11 @@ pub enum Codec {
 /// The word that selects `value` on the command line.
 pub fn flag_value(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("no value is hidden").get_name().to_owned()
+}
+
+/// A setting's value as it may be printed and saved.
+pub fn shown_value<'a>(key: &str, value: &'a str) -> &'a str {
+    if config::may_be_secret(key) { "[hidden]" } else { value }
 }
 
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
@@ -160,6 +168,28 @@ pub struct Machine {
     /// Give up after this long without progress
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_seconds)]
     pub timeout: f64,
+    /// A file of Kafka's client properties, for security.protocol, ssl.*, sasl.* and client.id
+    #[arg(long, aliases = ["producer.config", "consumer.config"], value_name = "FILE")]
+    pub command_config: Option<String>,
+    /// One such property, which wins over the file's; may be repeated
+    #[arg(long, aliases = ["producer-property", "consumer-property"], value_name = "KEY=VALUE")]
+    #[arg(value_parser = parse_setting)]
+    pub command_property: Vec<(String, String)>,
+}
+
+impl Machine {
+    /// How the load connects. It warns of the properties that have no effect.
+    pub fn profile(&self, is_remote: bool) -> Result<Arc<Profile>> {
+        let file = self.command_config.as_deref().map(client::read_properties).transpose();
+        let mut properties = file.map_err(Error)?.unwrap_or_default();
+        properties.extend(self.command_property.iter().cloned());
+        if properties.remove("bootstrap.servers").is_some() && !is_remote {
+            fail!("the properties have bootstrap.servers; to load that cluster, give it as --bootstrap-server");
+        }
+        let profile = Profile::take(&mut properties, "spool-bench").map_err(Error)?;
+        client::unused_properties(&properties).for_each(|warning| warn(&warning));
+        Ok(Arc::new(profile))
+    }
 }
 
 #[derive(Clone, Debug, Args)]

@@ -155,7 +155,8 @@ fn decode_histogram<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Histog
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct BrokerReport {
     pub bootstrap_servers: Vec<String>,
-    /// What the run passed to its own broker; absent for a broker that was already running.
+    pub security_protocol: Option<String>,
+    /// What the run passed to its own broker, less secrets; absent for a broker that was already running.
     pub settings: Option<BTreeMap<String, String>>,
     pub topic_config: BTreeMap<String, String>,
     pub cpus: Option<Vec<usize>>,

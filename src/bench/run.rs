@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 use super::broker::{self, Site, Target};
 use super::engine::{self, Backlog, Job, Plan};
 use super::host::{self, Process, Segments};
-use super::options::{Kind, Load, Machine, Options, flag_value};
+use super::options::{Kind, Load, Machine, Options, flag_value, shown_value};
 use super::result::{self, Counters, RunResult};
 use super::summary::{self, Measured};
 use super::topic::Topic;
@@ -28,7 +28,7 @@ pub struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub fn new(target: &'a Target, machine: &'a Machine, bar: &'a ProgressBar) -> Self {
-        let client = Client::new(target.bootstrap.clone(), Duration::from_secs_f64(machine.timeout));
+        let client = Client::new(target.bootstrap.clone(), target.profile.clone(), Duration::from_secs_f64(machine.timeout));
         Self { target, machine, client, spin_seconds: 0.0, bar }
     }
 
@@ -128,7 +128,7 @@ pub fn require_passed(result: &RunResult) -> Result<()> {
 }
 
 fn on_running_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
-    let target = Target::remote(&options.remote)?;
+    let target = Target::remote(&options.remote, &options.machine)?;
     if options.load.cold && target.log_dirs.is_empty() {
         fail!(
             "--cold drops the topic's files from the page cache; run beside the broker, and give --broker-log-dir"
@@ -166,7 +166,7 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
 }
 
 fn default_name(options: &Options) -> String {
-    let overrides = options.machine.overrides.iter().map(|(key, value)| format!("{key}={value}"));
+    let overrides = options.machine.overrides.iter().map(|(key, value)| format!("{key}={}", shown_value(key, value)));
     let name = overrides.collect::<Vec<_>>().join(" ");
     if name.is_empty() { flag_value(options.load.kind) } else { name }
 }

@@ -9,7 +9,7 @@ use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use super::broker::Target;
 use super::engine::{DISK_REMEDY, Direction, Outcome, Tally};
 use super::host::{self, Process};
-use super::options::{Kind, Load, flag_value};
+use super::options::{Kind, Load, flag_value, shown_value};
 use super::result::{
     BrokerReport, FORMAT_VERSION, GeneratorReport, Latency, RunResult, Throughput, new_histogram,
 };
@@ -62,7 +62,10 @@ impl Measured {
 pub fn describe_broker(target: &Target, topic: &Topic) -> BrokerReport {
     BrokerReport {
         bootstrap_servers: target.bootstrap.clone(),
-        settings: target.settings.clone(),
+        security_protocol: Some(target.profile.protocol.to_owned()),
+        settings: target.settings.as_ref().map(|settings| {
+            settings.iter().map(|(key, value)| (key.clone(), shown_value(key, value).to_owned())).collect()
+        }),
         topic_config: topic.config.clone(),
         cpus: target.cpus.clone(),
         peak_memory_bytes: target.process.and_then(Process::peak_memory_bytes),
@@ -80,7 +83,8 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         if outcome.hit_disk_cap {
             fail!("the topic reached --max-disk before anything was measured; {DISK_REMEDY}");
         }
-        fail!("no record completed in the {} s that were measured; raise --duration", figure(seconds));
+        let cause = if outcome.was_throttled { ", since a quota held the load back" } else { "" };
+        fail!("no record completed in the {} s that were measured{cause}; raise --duration", figure(seconds));
     }
     broker.cpu_seconds = outcome.broker_cpu_seconds;
     broker.cpu_seconds_per_gb =
@@ -175,6 +179,9 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
             "the load generator limited this run: a thread was {:.0}% busy; give it more --threads and CPUs",
             result.generator.busy * 100.0
         ));
+    }
+    if outcome.was_throttled {
+        warnings.push("the broker held the load to a quota, so the figures are the quota's".to_owned());
     }
     if outcome.hit_disk_cap {
         let seconds = figure(result.measured_seconds);

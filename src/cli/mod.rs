@@ -32,10 +32,14 @@ enum Command {
     Consume(console::consume::Options),
     /// List, describe and delete consumer groups, and reset their offsets
     Groups(console::groups::Options),
-    /// Show and change the settings of topics and brokers
+    /// Show and change the settings of topics and brokers, and quotas
     Configs(console::configs::Options),
     /// Show the state of a cluster, change its voters, and move replicas
     Cluster(console::cluster::Options),
+    /// List, create and delete SCRAM users, and set their passwords
+    Users(console::users::Options),
+    /// List, add and remove ACLs
+    Acls(console::acls::Options),
     /// Read and check log files, or import Kafka's, without a broker
     #[command(subcommand)]
     Log(log::Command),
@@ -66,6 +70,8 @@ pub fn run() -> ExitCode {
         Command::Groups(options) => console::exit_code(console::groups::run(&options)),
         Command::Configs(options) => console::exit_code(console::configs::run(&options)),
         Command::Cluster(options) => console::exit_code(console::cluster::run(&options)),
+        Command::Users(options) => console::exit_code(console::users::run(&options)),
+        Command::Acls(options) => console::exit_code(console::acls::run(&options)),
         Command::Log(command) => console::exit_code(log::run(&command)),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, as a closed pipe does.

@@ -10,7 +10,8 @@ use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsRe
 use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Client, Error, Topic, check, text, unanswered};
+use super::{Client, Error, Need, Needing, Topic, check, text, unanswered};
+use crate::metadata::Operation;
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -29,6 +30,13 @@ impl Resource {
             Self::Topic(name) => (2, text(name)),
             Self::Broker(id) => (4, id.to_string().into()),
             Self::BrokerDefaults => (4, StrBytes::new()),
+        }
+    }
+
+    fn need(&self, operation: Operation) -> Need<'_> {
+        match self {
+            Self::Topic(name) => Need::Topic(operation, name),
+            Self::Broker(_) | Self::BrokerDefaults => Need::Cluster(operation),
         }
     }
 
@@ -97,7 +105,7 @@ impl Client {
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)?;
+        check(result.error_code, result.error_message.as_ref(), action).needing(&[resource.need(Operation::DescribeConfigs)])?;
         Ok(resource.read(result))
     }
 
@@ -118,7 +126,7 @@ impl Client {
             let topic = Resource::Topic(result.resource_name.to_string());
             check(result.error_code, result.error_message.as_ref(), || {
                 format!("describe the settings of {topic}")
-            })?;
+            }).needing(&[topic.need(Operation::DescribeConfigs)])?;
             Ok((result.resource_name.to_string(), topic.read(result)))
         };
         results.map(read).collect()
@@ -158,7 +166,7 @@ impl Client {
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
+        check(result.error_code, result.error_message.as_ref(), action).needing(&[resource.need(Operation::AlterConfigs)])
     }
 
     /// Only a broker itself knows its settings.

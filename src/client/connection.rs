@@ -1,4 +1,6 @@
 //! One blocking connection to one broker, with a request in flight at a time.
+//!
+//! Between requests it connects anew if the broker has closed it, or if its login is about to run out.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -9,9 +11,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use rustix::event::PollFlags;
 
-use super::{Error, LEAST_TIMEOUT, TICK, Waits, reply};
+use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll, reply, text};
+use crate::security::{Stream, interpret};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
 const MAX_REPLY_BYTES: usize = 128 << 20;
@@ -31,6 +35,19 @@ pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
     open().map_err(|source| Error::Connect { address: address.to_owned(), source })
 }
 
+/// Adds TLS and a login to a new socket, as `profile` asks. Each step may take `patience`.
+pub fn secure(socket: TcpStream, address: &str, profile: &Profile, patience: Duration) -> Result<Stream, Error> {
+    profile.dialer.secure(socket, address, patience).map_err(|source| failure(address, source))
+}
+
+fn failure(address: &str, source: io::Error) -> Error {
+    let address = address.to_owned();
+    match source.kind() {
+        io::ErrorKind::PermissionDenied => Error::Rejected { address, source },
+        _ => Error::Io { address, source },
+    }
+}
+
 /// Whether this client fills in `version` of `R`, and can check its reply.
 fn speaks<R: Request>(version: i16) -> bool {
     // Later versions name topics by id, ask about several groups at once, or serve only replicas better.
@@ -47,33 +64,48 @@ fn speaks<R: Request>(version: i16) -> bool {
 
 pub struct Connection {
     address: String,
-    stream: TcpStream,
+    profile: Arc<Profile>,
+    stream: Stream,
     served: Vec<ApiVersion>,
     correlation_id: i32,
     timeout: Duration,
     waits: Arc<Waits>,
+    /// Until then a quota keeps the broker from reading requests.
+    throttled_until: Instant,
 }
 
 impl Connection {
     /// Connects, and asks which versions the broker serves.
-    pub(super) fn open(address: &str, timeout: Duration, waits: &Arc<Waits>) -> Result<Self, Error> {
+    pub(super) fn open(address: &str, profile: &Arc<Profile>, timeout: Duration, waits: &Arc<Waits>) -> Result<Self, Error> {
         let start = Instant::now();
         // Short attempts and short socket timeouts, with a look at `waits` between them.
         let stream = loop {
-            match connect(address, timeout.min(LEAST_TIMEOUT)) {
-                Err(Error::Connect { source, .. })
-                    if source.kind() == io::ErrorKind::TimedOut && !waits.must_end(start, timeout) => {}
+            // Each handshake gets longer than the last, since the broker may only be slow.
+            let patience = start.elapsed().min(timeout / 2).max(timeout.min(LEAST_TIMEOUT));
+            let socket = connect(address, timeout.min(LEAST_TIMEOUT));
+            match socket.and_then(|socket| secure(socket, address, profile, patience)) {
+                Err(error) if error.is_timeout() && !waits.must_end(start, timeout) => {}
                 outcome => break outcome?,
             }
         };
-        let timeouts = stream.set_read_timeout(Some(TICK)).and(stream.set_write_timeout(Some(TICK)));
-        let (address, waits) = (address.to_owned(), Arc::clone(waits));
-        let mut connection = Self { address, stream, served: Vec::new(), correlation_id: 0, timeout, waits };
+        let socket = stream.socket();
+        let timeouts = socket.set_read_timeout(Some(TICK)).and(socket.set_write_timeout(Some(TICK)));
+        let mut connection = Self {
+            address: address.to_owned(),
+            profile: Arc::clone(profile),
+            stream,
+            served: Vec::new(),
+            correlation_id: 0,
+            timeout,
+            waits: Arc::clone(waits),
+            throttled_until: start,
+        };
         timeouts.map_err(|error| connection.failed(error))?;
         // Every broker answers version 0, so no second attempt is needed.
-        connection.send_at(&ApiVersionsRequest::default(), 0)?;
+        let sent = connection.send_at(&ApiVersionsRequest::default(), 0);
+        // Under TLS 1.3 the refusal of a certificate comes only now, and may wait behind a write that has failed.
         connection.served = connection.receive_at::<ApiVersionsRequest>(0)?.api_keys;
-        Ok(connection)
+        sent.map(|()| connection)
     }
 
     /// The newest version of `R` that both sides know.
@@ -93,9 +125,33 @@ impl Connection {
         self.receive::<R>()
     }
 
-    /// The first half of a call, for a caller that has other things to do until the socket is readable.
+    /// The first half of a call, for a caller that has other things to do until [`Self::has_input`].
     pub fn send<R: Request>(&mut self, request: &R) -> Result<(), Error> {
+        if self.stream.is_expiring() || self.has_input(Duration::ZERO) {
+            *self = Self::open(&self.address, &self.profile, self.timeout, &self.waits)?;
+        }
         self.send_at(request, self.version::<R>()?)
+    }
+
+    /// Waits for the start of a reply, or for the end of the connection.
+    pub fn has_input(&self, wait: Duration) -> bool {
+        self.stream.has_buffered() || !poll(&[self.as_fd()], PollFlags::IN, wait)[0].is_empty()
+    }
+
+    /// Takes note of a reply's throttle time.
+    pub(super) fn throttle(&mut self, millis: i32) {
+        let pause = Duration::from_millis(millis.max(0) as u64);
+        self.throttled_until = Instant::now() + pause;
+        self.waits.tell_of_throttle(&self.address, pause);
+    }
+
+    pub(super) fn is_throttled(&self) -> bool {
+        Instant::now() < self.throttled_until
+    }
+
+    /// Whether the broker has answered more than the first request, which it takes even without a login.
+    pub(super) fn has_served(&self) -> bool {
+        self.correlation_id > 2
     }
 
     pub fn receive<R: Request>(&mut self) -> Result<R::Response, Error> {
@@ -114,13 +170,14 @@ impl Connection {
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
             .with_correlation_id(self.correlation_id)
-            .with_client_id(Some(StrBytes::from_static_str("spool")))
+            .with_client_id(Some(text(&self.profile.client_id)))
             .encode(&mut frame, R::header_version(version))
             .and_then(|()| request.encode(&mut frame, version))
             .map_err(|_| self.unsupported(R::KEY))?;
         let length = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        self.transfer(frame.len(), |mut stream, done| stream.write(&frame[done..]))
+        self.transfer(frame.len(), |stream, done| stream.write(&frame[done..]))?;
+        self.transfer(1, |stream, _| stream.flush().map(|()| 1))
     }
 
     fn receive_at<R: Request>(&mut self, version: i16) -> Result<R::Response, Error> {
@@ -135,25 +192,25 @@ impl Connection {
 
     fn read_frame(&mut self) -> Result<Bytes, Error> {
         let mut prefix = [0; 4];
-        self.transfer(prefix.len(), |mut stream, done| stream.read(&mut prefix[done..]))?;
+        self.transfer(prefix.len(), |stream, done| stream.read(&mut prefix[done..]))?;
         let length = u32::from_be_bytes(prefix) as usize;
         if length > MAX_REPLY_BYTES {
             return Err(self.malformed(format!("a reply of {length} bytes")));
         }
         let mut frame = vec![0; length];
-        self.transfer(length, |mut stream, done| stream.read(&mut frame[done..]))?;
+        self.transfer(length, |stream, done| stream.read(&mut frame[done..]))?;
         Ok(frame.into())
     }
 
     /// Repeats `step`, which is told how many bytes are done, until `length` are.
     fn transfer(
-        &self,
+        &mut self,
         length: usize,
-        mut step: impl FnMut(&TcpStream, usize) -> io::Result<usize>,
+        mut step: impl FnMut(&mut Stream, usize) -> io::Result<usize>,
     ) -> Result<(), Error> {
         let (mut done, mut progressed) = (0, Instant::now());
         while done < length {
-            match step(&self.stream, done) {
+            match step(&mut self.stream, done) {
                 Ok(0) => return Err(self.failed(io::ErrorKind::UnexpectedEof.into())),
                 Ok(count) => (done, progressed) = (done + count, Instant::now()),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -174,11 +231,19 @@ impl Connection {
 
     fn failed(&self, error: io::Error) -> Error {
         let source = match error.kind() {
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset if !self.has_served() => io::Error::new(
+                error.kind(),
+                format!(
+                    "the broker closed it at once; if it is running, check that security.protocol, which is {}, suits that listener",
+                    self.profile.protocol
+                ),
+            ),
             io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "the broker closed it"),
             io::ErrorKind::WouldBlock => io::Error::new(io::ErrorKind::TimedOut, "no reply came in time"),
+            io::ErrorKind::InvalidData => interpret(error, "a request"),
             _ => error,
         };
-        Error::Io { address: self.address.clone(), source }
+        failure(&self.address, source)
     }
 
     fn malformed(&self, what: String) -> Error {

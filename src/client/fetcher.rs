@@ -16,8 +16,9 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use rustix::event::PollFlags;
 
 use super::{
-    Client, Connection, Error, Fetched, Isolation, MOMENT, TICK, Topic, check, leaderless, poll, topic_name,
+    Client, Connection, Error, Fetched, Isolation, MOMENT, Need, Needing, TICK, Topic, check, leaderless, poll, topic_name,
 };
+use crate::metadata::Operation;
 
 const MAX_WAIT_MS: i32 = 500;
 const MAX_BYTES: i32 = 16 << 20;
@@ -76,6 +77,11 @@ impl Fetcher {
     /// Whether a fetch has gone unanswered for longer than a broker holds one.
     pub fn is_overdue(&self) -> bool {
         self.links.values().any(|link| !link.asked.is_empty() && link.sent.elapsed() > MOMENT)
+    }
+
+    /// Whether a quota holds back some partition.
+    pub fn is_throttled(&self) -> bool {
+        self.links.values().any(|link| link.connection.is_throttled())
     }
 
     /// Adds partitions whose first offsets [`Self::locate`] is to find.
@@ -154,6 +160,7 @@ impl Fetcher {
         self.send(client)?;
         let waiting = || self.links.iter().filter(|(_, link)| !link.asked.is_empty());
         let sockets: Vec<_> = waiting().map(|(_, link)| link.connection.as_fd()).collect();
+        // Each reply is read to its end, so TLS holds back nothing of the next.
         let due: Vec<(String, bool)> = waiting()
             .zip(poll(&sockets, PollFlags::IN, TICK))
             .filter(|((_, link), events)| !events.is_empty() || link.sent.elapsed() > client.timeout)
@@ -173,6 +180,7 @@ impl Fetcher {
             let action = || format!("read topic {}", self.topic.name);
             match reply.and_then(|reply| check(reply.error_code, None, action).map(|()| reply)) {
                 Ok(reply) => {
+                    link.connection.throttle(reply.throttle_time_ms);
                     self.links.insert(address, link);
                     for data in reply.responses.into_iter().flat_map(|topic| topic.partitions) {
                         if let Some(offset) = asked.remove(&data.partition_index) {
@@ -180,6 +188,8 @@ impl Fetcher {
                         }
                     }
                 }
+                // A broker closes a connection whose login has run out. Only a new one can show that it is down.
+                Err(Error::Io { .. }) if has_answered && link.connection.has_served() => {}
                 Err(error) => self.fail(client, asked.into_keys(), error)?,
             }
         }
@@ -236,7 +246,7 @@ impl Fetcher {
             }
         }
         for (leader, positions) in by_leader {
-            if self.links.get(&leader).is_none_or(|link| link.asked.is_empty())
+            if self.links.get(&leader).is_none_or(|link| link.asked.is_empty() && !link.connection.is_throttled())
                 && let Err(error) = self.ask(client, &leader, &positions)
             {
                 self.links.remove(&leader);
@@ -270,7 +280,7 @@ impl Fetcher {
         let link = match self.links.entry(leader.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let connection = Connection::open(leader, client.timeout, &client.waits)?;
+                let connection = Connection::open(leader, &client.profile, client.timeout, &client.waits)?;
                 entry.insert(Link { connection, asked: BTreeMap::new(), sent: Instant::now() })
             }
         };
@@ -287,7 +297,8 @@ impl Fetcher {
         let partition = data.partition_index;
         let is_out_of_range = data.error_code == ResponseError::OffsetOutOfRange.code();
         let action = || format!("read {}-{partition} at offset {offset}", self.topic.name);
-        if !is_out_of_range && let Err(error) = check(data.error_code, None, action) {
+        let needs = [Need::Topic(Operation::Read, &self.topic.name)];
+        if !is_out_of_range && let Err(error) = check(data.error_code, None, action).needing(&needs) {
             return self.fail(client, [partition], error).map(|()| None);
         }
         self.failing.remove(&partition);

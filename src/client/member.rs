@@ -4,7 +4,6 @@
 //! for. It gives up all its partitions at each rebalance.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::ResponseError::{
@@ -17,10 +16,10 @@ use kafka_protocol::messages::{
     HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, SyncGroupRequest,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
-use rustix::event::PollFlags;
 
 use super::groups::group_id;
-use super::{Client, Connection, Error, Offsets, TICK, Topic, assignor, check, poll, text};
+use super::{Client, Connection, Error, Need, Needing, Offsets, TICK, Topic, assignor, check, text};
+use crate::metadata::Operation;
 
 /// How long the group waits for this member to join again.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -79,7 +78,7 @@ impl Member {
             let action = || format!("stay in group {}", self.group);
             match client.with_coordinator(&self.group, |broker| {
                 check(broker.call(&request)?.error_code, None, action)
-            }) {
+            }).needing(&[Need::Group(Operation::Read, &self.group)]) {
                 Ok(()) => {
                     self.last_confirmed = self.last_heartbeat;
                     self.is_joined = !self.topics_have_changed(client);
@@ -98,7 +97,7 @@ impl Member {
     /// Waits for a share of the topic's partitions. `None` if the client was told to stop first.
     pub fn join(&mut self, client: &mut Client) -> Result<Option<BTreeSet<i32>>, Error> {
         while !client.is_stopping() {
-            match client.retry(|client| self.join_once(client)) {
+            match client.retry(|client| self.join_once(client)).needing(&[Need::Group(Operation::Read, &self.group)]) {
                 Ok(partitions) => {
                     (self.last_heartbeat, self.last_confirmed) = (Instant::now(), Instant::now());
                     self.is_joined = partitions.is_some();
@@ -212,10 +211,9 @@ impl Member {
                 let _ = client.with_coordinator(&group, |broker| Err::<(), _>(broker.timed_out()));
                 return Ok(None);
             }
-            let has_answered = |broker: &mut Connection| match poll(&[broker.as_fd()], PollFlags::IN, TICK)[0]
-            {
-                events if events.is_empty() && sent.elapsed() > JOIN_TIMEOUT => Err(broker.timed_out()),
-                events => Ok(!events.is_empty()),
+            let has_answered = |broker: &mut Connection| match broker.has_input(TICK) {
+                false if sent.elapsed() > JOIN_TIMEOUT => Err(broker.timed_out()),
+                has_input => Ok(has_input),
             };
             if client.with_coordinator(&group, has_answered)? {
                 return client.with_coordinator(&group, |broker| {

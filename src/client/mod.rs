@@ -1,9 +1,10 @@
-//! A small, blocking Kafka client: topics, settings, groups and the cluster, a producer, a fetcher and a group member.
+//! A small, blocking Kafka client: topics, settings, groups, users and the cluster, a producer, a fetcher and a group member.
 //!
 //! A [`Client`] keeps one connection to each broker that it has needed, and drops a connection that
 //! fails, so the next call starts afresh. Each of its calls is one attempt: the caller knows how long
 //! it can wait, [`Error::is_transient`] tells it whether waiting can help, and [`Client::retry`] waits.
 
+mod acls;
 mod assignor;
 mod cluster;
 mod configs;
@@ -12,11 +13,14 @@ mod fetched;
 mod fetcher;
 mod groups;
 mod member;
+mod needs;
 mod offsets;
 mod producer;
+mod profile;
 mod replicas;
 mod reply;
 mod topics;
+mod users;
 mod waits;
 
 use std::collections::hash_map::Entry;
@@ -34,18 +38,22 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 use kafka_protocol::protocol::{Request, StrBytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub use acls::{AclFilter, Matching};
 pub use cluster::{Cluster, Quorum, QuorumMember};
 pub use configs::Resource;
-pub use connection::{Connection, connect};
+pub use connection::{Connection, connect, secure};
 pub use fetched::Fetched;
 pub use fetcher::Fetcher;
 pub use groups::{Group, GroupMember, Offsets};
 pub use member::{Member, Timing};
+pub use needs::{Need, Needing};
 pub use offsets::{Isolation, LogEnd};
 pub use producer::{NewRecord, Producer};
+pub use profile::{Profile, PropertyMap, read_properties, unused_properties};
 pub use replicas::{Election, Move, Moves, TopicPartition};
 pub use reply::decode as decode_reply;
 pub use topics::{Health, NewTopic, Partition, Topic};
+pub use users::{Iterations, QuotaFilter, mechanism_name};
 use waits::{MOMENT, Waits};
 
 /// How long a wait may go without a look at the clock and the stop flag.
@@ -59,7 +67,10 @@ pub enum Error {
     Connect { address: String, source: io::Error },
     #[error("the connection to {address} failed: {source}")]
     Io { address: String, source: io::Error },
-    #[error("{address} sent {what}; check that it is a Kafka listener without TLS or SASL")]
+    /// A certificate or a login, at either end.
+    #[error("cannot connect to {address}: {source}")]
+    Rejected { address: String, source: io::Error },
+    #[error("{address} sent {what}; check that it is a Kafka listener, and that security.protocol suits it")]
     Malformed { address: String, what: String },
     #[error("{address} serves no version of {api} that this client speaks")]
     Unsupported { address: String, api: String },
@@ -80,7 +91,8 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Connect { .. } | Self::Io { .. } => true,
-            Self::Malformed { .. }
+            Self::Rejected { .. }
+            | Self::Malformed { .. }
             | Self::Unsupported { .. }
             | Self::Absent(_)
             | Self::Deleted(_)
@@ -91,6 +103,11 @@ impl Error {
 
     fn is_timeout(&self) -> bool {
         matches!(self, Self::Connect { source, .. } | Self::Io { source, .. } if source.kind() == io::ErrorKind::TimedOut)
+    }
+
+    /// Whether an ACL is missing.
+    pub fn is_denial(&self) -> bool {
+        self.code().and_then(needs::denied_resource).is_some()
     }
 
     /// The broker's error code, if it answered with one.
@@ -104,6 +121,7 @@ impl Error {
 
 pub struct Client {
     bootstrap: Vec<String>,
+    profile: Arc<Profile>,
     /// The broker that gave the latest metadata. It is asked again for as long as it answers, because another
     /// may not have heard of a change that this one has shown.
     informant: Option<String>,
@@ -123,10 +141,11 @@ pub struct Client {
 
 impl Client {
     /// Takes `host:port` addresses, and connects when first used.
-    pub fn new(bootstrap: Vec<String>, timeout: Duration) -> Self {
+    pub fn new(bootstrap: Vec<String>, profile: Arc<Profile>, timeout: Duration) -> Self {
         assert!(!bootstrap.is_empty(), "a client needs a bootstrap server");
         Self {
             bootstrap,
+            profile,
             informant: None,
             silent: IndexSet::new(),
             brokers: Vec::new(),
@@ -202,6 +221,13 @@ impl Client {
         if self.brokers.len() > 1 { self.within(LEAST_TIMEOUT, call) } else { call(self) }
     }
 
+    /// Waits for as long as a quota keeps some broker from reading this client's requests, or until a stop.
+    fn sit_out_throttles(&self) {
+        while self.connections.values().any(Connection::is_throttled) && !self.is_stopping() {
+            thread::sleep(TICK / 10);
+        }
+    }
+
     /// Whether the last use of `address` failed without an answer.
     pub fn is_silent(&self, address: &str) -> bool {
         self.silent.contains(address)
@@ -217,7 +243,7 @@ impl Client {
         let connection = match self.connections.entry(address.to_owned()) {
             Entry::Occupied(entry) => Ok(entry.into_mut()),
             Entry::Vacant(entry) => {
-                Connection::open(address, self.timeout, &self.waits).map(|new| entry.insert(new))
+                Connection::open(address, &self.profile, self.timeout, &self.waits).map(|new| entry.insert(new))
             }
         };
         let outcome = connection.and_then(call);
@@ -278,7 +304,7 @@ impl Client {
                     self.informant = Some(address.clone());
                     return Ok(reply);
                 }
-                Err(error) if self.waits.are_over() => return Err(error),
+                Err(error) if self.waits.are_over() || matches!(error, Error::Rejected { .. }) => return Err(error),
                 Err(error) => {
                     attempts.extend((is_hasty && error.is_timeout()).then_some((address, false)));
                     failure = Some(error);

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 
-use super::{Client, Error, Topic, check, leaderless, topic_name, unanswered};
+use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
+use crate::metadata::Operation;
 
 /// One end of a partition's log. The values are the timestamps that ask ListOffsets for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,7 +87,7 @@ impl Client {
                 .with_topics(vec![asked]);
             let reply = self.with_broker(leader, |broker| broker.call(&request))?;
             for partition in reply.topics.iter().flat_map(|topic| &topic.partitions) {
-                check(partition.error_code, None, || action(partition.partition_index))?;
+                check(partition.error_code, None, || action(partition.partition_index)).needing(&[Need::Topic(Operation::Describe, &topic.name)])?;
                 offsets.insert(partition.partition_index, partition.offset);
             }
         }

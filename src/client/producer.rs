@@ -14,7 +14,8 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
-use super::{Client, Error, Topic, check, leaderless, topic_name, unanswered};
+use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
+use crate::metadata::Operation;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
 use crate::protocol::records::{self, BatchBuilder, Header};
@@ -77,15 +78,19 @@ impl Producer {
     /// Makes the topic, if it is missing and the broker's settings allow that.
     pub fn new(client: &mut Client, topic: &str, codec: Codec) -> Result<Self, Error> {
         let start = Instant::now();
-        let topic = client.retry_in_time(|client| match client.ask_topic(topic, true) {
+        let described = client.retry_in_time(|client| match client.ask_topic(topic, true) {
             Err(_) if start.elapsed() > CREATION_WAIT => client.topic(topic),
             outcome => outcome,
-        })?;
+        });
+        // Whoever may see that the topic is missing has been denied its making.
+        let is_denied = described.as_ref().is_err_and(Error::is_denial);
+        let is_missing = is_denied && matches!(client.topic(topic), Err(Error::Absent(_)));
+        let needs = [Need::Topic(if is_missing { Operation::Create } else { Operation::Write }, topic)];
         Ok(Self {
-            topic,
+            topic: described.needing(&needs)?,
             described: Instant::now(),
             codec,
-            identity: client.retry_in_time(new_identity)?,
+            identity: client.retry_in_time(new_identity).needing(&needs)?,
             queues: BTreeMap::new(),
             batch_bytes: BATCH_BYTES,
             queued_bytes: 0,
@@ -121,6 +126,7 @@ impl Producer {
     ) -> Result<(), Error> {
         // A key's partition changes with their number, and must not while its records are queued.
         if self.queued_bytes == 0 && self.described.elapsed() > METADATA_MAX_AGE {
+            client.sit_out_throttles();
             self.topic = client.retry_in_time(|client| client.topic(&self.topic.name))?;
             self.described = Instant::now();
         }
@@ -151,12 +157,13 @@ impl Producer {
     /// Returns once every record is acknowledged by all in-sync replicas.
     pub fn flush(&mut self, client: &mut Client) -> Result<(), Error> {
         while self.queues.values().any(|queue| !queue.records.is_empty()) {
+            client.sit_out_throttles();
             let mut is_retry = false;
             client.retry_in_time(|client| {
                 if std::mem::replace(&mut is_retry, true) {
                     self.topic = client.topic(&self.topic.name)?;
                 }
-                self.send_round(client)
+                self.send_round(client).needing(&[Need::Topic(Operation::Write, &self.topic.name)])
             })?;
         }
         self.queued_bytes = 0;
@@ -195,7 +202,10 @@ impl Producer {
         }
         let mut forgotten = Vec::new();
         for (leader, partitions) in sent {
-            let topics = match client.with_broker(&leader, |broker| broker.receive::<ProduceRequest>()) {
+            let received = client.with_broker(&leader, |broker| {
+                broker.receive::<ProduceRequest>().inspect(|reply| broker.throttle(reply.throttle_time_ms))
+            });
+            let topics = match received {
                 Ok(reply) => reply.responses,
                 Err(error) => {
                     errors.push(error);

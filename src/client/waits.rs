@@ -18,6 +18,7 @@ pub struct Waits {
     pub notice: OnceLock<fn(&str)>,
     stop_seen: OnceLock<Instant>,
     stop_explained: OnceLock<()>,
+    quota_explained: OnceLock<()>,
     deadline: Mutex<Option<Instant>>,
 }
 
@@ -29,6 +30,13 @@ impl Waits {
 
     pub fn tell(&self, text: &str) {
         self.notice.get().inspect(|notice| notice(text));
+    }
+
+    /// Only the first long pause is worth a notice.
+    pub fn tell_of_throttle(&self, address: &str, pause: Duration) {
+        if pause >= MOMENT && self.quota_explained.set(()).is_ok() {
+            self.tell(&format!("{address} holds this client to a quota; pausing for {pause:.1?}, and whenever it asks"));
+        }
     }
 
     /// Returns the deadline that it replaces.

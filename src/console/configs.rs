@@ -1,12 +1,15 @@
 //! `spool configs`.
 
-use clap::{ArgGroup, Args, ValueEnum};
+use std::collections::BTreeMap;
+
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use serde_json::{Value, json};
 
 use super::flags::{self, Brokers};
 use super::output::{self, cell};
-use super::{Result, usage};
-use crate::client::{Client, Resource};
+use super::{Result, quotas, usage};
+use crate::client::{Client, QuotaFilter, Resource};
+use crate::metadata::{Party, QuotaEntity};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Action {
@@ -20,39 +23,50 @@ enum EntityType {
     Topics,
     #[value(alias = "broker")]
     Brokers,
+    #[value(alias = "user")]
+    Users,
+    #[value(alias = "client")]
+    Clients,
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("entity").args(["entity_type", "topic", "broker", "broker_defaults"]))]
+#[command(group = ArgGroup::new("short").multiple(true))]
 pub struct Options {
     /// What to do; the same as the flag of that name
     action: Option<Action>,
-    /// Show the settings that were made on a topic or a broker, or on each
+    /// Show the settings that were made on a topic, a broker, a user or a client, or on each
     #[arg(long)]
     describe: bool,
     /// Change settings, all or none
     #[arg(long)]
     alter: bool,
-    /// Whose settings
-    #[arg(long)]
-    entity_type: Option<EntityType>,
-    /// The topic's name, or the broker's id
-    #[arg(long, value_name = "NAME", value_parser = flags::name,
-          conflicts_with_all = ["topic", "broker", "broker_defaults"])]
-    entity_name: Option<String>,
-    /// The defaults of all brokers
-    #[arg(long, conflicts_with_all = ["entity_name", "topic", "broker", "broker_defaults"])]
-    entity_default: bool,
+    /// Whose settings; give users and clients for the quotas of a user's client
+    #[arg(long, conflicts_with = "short")]
+    entity_type: Vec<EntityType>,
+    #[command(flatten)]
+    names: EntityNames,
     /// Short for --entity-type topics --entity-name TOPIC
-    #[arg(long, short, value_parser = flags::name)]
+    #[arg(long, short, group = "short", value_parser = flags::name)]
     topic: Option<String>,
     /// Short for --entity-type brokers --entity-name ID
-    #[arg(long, value_name = "ID")]
+    #[arg(long, group = "short", value_name = "ID")]
     broker: Option<i32>,
     /// Short for --entity-type brokers --entity-default
-    #[arg(long)]
+    #[arg(long, group = "short")]
     broker_defaults: bool,
-    /// Settings to make, as in retention.ms=1000,cleanup.policy=[compact,delete]
+    /// Short for --entity-type users --entity-name USER
+    #[arg(long, group = "short", value_parser = flags::name)]
+    user: Option<String>,
+    /// Short for --entity-type users --entity-default
+    #[arg(long, group = "short")]
+    user_defaults: bool,
+    /// Short for --entity-type clients --entity-name ID
+    #[arg(long, group = "short", value_name = "ID", value_parser = flags::name)]
+    client: Option<String>,
+    /// Short for --entity-type clients --entity-default
+    #[arg(long, group = "short")]
+    client_defaults: bool,
+    /// Settings to make, as in retention.ms=1000,cleanup.policy=[compact,delete] or producer_byte_rate=10MB
     #[arg(long, value_name = "KEY=VALUE,...")]
     add_config: Vec<String>,
     /// Settings to return to their defaults
@@ -68,30 +82,104 @@ pub struct Options {
     brokers: Brokers,
 }
 
+/// Each `--entity-name` and, as `None`, each `--entity-default`, in the order in which they were given.
+struct EntityNames(Vec<Option<String>>);
+
+impl Args for EntityNames {
+    fn augment_args(command: Command) -> Command {
+        let flag = |name| Arg::new(name).long(name).action(ArgAction::Append).conflicts_with("short");
+        let name = flag("entity-name").value_name("NAME").value_parser(flags::name);
+        let default = flag("entity-default").num_args(0).default_missing_value("");
+        command
+            .arg(name.help("The name of a topic, a user or a client, or the id of a broker"))
+            .arg(default.help("The defaults of all brokers, users or clients"))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for EntityNames {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let places = |flag| matches.indices_of(flag).into_iter().flatten();
+        let names = matches.get_many::<String>("entity-name").into_iter().flatten().cloned().map(Some);
+        let all = places("entity-name").zip(names).chain(places("entity-default").map(|place| (place, None)));
+        Ok(Self(all.collect::<BTreeMap<_, _>>().into_values().collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|names| *self = names)
+    }
+}
+
 enum Scope {
     One(Resource),
-    Every(EntityType),
+    EveryTopic,
+    EveryBroker,
+    Clients(QuotaFilter),
 }
 
 impl Options {
+    /// Each type with its party, which is `None` if no name was given for it.
+    fn entities(&self) -> Result<Vec<(EntityType, Option<Party>)>> {
+        if self.names.0.len() > self.entity_type.len() {
+            usage!("each --entity-name and --entity-default needs an --entity-type");
+        }
+        let names = self.names.0.iter().map(|name| Some(name.clone().map_or(Party::Default, Party::Named)));
+        let long = self.entity_type.iter().copied().zip(names.chain(std::iter::repeat(None)));
+        let short = [
+            (EntityType::Topics, self.topic.clone(), false),
+            (EntityType::Brokers, self.broker.map(|id| id.to_string()), self.broker_defaults),
+            (EntityType::Users, self.user.clone(), self.user_defaults),
+            (EntityType::Clients, self.client.clone(), self.client_defaults),
+        ];
+        let short = short.into_iter().flat_map(|(kind, name, is_default)| {
+            let parties = name.map(Party::Named).into_iter().chain(is_default.then_some(Party::Default));
+            parties.map(move |party| (kind, Some(party)))
+        });
+        Ok(long.chain(short).collect())
+    }
+
     fn scope(&self) -> Result<Scope> {
-        let short = (self.topic.clone().map(Resource::Topic))
-            .or(self.broker.map(Resource::Broker))
-            .or(self.broker_defaults.then_some(Resource::BrokerDefaults));
-        Ok(Scope::One(match (short, self.entity_type, &self.entity_name) {
-            (Some(resource), ..) => resource,
-            (_, None, _) => usage!("say whose settings, with --topic, --broker or --entity-type"),
-            (_, Some(EntityType::Topics), _) if self.entity_default => {
-                usage!("topics take their defaults from the brokers; use --broker-defaults")
-            }
-            (_, Some(EntityType::Brokers), _) if self.entity_default => Resource::BrokerDefaults,
-            (_, Some(kind), None) => return Ok(Scope::Every(kind)),
-            (_, Some(EntityType::Topics), Some(name)) => Resource::Topic(name.clone()),
-            (_, Some(EntityType::Brokers), Some(name)) => match name.parse() {
-                Ok(id) => Resource::Broker(id),
+        use EntityType::{Brokers, Clients, Topics, Users};
+        let clients = |user: &Option<Party>, client_id: &Option<Party>| {
+            Scope::Clients(QuotaFilter { user: user.clone(), client_id: client_id.clone() })
+        };
+        Ok(match &self.entities()?[..] {
+            [] => usage!("say whose settings, with --topic, --broker, --user, --client or --entity-type"),
+            [(Topics, None)] => Scope::EveryTopic,
+            [(Topics, Some(Party::Named(name)))] => Scope::One(Resource::Topic(name.clone())),
+            [(Topics, Some(_))] => usage!("topics take their defaults from the brokers; use --broker-defaults"),
+            [(Brokers, None)] => Scope::EveryBroker,
+            [(Brokers, Some(Party::Named(name)))] => match name.parse() {
+                Ok(id) => Scope::One(Resource::Broker(id)),
                 Err(_) => usage!("a broker's --entity-name is its numeric id, not {name}"),
             },
-        }))
+            [(Brokers, Some(_))] => Scope::One(Resource::BrokerDefaults),
+            [(Users, user)] => clients(user, &Some(Party::Unnamed)),
+            [(Clients, client)] => clients(&Some(Party::Unnamed), client),
+            [(Users, user), (Clients, client)] | [(Clients, client), (Users, user)] => clients(user, client),
+            _ => usage!("name one topic or broker, or a user, a client, or a user and a client"),
+        })
+    }
+
+    /// Each key with its new value, or with `None` to delete it.
+    fn changes(&self) -> Result<Vec<(String, Option<String>)>> {
+        let mut changes: Vec<_> = self.delete_config.iter().map(|key| (key.trim().to_owned(), None)).collect();
+        for (number, item) in (1..).zip(self.add_config.iter().flat_map(|list| items(list))) {
+            // The item may be the rest of a password.
+            let Ok((key, value)) = flags::key_value(item) else {
+                usage!("item {number} of --add-config is not KEY=VALUE; a value with commas goes in brackets: [a,b]")
+            };
+            let value = value.trim();
+            let unwrapped = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            changes.push((key, Some(unwrapped.unwrap_or(value).to_owned())));
+        }
+        if changes.is_empty() {
+            usage!("--alter needs --add-config or --delete-config");
+        }
+        Ok(changes)
     }
 }
 
@@ -108,12 +196,17 @@ pub fn run(options: &Options) -> Result {
     let client = &mut options.brokers.client()?;
     let resources = match (action, options.scope()?) {
         (Action::Alter, Scope::One(resource)) => return alter(client, options, &resource),
-        (Action::Alter, Scope::Every(_)) => usage!("--alter needs --entity-name or --entity-default"),
+        (Action::Alter, Scope::Clients(QuotaFilter { user: Some(user), client_id: Some(client_id) })) => {
+            return quotas::alter(client, &QuotaEntity { user, client_id }, options.changes()?, options.json);
+        }
+        (Action::Alter, _) => usage!("--alter needs --entity-name or --entity-default"),
+        (_, Scope::Clients(_)) if options.all => usage!("--all goes only with topics and brokers"),
+        (_, Scope::Clients(filter)) => return quotas::describe(client, &filter, options.json),
         (_, Scope::One(resource)) => vec![require(client, &resource).map(|()| resource)?],
-        (_, Scope::Every(EntityType::Topics)) => {
+        (_, Scope::EveryTopic) => {
             client.retry(Client::topics)?.into_iter().map(|topic| Resource::Topic(topic.name)).collect()
         }
-        (_, Scope::Every(EntityType::Brokers)) => {
+        (_, Scope::EveryBroker) => {
             let brokers = client.retry(Client::broker_ids)?.into_iter().map(Resource::Broker);
             brokers.chain([Resource::BrokerDefaults]).collect()
         }
@@ -123,10 +216,12 @@ pub fn run(options: &Options) -> Result {
 
 /// The broker's own error for a missing topic is one that clients retry.
 fn require(client: &mut Client, resource: &Resource) -> Result {
-    if let Resource::Topic(name) = resource {
-        client.retry(|client| client.topic(name))?;
+    let Resource::Topic(name) = resource else { return Ok(()) };
+    match client.retry(|client| client.topic(name)) {
+        // The ACLs for settings are enough.
+        Err(error) if !error.is_denial() => Err(error.into()),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 fn entity(resource: &Resource) -> (&'static str, Option<String>) {
@@ -156,20 +251,7 @@ fn describe(client: &mut Client, options: &Options, resources: &[Resource]) -> R
 }
 
 fn alter(client: &mut Client, options: &Options, resource: &Resource) -> Result {
-    let mut changes: Vec<_> = options.delete_config.iter().map(|key| (key.trim().to_owned(), None)).collect();
-    for item in options.add_config.iter().flat_map(|list| items(list)) {
-        let Ok((key, value)) = flags::key_value(item) else {
-            usage!(
-                "--add-config takes KEY=VALUE, not \"{item}\"; a value with commas goes in brackets: [a,b]"
-            )
-        };
-        let value = value.trim();
-        let unwrapped = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-        changes.push((key, Some(unwrapped.unwrap_or(value).to_owned())));
-    }
-    if changes.is_empty() {
-        usage!("--alter needs --add-config or --delete-config");
-    }
+    let changes = options.changes()?;
     require(client, resource)?;
     client.retry(|client| client.alter_settings(resource, &changes, false))?;
     let (kind, name) = entity(resource);

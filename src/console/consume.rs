@@ -66,8 +66,8 @@ pub struct Options {
     /// key.separator, headers.separator, line.separator or null.literal
     #[arg(long, visible_alias = "property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     formatter_property: Vec<(String, String)>,
-    /// group.id, auto.offset.reset, isolation.level, session.timeout.ms, heartbeat.interval.ms or
-    /// default.api.timeout.ms
+    /// group.id, auto.offset.reset, isolation.level, session.timeout.ms, heartbeat.interval.ms,
+    /// default.api.timeout.ms, or any that --command-config takes
     #[arg(long, visible_alias = "consumer-property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     command_property: Vec<(String, String)>,
     #[arg(long, hide = true, alias = "whitelist", num_args = 0..=1, default_missing_value = "",
@@ -112,9 +112,8 @@ pub fn run(options: &Options) -> Result {
     let group = agree("group.id", options.group.clone(), properties.text("group.id"))?;
     let member = group.map(|group| member(&group, &plan, &mut properties)).transpose()?;
     let patience = properties.millis("default.api.timeout.ms")?.unwrap_or(PATIENCE);
-    let mut client = options.brokers.plain_client();
+    let mut client = options.brokers.client_with(properties)?;
     client.set_patience(plan.idle_timeout.map_or(patience, |idle| patience.min(idle.max(LEAST_TIMEOUT))));
-    properties.warn_of_rest()?;
     if member.is_some() {
         stop_on_signals(&client)?;
     }

@@ -10,32 +10,41 @@ use crate::client::Client;
 
 /// For a connection or a reply. It is well under a group's session timeout.
 const TIMEOUT: Duration = Duration::from_secs(20);
+const DEFAULT_SERVER: &str = "127.0.0.1:9092";
 
 #[derive(Args)]
 pub struct Brokers {
-    /// Any brokers of the cluster
+    /// Any brokers of the cluster, unless the property bootstrap.servers has them [default: 127.0.0.1:9092]
     #[arg(long, global = true, visible_alias = "broker-list", short, value_name = "HOST:PORT", value_delimiter = ',',
-          default_value = "127.0.0.1:9092", value_parser = address)]
+          value_parser = address)]
     bootstrap_server: Vec<String>,
     #[arg(long, global = true, hide = true, num_args = 0..=1, default_missing_value = "", 
           value_parser = instead("there is no ZooKeeper; use --bootstrap-server HOST:PORT with the address \
            of a broker"))]
     zookeeper: Option<String>,
-    /// A file of client properties, with a KEY=VALUE on each line
+    /// A file of Kafka's client properties, such as security.protocol, ssl.* and sasl.*
     #[arg(long, global = true, aliases = ["consumer.config", "producer.config"], value_name = "FILE",
           value_parser = properties::read)]
     command_config: Option<Properties>,
 }
 
 impl Brokers {
-    /// For a command that no property of a client affects.
+    /// For a command that has no properties of its own.
     pub fn client(&self) -> Result<Client> {
-        self.properties(&[]).warn_of_rest().map(|()| self.plain_client())
+        self.client_with(self.properties(&[]))
     }
 
-    /// For a command that goes through [`Self::properties`] itself.
-    pub fn plain_client(&self) -> Client {
-        Client::new(self.bootstrap_server.clone(), TIMEOUT).with_notices(warn)
+    /// Takes what a command has left of its [`Self::properties`].
+    pub fn client_with(&self, mut properties: Properties) -> Result<Client> {
+        let servers = match properties.text("bootstrap.servers") {
+            _ if !self.bootstrap_server.is_empty() => self.bootstrap_server.clone(),
+            Some(listed) => (listed.split(',').map(address).collect::<Result<_, _>>())
+                .or_else(|why| usage!("in the property bootstrap.servers: {why}"))?,
+            None => vec![DEFAULT_SERVER.to_owned()],
+        };
+        let profile = properties.profile()?;
+        properties.warn_of_rest();
+        Ok(Client::new(servers, profile.into(), TIMEOUT).with_notices(warn))
     }
 
     /// Those of the file, and over them those that were `given` as flags.
@@ -46,7 +55,9 @@ impl Brokers {
 
 fn address(text: &str) -> Result<String, String> {
     let text = text.trim();
-    let text = text.strip_prefix("PLAINTEXT://").unwrap_or(text);
+    let schemes = ["PLAINTEXT://", "SSL://", "SASL_PLAINTEXT://", "SASL_SSL://"];
+    // As in Java, only security.protocol decides.
+    let text = schemes.iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text);
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
             Ok(text.to_owned())

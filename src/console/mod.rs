@@ -1,8 +1,10 @@
-//! The console commands: `topics`, `produce`, `consume`, `groups`, `configs`, `cluster` and `log`.
+//! The console commands: `topics`, `produce`, `consume`, `groups`, `configs`, `cluster`, `users`, `acls`
+//! and `log`.
 //!
 //! This module has their flags, their input and their output. The protocol is in `client`, so they work
 //! against any Kafka broker. Flags and JSON shapes only ever grow: scripts depend on them.
 
+pub mod acls;
 pub mod cluster;
 pub mod configs;
 pub mod consume;
@@ -15,12 +17,14 @@ pub mod log;
 mod output;
 pub mod produce;
 mod properties;
+mod quotas;
 mod ranges;
 mod reading;
 mod reset;
 mod sink;
 mod time;
 pub mod topics;
+pub mod users;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -59,7 +59,7 @@ pub struct Options {
     /// headers.key.separator, null.marker or ignore.error
     #[arg(long, visible_alias = "property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     reader_property: Vec<(String, String)>,
-    /// compression.type or delivery.timeout.ms
+    /// compression.type, delivery.timeout.ms, or any that --command-config takes
     #[arg(long, visible_alias = "producer-property", value_name = "KEY=VALUE", value_parser = flags::key_value)]
     command_property: Vec<(String, String)>,
     #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "",
@@ -79,14 +79,14 @@ pub fn run(options: &Options) -> Result {
         true => Syntax::Json,
         false => Syntax::text(Properties::new(&options.reader_property), options.key_separator.as_deref())?,
     };
-    let mut client = options.brokers.plain_client();
     let mut properties = options.brokers.properties(&options.command_property);
     let flagged = CODECS.iter().find(|(name, _)| Some(*name) == options.compression_codec.as_deref());
     let codec = flagged.map(|(_, codec)| *codec).or(properties.choice("compression.type", &CODECS)?);
-    client.set_patience(properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT));
+    let patience = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
     properties.allow("acks", &["all", "-1"]);
     properties.allow("enable.idempotence", &["true"]);
-    properties.warn_of_rest()?;
+    let mut client = options.brokers.client_with(properties)?;
+    client.set_patience(patience);
 
     let topic = options.topic.as_ref().or(options.name.as_ref()).expect("clap requires one");
     let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;

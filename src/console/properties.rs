@@ -1,30 +1,16 @@
 //! The `key=value` properties of Kafka's console tools. One that nothing takes is reported.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Result, usage, warn};
+use super::{Error, Result, usage, warn};
+use crate::client::{self, Profile, PropertyMap};
+use crate::config::quoted;
 
 #[derive(Clone, Default)]
-pub struct Properties(BTreeMap<String, String>);
+pub struct Properties(PropertyMap);
 
-/// Reads a Java properties file, less its escapes. An error quotes no line, which may hold a password.
 pub fn read(path: &str) -> Result<Properties, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
-    let (mut properties, mut entry) = (Properties::default(), String::new());
-    for (number, line) in (1..).zip(text.lines().map(str::trim).chain([""])) {
-        if entry.is_empty() && (line.is_empty() || line.starts_with(['#', '!'])) {
-            continue;
-        }
-        entry += line.strip_suffix('\\').unwrap_or(line);
-        if !line.ends_with('\\') {
-            let (key, value) =
-                entry.split_once(['=', ':']).ok_or(format!("line {number} is not KEY=VALUE"))?;
-            properties.0.insert(key.trim().to_owned(), value.trim().to_owned());
-            entry.clear();
-        }
-    }
-    Ok(properties)
+    client::read_properties(path).map(Properties)
 }
 
 impl Properties {
@@ -56,7 +42,7 @@ impl Properties {
             Some((_, choice)) => Ok(Some(*choice)),
             None => {
                 let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
-                usage!("the property {key} takes {}, not {text}", names.join(" or "))
+                usage!("the property {key} takes {}, not {}", names.join(" or "), quoted(&text))
             }
         }
     }
@@ -69,8 +55,12 @@ impl Properties {
         let Some(text) = self.text(key) else { return Ok(None) };
         match text.trim().parse::<i32>() {
             Ok(millis @ 1..) => Ok(Some(Duration::from_millis(millis as u64))),
-            _ => usage!("the property {key} takes a positive number of milliseconds, not {text}"),
+            _ => usage!("the property {key} takes a positive number of milliseconds, not {}", quoted(&text)),
         }
+    }
+
+    pub fn profile(&mut self) -> Result<Profile> {
+        Profile::take(&mut self.0, "spool").map_err(Error::Usage)
     }
 
     /// Takes `key` if it asks for what happens anyway.
@@ -87,10 +77,7 @@ impl Properties {
     }
 
     /// For the properties of a client, most of which only tune Java's.
-    pub fn warn_of_rest(mut self) -> Result {
-        // Whoever asks for TLS must not have records sent in the clear.
-        self.choice("security.protocol", &[("PLAINTEXT", ())])?;
-        self.0.keys().for_each(|key| warn(&format!("the property {key} has no effect here")));
-        Ok(())
+    pub fn warn_of_rest(self) {
+        client::unused_properties(&self.0).for_each(|warning| warn(&warning));
     }
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use super::format::Format;
 use super::sink::Sink;
 use super::{Error, Result, fail, warn};
-use crate::client::{self, Client, Fetched, Fetcher, Isolation, LogEnd, Member};
+use crate::client::{self, Client, Fetched, Fetcher, Isolation, LogEnd, Member, Need, Needing};
+use crate::metadata::Operation;
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 /// How much is formatted ahead of the output, besides the rest of a batch.
@@ -50,14 +51,14 @@ struct Reading<'a> {
     ends: BTreeMap<i32, i64>,
     /// How many more records may be queued.
     remaining: u64,
-    /// When a record last came, or was last waiting to be written.
+    /// When a record last came, or was last waiting to be written or for a quota.
     busy: Instant,
     committed: BTreeMap<i32, i64>,
     last_commit: Instant,
 }
 
 pub fn read(mut client: Client, member: Option<Member>, plan: &Plan) -> Result {
-    let topic = client.retry(|client| client.topic(&plan.topic))?;
+    let topic = client.retry(|client| client.topic(&plan.topic)).needing(&[Need::Topic(Operation::Read, &plan.topic)])?;
     plan.partition.map_or(Ok(()), |partition| topic.require(partition))?;
     let partitions: Vec<i32> = plan.partition.map_or_else(|| topic.indexes().collect(), |only| vec![only]);
     let count = topic.indexes().end;
@@ -126,6 +127,9 @@ impl Reading<'_> {
             self.fetcher.add(std::mem::replace(&mut self.count, count)..count);
         }
         self.place()?;
+        if self.fetcher.is_throttled() {
+            self.busy = Instant::now();
+        }
         let is_quiet = self.backlog.is_empty()
             && self.plan.idle_timeout.is_some_and(|timeout| self.busy.elapsed() >= timeout);
         // A fetch that is overdue has yet to show whether the log is quiet or the broker is.

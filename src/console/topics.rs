@@ -151,7 +151,7 @@ fn unchanged(options: &Options, name: &str) -> Result {
 }
 
 /// An attempt that timed out may still take effect. After one, an error that `is_ours` says that it did.
-fn retry_change(
+pub(super) fn retry_change(
     client: &mut Client,
     is_ours: impl Fn(ErrorCode) -> bool,
     mut change: impl FnMut(&mut Client) -> Result<(), client::Error>,

@@ -15,11 +15,11 @@ export GOFLAGS := -modcacherw -buildvcs=false '-gcflags=all=-N -l -dwarf=false'
 .PHONY: all python java go node lint
 all: go java python node
 python: $(out)/python/installed
-java: $(out)/java/classes/JavaClient.class $(out)/java/previous/installed
+java: $(out)/java/classes/JavaClient.class $(out)/java/classes/SecureClient.class $(out)/java/previous/installed
 go: $(out)/go/client
 node: $(out)/node/installed
 
-# javac has linted its file by the time that it is built.
+# javac has linted its files by the time that they are built.
 lint: all
 	cd go && go vet ./... && gofmt -d . && test -z "$$(gofmt -l .)"
 	node --check node/client.js
@@ -29,7 +29,7 @@ $(out)/python/installed: python/requirements.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-cache-dir --requirement $<
 	touch $@
 
-$(out)/java/%/installed: java/pom.xml
+$(out)/java/current/installed $(out)/java/previous/installed: $(out)/java/%/installed: java/pom.xml
 	rm -rf $(@D)
 	mvn --batch-mode --quiet --file $< --activate-profiles $* -Dmaven.repo.local=$(out)/java/repository \
 		dependency:copy-dependencies -DoutputDirectory=$(@D)
@@ -38,7 +38,7 @@ $(out)/java/%/installed: java/pom.xml
 # Two runs of Maven must not fill one repository at once.
 $(out)/java/previous/installed: | $(out)/java/current/installed
 
-$(out)/java/classes/JavaClient.class: java/JavaClient.java $(out)/java/current/installed
+$(out)/java/classes/%.class: java/%.java $(out)/java/current/installed
 	$(javac) --release 17 -Xlint -Werror -cp '$(out)/java/current/*' -d $(@D) $<
 
 $(out)/go/client: $(wildcard go/*)

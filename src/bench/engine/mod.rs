@@ -108,6 +108,7 @@ pub struct Outcome {
     pub generator_cpu_seconds: Option<f64>,
     pub broker_cpu_seconds: Option<f64>,
     pub hit_disk_cap: bool,
+    pub was_throttled: bool,
 }
 
 pub fn drive(plan: &Plan, client: &mut Client, bar: &ProgressBar) -> Result<Outcome> {
@@ -151,6 +152,7 @@ pub fn drive(plan: &Plan, client: &mut Client, bar: &ProgressBar) -> Result<Outc
         generator_cpu_seconds: cpu_seconds(|sample| sample.generator),
         broker_cpu_seconds: cpu_seconds(|sample| sample.broker),
         hit_disk_cap: supervisor.hit_disk_cap,
+        was_throttled: shared.throttled_until.load(Relaxed) > 0,
     })
 }
 

@@ -20,6 +20,8 @@ use super::tally::{Direction, Tally};
 use crate::bench::options::Acks;
 use crate::bench::result::Measure;
 use crate::bench::{Context, Result, fail};
+use crate::client::{self, Need};
+use crate::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::protocol::wire::Reader;
 
@@ -47,6 +49,12 @@ struct Link {
     pending: VecDeque<Pending>,
     /// The batches of the pending requests, in order.
     batches: VecDeque<BatchId>,
+}
+
+impl Link {
+    fn has_unsent(&self) -> bool {
+        !self.outbox.unsent().is_empty() || self.socket.as_ref().is_some_and(Socket::awaits_room)
+    }
 }
 
 pub struct Producers<'a> {
@@ -105,7 +113,7 @@ impl<'a> Producers<'a> {
 
     /// Gives each link the partitions that its broker leads, and connects those that need it.
     /// After an error the other brokers' links are still in order.
-    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<()> {
+    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
         let mut outcome = Ok(());
         for (broker, address) in routing.brokers.iter().enumerate() {
             let mut partitions = routing.led_by(broker);
@@ -119,7 +127,7 @@ impl<'a> Producers<'a> {
                 }
                 let link = &mut self.links[index];
                 if link.socket.is_none() && !partitions.is_empty() {
-                    match Socket::open(address, epoll, index as u64) {
+                    match Socket::open(address, &self.shared.plan.target.profile, epoll, index as u64) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => (outcome, partitions) = (Err(error), Vec::new()),
                     }
@@ -148,7 +156,7 @@ impl<'a> Producers<'a> {
             // The last request is out, and the broker's CPU is still being measured.
             Ok(None)
         } else if over {
-            if self.links.iter().all(|link| link.pending.is_empty() && link.outbox.unsent().is_empty()) {
+            if self.links.iter().all(|link| link.pending.is_empty() && !link.has_unsent()) {
                 self.finish(tally);
             }
             Ok(None)
@@ -247,8 +255,8 @@ impl<'a> Producers<'a> {
 
     fn flush(&mut self, index: usize) {
         let link = &mut self.links[index];
-        if let Some(socket) = &mut link.socket
-            && !link.outbox.unsent().is_empty()
+        if link.has_unsent()
+            && let Some(socket) = &mut link.socket
         {
             match socket.send(link.outbox.unsent()) {
                 Ok(written) => link.outbox.advance(written),
@@ -324,10 +332,13 @@ impl<'a> Producers<'a> {
                     self.shared.report_trouble(format!("producing to partition {partition}: {error}"));
                 }
                 Some(error) => {
-                    fail!("the broker refused a batch with {error}; check --topic-config and the batch size")
+                    let advice = Need::explain(error, &[Need::Topic(Operation::Write, self.shared.plan.topic)]);
+                    let advice = advice.unwrap_or("check --topic-config and the batch size".into());
+                    fail!("the broker refused a batch with {error}; {advice}")
                 }
             }
         }
+        self.shared.note_throttle(reply.i32()?, now);
         if acknowledged > 0 {
             let records = acknowledged * batch_records;
             tally.complete(

@@ -16,6 +16,8 @@ use super::stamp::Stamp;
 use super::tally::{Direction, Tally};
 use crate::bench::result::{Check, Measure};
 use crate::bench::{Result, fail};
+use crate::client::{self, Need};
+use crate::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, batches, crc_matches};
 use crate::protocol::compression::{Codec, MAX_EXPANDED_BYTES, decompress};
@@ -83,7 +85,7 @@ impl<'a> Readers<'a> {
 
     /// Gives each link the partitions that its broker leads, and connects those that need it.
     /// After an error the other brokers' links are still in order.
-    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<()> {
+    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
         for (cursor, &earliest) in
             self.cursors.iter_mut().flat_map(|all| all.iter_mut().zip(&routing.earliest))
         {
@@ -108,7 +110,7 @@ impl<'a> Readers<'a> {
                 }
                 let link = &mut self.links[index];
                 if link.socket.is_none() && !partitions.is_empty() {
-                    match Socket::open(address, epoll, READER_TOKEN | index as u64) {
+                    match Socket::open(address, &self.shared.plan.target.profile, epoll, READER_TOKEN | index as u64) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => (outcome, partitions) = (Err(error), Vec::new()),
                     }
@@ -164,7 +166,7 @@ impl<'a> Readers<'a> {
 
         let fetch_bytes = plan.load.fetch_bytes;
         link.request.clear();
-        begin_request(&mut link.request, ApiKey::Fetch, FETCH_VERSION, link.correlation_id);
+        begin_request(&mut link.request, ApiKey::Fetch, FETCH_VERSION, link.correlation_id, &plan.target.profile.client_id);
         let mut writer = Writer::new(&mut link.request, false);
         let (replica_id, min_bytes, read_uncommitted, no_session, no_epoch) = (-1, 1, 0, 0, -1);
         writer.i32(replica_id);
@@ -229,7 +231,8 @@ impl<'a> Readers<'a> {
         if reply.i32()? != correlation_id || self.links[index].asked.is_empty() {
             fail!("the broker answered a Fetch request out of turn");
         }
-        let (_throttle, code, _session) = (reply.i32()?, reply.i16()?, reply.i32()?);
+        let (throttle_ms, code, _session) = (reply.i32()?, reply.i16()?, reply.i32()?);
+        self.shared.note_throttle(throttle_ms, now);
         if let Some(error) = ErrorCode::try_from_code(code) {
             fail!("the broker refused a Fetch request with {error}");
         }
@@ -273,7 +276,10 @@ impl<'a> Readers<'a> {
         cursor.state = match error {
             ErrorCode::OffsetOutOfRange => State::OutOfRange,
             _ if error.is_retriable() => State::Paused,
-            _ => fail!("{trouble}"),
+            _ => match Need::explain(error, &[Need::Topic(Operation::Read, self.shared.plan.topic)]) {
+                Some(advice) => fail!("{trouble}; {advice}"),
+                None => fail!("{trouble}"),
+            },
         };
         self.shared.report_trouble(trouble);
         Ok(false)

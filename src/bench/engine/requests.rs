@@ -49,9 +49,9 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(load: &Load, topic: &str, timeout_ms: i32) -> Self {
+    pub fn new(load: &Load, topic: &str, client_id: &str, timeout_ms: i32) -> Self {
         let mut head = Vec::new();
-        begin_request(&mut head, ApiKey::Produce, PRODUCE_VERSION, 0);
+        begin_request(&mut head, ApiKey::Produce, PRODUCE_VERSION, 0, client_id);
         let mut writer = Writer::new(&mut head, false);
         writer.nullable_string(None);
         writer.i16(load.acks as i16);
@@ -264,7 +264,7 @@ mod tests {
     fn patched_requests_decode_whatever_their_shapes_and_codec() {
         for codec in ["none", "gzip", "snappy", "lz4", "zstd"] {
             let load = load(&format!("--batch-records 3 --partitions 4 --keys 10 --compression {codec}"));
-            let (template, mut outbox) = (Template::new(&load, "topic", 1), Outbox::default());
+            let (template, mut outbox) = (Template::new(&load, "topic", "client", 1), Outbox::default());
             let mut sequence = 0;
             for shapes in [[2, 2, 2], [2, 2, 2], [2, 4, 2], [2, 2, 1], [1, 1, 1], [1, 1, 1]] {
                 let mut staged = Vec::new();
@@ -298,7 +298,7 @@ mod tests {
     fn the_payload_compresses_by_the_share_asked_for() {
         for (percent, expected) in [(0, 0.97..1.01), (50, 0.47..0.55), (100, 0.0..0.05)] {
             let load = load(&format!("--batch-records 100 --compression zstd --compressible {percent}"));
-            let template = Template::new(&load, "topic", 1);
+            let template = Template::new(&load, "topic", "client", 1);
             let id = BatchId { partition: 0, stream: 0, first_sequence: 0 };
             let size = Outbox::default().stage(&template, 0, &[id], 0, 1).unwrap();
             assert!(expected.contains(&(size as f64 / template.batch.len() as f64)), "{percent}%: {size}");

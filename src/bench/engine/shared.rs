@@ -81,6 +81,8 @@ pub struct Shared<'a> {
     pub aborted: AtomicBool,
     /// Records acknowledged or read so far.
     pub progress: AtomicU64,
+    /// The end of the latest pause that a quota has imposed, or 0.
+    pub throttled_until: AtomicU64,
     pub sent_records: AtomicU64,
     pub sent_bytes: AtomicU64,
     /// Producers stop when `sent_bytes` would pass this. It rises as retention frees the disk.
@@ -102,7 +104,7 @@ impl<'a> Shared<'a> {
         let timeout_ms = i32::try_from(plan.timeout.as_millis()).unwrap_or(i32::MAX);
         Self {
             plan,
-            template: Template::new(load, plan.topic, timeout_ms),
+            template: Template::new(load, plan.topic, &plan.target.profile.client_id, timeout_ms),
             routing: Mutex::new(routing),
             generation: AtomicU64::new(0),
             stale: AtomicBool::new(false),
@@ -110,6 +112,7 @@ impl<'a> Shared<'a> {
             end: AtomicU64::new(plan.window().end),
             aborted: AtomicBool::new(false),
             progress: AtomicU64::new(0),
+            throttled_until: AtomicU64::new(0),
             sent_records: AtomicU64::new(0),
             sent_bytes: AtomicU64::new(0),
             allowed_bytes: AtomicU64::new(plan.disk_bytes),
@@ -131,6 +134,13 @@ impl<'a> Shared<'a> {
     pub fn report_trouble(&self, cause: impl ToString) {
         *self.last_trouble() = Some(cause.to_string());
         self.stale.store(true, Relaxed);
+    }
+
+    /// For that long the broker will not read from the connection.
+    pub fn note_throttle(&self, millis: i32, now: u64) {
+        if millis > 0 {
+            self.throttled_until.fetch_max(now + millis as u64 * 1_000_000, Relaxed);
+        }
     }
 
     pub fn last_trouble(&self) -> MutexGuard<'_, Option<String>> {

@@ -1,7 +1,6 @@
 //! A non-blocking connection that is registered with a worker's epoll and cuts replies into frames.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,23 +8,25 @@ use std::time::Duration;
 use kafka_protocol::messages::ApiKey;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::bench::{Context, Result};
-use crate::client;
+use crate::client::{self, Profile};
 use crate::protocol::wire::Writer;
+use crate::security::Stream;
 
 /// Connecting blocks the thread, so it must not take long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// For each step of TLS and SASL, which take a cold JVM a while.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
 const MAX_FRAME_BYTES: usize = 512 << 20;
 
 /// Appends room for a request's length, and its header.
-pub fn begin_request(out: &mut Vec<u8>, api: ApiKey, version: i16, correlation_id: i32) {
+pub fn begin_request(out: &mut Vec<u8>, api: ApiKey, version: i16, correlation_id: i32, client_id: &str) {
     let mut writer = Writer::new(out, false);
     writer.i32(0);
     writer.i16(api as i16);
     writer.i16(version);
     writer.i32(correlation_id);
-    writer.string(b"spool-bench");
+    writer.string(client_id.as_bytes());
 }
 
 pub fn end_request(request: &mut [u8]) {
@@ -34,7 +35,7 @@ pub fn end_request(request: &mut [u8]) {
 }
 
 pub struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     epoll: Arc<OwnedFd>,
     token: u64,
     awaits_room: bool,
@@ -45,17 +46,19 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn open(address: &str, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self> {
-        let stream = client::connect(address, CONNECT_TIMEOUT)?;
+    pub fn open(address: &str, profile: &Profile, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self, client::Error> {
+        let stream = client::secure(client::connect(address, CONNECT_TIMEOUT)?, address, profile, HANDSHAKE_TIMEOUT)?;
         stream
+            .socket()
             .set_nonblocking(true)
             .and_then(|()| Ok(epoll::add(epoll, &stream, EventData::new_u64(token), EventFlags::IN)?))
-            .context(|| format!("cannot watch the connection to {address}"))?;
+            .map_err(|source| client::Error::Io { address: address.to_owned(), source })?;
         let input = vec![0; FIRST_BUFFER_BYTES];
         Ok(Self { stream, epoll: epoll.clone(), token, awaits_room: false, input, start: 0, end: 0 })
     }
 
-    /// Whether the last write was short, so that another is useless until epoll reports room.
+    /// Whether the last write was short, so that another is useless until epoll reports room. Under TLS,
+    /// bytes that count as written may wait too: then call [`Self::send`] again, if need be with nothing.
     pub fn awaits_room(&self) -> bool {
         self.awaits_room
     }
@@ -66,7 +69,12 @@ impl Socket {
             Err(error) if is_not_ready(&error) => 0,
             result => result?,
         };
-        if self.awaits_room != (written < bytes.len()) {
+        let is_short = written < bytes.len()
+            || match self.stream.flush() {
+                Err(error) if is_not_ready(&error) => true,
+                result => result.map(|()| false)?,
+            };
+        if self.awaits_room != is_short {
             self.awaits_room = !self.awaits_room;
             let flags = if self.awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             epoll::modify(&self.epoll, &self.stream, EventData::new_u64(self.token), flags)?;
@@ -83,6 +91,22 @@ impl Socket {
             Some(length) if length > self.input.len() => self.input.resize(length + length / 8, 0),
             _ => {}
         }
+        self.read()?;
+        // Epoll knows nothing of what TLS has taken from the socket.
+        while self.stream.has_buffered() {
+            if self.end > MAX_FRAME_BYTES {
+                return Err(io::Error::other("a reply is too long"));
+            }
+            self.input.resize(self.input.len().max(self.end + FIRST_BUFFER_BYTES), 0);
+            if self.read().is_err() {
+                // The replies that have come still count, and the next call meets the error again.
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self) -> io::Result<()> {
         match self.stream.read(&mut self.input[self.end..]) {
             Ok(0) => return Err(io::Error::other("the broker closed the connection")),
             Ok(read) => self.end += read,

@@ -11,6 +11,7 @@ use super::shared::{Clock, Routing, Shared};
 use super::transactors::transactional_id;
 use super::{Job, Plan};
 use crate::bench::host::Process;
+use crate::bench::options::Acks;
 use crate::bench::{Result, check_interrupt, fail, retry, units};
 use crate::client::{self, Client, LogEnd};
 
@@ -125,9 +126,13 @@ impl<'a> Supervisor<'a> {
         }
         let between_requests =
             plan.load.rate.map_or(0.0, |rate| plan.load.request_records() as f64 / f64::from(rate));
-        if (now - self.last_progress.1) as f64 / 1e9 > plan.timeout.as_secs_f64() + between_requests {
-            let cause =
-                self.shared.last_trouble().take().unwrap_or_else(|| "the broker does not answer".into());
+        let quiet_since = self.last_progress.1.max(self.shared.throttled_until.load(Relaxed));
+        if now.saturating_sub(quiet_since) as f64 / 1e9 > plan.timeout.as_secs_f64() + between_requests {
+            let silence = match plan.load.acks {
+                Acks::None => "the broker does not read, as under a quota",
+                _ => "the broker does not answer",
+            };
+            let cause = self.shared.last_trouble().take().unwrap_or_else(|| silence.into());
             fail!(
                 "no record was acknowledged or read for {:?} ({cause}); check the broker, or raise --timeout",
                 plan.timeout

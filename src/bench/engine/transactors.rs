@@ -18,7 +18,8 @@ use super::socket::{Socket, begin_request, end_request};
 use super::tally::{Direction, Tally};
 use crate::bench::result::Measure;
 use crate::bench::{Context, Result, fail};
-use crate::client;
+use crate::client::{self, Need};
+use crate::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::Producer;
 
@@ -75,9 +76,9 @@ pub struct Transactors<'a> {
     finished: bool,
 }
 
-fn frame<R: Request>(out: &mut Vec<u8>, request: &R, version: i16) -> Result<()> {
+fn frame<R: Request>(out: &mut Vec<u8>, request: &R, version: i16, client_id: &str) -> Result<()> {
     let api = ApiKey::try_from(R::KEY).expect("it is one of Kafka's");
-    begin_request(out, api, version, 0);
+    begin_request(out, api, version, 0, client_id);
     // The header has no tagged fields.
     out.push(0);
     request.encode(out, version).context(|| format!("cannot encode {api:?}"))?;
@@ -115,7 +116,7 @@ impl<'a> Transactors<'a> {
         }
     }
 
-    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<()> {
+    pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
         self.leaders.clone_from(&routing.leaders);
         let mut outcome = Ok(());
         for (index, one) in self.all.iter_mut().enumerate() {
@@ -125,7 +126,7 @@ impl<'a> Transactors<'a> {
                 if !routing.live.contains(address) {
                     *link = Link::default();
                 } else if link.socket.is_none() {
-                    match Socket::open(address, epoll, TRANSACTOR_TOKEN | (broker << 32 | index) as u64) {
+                    match Socket::open(address, &self.shared.plan.target.profile, epoll, TRANSACTOR_TOKEN | (broker << 32 | index) as u64) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => outcome = Err(error),
                     }
@@ -195,8 +196,8 @@ fn report(shared: &Shared, cause: String) {
 
 impl Link {
     fn flush(&mut self, shared: &Shared) {
-        match self.socket.as_mut().filter(|_| !self.unsent.is_empty()).map(|socket| socket.send(&self.unsent))
-        {
+        let socket = self.socket.as_mut().filter(|socket| !self.unsent.is_empty() || socket.awaits_room());
+        match socket.map(|socket| socket.send(&self.unsent)) {
             Some(Ok(written)) => drop(self.unsent.drain(..written)),
             Some(Err(error)) => self.close(shared, &error),
             None => {}
@@ -213,7 +214,7 @@ impl Link {
             report(shared, "a broker of the transaction cannot be reached".into());
             return Ok(());
         }
-        frame(&mut self.unsent, request, version)?;
+        frame(&mut self.unsent, request, version, &shared.plan.target.profile.client_id)?;
         self.is_waiting = true;
         self.flush(shared);
         Ok(())
@@ -289,7 +290,12 @@ impl Transactor {
             Some(ErrorCode::ConcurrentTransactions) => {}
             Some(error) if error.is_retriable() && self.stage == Stage::Init => shared.report_trouble(error),
             Some(error) if error.is_retriable() => report(shared, format!("in a transaction: {error}")),
-            Some(error) => fail!("the broker refused a transaction with {error}"),
+            Some(error) => {
+                let write = Operation::Write;
+                let needs = [Need::TransactionalId(write, &self.id), Need::Topic(write, shared.plan.topic)];
+                let advice = Need::explain(error, &needs).map(|advice| format!("; {advice}"));
+                fail!("the broker refused a transaction with {error}{}", advice.unwrap_or_default())
+            }
         }
         self.send_at = now + RETRY_NANOS;
         Ok(false)
@@ -306,8 +312,9 @@ impl Transactor {
                 (reply.error_code, reply.producer_id, reply.producer_epoch)
             }
             Stage::Write | Stage::Idle => {
-                let topics = decode::<ProduceRequest>(frame, PRODUCE_VERSION)?.responses;
-                for result in topics.iter().flat_map(|topic| &topic.partition_responses) {
+                let reply = decode::<ProduceRequest>(frame, PRODUCE_VERSION)?;
+                shared.note_throttle(reply.throttle_time_ms, now);
+                for result in reply.responses.iter().flat_map(|topic| &topic.partition_responses) {
                     if self.judge(result.error_code, shared, now)? {
                         self.batches.retain(|(partition, _)| *partition as i32 != result.index);
                     }

@@ -21,6 +21,7 @@ use super::shared::{Clock, Shared};
 use super::tally::Tally;
 use super::transactors::{TRANSACTOR_TOKEN, Transactors};
 use crate::bench::{Context, Result};
+use crate::client;
 
 /// The longest that a worker goes without looking at what the supervisor has changed.
 const MAX_WAIT_NANOS: u64 = 10_000_000;
@@ -56,7 +57,7 @@ impl<'a> Worker<'a> {
         Ok(worker)
     }
 
-    fn route(&mut self) -> Result<()> {
+    fn route(&mut self) -> Result<(), client::Error> {
         let routing = self.shared.routing().clone();
         let producers =
             self.producers.route(&routing, &self.epoll).and(self.transactors.route(&routing, &self.epoll));
@@ -74,6 +75,9 @@ impl<'a> Worker<'a> {
             if std::mem::replace(&mut routed, generation) != generation
                 && let Err(error) = self.route()
             {
+                if !error.is_transient() {
+                    return Err(error.into());
+                }
                 self.shared.report_trouble(error);
             }
             self.tally.window.end = self.shared.end.load(Relaxed);

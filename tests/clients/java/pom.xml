@@ -1,4 +1,4 @@
-<!-- Only names the jars to get. The Makefile compiles the one source file. -->
+<!-- Only names the jars to get. The Makefile compiles the source files. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>spool</groupId>

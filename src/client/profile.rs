@@ -1,0 +1,53 @@
+//! Kafka's client properties, and what they say of every connection: TLS, a login and the client's id.
+
+use std::collections::BTreeMap;
+
+use crate::config::{self, ClientSecurity};
+use crate::security::Dialer;
+
+pub type PropertyMap = BTreeMap<String, String>;
+
+/// Reads a Java properties file. An error quotes no line, which may hold a password.
+pub fn read_properties(path: &str) -> Result<PropertyMap, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?;
+    config::read_properties(path, &bytes).map_err(|error| error.to_string())
+}
+
+/// A warning for each of the properties that nothing has taken.
+pub fn unused_properties(rest: &PropertyMap) -> impl Iterator<Item = String> {
+    rest.iter().map(|(key, value)| {
+        // A line of a password or a key that has lost its backslash parses as a property.
+        if value.is_empty() || !key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.')) {
+            "a property has no effect here (and is not named, in case it is part of a secret)".to_owned()
+        } else if key.starts_with("ssl.") || key.starts_with("sasl.") {
+            format!("the property {key} has no effect here, or none under this security.protocol")
+        } else {
+            format!("the property {key} has no effect here")
+        }
+    })
+}
+
+pub struct Profile {
+    pub dialer: Dialer,
+    /// As `security.protocol` has it.
+    pub protocol: &'static str,
+    pub client_id: String,
+}
+
+impl Profile {
+    /// Removes from `properties` those that it uses, and reads the files that they name.
+    pub fn take(properties: &mut PropertyMap, default_id: &str) -> Result<Self, String> {
+        let security = ClientSecurity::read(|key| properties.remove(key))?;
+        let client_id = properties.remove("client.id").unwrap_or_else(|| default_id.to_owned());
+        if i16::try_from(client_id.len()).is_err() {
+            return Err("client.id has at most 32767 bytes".into());
+        }
+        let protocol = match (&security.login, &security.tls) {
+            (None, None) => "PLAINTEXT",
+            (None, Some(_)) => "SSL",
+            (Some(_), None) => "SASL_PLAINTEXT",
+            (Some(_), Some(_)) => "SASL_SSL",
+        };
+        Ok(Self { dialer: Dialer::new(&security)?, protocol, client_id })
+    }
+}

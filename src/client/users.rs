@@ -1,0 +1,147 @@
+//! SCRAM credentials, and the quotas of users and client ids.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError::ResourceNotFound;
+use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
+use kafka_protocol::messages::alter_user_scram_credentials_request::{
+    ScramCredentialDeletion, ScramCredentialUpsertion,
+};
+use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
+use kafka_protocol::messages::describe_user_scram_credentials_request::UserName;
+use kafka_protocol::messages::{
+    AlterClientQuotasRequest, AlterUserScramCredentialsRequest, DescribeClientQuotasRequest,
+    DescribeUserScramCredentialsRequest,
+};
+
+use super::{Client, Error, Need, Needing, check, text, unanswered};
+use crate::config::{Mechanism, Secret};
+use crate::metadata::{Operation, Party, QuotaEntity, ScramHash};
+use crate::security::scram;
+
+const USER: &str = "user";
+const CLIENT_ID: &str = "client-id";
+
+/// The iterations of each of a user's credentials.
+pub type Iterations = BTreeMap<ScramHash, i32>;
+
+pub fn mechanism_name(hash: ScramHash) -> &'static str {
+    match hash {
+        ScramHash::Sha256 => Mechanism::ScramSha256.name(),
+        ScramHash::Sha512 => Mechanism::ScramSha512.name(),
+    }
+}
+
+/// Which entities to describe. Where it has `None`, an entity may name anybody, or be the default.
+pub struct QuotaFilter {
+    pub user: Option<Party>,
+    pub client_id: Option<Party>,
+}
+
+impl Client {
+    /// Every user that has a credential, or only that one.
+    pub fn users(&mut self, only: Option<&str>) -> Result<BTreeMap<String, Iterations>, Error> {
+        let named = only.map(|name| vec![UserName::default().with_name(text(name))]);
+        let reply = self.call_controller(&DescribeUserScramCredentialsRequest::default().with_users(named))?;
+        let judge = |code, message| {
+            check(code, message, || "describe users".to_owned()).needing(&[Need::Cluster(Operation::Describe)])
+        };
+        judge(reply.error_code, reply.error_message.as_ref())?;
+        let mut users = BTreeMap::new();
+        for result in reply.results.iter().filter(|result| result.error_code != ResourceNotFound.code()) {
+            judge(result.error_code, result.error_message.as_ref())?;
+            let known = (result.credential_infos.iter())
+                .filter_map(|info| Some((ScramHash::from_code(info.mechanism)?, info.iterations)));
+            users.insert(result.user.to_string(), known.collect());
+        }
+        Ok(users)
+    }
+
+    /// The password itself is not sent. One credential at a time, since Kafka takes a user once in a request.
+    pub fn set_password(
+        &mut self,
+        user: &str,
+        hash: ScramHash,
+        password: &Secret,
+        iterations: u32,
+    ) -> Result<(), Error> {
+        let salt = scram::random_bytes();
+        let upsertion = ScramCredentialUpsertion::default()
+            .with_name(text(user))
+            .with_mechanism(hash as i8)
+            .with_iterations(iterations as i32)
+            .with_salted_password(scram::salted_password(hash, password.reveal(), &salt, iterations).into())
+            .with_salt(salt.into());
+        let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
+        self.alter_user(&request, || format!("set the {} password of user {user}", mechanism_name(hash)))
+    }
+
+    pub fn delete_password(&mut self, user: &str, hash: ScramHash) -> Result<(), Error> {
+        let deletion = ScramCredentialDeletion::default().with_name(text(user)).with_mechanism(hash as i8);
+        let request = AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
+        self.alter_user(&request, || format!("delete the {} password of user {user}", mechanism_name(hash)))
+    }
+
+    fn alter_user(
+        &mut self,
+        request: &AlterUserScramCredentialsRequest,
+        action: impl Fn() -> String,
+    ) -> Result<(), Error> {
+        let reply = self.call_controller(request)?;
+        let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[Need::Cluster(Operation::Alter)])
+    }
+
+    pub fn quotas(
+        &mut self,
+        filter: &QuotaFilter,
+    ) -> Result<BTreeMap<QuotaEntity, BTreeMap<String, f64>>, Error> {
+        let component = |(kind, party): (&'static str, &Option<Party>)| {
+            let (match_type, name) = match party {
+                Some(Party::Unnamed) => return None,
+                Some(Party::Named(name)) => (0, Some(text(name))),
+                Some(Party::Default) => (1, None),
+                None => (2, None),
+            };
+            Some(ComponentData::default().with_entity_type(kind.into()).with_match_type(match_type).with_match(name))
+        };
+        let components = [(USER, &filter.user), (CLIENT_ID, &filter.client_id)].into_iter().filter_map(component);
+        let request =
+            DescribeClientQuotasRequest::default().with_components(components.collect()).with_strict(true);
+        let reply = self.call_controller(&request)?;
+        check(reply.error_code, reply.error_message.as_ref(), || "describe quotas".to_owned())
+            .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;
+        let entries = reply.entries.iter().flatten().map(|entry| {
+            let party = |kind| match entry.entity.iter().find(|part| part.entity_type.as_str() == kind) {
+                Some(part) => part.entity_name.as_ref().map_or(Party::Default, |name| Party::Named(name.to_string())),
+                None => Party::Unnamed,
+            };
+            let values = entry.values.iter().map(|value| (value.key.to_string(), value.value));
+            (QuotaEntity { user: party(USER), client_id: party(CLIENT_ID) }, values.collect())
+        });
+        Ok(entries.collect())
+    }
+
+    /// Makes all of `changes` or none. One without a value removes that quota.
+    pub fn alter_quotas(&mut self, entity: &QuotaEntity, changes: &[(String, Option<f64>)]) -> Result<(), Error> {
+        let action = || "change the quotas".to_owned();
+        let part = |(kind, party): (&'static str, &Party)| {
+            let name = match party {
+                Party::Unnamed => return None,
+                Party::Named(name) => Some(text(name)),
+                Party::Default => None,
+            };
+            Some(EntityData::default().with_entity_type(kind.into()).with_entity_name(name))
+        };
+        let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter().filter_map(part);
+        let changes = changes.iter().map(|(key, value)| {
+            OpData::default().with_key(text(key)).with_value(value.unwrap_or(0.0)).with_remove(value.is_none())
+        });
+        let entry = EntryData::default().with_entity(parts.collect()).with_ops(changes.collect());
+        let reply = self.call_controller(&AlterClientQuotasRequest::default().with_entries(vec![entry]))?;
+        let result = reply.entries.first().ok_or_else(|| unanswered(action()))?;
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[Need::Cluster(Operation::AlterConfigs)])
+    }
+}
