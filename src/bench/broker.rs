@@ -99,7 +99,8 @@ impl Site {
         let dir = tempfile::Builder::new().prefix("spool-bench-").tempdir_in(&parent).context(|| {
             format!("cannot make a directory in {}; choose another with --dir", parent.display())
         })?;
-        let mut site = Self { dir, broker_cpus, load_cpus, machine: machine.clone(), profile, warnings: Vec::new() };
+        let mut site =
+            Self { dir, broker_cpus, load_cpus, machine: machine.clone(), profile, warnings: Vec::new() };
         if site.on_tmpfs() {
             let parent = parent.display();
             site.warnings.push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));

@@ -184,7 +184,9 @@ impl Machine {
         let mut properties = file.map_err(Error)?.unwrap_or_default();
         properties.extend(self.command_property.iter().cloned());
         if properties.remove("bootstrap.servers").is_some() && !is_remote {
-            fail!("the properties have bootstrap.servers; to load that cluster, give it as --bootstrap-server");
+            fail!(
+                "the properties have bootstrap.servers; to load that cluster, give it as --bootstrap-server"
+            );
         }
         let profile = Profile::take(&mut properties, "spool-bench").map_err(Error)?;
         client::unused_properties(&properties).for_each(|warning| warn(&warning));

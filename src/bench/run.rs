@@ -28,7 +28,11 @@ pub struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub fn new(target: &'a Target, machine: &'a Machine, bar: &'a ProgressBar) -> Self {
-        let client = Client::new(target.bootstrap.clone(), target.profile.clone(), Duration::from_secs_f64(machine.timeout));
+        let client = Client::new(
+            target.bootstrap.clone(),
+            target.profile.clone(),
+            Duration::from_secs_f64(machine.timeout),
+        );
         Self { target, machine, client, spin_seconds: 0.0, bar }
     }
 
@@ -166,7 +170,8 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
 }
 
 fn default_name(options: &Options) -> String {
-    let overrides = options.machine.overrides.iter().map(|(key, value)| format!("{key}={}", shown_value(key, value)));
+    let overrides =
+        options.machine.overrides.iter().map(|(key, value)| format!("{key}={}", shown_value(key, value)));
     let name = overrides.collect::<Vec<_>>().join(" ");
     if name.is_empty() { flag_value(options.load.kind) } else { name }
 }

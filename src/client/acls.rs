@@ -65,7 +65,8 @@ fn read_acl(codes: [i8; 4], [name, principal, host]: [&str; 3]) -> Result<Acl, E
             rule: Rule { host: host.into(), operation, permission },
         })
     };
-    known().ok_or_else(|| Error::Data(format!("an ACL for {name} is of a kind that this client does not know")))
+    known()
+        .ok_or_else(|| Error::Data(format!("an ACL for {name} is of a kind that this client does not know")))
 }
 
 impl Client {
@@ -103,7 +104,8 @@ impl Client {
                 .with_operation(acl.rule.operation as i8)
                 .with_permission_type(acl.rule.permission as i8)
         });
-        let reply = self.call_controller(&CreateAclsRequest::default().with_creations(creations.collect()))?;
+        let reply =
+            self.call_controller(&CreateAclsRequest::default().with_creations(creations.collect()))?;
         acls.iter().enumerate().try_for_each(|(index, acl)| {
             let action = || format!("add an ACL for {} on {} {}", acl.principal, acl.resource, acl.name);
             let result = reply.results.get(index).ok_or_else(|| unanswered(action()))?;

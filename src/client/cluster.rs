@@ -82,7 +82,8 @@ impl Client {
             .with_topic_name(topic_name("__cluster_metadata"))
             .with_partitions(vec![PartitionData::default()]);
         let reply = self.call_controller(&DescribeQuorumRequest::default().with_topics(vec![topic]))?;
-        check(reply.error_code, reply.error_message.as_ref(), action).needing(&[Need::Cluster(Operation::Describe)])?;
+        check(reply.error_code, reply.error_message.as_ref(), action)
+            .needing(&[Need::Cluster(Operation::Describe)])?;
         let log = reply.topics.iter().flat_map(|topic| &topic.partitions).next();
         let log = log.ok_or_else(|| unanswered(action()))?;
         check(log.error_code, log.error_message.as_ref(), action)?;
@@ -128,7 +129,8 @@ impl Client {
             .with_voter_directory_id(member.directory)
             .with_listeners(listeners.collect());
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("add voter {}", member.id)).needing(&[Need::Cluster(Operation::Alter)])
+        check(reply.error_code, reply.error_message.as_ref(), || format!("add voter {}", member.id))
+            .needing(&[Need::Cluster(Operation::Alter)])
     }
 
     pub fn remove_voter(&mut self, member: &QuorumMember) -> Result<(), Error> {
@@ -137,11 +139,13 @@ impl Client {
             .with_voter_id(member.id)
             .with_voter_directory_id(member.directory);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("remove voter {}", member.id)).needing(&[Need::Cluster(Operation::Alter)])
+        check(reply.error_code, reply.error_message.as_ref(), || format!("remove voter {}", member.id))
+            .needing(&[Need::Cluster(Operation::Alter)])
     }
 
     pub fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {
         let reply = self.call_controller(&UnregisterBrokerRequest::default().with_broker_id(BrokerId(id)))?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("unregister broker {id}")).needing(&[Need::Cluster(Operation::Alter)])
+        check(reply.error_code, reply.error_message.as_ref(), || format!("unregister broker {id}"))
+            .needing(&[Need::Cluster(Operation::Alter)])
     }
 }

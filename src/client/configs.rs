@@ -105,7 +105,8 @@ impl Client {
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action).needing(&[resource.need(Operation::DescribeConfigs)])?;
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[resource.need(Operation::DescribeConfigs)])?;
         Ok(resource.read(result))
     }
 
@@ -126,7 +127,8 @@ impl Client {
             let topic = Resource::Topic(result.resource_name.to_string());
             check(result.error_code, result.error_message.as_ref(), || {
                 format!("describe the settings of {topic}")
-            }).needing(&[topic.need(Operation::DescribeConfigs)])?;
+            })
+            .needing(&[topic.need(Operation::DescribeConfigs)])?;
             Ok((result.resource_name.to_string(), topic.read(result)))
         };
         results.map(read).collect()
@@ -166,7 +168,8 @@ impl Client {
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action).needing(&[resource.need(Operation::AlterConfigs)])
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[resource.need(Operation::AlterConfigs)])
     }
 
     /// Only a broker itself knows its settings.

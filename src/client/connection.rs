@@ -36,7 +36,12 @@ pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
 }
 
 /// Adds TLS and a login to a new socket, as `profile` asks. Each step may take `patience`.
-pub fn secure(socket: TcpStream, address: &str, profile: &Profile, patience: Duration) -> Result<Stream, Error> {
+pub fn secure(
+    socket: TcpStream,
+    address: &str,
+    profile: &Profile,
+    patience: Duration,
+) -> Result<Stream, Error> {
     profile.dialer.secure(socket, address, patience).map_err(|source| failure(address, source))
 }
 
@@ -76,7 +81,12 @@ pub struct Connection {
 
 impl Connection {
     /// Connects, and asks which versions the broker serves.
-    pub(super) fn open(address: &str, profile: &Arc<Profile>, timeout: Duration, waits: &Arc<Waits>) -> Result<Self, Error> {
+    pub(super) fn open(
+        address: &str,
+        profile: &Arc<Profile>,
+        timeout: Duration,
+        waits: &Arc<Waits>,
+    ) -> Result<Self, Error> {
         let start = Instant::now();
         // Short attempts and short socket timeouts, with a look at `waits` between them.
         let stream = loop {
@@ -231,13 +241,15 @@ impl Connection {
 
     fn failed(&self, error: io::Error) -> Error {
         let source = match error.kind() {
-            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset if !self.has_served() => io::Error::new(
-                error.kind(),
-                format!(
-                    "the broker closed it at once; if it is running, check that security.protocol, which is {}, suits that listener",
-                    self.profile.protocol
-                ),
-            ),
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset if !self.has_served() => {
+                io::Error::new(
+                    error.kind(),
+                    format!(
+                        "the broker closed it at once; if it is running, check that security.protocol, which is {}, suits that listener",
+                        self.profile.protocol
+                    ),
+                )
+            }
             io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "the broker closed it"),
             io::ErrorKind::WouldBlock => io::Error::new(io::ErrorKind::TimedOut, "no reply came in time"),
             io::ErrorKind::InvalidData => interpret(error, "a request"),

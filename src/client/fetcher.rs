@@ -16,7 +16,8 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use rustix::event::PollFlags;
 
 use super::{
-    Client, Connection, Error, Fetched, Isolation, MOMENT, Need, Needing, TICK, Topic, check, leaderless, poll, topic_name,
+    Client, Connection, Error, Fetched, Isolation, MOMENT, Need, Needing, TICK, Topic, check, leaderless,
+    poll, topic_name,
 };
 use crate::metadata::Operation;
 
@@ -246,7 +247,10 @@ impl Fetcher {
             }
         }
         for (leader, positions) in by_leader {
-            if self.links.get(&leader).is_none_or(|link| link.asked.is_empty() && !link.connection.is_throttled())
+            if self
+                .links
+                .get(&leader)
+                .is_none_or(|link| link.asked.is_empty() && !link.connection.is_throttled())
                 && let Err(error) = self.ask(client, &leader, &positions)
             {
                 self.links.remove(&leader);

@@ -15,7 +15,9 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Client, Connection, Error, Need, Needing, assignor, check, host_port, text, topic_name, unanswered};
+use super::{
+    Client, Connection, Error, Need, Needing, assignor, check, host_port, text, topic_name, unanswered,
+};
 use crate::metadata::Operation;
 
 /// Offsets by topic and partition.
@@ -69,13 +71,15 @@ impl Client {
         if let Some(address) = self.coordinators.get(group) {
             return Ok(address.clone());
         }
-        let address = self.find_coordinator(0, "group", group).needing(&[Need::Group(Operation::Describe, group)])?;
+        let address =
+            self.find_coordinator(0, "group", group).needing(&[Need::Group(Operation::Describe, group)])?;
         self.coordinators.insert(group.to_owned(), address.clone());
         Ok(address)
     }
 
     pub fn transaction_coordinator(&mut self, id: &str) -> Result<String, Error> {
-        self.find_coordinator(1, "transactional id", id).needing(&[Need::TransactionalId(Operation::Write, id)])
+        self.find_coordinator(1, "transactional id", id)
+            .needing(&[Need::TransactionalId(Operation::Write, id)])
     }
 
     fn find_coordinator(&mut self, key_type: i8, kind: &str, key: &str) -> Result<String, Error> {
@@ -112,11 +116,12 @@ impl Client {
     /// `None` if there is no such group.
     pub fn group(&mut self, group: &str) -> Result<Option<Group>, Error> {
         let coordinator = self.coordinator(group)?;
-        let described =
-            self.with_coordinator(group, |broker| match describe_consumer_group(broker, group)? {
+        let described = self
+            .with_coordinator(group, |broker| match describe_consumer_group(broker, group)? {
                 None => describe_classic_group(broker, group),
                 found => Ok(found),
-            }).needing(&[Need::Group(Operation::Describe, group), Need::Topic(Operation::Describe, "*")])?;
+            })
+            .needing(&[Need::Group(Operation::Describe, group), Need::Topic(Operation::Describe, "*")])?;
         Ok(described.map(|mut group| {
             group.members.sort_by(|a, b| a.id.cmp(&b.id));
             Group { coordinator, ..group }
@@ -129,7 +134,8 @@ impl Client {
         self.with_coordinator(group, |broker| {
             let reply = broker.call(&request)?;
             check(reply.results.first().ok_or_else(|| unanswered(action()))?.error_code, None, action)
-        }).needing(&[Need::Group(Operation::Delete, group)])
+        })
+        .needing(&[Need::Group(Operation::Delete, group)])
     }
 
     pub fn committed(&mut self, group: &str) -> Result<Offsets, Error> {
@@ -151,7 +157,8 @@ impl Client {
                 }
             }
             Ok(offsets)
-        }).needing(&[Need::Group(Operation::Describe, group)])
+        })
+        .needing(&[Need::Group(Operation::Describe, group)])
     }
 
     /// Commits from outside the group, which the coordinator allows only while it has no members.
@@ -185,7 +192,9 @@ impl Client {
             for topic in &reply.topics {
                 let needs = [Need::Group(Operation::Read, group), Need::Topic(Operation::Read, &topic.name)];
                 let mut answers = topic.partitions.iter();
-                answers.try_for_each(|partition| check(partition.error_code, None, action)).needing(&needs)?;
+                answers
+                    .try_for_each(|partition| check(partition.error_code, None, action))
+                    .needing(&needs)?;
             }
             let asked: usize = offsets.values().map(BTreeMap::len).sum();
             let answered: usize = reply.topics.iter().map(|topic| topic.partitions.len()).sum();
@@ -207,7 +216,8 @@ impl Client {
             check(reply.error_code, None, action)?;
             let mut answers = reply.topics.iter().flat_map(|topic| &topic.partitions);
             answers.try_for_each(|partition| check(partition.error_code, None, action))
-        }).needing(&[Need::Group(Operation::Delete, group), Need::Topic(Operation::Read, topic)])
+        })
+        .needing(&[Need::Group(Operation::Delete, group), Need::Topic(Operation::Read, topic)])
     }
 }
 

@@ -76,9 +76,12 @@ impl Member {
                 .with_generation_id(self.generation)
                 .with_member_id(self.id.clone());
             let action = || format!("stay in group {}", self.group);
-            match client.with_coordinator(&self.group, |broker| {
-                check(broker.call(&request)?.error_code, None, action)
-            }).needing(&[Need::Group(Operation::Read, &self.group)]) {
+            match client
+                .with_coordinator(&self.group, |broker| {
+                    check(broker.call(&request)?.error_code, None, action)
+                })
+                .needing(&[Need::Group(Operation::Read, &self.group)])
+            {
                 Ok(()) => {
                     self.last_confirmed = self.last_heartbeat;
                     self.is_joined = !self.topics_have_changed(client);
@@ -97,7 +100,10 @@ impl Member {
     /// Waits for a share of the topic's partitions. `None` if the client was told to stop first.
     pub fn join(&mut self, client: &mut Client) -> Result<Option<BTreeSet<i32>>, Error> {
         while !client.is_stopping() {
-            match client.retry(|client| self.join_once(client)).needing(&[Need::Group(Operation::Read, &self.group)]) {
+            match client
+                .retry(|client| self.join_once(client))
+                .needing(&[Need::Group(Operation::Read, &self.group)])
+            {
                 Ok(partitions) => {
                     (self.last_heartbeat, self.last_confirmed) = (Instant::now(), Instant::now());
                     self.is_joined = partitions.is_some();

@@ -242,9 +242,8 @@ impl Client {
     ) -> Result<T, Error> {
         let connection = match self.connections.entry(address.to_owned()) {
             Entry::Occupied(entry) => Ok(entry.into_mut()),
-            Entry::Vacant(entry) => {
-                Connection::open(address, &self.profile, self.timeout, &self.waits).map(|new| entry.insert(new))
-            }
+            Entry::Vacant(entry) => Connection::open(address, &self.profile, self.timeout, &self.waits)
+                .map(|new| entry.insert(new)),
         };
         let outcome = connection.and_then(call);
         self.silent.shift_remove(address);
@@ -304,7 +303,9 @@ impl Client {
                     self.informant = Some(address.clone());
                     return Ok(reply);
                 }
-                Err(error) if self.waits.are_over() || matches!(error, Error::Rejected { .. }) => return Err(error),
+                Err(error) if self.waits.are_over() || matches!(error, Error::Rejected { .. }) => {
+                    return Err(error);
+                }
                 Err(error) => {
                     attempts.extend((is_hasty && error.is_timeout()).then_some((address, false)));
                     failure = Some(error);

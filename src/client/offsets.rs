@@ -87,7 +87,8 @@ impl Client {
                 .with_topics(vec![asked]);
             let reply = self.with_broker(leader, |broker| broker.call(&request))?;
             for partition in reply.topics.iter().flat_map(|topic| &topic.partitions) {
-                check(partition.error_code, None, || action(partition.partition_index)).needing(&[Need::Topic(Operation::Describe, &topic.name)])?;
+                check(partition.error_code, None, || action(partition.partition_index))
+                    .needing(&[Need::Topic(Operation::Describe, &topic.name)])?;
                 offsets.insert(partition.partition_index, partition.offset);
             }
         }

@@ -66,7 +66,8 @@ impl Client {
         let request =
             ListPartitionReassignmentsRequest::default().with_timeout_ms(self.timeout_ms()).with_topics(None);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "list the moves in progress".to_owned()).needing(&[Need::Cluster(Operation::Describe)])?;
+        check(reply.error_code, reply.error_message.as_ref(), || "list the moves in progress".to_owned())
+            .needing(&[Need::Cluster(Operation::Describe)])?;
         let mut moves = Moves::new();
         for topic in &reply.topics {
             for moving in &topic.partitions {
@@ -94,7 +95,8 @@ impl Client {
             .with_timeout_ms(self.timeout_ms())
             .with_topics(topics.collect());
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "reassign partitions".to_owned()).needing(&[Need::Cluster(Operation::Alter)])?;
+        check(reply.error_code, reply.error_message.as_ref(), || "reassign partitions".to_owned())
+            .needing(&[Need::Cluster(Operation::Alter)])?;
         for topic in &reply.responses {
             for answer in
                 topic.partitions.iter().filter(|one| one.error_code != NoReassignmentInProgress.code())
@@ -122,7 +124,8 @@ impl Client {
             .with_timeout_ms(self.timeout_ms())
             .with_topic_partitions(Some(topics.collect()));
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, None, || "elect leaders".to_owned()).needing(&[Need::Cluster(Operation::Alter)])?;
+        check(reply.error_code, None, || "elect leaders".to_owned())
+            .needing(&[Need::Cluster(Operation::Alter)])?;
         let mut answers = BTreeMap::new();
         for topic in &reply.replica_election_results {
             answers.extend(

@@ -10,7 +10,7 @@ use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
-use super::{Client, Error, Need, Needing, Move, TopicPartition, check, ids, topic_name, unanswered};
+use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
 use crate::metadata::Operation;
 
 /// A count of -1 asks for the broker's default.
@@ -162,7 +162,8 @@ impl Client {
             CreateTopicsRequest::default().with_topics(vec![creatable]).with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action).needing(&[Need::Topic(Operation::Create, &topic.name)])
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[Need::Topic(Operation::Create, &topic.name)])
     }
 
     pub fn delete_topic(&mut self, topic: &str) -> Result<(), Error> {
@@ -179,7 +180,8 @@ impl Client {
             broker.call(&request)
         })?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action).needing(&[Need::Topic(Operation::Delete, topic)])
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[Need::Topic(Operation::Delete, topic)])
     }
 
     /// Raises the number of a topic's partitions to `count`. A trial only checks that it could.
@@ -195,6 +197,7 @@ impl Client {
             .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action).needing(&[Need::Topic(Operation::Alter, topic)])
+        check(result.error_code, result.error_message.as_ref(), action)
+            .needing(&[Need::Topic(Operation::Alter, topic)])
     }
 }

@@ -42,9 +42,11 @@ impl Client {
     /// Every user that has a credential, or only that one.
     pub fn users(&mut self, only: Option<&str>) -> Result<BTreeMap<String, Iterations>, Error> {
         let named = only.map(|name| vec![UserName::default().with_name(text(name))]);
-        let reply = self.call_controller(&DescribeUserScramCredentialsRequest::default().with_users(named))?;
+        let reply =
+            self.call_controller(&DescribeUserScramCredentialsRequest::default().with_users(named))?;
         let judge = |code, message| {
-            check(code, message, || "describe users".to_owned()).needing(&[Need::Cluster(Operation::Describe)])
+            check(code, message, || "describe users".to_owned())
+                .needing(&[Need::Cluster(Operation::Describe)])
         };
         judge(reply.error_code, reply.error_message.as_ref())?;
         let mut users = BTreeMap::new();
@@ -104,9 +106,15 @@ impl Client {
                 Some(Party::Default) => (1, None),
                 None => (2, None),
             };
-            Some(ComponentData::default().with_entity_type(kind.into()).with_match_type(match_type).with_match(name))
+            Some(
+                ComponentData::default()
+                    .with_entity_type(kind.into())
+                    .with_match_type(match_type)
+                    .with_match(name),
+            )
         };
-        let components = [(USER, &filter.user), (CLIENT_ID, &filter.client_id)].into_iter().filter_map(component);
+        let components =
+            [(USER, &filter.user), (CLIENT_ID, &filter.client_id)].into_iter().filter_map(component);
         let request =
             DescribeClientQuotasRequest::default().with_components(components.collect()).with_strict(true);
         let reply = self.call_controller(&request)?;
@@ -114,7 +122,9 @@ impl Client {
             .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;
         let entries = reply.entries.iter().flatten().map(|entry| {
             let party = |kind| match entry.entity.iter().find(|part| part.entity_type.as_str() == kind) {
-                Some(part) => part.entity_name.as_ref().map_or(Party::Default, |name| Party::Named(name.to_string())),
+                Some(part) => {
+                    part.entity_name.as_ref().map_or(Party::Default, |name| Party::Named(name.to_string()))
+                }
                 None => Party::Unnamed,
             };
             let values = entry.values.iter().map(|value| (value.key.to_string(), value.value));
@@ -124,7 +134,11 @@ impl Client {
     }
 
     /// Makes all of `changes` or none. One without a value removes that quota.
-    pub fn alter_quotas(&mut self, entity: &QuotaEntity, changes: &[(String, Option<f64>)]) -> Result<(), Error> {
+    pub fn alter_quotas(
+        &mut self,
+        entity: &QuotaEntity,
+        changes: &[(String, Option<f64>)],
+    ) -> Result<(), Error> {
         let action = || "change the quotas".to_owned();
         let part = |(kind, party): (&'static str, &Party)| {
             let name = match party {
@@ -136,7 +150,10 @@ impl Client {
         };
         let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter().filter_map(part);
         let changes = changes.iter().map(|(key, value)| {
-            OpData::default().with_key(text(key)).with_value(value.unwrap_or(0.0)).with_remove(value.is_none())
+            OpData::default()
+                .with_key(text(key))
+                .with_value(value.unwrap_or(0.0))
+                .with_remove(value.is_none())
         });
         let entry = EntryData::default().with_entity(parts.collect()).with_ops(changes.collect());
         let reply = self.call_controller(&AlterClientQuotasRequest::default().with_entries(vec![entry]))?;

@@ -35,7 +35,9 @@ impl Waits {
     /// Only the first long pause is worth a notice.
     pub fn tell_of_throttle(&self, address: &str, pause: Duration) {
         if pause >= MOMENT && self.quota_explained.set(()).is_ok() {
-            self.tell(&format!("{address} holds this client to a quota; pausing for {pause:.1?}, and whenever it asks"));
+            self.tell(&format!(
+                "{address} holds this client to a quota; pausing for {pause:.1?}, and whenever it asks"
+            ));
         }
     }
 

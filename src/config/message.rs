@@ -44,14 +44,16 @@ impl fmt::Display for Origin {
     }
 }
 
-/// A user's text in quotes, shortened, with control and invisible characters escaped.
-pub(super) fn quoted(text: &str) -> String {
-    // A stray backslash joins the next line to a harmless setting, and that line may hold a secret.
+/// Whether a setting with this name, or a line with this text, may have one.
+pub fn may_be_secret(text: &str) -> bool {
     let lowercase = text.to_lowercase();
-    if ["password", "secret", "jaas", "keystore.key", "private key"]
-        .iter()
-        .any(|word| lowercase.contains(word))
-    {
+    ["password", "secret", "jaas", "keystore.key", "private key"].iter().any(|word| lowercase.contains(word))
+}
+
+/// A user's text in quotes, shortened, with control and invisible characters escaped.
+pub fn quoted(text: &str) -> String {
+    // A stray backslash joins the next line to a harmless setting, and that line may hold a secret.
+    if may_be_secret(text) {
         return "(text that may hold a secret)".to_owned();
     }
     quoted_name(text)

@@ -39,7 +39,6 @@ mod value;
 pub use cleaner::CleanerSettings;
 pub use client::ClientSecurity;
 pub use cluster::ClusterSettings;
-
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;
@@ -47,10 +46,10 @@ pub use environment::is_broker_variable;
 pub use groups::GroupSettings;
 pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use logging::LogSettings;
-pub use message::ConfigError;
+pub use message::{ConfigError, may_be_secret, quoted};
+pub use properties::read_properties;
 pub use replication::throttled_sides;
 pub use sasl::{Login, Mechanism};
-#[cfg(any(test, fuzzing))]
 pub use secret::Secret;
 pub use security::{ClientAuth, Offer, Protection, SecuritySettings};
 pub use settings::{AppendPath, FetchPath, Settings};
@@ -60,7 +59,7 @@ pub use transactions::TransactionSettings;
 pub use value::Overrides;
 
 /// As [`load_all`], without an environment.
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub fn load(
     file: Option<(&str, &[u8])>,
     overrides: &[String],

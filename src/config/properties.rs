@@ -4,6 +4,7 @@
 //! a byte order mark is understood, a line that is valid UTF-8 is read as UTF-8 (any other as Latin-1),
 //! and spaces after a continuing backslash are ignored. Values are trimmed, as Kafka trims them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::message::{ConfigError, Origin};
@@ -49,6 +50,11 @@ pub(super) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Entry>, ConfigError>
         entries.push(Entry { key, value: value.trim().to_owned(), origin });
     }
     Ok(entries)
+}
+
+/// A client's file. Of two entries with one key, the later wins.
+pub fn read_properties(name: &str, bytes: &[u8]) -> Result<BTreeMap<String, String>, ConfigError> {
+    Ok(parse(name, bytes)?.into_iter().map(|entry| (entry.key, entry.value)).collect())
 }
 
 /// A variable's value. Kafka's image copies it into a file, so it has a file's escapes. A bare line break stays.

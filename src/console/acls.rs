@@ -172,10 +172,13 @@ impl Options {
             ResourceType::Cluster if self.idempotent => (&[IdempotentWrite], &[]),
             _ => (&[], &[]),
         };
-        let asked = producing.iter().filter(|_| self.producer).chain(consuming.iter().filter(|_| self.consumer));
+        let asked =
+            producing.iter().filter(|_| self.producer).chain(consuming.iter().filter(|_| self.consumer));
         match asked.copied().collect::<Vec<_>>() {
             none if none.is_empty() => {
-                usage!("that role needs nothing on a {resource}; give it in another command, with --operation")
+                usage!(
+                    "that role needs nothing on a {resource}; give it in another command, with --operation"
+                )
             }
             operations => Ok(operations),
         }
@@ -200,7 +203,8 @@ impl Options {
                 for (permission, principals, hosts) in sides {
                     for host in if hosts.is_empty() { &everywhere } else { hosts } {
                         let rule = Rule { host: host.trim().to_owned(), operation, permission };
-                        let entries = principals.iter().map(|principal| Some((principal.clone(), rule.clone())));
+                        let entries =
+                            principals.iter().map(|principal| Some((principal.clone(), rule.clone())));
                         filters.extend(entries.map(|entry| AclFilter { entry, ..filter.clone() }));
                     }
                 }
@@ -248,7 +252,8 @@ pub fn run(options: &Options) -> Result {
 
 /// The ACL that `filter` spells out, unless it could never apply.
 fn checked(filter: AclFilter) -> Result<Acl> {
-    let ((resource, name), (principal, rule)) = filter.resource.zip(filter.entry).expect("it has a principal");
+    let ((resource, name), (principal, rule)) =
+        filter.resource.zip(filter.entry).expect("it has a principal");
     let pattern = match filter.matching {
         Matching::Literal => Pattern::Literal,
         Matching::Prefixed => Pattern::Prefixed,
@@ -261,8 +266,13 @@ fn checked(filter: AclFilter) -> Result<Acl> {
     if rule.host != WILDCARD && rule.host.parse::<IpAddr>().is_err() {
         usage!("a host is * or one IP address, not {}", rule.host);
     }
-    if resource == ResourceType::Topic && name.contains(WILDCARD) && (name != WILDCARD || pattern == Pattern::Prefixed) {
-        usage!("* stands for every name only alone and literal; for a prefix, use --resource-pattern-type prefixed without it");
+    if resource == ResourceType::Topic
+        && name.contains(WILDCARD)
+        && (name != WILDCARD || pattern == Pattern::Prefixed)
+    {
+        usage!(
+            "* stands for every name only alone and literal; for a prefix, use --resource-pattern-type prefixed without it"
+        );
     }
     Ok(Acl { resource, pattern, name, principal, rule })
 }
@@ -298,10 +308,15 @@ fn remove(client: &mut Client, options: &Options, mut filters: Vec<AclFilter>) -
         }
         filters = found.iter().map(AclFilter::exactly).collect();
     }
-    let removed =
-        if filters.is_empty() { BTreeSet::new() } else { client.retry(|client| client.remove_acls(&filters))? };
+    let removed = if filters.is_empty() {
+        BTreeSet::new()
+    } else {
+        client.retry(|client| client.remove_acls(&filters))?
+    };
     if removed.is_empty() {
-        warn("no ACL has exactly this resource, pattern type, principal, host and operation; see `spool acls list`");
+        warn(
+            "no ACL has exactly this resource, pattern type, principal, host and operation; see `spool acls list`",
+        );
     }
     show(options, &removed)
 }
@@ -318,7 +333,8 @@ fn confirm(acls: &BTreeSet<Acl>) -> Result {
 fn table(acls: &BTreeSet<Acl>) -> String {
     let rows = acls.iter().map(|Acl { resource, pattern, name, principal, rule }| {
         let Rule { host, operation, permission } = rule;
-        [resource as &dyn ToString, pattern, name, principal, host, operation, permission].map(ToString::to_string)
+        [resource as &dyn ToString, pattern, name, principal, host, operation, permission]
+            .map(ToString::to_string)
     });
     output::table(["RESOURCE", "PATTERN", "NAME", "PRINCIPAL", "HOST", "OPERATION", "PERMISSION"], rows)
 }

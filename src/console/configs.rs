@@ -150,7 +150,9 @@ impl Options {
             [] => usage!("say whose settings, with --topic, --broker, --user, --client or --entity-type"),
             [(Topics, None)] => Scope::EveryTopic,
             [(Topics, Some(Party::Named(name)))] => Scope::One(Resource::Topic(name.clone())),
-            [(Topics, Some(_))] => usage!("topics take their defaults from the brokers; use --broker-defaults"),
+            [(Topics, Some(_))] => {
+                usage!("topics take their defaults from the brokers; use --broker-defaults")
+            }
             [(Brokers, None)] => Scope::EveryBroker,
             [(Brokers, Some(Party::Named(name)))] => match name.parse() {
                 Ok(id) => Scope::One(Resource::Broker(id)),
@@ -166,11 +168,14 @@ impl Options {
 
     /// Each key with its new value, or with `None` to delete it.
     fn changes(&self) -> Result<Vec<(String, Option<String>)>> {
-        let mut changes: Vec<_> = self.delete_config.iter().map(|key| (key.trim().to_owned(), None)).collect();
+        let mut changes: Vec<_> =
+            self.delete_config.iter().map(|key| (key.trim().to_owned(), None)).collect();
         for (number, item) in (1..).zip(self.add_config.iter().flat_map(|list| items(list))) {
             // The item may be the rest of a password.
             let Ok((key, value)) = flags::key_value(item) else {
-                usage!("item {number} of --add-config is not KEY=VALUE; a value with commas goes in brackets: [a,b]")
+                usage!(
+                    "item {number} of --add-config is not KEY=VALUE; a value with commas goes in brackets: [a,b]"
+                )
             };
             let value = value.trim();
             let unwrapped = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));

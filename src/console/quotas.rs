@@ -11,11 +11,13 @@ use crate::security::scram::DEFAULT_ITERATIONS;
 
 /// The type and the name of each half. The default has no name.
 fn parts(entity: &QuotaEntity) -> impl Iterator<Item = (&'static str, Option<&str>)> {
-    [("user", &entity.user), ("client", &entity.client_id)].into_iter().filter_map(|(kind, party)| match party {
-        Party::Named(name) => Some((kind, Some(name.as_str()))),
-        Party::Default => Some((kind, None)),
-        Party::Unnamed => None,
-    })
+    [("user", &entity.user), ("client", &entity.client_id)].into_iter().filter_map(
+        |(kind, party)| match party {
+            Party::Named(name) => Some((kind, Some(name.as_str()))),
+            Party::Default => Some((kind, None)),
+            Party::Unnamed => None,
+        },
+    )
 }
 
 fn label(entity: &QuotaEntity) -> String {
@@ -24,7 +26,8 @@ fn label(entity: &QuotaEntity) -> String {
 
 /// As for a topic, with a second name for a user's client.
 fn entry(entity: &QuotaEntity, field: &str, value: Value) -> Value {
-    let (kinds, names): (Vec<_>, Vec<_>) = parts(entity).map(|(kind, name)| (format!("{kind}s"), name)).unzip();
+    let (kinds, names): (Vec<_>, Vec<_>) =
+        parts(entity).map(|(kind, name)| (format!("{kind}s"), name)).unzip();
     let mut entry = json!({"entity_type": kinds.join(","), "entity_name": names[0], field: value});
     if let Some(client) = names.get(1) {
         entry["client_name"] = json!(client);
@@ -41,14 +44,18 @@ pub fn describe(client: &mut Client, filter: &QuotaFilter, as_json: bool) -> Res
     if filter.client_id == Some(Party::Unnamed) && filter.user != Some(Party::Default) {
         let only = if let Some(Party::Named(name)) = &filter.user { Some(name.as_str()) } else { None };
         for (name, own) in client.retry(|client| client.users(only))? {
-            let shown = own.into_iter().map(|(hash, count)| (mechanism_name(hash).into(), format!("iterations={count}")));
+            let shown = own
+                .into_iter()
+                .map(|(hash, count)| (mechanism_name(hash).into(), format!("iterations={count}")));
             let entity = QuotaEntity { user: Party::Named(name), client_id: Party::Unnamed };
             settings.entry(entity).or_default().extend(shown);
         }
     }
     if as_json {
-        let config = |(name, value): &(String, String)| json!({"name": name, "value": value, "source": "cluster"});
-        let entries = settings.iter().map(|(entity, own)| entry(entity, "configs", own.iter().map(config).collect()));
+        let config =
+            |(name, value): &(String, String)| json!({"name": name, "value": value, "source": "cluster"});
+        let entries =
+            settings.iter().map(|(entity, own)| entry(entity, "configs", own.iter().map(config).collect()));
         return output::print_json(&entries.collect::<Vec<_>>());
     }
     let rows = settings.iter().flat_map(|(entity, own)| {
@@ -76,7 +83,9 @@ pub fn alter(
         (Party::Named(name), Party::Unnamed) => {
             for (hash, credential) in credentials {
                 match credential {
-                    Some((password, count)) => client.retry(|client| client.set_password(name, hash, &password, count))?,
+                    Some((password, count)) => {
+                        client.retry(|client| client.set_password(name, hash, &password, count))?
+                    }
                     None => users::delete_password(client, name, hash)?,
                 }
             }

@@ -58,7 +58,9 @@ struct Reading<'a> {
 }
 
 pub fn read(mut client: Client, member: Option<Member>, plan: &Plan) -> Result {
-    let topic = client.retry(|client| client.topic(&plan.topic)).needing(&[Need::Topic(Operation::Read, &plan.topic)])?;
+    let topic = client
+        .retry(|client| client.topic(&plan.topic))
+        .needing(&[Need::Topic(Operation::Read, &plan.topic)])?;
     plan.partition.map_or(Ok(()), |partition| topic.require(partition))?;
     let partitions: Vec<i32> = plan.partition.map_or_else(|| topic.indexes().collect(), |only| vec![only]);
     let count = topic.indexes().end;

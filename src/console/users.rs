@@ -86,14 +86,17 @@ pub(super) fn mechanism(name: &str) -> Result<ScramHash, &'static str> {
 }
 
 pub(super) fn iterations(text: &str) -> Result<u32, String> {
-    let count = text.trim().parse().ok().filter(|count| (DEFAULT_ITERATIONS..=MAX_ITERATIONS).contains(count));
+    let count =
+        text.trim().parse().ok().filter(|count| (DEFAULT_ITERATIONS..=MAX_ITERATIONS).contains(count));
     count.ok_or_else(|| format!("expected {DEFAULT_ITERATIONS} to {MAX_ITERATIONS} iterations"))
 }
 
 pub fn run(options: &Options) -> Result {
     // A parser's refusal would print the value.
     if options.password.is_some() {
-        usage!("other users can read a command line; type the password when asked, pipe it in, or use --password-file");
+        usage!(
+            "other users can read a command line; type the password when asked, pipe it in, or use --password-file"
+        );
     }
     let flagged = [options.list, options.describe, options.create, options.alter, options.delete];
     let action = flags::action(options.action, &flagged)?;
@@ -130,9 +133,7 @@ pub fn run(options: &Options) -> Result {
 fn show(options: &Options, action: Action, users: &BTreeMap<String, Iterations>) -> Result {
     if options.json {
         let credential = |(hash, count): (&ScramHash, &i32)| json!({"mechanism": mechanism_name(*hash), "iterations": count});
-        let entry = |(name, own): (&String, &Iterations)| {
-            json!({"user": name, "credentials": own.iter().map(credential).collect::<Vec<_>>()})
-        };
+        let entry = |(name, own): (&String, &Iterations)| json!({"user": name, "credentials": own.iter().map(credential).collect::<Vec<_>>()});
         return output::print_json(&users.iter().map(entry).collect::<Vec<Value>>());
     }
     if action == List {
@@ -165,8 +166,9 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
     for &hash in &hashes {
         let count = options.iterations.or(own.get(&hash).map(|count| *count as u32));
         match &password {
-            Some(password) => client
-                .retry(|client| client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS)))?,
+            Some(password) => client.retry(|client| {
+                client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
+            })?,
             None => delete_password(client, name, hash)?,
         }
     }

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use crate::config::Settings;
+use crate::security::sasl;
 
 pub struct Target {
     pub name: &'static str,
@@ -24,6 +25,7 @@ pub const REQUEST: Target = Target { name: "request", run: request::run, seeds: 
 pub const BATCH: Target = Target { name: "batch", run: batch::run, seeds: batch::seeds };
 pub const SEGMENT: Target = Target { name: "segment", run: segment::run, seeds: segment::seeds };
 pub const PEER: Target = Target { name: "peer", run: peer::run, seeds: peer::seeds };
+pub const SASL: Target = Target { name: "sasl", run: sasl::fuzz, seeds: sasl::fuzz_seeds };
 
 impl Target {
     /// Writes the seeds into the folder that `SPOOL_FUZZ_SEEDS` names, if it is set.
@@ -66,7 +68,7 @@ mod tests {
     fn each_target_takes_its_seeds_some_damaged_ones_and_its_past_failures() {
         let (regressions, mut random) =
             (Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/regressions"), Random(1));
-        for target in [REQUEST, BATCH, SEGMENT, PEER] {
+        for target in [REQUEST, BATCH, SEGMENT, PEER, SASL] {
             let seeds = (target.seeds)();
             seeds.iter().for_each(|seed| (target.run)(seed));
             for mut seed in seeds.iter().cycle().take(100).cloned() {

@@ -52,7 +52,6 @@ pub struct Topic {
 
 /// With Kafka's numbers.
 #[derive(Clone)]
-#[expect(dead_code, reason = "they are only counted")]
 pub struct Acl {
     pub resource_type: u8,
     pub resource_name: String,
@@ -64,7 +63,6 @@ pub struct Acl {
 }
 
 #[derive(Clone)]
-#[expect(dead_code, reason = "they are only counted")]
 pub struct Credential {
     pub salt: Vec<u8>,
     pub stored_key: Vec<u8>,

@@ -4,6 +4,7 @@
 //! deletion, or whose move to other brokers, the caller has on record.
 
 use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -262,7 +263,9 @@ impl DataDir {
 fn create_metadata_log(path: &Path) -> Result<(), LogError> {
     let metadata = path.join(METADATA_DIR);
     fs::create_dir_all(&metadata).doing("create", &metadata)?;
-    File::options().append(true).create(true).open(metadata.join(METADATA_LOG)).doing("create", &metadata)?;
+    // It has SCRAM credentials.
+    let file = File::options().append(true).create(true).mode(0o600).open(metadata.join(METADATA_LOG));
+    file.doing("create", &metadata)?;
     files::sync(&metadata)?;
     files::sync(path)
 }

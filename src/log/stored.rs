@@ -3,6 +3,8 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use super::error::{Context, LogError, optional};
@@ -64,8 +66,11 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
 /// As [`replace`], but a power cut may undo it until the directory has been synced.
 pub fn put(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
     let draft = path.with_added_extension("draft");
+    // The metadata log has SCRAM credentials.
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft);
     // Part of a draft would keep the room that it took.
-    fs::write(&draft, bytes).doing("write", &draft).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    let written = file.and_then(|mut file| file.write_all(bytes));
+    written.doing("write", &draft).inspect_err(|_| drop(fs::remove_file(&draft)))?;
     files::sync(&draft)?;
     fs::rename(&draft, path).doing("replace", path)
 }

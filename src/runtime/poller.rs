@@ -27,6 +27,9 @@ pub struct Poller {
     events: Vec<epoll::Event>,
 }
 
+// SAFETY: an event's data can be a pointer, but here it is always a token.
+unsafe impl Send for Poller {}
+
 impl Poller {
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use rustls::pki_types::ServerName;
@@ -122,7 +122,11 @@ fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
             excerpt(message.unwrap_or("the login is refused"), 300).escape_debug().to_string(),
         ));
     }
-    Ok(String::from_utf8_lossy(reader.nullable_bytes().map_err(garbled)?.unwrap_or_default()).into_owned())
+    let token = reader.nullable_bytes().map_err(garbled)?.unwrap_or_default();
+    let lifetime_ms = u64::try_from(reader.i64().map_err(garbled)?).ok().filter(|ms| *ms > 0);
+    stream.renew_at =
+        lifetime_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms / 4 * 3)));
+    Ok(String::from_utf8_lossy(token).into_owned())
 }
 
 fn garbled(why: Malformed) -> io::Error {

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
@@ -20,11 +21,17 @@ pub struct Stream {
     /// Encrypted, and from `sent` on not yet in the socket.
     outgoing: Vec<u8>,
     sent: usize,
+    /// When a client had better connect anew, if the broker has said that its login runs out.
+    pub(super) renew_at: Option<Instant>,
 }
 
 impl Stream {
     pub fn new(socket: TcpStream, tls: Option<Box<Tls>>) -> Self {
-        Self { socket, tls, outgoing: Vec::new(), sent: 0 }
+        Self { socket, tls, outgoing: Vec::new(), sent: 0, renew_at: None }
+    }
+
+    pub fn is_expiring(&self) -> bool {
+        self.renew_at.is_some_and(|at| at <= Instant::now())
     }
 
     pub fn socket(&self) -> &TcpStream {

@@ -33,6 +33,7 @@ mod recovery;
 mod replication;
 mod replication_logs;
 mod retention;
+mod security;
 mod segments;
 mod settings;
 mod shards;

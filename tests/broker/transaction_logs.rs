@@ -394,3 +394,36 @@ fn a_replica_that_was_away_still_gets_the_markers_and_tombstones_for_its_records
     wait_until("the marker and the tombstone are gone", || client.consume(&topic).len() == 3);
     assert_eq!(client.read_committed(&topic, 0), ["committed", "filler"]);
 }
+
+#[test]
+fn a_coordinator_whose_watermark_lies_in_a_compacted_gap_waits_for_its_whole_log() {
+    let mut cluster = patient_cluster(&[
+        "offsets.topic.num.partitions=1",
+        "offsets.topic.segment.bytes=1024",
+        "log.cleaner.backoff.ms=10",
+    ]);
+    cluster.start_nodes(&[1, 2, 3, 4]);
+    let (topic, entry) = (cluster.create("t", &[&[2]], &[]), cluster.node(2).address());
+    let commit = |offset| {
+        let request = commit_request("g", &topic, &[(0, offset, "")]);
+        assert_eq!(
+            persist(|| coordinator(entry, 0, "g").call(&request, 9).topics[0].partitions[0].error_code),
+            0
+        );
+    };
+    commit(0);
+    let file = |id| cluster.setup(id).data().join("__consumer_offsets-0/spool.watermark");
+    let (files, mut old) = ([2, 3, 4].map(file), Vec::new());
+    wait_until("a watermark is stored", || {
+        old = std::fs::read(&files[0]).unwrap_or_default();
+        !old.is_empty()
+    });
+    (1..=50).for_each(commit);
+    let is_compacted = |id| cluster.node(id).metric("spool_cleaner_removed_records_total") > 20;
+    wait_until("every replica is compacted", || (2..=4).all(is_compacted));
+
+    (1..=4).for_each(|id| cluster.kill(id));
+    files.iter().for_each(|file| std::fs::write(file, &old).unwrap());
+    cluster.start_nodes(&[1, 2, 3, 4]);
+    assert_eq!(stable_commit(entry, "g", &topic, true), (0, 50));
+}

@@ -43,7 +43,7 @@ fn a_mistake_in_the_flags_is_named_before_any_broker_is_asked() {
         ("produce t --property parse.keys=true", "parse.keys is not supported"),
         ("produce t --property parse.key=yes", "true or false"),
         ("produce t --property key.separator=:", "parse.key=true"),
-        ("produce t --producer-property security.protocol=SSL", "PLAINTEXT"),
+        ("produce t --producer-property security.protocol=TLS", "SASL_SSL"),
         ("consume t --group g --partition 0", "--reset-offsets"),
         ("consume t --group g --consumer-property group.id=h", "group.id contradicts"),
         ("consume t --group g --consumer-property enable.auto.commit=false", "always commits"),
@@ -83,12 +83,12 @@ fn a_peer_that_is_no_broker_is_an_error_at_once() {
 #[test]
 fn a_file_of_properties_is_read_and_flags_override_it() {
     let (nobody, file) = (peer(b"HTTP/1.1 400 Bad Request\r\n\r\n"), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&file, "# Ours\n\nsecurity.protocol = \\\n  SSL\n").unwrap();
+    std::fs::write(&file, "# Ours\n\nsecurity.protocol = \\\n  SASL_PLAINTEXT\n").unwrap();
     let run_with = |words: &str| run(&format!("{words} {} -b {nobody}", file.path().display()));
     for words in
         ["topics list --command-config", "produce t --producer.config", "consume t --consumer.config"]
     {
-        run_with(words).fails(2, "takes PLAINTEXT, not SSL");
+        run_with(words).fails(2, "sasl.mechanism is unset");
     }
     run_with("produce t --command-property security.protocol=PLAINTEXT --command-config")
         .fails(1, "Kafka listener");

@@ -90,3 +90,42 @@ pub fn set_up(client: &mut Client) {
     quota(&[("user", Some("gone"))], "producer_byte_rate", Some(4e6));
     quota(&[("user", Some("gone"))], "producer_byte_rate", None);
 }
+
+/// A line for each credential, ACL and byte-rate quota, sorted.
+pub fn describe(client: &mut Client) -> Vec<String> {
+    let mut lines = Vec::new();
+    for user in client.call(&DescribeUserScramCredentialsRequest::default(), 0).results {
+        lines.extend(user.credential_infos.iter().map(|info| format!("{} {info:?}", user.user)));
+    }
+    let any = DescribeAclsRequest::default().with_resource_type_filter(1).with_pattern_type_filter(1);
+    let any = any.with_resource_name_filter(None).with_principal_filter(None).with_host_filter(None);
+    for one in client.call(&any.with_operation(1).with_permission_type(1), 3).resources {
+        let resource = (one.resource_type, one.pattern_type, one.resource_name);
+        lines.extend(one.acls.iter().map(|acl| format!("{resource:?} {acl:?}")));
+    }
+    for mut entry in client.call(&DescribeClientQuotasRequest::default(), 1).entries.unwrap() {
+        entry.entity.sort_by_key(|part| part.entity_type.to_string());
+        let rates = entry.values.iter().filter(|value| value.key.ends_with("byte_rate"));
+        lines.extend(rates.map(|value| format!("{:?} {value:?}", entry.entity)));
+    }
+    lines.sort();
+    lines
+}
+
+/// spool has what Kafka had, and a user logs in with the old password.
+pub fn check(imported: &Setup, expected: &[String]) {
+    let settings = [
+        "listeners=SASL_PLAINTEXT://127.0.0.1:0",
+        "security.inter.broker.protocol=SASL_PLAINTEXT",
+        "sasl.enabled.mechanisms=PLAIN",
+        "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users=User:alice",
+    ];
+    let broker = settings.into_iter().fold(imported.clone(), Setup::set).start();
+    let mut client = broker.client();
+    client.call(&SaslHandshakeRequest::default().with_mechanism(text("PLAIN")), 1);
+    let login = SaslAuthenticateRequest::default().with_auth_bytes("\0alice\0alice-secret".into());
+    assert_eq!(client.call(&login, 2).error_code, 0);
+    assert_eq!((describe(&mut client).as_slice(), expected.len()), (expected, 9));
+    broker.stop();
+}

@@ -16,6 +16,7 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
     let mut kafka = Kafka::start(workload::SETTINGS);
     let (clients, data) = (workload::run(&kafka), kafka.dir("data"));
     let expected = View::of(kafka.address);
+    let access = crate::access::describe(&mut Client::connect(kafka.address));
     let count = |isolation: &str| expected.0[&format!("ledger-0 {isolation}")].len();
     assert_eq!((count("read_committed"), count("read_uncommitted")), (8, 15));
     import(&[&data], "").gets_refused(&["Kafka is running"]);
@@ -28,6 +29,7 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
     assert!(spool(["log", "verify"]).arg(imported.target.data()).output().unwrap().status.success());
     crate::mishaps::run(&data, &imported.target, &expected);
 
+    crate::access::check(&imported.target, &access);
     let broker = imported.target.start();
     assert_eq!(broker.metric("spool_recovery_scanned_bytes"), 0);
     View::of(broker.address()).assert_same(&expected);
@@ -47,9 +49,7 @@ fn check_report(Imported { report, remarks, .. }: &Imported) {
         "copied: 0 B of",
         "have a transaction open: hasty, new, old;",
         "WILL DELETE the records of ancient that",
-        "NOT carried over: SCRAM users (2)",
-        "NOT carried over: ACLs (3)",
-        "NOT carried over: quotas (4)",
+        "NOT carried over, of the quotas: request_percentage of user \"bob\"",
     ] {
         assert_says(remarks, words);
     }

@@ -332,7 +332,8 @@ impl<'a> Producers<'a> {
                     self.shared.report_trouble(format!("producing to partition {partition}: {error}"));
                 }
                 Some(error) => {
-                    let advice = Need::explain(error, &[Need::Topic(Operation::Write, self.shared.plan.topic)]);
+                    let advice =
+                        Need::explain(error, &[Need::Topic(Operation::Write, self.shared.plan.topic)]);
                     let advice = advice.unwrap_or("check --topic-config and the batch size".into());
                     fail!("the broker refused a batch with {error}; {advice}")
                 }

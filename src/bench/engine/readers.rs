@@ -110,7 +110,12 @@ impl<'a> Readers<'a> {
                 }
                 let link = &mut self.links[index];
                 if link.socket.is_none() && !partitions.is_empty() {
-                    match Socket::open(address, &self.shared.plan.target.profile, epoll, READER_TOKEN | index as u64) {
+                    match Socket::open(
+                        address,
+                        &self.shared.plan.target.profile,
+                        epoll,
+                        READER_TOKEN | index as u64,
+                    ) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => (outcome, partitions) = (Err(error), Vec::new()),
                     }
@@ -166,7 +171,13 @@ impl<'a> Readers<'a> {
 
         let fetch_bytes = plan.load.fetch_bytes;
         link.request.clear();
-        begin_request(&mut link.request, ApiKey::Fetch, FETCH_VERSION, link.correlation_id, &plan.target.profile.client_id);
+        begin_request(
+            &mut link.request,
+            ApiKey::Fetch,
+            FETCH_VERSION,
+            link.correlation_id,
+            &plan.target.profile.client_id,
+        );
         let mut writer = Writer::new(&mut link.request, false);
         let (replica_id, min_bytes, read_uncommitted, no_session, no_epoch) = (-1, 1, 0, 0, -1);
         writer.i32(replica_id);

@@ -46,8 +46,14 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn open(address: &str, profile: &Profile, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self, client::Error> {
-        let stream = client::secure(client::connect(address, CONNECT_TIMEOUT)?, address, profile, HANDSHAKE_TIMEOUT)?;
+    pub fn open(
+        address: &str,
+        profile: &Profile,
+        epoll: &Arc<OwnedFd>,
+        token: u64,
+    ) -> Result<Self, client::Error> {
+        let stream =
+            client::secure(client::connect(address, CONNECT_TIMEOUT)?, address, profile, HANDSHAKE_TIMEOUT)?;
         stream
             .socket()
             .set_nonblocking(true)

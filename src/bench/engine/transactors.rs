@@ -126,7 +126,12 @@ impl<'a> Transactors<'a> {
                 if !routing.live.contains(address) {
                     *link = Link::default();
                 } else if link.socket.is_none() {
-                    match Socket::open(address, &self.shared.plan.target.profile, epoll, TRANSACTOR_TOKEN | (broker << 32 | index) as u64) {
+                    match Socket::open(
+                        address,
+                        &self.shared.plan.target.profile,
+                        epoll,
+                        TRANSACTOR_TOKEN | (broker << 32 | index) as u64,
+                    ) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => outcome = Err(error),
                     }

@@ -1,7 +1,7 @@
 //! Gathers the state of replicas and groups from the shards, a slice at a time.
 
 use std::borrow::Cow;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -61,10 +61,13 @@ impl CensusTaker {
 
     pub fn take(&mut self) -> Census {
         let catalog = self.health.shards.as_ref().map(|shards| shards.catalog.load_full());
-        let directories = catalog.as_ref().map(|it| &it.directories).filter(|known| !known.is_empty());
+        let disks = match catalog.as_ref().map(|it| &it.directories).filter(|known| !known.is_empty()) {
+            Some(known) => known.iter().filter_map(|one| disk(one.dir())).collect(),
+            None => self.health.settings.log_dirs.iter().filter_map(|path| disk(path)).collect(),
+        };
         let mut census = Census {
             standing: self.health.standing.load_full(),
-            disks: directories.unwrap_or(&self.health.settings.log_dirs).iter().filter_map(disk).collect(),
+            disks,
             catalog: catalog.clone(),
             replicas: HashMap::default(),
             groups: Vec::new(),
@@ -160,7 +163,7 @@ impl Census {
     }
 }
 
-fn disk(path: &PathBuf) -> Option<Disk> {
+fn disk(path: &Path) -> Option<Disk> {
     let found = rustix::fs::statvfs(path).ok()?;
     let (size, free) = (found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize);
     Some(Disk { directory: path.display().to_string(), size, free })

@@ -1,0 +1,5 @@
+#![no_main]
+
+use spool::fuzzing::SASL;
+
+libfuzzer_sys::fuzz_target!(init: SASL.sow(), |input: &[u8]| (SASL.run)(input));
