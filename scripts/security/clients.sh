@@ -245,6 +245,6 @@ start
 administer
 check_clients
 check_quotas_and_sessions
-[[ $broker != --kafka ]] || check_load
+check_load
 stop_broker
 expect "the broker's log has no password" 0 "$(grep -c s3cret "$work/broker.log")"

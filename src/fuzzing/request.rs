@@ -38,8 +38,14 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         let Some(request) = of_a_group(&header, body) else { continue };
         steady_ms += 500 * i64::from(pause);
         let now = Clock { steady_ms, wall_ms: NOW_MS + steady_ms };
-        let around =
-            Surroundings { settings: &SETTINGS.groups, image: &IMAGE, image_version: 1, now, room: 1 << 20 };
+        let around = Surroundings {
+            settings: &SETTINGS.groups,
+            image: &IMAGE,
+            image_version: 1,
+            now,
+            room: 1 << 20,
+            identity: None,
+        };
         while groups.advance(around, &mut effects) {}
         let client_id = Bytes::copy_from_slice(RequestHeader::client_id(frame));
         let caller = Caller { version: header.version, client_id, ..Caller::nobody() };
@@ -49,7 +55,7 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
     groups.resign(&mut effects);
     for (Waiter(number), reply) in effects.replies {
         // A reply that its version cannot express closes the connection.
-        let _ = reply.encode(headers[number as usize].take().expect("a request has one reply"));
+        let _ = reply.encode(headers[number as usize].take().expect("a request has one reply"), |_| {});
     }
     assert!(headers.iter().all(Option::is_none), "a request has no reply");
     let mut reloaded = Coordinator::new(0);
@@ -64,7 +70,7 @@ fn decodes(header: &RequestHeader, body: &[u8]) -> bool {
     if api.key == ApiKey::Produce {
         let Ok(request) = ProduceRequest::decode(header, body) else { return false };
         assert!(request.partitions.iter().all(|partition| body.get(partition.records.clone()).is_some()));
-        request.write_reply(header, &Default::default(), &mut Vec::new());
+        request.write_reply(header, &Default::default(), 0, &mut Vec::new());
         return true;
     }
     if api.shape.is_none() || guard(api, version, body).is_err() {

@@ -117,7 +117,7 @@ fn read(log: &mut Log) {
 }
 
 fn compact(log: &mut Log) -> Option<()> {
-    let mut pass = Pass::new(log.compaction_plan(&TOPIC, log.end_offset(), 2 * NOW_MS)?, 4096).ok()?;
+    let mut pass = Pass::new(log.compaction_plan(&TOPIC, log.end_offset(), false, 2 * NOW_MS)?, 4096).ok()?;
     loop {
         match pass.step().ok()? {
             Step::Continue => {}

@@ -133,11 +133,6 @@ pub struct Rights {
 }
 
 impl Rights {
-    /// Whether the answer is always yes.
-    pub fn are_unlimited(&self) -> bool {
-        !self.identity.is_checked
-    }
-
     pub fn may(&self, operation: Operation, resource: ResourceType, name: &str) -> bool {
         self.identity.may(&self.image, operation, resource, name)
     }

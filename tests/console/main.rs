@@ -3,6 +3,7 @@
 //! Each test starts a broker of its own. With `SPOOL_TEST_BROKER=HOST:PORT`, those that need only the
 //! protocol use that broker instead, which may be Apache Kafka. They leave their topics there.
 
+mod access;
 mod consume;
 mod failover;
 mod groups;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use kafka_protocol::protocol::{Message, Request};
+use kafka_protocol::protocol::Request;
 
 use super::*;
 
@@ -11,9 +11,11 @@ use super::*;
 struct Case {
     key: i16,
     needs: Vec<Right>,
-    /// Returns whether it was refused, and the reply.
-    ask: Box<dyn Fn(&mut Client) -> (bool, String)>,
+    ask: Box<Ask>,
 }
+
+/// Returns whether it was refused, and the reply.
+type Ask = dyn Fn(&mut Client) -> (bool, String);
 
 fn judged<R: Request + 'static>(
     needs: &[Right],
