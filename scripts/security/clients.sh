@@ -20,8 +20,9 @@ make_keys() {
     certificate rsa ours rsa /O=Shop/CN=rsa
     certificate ec ours ec /O=Shop/CN=ec
     certificate stranger foreign ec /O=Shop/CN=ec
+    certificate sealed ours rsa /O=Shop/CN=rsa -v2 aes256
     # Java 17 opens only the older kind of encrypted key.
-    certificate sealed ours rsa /O=Shop/CN=rsa -v1 PBE-SHA1-3DES
+    certificate sealed-for-java ours rsa /O=Shop/CN=rsa -v1 PBE-SHA1-3DES
     if [[ $broker == --kafka ]]; then
         certificate sealed-broker ours rsa /CN=broker -v1 PBE-SHA1-3DES
     else
@@ -121,14 +122,14 @@ shows() {
 # The two sets of tools each make a part of what the clients then need, and read what the other has made.
 administer() {
     local user prefixed=(--resource-pattern-type prefixed)
-    java_tool kafka.admin.ConfigCommand --alter --entity-type users --entity-name alice \
+    java_tool ConfigCommand --alter --entity-type users --entity-name alice \
         --add-config "SCRAM-SHA-256=[iterations=8192,password=$password]" >/dev/null
     wait_for "ConfigCommand's user" shows '^alice +SCRAM-SHA-256 +8192' users describe
     admin users alter alice --mechanism SCRAM-SHA-512 <<<"$password" &>/dev/null
     for user in nobody writer slow-java slow-librdkafka; do
         admin users create "$user" <<<"$password" >/dev/null
     done
-    java_tool kafka.admin.ConfigCommand --alter --user slow-java \
+    java_tool ConfigCommand --alter --user slow-java \
         --add-config producer_byte_rate=200000,consumer_byte_rate=200000 >/dev/null
     admin configs alter --user slow-librdkafka --add-config producer_byte_rate=200kB,consumer_byte_rate=200kB >/dev/null
     wait_for "ConfigCommand's quota" shows '^user=slow-java +producer_byte_rate .* 200000$' configs describe --entity-type users
@@ -147,7 +148,7 @@ administer() {
     expect "and not what it has removed" 0 "$(grep -c User:nobody <<<"$listed")"
     expect "spool acls lists what AclCommand has added" $'Topic Read\nTopic Write\nTopic Create\nTopic Describe\nGroup Read' \
         "$(admin acls list --principal User:alice | awk 'NR > 1 { print $1, $6 }')"
-    described=$(java_tool kafka.admin.ConfigCommand --describe --entity-type users)
+    described=$(java_tool ConfigCommand --describe --entity-type users)
     expect_match "ConfigCommand describes users" "'alice' are SCRAM-SHA-256=iterations=8192, SCRAM-SHA-512=iterations=4096" "$described"
     expect_match "and quotas" "'slow-librdkafka' are .*producer_byte_rate=200000" "$described"
 }
@@ -178,6 +179,7 @@ check_clients() {
     for name in rsa ec sealed; do
         plan "mutual-$name" "$admitted" "${mutual[@]}" "key:$name"
     done
+    prepare java mutual-sealed "${mutual[@]}" key:sealed-for-java
     plan PLAIN "$admitted" "${sasl[@]}" login:PLAIN:pat
     plan PLAIN-wrong-password "$bad_login" "${sasl[@]}" login:PLAIN:pat:wrong
     for mechanism in SCRAM-SHA-256 SCRAM-SHA-512; do

@@ -76,7 +76,7 @@ has_equal_logs() {
 # Each broker hears of a change in its own time. The ACL that is asked about was made last.
 knows_user() {
     properties spool "${sasl[@]}" login:SCRAM-SHA-512:app >"$work/app.properties"
-    quietly "$spool" topics describe "$2" -b "127.0.0.1:${ports[$1 - 1]}" --command-config "$work/app.properties"
+    [[ $("$spool" topics list -b "127.0.0.1:${ports[$1 - 1]}" --command-config "$work/app.properties" 2>>"$work/tools.log") == "$2" ]]
 }
 
 # check CLIENT BROKERS CONTROLLERS

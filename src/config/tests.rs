@@ -70,10 +70,9 @@ fn a_file_for_kafka_4_starts() {
     let [listener] = &settings.listeners[..] else { panic!("{:?}", settings.listeners) };
     assert_eq!((listener.host.as_str(), listener.advertised_host.as_deref()), ("", Some("localhost")));
     assert_eq!((settings.node_id, settings.socket_send_buffer_bytes), (7, None));
-    assert!(
-        matches!(&warnings[..], [one] if one.contains("line 9") && one.contains("lacks")),
-        "{warnings:#?}"
-    );
+    let expected = ["line 9: share", "line 4: PLAINTEXT listens beyond", "line 4: CONTROLLER listens beyond"];
+    assert_eq!(warnings.len(), expected.len(), "{warnings:#?}");
+    assert!(warnings.iter().zip(expected).all(|(warning, words)| warning.contains(words)), "{warnings:#?}");
     assert!(settings.cluster.is_seed && settings.cluster.seeds.is_empty());
 }
 
@@ -91,8 +90,8 @@ fn a_file_for_an_old_kafka_starts() {
         advertised_port: Some(19192),
     };
     assert_eq!((settings.node_id, settings.listeners), (0, vec![expected]));
-    assert_eq!(warnings.len(), 3);
-    assert!(warnings.iter().all(|warning| warning.contains("does not apply")), "{warnings:#?}");
+    assert!(warnings.len() == 4 && warnings[3].contains("beyond loopback"), "{warnings:#?}");
+    assert!(warnings[..3].iter().all(|warning| warning.contains("does not apply")), "{warnings:#?}");
 }
 
 #[test]

@@ -69,8 +69,8 @@ pub fn put(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
     // The metadata log has SCRAM credentials.
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft);
     // Part of a draft would keep the room that it took.
-    let written = file.and_then(|mut file| file.write_all(bytes));
-    written.doing("write", &draft).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    let written = file.and_then(|mut file| file.write_all(bytes).inspect_err(|_| drop(file.set_len(0))));
+    written.doing("write", &draft)?;
     files::sync(&draft)?;
     fs::rename(&draft, path).doing("replace", path)
 }

@@ -250,7 +250,7 @@ fn what_is_refused_only_validated_or_the_same_writes_nothing() {
         (edits(CLUSTER, &["num.io.threads=many"]), INVALID_REQUEST, "integer"),
         (edits(CLUSTER, &["retention.ms=1"]), INVALID_REQUEST, "log.retention.ms?"),
         (edits(BROKER, &["listener.name.a.ssl.key.password=hunter2"]), INVALID_REQUEST, "ssl.key.password"),
-        (edits(BROKER, &["sasl.jaas.config=hunter2"]), INVALID_REQUEST, "SASL"),
+        (edits(BROKER, &["sasl.jaas.config=hunter2"]), INVALID_REQUEST, "sasl.jaas.config"),
         (edits(BROKER, &["my.plugin.token=hunter2"]), INVALID_REQUEST, "no broker setting"),
     ] {
         let response = client.call(&request([resource]), 1).responses.remove(0);

@@ -107,11 +107,11 @@ fn a_deletion_that_cannot_be_stored_is_not_acknowledged() {
     let topic = client.create("t", 1, &[]);
     client.fill(&topic, 0, 4, 10);
     let obstacle = broker.setup.folder(&topic, 0).join("spool.checkpoint.draft");
-    std::fs::create_dir(&obstacle).unwrap();
+    std::os::unix::fs::symlink("/dev/full", &obstacle).unwrap();
     for _ in 0..2 {
         assert_eq!(delete_at(&mut client, 2, &topic, 0, 3), (code::STORAGE_ERROR, -1));
     }
-    std::fs::remove_dir(&obstacle).unwrap();
+    std::fs::remove_file(&obstacle).unwrap();
     assert_eq!(delete_at(&mut client, 2, &topic, 0, 3), (0, 3));
     assert_eq!(broker.kill().start().client().offset(&topic, 0, EARLIEST), 3);
 }

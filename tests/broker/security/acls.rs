@@ -35,7 +35,9 @@ where
 
 fn at<R: Request<Response: Debug> + 'static>(version: i16, needs: &[Right], request: R) -> Case {
     judged(needs, request, version, |reply| {
-        [29, 30, 31, 53].iter().any(|code| reply.contains(&format!("error_code: {code},")))
+        // Who makes a topic need not be allowed to see its settings.
+        let reply = reply.replace("topic_config_error_code", "").replace(',', " ");
+        [29, 30, 31, 53].iter().any(|code| reply.contains(&format!("error_code: {code} ")))
     })
 }
 
@@ -178,14 +180,14 @@ fn of_transactions(topic: &Topic, producer: &Transactor) -> Vec<Case> {
     let offsets = producer.offset_request("g", topic, 1);
     vec![
         case(&[read], find_coordinator_request("p", 6).with_key_type(1)),
-        case(&[write], producer.init_request()),
         at(3, &[write, on_topic(WRITE)], add),
         case(&[on_cluster(CLUSTER_ACTION)], AddPartitionsToTxnRequest::default()),
         at(12, &[write, on_topic(WRITE)], producer.clone().produce_request(topic, 0, Batch::of(["x"]))),
         case(&[write, on_group(READ)], add_offsets),
-        at(3, &[write, on_group(READ), on_topic(READ)], offsets.clone()),
-        case(&[write, on_group(READ), on_topic(READ)], offsets),
+        case(&[write, on_group(READ), on_topic(READ)], offsets.clone()),
+        at(3, &[write, on_group(READ), on_topic(READ)], offsets),
         case(&[write], producer.end_request(false)),
+        case(&[write], producer.init_request()),
         case(&[on_cluster(CLUSTER_ACTION)], WriteTxnMarkersRequest::default().with_markers(vec![marker])),
         case(
             &[read],
