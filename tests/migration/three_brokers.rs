@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::process::Stdio;
 
+use kafka_protocol::messages::create_topics_request::CreatableReplicaAssignment;
 use rustix::process::Signal;
 
 use crate::command::*;
@@ -41,8 +42,14 @@ fn three_brokers_give_the_best_replica_of_each_partition() {
         address,
         "topics create triple --partitions 6 --replication-factor 3 --config min.insync.replicas=2",
     );
-    console(address, "topics create pair --replica-assignment 2:3,3:2");
-    console(address, "topics create single --replica-assignment 2");
+    for (name, replicas) in [("pair", &[&[2, 3][..], &[3, 2]][..]), ("single", &[&[2]])] {
+        let assignments = (0..).zip(replicas).map(|(index, ids)| {
+            let ids = ids.iter().copied().map(Into::into).collect();
+            CreatableReplicaAssignment::default().with_partition_index(index).with_broker_ids(ids)
+        });
+        let request = create_request([new_topic(name, -1, &[]).with_assignments(assignments.collect())]);
+        assert_eq!(client.call(&request, CREATE_TOPICS).topics[0].error_code, 0);
+    }
     let write_all =
         |round| ["triple", "pair", "single"].into_iter().for_each(|topic| write(address, topic, round));
     write_all(0);

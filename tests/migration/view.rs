@@ -23,6 +23,8 @@ pub fn topics(address: SocketAddr) -> Vec<Value> {
     let mut topics: Vec<Value> = serde_json::from_str(&console(address, "topics describe --json")).unwrap();
     topics.retain(|topic| topic["internal"] == false && topic["topic"] != "abandoned");
     for topic in &mut topics {
+        // Only Kafka has a use for it.
+        topic["configs"].as_object_mut().unwrap().remove("internal.segment.bytes");
         for partition in topic["partitions"].as_array_mut().unwrap() {
             *partition = json!([partition["start_offset"], partition["end_offset"]]);
         }

@@ -155,7 +155,7 @@ fn compact(client: &mut Client, address: SocketAddr) {
         client,
         "compacted",
         1,
-        &[SMALL, "cleanup.policy=compact", "min.cleanable.dirty.ratio=0", "min.compaction.lag.ms=3600000"],
+        &[SMALL, "cleanup.policy=compact", "min.cleanable.dirty.ratio=0.0", "min.compaction.lag.ms=3600000"],
     );
     let mut transactor = start(address, "compacting", false);
     for round in 0..60 {

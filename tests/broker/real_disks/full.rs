@@ -104,7 +104,7 @@ fn a_broker_starts_stops_and_deletes_on_a_disk_that_another_program_has_filled()
         doomed[1..].iter().for_each(|topic| assert_eq!(client.delete(topic), 0, "{kind}"));
 
         // It also takes what the broker gives up, so that no block at all is left.
-        for is_killed in [true, true, false] {
+        for is_killed in [false, true, true] {
             let setup = if is_killed { broker.kill() } else { broker.stop() };
             if is_killed {
                 std::fs::write(volume.data().join("spool.reserve"), "").unwrap();
