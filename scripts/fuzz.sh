@@ -3,7 +3,7 @@
 #
 #   scripts/fuzz.sh [--seconds N] [--no-build] [TARGET]...
 #
-# It needs cargo-fuzz (`cargo install cargo-fuzz`) and a C++ compiler. The corpora stay in fuzz/corpus.
+# It needs cargo-fuzz (`cargo install --locked cargo-fuzz`) and a C++ compiler. The corpora stay in fuzz/corpus.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
