@@ -97,7 +97,12 @@ class Node:
 
         with (self.home / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                self.command, cwd=self.home, env={}, stdout=log, stderr=log, preexec_fn=confine
+                self.command,
+                cwd=self.home,
+                env={},
+                stdout=log,
+                stderr=log,
+                preexec_fn=confine,  # noqa: PLW1509 - this script has one thread
             )
 
     def log(self) -> str:

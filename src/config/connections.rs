@@ -7,6 +7,9 @@ use super::security::prefixed;
 use super::value::list_items;
 
 pub(super) const OVERRIDES: &str = "max.connections.per.ip.overrides";
+pub(super) const PER_IP: &str = "max.connections.per.ip";
+pub(super) const NOBODY: &str =
+    "max.connections.per.ip is 0, which keeps everyone out; set max.connections.per.ip.overrides beside it";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConnectionLimits {
@@ -27,11 +30,17 @@ impl ConnectionLimits {
         let per_host = given
             .get(OVERRIDES)
             .map(|(text, origin)| parse_overrides(text.text()).map_err(|problem| origin.error(problem)));
+        let per_host = per_host.transpose()?.unwrap_or_default();
+        if let Some((_, origin)) = given.get(PER_IP).filter(|(most, _)| most.int::<usize>() == 0)
+            && per_host.is_empty()
+        {
+            return Err(origin.error(NOBODY));
+        }
         Ok(Self {
             in_all: given.value("max.connections").int(),
             per_listener: listeners.iter().map(of_listener).collect(),
-            per_address: given.value("max.connections.per.ip").int(),
-            per_host: per_host.transpose()?.unwrap_or_default(),
+            per_address: given.value(PER_IP).int(),
+            per_host,
         })
     }
 }

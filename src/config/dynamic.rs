@@ -4,7 +4,7 @@ use super::given::Layer;
 use super::message::{Origin, closest, quoted_name};
 use super::settings::Settings;
 use super::table::{self, Scope, Setting, TABLE, int, long};
-use super::value::{Kind, Overrides};
+use super::value::{Kind, Overrides, Value};
 use super::{connections, ignored, security};
 
 /// What Kafka lets change besides the defaults for topics. The table has the last word on a name that it
@@ -61,21 +61,26 @@ pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, Stri
     if overrides.len() > MAX_CHANGED {
         return Err(format!("at most {MAX_CHANGED} settings of a broker may be changed"));
     }
-    let mut notes = Vec::new();
+    let (mut notes, mut is_closed, mut has_exceptions) = (Vec::new(), false, false);
     for (name, text) in overrides {
-        let setting = changeable(name).ok_or_else(|| why_fixed(name))?;
-        let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
-        if name == "log.retention.ms" && value.int::<i64>() == 0 {
-            return Err(format!(
-                "{name} is 0, which would delete every record at once; -1 keeps them for ever"
-            ));
-        }
-        if name == connections::OVERRIDES {
-            connections::parse_overrides(text)?;
-        }
+        let (setting, value) = check_override(name, text)?;
+        is_closed |= name == connections::PER_IP && value.int::<i64>() == 0;
+        has_exceptions |= name == connections::OVERRIDES && !connections::parse_overrides(text)?.is_empty();
         notes.extend(setting.note(name));
     }
-    Ok(notes)
+    if is_closed && !has_exceptions { Err(connections::NOBODY.into()) } else { Ok(notes) }
+}
+
+fn check_override(name: &str, text: &str) -> Result<(Setting, Value), String> {
+    let setting = changeable(name).ok_or_else(|| why_fixed(name))?;
+    let value = setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
+    if name == "log.retention.ms" && value.int::<i64>() == 0 {
+        return Err(format!("{name} is 0, which would delete every record at once; -1 keeps them for ever"));
+    }
+    if name == connections::OVERRIDES {
+        connections::parse_overrides(text)?;
+    }
+    Ok((setting, value))
 }
 
 fn why_fixed(name: &str) -> String {
@@ -106,8 +111,7 @@ fn why_fixed(name: &str) -> String {
 /// cannot start.
 fn layer(overrides: &Overrides) -> Layer {
     let read = |(name, text): (&String, &String)| {
-        check_broker_overrides(&[(name.clone(), text.clone())].into()).ok()?;
-        Some((name.clone(), (changeable(name)?.kind.parse(text).ok()?, Origin::Metadata)))
+        Some((name.clone(), (check_override(name, text).ok()?.1, Origin::Metadata)))
     };
     overrides.iter().filter_map(read).collect()
 }
@@ -131,11 +135,19 @@ mod tests {
         for name in listed.chain(TABLE.iter().filter_map(Setting::broker_name)) {
             let Some(Setting { kind: Kind::Int { min, max }, .. }) = changeable(name) else { continue };
             for end in [min, max].map(|end| end.to_string()) {
-                let changed =
-                    settings.with_overrides(&[(name.into(), end.clone())].into(), &Overrides::new());
+                let own = [(connections::OVERRIDES.into(), "localhost:1".into())].into();
+                let changed = settings.with_overrides(&[(name.into(), end.clone())].into(), &own);
                 assert_eq!(changed.describe_cluster()[0].value, Some(end), "{name}");
             }
         }
+    }
+
+    #[test]
+    fn no_change_keeps_every_address_out() {
+        let mut changed = Overrides::from([(connections::PER_IP.into(), "0".into())]);
+        assert_eq!(check_broker_overrides(&changed), Err(connections::NOBODY.into()));
+        changed.insert(connections::OVERRIDES.into(), "localhost:1".into());
+        assert_eq!(check_broker_overrides(&changed), Ok(Vec::new()));
     }
 
     #[test]

@@ -87,17 +87,18 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
 
     let protocols = protocol_map(given)?;
     // A controller listener in plain text beside secured ones would more likely be an oversight than a choice.
-    let is_secured = |listener: &Listener| {
-        let protocol = protocols.get(&listener.name).copied().or(Protocol::parse(&listener.name));
-        protocol.map(|protocol| protocol != Protocol::Plaintext)
-    };
-    let may_default = !all.iter().any(|listener| is_secured(listener) == Some(true));
-    if let Some(Listener { name, .. }) = all
-        .iter()
-        .find(|listener| is_secured(listener).is_none() && !(may_default && is_controller(listener)))
-    {
+    let protocol_of = |name: &str| protocols.get(name).copied().or(Protocol::parse(name));
+    // Kafka's sample file maps each protocol's name to itself, which says nothing.
+    let chosen = protocols.keys().filter(|name| Protocol::parse(name).is_none());
+    let mut in_use = all.iter().map(|listener| &listener.name).chain(chosen);
+    let may_default = in_use.all(|name| protocol_of(name).is_none_or(|it| it == Protocol::Plaintext));
+    let opened = all.iter().filter(|listener| !(may_default && is_controller(listener)));
+    let dialled = controller_names.filter(|_| !may_default).and_then(|(names, _)| names.first());
+    let mut names = (opened.map(|listener| ("listeners", listener.name.clone())))
+        .chain(dialled.map(|name| ("controller.listener.names", name.to_ascii_uppercase())));
+    if let Some((setting, name)) = names.find(|(_, name)| protocol_of(name).is_none()) {
         return Err(blame("listener.security.protocol.map").error(format!(
-            "listeners has {name}, which has no protocol; add {name}:PROTOCOL to listener.security.protocol.map, with {}",
+            "{setting} has {name}, which has no protocol; add {name}:PROTOCOL to listener.security.protocol.map, with {}",
             Protocol::CHOICES
         )));
     }

@@ -8,6 +8,7 @@ pub(super) fn check_guard(name: &str, value: &str) -> Result<(), String> {
     let consequence = match name {
         _ if value.is_empty() || value == DEFAULT_PRINCIPAL_BUILDER => return Ok(()),
         "create.topic.policy.class.name" => "every client could create any topic",
+        "alter.config.policy.class.name" => "settings could be changed to any value",
         _ if name.ends_with("principal.builder.class") => "ACLs would apply to other names",
         _ if name.ends_with("sasl.server.callback.handler.class") => "it would not check passwords",
         _ => return Ok(()),

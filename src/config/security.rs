@@ -217,6 +217,12 @@ impl<'a> Reader<'a> {
 }
 
 impl SecuritySettings {
+    /// Those who pass for a node by their login.
+    pub fn users_of_nodes(&self) -> impl Iterator<Item = &str> {
+        let own = self.listeners.iter().filter_map(|listener| Some(listener.login.as_ref()?.user.as_str()));
+        own.chain(self.super_users.iter().filter_map(|principal| principal.strip_prefix("User:")))
+    }
+
     pub(super) fn build(
         given: &Given,
         listeners: &Listeners,

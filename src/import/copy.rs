@@ -17,6 +17,8 @@ use crate::shard::ImportedPartition;
 
 /// How much is copied between two words to the observer.
 const REPORT_BYTES: u64 = 1 << 20;
+/// How the key starts of the record that Kafka writes for a group of KIP-1071.
+const STREAMS_GROUP_KEY: [u8; 2] = 17_i16.to_be_bytes();
 
 #[derive(Default)]
 pub struct Copied {
@@ -30,6 +32,7 @@ pub struct Copied {
     pub oldest_time: Option<i64>,
     /// What a partition of `__transaction_state` says.
     pub transactions: Transactions,
+    has_streams_groups: bool,
 }
 
 pub struct Copier<'a> {
@@ -92,6 +95,9 @@ impl Copier<'_> {
         if let Some(offset) = first_raised {
             self.warn(&format!("the leader epoch goes back at offset {offset}, and is raised from there on"));
         }
+        if copied.has_streams_groups {
+            self.warn("of streams groups only the offsets are carried over; set group.protocol=classic in their applications");
+        }
         self.end_hanging_transactions(&mut partition)?;
         copied.leader_epoch = partition.leader_epoch();
         copied.oldest_time = partition.finish()?;
@@ -115,9 +121,11 @@ impl Copier<'_> {
         copied.records += header.record_count as u64;
         let no_key = Malformed("a coordinator's record has no key");
         match self.job.partition.topic {
-            OFFSETS_TOPIC => {
-                visit_records(batch, |record| group::check_record(record.key.ok_or(no_key)?, record.value))
-            }
+            OFFSETS_TOPIC => visit_records(batch, |record| {
+                let key = record.key.ok_or(no_key)?;
+                copied.has_streams_groups |= key.starts_with(&STREAMS_GROUP_KEY);
+                group::check_record(key, record.value)
+            }),
             TRANSACTIONS_TOPIC => visit_records(batch, |record| {
                 copied.transactions.replay(record.key.ok_or(no_key)?, record.value)
             }),

@@ -141,6 +141,8 @@ pub fn jobs<'a>(
                 chosen.clone_from(&all);
             }
             chosen.sort_by_key(|(source, _)| source.node_id != partition.leader);
+            let log_start =
+                chosen.iter().map(|(source, _)| source.log_starts.of(&topic.name, index)).fold(0, i64::max);
             let replicas = chosen.into_iter().map(|(source, folder)| {
                 segments::list(&folder.path).map(|segments| Replica { source, folder, segments })
             });
@@ -148,10 +150,7 @@ pub fn jobs<'a>(
                 partition: PartitionFolder { topic: &topic.name, topic_id: topic.id, index },
                 settings: topic_settings,
                 replicas: replicas.collect::<Result<_>>()?,
-                log_start: all
-                    .iter()
-                    .map(|(source, _)| source.log_starts.of(&topic.name, index))
-                    .fold(0, i64::max),
+                log_start,
             });
         }
     }

@@ -71,7 +71,8 @@ impl Reserve {
             rustix::fs::ftruncate(&self.file, 0)?;
             self.held = 0;
         }
-        if bytes > 0 {
+        // XFS wants room even for blocks that the file has.
+        if bytes > self.held {
             let outcome = fallocate(&self.file, FallocateFlags::KEEP_SIZE, 0, bytes);
             if outcome.is_err() {
                 // It may have taken all that there was.

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use super::directory::{DataDir, METADATA_DIR};
 use super::disk::Disk;
-use super::error::{Context, LogError};
+use super::error::{Context, LogError, optional};
 use super::stored::{self, Format};
 
 pub(super) const LINEAGE_FILE: &str = "spool.lineage";
@@ -68,6 +68,16 @@ impl Lineage {
         Ok(Self { path, disk: home.disk.clone(), boot_id, original, incarnations, folders })
     }
 
+    /// For a node that stops on a failure of its disk, whose logs may lack their tails even in this boot.
+    /// Returns what is left for the operator to do.
+    pub fn discard(home: &Path) -> String {
+        let path = home.join(LINEAGE_FILE);
+        match optional(std::fs::remove_file(&path).doing("remove", &path)) {
+            Ok(_) => "check the disk, and restart".into(),
+            Err(_) => format!("delete {} once you can, check the disk, and restart", path.display()),
+        }
+    }
+
     /// `is_closed` says that every log has been synced, and will not be written again.
     pub fn store(&self, is_closed: bool) -> Result<(), LogError> {
         let bytes = LINEAGE.encode(|writer| {
@@ -113,5 +123,8 @@ mod tests {
             .and_then(|()| std::fs::create_dir(&metadata))
             .unwrap();
         assert_eq!(start(0, 7, false), [7]);
+        assert_eq!(start(1, 8, false), [8]);
+        Lineage::discard(temporary.path());
+        assert_eq!(start(1, 9, false), [9]);
     }
 }

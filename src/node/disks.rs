@@ -8,7 +8,7 @@ use crossbeam::channel::Sender;
 
 use super::{Milestone, NodeError, spawn, wait_for_all};
 use crate::config::Settings;
-use crate::log::{Condition, DataDirs, Disk};
+use crate::log::{Condition, DataDirs, Disk, Lineage};
 use crate::metrics::{DirectoryMetrics, Metrics};
 use crate::shard::{Command, Mailboxes, Message};
 
@@ -76,7 +76,8 @@ impl Keeper {
         }
         if let Some(milestones) = self.milestones {
             let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
-            let _ = milestones.send(Milestone::Crippled(format!("{why}; check the disk, and restart")));
+            let remedy = Lineage::discard(self.disk.dir());
+            let _ = milestones.send(Milestone::Crippled(format!("{why}; {remedy}")));
         }
     }
 

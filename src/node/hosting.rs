@@ -17,7 +17,7 @@ use super::settings_log::{log_changes, log_topics};
 use super::{NodeError, wait_for_all};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::controller::Candidate;
-use crate::log::{DataDirs, Lineage, LogError};
+use crate::log::{Condition, DataDirs, Lineage, LogError};
 use crate::metadata::{Image, PartitionId, Profile, Topic};
 use crate::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
@@ -134,7 +134,8 @@ impl Hosting {
             self.catalog.topics().flat_map(|local| local.targets.iter().flatten().copied()).collect(),
         );
         // The controller may not have heard of a failure.
-        if partitions.iter().any(StoredPartition::has_failed) {
+        let has_failed = self.dirs.all().iter().any(|dir| dir.disk.condition() == Condition::Offline);
+        if has_failed || partitions.iter().any(StoredPartition::has_failed) {
             self.lineage.incarnations.clear();
         }
         let threads = (self.catalog.settings.recovery_threads * self.dirs.all().len()).max(8);

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::{Milestone, NodeError};
 use crate::cluster::Event;
-use crate::log::{DataDir, Disk, FrameFile, LogError};
+use crate::log::{DataDir, Disk, FrameFile, Lineage, LogError};
 use crate::quorum::{LogId, Store, Write};
 
 /// The quorum bounds how many wait.
@@ -88,7 +88,8 @@ impl MetadataLog {
                 self.disk.note(&error);
                 self.is_in_doubt |= error.is_disk_failure();
                 if let Some(milestones) = peers.as_ref().filter(|_| self.is_in_doubt) {
-                    let _ = milestones.send(Milestone::Failed(format!("{error}; check the disk, and restart")));
+                    let remedy = Lineage::discard(self.disk.dir());
+                    let _ = milestones.send(Milestone::Failed(format!("{error}; {remedy}")));
                 }
                 Event::WriteFailed
             }));

@@ -1,6 +1,6 @@
 //! The server's end of a login: Kafka's frames in, replies and a verdict out.
 //!
-//! A refusal reads the same, and SCRAM's goes as far, whether or not there is such a user.
+//! A refusal reads the same, and comes at the same step, whether or not there is such a user.
 
 use std::collections::BTreeMap;
 

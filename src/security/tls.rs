@@ -11,6 +11,8 @@ use crate::runtime::Cipher;
 
 /// The most that is read from the socket at once.
 const READ_BYTES: usize = 64 << 10;
+/// A handshake skips some records, such as early data, and a peer could send those for ever.
+const MAX_HANDSHAKE_BYTES: usize = 256 << 10;
 
 pub struct Tls {
     session: Connection,
@@ -20,6 +22,7 @@ pub struct Tls {
     socket_has_more: bool,
     /// The session may hold decrypted bytes, or the news that the peer has closed it.
     has_plain_text: bool,
+    handshake_bytes: usize,
 }
 
 impl Tls {
@@ -33,6 +36,7 @@ impl Tls {
             taken: 0,
             socket_has_more: false,
             has_plain_text: false,
+            handshake_bytes: 0,
         })
     }
 
@@ -90,7 +94,11 @@ impl Tls {
     /// Reads the socket at most once, and leaves any plain text for [`Self::receive`].
     pub(super) fn advance_handshake(&mut self, socket: impl AsFd) -> io::Result<()> {
         if self.incoming.is_empty() {
+            if self.handshake_bytes > MAX_HANDSHAKE_BYTES {
+                return Err(io::Error::new(ErrorKind::InvalidData, "the handshake is longer than 256 KiB"));
+            }
             self.read_socket(socket)?;
+            self.handshake_bytes += self.incoming.len();
         }
         self.decrypt_some()
     }

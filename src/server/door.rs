@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::visitor::{Outcome, Visitor};
 use crate::config::SecuritySettings;
 use crate::metadata::Image;
-use crate::runtime::Poller;
+use crate::runtime::{Poller, host};
 use crate::security::{Guard, Stream};
 use crate::shard::{Pass, Seat, millis};
 
@@ -146,9 +146,10 @@ impl<H: Host> Keeper<H> {
             self.admit((stream, peer), seat, &user, 0);
             return Ok(());
         }
-        if let Some((&oldest, _)) =
-            self.visitors.first_key_value().filter(|_| self.visitors.len() >= MAX_VISITORS)
-        {
+        // Without a seat nothing else keeps a crowd from the descriptors that files need.
+        let most =
+            if seat.is_some() { MAX_VISITORS } else { MAX_VISITORS.min(host::descriptor_limit() / 16) };
+        if let Some((&oldest, _)) = self.visitors.first_key_value().filter(|_| self.visitors.len() >= most) {
             self.dismiss(oldest, "it is the oldest of too many that have not logged in");
         }
         self.visits += 1;

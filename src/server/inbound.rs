@@ -146,7 +146,8 @@ impl Inbound {
                 Ok(len) => {
                     // A short read has emptied the socket, which saves the call that would say so.
                     self.readable = tls.as_ref().map_or(len == room, |tls| tls.has_more()) || self.hung_up;
-                    *quota = quota.saturating_sub(len);
+                    // Records that are mostly padding take time too.
+                    *quota = quota.saturating_sub(if tls.is_some() { len.max(4096) } else { len });
                 }
             }
             if let Some(LargeFrame { size, bytes, lease }) =

@@ -104,7 +104,9 @@ impl Shard {
 
 impl Replica {
     fn may_compact(&self) -> bool {
+        // A pass needs room for its copy, and must not take the reserve.
         self.settings.compact
+            && self.log.disk.condition() == crate::log::Condition::Sound
             && !(self.compaction.stopped || self.failed || self.is_leaving() || self.is_cut_deeply())
     }
 

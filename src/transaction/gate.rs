@@ -94,11 +94,14 @@ impl<T> Gate<T> {
             _ => Ok(number),
         });
         entry.open = number.map(|number| (asked, number)).ok().or(entry.open);
+        // These are about the transactional id of the first write, which anyone may send under this producer id.
+        let is_personal =
+            matches!(number, Err(ErrorCode::InvalidProducerIdMapping | ErrorCode::InvalidRequest));
         let mut passages = Vec::new();
-        while let Some((epoch, write)) = entry
-            .held
-            .pop_front_if(|(epoch, _)| *epoch == asked || entry.open.is_some_and(|open| open.0 == *epoch))
-        {
+        while let Some((epoch, write)) = entry.held.pop_front_if(|(epoch, _)| match *epoch == asked {
+            true => !is_personal || passages.is_empty(),
+            false => entry.open.is_some_and(|open| open.0 == *epoch),
+        }) {
             passages.push(match number {
                 Err(code) if epoch == asked => Passage::Refuse(write, code),
                 _ => Passage::Pass(write),

@@ -84,3 +84,13 @@ fn a_late_marker_does_not_take_the_place_of_one_that_has_to_be_sent_again() {
     gate.answered(FRESH.id, Ok(Voucher { number: 2, coordinator_epoch: 1 }), None);
     assert_eq!([2, 1, 2].map(|number| gate.admits_marker(FRESH.id, Some(number))), [true, false, true]);
 }
+
+#[test]
+fn a_write_under_a_foreign_transactional_id_takes_no_other_with_it() {
+    let mut gate = Gate::default();
+    "ab".chars().for_each(|write| drop(gate.offer(FRESH, write)));
+    let refused = [Passage::Refuse('a', InvalidProducerIdMapping), Passage::Ask];
+    assert_eq!(gate.answered(FRESH.id, Err(InvalidProducerIdMapping), None), refused);
+    let voucher = Voucher { number: 1, coordinator_epoch: 1 };
+    assert_eq!(gate.answered(FRESH.id, Ok(voucher), None), [Passage::Pass('b')]);
+}

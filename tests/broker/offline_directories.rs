@@ -105,6 +105,7 @@ pub fn check_a_lone_broker(dir: &Path, fail: &dyn Fn(), repair: &dyn Fn()) {
     assert_eq!(codes, [code::STORAGE_ERROR, code::STORAGE_ERROR, 0]);
     assert_eq!([&idle, &sound].map(|topic| offline_replicas(&mut client, topic)), [vec![1], vec![]]);
     assert_eq!(layout(&broker), ["data! 56", "other: sound-0"]);
+    assert_eq!(broker.metric("spool_ready"), 0);
 
     let setup = broker.stop();
     repair();

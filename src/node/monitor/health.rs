@@ -8,6 +8,7 @@ use crossbeam::atomic::AtomicCell;
 
 use crate::cluster::{Event, Node};
 use crate::config::Settings;
+use crate::log::Condition;
 use crate::metadata::{Image, NO_LEADER};
 use crate::metrics::Metrics;
 use crate::shard::{Catalog, Mailboxes, ShardId, millis};
@@ -83,8 +84,15 @@ impl Health {
             Phase::Starting if standing.image.index == 0 => Err("the node waits for its cluster".into()),
             Phase::Starting => Err("the node is starting".into()),
             Phase::Stopping => Err("the node is stopping".into()),
-            Phase::Serving => self.check().and_then(|()| standing.check(&self.settings)),
+            Phase::Serving => self.check().and(self.check_disks()).and(standing.check(&self.settings)),
         }
+    }
+
+    /// The metadata does not tell of a failure of the disk that it is on.
+    fn check_disks(&self) -> Result<(), String> {
+        let Some(catalog) = self.shards.as_ref().map(|shards| shards.catalog.load()) else { return Ok(()) };
+        let failed = catalog.directories.iter().find(|disk| disk.condition() == Condition::Offline);
+        failed.map_or(Ok(()), |disk| Err(format!("the data directory {} is offline", disk.dir().display())))
     }
 }
 

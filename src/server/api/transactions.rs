@@ -314,6 +314,10 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
             .get(&PROOF_TAG.into())
             .map(|bytes| MarkerProof::decode(bytes))
             .transpose();
+        // An operator can only abort.
+        let is_coordinators = marker.commits || !matches!(proof, Ok(None));
+        let admitted = admitted
+            .and_then(|()| if is_coordinators { task.identity.check_node(&catalog.image) } else { Ok(()) });
         let is_sound = producer.id >= 0 && producer.epoch >= 0 && proof.is_ok();
         for (topic, index) in one
             .topics

@@ -73,8 +73,18 @@ pub async fn alter_users(
     request: AlterUserScramCredentialsRequest,
 ) -> AlterUserScramCredentialsResponse {
     let admitted = task.rights().check_cluster(Operation::Alter);
-    let (names, changes): (Vec<_>, Vec<_>) =
-        task.context.compute(move || by_user(request, admitted)).await.into_iter().unzip();
+    let mut changes = task.context.compute(move || by_user(request, admitted)).await;
+    // Where no ACL keeps clients from this request, one could give itself the password of a node.
+    let catalog = task.context.catalog();
+    let security = &catalog.settings.security;
+    for user in security.users_of_nodes().filter(|_| !security.has_authorizer && !task.identity.is_node()) {
+        if let Some(change) = changes.get_mut(&StrBytes::from(user.to_owned())) {
+            let why = "that user passes for a node, so only such a user may change it";
+            *change = Err(ApiError::new(ErrorCode::ClusterAuthorizationFailed, why));
+        }
+    }
+    drop(catalog);
+    let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
     let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
         let (code, message) = code_and_message(&verdict);

@@ -22,6 +22,8 @@ const STORE_WATERMARK_MS: i64 = 2000;
 
 /// A replica leaves the ISR, and with it the lead, once its writes have failed for this long, as on a full disk.
 const ABDICATE_MS: i64 = 1000;
+/// If the lead has come back and the log has not grown, the others could not write either.
+const ABDICATE_AGAIN_MS: i64 = 30_000;
 
 /// An `acks=all` batch that is in the log.
 struct Uncommitted {
@@ -45,6 +47,8 @@ pub struct Duties {
     awaits_lead: bool,
     /// When a write first failed with the log at this end.
     failing: Option<(i64, i64)>,
+    /// The log's end when it last left the ISR for that.
+    abdicated_at: Option<i64>,
     /// Each holds memory on the core of its connection, which bounds their number.
     uncommitted: VecDeque<Uncommitted>,
     /// None of them expires before this.
@@ -237,10 +241,11 @@ impl Replica {
         let (end, now) = (self.log.end_offset(), services.steady_ms());
         let since = self.duties.failing.filter(|(_, at)| *at == end).map_or(now, |(since, _)| since);
         self.duties.failing = Some((since, end));
-        if now - since >= ABDICATE_MS
+        let is_again = self.replication.is_leader() && self.duties.abdicated_at == Some(end);
+        if now - since >= if is_again { ABDICATE_AGAIN_MS } else { ABDICATE_MS }
             && let Some(proposal) = self.replication.abdicate().or_else(|| self.withdrawal(services))
         {
-            self.duties.failing = None;
+            (self.duties.failing, self.duties.abdicated_at) = (None, Some(end));
             services.report(Report::Isr(proposal));
         }
     }

@@ -125,7 +125,10 @@ fn a_broker_starts_stops_and_deletes_on_a_disk_that_another_program_has_filled()
 #[test]
 #[ignore = "needs root: scripts/disk-faults.sh"]
 fn groups_commit_and_transactions_end_while_the_reserve_lasts() {
-    let volume = small("ext4");
+    ["ext4", "xfs"].map(small).iter().for_each(check_the_reserve);
+}
+
+fn check_the_reserve(volume: &Volume) {
     let broker = Setup::new(&SETTINGS).set(&volume.log_dirs()).start();
     let mut client = broker.client();
     let (big, topic) = (client.create("big", 1, &[]), client.create("t", 1, &[]));

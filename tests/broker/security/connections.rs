@@ -70,3 +70,20 @@ fn a_client_is_told_the_address_of_its_own_listener() {
     });
     assert_eq!(Vec::from_iter(told), [("outer.example".into(), 1), ("2001:db8::1".into(), 2)]);
 }
+
+#[test]
+fn a_limit_that_keeps_everyone_out_or_a_controller_listener_left_open_stops_the_start() {
+    assert!(Setup::new(&["max.connections.per.ip=0"]).refusal().contains("keeps everyone out"));
+    Broker::start(&["max.connections.per.ip=0", "max.connections.per.ip.overrides=127.0.0.1:5"])
+        .client()
+        .ping();
+    for roles in [["controller", "CONTROLLER"], ["broker", "INNER"]] {
+        let setup = Setup::new(&[
+            &format!("process.roles={}", roles[0]),
+            &format!("listeners={}://127.0.0.1:0", roles[1]),
+            "controller.listener.names=CONTROLLER",
+            "listener.security.protocol.map=INNER:SASL_PLAINTEXT",
+        ]);
+        assert!(setup.refusal().contains("CONTROLLER, which has no protocol"));
+    }
+}

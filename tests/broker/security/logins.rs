@@ -20,7 +20,7 @@ fn salted(password: &str) -> [u8; 32] {
     salted
 }
 
-fn store(admin: &mut Client, user: &str, password: &str, iterations: i32) -> i16 {
+pub fn store(admin: &mut Client, user: &str, password: &str, iterations: i32) -> i16 {
     let credential = ScramCredentialUpsertion::default()
         .with_name(text(user))
         .with_mechanism(1)

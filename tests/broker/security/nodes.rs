@@ -41,6 +41,15 @@ fn a_client_can_pose_neither_as_a_follower_nor_as_a_node_of_the_quorum() {
             assert_eq!(partitions(alice.call(&request, 17))[0].error_code, 29);
         }
         assert_eq!(alice.call(&AddPartitionsToTxnRequest::default(), 5).error_code, 31);
+        assert_eq!(logins::store(&mut alice, "node", "mine", 4096), 31);
+        let whole = write_txn_markers_request::WritableTxnMarkerTopic::default()
+            .with_name(TopicName(text("t")))
+            .with_partition_indexes(vec![0]);
+        let commit = write_txn_markers_request::WritableTxnMarker::default()
+            .with_transaction_result(true)
+            .with_topics(vec![whole]);
+        let marked = alice.call(&WriteTxnMarkersRequest::default().with_markers(vec![commit]), 1);
+        assert_eq!(marked.markers[0].topics[0].partitions[0].error_code, 31);
         assert_eq!(admin.offset(&topic, 0, LATEST), 1);
 
         cluster.launch(3);

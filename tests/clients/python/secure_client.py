@@ -67,13 +67,19 @@ class Attempt:
         self.send(producer, range(self.count // 2, self.count))
         if own:
             consumer = self.consumer()
-            producer.send_offsets_to_transaction([TopicPartition(self.topic, 0, 0)], consumer.consumer_group_metadata())
+            producer.send_offsets_to_transaction(
+                [TopicPartition(self.topic, 0, 0)], consumer.consumer_group_metadata()
+            )
             consumer.close()
             producer.commit_transaction()
         return self.measured()
 
     def consumer(self):
-        own = {"auto.offset.reset": "earliest", "enable.auto.commit": False, "max.partition.fetch.bytes": 50000}
+        own = {
+            "auto.offset.reset": "earliest",
+            "enable.auto.commit": False,
+            "max.partition.fetch.bytes": 50000,
+        }
         return Consumer(self.settings | own | {"group.id": self.group})
 
     def consume(self):
