@@ -11,6 +11,9 @@ tests:
       - {series: 'up{job="other"}', values: 0x20}
       - {series: 'spool_shard_stuck{instance="bad"}', values: 0x17 1 1 1}
       - {series: 'spool_shard_stuck{instance="good"}', values: 0x19 1}
+      - {series: 'spool_certificate_expiry_time_seconds{instance="bad"}', values: 86400x20}
+      - {series: 'spool_certificate_expiry_time_seconds{instance="good"}', values: 2000000x20}
+      - {series: 'spool_certificate_expiry_time_seconds{instance="plain"}', values: 0x20}
       - {series: 'spool_ready{instance="bad"}', values: 0x20}
       - {series: 'spool_ready{instance="good"}', values: 1x10 0x9}
       - {series: 'spool_scrape_incomplete{instance="bad"}', values: 1x20}
@@ -21,6 +24,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="SpoolDown",job="spool",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolShardStuck",instance="bad"}', value: 1}
+          - {labels: '{alertname="SpoolCertificateExpiring",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolNotReady",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolScrapeIncomplete",instance="bad"}', value: 1}
 

@@ -15,6 +15,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} has work and makes no turn."
+      - alert: SpoolCertificateExpiring
+        expr: (spool_certificate_expiry_time_seconds > 0) - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "A certificate of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}."
       - alert: SpoolNotReady
         expr: spool_ready == 0
         for: 15m

@@ -105,6 +105,7 @@ check() {
         wait_for "node $node to know the user" knows_user "$node" "$topic"
     done
     prepare "$client" app "${sasl[@]}" login:SCRAM-SHA-512:app transactional.id=app test.records=2000 "test.gate=$work/gate"
+    : >"$work/outcome"
     attempt "$client" app >"$work/outcome" &
     running=$!
     wait_for "half of the transaction" test -f "$work/gate" -o -s "$work/outcome"

@@ -204,6 +204,9 @@ impl Connection {
         let mut prefix = [0; 4];
         self.transfer(prefix.len(), |stream, done| stream.read(&mut prefix[done..]))?;
         let length = u32::from_be_bytes(prefix) as usize;
+        if prefix[..2] == [0x15, 0x03] {
+            return Err(self.malformed("an alert of TLS, which --command-config sets up".into()));
+        }
         if length > MAX_REPLY_BYTES {
             return Err(self.malformed(format!("a reply of {length} bytes")));
         }

@@ -61,7 +61,7 @@ impl Described {
 fn type_code(kind: Kind) -> i8 {
     match kind {
         Kind::Bool => 1,
-        Kind::Text | Kind::OneOf(_) => 2,
+        Kind::Text | Kind::OneOf(_) | Kind::AnyCase(_) => 2,
         Kind::Int { max, .. } if max <= i32::MAX.into() => 3,
         Kind::Int { .. } => 5,
         Kind::Ratio | Kind::Number => 6,

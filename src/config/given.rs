@@ -146,6 +146,11 @@ fn why_ignored(key: &str) -> String {
             None => format!("{key} is ignored: it can be set only on a topic"),
         };
     }
+    if key.starts_with("listener.name.") && key.contains(".scram.sha.") {
+        return format!(
+            "{shown} is ignored: the mechanism has dashes, each of which is ___ in a variable's name"
+        );
+    }
     if let Some(reason) = ignored::reason(key) {
         return format!("{shown} is ignored: {reason}");
     }

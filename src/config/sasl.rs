@@ -59,10 +59,16 @@ pub(super) struct Jaas {
 impl Jaas {
     /// The error completes a sentence that starts with the setting's name, and repeats nothing of `text`.
     pub fn parse(text: &str) -> Result<Self, String> {
+        let module = if text.contains("Scram") { "scram.Scram" } else { "plain.Plain" };
+        let fault = match text.trim_end().ends_with(';') {
+            true => "",
+            false => ", and lacks its final semicolon, or a backslash before a line break",
+        };
         let malformed = || {
-            "is malformed; it has the form org.apache.kafka.common.security.plain.PlainLoginModule required \
-             username=\"NAME\" password=\"...\" user_NAME=\"...\";"
-                .to_owned()
+            format!(
+                "is malformed{fault}; it has the form org.apache.kafka.common.security.{module}LoginModule \
+                 required username=\"NAME\" password=\"...\";"
+            )
         };
         let text = &mut text.chars().peekable();
         let (module, flag) = word(text).zip(word(text)).ok_or_else(malformed)?;

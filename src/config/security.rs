@@ -199,8 +199,9 @@ impl<'a> Reader<'a> {
             let Jaas { own: login, mut users } = jaas.map_err(|problem| (JAAS, problem))?.unwrap_or_default();
             if own == Some(mechanism) {
                 let problem = format!(
-                    "must give the username and password with which nodes log in, as {}{JAAS}",
-                    self.prefixes[0]
+                    "must give the username and password with which nodes log in, as {}{JAAS}, since they dial \
+                     the listener {} (see inter.broker.listener.name)",
+                    self.prefixes[0], self.listener
                 );
                 let (user, password) = login.ok_or((JAAS, problem))?;
                 // So that nodes can form a cluster before it has a user.

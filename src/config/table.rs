@@ -1,7 +1,7 @@
 //! The one table of settings. Names, types, defaults and ranges are Kafka's, except where
 //! `docs/settings.md` says otherwise.
 
-use super::value::Kind::{self, AnyOf, Bool, List, Number, OneOf, Password, Ratio, Replicas, Text};
+use super::value::Kind::{self, AnyCase, AnyOf, Bool, List, Number, OneOf, Password, Ratio, Replicas, Text};
 use super::value::Value;
 
 #[derive(Clone, Copy, Debug)]
@@ -154,7 +154,7 @@ pub(super) static TABLE: &[Setting] = &[
          for an empty or wildcard host."),
     optional("listener.security.protocol.map", List,
         "The [protocol](security.md) of each listener, as `NAME:PROTOCOL`. One that is named after its protocol needs none."),
-    optional("security.inter.broker.protocol", OneOf(&["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]),
+    optional("security.inter.broker.protocol", AnyCase(&["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]),
         "Names the listener that followers fetch from, if `inter.broker.listener.name` is unset."),
     broker("ssl.keystore.type", Text, "PEM", "Only `PEM` is read."),
     optional("ssl.keystore.location", Text, "A PEM file with the private key, the certificate and its chain. It is read again when it changes."),
@@ -165,7 +165,7 @@ pub(super) static TABLE: &[Setting] = &[
     optional("ssl.truststore.location", Text,
         "A PEM file with the authorities that vouch for clients and other nodes. It is read again when it changes."),
     optional("ssl.truststore.certificates", Password, "The same as PEM text, in place of the file."),
-    broker("ssl.client.auth", OneOf(&["none", "requested", "required"]), "none", "Whether clients show a certificate."),
+    broker("ssl.client.auth", AnyCase(&["none", "requested", "required"]), "none", "Whether clients show a certificate."),
     broker("ssl.principal.mapping.rules", Text, "DEFAULT", "How a certificate's subject becomes a user's name."),
     broker("ssl.enabled.protocols", List, "TLSv1.2,TLSv1.3", "The versions of TLS. Older ones are never spoken."),
     optional("ssl.cipher.suites", List, "The cipher suites, by their IANA names. Unset: all of rustls's."),
@@ -240,7 +240,7 @@ pub(super) static TABLE: &[Setting] = &[
         "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
         "org.apache.kafka.coordinator.group.assignor.RangeAssignor"]), "uniform,range",
         "The assignors that such a member may ask for. The first is the default."),
-    broker("group.consumer.migration.policy", OneOf(&["bidirectional", "upgrade", "downgrade", "disabled"]),
+    broker("group.consumer.migration.policy", AnyCase(&["bidirectional", "upgrade", "downgrade", "disabled"]),
         "bidirectional", "Which way a group with members may move between the classic and the consumer protocol."),
     broker("offsets.retention.minutes", int(1), "10080",
         "How long an offset is kept once its group is empty, or no longer reads its topic."),
@@ -265,15 +265,15 @@ pub(super) static TABLE: &[Setting] = &[
 
     optional("spool.cores", between(1, 1024),
         "The number of shards. Unset: one for each CPU that the affinity mask and the cgroup quota allow."),
-    broker("spool.pin", OneOf(&["auto", "true", "false"]), "auto",
+    broker("spool.pin", AnyCase(&["auto", "true", "false"]), "auto",
         "Whether each shard is [pinned](tuning.md#cpus) to a CPU. `auto`: unless a cgroup quota allows fewer CPUs \
          than the affinity mask."),
     optional("spool.cluster.id", Text,
         "The id that a new cluster gets. The node refuses to be in a cluster with another. Unset: a random one, and \
          any cluster."),
-    broker("spool.fetch.path", OneOf(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
+    broker("spool.fetch.path", AnyCase(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
         "How records travel from a segment to a socket."),
-    broker("spool.append.path", OneOf(&["uring", "pwrite"]), "uring", "How records are written to a segment."),
+    broker("spool.append.path", AnyCase(&["uring", "pwrite"]), "uring", "How records are written to a segment."),
     broker("spool.spin.us", between(0, 1_000_000), "300",
         "How long a shard polls after its last work before it sleeps. Under a CPU quota it polls only if this is set."),
     optional("spool.memory.bytes", long(4 << 20),
@@ -289,8 +289,8 @@ pub(super) static TABLE: &[Setting] = &[
     optional("spool.metrics.listener", Text, "The `host:port` that serves [metrics, health checks and a page](operations.md). Unset: off."),
     broker("spool.shard.timeout.ms", int(100), "10000",
         "How long a shard with work may make no turn before `/healthz` fails and the broker's heartbeats stop."),
-    broker("spool.log.level", OneOf(&["error", "warn", "info", "debug"]), "info", "The least grave lines in the broker's own log."),
-    broker("spool.log.format", OneOf(&["text", "json"]), "text", "Whether each line of that log is text or a JSON object."),
+    broker("spool.log.level", AnyCase(&["error", "warn", "info", "debug"]), "info", "The least grave lines in the broker's own log."),
+    broker("spool.log.format", AnyCase(&["text", "json"]), "text", "Whether each line of that log is text or a JSON object."),
 
     inherited("log.segment.bytes", "segment.bytes", int(1024), "1073741824", "The size at which a segment is rolled."),
     inherited("log.roll.ms", "segment.ms", long(1), WEEK_MS, "The age at which a segment is rolled."),

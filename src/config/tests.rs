@@ -250,6 +250,8 @@ fn topic_overrides_are_checked() {
 fn both_ends_of_each_range_fit_their_fields() {
     for setting in TABLE {
         let (Kind::Int { min, max }, Some(name)) = (setting.kind, setting.broker_name()) else { continue };
+        let defaults =
+            |line: &str| defaults(&format!("{line}\nmax.connections.per.ip.overrides=localhost:1"));
         // These bound each other, so each has one end that is refused by itself.
         let ends = match name {
             "group.min.session.timeout.ms"

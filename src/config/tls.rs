@@ -92,7 +92,9 @@ fn store(
     let (format, file) = (get(kind), get(location).filter(|file| !file.is_empty()));
     match (file, inline) {
         (Some(_), Some(_)) => Err((location, "is set, and so is the same in PEM text; remove one".into())),
-        (Some(file), None) => match format.filter(|format| !format.eq_ignore_ascii_case("PEM")) {
+        (Some(file), None) => match format
+            .filter(|format| !format.is_empty() && !format.eq_ignore_ascii_case("PEM"))
+        {
             Some(format) => {
                 let advice = conversion_advice(kind.contains("keystore"), &file.escape_debug().to_string());
                 Err((kind, format!("is {}, but {advice}", quoted(&format))))

@@ -29,6 +29,8 @@ pub(super) enum Kind {
     /// Items with commas between them.
     List,
     OneOf(&'static [&'static str]),
+    /// The same, in capitals or not.
+    AnyCase(&'static [&'static str]),
     AnyOf(&'static [&'static str]),
     /// `*`, or a list of `partition:broker`.
     Replicas,
@@ -68,6 +70,10 @@ impl Kind {
             Self::Password => Some(Value::Secret(Secret::new(text))),
             Self::List => Some(list()),
             Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
+            Self::AnyCase(choices) => choices
+                .iter()
+                .find(|one| one.eq_ignore_ascii_case(text))
+                .map(|one| Value::Text((*one).into())),
             Self::AnyOf(choices) => items().all(|item| choices.contains(&item)).then(|| {
                 Value::List(items().collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect())
             }),
@@ -96,7 +102,7 @@ impl fmt::Display for Kind {
             Self::Text => f.write_str("text"),
             Self::Password => f.write_str("a secret"),
             Self::List => f.write_str("a list"),
-            Self::OneOf(choices) => write!(f, "one of {}", choices.join(", ")),
+            Self::OneOf(choices) | Self::AnyCase(choices) => write!(f, "one of {}", choices.join(", ")),
             Self::AnyOf(choices) => write!(f, "a list of {}", choices.join(", ")),
             Self::Replicas => f.write_str("* or a list of partition:broker"),
         }

@@ -266,6 +266,18 @@ fn checked(filter: AclFilter) -> Result<Acl> {
     if rule.host != WILDCARD && rule.host.parse::<IpAddr>().is_err() {
         usage!("a host is * or one IP address, not {}", rule.host);
     }
+    if principal.contains(",User:") || principal.contains(";User:") {
+        usage!("{principal} would be one name; repeat the flag for each principal");
+    }
+    match principal.strip_prefix("User:") {
+        None => usage!("every client is a User:NAME, so an ACL for {principal} would never apply"),
+        Some(user) if user.starts_with(' ') => usage!("the space would be a part of the name in {principal}"),
+        Some(_) => {}
+    }
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-*".contains(c);
+    if resource == ResourceType::Topic && !name.chars().all(is_legal) {
+        usage!("no topic can be named {name:?}; for several, repeat --topic");
+    }
     if resource == ResourceType::Topic
         && name.contains(WILDCARD)
         && (name != WILDCARD || pattern == Pattern::Prefixed)

@@ -70,6 +70,17 @@ pub fn alter(
     changes: Vec<(String, Option<String>)>,
     as_json: bool,
 ) -> Result {
+    for (kind, name) in parts(entity).filter(|_| changes.iter().any(|(_, value)| value.is_some())) {
+        match name {
+            Some(name @ ("<default>" | "*")) => {
+                usage!("{name} would be the name of one {kind}; for every {kind}, use --{kind}-defaults")
+            }
+            Some(name) if kind == "user" && name.starts_with("User:") => {
+                usage!("name the user without User: in front")
+            }
+            _ => {}
+        }
+    }
     let (mut rates, mut credentials) = (Vec::new(), Vec::new());
     for (key, value) in changes {
         match users::mechanism(&key) {
@@ -99,6 +110,7 @@ pub fn alter(
 fn rate(key: &str, text: &str) -> Result<f64> {
     match text.parse().ok().or(parse_size(text).ok().map(|bytes| bytes as f64)) {
         Some(rate) => Ok(rate),
+        None if key.ends_with("_rate") => usage!("{key} takes a number of bytes, such as 1048576 or 10MB"),
         // The value may be a password under a misspelt mechanism.
         None => usage!("{key} is no SCRAM mechanism, and a quota takes a number, such as 1048576 or 10MB"),
     }

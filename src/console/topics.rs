@@ -290,7 +290,13 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
 }
 
 fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Result<Description<'a>> {
-    let settings = client.retry(|client| client.settings(&Resource::Topic(topic.name.clone())))?;
+    let settings = match client.retry(|client| client.settings(&Resource::Topic(topic.name.clone()))) {
+        Err(error) if error.is_denial() => {
+            super::warn(&format!("the settings of {} are left out, for lack of DescribeConfigs", topic.name));
+            Vec::new()
+        }
+        settings => settings?,
+    };
     let starts = reachable_offsets(client, topic, LogEnd::Earliest);
     let ends = reachable_offsets(client, topic, LogEnd::Latest);
     let min_isr = settings.iter().find(|setting| setting.name == "min.insync.replicas");

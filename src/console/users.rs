@@ -211,7 +211,8 @@ fn first_line(input: impl Read) -> io::Result<String> {
         line if line.len() as u64 > MAX_PASSWORD_BYTES => {
             Err(io::Error::other(format!("it has more than {MAX_PASSWORD_BYTES} bytes")))
         }
-        line => Ok(line),
+        // Some editors start a file with a byte order mark.
+        line => Ok(line.trim_start_matches('\u{feff}').into()),
     }
 }
 

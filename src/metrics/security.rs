@@ -1,4 +1,5 @@
-//! How often clients are turned away. Any thread may count, which is never on a request's quick way.
+//! How often clients are turned away, and for how long the certificates last.
+//! Any thread may count, which is never on a request's quick way.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -17,6 +18,8 @@ pub struct SecurityMetrics {
     pub failed_logins: SharedCounter,
     pub denials: SharedCounter,
     pub throttled_requests: SharedCounter,
+    /// In seconds since 1970, or 0.
+    pub certificate_expiry: AtomicU64,
 }
 
 impl SecurityMetrics {
@@ -42,5 +45,8 @@ impl SecurityMetrics {
             super::describe(out, name, help);
             *out += &format!("{name} {}\n", counter.0.load(Relaxed));
         }
+        let name = "spool_certificate_expiry_time_seconds";
+        super::describe(out, name, "When the first of this node's certificates expires, since 1970, or 0.");
+        *out += &format!("{name} {}\n", self.certificate_expiry.load(Relaxed));
     }
 }

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, TcpStream};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use arc_swap::ArcSwapOption;
 use rustls::{ServerConfig, ServerConnection};
 
 use super::keys::Stores;
-use super::principal::{MappingRules, subject};
+use super::principal::{MappingRules, expiry, subject};
 use super::sasl::Mechanisms;
 use super::{ANONYMOUS, Dialer, Identity, Stream, Tls};
 use crate::config::{ClientAuth, Protection, Settings};
@@ -35,6 +37,8 @@ pub struct Guard {
     own_user: ArcSwapOption<String>,
     /// What was last read, whether or not it could be used. Only the thread that reloads touches it.
     last_read: Mutex<Option<Result<Stores, String>>>,
+    /// When the certificate in use expires, in seconds since 1970. `u64::MAX` without one.
+    expiry: AtomicU64,
     super_users: BTreeSet<String>,
     has_authorizer: bool,
     allows_all_without_acls: bool,
@@ -51,15 +55,16 @@ impl Security {
         let security = &settings.security;
         let listeners =
             security.listeners.iter().map(|one| guard(one, true)).collect::<Result<Vec<_>, _>>()?;
-        for guard in listeners.iter().filter(|guard| guard.protection.is_for_nodes && guard.has_authorizer) {
-            let own = guard.own_principal();
-            if !guard.super_users.contains(&own) {
-                tracing::warn!(
-                    "this broker is {own:?} to the others, which is not among super.users; it cannot replicate unless an ACL gives it ClusterAction"
-                );
-            }
-        }
-        Ok(Self { listeners, controller: guard(&security.controller, settings.cluster.listener.is_some())? })
+        let controller = guard(&security.controller, settings.cluster.listener.is_some())?;
+        let made = Self { listeners, controller };
+        made.listeners.iter().for_each(|guard| guard.warn_unless_super());
+        made.publish_expiry();
+        Ok(made)
+    }
+
+    fn publish_expiry(&self) {
+        let first = self.guards().map(|guard| guard.expiry.load(Relaxed)).min().filter(|at| *at < u64::MAX);
+        self.controller.metrics.certificate_expiry.store(first.unwrap_or(0), Relaxed);
     }
 
     fn guards(&self) -> impl Iterator<Item = &Arc<Guard>> {
@@ -77,7 +82,9 @@ impl Security {
             match guard.load_keys() {
                 Ok(false) => {}
                 Ok(true) => {
-                    tracing::info!("the listener {name} has taken up its changed keys and certificates")
+                    tracing::info!("the listener {name} has taken up its changed keys and certificates");
+                    guard.warn_unless_super();
+                    self.publish_expiry();
                 }
                 Err(problem) => {
                     tracing::error!("the listener {name} keeps its old keys and certificates: {problem}")
@@ -108,6 +115,7 @@ impl Guard {
             dialer: Dialer::with(client, protection.login.clone()),
             own_user: ArcSwapOption::from_pointee(protection.login.as_ref().map(|login| login.user.clone())),
             last_read: Mutex::default(),
+            expiry: u64::MAX.into(),
             super_users: settings.security.super_users.clone(),
             has_authorizer: settings.security.has_authorizer,
             allows_all_without_acls: settings.security.allows_all_without_acls,
@@ -129,16 +137,37 @@ impl Guard {
             return Ok(false);
         }
         let stores = read?;
+        let expiry = stores.own_certificate().and_then(|own| expiry(&own));
+        let end = expiry.map(|seconds| UNIX_EPOCH + Duration::from_secs(seconds));
+        if let Some(end) = end.filter(|end| *end < SystemTime::now()) {
+            let problem = format!("its certificate expired at {}", humantime::format_rfc3339_seconds(end));
+            // At the start there is no better one, and the node's other listeners may work.
+            if self.expiry.load(Relaxed) < u64::MAX {
+                return Err(problem);
+            }
+            tracing::error!("the listener {}: {problem}; replace the file", self.name());
+        }
         let server = self.is_opened.then(|| stores.server(tls, *client_auth)).transpose()?;
         if let Some(client) = &self.dialer.tls {
             client.store(stores.client(tls)?);
         }
         self.server.store(server);
+        self.expiry.store(expiry.unwrap_or(u64::MAX), Relaxed);
         if login.is_none() && *client_auth != ClientAuth::None {
             self.own_user
                 .store(stores.own_certificate().and_then(|own| self.user_of(&own).ok()).map(Arc::new));
         }
         Ok(true)
+    }
+
+    fn warn_unless_super(&self) {
+        let own = self.own_principal();
+        if self.protection.is_for_nodes && self.has_authorizer && !self.super_users.contains(&own) {
+            tracing::warn!(
+                "at the listener {} this node is {own:?} to the others, which is not among super.users; they may refuse it",
+                self.name()
+            );
+        }
     }
 
     pub fn name(&self) -> &str {

@@ -28,6 +28,12 @@ pub(super) fn subject(certificate: &[u8]) -> Result<String, String> {
     Ok(parts.join(","))
 }
 
+/// In seconds since 1970.
+pub(super) fn expiry(certificate: &[u8]) -> Option<u64> {
+    let certificate = Certificate::from_der(certificate).ok()?;
+    Some(certificate.tbs_certificate().validity().not_after.to_unix_duration().as_secs())
+}
+
 fn attribute(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
     let oid = oid.to_string();
     let keyword = KEYWORDS.iter().find(|(known, _)| *known == oid).map(|(_, keyword)| *keyword);

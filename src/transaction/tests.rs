@@ -88,7 +88,7 @@ fn a_late_marker_does_not_take_the_place_of_one_that_has_to_be_sent_again() {
 #[test]
 fn a_write_under_a_foreign_transactional_id_takes_no_other_with_it() {
     let mut gate = Gate::default();
-    "ab".chars().for_each(|write| drop(gate.offer(FRESH, write)));
+    assert_eq!((gate.offer(FRESH, 'a'), gate.offer(FRESH, 'b')), (Some(Passage::Ask), None));
     let refused = [Passage::Refuse('a', InvalidProducerIdMapping), Passage::Ask];
     assert_eq!(gate.answered(FRESH.id, Err(InvalidProducerIdMapping), None), refused);
     let voucher = Voucher { number: 1, coordinator_epoch: 1 };

@@ -18,7 +18,8 @@ pub fn delete_at(
 ) -> (i16, i64) {
     let partition = DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
     let wanted = DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
-    let reply = client.call(&DeleteRecordsRequest::default().with_topics(vec![wanted]), version);
+    let request = DeleteRecordsRequest::default().with_topics(vec![wanted]).with_timeout_ms(30_000);
+    let reply = client.call(&request, version);
     (reply.topics[0].partitions[0].error_code, reply.topics[0].partitions[0].low_watermark)
 }
 

@@ -4,6 +4,7 @@
 //!
 //!     cargo test --test differential -- --ignored
 
+mod access;
 mod admin;
 mod classic;
 mod cluster;
@@ -36,6 +37,8 @@ const SETTINGS: &[&str] = &[
     "transaction.state.log.replication.factor=1",
     "transaction.state.log.min.isr=1",
     "transaction.abort.timed.out.transaction.cleanup.interval.ms=20",
+    "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "super.users=User:ANONYMOUS",
     "group.max.size=2",
     "group.consumer.max.size=3",
     "group.consumer.session.timeout.ms=60000",
@@ -55,6 +58,7 @@ fn transcript(address: SocketAddr) -> Probe {
         admin::run,
         cluster::run,
         transactions::run,
+        access::run,
     ] {
         scenario(&mut probe);
     }

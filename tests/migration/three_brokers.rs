@@ -58,7 +58,9 @@ fn three_brokers_give_the_best_replica_of_each_partition() {
     write_all(1);
     console(address, "consume triple --from-beginning --group billing --max-messages 400");
     console(address, "configs alter --topic triple --add-config retention.ms=987654321");
-    let triple = Topic { name: "triple".into(), id: Default::default() };
+    wait_until("the broker knows", || console(address, "topics describe triple").contains("987654321"));
+    let id = client.call(&metadata_request(&["triple"], false), METADATA).topics[0].topic_id;
+    let triple = Topic { name: "triple".into(), id };
     let (expected, epochs) =
         (View::of(address), [0, 1, 2].map(|index| client.placement(&triple, index).unwrap().leader_epoch));
     assert!(epochs.iter().any(|epoch| *epoch > 0));

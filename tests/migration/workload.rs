@@ -101,6 +101,11 @@ pub fn run(kafka: &Kafka) -> Clients {
     console(address, "configs alter --topic empty --add-config flush.ms=9,segment.ms=99999999");
     console(address, "configs alter --topic empty --delete-config flush.ms");
     console(address, "topics alter empty --partitions 3");
+    // Kafka answers before its broker knows of a change.
+    let empty = Topic { name: "empty".into(), ..Topic::missing() };
+    wait_until("the topic has grown", || {
+        (1..3).all(|at| client.list_offset(&empty, at, LATEST).error_code == 0)
+    });
 
     let decided = start(address, "decided", true);
     let mut last = decided.clone();

@@ -14,6 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::audit;
 use super::{Task, code_and_message, text};
 use crate::cluster::Request;
 use crate::controller::{Change, MAX_ENTRIES};
@@ -129,12 +130,14 @@ pub async fn create_acls(task: &Task, request: CreateAclsRequest) -> CreateAclsR
     };
     let admitted = admit(task, Operation::Alter);
     let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked).ok_or_else(vague)));
-    let results = task.context.change_sound(acls.collect(), Change::CreateAcls, false).await.into_iter().map(
-        |verdict| {
-            let (code, message) = code_and_message(&verdict);
-            AclCreationResult::default().with_error_code(code).with_error_message(message)
-        },
-    );
+    let acls = Vec::from_iter(acls);
+    let deeds = audit::deeds(&acls, |acl| audit::acl("added", acl));
+    let verdicts = task.context.change_sound(acls, Change::CreateAcls, false).await;
+    audit::record(task, deeds, &verdicts);
+    let results = verdicts.iter().map(|verdict| {
+        let (code, message) = code_and_message(verdict);
+        AclCreationResult::default().with_error_code(code).with_error_message(message)
+    });
     CreateAclsResponse::default().with_results(results.collect())
 }
 
@@ -167,6 +170,7 @@ async fn delete(
     let acls = task.context.catalog().image.acls().clone();
     let (doomed, found) = task.context.compute(move || select(&acls, &filters)).await;
     let verdicts = task.context.change(Change::DeleteAcls(doomed.iter().cloned().collect()), false).await;
+    audit::record(task, doomed.iter().map(|acl| audit::acl("removed", acl)).collect(), &verdicts);
     let describe = |position: usize| {
         let (acl, (code, message)) = (&doomed[position], code_and_message(&verdicts[position]));
         DeleteAclsMatchingAcl::default()

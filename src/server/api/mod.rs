@@ -5,6 +5,7 @@
 
 mod acls;
 mod alter_configs;
+mod audit;
 mod cluster;
 mod describe_broker;
 mod describe_configs;

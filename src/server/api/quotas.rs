@@ -9,6 +9,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::audit;
 use super::{Task, code_and_message, text};
 use crate::controller::{Change, QuotaChange};
 use crate::metadata::{Direction, Operation, Party, Quota, QuotaEntity};
@@ -106,8 +107,10 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
             invalid("the request names the entity twice")
         }
     });
-    let verdicts =
-        task.context.change_sound(changes.collect(), Change::AlterQuotas, request.validate_only).await;
+    let changes = Vec::from_iter(changes);
+    let deeds = if request.validate_only { Vec::new() } else { audit::deeds(&changes, audit::quota) };
+    let verdicts = task.context.change_sound(changes, Change::AlterQuotas, request.validate_only).await;
+    audit::record(task, deeds, &verdicts);
     let entries = request.entries.into_iter().zip(verdicts).map(|(entry, verdict)| {
         let (code, message) = code_and_message(&verdict);
         let entity = entry.entity.into_iter().map(|one| {

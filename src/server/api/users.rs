@@ -9,6 +9,7 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
+use super::audit;
 use super::topics::split_repeated;
 use super::{Task, code_and_message, text};
 use crate::controller::{Change, UserChange};
@@ -85,7 +86,9 @@ pub async fn alter_users(
     }
     drop(catalog);
     let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
+    let deeds = audit::deeds(&changes, audit::user);
     let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
+    audit::record(task, deeds, &verdicts);
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
         let (code, message) = code_and_message(&verdict);
         AlterUserScramCredentialsResult::default()

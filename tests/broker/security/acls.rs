@@ -320,3 +320,14 @@ fn a_fetch_session_ends_with_the_right_to_read() {
     let data = partitions(alice.call(&next, FETCH)).remove(0);
     assert_eq!((data.error_code, records(&data).len()), (29, 0));
 }
+
+#[test]
+fn the_log_says_who_has_changed_an_acl() {
+    let broker = with_acls().start();
+    let mut admin = log_in(&broker, "admin");
+    allow_only(&mut admin, "alice", &[(READ, TOPIC, "t")]);
+    allow_only(&mut admin, "alice", &[]);
+    for verb in ["added", "removed"] {
+        broker.expect_log(&[&format!("\"User:admin\" has {verb} an ACL"), "Read", "User:alice"]);
+    }
+}

@@ -98,6 +98,7 @@ fn a_stored_user_outlasts_a_kill_until_it_is_deleted_and_no_secret_shows() {
     let mut admin = log_in(&broker, "admin");
     assert_eq!(store(&mut admin, "carol", "carol-s3cret", 100), 93);
     assert_eq!(store(&mut admin, "carol", "carol-s3cret", 4096), 0);
+    broker.expect_log(&["\"User:admin\" has set a password of the user \"carol\""]);
     let first_log = broker.stderr();
     let broker = broker.kill().start();
     let mut carol = log_in(&broker, "carol");

@@ -178,3 +178,24 @@ fn keys_that_cannot_be_used_stop_the_start_and_say_what_to_do() {
     }
     assert!(setup.set("ssl.keystore.type=JKS").refusal().contains("keytool -importkeystore"));
 }
+
+#[test]
+fn an_expired_certificate_does_not_replace_one_in_use() {
+    let authority = Authority::new("ours");
+    let until = |year| {
+        let (key, mut params) = (KeyPair::generate().unwrap(), named("broker"));
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        key.serialize_pem() + &params.signed_by(&key, &authority.0).unwrap().pem()
+    };
+    let setup = with_tls(&authority, &[]);
+    put(&setup, "keys.pem", until(2000));
+    let broker = setup.start();
+    let expiry = || broker.metric("spool_certificate_expiry_time_seconds");
+    broker.expect_log(&["expired at 2000-01-01", "replace the file"]);
+    assert_eq!(expiry(), 946_684_800);
+    put(&broker.setup, "keys.pem", until(2100));
+    wait_until("it is renewed", || expiry() == 4_102_444_800);
+    put(&broker.setup, "keys.pem", until(2001));
+    broker.expect_log(&["keeps its old keys", "expired at 2001-01-01"]);
+    assert!(Secure::connect(&broker, &authority, None).is_served());
+}

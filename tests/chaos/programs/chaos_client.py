@@ -183,10 +183,21 @@ class Task:
                     raise kafka.KafkaException(message.error())
         # Afterwards, since retention may have moved it meanwhile.
         for partition in consumer.assignment():
-            self.say(
-                "start", f"{topic}:{partition.partition}", consumer.get_watermark_offsets(partition, 30)[0]
-            )
+            self.say("start", f"{topic}:{partition.partition}", log_start(consumer, partition))
         consumer.close()
+
+
+def log_start(consumer: kafka.Consumer, partition: kafka.TopicPartition) -> int:
+    """librdkafka does not ask again by itself when the lead has just gone back to the first replica."""
+    while True:
+        try:
+            return int(consumer.get_watermark_offsets(partition, 30)[0])
+        except kafka.KafkaException as error:
+            moved = (kafka.KafkaError.NOT_LEADER_FOR_PARTITION, kafka.KafkaError.OFFSET_NOT_AVAILABLE)
+            if error.args[0].code() not in moved:
+                raise
+            consumer.list_topics(partition.topic, 30)
+            time.sleep(0.05)
 
 
 def insist(call: Callable[..., None], *arguments: object) -> None:
