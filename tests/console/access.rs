@@ -81,6 +81,10 @@ fn quotas_are_set_described_and_deleted() {
     broker.run("configs alter --user a --client-defaults --add-config producer_byte_rate=2kB").text();
     broker.run("configs alter --client b --add-config consumer_byte_rate=7").text();
     broker.run("configs alter --client b --add-config request_percentage=5").fails(1, "spool has no quota");
+    broker
+        .run("configs alter --user <default> --add-config producer_byte_rate=1")
+        .fails(2, "--user-defaults");
+    broker.run("configs alter --user User:a --add-config producer_byte_rate=1").fails(2, "without User:");
     let describe = |types: &str| rows(&broker.run(&format!("configs describe {types}")).text());
     assert_eq!(
         describe("--entity-type users --entity-type clients"),
@@ -100,6 +104,9 @@ fn a_mistake_that_would_open_too_much_or_show_a_password_is_refused() {
         ("acls add --allow-principal User:a --topic shop-*", "prefixed"),
         ("acls add --deny-principal User:a --deny-host example.com --topic t", "IP address"),
         ("acls add --allow-principal User:a --group g --operation Write", "has no operation Write"),
+        ("acls add --deny-principal User:a --topic orders,pay", "repeat --topic"),
+        ("acls add --deny-principal User:a,User:b --topic t", "repeat the flag"),
+        ("acls add --deny-principal Group:ops --topic t", "never apply"),
         ("users create User:alice", "leave it out"),
         ("users create alice --password hunter2", "--password-file"),
     ] {

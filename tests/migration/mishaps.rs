@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::command::*;
@@ -162,23 +163,33 @@ fn interruptions(data: &Path) {
     let [first, second, last] = [0, 1, 2].map(|offset| source.at(&format!("empty-0/{offset:020}.log")));
     fs::rename(&first, last).unwrap();
     for pipe in [&first, &second] {
-        rustix::fs::mkfifoat(rustix::fs::CWD, pipe, rustix::fs::Mode::RWXU).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, pipe, Mode::RWXU).unwrap();
     }
-    let meet_at = |pipe| drop(fs::File::options().write(true).open(pipe).unwrap());
-    let (held, release) = (|| (source.import("--threads 1"), meet_at(&first)).0, || meet_at(&second));
+    // An import may end before it gets there.
+    let meet_at = |import: &mut Import, pipe: &Path| {
+        wait_until("the import opens the pipe", || {
+            let opened = rustix::fs::open(pipe, OFlags::WRONLY | OFlags::NONBLOCK, Mode::empty());
+            opened.is_ok() || import.process.try_wait().unwrap().is_some()
+        })
+    };
+    let held = || {
+        let mut import = source.import("--threads 1");
+        meet_at(&mut import, &first);
+        import
+    };
 
     let mut killed = held();
     killed.process.kill().and_then(|()| killed.process.wait()).unwrap();
     assert_says(&killed.target.refusal(), "an import into it did not finish");
     import_into(&killed.target, &[data], "").fails(&["did not finish; empty it"]);
 
-    let interrupted = held();
+    let mut interrupted = held();
     kill_process(Pid::from_child(&interrupted.process), Signal::INT).unwrap();
-    release();
+    meet_at(&mut interrupted, &second);
     interrupted.gets_refused(&["interrupted"]);
 
-    let overtaken = held();
+    let mut overtaken = held();
     append(&last_segment(&source, "plain-0"), b"Kafka runs again");
-    release();
+    meet_at(&mut overtaken, &second);
     overtaken.gets_refused(&["plain-0 has changed during the import"]);
 }

@@ -124,6 +124,10 @@ fn consume(address: SocketAddr, topic: &Value, isolation: &str) -> View {
             Some(Err(error)) => panic!("reading {name}: {error}"),
         }
     }
+    // Until it has deleted the segments before the log's start, Kafka searches only one of those, and finds nothing.
+    if name == "trimmed" {
+        return view;
+    }
     times.sort_unstable();
     for time in [0, times[times.len() / 2], times[times.len() - 1]] {
         for found in consumer.offsets_for_times(all_at(Offset::Offset(time)), PATIENCE).unwrap().elements() {
