@@ -11,7 +11,7 @@ run_on_real_disks() {
         "$skip"
         return
     fi
-    for tool in mkfs.ext4 mkfs.xfs xfs_io; do
+    for tool in mkfs.ext4 mkfs.xfs; do
         command -v "$tool" >/dev/null || { echo "$tool is missing; install e2fsprogs and xfsprogs" >&2 && return 1; }
     done
     tests=$(cargo test --locked --test broker --no-run --message-format json |

@@ -6,7 +6,7 @@
 use std::fs;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::loads::*;
@@ -105,23 +105,21 @@ impl Trial {
         victims.rotate_left(random.below(volumes.len()));
         let entry = cluster.node(victims[0]).address();
         victims.drain(..usize::from(fault == PowerCutOfAllButOne));
-        let (has_struck, steps): (_, Vec<_>) =
-            (AtomicBool::new(false), rows.iter().map(|_| AtomicUsize::new(0)).collect());
+        let (power, steps): (_, Vec<_>) =
+            (&Power::default(), rows.iter().map(|_| AtomicUsize::new(0)).collect());
         std::thread::scope(|scope| {
-            let start = |(row, steps): (_, _)| {
-                let has_struck = &has_struck;
-                scope.spawn(move || drive(row, steps, entry, has_struck))
-            };
+            let start = |(row, steps): (_, _)| scope.spawn(move || drive(row, steps, entry, power));
             let threads: Vec<_> = rows.iter_mut().zip(&steps).map(start).collect();
             let has_failed = || threads.iter().any(|thread| thread.is_finished());
             wait_until("every load is under way", || {
                 has_failed() || steps.iter().all(|n| n.load(SeqCst) >= 2)
             });
             std::thread::sleep(Duration::from_millis(random.below(100) as u64));
-            let has_failed = has_failed();
-            has_struck.store(true, SeqCst);
-            assert!(!has_failed, "a load failed before the fault");
-            strike(cluster, volumes, &victims, fault);
+            if has_failed() {
+                power.cut();
+                panic!("a load failed before the fault");
+            }
+            strike(cluster, volumes, &victims, fault, power);
         });
         self.await_health();
         for (row, steps) in self.rows.iter_mut().zip(steps) {
@@ -156,17 +154,20 @@ impl Trial {
     }
 }
 
-fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, has_struck: &AtomicBool) {
-    while !has_struck.load(SeqCst) && catch_unwind(AssertUnwindSafe(|| row.load.step(entry))).is_ok() {
+fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, power: &Power) {
+    while power.is_on() && catch_unwind(AssertUnwindSafe(|| row.load.step(entry, power))).is_ok() {
         steps.fetch_add(1, SeqCst);
     }
 }
 
-/// The disks go first, while writes and syncs are in flight, and the brokers may still answer.
-fn strike(cluster: &mut Cluster, volumes: &[Volume], victims: &[i32], fault: Fault) {
+/// The disks go first, while writes and syncs are in flight.
+fn strike(cluster: &mut Cluster, volumes: &[Volume], victims: &[i32], fault: Fault, power: &Power) {
     let cut: Vec<_> = victims.iter().filter(|_| fault != Kill).map(|id| &volumes[*id as usize - 1]).collect();
-    std::thread::scope(|scope| cut.iter().for_each(|volume| drop(scope.spawn(|| volume.cut_off()))));
+    std::thread::scope(|scope| {
+        cut.iter().for_each(|volume| drop(scope.spawn(|| volume.cut_off_after(|| power.cut()))))
+    });
     victims.iter().for_each(|id| cluster.switch_off(*id));
+    power.cut();
     for volume in cut {
         volume.mount_again();
         pretend_a_reboot(volume);

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +10,10 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::support::*;
+
+/// What `xfs_io -x -c shutdown` asks of ext4 and XFS alike.
+const SHUT_DOWN: libc::Ioctl = 0x8004_587d;
+const WITHOUT_FLUSHING: u32 = 2;
 
 pub struct Volume {
     home: TempDir,
@@ -62,13 +67,22 @@ impl Volume {
 
     /// From now on nothing reaches the device, and every write fails.
     pub fn cut_off(&self) {
+        self.cut_off_after(|| {});
+    }
+
+    /// The same, within microseconds of `last`.
+    pub fn cut_off_after(&self, last: impl FnOnce()) {
         // On any other path this would stop the machine's own file system.
-        let device = fs::metadata(self.path()).unwrap().dev();
+        let root = File::open(self.path()).unwrap();
+        let device = root.metadata().unwrap().dev();
         let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
         let backing = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/loop/backing_file"));
         let backing = backing.expect("the path is on a loop device");
         assert_eq!(Path::new(backing.trim_end()), self.image().canonicalize().unwrap());
-        run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(self.path()));
+        last();
+        // SAFETY: the call reads one u32.
+        let outcome = unsafe { libc::ioctl(root.as_raw_fd(), SHUT_DOWN, &WITHOUT_FLUSHING) };
+        assert_eq!(outcome, 0, "{}", std::io::Error::last_os_error());
     }
 
     /// What was not on the device is gone afterwards.

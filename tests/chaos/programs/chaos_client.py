@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
@@ -237,6 +238,8 @@ class Transformer(Task):
         self.batch: list[Any] = []
         self.membership = None
         self.undelivered: Any = None
+        # librdkafka may free memory twice if a fenced producer is destroyed while replies still come in.
+        self.latest_producers: deque[Any] = deque(maxlen=4)
 
     def new_producer(self, transactional_id: str, lifetime: int) -> Any:
         own = {
@@ -248,6 +251,7 @@ class Transformer(Task):
             "batch.size": 16384,
         }
         producer = kafka.Producer(self.settings | own)
+        self.latest_producers.append(producer)
         insist(producer.init_transactions)
         return producer
 
@@ -357,7 +361,6 @@ class Transformer(Task):
                 producer.flush(CALL_SECONDS)
             except kafka.KafkaException as exception:
                 self.report(name, producer, exception)
-            del producer
             self.leave.wait(DESERT_SECONDS)
 
 
