@@ -14,6 +14,8 @@ use crate::protocol::ErrorCode;
 const APPROACH_MS: i64 = 500;
 /// The pause after a proposal that did not take effect.
 const REST_AFTER_REFUSAL_MS: i64 = 100;
+/// Less than any change of leader and a producer's way back take.
+const DOUBT_MS: i64 = 100;
 const NEVER: i64 = i64::MIN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -198,6 +200,13 @@ impl Replication {
             Some(leader) if leader.is_under_min_isr => Some(Err(ErrorCode::NotEnoughReplicasAfterAppend)),
             Some(_) => None,
         }
+    }
+
+    /// Whether an in-sync follower has lagged for long enough that another replica may be leading by now.
+    pub fn may_be_deposed(&self, now: i64) -> bool {
+        let lags =
+            |follower: &Progress| follower.offset != self.log_end && now >= follower.lags_from(DOUBT_MS);
+        self.leader().is_none() || self.followers().any(|follower| follower.is_in_sync && lags(follower))
     }
 
     /// The "latest" of ListOffsets. It is refused while an earlier leader may have named a higher one.

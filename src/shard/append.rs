@@ -447,6 +447,16 @@ impl Replica {
         for (asker, entry, acks) in write.entries {
             let header = match entry {
                 Entry::New(header) | Entry::Duplicate(header) => header,
+                // What is missing may have gone to a later leader. librdkafka would give up for good.
+                Entry::Refused(error)
+                    if error.code == ErrorCode::OutOfOrderSequenceNumber
+                        && self.replication.may_be_deposed(now) =>
+                {
+                    services
+                        .postman
+                        .answer(asker, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
+                    continue;
+                }
                 Entry::Refused(error) => {
                     services.postman.answer(asker, Answer::Appended(Err(error)));
                     continue;

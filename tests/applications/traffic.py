@@ -52,7 +52,7 @@ class Side:
         """The partitions and the own settings of each topic that is not the brokers' or MirrorMaker's."""
         found = {}
         for name, topic in self.admin.list_topics(timeout=10).topics.items():
-            if not name.startswith("__") and not name.endswith(".internal"):
+            if not name.startswith("__") and not name.endswith((".internal", "heartbeats")):
                 resource = admin.ConfigResource("topic", name)
                 entries = self.admin.describe_configs([resource])[resource].result().values()
                 own = {entry.name: entry.value for entry in entries if entry.source == OF_TOPIC}

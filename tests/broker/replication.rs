@@ -317,3 +317,22 @@ fn replication_goes_on_while_large_requests_hold_all_the_memory() {
     client.fill(&topic, 0, 50, 50_000);
     assert!(stored(&cluster, 3, &topic, 0) == stored(&cluster, 2, &topic, 0));
 }
+
+#[test]
+fn a_leader_that_may_be_deposed_does_not_call_a_sequence_wrong() {
+    let mut cluster = patient(&[2, 3], &[]);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    let mut client = cluster.client(2);
+    let id = client.new_producer_id();
+    client.produce(&topic, 0, &Batch::of(["a"]).by(id, 0, 0));
+    let mut send = |sequence| {
+        let request = produce_request(&topic, &[(0, Batch::of(["b"]).by(id, 0, sequence).encode())]);
+        client.call(&request.with_acks(1), PRODUCE).responses[0].partition_responses[0].error_code
+    };
+    assert_eq!(send(9), 45);
+    cluster.freeze(3);
+    assert_eq!(send(1), 0);
+    wait_until("it has doubts", || send(9) == NOT_LEADER_OR_FOLLOWER);
+    cluster.thaw(3);
+    wait_until("it is sure again", || send(9) == 45);
+}
