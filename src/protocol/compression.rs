@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
 
+use lz4_flex::frame::FrameDecoder;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
     None = 0,
@@ -104,9 +106,44 @@ pub fn stream<'a>(codec: Codec, data: &'a [u8], block_limit: usize) -> io::Resul
         Codec::None => Box::new(data),
         Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(data)),
         Codec::Snappy => Box::new(Snappy::new(data, block_limit)),
-        Codec::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(data)),
+        Codec::Lz4 => {
+            Box::new(Lz4 { decoder: FrameDecoder::new(Unending(data)), has_ended: data.is_empty() })
+        }
         Codec::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(data)?),
     })
+}
+
+/// Exactly one whole frame. The decoder alone takes one that is cut short or has bytes after it, which some
+/// consumers cannot read.
+struct Lz4<'a> {
+    decoder: FrameDecoder<Unending<'a>>,
+    has_ended: bool,
+}
+
+/// Its end is an error that the decoder does not take for the end of a frame.
+struct Unending<'a>(&'a [u8]);
+
+impl Read for Unending<'_> {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        if self.0.is_empty() && !buf.is_empty() {
+            return Err(io::Error::other("the lz4 frame is cut short"));
+        }
+        self.0.read(buf)
+    }
+}
+
+impl Read for Lz4<'_> {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        if buf.is_empty() {
+            return Ok(0);
+        }
+        let len = if self.has_ended { 0 } else { self.decoder.read(buf)? };
+        self.has_ended = len == 0;
+        if self.has_ended && !self.decoder.get_ref().0.is_empty() {
+            return Err(io::Error::other("the lz4 frame has bytes after its end"));
+        }
+        Ok(len)
+    }
 }
 
 /// Snappy, as one raw block or in xerial framing.
@@ -174,6 +211,18 @@ mod tests {
             }
             let refused = decompress(codec, &packed, &mut out, data.len() - 1);
             assert!(matches!(refused, Err(ExpandError::TooLarge)), "{codec:?}");
+        }
+    }
+
+    #[test]
+    fn no_codec_takes_a_stream_that_is_cut_short_or_has_more_after_it() {
+        for codec in (1..5).filter_map(Codec::from_id) {
+            let mut packed = Vec::new();
+            compress(codec, b"spool", &mut packed).unwrap();
+            let cut = (1..packed.len()).map(|len| packed[..len].to_vec());
+            for wrong in cut.chain([[&packed[..], &[0]].concat()]) {
+                assert!(decompress(codec, &wrong, &mut Vec::new(), 100).is_err(), "{codec:?}: {wrong:?}");
+            }
         }
     }
 

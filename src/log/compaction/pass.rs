@@ -95,6 +95,9 @@ impl Pass {
             (self.reader, self.source) = (None, self.source + 1);
             return self.end_source();
         };
+        if header.record_count < 0 {
+            return Err(reader.damaged("the batch's count of records is negative"));
+        }
         self.work.read_bytes += header.size;
         let body = &self.batch[HEADER_LEN..];
         if let Phase::Mapping = self.phase {
