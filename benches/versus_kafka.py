@@ -70,9 +70,12 @@ class Contender:
     name: str
     settings: tuple[str, ...] = ()
     cores: int = 1
+    is_kafka: bool = False
 
 
-KAFKA = Contender("Kafka")
+KAFKA = Contender("Kafka", is_kafka=True)
+# Each of its I/O threads waits for one sync at a time.
+SYNCING_KAFKA = Contender("Kafka", ("num.io.threads=16",), is_kafka=True)
 SPOOL = Contender("spool")
 COPY = Contender("spool, copy", ("spool.fetch.path=copy",))
 SENDFILE = Contender("spool, sendfile", ("spool.fetch.path=sendfile",))
@@ -112,6 +115,19 @@ ROWS = {
     ),
     "small-spread": Row(
         "The same over 8 partitions", f"{SMALL} --connections 8 --partitions 8", (requests(3),)
+    ),
+    "keyed": Row(
+        "Keyed: ten 100-byte records for each of 64 partitions in a request, 4 connections",
+        "produce --record-size 100 --keys 1000 --batch-records 10 --request-batches 64 --partitions 64",
+        (requests(4),),
+    ),
+    "durable": Row(
+        "`flush.messages=1`: one 1 KiB record a request over 64 partitions, 16 connections",
+        f"{SMALL} --connections 16 --partitions 64 --topic-config flush.messages=1",
+        (requests(8),),
+        SYNCING_KAFKA,
+        # It is a process of its own.
+        warmup_share=1.25,
     ),
     "large": Row(
         "Produce, 1 MB batches, 4 connections with 2 in flight",
@@ -214,9 +230,10 @@ class Bench:
             directory = Path(name)
             port, controller_port = free_ports()
             properties = PROPERTIES.format(port=port, controller_port=controller_port)
-            (directory / "server.properties").write_text(properties + STORAGE_AND_SOCKETS)
+            own = "\n".join(contender.settings) if contender.is_kafka else ""
+            (directory / "server.properties").write_text(properties + STORAGE_AND_SOCKETS + own)
             command: list[str | Path]
-            if contender == KAFKA:
+            if contender.is_kafka:
                 output_of([KAFKA_SCRIPT, "format", directory / "server.properties"], directory)
                 command = [KAFKA_SCRIPT, "server", "server.properties"]
             else:
@@ -288,7 +305,7 @@ class Bench:
             for side in sides if key != "start" else []:
                 warm[side] = kafka if kafka and side == KAFKA else stack.enter_context(self.start(side))
                 for_kafka = self.args.kafka_warmup * row.warmup_share
-                seconds = for_kafka if side == KAFKA else min(self.args.duration, 2)
+                seconds = for_kafka if side.is_kafka else min(self.args.duration, 2)
                 say(f"{key}: warming {side.name} for {seconds:g} s")
                 self.load(warm[side], side.name, f"{row.load} --warmup 0 --duration {seconds}s")
             for repeat, side in turns(sides, self.args.repeats):
@@ -299,7 +316,7 @@ class Bench:
         return results
 
     def includes(self, contender: Contender) -> bool:
-        return contender != KAFKA or not self.args.spool_only
+        return not (contender.is_kafka and self.args.spool_only)
 
     def run(self) -> dict[str, dict[Contender, list[Result]]]:
         keys = [key for key in ROWS if key in self.args.rows]
@@ -353,7 +370,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bench = Bench(args, broker_cpus=cpus[:2], load_cpu=cpus[-1])
     bench.notes += disk_notes(args)
-    if not args.spool_only and any(ROWS[key].baseline == KAFKA for key in args.rows):
+    if not args.spool_only and any(ROWS[key].baseline.is_kafka for key in args.rows):
         bench.notes += find_kafka(args)
     publish(args, markdown(bench, bench.run()))
 
