@@ -3,7 +3,7 @@
 
 Both brokers start from the same properties, on the same CPU, and take the same load from
 `spool bench` on another CPU. Each is warmed up, they take turns, and the table has medians.
-Build with `cargo build --release` first. The default run takes about 15 minutes.
+Build with `cargo build --release` first. The default run takes about 20 minutes.
 """
 
 from __future__ import annotations
