@@ -1,5 +1,6 @@
 """librdkafka, through confluent-kafka, behind the line protocol of ../tasks.py."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -56,6 +57,15 @@ def describe(message: Any) -> str:
     producer, number, _padding = message.value().decode().split(" ")
     offset = -1 if message.offset() is None else message.offset()
     return f"{message.topic()}:{message.partition()} {offset} {message.key().decode()} {producer} {number}"
+
+
+class Stranded(Exception):
+    """librdkafka has given up asking for the group's offsets, and reads nothing until it joins anew."""
+
+
+def check(message: Any) -> None:
+    if error := message.error():
+        raise Stranded if error.code() in PASSING else kafka.KafkaException(error)
 
 
 class Task:
@@ -141,20 +151,24 @@ class Task:
         return self.consumer(own | {"group.id": self.options["group"], "coordinator.query.interval.ms": 1000})
 
     def join(self) -> None:
-        consumer = self.member()
+        while not self.leave.is_set():
+            consumer = self.member()
+            with contextlib.suppress(Stranded):
+                self.read_as_member(consumer)
+            consumer.close()
+
+    def read_as_member(self, consumer: Any) -> None:
         uncommitted: dict[tuple[str, int], int] = {}
         consumer.subscribe(self.options["topics"].split(","), on_revoke=lambda *_: uncommitted.clear())
         while not self.leave.is_set():
             # One at a time: a batch could hold records from before a rebalance that happened while it filled.
             deadline = time.monotonic() + 0.1
             while (left := deadline - time.monotonic()) > 0 and (message := consumer.poll(left)) is not None:
-                if message.error():
-                    raise kafka.KafkaException(message.error())
+                check(message)
                 self.say("record", describe(message))
                 uncommitted[message.topic(), message.partition()] = message.offset() + 1
             if uncommitted:
                 self.commit(consumer, uncommitted)
-        consumer.close()
 
     def commit(self, consumer: Any, uncommitted: dict[tuple[str, int], int]) -> None:
         offsets = [kafka.TopicPartition(*partition, offset) for partition, offset in uncommitted.items()]
@@ -295,8 +309,12 @@ class Transformer(Task):
                 [self.options["topic"]], on_assign=assigned, on_revoke=lambda *_: self.batch.clear()
             )
             while heir is None and not self.leave.is_set():
-                self.gather(consumer)
-                heir = self.transact(consumer, producer) if self.batch else None
+                try:
+                    self.gather(consumer)
+                except Stranded:
+                    heir = producer
+                else:
+                    heir = self.transact(consumer, producer) if self.batch else None
             # Only the group's offsets tell a successor where to go on.
             consumer.close()
             producer = heir
@@ -306,8 +324,7 @@ class Transformer(Task):
         deadline = time.monotonic() + GATHER_SECONDS
         while len(self.batch) < MOST_INPUTS and (left := deadline - time.monotonic()) > 0:
             if (message := consumer.poll(left)) is not None:
-                if message.error():
-                    raise kafka.KafkaException(message.error())
+                check(message)
                 self.batch.append(message)
 
     def transact(self, consumer: Any, producer: Any) -> Any:
