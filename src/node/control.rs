@@ -101,23 +101,23 @@ impl Control {
 
     fn next_event(&mut self, inbox: &Receiver<Event>, wait: Duration) -> Option<Event> {
         select_biased! {
-                    recv(inbox) -> event => event.ok(),
-                    recv(self.wiring.reports) -> report => match report {
-                        Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
-                        Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
-        Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
-                        Err(_) => (self.wiring.reports = never(), None).1,
-                    },
-                    recv(self.wiring.errands) -> errand => match errand {
-                        Ok(Errand { request, answer }) => {
-                            self.errands_made += 1;
-                            self.answerers.insert(self.errands_made, answer);
-                            Some(Event::Ask(self.errands_made, request))
-                        }
-                        Err(_) => (self.wiring.errands = never(), None).1,
-                    },
-                    default(wait) => None,
+            recv(inbox) -> event => event.ok(),
+            recv(self.wiring.reports) -> report => match report {
+                Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
+                Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
+                Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
+                Err(_) => (self.wiring.reports = never(), None).1,
+            },
+            recv(self.wiring.errands) -> errand => match errand {
+                Ok(Errand { request, answer }) => {
+                    self.errands_made += 1;
+                    self.answerers.insert(self.errands_made, answer);
+                    Some(Event::Ask(self.errands_made, request))
                 }
+                Err(_) => (self.wiring.errands = never(), None).1,
+            },
+            default(wait) => None,
+        }
     }
 
     /// The other threads last as long as the process, or have no more use for what is sent.

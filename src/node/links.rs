@@ -30,8 +30,7 @@ const MAX_PROBES: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// For a new link's first message, and for the peer's kernel to acknowledge what was sent.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// A process that is ending closes its sockets one by one, so its listener may outlast its links.
-const PROBE_PAUSES_MS: [u64; 8] = [0, 2, 5, 15, 40, 100, 300, 1000];
+const PROBE_PAUSES_MS: [u64; 10] = [0, 2, 5, 15, 40, 100, 300, 1000, 2000, 4000];
 
 #[derive(Clone)]
 pub struct Links {
@@ -118,16 +117,8 @@ impl Links {
 
     pub fn probe(&self, incarnation: Uuid, address: String) {
         let (events, probes) = (self.events.clone(), self.probes.clone());
-        let is_refused = move |pause| {
-            std::thread::sleep(Duration::from_millis(pause));
-            match connect(&address) {
-                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Some(true),
-                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Some(false),
-                _ => None,
-            }
-        };
         let probe = move || {
-            if PROBE_PAUSES_MS.into_iter().find_map(is_refused) == Some(true) {
+            if comes_to_refuse(|| connect(&address).map(drop)) {
                 let _ = events.send(Event::Refused(incarnation));
             }
             probes.fetch_sub(1, Relaxed);
@@ -219,6 +210,15 @@ fn write_all(socket: &mut Half, queue: &Receiver<Envelope>) -> io::Result<()> {
     Ok(())
 }
 
+/// Nothing but a refusal settles it. A process that is ending closes its sockets one by one, so its listener
+/// may outlast its links, and an attempt that meets the listener as it closes is reset or gets no answer.
+fn comes_to_refuse(mut attempt: impl FnMut() -> io::Result<()>) -> bool {
+    PROBE_PAUSES_MS.into_iter().any(|pause| {
+        std::thread::sleep(Duration::from_millis(pause));
+        attempt().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    })
+}
+
 /// It is refused only if each of the name's addresses refuses.
 fn connect(address: &str) -> io::Result<TcpStream> {
     let mut failure: Option<io::Error> = None;
@@ -241,4 +241,18 @@ fn connect(address: &str) -> io::Result<TcpStream> {
         }
     }
     Err(failure.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, TimedOut};
+
+    use super::*;
+
+    #[test]
+    fn a_probe_outlasts_all_that_a_closing_listener_does() {
+        let mut outcomes = [None, Some(ConnectionReset), Some(TimedOut), Some(ConnectionRefused)].into_iter();
+        assert!(comes_to_refuse(|| outcomes.next().unwrap().map_or(Ok(()), |kind| Err(kind.into()))));
+        assert!(outcomes.next().is_none());
+    }
 }
