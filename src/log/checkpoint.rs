@@ -14,6 +14,9 @@ use crate::protocol::wire::{Malformed, Reader};
 
 const FORMAT: Format = Format { kind: *b"SPCK", version: 1 };
 
+/// As the modification time of the last segment: whatever becomes of its file, a start scans only what follows.
+pub const STILL_GROWING: i64 = i64::MIN;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StoredSegment {
     pub summary: Summary,

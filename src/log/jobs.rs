@@ -9,7 +9,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::checkpoint::{Checkpoint, StoredSegment};
+use super::checkpoint::{Checkpoint, STILL_GROWING, StoredSegment};
 use super::disk::Disk;
 use super::error::{Context, LogError, optional};
 use super::files::{self, OpenFiles};
@@ -121,7 +121,11 @@ impl Log {
     }
 
     pub fn has_index_entries_to_write(&self) -> bool {
-        self.active().offsets.pending.len() >= INDEX_WRITE_BYTES
+        let (Segment { offsets, times, .. }, [marked_offsets, marked_times]) =
+            (self.active(), self.mark.extents);
+        offsets.pending.len() >= INDEX_WRITE_BYTES
+            || (self.mark.summary.modified == STILL_GROWING
+                && (offsets.stored.len < marked_offsets.len || times.stored.len < marked_times.len))
     }
 
     /// Writes the active segment's pending index entries.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::checkpoint::StoredSegment;
+use super::checkpoint::{STILL_GROWING, StoredSegment};
 use super::disk::Disk;
 use super::files;
 use super::segment::Segment;
@@ -15,6 +15,9 @@ use crate::runtime::DataFile;
 
 /// How many of the last writes a log can find without reading.
 const RECENT_WRITES: usize = 64;
+
+/// Fewer bytes than this cost less to scan after a crash than to put behind a recovery point.
+pub const WORTH_A_CHECKPOINT: u64 = 1 << 20;
 
 /// The first batch of a write to the active segment.
 #[derive(Clone, Copy)]
@@ -177,6 +180,20 @@ impl Log {
             position,
             size,
         }));
+    }
+
+    /// How much of the active segment a start would scan after a crash, once it has been written to.
+    #[inline]
+    pub fn bytes_to_scan(&self) -> u64 {
+        let mark = &self.mark.summary;
+        self.active_size().saturating_sub(if mark.modified == STILL_GROWING { mark.size } else { 0 })
+    }
+
+    /// Makes the end of the log the next recovery point. `state` is the caller's snapshot there.
+    pub fn mark_end(&mut self, state: Vec<u8>) {
+        self.active_mut().index_max_timestamp();
+        (self.mark, self.mark_state, self.checkpoint_due) = (self.active().into(), state.into(), true);
+        self.mark.summary.modified = STILL_GROWING;
     }
 
     /// Whether syncing the active segment's file makes the whole log durable.

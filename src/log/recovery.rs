@@ -5,6 +5,7 @@
 //! | before the checkpoint's first | removed: retention had decided on it |
 //! | a draft of compaction, or replaced by one | put in or removed, as `swap.rs` says |
 //! | in the checkpoint, with its size, time and index lengths | trusted, and not read |
+//! | the last in the checkpoint, and was still growing | scanned from the recovery point on |
 //! | otherwise changed, or after the recovery point | scanned, and its indexes are rebuilt |
 //! | bad after the recovery point | cut there, since a power cut leaves holes anywhere in that part |
 //! | bad, short or missing before the recovery point | reported, and nothing is cut |
@@ -12,11 +13,11 @@
 use std::collections::VecDeque;
 use std::path::Path;
 
-use super::checkpoint::{Checkpoint, StoredSegment};
-use super::error::LogError;
+use super::checkpoint::{Checkpoint, STILL_GROWING, StoredSegment};
+use super::error::{LogError, optional};
 use super::files;
-use super::partition_log::Log;
-use super::scan::{Scan, scan};
+use super::partition_log::{Log, WORTH_A_CHECKPOINT};
+use super::scan::{Scan, scan_on};
 use super::segment::Segment;
 use super::swap;
 use crate::config::TopicSettings;
@@ -69,6 +70,10 @@ pub fn recover(
     let never_written =
         point_is_known && checkpoint.segments.is_empty() && segments[0].summary.end_offset == 0;
     let mut log = Log::new(dir, segments, state.snapshot().into(), settled, !(unchanged || never_written));
+    // A second crash may be near.
+    if log.checkpoint_due && log.active_size() >= WORTH_A_CHECKPOINT {
+        log.mark_end(state.snapshot());
+    }
     // Only damage puts the start beyond the end, and new records must not be taken for deleted ones.
     log.deleted_before = checkpoint.start_offset.min(log.end_offset());
     log.checkpoint_due |= log.deleted_before != checkpoint.start_offset;
@@ -164,9 +169,12 @@ impl Recovery<'_> {
                 state.replay(batch, marker);
             }
         };
+        let start =
+            self.trusted_start(stored, size)?.unwrap_or_else(|| Segment::empty(base_offset, modified));
+        let unknown = size - start.summary.size;
         let Scan { mut segment, fault } =
-            scan(self.dir, base_offset, self.settings.index_interval_bytes, replay)?;
-        self.scanned += size;
+            scan_on(self.dir, start, i64::MAX, self.settings.index_interval_bytes, replay)?;
+        self.scanned += unknown;
         let good = segment.summary.size;
         if good < stored.map_or(0, |stored| stored.summary.size) || (fault.is_some() && !may_cut) {
             return Err(LogError::damaged(&path, good, fault.as_deref().unwrap_or("the file ends too soon")));
@@ -183,11 +191,27 @@ impl Recovery<'_> {
             segment.summary.modified = files::trim(&path, good)?;
         }
         segment.write_rebuilt_indexes(self.dir)?;
-        if size > 0 {
+        if unknown > 0 {
             tracing::info!("checked {} and rebuilt its indexes", path.display());
         }
         self.segments.push_back(segment);
         Ok(())
+    }
+
+    /// A segment that was still growing, up to the recovery point, if its indexes are right that far. What
+    /// they have beyond it is cut off.
+    fn trusted_start(&self, stored: Option<&StoredSegment>, size: u64) -> Result<Option<Segment>, LogError> {
+        let is_growing =
+            |stored: &&StoredSegment| stored.summary.modified == STILL_GROWING && stored.summary.size <= size;
+        let Some(stored) = stored.filter(is_growing) else { return Ok(None) };
+        for (extent, kind) in stored.extents.iter().zip([files::OFFSET_INDEX, files::TIME_INDEX]) {
+            let path = files::path(self.dir, stored.summary.base_offset, kind);
+            if optional(files::stat(&path))?.is_some_and(|(len, _)| len > extent.len) {
+                files::trim(&path, extent.len)?;
+            }
+        }
+        let mut segment = Segment::unverified(stored.summary, stored.extents);
+        Ok(segment.verify_indexes(self.dir)?.then_some(segment))
     }
 
     fn has_index_lengths(&self, stored: &StoredSegment) -> Result<bool, LogError> {

@@ -1,8 +1,8 @@
-//! Reads a segment from its start, checking every batch and building its indexes. It blocks, and
+//! Reads a segment, checking every batch and building its indexes. It blocks, and
 //! its memory does not depend on what a length field says.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use super::error::{Context, LogError};
@@ -37,13 +37,25 @@ pub fn scan_before(
     base_offset: i64,
     end_offset: i64,
     interval: u64,
+    visit: impl FnMut(&BatchHeader, Option<Marker>),
+) -> Result<Scan, LogError> {
+    scan_on(dir, Segment::empty(base_offset, 0), end_offset, interval, visit)
+}
+
+/// The same for what follows `segment` in its file.
+pub fn scan_on(
+    dir: &Path,
+    mut segment: Segment,
+    end_offset: i64,
+    interval: u64,
     mut visit: impl FnMut(&BatchHeader, Option<Marker>),
 ) -> Result<Scan, LogError> {
-    let path = files::path(dir, base_offset, files::LOG);
+    let path = files::path(dir, segment.base_offset(), files::LOG);
     let (file_size, modified) = files::stat(&path)?;
     let buffer = file_size.clamp(1, 256 << 10) as usize;
     let mut reader = BufReader::with_capacity(buffer, File::open(&path).doing("open", &path)?);
-    let mut segment = Segment::empty(base_offset, modified);
+    reader.seek(SeekFrom::Start(segment.summary.size)).doing("read", &path)?;
+    segment.summary.modified = modified;
     let gaps_before = gaps::allowed_before(dir)?;
     let mut epoch = i32::MIN;
     while segment.summary.size < file_size && segment.summary.end_offset < end_offset {

@@ -21,10 +21,17 @@ pub struct Format {
 
 impl Format {
     pub fn encode(&self, contents: impl FnOnce(&mut Writer)) -> Vec<u8> {
-        let mut bytes = [&self.kind[..], &self.version.to_be_bytes()].concat();
-        contents(&mut Writer::new(&mut bytes, false));
-        bytes.extend(crc32c::crc32c(&bytes).to_be_bytes());
+        let mut bytes = Vec::new();
+        self.encode_into(&mut bytes, contents);
         bytes
+    }
+
+    /// The same, after what `bytes` has already.
+    pub fn encode_into(&self, bytes: &mut Vec<u8>, contents: impl FnOnce(&mut Writer)) {
+        let start = bytes.len();
+        bytes.extend(self.kind.into_iter().chain(self.version.to_be_bytes()));
+        contents(&mut Writer::new(bytes, false));
+        bytes.extend(crc32c::crc32c(&bytes[start..]).to_be_bytes());
     }
 
     /// Checks what `encode` made, and returns a reader of the contents.

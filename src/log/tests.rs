@@ -101,6 +101,15 @@ impl Model {
         );
     }
 
+    fn mark_end(&self, log: &mut Log, with_indexes: bool) {
+        log.mark_end(Count(log.end_offset()).snapshot());
+        if with_indexes && log.has_index_entries_to_write() {
+            log.indexes_written(log.index_job()().unwrap());
+        }
+        let job = log.checkpoint_job().unwrap();
+        log.checkpointed(job.run()).unwrap();
+    }
+
     fn close(&self, log: Log) {
         let state = Count(log.end_offset()).snapshot();
         log.close(state).unwrap();
@@ -173,6 +182,7 @@ enum Step {
     Append(Vec<i64>, usize),
     Truncate(i64),
     Checkpoint,
+    MarkEnd { with_indexes: bool },
     Restart,
     Crash { torn: Vec<u8> },
     LoseIndex(usize),
@@ -184,6 +194,7 @@ fn step() -> impl Strategy<Value = Step> {
         20 => (vec(0..1000i64, 1..4), 0..200usize).prop_map(|(times, len)| Step::Append(times, len)),
         3 => (1..12i64).prop_map(Step::Truncate),
         2 => Just(Step::Checkpoint),
+        3 => any::<bool>().prop_map(|with_indexes| Step::MarkEnd { with_indexes }),
         1 => Just(Step::Restart),
         2 => vec(any::<u8>(), 0..100).prop_map(|torn| Step::Crash { torn }),
         1 => any::<usize>().prop_map(Step::LoseIndex),
@@ -210,6 +221,7 @@ proptest! {
                         log.checkpointed(job.run()).unwrap();
                     }
                 }
+                Step::MarkEnd { with_indexes } => model.mark_end(&mut log, with_indexes),
                 Step::Restart => {
                     model.close(log);
                     let scanned;
@@ -360,4 +372,27 @@ fn neither_reads_nor_retention_go_past_the_stable_offset() {
     let second = log.segments[1].summary;
     assert!(!log.apply_retention(&model.settings, second.end_offset - 1, 0));
     assert_eq!(log.start_offset(), second.base_offset);
+}
+
+#[test]
+fn after_a_crash_only_what_follows_a_recovery_point_inside_a_segment_is_scanned() {
+    for with_indexes in [true, false] {
+        let mut model = Model::new(1 << 20, 200);
+        let (mut log, _) = model.recover().unwrap();
+        (0..20).for_each(|n| model.append(&mut log, &[n * 25], 30));
+        model.mark_end(&mut log, with_indexes);
+        let marked = log.active_size();
+        model.append(&mut log, &[900], 300);
+        assert_eq!(log.bytes_to_scan(), log.active_size() - marked);
+        let (_, scanned) = model.recover().unwrap();
+        assert_eq!(scanned, log.active_size() - marked);
+
+        // Indexes that a power cut has taken cost a whole scan, and so does a file that ends too soon.
+        fs::write(&model.files(".timeindex")[0], []).unwrap();
+        let (mut recovered, scanned) = model.recover().unwrap();
+        assert_eq!(scanned, log.active_size());
+        model.check(&mut recovered);
+        files::trim(&model.files(".log")[0], marked - 1).unwrap();
+        assert!(matches!(model.recover(), Err(LogError::Damaged { .. })));
+    }
 }

@@ -55,6 +55,7 @@ pub struct ShardMetrics {
     pub append_writes: Counter,
     pub appended_records: Counter,
     pub syncs: Counter,
+    pub journalled_writes: Counter,
     pub partitions: Counter,
     pub leaders: Counter,
     pub under_replicated: Counter,
@@ -127,6 +128,11 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ("spool_append_records_total", "Records appended as a leader.", &[(None, |m| m.appended_records.get())]),
     ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
     ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
+    (
+        "spool_journal_writes_total",
+        "Writes to segments that a journal made durable.",
+        &[(None, |m| m.journalled_writes.get())],
+    ),
     ("spool_cleaner_passes_total", "Finished passes of compaction.", &[(None, |m| m.cleaner_passes.get())]),
     (
         "spool_cleaner_read_bytes_total",
@@ -199,7 +205,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ),
     (
         "spool_connections_moved_total",
-        "Connections of followers taken over from another shard.",
+        "Connections taken over from another shard.",
         &[(None, |m| m.connections_moved_in.get())],
     ),
     ("spool_memory_budget_bytes", "The share of spool.memory.bytes.", &[(None, |m| m.memory_budget.get())]),

@@ -17,7 +17,7 @@ use super::settings_log::{log_changes, log_topics};
 use super::{NodeError, wait_for_all};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::controller::Candidate;
-use crate::log::{Condition, DataDirs, Lineage, LogError};
+use crate::log::{Condition, DataDirs, Lineage, LogError, journal};
 use crate::metadata::{Image, PartitionId, Profile, Topic};
 use crate::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
@@ -63,6 +63,7 @@ impl Hosting {
     /// controller must first hear which are lost.
     pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<Candidate, LogError> {
         self.take_image(image);
+        journal::replay(self.dirs.all())?;
         let mut present = BTreeSet::new();
         for (index, dir) in self.dirs.all().iter().enumerate() {
             for (folder, partition) in dir.claimed_folders()? {

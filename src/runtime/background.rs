@@ -76,7 +76,15 @@ fn ran_and_waited() -> Option<(Duration, Duration)> {
 
 /// Waits for the write-out that the last call started, and starts it for what was written since.
 pub fn write_behind(file: &File) -> io::Result<()> {
-    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE;
+    sync_file_range(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE)
+}
+
+/// Starts the write-out of all that is dirty. A later sync is still told of a failure.
+pub fn start_write_out(file: &File) -> io::Result<()> {
+    sync_file_range(file, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+fn sync_file_range(file: &File, flags: libc::c_uint) -> io::Result<()> {
     // SAFETY: the call takes plain values, and the descriptor is open.
     if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) } == 0 {
         return Ok(());

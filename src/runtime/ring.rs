@@ -27,6 +27,8 @@ pub enum FileOp {
         file: Arc<DataFile>,
         position: u64,
         buffers: SmallVec<[Bytes; 1]>,
+        /// It completes only when the bytes are durable.
+        synced: bool,
     },
     SyncData(Arc<DataFile>),
     /// Reserves blocks without changing the file's size.
@@ -146,12 +148,14 @@ impl<Token> Slot<Token> {
     fn entry(&mut self) -> squeue::Entry {
         let fd = |file: &DataFile| Fd(file.file().as_raw_fd());
         match &mut self.op {
-            FileOp::Write { file, position, buffers } => {
+            FileOp::Write { file, position, buffers, synced } => {
+                let flags = if *synced { libc::RWF_DSYNC } else { 0 };
                 let position = *position + self.written as u64;
                 if let [only] = &buffers[..] {
                     let rest = &only[self.written..];
                     return opcode::Write::new(fd(file), rest.as_ptr(), rest.len() as u32)
                         .offset(position)
+                        .rw_flags(flags)
                         .build();
                 }
                 let mut skip = self.written;
@@ -163,6 +167,7 @@ impl<Token> Slot<Token> {
                 }));
                 opcode::Writev::new(fd(file), self.vectors.as_ptr(), self.vectors.len() as u32)
                     .offset(position)
+                    .rw_flags(flags)
                     .build()
             }
             FileOp::SyncData(file) => opcode::Fsync::new(fd(file)).flags(FsyncFlags::DATASYNC).build(),
@@ -236,6 +241,7 @@ mod tests {
             file: file.clone(),
             position,
             buffers: parts.iter().copied().map(Bytes::from).collect(),
+            synced: false,
         }
     }
 

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use super::affinity::{self, Affinity};
 use super::api::{self, Allowances, FollowerSession, Pending, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
@@ -39,7 +40,7 @@ pub enum Wants {
     Event,
     AnotherTurn,
     Memory,
-    /// It is a follower's, has nothing in flight, and that core has most of its partitions' traffic.
+    /// It has nothing in flight, and that core has most of its partitions' traffic.
     Move(ShardId),
     /// It is closed, and nothing refers to it any more.
     Removal,
@@ -64,6 +65,8 @@ pub struct Connection {
     first_request: u64,
     /// Between a follower's requests. During one it is in flight.
     follower: Option<Box<FollowerSession>>,
+    affinity: Affinity,
+    pub fetch_session: i32,
     pub outbound: Outbound,
     outbound_lease: Lease,
     writable: bool,
@@ -98,6 +101,8 @@ impl Connection {
             in_flight: VecDeque::new(),
             first_request: 0,
             follower: None,
+            affinity: Affinity::new(resources.now.instant),
+            fetch_session: 0,
             outbound: Outbound::default(),
             outbound_lease: resources.budget.for_replies(),
             writable: true,
@@ -213,12 +218,7 @@ impl Connection {
     pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
         self.queue_replies(resources, postman);
         let more_to_send = self.flush(resources);
-        if let Some(session) = &mut self.follower
-            && self.in_flight.is_empty()
-            && self.outbound.is_empty()
-            && !(self.finishing || self.inbound.is_mid_frame() || self.held.is_some())
-            && let Some(core) = session.better_core(resources.context.shard, resources.now.instant)
-        {
+        if let Some(core) = self.better_core(resources) {
             return Wants::Move(core);
         }
         let wants = self.start_requests(resources, postman).unwrap_or_else(|error| {
@@ -245,6 +245,25 @@ impl Connection {
         }
         let reply_is_ready = self.in_flight.front().is_some_and(|request| request.pending.is_ready());
         if more_to_send || reply_is_ready { Wants::AnotherTurn } else { wants }
+    }
+
+    /// Only a connection that leaves nothing behind can move.
+    fn better_core(&mut self, resources: &Resources) -> Option<ShardId> {
+        let is_busy = !self.in_flight.is_empty() || !self.outbound.is_empty() || self.held.is_some();
+        let now = resources.now.instant;
+        if is_busy
+            || self.finishing
+            || self.inbound.is_mid_frame()
+            || self.paused_until.is_some_and(|end| end >= now)
+        {
+            return None;
+        }
+        let affinity = self.follower.as_mut().map_or(&mut self.affinity, |session| &mut session.affinity);
+        let core = affinity.better_core(resources.context.shard, now)?;
+        let cores = &resources.context.broker.shared.metrics.shards;
+        let all = cores.iter().map(|core| core.connections()).sum();
+        let has_room = affinity::has_room(cores[core.index()].connections(), all, cores.len());
+        (has_room || self.follower.is_some()).then_some(core)
     }
 
     fn queue_replies(&mut self, resources: &mut Resources, postman: &mut Postman) {
@@ -290,7 +309,9 @@ impl Connection {
             self.writable = flushed != Flushed::SocketFull;
             if resources.sender.sent() > before {
                 self.last_progress = resources.now.instant;
-                resources.note_transfer((resources.sender.sent() - before) as usize);
+                let sent = (resources.sender.sent() - before) as usize;
+                resources.note_transfer(sent);
+                self.affinity.note_transfer(sent);
             }
         }
         self.outbound_lease.set(self.outbound.memory());
@@ -364,6 +385,8 @@ impl Connection {
                 allowances: &mut self.allowances,
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
+                affinity: &mut self.affinity,
+                fetch_session: &mut self.fetch_session,
                 follower: &mut self.follower,
             };
             let timing = resources.stopwatch.start_request(&frame.bytes);
@@ -395,6 +418,7 @@ impl Connection {
             if stride.is_none() || stride != self.inbound.stride() {
                 self.last_progress = resources.now.instant;
             }
+            self.affinity.note_transfer(before - *quota);
             resources.note_transfer(self.inbound.lease().map_or(before - *quota, Lease::bytes));
         }
         next

@@ -218,7 +218,8 @@ impl CoreLoop {
                 }),
             Message::Redeem(number, answer) => self.resources.context.redeem(number, answer),
             Message::Connection(accepted) => self.add_connection(*accepted),
-            Message::Moved(accepted) => {
+            Message::Moved(accepted, session) => {
+                session.into_iter().for_each(|session| self.resources.sessions.unpack(session));
                 self.resources.metrics.connections_moved_in.add(1);
                 self.add_connection(*accepted);
             }
@@ -238,7 +239,12 @@ impl CoreLoop {
         tracing::debug!("shard {} serves the connection from {}", self.id.0, accepted.peer);
         match self.poller.watch_socket(&accepted.socket, id.0) {
             Ok(()) => {
-                drop(self.connections.insert(id, Box::new(Connection::new(id, accepted, &self.resources))))
+                let mut connection = Box::new(Connection::new(id, accepted, &self.resources));
+                // It was between two cores when the stop began.
+                if self.draining.is_some() {
+                    connection.finish();
+                }
+                self.connections.insert(id, connection);
             }
             Err(error) => {
                 tracing::warn!(target: "spool::repeated", "cannot serve the connection from {}: {error}", accepted.peer);
@@ -330,11 +336,12 @@ impl CoreLoop {
 
     fn move_connection(&mut self, id: ConnectionId, core: ShardId) {
         self.resources.metrics.connections_closed.add(1);
-        let accepted = self.connections.remove(&id).and_then(|connection| connection.into_accepted());
+        let Some(connection) = self.connections.remove(&id) else { return };
+        let session = self.resources.sessions.pack(connection.fetch_session);
         if let Some(accepted) =
-            accepted.filter(|accepted| self.poller.unwatch_socket(&accepted.socket).is_ok())
+            connection.into_accepted().filter(|accepted| self.poller.unwatch_socket(&accepted.socket).is_ok())
         {
-            self.shard.postman().send(core, Message::Moved(Box::new(accepted)));
+            self.shard.postman().send(core, Message::Moved(Box::new(accepted), session));
         }
     }
 

@@ -4,6 +4,7 @@
 //! back those after it. Replies leave in request order.
 
 mod acceptor;
+mod affinity;
 mod api;
 mod budget;
 mod census;

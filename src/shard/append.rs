@@ -14,12 +14,13 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
+use super::journal::MAX_JOURNALLED_BYTES;
 use super::replica::{Replica, storage_error};
-use super::services::{Services, Timer};
+use super::services::{Issuer, Services, Timer};
 use super::upkeep::JobDone;
 use super::{Acks, Answer, Asker};
 use crate::config::AppendPath;
-use crate::log::{Condition, Log, LogError};
+use crate::log::{Condition, Log, LogError, journal};
 use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
@@ -43,6 +44,8 @@ pub(super) struct Appends {
     state: State,
     /// Records written since the last sync began.
     unsynced: i64,
+    /// The active segment has been cut since it was last synced, so a power cut may bring that part back.
+    pub is_shortened: bool,
     flush_timer_is_set: bool,
     /// The active segment has its blocks up to this position.
     preallocated: u64,
@@ -85,6 +88,7 @@ impl Appends {
             queue: VecDeque::new(),
             state: State::Idle,
             unsynced,
+            is_shortened: false,
             flush_timer_is_set: false,
             preallocated: 0,
         }
@@ -245,7 +249,7 @@ impl Replica {
         self.appends.state = State::Preparing;
         services.ring.start(
             FileOp::Preallocate(FileRange { file: file.clone(), position, len: len as usize }),
-            self.key,
+            Issuer::Replica(self.key),
         );
         true
     }
@@ -260,17 +264,19 @@ impl Replica {
         let len = write.len;
         self.appends.state = State::Writing(file.clone(), write);
         if len == 0 {
-            return self.written(&file, Ok(()), services);
+            return self.written(&file, buffers, Ok(()), services);
         }
         services.metrics.append_writes.add(1);
         match services.settings.append_path {
             AppendPath::Uring => {
                 services.metrics.appended_uring.add(len);
-                services.ring.start(FileOp::Write { file, position, buffers }, self.key);
+                let write = FileOp::Write { file, position, buffers, synced: false };
+                services.ring.start(write, Issuer::Replica(self.key));
             }
             AppendPath::Pwrite => {
                 services.metrics.appended_pwrite.add(len);
-                self.written(&file, write_directly(&file, position, &buffers), services);
+                let outcome = write_directly(&file, position, &buffers);
+                self.written(&file, buffers, outcome, services);
             }
         }
     }
@@ -343,7 +349,7 @@ impl Replica {
 
     pub(super) fn append_op_done(&mut self, op: FileOp, outcome: io::Result<usize>, services: &mut Services) {
         match op {
-            FileOp::Write { file, .. } => self.written(&file, outcome.map(drop), services),
+            FileOp::Write { file, buffers, .. } => self.written(&file, buffers, outcome.map(drop), services),
             FileOp::SyncData(file) => {
                 let failure = |source| LogError::Io { action: "sync", path: file.path().into(), source };
                 self.write_synced(outcome.map(drop).map_err(failure), services);
@@ -353,12 +359,23 @@ impl Replica {
         }
     }
 
-    fn written(&mut self, file: &Arc<DataFile>, outcome: io::Result<()>, services: &mut Services) {
+    fn written(
+        &mut self,
+        file: &Arc<DataFile>,
+        buffers: SmallVec<[Bytes; 1]>,
+        outcome: io::Result<()>,
+        services: &mut Services,
+    ) {
         if let Err(source) = outcome {
             return self
                 .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services);
         }
         let State::Writing(_, write) = &self.appends.state else { unreachable!("a write completes once") };
+        // A journal can stand in for a sync only if all before this write is durable.
+        let may_journal = self.appends.unsynced == 0
+            && !self.appends.is_shortened
+            && write.len <= MAX_JOURNALLED_BYTES
+            && self.log.only_active_is_unsynced();
         self.appends.unsynced += write.records;
         if !self.owes_sync() {
             let (appends, settings) = (&mut self.appends, &self.settings);
@@ -367,8 +384,19 @@ impl Replica {
             }
             return self.commit_write(services);
         }
+        let Some(partition) = self.duties.id.filter(|_| may_journal) else {
+            return self.sync_write(services);
+        };
+        let (segment, position) = (self.log.active_base_offset(), self.log.active_size());
+        let entry = journal::Entry { partition, segment, position, buffers };
+        services.journals.offer(self.key, &self.log.disk, file, entry);
+    }
+
+    /// Makes the write in flight durable, and all before it, by a sync of the log's own files.
+    pub(super) fn sync_write(&mut self, services: &mut Services) {
+        let State::Writing(file, _) = &self.appends.state else { unreachable!("a write completes once") };
         if self.log.only_active_is_unsynced() {
-            services.ring.start(FileOp::SyncData(file.clone()), self.key);
+            services.ring.start(FileOp::SyncData(file.clone()), Issuer::Replica(self.key));
         } else {
             let job = self.log.sync_job();
             services.run_urgent(self.key, move || JobDone::SyncedForAppend(job()));
@@ -379,11 +407,16 @@ impl Replica {
         match outcome {
             Ok(()) => {
                 services.metrics.syncs.add(1);
-                self.appends.unsynced = 0;
-                self.commit_write(services);
+                self.appends.is_shortened = false;
+                self.write_is_durable(services);
             }
             Err(error) => self.abandon_write(error, services),
         }
+    }
+
+    pub(super) fn write_is_durable(&mut self, services: &mut Services) {
+        self.appends.unsynced = 0;
+        self.commit_write(services);
     }
 
     /// `flush.ms` has passed since a write.
@@ -442,6 +475,7 @@ impl Replica {
         if let Some(run) = span {
             self.replication.appended(run, now);
             self.announce(write.whole.map(|bytes| (first_offset, bytes)), services);
+            self.ask_for_recovery_point(services);
         }
         let log_start_offset = self.log.start_offset();
         for (asker, entry, acks) in write.entries {
@@ -498,6 +532,7 @@ impl Replica {
             services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
         }
         self.refuse_unwritten(refusal, services);
+        self.appends.is_shortened = true;
         let size = self.log.active_size();
         let failure = move |file: &DataFile, source| LogError::Io {
             action: "truncate",

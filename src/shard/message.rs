@@ -13,6 +13,7 @@ use bytes::Bytes;
 use crossbeam::channel::Sender;
 
 use super::coordinators::{Call, GroupCall, Loaded};
+use super::journal::JournalJob;
 use super::survey::{Survey, Surveyor};
 use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
@@ -37,8 +38,8 @@ pub enum Message {
     /// For the task that holds the ticket with this number.
     Redeem(u64, Box<dyn Any + Send>),
     Connection(Box<Accepted>),
-    /// A connection with nothing in flight, from another core.
-    Moved(Box<Accepted>),
+    /// A connection with nothing in flight, from another core, and its fetch session.
+    Moved(Box<Accepted>, Option<Box<dyn Any + Send>>),
     /// Take no more requests, and finish those in flight.
     Drain(Done),
 }
@@ -78,6 +79,7 @@ pub struct Pass {
 pub enum Command {
     Partition(PartitionKey, PartitionRequest),
     JobDone(PartitionKey, Box<JobDone>),
+    Journal(usize, Box<JournalJob>),
     /// For the coordinator of a partition of `__consumer_offsets`.
     Group(PartitionKey, Box<GroupCall>),
     /// With the number of the seat that loads them.

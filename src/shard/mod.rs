@@ -13,9 +13,11 @@ mod deletion;
 mod disk;
 mod imported;
 mod isolation;
+mod journal;
 mod message;
 mod postman;
 mod reads;
+mod recovery_points;
 mod replica;
 mod replication;
 mod services;
@@ -48,7 +50,7 @@ use crate::protocol::ErrorCode;
 use crate::runtime::{Poller, Readiness};
 use coordinators::Coordinators;
 use replica::Replica;
-use services::{Services, Timer};
+use services::{Issuer, Services, Timer};
 use transactions::{Gates, LINE_TOKENS};
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
@@ -88,8 +90,13 @@ impl Shard {
     /// Takes in the time, finished file I/O and timers that are due.
     pub fn begin_turn(&mut self, now: Now) {
         self.services.now = now;
-        while let Some((key, op, outcome)) = self.services.ring.next_completion() {
-            self.with_replica(key, |replica, services| replica.file_op_done(op, outcome, services));
+        while let Some((issuer, op, outcome)) = self.services.ring.next_completion() {
+            match issuer {
+                Issuer::Replica(key) => {
+                    self.with_replica(key, |replica, services| replica.file_op_done(op, outcome, services))
+                }
+                Issuer::Journal(index) => self.frame_written(index, outcome),
+            }
         }
         while let Some(timer) = self.services.next_due_timer() {
             self.fire(timer);
@@ -118,7 +125,7 @@ impl Shard {
             let Some(replica) = self.replicas.get_mut(&key) else { continue };
             replica.touched = false;
             replica.advance(&mut self.services);
-            if replica.is_ready_to_leave() {
+            if replica.is_ready_to_leave(&mut self.services) {
                 self.replicas.remove(&key).expect("it was just found").leave();
                 self.services.metrics.partitions.set(self.replicas.len());
             }
@@ -128,6 +135,9 @@ impl Shard {
         }
         if !self.services.courier.is_idle() {
             self.send_parcels(poller);
+        }
+        if self.services.journals.has_work() {
+            self.advance_journals();
         }
         self.services.ring.submit();
         self.start_compaction();
@@ -144,6 +154,7 @@ impl Shard {
         self.services.postman.has_local()
             || self.services.ring.needs_attention()
             || !self.touched.is_empty()
+            || self.services.journals.has_work()
             || self.services.links.has_work()
             || self.services.courier.has_work()
             || self.groups.has_work()
@@ -207,6 +218,7 @@ impl Shard {
             Command::JobDone(key, job) => {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
             }
+            Command::Journal(index, job) => self.journal_job_done(index, *job),
             Command::Group(key, call) => self.groups.handle(key, *call, &mut self.services),
             Command::GroupsLoaded(key, seat, loaded) => {
                 self.groups.loaded(key, seat, *loaded, &mut self.services)
@@ -293,6 +305,8 @@ impl Shard {
         let now = self.services.now.wall_ms;
         match timer {
             Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
+            Timer::Journal(index) => self.journal_has_rested(index),
+            Timer::RecoveryPoints => self.give_recovery_point_a_turn(),
             Timer::Replication(key) => self.with_replica(key, Replica::replication_timer_fired),
             Timer::Remove(paths) => {
                 self.services.workers.background.run(move || crate::log::remove_deleted(&paths))

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::replica::Replica;
-use super::services::Services;
+use super::services::{Issuer, Services};
 use super::upkeep::JobDone;
 use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest, Reader};
 use crate::log::{Located, LogError, Obstacle, Reach, TimedOffset, Warmed};
@@ -240,7 +240,9 @@ impl Replica {
             _ if self.reads.clearing => {}
             // The end of the swap tries them again.
             Obstacle::Closed(base_offset) if self.log.is_swapping(base_offset) => return Ok(()),
-            Obstacle::Cold(range) => services.ring.start(FileOp::Read(range, Vec::new()), self.key),
+            Obstacle::Cold(range) => {
+                services.ring.start(FileOp::Read(range, Vec::new()), Issuer::Replica(self.key))
+            }
             Obstacle::Closed(base_offset) => {
                 self.reads.opening = Some(base_offset);
                 let job = self.log.open_job(base_offset, &self.settings);

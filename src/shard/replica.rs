@@ -18,7 +18,7 @@ use super::stored::{self, Derived, StoredPartition};
 use super::upkeep::Upkeep;
 use super::{PartitionKey, PartitionRequest};
 use crate::config::TopicSettings;
-use crate::log::{AbortIndex, Log, LogError};
+use crate::log::{AbortIndex, Condition, Log, LogError};
 use crate::partition::{Producers, Replication};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::FileOp;
@@ -124,6 +124,7 @@ impl Replica {
     pub fn advance(&mut self, services: &mut Services) {
         self.lead_if_due(services);
         self.advance_compaction(services);
+        self.move_recovery_point_if_due();
         self.advance_appends(services);
         if self.duties.is_replicated {
             self.advance_replication(services);
@@ -147,14 +148,16 @@ impl Replica {
         self.take_role(services);
     }
 
-    /// Only with no job left can the folder be closed, or give way to another of the same name.
-    pub fn is_ready_to_leave(&self) -> bool {
+    /// Only with no job left, and no entry in a journal, can the folder be closed, or give way to another of the
+    /// same name. On a disk that has failed the entries stay for the next start.
+    pub fn is_ready_to_leave(&self, services: &mut Services) -> bool {
         self.is_leaving()
             && self.appends.is_idle()
             && self.reads.is_idle()
             && self.upkeep.is_idle()
             && self.compaction.is_idle()
             && !(self.duties.is_storing || self.isolation.is_paging)
+            && (services.journals.release(self.key) || self.log.disk.condition() == Condition::Offline)
     }
 
     pub fn leave(self) {

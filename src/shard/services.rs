@@ -8,6 +8,8 @@ use std::time::Instant;
 
 use super::cleaner::Line;
 use super::compaction::Schedule;
+use super::journal::Journals;
+use super::recovery_points::Turns;
 use super::replication::{Links, Throttles};
 use super::transactions::Courier;
 use super::upkeep::JobDone;
@@ -80,9 +82,17 @@ pub(super) enum Timer {
     Compaction,
     ProducerExpiry,
     Flush(PartitionKey),
+    Journal(usize),
+    RecoveryPoints,
     Replication(PartitionKey),
     /// The delay of deleted segments is over.
     Remove(Vec<PathBuf>),
+}
+
+/// Who waits for an operation of the ring.
+pub(super) enum Issuer {
+    Replica(PartitionKey),
+    Journal(usize),
 }
 
 pub(super) type TimerId = (Instant, u64);
@@ -94,7 +104,9 @@ pub(super) struct Services {
     pub mailboxes: Mailboxes,
     pub workers: Workers,
     pub postman: Postman,
-    pub ring: FileRing<PartitionKey>,
+    pub ring: FileRing<Issuer>,
+    pub journals: Journals,
+    pub turns: Turns,
     pub now: Now,
     pub urgent_jobs: usize,
     pub compactions: Schedule,
@@ -127,6 +139,8 @@ impl Services {
             workers: shared.workers.clone(),
             postman: Postman::new(id, shared.mailboxes.clone()),
             ring: FileRing::new()?,
+            journals: Journals::default(),
+            turns: Turns::default(),
             now: Now::read(),
             urgent_jobs: 0,
             compactions: Schedule::default(),

@@ -34,6 +34,9 @@ pub(super) struct Upkeep {
     pub wants_roll: bool,
     /// `flush.ms` has passed.
     pub wants_sync: bool,
+    /// For its recovery point to move.
+    pub awaits_turn: bool,
+    pub has_turn: bool,
     pub writing_indexes: bool,
     syncing: bool,
     pub checkpointing: bool,
@@ -82,6 +85,7 @@ impl Replica {
             && let Some(job) = self.log.checkpoint_job()
         {
             upkeep.checkpointing = true;
+            services.turns.checkpoints += 1;
             self.isolation.checkpoint_floor = self.abort_floor();
             services.run_in_background(self.key, move || JobDone::Checkpointed(job.run()));
         }
@@ -139,6 +143,7 @@ impl Replica {
             }
             JobDone::Checkpointed(mut done) => {
                 self.upkeep.checkpointing = false;
+                services.turns.checkpoints -= 1;
                 if !done.deleted.is_empty() {
                     // Readers keep their files open, so the delay is only a courtesy.
                     let has_room = self.log.disk.condition() == Condition::Sound;

@@ -20,6 +20,7 @@ mod fetch_paths;
 mod fetch_sessions;
 mod groups;
 mod idempotence;
+mod journal;
 mod librdkafka;
 mod list_offsets;
 mod metadata;

@@ -52,6 +52,32 @@ fn the_recovery_point_follows_rolled_segments() {
     assert_eq!(broker.kill().start().metric(SCANNED), batch_bytes() as u64);
 }
 
+#[test]
+fn the_recovery_point_follows_a_busy_partition_inside_its_segment_with_its_producers() {
+    let broker = Broker::start(&["spool.cores=1"]);
+    let mut client = broker.client();
+    let (topic, id) = (client.create("t", 3, &[]), client.new_producer_id());
+    let batch = Batch::of([noise(1, 600_000)]);
+    let batches = [0, 1].map(|sequence| batch.clone().by(id, 0, sequence));
+    for index in 0..3 {
+        assert_eq!(batches.each_ref().map(|batch| client.produce(&topic, index, batch)), [0, 1]);
+    }
+    for folder in (0..3).map(|index| broker.setup.folder(&topic, index)) {
+        let has_bytes = |path: &Path| fs::metadata(path).is_ok_and(|file| file.len() > 0);
+        wait_until("it has a checkpoint", || has_bytes(&folder.join("spool.checkpoint")));
+        wait_until("it has its indexes", || has_bytes(&files(&folder, "timeindex")[0]));
+    }
+    client.fill(&topic, 1, 1, 500);
+    let broker = broker.kill().start();
+    assert_eq!(broker.metric(SCANNED), batch_bytes() as u64);
+    let mut client = broker.client();
+    assert_eq!(client.produce(&topic, 1, &batches[1]), 1);
+    assert_eq!(client.read_values(&topic, 1).len(), 3);
+    let setup = broker.stop();
+    check_indexes(&files(&setup.folder(&topic, 1), "log")[0]);
+    assert_eq!(setup.start().metric(SCANNED), 0);
+}
+
 /// Keeps eight requests in flight until the broker goes away. Offsets are the values.
 fn produce_until_cut_off(mut client: Client, topic: &Topic, partition: i32, acknowledged: &AtomicUsize) {
     let start = client.offset(topic, partition, LATEST) as u64;

@@ -52,7 +52,8 @@ fn more_partitions_than_one_request_or_reply_holds_are_all_replicated() {
     wait_until("the connection has moved", || {
         let until = std::time::Instant::now() + std::time::Duration::from_millis(2500);
         while std::time::Instant::now() < until {
-            client.fill(&topic, index, 250, 10);
+            // Too few for this connection to move itself.
+            cluster.client(2).fill(&topic, index, 90, 10);
             if moves() > before {
                 return true;
             }

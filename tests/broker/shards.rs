@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
+use kafka_protocol::messages::ProduceRequest;
+
 use crate::support::*;
 
 fn is_even(counts: &[u64], shards: usize, total: u64) -> bool {
@@ -89,6 +91,40 @@ fn connections_spread_evenly() {
     assert!(is_even(&counts, 4, 18), "{counts:?}");
     drop(clients);
     wait_until("all are closed", || broker.metric("spool_connections") == 0);
+}
+
+#[test]
+fn connections_move_to_their_partition_with_their_order_and_their_fetch_sessions() {
+    let broker = Broker::start(&["spool.cores=3"]);
+    let mut clients: Vec<_> = (0..3).map(|_| broker.client()).collect();
+    let topic = clients[0].create("t", 1, &[]);
+    let owner = broker.series("spool_partitions", "").iter().position(|count| *count == 1).unwrap();
+    let fetch = |offset, id, epoch| {
+        fetch_request(&topic, &[(0, offset)]).with_session_id(id).with_session_epoch(epoch)
+    };
+    let sessions: Vec<_> = clients.iter_mut().map(|c| c.call(&fetch(0, 0, 0), FETCH).session_id).collect();
+    let (mut offset, mut epoch) = (0, 0);
+    let mut round = || {
+        epoch += 1;
+        for (client, session) in clients.iter_mut().zip(&sessions) {
+            let request = produce_request(&topic, &[(0, Batch::of(["v"]).encode())]);
+            (0..5).for_each(|_| client.send(&request, PRODUCE));
+            for _ in 0..5 {
+                let reply = client.receive::<ProduceRequest>(PRODUCE);
+                assert_eq!(reply.responses[0].partition_responses[0].base_offset, offset);
+                offset += 1;
+            }
+            let reply = client.call(&fetch(offset - 5, *session, epoch), FETCH);
+            assert_eq!((reply.error_code, reply.session_id), (0, *session));
+            assert_eq!(values(records(&partitions(reply)[0])).len(), 5);
+        }
+    };
+    wait_until("all are on the partition's shard", || {
+        (0..10).for_each(|_| round());
+        broker.series("spool_connections", "")[owner] == 3
+    });
+    round();
+    assert_eq!(broker.metric("spool_connections_moved_total"), 2);
 }
 
 #[test]

@@ -106,6 +106,7 @@ impl Fetch {
         let Plan { session, wanted } =
             resources.sessions.plan(&request, header.version, resources.now.instant);
         call.charge_elements(wanted.len());
+        *call.fetch_session = session.map_or(0, |session| session.id);
         let max_bytes = reply_limit(&request, resources);
         let min_bytes = (request.min_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes) as u64;
         let may_wait =
@@ -139,6 +140,7 @@ impl Fetch {
             };
             let max_bytes = want.max_bytes.min(max_bytes);
             if let Ok(target) = target {
+                call.affinity.visit(target.owner);
                 let read = ReadRequest {
                     offset: want.offset,
                     max_bytes,

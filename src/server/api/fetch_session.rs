@@ -1,9 +1,10 @@
 //! Fetch sessions (KIP-227): a client names only the partitions that changed, and hears only of
 //! those with news.
 //!
-//! A session lives on the core of the connection that made it. A client that reconnects to another
+//! A session lives on the core of the connection that made it, and moves with it. A client that reconnects to another
 //! core is told that its session is gone, and makes a new one.
 
+use std::any::Any;
 use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
@@ -104,6 +105,19 @@ impl Sessions {
         forget_requested(&mut cached.wanted, request, uses_topic_ids);
         (cached.epoch, cached.last_used) = (cached.epoch.checked_add(1).unwrap_or(1), now);
         self.keep(request.session_id, cached, true)
+    }
+
+    /// For a connection that goes to another core.
+    pub fn pack(&mut self, id: i32) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new((id, self.remove(id)?)))
+    }
+
+    /// Without room for it, its client makes a new one.
+    pub fn unpack(&mut self, packed: Box<dyn Any + Send>) {
+        let (id, cached): (i32, Cached) = *packed.downcast().expect("it comes from `pack`");
+        if !self.by_id.contains_key(&id) {
+            self.keep(id, cached, true);
+        }
     }
 
     fn remove(&mut self, id: i32) -> Option<Cached> {

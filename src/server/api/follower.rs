@@ -5,7 +5,7 @@
 //! news only, where a consumer's session asks every partition each time.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use kafka_protocol::messages::FetchRequest;
@@ -19,19 +19,14 @@ use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
 use crate::runtime::Outbound;
+use crate::server::affinity::Affinity;
 use crate::server::budget::Lease;
-use crate::shard::{
-    Asker, Fed, FeedRequest, PartitionKey, PartitionRequest, Postman, ShardId, Target, millis,
-};
+use crate::shard::{Asker, Fed, FeedRequest, PartitionKey, PartitionRequest, Postman, Target, millis};
 
 /// A connection has one session, so the id only has to say that there is one.
 const SESSION_ID: i32 = 1;
 /// How many partitions whose records found no room are asked again for one reply.
 const MAX_REVISITED: usize = 256;
-/// A connection moves to the core that had three quarters of its answers with records, over at least this long
-/// and this many. The follower then has to name all its partitions again.
-const MOVE_AFTER: Duration = Duration::from_secs(1);
-const LEAST_TRAFFIC: u32 = 100;
 
 pub struct FollowerSession {
     /// What the next request must carry.
@@ -43,9 +38,8 @@ pub struct FollowerSession {
     passed_over: VecDeque<PartitionKey>,
     request: Option<Request>,
     lease: Lease,
-    /// For each core, how many answers with records have come from it since `counted_from`.
-    traffic: Vec<u32>,
-    counted_from: Instant,
+    /// By its answers with records. After a move the follower has to name all its partitions again.
+    pub affinity: Affinity,
 }
 
 struct Entry {
@@ -120,9 +114,8 @@ pub fn start(
 impl FollowerSession {
     fn new(resources: &Resources) -> Self {
         let (entries, ready, passed_over) = Default::default();
-        let traffic = vec![0; resources.context.broker.shared.mailboxes.shards().len()];
-        let (lease, counted_from) = (resources.budget.for_replies(), resources.now.instant);
-        Self { epoch: 0, entries, ready, passed_over, request: None, lease, traffic, counted_from }
+        let (lease, affinity) = (resources.budget.for_replies(), Affinity::new(resources.now.instant));
+        Self { epoch: 0, entries, ready, passed_over, request: None, lease, affinity }
     }
 
     fn begin(
@@ -284,7 +277,9 @@ impl FollowerSession {
                         self.passed_over.push_back(key);
                         continue;
                     }
-                    self.traffic[entry.target.owner.index()] += u32::from(is_last);
+                    if is_last {
+                        self.affinity.visit(entry.target.owner);
+                    }
                     resources.metrics.replicated_out.add(fetched.records_len);
                 }
                 Fed::Diverging(EpochEnd { epoch, end_offset }) => {
@@ -313,18 +308,6 @@ impl FollowerSession {
             hints,
         };
         queue_reply(&reply, &request.header, records, out, &resources.sender);
-    }
-
-    /// The other core that should have the connection, if it is time to look and there is one.
-    pub fn better_core(&mut self, here: ShardId, now: Instant) -> Option<ShardId> {
-        let all: u32 = self.traffic.iter().sum();
-        if all < LEAST_TRAFFIC || now - self.counted_from < MOVE_AFTER {
-            return None;
-        }
-        let busiest = self.traffic.iter().position(|count| *count > all / 4 * 3);
-        self.traffic.fill(0);
-        self.counted_from = now;
-        busiest.map(|index| ShardId(index as u16)).filter(|busiest| *busiest != here)
     }
 }
 

@@ -45,6 +45,7 @@ pub use resources::Resources;
 pub use throttle::{Allowances, SharedMeters};
 
 use super::Endpoint;
+use super::affinity::Affinity;
 use super::budget::Lease;
 use super::context::Context;
 use crate::group::{Caller, Request};
@@ -83,6 +84,9 @@ pub struct Call<'a> {
     pub lease: &'a mut Lease,
     /// The bytes that may still be decompressed on the reactor in this turn.
     pub expansion_quota: &'a mut usize,
+    pub affinity: &'a mut Affinity,
+    /// The id of the connection's last fetch session, which moves with it.
+    pub fetch_session: &'a mut i32,
     /// The connection's session, if it is a follower's.
     pub follower: &'a mut Option<Box<FollowerSession>>,
 }

@@ -37,7 +37,7 @@ pub struct Resources {
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
     /// The one that this core's partitions have their roles from. It is published only afterwards.
     pub newest: Arc<Catalog>,
-    pub(super) sessions: Sessions,
+    pub sessions: Sessions,
     /// The most partitions with records in one Fetch reply, each of which holds a descriptor.
     pub(super) files_per_fetch: usize,
     pub(super) expanded: Vec<u8>,

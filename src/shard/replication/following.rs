@@ -252,7 +252,9 @@ impl Replica {
         let is_shallow = !self.is_cut_deeply();
         let others_rest =
             is_shallow || (self.upkeep.is_idle() && self.compaction.is_idle() && !self.isolation.is_paging);
-        if !others_rest || self.upkeep.writing_indexes || !self.reads.is_idle() {
+        // A replay must not bring back what is cut.
+        let is_released = services.journals.release(self.key);
+        if !(others_rest && is_released) || self.upkeep.writing_indexes || !self.reads.is_idle() {
             return;
         }
         self.following.cutting = Cutting::Running { is_shallow };
@@ -292,6 +294,7 @@ impl Replica {
         let is_lost = outcome.as_ref().is_err_and(|error| !error.is_passing());
         self.following.cutting = if is_lost { Cutting::Failed } else { Cutting::No };
         self.upkeep.wants_roll = false;
+        self.appends.is_shortened = true;
         match outcome {
             Ok(cut) => {
                 let (starts_over, state) = (cut.starts_over(), cut.state().map(Derived::from_snapshot));
