@@ -79,7 +79,7 @@ def pause(at_most: float | None = None) -> Figure:
     return Figure("pause, ms", lambda run: run["pause_ms"], at_most=at_most)
 
 
-RECORDS = Figure("records/s", lambda run: run["produced"]["records_per_second"], 3)
+RECORDS = Figure("records/s", lambda run: run["produced"]["records_per_second"], 5)
 RATES = {
     "small": Rate(
         "Produce, one 1 KiB record a request, 8 producers with 5 in flight, 1 partition",

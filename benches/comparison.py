@@ -119,26 +119,36 @@ def say_result(where: str, figures: Sequence[Figure], result: Result) -> None:
     say(f"{where}: " + ", ".join(f"{number(figure.of(result))} {figure.unit}" for figure in figures))
 
 
-def table_head(baseline: str) -> list[str]:
+def table_head(baseline: str, with_floor: bool = False) -> list[str]:
     return [
-        f"| Load | Measure | {baseline} | spool | Ratio | Target | Met |",
-        "|---|---|--:|--:|--:|--:|---|",
+        f"| Load | Measure | {baseline} | spool | Ratio | Target | Met |" + " Floor |" * with_floor,
+        "|---|---|--:|--:|--:|--:|---|" + "--:|" * with_floor,
     ]
 
 
 def table_rows(
-    title: str, figures: Sequence[Figure], baseline: Sequence[Result], subject: Sequence[Result]
+    title: str,
+    figures: Sequence[Figure],
+    baseline: Sequence[Result],
+    subject: Sequence[Result],
+    floor: Sequence[Result] | None = None,
 ) -> Iterator[str]:
     for index, figure in enumerate(figures):
-        theirs, ours = ([figure.of(run) for run in runs] for runs in (baseline, subject))
-        cells = ["" if index else title, figure.unit, summary(theirs), summary(ours)]
-        yield "| " + " | ".join(cells + judge(figure, theirs, ours)) + " |"
+        theirs, ours, bare = ([figure.of(run) for run in runs] for runs in (baseline, subject, floor or []))
+        cells = [
+            "" if index else title,
+            figure.unit,
+            summary(theirs),
+            summary(ours),
+            *judge(figure, theirs, ours),
+        ]
+        yield "| " + " | ".join(cells if floor is None else [*cells, summary(bare)]) + " |"
 
 
 def publish(args: argparse.Namespace, table: str) -> None:
     (args.output / "table.md").write_text(table)
     print(table, end="")
-    say(f"saved the table and each run in {args.output}; `spool compare` plots those of `spool bench`")
+    say(f"saved this page as table.md, with each run, in {args.output}")
 
 
 def disk_notes(args: argparse.Namespace) -> list[str]:
@@ -181,6 +191,7 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
         default=Path("spool-results") / time.strftime(f"{name}-%Y%m%d-%H%M%S"),
         help="the folder for the table and each run's result (default: in spool-results/)",
     )
+    parser.set_defaults(cpus=sorted(os.sched_getaffinity(0)))
     args = parser.parse_args()
     if min(args.repeats, args.duration, args.kafka_warmup) <= 0:
         parser.error("--repeats, --duration and --kafka-warmup must be above zero")
@@ -188,7 +199,7 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
         parser.error(f"{args.spool} is not there; run `cargo build --release`, or give --spool")
     if args.dir and not args.dir.is_dir():
         parser.error(f"--dir {args.dir} is not a directory")
-    args.spool = args.spool.resolve()
+    args.spool, args.output = args.spool.resolve(), args.output.resolve()
     args.dir = args.dir and args.dir.resolve()
     return args
 

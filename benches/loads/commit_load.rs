@@ -3,29 +3,19 @@
 //!     commit_load HOST:PORT CONNECTIONS WARMUP_SECONDS SECONDS
 //!
 //! Each connection is a group of its own, with one commit of one partition in flight. Every reply is
-//! checked, and so is each group's offset at the end. It needs only `rustc`, so that
-//! `versus_kafka.py` can build it in a moment.
+//! checked, and so is each group's offset at the end.
 
-use std::error::Error;
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+mod wire;
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use wire::{Result, frame, receive, string};
 
 const TOPIC: &str = "spool-commit-load";
 /// How long the topic and the coordinators may take to appear.
 const PATIENCE: Duration = Duration::from_secs(60);
-
-fn string(text: &str) -> Vec<u8> {
-    [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat()
-}
-
-fn frame(key: i16, version: i16, body: &[&[u8]]) -> Vec<u8> {
-    let request =
-        [&key.to_be_bytes()[..], &version.to_be_bytes(), &[0; 4], &string("spool"), &body.concat()].concat();
-    [&(request.len() as i32).to_be_bytes(), &request[..]].concat()
-}
 
 /// An array of one topic with partition 0, up to that partition's further fields.
 fn partition_zero() -> Vec<u8> {
@@ -65,17 +55,9 @@ impl Committer {
         }
     }
 
-    fn receive(&mut self) -> Result<&[u8]> {
-        let mut size = [0; 4];
-        self.socket.read_exact(&mut size)?;
-        self.reply.resize(u32::from_be_bytes(size).min(1 << 20) as usize, 0);
-        self.socket.read_exact(&mut self.reply)?;
-        Ok(&self.reply)
-    }
-
     fn call(&mut self, request: &[u8]) -> Result<&[u8]> {
         self.socket.get_mut().write_all(request)?;
-        self.receive()
+        receive(&mut self.socket, &mut self.reply)
     }
 
     fn send_commit(&mut self) -> Result<()> {
@@ -86,7 +68,7 @@ impl Committer {
     }
 
     fn await_commit(&mut self) -> Result<()> {
-        match self.receive()?.last_chunk().copied().map(i16::from_be_bytes) {
+        match receive(&mut self.socket, &mut self.reply)?.last_chunk().copied().map(i16::from_be_bytes) {
             Some(0) => Ok(()),
             code => Err(format!("a commit failed with error {code:?}").into()),
         }

@@ -1,0 +1,212 @@
+"""The loads that the rows put on a broker. Each returns the numbers of one run."""
+
+import contextlib
+import os
+import random
+import re
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from brokers import Broker
+from comparison import KAFKA_SCRIPT, Failure, Result, bench_load, output_of
+
+
+@dataclass(frozen=True)
+class Run:
+    broker: Broker
+    warmup: float
+    seconds: float
+    output: Path
+
+
+Trial = Callable[[Run], Result]
+
+LATENCY = "end-to-end --record-size 1KiB --batch-records 1 --connections 1 --rate 5000"
+COLD_BYTES_PER_SECOND = 50e6
+# For each second of the run. At 100 MiB/s, which is what the latency settings allow, a pass takes longer.
+DIRTY_BYTES_PER_SECOND = 60e6
+# Records of 1 KiB in a batch, when the load is only there to fill the logs.
+FILLING_RECORDS = 128
+
+
+def bench(flags: str) -> Trial:
+    def trial(run: Run) -> Result:
+        broker = run.broker
+        words = [*flags.split(), "--bootstrap-server", broker.address, f"--broker-pid={broker.process.pid}"]
+        if "--duration" not in words:
+            words += [f"--warmup={run.warmup}s", f"--duration={run.seconds}s"]
+        if words[0] == "consume" and broker.contender.kind != "floor":
+            words.append(f"--broker-log-dir={broker.directory / 'data'}")
+        return bench_load(broker.spool, words, broker.contender.name, run.output)
+
+    return trial
+
+
+def commits(run: Run) -> Result:
+    program = run.broker.yardstick("commit_load")
+    return {"rate": float(output_of([program, run.broker.address, "8", str(run.warmup), str(run.seconds)]))}
+
+
+def first_record(run: Run) -> Result:
+    """One request, due at once; then the broker idles for the rest of the two seconds."""
+    result = bench("produce --connections 1 --rate 1 --batch-records 2 --warmup 0 --duration 2s")(run)
+    acknowledged = result["started_unix_seconds"] + result["latency"]["ack"]["max_us"] / 1e6
+    return {"seconds": acknowledged - run.broker.started, "bytes": run.broker.resident_bytes()}
+
+
+def crowd_load(broker: Broker, partitions: int, connections: int, *rest: float | str) -> str:
+    topic = f"crowd-{partitions}"
+    words = [broker.address, topic, partitions, connections, *rest]
+    return output_of([broker.yardstick("crowd_load"), *map(str, words)])
+
+
+def crowd(partitions: int, connections: int, busy: int) -> Trial:
+    def trial(run: Run) -> Result:
+        run.broker.create(f"crowd-{partitions}", partitions)
+        rate = crowd_load(run.broker, partitions, connections, busy, 1, run.warmup, f"{run.seconds}s")
+        return {"rate": float(rate), "bytes": run.broker.peak_bytes()}
+
+    return trial
+
+
+def fill(broker: Broker, partitions: int, size: float) -> None:
+    broker.create(f"crowd-{partitions}", partitions)
+    crowd_load(broker, partitions, 4, 4, FILLING_RECORDS, 0, size)
+
+
+def seconds_to_serve(broker: Broker, partitions: int) -> float:
+    """From a launch until every partition has acknowledged a record."""
+    broker.launch()
+    crowd_load(broker, partitions, 100, 0, 1, 0, "0s")
+    return time.time() - broker.started
+
+
+def restart(partitions: int, size: float) -> Trial:
+    def trial(run: Run) -> Result:
+        fill(run.broker, partitions, size)
+        run.broker.kill()
+        return {"seconds": seconds_to_serve(run.broker, partitions)}
+
+    return trial
+
+
+def write_keyed(broker: Broker, topic: str, size: float) -> None:
+    """Records of 1 kB, with a third as many keys, so that compaction rewrites nearly every batch."""
+    count, keys = int(size / 1000), random.Random(1)
+    lines = b"".join(b"%09d:%0990d\n" % (keys.randrange(count // 3), number) for number in range(count))
+    command = [broker.spool, "produce", topic, "--key-separator=:", "--bootstrap-server", broker.address]
+    done = subprocess.run([str(word) for word in command], input=lines, capture_output=True, check=False)
+    if done.returncode != 0:
+        raise Failure(f"cannot fill {topic}: {done.stderr.decode(errors='replace')}")
+
+
+def evict(segments: list[Path]) -> None:
+    for segment in segments:
+        with segment.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def cold_reader(broker: Broker, topic: str) -> Iterator[None]:
+    """It has the kernel drop the replies unread, so as to take little of the load's CPU."""
+    done, name = threading.Event(), struct.pack(">h", len(topic)) + topic.encode()
+
+    def read() -> None:
+        with socket.create_connection(("127.0.0.1", broker.port)) as link:
+            started, offset, sink = time.monotonic(), 0, bytearray(2 << 20)
+            while not done.wait(started + offset * 1000 / COLD_BYTES_PER_SECOND - time.monotonic()):
+                # Fetch 4, for 1 MB of partition 0.
+                head = struct.pack(">hhihiiiibi", 1, 4, 0, -1, -1, 0, 0, 10**6, 0, 1)
+                request = head + name + struct.pack(">iiqi", 1, 0, offset, 10**6)
+                link.sendall(struct.pack(">i", len(request)) + request)
+                (size,) = struct.unpack(">i", link.recv(4, socket.MSG_WAITALL))
+                link.recv_into(sink, size, socket.MSG_WAITALL | socket.MSG_TRUNC)
+                offset += 1000
+
+    thread = threading.Thread(target=read)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def stored_bytes(broker: Broker, topic: str) -> int:
+    total = 0
+    for segment in broker.segments(topic):
+        with contextlib.suppress(FileNotFoundError):
+            total += segment.stat().st_size
+    return total
+
+
+def disturbed_latency(run: Run) -> Result:
+    broker, seconds = run.broker, run.warmup + run.seconds + 1
+    with (
+        broker.topic() as cold,
+        broker.topic("min.cleanable.dirty.ratio=0", "segment.bytes=16777216") as dirty,
+    ):
+        write_keyed(broker, cold, COLD_BYTES_PER_SECOND * seconds)
+        write_keyed(broker, dirty, DIRTY_BYTES_PER_SECOND * seconds)
+        os.sync()
+        evict(broker.segments(cold))
+        before, read_before = stored_bytes(broker, dirty), broker.counter("io", "read_bytes")
+        broker.console("configs", "alter", f"--topic={dirty}", "--add-config=cleanup.policy=compact")
+        with cold_reader(broker, cold):
+            result = bench(LATENCY)(run)
+        result["disk_bytes"] = broker.counter("io", "read_bytes") - read_before
+        limit = time.monotonic() + 300
+        if stored_bytes(broker, dirty) < before * 0.4:
+            result["warnings"].append("the compaction had ended before the run did")
+        while stored_bytes(broker, dirty) >= before * 0.4:
+            if time.monotonic() > limit:
+                raise Failure("the topic was not compacted")
+            time.sleep(0.2)
+    return result
+
+
+def kafka_tool(run: Run, tool: str, *flags: str) -> str:
+    with run.broker.topic(f"retention.bytes={128 << 20}") as topic:
+        return output_of(
+            [KAFKA_SCRIPT, tool, "--bootstrap-server", run.broker.address, "--topic", topic, *flags]
+        )
+
+
+def number_in(text: str, pattern: str) -> float:
+    if not (found := re.findall(pattern, text)):
+        raise Failure(f"found no {pattern} in:\n{text}")
+    return float(found[-1])
+
+
+def producer_performance(records: int, *properties: str) -> Trial:
+    """The rate is that of the second half. The broker's CPU time is that of the whole."""
+
+    def trial(run: Run) -> Result:
+        before = run.broker.cpu_seconds()
+        flags = [f"--num-records={records}", f"--warmup-records={records // 2}", "--throughput=-1"]
+        flags += [f"--payload-file={payload(run)}", "--command-property", "acks=all", *properties]
+        rate = number_in(kafka_tool(run, "ProducerPerformance", *flags), r"([\d.]+) records/sec")
+        return {"rate": rate, "gb_per_cpu_second": records * 1024 / 1e9 / (run.broker.cpu_seconds() - before)}
+
+    return trial
+
+
+def payload(run: Run) -> Path:
+    """With `--record-size` the tool spends most of its time on random bytes."""
+    path = run.broker.directory / "payload"
+    path.write_text("v" * 1024)
+    return path
+
+
+def end_to_end_latency(run: Run) -> Result:
+    flags = ["--num-records=30000", "--producer-acks=all", "--record-size=1024"]
+    return {
+        "mean_us": 1e3 * number_in(kafka_tool(run, "EndToEndLatency", *flags), r"Avg latency: ([\d.]+) ms")
+    }
