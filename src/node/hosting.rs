@@ -63,7 +63,6 @@ impl Hosting {
     /// controller must first hear which are lost.
     pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<Candidate, LogError> {
         self.take_image(image);
-        journal::replay(self.dirs.all())?;
         let mut present = BTreeSet::new();
         for (index, dir) in self.dirs.all().iter().enumerate() {
             for (folder, partition) in dir.claimed_folders()? {
@@ -81,7 +80,11 @@ impl Hosting {
         let mut made =
             self.lineage.folders.take().unwrap_or_else(|| slots.iter().map(|slot| slot.id()).collect());
         made.extend(&present);
-        let places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
+        let mut places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
+        journal::replay(self.dirs.all(), &mut self.offline)?;
+        for (slot, place) in slots.iter().zip(&mut places) {
+            place.take_if(|_| self.offline.contains(&slot.id()));
+        }
         self.catalog.missing_directories = self.dirs.missing();
         let (scanned, threads) = self.add(&slots, places, false)?;
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);

@@ -40,13 +40,13 @@ pub trait Source {
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    #[inline]
+    #[inline(always)]
     fn varint(&mut self) -> Result<i32, Self::Error> {
         let zigzag = read_varint(5, || self.byte())? as u32;
         Ok((zigzag >> 1) as i32 ^ -((zigzag & 1) as i32))
     }
 
-    #[inline]
+    #[inline(always)]
     fn nullable_field(&mut self) -> Result<Option<Self::Field>, Self::Error> {
         match self.varint()? {
             -1 => Ok(None),
@@ -56,7 +56,7 @@ pub trait Source {
     }
 
     /// Reads the next record, and checks its headers and its length.
-    #[inline]
+    #[inline(always)]
     fn record(&mut self) -> Result<Record<Self::Field>, Self::Error> {
         let length = self.varint()?;
         let start = self.countdown();

@@ -240,8 +240,10 @@ impl Replica {
         if size < PREALLOCATE_FROM || position + size as u64 <= self.appends.preallocated {
             return false;
         }
-        // Never more than the segment holds already, so that a quiet partition wastes little.
-        let len = position.min(PREALLOCATE_BYTES).min(self.settings.segment_bytes.saturating_sub(position));
+        // Never more than the segment holds already, so that a quiet partition wastes little. And nothing that
+        // a full segment may leave unused: writes wait for the roll, and freeing blocks can wait for the disk.
+        let end = self.settings.segment_bytes.saturating_sub(self.settings.max_message_bytes as u64);
+        let len = position.min(PREALLOCATE_BYTES).min(end.saturating_sub(position));
         if len < 2 * size as u64 {
             return false;
         }

@@ -26,6 +26,8 @@ pub(super) const MAX_JOURNALLED_BYTES: usize = 256 << 10;
 const FRAME_BYTES: usize = 2 << 20;
 /// How long a journal is left alone after a failure.
 const REST_MS: i64 = 1000;
+/// After this many failures to retire a lap, a stop or a deletion waits for it no longer.
+const PATIENCE: u32 = 3;
 
 pub enum JournalJob {
     Created(Result<[Arc<DataFile>; 2], LogError>),
@@ -57,8 +59,9 @@ struct Lap {
     token: u64,
     position: u64,
     phase: Phase,
-    /// The last segment of each partition with entries. Its earlier ones were synced before that got any.
-    covered: HashMap<PartitionKey, Covered>,
+    failed_retirements: u32,
+    /// The segments that it has entries for, in order.
+    covered: HashMap<PartitionKey, Vec<Covered>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,6 +79,7 @@ impl Lap {
             token: journal::new_token(),
             position: 0,
             phase: Phase::Open,
+            failed_retirements: 0,
             covered: HashMap::default(),
         }
     }
@@ -114,6 +118,12 @@ impl Journals {
         let holders = laps.filter(|lap| lap.covered.contains_key(&key)).map(Lap::close).count();
         self.is_due |= holders > 0;
         holders == 0
+    }
+
+    /// Whether its entries may never be retired.
+    pub fn is_stuck_on(&self, key: PartitionKey) -> bool {
+        let mut laps = self.all.iter().flat_map(|journal| &journal.laps);
+        laps.any(|lap| lap.failed_retirements >= PATIENCE && lap.covered.contains_key(&key))
     }
 
     pub fn has_work(&self) -> bool {
@@ -156,7 +166,7 @@ impl Journal {
             if lap.phase == Phase::Closed && !is_written && !is_halted {
                 lap.phase = Phase::Retiring;
                 let (file, disk) = (lap.file.clone(), self.disk.clone());
-                let segments: Vec<_> = lap.covered.values().cloned().collect();
+                let segments: Vec<_> = lap.covered.values().flatten().cloned().collect();
                 let job = move || JournalJob::Retired(number, journal::retire(&file, &segments, &disk));
                 Self::run(index, &services.workers.background, services, job);
             }
@@ -175,8 +185,9 @@ impl Journal {
         let frame = journal::encode_frame(lap.token, self.waiting.range(..count).map(|(_, _, entry)| entry));
         let mut keys = Vec::with_capacity(count);
         for (key, file, _) in self.waiting.drain(..count) {
-            if !lap.covered.get(&key).is_some_and(|covered| covered.is(&file)) {
-                lap.covered.insert(key, Covered::new(&file));
+            let segments = lap.covered.entry(key).or_default();
+            if !segments.last().is_some_and(|last| last.is(&file)) {
+                segments.push(Covered::new(&file));
             }
             keys.push(key);
         }
@@ -239,7 +250,7 @@ impl Shard {
     }
 
     pub(super) fn journal_job_done(&mut self, index: usize, job: JournalJob) {
-        let released = self.with_journal(index, |journal, services| {
+        let concerned = self.with_journal(index, |journal, services| {
             match job {
                 JournalJob::Created(outcome) => {
                     services.urgent_jobs -= 1;
@@ -251,17 +262,19 @@ impl Shard {
                 }
                 JournalJob::Retired(number, Ok(())) => {
                     let next = Lap::new(journal.laps[number].file.clone());
-                    return std::mem::replace(&mut journal.laps[number], next).covered;
+                    return std::mem::replace(&mut journal.laps[number], next).covered.into_keys().collect();
                 }
                 JournalJob::Retired(number, Err(error)) => {
-                    journal.laps[number].phase = Phase::Closed;
                     journal.disk.note(&error);
                     journal.rest(index, &error, "the journal keeps its entries", services);
+                    let lap = &mut journal.laps[number];
+                    (lap.phase, lap.failed_retirements) = (Phase::Closed, lap.failed_retirements + 1);
+                    return lap.covered.keys().copied().collect();
                 }
             }
-            HashMap::default()
+            Vec::new()
         });
-        released.into_keys().for_each(|key| self.with_replica(key, |_, _| {}));
+        concerned.into_iter().for_each(|key| self.with_replica(key, |_, _| {}));
     }
 
     pub(super) fn journal_has_rested(&mut self, index: usize) {

@@ -149,7 +149,7 @@ impl Replica {
     }
 
     /// Only with no job left, and no entry in a journal, can the folder be closed, or give way to another of the
-    /// same name. On a disk that has failed the entries stay for the next start.
+    /// same name. Entries that cannot be retired stay for the next start.
     pub fn is_ready_to_leave(&self, services: &mut Services) -> bool {
         self.is_leaving()
             && self.appends.is_idle()
@@ -157,7 +157,9 @@ impl Replica {
             && self.upkeep.is_idle()
             && self.compaction.is_idle()
             && !(self.duties.is_storing || self.isolation.is_paging)
-            && (services.journals.release(self.key) || self.log.disk.condition() == Condition::Offline)
+            && (services.journals.release(self.key)
+                || services.journals.is_stuck_on(self.key)
+                || self.log.disk.condition() == Condition::Offline)
     }
 
     pub fn leave(self) {

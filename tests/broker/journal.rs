@@ -160,3 +160,32 @@ fn what_a_replica_has_cut_does_not_come_back() {
     assert!(stored(&cluster, 2, &topic, 0) == kept);
     assert!(!cluster.node(2).stderr().contains("back from its journal"));
 }
+
+#[test]
+fn a_partition_that_cannot_be_restored_is_offline_and_keeps_its_entries() {
+    let broker = Broker::start(&["spool.cores=1"]);
+    let mut client = broker.client();
+    let topic = client.create("t", 3, &DURABLE);
+    produce_to_all(&mut client, &topic, 3, b"first");
+    let synced = size(&segment(&broker.setup, &topic, 0));
+    produce_to_all(&mut client, &topic, 3, b"second");
+    let setup = broker.kill();
+    (0..3).for_each(|index| truncate(&segment(&setup, &topic, index), synced));
+    let hidden = [segment(&setup, &topic, 0), setup.folder(&topic, 1).join("spool.partition")];
+    for path in &hidden {
+        fs::rename(path, path.with_extension("hidden")).and_then(|()| fs::create_dir(path)).unwrap();
+    }
+    let broker = setup.start();
+    let mut client = broker.client();
+    assert_eq!([0, 1, 2].map(|index| client.fetch(&topic, index, 0).error_code), [56, 56, 0]);
+    client.fill(&topic, 2, 3, 10);
+    let setup = broker.stop();
+    for path in &hidden {
+        fs::remove_dir(path).and_then(|()| fs::rename(path.with_extension("hidden"), path)).unwrap();
+    }
+    let broker = setup.start();
+    for index in 0..3 {
+        assert_eq!(broker.client().read_values(&topic, index)[..2], [&b"first"[..], b"second"]);
+    }
+    assert!(journals(&broker.setup).is_empty());
+}

@@ -30,6 +30,8 @@ use crate::runtime::{DataFile, background};
 
 const FORMAT: Format = Format { kind: *b"SPJL", version: 1 };
 const PREFIX: &str = "spool.journal.";
+/// The last letters of a journal's two files.
+const HALVES: [char; 2] = ['a', 'b'];
 /// Each frame has blocks of its own, so that a write never touches what an earlier one made durable.
 const BLOCK: usize = 4096;
 /// The most that a file holds.
@@ -57,7 +59,6 @@ impl Entry {
     }
 }
 
-/// A token for a new lap. Its wiped first block has none.
 pub fn new_token() -> u64 {
     Uuid::new_v4().as_u64_pair().1
 }
@@ -90,7 +91,7 @@ pub fn create(dir: &Path, shard: usize) -> Result<[Arc<DataFile>; 2], LogError> 
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         Ok::<_, LogError>(DataFile::new(file.doing("create", &path)?, path, 0))
     };
-    let both = [create('a')?, create('b')?];
+    let both = [create(HALVES[0])?, create(HALVES[1])?];
     files::sync(dir).map(|()| both)
 }
 

@@ -3,7 +3,7 @@
 //! An entry is put back only where it continues the good part of its segment: at that position, and with no
 //! earlier offset or leader epoch. So it never replaces a batch, whatever has become of the segment since.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
@@ -13,80 +13,102 @@ use std::sync::Weak;
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::{BLOCK, Covered, Entry, FORMAT, LAP_BYTES, PREFIX, sync_all};
+use super::{BLOCK, Covered, Entry, FORMAT, HALVES, LAP_BYTES, PREFIX, encode_frame, new_token, sync_all};
+use crate::log::checkpoint::Checkpoint;
 use crate::log::directory::DataDir;
+use crate::log::disk::Condition;
 use crate::log::error::{Context, LogError, optional};
-use crate::log::files;
-use crate::log::scan::scan;
-use crate::log::segment::MAX_INDEX_INTERVAL;
+use crate::log::scan::scan_on;
+use crate::log::segment::{MAX_INDEX_INTERVAL, Segment, Summary};
+use crate::log::{files, stored};
 use crate::protocol::batch;
 use crate::protocol::wire::{Malformed, Reader};
 
-/// The entries of each segment, by partition and base offset, and then by position.
-type Writes = BTreeMap<((Uuid, i32), i64), BTreeMap<u64, Bytes>>;
+type PartitionId = (Uuid, i32);
+/// A segment's entries, by position.
+type Writes = BTreeMap<u64, Bytes>;
 
-/// Replays and removes every journal in `dirs`, whichever shard wrote it.
-pub fn replay(dirs: &[DataDir]) -> Result<(), LogError> {
-    let mut folders = None;
+struct Replay<'a> {
+    dirs: &'a [DataDir],
+    /// The folders that claim to be each partition, once they are needed.
+    folders: Option<BTreeMap<PartitionId, Vec<PathBuf>>>,
+    offline: &'a mut BTreeSet<PartitionId>,
+}
+
+/// Replays and removes every journal in `dirs`, whichever shard wrote it. A partition whose segment cannot be
+/// restored joins `offline`, and the entries of all those are kept for a later start.
+pub fn replay(dirs: &[DataDir], offline: &mut BTreeSet<PartitionId>) -> Result<(), LogError> {
+    let mut replay = Replay { dirs, folders: None, offline };
     for dir in dirs {
-        let is_journal = |name: &String| name.starts_with(PREFIX) && dir.path().join(name).is_file();
+        let is_journal = |name: &String| {
+            name.starts_with(PREFIX) && name.ends_with(HALVES) && dir.path().join(name).is_file()
+        };
         let names: Vec<_> = files::list(dir.path())?.into_iter().filter(is_journal).collect();
         // A partition's entries are in the two files of one shard.
-        let shard_of = |name: &str| name.trim_end_matches(['a', 'b']).to_owned();
-        for pair in names.chunk_by(|a, b| shard_of(a) == shard_of(b)) {
+        for pair in names.chunk_by(|a, b| a.strip_suffix(HALVES) == b.strip_suffix(HALVES)) {
             let paths: Vec<_> = pair.iter().map(|name| dir.path().join(name)).collect();
-            replay_pair(&paths, dir, dirs, &mut folders).map_err(|error| match error {
-                LogError::Newer { .. } => error,
-                _ => LogError::Refused(format!(
-                    "cannot replay {}: {error}; remove the cause and restart, or, to give up the records that \
-                     only the journal has, delete its two files",
-                    paths[0].display()
-                )),
-            })?;
+            let Err(error) = replay.pair(&paths, dir) else { continue };
+            // Nothing is written to a directory that is offline, so its journals stay good.
+            dir.disk.note(&error);
+            match error {
+                LogError::Newer { .. } => return Err(error),
+                _ if dir.disk.condition() == Condition::Offline => {}
+                _ => {
+                    return Err(LogError::Refused(format!(
+                        "{error}; remove the cause and restart, or, to give up the records that only a journal \
+                         has, delete {}",
+                        pair.join(" and ")
+                    )));
+                }
+            }
         }
     }
     Ok(())
 }
 
-/// The folders that claim to be each partition.
-type Folders = BTreeMap<(Uuid, i32), Vec<PathBuf>>;
-
-fn list_folders(dirs: &[DataDir]) -> Result<Folders, LogError> {
-    let mut folders = Folders::new();
-    for dir in dirs {
-        for (folder, partition) in dir.claimed_folders()? {
-            folders.entry(partition).or_default().push(folder);
+impl Replay<'_> {
+    fn pair(&mut self, paths: &[PathBuf], dir: &DataDir) -> Result<(), LogError> {
+        let laps = paths.iter().map(|path| read_lap(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut by_segment = BTreeMap::<_, Writes>::new();
+        for Entry { partition, segment, position, buffers } in laps.iter().flatten() {
+            by_segment.entry((*partition, *segment)).or_default().insert(*position, buffers[0].clone());
         }
-    }
-    Ok(folders)
-}
-
-fn replay_pair(
-    paths: &[PathBuf],
-    dir: &DataDir,
-    dirs: &[DataDir],
-    folders: &mut Option<Folders>,
-) -> Result<(), LogError> {
-    let mut writes = Writes::new();
-    for path in paths {
-        for Entry { partition, segment, position, mut buffers } in read_lap(path)? {
-            writes.entry((partition, segment)).or_default().insert(position, buffers.remove(0));
+        if self.folders.is_none() && !by_segment.is_empty() {
+            let folders = self.folders.insert(BTreeMap::new());
+            for dir in self.dirs {
+                for (folder, partition) in dir.claimed_folders()? {
+                    folders.entry(partition).or_default().push(folder);
+                }
+            }
         }
-    }
-    if folders.is_none() && !writes.is_empty() {
-        *folders = Some(list_folders(dirs)?);
-    }
-    let mut segments = Vec::new();
-    for ((partition, segment), writes) in writes {
-        for folder in folders.iter().filter_map(|folders| folders.get(&partition)).flatten() {
-            dir.disk.with_room(|| restore(folder, segment, &writes))?;
-            segments.push(Covered(Weak::new(), files::path(folder, segment, files::LOG)));
+        let mut restored = Vec::new();
+        for ((partition, segment), writes) in by_segment {
+            for folder in self.folders.iter().filter_map(|folders| folders.get(&partition)).flatten() {
+                match dir.disk.with_room(|| restore(folder, segment, &writes)) {
+                    Ok(()) => restored.push(Covered(Weak::new(), files::path(folder, segment, files::LOG))),
+                    Err(error) => {
+                        tracing::error!(
+                            "{} is offline: {error}. Remove the cause and restart",
+                            folder.display()
+                        );
+                        self.offline.insert(partition);
+                    }
+                }
+            }
         }
+        sync_all(&restored)?;
+        let token = new_token();
+        for (lap, half) in laps.iter().zip(HALVES) {
+            let kept = lap.iter().filter(|entry| self.offline.contains(&entry.partition));
+            if kept.clone().next().is_some() {
+                let (path, frame) =
+                    (dir.path().join(format!("{PREFIX}{token}{half}")), encode_frame(token, kept));
+                dir.disk.with_room(|| stored::replace(&path, &frame))?;
+            }
+        }
+        paths.iter().try_for_each(|path| files::remove_file(path))?;
+        files::sync(dir.path())
     }
-    // After `kill -9` the segments have it all, but only in the page cache.
-    sync_all(&segments)?;
-    paths.iter().try_for_each(|path| files::remove_file(path))?;
-    files::sync(dir.path())
 }
 
 /// The entries of the file's present lap, each with one buffer.
@@ -139,37 +161,58 @@ fn read_entry(reader: &mut Reader, whole: &Bytes) -> Result<Entry, Malformed> {
     Ok(Entry { partition, segment, position, buffers: [whole.slice_ref(reader.take(len)?)].into() })
 }
 
-fn restore(folder: &Path, segment: i64, writes: &BTreeMap<u64, Bytes>) -> Result<(), LogError> {
+fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<(), LogError> {
     let path = files::path(folder, segment, files::LOG);
-    let Some(file) = optional(File::open(&path).doing("open", &path))? else { return Ok(()) };
-    let mut stored = Vec::new();
-    let is_there = |(position, bytes): (&u64, &Bytes)| {
+    let Some(file) = optional(files::open_for_writing(&path))? else { return Ok(()) };
+    let write = |bytes: &[u8], position| file.write_all_at(bytes, position).doing("write", &path);
+    let (mut stored, mut is_whole) = (Vec::new(), true);
+    for (position, bytes) in writes {
         stored.resize(bytes.len(), 0);
-        file.read_exact_at(&mut stored, *position).is_ok() && stored == *bytes
-    };
-    if writes.iter().all(is_there) {
+        // A page whose write-out has failed stays in the cache as clean, and a sync alone would pass it over.
+        if file.read_exact_at(&mut stored, *position).is_ok() && stored == *bytes {
+            write(bytes, *position)?;
+        } else {
+            is_whole = false;
+        }
+    }
+    if is_whole {
         return Ok(());
     }
-    let mut epoch = i32::MIN;
-    let good = scan(folder, segment, MAX_INDEX_INTERVAL, |batch, _| epoch = batch.leader_epoch)?;
-    let (mut size, mut end_offset) = (good.segment.summary.size, good.segment.summary.end_offset);
-    let (size_before, mut writer) = (size, None);
+    let (good, mut epoch) = good_part(folder, segment)?;
+    let (mut size, mut end_offset, mut is_stranded) = (good.size, good.end_offset, false);
     for (mut position, bytes) in writes.iter().map(|(position, bytes)| (*position, bytes)) {
         for (header, bytes) in batch::batches(bytes).map_while(Result::ok) {
-            if position == size && header.base_offset >= end_offset && header.leader_epoch >= epoch {
-                let file = match &writer {
-                    Some(file) => file,
-                    None => writer.insert(files::open_for_writing(&path)?),
-                };
-                file.write_all_at(bytes, position).doing("write", &path)?;
+            let is_missing = header.base_offset >= end_offset && header.leader_epoch >= epoch;
+            if is_missing && position == size {
+                write(bytes, position)?;
                 (size, end_offset, epoch) =
                     (size + bytes.len() as u64, header.next_offset(), header.leader_epoch);
+            } else {
+                is_stranded |= is_missing;
             }
             position += bytes.len() as u64;
         }
     }
-    if size > size_before {
-        tracing::info!("put {} bytes of {} back from its journal", size - size_before, path.display());
+    if size > good.size {
+        tracing::info!("put {} bytes of {} back from its journal", size - good.size, path.display());
+    }
+    if is_stranded {
+        let error = LogError::damaged(&path, size, "what its journal has does not follow on");
+        tracing::error!("{error}; the records from offset {end_offset} on are lost");
     }
     Ok(())
+}
+
+/// The segment as far as it is sound, and the last leader epoch that was seen in it. What lies before the
+/// recovery point is for recovery to judge.
+fn good_part(folder: &Path, segment: i64) -> Result<(Summary, i32), LogError> {
+    let (mut start, mut epoch) = (Segment::empty(segment, 0), i32::MIN);
+    if let Ok(Some(checkpoint)) = Checkpoint::read(folder)
+        && let Some(stored) = checkpoint.segment(segment)
+    {
+        start.summary = stored.summary;
+    }
+    let scanned =
+        scan_on(folder, start, i64::MAX, MAX_INDEX_INTERVAL, |batch, _| epoch = batch.leader_epoch)?;
+    Ok((scanned.segment.summary, epoch))
 }
