@@ -1,7 +1,7 @@
 //! One partition on its core: its log, its producers, and the I/O that it has in flight.
 //!
-//! `append.rs`, `reads.rs`, `upkeep.rs`, `compaction.rs`, `deletion.rs`, `disk.rs` and `replication/` hold the
-//! things that it does.
+//! `append/`, `reads.rs`, `isolation.rs`, `upkeep.rs`, `recovery_points.rs`, `compaction.rs`, `deletion.rs`,
+//! `disk.rs` and `replication/` hold the things that it does.
 
 use std::io;
 

@@ -1,12 +1,7 @@
-//! A partition's appends.
+//! One write to a partition's log, from gathering its batches to answering their producers.
 //!
-//! Batches wait in a queue without offsets. When no write is in flight, all that wait get their
-//! offsets and go out in one write. They are answered, and become visible, only when that write has
-//! completed and any sync that the topic asks for has too. So whenever the partition is idle, its
-//! producer state describes exactly what is in the log. A follower writes the batches that it has fetched
-//! in the same way, but as they are.
+//! It is written, made durable if the topic asks for that, and then committed or refused as a whole.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -14,20 +9,21 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
-use super::journal::MAX_JOURNALLED_BYTES;
-use super::replica::{Replica, storage_error};
-use super::services::{Issuer, Services, Timer};
-use super::upkeep::JobDone;
-use super::{Acks, Answer, Asker};
+use super::{State, failed_earlier};
 use crate::config::AppendPath;
-use crate::log::{Condition, Log, LogError, journal};
+use crate::log::{LogError, journal};
 use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
 use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::runtime::{DataFile, FileOp, FileRange};
+use crate::runtime::{DataFile, FileOp};
+use crate::shard::journal::MAX_JOURNALLED_BYTES;
+use crate::shard::replica::{Replica, storage_error};
+use crate::shard::services::{Issuer, Services, Timer};
+use crate::shard::upkeep::JobDone;
+use crate::shard::{Acks, Answer, Asker};
 
 /// Batches up to this size are copied together. Larger ones are written from where they arrived.
 const COPY_UP_TO: usize = 8 << 10;
@@ -35,32 +31,9 @@ const COPY_UP_TO: usize = 8 << 10;
 /// two of a write's 1024 vectors.
 const WRITE_BYTES: usize = 8 << 20;
 const WRITE_BATCHES: usize = 500;
-/// A write of this size marks a partition as busy enough to reserve blocks ahead of.
-const PREALLOCATE_FROM: usize = 256 << 10;
-const PREALLOCATE_BYTES: u64 = 16 << 20;
-
-pub(super) struct Appends {
-    queue: VecDeque<(Asker, ValidBatch, Acks)>,
-    state: State,
-    /// Records written since the last sync began.
-    unsynced: i64,
-    /// The active segment has been cut since it was last synced, so a power cut may bring that part back.
-    pub is_shortened: bool,
-    flush_timer_is_set: bool,
-    /// The active segment has its blocks up to this position.
-    preallocated: u64,
-}
-
-enum State {
-    Idle,
-    /// The active segment is being opened, rolled, extended, trimmed or cut.
-    Preparing,
-    /// A write, or the sync after it, is in flight.
-    Writing(Arc<DataFile>, Write),
-}
 
 #[derive(Default)]
-struct Write {
+pub(super) struct Write {
     entries: Vec<(Asker, Entry, Acks)>,
     /// A follower has these instead.
     copies: Vec<BatchHeader>,
@@ -80,183 +53,8 @@ enum Entry {
     Refused(ApiError),
 }
 
-impl Appends {
-    pub fn new(log: &Log) -> Self {
-        // What a killed process wrote may be unsynced, and a duplicate of it must not pass as durable.
-        let unsynced = i64::from(log.has_unsynced_past());
-        Self {
-            queue: VecDeque::new(),
-            state: State::Idle,
-            unsynced,
-            is_shortened: false,
-            flush_timer_is_set: false,
-            preallocated: 0,
-        }
-    }
-
-    pub fn is_idle(&self) -> bool {
-        matches!(self.state, State::Idle)
-    }
-
-    pub fn is_preparing(&self) -> bool {
-        matches!(self.state, State::Preparing)
-    }
-}
-
 impl Replica {
-    pub(super) fn queue_append(
-        &mut self,
-        asker: Asker,
-        batch: ValidBatch,
-        acks: Acks,
-        services: &mut Services,
-    ) {
-        match self.replication.check_append(acks != Acks::Written) {
-            Ok(()) => self.appends.queue.push_back((asker, batch, acks)),
-            Err(code) => self.refuse_append(asker, &batch.header, code.into(), services),
-        }
-    }
-
-    pub(super) fn refuse_append(
-        &mut self,
-        asker: Asker,
-        batch: &BatchHeader,
-        error: ApiError,
-        services: &mut Services,
-    ) {
-        self.producers.await_retry(batch, services.now.wall_ms);
-        services.postman.answer(asker, Answer::Appended(Err(error)));
-    }
-
-    pub(super) fn refuse_queued_appends(&mut self, error: &ApiError, services: &mut Services) {
-        for (asker, batch, _) in std::mem::take(&mut self.appends.queue) {
-            self.refuse_append(asker, &batch.header, error.clone(), services);
-        }
-    }
-
-    /// The same for a failure of the disk, which also stops a follower for a while.
-    fn refuse_unwritten(&mut self, error: &ApiError, services: &mut Services) {
-        self.refuse_queued_appends(error, services);
-        self.abdicate_if_failing(services);
-        self.stumble(error.message.as_deref().unwrap_or_default(), services);
-    }
-
-    #[cold]
-    fn refuse_for_want_of_a_disk(&mut self, services: &mut Services) {
-        if self.log.disk.condition() == Condition::Offline {
-            self.failed = true;
-            return;
-        }
-        let (kept, refused): (VecDeque<_>, _) = std::mem::take(&mut self.appends.queue)
-            .into_iter()
-            .partition(|(_, batch, _)| self.has_room_for(&batch.header));
-        self.appends.queue = refused;
-        if !(self.appends.queue.is_empty()
-            && self.following.copies.iter().all(|copy| self.has_room_for(copy)))
-        {
-            let error = ApiError::new(ErrorCode::KafkaStorageError, "the broker's disk is full");
-            self.refuse_unwritten(&error, services);
-        }
-        self.appends.queue = kept;
-    }
-
-    /// Whether the log has records that the topic's settings want synced before they count.
-    pub(super) fn owes_sync(&self) -> bool {
-        let unsynced = self.appends.unsynced;
-        unsynced > 0 && (unsynced >= self.settings.flush_messages || self.settings.flush_ms <= 0)
-    }
-
-    pub(super) fn advance_appends(&mut self, services: &mut Services) {
-        while self.appends.is_idle() && !self.is_leaving() {
-            if self.log.disk.condition() != Condition::Sound {
-                self.refuse_for_want_of_a_disk(services);
-            }
-            if self.failed {
-                self.following.copies.clear();
-                return self.refuse_queued_appends(&failed_earlier(), services);
-            }
-            if self.advance_cut(services) {
-                return;
-            }
-            let next = self.appends.queue.front().map(|(_, batch, _)| batch.header);
-            let next = next.map(|header| BatchHeader { base_offset: self.log.end_offset(), ..header });
-            let next = next.or_else(|| self.following.copies.front().copied());
-            let is_full = |next| self.log.must_roll_before(&next, 0, &self.settings, services.now.wall_ms);
-            if self.upkeep.wants_roll || next.is_some_and(is_full) {
-                if !self.upkeep.writing_indexes {
-                    let job = self.log.roll_job(&self.settings);
-                    self.prepare(services, move || JobDone::Rolled(job()));
-                }
-                return;
-            }
-            // A follower's offset vouches for what it found at start too, so an empty write syncs that.
-            if next.is_none() && !(self.following.is_ready() && self.owes_sync()) {
-                return;
-            }
-            if next.is_some_and(|next| self.log.must_allow_gap(&next, self.log.end_offset())) {
-                let job = self.log.gaps_job(self.following.gaps_before);
-                return self.prepare(services, move || JobDone::GapsAllowed(job()));
-            }
-            let Some((file, position)) =
-                self.log.append_target().map(|(file, position)| (file.clone(), position))
-            else {
-                let job = self.log.open_job(self.log.active_base_offset(), &self.settings);
-                return self.prepare(services, move || JobDone::OpenedForAppend(job()));
-            };
-            let size = next.map_or(0, |next| next.size).max(self.following.bytes.len());
-            if !self.preallocate(&file, position, size, services) {
-                self.start_write(file, position, services);
-            }
-        }
-    }
-
-    pub(super) fn prepare(
-        &mut self,
-        services: &mut Services,
-        job: impl FnOnce() -> JobDone + Send + 'static,
-    ) {
-        self.appends.state = State::Preparing;
-        services.run_urgent(self.key, job);
-    }
-
-    /// The active segment is ready for writes again, or else the waiting ones fail.
-    pub(super) fn prepared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
-        self.appends.state = State::Idle;
-        self.appends.preallocated = 0;
-        if let Err(error) = outcome {
-            self.note_failure(&error, "writes are refused while that lasts");
-            self.refuse_unwritten(&storage_error(&error), services);
-        }
-    }
-
-    /// Reserves blocks ahead of large batches, which then cost the file system less to write.
-    fn preallocate(
-        &mut self,
-        file: &Arc<DataFile>,
-        position: u64,
-        size: usize,
-        services: &mut Services,
-    ) -> bool {
-        if size < PREALLOCATE_FROM || position + size as u64 <= self.appends.preallocated {
-            return false;
-        }
-        // Never more than the segment holds already, so that a quiet partition wastes little. And nothing that
-        // a full segment may leave unused: writes wait for the roll, and freeing blocks can wait for the disk.
-        let end = self.settings.segment_bytes.saturating_sub(self.settings.max_message_bytes as u64);
-        let len = position.min(PREALLOCATE_BYTES).min(end.saturating_sub(position));
-        if len < 2 * size as u64 {
-            return false;
-        }
-        self.appends.preallocated = position + len;
-        self.appends.state = State::Preparing;
-        services.ring.start(
-            FileOp::Preallocate(FileRange { file: file.clone(), position, len: len as usize }),
-            Issuer::Replica(self.key),
-        );
-        true
-    }
-
-    fn start_write(&mut self, file: Arc<DataFile>, position: u64, services: &mut Services) {
+    pub(super) fn start_write(&mut self, file: Arc<DataFile>, position: u64, services: &mut Services) {
         let now = services.now.wall_ms;
         let (mut write, buffers) =
             if self.following.copies.is_empty() { self.gather(now) } else { self.gather_copies(now) };
@@ -349,7 +147,12 @@ impl Replica {
         (write, buffers)
     }
 
-    pub(super) fn append_op_done(&mut self, op: FileOp, outcome: io::Result<usize>, services: &mut Services) {
+    pub(in crate::shard) fn append_op_done(
+        &mut self,
+        op: FileOp,
+        outcome: io::Result<usize>,
+        services: &mut Services,
+    ) {
         match op {
             FileOp::Write { file, buffers, .. } => self.written(&file, buffers, outcome.map(drop), services),
             FileOp::SyncData(file) => {
@@ -395,7 +198,7 @@ impl Replica {
     }
 
     /// Makes the write in flight durable, and all before it, by a sync of the log's own files.
-    pub(super) fn sync_write(&mut self, services: &mut Services) {
+    pub(in crate::shard) fn sync_write(&mut self, services: &mut Services) {
         let State::Writing(file, _) = &self.appends.state else { unreachable!("a write completes once") };
         if self.log.only_active_is_unsynced() {
             services.ring.start(FileOp::SyncData(file.clone()), Issuer::Replica(self.key));
@@ -405,7 +208,7 @@ impl Replica {
         }
     }
 
-    pub(super) fn write_synced(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
+    pub(in crate::shard) fn write_synced(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
         match outcome {
             Ok(()) => {
                 services.metrics.syncs.add(1);
@@ -416,15 +219,9 @@ impl Replica {
         }
     }
 
-    pub(super) fn write_is_durable(&mut self, services: &mut Services) {
+    pub(in crate::shard) fn write_is_durable(&mut self, services: &mut Services) {
         self.appends.unsynced = 0;
         self.commit_write(services);
-    }
-
-    /// `flush.ms` has passed since a write.
-    pub(super) fn flush_timer_fired(&mut self, _: &mut Services) {
-        self.appends.flush_timer_is_set = false;
-        self.upkeep.wants_sync |= self.appends.unsynced > 0;
     }
 
     fn take_write(&mut self) -> (Arc<DataFile>, Write) {
@@ -545,13 +342,6 @@ impl Replica {
             JobDone::Trimmed(file.file().set_len(size).map_err(|e| failure(&file, e)))
         });
     }
-}
-
-fn failed_earlier() -> ApiError {
-    ApiError::new(
-        ErrorCode::KafkaStorageError,
-        "a write to this partition's disk has failed; see the broker's log",
-    )
 }
 
 /// The `pwrite` path, which blocks the reactor: it is the baseline that io_uring is measured against.
