@@ -257,17 +257,7 @@ impl Replica {
         if write.copies.is_empty() {
             services.metrics.appended_records.add((self.log.end_offset() - first_offset) as usize);
         } else {
-            let mut bytes = write.whole.as_deref().expect("copies are in one buffer");
-            for header in &write.copies {
-                let marker = bytes
-                    .split_off(..header.size)
-                    .and_then(|batch| Marker::parse(header, &batch[HEADER_LEN..]));
-                self.producers
-                    .record(header, marker, services.now.wall_ms)
-                    .into_iter()
-                    .for_each(|one| self.aborted.push(one));
-            }
-            self.copied();
+            self.record_copies(&write, services.now.wall_ms);
         }
         write.aborted.iter().for_each(|one| self.aborted.push(*one));
         // Readers are answered first, since the acknowledgement is off the record's own path.
@@ -276,8 +266,23 @@ impl Replica {
             self.announce(write.whole.map(|bytes| (first_offset, bytes)), services);
             self.ask_for_recovery_point(services);
         }
+        self.answer_appends(write.entries, now, services);
+    }
+
+    /// A follower's producer state takes a batch in once it is written, where a leader's has staged it.
+    fn record_copies(&mut self, write: &Write, wall_ms: i64) {
+        let mut bytes = write.whole.as_deref().expect("copies are in one buffer");
+        for header in &write.copies {
+            let marker =
+                bytes.split_off(..header.size).and_then(|batch| Marker::parse(header, &batch[HEADER_LEN..]));
+            self.producers.record(header, marker, wall_ms).into_iter().for_each(|one| self.aborted.push(one));
+        }
+        self.copied();
+    }
+
+    fn answer_appends(&mut self, entries: Vec<(Asker, Entry, Acks)>, now: i64, services: &mut Services) {
         let log_start_offset = self.log.start_offset();
-        for (asker, entry, acks) in write.entries {
+        for (asker, entry, acks) in entries {
             let header = match entry {
                 Entry::New(header) | Entry::Duplicate(header) => header,
                 // What is missing may have gone to a later leader. librdkafka would give up for good.
