@@ -1,8 +1,6 @@
 //! The condition of each data directory.
 
-use std::fmt::Write;
-
-use super::{Counter, describe};
+use super::{Counter, Exposition};
 
 /// Written by the thread that keeps the directory.
 #[derive(Default)]
@@ -12,12 +10,11 @@ pub struct DirectoryMetrics {
     pub is_full: Counter,
 }
 
-pub(super) fn render(directories: &[DirectoryMetrics], out: &mut String) {
+pub(super) fn render(directories: &[DirectoryMetrics], out: &mut Exposition) {
     let mut family = |name, help, read: fn(&DirectoryMetrics) -> u64| {
-        describe(out, name, help);
+        out.family(name, help);
         for directory in directories {
-            let path = directory.path.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-            let _ = writeln!(out, "{name}{{directory=\"{path}\"}} {}", read(directory));
+            out.sample(&[("directory", &directory.path)], read(directory));
         }
     };
     family("spool_log_directory_offline", "1 if the data directory has failed.", |d| d.is_offline.get());

@@ -7,6 +7,7 @@ const STRIDE_BYTES: usize = 8 << 10;
 
 pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 
+#[derive(Default)]
 pub struct Exposition {
     text: String,
     /// The family that samples now go to.
@@ -15,20 +16,24 @@ pub struct Exposition {
 }
 
 impl Exposition {
-    /// Goes on after the families in `text`.
-    pub fn after(text: String) -> Self {
-        Self { text, name: "", yielded_at: 0 }
-    }
-
     /// Starts a counter or a gauge, as its name says.
     pub fn family(&mut self, name: &'static str, help: &str) {
-        self.name = name;
-        super::describe(&mut self.text, name, help);
+        self.start(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
+    }
+
+    /// A family whose only sample has no labels.
+    pub fn single(&mut self, name: &'static str, help: &str, value: impl Display) {
+        self.family(name, help);
+        self.sample(&[], value);
     }
 
     pub fn histogram(&mut self, name: &'static str, help: &str) {
+        self.start(name, help, "histogram");
+    }
+
+    fn start(&mut self, name: &'static str, help: &str, kind: &str) {
         self.name = name;
-        let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} histogram");
+        let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
     }
 
     pub fn sample(&mut self, labels: Labels, value: impl Display) {
@@ -78,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_label_cannot_end_its_value_or_its_line() {
-        let mut out = Exposition::after(String::new());
+        let mut out = Exposition::default();
         out.family("a", "B.");
         out.sample(&[("x", &"é\"} 1\nc{d=\"\\"), ("y", &2)], 3);
         out.sample(&[], 0.5);

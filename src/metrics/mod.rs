@@ -7,7 +7,6 @@ mod pulse;
 mod requests;
 mod security;
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -223,34 +222,24 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self) -> String {
-        let mut timed = Exposition::after(String::new());
-        self.render_requests(&mut timed);
-        self.render_load(&mut timed);
-        let mut out = timed.finish();
-        for (name, help, series) in FAMILIES {
-            describe(&mut out, name, help);
+    pub fn render(&self, out: &mut Exposition) {
+        self.render_requests(out);
+        self.render_load(out);
+        for &(name, help, series) in FAMILIES {
+            out.family(name, help);
             for (index, shard) in self.shards.iter().enumerate() {
-                for (path, read) in *series {
-                    let path = path.map(|path| format!(",path=\"{path}\"")).unwrap_or_default();
-                    let _ = writeln!(out, "{name}{{shard=\"{index}\"{path}}} {}", read(shard));
+                for &(path, read) in series {
+                    match path {
+                        Some(path) => out.sample(&[("shard", &index), ("path", &path)], read(shard)),
+                        None => out.sample(&[("shard", &index)], read(shard)),
+                    }
                 }
             }
         }
-        self.security.render(&mut out);
-        for (name, help, value) in [
-            ("spool_recovery_scanned_bytes", "Segment bytes read at start.", &self.recovery_scanned_bytes),
-            ("spool_recovery_threads", "Threads that opened the logs at start.", &self.recovery_threads),
-        ] {
-            describe(&mut out, name, help);
-            let _ = writeln!(out, "{name} {}", value.get());
-        }
-        directories::render(self.directories.get().map_or(&[], Vec::as_slice), &mut out);
-        out
+        self.security.render(out);
+        let (scanned, threads) = (self.recovery_scanned_bytes.get(), self.recovery_threads.get());
+        out.single("spool_recovery_scanned_bytes", "Segment bytes read at start.", scanned);
+        out.single("spool_recovery_threads", "Threads that opened the logs at start.", threads);
+        directories::render(self.directories.get().map_or(&[], Vec::as_slice), out);
     }
-}
-
-fn describe(out: &mut String, name: &str, help: &str) {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-    let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} {kind}");
 }

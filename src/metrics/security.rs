@@ -3,6 +3,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Exposition;
+
 #[derive(Default)]
 pub struct SharedCounter(AtomicU64);
 
@@ -23,7 +25,7 @@ pub struct SecurityMetrics {
 }
 
 impl SecurityMetrics {
-    pub(super) fn render(&self, out: &mut String) {
+    pub(super) fn render(&self, out: &mut Exposition) {
         for (name, help, counter) in [
             (
                 "spool_connections_refused_total",
@@ -42,11 +44,12 @@ impl SecurityMetrics {
                 &self.throttled_requests,
             ),
         ] {
-            super::describe(out, name, help);
-            *out += &format!("{name} {}\n", counter.0.load(Relaxed));
+            out.single(name, help, counter.0.load(Relaxed));
         }
-        let name = "spool_certificate_expiry_time_seconds";
-        super::describe(out, name, "When the first of this node's certificates expires, since 1970, or 0.");
-        *out += &format!("{name} {}\n", self.certificate_expiry.load(Relaxed));
+        out.single(
+            "spool_certificate_expiry_time_seconds",
+            "When the first of this node's certificates expires, since 1970, or 0.",
+            self.certificate_expiry.load(Relaxed),
+        );
     }
 }

@@ -1,6 +1,5 @@
 //! `/metrics`: the shards' counters, and then what the node, its replicas and its groups have to say.
 
-use std::fmt::Display;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -14,7 +13,8 @@ use crate::runtime::host;
 use crate::shard::ReplicaOutline;
 
 pub fn render(health: &Health, census: &Census) -> Response {
-    let mut out = Exposition::after(health.metrics.render());
+    let mut out = Exposition::default();
+    health.metrics.render(&mut out);
     node(health, census, &mut out);
     cluster(health, census, &mut out);
     process(health, &mut out);
@@ -23,16 +23,11 @@ pub fn render(health: &Health, census: &Census) -> Response {
     Response::ok("text/plain; version=0.0.4; charset=utf-8", out.finish())
 }
 
-fn single(out: &mut Exposition, name: &'static str, help: &str, value: impl Display) {
-    out.family(name, help);
-    out.sample(&[], value);
-}
-
 fn node(health: &Health, census: &Census, out: &mut Exposition) {
     let (version, cluster) = (env!("CARGO_PKG_VERSION"), id_text(census.standing.image.cluster_id()));
     out.family("spool_node_info", "The node's version and ids.");
     out.sample(&[("version", &version), ("node", &health.settings.node_id), ("cluster_id", &cluster)], 1);
-    single(out, "spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));
+    out.single("spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));
     out.family("spool_shard_stuck", "Whether the shard has work and makes no turn, which fails /healthz.");
     for shard in 0..health.metrics.shards.len() {
         out.sample(&[("shard", &shard)], u8::from(health.stuck_for(shard).is_some()));
@@ -53,31 +48,31 @@ fn cluster(health: &Health, census: &Census, out: &mut Exposition) {
     let (image, controller, me) =
         (&census.standing.image, census.standing.controller, health.settings.node_id);
     let is_active = u8::from(controller == Some(me));
-    single(out, "spool_active_controller", "Whether this node is the active controller.", is_active);
-    single(out, "spool_controller_id", "The active controller's node id, or -1.", controller.unwrap_or(-1));
-    single(out, "spool_metadata_index", "The last entry of the metadata log that is applied.", image.index);
+    out.single("spool_active_controller", "Whether this node is the active controller.", is_active);
+    out.single("spool_controller_id", "The active controller's node id, or -1.", controller.unwrap_or(-1));
+    out.single("spool_metadata_index", "The last entry of the metadata log that is applied.", image.index);
     out.family("spool_broker_fenced", "Whether a registered broker of the cluster is fenced.");
     image.brokers().for_each(|broker| out.sample(&[("broker", &broker.id)], u8::from(broker.fenced)));
     let partitions = image.topics().flat_map(|topic| &topic.partitions);
     let offline = partitions.filter(|state| state.leader == NO_LEADER).count();
-    single(out, "spool_offline_partitions", "Partitions of the cluster that have no leader.", offline);
+    out.single("spool_offline_partitions", "Partitions of the cluster that have no leader.", offline);
     let offline = image.broker(me).map_or(0, |broker| broker.offline.len());
-    single(out, "spool_offline_replicas", "Replicas that this broker cannot write.", offline);
+    out.single("spool_offline_replicas", "Replicas that this broker cannot write.", offline);
 }
 
 /// Under the names that Prometheus's client libraries give these.
 fn process(health: &Health, out: &mut Exposition) {
     let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-    single(out, "process_cpu_seconds_total", "CPU time of all threads.", cpu.as_secs_f64());
+    out.single("process_cpu_seconds_total", "CPU time of all threads.", cpu.as_secs_f64());
     let started = health.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    single(out, "process_start_time_seconds", "When the process started, since 1970.", started);
+    out.single("process_start_time_seconds", "When the process started, since 1970.", started);
     if let Some(bytes) = resident_bytes() {
-        single(out, "process_resident_memory_bytes", "Resident memory, mapped segments included.", bytes);
+        out.single("process_resident_memory_bytes", "Resident memory, mapped segments included.", bytes);
     }
     if let Some(count) = open_descriptors() {
-        single(out, "process_open_fds", "Open descriptors.", count);
+        out.single("process_open_fds", "Open descriptors.", count);
     }
-    single(out, "process_max_fds", "The limit on descriptors.", host::descriptor_limit());
+    out.single("process_max_fds", "The limit on descriptors.", host::descriptor_limit());
 }
 
 fn resident_bytes() -> Option<usize> {
