@@ -59,10 +59,10 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
 }
 
 pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
     if let Err(code) = task.rights().check_cluster(Operation::Describe) {
-        return header.encode_reply(
-            &DescribeLogDirsResponse::default().with_error_code(if header.version >= 3 {
+        return encoder.encode_reply(
+            &DescribeLogDirsResponse::default().with_error_code(if encoder.version >= 3 {
                 code.code()
             } else {
                 0
@@ -92,7 +92,7 @@ pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> 
         }
         let present = catalog.directories.iter().zip(contents).map(|(disk, topics)| directory(disk, topics));
         let results = present.chain(catalog.missing_directories.iter().map(|path| failed(path)));
-        header.encode_reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
+        encoder.encode_reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
     };
     task.context.compute(encode).await
 }

@@ -56,12 +56,12 @@ pub fn check_resource(rights: &Rights, operation: Operation, kind: i8, name: &st
 }
 
 pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header, rights) = (task.context.catalog(), task.encoder(), task.rights());
+    let (catalog, encoder, rights) = (task.context.catalog(), task.encoder(), task.rights());
     task.context
         .compute(move || {
             let (mut out, mut outcome) = (Vec::new(), Ok(()));
-            header.write_reply(&mut out, |out| {
-                outcome = write_results(&request, &catalog, &rights, &header, out);
+            encoder.write_reply(&mut out, |out| {
+                outcome = write_results(&request, &catalog, &rights, &encoder, out);
                 0
             });
             outcome.map(|()| out)
@@ -74,7 +74,7 @@ fn write_results(
     request: &DescribeConfigsRequest,
     catalog: &Catalog,
     rights: &Rights,
-    header: &Encoder,
+    encoder: &Encoder,
     out: &mut Vec<u8>,
 ) -> Result<(), String> {
     let settings = &catalog.settings;
@@ -106,7 +106,7 @@ fn write_results(
         })
     };
 
-    let mut writer = Writer::new(out, header.is_flexible());
+    let mut writer = Writer::new(out, encoder.is_flexible());
     writer.i32(0); // throttle time
     writer.array_len(request.resources.len());
     for asked in &request.resources {
@@ -115,17 +115,17 @@ fn write_results(
             _ => Err(ApiError::new(ErrorCode::PolicyViolation, "the reply is full; ask for less")),
         };
         let (code, message) = code_and_message(&outcome);
-        header.note_error(code);
+        encoder.note_error(code);
         DescribeConfigsResult::default()
             .with_error_code(code)
             .with_error_message(message)
             .with_resource_type(asked.resource_type)
             .with_resource_name(asked.resource_name.clone())
             .with_configs(outcome.unwrap_or_default())
-            .encode(out, header.version)
+            .encode(out, encoder.version)
             .map_err(|error| format!("its DescribeConfigs reply cannot be encoded: {error}"))?;
     }
-    Writer::new(out, header.is_flexible()).no_tags();
+    Writer::new(out, encoder.is_flexible()).no_tags();
     Ok(())
 }
 
@@ -151,16 +151,16 @@ pub async fn list_config_resources(
     task: &Task,
     request: ListConfigResourcesRequest,
 ) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
     if let Err(code) = task.rights().check_cluster(Operation::DescribeConfigs) {
-        return header.encode_reply(&ListConfigResourcesResponse::default().with_error_code(code.code()));
+        return encoder.encode_reply(&ListConfigResourcesResponse::default().with_error_code(code.code()));
     }
     // Version 0 is from when the request listed only subscriptions to client metrics.
-    let kinds = if header.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
+    let kinds = if encoder.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
     let list = move || {
         let mut reply = ListConfigResourcesResponse::default();
         if kinds.iter().any(|kind| ![TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP].contains(kind)) {
-            return header.encode_reply(&reply.with_error_code(ErrorCode::UnsupportedVersion.code()));
+            return encoder.encode_reply(&reply.with_error_code(ErrorCode::UnsupportedVersion.code()));
         }
         let listed = |kind, name: &str| {
             ConfigResource::default().with_resource_type(kind).with_resource_name(text(name))
@@ -173,7 +173,7 @@ pub async fn list_config_resources(
         if kinds.is_empty() || kinds.contains(&TOPIC) {
             reply.config_resources.extend(catalog.topics().map(|local| listed(TOPIC, &local.topic.name)));
         }
-        header.encode_reply(&reply)
+        encoder.encode_reply(&reply)
     };
     task.context.compute(list).await
 }

@@ -18,7 +18,7 @@ use crate::shard::PartitionRequest;
 const MAX_PRODUCERS: usize = 500_000;
 
 pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
     let describe = async {
         let (mut topics, mut count, rights) = (Vec::new(), 0, task.rights());
         for topic in request.topics {
@@ -45,7 +45,7 @@ pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) 
             topics.push(TopicResponse::default().with_name(topic.name).with_partitions(partitions));
         }
         task.context
-            .compute(move || header.encode_reply(&DescribeProducersResponse::default().with_topics(topics)))
+            .compute(move || encoder.encode_reply(&DescribeProducersResponse::default().with_topics(topics)))
             .await
     };
     task.context.alone(describe).await

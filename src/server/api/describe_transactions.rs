@@ -62,7 +62,7 @@ fn describe(described: TransactionState, transaction: Transaction, rights: &Righ
 }
 
 pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, header, reply) =
+    let (catalog, encoder, reply) =
         (task.context.catalog(), task.encoder(), ListTransactionsResponse::default());
     let list = async {
         let mut all = Vec::new();
@@ -70,13 +70,13 @@ pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) ->
             match task.context.ask_transactions(target, Request::List).await {
                 Ok(Answer::Transactions(found)) => all.extend(found),
                 _ => {
-                    return header
+                    return encoder
                         .encode_reply(&reply.with_error_code(ErrorCode::CoordinatorLoadInProgress.code()));
                 }
             }
         }
         let rights = task.rights();
-        task.context.compute(move || header.encode_reply(&select(request, all, &rights))).await
+        task.context.compute(move || encoder.encode_reply(&select(request, all, &rights))).await
     };
     task.context.alone(list).await
 }

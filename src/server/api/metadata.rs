@@ -36,7 +36,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
                 .map(Ok)
                 .collect(),
         };
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
     let brokers = catalog.image.brokers().filter(|broker| !broker.fenced).filter_map(|broker| {
         let (host, port) = task.address_of(broker)?;
         let described = MetadataResponseBroker::default().with_node_id(broker.id.into());
@@ -54,7 +54,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
     let partitions: usize =
         found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
     let encode = move || {
-        reply.topics = found.into_iter().map(|found| describe(found, &reach, header.version)).collect();
+        reply.topics = found.into_iter().map(|found| describe(found, &reach, encoder.version)).collect();
         reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
         for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
             if topic.error_code != ErrorCode::TopicAuthorizationFailed.code() {
@@ -62,7 +62,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
                 topic.topic_authorized_operations = rights.operations(ResourceType::Topic, name);
             }
         }
-        header.encode_reply(&reply)
+        encoder.encode_reply(&reply)
     };
     if partitions > INLINE_PARTITIONS { task.context.compute(encode).await } else { encode() }
 }

@@ -60,9 +60,9 @@ pub async fn describe_topic_partitions(
     task: &Task,
     request: DescribeTopicPartitionsRequest,
 ) -> Result<Vec<u8>, String> {
-    let (catalog, header) = (task.context.catalog(), task.encoder());
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
     let (reach, rights) = (Reach::new(task, &catalog), task.rights());
-    task.context.compute(move || header.encode_reply(&page(&request, &catalog, &reach, &rights))).await
+    task.context.compute(move || encoder.encode_reply(&page(&request, &catalog, &reach, &rights))).await
 }
 
 /// The topics in order of name from the cursor on, until the page has as many partitions as it may.
