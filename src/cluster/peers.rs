@@ -60,7 +60,11 @@ impl Peers {
     /// Returns those that were last heard on it.
     pub fn closed(&mut self, route: &Route) -> Vec<Identity> {
         let on_it = self.by_raft_id.values_mut().filter(|peer| peer.route.as_ref() == Some(route));
-        on_it.map(|peer| (peer.route = None, peer.identity).1).collect()
+        let unlink = |peer: &mut Peer| {
+            peer.route = None;
+            peer.identity
+        };
+        on_it.map(unlink).collect()
     }
 
     /// Its port refuses connections.

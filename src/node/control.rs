@@ -106,7 +106,10 @@ impl Control {
                 Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
                 Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
                 Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
-                Err(_) => (self.wiring.reports = never(), None).1,
+                Err(_) => {
+                    self.wiring.reports = never();
+                    None
+                }
             },
             recv(self.wiring.errands) -> errand => match errand {
                 Ok(Errand { request, answer }) => {
@@ -114,7 +117,10 @@ impl Control {
                     self.answerers.insert(self.errands_made, answer);
                     Some(Event::Ask(self.errands_made, request))
                 }
-                Err(_) => (self.wiring.errands = never(), None).1,
+                Err(_) => {
+                    self.wiring.errands = never();
+                    None
+                }
             },
             default(wait) => None,
         }

@@ -236,7 +236,9 @@ impl Shard {
             ),
             Letter::Marker { id, proof, .. } => {
                 let order = (id, proof.number);
-                if courier.orders.get_mut(&order).is_some_and(|left| (*left -= 1, *left == 0).1) {
+                let Some(left) = courier.orders.get_mut(&order) else { return };
+                *left -= 1;
+                if *left == 0 {
                     courier.orders.remove(&order);
                     let request = Request::Marked { id: order.0, number: order.1 };
                     self.transactions.handle(sender, Call { request, reply_to: None }, &mut self.services);

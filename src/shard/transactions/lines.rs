@@ -130,7 +130,10 @@ impl Lines {
                 while entries.len() < REQUEST_BYTES
                     && let Some(parcel) = queue.pop_front()
                 {
-                    line.parcels.extend(letter(parcel).map(|letter| (letter.write(&mut entries), parcel).1));
+                    if let Some(letter) = letter(parcel) {
+                        letter.write(&mut entries);
+                        line.parcels.push(parcel);
+                    }
                 }
                 if !line.parcels.is_empty() {
                     kind.write_request(&entries, line.parcels.len(), &mut line.unsent);
@@ -141,9 +144,9 @@ impl Lines {
         });
         self.waiting = waiting;
         for line in self.lines.values_mut() {
-            if let Some(Ok(wire)) = &mut line.wire
-                && let Err(error) = (wire.unsent.append(&mut line.unsent), wire.flush()).1
-            {
+            let Some(Ok(wire)) = &mut line.wire else { continue };
+            wire.unsent.append(&mut line.unsent);
+            if let Err(error) = wire.flush() {
                 line.wire = Some(Err(error));
             }
         }
