@@ -12,6 +12,7 @@ use ring::digest::{SHA256, digest};
 use super::health::{Health, Standing};
 use crate::controller::OFFSETS_TOPIC;
 use crate::group::GroupOutline;
+use crate::log::disk_space;
 use crate::metadata::PartitionId;
 use crate::protocol::{excerpt, is_unprintable};
 use crate::shard::{Catalog, Command, Message, PartitionKey, ReplicaOutline, SURVEY_STEPS, ShardId, Survey};
@@ -164,8 +165,7 @@ impl Census {
 }
 
 fn disk(path: &Path) -> Option<Disk> {
-    let found = rustix::fs::statvfs(path).ok()?;
-    let (size, free) = (found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize);
+    let (size, free) = disk_space(path).ok()?;
     Some(Disk { directory: path.display().to_string(), size, free })
 }
 

@@ -1,11 +1,9 @@
 //! The shapes of the requests of consumer groups.
 
-use super::{I8, I32, I64, UUID, always, between, since};
+use super::{I8, I32, I64, PARTITIONS, UUID, always, between, since};
 use crate::protocol::guard::Kind::{Array, Bytes, Struct, Text};
 use crate::protocol::guard::{Field, Kind};
 
-/// Topics by name, each with the indexes of partitions.
-pub const PARTITIONS: Kind = Array(&Struct(&[always(Text), always(Array(&I32))]));
 const NAMED_BYTES: Kind = Array(&Struct(&[always(Text), always(Bytes)]));
 
 pub const OFFSET_COMMIT: &[Field] = &[

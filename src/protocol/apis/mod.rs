@@ -86,7 +86,7 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::EndTxn, 0..=5, 3, transactions::END),
     api(ApiKey::WriteTxnMarkers, 1..=1, 1, transactions::WRITE_MARKERS),
     api(ApiKey::TxnOffsetCommit, 0..=5, 3, transactions::COMMIT_OFFSETS),
-    api(ApiKey::DescribeProducers, 0..=0, 0, &[always(groups::PARTITIONS)]),
+    api(ApiKey::DescribeProducers, 0..=0, 0, &[always(PARTITIONS)]),
     api(ApiKey::DescribeTransactions, 0..=0, 0, transactions::DESCRIBE),
     api(ApiKey::ListTransactions, 0..=2, 0, transactions::LIST),
     api(ApiKey::ListConfigResources, 0..=1, 0, LIST_CONFIG_RESOURCES),
@@ -100,6 +100,8 @@ const I16: Kind = Fixed(2);
 const I32: Kind = Fixed(4);
 const I64: Kind = Fixed(8);
 const UUID: Kind = Fixed(16);
+/// Topics by name, each with the indexes of partitions.
+const PARTITIONS: Kind = Array(&Struct(&[always(Text), always(Array(&I32))]));
 
 const fn between(first: i16, last: i16, kind: Kind) -> Field {
     Field { first, last, tag: None, kind }
@@ -215,7 +217,7 @@ const INCREMENTAL_ALTER_CONFIGS: &[Field] = &[
 
 const LIST_CONFIG_RESOURCES: &[Field] = &[since(1, Array(&I8))];
 
-const DESCRIBE_LOG_DIRS: &[Field] = &[always(Array(&Struct(&[always(Text), always(Array(&I32))])))];
+const DESCRIBE_LOG_DIRS: &[Field] = &[always(PARTITIONS)];
 
 const CREATE_PARTITIONS: &[Field] = &[
     always(Array(&Struct(&[always(Text), always(I32), always(Array(&Struct(&[always(Array(&I32))])))]))),
@@ -225,7 +227,7 @@ const CREATE_PARTITIONS: &[Field] = &[
 
 const ELECT_LEADERS: &[Field] = &[
     since(1, I8), // election type
-    always(Array(&Struct(&[always(Text), always(Array(&I32))]))),
+    always(PARTITIONS),
     always(I32), // timeout
 ];
 
@@ -246,8 +248,7 @@ const ADD_RAFT_VOTER: &[Field] = &[
     always(Array(&Struct(&[always(Text), always(Text), always(I16)]))),
 ];
 
-const LIST_PARTITION_REASSIGNMENTS: &[Field] =
-    &[always(I32), always(Array(&Struct(&[always(Text), always(Array(&I32))])))];
+const LIST_PARTITION_REASSIGNMENTS: &[Field] = &[always(I32), always(PARTITIONS)];
 
 const DESCRIBE_CLUSTER: &[Field] = &[
     always(I8),   // include cluster operations

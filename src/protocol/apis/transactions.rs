@@ -1,7 +1,6 @@
 //! The shapes of the requests of transactions.
 
-use super::groups::PARTITIONS;
-use super::{I8, I16, I32, I64, always, between, since};
+use super::{I8, I16, I32, I64, PARTITIONS, always, between, since};
 use crate::protocol::guard::Field;
 use crate::protocol::guard::Kind::{Array, Struct, Text};
 
