@@ -1,8 +1,8 @@
 //! The Kafka wire format: framing, the request guard, record batches and compression.
 //!
 //! Nothing here does I/O or reads a clock, and no input makes it panic or allocate without a bound.
-//! Produce and the Fetch reply are coded by hand because they are the data path; every other
-//! message goes through the `kafka-protocol` crate, after [`guard`] has checked its shape.
+//! Produce, the Fetch reply and a follower's side of Fetch are coded by hand because they are the data
+//! path. Every other request goes through the `kafka-protocol` crate, after [`guard`] has checked its shape.
 
 pub mod api_versions;
 pub mod apis;

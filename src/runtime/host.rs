@@ -66,7 +66,8 @@ pub fn prepare() -> Result<(), String> {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         libc::pthread_sigmask(libc::SIG_BLOCK, &stop_signals(), ptr::null_mut());
     }
-    // It registers for membarrier, which takes tens of milliseconds once there are several threads.
+    // The first executor would otherwise register for membarrier, which takes tens of milliseconds once
+    // there are several threads.
     glommio::early_init();
     Ok(())
 }

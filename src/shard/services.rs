@@ -47,7 +47,7 @@ pub struct Workers {
     /// Passes of compaction, of which each shard has one at a time.
     pub cleaner: WorkerPool,
     pub(super) cleaner_line: Arc<Line>,
-    /// Looks up the names of leaders, of which each shard has one at a time for each leader.
+    /// Looks up the names of other brokers, one at a time for each link or line of a shard.
     pub(super) resolver: WorkerPool,
     pub(super) throttles: Arc<Throttles>,
 }
@@ -85,7 +85,7 @@ pub(super) enum Timer {
     Journal(usize),
     RecoveryPoints,
     Replication(PartitionKey),
-    /// The delay of deleted segments is over.
+    /// The delay of deleted segments, or of obsolete files of aborts, is over.
     Remove(Vec<PathBuf>),
 }
 

@@ -31,7 +31,7 @@ const PREALLOCATE_BYTES: u64 = 16 << 20;
 pub(super) struct Appends {
     queue: VecDeque<(Asker, ValidBatch, Acks)>,
     state: State,
-    /// Records written since the last sync began.
+    /// Records written since the last write that waited until it was durable. A timed sync leaves it as it is.
     unsynced: i64,
     /// The active segment has been cut since it was last synced, so a power cut may bring that part back.
     pub is_shortened: bool,
