@@ -9,6 +9,7 @@ mod assignor;
 mod cluster;
 mod configs;
 mod connection;
+mod error;
 mod fetched;
 mod fetcher;
 mod groups;
@@ -28,8 +29,8 @@ use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use indexmap::IndexSet;
 use kafka_protocol::ResponseError;
@@ -42,6 +43,8 @@ pub use acls::{AclFilter, Matching};
 pub use cluster::{Cluster, Quorum, QuorumMember};
 pub use configs::Resource;
 pub use connection::{Connection, connect, secure};
+pub use error::Error;
+use error::{check, leaderless, unanswered};
 pub use fetched::Fetched;
 pub use fetcher::Fetcher;
 pub use groups::{Group, GroupMember, Offsets};
@@ -60,64 +63,6 @@ use waits::{MOMENT, Waits};
 pub const TICK: Duration = Duration::from_millis(100);
 /// However impatient the caller, a busy broker gets this long to answer.
 pub const LEAST_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot connect to {address}: {source}; check the address, and that the broker is running")]
-    Connect { address: String, source: io::Error },
-    #[error("the connection to {address} failed: {source}")]
-    Io { address: String, source: io::Error },
-    /// A certificate or a login, at either end.
-    #[error("cannot connect to {address}: {source}")]
-    Rejected { address: String, source: io::Error },
-    #[error("{address} sent {what}; check that it is a Kafka listener, and that security.protocol suits it")]
-    Malformed { address: String, what: String },
-    #[error("{address} serves no version of {api} that this client speaks")]
-    Unsupported { address: String, api: String },
-    #[error("cannot {action}: {code}{}", detail.as_ref().map(|text| format!(": {text}")).unwrap_or_default())]
-    Refused { action: String, code: ResponseError, detail: Option<String> },
-    #[error("{0} does not exist")]
-    Absent(String),
-    #[error(
-        "topic {0} was deleted while it was being read; offsets in it mean nothing in a new one of that name"
-    )]
-    Deleted(String),
-    #[error("{0}")]
-    Data(String),
-}
-
-impl Error {
-    /// Whether the same call may succeed later, as after a restart or an election.
-    pub fn is_transient(&self) -> bool {
-        match self {
-            Self::Connect { .. } | Self::Io { .. } => true,
-            Self::Rejected { .. }
-            | Self::Malformed { .. }
-            | Self::Unsupported { .. }
-            | Self::Absent(_)
-            | Self::Deleted(_)
-            | Self::Data(_) => false,
-            Self::Refused { code, .. } => code.is_retriable(),
-        }
-    }
-
-    fn is_timeout(&self) -> bool {
-        matches!(self, Self::Connect { source, .. } | Self::Io { source, .. } if source.kind() == io::ErrorKind::TimedOut)
-    }
-
-    /// Whether an ACL is missing.
-    pub fn is_denial(&self) -> bool {
-        self.code().and_then(needs::denied_resource).is_some()
-    }
-
-    /// The broker's error code, if it answered with one.
-    pub fn code(&self) -> Option<ResponseError> {
-        match self {
-            Self::Refused { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-}
 
 pub struct Client {
     bootstrap: Vec<String>,
@@ -361,58 +306,4 @@ fn ids(brokers: &[BrokerId]) -> Vec<i32> {
 
 fn host_port(host: &str, port: i32) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
-
-fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> String) -> Result<(), Error> {
-    match ResponseError::try_from_code(code) {
-        None => Ok(()),
-        Some(code) => {
-            let given = message.map(|text| text.as_str()).filter(|text| !text.is_empty());
-            // A broker's message for these only repeats the name.
-            let given = given.filter(|_| {
-                !matches!(code, ResponseError::LeaderNotAvailable | ResponseError::CoordinatorNotAvailable)
-            });
-            Err(Error::Refused { action: action(), code, detail: given.or(explain(code)).map(str::to_owned) })
-        }
-    }
-}
-
-/// Words for the codes that come without a message, where the name alone would not do.
-fn explain(code: ResponseError) -> Option<&'static str> {
-    Some(match code {
-        ResponseError::GroupIdNotFound => "the group does not exist",
-        ResponseError::NonEmptyGroup => "the group has members; stop them first",
-        ResponseError::GroupSubscribedToTopic => "a member of the group reads the topic; stop it first",
-        ResponseError::InconsistentGroupProtocol => {
-            "the group's members use neither the range nor the roundrobin assignor"
-        }
-        ResponseError::InvalidSessionTimeout => {
-            "session.timeout.ms is outside the broker's group.min.session.timeout.ms and its maximum"
-        }
-        ResponseError::LeaderNotAvailable => {
-            "no broker serves the partition; start the broker that holds it, or see its log for a missing \
-             or damaged directory of log.dirs"
-        }
-        ResponseError::CoordinatorNotAvailable => {
-            "no broker serves the group's partition of __consumer_offsets; find it with `spool topics \
-             describe __consumer_offsets`, and bring back its broker or its directory of log.dirs"
-        }
-        ResponseError::NotEnoughReplicas | ResponseError::NotEnoughReplicasAfterAppend => {
-            "fewer replicas are in sync than min.insync.replicas; `spool cluster status` shows which are missing"
-        }
-        ResponseError::MessageTooLarge => "a record is larger than the topic's max.message.bytes",
-        ResponseError::UnknownTopicOrPartition => "the topic or the partition does not exist",
-        ResponseError::InvalidTopicException => "the name is not legal, or the topic is internal",
-        _ => return None,
-    })
-}
-
-fn leaderless(action: String) -> Error {
-    let code = ResponseError::LeaderNotAvailable;
-    Error::Refused { action, code, detail: explain(code).map(str::to_owned) }
-}
-
-fn unanswered(action: String) -> Error {
-    let detail = Some("the reply leaves out what was asked".to_owned());
-    Error::Refused { action, code: ResponseError::UnknownServerError, detail }
 }
