@@ -6,13 +6,13 @@
 mod batch;
 mod peer;
 mod request;
+mod sasl;
 mod segment;
 
 use std::path::Path;
 use std::sync::LazyLock;
 
 use crate::config::Settings;
-use crate::security::sasl;
 
 pub struct Target {
     pub name: &'static str,
@@ -25,7 +25,7 @@ pub const REQUEST: Target = Target { name: "request", run: request::run, seeds: 
 pub const BATCH: Target = Target { name: "batch", run: batch::run, seeds: batch::seeds };
 pub const SEGMENT: Target = Target { name: "segment", run: segment::run, seeds: segment::seeds };
 pub const PEER: Target = Target { name: "peer", run: peer::run, seeds: peer::seeds };
-pub const SASL: Target = Target { name: "sasl", run: sasl::fuzz, seeds: sasl::fuzz_seeds };
+pub const SASL: Target = Target { name: "sasl", run: sasl::run, seeds: sasl::seeds };
 
 impl Target {
     /// Writes the seeds into the folder that `SPOOL_FUZZ_SEEDS` names, if it is set.
