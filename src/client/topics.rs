@@ -1,7 +1,5 @@
 //! Describing, making, growing and deleting topics.
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
@@ -11,7 +9,7 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, Del
 use uuid::Uuid;
 
 use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
-use crate::metadata::Operation;
+use crate::metadata::{Operation, id_text};
 
 /// A count of -1 asks for the broker's default.
 pub struct NewTopic {
@@ -133,7 +131,7 @@ impl Client {
         }
         Topic {
             name: topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default(),
-            id: URL_SAFE_NO_PAD.encode(topic.topic_id),
+            id: id_text(topic.topic_id),
             uuid: topic.topic_id,
             internal: topic.is_internal,
             partitions,

@@ -131,19 +131,22 @@ fn cluster_id(given: &Given) -> Result<Option<Uuid>, ConfigError> {
     let Some((value, origin)) = given.get("spool.cluster.id").filter(|(id, _)| !id.text().is_empty()) else {
         return Ok(None);
     };
-    // As lenient as Java: the id in most tutorials has bits to spare.
-    let leniency = GeneralPurposeConfig::new()
-        .with_decode_allow_trailing_bits(true)
-        .with_decode_padding_mode(DecodePaddingMode::Indifferent);
-    let bytes = GeneralPurpose::new(&base64::alphabet::URL_SAFE, leniency).decode(value.text());
-    let id = bytes.ok().and_then(|bytes| Uuid::from_slice(&bytes).ok()).filter(|id| !id.is_nil());
-    id.map(Some).ok_or_else(|| {
+    parse_id(value.text()).map(Some).ok_or_else(|| {
         origin.error(format!(
             "spool.cluster.id is {}, but must be 16 bytes in base64, not all zero; leave it unset, or make one with \
              `head -c 16 /dev/urandom | basenc --base64url`",
             quoted(value.text())
         ))
     })
+}
+
+/// An id as Kafka prints it. Kafka takes those whose last character has bits to spare, and its own examples have such.
+pub fn parse_id(text: &str) -> Option<Uuid> {
+    let lenient = GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    let bytes = GeneralPurpose::new(&base64::alphabet::URL_SAFE, lenient).decode(text).ok()?;
+    Uuid::from_slice(&bytes).ok().filter(|id| !id.is_nil())
 }
 
 fn has_role(given: &Given, role: &str) -> Option<bool> {

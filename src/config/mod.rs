@@ -38,7 +38,7 @@ mod value;
 
 pub use cleaner::CleanerSettings;
 pub use client::ClientSecurity;
-pub use cluster::ClusterSettings;
+pub use cluster::{ClusterSettings, parse_id};
 pub use describe::{Described, describe_topic};
 pub use dynamic::check_broker_overrides;
 pub use edit::Edit;

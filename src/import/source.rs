@@ -5,14 +5,13 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use uuid::Uuid;
 
 use super::segments::MAX_OFFSET;
 use super::{Error, Result, names_in, refuse, unreadable};
+use crate::config::parse_id;
 use crate::log::LogError;
 
 pub const METADATA_FOLDER: &str = "__cluster_metadata-0";
@@ -159,15 +158,6 @@ impl Folder {
 fn field<'a>(text: &'a str, name: &str, separator: char) -> Option<&'a str> {
     let mut fields = text.lines().filter_map(|line| line.split_once(separator));
     fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
-}
-
-/// Kafka takes ids whose last character has bits to spare, and its own examples have such.
-pub fn parse_id(text: &str) -> Option<Uuid> {
-    let lenient = GeneralPurposeConfig::new()
-        .with_decode_allow_trailing_bits(true)
-        .with_decode_padding_mode(DecodePaddingMode::Indifferent);
-    let bytes = GeneralPurpose::new(&base64::alphabet::URL_SAFE, lenient).decode(text).ok()?;
-    Uuid::from_slice(&bytes).ok().filter(|id| !id.is_nil())
 }
 
 fn read_text(path: &Path) -> Result<Option<String>> {

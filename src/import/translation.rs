@@ -6,9 +6,9 @@ use uuid::Uuid;
 
 use super::kraft::{Metadata, OF_BROKER, OF_TOPIC};
 use super::segments::MAX_EPOCH;
-use super::source::{Source, parse_id};
+use super::source::Source;
 use super::{Observer, Options, Result, refuse, some_of};
-use crate::config::{Overrides, Settings, check_broker_overrides, check_topic_overrides};
+use crate::config::{Overrides, Settings, check_broker_overrides, check_topic_overrides, parse_id};
 use crate::controller::{COORDINATOR_TOPICS, check_topic_name, is_internal_topic};
 use crate::metadata::{PartitionState, Record, Topic, id_text};
 
