@@ -235,7 +235,7 @@ impl SecuritySettings {
         let origin = named.map_or(&Origin::Override, |(_, origin)| origin);
         let (used, listener, prefixes) = Default::default();
         let mut reader = Reader { given, listeners: origin, used, listener, prefixes };
-        let is_alone = cluster.listener.is_none() && cluster.seeds.is_empty();
+        let is_alone = !cluster.is_open_to_peers();
         let mut protections = Vec::new();
         for (index, listener) in listeners.clients.iter().enumerate() {
             let is_dialled = index == listeners.for_followers && !is_alone;

@@ -133,7 +133,7 @@ impl Settings {
         let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
         let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
         check_retention(&given)?;
-        if cluster.seeds.is_empty() && cluster.listener.is_none() {
+        if !cluster.is_open_to_peers() {
             warn_of_replicas(&given, warnings);
         }
         let buffer = |name| usize::try_from(given.value(name).int::<i64>()).ok();

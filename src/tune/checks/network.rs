@@ -11,8 +11,8 @@ const SMALL_BUFFER: usize = 1 << 20;
 
 pub fn socket_buffers(host: &Host, broker: &Broker) -> Vec<Finding> {
     let settings = broker.settings;
-    let is_alone = settings.cluster.seeds.is_empty() && settings.cluster.listener.is_none();
-    let follower = settings.replication.socket_receive_buffer_bytes.filter(|_| !is_alone);
+    let follower =
+        settings.replication.socket_receive_buffer_bytes.filter(|_| settings.cluster.is_open_to_peers());
     let fixed = [
         ("socket.send.buffer.bytes", settings.socket_send_buffer_bytes),
         ("socket.receive.buffer.bytes", settings.socket_receive_buffer_bytes),
