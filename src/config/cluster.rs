@@ -103,7 +103,7 @@ impl ClusterSettings {
             (listener.advertised_host, listener.advertised_port) = split_host_port(&own.address).unzip();
         }
         let (heartbeat_interval_ms, session_timeout_ms) =
-            super::groups::ordered(given, "broker.heartbeat.interval.ms", "broker.session.timeout.ms", 1)?;
+            given.ordered("broker.heartbeat.interval.ms", "broker.session.timeout.ms", 1)?;
         let rebalances = given.value("auto.leader.rebalance.enable").bool();
         Ok(Self {
             id: cluster_id(given)?,

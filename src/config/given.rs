@@ -120,6 +120,22 @@ impl Given {
     pub(super) fn list(&self, name: &str) -> Option<(&[String], &Origin)> {
         self.get(name).map(|(value, origin)| (value.list(), origin)).filter(|(items, _)| !items.is_empty())
     }
+
+    /// Two values, of which the first must be at least `gap` below the second.
+    pub(super) fn ordered(
+        &self,
+        low: &'static str,
+        high: &'static str,
+        gap: i32,
+    ) -> Result<(i32, i32), ConfigError> {
+        let (first, second): (i32, i32) = (self.value(low).int(), self.value(high).int());
+        match self.get(low).or(self.get(high)).filter(|_| first > second - gap) {
+            Some((_, origin)) => {
+                Err(origin.error(format!("{low} is {first}, which is too high for {high} of {second}")))
+            }
+            None => Ok((first, second)),
+        }
+    }
 }
 
 /// The last entry for each key, in order, with the origin of an entry that it replaced by what looks like

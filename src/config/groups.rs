@@ -31,9 +31,9 @@ pub struct GroupSettings {
 impl GroupSettings {
     pub(super) fn build(given: &Given) -> Result<Self, ConfigError> {
         let (least, most) =
-            ordered(given, "group.min.session.timeout.ms", "group.max.session.timeout.ms", 0)?;
+            given.ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms", 0)?;
         let (interval, session) =
-            ordered(given, "group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
+            given.ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
         if let Some((_, origin)) =
             given.get("group.consumer.assignors").filter(|(value, _)| value.list().is_empty())
         {
@@ -67,20 +67,4 @@ impl GroupSettings {
 /// Kafka also takes the names of its classes.
 fn assignor_name(name: &str) -> &str {
     if name == "range" || name.ends_with("RangeAssignor") { "range" } else { "uniform" }
-}
-
-/// Two values, of which the first must be at least `gap` below the second.
-pub(super) fn ordered(
-    given: &Given,
-    low: &'static str,
-    high: &'static str,
-    gap: i32,
-) -> Result<(i32, i32), ConfigError> {
-    let (first, second): (i32, i32) = (given.value(low).int(), given.value(high).int());
-    match given.get(low).or(given.get(high)).filter(|_| first > second - gap) {
-        Some((_, origin)) => {
-            Err(origin.error(format!("{low} is {first}, which is too high for {high} of {second}")))
-        }
-        None => Ok((first, second)),
-    }
 }

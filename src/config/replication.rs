@@ -27,7 +27,7 @@ pub struct ReplicationSettings {
 impl ReplicationSettings {
     pub(super) fn build(given: &Given) -> Result<Self, ConfigError> {
         let (fetch_wait_max_ms, lag_time_max_ms) =
-            super::groups::ordered(given, "replica.fetch.wait.max.ms", "replica.lag.time.max.ms", 0)?;
+            given.ordered("replica.fetch.wait.max.ms", "replica.lag.time.max.ms", 0)?;
         Ok(Self {
             lag_time_max_ms: lag_time_max_ms.into(),
             fetch_wait_max_ms,
