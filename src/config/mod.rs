@@ -1,9 +1,9 @@
 //! Settings: one table, and everything that is read from it.
 //!
-//! `table` lists each setting that spool knows. A `server.properties` file and `--override` flags are
-//! checked against it to give [`Settings`]; a topic's overrides are checked against it to give
-//! [`TopicSettings`]; DescribeConfigs and `docs/settings.md` are made from it. Nothing here does I/O or
-//! reads a clock.
+//! `table` lists each setting that spool knows. A `server.properties` file, `KAFKA_*` variables, `--override`
+//! flags and the changes made while a broker runs are checked against it to give [`Settings`]; a topic's
+//! overrides are checked against it to give [`TopicSettings`]; DescribeConfigs and `docs/settings.md` are made
+//! from it. Nothing here does I/O or reads a clock.
 
 mod cleaner;
 mod client;

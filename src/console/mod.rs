@@ -1,8 +1,8 @@
 //! The console commands: `topics`, `produce`, `consume`, `groups`, `configs`, `cluster`, `users`, `acls`
 //! and `log`.
 //!
-//! This module has their flags, their input and their output. The protocol is in `client`, so they work
-//! against any Kafka broker. Flags and JSON shapes only ever grow: scripts depend on them.
+//! This module has their flags, their input and their output. `log` works on files. The others leave the protocol
+//! to `client`, so they work against any Kafka broker. Flags and JSON shapes only ever grow: scripts depend on them.
 
 pub mod acls;
 pub mod cluster;
