@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from confluent_kafka import admin
 from .cluster import UNANSWERED
 from .programs import BUILT, JAVA
 from .traffic import PARTITIONS, PLAIN, TRANSACTIONAL, Partition, Progress, Reader, Side, Writer
-from .trial import PATIENCE_SECONDS, say
+from .trial import say, work_until
 
 # docs/migration.md has the same, with longer intervals.
 SETTINGS = """\
@@ -68,20 +67,13 @@ class Migration:
         self.clients: dict[str, Writer | Reader] = {}
         self.mirror: subprocess.Popen[bytes] | None = None
 
+    def turn(self) -> None:
+        require(not self.mirror or self.mirror.poll() is None, "MirrorMaker has exited")
+        for client in self.clients.values():
+            client.turn()
+
     def wait(self, obstacle: Callable[[], str | None]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            require(not self.mirror or self.mirror.poll() is None, "MirrorMaker has exited")
-            for client in self.clients.values():
-                client.turn()
-            try:
-                reason = obstacle()
-            except UNANSWERED as error:
-                reason = f"a question fails: {error}"
-            if reason is None:
-                return
-            require(time.monotonic() < deadline, f"after {PATIENCE_SECONDS} s, {reason}")
-            time.sleep(0.1)
+        work_until(self.turn, obstacle)
 
     def catch_up(self, *readers: Progress, more: int = 0) -> None:
         """Until they have all that is written by now, and `more` records of each partition."""

@@ -22,6 +22,21 @@ def say(text: str) -> None:
     print(time.strftime("%H:%M:%S", time.gmtime()), text, flush=True)
 
 
+def work_until(turn: Callable[[], None], obstacle: Callable[[], str | None]) -> None:
+    """Takes turns until `obstacle` names none. A question that fails is one, and a turn that fails ends the wait."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        turn()
+        try:
+            reason = obstacle()
+        except UNANSWERED as error:
+            reason = f"a question fails: {error}"
+        if reason is None:
+            return
+        require(time.monotonic() < deadline, f"after {PATIENCE_SECONDS} s, {reason}")
+        time.sleep(0.1)
+
+
 def difference(due: set[str], records: Sequence[Record]) -> str | None:
     found = Counter(record.value for record in records)
     kinds = {
@@ -63,17 +78,7 @@ class Trial:
             self.seen[record.value] = record
 
     def wait(self, obstacle: Callable[[], str | None]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            self.turn()
-            try:
-                reason = obstacle()
-            except UNANSWERED as error:
-                reason = f"a question fails: {error}"
-            if reason is None:
-                return
-            require(time.monotonic() < deadline, f"after {PATIENCE_SECONDS} s, {reason}")
-            time.sleep(0.1)
+        work_until(self.turn, obstacle)
 
     def catch_up(self) -> None:
         """Until all that is due by now has been committed."""
