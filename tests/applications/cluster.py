@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import confluent_kafka as kafka  # type: ignore[import-not-found]
-from broker import Broker
+from broker import Broker, start_brokers
 from checks import Failure, require, wait
 from confluent_kafka import admin
 from wire import Refusal, array, call, string, varint
@@ -45,12 +45,7 @@ class Cluster:
         self, stack: contextlib.ExitStack, folder: Path, spool: Path | None, ports: list[int]
     ) -> None:
         """Of the given spool, or else of Apache Kafka. `ports` has three for clients, then three for controllers."""
-        self.brokers: list[Broker] = []
-        for node, port in enumerate(ports[:3], 1):
-            self.brokers.append(Broker(folder, spool, node, port, ports[3:]))
-            stack.callback(self.brokers[-1].close)
-        for broker in self.brokers:
-            broker.wait_until_listening()
+        self.brokers = start_brokers(stack, folder, spool, ports)
         self.bootstrap = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
         self.settings = CLIENT_SETTINGS | {"bootstrap.servers": self.bootstrap}
         self.admin = admin.AdminClient(self.settings)

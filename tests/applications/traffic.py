@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import confluent_kafka as kafka  # type: ignore[import-not-found]
-from broker import Broker, free_ports
+from broker import free_ports, start_brokers
 from checks import require
 from confluent_kafka import admin
 
@@ -28,13 +28,7 @@ class Side:
     def __init__(self, stack: contextlib.ExitStack, folder: Path, spool: Path | None, nodes: int) -> None:
         self.name = "spool" if spool else "kafka"
         (folder / self.name).mkdir()
-        ports = free_ports(2 * nodes)
-        self.brokers: list[Broker] = []
-        for node, port in enumerate(ports[:nodes], 1):
-            self.brokers.append(Broker(folder / self.name, spool, node, port, ports[nodes:]))
-            stack.callback(self.brokers[-1].close)
-        for broker in self.brokers:
-            broker.wait_until_listening()
+        self.brokers = start_brokers(stack, folder / self.name, spool, free_ports(2 * nodes))
         self.bootstrap = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
         self.settings = CLIENT_SETTINGS | {"bootstrap.servers": self.bootstrap}
         self.admin = admin.AdminClient(self.settings)

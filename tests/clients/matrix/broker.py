@@ -122,3 +122,17 @@ class Broker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
+
+
+def start_brokers(
+    stack: contextlib.ExitStack, folder: Path, spool: Path | None, ports: list[int]
+) -> list[Broker]:
+    """A cluster that listens, until `stack` closes. `ports` has one for each node's clients, then the controllers'."""
+    nodes = len(ports) // 2
+    brokers = [
+        stack.enter_context(contextlib.closing(Broker(folder, spool, node, port, ports[nodes:])))
+        for node, port in enumerate(ports[:nodes], 1)
+    ]
+    for broker in brokers:
+        broker.wait_until_listening()
+    return brokers

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import clients
 from admin import Admin
-from broker import Broker, free_ports
+from broker import free_ports, start_brokers
 from checks import Failure
 from clients import CLIENTS, ROOT, Client
 from group import Group
@@ -65,13 +65,7 @@ def run_all(
 ) -> list[Run]:
     # The pool is left last, since the end of the programs is what makes its scenarios give up.
     with ThreadPoolExecutor(SCENARIOS_AT_ONCE) as pool, contextlib.ExitStack() as stack:
-        ports = free_ports(2 * nodes)
-        brokers = [
-            stack.enter_context(contextlib.closing(Broker(folder, spool, node, port, ports[nodes:])))
-            for node, port in enumerate(ports[:nodes], 1)
-        ]
-        for broker in brokers:
-            broker.wait_until_listening()
+        brokers = start_brokers(stack, folder, spool, free_ports(2 * nodes))
         admin = Admin({broker.node: broker.port for broker in brokers})
         admin.create_topic("first", partitions=1)
         admin.committed("first")
