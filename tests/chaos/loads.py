@@ -53,6 +53,13 @@ def sighting(words: list[str]) -> Sighting:
     return Sighting(int(offset), Record(key, producer, int(number)))
 
 
+def end_tasks(cluster: Cluster, tasks: list[Task]) -> None:
+    for task in tasks:
+        task.leave()
+    for task in tasks:
+        cluster.wait(task.unfinished)
+
+
 class Ledger:
     """Each client writes numbered records to each topic, and has a group of two that reads along."""
 
@@ -148,9 +155,9 @@ class Ledger:
         self.cluster.wait(behind)
 
     def finish(self) -> None:
-        self.end(self.producers)
+        end_tasks(self.cluster, self.producers)
         self.catch_up()
-        self.end(self.members)
+        end_tasks(self.cluster, self.members)
         for topic in self.topics:
             reader = Task(
                 self.programs["librdkafka"],
@@ -160,12 +167,6 @@ class Ledger:
                 self.hear_reader,
             )
             self.cluster.wait(reader.unfinished)
-
-    def end(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            task.leave()
-        for task in tasks:
-            self.cluster.wait(task.unfinished)
 
     def problems(self) -> Iterator[str]:
         for name, each in self.histories.items():

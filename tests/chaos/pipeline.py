@@ -11,7 +11,7 @@ from . import atomicity, probe
 from .atomicity import INPUT, KEYS, LATEST, OUTPUT, PARTITIONS, Run, Stored, Transaction
 from .cluster import Cluster
 from .history import History
-from .loads import REQUEST_TIMEOUT_MS, Topic, sighting
+from .loads import REQUEST_TIMEOUT_MS, Topic, end_tasks, sighting
 from .tasks import Task
 
 # The longer faults outlast it.
@@ -166,10 +166,10 @@ class Pipeline:
         return None
 
     def finish(self) -> None:
-        self.end(self.sources)
+        end_tasks(self.cluster, self.sources)
         self.due_input = list(self.fed)
         self.cluster.wait(self.behind)
-        self.end(self.transformers)
+        end_tasks(self.cluster, self.transformers)
         self.cluster.wait(self.unended)
         self.catch_up()
         self.cluster.wait(self.hanging)
@@ -179,13 +179,7 @@ class Pipeline:
             reader = Task(self.programs["librdkafka"], "read", f"reader-{topic}", options, self.hear_reader)
             self.cluster.wait(reader.unfinished)
         self.cluster.wait(self.unaudited)
-        self.end(self.auditors)
-
-    def end(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            task.leave()
-        for task in tasks:
-            self.cluster.wait(task.unfinished)
+        end_tasks(self.cluster, self.auditors)
 
     def problems(self) -> Iterator[str]:
         return atomicity.problems(self.run)
