@@ -119,8 +119,32 @@ fn layer(overrides: &Overrides) -> Layer {
 impl Settings {
     /// What the broker was told at start, under the cluster's defaults, under its own changed settings.
     pub fn with_overrides(&self, cluster: &Overrides, own: &Overrides) -> Self {
-        let given = self.given.with_changes(layer(cluster), layer(own));
-        Self::build(given, &mut Vec::new()).unwrap_or_else(|_| self.clone())
+        self.with_overrides_or_reasons(cluster, own).0
+    }
+
+    /// The same, with the reason for each change that is left out. The controller checks each layer by
+    /// itself, so a change can still conflict with another layer. The rest must hold all the same: falling
+    /// back to a shorter retention would delete records.
+    pub fn with_overrides_or_reasons(&self, cluster: &Overrides, own: &Overrides) -> (Self, Vec<String>) {
+        let build =
+            |[cluster, own]: [Layer; 2]| Self::build(self.given.with_changes(cluster, own), &mut Vec::new());
+        let wanted = [layer(cluster), layer(own)];
+        if let Ok(settings) = build(wanted.clone()) {
+            return (settings, Vec::new());
+        }
+        let (mut settings, mut kept, mut reasons) = (self.clone(), [Layer::new(), Layer::new()], Vec::new());
+        for (depth, changes) in wanted.into_iter().enumerate() {
+            // Backwards, so that the exceptions to a limit come before the limit that needs them.
+            for (name, value) in changes.into_iter().rev() {
+                let mut tried = kept.clone();
+                tried[depth].insert(name.clone(), value);
+                match build(tried.clone()) {
+                    Ok(built) => (settings, kept) = (built, tried),
+                    Err(error) => reasons.push(format!("the change of {name} is not in force: {error}")),
+                }
+            }
+        }
+        (settings, reasons)
     }
 }
 
@@ -148,6 +172,22 @@ mod tests {
         assert_eq!(check_broker_overrides(&changed), Err(connections::NOBODY.into()));
         changed.insert(connections::OVERRIDES.into(), "localhost:1".into());
         assert_eq!(check_broker_overrides(&changed), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn a_change_that_conflicts_with_another_layer_is_the_only_one_left_out() {
+        let cluster =
+            [("log.retention.ms", "-1"), (connections::PER_IP, "0"), (connections::OVERRIDES, "a:1")];
+        let cluster = cluster.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let own =
+            [(connections::OVERRIDES.into(), String::new()), ("max.connections".into(), "7".into())].into();
+        let at_start = crate::config::load(None, &[]).unwrap().0;
+        let (changed, reasons) = at_start.with_overrides_or_reasons(&cluster, &own);
+        assert_eq!(changed.given.value("log.retention.ms").int::<i64>(), -1);
+        let limits = changed.connection_limits;
+        assert_eq!((limits.in_all, limits.per_address, limits.per_host), (7, 0, vec![("a".into(), 1)]));
+        assert_eq!(reasons.len(), 1);
+        assert!(reasons[0].starts_with("the change of max.connections.per.ip.overrides is not in force"));
     }
 
     #[test]

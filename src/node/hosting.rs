@@ -232,7 +232,9 @@ impl Hosting {
         }
         if has_changed {
             let (cluster, own) = (image.broker_overrides(None), image.broker_overrides(own));
-            self.catalog.settings = Arc::new(self.shared.settings.with_overrides(cluster, own));
+            let (settings, reasons) = self.shared.settings.with_overrides_or_reasons(cluster, own);
+            reasons.iter().for_each(|reason| tracing::warn!("{reason}"));
+            self.catalog.settings = Arc::new(settings);
         }
         has_changed
     }

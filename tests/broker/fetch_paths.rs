@@ -68,11 +68,12 @@ fn serves_the_bytes_on_disk(path: &str) {
 
     let broker = broker.stop().start();
     let segments = [0, 1].map(|partition| files(&broker.setup.folder(&topic, partition), "log")).concat();
-    let evicted = segments.iter().filter(|segment| evict(segment)).count();
-    read_all(&broker, "cold");
-    if evicted == segments.len() {
-        assert!(broker.metric("spool_fetch_cold_bytes_total") > 0);
-    }
+    // Looking up a batch starts the kernel's readahead, which can bring the bytes in before they are sent.
+    wait_until("a fetch finds its bytes on the disk alone", || {
+        let evicted = segments.iter().filter(|segment| evict(segment)).count();
+        read_all(&broker, "cold");
+        evicted < segments.len() || broker.metric("spool_fetch_cold_bytes_total") > 0
+    });
 }
 
 fn resumes_for_a_slow_reader(path: &str) {

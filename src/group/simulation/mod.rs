@@ -297,10 +297,9 @@ impl World {
     }
 }
 
-/// `SPOOL_SEEDS` asks for a longer run.
+/// `SPOOL_SEEDS=0..1000` asks for a longer run.
 fn run_seeds(kinds: &'static [Kind]) {
-    let seeds = std::env::var("SPOOL_SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
-    (0..seeds).for_each(|seed| World::new(seed, kinds).run());
+    crate::simulation::seeds(0..40).for_each(|seed| World::new(seed, kinds).run());
 }
 
 #[test]
