@@ -1,6 +1,7 @@
 //! Long work that the foreground should not notice: on idle CPU time, with its writes spread evenly,
 //! and in memory that really goes back to the system.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::{ControlFlow, Deref, DerefMut};
 use std::os::fd::AsRawFd;
@@ -17,6 +18,11 @@ const LEAST_SHARE: u32 = 10;
 const IO_PRIORITY: libc::c_int = 2 << 13 | 7;
 const IOPRIO_WHO_PROCESS: libc::c_int = 1;
 
+thread_local! {
+    /// It outlasts a call, or work that comes in many short calls would wait anew for each.
+    static OWED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
 /// Calls `step` until it breaks, on a thread that any other preempts at once.
 ///
 /// Such a thread gets next to nothing of a busy machine, and cannot raise itself again. So what it is
@@ -25,18 +31,19 @@ pub fn run_when_idle<T: Send>(name: &str, mut step: impl FnMut() -> ControlFlow<
     // SAFETY: the call takes plain values. Threads started from here on inherit the priority.
     unsafe { libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IO_PRIORITY) };
     loop {
+        let started = Instant::now();
+        if let ControlFlow::Break(outcome) = run_for(OWED.get(), &mut step) {
+            OWED.set(OWED.get().saturating_sub(started.elapsed()));
+            return outcome;
+        }
         let idle = thread::scope(|scope| {
-            let thread =
-                thread::Builder::new().name(name.into()).spawn_scoped(scope, || until_starved(&mut step));
-            thread.ok().and_then(|thread| thread.join().ok())
+            let builder = thread::Builder::new().name(name.into());
+            builder.spawn_scoped(scope, || until_starved(&mut step)).ok()?.join().ok()
         });
-        let owed = match idle {
-            Some(ControlFlow::Break(outcome)) => return outcome,
-            Some(ControlFlow::Continue(owed)) => owed,
-            // No thread could start.
-            None => LOOK_EVERY,
-        };
-        if let ControlFlow::Break(outcome) = run_for(owed, &mut step) {
+        // If no thread could start, the caller does the work.
+        let (flow, owed) = idle.unwrap_or((ControlFlow::Continue(()), LOOK_EVERY));
+        OWED.set(owed);
+        if let ControlFlow::Break(outcome) = flow {
             return outcome;
         }
     }
@@ -50,18 +57,19 @@ fn run_for<T>(time: Duration, step: &mut impl FnMut() -> ControlFlow<T>) -> Cont
     ControlFlow::Continue(())
 }
 
-/// Continues with the time that the work is owed.
-fn until_starved<T>(step: &mut impl FnMut() -> ControlFlow<T>) -> ControlFlow<T, Duration> {
+/// Or until the work breaks. Also returns the time that the work is owed.
+fn until_starved<T>(step: &mut impl FnMut() -> ControlFlow<T>) -> (ControlFlow<T>, Duration) {
     // SAFETY: the parameter is plain data, for which zero is valid, and lives across the call.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &mem::zeroed()) };
     let mut before = (Duration::ZERO, Duration::ZERO);
     loop {
-        run_for(LOOK_EVERY, step)?;
+        let flow = run_for(LOOK_EVERY, step);
         // A kernel that keeps no such figures is taken to be busy.
-        let Some(now) = ran_and_waited() else { return ControlFlow::Continue(LOOK_EVERY / LEAST_SHARE) };
+        let Some(now) = ran_and_waited() else { return (flow, LOOK_EVERY / LEAST_SHARE) };
         let (ran, waited) = (now.0.saturating_sub(before.0), now.1.saturating_sub(before.1));
-        if let Some(owed) = ((ran + waited) / LEAST_SHARE).checked_sub(ran) {
-            return ControlFlow::Continue(owed);
+        let owed = ((ran + waited) / LEAST_SHARE).saturating_sub(ran);
+        if flow.is_break() || !owed.is_zero() {
+            return (flow, owed);
         }
         before = now;
     }
@@ -132,5 +140,18 @@ impl Drop for ZeroedWords {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and no borrow of it is left.
         let _ = unsafe { munmap(self.address.cast(), self.len * 8) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_owed_runs_on_the_caller_over_several_calls() {
+        let (me, here) = (thread::current().id(), || ControlFlow::Break(thread::current().id()));
+        assert_ne!(run_when_idle("idle", here), me);
+        OWED.set(Duration::from_secs(3600));
+        assert_eq!([run_when_idle("idle", here), run_when_idle("idle", here)], [me; 2]);
     }
 }

@@ -163,16 +163,10 @@ fn simulate(seed: u64, mistake: Option<Mistake>) -> Result<(usize, usize), Strin
         .map_err(|why| format!("seed {seed}, at {} ms: {why}", world.now))
 }
 
-/// The range in `SPOOL_SEEDS`, or else the usual one.
-pub fn seeds(usual: std::ops::Range<u64>) -> std::ops::Range<u64> {
-    let Ok(range) = std::env::var("SPOOL_SEEDS") else { return usual };
-    let (first, end) = range.split_once("..").expect("SPOOL_SEEDS is a range, such as 0..1000");
-    first.parse().unwrap()..end.parse().unwrap()
-}
-
 #[test]
 fn holds_through_faults() {
-    let std::ops::Range { start: first, end } = seeds(0..200);
+    let range = std::env::var("SPOOL_SEEDS").unwrap_or("0..200".into());
+    let (first, end) = range.split_once("..").map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
     let run = |seed| {
         std::panic::catch_unwind(|| simulate(seed, None))
             .unwrap_or_else(|_| Err(format!("seed {seed} panics")))

@@ -299,7 +299,9 @@ impl World {
 
 /// `SPOOL_SEEDS=0..1000` asks for a longer run.
 fn run_seeds(kinds: &'static [Kind]) {
-    crate::simulation::seeds(0..40).for_each(|seed| World::new(seed, kinds).run());
+    let range = std::env::var("SPOOL_SEEDS").unwrap_or("0..40".into());
+    let (first, end) = range.split_once("..").map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
+    (first..end).for_each(|seed| World::new(seed, kinds).run());
 }
 
 #[test]
