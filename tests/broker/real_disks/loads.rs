@@ -1,34 +1,14 @@
 //! The clients that the power is cut under. Each notes what was acknowledged, and looks for it afterwards.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::configs::{alter, describe};
 use crate::delete_records::delete_at;
 use crate::support::*;
 
-/// No reply leaves a machine after its power has gone. Here one may, and it proves nothing: `fdatasync` can
-/// succeed without effect while ext4 shuts down.
-#[derive(Default)]
-pub struct Power(AtomicBool);
-
-impl Power {
-    pub fn cut(&self) {
-        self.0.store(true, SeqCst);
-    }
-
-    pub fn is_on(&self) -> bool {
-        !self.0.load(SeqCst)
-    }
-
-    fn check(&self) {
-        assert!(self.is_on(), "the reply came after the cut");
-    }
-}
-
 pub trait Load: Send {
     /// Has one more thing acknowledged. It panics if that fails, as it will at a cut.
-    fn step(&mut self, entry: SocketAddr, power: &Power);
+    fn step(&mut self, entry: SocketAddr);
     /// How many of the things that were acknowledged since the last call are gone.
     fn lost(&mut self, entry: SocketAddr) -> usize;
     /// The same for all that has been found since the beginning.
@@ -93,14 +73,13 @@ impl Records {
 }
 
 impl Load for Records {
-    fn step(&mut self, entry: SocketAddr, power: &Power) {
+    fn step(&mut self, entry: SocketAddr) {
         self.made += 1;
         let value = noise(self.made, 8 + Random(self.made).below(3000));
         let request = produce_request(&self.topic, &[(0, Batch::of([&value]).encode())]).with_acks(self.acks);
         let reply = Client::connect(leader(entry, &self.topic)).call(&request, PRODUCE);
         let answer = &reply.responses[0].partition_responses[0];
         assert_eq!(answer.error_code, 0);
-        power.check();
         self.acknowledged.push((answer.base_offset, value));
     }
 
@@ -123,7 +102,7 @@ pub struct Topics {
 }
 
 impl Load for Topics {
-    fn step(&mut self, entry: SocketAddr, power: &Power) {
+    fn step(&mut self, entry: SocketAddr) {
         self.made += 1;
         let index = Random(self.made).below(self.acknowledged.len());
         let (mut client, name, before) =
@@ -136,7 +115,6 @@ impl Load for Topics {
             (Some(_), Some(setting)) => alter(&mut client, (2, &name), &[&setting]),
             (_, None) => assert_eq!(client.delete(&Topic { name, ..Topic::missing() }), 0),
         }
-        power.check();
         (self.acknowledged[index], self.in_doubt) = (after, None);
     }
 
@@ -160,11 +138,10 @@ impl Load for Topics {
 pub struct Deletions(pub Topic, pub i64);
 
 impl Load for Deletions {
-    fn step(&mut self, entry: SocketAddr, power: &Power) {
+    fn step(&mut self, entry: SocketAddr) {
         let Self(topic, start) = self;
         let end = settle(entry, topic);
         assert_eq!(delete_at(&mut Client::connect(leader(entry, topic)), 2, topic, 0, end), (0, end));
-        power.check();
         *start = end;
     }
 
@@ -180,13 +157,12 @@ impl Load for Deletions {
 pub struct Offsets(pub Topic, pub i64);
 
 impl Load for Offsets {
-    fn step(&mut self, entry: SocketAddr, power: &Power) {
+    fn step(&mut self, entry: SocketAddr) {
         let request = commit_request("g", &self.0, &[(0, self.1 + 1, "")]);
         assert_eq!(
             persist(|| coordinator(entry, 0, "g").call(&request, 8).topics[0].partitions[0].error_code),
             0
         );
-        power.check();
         self.1 += 1;
     }
 
@@ -221,7 +197,7 @@ impl Transactions {
 }
 
 impl Load for Transactions {
-    fn step(&mut self, entry: SocketAddr, power: &Power) {
+    fn step(&mut self, entry: SocketAddr) {
         let producer = self.producer.get_or_insert_with(|| Self::successor(entry));
         self.made += 1;
         for topic in &self.topics {
@@ -231,7 +207,6 @@ impl Load for Transactions {
         producer.commit_offset("copier", &self.topics[0], self.made);
         self.in_doubt = Some(self.made).filter(|number| number % 3 != 0);
         assert_eq!(producer.try_end(self.in_doubt.is_some()), 0);
-        power.check();
         self.committed.extend(self.in_doubt.take());
     }
 

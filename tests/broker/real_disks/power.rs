@@ -6,8 +6,10 @@
 use std::fs;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
+
+use rustix::process::{Signal, kill_process};
 
 use super::loads::*;
 use super::volume::Volume;
@@ -106,7 +108,7 @@ impl Trial {
         let entry = cluster.node(victims[0]).address();
         victims.drain(..usize::from(fault == PowerCutOfAllButOne));
         let (power, steps): (_, Vec<_>) =
-            (&Power::default(), rows.iter().map(|_| AtomicUsize::new(0)).collect());
+            (&AtomicBool::new(true), rows.iter().map(|_| AtomicUsize::new(0)).collect());
         std::thread::scope(|scope| {
             let start = |(row, steps): (_, _)| scope.spawn(move || drive(row, steps, entry, power));
             let threads: Vec<_> = rows.iter_mut().zip(&steps).map(start).collect();
@@ -116,7 +118,7 @@ impl Trial {
             });
             std::thread::sleep(Duration::from_millis(random.below(100) as u64));
             if has_failed() {
-                power.cut();
+                power.store(false, SeqCst);
                 panic!("a load failed before the fault");
             }
             strike(cluster, volumes, &victims, fault, power);
@@ -154,20 +156,30 @@ impl Trial {
     }
 }
 
-fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, power: &Power) {
-    while power.is_on() && catch_unwind(AssertUnwindSafe(|| row.load.step(entry, power))).is_ok() {
+fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, power: &AtomicBool) {
+    while power.load(SeqCst) && catch_unwind(AssertUnwindSafe(|| row.load.step(entry))).is_ok() {
         steps.fetch_add(1, SeqCst);
     }
 }
 
-/// The disks go first, while writes and syncs are in flight.
-fn strike(cluster: &mut Cluster, volumes: &[Volume], victims: &[i32], fault: Fault, power: &Power) {
+/// A process is killed microseconds before its disk stops, with its writes and syncs still in flight. It must not
+/// outlive the disk: `fdatasync` can succeed without effect while ext4 shuts down, and it would tell clients and peers.
+fn strike(cluster: &mut Cluster, volumes: &[Volume], victims: &[i32], fault: Fault, power: &AtomicBool) {
     let cut: Vec<_> = victims.iter().filter(|_| fault != Kill).map(|id| &volumes[*id as usize - 1]).collect();
     std::thread::scope(|scope| {
-        cut.iter().for_each(|volume| drop(scope.spawn(|| volume.cut_off_after(|| power.cut()))))
+        for (pid, volume) in victims.iter().map(|id| cluster.node(*id).pid()).zip(&cut) {
+            scope.spawn(move || {
+                // Or the dying threads would take the CPU in between.
+                // SAFETY: the parameter is plain data, and lives across the call.
+                unsafe {
+                    libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
+                };
+                volume.cut_off_after(|| kill_process(pid, Signal::KILL).unwrap())
+            });
+        }
     });
     victims.iter().for_each(|id| cluster.switch_off(*id));
-    power.cut();
+    power.store(false, SeqCst);
     for volume in cut {
         volume.mount_again();
         pretend_a_reboot(volume);
