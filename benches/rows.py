@@ -30,6 +30,8 @@ class Row:
     baseline_trial: Trial | None = None
     # Of --kafka-warmup, for this load. Zero for a trial of fixed length, which then runs once unmeasured.
     warmup_share: float = 0.25
+    # The unmeasured start of each run.
+    lead_seconds: float = 1
     # Each run has a new process, and there is no warm-up.
     is_cold: bool = False
 
@@ -58,6 +60,8 @@ def memory(at_most: float) -> Figure:
 PER_CPU = Figure(
     "requests per CPU s", lambda run: run["produced"]["requests"] / run["broker"]["cpu_seconds"], 0.8
 )
+# Until retention frees pages as fast as they are written, each is new, and a virtual machine gets it from its host.
+UNTIL_FILES_GO = 4
 FETCH = bench(f"consume {LARGE} --backlog 256MiB --fetch-size 960KiB")
 KEYED = "produce --record-size 100 --keys 1000 --batch-records 10 --request-batches 64 --partitions 64"
 
@@ -78,6 +82,7 @@ AGAINST_KAFKA = {
         "Produce, 1 MB batches, 4 connections with 2 in flight",
         bench(f"produce {LARGE} --connections 4 --in-flight 2"),
         (gb_per_cpu(1.6), Figure("MB/s", lambda run: run["produced"]["megabytes_per_second"])),
+        lead_seconds=UNTIL_FILES_GO,
         floor=FLOOR,
     ),
     "fetch": Row(
@@ -193,8 +198,16 @@ AGAINST_ITSELF = {
         SPOOL,
         TWO_SHARDS,
     ),
+    # Flat out, the second shard takes CPU from the load, and the first then polls or gets smaller batches.
+    "shards-paced": Row(
+        "The same at 50,000 requests/s for both, without polling",
+        bench(f"{SMALL} --connections 32 --partitions 8 --rate 50000 --spin 0"),
+        (PER_CPU,),
+        Contender("spool", settings=("spool.spin.us=0",)),
+        Contender("two shards", settings=("spool.spin.us=0",), cores=2),
+    ),
     "shards-one": Row(
-        "The same from 8 connections to 1 partition, to whose shard they move",
+        "Flat out from 8 connections to 1 partition, to whose shard they move",
         bench(f"{SMALL} --connections 8"),
         (PER_CPU, requests()),
         SPOOL,

@@ -77,7 +77,7 @@ def measure(key: str, args: argparse.Namespace, kafka: Broker | None) -> None:
             time.sleep(SETTLE_SECONDS)
             output = args.output / f"{key}.{side.name}.{repeat + 1}.json"
             with contextlib.nullcontext(kept[side]) if kept else running(side, args) as broker:
-                result = trial_of(row, side)(Run(broker, 1, args.duration, output))
+                result = trial_of(row, side)(Run(broker, row.lead_seconds, args.duration, output))
             output.write_text(json.dumps(result))
             say_result(f"{key}, {side.name}, run {repeat + 1}", row.figures, result)
 
