@@ -15,6 +15,7 @@ from typing import Literal
 from comparison import KAFKA_SCRIPT, ROOT, STORAGE_AND_SOCKETS, Failure, output_of
 
 START_TIMEOUT_SECONDS = 600
+PARTITIONS_AT_ONCE = 5000
 # One thread of each kind is Kafka's best on one core. spool ignores the keys that it has no use for.
 PROPERTIES = """\
 process.roles=broker,controller
@@ -54,6 +55,7 @@ class Broker:
     def __init__(self, contender: Contender, args: argparse.Namespace, directory: Path) -> None:
         self.contender, self.args, self.directory = contender, args, directory
         self.spool: Path = args.spool
+        self.topics: set[str] = set()
         self.port, controller_port = free_ports()
         self.address = f"127.0.0.1:{self.port}"
         # Later lines win, for both brokers.
@@ -102,8 +104,14 @@ class Broker:
         return output_of([self.spool, *words, "--bootstrap-server", self.address])
 
     def create(self, topic: str, partitions: int = 1, *settings: str) -> None:
-        flags = [f"--partitions={partitions}", *(f"--config={setting}" for setting in settings)]
-        self.console("topics", "create", topic, "--if-not-exists", *flags)
+        """Unless it has been made already. It grows in steps, since Kafka refuses 10,000 partitions at once."""
+        if topic in self.topics:
+            return
+        self.topics.add(topic)
+        first, *later = *range(PARTITIONS_AT_ONCE, partitions, PARTITIONS_AT_ONCE), partitions
+        self.console("topics", "create", topic, f"--partitions={first}", *(f"--config={s}" for s in settings))
+        for count in later:
+            self.console("topics", "alter", topic, f"--partitions={count}")
 
     @contextlib.contextmanager
     def topic(self, *settings: str) -> Iterator[str]:

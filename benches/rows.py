@@ -70,6 +70,7 @@ AGAINST_KAFKA = {
         "Produce, one 1 KiB record a request, 8 connections with 5 in flight",
         bench(f"{SMALL} --connections 8"),
         (requests(5),),
+        lead_seconds=UNTIL_FILES_GO,
         floor=FLOOR,
     ),
     "keyed": Row(
