@@ -96,7 +96,7 @@ impl Log {
                 shortened.push((file.doing("create", &path)?, path, index.stored.len));
             }
             segment.files =
-                Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size))?);
+                Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size), false)?);
             if let (Some(mut segments), Some(state)) = (earlier, &state) {
                 segments.push((&segment).into());
                 for stored in
@@ -163,7 +163,8 @@ impl Log {
                 let file = disk.with_room(|| options.open(draft(kind)).doing("create", &draft(kind)))?;
                 Ok::<_, LogError>(DataFile::new(file, files::path(&dir, offset, kind), capacity))
             };
-            let open = OpenFiles { log: create(files::LOG)?, offsets: create(files::OFFSET_INDEX)? };
+            let open = OpenFiles { log: create(files::LOG)?, offsets: None };
+            create(files::OFFSET_INDEX)?;
             create(files::TIME_INDEX)?;
             let replace = || {
                 files::remove_file(&Checkpoint::path(&dir))?;

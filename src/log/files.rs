@@ -41,17 +41,18 @@ pub fn list(dir: &Path) -> Result<Vec<String>, LogError> {
 #[derive(Clone)]
 pub struct OpenFiles {
     pub log: Arc<DataFile>,
-    pub offsets: Arc<DataFile>,
+    /// Appends do without it, and so do reads that the index entries in memory can serve.
+    pub offsets: Option<Arc<DataFile>>,
 }
 
 impl OpenFiles {
     /// `capacity` is the size that the segment may reach.
-    pub fn open(dir: &Path, base_offset: i64, capacity: u64) -> Result<Self, LogError> {
+    pub fn open(dir: &Path, base_offset: i64, capacity: u64, with_index: bool) -> Result<Self, LogError> {
         let open = |extension| {
             let path = path(dir, base_offset, extension);
             open_for_writing(&path).map(|file| DataFile::new(file, path, capacity))
         };
-        Ok(Self { log: open(LOG)?, offsets: open(OFFSET_INDEX)? })
+        Ok(Self { log: open(LOG)?, offsets: with_index.then(|| open(OFFSET_INDEX)).transpose()? })
     }
 }
 

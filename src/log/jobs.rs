@@ -82,6 +82,8 @@ impl Checkpointed {
 
 impl Log {
     /// Opens a segment's files. The first time it also verifies the indexes, and rebuilds bad ones.
+    ///
+    /// The active segment gets its offset index only by a second job, which a read asks for if it needs that.
     pub fn open_job(
         &self,
         base_offset: i64,
@@ -93,11 +95,12 @@ impl Log {
             segment.pages.is_none().then(|| Segment::unverified(segment.summary, segment.extents()));
         let is_active = base_offset == self.active_base_offset();
         let capacity = segment.summary.size.max(if is_active { settings.segment_bytes } else { 0 });
+        let with_index = !is_active || segment.files.is_some();
         let (dir, interval) = (self.dir.clone(), settings.index_interval_bytes);
         move || {
             let verified = unverified.map(|segment| verify_or_rebuild(&dir, segment, interval)).transpose();
-            let outcome =
-                verified.and_then(|segment| Ok((OpenFiles::open(&dir, base_offset, capacity)?, segment)));
+            let outcome = verified
+                .and_then(|segment| Ok((OpenFiles::open(&dir, base_offset, capacity, with_index)?, segment)));
             Opened { base_offset, outcome }
         }
     }
@@ -114,7 +117,11 @@ impl Log {
         if let Some(verified) = verified {
             *segment = verified;
         }
-        segment.files = Some(files);
+        // The writer's descriptor stays, since only that is told of its failures.
+        segment.files = Some(match segment.files.take() {
+            Some(open) => OpenFiles { log: open.log, offsets: open.offsets.or(files.offsets) },
+            None => files,
+        });
         let rebuilt_differently = segment.extents() != extents;
         self.checkpoint_due |= rebuilt_differently;
         Ok(Some(base_offset))
@@ -163,11 +170,13 @@ impl Log {
         self.active_mut().index_max_timestamp();
         let (write_indexes, trim, disk) = (self.index_job(), self.trim_job(), self.disk.clone());
         let (dir, base_offset, capacity) = (self.dir.clone(), self.end_offset(), settings.segment_bytes);
+        // Those who have read this segment will read the next.
+        let with_index = self.active().files.as_ref().is_some_and(|files| files.offsets.is_some());
         move || {
             let (indexes, modified) = (write_indexes()?, trim()?);
             let made = disk.with_room(|| files::create(&dir, base_offset)).and_then(|created| {
                 let mut next = Segment::empty(base_offset, created);
-                next.files = Some(OpenFiles::open(&dir, base_offset, capacity)?);
+                next.files = Some(OpenFiles::open(&dir, base_offset, capacity, with_index)?);
                 Ok(Rolled { indexes, modified, next })
             });
             made.inspect_err(|_| drop(files::remove(&dir, base_offset)))

@@ -206,6 +206,13 @@ impl Log {
         self.checkpoint_due
     }
 
+    /// How many descriptors a segment holds.
+    pub fn descriptors(&self, base_offset: i64) -> usize {
+        let index = self.segments.binary_search_by_key(&base_offset, Segment::base_offset).ok();
+        let files = index.and_then(|index| self.segments[index].files.as_ref());
+        files.map_or(0, |files| 1 + usize::from(files.offsets.is_some()))
+    }
+
     /// Lets go of a segment's descriptors. Ranges that are being sent keep theirs.
     pub fn close_segment(&mut self, base_offset: i64) {
         if let Some(segment) = self.segment_mut(base_offset) {

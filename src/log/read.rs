@@ -195,10 +195,11 @@ impl Segment {
         let Some(page) = pages.partition_point(|entry| early_enough(*entry)).checked_sub(1) else {
             return Ok(OffsetEntry::default());
         };
+        let file = files.offsets.as_ref().ok_or(Obstacle::Closed(self.base_offset()))?;
         let position = (page * PAGE_LEN) as u64;
         let mut buffer = [0; PAGE_LEN];
         let buffer = &mut buffer[..(self.offsets.stored.len - position).min(PAGE_LEN as u64) as usize];
-        warmed.read(&files.offsets, buffer, position, self.offsets.stored.len)?;
+        warmed.read(file, buffer, position, self.offsets.stored.len)?;
         Ok(search(buffer).unwrap_or(pages[page]))
     }
 

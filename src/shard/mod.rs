@@ -15,6 +15,7 @@ mod imported;
 mod isolation;
 mod journal;
 mod message;
+mod open_segments;
 mod postman;
 mod reads;
 mod recovery_points;
@@ -141,7 +142,7 @@ impl Shard {
         }
         self.services.ring.submit();
         self.start_compaction();
-        while let Some((key, base_offset)) = self.services.segment_to_close() {
+        while let Some((key, base_offset)) = self.services.open_segments.next_to_close() {
             if let Some(replica) = self.replicas.get_mut(&key) {
                 replica.log.close_segment(base_offset);
             }

@@ -1,6 +1,6 @@
 //! What a shard lends its partitions: the ring, the worker threads, timers and the time.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::cleaner::Line;
 use super::compaction::Schedule;
 use super::journal::Journals;
+use super::open_segments::OpenSegments;
 use super::recovery_points::Turns;
 use super::replication::{Links, Throttles};
 use super::transactions::Courier;
@@ -18,9 +19,6 @@ use crate::config::Settings;
 use crate::metrics::{Metrics, ShardMetrics};
 use crate::runtime::{FileRing, WorkerPool, host, wall_clock_ms};
 use crate::security::{Guard, Security};
-
-/// The most segments that a shard keeps open, however high the descriptor limit is.
-const MAX_OPEN_SEGMENTS: usize = 16_384;
 
 /// The time at the start of a turn of the loop.
 #[derive(Clone, Copy)]
@@ -107,6 +105,7 @@ pub(super) struct Services {
     pub ring: FileRing<Issuer>,
     pub journals: Journals,
     pub turns: Turns,
+    pub open_segments: OpenSegments,
     pub now: Now,
     pub urgent_jobs: usize,
     pub compactions: Schedule,
@@ -121,16 +120,10 @@ pub(super) struct Services {
     origin: Instant,
     timers: BTreeMap<TimerId, Timer>,
     timers_made: u64,
-    /// By base offset, in the order of opening. Some may have been dropped since.
-    open_segments: VecDeque<(PartitionKey, i64)>,
-    max_open_segments: usize,
 }
 
 impl Services {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
-        // Segments may have half of the descriptors, less what every process needs, and each takes two.
-        let shards = shared.mailboxes.shards().len();
-        let share = (host::descriptor_limit() / 2).saturating_sub(32 + 16 * shards) / 2 / shards;
         Ok(Self {
             id,
             settings: shared.settings.clone(),
@@ -141,6 +134,7 @@ impl Services {
             ring: FileRing::new()?,
             journals: Journals::default(),
             turns: Turns::default(),
+            open_segments: OpenSegments::new(host::descriptor_limit(), shared.mailboxes.shards().len()),
             now: Now::read(),
             urgent_jobs: 0,
             compactions: Schedule::default(),
@@ -152,8 +146,6 @@ impl Services {
             origin: Instant::now(),
             timers: BTreeMap::new(),
             timers_made: 0,
-            open_segments: VecDeque::new(),
-            max_open_segments: share.clamp(4, MAX_OPEN_SEGMENTS),
         })
     }
 
@@ -216,14 +208,5 @@ impl Services {
 
     pub fn next_due_timer(&mut self) -> Option<Timer> {
         self.timers.first_entry().filter(|first| first.key().0 < self.now.instant).map(|first| first.remove())
-    }
-
-    pub fn segment_opened(&mut self, key: PartitionKey, base_offset: i64) {
-        self.open_segments.push_back((key, base_offset));
-    }
-
-    /// The segment that has been open longest, while too many are.
-    pub fn segment_to_close(&mut self) -> Option<(PartitionKey, i64)> {
-        if self.open_segments.len() > self.max_open_segments { self.open_segments.pop_front() } else { None }
     }
 }

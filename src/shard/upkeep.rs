@@ -185,14 +185,14 @@ impl Replica {
 
     fn take_opened(&mut self, opened: Opened, services: &mut Services) -> Result<(), LogError> {
         if let Some(base_offset) = self.log.opened(opened)? {
-            services.segment_opened(self.key, base_offset);
+            self.note_open(base_offset, services);
         }
         Ok(())
     }
 
     fn take_rolled(&mut self, rolled: Rolled, services: &mut Services) {
         self.log.rolled(rolled, self.snapshot());
-        services.segment_opened(self.key, self.log.active_base_offset());
+        self.note_open(self.log.active_base_offset(), services);
         self.upkeep.resting = false;
         if self.upkeep.wants_roll {
             self.log.apply_retention(&self.settings, self.high_watermark(), services.now.wall_ms);

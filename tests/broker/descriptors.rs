@@ -35,6 +35,30 @@ fn crowds_on_every_listener_leave_enough_for_all_the_files() {
     drop(crowd);
 }
 
+#[test]
+fn a_segment_takes_a_second_descriptor_only_when_its_index_is_read() {
+    let broker = Broker::start(&["log.index.interval.bytes=0"]);
+    let mut client = broker.client();
+    let topic = client.create("t", 1, &[]);
+    let open = |extension: &str| {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", broker.pid().as_raw_nonzero())).unwrap();
+        let paths = descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
+        paths.filter(|path| path.ends_with(format!("t-0/{:020}.{extension}", 0))).count()
+    };
+    // More batches than the index keeps in memory.
+    let sent = client.fill(&topic, 0, 1100, 10);
+    let index = broker.setup.folder(&topic, 0).join(format!("{:020}.index", 0));
+    wait_until("the index is written, and closed", || {
+        index.metadata().unwrap().len() > 0 && open("index") == 0
+    });
+    assert_eq!(open("log"), 1);
+    wait_until("a read needs the index", || {
+        let data = partitions(client.call(&fetch_request(&topic, &[(0, 500)]), FETCH)).remove(0);
+        assert_eq!(values(&records(&data))[0], sent[500]);
+        (open("log"), open("index")) == (1, 1)
+    });
+}
+
 /// The budget is of no help when the limit is lowered from outside, or the whole machine runs out.
 #[test]
 fn with_none_at_all_what_needs_one_is_refused_and_works_later() {

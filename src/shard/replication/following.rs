@@ -312,7 +312,7 @@ impl Replica {
                     self.replication.truncated(end)
                 }
                 self.isolation.forget_windows();
-                services.segment_opened(self.key, self.log.active_base_offset());
+                self.note_open(self.log.active_base_offset(), services);
                 services.metrics.truncations.add(1);
             }
             Err(error) if is_lost => self.fail(&error),

@@ -75,9 +75,9 @@ pub fn descriptors(host: &Host, broker: &Broker) -> Vec<Finding> {
         Finding::warn(
             found,
             format!(
-                "spool refuses connections beyond {}, and keeps closing and opening segments beyond {} open files",
+                "spool refuses connections beyond {}, and keeps closing and opening segments beyond {} of their files",
                 limit * 3 / 8,
-                limit / 4
+                limit / 2
             ),
             format!(
                 "{ENOUGH_DESCRIPTORS} or more: LimitNOFILE= in a systemd unit, --ulimit nofile= in Docker, or a nofile \
