@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import kafka_tools
 import trials
 from brokers import LATENCY_SETTINGS, Contender
 from comparison import LARGE, SMALL, Figure
@@ -14,6 +15,7 @@ SYNCING_KAFKA = Contender("Kafka", "kafka", ("num.io.threads=16",))
 NEW_KAFKA = Contender("Kafka", "kafka")
 SPOOL = Contender("spool")
 QUICK_SPOOL = Contender("spool", settings=LATENCY_SETTINGS)
+SLEEPING_SPOOL = Contender("spool", settings=("spool.spin.us=0",))
 TWO_SHARDS = Contender("two shards", cores=2)
 FLOOR = Contender("floor", "floor")
 
@@ -156,24 +158,25 @@ AGAINST_KAFKA = {
 }
 
 WITH_KAFKAS_TOOLS = {
+    # The client is the limit here, and polling would fill the rest of the broker's time.
     "tool-small": Row(
-        "`ProducerPerformance`, one 1 KiB record a request",
-        trials.producer_performance(150_000, "batch.size=0", "linger.ms=0"),
-        (rate("records/s"),),
-        warmup_share=0,
+        "`ProducerPerformance`, one 1 KiB record a request, without polling",
+        kafka_tools.producer_performance(150_000, "batch.size=0", "linger.ms=0"),
+        (rate("records/s"), Figure("records per CPU s", lambda run: run["per_cpu_second"])),
+        subject=SLEEPING_SPOOL,
+        warmup_share=1,
     ),
     "tool-large": Row(
         "`ProducerPerformance`, 1 MB batches",
-        trials.producer_performance(1_000_000, "batch.size=1000000", "linger.ms=100"),
-        (Figure("GB per CPU s", lambda run: run["gb_per_cpu_second"]), rate("records/s")),
-        warmup_share=0,
+        kafka_tools.producer_performance(2_000_000, "batch.size=1000000", "linger.ms=100"),
+        (Figure("GB per CPU s", lambda run: run["per_cpu_second"] * 1024 / 1e9), rate("records/s")),
     ),
     "tool-latency": Row(
         "`EndToEndLatency`, 1 KiB",
-        trials.end_to_end_latency,
+        kafka_tools.end_to_end_latency,
         (Figure("mean, µs", lambda run: run["mean_us"]),),
         subject=QUICK_SPOOL,
-        warmup_share=0,
+        warmup_share=1.5,
     ),
 }
 
@@ -204,7 +207,7 @@ AGAINST_ITSELF = {
         "The same at 50,000 requests/s for both, without polling",
         bench(f"{SMALL} --connections 32 --partitions 8 --rate 50000 --spin 0"),
         (PER_CPU,),
-        Contender("spool", settings=("spool.spin.us=0",)),
+        SLEEPING_SPOOL,
         Contender("two shards", settings=("spool.spin.us=0",), cores=2),
     ),
     "shards-one": Row(

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import re
 import socket
 import struct
 import subprocess
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from brokers import Broker
-from comparison import KAFKA_SCRIPT, Failure, Result, bench_load, output_of
+from comparison import Failure, Result, bench_load, output_of
 
 
 @dataclass(frozen=True)
@@ -170,43 +169,3 @@ def disturbed_latency(run: Run) -> Result:
                 raise Failure("the topic was not compacted")
             time.sleep(0.2)
     return result
-
-
-def kafka_tool(run: Run, tool: str, *flags: str) -> str:
-    with run.broker.topic(f"retention.bytes={128 << 20}") as topic:
-        return output_of(
-            [KAFKA_SCRIPT, tool, "--bootstrap-server", run.broker.address, "--topic", topic, *flags]
-        )
-
-
-def number_in(text: str, pattern: str) -> float:
-    if not (found := re.findall(pattern, text)):
-        raise Failure(f"found no {pattern} in:\n{text}")
-    return float(found[-1])
-
-
-def producer_performance(records: int, *properties: str) -> Trial:
-    """The rate is that of the second half. The broker's CPU time is that of the whole."""
-
-    def trial(run: Run) -> Result:
-        before = run.broker.cpu_seconds()
-        flags = [f"--num-records={records}", f"--warmup-records={records // 2}", "--throughput=-1"]
-        flags += [f"--payload-file={payload(run)}", "--command-property", "acks=all", *properties]
-        rate = number_in(kafka_tool(run, "ProducerPerformance", *flags), r"([\d.]+) records/sec")
-        return {"rate": rate, "gb_per_cpu_second": records * 1024 / 1e9 / (run.broker.cpu_seconds() - before)}
-
-    return trial
-
-
-def payload(run: Run) -> Path:
-    """With `--record-size` the tool spends most of its time on random bytes."""
-    path = run.broker.directory / "payload"
-    path.write_text("v" * 1024)
-    return path
-
-
-def end_to_end_latency(run: Run) -> Result:
-    flags = ["--num-records=30000", "--producer-acks=all", "--record-size=1024"]
-    return {
-        "mean_us": 1e3 * number_in(kafka_tool(run, "EndToEndLatency", *flags), r"Avg latency: ([\d.]+) ms")
-    }
