@@ -216,7 +216,8 @@ impl DataDir {
             let path = draft.join(OWNER_FILE);
             fs::write(&path, owner).doing("write", &path)?;
             // This starts the write-out, so that the syncs below share one commit of the journal.
-            files::uncache(&path);
+            let _ = File::open(&path)
+                .map(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed));
         }
         for draft in drafts {
             files::sync(&draft.join(OWNER_FILE))?;

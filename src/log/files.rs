@@ -89,11 +89,6 @@ pub fn trim(path: &Path, size: u64) -> Result<i64, LogError> {
     Ok(stat(path)?.1)
 }
 
-/// Asks the kernel to free a file's clean pages, and to start writing the others. It is only advice.
-pub fn uncache(path: &Path) {
-    let _ = File::open(path).map(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed));
-}
-
 /// Syncs a file or a directory.
 pub fn sync(path: &Path) -> Result<(), LogError> {
     File::open(path).doing("open", path)?.sync_all().doing("sync", path)

@@ -52,8 +52,6 @@ pub struct CheckpointJob {
     unsynced: Vec<Unsynced>,
     checkpoint: Checkpoint,
     dropped: Vec<i64>,
-    /// Segments before this base offset were synced earlier.
-    settled: i64,
     /// The segments that the checkpoint's swap replaces.
     sources: Vec<i64>,
 }
@@ -244,7 +242,6 @@ impl Log {
             unsynced,
             checkpoint,
             dropped: std::mem::take(&mut self.dropped),
-            settled: self.settled,
             sources: self.swap.as_ref().map(|swap| swap.sources.clone()).unwrap_or_default(),
         })
     }
@@ -288,10 +285,6 @@ impl CheckpointJob {
 
     fn retire_dropped(&mut self, deleted: &mut Vec<PathBuf>) -> Result<(), LogError> {
         while let Some(&base_offset) = self.dropped.first() {
-            // Its pages are of use to others during the delete delay. Dirty ones would be written out in vain.
-            if base_offset < self.settled {
-                files::uncache(&files::path(&self.dir, base_offset, files::LOG));
-            }
             for path in files::ALL.map(|kind| files::path(&self.dir, base_offset, kind)) {
                 let renamed = path.with_added_extension(files::DELETED);
                 deleted.extend(

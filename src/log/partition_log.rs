@@ -258,7 +258,9 @@ impl Log {
             return false;
         }
         self.dropped.push(base_offset);
-        self.segments.pop_front();
+        if let Some(files) = self.segments.pop_front().and_then(|segment| segment.files) {
+            files.log.mark_obsolete();
+        }
         self.checkpoint_due = true;
         true
     }

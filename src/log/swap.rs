@@ -7,8 +7,8 @@
 //! | 3. The draft's files are renamed over those of the first source | does the rest |
 //! | 4. The other sources are removed | does the rest |
 //!
-//! Steps 2 to 4 are one checkpoint job. Meanwhile the log still describes the sources: those that are
-//! open serve on, and the others may be neither opened nor dropped.
+//! Steps 2 to 4 are one checkpoint job. Meanwhile the log still describes the sources: files that are
+//! open serve on, no others may be opened, and no source may be dropped.
 
 use std::fs;
 use std::path::{Path, PathBuf};

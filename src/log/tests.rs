@@ -331,22 +331,6 @@ fn retention_keeps_the_replayed_state_of_what_it_drops() {
 }
 
 #[test]
-fn a_dropped_segment_leaves_the_page_cache_before_its_files_go() {
-    let mut model = Model::new(1 << 20, 4096);
-    // Beside the test binary, since a temporary directory on tmpfs is never cold.
-    model.dir = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
-    let mut log = model.recover().unwrap().0;
-    (0..250).for_each(|time| model.append(&mut log, &[time], 10_000));
-    let synced = log.checkpoint_job().unwrap().run();
-    log.checkpointed(synced).unwrap();
-    let [dropped, kept] = [0, 1].map(|index| log.segments[index].files.clone().unwrap().log);
-    log.delete_before(log.segments[1].base_offset());
-    assert!(log.checkpoint_job().unwrap().run().deleted.iter().all(|path| path.exists()));
-    let is_tmpfs = rustix::fs::fstatfs(kept.file()).unwrap().f_type == libc::TMPFS_MAGIC;
-    assert_eq!([dropped, kept].map(|file| file.is_cached(0, 1_000_000)), [is_tmpfs, true]);
-}
-
-#[test]
 fn a_crash_inside_a_cut_below_the_recovery_point_leaves_a_longer_part_of_the_same_log() {
     let (mut model, log) = Model::filled();
     model.close(log);

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::{ffi, ptr};
 
+use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
@@ -29,6 +30,7 @@ pub struct DataFile {
     capacity: usize,
     mapping: OnceLock<Option<Mapping>>,
     withdrawn: AtomicBool,
+    obsolete: AtomicBool,
 }
 
 /// Part of a file. It keeps the file open, so the file can be unlinked meanwhile.
@@ -48,6 +50,7 @@ impl DataFile {
             capacity: capacity as usize,
             mapping: OnceLock::new(),
             withdrawn: AtomicBool::new(false),
+            obsolete: AtomicBool::new(false),
         })
     }
 
@@ -63,6 +66,11 @@ impl DataFile {
     /// Ends every send from this descriptor, because the file is about to be shortened.
     pub fn withdraw(&self) {
         self.withdrawn.store(true, Ordering::SeqCst);
+    }
+
+    /// Has its pages freed once the last send from it has ended, though its name may stay for a while.
+    pub fn mark_obsolete(&self) {
+        self.obsolete.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {
@@ -102,10 +110,8 @@ impl DataFile {
     }
 
     fn has_all_pages(&self, position: u64, len: usize) -> bool {
-        let (range, mut counts) = ([position, len as u64], [0u64; 5]);
-        // SAFETY: the arrays have the layout of `cachestat_range` and `cachestat`, and outlive the call.
-        let status = unsafe { libc::syscall(SYS_CACHESTAT, self.file.as_raw_fd(), &range, &mut counts, 0) };
-        status == 0 && counts[0] == whole_pages(position, len).1 as u64
+        cachestat(&self.file, position, len)
+            .is_some_and(|pages| pages.cached == whole_pages(position, len).1 as u64)
     }
 
     /// The answer of `mincore`, which every kernel has.
@@ -148,11 +154,33 @@ impl DataFile {
 impl Drop for DataFile {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let parts = (unsafe { ManuallyDrop::take(&mut self.file) }, self.mapping.take());
-        if let Some(closer) = &*CLOSER {
-            closer.run(move || drop(parts));
-        }
+        let (file, mapping) = (unsafe { ManuallyDrop::take(&mut self.file) }, self.mapping.take());
+        let is_obsolete = *self.obsolete.get_mut();
+        let Some(closer) = &*CLOSER else { return };
+        closer.run(move || {
+            drop(mapping);
+            // The advice would have dirty pages written out, which nobody will read.
+            if is_obsolete && cachestat(&file, 0, 0).is_some_and(|pages| pages.dirty == 0) {
+                let _ = fadvise(&file, 0, None, Advice::DontNeed);
+            }
+        });
     }
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct PageCounts {
+    cached: u64,
+    dirty: u64,
+    _others: [u64; 3],
+}
+
+/// A `len` of zero reaches to the end of the file.
+fn cachestat(file: &File, position: u64, len: usize) -> Option<PageCounts> {
+    let (range, mut counts) = ([position, len as u64], PageCounts::default());
+    // SAFETY: the two have the layout of `cachestat_range` and `cachestat`, and outlive the call.
+    let status = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &range, &mut counts, 0) };
+    (status == 0).then_some(counts)
 }
 
 /// The start of the first page that a range touches, and how many pages it touches.
@@ -189,8 +217,6 @@ impl Drop for Mapping {
 
 #[cfg(test)]
 mod tests {
-    use rustix::fs::{Advice, fadvise};
-
     use super::*;
 
     #[test]
@@ -212,5 +238,27 @@ mod tests {
             });
             assert!(went_cold && !data.is_cached(5, 99_995));
         }
+    }
+
+    #[test]
+    fn an_obsolete_file_leaves_the_cache_with_its_last_user() {
+        let folder = std::env::current_exe().unwrap().parent().unwrap().to_owned();
+        let [obsolete, other] = [true, false].map(|is_obsolete| {
+            let file = tempfile::tempfile_in(&folder).unwrap();
+            (0..256).for_each(|page| file.write_all_at(&[7; 4096], page * 4096).unwrap());
+            file.sync_all().unwrap();
+            let data = DataFile::new(file.try_clone().unwrap(), PathBuf::new(), 0);
+            if is_obsolete {
+                data.mark_obsolete();
+            }
+            assert!(data.is_cached(0, 1 << 20));
+            DataFile::new(file, PathBuf::new(), 0)
+        });
+        let (closed, all_closed) = std::sync::mpsc::channel();
+        CLOSER.as_ref().unwrap().run(move || closed.send(()).unwrap());
+        all_closed.recv().unwrap();
+        let can_free = cachestat(other.file(), 0, 0).is_some()
+            && rustix::fs::fstatfs(other.file()).unwrap().f_type != libc::TMPFS_MAGIC;
+        assert_eq!([obsolete, other].map(|file| file.is_cached(0, 1 << 20)), [!can_free, true]);
     }
 }

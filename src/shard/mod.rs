@@ -142,11 +142,7 @@ impl Shard {
         }
         self.services.ring.submit();
         self.start_compaction();
-        while let Some((key, base_offset)) = self.services.open_segments.next_to_close() {
-            if let Some(replica) = self.replicas.get_mut(&key) {
-                replica.log.close_segment(base_offset);
-            }
-        }
+        self.close_surplus_segments();
         received
     }
 

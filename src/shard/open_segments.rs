@@ -8,20 +8,22 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use indexmap::IndexMap;
 
-use super::PartitionKey;
 use super::replica::Replica;
 use super::services::Services;
+use super::{PartitionKey, Shard};
 
 /// A lookup by time needs two segments at once.
 const LEAST_DESCRIPTORS: usize = 8;
 const MOST_DESCRIPTORS: usize = 32_768;
+/// How many tries there are to find a segment that has been dropped.
+const PICKS: usize = 8;
 
 pub(super) struct OpenSegments {
     /// How many each holds, by its base offset. Some may have been dropped since.
     descriptors: IndexMap<(PartitionKey, i64), usize, FixedState>,
     total: usize,
     share: usize,
-    closed: u64,
+    picks: u64,
 }
 
 impl OpenSegments {
@@ -29,23 +31,43 @@ impl OpenSegments {
     pub fn new(limit: usize, shards: usize) -> Self {
         let share = (limit / 2).saturating_sub(32 + 16 * shards) / shards;
         let share = share.clamp(LEAST_DESCRIPTORS, MOST_DESCRIPTORS);
-        Self { descriptors: IndexMap::default(), total: 0, share, closed: 0 }
+        Self { descriptors: IndexMap::default(), total: 0, share, picks: 0 }
     }
 
     fn note(&mut self, segment: (PartitionKey, i64), descriptors: usize) {
         self.total = self.total + descriptors - self.descriptors.insert(segment, descriptors).unwrap_or(0);
     }
 
-    /// A segment, for as long as too many are open.
-    pub fn next_to_close(&mut self) -> Option<(PartitionKey, i64)> {
+    /// A segment, for as long as too many are listed. It prefers one that is no longer open.
+    fn next_to_close(&mut self, is_open: impl Fn(PartitionKey, i64) -> bool) -> Option<(PartitionKey, i64)> {
         if self.total <= self.share {
             return None;
         }
-        self.closed += 1;
-        let pick = foldhash::quality::FixedState::default().hash_one(self.closed) as usize;
-        let (segment, descriptors) = self.descriptors.swap_remove_index(pick % self.descriptors.len())?;
+        let mut pick = 0;
+        for _ in 0..PICKS {
+            self.picks += 1;
+            pick = foldhash::quality::FixedState::default().hash_one(self.picks) as usize
+                % self.descriptors.len();
+            let (&(key, base_offset), _) = self.descriptors.get_index(pick)?;
+            if !is_open(key, base_offset) {
+                break;
+            }
+        }
+        let (segment, descriptors) = self.descriptors.swap_remove_index(pick)?;
         self.total -= descriptors;
         Some(segment)
+    }
+}
+
+impl Shard {
+    pub(super) fn close_surplus_segments(&mut self) {
+        while let Some((key, base_offset)) = self.services.open_segments.next_to_close(|key, base_offset| {
+            self.replicas.get(&key).is_some_and(|replica| replica.log.descriptors(base_offset) > 0)
+        }) {
+            if let Some(replica) = self.replicas.get_mut(&key) {
+                replica.log.close_segment(base_offset);
+            }
+        }
     }
 }
 
@@ -67,7 +89,7 @@ mod tests {
             let segment = (PartitionKey(*number), 0);
             let was_closed = !open.descriptors.contains_key(&segment);
             open.note(segment, descriptors);
-            while open.next_to_close().is_some() {}
+            while open.next_to_close(|_, _| true).is_some() {}
             assert!(open.total == open.descriptors.values().sum::<usize>() && open.total <= 1000);
             was_closed
         };
@@ -79,5 +101,16 @@ mod tests {
         assert_eq!((opened_in_a_round(1000, 1), opened_in_a_round(500, 2)), (0, 0));
         assert!((10..40).contains(&opened_in_a_round(1010, 1)));
         assert!((10..40).contains(&opened_in_a_round(510, 2)));
+    }
+
+    #[test]
+    fn dropped_segments_give_way_to_open_ones() {
+        let (mut open, mut closed) = (OpenSegments::new(2096, 1), 0);
+        for number in 0..1500 {
+            open.note((PartitionKey(number), 0), 1);
+            closed +=
+                open.next_to_close(|key, _| key.0 >= 1000).iter().filter(|(key, _)| key.0 >= 1000).count();
+        }
+        assert!(closed < 5, "{closed}");
     }
 }
