@@ -188,8 +188,8 @@ fn running_out_of_descriptors_turns_clients_away_without_harm() {
     let mut client = broker.client();
     let topic = client.create("t", 1, &[]);
     let mut sent = client.fill(&topic, 0, 1, 10);
-    let crowd: Vec<_> = (0..110).map(|_| broker.client()).collect();
-    client.expect_silence();
+    let mut crowd: Vec<_> = (0..110).map(|_| broker.client()).collect();
+    crowd.last_mut().unwrap().expect_closed("no descriptor is left");
     sent.extend(client.fill(&topic, 0, 1, 10));
     drop(crowd);
     wait_until("a new client is served", || {

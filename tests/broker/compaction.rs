@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::messages::IncrementalAlterConfigsRequest;
-use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use crate::offsets;
+use crate::configs::alter;
 use crate::support::*;
 
 /// A cleaner that is always looking, and small segments.
@@ -202,29 +200,21 @@ fn changed_settings_reach_the_cleaner_at_once() {
     let topic = client.create("t", 1, &["cleanup.policy=delete", EAGER]);
     client.produce(&topic, 0, &Batch::of(["without a key"]));
     let expected = latest(&churn(&mut client, &topic, 20, 2));
-    let mut alter = |kind, resource, name, value| {
-        let change = AlterableConfig::default().with_name(text(name)).with_value(Some(text(value)));
-        let resource =
-            AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(resource));
-        let request = IncrementalAlterConfigsRequest::default()
-            .with_resources(vec![resource.with_configs(vec![change])]);
-        assert_eq!(client.call(&request, 1).responses[0].error_code, 0);
-    };
-    alter(2, "t", "cleanup.policy", "compact");
+    alter(&mut client, (2, "t"), &["cleanup.policy=compact"]);
     wait_until("a pass has begun", || broker.metric("spool_cleaner_read_bytes_total") > 0);
-    alter(4, "", "log.cleaner.io.max.bytes.per.second", "1e9");
+    alter(&mut client, (4, ""), &["log.cleaner.io.max.bytes.per.second=1e9"]);
     await_records(&mut client, &topic, &expected);
 }
 
 #[test]
 fn committed_offsets_load_from_their_compacted_log() {
-    let (broker, mut client, topic) = offsets::start(&[
+    let (broker, mut client, topic) = start_for_groups(&[
         "log.cleaner.backoff.ms=10",
         "log.cleaner.max.compaction.lag.ms=1",
         "log.cleaner.delete.retention.ms=1",
     ]);
     for offset in 0..20 {
-        offsets::commit(
+        commit(
             &mut client,
             &commit_request("g", &topic, &[(0, offset, ""), (offset as i32 / 10 + 1, 7, "")]),
         );
@@ -233,8 +223,5 @@ fn committed_offsets_load_from_their_compacted_log() {
     // Of 40 commits and a tombstone, two commits stay.
     wait_until("the log is compacted", || broker.metric("spool_cleaner_removed_records_total") >= 39);
     let broker = broker.kill().start();
-    assert_eq!(
-        offsets::committed(&mut broker.client(), "g"),
-        [(0, 19, String::new()), (1, 7, String::new())]
-    );
+    assert_eq!(committed(&mut broker.client(), "g"), [(0, 19, String::new()), (1, 7, String::new())]);
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rustix::process::{Resource, Rlimit, prlimit};
+use rustix::process::{Resource, Rlimit};
 
 use crate::compaction::{EAGER, await_records, churn, latest, send, setup};
 use crate::support::*;
@@ -53,7 +53,7 @@ fn a_full_disk_costs_nothing_and_compaction_goes_on_with_room() {
     let broker = setup.clone().confined(no_room).start();
     broker.expect_log(&["cleaned", "compaction tries again"]);
     assert_eq!(broker.client().consume(&topic), sent);
-    prlimit(Some(broker.pid()), Resource::Fsize, Rlimit { current: None, maximum: None }).unwrap();
+    broker.limit_files(None);
     await_records(&mut broker.client(), &topic, &latest(&sent));
     broker.stop();
     assert!(files(&setup.folder(&topic, 0), "cleaned").is_empty());

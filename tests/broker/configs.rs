@@ -4,7 +4,7 @@ use std::fs;
 
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
-use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::*;
 
 use crate::support::*;
@@ -15,29 +15,9 @@ const T: Resource = (2, "t");
 const BROKER: Resource = (4, "1");
 const CLUSTER: Resource = (4, "");
 
-/// Each edit is `key=value`, `key+=items`, `key-=items`, or a bare `key` to delete.
-fn edits((kind, name): Resource, edits: &[&str]) -> AlterConfigsResource {
-    let configs = edits.iter().map(|edit| {
-        let with =
-            |(operation, mark)| edit.split_once(mark).map(|(key, value)| (operation, key, Some(value)));
-        let (operation, key, value) =
-            [(2, "+="), (3, "-="), (0, "=")].into_iter().find_map(with).unwrap_or((1, edit, None));
-        AlterableConfig::default()
-            .with_name(text(key))
-            .with_config_operation(operation)
-            .with_value(value.map(text))
-    });
-    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
-    resource.with_configs(configs.collect())
-}
-
-fn request(resources: impl Into<Vec<AlterConfigsResource>>) -> IncrementalAlterConfigsRequest {
-    IncrementalAlterConfigsRequest::default().with_resources(resources.into())
-}
-
 #[track_caller]
 pub fn alter(client: &mut Client, resource: Resource, changes: &[&str]) {
-    let response = client.call(&request([edits(resource, changes)]), 1).responses.remove(0);
+    let response = client.call(&alter_request([edits(resource, changes)]), 1).responses.remove(0);
     assert_eq!(response.error_code, 0, "{response:?}");
 }
 
@@ -75,7 +55,7 @@ fn every_version_alters_and_describes() {
     let mut client = broker.client();
     client.create("t", 1, &[]);
     for version in 0..=1 {
-        let response = client.call(&request([edits(T, &[&format!("segment.ms=1{version}")])]), version);
+        let response = client.call(&alter_request([edits(T, &[&format!("segment.ms=1{version}")])]), version);
         assert_eq!(response.responses[0].error_code, 0);
         assert_eq!(value(&mut client, T, "segment.ms"), format!("1{version}/1"));
     }
@@ -253,14 +233,14 @@ fn what_is_refused_only_validated_or_the_same_writes_nothing() {
         (edits(BROKER, &["sasl.jaas.config=hunter2"]), INVALID_REQUEST, "sasl.jaas.config"),
         (edits(BROKER, &["my.plugin.token=hunter2"]), INVALID_REQUEST, "no broker setting"),
     ] {
-        let response = client.call(&request([resource]), 1).responses.remove(0);
+        let response = client.call(&alter_request([resource]), 1).responses.remove(0);
         let message = response.error_message.unwrap();
         assert_eq!(response.error_code, expected, "{message:?}");
         assert!(message.contains(hint) && !message.contains("hunter2"), "{message:?}");
     }
-    let twice = request([edits(BROKER, &["log.roll.ms=1"]), edits((4, "01"), &["log.roll.ms=2"])]);
+    let twice = alter_request([edits(BROKER, &["log.roll.ms=1"]), edits((4, "01"), &["log.roll.ms=2"])]);
     assert!(client.call(&twice, 1).responses.iter().all(|response| response.error_code == INVALID_REQUEST));
-    let trial = request([edits(T, &["segment.ms=x"]), edits(CLUSTER, &["log.roll.ms=1"])]);
+    let trial = alter_request([edits(T, &["segment.ms=x"]), edits(CLUSTER, &["log.roll.ms=1"])]);
     let responses = client.call(&trial.with_validate_only(true), 1).responses;
     assert_eq!((responses[0].error_code, responses[1].error_code), (INVALID_CONFIG, 0));
     alter(&mut client, T, &["segment.ms=7", "never.was.set"]);
@@ -273,7 +253,7 @@ fn a_setting_without_effect_is_kept_and_logged() {
     let broker = Broker::start(&[]);
     let mut client = broker.client();
     client.create("t", 1, &[]);
-    let both = request([
+    let both = alter_request([
         edits(T, &["preallocate=true"]),
         edits((2, "missing"), &[]),
         edits(BROKER, &["num.io.threads=9"]),

@@ -1,10 +1,4 @@
-//! DeleteRecords moves the start of a log for good, and OffsetForLeaderEpoch finds the end of an epoch.
-
-use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
-use kafka_protocol::messages::offset_for_leader_epoch_request::{
-    OffsetForLeaderPartition, OffsetForLeaderTopic,
-};
-use kafka_protocol::messages::{DeleteRecordsRequest, OffsetForLeaderEpochRequest};
+//! DeleteRecords moves the start of a log for good.
 
 use crate::support::*;
 
@@ -16,10 +10,7 @@ pub fn delete_at(
     partition: i32,
     offset: i64,
 ) -> (i16, i64) {
-    let partition = DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
-    let wanted = DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
-    let request = DeleteRecordsRequest::default().with_topics(vec![wanted]).with_timeout_ms(30_000);
-    let reply = client.call(&request, version);
+    let reply = client.call(&delete_records_request(topic, partition, offset), version);
     (reply.topics[0].partitions[0].error_code, reply.topics[0].partitions[0].low_watermark)
 }
 
@@ -115,37 +106,4 @@ fn a_deletion_that_cannot_be_stored_is_not_acknowledged() {
     std::fs::remove_file(&obstacle).unwrap();
     assert_eq!(delete_at(&mut client, 2, &topic, 0, 3), (0, 3));
     assert_eq!(broker.kill().start().client().offset(&topic, 0, EARLIEST), 3);
-}
-
-#[test]
-fn the_one_epoch_ends_with_the_log_at_every_version() {
-    let broker = Broker::start(&[]);
-    let mut client = broker.client();
-    let topic = client.create("t", 1, &[]);
-    client.fill(&topic, 0, 4, 10);
-    delete_at(&mut client, 2, &topic, 0, 2);
-    // The partition, the current epoch and the one asked for; then the error, the epoch and its end.
-    let cases = [
-        ((0, -1, 0), (0, 0, 4)),
-        ((0, 0, 1), (0, -1, -1)),
-        ((0, 0, -1), (0, -1, -1)),
-        ((0, 0, -2), (0, -2, 2)),
-        ((0, 1, 0), (code::UNKNOWN_LEADER_EPOCH, -1, -1)),
-        ((3, 0, 0), (code::UNKNOWN_TOPIC_OR_PARTITION, -1, -1)),
-    ];
-    let partitions = cases.map(|((partition, current, epoch), _)| {
-        OffsetForLeaderPartition::default()
-            .with_partition(partition)
-            .with_current_leader_epoch(current)
-            .with_leader_epoch(epoch)
-    });
-    let wanted =
-        OffsetForLeaderTopic::default().with_topic(topic.wire_name()).with_partitions(partitions.into());
-    for version in 2..=4 {
-        let reply =
-            client.call(&OffsetForLeaderEpochRequest::default().with_topics(vec![wanted.clone()]), version);
-        let found: Vec<_> =
-            reply.topics[0].partitions.iter().map(|p| (p.error_code, p.leader_epoch, p.end_offset)).collect();
-        assert_eq!(found, cases.map(|(_, expected)| expected), "v{version}");
-    }
 }

@@ -2,13 +2,9 @@
 
 use std::fs;
 
-use rustix::process::{Resource, Rlimit, prlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::*;
-
-fn limit_files(broker: &Broker, bytes: Option<u64>) {
-    prlimit(Some(broker.pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();
-}
 
 #[test]
 fn a_write_without_room_is_refused_cut_off_and_taken_later() {
@@ -17,13 +13,13 @@ fn a_write_without_room_is_refused_cut_off_and_taken_later() {
         let mut client = broker.client();
         let topic = client.create("t", 1, &[]);
         let mut sent = client.fill(&topic, 0, 2, 40_000);
-        limit_files(&broker, Some(100_000));
+        broker.limit_files(Some(100_000));
         let refused = client.try_produce(&topic, 0, &Batch::of([noise(9, 40_000)]).encode());
         assert_eq!(refused.error_code, code::STORAGE_ERROR);
         assert!(client.read_values(&topic, 0) == sent);
         sent.extend(client.fill(&topic, 0, 1, 10));
 
-        limit_files(&broker, None);
+        broker.limit_files(None);
         sent.extend(client.fill(&topic, 0, 1, 5000));
         let broker = broker.kill().start();
         assert!(broker.client().read_values(&topic, 0) == sent);
@@ -37,10 +33,10 @@ fn a_new_producer_cannot_overtake_its_own_refused_batch() {
     let mut client = broker.client();
     let (topic, id) = (client.create("t", 1, &[]), client.new_producer_id());
     let (first, second) = (Batch::of([noise(1, 200_000)]).by(id, 0, 0), Batch::of(["small"]).by(id, 0, 1));
-    limit_files(&broker, Some(100_000));
+    broker.limit_files(Some(100_000));
     assert_eq!(client.try_produce(&topic, 0, &first.encode()).error_code, code::STORAGE_ERROR);
     assert_eq!(client.try_produce(&topic, 0, &second.encode()).error_code, code::OUT_OF_ORDER_SEQUENCE);
-    limit_files(&broker, None);
+    broker.limit_files(None);
     assert_eq!([&first, &second].map(|batch| client.produce(&topic, 0, batch)), [0, 1]);
 }
 
@@ -51,7 +47,7 @@ fn the_answer_to_a_deletion_is_true_wherever_the_room_ends() {
     let mut outcomes = Vec::new();
     for room in (0..240).step_by(30) {
         let topic = broker.client().create(&format!("t{room}"), 1, &[]);
-        limit_files(&broker, Some(fs::metadata(&frames).unwrap().len() + room));
+        broker.limit_files(Some(fs::metadata(&frames).unwrap().len() + room));
         let deleted = broker.client().delete(&topic) == 0;
         broker = broker.kill().start();
         assert_eq!(
@@ -80,7 +76,7 @@ fn a_crashed_broker_starts_and_serves_without_room() {
     assert_eq!(values(records(&client.fetch(&topic, 0, 599))), sent[599..]);
     assert_eq!(client.try_create("refused", 1, &[]).error_code, code::STORAGE_ERROR);
 
-    limit_files(&broker, None);
+    broker.limit_files(None);
     client.create("taken", 1, &[]);
     sent.extend(client.fill(&topic, 0, 1, 10));
     broker.stop();

@@ -7,17 +7,11 @@ use kafka_protocol::messages::*;
 
 use crate::support::*;
 
-const ELECTION_NOT_NEEDED: i16 = 84;
-const PREFERRED_LEADER_NOT_AVAILABLE: i16 = 80;
-const NO_REASSIGNMENT_IN_PROGRESS: i16 = 85;
-const BROKER_ID_NOT_REGISTERED: i16 = 102;
 const NO_TIMEOUT: &str = "broker.session.timeout.ms=600000";
 
-/// A controller 1, which the brokers 2 to 4 cannot take with them when they fail.
+/// A controller 1 and the brokers 2 to 4, all running.
 fn apart(settings: &[&str]) -> Cluster {
-    let mut cluster = Cluster::new(settings);
-    cluster.add(1, "controller", &[&cluster.voters(&[1])]);
-    (2..=4).for_each(|id| cluster.add(id, "broker", &[&cluster.voters(&[1])]));
+    let mut cluster = Cluster::apart(&[2, 3, 4], settings);
     cluster.start_nodes(&[1, 2, 3, 4]);
     cluster
 }
@@ -150,11 +144,14 @@ fn a_replica_that_was_not_in_sync_leads_only_when_it_is_told_to() {
     cluster.start_nodes(&[2]);
     let mut client = cluster.client(2);
     assert_eq!(client.placement(&strict, 0).unwrap().leader, -1);
-    assert_eq!(client.elect(&strict, 0, false), PREFERRED_LEADER_NOT_AVAILABLE);
+    assert_eq!(client.elect(&strict, 0, false), code::PREFERRED_LEADER_NOT_AVAILABLE);
     assert_eq!(client.elect(&strict, 0, true), 0);
     assert_eq!(cluster.await_isr(&strict, 0, &[2, 3]), 3);
     cluster.node(1).expect_log(&["strict-0 may lose records"]);
-    assert_eq!([client.elect(&strict, 0, true), client.elect(&strict, 0, false)], [ELECTION_NOT_NEEDED, 0]);
+    assert_eq!(
+        [client.elect(&strict, 0, true), client.elect(&strict, 0, false)],
+        [code::ELECTION_NOT_NEEDED, 0]
+    );
     assert_eq!(client.placement(&strict, 0).unwrap().leader, 2);
 }
 
@@ -171,7 +168,7 @@ fn a_partition_moves_with_its_records_and_leaves_no_folder() {
         moves.map(|one| [one.adding_replicas, one.removing_replicas].map(|ids| ids[0].0)).collect::<Vec<_>>()
     };
     assert_eq!(client.reassign(&topic, 0, Some(&[9])), code::INVALID_REPLICA_ASSIGNMENT);
-    assert_eq!(client.reassign(&topic, 0, None), NO_REASSIGNMENT_IN_PROGRESS);
+    assert_eq!(client.reassign(&topic, 0, None), code::NO_REASSIGNMENT_IN_PROGRESS);
     assert_eq!((client.reassign(&topic, 0, Some(&[4, 3])), moving(&mut client)), (0, vec![[4, 2]]));
     assert_eq!((client.reassign(&topic, 0, None), moving(&mut client)), (0, vec![]));
 
@@ -200,7 +197,7 @@ fn only_a_stopped_broker_can_be_unregistered_and_it_may_come_back() {
             .brokers;
         brokers.iter().map(|broker| (broker.broker_id.0, broker.is_fenced)).collect::<Vec<_>>()
     };
-    assert_eq!([unregister(4), unregister(9)], [code::INVALID_REQUEST, BROKER_ID_NOT_REGISTERED]);
+    assert_eq!([unregister(4), unregister(9)], [code::INVALID_REQUEST, code::BROKER_ID_NOT_REGISTERED]);
     cluster.stop(4);
     wait_until("it is fenced", || listed(&cluster) == [(2, false), (3, false), (4, true)]);
     assert_eq!(unregister(4), 0);
@@ -230,15 +227,10 @@ fn two_brokers_with_one_voter_keep_two_replicas() {
 
 #[test]
 fn a_leader_without_room_hands_over() {
-    use rustix::process::{Resource, Rlimit, prlimit};
     let cluster = apart(&[NO_TIMEOUT]);
     let (topic, mut client) = (cluster.create("t", &[&[2, 3]], &[]), cluster.client(2));
     let mut sent = client.fill(&topic, 0, 1, 200_000);
-    let limit = |bytes| {
-        prlimit(Some(cluster.node(2).pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None })
-            .unwrap()
-    };
-    limit(Some(100_000));
+    cluster.node(2).limit_files(Some(100_000));
     wait_until("it no longer leads", || {
         client.try_produce(&topic, 0, &Batch::of(["x"]).encode()).error_code != code::STORAGE_ERROR
     });
@@ -248,7 +240,7 @@ fn a_leader_without_room_hands_over() {
         cluster.await_partition(&topic, 0, "3 leads", |placement| placement.leader == 3).leader,
         &sent,
     );
-    limit(None);
+    cluster.node(2).limit_files(None);
     sent.extend(cluster.client(3).fill(&topic, 0, 1, 10));
     assert_has(&cluster, &topic, cluster.await_isr(&topic, 0, &[2, 3]), &sent);
 }

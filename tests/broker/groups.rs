@@ -3,11 +3,7 @@
 
 use kafka_protocol::messages::*;
 
-use crate::offsets::{commit, listed, start};
 use crate::support::*;
-
-const UNKNOWN_MEMBER: i16 = 25;
-const REBALANCING: i16 = 27;
 
 /// Joins and syncs as the only member, in generation 1.
 fn lone_member(client: &mut Client, request: &JoinGroupRequest, topic: &Topic) -> String {
@@ -25,14 +21,14 @@ fn heartbeat(client: &mut Client, member: &str, generation: i32) -> i16 {
 
 #[test]
 fn a_rebalance_waits_for_every_member_and_hands_out_the_leaders_assignments() {
-    let (broker, mut first, topic) = start(&[]);
+    let (broker, mut first, topic) = start_for_groups(&[]);
     let leader = lone_member(&mut first, &join_request("g", "", &topic), &topic);
     let mut second = broker.client();
     let promised = second.call(&join_request("g", "", &topic), 9);
     assert_eq!(promised.error_code, 79);
     let follower = promised.member_id.as_str();
     second.send(&join_request("g", follower, &topic), 9);
-    wait_until("the leader hears of it", || heartbeat(&mut first, &leader, 1) == REBALANCING);
+    wait_until("the leader hears of it", || heartbeat(&mut first, &leader, 1) == code::REBALANCE_IN_PROGRESS);
     let as_leader = |generation| {
         commit_request("g", &topic, &[(0, 1, "")])
             .with_member_id(text(&leader))
@@ -49,7 +45,7 @@ fn a_rebalance_waits_for_every_member_and_hands_out_the_leaders_assignments() {
     assert_eq!(second.receive::<SyncGroupRequest>(5).assignment, assignment(&topic, &[3]));
 
     assert_eq!(commit(&mut first, &as_leader(1)), [22]);
-    assert_eq!(commit(&mut first, &commit_request("g", &topic, &[(0, 1, "")])), [UNKNOWN_MEMBER]);
+    assert_eq!(commit(&mut first, &commit_request("g", &topic, &[(0, 1, "")])), [code::UNKNOWN_MEMBER_ID]);
     let delete = DeleteGroupsRequest::default().with_groups_names(vec![group_id("g")]);
     assert_eq!(first.call(&delete, 2).results[0].error_code, 68);
     for member in [&leader, follower] {
@@ -60,7 +56,7 @@ fn a_rebalance_waits_for_every_member_and_hands_out_the_leaders_assignments() {
 
 #[test]
 fn members_that_come_within_the_initial_delay_share_the_first_generation() {
-    let (broker, mut client, topic) = start(&["group.initial.rebalance.delay.ms=600000"]);
+    let (broker, mut client, topic) = start_for_groups(&["group.initial.rebalance.delay.ms=600000"]);
     let mut members = [broker.client(), broker.client()];
     members.iter_mut().for_each(|member| member.send(&join_request("g", "", &topic), 3));
     let describe = DescribeGroupsRequest::default().with_groups(vec![group_id("g")]);
@@ -76,10 +72,10 @@ fn members_that_come_within_the_initial_delay_share_the_first_generation() {
 
 #[test]
 fn a_silent_member_and_one_that_does_not_rejoin_are_removed() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let member = client.call(&join_request("g", "", &topic).with_session_timeout_ms(50), 3).member_id;
     wait_until("the session ends", || listed(&mut client) == ["g classic Empty"]);
-    assert_eq!(heartbeat(&mut client, &member, 1), UNKNOWN_MEMBER);
+    assert_eq!(heartbeat(&mut client, &member, 1), code::UNKNOWN_MEMBER_ID);
 
     let hasty = join_request("h", "", &topic).with_rebalance_timeout_ms(100);
     let first = client.call(&hasty, 3).member_id;
@@ -89,7 +85,7 @@ fn a_silent_member_and_one_that_does_not_rejoin_are_removed() {
 
 #[test]
 fn a_static_member_comes_back_without_a_rebalance_and_fences_its_old_self() {
-    let (_broker, mut client, topic) = start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     let request = join_request("g", "", &topic).with_group_instance_id(Some(text("i")));
     let old = lone_member(&mut client, &request, &topic);
     let back = client.call(&request, 9);
@@ -104,18 +100,18 @@ fn a_static_member_comes_back_without_a_rebalance_and_fences_its_old_self() {
 
 #[test]
 fn a_static_member_that_came_back_during_a_rebalance_is_not_fenced_by_a_restart() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let request = join_request("g", "", &topic).with_group_instance_id(Some(text("i")));
     lone_member(&mut client, &request, &topic);
     // Another protocol makes its return a rebalance.
     let back = client.call(&request.with_protocols(vec![protocol("other", &topic)]), 9);
     let request = heartbeat_request("g", &back.member_id, 2).with_group_instance_id(Some(text("i")));
-    assert_eq!(broker.kill().start().client().call(&request, 4).error_code, REBALANCING);
+    assert_eq!(broker.kill().start().client().call(&request, 4).error_code, code::REBALANCE_IN_PROGRESS);
 }
 
 #[test]
 fn joins_within_the_interval_share_one_assignment_and_patterns_are_limited() {
-    let (_broker, mut client, topic) = start(&["group.consumer.assignment.interval.ms=600000"]);
+    let (_broker, mut client, topic) = start_for_groups(&["group.consumer.assignment.interval.ms=600000"]);
     let mut join = |n| {
         client.call(
             &consumer_join("g", &format!("m{n}"), &topic)
@@ -131,7 +127,7 @@ fn joins_within_the_interval_share_one_assignment_and_patterns_are_limited() {
 
 #[test]
 fn many_large_records_and_readers_at_once_are_all_answered() {
-    let (broker, mut client, topic) = start(&["offset.metadata.max.bytes=30000", "spool.cores=1"]);
+    let (broker, mut client, topic) = start_for_groups(&["offset.metadata.max.bytes=30000", "spool.cores=1"]);
     let metadata = "m".repeat(30_000);
     let large = commit_request("g", &topic, &[(0, 1, metadata.as_str()); 20]);
     commit(&mut client, &large);
@@ -151,7 +147,7 @@ fn many_large_records_and_readers_at_once_are_all_answered() {
 
 #[test]
 fn a_restart_forces_no_rebalance_in_either_protocol() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let member = lone_member(&mut client, &join_request("g", "", &topic), &topic);
     let epoch = client.call(&consumer_join("modern", "m", &topic), 1).member_epoch;
     let broker = broker.kill().set("spool.cores=3").start();
@@ -164,7 +160,7 @@ fn a_restart_forces_no_rebalance_in_either_protocol() {
 
 #[test]
 fn a_partition_moves_only_once_its_owner_has_let_go() {
-    let (_broker, mut client, topic) = start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     let first = client.call(&consumer_join("g", "a", &topic), 1);
     assert_eq!(assigned(&first).unwrap(), [0, 1, 2, 3]);
     let second = client.call(&consumer_join("g", "b", &topic), 1);
@@ -187,11 +183,12 @@ fn a_partition_moves_only_once_its_owner_has_let_go() {
 
 #[test]
 fn a_member_that_does_not_let_go_or_falls_silent_loses_its_partitions() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let first = client.call(&consumer_join("g", "a", &topic).with_rebalance_timeout_ms(50), 1);
     client.call(&consumer_join("g", "b", &topic), 1);
     wait_until("it is removed", || {
-        client.call(&consumer_heartbeat("g", "a", first.member_epoch), 1).error_code == UNKNOWN_MEMBER
+        client.call(&consumer_heartbeat("g", "a", first.member_epoch), 1).error_code
+            == code::UNKNOWN_MEMBER_ID
     });
 
     let setup = broker
@@ -204,7 +201,7 @@ fn a_member_that_does_not_let_go_or_falls_silent_loses_its_partitions() {
 
 #[test]
 fn a_pattern_follows_topics_as_they_come_and_go() {
-    let (_broker, mut client, topic) = start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     let request = consumer_join("g", "a", &topic)
         .with_subscribed_topic_names(None)
         .with_subscribed_topic_regex(Some(text("log-.*")));
@@ -225,7 +222,8 @@ fn a_group_moves_between_the_protocols_as_far_as_the_policy_allows() {
     for (policy, code, after) in
         [("bidirectional", 0, classic), ("upgrade", 0, "g consumer"), ("disabled", 69, classic)]
     {
-        let (_broker, mut client, topic) = start(&[&format!("group.consumer.migration.policy={policy}")]);
+        let (_broker, mut client, topic) =
+            start_for_groups(&[&format!("group.consumer.migration.policy={policy}")]);
         lone_member(&mut client, &join_request("g", "", &topic), &topic);
         assert_eq!(client.call(&consumer_join("g", "m", &topic), 1).error_code, code);
         assert_eq!(listed(&mut client)[0].starts_with(classic), code != 0);
@@ -236,7 +234,7 @@ fn a_group_moves_between_the_protocols_as_far_as_the_policy_allows() {
 
 #[test]
 fn the_settings_bound_members_and_their_sessions() {
-    let (_broker, mut client, topic) = start(&[
+    let (_broker, mut client, topic) = start_for_groups(&[
         "group.max.size=1",
         "group.consumer.max.size=1",
         "group.max.session.timeout.ms=600000",
@@ -264,7 +262,7 @@ fn the_settings_bound_members_and_their_sessions() {
 
 #[test]
 fn an_assignment_is_repeated_until_its_member_reports_it() {
-    let (_broker, mut client, topic) = crate::offsets::start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     let joined = client.call(&consumer_join("g", "m", &topic), 1);
     let (epoch, partitions) = (joined.member_epoch, assigned(&joined).unwrap());
     assert_eq!(assigned(&client.call(&consumer_heartbeat("g", "m", epoch), 1)), Some(partitions.clone()));

@@ -177,7 +177,10 @@ fn a_partition_that_cannot_be_restored_is_offline_and_keeps_its_entries() {
     }
     let broker = setup.start();
     let mut client = broker.client();
-    assert_eq!([0, 1, 2].map(|index| client.fetch(&topic, index, 0).error_code), [56, 56, 0]);
+    assert_eq!(
+        [0, 1, 2].map(|index| client.fetch(&topic, index, 0).error_code),
+        [code::STORAGE_ERROR, code::STORAGE_ERROR, 0]
+    );
     client.fill(&topic, 2, 3, 10);
     let setup = broker.stop();
     for path in &hidden {

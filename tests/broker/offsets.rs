@@ -1,50 +1,12 @@
 //! Committed offsets: where they are kept, what they survive, and when they go.
 
 use kafka_protocol::messages::*;
-use rustix::process::{Resource, Rlimit, prlimit};
 
 use crate::support::*;
 
-const NOT_COORDINATOR: i16 = 16;
-
-/// A broker with its offsets topic, and a topic of four partitions.
-pub fn start(settings: &[&str]) -> (Broker, Client, Topic) {
-    let base = [
-        "offsets.topic.num.partitions=4",
-        "group.initial.rebalance.delay.ms=0",
-        "group.min.session.timeout.ms=1",
-        "group.consumer.assignment.interval.ms=0",
-    ];
-    let broker = Broker::start(&[&base, settings].concat());
-    let mut client = broker.client();
-    assert_eq!(client.call(&find_coordinator_request("g", 3), 3).error_code, 0);
-    let topic = client.create("t", 4, &[]);
-    (broker, client, topic)
-}
-
-pub fn commit(client: &mut Client, request: &OffsetCommitRequest) -> Vec<i16> {
-    client.call(request, 9).topics[0].partitions.iter().map(|partition| partition.error_code).collect()
-}
-
-/// Each partition with its offset and metadata.
-pub fn committed(client: &mut Client, group: &str) -> Vec<(i32, i64, String)> {
-    let group = client.call(&offset_fetch_request(group, None, 9), 9).groups.remove(0);
-    assert_eq!(group.error_code, 0);
-    let partitions = group.topics.into_iter().flat_map(|topic| topic.partitions);
-    partitions.map(|p| (p.partition_index, p.committed_offset, p.metadata.unwrap().to_string())).collect()
-}
-
-pub fn listed(client: &mut Client) -> Vec<String> {
-    let groups = client.call(&ListGroupsRequest::default(), 5).groups;
-    let mut lines: Vec<_> =
-        groups.iter().map(|g| format!("{} {} {}", g.group_id.0, g.group_type, g.group_state)).collect();
-    lines.sort();
-    lines
-}
-
 #[test]
 fn offsets_survive_a_kill_and_any_number_of_shards() {
-    let (mut broker, mut client, topic) = start(&[]);
+    let (mut broker, mut client, topic) = start_for_groups(&[]);
     for group in 0..20 {
         for round in 0..3 {
             let request =
@@ -68,7 +30,7 @@ fn offsets_survive_a_kill_and_any_number_of_shards() {
 #[test]
 fn a_log_of_many_segments_loads_whole() {
     let (broker, mut client, topic) =
-        start(&["offsets.topic.segment.bytes=5000000", "offset.metadata.max.bytes=30000"]);
+        start_for_groups(&["offsets.topic.segment.bytes=5000000", "offset.metadata.max.bytes=30000"]);
     let metadata = "m".repeat(30_000);
     for group in 0..400 {
         // These all hash onto one partition.
@@ -82,7 +44,7 @@ fn a_log_of_many_segments_loads_whole() {
 
 #[test]
 fn groups_load_from_a_compacted_log() {
-    let (broker, mut client, topic) = start(&[
+    let (broker, mut client, topic) = start_for_groups(&[
         "offsets.topic.segment.bytes=1024",
         "log.cleaner.backoff.ms=10",
         "log.cleaner.delete.retention.ms=0",
@@ -104,7 +66,7 @@ fn groups_load_from_a_compacted_log() {
 
 #[test]
 fn a_commit_is_one_record_in_kafkas_format_and_place() {
-    let (_broker, mut client, topic) = start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     assert_eq!(commit(&mut client, &commit_request("hello", &topic, &[(1, 42, "m")])), [0]);
     let described = client.call(&metadata_request(&["__consumer_offsets"], false), METADATA).topics.remove(0);
     assert!(described.is_internal && described.partitions.len() == 4);
@@ -120,7 +82,7 @@ fn a_commit_is_one_record_in_kafkas_format_and_place() {
 
 #[test]
 fn a_bad_partition_fails_alone() {
-    let (_broker, mut client, topic) = start(&["offset.metadata.max.bytes=3"]);
+    let (_broker, mut client, topic) = start_for_groups(&["offset.metadata.max.bytes=3"]);
     let request = commit_request("g", &topic, &[(0, 1, "abc"), (1, 1, "abcd"), (4, 1, ""), (-1, 1, "")]);
     assert_eq!(commit(&mut client, &request), [0, 12, 3, 3]);
     assert_eq!(committed(&mut client, "g"), [(0, 1, "abc".into())]);
@@ -130,7 +92,7 @@ fn a_bad_partition_fails_alone() {
 
 #[test]
 fn a_topic_made_again_has_no_offsets() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 9, "")])), [0]);
     client.delete(&topic);
     client.create("t", 4, &[]);
@@ -142,7 +104,7 @@ fn a_topic_made_again_has_no_offsets() {
 
 #[test]
 fn offsets_expire_unless_their_topic_is_being_read() {
-    let (broker, mut client, topic) = start(&["offsets.retention.check.interval.ms=20"]);
+    let (broker, mut client, topic) = start_for_groups(&["offsets.retention.check.interval.ms=20"]);
     let unread = client.create("unread", 1, &[]);
     let member = client.call(&join_request("active", "", &topic), 3).member_id;
     client.call(&sync_request("active", &member, 1, &[]), 3);
@@ -163,8 +125,10 @@ fn offsets_expire_unless_their_topic_is_being_read() {
 
 #[test]
 fn no_offset_expires_during_a_rebalance() {
-    let (broker, mut client, topic) =
-        start(&["offsets.retention.check.interval.ms=20", "group.initial.rebalance.delay.ms=600000"]);
+    let (broker, mut client, topic) = start_for_groups(&[
+        "offsets.retention.check.interval.ms=20",
+        "group.initial.rebalance.delay.ms=600000",
+    ]);
     let unread = client.create("unread", 1, &[]);
     let mut joiner = broker.client();
     joiner.send(&join_request("g", "", &topic), 3);
@@ -172,15 +136,17 @@ fn no_offset_expires_during_a_rebalance() {
     wait_until("it is in", || client.call(&describe, 5).groups[0].members.len() == 1);
     let member = client.call(&describe, 5).groups[0].members[0].member_id.clone();
     let request = commit_request("g", &unread, &[(0, 5, "")]).with_retention_time_ms(1);
-    client.call(&request.clone().with_member_id(member).with_generation_id_or_member_epoch(0), 4);
-    client.call(&request.with_group_id(group_id("witness")), 4);
+    let own = request.clone().with_member_id(member).with_generation_id_or_member_epoch(0);
+    for request in [own, request.with_group_id(group_id("witness"))] {
+        assert_eq!(client.call(&request, 4).topics[0].partitions[0].error_code, 0);
+    }
     wait_until("a sweep has passed", || listed(&mut client).len() == 1);
     assert_eq!(committed(&mut client, "g").len(), 1);
 }
 
 #[test]
 fn deleted_groups_and_offsets_stay_deleted() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     for group in ["kept", "gone"] {
         commit(&mut client, &commit_request(group, &topic, &[(0, 1, ""), (1, 2, "")]));
     }
@@ -197,23 +163,20 @@ fn deleted_groups_and_offsets_stay_deleted() {
 
 #[test]
 fn a_commit_that_cannot_be_written_is_refused_and_forgotten() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let large = "m".repeat(4000);
     commit(&mut client, &commit_request("g", &topic, &[(0, 1, &large), (1, 1, &large)]));
-    let limit = |bytes| {
-        prlimit(Some(broker.pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap()
-    };
-    limit(Some(10_000));
-    assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 2, &large)])), [NOT_COORDINATOR]);
+    broker.limit_files(Some(10_000));
+    assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 2, &large)])), [code::NOT_COORDINATOR]);
     assert_eq!(committed(&mut client, "g")[0].1, 1);
-    limit(None);
+    broker.limit_files(None);
     assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 3, "")])), [0]);
     assert_eq!(committed(&mut broker.kill().start().client(), "g")[0].1, 3);
 }
 
 #[test]
 fn at_the_memory_limit_nothing_is_added_and_commits_go_on() {
-    let (broker, mut client, topic) = start(&["spool.group.memory.bytes=65536", "spool.cores=1"]);
+    let (broker, mut client, topic) = start_for_groups(&["spool.group.memory.bytes=65536", "spool.cores=1"]);
     let member = client.call(&join_request("old", "", &topic), 3).member_id;
     let mut commit_to =
         |group: usize| commit(&mut client, &commit_request(&format!("g{group}"), &topic, &[(0, 1, "")]))[0];
@@ -240,12 +203,12 @@ fn at_the_memory_limit_nothing_is_added_and_commits_go_on() {
 
 #[test]
 fn a_deleted_offsets_topic_is_made_again_on_demand() {
-    let (_broker, mut client, topic) = start(&[]);
+    let (_broker, mut client, topic) = start_for_groups(&[]);
     commit(&mut client, &commit_request("g", &topic, &[(0, 1, "")]));
     let request =
         DeleteTopicsRequest::default().with_topic_names(vec![TopicName(text("__consumer_offsets"))]);
     assert_eq!(client.call(&request, 5).responses[0].error_code, 0);
-    assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 2, "")])), [NOT_COORDINATOR]);
+    assert_eq!(commit(&mut client, &commit_request("g", &topic, &[(0, 2, "")])), [code::NOT_COORDINATOR]);
     assert_eq!(client.call(&find_coordinator_request("g", 3), 3).error_code, 0);
     assert_eq!(committed(&mut client, "g"), []);
 }

@@ -146,8 +146,6 @@ fn a_node_whose_id_is_in_use_is_refused() {
 
 #[test]
 fn voters_are_added_and_removed_online() {
-    const VOTER_NOT_FOUND: i16 = 127;
-    const DUPLICATE_VOTER: i16 = 126;
     let mut cluster = Cluster::start(&[]);
     cluster.add(4, "controller", &[&cluster.bootstrap_servers(&[1, 2, 3])]);
     cluster.add(5, "broker", &[&cluster.bootstrap_servers(&[1, 2, 3])]);
@@ -156,7 +154,7 @@ fn voters_are_added_and_removed_online() {
     let vote = |id, votes| set_vote(&cluster, id, directory_of(&quorum, id), votes);
     assert_eq!(
         [vote(5, true), vote(1, true), vote(4, false)],
-        [code::INVALID_REQUEST, DUPLICATE_VOTER, VOTER_NOT_FOUND]
+        [code::INVALID_REQUEST, code::DUPLICATE_VOTER, code::VOTER_NOT_FOUND]
     );
     assert_eq!(set_vote(&cluster, 4, Uuid::from_u128(7), true), code::INVALID_REQUEST);
     assert_eq!(vote(4, true), 0);
@@ -203,9 +201,7 @@ fn one_node_with_data_grows_to_three() {
 
 #[test]
 fn without_a_quorum_partitions_serve_and_admin_requests_fail() {
-    let mut cluster = Cluster::new(&[]);
-    cluster.add(1, "controller", &[&cluster.voters(&[1])]);
-    (2..=3).for_each(|id| cluster.add(id, "broker", &[&cluster.voters(&[1])]));
+    let mut cluster = Cluster::apart(&[2, 3], &[]);
     cluster.start_nodes(&[1, 2, 3]);
     let topic = cluster.create("t", &[&[2, 3]], &["min.insync.replicas=2"]);
     cluster.kill(1);

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::fetch_request::ReplicaState;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
@@ -11,14 +10,6 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::*;
 
 use crate::support::*;
-
-const NOT_LEADER_OR_FOLLOWER: i16 = 6;
-const NOT_COORDINATOR: i16 = 16;
-const NOT_ENOUGH_REPLICAS: i16 = 19;
-const NOT_ENOUGH_REPLICAS_AFTER_APPEND: i16 = 20;
-const FENCED_LEADER_EPOCH: i16 = 74;
-const STALE_BROKER_EPOCH: i16 = 77;
-const OFFSET_NOT_AVAILABLE: i16 = 78;
 
 pub const SHORT_POLLS: &str = "replica.fetch.wait.max.ms=20";
 const SHORT_LAG: [&str; 2] = ["replica.lag.time.max.ms=500", SHORT_POLLS];
@@ -32,9 +23,7 @@ pub fn patient(brokers: &[i32], settings: &[&str]) -> Cluster {
         "replica.fetch.wait.max.ms=600000",
         "auto.leader.rebalance.enable=false",
     ];
-    let mut cluster = Cluster::new(&[&base, settings].concat());
-    cluster.add(1, "controller", &[&cluster.voters(&[1])]);
-    brokers.iter().for_each(|id| cluster.add(*id, "broker", &[&cluster.voters(&[1])]));
+    let mut cluster = Cluster::apart(brokers, &[&base, settings].concat());
     cluster.start_nodes(&[&[1], brokers].concat());
     cluster
 }
@@ -73,10 +62,7 @@ fn produce_within(client: &mut Client, topic: &Topic, batch: &Batch, timeout_ms:
 
 /// The error code and the low watermark.
 pub fn delete_before(client: &mut Client, topic: &Topic, offset: i64, timeout_ms: i32) -> (i16, i64) {
-    let partition = DeleteRecordsPartition::default().with_offset(offset);
-    let wanted = DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
-    let reply = client
-        .call(&DeleteRecordsRequest::default().with_topics(vec![wanted]).with_timeout_ms(timeout_ms), 2);
+    let reply = client.call(&delete_records_request(topic, 0, offset).with_timeout_ms(timeout_ms), 2);
     (reply.topics[0].partitions[0].error_code, reply.topics[0].partitions[0].low_watermark)
 }
 
@@ -119,10 +105,13 @@ fn under_the_minimum_isr_acks_all_is_refused_and_the_watermark_stands_still_thro
     client.send(&produce_request(&topic, &[(0, Batch::of(["after"]).encode())]), PRODUCE);
     wait_until("the leader has the batch", || values(&stored(&cluster, 2, &topic, 0).unwrap()).len() == 4);
     cluster.kill(3);
-    assert_eq!(first(client.receive::<ProduceRequest>(PRODUCE)).error_code, NOT_ENOUGH_REPLICAS_AFTER_APPEND);
+    assert_eq!(
+        first(client.receive::<ProduceRequest>(PRODUCE)).error_code,
+        code::NOT_ENOUGH_REPLICAS_AFTER_APPEND
+    );
     assert_eq!(
         client.try_produce(&topic, 0, &Batch::of(["before"]).encode()).error_code,
-        NOT_ENOUGH_REPLICAS
+        code::NOT_ENOUGH_REPLICAS
     );
     write(&mut client, &topic, &Batch::of(["one"]));
     assert_eq!(client.read_values(&topic, 0), sent);
@@ -181,9 +170,9 @@ fn a_new_leader_knows_each_producer_and_holds_back_what_is_not_committed() {
 
     let mut client = cluster.client(3);
     wait_until("the new leader serves", || {
-        client.list_offset(&topic, 0, LATEST).error_code != NOT_LEADER_OR_FOLLOWER
+        client.list_offset(&topic, 0, LATEST).error_code != code::NOT_LEADER_OR_FOLLOWER
     });
-    assert_eq!(client.list_offset(&topic, 0, LATEST).error_code, OFFSET_NOT_AVAILABLE);
+    assert_eq!(client.list_offset(&topic, 0, LATEST).error_code, code::OFFSET_NOT_AVAILABLE);
     assert_eq!(produce_within(&mut client, &topic, &batches[1], 50), code::REQUEST_TIMED_OUT);
     cluster.thaw(4);
     assert_eq!([1, 0, 2].map(|index| client.produce(&topic, 0, &batches[index])), [1, 0, 2]);
@@ -209,9 +198,12 @@ fn requests_to_the_wrong_broker_or_epoch_are_told_where_the_leader_is() {
         let PartitionProduceResponse { error_code, current_leader: hint, .. } = first(reply);
         assert_eq!(
             (error_code, hint.leader_id.0, hint.leader_epoch),
-            (NOT_LEADER_OR_FOLLOWER, 3, leader_epoch)
+            (code::NOT_LEADER_OR_FOLLOWER, 3, leader_epoch)
         );
-        assert_eq!(cluster.client(other).list_offset(&topic, 0, LATEST).error_code, NOT_LEADER_OR_FOLLOWER);
+        assert_eq!(
+            cluster.client(other).list_offset(&topic, 0, LATEST).error_code,
+            code::NOT_LEADER_OR_FOLLOWER
+        );
     }
     let under = |epoch| {
         let mut request = fetch_request(&topic, &[(0, 0)]);
@@ -221,16 +213,19 @@ fn requests_to_the_wrong_broker_or_epoch_are_told_where_the_leader_is() {
     let reply = client.call(&under(leader_epoch - 1), 16);
     assert_eq!(reply.node_endpoints[0].port, port);
     let data = partitions(reply).remove(0);
-    assert_eq!((data.error_code, data.current_leader.leader_epoch), (FENCED_LEADER_EPOCH, leader_epoch));
+    assert_eq!(
+        (data.error_code, data.current_leader.leader_epoch),
+        (code::FENCED_LEADER_EPOCH, leader_epoch)
+    );
     assert_eq!(
         partitions(client.call(&under(leader_epoch + 1), 16))[0].error_code,
         code::UNKNOWN_LEADER_EPOCH
     );
     for (id, epoch, code) in [
-        (2, -1, FENCED_LEADER_EPOCH),
-        (2, 0, STALE_BROKER_EPOCH),
+        (2, -1, code::FENCED_LEADER_EPOCH),
+        (2, 0, code::STALE_BROKER_EPOCH),
         (2, 1, code::UNKNOWN_LEADER_EPOCH),
-        (4, 0, NOT_LEADER_OR_FOLLOWER),
+        (4, 0, code::NOT_LEADER_OR_FOLLOWER),
     ] {
         let request = under(leader_epoch + epoch)
             .with_replica_state(ReplicaState::default().with_replica_id(id.into()).with_replica_epoch(0));
@@ -267,7 +262,7 @@ fn a_consumer_is_sent_to_the_follower_in_its_rack_and_woken_there() {
     leader.produce(&topic, 0, &Batch::of(["b"]));
     assert_eq!(values(records(&partitions(follower.receive::<FetchRequest>(FETCH))[0])), [b"b"]);
     let too_old = fetch_request(&topic, &[(0, 0)]);
-    assert_eq!(partitions(follower.call(&too_old, 10))[0].error_code, NOT_LEADER_OR_FOLLOWER);
+    assert_eq!(partitions(follower.call(&too_old, 10))[0].error_code, code::NOT_LEADER_OR_FOLLOWER);
 }
 
 #[test]
@@ -286,7 +281,7 @@ fn a_coordinator_answers_once_its_followers_have_the_commit_and_moves_with_its_p
     assert_eq!(find(&cluster).port, i32::from(cluster.node(old).address().port()));
     let (mut client, follower) = (cluster.client(old), if old == 4 { 3 } else { 4 });
     wait_until("the coordinator serves", || committed(&mut client) == Ok(-1));
-    assert_eq!(committed(&mut cluster.client(follower)), Err(NOT_COORDINATOR));
+    assert_eq!(committed(&mut cluster.client(follower)), Err(code::NOT_COORDINATOR));
 
     cluster.freeze(follower);
     client.send(&commit_request("g", &topic, &[(0, 7, "")]), 8);
@@ -329,10 +324,10 @@ fn a_leader_that_may_be_deposed_does_not_call_a_sequence_wrong() {
         let request = produce_request(&topic, &[(0, Batch::of(["b"]).by(id, 0, sequence).encode())]);
         client.call(&request.with_acks(1), PRODUCE).responses[0].partition_responses[0].error_code
     };
-    assert_eq!(send(9), 45);
+    assert_eq!(send(9), code::OUT_OF_ORDER_SEQUENCE);
     cluster.freeze(3);
     assert_eq!(send(1), 0);
-    wait_until("it has doubts", || send(9) == NOT_LEADER_OR_FOLLOWER);
+    wait_until("it has doubts", || send(9) == code::NOT_LEADER_OR_FOLLOWER);
     cluster.thaw(3);
-    wait_until("it is sure again", || send(9) == 45);
+    wait_until("it is sure again", || send(9) == code::OUT_OF_ORDER_SEQUENCE);
 }

@@ -1,9 +1,8 @@
 //! What a follower does to its log: it copies, cuts, starts over, deletes and compacts.
 
-use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::*;
-use rustix::process::{Resource, Rlimit, prlimit};
 
+use crate::configs::alter;
 use crate::replication::*;
 use crate::support::*;
 
@@ -45,8 +44,21 @@ fn more_partitions_than_one_request_or_reply_holds_are_all_replicated() {
     let reply = client.call(&produce_request(&topic, &batches), PRODUCE);
     assert!(reply.responses[0].partition_responses.iter().all(|partition| partition.error_code == 0));
     assert!((0..1100).all(|index| stored(&cluster, 3, &topic, index) == stored(&cluster, 2, &topic, index)));
+}
 
-    // The follower's connection goes to the core with the traffic. One of these two is on the other core.
+#[test]
+fn a_followers_connection_moves_to_the_core_with_the_traffic_and_replicates_on() {
+    let mut cluster = patient(&[2], &[]);
+    cluster.add(3, "broker", &[&cluster.voters(&[1]), "spool.cores=1"]);
+    cluster.start_nodes(&[3]);
+    let topic = cluster.create("t", &[&[2, 3][..]; 2], &[]);
+    let mut client = cluster.client(2);
+    wait_until("the leader has both partitions", || {
+        (0..2).all(|index| client.fetch(&topic, index, 0).error_code == 0)
+    });
+    (0..2).for_each(|index| _ = client.fill(&topic, index, 1, 10));
+
+    // One of the two partitions is not on the connection's core.
     let moves = || cluster.node(2).metric("spool_connections_moved_total");
     let (before, mut index) = (moves(), 0);
     wait_until("the connection has moved", || {
@@ -61,7 +73,10 @@ fn more_partitions_than_one_request_or_reply_holds_are_all_replicated() {
         index = 1 - index;
         false
     });
-    assert_eq!([0, 1099].map(|index| client.fill(&topic, index, 1, 10).len()), [1, 1]);
+    for index in 0..2 {
+        client.fill(&topic, index, 1, 10);
+        assert!(stored(&cluster, 3, &topic, index).unwrap() == stored(&cluster, 2, &topic, index).unwrap());
+    }
 }
 
 #[test]
@@ -214,18 +229,15 @@ fn a_follower_without_room_lags_and_catches_up_by_itself() {
     // Where the ISR can do without it, it leaves.
     let [topic, other] = [("t", "min.insync.replicas=2"), ("other", "min.insync.replicas=1")]
         .map(|(name, setting)| cluster.create(name, &[&[2, 3]], &[setting]));
-    let limit = |current| {
-        prlimit(Some(cluster.node(3).pid()), Resource::Fsize, Rlimit { current, maximum: None }).unwrap()
-    };
     let mut client = cluster.client(2);
     client.fill(&topic, 0, 2, 400_000);
-    limit(Some(1_000_000));
+    cluster.node(3).limit_files(Some(1_000_000));
     client.send(&produce_request(&topic, &[(0, Batch::of([noise(9, 400_000)]).encode())]), PRODUCE);
     cluster.node(3).expect_log(&["cannot write"]);
     cluster.client(2).fill(&other, 0, 3, 400_000);
     cluster.await_isr(&other, 0, &[2]);
     client.expect_silence();
-    limit(None);
+    cluster.node(3).limit_files(None);
     cluster.await_isr(&other, 0, &[2, 3]);
     assert_eq!(client.receive::<ProduceRequest>(PRODUCE).responses[0].partition_responses[0].base_offset, 2);
     assert!(stored(&cluster, 3, &topic, 0) == stored(&cluster, 2, &topic, 0));
@@ -249,10 +261,7 @@ fn a_throttle_holds_back_only_replicas_outside_the_isr_until_it_is_lifted() {
         client.fill(&in_sync, 0, 30, 1000);
         assert_eq!(copied(), 1, "{side}");
 
-        let lifted = AlterableConfig::default().with_name(text(&rate)).with_value(Some(text("100000")));
-        let brokers = AlterConfigsResource::default().with_resource_type(4).with_configs(vec![lifted]);
-        let reply = client.call(&IncrementalAlterConfigsRequest::default().with_resources(vec![brokers]), 1);
-        assert_eq!(reply.responses[0].error_code, 0);
+        alter(&mut client, (4, ""), &[&format!("{rate}=100000")]);
         cluster.await_isr(&moved, 0, &[2, 3]);
         await_same_bytes(&cluster, &moved, [2, 3]);
     }

@@ -4,13 +4,9 @@ use std::ops::RangeInclusive;
 
 use bytes::Buf;
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Decodable, Message, Request};
+use kafka_protocol::protocol::{Decodable, Request};
 
 use crate::support::*;
-
-fn versions<R: Message>() -> RangeInclusive<i16> {
-    R::VERSIONS.min..=R::VERSIONS.max
-}
 
 fn api_versions_request() -> ApiVersionsRequest {
     ApiVersionsRequest::default()
@@ -25,7 +21,7 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
     }
     let mut expected = [
         // Older librdkafka stops compressing unless it sees Produce v0.
-        (ProduceRequest::KEY, 0..=ProduceRequest::VERSIONS.max),
+        (ProduceRequest::KEY, 0..=*versions::<ProduceRequest>().end()),
         entry::<FetchRequest>(),
         entry::<ListOffsetsRequest>(),
         entry::<MetadataRequest>(),
@@ -277,10 +273,11 @@ fn init_producer_id_at_every_version() {
 }
 
 #[test]
-fn find_coordinator_at_every_version_names_this_node_or_none() {
+fn find_coordinator_at_every_version_names_this_node() {
     let broker = Broker::start(&[]);
     let mut client = broker.client();
-    let allowed = [(0, 1, i32::from(broker.address().port())), (code::COORDINATOR_NOT_AVAILABLE, -1, -1)];
+    ["a", "b"].into_iter().for_each(|group| _ = coordinator(broker.address(), 0, group));
+    let this_node = (0, 1, i32::from(broker.address().port()));
     for version in versions::<FindCoordinatorRequest>() {
         let request = FindCoordinatorRequest::default();
         let answers = if version < 4 {
@@ -292,6 +289,6 @@ fn find_coordinator_at_every_version_names_this_node_or_none() {
             assert_eq!(found.iter().map(|one| one.key.as_str()).collect::<Vec<_>>(), ["a", "b"]);
             found.iter().map(|one| (one.error_code, one.node_id.0, one.port)).collect()
         };
-        assert!(answers.iter().all(|answer| allowed.contains(answer)), "v{version}: {answers:?}");
+        assert!(answers.iter().all(|answer| *answer == this_node), "v{version}: {answers:?}");
     }
 }

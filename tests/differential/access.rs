@@ -2,7 +2,7 @@
 
 use kafka_protocol::messages::*;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 
 pub fn run(probe: &mut Probe) {

@@ -7,7 +7,7 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::*;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 
 const TOPIC: i8 = 2;
@@ -188,14 +188,14 @@ fn describe(probe: &mut Probe, topic: &Topic) {
         .with_pattern_type_filter(1)
         .with_operation(1)
         .with_permission_type(1);
-    probe.ask_all("no authorizer", &acls);
+    probe.ask_all("empty names", &acls);
     let creation = create_acls_request::AclCreation::default()
         .with_resource_type(2)
         .with_resource_name(text("t"))
         .with_operation(3)
         .with_permission_type(3);
     probe.ask_all(
-        "no authorizer",
+        "one literal topic",
         &CreateAclsRequest::default()
             .with_creations(vec![creation.with_principal(text("User:a")).with_host(text("*"))]),
     );
@@ -203,5 +203,5 @@ fn describe(probe: &mut Probe, topic: &Topic) {
         .with_resource_type_filter(1)
         .with_operation(1)
         .with_permission_type(1);
-    probe.ask_all("no authorizer", &DeleteAclsRequest::default().with_filters(vec![filter]));
+    probe.ask_all("empty names", &DeleteAclsRequest::default().with_filters(vec![filter]));
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::Request;
@@ -17,10 +16,6 @@ pub struct Probe {
     pub client: Client,
     /// By request, case and version.
     pub replies: BTreeMap<(String, String, i16), Tree>,
-}
-
-pub fn versions<R: Request>() -> RangeInclusive<i16> {
-    R::VERSIONS.min..=R::VERSIONS.max
 }
 
 impl Probe {

@@ -1,12 +1,11 @@
 //! Writing, reading, finding and deleting records.
 
-use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
 use kafka_protocol::messages::*;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 
 pub fn run(probe: &mut Probe) {
@@ -128,21 +127,15 @@ fn epochs(probe: &mut Probe, topic: &Topic) {
 }
 
 fn delete_records(probe: &mut Probe, topic: &Topic, compacted: &Topic) {
-    let request = |topic: &Topic, index, offset| {
-        let partition = DeleteRecordsPartition::default().with_partition_index(index).with_offset(offset);
-        let topic =
-            DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
-        DeleteRecordsRequest::default().with_timeout_ms(30_000).with_topics(vec![topic])
-    };
-    probe.ask_all("past the end", &request(topic, 0, 7));
-    probe.ask_all("negative", &request(topic, 0, -2));
-    probe.ask_all("unknown partition", &request(topic, 9, 0));
-    probe.ask_all("compacted", &request(compacted, 0, 0));
-    probe.ask_all("inside a batch", &request(topic, 0, 3));
-    probe.ask_all("backwards", &request(topic, 0, 1));
+    probe.ask_all("past the end", &delete_records_request(topic, 0, 7));
+    probe.ask_all("negative", &delete_records_request(topic, 0, -2));
+    probe.ask_all("unknown partition", &delete_records_request(topic, 9, 0));
+    probe.ask_all("compacted", &delete_records_request(compacted, 0, 0));
+    probe.ask_all("inside a batch", &delete_records_request(topic, 0, 3));
+    probe.ask_all("backwards", &delete_records_request(topic, 0, 1));
     probe.ask_all("deleted records", &fetch_request(topic, &[(0, 2)]));
     probe.ask_all("first kept record", &fetch_request(topic, &[(0, 3)]));
     probe.ask_all("earliest after deletion", &list_offsets_request(topic, 0, EARLIEST));
     probe.ask_all("time of a deleted record", &list_offsets_request(topic, 0, 1000));
-    probe.ask_all("everything", &request(topic, 0, -1));
+    probe.ask_all("everything", &delete_records_request(topic, 0, -1));
 }

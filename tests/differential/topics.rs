@@ -4,7 +4,7 @@ use kafka_protocol::messages::create_topics_request::CreatableReplicaAssignment;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::*;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 
 pub fn run(probe: &mut Probe) {

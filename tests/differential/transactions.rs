@@ -6,7 +6,7 @@ use kafka_protocol::messages::add_partitions_to_txn_request::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Message;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 
 pub fn run(probe: &mut Probe) {
@@ -165,9 +165,7 @@ fn attempt(probe: &mut Probe, topic: &Topic, state: State, who: Who, act: Act, v
             let request = producer.produce_request(topic, i32::from(act != Act::Write), Batch::of(["b"]));
             write(probe, &case, &request, version);
         }
-        Act::Commit | Act::Abort => {
-            _ = probe.ask(&case, &end_request(&producer, act == Act::Commit), version)
-        }
+        Act::Commit | Act::Abort => _ = probe.ask(&case, &producer.end_request(act == Act::Commit), version),
     }
     wait_until("the markers are written", || !producer.describe().transaction_state.starts_with("Prepare"));
     describe(probe, &name, &[&name]);
@@ -221,14 +219,6 @@ fn add_offsets_request(producer: &Transactor, group: &str) -> AddOffsetsToTxnReq
         .with_group_id(group_id(group))
 }
 
-fn end_request(producer: &Transactor, commits: bool) -> EndTxnRequest {
-    EndTxnRequest::default()
-        .with_transactional_id(producer.wire_name())
-        .with_producer_id(producer.id.into())
-        .with_producer_epoch(producer.epoch)
-        .with_committed(commits)
-}
-
 fn bad_input(probe: &mut Probe, topic: &Topic) {
     let new = Transactor::at(probe.address, "new", false).init_request();
     probe.ask_all("transactional", &new);
@@ -248,7 +238,7 @@ fn bad_input(probe: &mut Probe, topic: &Topic) {
         }
         probe.ask_all(case, &add_offsets_request(&stranger, "g"));
         probe.ask_all(case, &stranger.offset_request("g", topic, 1));
-        probe.ask_all(case, &end_request(&stranger, true));
+        probe.ask_all(case, &stranger.end_request(true));
         let request = stranger.produce_request(topic, 0, Batch::of(["a"]));
         versions::<ProduceRequest>().for_each(|version| write(probe, case, &request, version));
         describe(probe, case, &[name]);

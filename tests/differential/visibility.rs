@@ -4,7 +4,7 @@ use kafka_protocol::messages::write_txn_markers_request::{WritableTxnMarker, Wri
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Message;
 
-use crate::probe::{Probe, versions};
+use crate::probe::Probe;
 use crate::support::*;
 use crate::transactions::start;
 

@@ -32,6 +32,15 @@ impl Cluster {
         cluster
     }
 
+    /// A controller 1, which these brokers cannot take with them when they fail. No node is started.
+    pub fn apart(brokers: &[i32], settings: &[&str]) -> Self {
+        let mut cluster = Self::new(settings);
+        let voters = cluster.voters(&[1]);
+        cluster.add(1, "controller", &[&voters]);
+        brokers.iter().for_each(|id| cluster.add(*id, "broker", &[&voters]));
+        cluster
+    }
+
     /// Without nodes. Each that is added gets `settings`.
     pub fn new(settings: &[&str]) -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);

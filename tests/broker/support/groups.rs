@@ -1,4 +1,4 @@
-//! Ordinary requests of consumer groups, which a test then bends.
+//! Ordinary requests of consumer groups, which a test then bends, and a broker to send them to.
 
 use bytes::Bytes;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
@@ -12,7 +12,7 @@ use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
-use super::{Topic, text};
+use super::{Broker, Client, Topic, text};
 
 pub fn group_id(group: &str) -> GroupId {
     GroupId(text(group))
@@ -165,4 +165,39 @@ pub fn consumer_ack(
 pub fn assigned(reply: &ConsumerGroupHeartbeatResponse) -> Option<Vec<i32>> {
     let topics = &reply.assignment.as_ref()?.topic_partitions;
     Some(topics.iter().flat_map(|topic| topic.partitions.iter().copied()).collect())
+}
+
+/// A broker with its offsets topic, and a topic of four partitions.
+pub fn start_for_groups(settings: &[&str]) -> (Broker, Client, Topic) {
+    let base = [
+        "offsets.topic.num.partitions=4",
+        "group.initial.rebalance.delay.ms=0",
+        "group.min.session.timeout.ms=1",
+        "group.consumer.assignment.interval.ms=0",
+    ];
+    let broker = Broker::start(&[&base, settings].concat());
+    let mut client = broker.client();
+    assert_eq!(client.call(&find_coordinator_request("g", 3), 3).error_code, 0);
+    let topic = client.create("t", 4, &[]);
+    (broker, client, topic)
+}
+
+pub fn commit(client: &mut Client, request: &OffsetCommitRequest) -> Vec<i16> {
+    client.call(request, 9).topics[0].partitions.iter().map(|partition| partition.error_code).collect()
+}
+
+/// Each partition with its offset and metadata.
+pub fn committed(client: &mut Client, group: &str) -> Vec<(i32, i64, String)> {
+    let group = client.call(&offset_fetch_request(group, None, 9), 9).groups.remove(0);
+    assert_eq!(group.error_code, 0);
+    let partitions = group.topics.into_iter().flat_map(|topic| topic.partitions);
+    partitions.map(|p| (p.partition_index, p.committed_offset, p.metadata.unwrap().to_string())).collect()
+}
+
+pub fn listed(client: &mut Client) -> Vec<String> {
+    let groups = client.call(&ListGroupsRequest::default(), 5).groups;
+    let mut lines: Vec<_> =
+        groups.iter().map(|g| format!("{} {} {}", g.group_id.0, g.group_type, g.group_state)).collect();
+    lines.sort();
+    lines
 }

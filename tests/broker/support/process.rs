@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::{Client, PATIENCE, Topic, wait_until};
@@ -177,6 +177,12 @@ impl Broker {
 
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
+    }
+
+    /// Limits the size of each file that it writes, which plays a full disk. `None` lifts the limit.
+    #[track_caller]
+    pub fn limit_files(&self, bytes: Option<u64>) {
+        prlimit(Some(self.pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();
     }
 
     pub fn address(&self) -> SocketAddr {

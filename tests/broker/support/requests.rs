@@ -1,15 +1,19 @@
 //! Ordinary requests, which a test then bends. Each names its topic both ways, so it suits every version.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Message, StrBytes};
 use uuid::Uuid;
 
 const TIMEOUT_MS: i32 = 60_000;
@@ -33,6 +37,10 @@ impl Topic {
 
 pub fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
+}
+
+pub fn versions<R: Message>() -> RangeInclusive<i16> {
+    R::VERSIONS.min..=R::VERSIONS.max
 }
 
 pub fn metadata_request(names: &[&str], create: bool) -> MetadataRequest {
@@ -106,6 +114,32 @@ pub fn list_offsets_request(topic: &Topic, partition: i32, time: i64) -> ListOff
     ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![
         ListOffsetsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]),
     ])
+}
+
+pub fn delete_records_request(topic: &Topic, partition: i32, offset: i64) -> DeleteRecordsRequest {
+    let partition = DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
+    let wanted = DeleteRecordsTopic::default().with_name(topic.wire_name()).with_partitions(vec![partition]);
+    DeleteRecordsRequest::default().with_topics(vec![wanted]).with_timeout_ms(30_000)
+}
+
+/// For a kind of resource and its name. Each edit is `key=value`, `key+=items`, `key-=items`, or a bare `key` to delete.
+pub fn edits((kind, name): (i8, &str), edits: &[&str]) -> AlterConfigsResource {
+    let configs = edits.iter().map(|edit| {
+        let with =
+            |(operation, mark)| edit.split_once(mark).map(|(key, value)| (operation, key, Some(value)));
+        let (operation, key, value) =
+            [(2, "+="), (3, "-="), (0, "=")].into_iter().find_map(with).unwrap_or((1, edit, None));
+        AlterableConfig::default()
+            .with_name(text(key))
+            .with_config_operation(operation)
+            .with_value(value.map(text))
+    });
+    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+    resource.with_configs(configs.collect())
+}
+
+pub fn alter_request(resources: impl Into<Vec<AlterConfigsResource>>) -> IncrementalAlterConfigsRequest {
+    IncrementalAlterConfigsRequest::default().with_resources(resources.into())
 }
 
 /// The partitions of a Fetch reply that has no error of its own, in order of index.

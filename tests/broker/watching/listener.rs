@@ -1,7 +1,6 @@
 //! The HTTP listener, against clients that are wrong, slow or many.
 
 use super::*;
-use crate::offsets::start;
 
 #[test]
 fn a_wrong_request_is_told_what_is_wrong() {
@@ -62,24 +61,27 @@ fn silent_clients_hold_up_nobody_and_are_closed() {
 
 #[test]
 fn clients_that_do_not_read_hold_up_nobody_and_hold_little_memory() {
-    let (broker, mut client, _) = start(&[]);
+    let (broker, mut client, _) = start_for_groups(&[]);
     let topic = client.create(&"t".repeat(249), 100, &[]);
     let all: Vec<_> = (0..100).map(|index| (index, 0, "")).collect();
     for group in 0..200 {
         commit(&mut client, &commit_request(&format!("{group:0255}"), &topic, &all));
     }
-    let size = get(&broker, "/metrics").body.len();
-    assert!(size > 20 << 20, "no socket's buffers take so much");
+    // No socket's buffers take so much. A scrape that leaves out a slow shard may be smaller.
     let stall = |_| {
-        let mut stream = connect(broker.metrics_address()).unwrap();
-        stream.write_all(&request_for("/metrics")).unwrap();
-        stream.peek(&mut [0]).unwrap();
-        stream
+        let mut stalled = None;
+        wait_until("a reply is over 20 MiB", || {
+            let (mut stream, mut head) = (connect(broker.metrics_address()).unwrap(), [0; 1024]);
+            stream.write_all(&request_for("/metrics")).unwrap();
+            let seen = stream.peek(&mut head).unwrap();
+            stalled = Some(stream);
+            content_length(&String::from_utf8_lossy(&head[..seen])).is_some_and(|length| length > 20 << 20)
+        });
+        stalled.unwrap()
     };
     let stalled: Vec<_> = (0..5).map(stall).collect();
     assert_eq!(get(&broker, "/healthz").status, 200);
-    let is_whole = |stream| {
-        read_reply(stream).is_ok_and(|reply| reply.body.ends_with('\n') && reply.body.len() + 5000 > size)
-    };
+    let is_whole =
+        |stream| read_reply(stream).is_ok_and(|reply| content_length(&reply.head) == Some(reply.body.len()));
     assert!(is_whole(&stalled[4]) && !is_whole(&stalled[0]));
 }

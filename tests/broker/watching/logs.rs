@@ -3,13 +3,12 @@
 use serde_json::Value;
 
 use super::*;
-use crate::offsets::start;
 
 const FORGED: &str = "x\n2030-01-01T00:00:00.000Z ERROR forged\r\x1b[2J\u{85}\u{2028}\"}\\";
 
 /// Has a client's text logged as the name of a group and of a client.
 fn log_with_hostile_names(settings: &[&str]) -> String {
-    let (broker, mut client, topic) = start(settings);
+    let (broker, mut client, topic) = start_for_groups(settings);
     join_and_commit(&mut client, FORGED, FORGED, &topic, 0);
     broker.expect_log(&["forged"]);
     let (mut file, mut log) = (broker.log_file(), String::new());

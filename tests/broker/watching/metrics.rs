@@ -1,11 +1,10 @@
 //! What `/metrics` says.
 
 use super::*;
-use crate::offsets::start;
 
 #[test]
 fn requests_are_timed_and_their_errors_counted() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     client.fill(&topic, 0, 7, 100);
     client.try_produce(&topic, 9, &Batch::of(["x"]).encode());
     client.call(&fetch_request(&topic, &[(0, 7)]).with_max_wait_ms(300), FETCH);
@@ -43,7 +42,7 @@ fn requests_are_timed_and_their_errors_counted() {
 
 #[test]
 fn every_replica_and_offset_is_there_once_however_many_slices_it_takes() {
-    let (broker, mut client, small) = start(&["offsets.topic.num.partitions=3"]);
+    let (broker, mut client, small) = start_for_groups(&["offsets.topic.num.partitions=3"]);
     let large = client.create("large", 700, &[]);
     client.fill(&large, 699, 5, 10);
     client.fill(&small, 2, 9, 10);
@@ -74,7 +73,7 @@ fn every_replica_and_offset_is_there_once_however_many_slices_it_takes() {
 
 #[test]
 fn a_groups_name_stays_inside_its_label() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     let long = "x".repeat(30_000);
     for group in [HOSTILE, "a\0\r\x1b", &format!("{long}1"), &format!("{long}2")] {
         join_and_commit(&mut client, group, HOSTILE, &topic, 0);
@@ -91,7 +90,7 @@ fn a_groups_name_stays_inside_its_label() {
 
 #[test]
 fn offsets_beyond_the_limit_are_left_out_and_the_scrape_says_so() {
-    let (broker, mut client, _) = start(&[]);
+    let (broker, mut client, _) = start_for_groups(&[]);
     let topic = client.create(&"t".repeat(249), 100, &[]);
     let all: Vec<_> = (0..100).map(|index| (index, 0, "")).collect();
     for group in 0..320 {
@@ -134,7 +133,7 @@ fn a_cluster_shows_its_controller_and_what_a_lost_broker_costs() {
 
 #[test]
 fn the_manual_has_every_metric_and_the_alerts_name_no_other() {
-    let page = get(&start(&[]).0, "/metrics").body;
+    let page = get(&start_for_groups(&[]).0, "/metrics").body;
     let served: Vec<_> =
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let names_in = |text: &'static str| {

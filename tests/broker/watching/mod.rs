@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use crate::offsets::commit;
 use crate::support::*;
 
 /// Would end a label, a line of metrics, a line of the log, a JSON string, an attribute and a script.
@@ -29,6 +28,10 @@ fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+fn content_length(head: &str) -> Option<usize> {
+    head.lines().find_map(|line| line.strip_prefix("Content-Length:"))?.trim().parse().ok()
+}
+
 fn read_reply(stream: &TcpStream) -> io::Result<Reply> {
     let (mut reader, mut head, mut body) = (BufReader::new(stream), String::new(), String::new());
     while !head.ends_with("\r\n\r\n") {
@@ -36,8 +39,7 @@ fn read_reply(stream: &TcpStream) -> io::Result<Reply> {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
-    let length = head.lines().find_map(|line| line.strip_prefix("Content-Length:")).unwrap();
-    reader.take(length.trim().parse().unwrap()).read_to_string(&mut body)?;
+    reader.take(content_length(&head).unwrap() as u64).read_to_string(&mut body)?;
     Ok(Reply { status: head[9..12].parse().unwrap(), head, body })
 }
 

@@ -3,7 +3,6 @@
 use std::process::{Command, Stdio};
 
 use super::*;
-use crate::offsets::start;
 
 #[track_caller]
 fn promtool(arguments: &[&str], input: &str) {
@@ -19,7 +18,7 @@ fn promtool(arguments: &[&str], input: &str) {
 #[test]
 #[ignore = "needs promtool"]
 fn a_scrape_passes_the_parser_and_the_linter() {
-    let (broker, mut client, topic) = start(&[]);
+    let (broker, mut client, topic) = start_for_groups(&[]);
     client.fill(&topic, 0, 3, 10);
     client.try_create("t", 1, &[]);
     for group in [HOSTILE, "\\", "a\0\r\x1b", &"é".repeat(9000)] {
