@@ -54,7 +54,7 @@ fn a_segment_takes_a_second_descriptor_only_when_its_index_is_read() {
     assert_eq!(open("log"), 1);
     wait_until("a read needs the index", || {
         let data = partitions(client.call(&fetch_request(&topic, &[(0, 500)]), FETCH)).remove(0);
-        assert_eq!(values(&records(&data))[0], sent[500]);
+        assert_eq!(values(records(&data))[0], sent[500]);
         (open("log"), open("index")) == (1, 1)
     });
 }
