@@ -3,7 +3,7 @@
 
 All start from the same properties, on the same CPU, and take the same load from another CPU. Each is warmed
 up, they take turns, and the table has medians. Build with `cargo build --release --features yardsticks` first.
-The default run takes about an hour. Rows that --output has already stay on its page, unless they run again.
+The default run takes about 75 minutes. Rows that --output has stay on its page, unless they run again.
 """
 
 import argparse
