@@ -92,8 +92,12 @@ impl Log {
         self.segments.back_mut().expect("a log has a segment")
     }
 
+    fn index_of(&self, base_offset: i64) -> Option<usize> {
+        self.segments.binary_search_by_key(&base_offset, Segment::base_offset).ok()
+    }
+
     pub(super) fn segment_mut(&mut self, base_offset: i64) -> Option<&mut Segment> {
-        let index = self.segments.binary_search_by_key(&base_offset, Segment::base_offset).ok()?;
+        let index = self.index_of(base_offset)?;
         self.segments.get_mut(index)
     }
 
@@ -208,8 +212,7 @@ impl Log {
 
     /// How many descriptors a segment holds.
     pub fn descriptors(&self, base_offset: i64) -> usize {
-        let index = self.segments.binary_search_by_key(&base_offset, Segment::base_offset).ok();
-        let files = index.and_then(|index| self.segments[index].files.as_ref());
+        let files = self.index_of(base_offset).and_then(|index| self.segments[index].files.as_ref());
         files.map_or(0, |files| 1 + usize::from(files.offsets.is_some()))
     }
 

@@ -76,14 +76,20 @@ fn a_new_coordinator_finishes_what_the_old_one_has_decided() {
     wait_until("the marker is there", || cluster.client(4).read_committed(&topic, 0) == ["a"]);
 }
 
-#[test]
-fn a_marker_that_was_never_committed_is_taken_back() {
+/// The coordinator is on broker 2. The topic is on 3 and 4, and allows unclean elections.
+fn apart_from_the_coordinator(bumps: bool) -> (Cluster, Transactor, Topic) {
     let mut cluster = patient_cluster(&["transaction.state.log.replication.factor=1"]);
     cluster.start_nodes(&[1, 2]);
-    let mut producer = Transactor::start(cluster.node(2), "p", false);
+    let mut producer = Transactor::start(cluster.node(2), "p", bumps);
     cluster.start_nodes(&[3, 4]);
     let topic = cluster.create("t", &[&[3, 4]], &["unclean.leader.election.enable=true"]);
     producer.entry = cluster.node(3).address();
+    (cluster, producer, topic)
+}
+
+#[test]
+fn a_marker_that_was_never_committed_is_taken_back() {
+    let (mut cluster, mut producer, topic) = apart_from_the_coordinator(false);
     producer.write(&topic, 0, "a");
 
     // The cluster does not notice that the follower is gone.
@@ -115,12 +121,7 @@ fn a_marker_that_was_never_committed_is_taken_back() {
 
 #[test]
 fn aborts_that_an_unclean_election_has_lost_hide_no_later_records() {
-    let mut cluster = patient_cluster(&["transaction.state.log.replication.factor=1"]);
-    cluster.start_nodes(&[1, 2]);
-    let mut producer = Transactor::start(cluster.node(2), "p", true);
-    cluster.start_nodes(&[3, 4]);
-    let topic = cluster.create("t", &[&[3, 4]], &["unclean.leader.election.enable=true"]);
-    producer.entry = cluster.node(3).address();
+    let (mut cluster, mut producer, topic) = apart_from_the_coordinator(true);
     producer.write(&topic, 0, "before");
     producer.end(true);
     cluster.kill(4);
