@@ -5,6 +5,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use uuid::Uuid;
 
 use super::given::Given;
+use super::level::Level;
 use super::listeners::{Listener, Listeners, join_host_port, split_host_port};
 use super::message::{ConfigError, Origin, quoted};
 
@@ -24,6 +25,8 @@ pub struct Seed {
 pub struct ClusterSettings {
     /// The only cluster that the node may found or be in.
     pub id: Option<Uuid>,
+    /// The feature level above which this node keeps its cluster from rising.
+    pub held_level: Option<Level>,
     pub is_broker: bool,
     pub is_controller: bool,
     pub listener: Option<Listener>,
@@ -107,6 +110,7 @@ impl ClusterSettings {
         let rebalances = given.value("auto.leader.rebalance.enable").bool();
         Ok(Self {
             id: cluster_id(given)?,
+            held_level: given.get("spool.feature.level").map(|(level, _)| Level(level.int())),
             is_broker: is_broker(given),
             is_controller,
             listener,

@@ -14,6 +14,8 @@ fn code(text: Option<&str>) -> String {
 
 fn default(setting: &Setting) -> String {
     match setting.default {
+        // What these are when unset depends on the cluster, and the meaning says how.
+        _ if ["default.replication.factor", "min.insync.replicas"].contains(&setting.name) => String::new(),
         Some("9223372036854775807") => "2^63 - 1".to_owned(),
         other => code(other),
     }

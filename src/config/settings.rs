@@ -31,7 +31,8 @@ pub struct Settings {
     /// At least one.
     pub log_dirs: Vec<PathBuf>,
     pub num_partitions: i32,
-    pub default_replication_factor: i16,
+    /// `None`: three, as far as there are brokers.
+    pub default_replication_factor: Option<i16>,
     pub auto_create_topics: bool,
     pub delete_topic_enable: bool,
     /// `None` leaves the size to the kernel.
@@ -66,6 +67,8 @@ pub struct Settings {
     pub memory_bytes: Option<usize>,
     pub stall_timeout_ms: i64,
     pub disk_reserve_bytes: u64,
+    /// 0: there is no scrub.
+    pub scrub_bytes_per_second: u64,
     pub max_partitions: usize,
     /// Host (empty for every interface) and port.
     pub metrics_listener: Option<(String, u16)>,
@@ -147,7 +150,7 @@ impl Settings {
             replication: ReplicationSettings::build(&given)?,
             log_dirs: log_dirs(&given, warnings)?,
             num_partitions: given.value("num.partitions").int(),
-            default_replication_factor: given.value("default.replication.factor").int(),
+            default_replication_factor: optional("default.replication.factor").map(|factor| factor.int()),
             auto_create_topics: given.value("auto.create.topics.enable").bool(),
             delete_topic_enable: given.value("delete.topic.enable").bool(),
             socket_send_buffer_bytes: buffer("socket.send.buffer.bytes"),
@@ -177,6 +180,7 @@ impl Settings {
             memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
             stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
             disk_reserve_bytes: given.value("spool.disk.reserve.bytes").int(),
+            scrub_bytes_per_second: given.value("spool.scrub.bytes.per.second").int(),
             max_partitions: given.value("spool.max.partitions").int(),
             metrics_listener: metrics_listener(&given)?,
             shard_timeout_ms: given.value("spool.shard.timeout.ms").int(),

@@ -223,7 +223,8 @@ pub(super) static TABLE: &[Setting] = &[
     broker("delete.topic.enable", Bool, "true", "Whether topics may be deleted."),
     broker("num.partitions", int(1), "1", "The partitions of a topic whose creator names no number."),
     broker("default.replication.factor", between(1, i16::MAX as i64), "1",
-        "The replicas of a topic whose creator names no number."),
+        "The replicas of a topic whose creator names no number. Unset: three. With fewer brokers it has one on each, \
+         and gains the others as brokers join."),
 
     broker("group.initial.rebalance.delay.ms", int(0), "3000",
         "How long an empty classic group waits for more members before it assigns. Each newcomer renews the wait."),
@@ -258,7 +259,7 @@ pub(super) static TABLE: &[Setting] = &[
     broker("transaction.state.log.num.partitions", between(1, 10_000), "50", "The partitions of `__transaction_state`, when it is made."),
     broker("transaction.state.log.replication.factor", between(1, i16::MAX as i64), "3",
         "Its replicas. With fewer brokers it has one on each, and gains the others as brokers join."),
-    broker("transaction.state.log.min.isr", int(1), "2", "Its `min.insync.replicas`, when it is made."),
+    broker("transaction.state.log.min.isr", int(1), "2", "Its `min.insync.replicas`, when it is made. Unset: 2 counts as 1 while it has fewer than three replicas."),
     broker("transaction.state.log.segment.bytes", int(1024), "104857600", "Its `segment.bytes`, when it is made."),
     broker("spool.transaction.memory.bytes", long(1 << 16), "1073741824",
         "The memory that all transactional ids may take. It is apart from `spool.memory.bytes`."),
@@ -285,6 +286,11 @@ pub(super) static TABLE: &[Setting] = &[
     broker("spool.disk.reserve.bytes", long(0), "33554432",
         "The room that each data directory holds back, so that topics and records can be deleted and offsets committed \
          on a full disk. It is at most a sixteenth of the file system."),
+    broker("spool.scrub.bytes.per.second", long(0), "33554432",
+        "The fastest that the [scrub](storage.md#the-scrub) reads a broker's segments. 0: there is no scrub."),
+    optional("spool.feature.level", between(1, u16::MAX as i64),
+        "While this node is in the cluster, its [feature level](cluster.md#upgrading) rises no higher. Unset: it rises \
+         once every node supports the next."),
     broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
     optional("spool.metrics.listener", Text, "The `host:port` that serves [metrics, health checks and a page](operations.md). Unset: off."),
     broker("spool.shard.timeout.ms", int(100), "10000",
@@ -303,9 +309,12 @@ pub(super) static TABLE: &[Setting] = &[
         "The index size at which a segment is rolled."),
     inherited("log.index.interval.bytes", "index.interval.bytes", int(0), "4096",
         "The bytes of records between two index entries."),
+    inherited("spool.sync", "spool.sync", AnyCase(&["acks-all", "background"]), "acks-all",
+        "`acks-all`: a write with `acks=all` is [synced](faults.md) on every in-sync replica before its reply, and any \
+         other within a second. `background`: writing out is left to the kernel, as in Kafka."),
     inherited("log.flush.interval.messages", "flush.messages", long(1), NEVER,
-        "A partition is synced after this many records. With 1, an acknowledged record survives a power cut."),
-    inherited("log.flush.interval.ms", "flush.ms", long(0), NEVER, "The longest that a record stays unsynced."),
+        "A partition is also synced after this many records. With 1, `acks=1` waits for the sync too."),
+    inherited("log.flush.interval.ms", "flush.ms", long(0), NEVER, "The longest that a record stays unsynced, if `spool.sync` allows longer."),
     fallback("log.flush.scheduler.interval.ms", "log.flush.interval.ms", 1, long(0),
         "Stands in for `log.flush.interval.ms`, if that is unset."),
     inherited("log.retention.ms", "retention.ms", long(-1), WEEK_MS,
@@ -322,7 +331,8 @@ pub(super) static TABLE: &[Setting] = &[
         "`delete` turns retention on. `compact` turns [compaction](compaction.md) on, and makes keys compulsory."),
     inherited("message.max.bytes", "max.message.bytes", int(0), "1048588", "The largest record batch, both as it is sent and as `compression.type` makes it."),
     inherited("min.insync.replicas", "min.insync.replicas", int(1), "1",
-        "The fewest in-sync replicas for `acks=all`. As in Kafka it counts as no more than the partition's replicas."),
+        "The fewest in-sync replicas for `acks=all`. As in Kafka it counts as no more than the partition's replicas. \
+         Unset: 2 for a partition with three replicas or more, and otherwise 1."),
     inherited("unclean.leader.election.enable", "unclean.leader.election.enable", Bool, "false",
         "Whether a replica that lacks committed records may lead when no other can. **They are then lost.**"),
     of_topic("leader.replication.throttled.replicas", Replicas, "", "The replicas that `leader.replication.throttled.rate` applies to."),

@@ -20,6 +20,8 @@ pub struct TopicSettings {
     pub segment_jitter_ms: i64,
     pub segment_index_bytes: u64,
     pub index_interval_bytes: u64,
+    /// `spool.sync` is `acks-all`.
+    pub syncs: bool,
     /// `i64::MAX`: never.
     pub flush_messages: i64,
     /// `i64::MAX`: never.
@@ -30,7 +32,7 @@ pub struct TopicSettings {
     pub retention_bytes: i64,
     pub file_delete_delay_ms: i64,
     pub max_message_bytes: usize,
-    pub min_insync_replicas: i32,
+    pub min_insync_replicas: MinIsr,
     pub unclean_election: bool,
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
@@ -45,6 +47,25 @@ pub struct TopicSettings {
     /// `min.cleanable.dirty.ratio`.
     pub min_dirty_millionths: u32,
     pub compression: Compression,
+}
+
+/// `min.insync.replicas`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MinIsr {
+    /// Two, wherever a partition can then still lose a replica and take writes.
+    Unset,
+    Set(i32),
+}
+
+impl MinIsr {
+    /// What it comes to for a partition with so many replicas.
+    pub fn of(self, replicas: usize) -> usize {
+        match self {
+            Self::Unset if replicas >= 3 => 2,
+            Self::Unset => 1,
+            Self::Set(setting) => (setting as usize).min(replicas).max(1),
+        }
+    }
 }
 
 /// `compression.type`, with the level that goes with it.
@@ -101,13 +122,17 @@ impl Settings {
             segment_jitter_ms: value("segment.jitter.ms").int(),
             segment_index_bytes: value("segment.index.bytes").int(),
             index_interval_bytes: value("index.interval.bytes").int(),
+            syncs: value("spool.sync").text() == "acks-all",
             flush_messages: value("flush.messages").int(),
             flush_ms: value("flush.ms").int(),
             retention_ms: value("retention.ms").int(),
             retention_bytes: value("retention.bytes").int(),
             file_delete_delay_ms: value("file.delete.delay.ms").int(),
             max_message_bytes: value("max.message.bytes").int(),
-            min_insync_replicas: value("min.insync.replicas").int(),
+            min_insync_replicas: match self.topic_defaults.resolve("min.insync.replicas", overrides) {
+                (_, Source::Default) => MinIsr::Unset,
+                (value, _) => MinIsr::Set(value.int()),
+            },
             unclean_election: value("unclean.leader.election.enable").bool(),
             log_append_time: value("message.timestamp.type").text() == "LogAppendTime",
             timestamp_before_max_ms: value("message.timestamp.before.max.ms").int(),

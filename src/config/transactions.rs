@@ -11,6 +11,7 @@ pub struct TransactionSettings {
     pub topic_partitions: i32,
     pub topic_replicas: usize,
     pub topic_min_isr: i32,
+    pub is_topic_min_isr_set: bool,
     pub topic_segment_bytes: u64,
     pub memory_bytes: usize,
 }
@@ -26,6 +27,7 @@ impl TransactionSettings {
             topic_partitions: given.value("transaction.state.log.num.partitions").int(),
             topic_replicas: given.value("transaction.state.log.replication.factor").int(),
             topic_min_isr: given.value("transaction.state.log.min.isr").int(),
+            is_topic_min_isr_set: given.get("transaction.state.log.min.isr").is_some(),
             topic_segment_bytes: given.value("transaction.state.log.segment.bytes").int(),
             memory_bytes: given.value("spool.transaction.memory.bytes").int(),
         }

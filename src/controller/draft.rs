@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use super::Controller;
-use crate::config::{Settings, TopicSettings};
+use crate::config::{MinIsr, Settings, TopicSettings};
 use crate::metadata::{Image, NO_LEADER, PartitionId, PartitionState, Record, Topic};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -34,7 +34,7 @@ pub(super) struct Draft<'a> {
     pub allows_unclean: bool,
     topic: &'a Topic,
     image: &'a Image,
-    min_insync_replicas: i32,
+    min_insync_replicas: MinIsr,
     needs_new_epoch: bool,
 }
 
@@ -78,7 +78,7 @@ impl<'a> Drafter<'a> {
     ) -> Result<(), ApiError> {
         let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such partition");
         let before = topic.partition(index).ok_or_else(missing)?;
-        let settings = self.settings.entry(topic.id).or_insert_with(|| self.defaults.topic(&topic.overrides));
+        let settings = self.settings.entry(topic.id).or_insert_with(|| topic.settings(&self.defaults));
         let mut draft = Draft {
             id: (topic.id, index),
             state: before.clone(),

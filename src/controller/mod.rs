@@ -24,13 +24,11 @@ pub use brokers::Candidate;
 pub use partitions::Growth;
 pub use reassignment::Move;
 pub use settings::{Alteration, Resource};
-pub use topics::{
-    COORDINATOR_TOPICS, NewTopic, OFFSETS_TOPIC, Outline, TRANSACTIONS_TOPIC, TopicSelector,
-    check_topic_name, is_internal_topic,
-};
+pub use topics::{COORDINATOR_TOPICS, NewTopic, Outline, TopicSelector, check_topic_name, is_internal_topic};
 
 use crate::config::Settings;
 use crate::metadata::{Acl, Image, Record};
+pub use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::ApiError;
 
 /// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.

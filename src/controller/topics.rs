@@ -9,12 +9,13 @@ use super::placement::Placer;
 use super::{Controller, Decided};
 use crate::config::{Settings, TopicOverrides, check_topic_overrides};
 use crate::metadata::{Image, PartitionState, Record, Topic};
+use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 const MAX_NAME_LEN: usize = 249;
+/// Where neither the creator nor `default.replication.factor` names a number.
+const DEFAULT_REPLICAS: i16 = 3;
 
-pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
-pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// The topics in which coordinators keep their state.
 pub const COORDINATOR_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
@@ -50,7 +51,10 @@ impl NewTopic {
 
     /// Fills in what the creator left open, from the settings of the broker that it asked.
     pub fn with_defaults(mut self, settings: &Settings) -> Self {
-        let mut defaults = (settings.num_partitions, settings.default_replication_factor);
+        let mut defaults =
+            (settings.num_partitions, settings.default_replication_factor.unwrap_or(DEFAULT_REPLICAS));
+        self.takes_fewer_replicas =
+            self.replication_factor == -1 && settings.default_replication_factor.is_none();
         let (groups, transactions) = (&settings.groups, &settings.transactions);
         let own = match self.name.as_str() {
             OFFSETS_TOPIC => {

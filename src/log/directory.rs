@@ -14,9 +14,11 @@ use super::disk::{Condition, Disk};
 use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::{self, Format};
+use crate::config::Level;
 
 pub(super) const IDENTITY_FILE: &str = "spool.identity";
-pub(super) const IDENTITY: Format = Format { kind: *b"SPID", version: 1 };
+/// Its version is the feature level that the directory's files may have, so an older release refuses it first.
+pub(super) const IDENTITY: Format = Format { kind: *b"SPID", version: Level::LATEST.0 };
 pub(super) const OWNER_FILE: &str = "spool.partition";
 pub(super) const OWNER: Format = Format { kind: *b"SPPT", version: 1 };
 pub(super) const METADATA_DIR: &str = "spool.metadata";
@@ -37,6 +39,7 @@ pub struct DataDir {
     /// The same in all the directories of one node.
     pub(super) set_id: Uuid,
     pub directory_id: Uuid,
+    node_id: i32,
     pub disk: Arc<Disk>,
     _lock: File,
 }
@@ -146,13 +149,24 @@ impl Locked {
             fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
         }
         fs::create_dir_all(&scratch).doing("create", &scratch)?;
-        Ok(DataDir { disk: Disk::new(&path).into(), path, set_id, directory_id, _lock: lock })
+        let level = Level(IDENTITY.version_of(&path.join(IDENTITY_FILE))?);
+        Ok(DataDir { disk: Disk::new(&path, level).into(), path, set_id, directory_id, node_id, _lock: lock })
     }
 }
 
 impl DataDir {
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Lets its files have the formats of `level`. From then on a release without that level refuses it.
+    pub fn raise_level(&self, level: Level) -> Result<(), LogError> {
+        if self.disk.level() < level {
+            let store = || store_identity(&self.path, (self.set_id, self.directory_id), self.node_id, level);
+            self.disk.with_room(store).inspect_err(|error| self.disk.note(error))?;
+            self.disk.raise_level(level);
+        }
+        Ok(())
     }
 
     pub fn metadata_log(&self) -> PathBuf {
@@ -275,13 +289,21 @@ fn create_identity(path: &Path, set_id: Uuid, node_id: i32) -> Result<Uuid, LogE
     // A parent that may not be read cannot be synced, and did not get its entry just now.
     path.parent().map(files::sync);
     let directory_id = Uuid::new_v4();
-    let identity = IDENTITY.encode(|writer| {
+    store_identity(path, (set_id, directory_id), node_id, Level::FIRST).map(|()| directory_id)
+}
+
+fn store_identity(
+    path: &Path,
+    (set_id, directory_id): (Uuid, Uuid),
+    node_id: i32,
+    level: Level,
+) -> Result<(), LogError> {
+    let identity = IDENTITY.at_version(level.0).encode(|writer| {
         writer.uuid(set_id);
         writer.uuid(directory_id);
         writer.i32(node_id);
     });
-    stored::replace(&path.join(IDENTITY_FILE), &identity)?;
-    Ok(directory_id)
+    stored::replace(&path.join(IDENTITY_FILE), &identity)
 }
 
 fn holds_segments(folder: &Path) -> bool {

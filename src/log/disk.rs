@@ -12,7 +12,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::thread::Thread;
 
@@ -36,6 +36,7 @@ pub enum Condition {
     Offline,
 }
 
+use crate::config::Level;
 use Condition::*;
 
 /// The default is for a log outside a broker: it has no reserve, and nobody tends it.
@@ -43,6 +44,8 @@ use Condition::*;
 pub struct Disk {
     dir: PathBuf,
     condition: AtomicU8,
+    /// The feature level whose formats its files may have.
+    level: AtomicU16,
     /// A reactor has found no room since the last `tend`.
     is_short: AtomicBool,
     /// No reactor takes this lock.
@@ -86,8 +89,16 @@ impl Reserve {
 }
 
 impl Disk {
-    pub(super) fn new(dir: &Path) -> Self {
-        Self { dir: dir.into(), ..Self::default() }
+    pub(super) fn new(dir: &Path, level: Level) -> Self {
+        Self { dir: dir.into(), level: level.0.into(), ..Self::default() }
+    }
+
+    pub fn level(&self) -> Level {
+        Level(self.level.load(Relaxed)).max(Level::FIRST)
+    }
+
+    pub(super) fn raise_level(&self, level: Level) {
+        self.level.fetch_max(level.0, Relaxed);
     }
 
     pub fn dir(&self) -> &Path {
@@ -226,7 +237,7 @@ mod tests {
     #[test]
     fn the_reserve_goes_in_two_halves_and_comes_back() {
         let dir = tempfile::tempdir().unwrap();
-        let disk = Disk::new(dir.path());
+        let disk = Disk::new(dir.path(), Level::LATEST);
         disk.open_reserve(1 << 20).unwrap();
         let state = || (disk.condition(), dir.path().join(RESERVE_FILE).metadata().unwrap().blocks() / 1024);
         let mut seen = Vec::new();

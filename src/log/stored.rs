@@ -20,6 +20,18 @@ pub struct Format {
 }
 
 impl Format {
+    /// For writing a file that an earlier release must be able to read.
+    pub const fn at_version(&self, version: u16) -> Self {
+        Self { kind: self.kind, version }
+    }
+
+    /// The version of a file that has been read before.
+    pub fn version_of(&self, path: &Path) -> Result<u16, LogError> {
+        let mut start = [0; 6];
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).doing("read", path)?;
+        Ok(u16::from_be_bytes([start[4], start[5]]))
+    }
+
     pub fn encode(&self, contents: impl FnOnce(&mut Writer)) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.encode_into(&mut bytes, contents);

@@ -4,6 +4,7 @@
 
 mod acls;
 mod image;
+mod internal;
 mod nodes;
 mod partition;
 mod record;
@@ -13,6 +14,7 @@ pub use acls::{
     Acl, Acls, CLUSTER, EVERY_USER, Operation, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
 };
 pub use image::Image;
+pub use internal::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 pub use nodes::{Address, Member, Profile, Registration, Suffrage};
 pub use partition::{IsrProposal, NO_LEADER, PartitionId, PartitionState};
 pub use record::{Record, Topic, decode_records, encode_records};

@@ -1,5 +1,6 @@
 //! Where a partition's replicas are, and which of them have every committed record.
 
+use crate::config::MinIsr;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -42,14 +43,14 @@ impl PartitionState {
         Self { leader: isr.first().copied().unwrap_or(NO_LEADER), replicas, isr, ..Self::default() }
     }
 
-    /// `min.insync.replicas` as it counts here: no more than the replicas that the partition has had all along.
-    pub fn min_isr(&self, setting: i32) -> usize {
-        (setting.max(1) as usize).min(self.replicas.len().saturating_sub(self.adding.len()).max(1))
+    /// `min.insync.replicas` as it counts here. A replica that is being added raises it only once it is in sync.
+    pub fn min_isr(&self, setting: MinIsr) -> usize {
+        setting.of(self.replicas.len().saturating_sub(self.adding.len()))
     }
 
     /// Whether the high watermark must stand still, and `acks=all` be refused. Eligible replicas count by
     /// themselves, since the controller may go by a higher setting than the leader does.
-    pub fn is_under_min_isr(&self, setting: i32) -> bool {
+    pub fn is_under_min_isr(&self, setting: MinIsr) -> bool {
         self.isr.len() < self.min_isr(setting) || !self.eligible.is_empty()
     }
 

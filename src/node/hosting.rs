@@ -305,7 +305,7 @@ impl Hosting {
         for (local, topic) in self.catalog.topics().filter_map(changed).collect::<Vec<_>>() {
             let owner = format!("topic {}", topic.name);
             log_changes(&owner, &local.topic.overrides, &topic.overrides, check_topic_overrides);
-            let settings = self.catalog.settings.topic(&topic.overrides);
+            let settings = topic.settings(&self.catalog.settings);
             for target in local.targets.iter().flatten().filter(|_| settings != local.settings) {
                 lists[target.owner.index()].push((target.key, settings));
             }
@@ -335,7 +335,7 @@ impl Hosting {
     fn entry_for(&self, topic: &Arc<Topic>) -> LocalTopic {
         let new = || LocalTopic {
             topic: topic.clone(),
-            settings: self.catalog.settings.topic(&topic.overrides),
+            settings: topic.settings(&self.catalog.settings),
             targets: Vec::new(),
             directories: Vec::new(),
             node_id: self.shared.settings.node_id,

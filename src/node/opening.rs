@@ -116,7 +116,7 @@ pub fn open(
 ) -> Result<(Vec<Opened>, usize), LogError> {
     let (mut queues, mut positions) = (vec![Vec::new(); dirs.all().len()], 0..);
     for slots in slots.chunk_by(|a, b| a.topic.id == b.topic.id) {
-        let topic_settings = settings.topic(&slots[0].topic.overrides);
+        let topic_settings = slots[0].topic.settings(settings);
         for position in positions.by_ref().take(slots.len()) {
             if let Some(directory) = places[position] {
                 queues[directory].push((position, topic_settings));

@@ -7,6 +7,7 @@ use super::check_leader_epoch;
 use super::epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
 use super::follower::Follower;
 use super::leader::Leader;
+use crate::config::MinIsr;
 use crate::metadata::{Image, IsrProposal, NO_LEADER, PartitionId};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
@@ -19,7 +20,7 @@ pub struct Standing<'a> {
     pub image: &'a Image,
     /// Without this the replica neither leads nor follows.
     pub is_registered: bool,
-    pub min_insync_replicas: i32,
+    pub min_insync_replicas: MinIsr,
     pub lag_time_max_ms: i64,
 }
 

@@ -31,7 +31,7 @@ fn standing(node_id: i32, image: &Image) -> Standing<'_> {
         partition: ID,
         image,
         is_registered: true,
-        min_insync_replicas: 2,
+        min_insync_replicas: crate::config::MinIsr::Set(2),
         lag_time_max_ms: LAG,
     }
 }

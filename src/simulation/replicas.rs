@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::transactions::{Ledger, Letter, Payload};
 use super::{Due, Mistake, Outcome, World};
 use crate::cluster::{Event, Millis};
+use crate::config::MinIsr;
 use crate::metadata::PartitionId;
 use crate::partition::{
     FetchPosition, FetchVerdict, FollowerFetch, LeaderEpochs, LeaderReply, Replication, Span, Standing, Step,
@@ -134,7 +135,7 @@ impl World {
                 partition: id,
                 image,
                 is_registered: process.hosted.1.is_some(),
-                min_insync_replicas: self.plan.min_insync_replicas,
+                min_insync_replicas: MinIsr::Set(self.plan.min_insync_replicas),
                 lag_time_max_ms: machine.settings.replication.lag_time_max_ms,
             };
             if !replica.state.follow(standing, self.now) {
