@@ -1,22 +1,26 @@
 //! What nodes say to each other. Raft's messages are binary, and all the rest is JSON.
 //!
-//! Any message may be lost, late or repeated. A later release adds fields that have defaults, and takes a
-//! new version only for what an earlier one must not misread.
+//! Any message may be lost, late or repeated. A node passes over a field that it does not know, so a new field
+//! may only inform. A new kind of message waits for its feature level.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::controller::{Candidate, Change, Verdict};
-use crate::metadata::{Address, IsrProposal, Member, PartitionId};
+use super::Release;
+use crate::config::Level;
+use crate::controller::{Candidate, Change, Outage, Verdict};
+use crate::metadata::{Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId};
 use crate::protocol::ApiError;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 use crate::quorum::RaftMessage;
 
 /// Starts every message.
 pub const MAGIC: [u8; 4] = *b"SPQM";
-const VERSION: i16 = 1;
+/// A cluster that has a [`Founding`] names it in each message, and so speaks a version that the first release refuses.
+const VERSION_WITHOUT_FOUNDING: i16 = 1;
+const VERSION: i16 = 2;
 const RAFT: u8 = 0;
 const TALK: u8 = 1;
 
@@ -33,6 +37,7 @@ pub struct Identity {
 pub struct Envelope {
     /// Nil from a node that is in no cluster yet.
     pub(super) cluster_id: Uuid,
+    pub(super) founding: Option<Founding>,
     pub(super) sender: Identity,
     /// The incarnation that it answers. Nil if it is for whoever listens.
     pub(super) answers: Uuid,
@@ -55,10 +60,11 @@ pub(super) enum Talk {
     /// Takes effect only while the broker's registration has the epoch that it `replaces`.
     Register {
         replaces: Option<i64>,
-        candidate: Candidate,
+        candidate: Box<Candidate>,
     },
     Heartbeat(Heartbeat),
     Propose(Vec<IsrProposal>),
+    Logs(Vec<LogReport>),
     Ask {
         number: u64,
         request: Request,
@@ -76,6 +82,8 @@ pub(super) enum Talk {
 pub(super) struct Hello {
     pub address: Option<Address>,
     pub asks_to_vote: bool,
+    #[serde(default)]
+    pub release: Release,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +94,8 @@ pub(super) struct Greeting {
     pub voters: Vec<String>,
     /// From the active controller: its last committed entry.
     pub commit: Option<u64>,
+    #[serde(default)]
+    pub release: Release,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,6 +104,8 @@ pub(super) struct Heartbeat {
     /// The last entry in its image.
     pub applied: u64,
     pub offline: BTreeSet<PartitionId>,
+    #[serde(default, skip_serializing_if = "Damage::is_empty")]
+    pub damage: Damage,
     pub is_leaving: bool,
 }
 
@@ -108,11 +120,23 @@ pub enum Request {
     /// Changes nothing, and so brings the asking broker up to date.
     Barrier,
     DescribeQuorum,
+    DescribeOutages,
     SetVote {
         node_id: i32,
         directory_id: Uuid,
         votes: bool,
     },
+}
+
+impl Request {
+    /// The lowest at which the active controller knows it.
+    pub(super) fn level(&self) -> Level {
+        match self {
+            Self::Change { change, .. } => change.level(),
+            Self::DescribeOutages => Level::VERIFIED_LOGS,
+            Self::Barrier | Self::DescribeQuorum | Self::SetVote { .. } => Level::FIRST,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -121,6 +145,7 @@ pub enum Reply {
     Done,
     Verdicts(Vec<Verdict>),
     Quorum(QuorumState),
+    Outages(Vec<Outage>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -138,18 +163,25 @@ pub struct MemberState {
     pub last_entry: u64,
     pub heard_ms_ago: Option<i64>,
     pub caught_up_ms_ago: Option<i64>,
+    /// `None` if it is not running, or if neither the active controller nor the asking node knows.
+    #[serde(default)]
+    pub release: Option<Release>,
 }
 
 impl Envelope {
     pub fn encode(&self, out: &mut Vec<u8>) {
         let (mut writer, sender) = (Writer::new(out, false), self.sender);
         writer.raw(&MAGIC);
-        writer.i16(VERSION);
+        writer.i16(if self.founding.is_some() { VERSION } else { VERSION_WITHOUT_FOUNDING });
         writer.u64(sender.raft_id);
         writer.i32(sender.node_id);
         [sender.directory_id, sender.incarnation, self.cluster_id, self.answers]
             .into_iter()
             .for_each(|id| writer.uuid(id));
+        if let Some(founding) = self.founding {
+            writer.uuid(founding.id);
+            writer.raw(&[founding.is_from_upgrade.into()]);
+        }
         match &self.body {
             Body::Raft(message) => {
                 writer.raw(&[RAFT]);
@@ -167,7 +199,8 @@ impl Envelope {
         if reader.take(MAGIC.len())? != MAGIC {
             return Err(Malformed("it is no message of a spool node"));
         }
-        if reader.i16()? != VERSION {
+        let version = reader.i16()?;
+        if !(VERSION_WITHOUT_FOUNDING..=VERSION).contains(&version) {
             return Err(Malformed("its version is of another release of spool; upgrade the older node"));
         }
         let (raft_id, node_id) = (reader.u64()?, reader.i32()?);
@@ -176,12 +209,16 @@ impl Envelope {
             return Err(Malformed("its sender has no valid id"));
         }
         let (cluster_id, answers) = (reader.uuid()?, reader.uuid()?);
+        let founding = match version {
+            VERSION_WITHOUT_FOUNDING => None,
+            _ => Some(Founding { id: reader.uuid()?, is_from_upgrade: reader.u8()? != 0 }),
+        };
         let unknown = Malformed("this release of spool does not know what it says");
         let body = match reader.u8()? {
             RAFT => Body::Raft(RaftMessage::decode(reader)?),
             TALK => Body::Talk(serde_json::from_slice(reader.rest()).map_err(|_| unknown)?),
             _ => return Err(unknown),
         };
-        Ok(Self { cluster_id, sender, answers, body })
+        Ok(Self { cluster_id, founding, sender, answers, body })
     }
 }

@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
-use super::envelope::{Body, Greeting, Hello, Talk};
+use super::envelope::{Body, Envelope, Greeting, Hello, Talk};
+use super::release::common_level;
 use super::{Effect, Identity, Millis, Node, Route};
-use crate::config::{ClusterSettings, is_loopback_address};
-use crate::metadata::{Address, Member, Record, Suffrage, id_text};
+use crate::config::{ClusterSettings, Level, is_loopback_address};
+use crate::metadata::{Address, Founding, Member, Record, Suffrage, id_text};
 use crate::quorum::{LogId, Quorum, Write};
 
 const HELLO_MS: Millis = 250;
@@ -21,6 +22,8 @@ const FOREIGN_MS: Millis = 1000;
 const IN_USE_MS: Millis = 6000;
 const COMPLAINT_MS: Millis = 5000;
 const MAX_HINTS: usize = 16;
+const ANOTHER_FOUNDING: &str = "its cluster has the same id as this one, but was founded apart from it, as when \
+    the controllers have lost their disks; give the controllers their earlier directories back";
 
 pub(super) struct Joining {
     /// The other seeds by address, each with the founders that it named last.
@@ -29,6 +32,7 @@ pub(super) struct Joining {
     /// The id of a cluster that it would found, and that of one which it has begun to hear from.
     fresh_id: Uuid,
     sided_with: Uuid,
+    sided_founding: Option<Founding>,
     /// It has written the first image of a cluster, and has yet to stand for election.
     pub is_founder: bool,
     /// Voters that other nodes have named.
@@ -55,6 +59,7 @@ impl Joining {
             is_seed: settings.is_seed,
             fresh_id,
             sided_with: Uuid::nil(),
+            sided_founding: None,
             is_founder: false,
             hints: Vec::new(),
             linked: BTreeSet::new(),
@@ -75,9 +80,9 @@ impl Joining {
     }
 
     /// An empty node takes Raft's messages from one cluster only.
-    pub fn side_with(&mut self, cluster_id: Uuid) {
+    pub fn side_with(&mut self, cluster_id: Uuid, founding: Option<Founding>) {
         if self.sided_with.is_nil() {
-            self.sided_with = cluster_id;
+            (self.sided_with, self.sided_founding) = (cluster_id, founding);
         }
     }
 
@@ -108,10 +113,34 @@ impl Node {
         Some(self.cluster_id()).filter(|id| !id.is_nil()).or(self.settings.cluster.id).unwrap_or_default()
     }
 
+    pub(super) fn founding(&self) -> Option<Founding> {
+        if self.image.index == 0 { self.joining.sided_founding } else { self.image.founding() }
+    }
+
+    /// Whether the sender's cluster, though it has this one's id, was founded apart from it.
+    fn is_of_another_founding(&self, envelope: &Envelope) -> bool {
+        match (self.founding(), envelope.founding) {
+            (Some(ours), Some(theirs)) => ours != theirs,
+            (None, Some(theirs)) => self.image.index > 0 && !theirs.is_from_upgrade,
+            // A node of this cluster that has yet to hear of the founding is either empty or a member.
+            (Some(_), None) => {
+                let is_member = self.image.index == 0 || self.image.member(envelope.sender.raft_id).is_some();
+                !is_member
+                    && matches!(
+                        envelope.body,
+                        Body::Raft(_) | Body::Talk(Talk::Greeting(Greeting { commit: Some(_), .. }))
+                    )
+            }
+            (None, None) => false,
+        }
+    }
+
     /// Whether a message is from another node of this cluster, or from one that may join it.
-    pub(super) fn admit(&mut self, cluster_id: Uuid, sender: Identity, route: &Route, body: &Body) -> bool {
+    pub(super) fn admit(&mut self, envelope: &Envelope, route: &Route) -> bool {
+        let &Envelope { cluster_id, sender, ref body, .. } = envelope;
         let (own, is_hello) = (self.claimed_cluster_id(), matches!(body, Body::Talk(Talk::Hello(_))));
-        let is_foreign = !own.is_nil() && !cluster_id.is_nil() && own != cluster_id;
+        let has_other_id = !own.is_nil() && !cluster_id.is_nil() && own != cluster_id;
+        let is_foreign = has_other_id || self.is_of_another_founding(envelope);
         let is_this_process = sender.incarnation == self.me.incarnation;
         if is_foreign || is_this_process {
             match route {
@@ -120,9 +149,11 @@ impl Node {
                 Route::Dialled(address) => self.met_itself(address),
                 Route::Accepted(_) => {}
             }
-            if is_foreign {
-                let (node, theirs, ours) = (sender.node_id, id_text(cluster_id), id_text(own));
+            let (node, theirs, ours) = (sender.node_id, id_text(cluster_id), id_text(own));
+            if has_other_id {
                 tracing::warn!(target: "spool::repeated", "refused node {node}: it is of cluster {theirs}, and this is {ours}");
+            } else if is_foreign {
+                tracing::error!(target: "spool::repeated", "refused node {node}: {ANOTHER_FOUNDING}");
             }
             return false;
         }
@@ -165,7 +196,9 @@ impl Node {
         let since = *self.joining.foreign_since.get_or_insert(self.now);
         if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
             let (ours, theirs) = (id_text(self.claimed_cluster_id()), id_text(theirs));
-            self.give_up(&if self.cluster_id().is_nil() {
+            self.give_up(&if ours == theirs {
+ format!("it cannot join the controller at {address}: {ANOTHER_FOUNDING}, or set log.dirs to an empty directory")
+} else if self.cluster_id().is_nil() {
                 format!(
                     "CLUSTER_ID or spool.cluster.id is {ours}, and the controller at {address} belongs to cluster \
                      {theirs}; give all nodes the same id, or name the controllers of its own cluster"
@@ -195,6 +228,7 @@ impl Node {
             founders: self.founders(),
             voters: voters.collect(),
             commit: is_active.then_some(self.image.index),
+            release: self.release.clone(),
         };
         self.send_on(route, to.incarnation, Body::Talk(Talk::Greeting(greeting)));
     }
@@ -257,12 +291,23 @@ impl Node {
         if !is_unanimous || own.keys().next() != Some(&self.me.node_id) {
             return;
         }
-        let cluster = Record::Cluster { id: self.joining.fresh_id, next_broker_epoch: 0 };
+        let others = founders[1..].iter().map(|founder| self.peers.release(founder.raft_id));
+        let level = common_level(others.chain([Some(&self.release)]));
+        let mut records = vec![Record::Cluster { id: self.joining.fresh_id, next_broker_epoch: 0 }];
+        if level >= Level::VERIFIED_LOGS {
+            let founding = Founding { id: self.me.incarnation, is_from_upgrade: false };
+            records.extend([Record::LevelRaised { level }, Record::Founded(founding)]);
+        }
+        tracing::info!(
+            "founding a new, empty cluster {} with the voters {:?}, since none of them has any metadata",
+            id_text(self.joining.fresh_id),
+            Vec::from_iter(own.keys())
+        );
         let voters = founders
             .into_iter()
             .map(|founder| Record::MemberChanged(Member { suffrage: Suffrage::Voter, ..founder }));
         let log = LogId { raft_id: self.me.raft_id, directory_id: self.me.directory_id };
-        let frames = Quorum::founding_frames(log, [cluster].into_iter().chain(voters).collect());
+        let frames = Quorum::founding_frames(log, records.into_iter().chain(voters).collect());
         self.effects.push(Effect::Write(Write { number: 0, frames, replaces_all: true }));
         (self.quorum, self.joining.is_founder) = (None, true);
     }
@@ -285,6 +330,7 @@ impl Node {
         let hello = Talk::Hello(Hello {
             address: self.address.clone(),
             asks_to_vote: self.settings.cluster.asks_to_vote,
+            release: self.release.clone(),
         });
         if !is_as_recorded && self.office.is_some() {
             self.inbox.push_back(hello.clone());

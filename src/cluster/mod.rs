@@ -10,22 +10,25 @@ mod joining;
 mod office;
 mod peers;
 mod presence;
+mod release;
 mod requests;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use uuid::Uuid;
 
 pub use envelope::{Envelope, Identity, MAGIC, MemberState, Reply, Request};
 pub use peers::Route;
+pub use release::Release;
 
 use crate::config::Settings;
 use crate::controller::Candidate;
-use crate::metadata::{Address, Image, IsrProposal, PartitionId};
-use crate::protocol::ApiError;
+use crate::metadata::{Address, Image, IsrProposal, LogReport, PartitionId};
+use crate::protocol::{ApiError, ErrorCode};
 use crate::quorum::{ELECTION_TICKS, Output, Quorum, Store, Write};
-use envelope::{Body, Talk};
+use envelope::{Body, Greeting, Hello, Talk};
 use joining::Joining;
 use office::{Office, View};
 use peers::Peers;
@@ -51,8 +54,11 @@ pub enum Event {
     WriteFailed,
     Loaded(Box<Store>),
     /// The broker has opened its logs.
-    Register(Candidate),
+    Register(Box<Candidate>),
     Propose(IsrProposal),
+    Log(LogReport),
+    /// The offsets that a replica cannot read.
+    Damaged(PartitionId, Vec<Range<i64>>),
     /// Whether the replica is.
     Offline(PartitionId, bool),
     /// Its number is the caller's, and comes back in an [`Effect::Answer`].
@@ -90,6 +96,7 @@ pub struct Start {
 pub struct Node {
     settings: Arc<Settings>,
     me: Identity,
+    release: Release,
     address: Option<Address>,
     /// `None` while the log cannot be written, or is being read again.
     quorum: Option<Quorum>,
@@ -122,6 +129,7 @@ impl Node {
                 directory_id: log.directory_id,
                 incarnation,
             },
+            release: Release::own(&settings.cluster),
             joining: Joining::new(&settings.cluster, cluster_id, now),
             settings,
             address,
@@ -166,9 +174,20 @@ impl Node {
             Event::Written(number) => self.quorum.iter_mut().for_each(|quorum| quorum.written(number)),
             Event::WriteFailed => self.write_failed(),
             Event::Loaded(store) => self.restore(*store),
-            Event::Register(candidate) => self.presence.register(candidate),
+            Event::Register(candidate) => self.presence.register(*candidate),
+            Event::Log(report) => self.presence.report_log(report),
+            Event::Damaged(partition, ranges) => self.presence.set_damage(partition, &ranges),
             Event::Propose(proposal) => self.presence.propose(proposal),
             Event::Offline(partition, is_offline) => self.presence.set_offline(partition, is_offline),
+            Event::Ask(number, request) if request.level() > self.image.level() => {
+                let why = format!(
+                    "that needs feature level {}, and the cluster is at {}; see spool cluster status",
+                    request.level(),
+                    self.image.level()
+                );
+                self.effects
+                    .push(Effect::Answer(number, Err(ApiError::new(ErrorCode::UnsupportedVersion, why))));
+            }
             Event::Ask(number, request) => {
                 // There may be room by now.
                 self.reload_at = self.reload_at.map(|_| now);
@@ -286,6 +305,12 @@ impl Node {
         if quorum.image().index > self.image.index {
             let before = std::mem::replace(&mut self.image, quorum.image().clone());
             self.presence.take_image(&self.image, self.me.node_id);
+            if before.index > 0 && before.level() < self.image.level() {
+                tracing::info!(
+                    "the cluster's feature level is now {}; no earlier release opens its data any more",
+                    self.image.level()
+                );
+            }
             if self.is_caught_up() {
                 announce::changes(&before, &self.image);
             }
@@ -331,6 +356,7 @@ impl Node {
             image: quorum.image().clone(),
             peers: &self.peers,
             me: self.me,
+            release: &self.release,
             is_stuck: self.presence.is_stuck,
             now: self.now,
             lately,
@@ -342,16 +368,20 @@ impl Node {
     }
 
     fn receive(&mut self, route: Route, envelope: Envelope) {
-        let Envelope { cluster_id, sender, answers, body } = envelope;
-        if !(answers.is_nil() || answers == self.me.incarnation)
-            || !self.admit(cluster_id, sender, &route, &body)
-        {
+        let is_for_this_process = envelope.answers.is_nil() || envelope.answers == self.me.incarnation;
+        if !(is_for_this_process && self.admit(&envelope, &route)) {
             return;
+        }
+        let Envelope { cluster_id, founding, sender, body, .. } = envelope;
+        if let Body::Talk(Talk::Hello(Hello { release, .. }) | Talk::Greeting(Greeting { release, .. })) =
+            &body
+        {
+            self.peers.note_release(sender.raft_id, release);
         }
         match (body, &mut self.quorum) {
             (Body::Talk(talk), _) => self.hear(sender, Some(route), talk),
             (Body::Raft(message), Some(quorum)) if message.to() == self.me.raft_id => {
-                self.joining.side_with(cluster_id);
+                self.joining.side_with(cluster_id, founding);
                 match quorum.step(sender.raft_id, message) {
                     Ok(()) if quorum.leader() == Some(sender.raft_id) => self.leader_heard = self.now,
                     Ok(()) => {}
@@ -367,12 +397,28 @@ impl Node {
         match talk {
             Talk::Greeting(greeting) => self.greeted(sender, route, greeting),
             Talk::InUse => self.told_in_use(),
-            Talk::Answer { number, index, reply } => self.requests.answered(number, index, reply),
+            Talk::Answer { number, index, mut reply } => {
+                // A controller of the first release knows of no releases.
+                if let Ok(Reply::Quorum(quorum)) = &mut reply {
+                    for state in quorum.members.iter_mut().filter(|state| state.release.is_none()) {
+                        let raft_id = state.member.raft_id;
+                        state.release = if raft_id == self.me.raft_id {
+                            Some(&self.release)
+                        } else {
+                            self.peers.release(raft_id)
+                        }
+                        .cloned();
+                    }
+                }
+                self.requests.answered(number, index, reply)
+            }
             talk => {
                 if let (Talk::Hello(_), Some(route)) = (&talk, route) {
                     self.greet(sender, route);
                 }
-                self.office.iter_mut().for_each(|office| office.hear(sender, talk.clone(), &self.image));
+                self.office
+                    .iter_mut()
+                    .for_each(|office| office.hear(sender, talk.clone(), &self.image, self.now));
             }
         }
     }
@@ -434,7 +480,8 @@ impl Node {
     }
 
     fn send_on(&mut self, route: Route, answers: Uuid, body: Body) {
-        let envelope = Envelope { cluster_id: self.claimed_cluster_id(), sender: self.me, answers, body };
+        let (cluster_id, founding) = (self.claimed_cluster_id(), self.founding());
+        let envelope = Envelope { cluster_id, founding, sender: self.me, answers, body };
         self.effects.push(Effect::Send(route, envelope.into()));
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
-use super::{Identity, MAX_MEMBERS, Millis};
+use super::{Identity, MAX_MEMBERS, Millis, Release};
 use crate::metadata::{Image, Registration};
 
 /// A link, which carries messages both ways whichever end opened it.
@@ -20,6 +20,8 @@ pub(super) struct Peer {
     /// The one that it was last heard on, while that is open.
     pub route: Option<Route>,
     pub heard: Millis,
+    /// Once this process has told of it.
+    release: Option<Release>,
 }
 
 #[derive(Default)]
@@ -50,11 +52,23 @@ impl Peers {
         if !is_known && self.by_raft_id.len() >= 2 * MAX_MEMBERS {
             return false;
         }
-        let before =
-            self.by_raft_id.insert(identity.raft_id, Peer { identity, route: Some(route), heard: now });
-        self.gone.extend(before.map(|before| before.identity.incarnation));
+        let before = self.by_raft_id.remove(&identity.raft_id);
+        self.gone.extend(before.as_ref().map(|before| before.identity.incarnation));
+        let release = before.filter(|before| before.identity == identity).and_then(|before| before.release);
+        self.by_raft_id.insert(identity.raft_id, Peer { identity, route: Some(route), heard: now, release });
         self.gone.remove(&identity.incarnation);
         true
+    }
+
+    pub fn note_release(&mut self, raft_id: u64, release: &Release) {
+        if let Some(peer) = self.by_raft_id.get_mut(&raft_id) {
+            peer.release = Some(release.clone());
+        }
+    }
+
+    /// What the peer runs, while its link is open.
+    pub fn release(&self, raft_id: u64) -> Option<&Release> {
+        self.get(raft_id).filter(|peer| peer.route.is_some())?.release.as_ref()
     }
 
     /// Returns those that were last heard on it.

@@ -1,15 +1,19 @@
 //! What a node tells the controller as a broker: its registration, its heartbeats, the ISRs that its
-//! partitions ask for, and that it is leaving.
+//! partitions ask for, what their logs have, and that it is leaving.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::envelope::{Heartbeat, Talk};
 use super::{Millis, Node};
 use crate::controller::Candidate;
-use crate::metadata::{Image, IsrProposal, PartitionId, Registration};
+use crate::metadata::{Damage, Image, IsrProposal, LogReport, PartitionId, Registration};
 
 /// How soon what has had no effect is said again.
 const REPEAT_MS: Millis = 500;
+/// The same for the reports of logs, which are larger, and may have to wait for an operator.
+const REPEAT_LOGS_MS: Millis = 2000;
+const LOGS_IN_A_MESSAGE: usize = 500;
 /// The longest that a node waits to be relieved of its partitions and of the quorum.
 const LEAVE_MS: Millis = 5000;
 
@@ -25,6 +29,10 @@ pub(super) struct Presence {
     proposals: BTreeMap<PartitionId, IsrProposal>,
     unsent: BTreeSet<PartitionId>,
     repeat_at: Millis,
+    /// At most one for each partition too.
+    logs: BTreeMap<PartitionId, LogReport>,
+    unsent_logs: BTreeSet<PartitionId>,
+    repeat_logs_at: Millis,
     leaving_since: Option<Millis>,
     handing_over_since: Option<Millis>,
 }
@@ -37,6 +45,18 @@ impl Presence {
     pub fn propose(&mut self, proposal: IsrProposal) {
         self.unsent.insert(proposal.partition);
         self.proposals.insert(proposal.partition, proposal);
+    }
+
+    pub fn report_log(&mut self, report: LogReport) {
+        self.unsent_logs.insert(report.partition);
+        self.logs.insert(report.partition, report);
+    }
+
+    pub fn set_damage(&mut self, partition: PartitionId, ranges: &[Range<i64>]) {
+        if let Some(candidate) = &mut self.candidate {
+            candidate.damage.set(partition, ranges);
+            self.report_at = None;
+        }
     }
 
     pub fn set_offline(&mut self, partition: PartitionId, is_offline: bool) {
@@ -62,6 +82,7 @@ impl Presence {
     pub fn repeat_all(&mut self) {
         self.report_at = None;
         self.unsent.extend(self.proposals.keys());
+        self.unsent_logs.extend(self.logs.keys());
     }
 
     pub fn take_image(&mut self, image: &Image, node_id: i32) {
@@ -71,10 +92,11 @@ impl Presence {
             .filter(|broker| broker.profile.incarnation == candidate.profile.incarnation)
         {
             Some(broker) => {
-                candidate.lost.clear();
-                candidate
-                    .offline
-                    .retain(|id| image.partition(*id).is_some_and(|state| state.replicas.contains(&node_id)));
+                (candidate.lost, candidate.short, candidate.ends) = Default::default();
+                let is_assigned =
+                    |id| image.partition(id).is_some_and(|state| state.replicas.contains(&node_id));
+                candidate.offline.retain(|id| is_assigned(*id));
+                candidate.damage.retain(is_assigned);
                 self.report_at = self.report_at.filter(|_| !broker.fenced);
             }
             None => self.report_at = None,
@@ -121,6 +143,7 @@ impl Node {
             self.tell_controller(talk);
         }
         self.send_proposals();
+        self.send_logs();
         if self.presence.handing_over_since.is_none()
             && self.presence.leaving_since.is_some_and(|since| self.is_relieved(since))
         {
@@ -141,17 +164,36 @@ impl Node {
         let Some(broker) = self.registration() else {
             let replaces = self.image.broker(self.me.node_id).map(|earlier| earlier.epoch);
             return (!is_leaving)
-                .then(|| (Talk::Register { replaces, candidate: candidate.clone() }, REPEAT_MS));
+                .then(|| (Talk::Register { replaces, candidate: candidate.clone().into() }, REPEAT_MS));
         };
         let interval = self.settings.cluster.heartbeat_interval_ms;
-        let is_waiting = is_leaving || broker.fenced || broker.offline != candidate.offline;
+        let damage = if self.image.verifies_logs() { candidate.damage.clone() } else { Damage::default() };
+        let is_waiting =
+            is_leaving || broker.fenced || broker.offline != candidate.offline || broker.damage != damage;
         let heartbeat = Heartbeat {
             epoch: broker.epoch,
             applied: self.image.index,
             offline: candidate.offline.clone(),
+            damage,
             is_leaving,
         };
         Some((Talk::Heartbeat(heartbeat), if is_waiting { interval.min(REPEAT_MS) } else { interval }))
+    }
+
+    fn send_logs(&mut self) {
+        let (presence, image) = (&mut self.presence, &self.image);
+        if self.now >= presence.repeat_logs_at {
+            presence.repeat_logs_at = self.now + REPEAT_LOGS_MS;
+            presence.logs.retain(|id, log| {
+                image.partition(*id).is_some_and(|state| state.leader_epoch == log.leader_epoch)
+            });
+            presence.unsent_logs.extend(presence.logs.keys());
+        }
+        let unsent = std::mem::take(&mut presence.unsent_logs).into_iter();
+        let logs: Vec<_> = unsent.filter_map(|id| presence.logs.get(&id).cloned()).collect();
+        for some in logs.chunks(LOGS_IN_A_MESSAGE) {
+            self.tell_controller(Talk::Logs(some.to_vec()));
+        }
     }
 
     fn send_proposals(&mut self) {

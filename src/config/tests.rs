@@ -214,7 +214,11 @@ fn secrets_are_never_repeated() {
 #[test]
 fn a_topic_overrides_the_broker_and_says_so() {
     let settings = read("log.retention.hours=1\nmessage.max.bytes=500").0;
-    let own = overrides(&[("max.message.bytes", " 900"), ("cleanup.policy", "compact, delete")]);
+    let own = overrides(&[
+        ("min.insync.replicas", "2"),
+        ("max.message.bytes", " 900"),
+        ("cleanup.policy", "compact, delete"),
+    ]);
     let topic = settings.topic(&own);
     assert_eq!((topic.max_message_bytes, topic.retention_ms), (900, 3_600_000));
     assert!(topic.compact && topic.delete);

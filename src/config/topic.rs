@@ -49,6 +49,14 @@ pub struct TopicSettings {
     pub compression: Compression,
 }
 
+impl TopicSettings {
+    /// Whether `flush.messages` or `flush.ms` has each write synced before its reply.
+    #[inline]
+    pub fn flushes_every_write(&self) -> bool {
+        self.flush_messages == 1 || self.flush_ms <= 0
+    }
+}
+
 /// `min.insync.replicas`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MinIsr {

@@ -7,7 +7,9 @@ use uuid::Uuid;
 
 use super::draft::{Draft, without};
 use super::{COORDINATOR_TOPICS, Controller};
-use crate::metadata::{Image, PartitionId, PartitionState, Profile, Record, Registration, Suffrage, Topic};
+use crate::metadata::{
+    Damage, Image, LogPoint, PartitionId, PartitionState, Profile, Record, Registration, Suffrage, Topic,
+};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// A broker that has opened its logs, and asks to be registered.
@@ -16,36 +18,80 @@ pub struct Candidate {
     pub profile: Profile,
     /// The incarnations of whose writes it is sure to have every byte.
     pub lineage: Vec<Uuid>,
+    /// Those of which it has all that was synced. They may have ended in a power cut.
+    #[serde(default)]
+    pub synced_lineage: Vec<Uuid>,
+    /// Its directory is from before the incarnation that last registered.
+    #[serde(default)]
+    pub is_rolled_back: bool,
+    /// The topics whose committed records it does not sync.
+    #[serde(default)]
+    pub unsynced_topics: BTreeSet<Uuid>,
     /// Replicas whose folders it no longer has.
     pub lost: BTreeSet<PartitionId>,
+    /// Replicas that end too soon, each with what it is known to have had of the committed records.
+    #[serde(default)]
+    pub short: Vec<(PartitionId, Option<LogPoint>)>,
+    /// Where the logs end of which it has the only replica.
+    #[serde(default)]
+    pub ends: Vec<(PartitionId, i64)>,
     pub offline: BTreeSet<PartitionId>,
+    #[serde(default)]
+    pub damage: Damage,
     /// The replication factors that its settings give the coordinators' topics.
     pub internal_replicas: [usize; 2],
 }
 
 impl Controller {
     pub fn register(&self, image: &Image, id: i32, candidate: Candidate) -> Vec<Record> {
-        let Candidate { profile, lineage, lost, offline, internal_replicas } = candidate;
         let before = image.broker(id);
-        let is_intact = before.is_some_and(|before| lineage.contains(&before.profile.incarnation));
-        let broker = Registration { id, epoch: image.next_broker_epoch(), profile, fenced: false, offline };
+        let has_all_of =
+            |lineage: &[Uuid]| before.is_some_and(|before| lineage.contains(&before.profile.incarnation));
+        let is_intact = has_all_of(&candidate.lineage);
+        let had_power_cut = !is_intact && has_all_of(&candidate.synced_lineage);
+        let (short, ends) = (BTreeMap::from_iter(candidate.short), BTreeMap::from_iter(candidate.ends));
+        let broker = Registration {
+            id,
+            epoch: image.next_broker_epoch(),
+            profile: candidate.profile,
+            fenced: false,
+            offline: candidate.offline,
+            damage: if image.verifies_logs() { candidate.damage } else { Damage::default() },
+        };
         // A topic that was made while the cluster was smaller gains a replica on each new broker.
-        let internal = COORDINATOR_TOPICS.into_iter().zip(internal_replicas).filter(|_| before.is_none());
-        let growing: BTreeMap<_, _> =
-            internal.filter_map(|(name, wanted)| Some((image.topic(name)?.id, wanted))).collect();
+        let wanted_replicas = |topic: &Topic| {
+            let internal = COORDINATOR_TOPICS.iter().position(|name| *name == topic.name);
+            internal
+                .map(|index| candidate.internal_replicas[index])
+                .or(topic.grows_to)
+                .filter(|_| before.is_none())
+        };
         let concerned = |topic: &Topic, state: &PartitionState| {
-            state.replicas.contains(&id) || growing.contains_key(&topic.id)
+            state.replicas.contains(&id) || wanted_replicas(topic).is_some()
         };
         self.with_consequences(image, vec![Record::BrokerChanged(broker)], concerned, |draft| {
             if !draft.state.replicas.contains(&id) {
-                gain_replica(draft, id, growing[&draft.id.0]);
-            } else if lost.contains(&draft.id) {
-                draft.disown(id);
-            } else if !is_intact {
-                draft.doubt(id);
-            } else if draft.state.replicas.len() > 1 {
+                return gain_replica(draft, id, wanted_replicas(draft.topic).unwrap_or(0));
+            }
+            let is_sole = draft.state.replicas.len() == 1;
+            // A sole replica commits what it has not synced, if the producer does not ask for more.
+            let keeps_committed =
+                image.verifies_logs() && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
+            match short.get(&draft.id) {
+                _ if candidate.lost.contains(&draft.id) => draft.disown(id),
+                Some(None) if is_sole => draft.disown(id),
+                _ if is_sole && candidate.is_rolled_back => draft.disown(id),
+                Some(committed) => draft.distrust(id, *committed),
+                None if is_intact && is_sole => {}
                 // Its earlier self's requests for another ISR must come to nothing.
-                draft.step_down(id);
+                None if is_intact || (had_power_cut && keeps_committed) => draft.step_down(id),
+                None if had_power_cut => draft.doubt(id),
+                None => draft.distrust(id, None),
+            }
+            // No other log could be compared with a sole one, so it need not wait for its report.
+            let is_best = image.verifies_logs() && is_sole && draft.state.doubtful == [id];
+            if let Some(end) = ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
+                draft.lead_after_loss(id, *end, None);
             }
         })
     }
@@ -79,7 +125,8 @@ impl Controller {
             image,
             records,
             |_, state| state.replicas.contains(&id),
-            |draft| draft.disown(id),
+            // It may yet return with its disk, but is not waited for.
+            |draft| if image.verifies_logs() { draft.distrust(id, None) } else { draft.disown(id) },
         ))
     }
 }

@@ -7,7 +7,8 @@
 //! | may have lost its tail | from either to `doubtful`, while the ISR is under its minimum |
 //! | has lost its disk | out of all three |
 //!
-//! A leader comes from the first of the three that has anyone at all, so it is worth waiting for.
+//! A leader comes from the ISR. Where that is empty, `verification.rs` compares the replicas' logs. At the first
+//! feature level, which has no such reports, it comes from the first of the three that has anyone at all.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,7 @@ use uuid::Uuid;
 
 use super::Controller;
 use crate::config::{MinIsr, Settings, TopicSettings};
-use crate::metadata::{Image, NO_LEADER, PartitionId, PartitionState, Record, Topic};
+use crate::metadata::{Image, LogPoint, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Makes drafts against an image that already has the decision's other records.
@@ -32,8 +33,8 @@ pub(super) struct Draft<'a> {
     /// Makes a record even if nothing else changes.
     pub must_record: bool,
     pub allows_unclean: bool,
-    topic: &'a Topic,
-    image: &'a Image,
+    pub topic: &'a Topic,
+    pub image: &'a Image,
     min_insync_replicas: MinIsr,
     needs_new_epoch: bool,
 }
@@ -130,6 +131,9 @@ impl Draft<'_> {
         for former in [&mut state.eligible, &mut state.doubtful] {
             former.retain(|id| isr.len() < min_isr && !isr.contains(id));
         }
+        if isr.len() >= min_isr {
+            (state.awaits_all, state.committed) = (false, None);
+        }
         if state.leader != NO_LEADER && !isr.contains(&state.leader) {
             state.last_leader = Some(std::mem::replace(&mut state.leader, NO_LEADER));
             self.needs_new_epoch = true;
@@ -147,6 +151,14 @@ impl Draft<'_> {
         self.step_down(broker);
         let state = &mut self.state;
         state.doubtful.extend(state.eligible.extract_if(.., |id| *id == broker));
+    }
+
+    /// The same for another reason than a power cut. It is known to have had `committed`.
+    pub fn distrust(&mut self, broker: i32, committed: Option<LogPoint>) {
+        self.doubt(broker);
+        if self.image.verifies_logs() && self.state.doubtful.contains(&broker) {
+            (self.state.awaits_all, self.state.committed) = (true, self.state.committed.max(committed));
+        }
     }
 
     /// The broker has nothing of what it once had.
@@ -168,13 +180,17 @@ impl Draft<'_> {
         self.set_isr(self.state.isr.iter().copied().filter(|id| self.can_serve(*id)).collect());
         for broker in self.state.eligible.clone() {
             if self.image.broker(broker).is_some_and(|broker| broker.offline.contains(&self.id)) {
-                self.doubt(broker);
+                self.distrust(broker, None);
             }
         }
         self.finish_move();
-        if self.state.leader == NO_LEADER {
+        if self.state.leader == NO_LEADER || self.is_damaged(self.state.leader) {
             self.elect();
         }
+    }
+
+    pub fn is_damaged(&self, broker: i32) -> bool {
+        self.image.is_damaged(self.id, broker)
     }
 
     fn finish_move(&mut self) {
@@ -182,7 +198,9 @@ impl Draft<'_> {
         let (target, isr) = (without(&state.replicas, &state.removing), without(&state.isr, &state.removing));
         // A move must not cost the partition copies that it has now and is meant to keep.
         let enough = state.isr.len().saturating_sub(state.adding.len()).max(self.min_isr()).min(target.len());
-        if state.is_moving() && state.adding.iter().all(|id| isr.contains(id)) && isr.len() >= enough {
+        let awaits_repair = !state.removing.is_empty() && target.iter().any(|id| self.is_damaged(*id));
+        let has_arrived = state.adding.iter().all(|id| isr.contains(id)) && isr.len() >= enough;
+        if state.is_moving() && has_arrived && !awaits_repair {
             (self.state.adding, self.state.removing) = Default::default();
             self.set_replicas(target);
         }
@@ -190,11 +208,25 @@ impl Draft<'_> {
 
     fn elect(&mut self) {
         let state = &self.state;
-        let first_of =
-            |ids: &[i32]| state.replicas.iter().copied().find(|id| ids.contains(id) && self.can_serve(*id));
-        if let Some(leader) = first_of(&state.isr) {
+        let in_sync = state.replicas.iter().copied().filter(|id| state.isr.contains(id));
+        // A damaged leader gives way only to a sound replica.
+        if let Some(leader) = in_sync.min_by_key(|id| (self.is_damaged(*id), *id != state.leader)) {
             return self.lead(leader);
         }
+        match state.replicas[..] {
+            _ if !self.image.verifies_logs() => self.elect_unverified(),
+            [sole] if state.eligible == [sole] && self.can_serve(sole) => {
+                self.set_isr(vec![sole]);
+                self.lead(sole);
+            }
+            _ => {}
+        }
+    }
+
+    fn elect_unverified(&mut self) {
+        let state = &self.state;
+        let first_of =
+            |ids: &[i32]| state.replicas.iter().copied().find(|id| ids.contains(id) && self.can_serve(*id));
         if let Some(leader) = first_of(&state.eligible) {
             self.set_isr(vec![leader]);
             return self.lead(leader);
@@ -224,6 +256,20 @@ impl Draft<'_> {
         }
         (self.state.isr, self.state.eligible, self.state.doubtful) = (vec![leader], Vec::new(), Vec::new());
         self.lead(leader);
+    }
+
+    /// Elects a replica that may lack committed records, from `rewind_to` on. With `end`, what others have
+    /// beyond that is given up.
+    pub fn lead_after_loss(&mut self, broker: i32, rewind_to: i64, end: Option<LogPoint>) {
+        let (leader_epoch, state) = (self.state.leader_epoch + 1, &mut self.state);
+        (state.isr, state.eligible, state.doubtful) = (vec![broker], Vec::new(), Vec::new());
+        (state.awaits_all, state.committed) = (false, None);
+        state.losses.record_lost_tail(leader_epoch, rewind_to);
+        if let Some(end) = end {
+            state.losses.record_reset(Reset { leader_epoch, end });
+        }
+        self.needs_new_epoch = true;
+        self.lead(broker);
     }
 
     pub fn lead(&mut self, broker: i32) {

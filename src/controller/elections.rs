@@ -54,9 +54,54 @@ impl Controller {
         partitions: &[(String, i32)],
     ) -> Decided<()> {
         let mut drafter = self.drafter(image);
-        let elect = if unclean { elect_any } else { elect_preferred };
+        let elect =
+            |draft: &mut Draft| if unclean { self.elect_any(draft, None) } else { elect_preferred(draft) };
         let answers =
             partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, elect)).collect();
+        (drafter.records, answers)
+    }
+
+    /// Elects the best replica that is running, or `keep`, whatever it lacks.
+    fn elect_any(&self, draft: &mut Draft, keep: Option<i32>) -> Result<(), ApiError> {
+        if draft.state.leader != NO_LEADER {
+            return Err(not_needed());
+        }
+        draft.allows_unclean = true;
+        draft.settle();
+        if draft.state.leader == NO_LEADER {
+            self.logs.elect_despite_loss(draft, keep);
+        }
+        let why = match keep {
+            _ if draft.state.leader != NO_LEADER => return Ok(()),
+            Some(broker) => format!("broker {broker} has no running replica of it"),
+            None => "none of its replicas is running".to_owned(),
+        };
+        Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, why))
+    }
+
+    /// Gives a partition without a leader one, and lets the replicas of any other go on without their damaged records.
+    pub(super) fn accept_loss(
+        &self,
+        image: &Image,
+        partitions: &[(String, i32)],
+        keep: Option<i32>,
+    ) -> Decided<()> {
+        let accept = |draft: &mut Draft| {
+            let has_leader = draft.state.leader != NO_LEADER;
+            if !has_leader {
+                self.elect_any(draft, keep)?;
+            }
+            let brokers = draft.state.replicas.iter().filter_map(|id| image.broker(*id));
+            let damaged: Vec<_> = brokers.flat_map(|broker| broker.damage.of(draft.id)).collect();
+            if has_leader && damaged.is_empty() {
+                return Err(ApiError::new(ErrorCode::ElectionNotNeeded, "it has a leader, and no damage"));
+            }
+            damaged.into_iter().for_each(|offsets| draft.state.losses.give_up(offsets));
+            Ok(())
+        };
+        let mut drafter = self.drafter(image);
+        let answers =
+            partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, accept)).collect();
         (drafter.records, answers)
     }
 
@@ -80,6 +125,10 @@ impl Controller {
 fn elect_preferred(draft: &mut Draft) -> Result<(), ApiError> {
     match draft.state.replicas.first().copied() {
         Some(preferred) if preferred == draft.state.leader => Err(not_needed()),
+        Some(preferred) if draft.is_damaged(preferred) => Err(ApiError::new(
+            ErrorCode::PreferredLeaderNotAvailable,
+            "the preferred replica awaits its repair",
+        )),
         Some(preferred) if draft.state.isr.contains(&preferred) => {
             draft.lead(preferred);
             Ok(())
@@ -88,18 +137,6 @@ fn elect_preferred(draft: &mut Draft) -> Result<(), ApiError> {
             Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "the preferred replica is not in sync"))
         }
     }
-}
-
-fn elect_any(draft: &mut Draft) -> Result<(), ApiError> {
-    if draft.state.leader != NO_LEADER {
-        return Err(not_needed());
-    }
-    draft.allows_unclean = true;
-    draft.settle();
-    if draft.state.leader == NO_LEADER {
-        return Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, "none of its replicas is running"));
-    }
-    Ok(())
 }
 
 fn not_needed() -> ApiError {

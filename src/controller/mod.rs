@@ -14,6 +14,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod verification;
 
 use std::sync::Arc;
 
@@ -26,10 +27,13 @@ pub use reassignment::Move;
 pub use settings::{Alteration, Resource};
 pub use topics::{COORDINATOR_TOPICS, NewTopic, Outline, TopicSelector, check_topic_name, is_internal_topic};
 
-use crate::config::Settings;
+pub use verification::Outage;
+
+use crate::config::{Level, Settings};
 use crate::metadata::{Acl, Image, Record};
 pub use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::ApiError;
+use verification::ReportedLogs;
 
 /// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,8 +43,19 @@ pub enum Change {
     CreatePartitions(Vec<Growth>),
     DeleteTopics(Vec<TopicSelector>),
     AlterSettings(Vec<Alteration>),
-    ElectLeaders { unclean: bool, partitions: Vec<(String, i32)> },
-    Reassign { moves: Vec<Move>, may_change_factor: bool },
+    ElectLeaders {
+        unclean: bool,
+        partitions: Vec<(String, i32)>,
+    },
+    /// `keep` is the broker whose log a partition without a leader goes on from. Without it, the best.
+    AcceptLoss {
+        partitions: Vec<(String, i32)>,
+        keep: Option<i32>,
+    },
+    Reassign {
+        moves: Vec<Move>,
+        may_change_factor: bool,
+    },
     Unregister(i32),
     CreateAcls(Vec<Acl>),
     DeleteAcls(Vec<Acl>),
@@ -49,13 +64,17 @@ pub enum Change {
 }
 
 impl Change {
+    /// The lowest at which the active controller knows it.
+    pub fn level(&self) -> Level {
+        if matches!(self, Self::AcceptLoss { .. }) { Level::VERIFIED_LOGS } else { Level::FIRST }
+    }
     pub fn items(&self) -> usize {
         match self {
             Self::CreateTopics(items) => items.len(),
             Self::CreatePartitions(items) => items.len(),
             Self::DeleteTopics(items) => items.len(),
             Self::AlterSettings(items) => items.len(),
-            Self::ElectLeaders { partitions, .. } => partitions.len(),
+            Self::ElectLeaders { partitions, .. } | Self::AcceptLoss { partitions, .. } => partitions.len(),
             Self::Reassign { moves, .. } => moves.len(),
             Self::Unregister(_) => 1,
             Self::CreateAcls(items) | Self::DeleteAcls(items) => items.len(),
@@ -73,11 +92,12 @@ type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
 
 pub struct Controller {
     settings: Arc<Settings>,
+    logs: ReportedLogs,
 }
 
 impl Controller {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings }
+        Self { settings, logs: ReportedLogs::default() }
     }
 
     pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {
@@ -94,6 +114,9 @@ impl Controller {
             Change::AlterSettings(alterations) => told(self.alter_settings(image, alterations), |()| None),
             Change::ElectLeaders { unclean, partitions } => {
                 told(self.elect_leaders(image, unclean, &partitions), |()| None)
+            }
+            Change::AcceptLoss { partitions, keep } => {
+                told(self.accept_loss(image, &partitions, keep), |()| None)
             }
             Change::Reassign { moves, may_change_factor } => {
                 told(self.reassign(image, &moves, may_change_factor), |()| None)

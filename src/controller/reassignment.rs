@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::draft::{Draft, without};
 use super::{Controller, Decided};
-use crate::metadata::Image;
+use crate::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct Move {
 
 impl Controller {
     pub(super) fn reassign(&self, image: &Image, moves: &[Move], may_change_factor: bool) -> Decided<()> {
-        let mut drafter = self.drafter(image);
+        let (mut drafter, mut resized) = (self.drafter(image), BTreeSet::new());
         let answers = moves.iter().map(|Move { topic, index, replicas }| {
             drafter.change_named(topic, *index, |draft| {
                 let state = &draft.state;
@@ -39,10 +39,15 @@ impl Controller {
                         format!("the replication factor would change from {factor} to {}", target.len());
                     return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
                 }
-                redirect(draft, target.clone())
+                redirect(draft, target.clone())?;
+                if target.len() != factor && draft.topic.grows_to.is_some() {
+                    resized.insert(draft.id.0);
+                }
+                Ok(())
             })
         });
         let answers = answers.collect();
+        drafter.records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
         (drafter.records, answers)
     }
 }

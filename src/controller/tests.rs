@@ -203,7 +203,7 @@ fn a_move_ends_only_when_it_costs_no_copy() {
 
 #[test]
 fn a_move_is_not_cancelled_while_only_its_new_replicas_have_everything() {
-    let mut bench = Bench::new(&[]);
+    let mut bench = Bench::new(&[("min.insync.replicas", "1")]);
     bench.fence(&[1, 2]);
     bench.reassign(Some(&[3, 1])).unwrap();
     bench.apply(vec![Record::PartitionChanged {

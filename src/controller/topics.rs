@@ -27,7 +27,7 @@ pub struct NewTopic {
     /// -1 with `assignments`, here and for the replication factor.
     pub partitions: i32,
     pub replication_factor: i16,
-    /// With fewer brokers than the replication factor, it gets a replica on each.
+    /// With fewer brokers than the replication factor, it gets a replica on each, and the others as brokers join.
     pub takes_fewer_replicas: bool,
     /// Each partition's index and replicas, in place of the two counts.
     pub assignments: Vec<(i32, Vec<i32>)>,
@@ -164,7 +164,11 @@ impl Controller {
                 assign(&new, &mut placer)
             }?;
             taken.insert(collision_key(&new.name), new.name.clone());
-            let topic = Topic { id: new.id, name: new.name, overrides, partitions };
+            let wanted = usize::try_from(new.replication_factor)
+                .ok()
+                .filter(|wanted| partitions[0].replicas.len() < *wanted);
+            let grows_to = wanted.filter(|_| image.verifies_logs() && !is_internal_topic(&new.name));
+            let topic = Topic { id: new.id, name: new.name, overrides, partitions, grows_to };
             let outline = Outline::from(&topic);
             records.push(Record::TopicCreated(topic));
             Ok(outline)

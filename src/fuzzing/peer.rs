@@ -102,7 +102,7 @@ impl Machine {
             if self.node.is_caught_up() && !std::mem::replace(&mut self.is_registered, true) {
                 let (incarnation, addresses) = (incarnation(self.id), vec![address(self.id, 9092)]);
                 let profile = Profile { incarnation, rack: None, addresses };
-                events.push_back(Event::Register(Candidate { profile, ..Candidate::default() }));
+                events.push_back(Event::Register(Candidate { profile, ..Candidate::default() }.into()));
             }
             if events.is_empty() {
                 return;

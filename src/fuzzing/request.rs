@@ -18,7 +18,7 @@ use crate::protocol::produce::ProduceRequest;
 
 static IMAGE: LazyLock<Image> = LazyLock::new(|| {
     let (id, partitions) = (Uuid::from_u128(1), vec![PartitionState::new(vec![1], vec![1]); 3]);
-    let topic = Topic { id, name: "abc".into(), overrides: Default::default(), partitions };
+    let topic = Topic { grows_to: None, id, name: "abc".into(), overrides: Default::default(), partitions };
     Image::from_records(vec![Record::TopicCreated(topic)])
 });
 

@@ -61,7 +61,7 @@ fn unpack(input: &[u8]) -> tempfile::TempDir {
 }
 
 fn open(dir: &Path) -> Option<(StoredPartition, u64)> {
-    StoredPartition::open(dir, PartitionKey(1), *TOPIC).ok()
+    StoredPartition::open(dir, PartitionKey(1), *TOPIC, Default::default()).ok()
 }
 
 pub fn run(input: &[u8]) {

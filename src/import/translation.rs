@@ -60,7 +60,13 @@ pub fn topics(
             let leader_epoch = partition.leader_epoch.max(0);
             PartitionState { leader_epoch, eligible: own.clone(), ..PartitionState::new(own, Vec::new()) }
         });
-        topics.push(Topic { id, name: name.clone(), overrides, partitions: partitions.collect() });
+        topics.push(Topic {
+            grows_to: None,
+            id,
+            name: name.clone(),
+            overrides,
+            partitions: partitions.collect(),
+        });
     }
     for (remark, names) in remarks {
         observer.warn(&format!("{remark}; it is set on {}", some_of(names)));

@@ -14,6 +14,7 @@ use super::error::{Context, LogError};
 use super::recovery::Replay;
 use super::segment::Segment;
 use super::{files, gaps};
+use crate::config::Level;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 use crate::protocol::marker::Marker;
 
@@ -156,7 +157,8 @@ impl<State: Replay> LogBuilder<State> {
     pub fn finish(mut self) -> Result<Option<i64>, LogError> {
         self.open(self.end_offset())?;
         self.seal()?;
-        gaps::allow_before(&self.dir, self.gaps_before)?;
+        gaps::Compacted { gaps_before: self.gaps_before, purged_before: self.gaps_before }
+            .store(&self.dir, Level::FIRST)?;
         let mut summaries = self.sealed.iter().map(|stored| stored.summary);
         let oldest = summaries.find(|summary| summary.records_end > summary.base_offset);
         let checkpoint = Checkpoint {
@@ -165,7 +167,7 @@ impl<State: Replay> LogBuilder<State> {
             state: self.state.snapshot().into(),
             ..Checkpoint::default()
         };
-        checkpoint.write(&self.dir)?;
+        checkpoint.write(&self.dir, Level::FIRST)?;
         files::sync(&self.dir).map(|()| oldest.map(|summary| summary.newest_time()))
     }
 }
@@ -174,6 +176,7 @@ impl<State: Replay> LogBuilder<State> {
 mod tests {
     use super::*;
     use crate::log::recover;
+    use crate::log::{Past, Recovered};
     use crate::protocol::compression::Codec;
     use crate::protocol::records::BatchBuilder;
     use crate::protocol::wire::Malformed;
@@ -192,7 +195,7 @@ mod tests {
         }
 
         fn snapshot(&self) -> Vec<u8> {
-            Vec::new()
+            vec![0]
         }
     }
 
@@ -220,11 +223,15 @@ mod tests {
         assert_eq!(log.finish().unwrap(), Some(7));
 
         let settings = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
-        let (log, scanned) = recover(dir.path(), &settings, &mut Seen::default()).unwrap();
+        let Recovered { log, scanned, .. } =
+            recover(dir.path(), &settings, Past::default(), &mut Seen::default()).unwrap();
         assert_eq!((log.start_offset(), log.end_offset(), scanned), (11, far + 9, 0));
         std::fs::remove_file(Checkpoint::path(dir.path())).unwrap();
         let mut seen = Seen::default();
-        assert_eq!(recover(dir.path(), &settings, &mut seen).unwrap().0.end_offset(), far + 9);
+        assert_eq!(
+            recover(dir.path(), &settings, Past::default(), &mut seen).unwrap().log.end_offset(),
+            far + 9
+        );
         assert_eq!(seen.0, [(10, 3), (20, 3), (45, 4), (2 * REACH, 4), (far, 5)]);
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! Everything that a checkpoint describes was synced before the checkpoint was written. The end of
 //! its last segment is the recovery point. It also decides a swap of compacted segments.
+//!
+//! From version 2 on the file has all of it twice, since what DeleteRecords has removed must not come back
+//! for one flipped bit.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,12 +13,15 @@ use super::error::LogError;
 use super::index::Extent;
 use super::segment::{Segment, Summary};
 use super::stored::{self, Format};
+use crate::config::Level;
 use crate::protocol::wire::{Malformed, Reader};
 
-const FORMAT: Format = Format { kind: *b"SPCK", version: 1 };
+const FORMAT: Format = Format { kind: *b"SPCK", version: 2 };
 
 /// As the modification time of the last segment: whatever becomes of its file, a start scans only what follows.
 pub const STILL_GROWING: i64 = i64::MIN;
+/// As that of any segment: no file has it, so a start finds the damage again.
+const DAMAGED: i64 = i64::MIN + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StoredSegment {
@@ -25,7 +31,8 @@ pub struct StoredSegment {
 
 impl From<&Segment> for StoredSegment {
     fn from(segment: &Segment) -> Self {
-        Self { summary: segment.summary, extents: segment.extents() }
+        let modified = if segment.holes.is_empty() { segment.summary.modified } else { DAMAGED };
+        Self { summary: Summary { modified, ..segment.summary }, extents: segment.extents() }
     }
 }
 
@@ -38,6 +45,7 @@ pub struct Checkpoint {
     pub clean_offset: i64,
     /// The token of a draft that `segments` describes, and that may not have its final names yet.
     pub swap: Option<u64>,
+    /// Empty if it has to be built from the whole log.
     pub state: Arc<[u8]>,
 }
 
@@ -47,18 +55,34 @@ impl Checkpoint {
     }
 
     pub fn read(dir: &Path) -> Result<Option<Self>, LogError> {
-        FORMAT.read(&Self::path(dir), |reader| {
-            let segments =
-                (0..reader.array_len()?).map(|_| read_segment(reader)).collect::<Result<_, _>>()?;
-            let (start_offset, clean_offset) = (reader.i64()?, reader.i64()?);
-            let swap = (0..reader.array_len()?).try_fold(None, |_, _| reader.u64().map(Some))?;
-            Ok(Self { segments, start_offset, clean_offset, swap, state: reader.rest().into() })
-        })
+        Ok(Self::read_either_copy(dir)?.map(|(checkpoint, _)| checkpoint))
+    }
+
+    /// Also returns the damage of the other copy, if that has any.
+    pub fn read_either_copy(dir: &Path) -> Result<Option<(Self, Option<LogError>)>, LogError> {
+        let path = Self::path(dir);
+        let Some(bytes) = stored::read(&path)? else { return Ok(None) };
+        let (first, second) = bytes.split_at(bytes.len() / 2);
+        let (mut reader, damage) = match (FORMAT.decode(first, &path), FORMAT.decode(second, &path)) {
+            (Ok(reader), other) | (other, Ok(reader)) => (reader, other.err()),
+            (Err(newer @ LogError::Newer { .. }), _) => return Err(newer),
+            _ => (FORMAT.decode(&bytes, &path)?, None),
+        };
+        let checkpoint = Self::parse(&mut reader).map_err(|error| LogError::damaged(&path, 0, error))?;
+        Ok(Some((checkpoint, damage)))
+    }
+
+    fn parse(reader: &mut Reader) -> Result<Self, Malformed> {
+        let segments = (0..reader.array_len()?).map(|_| read_segment(reader)).collect::<Result<_, _>>()?;
+        let (start_offset, clean_offset) = (reader.i64()?, reader.i64()?);
+        let swap = (0..reader.array_len()?).try_fold(None, |_, _| reader.u64().map(Some))?;
+        Ok(Self { segments, start_offset, clean_offset, swap, state: reader.rest().into() })
     }
 
     /// It is durable once `dir` has been synced.
-    pub fn write(&self, dir: &Path) -> Result<(), LogError> {
-        let bytes = FORMAT.encode(|writer| {
+    pub fn write(&self, dir: &Path, level: Level) -> Result<(), LogError> {
+        let (version, copies) = if level >= Level::VERIFIED_LOGS { (2, 2) } else { (1, 1) };
+        let bytes = FORMAT.at_version(version).encode(|writer| {
             writer.array_len(self.segments.len());
             for StoredSegment { summary, extents } in &self.segments {
                 writer.i64(summary.base_offset);
@@ -82,7 +106,7 @@ impl Checkpoint {
             self.swap.iter().for_each(|token| writer.u64(*token));
             writer.raw(&self.state);
         });
-        stored::put(&Self::path(dir), &bytes)
+        stored::put(&Self::path(dir), &bytes.repeat(copies))
     }
 
     pub fn segment(&self, base_offset: i64) -> Option<&StoredSegment> {

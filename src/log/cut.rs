@@ -19,13 +19,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::checkpoint::{Checkpoint, StoredSegment};
-use super::error::{Context, LogError};
+use super::error::{Context, LogError, optional};
 use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
 use super::partition_log::Log;
-use super::recovery::Replay;
 use super::scan::{check_header, scan_before};
-use super::segment::{MAX_INDEX_INTERVAL, Segment, Summary};
+use super::segment::{Segment, Summary};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::runtime::DataFile;
@@ -53,10 +52,11 @@ impl Cut {
 impl Log {
     /// Whether a cut at `offset` concerns nothing that a checkpoint or a pass of compaction does.
     pub fn is_shallow_cut(&self, offset: i64) -> bool {
-        offset >= self.mark.summary.end_offset
+        offset >= self.mark.summary.end_offset && !self.active_has_holes()
     }
 
-    /// Removes every batch that ends after `offset`, which must be in the log. `state_at` makes the caller's
+    /// Removes every batch that ends after `offset`, which must be in the log, and all from a hole before it
+    /// in its segment on. `state_at` makes the caller's
     /// snapshot for the offset at which the log then ends.
     ///
     /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
@@ -73,16 +73,25 @@ impl Log {
             (!is_shallow).then(|| self.segments.range(..index).map(StoredSegment::from).collect());
         let later: Vec<_> = self.segments.range(index + 1..).map(Segment::base_offset).collect();
         let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
-        let disk = self.disk.clone();
+        let (disk, is_state_partial) = (self.disk.clone(), self.is_state_partial || self.has_holes());
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
         let (summary, indexes) = (old.summary, [old.offsets.clone(), old.times.clone()]);
+        let first_hole = old.holes.first().map(|hole| hole.offsets.start);
+        let offset = first_hole.map_or(offset, |start| start.min(offset));
         // Sends from it must stop, since other bytes will take the place of those that they were to send.
         if let Some(files) = old.files.take() {
             files.log.withdraw();
         }
         move || {
             let (base_offset, interval) = (summary.base_offset, settings.index_interval_bytes);
-            let mut segment = match shorten(&dir, summary, indexes, offset, interval)? {
+            let shortened = if first_hole.is_some() {
+                let path = files::path(&dir, base_offset, files::LOG);
+                File::options().append(true).create(true).open(&path).doing("create", &path)?;
+                None
+            } else {
+                shorten(&dir, summary, indexes, offset, interval)?
+            };
+            let mut segment = match shortened {
                 Some(segment) => segment,
                 None => rescan(&dir, base_offset, offset, interval)?,
             };
@@ -102,15 +111,16 @@ impl Log {
                 for stored in
                     segments.iter().filter(|stored| stored.summary.base_offset >= settled.min(base_offset))
                 {
-                    files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG))?;
+                    optional(files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG)))?;
                 }
                 let folder = File::open(&dir).doing("open", &dir)?;
                 let sync = || folder.sync_all().doing("sync", &dir);
                 sync()?;
                 let (start_offset, clean_offset) = (start_offset.min(end), clean_offset.min(end));
+                let state = if is_state_partial { &[][..] } else { state };
                 let checkpoint =
-                    Checkpoint { segments, start_offset, clean_offset, swap: None, state: state[..].into() };
-                disk.with_room(|| checkpoint.write(&dir))?;
+                    Checkpoint { segments, start_offset, clean_offset, swap: None, state: state.into() };
+                disk.with_room(|| checkpoint.write(&dir, disk.level()))?;
                 sync()?;
                 let removed =
                     later.iter().rev().try_for_each(|base_offset| files::remove(&dir, *base_offset));
@@ -121,27 +131,6 @@ impl Log {
                 file.set_len(len).doing("truncate", &path).map_err(LogError::for_good)?;
             }
             Ok(Cut { segment, state, starts_over: false })
-        }
-    }
-
-    /// Shows `state` every batch before an offset. It is for a `state_at` that memory cannot serve.
-    pub fn replay_job<R: Replay>(&self) -> impl FnOnce(i64, &mut R) -> Result<(), LogError> + Send + use<R> {
-        let (dir, bases): (_, Vec<_>) =
-            (self.dir.clone(), self.segments.iter().map(Segment::base_offset).collect());
-        move |end, state| {
-            for base_offset in bases.into_iter().take_while(|base_offset| *base_offset < end) {
-                let scanned = scan_before(&dir, base_offset, end, MAX_INDEX_INTERVAL, |batch, marker| {
-                    state.replay(batch, marker)
-                })?;
-                if let Some(fault) = scanned.fault {
-                    return Err(LogError::damaged(
-                        &files::path(&dir, base_offset, files::LOG),
-                        scanned.segment.summary.size,
-                        fault,
-                    ));
-                }
-            }
-            Ok(())
         }
     }
 
@@ -189,6 +178,10 @@ impl Log {
     /// Takes in the result of either job.
     pub fn cut(&mut self, Cut { segment, state, starts_over }: Cut) {
         let (base_offset, end) = (segment.base_offset(), segment.summary.end_offset);
+        // A replay may have had to pass over holes.
+        self.is_state_partial =
+            !starts_over && (self.is_state_partial || (state.is_some() && self.has_holes()));
+        self.edits += 1;
         if starts_over {
             (self.segments, self.dropped) = Default::default();
             (self.settled, self.stored_start_offset, self.clean_offset) = (-1, 0, 0);
@@ -209,6 +202,7 @@ impl Log {
             &mut self.stored_start_offset,
             &mut self.clean_offset,
             &mut self.clean_goal,
+            &mut self.recovery_point,
         ] {
             *offset = end.min(*offset);
         }

@@ -83,6 +83,11 @@ pub fn stat(path: &Path) -> Result<(u64, i64), LogError> {
     Ok((metadata.len(), metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec())))
 }
 
+/// As the modification time of a file that is missing, so that retention leaves it to its repair.
+pub fn now() -> i64 {
+    crate::runtime::wall_clock_ms().saturating_mul(1_000_000)
+}
+
 /// Cuts a log file to `size`, which also frees blocks reserved beyond it. Returns its modification time.
 pub fn trim(path: &Path, size: u64) -> Result<i64, LogError> {
     open_for_writing(path)?.set_len(size).doing("truncate", path)?;

@@ -135,7 +135,7 @@ impl Folder {
 
     /// Reads the log as the next start will find it: with a swap that compaction has decided on made.
     fn walk_checkpointed(&self, walk: &mut Walk, dir: &Path, checkpoint: &Checkpoint) {
-        match gaps::allowed_before(dir) {
+        match gaps::Compacted::read(dir).map(|compacted| compacted.gaps_before) {
             Ok(offset) => walk.gaps_before = offset,
             Err(error) => walk.tell(Event::Fault(error)),
         }
@@ -353,7 +353,7 @@ mod tests {
         }
         let checkpoint =
             Checkpoint { segments: vec![(&merged).into()], swap: Some(7), ..Checkpoint::default() };
-        checkpoint.write(dir.path()).unwrap();
+        checkpoint.write(dir.path(), crate::config::Level::FIRST).unwrap();
 
         let mut offsets = Vec::new();
         let _ = folders(dir.path()).unwrap()[0].walk(&mut |event| {

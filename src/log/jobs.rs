@@ -15,8 +15,8 @@ use super::error::{Context, LogError, optional};
 use super::files::{self, OpenFiles};
 use super::index::{Extent, Index, PAGE_LEN};
 use super::partition_log::Log;
-use super::scan::scan;
 use super::segment::Segment;
+use super::survey::{Standard, survey};
 use super::swap::{self, Swapped};
 use crate::config::TopicSettings;
 use crate::runtime::DataFile;
@@ -46,6 +46,41 @@ pub struct Synced {
 /// nothing of a failure that another has seen.
 type Unsynced = (i64, Option<Arc<DataFile>>);
 
+pub struct SyncJob {
+    dir: Arc<Path>,
+    unsynced: Vec<Unsynced>,
+    settled: i64,
+    names_too: bool,
+}
+
+impl SyncJob {
+    /// With more logs than this in one directory, syncing its whole file system costs less than syncing each.
+    const ONE_BY_ONE: usize = 64;
+
+    pub fn run(self) -> Result<Synced, LogError> {
+        sync_segments(&self.dir, &self.unsynced)?;
+        if self.names_too {
+            files::sync(&self.dir)?;
+        }
+        Ok(Synced { settled: self.settled })
+    }
+
+    /// Runs jobs of logs that are all on `disk`.
+    pub fn run_all(jobs: Vec<Self>, disk: &Disk) -> Vec<Result<Synced, LogError>> {
+        // A failure may concern any file there, so the logs then find out one by one.
+        if jobs.len() > Self::ONE_BY_ONE
+            && File::open(disk.dir()).is_ok_and(|dir| rustix::fs::syncfs(dir).is_ok())
+        {
+            return jobs.iter().map(|job| Ok(Synced { settled: job.settled })).collect();
+        }
+        // The syncs then share the file system's commits, and are still told of a failure.
+        for log in jobs.iter().flat_map(|job| &job.unsynced).filter_map(|(_, open)| open.as_ref()) {
+            let _ = crate::runtime::background::start_write_out(log.file());
+        }
+        jobs.into_iter().map(Self::run).collect()
+    }
+}
+
 pub struct CheckpointJob {
     dir: Arc<Path>,
     disk: Arc<Disk>,
@@ -65,6 +100,7 @@ pub struct Checkpointed {
     /// Whether the dropped segments' files were renamed.
     retired: Result<(), LogError>,
     start_offset: i64,
+    recovery_point: i64,
     /// If the job had a swap: whether its files got their names, once the checkpoint was stored.
     swap: Option<Result<(), LogError>>,
 }
@@ -108,22 +144,22 @@ impl Log {
     /// Returns the base offset of the segment that is now open, unless retention has dropped it.
     pub fn opened(&mut self, Opened { base_offset, outcome }: Opened) -> Result<Option<i64>, LogError> {
         let Some(segment) = self.segment_mut(base_offset) else { return Ok(None) };
-        let (files, verified) = outcome.inspect_err(|error| {
-            if matches!(error, LogError::Damaged { .. }) {
-                segment.damage = Some(error.to_string());
-            }
-        })?;
+        let (files, verified) = outcome?;
         let extents = segment.extents();
         if let Some(verified) = verified {
-            *segment = verified;
+            let known = std::mem::replace(segment, verified).holes;
+            if !known.is_empty() {
+                segment.holes = known;
+            }
         }
         // The writer's descriptor stays, since only that is told of its failures.
         segment.files = Some(match segment.files.take() {
             Some(open) => OpenFiles { log: open.log, offsets: open.offsets.or(files.offsets) },
             None => files,
         });
-        let rebuilt_differently = segment.extents() != extents;
+        let (rebuilt_differently, has_holes) = (segment.extents() != extents, !segment.holes.is_empty());
         self.checkpoint_due |= rebuilt_differently;
+        self.has_holes |= has_holes;
         Ok(Some(base_offset))
     }
 
@@ -158,7 +194,9 @@ impl Log {
     fn trim_job(&self) -> impl FnOnce() -> Result<i64, LogError> + Send + use<> {
         let (path, size) =
             (files::path(&self.dir, self.active_base_offset(), files::LOG), self.active().summary.size);
-        move || files::trim(&path, size)
+        // A damaged file stays as it is, if it is there at all.
+        let (has_holes, modified) = (self.active_has_holes(), self.active().summary.modified);
+        move || if has_holes { Ok(modified) } else { files::trim(&path, size) }
     }
 
     /// Finishes the active segment, which must not be empty, and makes the next.
@@ -199,16 +237,9 @@ impl Log {
     }
 
     /// Makes everything that has been written durable.
-    pub fn sync_job(&self) -> impl FnOnce() -> Result<Synced, LogError> + Send + use<> {
+    pub fn sync_job(&self) -> SyncJob {
         let (dir, unsynced, settled) = (self.dir.clone(), self.unsynced(), self.active_base_offset());
-        let names_too = !self.only_active_is_unsynced();
-        move || {
-            sync_segments(&dir, &unsynced)?;
-            if names_too {
-                files::sync(&dir)?;
-            }
-            Ok(Synced { settled })
-        }
+        SyncJob { dir, unsynced, settled, names_too: !self.only_active_is_unsynced() }
     }
 
     pub fn synced(&mut self, synced: Synced) {
@@ -229,7 +260,7 @@ impl Log {
             start_offset: self.start_offset(),
             clean_offset: self.clean_offset,
             swap: self.swap.as_ref().map(|swap| swap.token),
-            state: self.mark_state.clone(),
+            state: if self.is_state_partial { Arc::default() } else { self.mark_state.clone() },
         };
         // A power cut must not leave the log ending before its start.
         let mark = self.mark.summary;
@@ -255,13 +286,13 @@ impl Log {
         }
         self.checkpoint_due |= done.outcome.is_err() || !self.dropped.is_empty();
         self.synced(done.outcome?);
-        self.stored_start_offset = done.start_offset;
+        (self.stored_start_offset, self.recovery_point) = (done.start_offset, done.recovery_point);
         done.swap.unwrap_or(Ok(())).and(done.retired)
     }
 
     /// Moves the recovery point to the end, so that the next start reads nothing. It blocks.
     pub fn close(mut self, state: Vec<u8>) -> Result<(), LogError> {
-        if self.active().summary != self.mark.summary {
+        if self.active().summary != self.mark.summary || self.active_has_holes() {
             let (dir, disk) = (self.dir.clone(), self.disk.clone());
             disk.with_room(|| self.active_mut().write_indexes(&dir))?;
             self.active_mut().summary.modified = self.trim_job()()?;
@@ -280,7 +311,8 @@ impl CheckpointJob {
         let swap = self.checkpoint.swap.map(finish);
         let retired = if stored { self.retire_dropped(&mut deleted) } else { Ok(()) };
         let start_offset = self.checkpoint.start_offset;
-        Checkpointed { deleted, outcome, dropped: self.dropped, retired, start_offset, swap }
+        let recovery_point = self.checkpoint.segments.last().map_or(0, |last| last.summary.end_offset);
+        Checkpointed { deleted, outcome, dropped: self.dropped, retired, start_offset, recovery_point, swap }
     }
 
     fn retire_dropped(&mut self, deleted: &mut Vec<PathBuf>) -> Result<(), LogError> {
@@ -301,12 +333,12 @@ impl CheckpointJob {
         sync_segments(&self.dir, &self.unsynced)?;
         let dir = File::open(&self.dir).doing("open", &self.dir)?;
         dir.sync_all().doing("sync", &self.dir)?;
-        match self.checkpoint.write(&self.dir) {
+        match self.checkpoint.write(&self.dir, self.disk.level()) {
             // Retention has to work on a full disk, where its own order of steps cannot.
             Err(error) if error.is_full_disk() => {
                 self.dropped.iter().try_for_each(|base_offset| files::remove(&self.dir, *base_offset))?;
                 self.dropped.clear();
-                self.disk.with_room(|| self.checkpoint.write(&self.dir))?;
+                self.disk.with_room(|| self.checkpoint.write(&self.dir, self.disk.level()))?;
             }
             outcome => outcome?,
         }
@@ -327,22 +359,13 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
     if segment.verify_indexes(dir)? {
         return Ok(segment);
     }
-    let path = files::path(dir, segment.base_offset(), files::LOG);
-    let mut scanned = scan(dir, segment.base_offset(), interval, |_, _| {})?;
-    let good = scanned.segment.summary.size;
-    if good != segment.summary.size {
-        return Err(LogError::damaged(
-            &path,
-            good,
-            scanned.fault.as_deref().unwrap_or("the file's size has changed"),
-        ));
-    }
-    if segment.summary.has_other_offsets_than(&scanned.segment.summary) {
-        return Err(LogError::damaged(&path, 0, "the offset of a batch has changed"));
-    }
-    scanned.segment.write_rebuilt_indexes(dir)?;
+    let (summary, path) = (segment.summary, files::path(dir, segment.base_offset(), files::LOG));
+    let standard = Standard::of_whole(summary, &[], interval);
+    let mut rebuilt = survey(dir, Segment::empty(summary.base_offset, 0), standard, |_, _| {})?.segment;
+    rebuilt.write_rebuilt_indexes(dir)?;
     tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());
-    Ok(scanned.segment)
+    rebuilt.holes.iter().for_each(|hole| tracing::error!("{}", hole.error(dir, summary.base_offset)));
+    Ok(rebuilt)
 }
 
 /// Removes the files that a checkpoint job renamed. It blocks.

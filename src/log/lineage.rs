@@ -1,26 +1,62 @@
 //! What a broker knows of its own past, so that it can tell the controller what it may have lost.
 //!
 //! Its logs have all that an earlier process wrote if that process closed them, or if the machine has not
-//! restarted since, because the page cache outlives a process. A folder that it once made and no longer
-//! finds is lost, whereas one that it never made held nothing.
+//! restarted and the disks have stayed mounted since, because the page cache outlives a process. Otherwise they
+//! have what was synced. A folder that it once made and no longer finds is lost, whereas one that it never made
+//! held nothing. And a folder with less than it held a few seconds before the stop is an older copy.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::UNIX_EPOCH;
 
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use uuid::Uuid;
 
-use super::directory::{DataDir, METADATA_DIR};
+use super::directories::DataDirs;
+use super::directory::METADATA_DIR;
 use super::disk::Disk;
-use super::error::{Context, LogError, optional};
+use super::error::{Context, LogError};
 use super::stored::{self, Format};
+use crate::config::Level;
+use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub(super) const LINEAGE_FILE: &str = "spool.lineage";
-pub(super) const LINEAGE: Format = Format { kind: *b"SPLN", version: 1 };
+/// Version 2 goes on where version 1 ends: the mounts, every start with its trust, and what each folder holds.
+pub(super) const LINEAGE: Format = Format { kind: *b"SPLN", version: 2 };
 /// Only the last process that registered matters, and starts may fail before they do.
 const REMEMBERED_STARTS: usize = 32;
+
+type PartitionId = (Uuid, i32);
+
+/// How the last process ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stop {
+    Closed,
+    /// Without closing its logs, whose writes the page cache has kept.
+    Killed,
+    /// Perhaps in a power cut.
+    #[default]
+    Unknown,
+}
+
+/// The committed records that a folder has synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Held {
+    pub start_offset: i64,
+    pub end_offset: i64,
+    /// That of the last of them, or -1.
+    pub last_epoch: i32,
+}
+
+/// How much of a process's writes the logs are sure to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    Nothing,
+    Synced,
+    All,
+}
 
 pub struct Lineage {
     path: PathBuf,
@@ -28,103 +64,225 @@ pub struct Lineage {
     boot_id: Uuid,
     /// Differs in a copy of the directory.
     original: u64,
-    /// The processes of whose writes nothing is missing. This one is the last.
-    pub incarnations: Vec<Uuid>,
-    /// The partitions that have had a folder here, by topic id and index. `None` if that is unknown.
-    pub folders: Option<BTreeSet<(Uuid, i32)>>,
+    /// Differs once a disk has been mounted again.
+    mounts: u64,
+    pub stop: Stop,
+    /// The directory is from before the process that registered last.
+    pub is_rolled_back: bool,
+    /// No reactor takes this lock.
+    contents: Mutex<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    /// This one is the last.
+    starts: Vec<(Uuid, Trust)>,
+    /// The partitions that have had a folder here. `None` if that is unknown.
+    folders: Option<BTreeMap<PartitionId, Option<Held>>>,
+    is_closed: bool,
 }
 
 impl Lineage {
-    /// `boot_id` is nil if it is unknown.
-    pub fn read(home: &DataDir, boot_id: Uuid, incarnation: Uuid) -> Result<Self, LogError> {
-        let (path, folder) = (home.path().join(LINEAGE_FILE), home.path().join(METADATA_DIR));
+    /// `boot_id` is nil if it is unknown. `registered` is the last process that the cluster has heard of.
+    pub fn read(
+        dirs: &DataDirs,
+        boot_id: Uuid,
+        registered: Option<Uuid>,
+        incarnation: Uuid,
+    ) -> Result<Self, LogError> {
+        let home = dirs.home();
+        let folder = home.path().join(METADATA_DIR);
         let folder = std::fs::metadata(&folder).doing("inspect", &folder)?;
         let born =
             folder.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-        let original = folder.ino() ^ born.as_nanos() as u64;
-        let stored = LINEAGE.read(&path, |reader| {
-            let (earlier_boot, is_original, was_closed) =
-                (reader.uuid()?, reader.u64()? == original, reader.u8()? == 1);
-            let mut incarnations =
-                (0..reader.array_len()?).map(|_| reader.uuid()).collect::<Result<Vec<_>, _>>()?;
-            let folders = (0..reader.array_len()?)
-                .map(|_| Ok((reader.uuid()?, reader.i32()?)))
-                .collect::<Result<_, _>>()?;
-            let is_whole = is_original && (was_closed || (earlier_boot == boot_id && !boot_id.is_nil()));
-            incarnations
-                .drain(..incarnations.len().saturating_sub(if is_whole { REMEMBERED_STARTS } else { 0 }));
-            Ok((incarnations, Some(folders)))
-        });
-        let (mut incarnations, folders) = match stored {
-            Err(error @ LogError::Damaged { .. }) => {
-                tracing::warn!(
-                    "{error}; the broker's replicas count as perhaps incomplete until they have caught up"
-                );
-                Default::default()
-            }
-            stored => stored?.unwrap_or_default(),
+        let mut lineage = Self {
+            path: home.path().join(LINEAGE_FILE),
+            disk: home.disk.clone(),
+            boot_id,
+            original: folder.ino() ^ born.as_nanos() as u64,
+            mounts: dirs.all().iter().map(|dir| mount_id(dir.path())).fold(0, u64::wrapping_add),
+            stop: Stop::Unknown,
+            is_rolled_back: false,
+            contents: Mutex::default(),
         };
-        incarnations.push(incarnation);
-        Ok(Self { path, disk: home.disk.clone(), boot_id, original, incarnations, folders })
-    }
-
-    /// For a node that stops on a failure of its disk, whose logs may lack their tails even in this boot.
-    /// Returns what is left for the operator to do.
-    pub fn discard(home: &Path) -> String {
-        let path = home.join(LINEAGE_FILE);
-        match optional(std::fs::remove_file(&path).doing("remove", &path)) {
-            Ok(_) => "check the disk, and restart".into(),
-            Err(_) => format!("delete {} once you can, check the disk, and restart", path.display()),
+        let mut contents =
+            match LINEAGE.read(&lineage.path.clone(), |reader| lineage.parse(reader, registered)) {
+                Err(error @ LogError::Damaged { .. }) => {
+                    tracing::warn!(
+                        "{error}; the broker's replicas count as perhaps incomplete until they have caught up"
+                    );
+                    Contents::default()
+                }
+                stored => stored?.unwrap_or_default(),
+            };
+        if let Some(last) = registered
+            .filter(|last| !lineage.is_rolled_back && contents.starts.iter().all(|(id, _)| id != last))
+        {
+            contents.starts.insert(0, (last, Trust::Nothing));
         }
+        let oldest_kept = contents.starts.len().saturating_sub(REMEMBERED_STARTS);
+        contents.starts.extract_if(..oldest_kept, |(id, _)| Some(*id) != registered).for_each(drop);
+        contents.starts.push((incarnation, Trust::All));
+        lineage.contents = contents.into();
+        Ok(lineage)
     }
 
-    /// `is_closed` says that every log has been synced, and will not be written again.
-    pub fn store(&self, is_closed: bool) -> Result<(), LogError> {
-        let bytes = LINEAGE.encode(|writer| {
+    fn parse(&mut self, reader: &mut Reader, registered: Option<Uuid>) -> Result<Contents, Malformed> {
+        let is_same_boot = reader.uuid()? == self.boot_id && !self.boot_id.is_nil();
+        let (is_original, was_closed) = (reader.u64()? == self.original, reader.u8()? == 1);
+        let whole = (0..reader.array_len()?).map(|_| Ok((reader.uuid()?, Trust::All)));
+        let mut starts = whole.collect::<Result<Vec<_>, Malformed>>()?;
+        let folders = (0..reader.array_len()?).map(|_| Ok(((reader.uuid()?, reader.i32()?), None)));
+        let mut folders = folders.collect::<Result<BTreeMap<_, _>, Malformed>>()?;
+        // A process that wrote version 1 may not have synced what it committed.
+        let (mut is_still_cached, mut after_power_cut) = (is_same_boot, Trust::Nothing);
+        if !reader.rest().is_empty() {
+            (is_still_cached, after_power_cut) =
+                (reader.u64()? == self.mounts && is_same_boot, Trust::Synced);
+            starts = (0..reader.array_len()?).map(|_| read_start(reader)).collect::<Result<_, _>>()?;
+            for held in folders.values_mut() {
+                let stored = Held {
+                    start_offset: reader.i64()?,
+                    end_offset: reader.i64()?,
+                    last_epoch: reader.i32()?,
+                };
+                *held = Some(stored).filter(|stored| stored.start_offset >= 0);
+            }
+            self.is_rolled_back = registered.is_some_and(|last| starts.iter().all(|(id, _)| *id != last));
+        }
+        let most = match (is_original, was_closed, is_still_cached) {
+            (false, ..) => Trust::Nothing,
+            (true, false, false) => after_power_cut,
+            (true, ..) => Trust::All,
+        };
+        starts.iter_mut().for_each(|(_, trust)| *trust = most.min(*trust));
+        if starts.last().is_some_and(|(_, trust)| *trust == Trust::All) {
+            self.stop = if was_closed { Stop::Closed } else { Stop::Killed };
+        }
+        Ok(Contents { starts, folders: Some(folders), is_closed: false })
+    }
+
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().expect("a panic ends the process")
+    }
+
+    /// The processes that have at least this trust, this one included.
+    pub fn incarnations(&self, least: Trust) -> Vec<Uuid> {
+        self.contents().starts.iter().filter(|(_, trust)| *trust >= least).map(|(id, _)| *id).collect()
+    }
+
+    /// The partitions that have had a folder, unless that is unknown.
+    pub fn folders(&self) -> Option<BTreeMap<PartitionId, Option<Held>>> {
+        self.contents().folders.clone()
+    }
+
+    /// Stores that these partitions have had a folder, and forgets those that no longer count.
+    pub fn add_folders(
+        &self,
+        new: impl Iterator<Item = PartitionId>,
+        counts: impl Fn(PartitionId) -> bool,
+    ) -> Result<(), LogError> {
+        let mut contents = self.contents();
+        let folders = contents.folders.get_or_insert_default();
+        folders.retain(|id, _| counts(*id));
+        folders
+            .extend(new.map(|id| (id, None)).filter(|(id, _)| !folders.contains_key(id)).collect::<Vec<_>>());
+        self.store(&contents)
+    }
+
+    /// Stores what these folders hold now. A folder that was made anew holds nothing.
+    pub fn note(&self, held: impl IntoIterator<Item = (PartitionId, Option<Held>)>) -> Result<(), LogError> {
+        let mut contents = self.contents();
+        if contents.is_closed {
+            return Ok(());
+        }
+        contents.update(held);
+        self.store(&contents)
+    }
+
+    /// Call it once every log has been synced, and will not be written again.
+    pub fn close(&self, held: Vec<(PartitionId, Option<Held>)>) -> Result<(), LogError> {
+        let mut contents = self.contents();
+        contents.update(held);
+        contents.is_closed = true;
+        self.store(&contents)
+    }
+
+    /// A disk has failed, so the logs may lack their tails even in this boot.
+    pub fn distrust_unsynced(&self) -> Result<(), LogError> {
+        let mut contents = self.contents();
+        contents.starts.iter_mut().for_each(|(_, trust)| *trust = Trust::Nothing);
+        self.store(&contents)
+    }
+
+    /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.
+    pub fn discard(home: &Path) {
+        // If this fails too, the disk has to be mounted again, and the next start notices that.
+        let _ = std::fs::remove_file(home.join(LINEAGE_FILE));
+    }
+
+    fn store(&self, contents: &Contents) -> Result<(), LogError> {
+        if self.disk.condition() == super::Condition::Offline {
+            return Err(LogError::Refused(format!("{} is offline", self.disk.dir().display())));
+        }
+        let has_all = self.disk.level() >= Level::VERIFIED_LOGS;
+        let bytes = LINEAGE.at_version(if has_all { 2 } else { 1 }).encode(|writer| {
             writer.uuid(self.boot_id);
             writer.u64(self.original);
-            writer.raw(&[is_closed.into()]);
-            writer.array_len(self.incarnations.len());
-            self.incarnations.iter().for_each(|id| writer.uuid(*id));
-            writer.array_len(self.folders.as_ref().map_or(0, BTreeSet::len));
-            for (topic_id, index) in self.folders.iter().flatten() {
+            writer.raw(&[contents.is_closed.into()]);
+            let whole = contents.starts.iter().filter(|(_, trust)| *trust == Trust::All);
+            writer.array_len(whole.clone().count());
+            whole.for_each(|(id, _)| writer.uuid(*id));
+            writer.array_len(contents.folders.as_ref().map_or(0, BTreeMap::len));
+            for ((topic_id, index), _) in contents.folders.iter().flatten() {
                 writer.uuid(*topic_id);
                 writer.i32(*index);
+            }
+            if has_all {
+                writer.u64(self.mounts);
+                contents.write_version_2(writer);
             }
         });
         self.disk.with_room(|| stored::replace(&self.path, &bytes)).inspect_err(|error| self.disk.note(error))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::log::DataDirs;
-
-    #[test]
-    fn earlier_processes_count_only_after_a_clean_stop_or_in_the_same_boot() {
-        let temporary = tempfile::tempdir().unwrap();
-        let dirs = DataDirs::open(&[temporary.path().into()], 1).unwrap();
-        let start = |boot, incarnation, is_closed| {
-            let lineage =
-                Lineage::read(dirs.home(), Uuid::from_u128(boot), Uuid::from_u128(incarnation)).unwrap();
-            lineage.store(is_closed).unwrap();
-            lineage.incarnations.iter().map(Uuid::as_u128).collect::<Vec<_>>()
-        };
-        assert_eq!(start(1, 1, false), [1]);
-        assert_eq!(start(1, 2, true), [1, 2]);
-        assert_eq!(start(2, 3, false), [1, 2, 3]);
-        assert_eq!(start(0, 4, false), [4]);
-        assert_eq!(start(0, 5, true), [5]);
-        std::fs::write(temporary.path().join(LINEAGE_FILE), "damaged").unwrap();
-        assert_eq!(start(0, 6, true), [6]);
-        let metadata = temporary.path().join(METADATA_DIR);
-        std::fs::rename(&metadata, temporary.path().join("original"))
-            .and_then(|()| std::fs::create_dir(&metadata))
-            .unwrap();
-        assert_eq!(start(0, 7, false), [7]);
-        assert_eq!(start(1, 8, false), [8]);
-        Lineage::discard(temporary.path());
-        assert_eq!(start(1, 9, false), [9]);
+impl Contents {
+    fn update(&mut self, held: impl IntoIterator<Item = (PartitionId, Option<Held>)>) {
+        for (id, held) in held {
+            if let Some(stored) = self.folders.as_mut().and_then(|folders| folders.get_mut(&id)) {
+                *stored = held;
+            }
+        }
     }
+
+    fn write_version_2(&self, writer: &mut Writer) {
+        writer.array_len(self.starts.len());
+        for &(id, trust) in &self.starts {
+            writer.uuid(id);
+            writer.raw(&[trust as u8]);
+        }
+        for (_, held) in self.folders.iter().flatten() {
+            let held = held.unwrap_or(Held { start_offset: -1, end_offset: -1, last_epoch: -1 });
+            writer.i64(held.start_offset);
+            writer.i64(held.end_offset);
+            writer.i32(held.last_epoch);
+        }
+    }
+}
+
+fn read_start(reader: &mut Reader) -> Result<(Uuid, Trust), Malformed> {
+    let (id, trust) = (reader.uuid()?, usize::from(reader.u8()?));
+    Ok((
+        id,
+        *[Trust::Nothing, Trust::Synced, Trust::All]
+            .get(trust)
+            .ok_or(Malformed("a start's trust is unknown"))?,
+    ))
+}
+
+/// From Linux 6.8 on, no later mount has the same.
+fn mount_id(dir: &Path) -> u64 {
+    const MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+    statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID | MNT_ID_UNIQUE).map_or(0, |found| found.stx_mnt_id)
 }

@@ -10,6 +10,7 @@ mod builder;
 mod checkpoint;
 mod compaction;
 mod cut;
+mod damage;
 mod directories;
 mod directory;
 mod disk;
@@ -29,6 +30,7 @@ mod recovery;
 mod scan;
 mod segment;
 pub mod stored;
+mod survey;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -38,19 +40,23 @@ mod watermark;
 
 pub use aborted::{AbortIndex, Page, Window};
 pub use builder::LogBuilder;
+
 pub use compaction::{Pass, Plan, Step, Work};
 pub use cut::Cut;
+pub use damage::{Checked, RepairDraft, RepairPlan, SegmentToRepair};
 pub use directories::DataDirs;
 pub use directory::{DataDir, PartitionFolder};
 pub use disk::{Condition, Disk, disk_space};
 pub use error::LogError;
 pub use files::{list as list_names, parse_name as parse_segment_name};
 pub use frames::FrameFile;
-pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, Synced, remove_deleted};
-pub use lineage::Lineage;
+pub use gaps::Compacted;
+pub use jobs::{Checkpointed, IndexesWritten, Opened, Rolled, SyncJob, Synced, remove_deleted};
+pub use lineage::{Held, Lineage, Stop, Trust};
 pub use partition_log::{Log, WORTH_A_CHECKPOINT};
 pub use read::{Located, Obstacle, Reach, Warmed};
-pub use recovery::{Replay, recover};
+pub use recovery::{Past, Recovered, Replay, recover};
+
 pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;
 pub use unfinished::UnfinishedDirs;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::checkpoint::{STILL_GROWING, StoredSegment};
 use super::disk::Disk;
 use super::files;
+use super::gaps::Compacted;
 use super::segment::Segment;
 use super::swap::Replacement;
 use crate::config::TopicSettings;
@@ -52,8 +53,16 @@ pub struct Log {
     pub(super) swap: Option<Box<Replacement>>,
     /// In order. Followers fetch from these, and the high watermark stops at them.
     pub(super) recent: VecDeque<Landmark>,
-    /// Gaps before this offset are known to be allowed.
-    pub(super) gaps_before: i64,
+    pub(super) compacted: Compacted,
+    /// What its file is known to say of that.
+    pub(super) stored_compacted: Compacted,
+    /// A segment has had holes since the start.
+    pub(super) has_holes: bool,
+    pub(super) is_state_partial: bool,
+    /// How many cuts and swaps there have been, each of which outdates what was read of the files before.
+    pub(super) edits: u64,
+    /// The records before this offset are synced, as far as checkpoints tell.
+    pub(super) recovery_point: i64,
 }
 
 impl Log {
@@ -65,6 +74,7 @@ impl Log {
         checkpoint_due: bool,
     ) -> Self {
         let mark = segments.back().expect("a log has a segment").into();
+        let has_holes = segments.iter().any(|segment| !segment.holes.is_empty());
         Self {
             dir: dir.into(),
             disk: Arc::default(),
@@ -80,7 +90,12 @@ impl Log {
             clean_goal: 0,
             swap: None,
             recent: VecDeque::new(),
-            gaps_before: 0,
+            compacted: Compacted::default(),
+            stored_compacted: Compacted::default(),
+            has_holes,
+            is_state_partial: false,
+            edits: 0,
+            recovery_point: 0,
         }
     }
 
@@ -205,9 +220,9 @@ impl Log {
         self.settled == self.active_base_offset()
     }
 
-    /// Whether recovery found writes that no checkpoint covers.
-    pub fn has_unsynced_past(&self) -> bool {
-        self.checkpoint_due
+    /// The records before this offset are synced, as far as checkpoints tell.
+    pub fn recovery_point(&self) -> i64 {
+        self.recovery_point
     }
 
     /// How many descriptors a segment holds.

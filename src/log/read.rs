@@ -109,11 +109,17 @@ impl Log {
             Reach::Everything => (first, self.end_offset()),
         };
         let segment = &self.segments[index];
-        let (files, summary) = (segment.readable()?, &segment.summary);
-        let mut size = summary.size;
-        if stable < summary.end_offset {
-            size = self.find_batch(segment, warmed, stable, 0)?.0;
+        let hole = segment.holes.iter().find(|hole| hole.offsets.end > offset);
+        if let Some(hole) = hole.filter(|hole| hole.offsets.start <= offset.max(segment.base_offset())) {
+            return Err(Obstacle::Failed(hole.error(&self.dir, segment.base_offset())));
         }
+        let (files, summary) = (segment.readable()?, &segment.summary);
+        let mut size = match hole {
+            Some(hole) if hole.offsets.start <= stable => hole.bytes.start,
+            _ if stable < summary.end_offset => self.find_batch(segment, warmed, stable, 0)?.0,
+            _ => summary.size,
+        };
+
         let (offset, is_consumer) = (offset.max(summary.base_offset), matches!(reach, Reach::Before(_)));
         let skip_before = if is_consumer && offset < summary.records_end { size } else { 0 };
         let (start, first_batch_len) = self.find_batch(segment, warmed, offset, skip_before)?;
@@ -215,7 +221,8 @@ impl Segment {
         let (base_offset, size) = (self.base_offset(), self.summary.size);
         let floor =
             self.floor(files, warmed, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
-        let mut position = u64::from(floor.position);
+        let earlier_hole = self.holes.iter().rfind(|hole| hole.offsets.end <= offset);
+        let mut position = u64::from(floor.position).max(earlier_hole.map_or(0, |hole| hole.bytes.end));
         let damaged =
             |position, reason| Obstacle::Failed(LogError::damaged(files.log.path(), position, reason));
         let (mut block, mut skipped) = ([0; SCAN_BLOCK], 0);

@@ -22,15 +22,6 @@ pub struct Scan {
     pub fault: Option<String>,
 }
 
-pub fn scan(
-    dir: &Path,
-    base_offset: i64,
-    interval: u64,
-    visit: impl FnMut(&BatchHeader, Option<Marker>),
-) -> Result<Scan, LogError> {
-    scan_before(dir, base_offset, i64::MAX, interval, visit)
-}
-
 /// Stops at the first batch that ends after `end_offset`.
 pub fn scan_before(
     dir: &Path,
@@ -56,10 +47,12 @@ pub fn scan_on(
     let mut reader = BufReader::with_capacity(buffer, File::open(&path).doing("open", &path)?);
     reader.seek(SeekFrom::Start(segment.summary.size)).doing("read", &path)?;
     segment.summary.modified = modified;
-    let gaps_before = gaps::allowed_before(dir)?;
+    let gaps_before = gaps::Compacted::read(dir)?.gaps_before;
     let mut epoch = i32::MIN;
     while segment.summary.size < file_size && segment.summary.end_offset < end_offset {
-        match next_batch(&mut reader, &segment, file_size, gaps_before).doing("read", &path)? {
+        let (position, offset) = (segment.summary.size, segment.summary.end_offset);
+        let due = Due { position, offset, segment: segment.base_offset(), gaps_before, file_size };
+        match next_batch(&mut reader, due).doing("read", &path)? {
             Ok((batch, _)) if batch.next_offset() > end_offset => break,
             // A power cut can bring back what a follower had cut off, behind what it wrote in its place.
             Ok((batch, _)) if batch.leader_epoch < epoch => {
@@ -76,26 +69,37 @@ pub fn scan_on(
     Ok(Scan { segment, fault: None })
 }
 
-fn next_batch(
+/// What the next batch has to fit.
+#[derive(Clone, Copy)]
+pub(super) struct Due {
+    pub position: u64,
+    pub offset: i64,
+    /// The segment's base offset.
+    pub segment: i64,
+    pub gaps_before: i64,
+    pub file_size: u64,
+}
+
+/// The inner error says what is wrong with the bytes.
+pub(super) fn next_batch(
     reader: &mut BufReader<File>,
-    segment: &Segment,
-    file_size: u64,
-    gaps_before: i64,
+    due: Due,
 ) -> io::Result<Result<(BatchHeader, Option<Marker>), String>> {
+    let Due { position, offset: expected, segment, gaps_before, file_size } = due;
     let mut bytes = [0; HEADER_LEN];
-    let bytes = &mut bytes[..(file_size - segment.summary.size).min(HEADER_LEN as u64) as usize];
+    let bytes = &mut bytes[..(file_size - position).min(HEADER_LEN as u64) as usize];
     reader.read_exact(bytes)?;
-    let batch = match check_header(bytes, segment.summary.size, file_size) {
+    let batch = match check_header(bytes, position, file_size) {
         Ok(batch) => batch,
         Err(fault) => return Ok(Err(fault.into())),
     };
     // The CRC does not cover the base offset, so the sequence of offsets has to vouch for it.
     // Where compaction has been, the offsets only ascend, and the checkpoint has their sum.
-    let expected = segment.summary.end_offset;
+
     if batch.base_offset != expected && !(expected..gaps_before).contains(&batch.base_offset) {
         return Ok(Err(format!("the batch has offset {} where {expected} belongs", batch.base_offset)));
     }
-    if batch.last_offset_delta < 0 || batch.last_offset() - segment.base_offset() > i32::MAX.into() {
+    if batch.last_offset_delta < 0 || batch.last_offset() - segment > i32::MAX.into() {
         return Ok(Err("the batch's last offset is outside the segment".into()));
     }
     let (mut crc, mut left) = (crc32c::crc32c(&bytes[CRC_COVERS_FROM..]), batch.size - HEADER_LEN);

@@ -7,6 +7,7 @@ use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, PAGE_LEN, TIME_ENTRY_LEN};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
+use std::ops::Range;
 
 /// A larger `index.interval.bytes` counts as this, which bounds the scan after an index lookup.
 pub const MAX_INDEX_INTERVAL: u64 = 64 << 10;
@@ -49,6 +50,15 @@ impl Summary {
     }
 }
 
+/// Records that a segment should have, and that cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hole {
+    pub offsets: Range<i64>,
+    /// Where the file has, or would have, them.
+    pub bytes: Range<u64>,
+    pub reason: String,
+}
+
 pub struct Segment {
     pub summary: Summary,
     pub offsets: Index,
@@ -58,6 +68,8 @@ pub struct Segment {
     pub files: Option<OpenFiles>,
     /// Why the segment cannot be read, once that has been reported.
     pub damage: Option<String>,
+    /// In order. The summary describes the segment as it should be, and the indexes may lack these parts.
+    pub holes: Vec<Hole>,
     last_indexed_position: u64,
     /// The relative offset that brought the largest timestamp, if the time index lacks it.
     unindexed_max: Option<u32>,
@@ -90,6 +102,7 @@ impl Segment {
             pages: None,
             files: None,
             damage: None,
+            holes: Vec::new(),
             last_indexed_position: 0,
             unindexed_max: None,
         }
@@ -158,6 +171,13 @@ impl Segment {
         if let Some(horizon) = batch.delete_horizon() {
             summary.delete_horizon = summary.delete_horizon.min(horizon);
         }
+    }
+
+    /// Passes over what cannot be read, up to this offset and position.
+    pub fn record_hole(&mut self, end_offset: i64, size: u64, reason: String) {
+        let summary = &mut self.summary;
+        self.holes.push(Hole { offsets: summary.end_offset..end_offset, bytes: summary.size..size, reason });
+        (summary.end_offset, summary.records_end, summary.size) = (end_offset, end_offset, size);
     }
 
     /// Brings the time index up to the largest timestamp, as a finished index must be.

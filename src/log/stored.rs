@@ -66,11 +66,17 @@ impl Format {
         path: &Path,
         contents: impl FnOnce(&mut Reader) -> Result<T, Malformed>,
     ) -> Result<Option<T>, LogError> {
-        let Some(file) = optional(File::open(path).doing("open", path))? else { return Ok(None) };
-        let mut bytes = Vec::new();
-        file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).doing("read", path)?;
+        let Some(bytes) = read(path)? else { return Ok(None) };
         contents(&mut self.decode(&bytes, path)?).map(Some).map_err(|error| LogError::damaged(path, 0, error))
     }
+}
+
+/// `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>, LogError> {
+    let Some(file) = optional(File::open(path).doing("open", path))? else { return Ok(None) };
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).doing("read", path)?;
+    Ok(Some(bytes))
 }
 
 /// Puts `bytes` at `path` so that a power cut leaves the old contents or the new.

@@ -109,6 +109,7 @@ impl Log {
         let Replacement { mut segment, sources, .. } =
             *self.swap.take().expect("a swap stays until its job ends");
         segment.damage = failure.map(LogError::to_string);
+        self.edits += 1;
         let first = self.segments.partition_point(|other| other.base_offset() < sources[0]);
         self.segments.drain(first + 1..first + sources.len());
         self.segments[first] = segment;

@@ -37,20 +37,44 @@ struct Model {
     settings: TopicSettings,
     batches: Vec<(BatchHeader, Vec<u8>)>,
     timestamps: Vec<i64>,
+    past: Past,
 }
 
 impl Model {
     fn new(segment_bytes: u64, index_interval_bytes: u64) -> Self {
         let defaults = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
         let settings = TopicSettings { segment_bytes, index_interval_bytes, ..defaults };
-        Self { dir: tempfile::tempdir().unwrap(), settings, batches: Vec::new(), timestamps: Vec::new() }
+        Self {
+            dir: tempfile::tempdir().unwrap(),
+            settings,
+            batches: Vec::new(),
+            timestamps: Vec::new(),
+            past: Past::default(),
+        }
     }
 
     fn recover(&self) -> Result<(Log, u64), LogError> {
         let mut count = Count::default();
-        let (log, scanned) = recover(self.dir.path(), &self.settings, &mut count)?;
-        assert_eq!(count.0, log.end_offset());
+        let Recovered { log, scanned, .. } = recover(self.dir.path(), &self.settings, self.past, &mut count)?;
+        assert!(count.0 == log.end_offset() || log.is_state_partial());
         Ok((log, scanned))
+    }
+
+    /// Every offset outside `hole` is read with the right bytes and none of the hole's, and none inside it is.
+    fn check_around(&self, log: &mut Log, hole: &std::ops::Range<i64>) {
+        for (header, bytes) in &self.batches {
+            let read = |log: &Log| {
+                log.locate(header.base_offset, Reach::Before(log.end_offset()), 1 << 20, &Warmed::default())
+            };
+            let located = self.despite_obstacles(log, read);
+            assert_eq!(located.is_err(), hole.contains(&header.base_offset));
+            let Ok(Some(Located { range, .. })) = located else { continue };
+            let stored = &fs::read(range.file.path()).unwrap()[range.position as usize..][..range.len];
+            assert!(stored.starts_with(bytes));
+            let all: Vec<_> = crate::protocol::batch::batches(stored).map(|batch| batch.unwrap().0).collect();
+            assert!(all.iter().all(|batch| !hole.contains(&batch.base_offset)));
+            assert_eq!(all.iter().map(|batch| batch.size).sum::<usize>(), stored.len());
+        }
     }
 
     fn open(&self, log: &mut Log, base_offset: i64) -> Result<(), LogError> {
@@ -93,8 +117,10 @@ impl Model {
         log.cut(cut);
         self.batches.retain(|(header, _)| header.next_offset() <= offset);
         self.timestamps.truncate(self.batches.last().map_or(0, |(last, _)| last.next_offset() as usize));
-        let scanned =
-            scan::scan(self.dir.path(), log.active_base_offset(), 0, |_, _| {}).unwrap().segment.summary;
+        let scanned = scan::scan_before(self.dir.path(), log.active_base_offset(), i64::MAX, 0, |_, _| {})
+            .unwrap()
+            .segment
+            .summary;
         assert_eq!(
             log.active().summary,
             segment::Summary { modified: log.active().summary.modified, ..scanned }
@@ -249,9 +275,11 @@ proptest! {
     }
 
     #[test]
-    fn a_bad_byte_is_cut_after_the_recovery_point_and_reported_before_it(which: usize, at: usize, stopped: bool) {
+    fn a_bad_byte_costs_one_batch_unless_a_power_cut_may_have_left_it(which: usize, at: usize, stop in 0..3usize) {
         let (mut model, log) = Model::filled();
-        if stopped {
+        let stop = [Stop::Closed, Stop::Killed, Stop::Unknown][stop];
+        model.past.stop = stop;
+        if stop == Stop::Closed {
             model.close(log);
         }
         let logs = model.files(".log");
@@ -262,19 +290,18 @@ proptest! {
         let at = at.unwrap_or(0);
         flip(path, at);
         let before: Vec<_> = logs.iter().map(|path| fs::read(path).unwrap()).collect();
-        match model.recover() {
-            Err(LogError::Damaged { path: named, position, .. }) => {
-                prop_assert!(stopped);
-                prop_assert_eq!((&named, position as usize), (path, at / size * size));
-                prop_assert!(logs.iter().map(|path| fs::read(path).unwrap()).eq(before));
-            }
-            outcome => {
-                prop_assert!(!stopped);
-                let kept = before[..which % logs.len()].concat().len() / size + at / size;
-                model.batches.truncate(kept);
-                model.timestamps.truncate(2 * kept);
-                model.check(&mut outcome.unwrap().0);
-            }
+        let (mut log, bad) = (model.recover().unwrap().0, before[..which % logs.len()].concat().len() / size + at / size);
+        if stop == Stop::Unknown || (stop == Stop::Killed && bad + 1 == model.batches.len()) {
+            model.batches.truncate(bad);
+            model.timestamps.truncate(2 * bad);
+            model.check(&mut log);
+        } else {
+            let hole = 2 * bad as i64..2 * bad as i64 + 2;
+            prop_assert_eq!(log.damaged_offsets(), std::slice::from_ref(&hole));
+            prop_assert!(logs.iter().map(|path| fs::read(path).unwrap()).eq(before));
+            model.check_around(&mut log, &hole);
+            model.close(log);
+            prop_assert_eq!(model.recover().unwrap().0.damaged_offsets(), [hole]);
         }
     }
 }
@@ -298,24 +325,58 @@ fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
 }
 
 #[test]
-fn a_missing_segment_is_damage_unless_it_is_the_oldest() {
-    let (model, log) = Model::filled();
+fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
+    let (mut model, log) = Model::filled();
+    let offsets =
+        [0, 2].map(|index| log.segments[index].base_offset()..log.segments[index].summary.end_offset);
     model.close(log);
     let logs = model.files(".log");
-    fs::remove_file(&logs[0]).unwrap();
-    assert!(model.recover().unwrap().0.start_offset() > 0);
-    fs::remove_file(&logs[2]).unwrap();
-    assert!(matches!(model.recover(), Err(LogError::Damaged { path, .. }) if path == logs[2]));
+    [0, 2].into_iter().for_each(|index| fs::remove_file(&logs[index]).unwrap());
+    let log = model.recover().unwrap().0;
+    assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (offsets[0].end, &offsets[1..]));
+    model.past.replicated_in = Some(9);
+    let log = model.recover().unwrap().0;
+    assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (0, &offsets[..]));
+
+    // Without its checkpoint, the lineage still tells where the log starts.
+    fs::remove_file(&model.files(".checkpoint")[0]).unwrap();
+    model.past = Past {
+        stop: Stop::Closed,
+        held: Some(Held { start_offset: 0, end_offset: 80, last_epoch: 0 }),
+        ..model.past
+    };
+    let log = model.recover().unwrap().0;
+    assert_eq!(
+        (log.start_offset(), &log.damaged_offsets()[..], log.is_state_partial()),
+        (0, &offsets[..], true)
+    );
 }
 
 #[test]
 fn a_damaged_checkpoint_costs_a_scan_and_permits_no_cut_of_a_rolled_segment() {
     let (model, log) = Model::filled();
+    let first = log.segments[1].base_offset();
     model.close(log);
     flip(&model.files(".checkpoint")[0], 20);
     model.check(&mut model.recover().unwrap().0);
     flip(&model.files(".log")[1], 70);
-    assert!(matches!(model.recover(), Err(LogError::Damaged { position: 0, .. })));
+    model.check_around(&mut model.recover().unwrap().0, &(first..first + 2));
+}
+
+#[test]
+fn no_single_bad_byte_of_a_checkpoint_brings_deleted_records_back() {
+    let (model, mut log) = Model::filled();
+    log.disk.raise_level(crate::config::Level::LATEST);
+    log.delete_before(3);
+    model.close(log);
+    let path = &model.files(".checkpoint")[0];
+    let good = fs::read(path).unwrap();
+    for at in (0..good.len()).step_by(7) {
+        flip(path, at);
+        let (log, scanned) = model.recover().unwrap();
+        assert_eq!((log.start_offset(), scanned), (3, 0));
+        fs::write(path, &good).unwrap();
+    }
 }
 
 #[test]
@@ -393,6 +454,7 @@ fn after_a_crash_only_what_follows_a_recovery_point_inside_a_segment_is_scanned(
         assert_eq!(scanned, log.active_size());
         model.check(&mut recovered);
         files::trim(&model.files(".log")[0], marked - 1).unwrap();
-        assert!(matches!(model.recover(), Err(LogError::Damaged { .. })));
+        let short = recover(model.dir.path(), &model.settings, model.past, &mut Count::default()).unwrap();
+        assert!(short.has_lost_its_end && short.log.damaged_offsets().pop() == Some(19..20));
     }
 }

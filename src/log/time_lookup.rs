@@ -57,7 +57,11 @@ impl Log {
         };
         let search = |segment: &Segment| {
             Ok(Search {
-                log: segment.readable()?.log.clone(),
+                log: match segment.holes.first() {
+                    // The record that is looked for may be in it.
+                    Some(hole) => return Err(Obstacle::Failed(hole.error(&self.dir, segment.base_offset()))),
+                    None => segment.readable()?.log.clone(),
+                },
                 dir: self.dir.clone(),
                 summary: segment.summary,
                 offsets: segment.offsets.clone(),

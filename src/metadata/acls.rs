@@ -46,6 +46,7 @@ coded!(Operation {
 });
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Acl {
     pub resource: ResourceType,
     pub pattern: Pattern,
@@ -56,6 +57,7 @@ pub struct Acl {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Rule {
     pub host: String,
     pub operation: Operation,

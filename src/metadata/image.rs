@@ -8,9 +8,9 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::{
-    Acls, Member, PartitionId, PartitionState, Quotas, Record, Registration, Suffrage, Topic, Users,
+    Acls, Founding, Member, PartitionId, PartitionState, Quotas, Record, Registration, Suffrage, Topic, Users,
 };
-use crate::config::Overrides;
+use crate::config::{Level, Overrides};
 
 /// How many deletions are remembered, so that a broker can finish one that it missed or was interrupted in.
 const REMEMBERED_DELETIONS: usize = 10_000;
@@ -20,6 +20,8 @@ pub struct Image {
     /// The last Raft entry in it. 0 for the empty image of a node that has not joined a cluster yet.
     pub index: u64,
     cluster_id: Uuid,
+    level: Level,
+    founding: Option<Founding>,
     members: BTreeMap<u64, Arc<Member>>,
     brokers: BTreeMap<i32, Arc<Registration>>,
     next_broker_epoch: i64,
@@ -43,6 +45,10 @@ impl Image {
     pub fn to_records(&self) -> Vec<Record> {
         let mut records =
             vec![Record::Cluster { id: self.cluster_id, next_broker_epoch: self.next_broker_epoch }];
+        if self.level > Level::FIRST {
+            records.push(Record::LevelRaised { level: self.level });
+        }
+        records.extend(self.founding.map(Record::Founded));
         records.extend(self.members().cloned().map(Record::MemberChanged));
         records.extend(self.brokers().cloned().map(Record::BrokerChanged));
         records.extend(self.deleted.iter().map(|&id| Record::TopicDeleted { id }));
@@ -65,6 +71,13 @@ impl Image {
         match record {
             Record::Cluster { id, next_broker_epoch } => {
                 (self.cluster_id, self.next_broker_epoch) = (id, next_broker_epoch)
+            }
+            Record::LevelRaised { level } => self.level = level,
+            Record::Founded(founding) => self.founding = Some(founding),
+            Record::TopicStoppedGrowing { id } => {
+                if let Some(topic) = self.topics.get_mut(&id) {
+                    Arc::make_mut(topic).grows_to = None;
+                }
             }
             Record::MemberChanged(member) => drop(self.members.insert(member.raft_id, member.into())),
             Record::MemberRemoved { raft_id } => drop(self.members.remove(&raft_id)),
@@ -130,6 +143,25 @@ impl Image {
     /// Nil until the node has joined a cluster.
     pub fn cluster_id(&self) -> Uuid {
         self.cluster_id
+    }
+
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    /// Whether its level is at least [`Level::VERIFIED_LOGS`].
+    pub fn verifies_logs(&self) -> bool {
+        self.level >= Level::VERIFIED_LOGS
+    }
+
+    /// `None` at the first level.
+    pub fn founding(&self) -> Option<Founding> {
+        self.founding
+    }
+
+    /// Whether the broker has told of damage in its replica.
+    pub fn is_damaged(&self, partition: PartitionId, broker: i32) -> bool {
+        self.broker(broker).is_some_and(|broker| broker.damage.of(partition).next().is_some())
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {

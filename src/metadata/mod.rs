@@ -5,6 +5,7 @@
 mod acls;
 mod image;
 mod internal;
+mod losses;
 mod nodes;
 mod partition;
 mod record;
@@ -15,8 +16,9 @@ pub use acls::{
 };
 pub use image::Image;
 pub use internal::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-pub use nodes::{Address, Member, Profile, Registration, Suffrage};
-pub use partition::{IsrProposal, NO_LEADER, PartitionId, PartitionState};
+pub use losses::{LogPoint, Losses, Reset};
+pub use nodes::{Address, Damage, Founding, Member, Profile, Registration, Suffrage};
+pub use partition::{IsrProposal, LogReport, NO_LEADER, PartitionId, PartitionState};
 pub use record::{Record, Topic, decode_records, encode_records};
 pub use users::{Credential, Credentials, Direction, Party, Quota, QuotaEntity, Quotas, ScramHash, Users};
 

@@ -1,6 +1,7 @@
 //! Where a partition's replicas are, and which of them have every committed record.
 
-use crate::config::MinIsr;
+use super::{LogPoint, Losses};
+use crate::config::{Level, MinIsr};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,6 +12,7 @@ pub type PartitionId = (Uuid, i32);
 
 /// `isr`, `eligible` and `doubtful` are disjoint parts of `replicas`, and a leader is in `isr`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct PartitionState {
     pub leader: i32,
     /// Rises when the leader changes or may have lost records, and when a replica is taken away.
@@ -35,6 +37,14 @@ pub struct PartitionState {
     pub adding: Vec<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removing: Vec<i32>,
+    /// One of the doubtful lacks records for another reason than a power cut, so any replica may have more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_all: bool,
+    /// What is known to have been committed, though a replica that should have it does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub committed: Option<LogPoint>,
+    #[serde(default, skip_serializing_if = "Losses::is_empty")]
+    pub losses: Losses,
 }
 
 impl PartitionState {
@@ -52,6 +62,11 @@ impl PartitionState {
     /// themselves, since the controller may go by a higher setting than the leader does.
     pub fn is_under_min_isr(&self, setting: MinIsr) -> bool {
         self.isr.len() < self.min_isr(setting) || !self.eligible.is_empty()
+    }
+
+    pub(super) fn level(&self) -> Level {
+        let is_plain = !self.awaits_all && self.committed.is_none() && self.losses.is_empty();
+        if is_plain { Level::FIRST } else { Level::VERIFIED_LOGS }
     }
 
     pub fn is_moving(&self) -> bool {
@@ -72,4 +87,27 @@ pub struct IsrProposal {
     pub isr: Vec<i32>,
     /// The members that are new, each with the broker epoch under which it fetched up to the watermark.
     pub joining: Vec<(i32, i64)>,
+}
+
+/// What a replica has, as it tells the controller: while its partition has no leader, or when the leader lacks
+/// what the replica knows to be committed. It is sent again until the leader epoch has moved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogReport {
+    pub partition: PartitionId,
+    pub leader_epoch: i32,
+    pub end: LogPoint,
+    pub committed: Option<LogPoint>,
+    /// Each leader epoch with its first offset.
+    pub epochs: Vec<(i32, i64)>,
+    /// Retention or compaction may have removed any record before this, and all of those were committed.
+    pub cleaned_before: i64,
+}
+
+impl LogReport {
+    /// Whether the log has, or once had, every record up to `point`.
+    pub fn holds(&self, point: LogPoint) -> bool {
+        let epoch = self.epochs.iter().rev().find(|(_, start)| *start < point.offset);
+        point.offset <= self.end.offset
+            && (point.offset <= self.cleaned_before || epoch.is_some_and(|(epoch, _)| *epoch == point.epoch))
+    }
 }

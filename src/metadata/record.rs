@@ -1,22 +1,29 @@
 //! Metadata records. The records of one Raft entry take effect together, and are stored as JSON
-//! under a format version. A snapshot is the shortest list of records that builds its image.
+//! under a format version. Each kind, and each field, has a [`Level`] below which no node may write it, and
+//! one that a node does not know is an error. A snapshot is the shortest list of records that builds its image.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Acl, Credentials, Member, PartitionId, PartitionState, Quota, QuotaEntity, Registration};
-use crate::config::{Overrides, TopicOverrides};
+use super::{
+    Acl, Credentials, Founding, Member, PartitionId, PartitionState, Quota, QuotaEntity, Registration,
+};
+use crate::config::{Level, Overrides, TopicOverrides};
 
 const FORMAT_VERSION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Record {
     /// Starts every snapshot.
     Cluster {
         id: Uuid,
         next_broker_epoch: i64,
     },
+    LevelRaised {
+        level: Level,
+    },
+    Founded(Founding),
     MemberChanged(Member),
     MemberRemoved {
         raft_id: u64,
@@ -27,6 +34,10 @@ pub enum Record {
     },
     TopicCreated(Topic),
     TopicDeleted {
+        id: Uuid,
+    },
+    /// An operator has chosen its replication factor.
+    TopicStoppedGrowing {
         id: Uuid,
     },
     PartitionsAdded {
@@ -61,11 +72,33 @@ pub enum Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Topic {
     pub id: Uuid,
     pub name: String,
     pub overrides: TopicOverrides,
     pub partitions: Vec<PartitionState>,
+    /// It was made with fewer replicas than this for want of brokers, and gains one on each that joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grows_to: Option<usize>,
+}
+
+impl Record {
+    /// The lowest at which every node understands all of it.
+    pub fn level(&self) -> Level {
+        let highest = |partitions: &[PartitionState]| partitions.iter().map(PartitionState::level).max();
+        match self {
+            Self::LevelRaised { level } => *level,
+            Self::Founded(_) | Self::TopicStoppedGrowing { .. } => Level::VERIFIED_LOGS,
+            Self::BrokerChanged(broker) if !broker.damage.is_empty() => Level::VERIFIED_LOGS,
+            Self::TopicCreated(topic) if topic.grows_to.is_some() => Level::VERIFIED_LOGS,
+            Self::TopicCreated(Topic { partitions, .. }) | Self::PartitionsAdded { partitions, .. } => {
+                highest(partitions).unwrap_or_default()
+            }
+            Self::PartitionChanged { state, .. } => state.level(),
+            _ => Level::FIRST,
+        }
+    }
 }
 
 impl Topic {
@@ -134,10 +167,17 @@ mod tests {
                 profile,
                 fenced: true,
                 offline: [(id, 0)].into(),
+                damage: Damage::default(),
             }),
             Record::BrokerRemoved { id: 2 },
             Record::TopicDeleted { id: Uuid::from_u128(2) },
-            Record::TopicCreated(Topic { id, name: "t".into(), overrides: Overrides::new(), partitions }),
+            Record::TopicCreated(Topic {
+                id,
+                name: "t".into(),
+                overrides: Overrides::new(),
+                partitions,
+                grows_to: None,
+            }),
             Record::PartitionsAdded { id, partitions: Vec::new() },
             Record::PartitionChanged { partition: (id, 0), state },
             Record::TopicSettingsChanged { id, overrides: [("k".into(), "v".into())].into() },
@@ -178,6 +218,18 @@ mod tests {
         assert_eq!(String::from_utf8(encode_records(&samples())).unwrap(), stored);
         assert_eq!(decode_records(stored.as_bytes()).unwrap(), samples());
         assert!(decode_records(b"\x02[]").is_err());
+        assert!(samples().iter().all(|record| record.level() == Level::FIRST));
+    }
+
+    #[test]
+    fn an_unknown_field_is_an_error_at_any_depth() {
+        let stored = String::from_utf8(encode_records(&samples())).unwrap();
+        for field in
+            ["next_broker_epoch", "suffrage", "fenced", "rack", "port", "isr", "rule", "permission", "salt"]
+        {
+            let widened = stored.replacen(&format!("\"{field}\":"), &format!("\"new\":1,\"{field}\":"), 1);
+            assert!(decode_records(widened.as_bytes()).unwrap_err().contains("unknown field"), "{field}");
+        }
     }
 
     #[test]

@@ -24,6 +24,7 @@ impl ScramHash {
 
 /// RFC 5802's record of a password. Nobody can log in with it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Credential {
     pub iterations: u32,
     #[serde(with = "as_base64")]
@@ -72,6 +73,7 @@ pub enum Party {
 
 /// Whom a quota is for. At most one of the two is unnamed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct QuotaEntity {
     pub user: Party,
     pub client_id: Party,

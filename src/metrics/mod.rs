@@ -59,6 +59,9 @@ pub struct ShardMetrics {
     pub leaders: Counter,
     pub under_replicated: Counter,
     pub under_min_isr: Counter,
+    pub damaged_replicas: Counter,
+    pub repaired_segments: Counter,
+    pub scrubbed_bytes: Counter,
     pub isr_shrinks: Counter,
     pub isr_expands: Counter,
     pub replicated_in: Counter,
@@ -176,6 +179,21 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
         "spool_under_min_isr_partitions",
         "Partitions led with too few replicas for acks=all.",
         &[(None, |m| m.under_min_isr.get())],
+    ),
+    (
+        "spool_damaged_replicas",
+        "Replicas with records that cannot be read.",
+        &[(None, |m| m.damaged_replicas.get())],
+    ),
+    (
+        "spool_repaired_segments_total",
+        "Segments that a repair has replaced.",
+        &[(None, |m| m.repaired_segments.get())],
+    ),
+    (
+        "spool_scrubbed_bytes_total",
+        "Bytes of segments that were checked for damage.",
+        &[(None, |m| m.scrubbed_bytes.get())],
     ),
     (
         "spool_isr_shrinks_total",

@@ -15,6 +15,7 @@ use super::metadata_log::{self, Chore};
 use super::monitor::Watchdog;
 use super::{Milestone, NodeError, logger};
 use crate::cluster::{Effect, Event, Millis, Node, Start};
+use crate::config::Level;
 use crate::log::DataDir;
 use crate::security::Guard;
 use crate::server::{Answerer, Errand};
@@ -30,6 +31,8 @@ pub struct Wiring {
     pub orders: Sender<Order>,
     pub milestones: Sender<Milestone>,
     pub watchdog: Watchdog,
+    /// Is told of each feature level, on a node that is no broker and so gets no orders.
+    pub levels: Option<Sender<Level>>,
 }
 
 struct Control {
@@ -43,6 +46,7 @@ struct Control {
     /// The image's index and the broker's epoch in the last order.
     ordered: Option<(u64, Option<i64>)>,
     is_caught_up: bool,
+    level: Level,
     has_left: bool,
 }
 
@@ -68,6 +72,7 @@ pub fn start(
         errands_made: 0,
         ordered: None,
         is_caught_up: false,
+        level: Level::FIRST,
         has_left: false,
     };
     super::spawn("control", move || control.run(&inbox))?;
@@ -101,29 +106,31 @@ impl Control {
 
     fn next_event(&mut self, inbox: &Receiver<Event>, wait: Duration) -> Option<Event> {
         select_biased! {
-            recv(inbox) -> event => event.ok(),
-            recv(self.wiring.reports) -> report => match report {
-                Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
-                Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
-                Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
-                Err(_) => {
-                    self.wiring.reports = never();
-                    None
+                    recv(inbox) -> event => event.ok(),
+                    recv(self.wiring.reports) -> report => match report {
+                        Ok(Report::Isr(proposal)) => Some(Event::Propose(proposal)),
+                        Ok(Report::Log(report)) => Some(Event::Log(report)),
+        Ok(Report::Damaged(partition, offsets)) => Some(Event::Damaged(partition, offsets)),
+        Ok(Report::Failed(partition)) => Some(Event::Offline(partition, true)),
+                        Ok(Report::Opened(partition)) => Some(Event::Offline(partition, false)),
+                        Err(_) => {
+                            self.wiring.reports = never();
+                            None
+                        }
+                    },
+                    recv(self.wiring.errands) -> errand => match errand {
+                        Ok(Errand { request, answer }) => {
+                            self.errands_made += 1;
+                            self.answerers.insert(self.errands_made, answer);
+                            Some(Event::Ask(self.errands_made, request))
+                        }
+                        Err(_) => {
+                            self.wiring.errands = never();
+                            None
+                        }
+                    },
+                    default(wait) => None,
                 }
-            },
-            recv(self.wiring.errands) -> errand => match errand {
-                Ok(Errand { request, answer }) => {
-                    self.errands_made += 1;
-                    self.answerers.insert(self.errands_made, answer);
-                    Some(Event::Ask(self.errands_made, request))
-                }
-                Err(_) => {
-                    self.wiring.errands = never();
-                    None
-                }
-            },
-            default(wait) => None,
-        }
     }
 
     /// The other threads last as long as the process, or have no more use for what is sent.
@@ -151,6 +158,9 @@ impl Control {
 
     fn tell_progress(&mut self) {
         let (milestones, broker_epoch) = (self.wiring.milestones.clone(), self.node.broker_epoch());
+        if std::mem::replace(&mut self.level, self.node.image().level()) < self.level {
+            self.wiring.levels.iter().for_each(|levels| _ = levels.send(self.level));
+        }
         if self.node.is_caught_up() && !std::mem::replace(&mut self.is_caught_up, true) {
             let _ = milestones.send(Milestone::CaughtUp(Arc::clone(self.node.image())));
         }

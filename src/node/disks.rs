@@ -76,8 +76,8 @@ impl Keeper {
         }
         if let Some(milestones) = self.milestones {
             let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
-            let remedy = Lineage::discard(self.disk.dir());
-            let _ = milestones.send(Milestone::Crippled(format!("{why}; {remedy}")));
+            Lineage::discard(self.disk.dir());
+            let _ = milestones.send(Milestone::Crippled(format!("{why}; check the disk, and restart")));
         }
     }
 

@@ -3,21 +3,23 @@
 //! It runs on a thread of its own and takes one change at a time. A partition is in its shard before
 //! the catalog names it, and has left its shard before its folder goes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use crossbeam::channel::{Receiver, RecvTimeoutError, unbounded};
+use uuid::Uuid;
 
+use super::findings::{self, Findings};
 use super::opening::{self, Place, Slot, folder_of};
 use super::parallel::in_parallel;
 use super::settings_log::{log_changes, log_topics};
-use super::{NodeError, wait_for_all};
+use super::{NodeError, raise_level, wait_for_all};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::controller::Candidate;
-use crate::log::{Condition, DataDirs, Lineage, LogError, journal};
+use crate::log::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
 use crate::metadata::{Image, PartitionId, Profile, Topic};
 use crate::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
@@ -35,7 +37,7 @@ pub enum Order {
 
 pub struct Hosting {
     dirs: DataDirs,
-    lineage: Lineage,
+    lineage: Arc<Lineage>,
     shared: Shared,
     published: Arc<ArcSwap<Catalog>>,
     catalog: Catalog,
@@ -45,6 +47,8 @@ pub struct Hosting {
     unmade: BTreeSet<PartitionId>,
     /// Folders found at start that are no replica's by the image of then, which may have been behind.
     strays: Vec<(usize, PathBuf, PartitionId)>,
+    /// This process, and the replicas that it has found to lack records, until the controller has heard of them.
+    unconfirmed: Option<(Uuid, BTreeSet<PartitionId>)>,
     /// How many partitions each shard has.
     load: Vec<usize>,
     keys_made: u64,
@@ -55,8 +59,21 @@ impl Hosting {
         let (load, mut catalog) =
             (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
         catalog.directories = dirs.all().iter().map(|dir| dir.disk.clone()).collect();
+        let lineage = catalog.lineage.insert(Arc::new(lineage)).clone();
         let (offline, unmade, strays) = Default::default();
-        Self { dirs, lineage, shared, published, catalog, offline, unmade, strays, load, keys_made: 0 }
+        Self {
+            dirs,
+            lineage,
+            shared,
+            published,
+            catalog,
+            offline,
+            unmade,
+            strays,
+            unconfirmed: None,
+            load,
+            keys_made: 0,
+        }
     }
 
     /// Finishes what a crash interrupted, and opens every replica that has a folder. It makes none: the
@@ -77,31 +94,38 @@ impl Hosting {
             }
         }
         let slots = self.unserved(image);
-        let mut made =
-            self.lineage.folders.take().unwrap_or_else(|| slots.iter().map(|slot| slot.id()).collect());
-        made.extend(&present);
+        let held =
+            self.lineage.folders().unwrap_or_else(|| slots.iter().map(|slot| (slot.id(), None)).collect());
+        let made: BTreeSet<_> = held.keys().chain(&present).copied().collect();
         let mut places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
         journal::replay(self.dirs.all(), &mut self.offline)?;
         for (slot, place) in slots.iter().zip(&mut places) {
             place.take_if(|_| self.offline.contains(&slot.id()));
         }
         self.catalog.missing_directories = self.dirs.missing();
-        let (scanned, threads) = self.add(&slots, places, false)?;
+        let (mut findings, stop) = (Findings::default(), self.lineage.stop);
+        let past = |slot: Slot| findings::past_of(slot, stop, held.get(&slot.id()).copied().flatten());
+        let (scanned, threads) = self.add(&slots, places, past, Some(&mut findings))?;
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);
         self.shared.metrics.recovery_threads.set(threads);
         tracing::info!(
             "opened {} partitions, and scanned {scanned} bytes of their logs",
             self.load.iter().sum::<usize>()
         );
-
-        let lost = made.difference(&present).filter(|id| !self.offline.contains(id)).copied().collect();
-        self.lineage.folders = Some(made);
+        let lost: BTreeSet<_> =
+            made.difference(&present).filter(|id| !self.offline.contains(id)).copied().collect();
+        self.unconfirmed =
+            Some((profile.incarnation, findings.short_partitions().chain(lost.iter().copied()).collect()));
         // The file that stays does not name this process, which errs on the safe side.
-        self.lineage.store(false).unwrap_or_else(|error| tracing::warn!("{error}"));
-        let (lineage, settings) = (self.lineage.incarnations.clone(), &self.shared.settings);
-        let internal_replicas =
-            [settings.cluster.offsets_topic_replicas, settings.transactions.topic_replicas];
-        Ok(Candidate { profile, lineage, lost, offline: self.offline.clone(), internal_replicas })
+        self.lineage
+            .add_folders(made.into_iter(), |_| true)
+            .unwrap_or_else(|error| tracing::warn!("{error}"));
+        Ok(Candidate {
+            profile,
+            lost,
+            offline: self.offline.clone(),
+            ..findings.into_candidate(&self.lineage, &self.catalog)
+        })
     }
 
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<(), NodeError> {
@@ -139,9 +163,13 @@ impl Hosting {
         );
         // The controller may not have heard of a failure.
         let has_failed = self.dirs.all().iter().any(|dir| dir.disk.condition() == Condition::Offline);
-        if has_failed || partitions.iter().any(StoredPartition::has_failed) {
-            self.lineage.incarnations.clear();
+        if (has_failed || partitions.iter().any(StoredPartition::has_failed))
+            && self.lineage.distrust_unsynced().is_err()
+        {
+            Lineage::discard(self.dirs.home().path());
         }
+        let sound = partitions.iter().filter(|partition| !partition.has_failed());
+        let held = sound.filter_map(|partition| Some((partition.id?, partition.held))).collect();
         let threads = (self.catalog.settings.recovery_threads * self.dirs.all().len()).max(8);
         let (outcomes, _) = in_parallel(partitions, threads, StoredPartition::close);
         let errors =
@@ -149,7 +177,7 @@ impl Hosting {
         if errors > 0 {
             return Err(format!("{errors} partitions did not close; the next start recovers them").into());
         }
-        self.lineage.store(true).unwrap_or_else(|error| tracing::warn!("{error}"));
+        self.lineage.close(held).unwrap_or_else(|error| tracing::warn!("{error}"));
         Ok(())
     }
 
@@ -158,6 +186,7 @@ impl Hosting {
         if (self.catalog.image.index, self.catalog.broker_epoch) != (image.index, broker_epoch) {
             self.catalog.broker_epoch = broker_epoch;
             let defaults_changed = self.take_image(image);
+            self.stop_unconfirmed(image);
             let unwanted = self.take_out_unwanted(image);
             self.reconfigure(image, defaults_changed);
             self.name_partitions(image);
@@ -170,7 +199,9 @@ impl Hosting {
             return Ok(());
         }
         let ids: BTreeSet<_> = slots.iter().map(|slot| slot.id()).collect();
-        let outcome = self.make_folders(&slots).and_then(|places| self.add(&slots, places, true));
+        let outcome = self.make_folders(&slots).and_then(|places| {
+            self.add(&slots, places, |slot| findings::past_of(slot, Stop::Unknown, None), None)
+        });
         let before = std::mem::take(&mut self.unmade);
         let reports: Vec<_> = match outcome {
             // Nobody could take over.
@@ -198,15 +229,37 @@ impl Hosting {
     fn make_folders(&mut self, slots: &[Slot]) -> Result<Vec<Place>, LogError> {
         let taken = self.catalog.topics().flat_map(|local| local.directories.iter().flatten().copied());
         let places = opening::find_or_create(&self.dirs, slots, taken)?;
-        let before =
-            self.lineage.folders.take().unwrap_or_default().into_iter().filter(|id| self.is_assigned(*id));
-        self.lineage.folders = Some(before.chain(slots.iter().map(|slot| slot.id())).collect());
-        match self.lineage.store(false) {
+        let made: BTreeSet<_> = slots.iter().map(|slot| slot.id()).collect();
+        // What an earlier folder held says nothing of a new one.
+        match self.lineage.add_folders(made.iter().copied(), |id| self.is_assigned(id) && !made.contains(&id))
+        {
             // A node that stands alone goes on without that directory, and has nobody to tell of a loss.
-            Err(error) if error.is_disk_failure() && !self.shared.settings.cluster.is_open_to_peers() => {
+            Err(_)
+                if self.dirs.home().disk.condition() == Condition::Offline
+                    && !self.shared.settings.cluster.is_open_to_peers() =>
+            {
                 Ok(places)
             }
             outcome => outcome.map(|()| places),
+        }
+    }
+
+    /// A node that stands alone serves without a new registration while it has no room for one. Replicas that lack
+    /// records then stay offline, since nothing would record their loss.
+    fn stop_unconfirmed(&mut self, image: &Image) {
+        let Some((incarnation, lacking)) = self.unconfirmed.take() else { return };
+        let own = image.broker(self.shared.settings.node_id);
+        if own.is_some_and(|broker| broker.profile.incarnation == incarnation) {
+            return;
+        }
+        for (topic_id, index) in lacking {
+            self.offline.insert((topic_id, index));
+            let Ok(mut local) = self.catalog.by_id(topic_id).map(|local| LocalTopic::clone(local)) else {
+                continue;
+            };
+            let target = local.targets.get_mut(index as usize).and_then(Option::take);
+            self.catalog.insert(local);
+            self.release(Vec::from_iter(target));
         }
     }
 
@@ -219,6 +272,7 @@ impl Hosting {
 
     /// Returns whether the broker's settings have changed.
     fn take_image(&mut self, image: &Arc<Image>) -> bool {
+        raise_level(&self.dirs, image.level());
         let before = std::mem::replace(&mut self.catalog.image, image.clone());
         if before.index > 0 {
             log_topics(&before, image);
@@ -268,8 +322,22 @@ impl Hosting {
     }
 
     fn remove(&mut self, unwanted: Vec<(Arc<Topic>, usize, Option<Target>)>) {
-        self.release(unwanted.iter().filter_map(|(_, _, target)| *target).collect());
+        let released = self.release(unwanted.iter().filter_map(|(_, _, target)| *target).collect());
+        let mut released: BTreeMap<_, _> =
+            released.into_iter().filter_map(|partition| Some((partition.id?, partition))).collect();
         for (topic, index, _) in unwanted {
+            let (id, image) = ((topic.id, index as i32), &self.catalog.image);
+            let has_moved = image
+                .partition(id)
+                .is_some_and(|state| state.partition_epoch > topic.partitions[index].partition_epoch);
+            if !(has_moved || image.was_deleted(topic.id)) {
+                tracing::error!(target: "spool::changes", "the metadata no longer has {}-{index} on this broker, and no record of its deletion or move; its folder is left as it is", topic.name);
+                released
+                    .remove(&id)
+                    .map_or(Ok(()), StoredPartition::close)
+                    .unwrap_or_else(|error| tracing::warn!("{error}"));
+                continue;
+            }
             // Every directory is searched, since an offline partition may be in two.
             for (directory, dir) in self.dirs.all().iter().enumerate() {
                 self.discard(directory, &dir.folder(folder_of(&topic, index)), topic.id);
@@ -368,7 +436,7 @@ impl Hosting {
         self.published.store(catalog);
     }
 
-    fn discard(&self, directory: usize, folder: &Path, topic_id: uuid::Uuid) {
+    fn discard(&self, directory: usize, folder: &Path, topic_id: Uuid) {
         match self.dirs.all()[directory].discard_folder(folder, topic_id) {
             // Whatever stays is removed at the next start.
             Ok(Some(discarded)) => {
@@ -383,12 +451,25 @@ impl Hosting {
     }
 
     /// Opens the partitions and gives them to the shards. Returns the bytes scanned and the threads used.
-    /// If it `may_retry`, a shortage leaves them all for the next attempt, and none offline.
-    fn add(&mut self, slots: &[Slot], places: Vec<Place>, may_retry: bool) -> Result<(u64, usize), LogError> {
+    /// After the start, which alone has `findings`, a shortage leaves them all for the next attempt, and none offline.
+    fn add(
+        &mut self,
+        slots: &[Slot],
+        places: Vec<Place>,
+        past: impl Fn(Slot) -> Past + Sync,
+        mut findings: Option<&mut Findings>,
+    ) -> Result<(u64, usize), LogError> {
         let first_key = PartitionKey(self.keys_made + 1);
         self.keys_made += slots.len() as u64;
-        let (opened, threads) =
-            opening::open(&self.dirs, &self.catalog.settings, slots, &places, first_key, may_retry)?;
+        let (opened, threads) = opening::open(
+            &self.dirs,
+            &self.catalog.settings,
+            slots,
+            &places,
+            first_key,
+            past,
+            findings.is_none(),
+        )?;
         let scanned = opened.iter().flatten().map(|(_, scanned)| scanned).sum();
 
         let mut opened = opened.into_iter().zip(places);
@@ -404,6 +485,7 @@ impl Hosting {
                 self.offline.extend((place.is_some() && opened.is_none()).then(|| slot.id()));
                 local.directories[slot.index] = place;
                 local.targets[slot.index] = opened.map(|(partition, _)| {
+                    findings.iter_mut().for_each(|findings| findings.note(*slot, &partition));
                     let key = partition.key;
                     self.load[owner.index()] += 1;
                     adopted[owner.index()].push(partition);

@@ -2,6 +2,7 @@
 
 mod control;
 mod disks;
+mod findings;
 mod hosting;
 mod links;
 pub mod logger;
@@ -22,8 +23,8 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use uuid::Uuid;
 
 use crate::cluster::{Event, Start};
-use crate::config::Settings;
-use crate::log::DataDirs;
+use crate::config::{Level, Settings};
+use crate::log::{Condition, DataDirs};
 use crate::metadata::{Image, id_text};
 use crate::metrics::Metrics;
 use crate::runtime::host;
@@ -112,7 +113,15 @@ fn run(
     let cluster_id = settings.cluster.id.unwrap_or_else(new_cluster_id);
     let start = Start { settings: settings.clone(), address, incarnation, cluster_id };
     let watchdog = Watchdog::new(health.clone());
-    let wiring = Wiring { errands, reports, orders: orders.clone(), milestones: milestone, watchdog };
+    let (level, levels) = unbounded();
+    let wiring = Wiring {
+        errands,
+        reports,
+        orders: orders.clone(),
+        milestones: milestone,
+        watchdog,
+        levels: broker.is_none().then_some(level),
+    };
     let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
@@ -137,12 +146,15 @@ fn run(
         layout.map(|_| format!("fetch path: {}, append path: {}", settings.fetch_path, settings.append_path)),
     );
 
-    // A node that is no broker keeps its directories, and with them their locks.
-    let mut dirs = Some(dirs);
-    let serving = broker.zip(dirs.take_if(|_| settings.cluster.is_broker));
-    let serving = serving
-        .map(|(broker, dirs)| broker.serve(dirs, &image, &events, (orders, order_queue), milestones))
-        .transpose()?;
+    let serving = match broker {
+        Some(broker) => Some(broker.serve(dirs, &image, &events, (orders, order_queue), milestones)?),
+        // The thread keeps the directories, and with them their locks.
+        None => {
+            raise_level(&dirs, image.level());
+            spawn("hosting", move || levels.iter().for_each(|level| raise_level(&dirs, level)))
+                .map(|_| None)?
+        }
+    };
     drop(image);
     health.enter(Phase::Serving);
     logger::expect_clients();
@@ -161,6 +173,13 @@ fn run(
         next(milestones)?;
     }
     outcome.and(serving.map_or(Ok(()), serving::Serving::stop))
+}
+
+/// A directory for which that fails goes on with the earlier formats.
+fn raise_level(dirs: &DataDirs, level: Level) {
+    for dir in dirs.all().iter().filter(|dir| dir.disk.condition() != Condition::Offline) {
+        dir.raise_level(level).unwrap_or_else(|error| tracing::warn!(target: "spool::repeated", "{error}"));
+    }
 }
 
 /// Files are compared by their contents, which also notices a link that is pointed elsewhere.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::parallel::in_parallel;
 use crate::config::Settings;
-use crate::log::{DataDirs, LogError, PartitionFolder};
+use crate::log::{DataDirs, LogError, PartitionFolder, Past};
 use crate::metadata::{PartitionId, Topic};
 use crate::shard::{PartitionKey, StoredPartition};
 
@@ -64,7 +64,7 @@ pub fn find_at_start(
     let missing: Vec<_> = dirs.missing().iter().map(|path| path.display().to_string()).collect();
     if missing.is_empty() {
         for Slot { topic, index } in absent {
-            tracing::warn!(target: "spool::repeated", "the folder {}-{index} is missing, so the replica starts empty", topic.name);
+            tracing::error!(target: "spool::changes", "the folder {}-{index} is missing, so this replica has lost its records", topic.name);
         }
     } else if absent.is_empty() && offline.is_empty() {
         tracing::info!("{} is gone, and no partition with it", missing.join(", "));
@@ -72,7 +72,7 @@ pub fn find_at_start(
     } else {
         let cause = format!("its folder was not found, and neither was {}", missing.join(", "));
         let remedy = format!(
-            "Put that data directory back in log.dirs and restart; or, to give up its records, delete {} and restart",
+            "Put that data directory back in log.dirs and restart; or, to go on without it, delete {} and restart",
             dirs.roster_path().display()
         );
         absent.iter().for_each(|slot| slot.report_offline(&cause, &remedy));
@@ -112,6 +112,7 @@ pub fn open(
     slots: &[Slot],
     places: &[Place],
     first_key: PartitionKey,
+    past: impl Fn(Slot) -> Past + Sync,
     may_retry: bool,
 ) -> Result<(Vec<Opened>, usize), LogError> {
     let (mut queues, mut positions) = (vec![Vec::new(); dirs.all().len()], 0..);
@@ -128,7 +129,7 @@ pub fn open(
         in_parallel(queue, settings.recovery_threads, |(position, topic_settings): (usize, _)| {
             let (slot, key) = (slots[position], PartitionKey(first_key.0 + position as u64));
 
-            let opened = StoredPartition::open(&dir.folder(slot.folder()), key, topic_settings);
+            let opened = StoredPartition::open(&dir.folder(slot.folder()), key, topic_settings, past(slot));
             (position, opened.map(|(partition, scanned)| (partition.on_disk(dir.disk.clone()), scanned)))
         })
     });
@@ -147,8 +148,8 @@ pub fn open(
 fn remedy(error: &LogError) -> &'static str {
     match error {
         LogError::Damaged { .. } => {
-            "Nothing was cut. Restore the file and restart; or, to give up every record from the damage on, \
-             delete spool.checkpoint in its folder and restart"
+            "Nothing was cut. Restore the folder and restart; or move it away, and the replica copies another or waits \
+             for spool cluster accept-loss"
         }
         _ => "Remove the cause and restart",
     }

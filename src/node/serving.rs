@@ -90,7 +90,8 @@ impl Prepared {
         let (settings, incarnation) = (broker.shared.settings.clone(), broker.incarnation);
         let mut addresses: Vec<_> = broker.endpoints.iter().map(Endpoint::address).collect();
         addresses.swap(0, settings.inter_broker_listener);
-        let lineage = Lineage::read(dirs.home(), host::boot_id(), incarnation)?;
+        let registered = image.broker(settings.node_id).map(|broker| broker.profile.incarnation);
+        let lineage = Lineage::read(&dirs, host::boot_id(), registered, incarnation)?;
         let mut hosting = Hosting::new(dirs, lineage, broker.shared.clone(), broker.catalog.clone());
         let candidate =
             hosting.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;
@@ -99,7 +100,7 @@ impl Prepared {
         for (socket, endpoint) in sockets.iter().zip(broker.endpoints.iter()) {
             server::listen(socket, endpoint, &settings)?;
         }
-        events.send(Event::Register(candidate)).map_err(|_| "the control thread has ended")?;
+        events.send(Event::Register(candidate.into())).map_err(|_| "the control thread has ended")?;
         next(milestones)?;
         let mailboxes = broker.shared.mailboxes.clone();
         Ok(Serving { mailboxes, acceptor: Acceptor::start(sockets, &broker)?, orders, hosting })

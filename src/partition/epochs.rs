@@ -15,8 +15,9 @@ pub struct EpochEnd {
 
 /// Each epoch that has a batch, with the offset at which the one before it ends. Both ascend.
 ///
-/// A gap that compaction has left counts towards the epoch after it. An epoch may therefore seem to end
-/// too early, which costs a follower some copying, but never too late, which would hide a divergence.
+/// A gap that compaction has left counts towards the epoch after it. Read from the batches alone, an epoch may
+/// therefore seem to end too early, but never too late, which would hide a divergence. A follower keeps the
+/// ends exact by putting an empty batch at each that lies in a gap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LeaderEpochs {
     starts: Vec<(i32, i64)>,
@@ -44,6 +45,11 @@ impl LeaderEpochs {
     /// The epoch that `offset` belongs to, if the log has a batch there or before.
     pub fn at(&self, offset: i64) -> Option<i32> {
         self.starts[..self.starts.partition_point(|(_, start)| *start <= offset)].last().map(|entry| entry.0)
+    }
+
+    /// The epoch that `offset` belongs to and all later ones, each with its start.
+    pub fn starts_from(&self, offset: i64) -> &[(i32, i64)] {
+        &self.starts[self.starts.partition_point(|(_, start)| *start <= offset).saturating_sub(1)..]
     }
 
     /// The latest epoch up to `epoch`, and its end. One before all that are known ends where they begin.

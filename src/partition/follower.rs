@@ -1,10 +1,13 @@
 //! The follower: where it fetches from, and what it does with each reply.
 //!
 //! It cuts its log only where the leader's epochs say that the two differ (KIP-101, KIP-279). Its own high
-//! watermark trails the leader's, so cutting there would lose committed records.
+//! watermark trails the leader's, so cutting there would lose committed records. Nor does it cut what it knows to be
+//! committed: a leader that lacks that has lost records, and the controller has to hear of it.
 
 use super::epochs::{EpochEnd, NO_EPOCH};
 use super::replication::{Replication, Role, Span};
+use crate::metadata::LogPoint;
+use crate::protocol::provenance::Provenance;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FetchPosition {
@@ -32,6 +35,8 @@ pub enum Step {
     Truncate(i64),
     /// Remove everything, and let the log start and end at this offset.
     StartOver(i64),
+    /// Nothing: the leader lacks the committed records up to this offset. Report the log to the controller.
+    Dispute(i64),
     /// Nothing: the reply is to a fetch from another position.
     Stale,
     /// Nothing: the reply cannot be right, for this reason.
@@ -42,6 +47,10 @@ pub enum Step {
 pub(super) struct Follower {
     leader: i32,
     pub is_in_sync: bool,
+    /// It is in the ISR or eligible, and so has every committed record.
+    pub is_complete: bool,
+    /// The leader's `purged_before` when this log was last found to have missed no tombstone.
+    purged_before: Option<i64>,
     /// Both from replies that found this log to be a prefix of the leader's. -1 before the first.
     pub leader_watermark: i64,
     leader_start: i64,
@@ -49,7 +58,14 @@ pub(super) struct Follower {
 
 impl Follower {
     pub fn new(leader: i32) -> Self {
-        Self { leader, is_in_sync: false, leader_watermark: -1, leader_start: -1 }
+        Self {
+            leader,
+            is_in_sync: false,
+            is_complete: false,
+            purged_before: None,
+            leader_watermark: -1,
+            leader_start: -1,
+        }
     }
 }
 
@@ -66,6 +82,12 @@ impl Replication {
     /// Whether it follows, and is in the ISR.
     pub fn follows_in_sync(&self) -> bool {
         self.follower().is_some_and(|follower| follower.is_in_sync)
+    }
+
+    /// Whether it follows, and with its log ending there lacks committed records. Nothing rests on that log then.
+    #[inline]
+    pub fn lacks_committed_at(&self, log_end: i64) -> bool {
+        self.follower().is_some_and(|follower| !follower.is_complete && log_end < follower.leader_watermark)
     }
 
     /// What to fetch. Ask only while no write and no cut is in flight.
@@ -88,6 +110,7 @@ impl Replication {
         &mut self,
         asked: FetchPosition,
         reply: LeaderReply,
+        provenance: Option<&Provenance>,
         batches: impl IntoIterator<Item = Span>,
         log_start: i64,
     ) -> Step {
@@ -95,11 +118,19 @@ impl Replication {
             return Step::Stale;
         }
         let (step, learned) = match reply {
+            LeaderReply::Served { log_start: leader_start @ 0.., .. }
+                if provenance.is_some_and(|leader| self.has_missed_tombstones(leader, log_start)) =>
+            {
+                (Step::StartOver(leader_start), (-1, -1))
+            }
             LeaderReply::Served { high_watermark, log_start: leader_start } => {
-                let step = self.check_batches(batches);
+                if let Role::Follower(follower) = &mut self.role {
+                    follower.purged_before = provenance.map(|leader| leader.purged_before);
+                }
+                let step = self.check_batches(batches, provenance);
                 (step, if step == Step::Append { (high_watermark, leader_start) } else { (-1, -1) })
             }
-            LeaderReply::Diverging(shared) => (self.cut_for(shared, log_start), (-1, -1)),
+            LeaderReply::Diverging(shared) => (self.cut_for(shared, provenance, log_start), (-1, -1)),
             // A log with a batch that is ahead of the leader's is told where it diverges instead.
             LeaderReply::OutOfRange { log_start: start @ 0.. }
                 if start > self.log_end || (start < self.log_end && asked.last_epoch == NO_EPOCH) =>
@@ -117,10 +148,28 @@ impl Replication {
         step
     }
 
-    fn cut_for(&self, shared: EpochEnd, log_start: i64) -> Step {
+    /// Whether this log may have records whose tombstone or marker the leader no longer has. One that is being
+    /// copied from this leader has not, as long as the leader removes no more.
+    fn has_missed_tombstones(&self, leader: &Provenance, log_start: i64) -> bool {
+        let is_vouched_for = |follower: &Follower| {
+            follower.is_complete || follower.purged_before == Some(leader.purged_before)
+        };
+        log_start < self.log_end
+            && self.log_end < leader.purged_before
+            && !self.follower().is_some_and(is_vouched_for)
+    }
+
+    fn cut_for(&self, shared: EpochEnd, provenance: Option<&Provenance>, log_start: i64) -> Step {
         let offset = shared.end_offset.min(self.epochs.end_of(shared.epoch, self.log_end).end_offset);
+        // Where the leader has compacted, its epochs may seem to end too early.
+        let is_disputed = |committed: &LogPoint| {
+            provenance
+                .is_some_and(|leader| offset.max(leader.compacted_before).max(log_start) < committed.offset)
+        };
         if !(0..self.log_end).contains(&offset) || shared.epoch < 0 {
             Step::Refuse("it names a divergence outside the log")
+        } else if let Some(committed) = self.committed().filter(is_disputed) {
+            Step::Dispute(committed.offset)
         } else if offset <= log_start {
             Step::StartOver(offset)
         } else {
@@ -130,7 +179,11 @@ impl Replication {
 
     /// A leader's pages stay in its socket after it has sent them, so they may change on the way if it is
     /// deposed and cuts its log.
-    fn check_batches(&self, batches: impl IntoIterator<Item = Span>) -> Step {
+    fn check_batches(
+        &self,
+        batches: impl IntoIterator<Item = Span>,
+        provenance: Option<&Provenance>,
+    ) -> Step {
         let (mut end, mut epoch) = (self.log_end, self.epochs.last());
         for batch in batches {
             if batch.leader_epoch > self.leader_epoch {
@@ -138,6 +191,17 @@ impl Replication {
             }
             if batch.leader_epoch < epoch.max(0) {
                 return Step::Refuse("a batch has an older epoch than the one before it");
+            }
+            if provenance
+                .and_then(|leader| leader.epoch_at(batch.base_offset))
+                .is_some_and(|due| due != batch.leader_epoch)
+            {
+                return Step::Refuse("a batch has another epoch than the leader has for its offset");
+            }
+            if batch.base_offset > end
+                && provenance.is_some_and(|leader| batch.base_offset >= leader.compacted_before)
+            {
+                return Step::Refuse("a batch follows a gap where the leader has not compacted");
             }
             // The leader's log starts inside this batch.
             if epoch == NO_EPOCH && (0..end).contains(&batch.base_offset) && end < batch.next_offset {

@@ -1,14 +1,14 @@
 //! A replica's role, and what it knows of its own log.
 //!
 //! Every record below the high watermark is on every replica that may be elected. The watermark falls
-//! only when the log is cut below it, which takes an unclean election.
+//! only when the log is cut below it, which takes a recorded loss.
 
 use super::check_leader_epoch;
 use super::epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
 use super::follower::Follower;
 use super::leader::Leader;
 use crate::config::MinIsr;
-use crate::metadata::{Image, IsrProposal, NO_LEADER, PartitionId};
+use crate::metadata::{Image, IsrProposal, LogPoint, LogReport, NO_LEADER, PartitionId, Reset};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
 
@@ -60,13 +60,26 @@ pub struct Replication {
     pub(super) role: Role,
     /// It may take effect until the partition's epoch moves, whatever becomes of the role meanwhile.
     pub(super) proposal: Option<IsrProposal>,
+    /// The last time that the partition gave records up.
+    reset: Option<Reset>,
+    /// A leader commits nothing beyond this, since it has yet to sync it.
+    synced_to: i64,
 }
 
 impl Replication {
     /// A replica without a role. `high_watermark` is the stored one, or the start of the log.
     pub fn new(epochs: LeaderEpochs, log_end: i64, high_watermark: i64) -> Self {
         let high_watermark = high_watermark.min(log_end);
-        Self { epochs, log_end, high_watermark, leader_epoch: -1, role: Role::Neither, proposal: None }
+        Self {
+            epochs,
+            log_end,
+            high_watermark,
+            leader_epoch: -1,
+            role: Role::Neither,
+            proposal: None,
+            reset: None,
+            synced_to: i64::MAX,
+        }
     }
 
     /// Takes the role that an image gives. Returns whether the role or the leader epoch has changed, which
@@ -75,6 +88,7 @@ impl Replication {
     /// A replica must not become the leader while its log is being cut.
     pub fn follow(&mut self, standing: Standing, now: i64) -> bool {
         let Some(state) = standing.image.partition(standing.partition) else { return self.resign() };
+        self.reset = state.losses.reset();
         let decided = self.proposal.take_if(|proposal| proposal.partition_epoch != state.partition_epoch);
         let is_new_epoch =
             std::mem::replace(&mut self.leader_epoch, state.leader_epoch) != state.leader_epoch;
@@ -92,7 +106,10 @@ impl Replication {
         }
         match &mut self.role {
             Role::Leader(leader) => leader.follow(standing, state, decided.filter(|_| stays), now),
-            Role::Follower(follower) => follower.is_in_sync = state.isr.contains(&standing.node_id),
+            Role::Follower(follower) => {
+                follower.is_in_sync = state.isr.contains(&standing.node_id);
+                follower.is_complete = follower.is_in_sync || state.eligible.contains(&standing.node_id);
+            }
             Role::Neither => {}
         }
         self.advance_high_watermark(now);
@@ -104,8 +121,15 @@ impl Replication {
         !matches!(std::mem::replace(&mut self.role, Role::Neither), Role::Neither)
     }
 
-    /// Takes in a batch whose write has completed, and been synced if the topic asks for that. Neighbours of
-    /// one epoch may come as one span.
+    /// Keeps a leader from committing beyond `offset`, or with `None` lets it commit all that it has written.
+    #[inline]
+    pub fn limit_to_synced(&mut self, offset: Option<i64>, now: i64) {
+        if std::mem::replace(&mut self.synced_to, offset.unwrap_or(i64::MAX)) < self.synced_to {
+            self.advance_high_watermark(now);
+        }
+    }
+
+    /// Takes in a batch whose write has completed. Neighbours of one epoch may come as one span.
     #[inline]
     pub fn appended(&mut self, batch: Span, now: i64) {
         self.epochs.record(batch.leader_epoch, self.log_end);
@@ -135,7 +159,7 @@ impl Replication {
     #[inline]
     pub(super) fn advance_high_watermark(&mut self, now: i64) {
         let committed = match &self.role {
-            Role::Leader(leader) => leader.replicated_to(self.proposal.as_ref(), now),
+            Role::Leader(leader) => leader.replicated_to(self.proposal.as_ref(), now).min(self.synced_to),
             Role::Follower(follower) => follower.leader_watermark,
             Role::Neither => return,
         };
@@ -144,6 +168,40 @@ impl Replication {
 
     pub fn high_watermark(&self) -> i64 {
         self.high_watermark
+    }
+
+    /// The place after the record before `offset`, if the log has one.
+    pub fn point_at(&self, offset: i64) -> Option<LogPoint> {
+        self.epochs.at(offset - 1).filter(|_| offset <= self.log_end).map(|epoch| LogPoint { epoch, offset })
+    }
+
+    /// The end of what it knows to be committed, less what has been given up since.
+    pub fn committed(&self) -> Option<LogPoint> {
+        let committed = self.point_at(self.high_watermark)?;
+        match self.reset.filter(|reset| committed.epoch < reset.leader_epoch) {
+            None => Some(committed),
+            Some(Reset { end, .. }) if self.point_at(end.offset) == Some(end) => {
+                self.point_at(committed.offset.min(end.offset))
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// Ask only while no write and no cut is in flight. Records before `cleaned_before` may have been removed.
+    pub fn report(&self, partition: PartitionId, cleaned_before: i64) -> LogReport {
+        LogReport {
+            partition,
+            leader_epoch: self.leader_epoch,
+            end: LogPoint { epoch: self.epochs.last(), offset: self.log_end },
+            committed: self.committed(),
+            epochs: self.epochs.starts_from(0).to_vec(),
+            cleaned_before,
+        }
+    }
+
+    /// The log has been read again, and is as long as it was.
+    pub fn replace_epochs(&mut self, epochs: LeaderEpochs) {
+        self.epochs = epochs;
     }
 
     #[cfg(test)]

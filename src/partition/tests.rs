@@ -15,14 +15,20 @@ fn image(leader: i32, [leader_epoch, partition_epoch]: [i32; 2], isr: &[i32]) ->
         partition_epoch,
         ..PartitionState::new(vec![1, 2, 3], isr.into())
     };
-    let topic = Topic { id: ID.0, name: "t".into(), overrides: Default::default(), partitions: vec![state] };
+    let topic = Topic {
+        grows_to: None,
+        id: ID.0,
+        name: "t".into(),
+        overrides: Default::default(),
+        partitions: vec![state],
+    };
     let brokers = (1..=3).map(|id| broker(id, (10 * id).into(), false));
     Image::from_records(brokers.chain([Record::TopicCreated(topic)]).collect())
 }
 
 fn broker(id: i32, epoch: i64, fenced: bool) -> Record {
     let (profile, offline) = Default::default();
-    Record::BrokerChanged(Registration { id, epoch, profile, fenced, offline })
+    Record::BrokerChanged(Registration { damage: Default::default(), id, epoch, profile, fenced, offline })
 }
 
 fn standing(node_id: i32, image: &Image) -> Standing<'_> {
@@ -190,7 +196,7 @@ fn reconcile(leader: &[(i32, i64)], follower: &[(i32, i64)], starts: [i64; 2]) -
             FetchVerdict::OutOfRange => LeaderReply::OutOfRange { log_start: starts[0] },
         };
         assert_eq!(leader.high_watermark(), 0);
-        steps.push(follower.handle_fetch_reply(asked, reply, [], starts[1]));
+        steps.push(follower.handle_fetch_reply(asked, reply, None, [], starts[1]));
         match steps[steps.len() - 1] {
             Step::Truncate(offset) => follower.truncated(offset),
             Step::StartOver(offset) => follower.started_over(offset),
@@ -217,9 +223,12 @@ fn an_empty_log_beyond_the_leaders_starts_over() {
     let mut follower = replica(2, &[], &image(1, [1, 1], &[1]));
     follower.started_over(100);
     let (asked, reply) = (follower.fetch_position(), LeaderReply::OutOfRange { log_start: 7 });
-    assert_eq!(follower.handle_fetch_reply(asked, reply, [], 100), Step::StartOver(7));
+    assert_eq!(follower.handle_fetch_reply(asked, reply, None, [], 100), Step::StartOver(7));
     let served = LeaderReply::Served { high_watermark: 200, log_start: 100 };
-    assert_eq!(follower.handle_fetch_reply(asked, served, [span(0, 98, 103)], 100), Step::StartOver(98));
+    assert_eq!(
+        follower.handle_fetch_reply(asked, served, None, [span(0, 98, 103)], 100),
+        Step::StartOver(98)
+    );
 }
 
 #[test]
@@ -229,16 +238,19 @@ fn a_follower_takes_only_batches_that_continue_its_log() {
         (follower.fetch_position(), LeaderReply::Served { high_watermark: 15, log_start: 12 });
     for bad in [span(3, 10, 11), span(0, 10, 11), span(1, 9, 11), span(1, 10, 10), span(1, 1 << 32, 1 << 33)]
     {
-        assert!(matches!(follower.handle_fetch_reply(asked, served, [bad], 0), Step::Refuse(_)), "{bad:?}");
+        assert!(
+            matches!(follower.handle_fetch_reply(asked, served, None, [bad], 0), Step::Refuse(_)),
+            "{bad:?}"
+        );
     }
     assert_eq!(follower.high_watermark(), 0);
     let batches = [span(1, 10, 11), span(2, 14, 20)];
-    assert_eq!(follower.handle_fetch_reply(asked, served, batches, 0), Step::Append);
+    assert_eq!(follower.handle_fetch_reply(asked, served, None, batches, 0), Step::Append);
     assert_eq!((follower.high_watermark(), follower.wanted_log_start()), (10, 10));
     batches.into_iter().for_each(|batch| follower.appended(batch, 0));
     assert_eq!((follower.high_watermark(), follower.wanted_log_start()), (15, 12));
     assert_eq!(follower.end_of_epoch(1), Some(EpochEnd { epoch: 1, end_offset: 11 }));
-    assert_eq!(follower.handle_fetch_reply(asked, served, batches, 0), Step::Stale);
+    assert_eq!(follower.handle_fetch_reply(asked, served, None, batches, 0), Step::Stale);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use super::ErrorCode;
 use super::frame::RequestHeader;
 use super::hint::{LeaderHint, LeaderHints};
 use super::marker::Aborted;
+use super::provenance::{self, Provenance};
 use super::wire::Writer;
 
 /// The first version that names topics by id.
@@ -45,6 +46,8 @@ pub struct FetchedPartition {
     pub aborted: Vec<Aborted>,
     pub records_len: usize,
     pub detour: Option<Detour>,
+    /// Only for another replica.
+    pub provenance: Option<Box<Provenance>>,
 }
 
 /// Why a partition has no records for a client that should turn elsewhere.
@@ -73,17 +76,20 @@ impl FetchedPartition {
             log_start_offset: -1,
             records_len: 0,
             detour: None,
+            provenance: None,
         }
     }
 
     fn write_tags(&self, version: i16, writer: &mut Writer) {
-        match self.detour.filter(|_| version >= TAGS_FROM) {
+        let detour = match self.detour.filter(|_| version >= TAGS_FROM) {
             Some(Detour::Diverging { epoch, end_offset }) => {
-                writer.one_tag(0, &[&epoch.to_be_bytes()[..], &end_offset.to_be_bytes(), &[0]].concat())
+                Some((0, [&epoch.to_be_bytes()[..], &end_offset.to_be_bytes(), &[0]].concat()))
             }
-            Some(Detour::Leader(leader)) => writer.one_tag(1, &leader.encode()),
-            Some(Detour::Replica(_)) | None => writer.no_tags(),
-        }
+            Some(Detour::Leader(leader)) => Some((1, leader.encode().to_vec())),
+            Some(Detour::Replica(_)) | None => None,
+        };
+        let provenance = self.provenance.as_ref().map(|provenance| (provenance::TAG, provenance.encode()));
+        writer.tags([detour, provenance].iter().flatten().map(|(tag, contents)| (*tag, &contents[..])));
     }
 }
 
@@ -162,6 +168,7 @@ mod tests {
             let id = |name: &str| Uuid::from_u128(name.len() as u128);
             let session_id = if version >= 7 { 11 } else { 0 };
             let ours = parts.each_ref().map(|(name, index, records)| FetchedPartition {
+                provenance: None,
                 topic: if version >= 13 { TopicRef::Id(id(name)) } else { TopicRef::Name((*name).into()) },
                 index: *index,
                 error: records.is_empty().then_some(ErrorCode::OffsetOutOfRange),

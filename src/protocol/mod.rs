@@ -16,6 +16,7 @@ pub mod guard;
 pub mod hint;
 pub mod marker;
 pub mod produce;
+pub mod provenance;
 pub mod recompress;
 pub mod records;
 pub mod replica_fetch;

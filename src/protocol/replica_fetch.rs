@@ -4,10 +4,15 @@ use uuid::Uuid;
 
 use super::apis::ApiKey;
 use super::frame::write_request;
+use super::provenance::{self, Provenance};
 use super::wire::{Malformed, Reader, Writer};
 
 /// The first version that carries the follower's broker epoch, and the one that followers send.
 pub const VERSION: i16 = 15;
+/// As the leader epoch of a partition: the fetch is for a repair. Any replica answers, with committed batches.
+pub const FOR_REPAIR: i32 = -2;
+/// Far above any that Kafka uses.
+pub const FOUND_DAMAGE_TAG: u32 = 10_001;
 
 pub struct ReplicaFetch<'a> {
     pub correlation_id: i32,
@@ -30,6 +35,8 @@ pub struct Asked {
     pub offset: i64,
     pub last_epoch: i32,
     pub log_start: i64,
+    /// The last batches that it got for this offset were damaged.
+    pub found_damage: bool,
 }
 
 impl ReplicaFetch<'_> {
@@ -55,7 +62,7 @@ impl ReplicaFetch<'_> {
                 writer.i32(asked.last_epoch);
                 writer.i64(asked.log_start);
                 writer.i32(self.partition_max_bytes);
-                writer.no_tags();
+                writer.tags(asked.found_damage.then_some((FOUND_DAMAGE_TAG, &[][..])).into_iter());
             }
             writer.no_tags();
         }
@@ -83,6 +90,7 @@ pub struct Told<'a> {
     pub log_start: i64,
     /// An epoch and its end offset.
     pub diverging: Option<(i32, i64)>,
+    pub provenance: Option<Provenance>,
     pub records: &'a [u8],
 }
 
@@ -108,6 +116,7 @@ impl<'a> ReplicaReply<'a> {
                     reader.skip_tags()?;
                 }
                 let (_preferred, records) = (reader.i32()?, reader.nullable_bytes()?.unwrap_or_default());
+                let provenance = reader.clone().tag(provenance::TAG)?.map(Provenance::decode).transpose()?;
                 let diverging =
                     reader.tag(0)?.map(|mut field| Ok((field.i32()?, field.i64()?))).transpose()?;
                 visit(Told {
@@ -116,6 +125,7 @@ impl<'a> ReplicaReply<'a> {
                     high_watermark,
                     log_start,
                     diverging,
+                    provenance,
                     records,
                 });
             }
@@ -142,6 +152,7 @@ mod tests {
     #[test]
     fn the_codec_reads_the_request() {
         let asked = |index| Asked {
+            found_damage: false,
             partition: (ID, index),
             leader_epoch: 3,
             offset: 40,

@@ -255,6 +255,18 @@ impl<'a> Writer<'a> {
         self.raw(contents);
     }
 
+    /// Ends a structure with these tagged fields, which ascend. One that is not flexible must have none.
+    pub fn tags<'b>(&mut self, fields: impl Iterator<Item = (u32, &'b [u8])> + Clone) {
+        if self.flexible {
+            write_varint(self.out, fields.clone().count() as u64);
+        }
+        for (tag, contents) in fields {
+            write_varint(self.out, tag.into());
+            write_varint(self.out, contents.len() as u64);
+            self.raw(contents);
+        }
+    }
+
     /// Ends a structure that has no tagged fields.
     pub fn no_tags(&mut self) {
         if self.flexible {

@@ -7,6 +7,7 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::frame::{Frame, LogId, records_of};
 use super::message::LARGEST_NUMBER;
+use crate::config::Level;
 use crate::metadata::{Image, Suffrage, decode_records, encode_records};
 
 /// What an entry is taken to cost besides its records.
@@ -92,7 +93,7 @@ impl Store {
         let image = Arc::make_mut(&mut self.image);
         records.into_iter().for_each(|record| image.apply(record));
         image.index += 1;
-        check_voters(image)
+        check_image(image)
     }
 
     /// Drops the applied entries, and returns the frames of a file that starts from the image.
@@ -121,10 +122,17 @@ pub(super) fn read_snapshot(index: u64, records: &[u8]) -> Result<Image, String>
     if !(1..LARGEST_NUMBER).contains(&index) || image.cluster_id().is_nil() {
         return Err("a snapshot of the metadata has no cluster".to_owned());
     }
-    check_voters(&image).map(|()| image)
+    check_image(&image).map(|()| image)
 }
 
-fn check_voters(image: &Image) -> Result<(), String> {
+fn check_image(image: &Image) -> Result<(), String> {
+    if image.level() > Level::LATEST {
+        return Err(format!(
+            "the cluster is at feature level {}, and this release supports up to {}; upgrade this node",
+            image.level(),
+            Level::LATEST
+        ));
+    }
     if image.voters().next().is_none() || image.member(0).is_some() {
         return Err(format!("the metadata at entry {} has no valid voters", image.index));
     }

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use crate::config::{Settings, TopicSettings};
 use crate::log::Disk;
+use crate::log::Lineage;
 use crate::metadata::{Image, Topic};
 use crate::protocol::ErrorCode;
 
@@ -69,6 +70,8 @@ pub struct Catalog {
     /// The broker's settings in force: those of its start, under those in the metadata.
     pub settings: Arc<Settings>,
     pub directories: Vec<Arc<Disk>>,
+    /// From when the logs are open.
+    pub lineage: Option<Arc<Lineage>>,
     /// Data directories that have partitions, and were not found at start.
     pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
@@ -78,7 +81,16 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (image, directories, missing_directories, by_name, by_id) = Default::default();
-        Self { image, broker_epoch: None, settings, directories, missing_directories, by_name, by_id }
+        Self {
+            image,
+            broker_epoch: None,
+            lineage: None,
+            settings,
+            directories,
+            missing_directories,
+            by_name,
+            by_id,
+        }
     }
 
     pub fn by_name(&self, name: &[u8]) -> Result<&Arc<LocalTopic>, ErrorCode> {

@@ -37,13 +37,17 @@ pub(super) struct Compaction {
     pass: Option<Leash>,
     /// The pass waits here for the outcome of a swap.
     waiting: Option<Sender<Swapped>>,
-    /// A pass has met damage, and no other is tried until a restart.
+    /// A pass has met damage, and no other is tried until a repair or a restart.
     stopped: bool,
 }
 
 impl Compaction {
     pub fn is_idle(&self) -> bool {
         self.pass.is_none()
+    }
+
+    pub fn resume(&mut self) {
+        self.stopped = false;
     }
 
     pub fn awaits_swap(&self) -> bool {
@@ -107,14 +111,23 @@ impl Replica {
         // A pass needs room for its copy, and must not take the reserve.
         self.settings.compact
             && self.log.disk.condition() == crate::log::Condition::Sound
-            && !(self.compaction.stopped || self.failed || self.is_leaving() || self.is_cut_deeply())
+            && !(self.compaction.stopped
+                || self.is_damaged()
+                || self.damage.is_repairing()
+                || self.failed
+                || self.is_leaving()
+                || self.is_cut_deeply())
     }
 
     /// A replica outside the ISR may have records without their marker or their tombstone. If it never got that,
-    /// it would take an aborted transaction for part of the next, or keep it open for ever.
+    /// it would take an aborted transaction for part of the next, or keep it open for ever. The same goes for a
+    /// damaged one, whose repair may copy the whole log.
     fn keeps_tombstones(&self, services: &Services) -> bool {
-        let state = self.duties.id.and_then(|id| services.catalog.image.partition(id));
-        state.is_none_or(|state| state.replicas.len() > state.isr.len().max(1))
+        let (image, Some(id)) = (&services.catalog.image, self.duties.id) else { return true };
+        image.partition(id).is_none_or(|state| {
+            state.replicas.len() > state.isr.len().max(1)
+                || state.replicas.iter().any(|other| image.is_damaged(id, *other))
+        })
     }
 
     fn start_pass(&mut self, services: &mut Services) {
@@ -193,11 +206,15 @@ impl Replica {
             Err(error) => error,
         };
         services.metrics.cleaner_failures.add(1);
+        self.suspect(&error);
         self.compaction.stopped = matches!(error, LogError::Damaged { .. });
         if error.is_disk_failure() {
             self.fail(&error);
         } else if self.compaction.stopped {
-            tracing::error!("{error}; {} is not compacted until a restart", self.log.dir().display());
+            tracing::error!(
+                "{error}; {} is not compacted until a repair or a restart",
+                self.log.dir().display()
+            );
         } else {
             tracing::error!(target: "spool::repeated", "{error}; compaction tries again later");
         }
@@ -208,6 +225,7 @@ impl Replica {
             // The channel has room for this one answer.
             let _ = pass.try_send(swapped);
         }
+        self.damage.swap_ended(swapped);
         self.retry_parked(services);
     }
 }

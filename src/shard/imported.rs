@@ -81,7 +81,8 @@ mod tests {
         assert!(partition.0.state.derived.snapshot().len() < 2048 * 24 + 1024);
         partition.finish().unwrap();
 
-        let (stored, scanned) = StoredPartition::open(dir.path(), PartitionKey(1), settings).unwrap();
+        let (stored, scanned) =
+            StoredPartition::open(dir.path(), PartitionKey(1), settings, Default::default()).unwrap();
         let window = stored.derived.aborted.window_job(dir.path(), 0, 10_000, 10_000)().unwrap();
         assert_eq!((window.aborted.len(), scanned), (5000, 0));
     }

@@ -1,7 +1,7 @@
 //! Group commit: one sync for the writes of many partitions that ask for durability.
 //!
 //! A shard has a journal in each data directory, from the first such write there. A write that has reached its
-//! segment is offered to it, and is answered when a frame with a copy is durable. One frame is in flight at a
+//! segment is offered to it, and counts as synced when a frame with a copy is durable. One frame is in flight at a
 //! time, and takes all that came meanwhile. The journal takes turns with two files: while one is written, the
 //! other is retired in the background.
 //!
@@ -13,17 +13,19 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::replica::Replica;
 use super::services::{Issuer, Services, Timer};
-use super::{Command, Message, PartitionKey, Shard};
+use super::{Command, PartitionKey, Shard};
 use crate::log::journal::{self, Covered, Entry, LAP_BYTES};
 use crate::log::{Condition, Disk, LogError};
 use crate::runtime::{DataFile, FileOp, WorkerPool};
+use std::ops::Range;
 
 /// A larger write costs more to write twice than to sync by itself.
 pub(super) const MAX_JOURNALLED_BYTES: usize = 256 << 10;
 /// A frame takes no further entry once it has this many bytes.
 const FRAME_BYTES: usize = 2 << 20;
+/// With this many waiting, further writes sync their own segments.
+const MAX_WAITING_BYTES: usize = 16 << 20;
 /// How long a journal is left alone after a failure.
 const REST_MS: i64 = 1000;
 /// After this many failures to retire a lap, a stop or a deletion waits for it no longer.
@@ -48,11 +50,23 @@ struct Journal {
     laps: Vec<Lap>,
     is_being_made: bool,
     is_resting: bool,
-    /// A partition has at most one entry here or in flight.
-    waiting: VecDeque<(PartitionKey, Arc<DataFile>, Entry)>,
+    waiting: VecDeque<Offer>,
+    waiting_bytes: usize,
+    /// Writes that it has no room for.
+    refused: Vec<Receipt>,
     /// The lap that has a frame in flight, and who waits for it.
-    in_flight: Option<(usize, Vec<PartitionKey>)>,
+    in_flight: Option<(usize, Vec<Receipt>)>,
 }
+
+/// A write that has reached its segment. All before it in its log is durable, or was offered earlier.
+pub(super) struct Offer {
+    pub key: PartitionKey,
+    pub offsets: Range<i64>,
+    pub file: Arc<DataFile>,
+    pub entry: Entry,
+}
+
+type Receipt = (PartitionKey, Range<i64>);
 
 struct Lap {
     file: Arc<DataFile>,
@@ -92,11 +106,10 @@ impl Lap {
 }
 
 impl Journals {
-    /// `entry` has been written to `file`, and all before it in its log is durable.
-    pub fn offer(&mut self, key: PartitionKey, disk: &Arc<Disk>, file: &Arc<DataFile>, entry: Entry) {
+    pub fn offer(&mut self, disk: &Arc<Disk>, offer: Offer) {
         let known = self.all.iter().position(|journal| Arc::ptr_eq(&journal.disk, disk));
         let index = known.unwrap_or_else(|| {
-            let (laps, waiting, in_flight) = Default::default();
+            let (laps, waiting, refused, in_flight) = Default::default();
             let disk = disk.clone();
             self.all.push(Journal {
                 disk,
@@ -104,11 +117,20 @@ impl Journals {
                 is_being_made: false,
                 is_resting: false,
                 waiting,
+                waiting_bytes: 0,
+                refused,
                 in_flight,
             });
             self.all.len() - 1
         });
-        self.all[index].waiting.push_back((key, file.clone(), entry));
+        let journal = &mut self.all[index];
+        // No later write may pass one that is refused.
+        if journal.waiting_bytes >= MAX_WAITING_BYTES || !journal.refused.is_empty() {
+            journal.refused.push((offer.key, offer.offsets));
+        } else {
+            journal.waiting_bytes += offer.entry.size();
+            journal.waiting.push_back(offer);
+        }
         self.is_due = true;
     }
 
@@ -138,12 +160,11 @@ impl Journal {
         services: &Services,
         job: impl FnOnce() -> JournalJob + Send + 'static,
     ) {
-        let (id, mailboxes) = (services.id, services.mailboxes.clone());
-        pool.run(move || mailboxes.post((id, Message::Command(Command::Journal(index, Box::new(job()))))));
+        services.run_for_shard(pool, move || Command::Journal(index, Box::new(job())));
     }
 
-    /// Starts what can start. Returns the partitions that have to sync by themselves.
-    fn advance(&mut self, index: usize, services: &mut Services) -> Vec<PartitionKey> {
+    /// Starts what can start. Returns the writes that have to be synced without it.
+    fn advance(&mut self, index: usize, services: &mut Services) -> Vec<Receipt> {
         let is_usable = !self.is_resting && self.disk.condition() == Condition::Sound;
         if self.laps.is_empty() && is_usable && !std::mem::replace(&mut self.is_being_made, true) {
             let (disk, shard) = (self.disk.clone(), services.id.index());
@@ -151,13 +172,16 @@ impl Journal {
             let job = move || JournalJob::Created(journal::create(disk.dir(), shard));
             Self::run(index, &services.workers.urgent, services, job);
         }
-        let mut refused = Vec::new();
+        let mut refused = std::mem::take(&mut self.refused);
         if !(self.waiting.is_empty() || self.is_being_made || self.in_flight.is_some()) {
             // The lap that has begun comes first.
             let open = (0..self.laps.len()).filter(|lap| self.laps[*lap].phase == Phase::Open);
             match open.max_by_key(|lap| self.laps[*lap].position).filter(|_| is_usable) {
                 Some(lap) => self.start_frame(index, lap, services),
-                None => refused.extend(self.waiting.drain(..).map(|(key, _, _)| key)),
+                None => {
+                    refused.extend(self.waiting.drain(..).map(|offer| (offer.key, offer.offsets)));
+                    self.waiting_bytes = 0;
+                }
             }
         }
         for (number, lap) in self.laps.iter_mut().enumerate() {
@@ -176,20 +200,21 @@ impl Journal {
 
     fn start_frame(&mut self, index: usize, number: usize, services: &mut Services) {
         let (lap, mut size) = (&mut self.laps[number], 0);
-        let fits = |(_, _, entry): &&(_, _, Entry)| {
+        let fits = |offer: &&Offer| {
             let has_room = size < FRAME_BYTES;
-            size += entry.size();
+            size += offer.entry.size();
             has_room
         };
         let count = self.waiting.iter().take_while(fits).count();
-        let frame = journal::encode_frame(lap.token, self.waiting.range(..count).map(|(_, _, entry)| entry));
+        let frame = journal::encode_frame(lap.token, self.waiting.range(..count).map(|offer| &offer.entry));
         let mut keys = Vec::with_capacity(count);
-        for (key, file, _) in self.waiting.drain(..count) {
+        for Offer { key, offsets, file, entry } in self.waiting.drain(..count) {
+            self.waiting_bytes -= entry.size();
             let segments = lap.covered.entry(key).or_default();
             if !segments.last().is_some_and(|last| last.is(&file)) {
                 segments.push(Covered::new(&file));
             }
-            keys.push(key);
+            keys.push((key, offsets));
         }
         let (file, position) = (lap.file.clone(), lap.position);
         lap.position += frame.len() as u64;
@@ -218,7 +243,13 @@ impl Shard {
         let refused: Vec<_> =
             journals.flat_map(|(index, journal)| journal.advance(index, &mut self.services)).collect();
         self.services.journals.all = all;
-        refused.into_iter().for_each(|key| self.with_replica(key, Replica::sync_write));
+        self.tell_writers(refused, false);
+    }
+
+    fn tell_writers(&mut self, writes: Vec<Receipt>, is_durable: bool) {
+        for (key, offsets) in writes {
+            self.with_replica(key, |replica, services| replica.journalled(offsets, is_durable, services));
+        }
     }
 
     /// Lends the journal out together with the services that hold it.
@@ -245,8 +276,7 @@ impl Shard {
             self.services.metrics.syncs.add(1);
             self.services.metrics.journalled_writes.add(keys.len());
         }
-        let next = if is_durable { Replica::write_is_durable } else { Replica::sync_write };
-        keys.into_iter().for_each(|key| self.with_replica(key, next));
+        self.tell_writers(keys, is_durable);
     }
 
     pub(super) fn journal_job_done(&mut self, index: usize, job: JournalJob) {

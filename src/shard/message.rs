@@ -15,20 +15,25 @@ use crossbeam::channel::Sender;
 use super::coordinators::{Call, GroupCall, Loaded};
 use super::journal::JournalJob;
 use super::survey::{Survey, Surveyor};
+use super::syncs::RoundEnded;
 use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
 use super::wire::Dialled;
 use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
 use crate::config::TopicSettings;
+use crate::log::Checked;
 use crate::log::{Located, TimedOffset};
+use crate::metadata::LogReport;
 use crate::metadata::{IsrProposal, PartitionId};
 use crate::partition::{EpochEnd, FollowerFetch, ProducerOutline};
 use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
+use crate::protocol::provenance::Provenance;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Identity, Tls};
 use crate::transaction::{self, Voucher};
+use std::ops::Range;
 
 pub enum Message {
     /// For the core's partitions.
@@ -51,6 +56,9 @@ pub enum Report {
     /// The replica takes no more writes until a restart, or has no folder until it is `Opened`.
     Failed(PartitionId),
     Opened(PartitionId),
+    Log(LogReport),
+    /// All the offsets that the replica cannot read, whenever they change.
+    Damaged(PartitionId, Vec<Range<i64>>),
 }
 
 /// Nothing is sent on it. Its receiver waits until every copy has been dropped.
@@ -80,6 +88,8 @@ pub enum Command {
     Partition(PartitionKey, PartitionRequest),
     JobDone(PartitionKey, Box<JobDone>),
     Journal(usize, Box<JournalJob>),
+    SyncRound(RoundEnded),
+    Scrubbed(PartitionKey, Box<Checked>),
     /// For the coordinator of a partition of `__consumer_offsets`.
     Group(PartitionKey, Box<GroupCall>),
     /// With the number of the seat that loads them.
@@ -187,6 +197,8 @@ pub struct FeedRequest {
     pub fetch: FollowerFetch,
     pub min_bytes: u64,
     pub max_bytes: usize,
+    /// The last batches that the follower got for this offset were damaged.
+    pub found_damage: bool,
 }
 
 pub enum Fed {
@@ -194,8 +206,9 @@ pub enum Fed {
     Served {
         outcome: ReadOutcome,
         is_urgent: bool,
+        provenance: Option<Box<Provenance>>,
     },
-    Diverging(EpochEnd),
+    Diverging(EpochEnd, Option<Box<Provenance>>),
     OutOfRange {
         log_start: i64,
     },

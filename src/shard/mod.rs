@@ -11,6 +11,7 @@ mod compaction;
 mod coordinators;
 mod deletion;
 mod disk;
+mod held;
 mod imported;
 mod isolation;
 mod journal;
@@ -19,11 +20,13 @@ mod open_segments;
 mod postman;
 mod reads;
 mod recovery_points;
+mod repair;
 mod replica;
 mod replication;
 mod services;
 mod stored;
 mod survey;
+mod syncs;
 mod transactions;
 mod upkeep;
 mod wire;
@@ -76,6 +79,7 @@ impl Shard {
         shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
         shard.schedule_compaction();
+        shard.schedule_scrub(0);
         Ok(shard)
     }
 
@@ -216,6 +220,8 @@ impl Shard {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
             }
             Command::Journal(index, job) => self.journal_job_done(index, *job),
+            Command::SyncRound(ended) => self.sync_round_ended(ended),
+            Command::Scrubbed(key, checked) => self.scrubbed(key, *checked),
             Command::Group(key, call) => self.groups.handle(key, *call, &mut self.services),
             Command::GroupsLoaded(key, seat, loaded) => {
                 self.groups.loaded(key, seat, *loaded, &mut self.services)
@@ -269,7 +275,8 @@ impl Shard {
     }
 
     fn configure(&mut self, partitions: Vec<(PartitionKey, TopicSettings)>) {
-        let mut retimed = HashSet::default();
+        let (mut retimed, keys) =
+            (HashSet::default(), Vec::from_iter(partitions.iter().map(|(key, _)| *key)));
         for (key, settings) in partitions {
             self.with_replica(key, |replica, services| {
                 if replica.settings != settings {
@@ -283,6 +290,7 @@ impl Shard {
             });
         }
         self.services.cancel_timers(|timer| matches!(timer, Timer::Flush(key) if retimed.contains(key)));
+        keys.into_iter().for_each(|key| self.with_replica(key, Replica::sync_what_is_owed));
     }
 
     fn touch(touched: &mut Vec<PartitionKey>, replica: &mut Replica) {
@@ -302,6 +310,11 @@ impl Shard {
         let now = self.services.now.wall_ms;
         match timer {
             Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
+            Timer::SyncRound => self.start_sync_round(),
+            Timer::Notes => self.store_notes(),
+            Timer::Scrub => self.begin_scrub(),
+            Timer::Check(key) => self.with_replica(key, Replica::check_timer_fired),
+            Timer::Repair(key) => self.with_replica(key, Replica::repair_timer_fired),
             Timer::Journal(index) => self.journal_has_rested(index),
             Timer::RecoveryPoints => self.give_recovery_point_a_turn(),
             Timer::Replication(key) => self.with_replica(key, Replica::replication_timer_fired),

@@ -101,7 +101,7 @@ impl Replica {
         let accepts_follower = matches!(request.reader, Reader::Consumer { accepts_follower: true, .. });
         self.replication.check_consumer(request.leader_epoch, accepts_follower)?;
         match request.reader {
-            _ if self.following.is_cutting() => return Ok(None),
+            _ if self.following.is_cutting() || self.needs_replay() => return Ok(None),
             // The leader may have the offset.
             _ if offset > self.log.end_offset() && !self.replication.is_leader() => {
                 return Err(ErrorCode::NotLeaderOrFollower);
@@ -236,7 +236,7 @@ impl Replica {
     /// Sees to it that parked reads will be tried again, unless the obstacle is final.
     fn clear(&mut self, obstacle: Obstacle, services: &mut Services) -> Result<(), ErrorCode> {
         match obstacle {
-            Obstacle::Failed(error) => return Err(report(&error)),
+            Obstacle::Failed(error) => return Err(self.read_failed(&error)),
             _ if self.reads.clearing => {}
             // The end of the swap tries them again.
             Obstacle::Closed(base_offset) if self.log.is_swapping(base_offset) => return Ok(()),
@@ -253,6 +253,14 @@ impl Replica {
         Ok(())
     }
 
+    fn read_failed(&mut self, error: &LogError) -> ErrorCode {
+        // With holes that are known, the repair and the scrub find any others.
+        if !self.log.has_holes() {
+            self.suspect(error);
+        }
+        report(error)
+    }
+
     pub(super) fn warmed(&mut self, range: FileRange, bytes: io::Result<Vec<u8>>, services: &mut Services) {
         let failure = |source| LogError::Io { action: "read", path: range.file.path().into(), source };
         let outcome = bytes.map_err(failure).map(|bytes| self.reads.warmed.add(range, bytes));
@@ -262,7 +270,7 @@ impl Replica {
     pub(super) fn cleared(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
         (self.reads.clearing, self.reads.opening) = (false, None);
         if let Err(error) = outcome {
-            let code = report(&error);
+            let code = self.read_failed(&error);
             self.refuse_parked(code, services);
             self.refuse_feeds(code, services);
         }

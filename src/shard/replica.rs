@@ -1,23 +1,28 @@
 //! One partition on its core: its log, its producers, and the I/O that it has in flight.
 //!
 //! `append/`, `reads.rs`, `isolation.rs`, `upkeep.rs`, `recovery_points.rs`, `compaction.rs`, `deletion.rs`,
-//! `disk.rs` and `replication/` hold the things that it does.
+//! `disk.rs`, `held.rs`, `syncs/`, `repair/` and `replication/` hold the things that it does.
 
 use std::io;
 
 use crossbeam::channel::Sender;
 
 use super::append::Appends;
+use super::append::failed_earlier;
 use super::compaction::Compaction;
 use super::deletion::Deletion;
+use super::held::Noted;
 use super::isolation::Isolation;
 use super::reads::Reads;
+use super::repair::Damage;
 use super::replication::{Duties, Feeds, Following};
 use super::services::Services;
 use super::stored::{self, Derived, StoredPartition};
+use super::syncs::Syncs;
 use super::upkeep::Upkeep;
 use super::{PartitionKey, PartitionRequest};
 use crate::config::TopicSettings;
+use crate::log::Held;
 use crate::log::{AbortIndex, Condition, Log, LogError};
 use crate::partition::{Producers, Replication};
 use crate::protocol::{ApiError, ErrorCode};
@@ -35,6 +40,9 @@ pub(super) struct Replica {
     pub feeds: Feeds,
     pub following: Following,
     pub appends: Appends,
+    pub syncs: Syncs,
+    pub noted: Noted,
+    pub damage: Damage,
     pub reads: Reads,
     pub upkeep: Upkeep,
     pub compaction: Compaction,
@@ -50,7 +58,7 @@ pub(super) struct Replica {
 
 impl Replica {
     pub fn new(
-        StoredPartition { key, settings, log, mut derived, stored_watermark, failed, .. }: StoredPartition,
+        StoredPartition { key, settings, log, mut derived, stored_watermark, failed, held, .. }: StoredPartition,
     ) -> Self {
         let replication =
             Replication::new(derived.epochs, log.end_offset(), stored_watermark.max(log.start_offset()));
@@ -59,7 +67,10 @@ impl Replica {
         Self {
             key,
             settings,
-            appends: Appends::new(&log),
+            appends: Appends::new(),
+            syncs: Syncs::new(&log),
+            noted: Noted::new(held),
+            damage: Damage::new(log.damaged_offsets()),
             log,
             producers: derived.producers,
             aborted: derived.aborted,
@@ -116,6 +127,10 @@ impl Replica {
     pub fn file_op_done(&mut self, op: FileOp, outcome: io::Result<usize>, services: &mut Services) {
         match op {
             FileOp::Read(range, bytes) => self.warmed(range, outcome.map(|_| bytes), services),
+            FileOp::SyncData(file) => {
+                let failure = |source| LogError::Io { action: "sync", path: file.path().into(), source };
+                self.file_sync_ended(outcome.map(drop).map_err(failure), services);
+            }
             op => self.append_op_done(op, outcome, services),
         }
     }
@@ -124,8 +139,12 @@ impl Replica {
     pub fn advance(&mut self, services: &mut Services) {
         self.lead_if_due(services);
         self.advance_compaction(services);
+        self.advance_damage(services);
         self.move_recovery_point_if_due();
         self.advance_appends(services);
+        self.advance_syncs(services);
+        self.report_log_if_due(services);
+        self.note_what_it_holds(services);
         if self.duties.is_replicated {
             self.advance_replication(services);
         }
@@ -133,6 +152,7 @@ impl Replica {
             self.answer_deletions(services);
         }
         if self.failed {
+            self.refuse_unsynced(&failed_earlier(), services);
             self.report_failure(services);
         } else if !self.is_leaving() && !self.is_cut_deeply() {
             self.advance_upkeep(services);
@@ -153,6 +173,7 @@ impl Replica {
     pub fn is_ready_to_leave(&self, services: &mut Services) -> bool {
         self.is_leaving()
             && self.appends.is_idle()
+            && self.syncs.is_idle()
             && self.reads.is_idle()
             && self.upkeep.is_idle()
             && self.compaction.is_idle()
@@ -165,7 +186,9 @@ impl Replica {
     pub fn leave(self) {
         let (derived, stored_watermark) = (self.derived(), self.duties.stored_watermark);
         let high_watermark = self.duties.is_replicated.then(|| self.high_watermark());
-        let Self { key, settings, log, failed, leaving, .. } = self;
+        // Closing syncs it all.
+        let held = Some(Held { start_offset: self.log.start_offset(), ..self.held(i64::MAX) });
+        let (id, Self { key, settings, log, failed, leaving, .. }) = (self.duties.id, self);
         if let Some(to) = leaving {
             // The channel is unbounded, and its receiver waits for every partition that it asked for.
             let _ = to.send(StoredPartition {
@@ -176,6 +199,9 @@ impl Replica {
                 stored_watermark,
                 high_watermark,
                 failed,
+                held,
+                id,
+                shortfall: None,
             });
         }
     }

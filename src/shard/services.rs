@@ -8,10 +8,13 @@ use std::time::Instant;
 
 use super::cleaner::Line;
 use super::compaction::Schedule;
+use super::held::Notes;
 use super::journal::Journals;
 use super::open_segments::OpenSegments;
 use super::recovery_points::Turns;
+use super::repair::Scrub;
 use super::replication::{Links, Throttles};
+use super::syncs::Rounds;
 use super::transactions::Courier;
 use super::upkeep::JobDone;
 use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report, ShardId, millis};
@@ -40,6 +43,11 @@ pub struct Workers {
     pub urgent: WorkerPool,
     /// Checkpoints, timed syncs and deletion.
     pub background: WorkerPool,
+    /// The rounds of syncs, which have to end within a second.
+    pub(super) syncer: WorkerPool,
+    pub(super) scrub: WorkerPool,
+    /// Repairs, and the checks of segments that are under suspicion.
+    pub(super) repair: WorkerPool,
     /// Large batches, lookups by time and large replies.
     pub compute: WorkerPool,
     /// Passes of compaction, of which each shard has one at a time.
@@ -55,6 +63,9 @@ impl Workers {
         Ok(Self {
             urgent: WorkerPool::eager("files", (shards + 1).clamp(3, 16))?,
             background: WorkerPool::patient("background", shards.clamp(2, 8))?,
+            syncer: WorkerPool::patient("syncer", shards.clamp(2, 8))?,
+            scrub: WorkerPool::patient("scrub", 1)?,
+            repair: WorkerPool::patient("repair", 2)?,
             compute: WorkerPool::patient("compute", shards.clamp(2, 4))?,
             cleaner: WorkerPool::patient("cleaner", shards)?,
             cleaner_line: Arc::default(),
@@ -80,6 +91,11 @@ pub(super) enum Timer {
     Compaction,
     ProducerExpiry,
     Flush(PartitionKey),
+    SyncRound,
+    Notes,
+    Scrub,
+    Check(PartitionKey),
+    Repair(PartitionKey),
     Journal(usize),
     RecoveryPoints,
     Replication(PartitionKey),
@@ -105,6 +121,9 @@ pub(super) struct Services {
     pub ring: FileRing<Issuer>,
     pub journals: Journals,
     pub turns: Turns,
+    pub rounds: Rounds,
+    pub notes: Notes,
+    pub scrub: Scrub,
     pub open_segments: OpenSegments,
     pub now: Now,
     pub urgent_jobs: usize,
@@ -134,6 +153,9 @@ impl Services {
             ring: FileRing::new()?,
             journals: Journals::default(),
             turns: Turns::default(),
+            rounds: Rounds::default(),
+            notes: Notes::default(),
+            scrub: Scrub::default(),
             open_segments: OpenSegments::new(host::descriptor_limit(), shared.mailboxes.shards().len()),
             now: Now::read(),
             urgent_jobs: 0,
@@ -158,9 +180,19 @@ impl Services {
         self.run_on(&self.workers.background, key, job);
     }
 
-    fn run_on(&self, pool: &WorkerPool, key: PartitionKey, job: impl FnOnce() -> JobDone + Send + 'static) {
+    pub fn run_on(
+        &self,
+        pool: &WorkerPool,
+        key: PartitionKey,
+        job: impl FnOnce() -> JobDone + Send + 'static,
+    ) {
+        self.run_for_shard(pool, move || Command::JobDone(key, Box::new(job())));
+    }
+
+    /// The job's result comes back to this shard.
+    pub fn run_for_shard(&self, pool: &WorkerPool, job: impl FnOnce() -> Command + Send + 'static) {
         let (id, mailboxes) = (self.id, self.mailboxes.clone());
-        pool.run(move || mailboxes.post((id, Message::Command(Command::JobDone(key, Box::new(job()))))));
+        pool.run(move || mailboxes.post((id, Message::Command(job()))));
     }
 
     /// Sets a timer, which fires in a later turn.

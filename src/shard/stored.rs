@@ -6,11 +6,14 @@ use std::sync::Arc;
 use super::PartitionKey;
 use crate::config::TopicSettings;
 use crate::log::{self, AbortIndex, Condition, Disk, Log, LogError, Replay};
+use crate::log::{Held, Past, Recovered, Stop};
+use crate::metadata::{LogPoint, PartitionId};
 use crate::partition::{LeaderEpochs, Producers};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 use crate::runtime::wall_clock_ms;
+use std::ops::Range;
 
 pub struct StoredPartition {
     pub key: PartitionKey,
@@ -22,11 +25,23 @@ pub struct StoredPartition {
     /// What that file should say at the close, if the partition needs it.
     pub(super) high_watermark: Option<i64>,
     pub(super) failed: bool,
+    /// What its folder holds, for the lineage: as it was noted before the start, or will be after the close.
+    pub held: Option<Held>,
+    /// Once it has been on a shard.
+    pub id: Option<PartitionId>,
+    pub shortfall: Option<Shortfall>,
+}
+
+/// A log that is found at start to end too soon.
+#[derive(Clone, Copy)]
+pub struct Shortfall {
+    /// What it had of the committed records, if that is known and is more.
+    pub committed: Option<LogPoint>,
 }
 
 /// The state that follows from a log's batches.
 #[derive(Default)]
-pub(super) struct Derived {
+pub struct Derived {
     pub producers: Producers,
     pub aborted: AbortIndex,
     pub epochs: LeaderEpochs,
@@ -95,20 +110,71 @@ impl Replay for Recovering {
     fn snapshot(&self) -> Vec<u8> {
         self.derived.snapshot()
     }
+
+    fn epochs(&self) -> &[(i32, i64)] {
+        self.derived.epochs.starts_from(0)
+    }
 }
 
 impl StoredPartition {
     /// Recovers the partition in `dir`, and says how many bytes that read. It blocks.
-    pub fn open(dir: &Path, key: PartitionKey, settings: TopicSettings) -> Result<(Self, u64), LogError> {
+    pub fn open(
+        dir: &Path,
+        key: PartitionKey,
+        settings: TopicSettings,
+        past: Past,
+    ) -> Result<(Self, u64), LogError> {
         let mut replay = Recovering::new();
-        let (log, scanned) = log::recover(dir, &settings, &mut replay)?;
-        replay.derived.aborted.forget_before(log.start_offset().max(log.clean_offset()), dir);
-        replay.derived.aborted.remove_strays(dir)?;
-        let (stored_watermark, derived) = (log::stored_watermark(dir)?.unwrap_or(-1), replay.derived);
+        let Recovered { mut log, scanned, has_lost_its_end, had_torn_tail } =
+            log::recover(dir, &settings, past, &mut replay)?;
+        let (mut derived, end) = (replay.derived, log.end_offset());
+        derived.aborted.forget_before(log.start_offset().max(log.clean_offset()), dir);
+        derived.aborted.remove_strays(dir)?;
+        let stored_watermark = log::stored_watermark(dir)?.unwrap_or(-1);
+        // Where the epochs are in doubt, the length has to do.
+        let has_epoch = |point: &LogPoint| {
+            let is_exact =
+                !log.is_state_partial() && point.offset > log.start_offset().max(log.compacted().gaps_before);
+            !is_exact || derived.epochs.at(point.offset - 1) == Some(point.epoch)
+        };
+        let held = past
+            .held
+            .filter(|held| held.last_epoch >= 0)
+            .map(|held| LogPoint { epoch: held.last_epoch, offset: held.end_offset });
+        let committed = held.filter(|point| point.offset > end || !has_epoch(point));
+        // A tail that looks torn may be damaged instead, which only other replicas can tell.
+        let is_suspect =
+            (had_torn_tail && past.stop != Stop::Unknown) || (settings.syncs && stored_watermark > end);
+        let is_short =
+            committed.is_some() || has_lost_its_end || (is_suspect && past.replicated_in.is_some());
+        // The folder may be a copy from before a DeleteRecords.
+        if let Some(held) = past.held.filter(|_| !is_short) {
+            log.delete_before(held.start_offset.min(end));
+        }
+        let (held, shortfall) = (past.held, is_short.then_some(Shortfall { committed }));
         Ok((
-            Self { key, settings, log, derived, stored_watermark, high_watermark: None, failed: false },
+            Self {
+                key,
+                settings,
+                log,
+                derived,
+                stored_watermark,
+                high_watermark: None,
+                failed: false,
+                held,
+                id: None,
+                shortfall,
+            },
             scanned,
         ))
+    }
+
+    pub fn end_offset(&self) -> i64 {
+        self.log.end_offset()
+    }
+
+    pub fn damaged_offsets(&self) -> Vec<Range<i64>> {
+        self.log.damaged_offsets()
     }
 
     #[cfg(any(test, fuzzing))]

@@ -2,14 +2,15 @@
 //! results of all.
 
 use super::cleaner::CleanerReport;
+use super::repair::RepairReport;
 use super::replica::Replica;
 use super::services::{Services, Timer};
+use super::stored::Derived;
+use super::syncs::Covered;
+use crate::log::{Checked, Compacted};
 use crate::log::{
     Checkpointed, Condition, Cut, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Window,
 };
-
-/// How soon a timed sync that could not start is tried again.
-const RETRY_SYNC_MS: i64 = 1000;
 
 pub enum JobDone {
     OpenedForAppend(Opened),
@@ -18,11 +19,14 @@ pub enum JobDone {
     Trimmed(Result<(), LogError>),
     SyncedForAppend(Result<Synced, LogError>),
     IndexesWritten(Result<IndexesWritten, LogError>),
-    SyncedOnTime(Result<Synced, LogError>),
+    SyncedOnTime(Covered, Result<Synced, LogError>),
     Checkpointed(Checkpointed),
     Cleaner(CleanerReport),
     Cut(Box<Result<Cut, LogError>>),
-    GapsAllowed(Result<i64, LogError>),
+    GapsAllowed(Result<Compacted, LogError>),
+    Checked(Checked),
+    Repair(RepairReport),
+    Replayed(Result<Box<Derived>, LogError>),
     WatermarkStored(Result<i64, LogError>),
     AbortsRead(Result<Window, LogError>),
     AbortsPaged(Result<Page, LogError>),
@@ -64,11 +68,11 @@ impl Replica {
         let upkeep = &mut self.upkeep;
         if upkeep.wants_sync && !upkeep.syncing {
             (upkeep.wants_sync, upkeep.syncing) = (false, true);
-            let job = self.log.sync_job();
-            services.run_in_background(self.key, move || JobDone::SyncedOnTime(job()));
+            let (job, covered) = (self.log.sync_job(), self.syncs.covering(self.log.end_offset()));
+            services.run_in_background(self.key, move || JobDone::SyncedOnTime(covered, job.run()));
         }
         // A pass and parked reads wait for a swap, so it is tried whatever has failed.
-        if upkeep.resting && !self.compaction.awaits_swap() {
+        if upkeep.resting && !(self.compaction.awaits_swap() || self.damage.awaits_swap()) {
             return;
         }
         if !upkeep.resting
@@ -89,7 +93,7 @@ impl Replica {
             self.isolation.checkpoint_floor = self.abort_floor();
             services.run_in_background(self.key, move || JobDone::Checkpointed(job.run()));
         }
-        if !self.upkeep.resting {
+        if !(self.upkeep.resting || self.log.is_state_partial()) {
             self.page_aborts(services);
         }
     }
@@ -97,7 +101,9 @@ impl Replica {
     pub(super) fn job_done(&mut self, job: JobDone, services: &mut Services) {
         if !matches!(
             job,
-            JobDone::SyncedOnTime(_)
+            JobDone::SyncedOnTime(..)
+                | JobDone::Checked(_)
+                | JobDone::Repair(_)
                 | JobDone::Checkpointed(_)
                 | JobDone::Cleaner(_)
                 | JobDone::WatermarkStored(_)
@@ -121,26 +127,25 @@ impl Replica {
             }
             JobDone::Trimmed(outcome) => {
                 outcome.unwrap_or_else(|error| self.fail(&error));
+                self.syncs.shortened();
                 self.prepared(Ok(()), services);
             }
             JobDone::SyncedForAppend(outcome) => {
                 let outcome = outcome.map(|synced| self.log.synced(synced));
-                self.write_synced(outcome, services);
+                self.file_sync_ended(outcome, services);
             }
             JobDone::IndexesWritten(outcome) => {
                 self.upkeep.writing_indexes = false;
                 let outcome = outcome.map(|written| self.log.indexes_written(written));
                 self.note_upkeep(outcome);
             }
-            JobDone::SyncedOnTime(outcome) => {
+            JobDone::SyncedOnTime(covered, outcome) => {
                 self.upkeep.syncing = false;
-                services.metrics.syncs.add(outcome.is_ok().into());
-                if outcome.is_err() {
-                    services.after(RETRY_SYNC_MS, Timer::Flush(self.key));
-                }
-                let outcome = outcome.map(|synced| self.log.synced(synced));
-                self.note_upkeep(outcome);
+                self.synced_in_background(covered, outcome, services);
             }
+            JobDone::Checked(checked) => self.suspect_checked(checked, services),
+            JobDone::Repair(report) => self.repair_reported(report, services),
+            JobDone::Replayed(outcome) => self.replayed(outcome, services),
             JobDone::Checkpointed(mut done) => {
                 self.upkeep.checkpointing = false;
                 services.turns.checkpoints -= 1;
@@ -154,8 +159,11 @@ impl Replica {
                 match self.log.checkpointed(done) {
                     Err(error) if swapped == Some(Swapped::InDoubt) => self.fail(&error),
                     Ok(()) => {
-                        let obsolete =
-                            self.aborted.forget_before(self.isolation.checkpoint_floor, self.log.dir());
+                        self.recovery_point_moved(services);
+                        let obsolete = self.aborted.forget_before(
+                            self.isolation.checkpoint_floor.min(self.abort_floor()),
+                            self.log.dir(),
+                        );
                         // A reader's or a pass's copy of the index may still name them.
                         if !obsolete.is_empty() {
                             services
@@ -171,7 +179,7 @@ impl Replica {
             JobDone::Cleaner(report) => self.cleaner_reported(report, services),
             JobDone::Cut(outcome) => self.cut_ended(*outcome, services),
             JobDone::GapsAllowed(outcome) => {
-                let outcome = outcome.map(|offset| self.log.gaps_allowed(offset));
+                let outcome = outcome.map(|compacted| self.log.gaps_allowed(compacted));
                 self.prepared(outcome, services);
             }
             JobDone::AbortsRead(window) => self.aborts_read(window, services),
@@ -191,6 +199,10 @@ impl Replica {
     }
 
     fn take_rolled(&mut self, rolled: Rolled, services: &mut Services) {
+        // More may have been written to a damaged segment since it was checked.
+        if self.log.active_has_holes() {
+            self.damage.suspect(self.log.active_base_offset());
+        }
         self.log.rolled(rolled, self.snapshot());
         self.note_open(self.log.active_base_offset(), services);
         self.upkeep.resting = false;

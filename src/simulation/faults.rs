@@ -29,6 +29,8 @@ enum Fault {
     KillAll,
     PowerCut,
     PowerCutAfterSync,
+    PowerCutAll,
+    OlderCopy,
     Wipe,
     Freeze,
     Stop,
@@ -47,10 +49,13 @@ enum Fault {
 const FAULTS: &[Fault] = &[
     Kill, Kill, Kill, KillAll, PowerCut, PowerCut, PowerCut, PowerCutAfterSync, Wipe, Wipe, Freeze, Stop, Isolate,
     CutOneWay, BadNetwork, BadNetwork, ResetLinks, FullDisk, HungDisk, Administer, Administer, Heal,
+    PowerCutAll, OlderCopy,
 ];
 
 pub struct Plan {
     pub min_insync_replicas: i32,
+    /// `spool.sync` is `acks-all`.
+    pub syncs: bool,
     pub is_producing: bool,
     controllers: usize,
     /// An operator gives and takes votes. No disk is wiped then, since two voters survive no failure.
@@ -87,6 +92,7 @@ impl Plan {
         });
         let (min_insync_replicas, changes_votes) = (if random.one_in(4) { 1 } else { 2 }, random.one_in(5));
         let plan = Self {
+            syncs: !random.one_in(3),
             min_insync_replicas,
             is_producing: true,
             controllers,
@@ -213,6 +219,21 @@ impl World {
             Kill if is_running => self.end(at, true),
             KillAll if self.random.one_in(2) => (0..count).for_each(|at| self.end(at, true)),
             PowerCut if may_wound => self.cut_power(at),
+            PowerCutAll if self.plan.syncs && self.random.one_in(2) => {
+                let wounded = self.plan.wounded;
+                (0..count).for_each(|at| self.cut_power(at));
+                self.plan.wounded = wounded;
+            }
+            OlderCopy if may_wound => {
+                self.end(at, true);
+                let disk = &mut self.machines[at].disk;
+                for (id, log) in &mut disk.logs {
+                    let had = log.roll_back(self.random.below(log.batches.len() + 1));
+                    let known = disk.short.entry(*id).or_default();
+                    *known = had.max(*known);
+                }
+                self.plan.wounded = Some(at);
+            }
             Wipe if may_wipe => {
                 self.cut_power(at);
                 self.machines[at].disk = Disk::default();

@@ -11,6 +11,7 @@ use super::{Due, Outcome, World};
 use crate::cluster::{Effect, Event, Millis, Node, Start};
 use crate::config::Settings;
 use crate::controller::Candidate;
+use crate::metadata::LogPoint;
 use crate::metadata::{Address, Image, PartitionId, Profile};
 use crate::quorum::{LogId, Store, Write};
 
@@ -22,6 +23,10 @@ pub struct Disk {
     pub lost: BTreeSet<PartitionId>,
     /// `None` on a new disk.
     pub lineage: Option<Vec<Uuid>>,
+    /// The processes of which it has all that was synced.
+    synced_lineage: Vec<Uuid>,
+    /// Replicas that it is to report as older copies, in the same way.
+    pub short: BTreeMap<PartitionId, Option<LogPoint>>,
 }
 
 pub struct Machine {
@@ -225,12 +230,26 @@ impl World {
         disk.lost.extend(lost);
         let lineage = disk.lineage.get_or_insert_default();
         lineage.push(process.incarnation);
+        disk.synced_lineage.push(process.incarnation);
         let profile =
             Profile { incarnation: process.incarnation, rack: None, addresses: vec![address(at, 9092)] };
-        let candidate =
-            Candidate { profile, lineage: lineage.clone(), lost: disk.lost.clone(), ..Candidate::default() };
+        let candidate = Candidate {
+            profile,
+            lineage: lineage.clone(),
+            synced_lineage: disk.synced_lineage.clone(),
+            unsynced_topics: process
+                .node
+                .image()
+                .topics()
+                .map(|topic| topic.id)
+                .filter(|_| !self.plan.syncs)
+                .collect(),
+            lost: disk.lost.clone(),
+            short: disk.short.clone().into_iter().collect(),
+            ..Candidate::default()
+        };
         let delay = self.within(100);
-        self.schedule(at, delay, Due::Event(Event::Register(candidate)));
+        self.schedule(at, delay, Due::Event(Event::Register(candidate.into())));
     }
 }
 

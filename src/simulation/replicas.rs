@@ -7,9 +7,11 @@ use super::{Due, Mistake, Outcome, World};
 use crate::cluster::{Event, Millis};
 use crate::config::MinIsr;
 use crate::metadata::PartitionId;
+use crate::metadata::{LogPoint, NO_LEADER};
 use crate::partition::{
     FetchPosition, FetchVerdict, FollowerFetch, LeaderEpochs, LeaderReply, Replication, Span, Standing, Step,
 };
+use crate::protocol::provenance::Provenance;
 use uuid::Uuid;
 
 const PULSE_MS: Millis = 100;
@@ -27,11 +29,21 @@ pub struct Log {
     /// How many would survive a power cut.
     pub synced: usize,
     stored_watermark: i64,
+    /// As with `spool.sync=acks-all`.
+    commits_only_synced: bool,
 }
 
 impl Log {
     pub fn sync(&mut self) {
         self.synced = self.batches.len();
+    }
+
+    /// Becomes an older copy of itself. Returns what the lineage would know it to have had.
+    pub fn roll_back(&mut self, end: usize) -> Option<LogPoint> {
+        let last = self.batches[..self.stored_watermark as usize].last();
+        let had = last.map(|last| LogPoint { epoch: last.epoch, offset: self.stored_watermark });
+        self.cut(end);
+        had
     }
 
     fn cut(&mut self, end: usize) {
@@ -48,6 +60,8 @@ pub struct Replica {
     /// How much of the log the history has seen.
     checked: usize,
     fetch_at: Millis,
+    /// The last leader epoch without a leader in which it has told of its log.
+    reported_in: i32,
 }
 
 #[derive(Clone)]
@@ -76,11 +90,21 @@ impl Replica {
         let mut epochs = LeaderEpochs::default();
         (0..).zip(&log.batches).for_each(|(offset, batch)| epochs.record(batch.epoch, offset));
         let state = Replication::new(epochs, log.batches.len() as i64, log.stored_watermark);
-        Self { state, ledger: read_ledger(log, payloads), waiting: Vec::new(), checked: 0, fetch_at: 0 }
+        Self {
+            state,
+            ledger: read_ledger(log, payloads),
+            waiting: Vec::new(),
+            checked: 0,
+            fetch_at: 0,
+            reported_in: -1,
+        }
     }
 
     fn append(&mut self, log: &mut Log, batch: Batch, payload: Option<&Payload>, now: Millis) {
         self.ledger.record(log.batches.len() as i64, payload);
+        if log.commits_only_synced {
+            self.state.limit_to_synced(Some(log.synced as i64), now);
+        }
         self.state.appended(span(log.batches.len() as i64, &batch), now);
         log.batches.push(batch);
     }
@@ -122,6 +146,7 @@ impl World {
         process.hosted = (process.node.image().clone(), process.node.broker_epoch());
         let (image, node_id) = (&process.hosted.0, at as i32);
         disk.lost.clear();
+        disk.short.clear();
         for (id, state) in image.topics().flat_map(|topic| topic.each_partition()) {
             if !state.replicas.contains(&node_id) {
                 process.replicas.remove(&id);
@@ -129,6 +154,10 @@ impl World {
                 continue;
             }
             let log = disk.logs.entry(id).or_default();
+            log.commits_only_synced = self.plan.syncs;
+            if self.plan.syncs {
+                log.sync();
+            }
             let replica = process.replicas.entry(id).or_insert_with(|| Replica::open(log, &self.payloads));
             let standing = Standing {
                 node_id,
@@ -158,6 +187,12 @@ impl World {
         let Some((replica, log)) = process.replicas.get_mut(&id).zip(machine.disk.logs.get(&id)) else {
             return Ok(());
         };
+        replica.state.limit_to_synced(log.commits_only_synced.then_some(log.synced as i64), self.now);
+        let epoch = replica.state.leader_epoch();
+        let is_leaderless = process.hosted.0.partition(id).is_some_and(|state| state.leader == NO_LEADER)
+            && process.hosted.1.is_some();
+        let owes_report = is_leaderless && std::mem::replace(&mut replica.reported_in, epoch) != epoch;
+        let report = owes_report.then(|| Event::Log(replica.state.report(id, 0)));
         let (proposal, state) = (replica.state.poll(self.now), &replica.state);
         replica.waiting.retain(|&(offset, batch)| {
             let is_early = self.mistake == Some(Mistake::AcknowledgeEarly);
@@ -174,7 +209,13 @@ impl World {
             std::mem::replace(&mut replica.checked, committed.len()),
         )?;
         self.settle_transactions(at, id)?;
-        proposal.map_or(Ok(()), |proposal| self.handle(at, Event::Propose(proposal)))
+        for event in report.into_iter().chain(proposal.map(Event::Propose)) {
+            // It may have left the cluster over the first.
+            if self.machines[at].process.is_some() {
+                self.handle(at, event)?;
+            }
+        }
+        Ok(())
     }
 
     /// Time passes for the replicas: producers write, followers fetch, and logs are synced.
@@ -187,6 +228,9 @@ impl World {
             let abdicates = self.plan.is_producing && self.random.one_in(300);
             let is_written = self.plan.is_producing && !self.random.one_in(3);
             let Some((replica, log)) = self.replica(at, id) else { break };
+            if log.commits_only_synced {
+                log.sync();
+            }
             if is_written && replica.state.check_append(acks_all).is_ok() {
                 let batch = Batch { epoch: replica.state.leader_epoch(), value };
                 replica.waiting.extend(acks_all.then_some((log.batches.len(), batch)));
@@ -240,6 +284,10 @@ impl World {
         match traffic {
             Traffic::Letter(_) => {}
             Traffic::Fetch(_, fetch, asker) => {
+                // The leader syncs beside its followers, and may be the slower.
+                if log.commits_only_synced && most % 2 == 0 {
+                    log.sync();
+                }
                 let (reply, batches) = match replica.state.handle_follower_fetch(&fetch, 0, now) {
                     Ok(FetchVerdict::Serve) => {
                         let batches = log.batches[fetch.position.offset as usize..]
@@ -270,7 +318,7 @@ impl World {
             }
             Traffic::Reply(_, asked, reply, batches) => {
                 let spans = (asked.offset..).zip(&batches).map(|(offset, batch)| span(offset, batch));
-                match replica.state.handle_fetch_reply(asked, reply, spans, 0) {
+                match replica.state.handle_fetch_reply(asked, reply, Some(&Provenance::default()), spans, 0) {
                     Step::Append => batches
                         .iter()
                         .for_each(|batch| replica.append(log, *batch, payloads.get(&batch.value), now)),
@@ -283,6 +331,9 @@ impl World {
                     step => {
                         return Err(format!("node {at} meets a correct leader's {reply:?} with {step:?}"));
                     }
+                }
+                if log.commits_only_synced {
+                    log.sync();
                 }
                 replica.fetch_at = 0;
                 if asked != replica.state.fetch_position() {

@@ -65,8 +65,12 @@ impl Members {
         session_timeout: Millis,
     ) -> (Vec<Record>, Vec<Identity>) {
         let (image, mut refused) = (&view.image, Vec::new());
-        while let Some((_, (sender, Hello { address, asks_to_vote }))) = self.hellos.pop_first() {
+        while let Some((_, (sender, Hello { address, asks_to_vote, release }))) = self.hellos.pop_first() {
             let Identity { raft_id, node_id, directory_id, .. } = sender;
+            if release.level < image.level() {
+                tracing::warn!(target: "spool::repeated", "refused node {node_id}: it supports feature level {}, and the cluster is at {}; upgrade it", release.level, image.level());
+                continue;
+            }
             let votes = |wants: bool| {
                 if wants && address.is_some() { Suffrage::Apprentice } else { Suffrage::Learner }
             };
@@ -201,6 +205,7 @@ impl Members {
             last_entry: quorum.progress(member.raft_id).map_or(0, |progress| progress.matched),
             heard_ms_ago: heard(member.raft_id, view).map(|at| view.now - at),
             caught_up_ms_ago: self.caught_up.get(&member.raft_id).map(|at| view.now - at),
+            release: view.release_of(member.raft_id).cloned(),
         });
         QuorumState {
             leader: view.me.node_id,

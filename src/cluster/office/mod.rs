@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use super::envelope::Talk;
 use super::peers::Peers;
-use super::{Identity, MAX_MEMBERS, Millis, Reply, Request};
+use super::release::common_level;
+use super::{Identity, MAX_MEMBERS, Millis, Release, Reply, Request};
 use crate::config::Settings;
 use crate::controller::{Candidate, Controller};
-use crate::metadata::{Image, IsrProposal, PartitionId, Record};
+use crate::metadata::{Founding, Image, IsrProposal, PartitionId, Record};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::quorum::Quorum;
 use members::Members;
@@ -24,17 +25,30 @@ use sessions::Sessions;
 const MAX_QUEUED: usize = 1024;
 /// The pause between two rounds of giving leadership back, while there is more to give.
 const REBALANCE_ROUND_MS: Millis = 1000;
+/// How long a request that chooses among logs waits for the reports of running brokers.
+const REPORTS_MS: Millis = 3000;
 
 /// What a decision goes by.
 pub(super) struct View<'a> {
     pub image: Arc<Image>,
     pub peers: &'a Peers,
     pub me: Identity,
+    pub release: &'a Release,
     /// A shard of this node is.
     pub is_stuck: bool,
     pub now: Millis,
     /// Whoever has been heard since then is taken to be running.
     pub lately: Millis,
+}
+
+impl View<'_> {
+    /// What a member runs, while it is running.
+    fn release_of(&self, raft_id: u64) -> Option<&Release> {
+        if raft_id == self.me.raft_id {
+            return Some(self.release);
+        }
+        self.peers.release(raft_id).filter(|_| self.peers.is_lively(raft_id, self.lately))
+    }
 }
 
 pub(super) struct Office {
@@ -49,6 +63,8 @@ pub(super) struct Office {
     /// The answer to the request whose entry is in flight.
     owed: Option<(Identity, u64, u64, Reply)>,
     rebalance_at: Option<Millis>,
+    /// Since when the first request has waited for reports of logs.
+    waiting_since: Option<Millis>,
     said: Vec<(Identity, Talk)>,
 }
 
@@ -62,6 +78,7 @@ impl Office {
             proposals: BTreeMap::new(),
             queue: VecDeque::new(),
             owed: None,
+            waiting_since: None,
             rebalance_at: settings.cluster.rebalance_interval_ms.map(|interval| now.saturating_add(interval)),
             said: Vec::new(),
             settings,
@@ -74,7 +91,7 @@ impl Office {
         self.members.excuse(missed);
     }
 
-    pub fn hear(&mut self, sender: Identity, talk: Talk, image: &Image) {
+    pub fn hear(&mut self, sender: Identity, talk: Talk, image: &Image, now: Millis) {
         let is_member = image.member(sender.raft_id).is_some_and(|member| member.node_id == sender.node_id);
         let is_registered = image
             .broker(sender.node_id)
@@ -85,7 +102,7 @@ impl Office {
             Talk::Register { replaces, candidate } if is_member && self.candidates.len() < MAX_MEMBERS => {
                 let is_sound = candidate.profile.incarnation == sender.incarnation
                     && !candidate.profile.addresses.is_empty();
-                self.candidates.extend(is_sound.then_some((sender.node_id, (replaces, candidate))));
+                self.candidates.extend(is_sound.then_some((sender.node_id, (replaces, *candidate))));
             }
             Talk::Propose(proposals) if is_registered => {
                 for proposal in proposals {
@@ -93,6 +110,11 @@ impl Office {
                     if state.is_some_and(|state| state.partition_epoch <= proposal.partition_epoch) {
                         self.proposals.insert(proposal.partition, (sender.node_id, proposal));
                     }
+                }
+            }
+            Talk::Logs(logs) if is_registered => {
+                for log in logs {
+                    self.controller.hear_log(image, (sender.node_id, sender.incarnation), log, now);
                 }
             }
             Talk::Ask { number, request } => self.enqueue(sender, number, request),
@@ -139,17 +161,28 @@ impl Office {
     }
 
     fn decide(&mut self, quorum: &mut Quorum, view: &View) {
-        let duties = [Self::fence, Self::change_members, Self::register, Self::alter_isrs, Self::rebalance];
+        let duties = [
+            Self::fence,
+            Self::change_members,
+            Self::raise_level,
+            Self::register,
+            Self::verify_logs,
+            Self::alter_isrs,
+            Self::rebalance,
+        ];
         if let Some(records) =
             duties.into_iter().map(|duty| duty(self, view)).find(|records| !records.is_empty())
         {
-            quorum.propose(&records);
+            propose(&records, quorum);
             return;
         }
-        while let Some((to, number, request)) = self.queue.pop_front() {
+        while !self.awaits_logs(view)
+            && let Some((to, number, request)) = self.queue.pop_front()
+        {
+            self.waiting_since = None;
             let reply = match self.serve(request, quorum, view) {
                 Ok(Some((records, reply))) if !records.is_empty() => {
-                    self.owed = quorum.propose(&records).map(|index| (to, number, index, reply));
+                    self.owed = propose(&records, quorum).map(|index| (to, number, index, reply));
                     return;
                 }
                 Ok(Some((_, reply))) => Ok(reply),
@@ -160,6 +193,12 @@ impl Office {
         }
     }
 
+    fn awaits_logs(&mut self, view: &View) -> bool {
+        let Some((_, _, Request::Change { change, .. })) = self.queue.front() else { return false };
+        self.controller.awaits_logs(&view.image, change)
+            && view.now - *self.waiting_since.get_or_insert(view.now) < REPORTS_MS
+    }
+
     /// `None` if the next controller is to do it.
     fn serve(
         &mut self,
@@ -167,7 +206,11 @@ impl Office {
         quorum: &mut Quorum,
         view: &View,
     ) -> Result<Option<(Vec<Record>, Reply)>, ApiError> {
+        if request.level() > view.image.level() {
+            return Err(ErrorCode::UnsupportedVersion.into());
+        }
         Ok(Some(match request {
+            Request::DescribeOutages => (Vec::new(), Reply::Outages(self.controller.outages(&view.image))),
             Request::Change { change, validate_only } => {
                 let (records, verdicts) = self.controller.decide(&view.image, change);
                 (if validate_only { Vec::new() } else { records }, Reply::Verdicts(verdicts))
@@ -198,6 +241,24 @@ impl Office {
         records
     }
 
+    /// Every broker is a member too.
+    fn raise_level(&mut self, view: &View) -> Vec<Record> {
+        if view.image.level() >= view.release.allows() {
+            return Vec::new();
+        }
+        let level = common_level(view.image.members().map(|member| view.release_of(member.raft_id)));
+        if level <= view.image.level() {
+            return Vec::new();
+        }
+        let founding =
+            view.image.founding().unwrap_or(Founding { id: view.me.incarnation, is_from_upgrade: true });
+        vec![Record::LevelRaised { level }, Record::Founded(founding)]
+    }
+
+    fn verify_logs(&mut self, view: &View) -> Vec<Record> {
+        self.controller.verify_logs(&view.image, view.now)
+    }
+
     fn register(&mut self, view: &View) -> Vec<Record> {
         while let Some((id, (replaces, candidate))) = self.candidates.pop_first() {
             if view.image.broker(id).map(|broker| broker.epoch) == replaces
@@ -226,4 +287,14 @@ impl Office {
         self.rebalance_at = pause.map(|pause| view.now.saturating_add(pause));
         records
     }
+}
+
+/// Returns the entry's index.
+fn propose(records: &[Record], quorum: &mut Quorum) -> Option<u64> {
+    let level = match records.first() {
+        Some(Record::LevelRaised { level }) => *level,
+        _ => quorum.image().level(),
+    };
+    assert!(records.iter().all(|record| record.level() <= level), "a record would stop the older nodes");
+    quorum.propose(records)
 }

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::View;
 use crate::cluster::envelope::Heartbeat;
 use crate::cluster::{Identity, Millis};
-use crate::metadata::{PartitionId, Registration};
+use crate::metadata::{Damage, PartitionId, Registration};
 
 struct Session {
     epoch: i64,
@@ -20,6 +20,7 @@ struct Session {
     due: u64,
     is_leaving: bool,
     offline: BTreeSet<PartitionId>,
+    damage: Damage,
 }
 
 pub(super) struct Sessions {
@@ -66,6 +67,7 @@ impl Sessions {
                     due: if broker.fenced { image.index } else { 0 },
                     is_leaving: false,
                     offline: broker.offline.clone(),
+                    damage: broker.damage.clone(),
                 }
             });
             let Some((incarnation, heartbeat)) = self.heartbeats.remove(&broker.id) else { continue };
@@ -73,6 +75,8 @@ impl Sessions {
                 session.is_leaving |= heartbeat.is_leaving;
                 session.offline =
                     heartbeat.offline.into_iter().filter(|id| image.partition(*id).is_some()).collect();
+                session.damage = heartbeat.damage;
+                session.damage.retain(|id| image.verifies_logs() && image.partition(id).is_some());
                 if heartbeat.applied >= session.due {
                     (session.until, session.due) = (Some(view.now + self.timeout), image.index);
                 }
@@ -108,10 +112,14 @@ impl Sessions {
                 tracing::info!("fencing broker {}: {why}", broker.id);
                 (session.until, session.due) = (None, view.image.index + 1);
             }
-            if absence.is_some() != broker.fenced || session.offline != broker.offline {
+            if absence.is_some() != broker.fenced
+                || session.offline != broker.offline
+                || session.damage != broker.damage
+            {
                 changed.push(Registration {
                     fenced: absence.is_some(),
                     offline: session.offline.clone(),
+                    damage: session.damage.clone(),
                     ..broker.clone()
                 });
             }

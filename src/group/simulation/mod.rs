@@ -27,6 +27,7 @@ const GROUP: &str = "g";
 pub(super) fn topic(id: u128, partitions: usize) -> Topic {
     let state = PartitionState::new(vec![1], vec![1]);
     Topic {
+        grows_to: None,
         id: Uuid::from_u128(id),
         name: format!("t{id}"),
         overrides: Default::default(),

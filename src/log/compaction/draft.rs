@@ -1,4 +1,4 @@
-//! The segment that a pass is writing. Its files go with it, unless they have been swapped in.
+//! The segment that a pass or a repair is writing. Its files go with it, unless they have been swapped in.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -10,6 +10,7 @@ use crate::log::checkpoint::StoredSegment;
 use crate::log::error::{Context, LogError};
 use crate::log::files;
 use crate::log::segment::Segment;
+use crate::log::segment::Summary;
 use crate::log::swap::{self, Replacement};
 use crate::protocol::batch::BatchHeader;
 use crate::runtime::background::write_behind;
@@ -88,6 +89,10 @@ impl Draft {
             && fits(&self.sources[0], &(&self.segment).into(), next, settings);
         self.sources.extend(takes.then_some(*next));
         takes
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.segment.summary
     }
 
     pub fn skip(&mut self, header: BatchHeader) {

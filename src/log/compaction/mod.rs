@@ -8,7 +8,7 @@
 //! records. So segments still follow each other without a gap, a lost one still shows, and a consumer
 //! always finds a batch that takes it to the end of the log.
 
-mod draft;
+pub(super) mod draft;
 mod filter;
 mod key_map;
 mod outcomes;

@@ -11,7 +11,6 @@ use super::outcomes::Outcomes;
 use super::plan::Plan;
 use super::reader::SegmentReader;
 use crate::log::error::{Context, LogError};
-use crate::log::gaps;
 use crate::log::swap::Replacement;
 use crate::protocol::batch::HEADER_LEN;
 
@@ -159,7 +158,7 @@ impl Pass {
     fn begin_draft(&mut self) -> Result<(), LogError> {
         let Plan { dir, sources, settings, .. } = &self.plan;
         if !std::mem::replace(&mut self.gaps_allowed, true) {
-            gaps::allow_before(dir, sources.last().map_or(0, |last| last.summary.end_offset))?;
+            self.plan.compacted.store(dir, self.plan.level)?;
         }
         self.phase = Phase::Writing(Box::new(Draft::create(dir, sources[self.source], settings)?));
         Ok(())

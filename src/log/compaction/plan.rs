@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::config::Level;
 use crate::config::TopicSettings;
 use crate::log::aborted::AbortIndex;
 use crate::log::checkpoint::StoredSegment;
+use crate::log::gaps::Compacted;
 use crate::log::partition_log::Log;
 
 /// All that a pass knows of its log.
@@ -18,6 +20,9 @@ pub struct Plan {
     pub(super) settings: TopicSettings,
     pub(super) now: i64,
     pub(super) keeps_tombstones: bool,
+    /// How far the pass may get.
+    pub(super) compacted: Compacted,
+    pub(super) level: Level,
     /// The base offsets, in order, of batches whose header stays when their records go.
     pub(super) remembered: Vec<i64>,
     pub(super) aborted: AbortIndex,
@@ -98,8 +103,15 @@ impl Log {
         let (_, count) = self.compaction_need(settings, stable, keeps_tombstones, now)?;
         let sources: Vec<_> = self.segments.range(..count).map(StoredSegment::from).collect();
         self.clean_goal = sources.last()?.summary.end_offset;
+        let mut summaries = sources.iter().map(|source| source.summary);
+        let last_expired = summaries.rfind(|summary| summary.delete_horizon <= now && !keeps_tombstones);
+        let purged_before = last_expired.map_or(0, |summary| summary.end_offset);
+        let compacted = Compacted { gaps_before: self.clean_goal, purged_before };
+        self.compacted = self.compacted.or(compacted);
         Some(Plan {
             dir: self.dir.clone(),
+            compacted,
+            level: self.disk.level(),
             sources,
             dirty_from: self.dirty_from(),
             settings: *settings,

@@ -28,7 +28,7 @@ impl Replay for Stateless {
     fn replay(&mut self, _: &BatchHeader, _: Option<crate::protocol::marker::Marker>) {}
 
     fn snapshot(&self) -> Vec<u8> {
-        Vec::new()
+        vec![0]
     }
 }
 
@@ -88,7 +88,7 @@ impl Model {
     }
 
     fn recover(&self, dir: &Path) -> Result<Log, LogError> {
-        recover(dir, &self.settings, &mut Stateless).map(|(log, _)| log)
+        recover(dir, &self.settings, Default::default(), &mut Stateless).map(|recovered| recovered.log)
     }
 
     fn open(&self, log: &mut Log, base_offset: i64) {
@@ -381,7 +381,10 @@ fn a_changed_offset_between_gaps_is_damage() {
     let second = BatchHeader::parse(&fs::read(&path).unwrap()).unwrap().size as u64;
     files::open_for_writing(&path).unwrap().write_all_at(&2i64.to_be_bytes(), second).unwrap();
     fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-    assert!(matches!(model.recover(model.dir.path()), Err(LogError::Damaged { .. })));
+    assert_eq!(
+        model.recover(model.dir.path()).unwrap().damaged_offsets()[0],
+        0..log.segments[0].summary.end_offset
+    );
 
     model.append(&mut log, &[(0, 0, Some(0))], 0);
     model.roll(&mut log);

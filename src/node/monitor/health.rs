@@ -188,9 +188,10 @@ mod tests {
     /// Broker 1, with these replicas of the topic `t`.
     fn standing(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> Standing {
         let (profile, offline, overrides) = Default::default();
-        let mut broker = Registration { id: 1, epoch: 1, profile, fenced: false, offline };
+        let mut broker =
+            Registration { damage: Default::default(), id: 1, epoch: 1, profile, fenced: false, offline };
         change(&mut broker);
-        let topic = Topic { id: Uuid::max(), name: "t".into(), partitions, overrides };
+        let topic = Topic { grows_to: None, id: Uuid::max(), name: "t".into(), partitions, overrides };
         let image = Image::from_records(vec![Record::BrokerChanged(broker), Record::TopicCreated(topic)]);
         Standing { image: image.into(), controller: Some(1), leaderless_since: None, broker_epoch: Some(1) }
     }

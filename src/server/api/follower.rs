@@ -18,6 +18,7 @@ use crate::partition::{EpochEnd, FetchPosition, FollowerFetch};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
+use crate::protocol::replica_fetch::FOUND_DAMAGE_TAG;
 use crate::runtime::Outbound;
 use crate::server::affinity::Affinity;
 use crate::server::budget::Lease;
@@ -152,6 +153,7 @@ impl FollowerSession {
                     FollowerFetch { follower, broker_epoch, position, log_start: named.log_start_offset };
                 let feed = FeedRequest {
                     fetch,
+                    found_damage: named.unknown_tagged_fields.contains_key(&(FOUND_DAMAGE_TAG as i32)),
                     min_bytes,
                     max_bytes: max_bytes.min(named.partition_max_bytes.max(0) as usize),
                 };
@@ -222,7 +224,7 @@ impl FollowerSession {
         if let Some(request) = &mut self.request {
             request.unanswered -= usize::from(std::mem::take(&mut entry.is_unanswered));
             // An answer without records leaves those of the one before on offer.
-            if let (Some(Fed::Served { outcome: old, .. }), Fed::Served { outcome, is_urgent }, 1.., 0) =
+            if let (Some(Fed::Served { outcome: old, .. }), Fed::Served { outcome, is_urgent, .. }, 1.., 0) =
                 (&mut entry.news, &fed, before, after)
             {
                 (old.high_watermark, old.log_start_offset) =
@@ -269,7 +271,8 @@ impl FollowerSession {
             let Some(news) = entry.news.take() else { continue };
             let (mut fetched, mut is_last) = (blank(entry.partition), true);
             match news {
-                Fed::Served { outcome, .. } => {
+                Fed::Served { outcome, provenance, .. } => {
+                    fetched.provenance = provenance;
                     is_last = outcome.records.is_some();
                     records.extend(limits.apply(&mut fetched, outcome, entry.feed.max_bytes));
                     if is_last && fetched.records_len == 0 {
@@ -282,8 +285,9 @@ impl FollowerSession {
                     }
                     resources.metrics.replicated_out.add(fetched.records_len);
                 }
-                Fed::Diverging(EpochEnd { epoch, end_offset }) => {
-                    fetched.detour = Some(Detour::Diverging { epoch, end_offset })
+                Fed::Diverging(EpochEnd { epoch, end_offset }, provenance) => {
+                    (fetched.detour, fetched.provenance) =
+                        (Some(Detour::Diverging { epoch, end_offset }), provenance)
                 }
                 Fed::OutOfRange { log_start } => {
                     (fetched.error, fetched.log_start_offset) = (Some(ErrorCode::OffsetOutOfRange), log_start)

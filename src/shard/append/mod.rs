@@ -1,8 +1,8 @@
 //! A partition's appends.
 //!
 //! Batches wait in a queue without offsets. When no write is in flight, all that wait get their
-//! offsets and go out in one write. They are answered, and become visible, only when that write has
-//! completed and any sync that the topic asks for has too. So whenever the partition is idle, its
+//! offsets and go out in one write. Once that has completed they are in the log: followers get them, and
+//! `syncs/` makes them durable and answers them. So whenever the partition is idle, its
 //! producer state describes exactly what is in the log. A follower writes the batches that it has fetched
 //! in the same way, but as they are.
 //!
@@ -17,7 +17,7 @@ use super::replica::{Replica, storage_error};
 use super::services::{Issuer, Services};
 use super::upkeep::JobDone;
 use super::{Acks, Answer, Asker};
-use crate::log::{Condition, Log, LogError};
+use crate::log::{Condition, LogError};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
@@ -31,11 +31,6 @@ const PREALLOCATE_BYTES: u64 = 16 << 20;
 pub(super) struct Appends {
     queue: VecDeque<(Asker, ValidBatch, Acks)>,
     state: State,
-    /// Records written since the last write that waited until it was durable. A timed sync leaves it as it is.
-    unsynced: i64,
-    /// The active segment has been cut since it was last synced, so a power cut may bring that part back.
-    pub is_shortened: bool,
-    flush_timer_is_set: bool,
     /// The active segment has its blocks up to this position.
     preallocated: u64,
 }
@@ -44,22 +39,13 @@ enum State {
     Idle,
     /// The active segment is being opened, rolled, extended, trimmed or cut.
     Preparing,
-    /// A write, or the sync after it, is in flight.
+    /// A write is in flight.
     Writing(Arc<DataFile>, Write),
 }
 
 impl Appends {
-    pub fn new(log: &Log) -> Self {
-        // What a killed process wrote may be unsynced, and a duplicate of it must not pass as durable.
-        let unsynced = i64::from(log.has_unsynced_past());
-        Self {
-            queue: VecDeque::new(),
-            state: State::Idle,
-            unsynced,
-            is_shortened: false,
-            flush_timer_is_set: false,
-            preallocated: 0,
-        }
+    pub fn new() -> Self {
+        Self { queue: VecDeque::new(), state: State::Idle, preallocated: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -128,18 +114,6 @@ impl Replica {
         self.appends.queue = kept;
     }
 
-    /// Whether the log has records that the topic's settings want synced before they count.
-    pub(super) fn owes_sync(&self) -> bool {
-        let unsynced = self.appends.unsynced;
-        unsynced > 0 && (unsynced >= self.settings.flush_messages || self.settings.flush_ms <= 0)
-    }
-
-    /// `flush.ms` has passed since a write.
-    pub(super) fn flush_timer_fired(&mut self, _: &mut Services) {
-        self.appends.flush_timer_is_set = false;
-        self.upkeep.wants_sync |= self.appends.unsynced > 0;
-    }
-
     pub(super) fn advance_appends(&mut self, services: &mut Services) {
         while self.appends.is_idle() && !self.is_leaving() {
             if self.log.disk.condition() != Condition::Sound {
@@ -149,7 +123,7 @@ impl Replica {
                 self.following.copies.clear();
                 return self.refuse_queued_appends(&failed_earlier(), services);
             }
-            if self.advance_cut(services) {
+            if self.advance_cut(services) || self.advance_replay(services) {
                 return;
             }
             let next = self.appends.queue.front().map(|(_, batch, _)| batch.header);
@@ -163,12 +137,10 @@ impl Replica {
                 }
                 return;
             }
-            // A follower's offset vouches for what it found at start too, so an empty write syncs that.
-            if next.is_none() && !(self.following.is_ready() && self.owes_sync()) {
-                return;
-            }
-            if next.is_some_and(|next| self.log.must_allow_gap(&next, self.log.end_offset())) {
-                let job = self.log.gaps_job(self.following.gaps_before);
+            let Some(next) = next else { return };
+            let compacted = self.following.compacted;
+            if self.log.must_allow_gap(&next, self.log.end_offset()) || self.log.must_note_purge(compacted) {
+                let job = self.log.gaps_job(compacted);
                 return self.prepare(services, move || JobDone::GapsAllowed(job()));
             }
             let Some((file, position)) =
@@ -177,7 +149,7 @@ impl Replica {
                 let job = self.log.open_job(self.log.active_base_offset(), &self.settings);
                 return self.prepare(services, move || JobDone::OpenedForAppend(job()));
             };
-            let size = next.map_or(0, |next| next.size).max(self.following.bytes.len());
+            let size = next.size.max(self.following.bytes.len());
             if !self.preallocate(&file, position, size, services) {
                 self.start_write(file, position, services);
             }
@@ -198,6 +170,7 @@ impl Replica {
         self.appends.state = State::Idle;
         self.appends.preallocated = 0;
         if let Err(error) = outcome {
+            self.suspect(&error);
             self.note_failure(&error, "writes are refused while that lasts");
             self.refuse_unwritten(&storage_error(&error), services);
         }
@@ -231,7 +204,7 @@ impl Replica {
     }
 }
 
-fn failed_earlier() -> ApiError {
+pub(super) fn failed_earlier() -> ApiError {
     ApiError::new(
         ErrorCode::KafkaStorageError,
         "a write to this partition's disk has failed; see the broker's log",

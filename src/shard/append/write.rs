@@ -1,6 +1,6 @@
 //! One write to a partition's log, from gathering its batches to answering their producers.
 //!
-//! It is written, made durable if the topic asks for that, and then committed or refused as a whole.
+//! It gets into the log, or is refused, as a whole.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{State, failed_earlier};
 use crate::config::AppendPath;
-use crate::log::{LogError, journal};
+use crate::log::LogError;
 use crate::partition::{Admission, Span, Undo};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
@@ -19,9 +19,9 @@ use crate::protocol::produce::Appended;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::{DataFile, FileOp};
-use crate::shard::journal::MAX_JOURNALLED_BYTES;
 use crate::shard::replica::{Replica, storage_error};
-use crate::shard::services::{Issuer, Services, Timer};
+use crate::shard::services::{Issuer, Services};
+use crate::shard::syncs::{Reply, Written};
 use crate::shard::upkeep::JobDone;
 use crate::shard::{Acks, Answer, Asker};
 
@@ -155,10 +155,6 @@ impl Replica {
     ) {
         match op {
             FileOp::Write { file, buffers, .. } => self.written(&file, buffers, outcome.map(drop), services),
-            FileOp::SyncData(file) => {
-                let failure = |source| LogError::Io { action: "sync", path: file.path().into(), source };
-                self.write_synced(outcome.map(drop).map_err(failure), services);
-            }
             // A reservation that fails only makes the writes slower.
             _ => self.appends.state = State::Idle,
         }
@@ -171,57 +167,13 @@ impl Replica {
         outcome: io::Result<()>,
         services: &mut Services,
     ) {
-        if let Err(source) = outcome {
-            return self
-                .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services);
-        }
-        let State::Writing(_, write) = &self.appends.state else { unreachable!("a write completes once") };
-        // A journal can stand in for a sync only if all before this write is durable.
-        let may_journal = self.appends.unsynced == 0
-            && !self.appends.is_shortened
-            && write.len <= MAX_JOURNALLED_BYTES
-            && self.log.only_active_is_unsynced();
-        self.appends.unsynced += write.records;
-        if !self.owes_sync() {
-            let (appends, settings) = (&mut self.appends, &self.settings);
-            if settings.flush_ms != i64::MAX && !std::mem::replace(&mut appends.flush_timer_is_set, true) {
-                services.after(settings.flush_ms, Timer::Flush(self.key));
-            }
-            return self.commit_write(services);
-        }
-        let Some(partition) = self.duties.id.filter(|_| may_journal) else {
-            return self.sync_write(services);
-        };
-        let (segment, position) = (self.log.active_base_offset(), self.log.active_size());
-        let entry = journal::Entry { partition, segment, position, buffers };
-        services.journals.offer(self.key, &self.log.disk, file, entry);
-    }
-
-    /// Makes the write in flight durable, and all before it, by a sync of the log's own files.
-    pub(in crate::shard) fn sync_write(&mut self, services: &mut Services) {
-        let State::Writing(file, _) = &self.appends.state else { unreachable!("a write completes once") };
-        if self.log.only_active_is_unsynced() {
-            services.ring.start(FileOp::SyncData(file.clone()), Issuer::Replica(self.key));
-        } else {
-            let job = self.log.sync_job();
-            services.run_urgent(self.key, move || JobDone::SyncedForAppend(job()));
-        }
-    }
-
-    pub(in crate::shard) fn write_synced(&mut self, outcome: Result<(), LogError>, services: &mut Services) {
         match outcome {
-            Ok(()) => {
-                services.metrics.syncs.add(1);
-                self.appends.is_shortened = false;
-                self.write_is_durable(services);
-            }
-            Err(error) => self.abandon_write(error, services),
+            Err(source) => self
+                .abandon_write(LogError::Io { action: "write", path: file.path().into(), source }, services),
+            // A sync has failed meanwhile, so what precedes this write is in doubt.
+            Ok(()) if self.failed => self.refuse_write(&failed_earlier(), services),
+            Ok(()) => self.take_into_log(buffers, services),
         }
-    }
-
-    pub(in crate::shard) fn write_is_durable(&mut self, services: &mut Services) {
-        self.appends.unsynced = 0;
-        self.commit_write(services);
     }
 
     fn take_write(&mut self) -> (Arc<DataFile>, Write) {
@@ -231,14 +183,10 @@ impl Replica {
         }
     }
 
-    fn commit_write(&mut self, services: &mut Services) {
-        // A sync in the background has failed meanwhile, so what precedes this write is in doubt.
-        if self.failed {
-            return self.refuse_write(&failed_earlier(), services);
-        }
-        let (_, write) = self.take_write();
-        let (first_offset, now) =
-            (self.log.end_offset(), if self.duties.is_replicated { services.steady_ms() } else { 0 });
+    fn take_into_log(&mut self, buffers: SmallVec<[Bytes; 1]>, services: &mut Services) {
+        let (file, write) = self.take_write();
+        let (first_offset, position) = (self.log.end_offset(), self.log.active_size());
+        let now = if self.duties.is_replicated { services.steady_ms() } else { 0 };
         let new = write
             .entries
             .iter()
@@ -247,6 +195,7 @@ impl Replica {
         if let Some(first) = batches.peek().filter(|_| self.duties.is_replicated) {
             self.log.note_landmark(first);
         }
+        // Only a follower's write, which commits nothing, has several epochs.
         for header in batches {
             self.log.record_append(header, &self.settings);
             if let Some(run) = span.take_if(|run| run.leader_epoch != header.leader_epoch) {
@@ -254,6 +203,10 @@ impl Replica {
             }
             span.get_or_insert(header.into()).next_offset = header.next_offset();
         }
+        let has_acks_all = write.entries.iter().any(|(_, _, acks)| *acks != Acks::Written);
+        let offsets = first_offset..self.log.end_offset();
+        let written = Written { offsets, records: write.records, has_acks_all, file, position, buffers };
+        let is_flushed = self.sync_write(written, services);
         if write.copies.is_empty() {
             services.metrics.appended_records.add((self.log.end_offset() - first_offset) as usize);
         } else {
@@ -266,7 +219,7 @@ impl Replica {
             self.announce(write.whole.map(|bytes| (first_offset, bytes)), services);
             self.ask_for_recovery_point(services);
         }
-        self.answer_appends(write.entries, now, services);
+        self.answer_appends(write.entries, is_flushed, now, services);
     }
 
     /// A follower's producer state takes a batch in once it is written, where a leader's has staged it.
@@ -280,7 +233,13 @@ impl Replica {
         self.copied();
     }
 
-    fn answer_appends(&mut self, entries: Vec<(Asker, Entry, Acks)>, now: i64, services: &mut Services) {
+    fn answer_appends(
+        &mut self,
+        entries: Vec<(Asker, Entry, Acks)>,
+        is_flushed: bool,
+        now: i64,
+        services: &mut Services,
+    ) {
         let log_start_offset = self.log.start_offset();
         for (asker, entry, acks) in entries {
             let header = match entry {
@@ -303,16 +262,11 @@ impl Replica {
             let log_append_time =
                 if self.settings.log_append_time { header.max_timestamp } else { NO_TIMESTAMP };
             let appended = Appended { base_offset: header.base_offset, log_append_time, log_start_offset };
-            match acks {
-                Acks::Committed { timeout_ms } => {
-                    self.await_commit(asker, appended, header.next_offset(), timeout_ms, services)
-                }
-                // A leader that was deposed during the write will have to cut it off.
-                Acks::Written => {
-                    let outcome = self.replication.check_append(false).map(|()| appended);
-                    services.postman.answer(asker, Answer::Appended(outcome.map_err(Into::into)));
-                }
-            }
+            self.reply_when_synced(
+                Reply { asker, appended, next_offset: header.next_offset(), acks },
+                is_flushed,
+                services,
+            );
         }
     }
 
@@ -336,7 +290,7 @@ impl Replica {
             services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
         }
         self.refuse_unwritten(refusal, services);
-        self.appends.is_shortened = true;
+
         let size = self.log.active_size();
         let failure = move |file: &DataFile, source| LogError::Io {
             action: "truncate",

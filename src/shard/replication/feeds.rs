@@ -1,13 +1,17 @@
 //! A leader's open fetches, one for each follower at most.
 //!
 //! A fetch is answered at once, and again whenever there is news, until an answer has enough records or
-//! an error.
+//! an error. A repair on another broker fetches in the same way, from a replica in any role.
 
 use bytes::Bytes;
 
+use crate::log::Compacted;
 use crate::log::Reach;
 use crate::partition::FetchVerdict;
+use crate::partition::{FetchPosition, FollowerFetch};
 use crate::protocol::ErrorCode;
+use crate::protocol::provenance::Provenance;
+use crate::protocol::replica_fetch::FOR_REPAIR;
 use crate::shard::replica::Replica;
 use crate::shard::services::Services;
 use crate::shard::{Answer, Asker, Fed, FeedRequest};
@@ -38,11 +42,20 @@ impl Feeds {
 impl Replica {
     pub(in crate::shard) fn feed(&mut self, asker: Asker, request: FeedRequest, services: &mut Services) {
         let (fetch, key) = (&request.fetch, self.key);
-        let verdict =
-            self.replication.handle_follower_fetch(fetch, self.log.first_offset(), services.steady_ms());
+        let FetchPosition { leader_epoch, offset, .. } = fetch.position;
+        if request.found_damage {
+            self.damage.suspect(offset);
+        }
+        let verdict = match leader_epoch {
+            FOR_REPAIR if offset >= self.high_watermark() => Err(ErrorCode::OffsetNotAvailable),
+            FOR_REPAIR => Ok(FetchVerdict::Serve),
+            _ => self.replication.handle_follower_fetch(fetch, self.log.first_offset(), services.steady_ms()),
+        };
         let last = match verdict {
             Ok(FetchVerdict::Serve) => None,
-            Ok(FetchVerdict::Diverging(shared)) => Some(Fed::Diverging(shared)),
+            Ok(FetchVerdict::Diverging(shared)) => {
+                Some(Fed::Diverging(shared, self.provenance(i64::MAX, services)))
+            }
             Ok(FetchVerdict::OutOfRange) => Some(Fed::OutOfRange { log_start: self.log.start_offset() }),
             Err(code) => Some(Fed::Refused(code)),
         };
@@ -50,7 +63,8 @@ impl Replica {
             return services.postman.answer(asker, Answer::Fed(key, last));
         }
         // A request of a connection that the follower has given up may come after one of the next.
-        for old in self.feeds.0.extract_if(.., |old| old.request.fetch.follower == fetch.follower) {
+        let kind = |fetch: &FollowerFetch| (fetch.follower, fetch.position.leader_epoch == FOR_REPAIR);
+        for old in self.feeds.0.extract_if(.., |old| kind(&old.request.fetch) == kind(fetch)) {
             if (old.asker.shard, old.asker.connection) != (asker.shard, asker.connection) {
                 services
                     .postman
@@ -60,6 +74,14 @@ impl Replica {
         let seen_end = fetch.position.offset;
         self.feeds.0.push(Feed { asker, request, told: None, seen_end, throttled_until: None });
         self.announce(None, services);
+    }
+
+    fn provenance(&self, offset: i64, services: &Services) -> Option<Box<Provenance>> {
+        let Compacted { gaps_before, purged_before } = self.log.compacted();
+        services.catalog.image.verifies_logs().then(|| {
+            let epochs = self.replication.epochs().starts_from(offset).into();
+            Box::new(Provenance { compacted_before: gaps_before, purged_before, epochs })
+        })
     }
 
     pub(in crate::shard) fn refuse_feeds(&mut self, code: ErrorCode, services: &mut Services) {
@@ -91,10 +113,14 @@ impl Replica {
         if offset < self.log.first_offset() {
             return Some(Fed::OutOfRange { log_start });
         }
+        if self.following.is_to_be_cut() {
+            return Some(Fed::Refused(ErrorCode::OffsetNotAvailable));
+        }
         let (mut records, mut recent) = (None, None);
         if feed.seen_end < self.log.end_offset() {
             let rate = Some(services.settings.replication.leader_throttled_rate).filter(|rate| {
                 self.duties.is_throttled[0]
+                    && fetch.position.leader_epoch != FOR_REPAIR
                     && *rate < i64::MAX
                     && !self.replication.has_in_sync(fetch.follower)
             });
@@ -124,6 +150,7 @@ impl Replica {
         }
         // The watermark can wait for the next records, unless consumers read from followers.
         let is_urgent = log_start > fetch.log_start || services.settings.replication.selects_by_rack;
-        Some(Fed::Served { outcome: self.outcome(records, recent), is_urgent })
+        let provenance = self.provenance(offset, services);
+        Some(Fed::Served { outcome: self.outcome(records, recent), is_urgent, provenance })
     }
 }

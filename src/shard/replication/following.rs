@@ -6,10 +6,12 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::backoff_ms;
+use crate::log::Compacted;
 use crate::log::{Cut, LogError};
 use crate::partition::{EpochEnd, FetchPosition, LeaderReply, Span, Step};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{self, BatchHeader};
+use crate::protocol::provenance::Provenance;
 use crate::protocol::replica_fetch::{Asked, Told};
 use crate::protocol::wire::Malformed;
 use crate::shard::replica::Replica;
@@ -62,8 +64,10 @@ pub struct Following {
     /// Checked batches that wait for a write, and their bytes.
     pub copies: VecDeque<BatchHeader>,
     pub bytes: Bytes,
-    /// The leader has compacted nothing from this offset on.
-    pub gaps_before: i64,
+    /// How far the leader may have compacted.
+    pub compacted: Compacted,
+    /// The leader has yet to hear that its last batches were damaged.
+    found_damage: bool,
     cutting: Cutting,
 }
 
@@ -76,14 +80,13 @@ impl Following {
         matches!(self.cutting, Cutting::Running { .. })
     }
 
-    pub fn has_lost_its_log(&self) -> bool {
-        self.cutting == Cutting::Failed
+    #[inline]
+    pub fn is_to_be_cut(&self) -> bool {
+        self.cutting != Cutting::No
     }
 
-    /// Whether it would fetch, if its log were at rest.
-    #[inline]
-    pub fn is_ready(&self) -> bool {
-        self.link.is_some() && matches!(self.phase, Phase::Ready)
+    pub fn has_lost_its_log(&self) -> bool {
+        self.cutting == Cutting::Failed
     }
 
     /// The leader no longer has its fetch.
@@ -129,11 +132,9 @@ impl Replica {
             self.log.delete_before(self.replication.wanted_log_start());
             self.following.ask_again();
         }
-        if !self.following.is_ready() {
+        // Its fetch tells the leader that it has synced all before the offset.
+        if !matches!(self.following.phase, Phase::Ready) || self.syncs.is_behind() || self.needs_replay() {
             return;
-        }
-        if self.owes_sync() {
-            return self.advance_appends(services);
         }
         let delay = self
             .throttled_rate(services)
@@ -163,6 +164,7 @@ impl Replica {
             offset,
             last_epoch,
             log_start: self.log.start_offset(),
+            found_damage: std::mem::take(&mut self.following.found_damage),
         })
     }
 
@@ -180,12 +182,19 @@ impl Replica {
             (None, None) => LeaderReply::Served { high_watermark, log_start },
         };
         let mut copies = std::mem::take(&mut self.following.copies);
+        let provenance = told.provenance.as_ref();
         let len = match check_batches(told.records, &mut copies) {
             Ok(len) => len,
-            Err(why) => return self.stumble(why, services),
+            Err(why) => return self.refuse_reply(why, provenance.is_some(), services),
         };
         let spans = copies.iter().map(Span::from);
-        match self.replication.handle_fetch_reply(position, answer, spans, self.log.start_offset()) {
+        match self.replication.handle_fetch_reply(
+            position,
+            answer,
+            provenance,
+            spans,
+            self.log.start_offset(),
+        ) {
             Step::Append if len == 0 => {
                 (self.following.failing_since, self.following.has_complained) = (None, false)
             }
@@ -195,14 +204,40 @@ impl Replica {
                     services.workers.throttles.follower.spend(len, rate, services.now.instant);
                 }
                 let following = &mut self.following;
-                following.gaps_before = copies.back().map_or(0, BatchHeader::next_offset).max(high_watermark);
-                (following.copies, following.bytes) = (copies, frame.slice_ref(&told.records[..len]));
+                let mut bytes = frame.slice_ref(&told.records[..len]);
+                following.compacted = match provenance {
+                    Some(leader) => {
+                        keep_epoch_ends(leader, position.offset, &mut copies, &mut bytes);
+                        Compacted {
+                            gaps_before: leader.compacted_before,
+                            purged_before: leader.purged_before,
+                        }
+                    }
+                    None => Compacted {
+                        gaps_before: copies.back().map_or(0, BatchHeader::next_offset).max(high_watermark),
+                        purged_before: 0,
+                    },
+                };
+                (following.copies, following.bytes) = (copies, bytes);
                 following.phase = Phase::Writing { _reply: reply.1.clone() };
             }
             Step::Stale => self.following.phase = Phase::Ready,
-            Step::Refuse(why) => self.stumble(why, services),
+            Step::Refuse(why) => self.refuse_reply(why, provenance.is_some(), services),
+            Step::Dispute(committed) => {
+                self.report_log(services);
+                self.stumble(
+                    format!("it lacks records before offset {committed}, which are committed"),
+                    services,
+                );
+            }
             cut => (self.following.cutting, self.following.phase) = (Cutting::Wanted(cut), Phase::Ready),
         }
+    }
+
+    /// A leader that `checks` its segments on request is asked to.
+    fn refuse_reply(&mut self, why: impl std::fmt::Display, checks: bool, services: &mut Services) {
+        self.following.found_damage = checks;
+        self.stumble(why, services);
     }
 
     /// Fetched batches are in the log.
@@ -250,14 +285,23 @@ impl Replica {
 
     fn start_cut(&mut self, step: Step, services: &mut Services) {
         let is_shallow = !self.is_cut_deeply();
-        let others_rest =
-            is_shallow || (self.upkeep.is_idle() && self.compaction.is_idle() && !self.isolation.is_paging);
+        let others_rest = is_shallow
+            || (self.upkeep.is_idle()
+                && self.compaction.is_idle()
+                && !self.isolation.is_paging
+                && !self.damage.awaits_swap());
         // A replay must not bring back what is cut.
         let is_released = services.journals.release(self.key);
-        if !(others_rest && is_released) || self.upkeep.writing_indexes || !self.reads.is_idle() {
+        if !(others_rest && is_released && self.syncs.is_idle())
+            || self.upkeep.writing_indexes
+            || !self.reads.is_idle()
+        {
             return;
         }
         self.following.cutting = Cutting::Running { is_shallow };
+        if !is_shallow {
+            self.damage.log_was_cut();
+        }
         let (dir, end) = (self.log.dir().display(), self.log.end_offset());
         match step {
             Step::Truncate(offset) => {
@@ -291,14 +335,18 @@ impl Replica {
     }
 
     pub(in crate::shard) fn cut_ended(&mut self, outcome: Result<Cut, LogError>, services: &mut Services) {
-        let is_lost = outcome.as_ref().is_err_and(|error| !error.is_passing());
+        // Damage is met before anything is removed.
+        let is_lost = outcome
+            .as_ref()
+            .is_err_and(|error| !(error.is_passing() || matches!(error, LogError::Damaged { .. })));
         self.following.cutting = if is_lost { Cutting::Failed } else { Cutting::No };
         self.upkeep.wants_roll = false;
-        self.appends.is_shortened = true;
+
         match outcome {
             Ok(cut) => {
                 let (starts_over, state) = (cut.starts_over(), cut.state().map(Derived::from_snapshot));
                 self.log.cut(cut);
+                self.syncs.cut(&self.log);
                 let end = self.log.end_offset();
                 if let Some(derived) = state.map(|state| state.expect("the cut has just made it")) {
                     (self.producers, self.aborted) = (derived.producers, derived.aborted);
@@ -318,6 +366,7 @@ impl Replica {
             Err(error) if is_lost => self.fail(&error),
             // The leader says again where to cut.
             Err(error) => {
+                self.suspect(&error);
                 self.note_failure(&error, "trying again");
                 self.stumble(error, services);
             }
@@ -340,4 +389,24 @@ fn check_batches(records: &[u8], headers: &mut VecDeque<BatchHeader>) -> Result<
         len += header.size;
     }
     if len == 0 && !records.is_empty() { Err(Malformed("a reply has only part of a batch")) } else { Ok(len) }
+}
+
+/// Puts an empty batch at the end of each leader epoch that compaction has left no batch at. The log ends at `end`.
+fn keep_epoch_ends(leader: &Provenance, mut end: i64, copies: &mut VecDeque<BatchHeader>, bytes: &mut Bytes) {
+    let last_base_offset = copies.back().map_or(end, |last| last.base_offset);
+    if end >= leader.compacted_before || leader.epochs_ending_in(end, last_base_offset).next().is_none() {
+        return;
+    }
+    let mut all = Vec::with_capacity(bytes.len());
+    for header in std::mem::take(copies) {
+        for (epoch, epoch_end) in leader.epochs_ending_in(end, header.base_offset) {
+            let filler = BatchHeader::filler(epoch_end, epoch);
+            all.extend(filler.encode());
+            copies.push_back(filler);
+        }
+        all.extend(bytes.split_to(header.size));
+        copies.push_back(header);
+        end = header.next_offset();
+    }
+    *bytes = all.into();
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use crate::config::throttled_sides;
 use crate::controller::is_internal_topic;
 use crate::log::LogError;
+use crate::metadata::NO_LEADER;
 use crate::metadata::{IsrProposal, PartitionId};
 use crate::partition::Standing;
 use crate::protocol::ErrorCode;
@@ -45,6 +46,9 @@ pub struct Duties {
     pub is_throttled: [bool; 2],
     /// It is to lead once its write or its cut has ended.
     awaits_lead: bool,
+    /// The leader epoch without a leader in which it has told of its log, or is to.
+    reported_in: Option<i32>,
+    owes_report: bool,
     /// When a write first failed with the log at this end.
     failing: Option<(i64, i64)>,
     /// The log's end when it last left the ISR for that.
@@ -84,6 +88,7 @@ impl Shard {
         }
         let concerns_all = before.broker_epoch != catalog.broker_epoch
             || old != new
+            || before.image.level() != catalog.image.level()
             || before
                 .image
                 .brokers()
@@ -121,6 +126,7 @@ impl Replica {
         let takes_over = state.is_some_and(|state| state.leader == node_id) && !self.replication.is_leader();
         self.duties.awaits_lead = takes_over && !self.appends.is_idle();
         self.duties.is_replicated = state.is_some_and(|state| state.replicas.len() > 1);
+        self.sync_what_is_owed(services);
         let is_fit = !(self.duties.awaits_lead || self.is_leaving() || self.following.has_lost_its_log());
         let standing = Standing {
             node_id,
@@ -137,11 +143,20 @@ impl Replica {
             let leads = self.replication.is_leader();
             self.refuse_feeds(if leads { ErrorCode::FencedLeaderEpoch } else { code }, services);
             self.follow_anew(services);
+            if leads && !led {
+                self.log.end_compacted_here();
+            }
             if led && !leads {
+                self.refuse_unsynced(&code.into(), services);
                 self.refuse_queued_appends(&code.into(), services);
                 self.refuse_waiting_reads(code, services);
             }
         }
+        let awaits_reports = catalog.image.verifies_logs() && catalog.broker_epoch.is_some();
+        let epoch =
+            state.filter(|state| awaits_reports && state.leader == NO_LEADER).map(|state| state.leader_epoch);
+        let is_new = std::mem::replace(&mut self.duties.reported_in, epoch) != epoch;
+        self.duties.owes_report = epoch.is_some() && (is_new || self.duties.owes_report);
         self.answer_uncommitted(services);
         self.retry_watchers(services);
         self.announce(None, services);
@@ -269,6 +284,28 @@ impl Replica {
         if self.duties.awaits_lead && self.appends.is_idle() {
             self.take_role(services);
         }
+    }
+
+    /// Tells the controller of the log, once that is at rest, if the partition has no leader.
+    #[inline]
+    pub(in crate::shard) fn report_log_if_due(&mut self, services: &mut Services) {
+        if self.duties.owes_report && self.appends.is_idle() && !self.following.is_to_be_cut() {
+            self.duties.owes_report = false;
+            self.report_log(services);
+        }
+    }
+
+    pub(super) fn report_log(&self, services: &Services) {
+        let cleaned_before = self.log.start_offset().max(self.log.compacted().gaps_before);
+        if let Some(id) = self.duties.id {
+            services.report(Report::Log(self.replication.report(id, cleaned_before)));
+        }
+    }
+
+    /// Whether it leads or follows.
+    #[inline]
+    pub(in crate::shard) fn has_role(&self) -> bool {
+        self.replication.is_leader() || self.replication.followed().is_some()
     }
 
     /// Does what is due for a partition with several replicas, and sets its one timer.

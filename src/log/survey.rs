@@ -1,0 +1,242 @@
+//! Reads a segment past its damage: the good batches make up its indexes, and the rest its holes. It blocks.
+//!
+//! After a bad batch it goes on at the next good one: where the bad one's length points, or else at the first
+//! position with a batch whose offsets, epoch and CRC fit, and which the next one follows.
+
+use std::fs::File;
+use std::io::{self, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::error::{Context, LogError, optional};
+use super::files;
+use super::scan::{Due, Scan, check_header, next_batch};
+use super::segment::{Segment, Summary};
+use crate::protocol::batch::{BatchHeader, HEADER_LEN};
+use crate::protocol::marker::Marker;
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// What a segment is held to.
+#[derive(Clone, Copy)]
+pub(super) struct Standard<'a> {
+    /// The segment as far as it is known to have been good.
+    pub stored: Option<Summary>,
+    /// Whether the file is read beyond that.
+    pub reads_on: bool,
+    /// Beyond that, a fault before this offset is damage too. Any other is a torn tail, and ends the survey.
+    pub durable_before: i64,
+    /// Each leader epoch with its first offset, for what `stored` covers. No CRC covers a batch's own.
+    pub epochs: &'a [(i32, i64)],
+    /// No leader has had a later one.
+    pub last_epoch: i32,
+    pub gaps_before: i64,
+    pub index_interval: u64,
+}
+
+struct Survey<'a, V> {
+    standard: Standard<'a>,
+    reader: BufReader<File>,
+    file_size: u64,
+    segment: Segment,
+    /// That of the last batch that was taken in.
+    epoch: i32,
+    visit: V,
+}
+
+/// Takes in what follows `segment` in its file. The scan's fault is that of a torn tail.
+pub(super) fn survey(
+    dir: &Path,
+    mut segment: Segment,
+    standard: Standard,
+    visit: impl FnMut(&BatchHeader, Option<Marker>),
+) -> Result<Scan, LogError> {
+    let path = files::path(dir, segment.base_offset(), files::LOG);
+    let stored = standard.stored.filter(|stored| stored.size > 0 || stored.end_offset > stored.base_offset);
+    let Some(file) = optional(File::open(&path).doing("open", &path))? else {
+        let mut segment = stored.map_or(segment, |stored| unreadable(stored, "the file is missing"));
+        segment.summary.modified = files::now();
+        return Ok(Scan { segment, fault: None });
+    };
+    let (size, modified) = files::stat(&path)?;
+    let file_size = stored.filter(|_| !standard.reads_on).map_or(size, |stored| stored.size.min(size));
+    segment.summary.modified = modified;
+    let reader = BufReader::with_capacity(file_size.clamp(1, BUFFER_BYTES as u64) as usize, file);
+    let standard = Standard { stored, ..standard };
+    let mut survey = Survey { standard, reader, file_size, segment, epoch: i32::MIN, visit };
+    let fault = survey.run().doing("read", &path)?;
+    let mut segment = survey.segment;
+    if let Some(stored) = stored.filter(|stored| stored.size == segment.summary.size) {
+        if segment.holes.is_empty() && stored.has_other_offsets_than(&segment.summary) {
+            segment = unreadable(stored, "the offset of a batch has changed");
+        }
+        if !segment.holes.is_empty() {
+            segment.summary = Summary { modified, records_end: stored.end_offset, ..stored };
+        }
+    }
+    Ok(Scan { segment, fault })
+}
+
+/// A segment that is one hole.
+fn unreadable(stored: Summary, reason: &str) -> Segment {
+    let mut segment = Segment::empty(stored.base_offset, 0);
+    segment.record_hole(stored.end_offset, stored.size, reason.to_owned());
+    segment.summary = Summary { records_end: stored.end_offset, ..stored };
+    segment
+}
+
+impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
+    fn run(&mut self) -> io::Result<Option<String>> {
+        loop {
+            let fault = self.take_good_batches()?;
+            let Summary { size, end_offset, .. } = self.segment.summary;
+            let stored = self.standard.stored.filter(|stored| end_offset < stored.end_offset);
+            let Some((last_bad, reason)) =
+                fault.or_else(|| stored.map(|_| (size, "the file ends too soon".into())))
+            else {
+                return Ok(None);
+            };
+            if stored.is_none() && end_offset >= self.standard.durable_before {
+                return Ok(Some(reason));
+            }
+            match (self.next_good_batch(last_bad)?, stored) {
+                (Some((position, offset)), _) => self.segment.record_hole(offset, position, reason),
+                (None, Some(stored)) => {
+                    self.segment.record_hole(stored.end_offset, stored.size.max(size), reason)
+                }
+                (None, None) => return Ok(Some(reason)),
+            }
+        }
+    }
+
+    fn due(&self, position: u64, offset: i64) -> Due {
+        let is_dense =
+            self.standard.stored.is_some_and(|stored| offset < stored.end_offset && !stored.has_gaps);
+        let gaps_before = if is_dense { 0 } else { self.standard.gaps_before };
+        Due { position, offset, segment: self.segment.base_offset(), gaps_before, file_size: self.file_size }
+    }
+
+    fn known_epoch(&self, offset: i64) -> Option<i32> {
+        let epochs = self.standard.epochs;
+        self.standard.stored.filter(|stored| offset < stored.end_offset)?;
+        epochs[..epochs.partition_point(|(_, start)| *start <= offset)].last().map(|(epoch, _)| *epoch)
+    }
+
+    /// Returns the position of the last bad batch of the fault that stops it, and what is wrong.
+    ///
+    /// Where no epoch is known, a batch that raises it counts only once the next has not gone back. Either of
+    /// the two may be the wrong one then.
+    fn take_good_batches(&mut self) -> io::Result<Option<(u64, String)>> {
+        let (mut position, mut offset) = (self.segment.summary.size, self.segment.summary.end_offset);
+        let mut raising = None::<(BatchHeader, Option<Marker>)>;
+        self.reader.seek(SeekFrom::Start(position))?;
+        while position < self.file_size {
+            let due = self.due(position, offset);
+            let next = next_batch(&mut self.reader, due)?.and_then(|(batch, marker)| {
+                let before = raising.map_or(self.epoch, |(batch, _)| batch.leader_epoch);
+                match self.known_epoch(batch.base_offset) {
+                    Some(known) if known != batch.leader_epoch => {
+                        Err("the batch's leader epoch has changed".to_owned())
+                    }
+                    // A power cut can also bring back what a follower had cut off, behind what it wrote in its place.
+                    None if batch.leader_epoch < before => {
+                        raising.take_if(|_| {
+                            batch.leader_epoch >= self.epoch && offset < self.standard.durable_before
+                        });
+                        Err("the batch's leader epoch goes back".to_owned())
+                    }
+                    _ => Ok((batch, marker)),
+                }
+            });
+            raising.take().into_iter().for_each(|(batch, marker)| self.take(&batch, marker));
+            let (batch, marker) = match next {
+                Ok(next) => next,
+                Err(reason) => return Ok(Some((position, reason))),
+            };
+            if batch.leader_epoch > self.epoch && self.known_epoch(batch.base_offset).is_none() {
+                raising = Some((batch, marker));
+            } else {
+                self.take(&batch, marker);
+            }
+            (position, offset) = (position + batch.size as u64, batch.next_offset());
+        }
+        match raising {
+            Some((last, _)) if last.leader_epoch > self.standard.last_epoch => {
+                return Ok(Some((
+                    self.segment.summary.size,
+                    "the batch's leader epoch is yet to come".into(),
+                )));
+            }
+            Some((last, marker)) => self.take(&last, marker),
+            None => {}
+        }
+        Ok(None)
+    }
+
+    fn take(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
+        self.epoch = batch.leader_epoch;
+        (self.visit)(batch, marker);
+        self.segment.record(batch, self.standard.index_interval);
+    }
+
+    fn header_at(&self, position: u64) -> io::Result<Option<BatchHeader>> {
+        let mut bytes = [0; HEADER_LEN];
+        if position + HEADER_LEN as u64 > self.file_size {
+            return Ok(None);
+        }
+        self.reader.get_ref().read_exact_at(&mut bytes, position)?;
+        Ok(check_header(&bytes, position, self.file_size).ok())
+    }
+
+    /// Whether a good batch that comes after a hole is at `position`.
+    fn is_good_batch(&mut self, position: u64, batch: &BatchHeader) -> io::Result<bool> {
+        let epoch = batch.leader_epoch;
+        if batch.base_offset <= self.segment.summary.end_offset
+            || !self.known_epoch(batch.base_offset).map_or(epoch >= self.epoch, |known| known == epoch)
+            || self
+                .standard
+                .stored
+                .is_some_and(|stored| (position < stored.size) != (batch.base_offset < stored.end_offset))
+        {
+            return Ok(false);
+        }
+        self.reader.seek(SeekFrom::Start(position))?;
+        let due = self.due(position, batch.base_offset);
+        Ok(next_batch(&mut self.reader, due)?.is_ok())
+    }
+
+    /// Its position and its offset. A record may have a batch as its value, so one that is found by searching
+    /// counts only if the file ends with it, or the next follows on.
+    fn next_good_batch(&mut self, bad: u64) -> io::Result<Option<(u64, i64)>> {
+        if let Some(position) = self.header_at(bad)?.map(|batch| bad + batch.size as u64)
+            && let Some(batch) = self.header_at(position)?
+            && self.is_good_batch(position, &batch)?
+        {
+            return Ok(Some((position, batch.base_offset)));
+        }
+        let offsets = self.segment.summary.end_offset..self.segment.base_offset().saturating_add(1 << 31);
+        let mut block = vec![0; BUFFER_BYTES + HEADER_LEN - 1];
+        for start in (bad + 1..self.file_size).step_by(BUFFER_BYTES) {
+            block.truncate((self.file_size - start).min(block.len() as u64) as usize);
+            self.reader.get_ref().read_exact_at(&mut block, start)?;
+            for (position, bytes) in (start..).zip(block.windows(HEADER_LEN)) {
+                let batch = check_header(bytes, position, self.file_size).ok();
+                let Some(batch) = batch.filter(|batch| offsets.contains(&batch.base_offset)) else {
+                    continue;
+                };
+                let end = position + batch.size as u64;
+                let follows = |next: BatchHeader| {
+                    let due = self.due(end, batch.next_offset());
+                    next.base_offset == due.offset
+                        || (due.offset..due.gaps_before).contains(&next.base_offset)
+                };
+                if (end == self.file_size || self.header_at(end)?.is_some_and(follows))
+                    && self.is_good_batch(position, &batch)?
+                {
+                    return Ok(Some((position, batch.base_offset)));
+                }
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,80 @@
+//! What a start finds out about the broker's logs, as the controller has to hear it.
+
+use super::opening::Slot;
+use crate::controller::Candidate;
+use crate::log::{Held, Lineage, Past, Stop, Trust};
+use crate::metadata::{Damage, LogPoint, PartitionId, Reset};
+use crate::shard::{Catalog, StoredPartition};
+
+#[derive(Default)]
+pub struct Findings {
+    short: Vec<(PartitionId, Option<LogPoint>)>,
+    ends: Vec<(PartitionId, i64)>,
+    damage: Damage,
+}
+
+/// `held` is what the lineage has for the slot.
+pub fn past_of(slot: Slot, stop: Stop, held: Option<Held>) -> Past {
+    let state = &slot.topic.partitions[slot.index];
+    let is_given_up = |held: &Held, Reset { leader_epoch, end }| {
+        held.last_epoch < leader_epoch && (held.end_offset > end.offset || held.last_epoch > end.epoch)
+    };
+    Past {
+        stop,
+        held: held.filter(|held| !state.losses.reset().is_some_and(|reset| is_given_up(held, reset))),
+        replicated_in: (state.replicas.len() > 1).then_some(state.leader_epoch),
+    }
+}
+
+impl Findings {
+    pub fn note(&mut self, slot: Slot, partition: &StoredPartition) {
+        let (id, end) = (slot.id(), partition.end_offset());
+        if let Some(shortfall) = partition.shortfall {
+            let had = shortfall
+                .committed
+                .map_or("more".to_owned(), |committed| format!("records up to offset {}", committed.offset));
+            tracing::error!(
+                target: "spool::changes",
+                "the log of {}-{} ends at offset {end}, and has had {had}; it does not lead until the other replicas \
+                 are compared with it, or the loss is accepted",
+                slot.topic.name,
+                slot.index
+            );
+            self.short.push((id, shortfall.committed));
+        }
+        if slot.topic.partitions[slot.index].replicas.len() == 1 {
+            self.ends.push((id, end));
+        }
+        self.damage.set(id, &partition.damaged_offsets());
+    }
+
+    pub fn short_partitions(&self) -> impl Iterator<Item = PartitionId> {
+        self.short.iter().map(|(id, _)| *id)
+    }
+
+    /// Without its profile, and the replicas that were not opened.
+    pub fn into_candidate(self, lineage: &Lineage, catalog: &Catalog) -> Candidate {
+        let settings = &catalog.settings;
+        let is_unsynced =
+            |topic: &crate::config::TopicSettings| !(topic.syncs || topic.flushes_every_write());
+        Candidate {
+            lineage: lineage.incarnations(Trust::All),
+            synced_lineage: lineage.incarnations(Trust::Synced),
+            // A node that stands alone has its metadata from the same time, so its last start only failed to write.
+            is_rolled_back: lineage.is_rolled_back && catalog.image.members().count() > 1,
+            unsynced_topics: catalog
+                .topics()
+                .filter(|local| is_unsynced(&local.settings))
+                .map(|local| local.topic.id)
+                .collect(),
+            short: self.short,
+            ends: self.ends,
+            damage: self.damage,
+            internal_replicas: [
+                settings.cluster.offsets_topic_replicas,
+                settings.transactions.topic_replicas,
+            ],
+            ..Candidate::default()
+        }
+    }
+}
