@@ -22,6 +22,8 @@ use crate::metadata::{Image, LogPoint, LogReport, NO_LEADER, PartitionId, Partit
 
 /// How long an election waits for replicas that it can do without, since all may be starting together.
 const GRACE_MS: i64 = 2000;
+/// The same for one whose process is running, and may still be opening its logs.
+const STARTING_GRACE_MS: i64 = 15_000;
 /// How often the partitions that wait are looked at without news.
 const LOOK_MS: i64 = 250;
 
@@ -178,10 +180,19 @@ impl ReportedLogs {
         isr.into_iter().for_each(|broker| draft.distrust(broker, Some(committed)));
     }
 
-    /// `has_waited` for the replicas that it can do without.
-    fn elect(&self, draft: &mut Draft, has_waited: bool) -> Result<(), OutageCause> {
+    /// The first report came `waited_ms` ago.
+    fn elect(
+        &self,
+        draft: &mut Draft,
+        waited_ms: i64,
+        is_running: impl Fn(i32) -> bool,
+    ) -> Result<(), OutageCause> {
         let comparison = self.compare(draft.image, draft.id, &draft.state);
-        if !has_waited && !comparison.missing(&draft.state.replicas).is_empty() {
+        let is_awaited = |id: i32| {
+            let is_offline = draft.image.broker(id).is_some_and(|broker| broker.offline.contains(&draft.id));
+            waited_ms < if is_running(id) && !is_offline { STARTING_GRACE_MS } else { GRACE_MS }
+        };
+        if comparison.missing(&draft.state.replicas).into_iter().any(is_awaited) {
             return Ok(());
         }
         let (broker, end) = match comparison.verified() {
@@ -241,8 +252,8 @@ impl Controller {
         }
     }
 
-    /// The elections that the reports allow by now.
-    pub fn verify_logs(&mut self, image: &Image, now: i64) -> Vec<Record> {
+    /// The elections that the reports allow by now. A node `is_running` before it registers.
+    pub fn verify_logs(&mut self, image: &Image, now: i64, is_running: impl Fn(i32) -> bool) -> Vec<Record> {
         let is_stale = |(index, at): (u64, i64)| index != image.index || now - at >= LOOK_MS;
         if self.logs.partitions.is_empty() || !self.logs.looked.is_none_or(is_stale) {
             return Vec::new();
@@ -257,7 +268,7 @@ impl Controller {
             let _ = drafter.change(topic, id.1, |draft| {
                 if draft.state.leader != NO_LEADER {
                     self.logs.depose(draft);
-                } else if let Err(cause) = self.logs.elect(draft, now - reports.since >= GRACE_MS) {
+                } else if let Err(cause) = self.logs.elect(draft, now - reports.since, &is_running) {
                     causes.push((id, &topic.name, cause));
                 }
                 Ok(())

@@ -218,7 +218,10 @@ impl Segment {
         offset: i64,
         skip_before: u64,
     ) -> Result<(u64, usize), Obstacle> {
-        let (base_offset, size) = (self.base_offset(), self.summary.size);
+        // The file may end where the next hole begins.
+        let next_hole = self.holes.iter().find(|hole| hole.offsets.end > offset);
+        let (base_offset, size) =
+            (self.base_offset(), next_hole.map_or(self.summary.size, |hole| hole.bytes.start));
         let floor =
             self.floor(files, warmed, |entry| i64::from(entry.relative_offset) <= offset - base_offset)?;
         let earlier_hole = self.holes.iter().rfind(|hole| hole.offsets.end <= offset);

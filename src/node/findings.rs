@@ -1,5 +1,7 @@
 //! What a start finds out about the broker's logs, as the controller has to hear it.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::opening::Slot;
 use crate::controller::Candidate;
 use crate::log::{Held, Lineage, Past, Stop, Trust};
@@ -8,7 +10,7 @@ use crate::shard::{Catalog, StoredPartition};
 
 #[derive(Default)]
 pub struct Findings {
-    short: Vec<(PartitionId, Option<LogPoint>)>,
+    short: BTreeMap<PartitionId, Option<LogPoint>>,
     ends: Vec<(PartitionId, i64)>,
     damage: Damage,
 }
@@ -27,6 +29,10 @@ pub fn past_of(slot: Slot, stop: Stop, held: Option<Held>) -> Past {
 }
 
 impl Findings {
+    /// The journals have shown these replicas to be `short`.
+    pub fn new(short: BTreeSet<PartitionId>) -> Self {
+        Self { short: short.into_iter().map(|id| (id, None)).collect(), ..Self::default() }
+    }
     pub fn note(&mut self, slot: Slot, partition: &StoredPartition) {
         let (id, end) = (slot.id(), partition.end_offset());
         if let Some(shortfall) = partition.shortfall {
@@ -40,7 +46,7 @@ impl Findings {
                 slot.topic.name,
                 slot.index
             );
-            self.short.push((id, shortfall.committed));
+            self.short.insert(id, shortfall.committed);
         }
         if slot.topic.partitions[slot.index].replicas.len() == 1 {
             self.ends.push((id, end));
@@ -49,7 +55,7 @@ impl Findings {
     }
 
     pub fn short_partitions(&self) -> impl Iterator<Item = PartitionId> {
-        self.short.iter().map(|(id, _)| *id)
+        self.short.keys().copied()
     }
 
     /// Without its profile, and the replicas that were not opened.
@@ -67,7 +73,7 @@ impl Findings {
                 .filter(|local| is_unsynced(&local.settings))
                 .map(|local| local.topic.id)
                 .collect(),
-            short: self.short,
+            short: self.short.into_iter().collect(),
             ends: self.ends,
             damage: self.damage,
             internal_replicas: [

@@ -98,12 +98,12 @@ impl Hosting {
             self.lineage.folders().unwrap_or_else(|| slots.iter().map(|slot| (slot.id(), None)).collect());
         let made: BTreeSet<_> = held.keys().chain(&present).copied().collect();
         let mut places = opening::find_at_start(&mut self.dirs, &slots, &made, &mut self.offline);
-        journal::replay(self.dirs.all(), &mut self.offline)?;
+        let short = journal::replay(self.dirs.all(), &mut self.offline)?;
         for (slot, place) in slots.iter().zip(&mut places) {
             place.take_if(|_| self.offline.contains(&slot.id()));
         }
         self.catalog.missing_directories = self.dirs.missing();
-        let (mut findings, stop) = (Findings::default(), self.lineage.stop);
+        let (mut findings, stop) = (Findings::new(short), self.lineage.stop);
         let past = |slot: Slot| findings::past_of(slot, stop, held.get(&slot.id()).copied().flatten());
         let (scanned, threads) = self.add(&slots, places, past, Some(&mut findings))?;
         self.shared.metrics.recovery_scanned_bytes.set(scanned as usize);

@@ -71,7 +71,7 @@ fn damage_stops_compaction_and_is_reported() {
     fs::File::open(&rotten).unwrap().set_modified(modified).unwrap();
     let before = log_bytes(&folder);
     let broker = setup.start();
-    broker.expect_log(&[file_name(&rotten), "position 0", "not compacted until a restart"]);
+    broker.expect_log(&[file_name(&rotten), "position 0", "not compacted until a repair or a restart"]);
     wait_until("the gauge shows it", || broker.metric("spool_cleaner_stopped_partitions") == 1);
     assert_eq!(broker.metric("spool_cleaner_failures_total"), 1);
     assert!(log_bytes(&folder) == before);

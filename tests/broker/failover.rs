@@ -133,6 +133,7 @@ fn a_replica_that_was_not_in_sync_leads_only_when_it_is_told_to() {
     let mut cluster = apart(&[NO_TIMEOUT]);
     let strict = cluster.create("strict", &[&[2, 3]], &[]);
     let lenient = cluster.create("lenient", &[&[2, 3]], &["unclean.leader.election.enable=true"]);
+    cluster.client(2).fill(&strict, 0, 1, 10);
     cluster.kill(3);
     cluster.await_isr(&strict, 0, &[2]);
     cluster.client(2).fill(&strict, 0, 1, 10);
@@ -147,7 +148,7 @@ fn a_replica_that_was_not_in_sync_leads_only_when_it_is_told_to() {
     assert_eq!(client.elect(&strict, 0, false), code::PREFERRED_LEADER_NOT_AVAILABLE);
     assert_eq!(client.elect(&strict, 0, true), 0);
     assert_eq!(cluster.await_isr(&strict, 0, &[2, 3]), 3);
-    cluster.node(1).expect_log(&["strict-0 may lose records"]);
+    cluster.node(1).expect_log(&["strict-0 goes on from the log of broker 3", "given up"]);
     assert_eq!(
         [client.elect(&strict, 0, true), client.elect(&strict, 0, false)],
         [code::ELECTION_NOT_NEEDED, 0]

@@ -1,4 +1,4 @@
-//! The journal of topics that ask for durability. Shortening a segment after `kill -9` stands in for a power
+//! The journal of writes that have to be synced. Shortening a segment after `kill -9` stands in for a power
 //! cut here; `real_disks` has real ones.
 
 use std::fs;
@@ -9,7 +9,6 @@ use crate::support::*;
 
 const JOURNALLED: &str = "spool_journal_writes_total";
 const SYNCS: &str = "spool_syncs_total";
-const DURABLE: [&str; 1] = ["flush.messages=1"];
 
 fn journals(setup: &Setup) -> Vec<PathBuf> {
     let entries = fs::read_dir(setup.data()).unwrap().map(|entry| entry.unwrap().path());
@@ -38,7 +37,7 @@ fn produce_to_all(client: &mut Client, topic: &Topic, count: i32, value: &[u8]) 
 fn many_partitions_share_a_sync_and_get_their_records_back_with_any_number_of_cores() {
     let broker = Broker::start(&["spool.cores=2", "spool.append.path=pwrite"]);
     let mut client = broker.client();
-    let topic = client.create("t", 16, &DURABLE);
+    let topic = client.create("t", 16, &[]);
     // A segment's first write syncs its name too, by itself.
     produce_to_all(&mut client, &topic, 16, b"first");
     assert_eq!([SYNCS, JOURNALLED].map(|name| broker.metric(name)), [16, 0]);
@@ -66,7 +65,10 @@ fn many_partitions_share_a_sync_and_get_their_records_back_with_any_number_of_co
 fn a_write_after_unsynced_ones_or_a_large_one_syncs_its_segment() {
     let broker = Broker::start(&[]);
     let mut client = broker.client();
-    let (topic, lazy) = (client.create("t", 1, &DURABLE), client.create("lazy", 1, &["flush.messages=2"]));
+    let (topic, lazy) = (
+        client.create("t", 1, &[]),
+        client.create("lazy", 1, &["flush.messages=2", "spool.sync=background"]),
+    );
     client.fill(&lazy, 0, 6, 10);
     client.fill(&topic, 0, 3, 300_000);
     assert_eq!([SYNCS, JOURNALLED].map(|name| broker.metric(name)), [6, 0]);
@@ -79,7 +81,7 @@ fn a_write_after_unsynced_ones_or_a_large_one_syncs_its_segment() {
 fn a_journal_keeps_to_its_size_and_to_the_newest_records() {
     let broker = Broker::start(&["spool.cores=1"]);
     let mut client = broker.client();
-    let topic = client.create("t", 8, &DURABLE);
+    let topic = client.create("t", 8, &[]);
     let value = noise(1, 250_000);
     // Until both files have been filled, and the first is in its second lap.
     let mut rounds = 0;
@@ -106,7 +108,7 @@ fn a_journal_keeps_to_its_size_and_to_the_newest_records() {
 fn a_clean_stop_and_a_deletion_leave_no_entries() {
     let broker = Broker::start(&[]);
     let mut client = broker.client();
-    let (gone, kept) = (client.create("gone", 1, &DURABLE), client.create("kept", 1, &DURABLE));
+    let (gone, kept) = (client.create("gone", 1, &[]), client.create("kept", 1, &[]));
     client.fill(&gone, 0, 3, 10);
     assert!(has_entries(&broker.setup));
     assert_eq!(client.delete(&gone), 0);
@@ -126,7 +128,7 @@ fn without_its_files_each_partition_syncs_by_itself() {
     let obstacle = broker.setup.data().join("spool.journal.0b");
     fs::create_dir(&obstacle).unwrap();
     let mut client = broker.client();
-    let topic = client.create("t", 1, &DURABLE);
+    let topic = client.create("t", 1, &[]);
     client.fill(&topic, 0, 4, 10);
     assert_eq!([SYNCS, JOURNALLED].map(|name| broker.metric(name)), [4, 0]);
     broker.expect_log(&["spool.journal.0b", "synced one by one"]);
@@ -140,7 +142,7 @@ fn without_its_files_each_partition_syncs_by_itself() {
 #[test]
 fn what_a_replica_has_cut_does_not_come_back() {
     let mut cluster = patient(&[2, 3], &["spool.cores=1"]);
-    let topic = cluster.create("t", &[&[2, 3]], &DURABLE);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
     let mut client = cluster.client(2);
     client.fill(&topic, 0, 3, 100);
     cluster.freeze(3);
@@ -165,7 +167,7 @@ fn what_a_replica_has_cut_does_not_come_back() {
 fn a_partition_that_cannot_be_restored_is_offline_and_keeps_its_entries() {
     let broker = Broker::start(&["spool.cores=1"]);
     let mut client = broker.client();
-    let topic = client.create("t", 3, &DURABLE);
+    let topic = client.create("t", 3, &[]);
     produce_to_all(&mut client, &topic, 3, b"first");
     let synced = size(&segment(&broker.setup, &topic, 0));
     produce_to_all(&mut client, &topic, 3, b"second");

@@ -144,8 +144,9 @@ fn a_torn_tail_is_cut_and_logged() {
         ("a hole", 20, |path, size| write_at(path, 20 * size + 100, &[0; 4096])),
     ];
     for (what, kept, tear) in cases {
-        let (broker, topic, mut sent) = filled(&[]);
+        let (broker, topic, mut sent) = filled(&["spool.sync=background"]);
         let setup = broker.kill();
+        pretend_power_cut(&setup.data());
         let segment = files(&setup.folder(&topic, 0), "log").remove(0);
         tear(&segment, batch_bytes());
 
@@ -202,13 +203,17 @@ fn a_missing_or_damaged_index_is_rebuilt() {
 }
 
 #[track_caller]
-fn assert_only_partition_0_is_offline(broker: &Broker, topic: &Topic) {
+fn assert_serves_all_but(broker: &Broker, topic: &Topic, sent: &[Vec<u8>], lost: std::ops::Range<usize>) {
     let mut client = broker.client();
-    assert_eq!(client.try_produce(topic, 0, &Batch::of(["x"]).encode()).error_code, code::STORAGE_ERROR);
-    assert_eq!(client.fetch(topic, 0, 0).error_code, code::STORAGE_ERROR);
-    assert_eq!(client.list_offset(topic, 0, LATEST).error_code, code::STORAGE_ERROR);
-    let added = client.fill(topic, 1, 1, 10);
-    assert!(client.read_values(topic, 1).ends_with(&added));
+    for (offset, value) in sent.iter().enumerate() {
+        let data = client.fetch(topic, 0, offset as i64);
+        if lost.contains(&offset) {
+            assert_eq!(data.error_code, code::STORAGE_ERROR);
+        } else {
+            assert!(values(records(&data))[0] == *value, "offset {offset}");
+        }
+    }
+    assert_eq!(client.offset(topic, 0, LATEST), sent.len() as i64);
 }
 
 #[test]
@@ -220,14 +225,14 @@ fn damage_before_the_recovery_point_is_reported_and_nothing_is_dropped() {
         let segment = files(&folder, "log").remove(which);
         let position = 3 * batch_bytes();
         flip_byte(&segment, position + 200);
-        let before = snapshot(&folder);
+        let before = log_bytes(&folder);
 
         for end in [Broker::stop, Broker::kill, Broker::stop] {
             let broker = setup.start();
             broker.expect_log(&["damaged", "t-0", file_name(&segment), &format!("position {position}")]);
-            assert_only_partition_0_is_offline(&broker, &topic);
+            assert_serves_all_but(&broker, &topic, &sent, 10 * which + 3..10 * which + 4);
             end(broker);
-            assert!(snapshot(&folder) == before, "the damaged partition's files were changed");
+            assert!(log_bytes(&folder) == before, "the damaged partition's segments were changed");
         }
 
         flip_byte(&segment, position + 200);
@@ -240,12 +245,14 @@ fn records_missing_before_the_recovery_point_are_damage_too() {
     type Loss = fn(&Path);
     let shorten: Loss = |path| truncate(path, 5 * batch_bytes());
     let remove: Loss = |path| fs::remove_file(path).unwrap();
-    for (which, lose) in [(1, shorten), (3, shorten), (1, remove), (3, remove)] {
-        let (broker, topic, _) = filled(&["log.segment.bytes=6000"]);
+    for (which, lose, lost) in
+        [(1, shorten, 15..20), (3, shorten, 35..40), (1, remove, 10..20), (3, remove, 30..40)]
+    {
+        let (broker, topic, sent) = filled(&["log.segment.bytes=6000"]);
         let setup = broker.stop();
         lose(&files(&setup.folder(&topic, 0), "log")[which]);
         let broker = setup.start();
-        assert_only_partition_0_is_offline(&broker, &topic);
+        assert_serves_all_but(&broker, &topic, &sent, lost);
         broker.expect_log(&["damaged", "t-0"]);
     }
 }
@@ -253,8 +260,11 @@ fn records_missing_before_the_recovery_point_are_damage_too() {
 #[test]
 fn a_lost_or_damaged_checkpoint_costs_a_scan_and_no_records() {
     let (mut broker, topic, sent) = filled(&["log.segment.bytes=6000"]);
-    let harms: [fn(&Path); 3] =
-        [|path| fs::remove_file(path).unwrap(), |path| truncate(path, 3), |path| flip_byte(path, 20)];
+    let harms: [fn(&Path); 3] = [
+        |path| fs::remove_file(path).unwrap(),
+        |path| truncate(path, 3),
+        |path| write_at(path, 0, &noise(1, fs::read(path).unwrap().len())),
+    ];
     for harm in harms {
         let setup = broker.stop();
         harm(&setup.folder(&topic, 0).join("spool.checkpoint"));

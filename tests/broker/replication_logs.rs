@@ -134,8 +134,13 @@ fn a_restarted_follower_keeps_what_lies_above_its_watermark() {
     cluster.await_isr(&topic, 0, &[2]);
     cluster.start_nodes(&[3]);
     cluster.await_isr(&topic, 0, &[2, 3]);
-    let counters = ["spool_truncations_total", "spool_replication_received_bytes_total", "spool_syncs_total"];
-    assert_eq!(counters.map(|name| cluster.node(3).metric(name)), [0, 0, 1]);
+    let counters = ["spool_truncations_total", "spool_replication_received_bytes_total"];
+    assert_eq!(counters.map(|name| cluster.node(3).metric(name)), [0, 0]);
+    // What the killed process wrote is synced before it counts, by itself or for a checkpoint.
+    assert!(
+        cluster.node(3).metric("spool_syncs_total") == 1
+            || cluster.setup(3).folder(&topic, 0).join("spool.checkpoint").exists()
+    );
 }
 
 #[test]

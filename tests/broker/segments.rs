@@ -76,7 +76,7 @@ fn a_full_index_rolls_its_segment() {
 #[test]
 fn with_flush_messages_1_each_reply_follows_a_sync() {
     for path in ["uring", "pwrite"] {
-        let broker = Broker::start(&[&format!("spool.append.path={path}")]);
+        let broker = Broker::start(&[&format!("spool.append.path={path}"), "spool.sync=background"]);
         let mut client = broker.client();
         let lazy = client.create("lazy", 1, &[]);
         let durable = client.create("durable", 1, &["flush.messages=1"]);
@@ -90,7 +90,7 @@ fn with_flush_messages_1_each_reply_follows_a_sync() {
 
 #[test]
 fn flush_interval_messages_counts_records() {
-    let broker = Broker::start(&["log.flush.interval.messages=6"]);
+    let broker = Broker::start(&["log.flush.interval.messages=6", "spool.sync=background"]);
     let mut client = broker.client();
     let topic = client.create("t", 1, &[]);
     for batches in 1..=7 {

@@ -256,7 +256,10 @@ impl Office {
     }
 
     fn verify_logs(&mut self, view: &View) -> Vec<Record> {
-        self.controller.verify_logs(&view.image, view.now)
+        let is_running = |id| {
+            view.image.member_of_node(id).is_some_and(|member| view.release_of(member.raft_id).is_some())
+        };
+        self.controller.verify_logs(&view.image, view.now, is_running)
     }
 
     fn register(&mut self, view: &View) -> Vec<Record> {

@@ -33,12 +33,17 @@ struct Replay<'a> {
     /// The folders that claim to be each partition, once they are needed.
     folders: Option<BTreeMap<PartitionId, Vec<PathBuf>>>,
     offline: &'a mut BTreeSet<PartitionId>,
+    short: BTreeSet<PartitionId>,
 }
 
 /// Replays and removes every journal in `dirs`, whichever shard wrote it. A partition whose segment cannot be
-/// restored joins `offline`, and the entries of all those are kept for a later start.
-pub fn replay(dirs: &[DataDir], offline: &mut BTreeSet<PartitionId>) -> Result<(), LogError> {
-    let mut replay = Replay { dirs, folders: None, offline };
+/// restored joins `offline`, and the entries of all those are kept for a later start. Returns the partitions
+/// that end before their entries begin, and so have lost records.
+pub fn replay(
+    dirs: &[DataDir],
+    offline: &mut BTreeSet<PartitionId>,
+) -> Result<BTreeSet<PartitionId>, LogError> {
+    let mut replay = Replay { dirs, folders: None, offline, short: BTreeSet::new() };
     for dir in dirs {
         let is_journal = |name: &String| {
             name.starts_with(PREFIX) && name.ends_with(HALVES) && dir.path().join(name).is_file()
@@ -63,7 +68,7 @@ pub fn replay(dirs: &[DataDir], offline: &mut BTreeSet<PartitionId>) -> Result<(
             }
         }
     }
-    Ok(())
+    Ok(replay.short)
 }
 
 impl Replay<'_> {
@@ -85,7 +90,12 @@ impl Replay<'_> {
         for ((partition, segment), writes) in by_segment {
             for folder in self.folders.iter().filter_map(|folders| folders.get(&partition)).flatten() {
                 match dir.disk.with_room(|| restore(folder, segment, &writes)) {
-                    Ok(()) => restored.push(Covered(Weak::new(), files::path(folder, segment, files::LOG))),
+                    Ok(is_whole) => {
+                        restored.push(Covered(Weak::new(), files::path(folder, segment, files::LOG)));
+                        if !is_whole {
+                            self.short.insert(partition);
+                        }
+                    }
                     Err(error) => {
                         tracing::error!(
                             "{} is offline: {error}. Remove the cause and restart",
@@ -161,24 +171,37 @@ fn read_entry(reader: &mut Reader, whole: &Bytes) -> Result<Entry, Malformed> {
     Ok(Entry { partition, segment, position, buffers: [whole.slice_ref(reader.take(len)?)].into() })
 }
 
-fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<(), LogError> {
+/// Returns whether the segment now has all of the writes.
+fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<bool, LogError> {
     let path = files::path(folder, segment, files::LOG);
-    let Some(file) = optional(files::open_for_writing(&path))? else { return Ok(()) };
+    let Some(file) = optional(files::open_for_writing(&path))? else { return Ok(true) };
     let write = |bytes: &[u8], position| file.write_all_at(bytes, position).doing("write", &path);
-    let (mut stored, mut is_whole) = (Vec::new(), true);
-    for (position, bytes) in writes {
-        stored.resize(bytes.len(), 0);
-        // A page whose write-out has failed stays in the cache as clean, and a sync alone would pass it over.
-        if file.read_exact_at(&mut stored, *position).is_ok() && stored == *bytes {
-            write(bytes, *position)?;
-        } else {
+    let has = |bytes: &[u8], position| {
+        let mut stored = vec![0; bytes.len()];
+        file.read_exact_at(&mut stored, position).is_ok() && stored == bytes
+    };
+    // What lies before the recovery point is synced, and is for recovery to judge.
+    let checkpoint = Checkpoint::read(folder).ok().flatten().unwrap_or_default();
+    let mut start = Segment::empty(segment, 0);
+    start.summary = checkpoint.segment(segment).map_or(start.summary, |stored| stored.summary);
+    let mut is_whole = true;
+    for (position, bytes) in writes.range(start.summary.size..) {
+        if !has(bytes, *position) {
             is_whole = false;
+        // A page whose write-out has failed stays in the cache as clean, and a sync alone would pass it over.
+        } else if let Err(error) = write(bytes, *position)
+            && !error.is_full_disk()
+        {
+            return Err(error);
         }
     }
     if is_whole {
-        return Ok(());
+        return Ok(true);
     }
-    let (good, mut epoch) = good_part(folder, segment)?;
+    let mut epoch = i32::MIN;
+    let good = scan_on(folder, start, i64::MAX, MAX_INDEX_INTERVAL, |batch, _| epoch = batch.leader_epoch)?
+        .segment
+        .summary;
     let (mut size, mut end_offset, mut is_stranded) = (good.size, good.end_offset, false);
     for (mut position, bytes) in writes.iter().map(|(position, bytes)| (*position, bytes)) {
         for (header, bytes) in batch::batches(bytes).map_while(Result::ok) {
@@ -188,7 +211,7 @@ fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<(), LogError>
                 (size, end_offset, epoch) =
                     (size + bytes.len() as u64, header.next_offset(), header.leader_epoch);
             } else {
-                is_stranded |= is_missing;
+                is_stranded |= is_missing && !has(bytes, position);
             }
             position += bytes.len() as u64;
         }
@@ -198,21 +221,7 @@ fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<(), LogError>
     }
     if is_stranded {
         let error = LogError::damaged(&path, size, "what its journal has does not follow on");
-        tracing::error!("{error}; the records from offset {end_offset} on are lost");
+        tracing::error!("{error}; this replica has lost records after offset {end_offset}");
     }
-    Ok(())
-}
-
-/// The segment as far as it is sound, and the last leader epoch that was seen in it. What lies before the
-/// recovery point is for recovery to judge.
-fn good_part(folder: &Path, segment: i64) -> Result<(Summary, i32), LogError> {
-    let (mut start, mut epoch) = (Segment::empty(segment, 0), i32::MIN);
-    if let Ok(Some(checkpoint)) = Checkpoint::read(folder)
-        && let Some(stored) = checkpoint.segment(segment)
-    {
-        start.summary = stored.summary;
-    }
-    let scanned =
-        scan_on(folder, start, i64::MAX, MAX_INDEX_INTERVAL, |batch, _| epoch = batch.leader_epoch)?;
-    Ok((scanned.segment.summary, epoch))
+    Ok(!is_stranded)
 }

@@ -97,3 +97,49 @@ pub fn check_indexes(segment: &Path) -> (usize, usize) {
     }
     (index.len() / 8, time_index.len() / 12)
 }
+
+/// A file or a folder as it was, outside the data directory.
+pub struct Backup(PathBuf, BTreeMap<PathBuf, Option<Vec<u8>>>);
+
+impl Backup {
+    pub fn of(path: &Path) -> Self {
+        let contents =
+            if path.is_dir() { snapshot(path) } else { [(path.into(), fs::read(path).ok())].into() };
+        Self(path.into(), contents)
+    }
+
+    /// Takes the place of what is there now.
+    pub fn restore(&self) {
+        if self.0.is_dir() {
+            fs::remove_dir_all(&self.0).unwrap();
+        }
+        for (path, bytes) in self.1.iter().filter_map(|(path, bytes)| Some((path, bytes.as_ref()?))) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+    }
+}
+
+/// Flips one bit, as a disk would: the file keeps its modification time.
+pub fn rot(path: &Path, position: usize, bit: u8) {
+    let modified = fs::metadata(path).unwrap().modified().unwrap();
+    write_at(path, position, &[fs::read(path).unwrap()[position] ^ (1 << bit)]);
+    File::open(path).unwrap().set_modified(modified).unwrap();
+}
+
+/// Makes the next start take the last stop, a `kill -9`, for a power cut, by changing the stored boot id.
+pub fn pretend_power_cut(data: &Path) {
+    let path = data.join("spool.lineage");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[6] ^= 1;
+    let (contents, checksum) = bytes.split_last_chunk_mut::<4>().unwrap();
+    *checksum = crc32c::crc32c(contents).to_be_bytes();
+    fs::write(path, bytes).unwrap();
+}
+
+/// Of a killed broker, whose next start would otherwise put the last writes back into their segments.
+pub fn remove_journals(data: &Path) {
+    let all = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|path| file_name(path).starts_with("spool.journal."))
+        .for_each(|path| fs::remove_file(path).unwrap());
+}
