@@ -227,8 +227,7 @@ class Bench:
             lines += table_rows(row.title, row.figures, by_side.get(KAFKA, []), by_side[SPOOL])
         method = f"Medians of {self.args.repeats} alternating runs, with their range. "
         lines += ["", method + f"{len(os.sched_getaffinity(0))} CPUs, Linux {os.uname().release}."]
-        if self.args.override:
-            lines.append(f"spool ran with `{' '.join(self.args.override)}`.")
+        lines.append(f"spool ran with `{' '.join(self.args.override)}`.")
         return "\n".join([*lines, "", *(f"- {note}" for note in self.notes)]) + "\n"
 
 

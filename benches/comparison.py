@@ -183,6 +183,12 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
         help="of small requests, and in proportion for each row; less is unfair (default: 60)",
     )
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for spool")
+    add(
+        "--sync",
+        choices=("background", "acks-all"),
+        default="background",
+        help="spool.sync: as Kafka does it, or spool's own default (default: background)",
+    )
     add("--spool", type=Path, default=ROOT / "target/release/spool", help="the binary")
     add("--dir", type=Path, help="where the brokers keep their data (default: $TMPDIR or /tmp)")
     add(
@@ -193,6 +199,7 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
     )
     parser.set_defaults(cpus=sorted(os.sched_getaffinity(0)))
     args = parser.parse_args()
+    args.override.insert(0, f"spool.sync={args.sync}")
     if min(args.repeats, args.duration, args.kafka_warmup) <= 0:
         parser.error("--repeats, --duration and --kafka-warmup must be above zero")
     if not args.spool.is_file():

@@ -98,7 +98,7 @@ def compaction(run: Run) -> dict[str, float]:
 
 # One at a time, each in a topic that it makes and deletes, beside a load that lasts throughout.
 PASSING: tuple[Trial, ...] = (
-    bench(f"{SMALL} --connections 16 --partitions 64 --rate 5000 --spin 0 --topic-config flush.messages=1"),
+    bench(f"{SMALL} --connections 16 --partitions 64 --rate 5000 --spin 0"),
     bench(f"end-to-end {LARGE} --rate 20000 --spin 0 --readers 2 --compression lz4"),
     bench("end-to-end --connections 200 --partitions 200 --rate 2000 --spin 0"),
     bench("transactions --connections 4 --partitions 4 --duration 1s --warmup 0"),

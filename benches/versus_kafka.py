@@ -85,9 +85,9 @@ def measure(key: str, args: argparse.Namespace, kafka: Broker | None) -> None:
 def measure_cluster(args: argparse.Namespace) -> None:
     flags = [
         f"--{name.replace('_', '-')}={getattr(args, name)}"
-        for name in ("repeats", "duration", "kafka_warmup", "spool")
+        for name in ("repeats", "duration", "kafka_warmup", "spool", "sync")
     ]
-    flags += [f"--override={setting}" for setting in args.override]
+    flags += [f"--override={setting}" for setting in args.override[1:]]
     flags += ([f"--dir={args.dir}"] if args.dir else []) + (["--spool-only"] if args.spool_only else [])
     os.sched_setaffinity(0, args.cpus)
     command = [sys.executable, cluster_versus_kafka.__file__, "--rows", CLUSTER_ROW, *flags]
@@ -141,8 +141,7 @@ def page(args: argparse.Namespace, notes: list[str]) -> str:
         f"Medians of alternating runs, with their range. The broker is on CPU {args.cpus[0]}, a second shard on CPU "
         f"{args.cpus[1]}, and the load on CPU {args.cpus[-1]}. Linux {os.uname().release}."
     )
-    if args.override:
-        lines.append(f"spool ran with `{' '.join(args.override)}`.")
+    lines.append(f"spool ran with `{' '.join(args.override)}`.")
     lines += [line for key in PLOTTED for line in plot(args, key)]
     for path in sorted(args.output.glob("*.json")):
         notes += [f"{path.stem}: {warning}" for warning in json.loads(path.read_text()).get("warnings", [])]

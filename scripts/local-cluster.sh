@@ -67,10 +67,12 @@ controller.quorum.voters=1@127.0.0.1:$((first + 3)),2@127.0.0.1:$((first + 4)),3
 listeners=PLAINTEXT://127.0.0.1:$((first + node - 1)),CONTROLLER://127.0.0.1:$((first + node + 2))
 controller.listener.names=CONTROLLER
 log.dirs=$dir/node-$node/data
-default.replication.factor=3
-min.insync.replicas=2
 PROPERTIES
-    [[ -z $kafka ]] || "$root/scripts/kafka.sh" format "$file" >/dev/null
+    if [[ -n $kafka ]]; then
+        # What spool does with no settings.
+        printf '%s\n' default.replication.factor=3 min.insync.replicas=2 >>"$file"
+        "$root/scripts/kafka.sh" format "$file" >/dev/null
+    fi
 }
 
 start() {

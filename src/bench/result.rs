@@ -159,6 +159,9 @@ pub struct BrokerReport {
     /// What the run passed to its own broker, less secrets; absent for a broker that was already running.
     pub settings: Option<BTreeMap<String, String>>,
     pub topic_config: BTreeMap<String, String>,
+    /// The topic's `spool.sync`, on a broker that has that setting.
+    #[serde(default)]
+    pub sync: Option<String>,
     pub cpus: Option<Vec<usize>>,
     pub cpu_seconds: Option<f64>,
     /// For each 10^9 bytes produced or consumed.

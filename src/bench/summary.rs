@@ -67,6 +67,7 @@ pub fn describe_broker(target: &Target, topic: &Topic) -> BrokerReport {
             settings.iter().map(|(key, value)| (key.clone(), shown_value(key, value).to_owned())).collect()
         }),
         topic_config: topic.config.clone(),
+        sync: topic.sync.clone(),
         cpus: target.cpus.clone(),
         peak_memory_bytes: target.process.and_then(Process::peak_memory_bytes),
         ..BrokerReport::default()

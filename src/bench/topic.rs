@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::broker::Target;
 use super::options::{Kind, Load, Machine};
 use super::{Result, retry};
-use crate::client::{self, Client, NewTopic};
+use crate::client::{self, Client, NewTopic, Resource};
 use crate::protocol::ErrorCode;
 
 /// Kafka's default `max.message.bytes`.
@@ -15,6 +15,8 @@ const DEFAULT_MAX_BATCH_BYTES: u64 = 1_048_588;
 pub struct Topic {
     pub name: String,
     pub config: BTreeMap<String, String>,
+    /// Its `spool.sync`, on a broker that has that setting.
+    pub sync: Option<String>,
 }
 
 impl Topic {
@@ -34,7 +36,10 @@ impl Topic {
             Err(client::Error::Refused { code: ErrorCode::TopicAlreadyExists, .. }) => Ok(()),
             outcome => outcome,
         })?;
-        Ok(Self { name, config })
+        // A user without the right to describe it gets no answer.
+        let described = client.retry(|client| client.settings(&Resource::Topic(name.clone())));
+        let sync = described.unwrap_or_default().into_iter().find(|setting| setting.name == "spool.sync");
+        Ok(Self { name, config, sync: sync.and_then(|setting| setting.value) })
     }
 
     /// Returns a warning if the topic is still there.

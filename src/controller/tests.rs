@@ -2,7 +2,10 @@ use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::*;
-use crate::metadata::{IsrProposal, NO_LEADER, PartitionId, PartitionState, Profile, Registration};
+use crate::config::MinIsr;
+use crate::metadata::{
+    IsrProposal, LogPoint, LogReport, NO_LEADER, PartitionId, PartitionState, Profile, Registration,
+};
 use crate::protocol::{ErrorCode, seeded_cases};
 
 const PARTITION: PartitionId = (Uuid::from_u128(1), 0);
@@ -273,4 +276,89 @@ proptest! {
             prop_assert!(state.leader == NO_LEADER || state.replicas.len() == 1 || candidates.contains(&state.leader));
         }
     }
+}
+
+/// The same cluster at the level where logs are compared, with the ISR of all three gone at once.
+fn without_isr(settings: &[(&str, &str)]) -> Bench {
+    let mut bench = Bench::new(settings);
+    bench.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
+    let fenced = (0..3).map(|id| Registration { fenced: true, ..bench.image.broker(id).unwrap().clone() });
+    bench.apply(bench.controller.update_brokers(&bench.image, fenced.collect()));
+    bench
+}
+
+impl Bench {
+    /// A log with these epochs and their ends, which knows the offsets before `committed` to be so.
+    fn report(&mut self, id: i32, ends: &[(i32, i64)], committed: i64) {
+        let starts = [0].into_iter().chain(ends.iter().map(|(_, end)| *end));
+        let point = |offset| {
+            ends.iter().find(|(_, end)| *end >= offset).map(|&(epoch, _)| LogPoint { epoch, offset })
+        };
+        let log = LogReport {
+            partition: PARTITION,
+            leader_epoch: self.state().leader_epoch,
+            end: point(ends.last().unwrap().1).unwrap(),
+            committed: point(committed).filter(|_| committed > 0),
+            epochs: ends.iter().map(|(epoch, _)| *epoch).zip(starts).collect(),
+            cleaned_before: 0,
+        };
+        self.controller.hear_log(&self.image, (id, Uuid::nil()), log, 0);
+    }
+
+    /// The leader after so long.
+    fn verify(&mut self, now: i64) -> i32 {
+        let records = self.controller.verify_logs(&self.image, now, |_| false);
+        self.apply(records);
+        self.state().leader
+    }
+}
+
+#[test]
+fn the_best_log_is_that_of_the_latest_epoch_among_those_with_all_that_is_committed() {
+    for (committed, best) in [(5, 1), (9, 2)] {
+        let mut bench = without_isr(&[]);
+        (0..3).for_each(|id| bench.restart(id, Return::Whole));
+        bench.report(0, &[(0, 8)], 5);
+        bench.report(1, &[(0, 6), (1, 7)], 5);
+        assert_eq!(bench.verify(0), NO_LEADER, "a third replica is worth a moment");
+        bench.report(2, &[(0, 10)], committed);
+        assert_eq!(bench.verify(0), best);
+        assert!(bench.state().losses.is_empty());
+    }
+}
+
+#[test]
+fn doubtful_replicas_wait_for_each_other_and_one_that_is_eligible_does_not() {
+    for (how, leader) in [(Return::Whole, 0), (Return::AfterPowerCut, NO_LEADER), (Return::Wiped, NO_LEADER)]
+    {
+        let mut bench = without_isr(&[]);
+        bench.restart(0, how);
+        bench.report(0, &[(0, 8)], 5);
+        assert_eq!(bench.verify(60_000), leader);
+    }
+}
+
+#[test]
+fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
+    let mut bench = without_isr(&[("min.insync.replicas", "1")]);
+    bench.restart(0, Return::AfterPowerCut);
+    bench.report(0, &[(0, 4)], 4);
+    bench.change(Change::AcceptLoss { partitions: vec![("t".into(), 0)], keep: None }).unwrap();
+    let losses = &bench.state().losses;
+    assert_eq!((losses.rewind(9, 0), losses.last_epoch()), (4, Some(bench.state().leader_epoch)));
+    bench.fence(&[0]);
+    [0, 1].into_iter().for_each(|id| bench.restart(id, Return::Whole));
+    bench.report(0, &[(0, 4)], 4);
+    bench.report(1, &[(0, 9)], 0);
+    assert_eq!(bench.verify(60_000), 0);
+}
+
+#[test]
+fn the_minimum_rises_only_once_the_third_replica_is_in_sync() {
+    let mut bench = Bench::new(&[]);
+    bench.reassign(Some(&[0, 1])).unwrap();
+    bench.reassign(Some(&[0, 1, 3])).unwrap();
+    assert_eq!(bench.state().min_isr(MinIsr::Unset), 1);
+    bench.submit(bench.proposal(&[0, 1, 3]));
+    assert_eq!(bench.state().min_isr(MinIsr::Unset), 2);
 }

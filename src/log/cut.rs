@@ -195,6 +195,7 @@ impl Log {
         }
         self.segments.truncate(self.segments.partition_point(|other| other.base_offset() < base_offset));
         self.segments.push_back(segment);
+        self.recount_holes();
         self.recent.clear();
         self.settled = self.settled.min(base_offset);
         for offset in [

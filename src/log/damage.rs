@@ -82,7 +82,12 @@ impl Hole {
 impl Log {
     #[inline]
     pub fn has_holes(&self) -> bool {
-        self.has_holes && self.segments.iter().any(|segment| !segment.holes.is_empty())
+        self.has_holes
+    }
+
+    /// Call it when segments have gone or been replaced.
+    pub(super) fn recount_holes(&mut self) {
+        self.has_holes = self.has_holes && self.segments.iter().any(|segment| !segment.holes.is_empty());
     }
 
     pub fn active_has_holes(&self) -> bool {

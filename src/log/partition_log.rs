@@ -56,7 +56,7 @@ pub struct Log {
     pub(super) compacted: Compacted,
     /// What its file is known to say of that.
     pub(super) stored_compacted: Compacted,
-    /// A segment has had holes since the start.
+
     pub(super) has_holes: bool,
     pub(super) is_state_partial: bool,
     /// How many cuts and swaps there have been, each of which outdates what was read of the files before.
@@ -279,6 +279,7 @@ impl Log {
         if let Some(files) = self.segments.pop_front().and_then(|segment| segment.files) {
             files.log.mark_obsolete();
         }
+        self.recount_holes();
         self.checkpoint_due = true;
         true
     }

@@ -113,5 +113,6 @@ impl Log {
         let first = self.segments.partition_point(|other| other.base_offset() < sources[0]);
         self.segments.drain(first + 1..first + sources.len());
         self.segments[first] = segment;
+        self.recount_holes();
     }
 }

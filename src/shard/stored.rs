@@ -88,11 +88,22 @@ pub(super) fn snapshot(
 pub(super) struct Recovering {
     pub derived: Derived,
     now: i64,
+    /// While every batch agrees with them. They also have the ends that lie in gaps.
+    preferred_epochs: Option<LeaderEpochs>,
 }
 
 impl Recovering {
     pub fn new() -> Self {
-        Self { derived: Derived::default(), now: wall_clock_ms() }
+        Self { derived: Derived::default(), now: wall_clock_ms(), preferred_epochs: None }
+    }
+
+    /// For a log whose leader epochs were known before.
+    pub fn preferring(epochs: LeaderEpochs) -> Self {
+        Self { preferred_epochs: Some(epochs), ..Self::new() }
+    }
+
+    pub fn finish(self) -> Derived {
+        Derived { epochs: self.preferred_epochs.unwrap_or(self.derived.epochs), ..self.derived }
     }
 }
 
@@ -102,6 +113,7 @@ impl Replay for Recovering {
     }
 
     fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
+        self.preferred_epochs.take_if(|epochs| epochs.at(batch.base_offset) != Some(batch.leader_epoch));
         let Derived { producers, aborted, epochs, log_end } = &mut self.derived;
         producers.record(batch, marker, self.now).into_iter().for_each(|one| aborted.push(one));
         epochs.record(batch.leader_epoch, log_end.replace(batch.next_offset()).unwrap_or(batch.base_offset));

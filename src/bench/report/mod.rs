@@ -43,7 +43,7 @@ pub fn run(result: &RunResult) -> String {
     text
 }
 
-fn facts(result: &RunResult) -> [(&str, String); 5] {
+fn facts(result: &RunResult) -> [(&str, String); 6] {
     let (broker, generator) = (&result.broker, &result.generator);
     let of_a_cpu = |seconds: f64| format!("{:.0}% of a CPU", seconds * 100.0 / result.measured_seconds);
     let usage = [
@@ -58,6 +58,7 @@ fn facts(result: &RunResult) -> [(&str, String); 5] {
     let counters = broker.counters.clone().unwrap_or_default();
     [
         ("broker", usage.into_iter().flatten().collect::<Vec<_>>().join(", ")),
+        ("spool.sync", broker.sync.clone().unwrap_or_default()),
         ("append path", shares(&counters.append_bytes)),
         ("fetch path", shares(&counters.fetch_bytes)),
         (

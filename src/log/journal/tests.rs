@@ -42,7 +42,7 @@ fn replayed(journal: &[u8], segment: &[u8]) -> Result<Vec<u8>, LogError> {
     fs::write(&path, segment).and_then(|()| fs::write(own[1].path(), journal)).unwrap();
     let outcome = replay(dirs.all(), &mut Default::default());
     assert!(own.iter().all(|file| file.path().exists() == outcome.is_err()));
-    outcome.map(|()| fs::read(path).unwrap())
+    outcome.map(|_| fs::read(path).unwrap())
 }
 
 proptest! {

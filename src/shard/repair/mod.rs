@@ -45,8 +45,6 @@ pub(super) struct Damage {
     waiting: Option<Sender<Swapped>>,
     is_resting: bool,
     last_complaint: String,
-    /// The leader epochs are right, though the rest of the state has to be read again.
-    keeps_epochs: bool,
     is_counted: bool,
 }
 
@@ -195,7 +193,7 @@ impl Replica {
         let repair = Repair {
             plan: self.log.repair_plan(&self.settings),
             epochs: self.replication.epochs().clone(),
-            trusts_epochs: !self.log.is_state_partial() || self.damage.keeps_epochs,
+            trusts_epochs: !self.log.is_state_partial(),
             losses: state.losses.clone(),
             report: Box::new(move |report| {
                 let done = super::Command::JobDone(key, Box::new(JobDone::Repair(report)));
@@ -217,7 +215,6 @@ impl Replica {
                 }
                 self.log.gaps_allowed(compacted);
                 if !keeps_state {
-                    self.damage.keeps_epochs |= !self.log.is_state_partial();
                     self.log.forget_state();
                 }
                 self.damage.waiting = Some(answer);
@@ -273,9 +270,9 @@ impl Replica {
         }
         if !(self.damage.is_resting || self.isolation.is_paging) && self.reads.is_idle() {
             let (replay, end) = (self.log.replay_job(), self.log.end_offset());
+            let mut anew = Recovering::preferring(self.replication.epochs().clone());
             self.prepare(services, move || {
-                let mut anew = Recovering::new();
-                JobDone::Replayed(replay(end, &mut anew).map(|()| Box::new(anew.derived)))
+                JobDone::Replayed(replay(end, &mut anew).map(|()| Box::new(anew.finish())))
             });
         }
         true
@@ -287,9 +284,7 @@ impl Replica {
             Ok(derived) => {
                 (self.producers, self.aborted) = (derived.producers, derived.aborted);
                 self.producers.committed_to(self.high_watermark());
-                if !std::mem::take(&mut self.damage.keeps_epochs) {
-                    self.replication.replace_epochs(derived.epochs);
-                }
+                self.replication.replace_epochs(derived.epochs);
                 self.isolation.forget_windows();
                 self.log.state_is_whole(self.snapshot());
                 self.retry_parked(services);

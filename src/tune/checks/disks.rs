@@ -86,7 +86,7 @@ fn judge_options(found: &str, mount: &Mount) -> Vec<Finding> {
     for (option, reason) in [
         ("nobarrier", "a sync does not empty the disk's cache, so a power cut can take synced records"),
         ("barrier=0", "a sync does not empty the disk's cache, so a power cut can take synced records"),
-        ("sync", "every append waits for the disk; flush.messages=1 gives the same promise for less"),
+        ("sync", "every append waits for the disk; spool syncs what it has to, for less"),
         ("data=journal", "every record is written twice"),
     ] {
         if has(option) {

@@ -42,7 +42,7 @@ pub fn dirty_pages(host: &Host, _: &Broker) -> Vec<Finding> {
         Finding::unless(
             (age > EXPIRE_CENTISECONDS).then(|| Change::new(path("expire_centisecs"), EXPIRE_CENTISECONDS)),
             format!("a page stays unwritten for up to {} s", age / 100),
-            "a power cut takes that much from a quiet partition that is not synced",
+            "a power cut takes that much from a quiet partition with spool.sync=background",
         )
     });
     or_skip([background, limit, age].into_iter().flatten(), "/proc/sys/vm does not show the limits")
