@@ -256,13 +256,14 @@ fn after_a_power_cut_of_all_one_replica_is_enough_and_no_command_is_needed() {
     let topic = cluster.create("t", &[&ALL], &[]);
     let sent = cluster.client(2).fill(&topic, 0, 5, 100);
     cluster.kill(1);
-    for id in ALL {
-        cluster.kill(id);
-        pretend_power_cut(&cluster.setup(id).data());
-    }
-    // The leader never returns, and another has lost its disk.
-    cluster.wipe(3);
+    // A machine without power refuses no connection. One of these never returns, and the other without its disk.
+    [2, 3].into_iter().for_each(|id| cluster.freeze(id));
+    cluster.kill(4);
+    pretend_power_cut(&cluster.setup(4).data());
+    cluster.set_up(1, |setup| setup.set("broker.session.timeout.ms=4000"));
     cluster.start_nodes(&[1, 4]);
+    cluster.kill(3);
+    cluster.wipe(3);
     cluster.start_nodes(&[3]);
     assert_eq!(cluster.await_isr(&topic, 0, &[3, 4]), 4);
     await_leading(&cluster, &topic, 4);

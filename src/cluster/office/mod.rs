@@ -230,6 +230,9 @@ impl Office {
     }
 
     fn fence(&mut self, view: &View) -> Vec<Record> {
+        if self.sessions.is_starting() {
+            return Vec::new();
+        }
         let changed = self.sessions.changes(view);
         if changed.is_empty() { Vec::new() } else { self.controller.update_brokers(&view.image, changed) }
     }
@@ -263,7 +266,9 @@ impl Office {
     }
 
     fn register(&mut self, view: &View) -> Vec<Record> {
-        while let Some((id, (replaces, candidate))) = self.candidates.pop_first() {
+        while !self.sessions.is_starting()
+            && let Some((id, (replaces, candidate))) = self.candidates.pop_first()
+        {
             if view.image.broker(id).map(|broker| broker.epoch) == replaces
                 && !view.peers.is_gone(candidate.profile.incarnation)
             {

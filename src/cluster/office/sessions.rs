@@ -19,6 +19,8 @@ struct Session {
     /// The entry that its next heartbeat must show.
     due: u64,
     is_leaving: bool,
+    /// It has had a heartbeat in this term.
+    is_heard: bool,
     offline: BTreeSet<PartitionId>,
     damage: Damage,
 }
@@ -30,11 +32,19 @@ pub(super) struct Sessions {
     /// The last of each broker that has not been looked at, with its sender's incarnation.
     heartbeats: BTreeMap<i32, (Uuid, Heartbeat)>,
     sessions: BTreeMap<i32, Session>,
+    /// This node knows of no earlier controller, and not yet of each broker whether it runs.
+    is_starting: bool,
 }
 
 impl Sessions {
     pub fn new(timeout: Millis, predecessor: Option<u64>) -> Self {
-        Self { timeout, predecessor, heartbeats: BTreeMap::new(), sessions: BTreeMap::new() }
+        Self {
+            timeout,
+            predecessor,
+            heartbeats: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            is_starting: predecessor.is_none(),
+        }
     }
 
     pub fn hear(&mut self, sender: Identity, heartbeat: Heartbeat) {
@@ -66,6 +76,7 @@ impl Sessions {
                     until: Some(until).filter(|_| !broker.fenced),
                     due: if broker.fenced { image.index } else { 0 },
                     is_leaving: false,
+                    is_heard: false,
                     offline: broker.offline.clone(),
                     damage: broker.damage.clone(),
                 }
@@ -73,6 +84,7 @@ impl Sessions {
             let Some((incarnation, heartbeat)) = self.heartbeats.remove(&broker.id) else { continue };
             if (incarnation, heartbeat.epoch) == (broker.profile.incarnation, broker.epoch) {
                 session.is_leaving |= heartbeat.is_leaving;
+                session.is_heard = true;
                 session.offline =
                     heartbeat.offline.into_iter().filter(|id| image.partition(*id).is_some()).collect();
                 session.damage = heartbeat.damage;
@@ -83,6 +95,16 @@ impl Sessions {
             }
         }
         self.heartbeats.clear();
+        let is_unknown = |broker: &Registration| {
+            !(broker.fenced || self.sessions[&broker.id].is_heard) && self.absence(broker, view).is_none()
+        };
+        self.is_starting = self.is_starting && image.brokers().any(is_unknown);
+    }
+
+    /// After a power cut of all, the brokers have to leave each ISR together, so that all of them stay eligible. One
+    /// that left first would be taken to lack what the others have committed since.
+    pub fn is_starting(&self) -> bool {
+        self.is_starting
     }
 
     /// Why the broker is not taken to be running, if it is not.
