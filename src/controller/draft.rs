@@ -183,6 +183,8 @@ impl Draft<'_> {
                 self.distrust(broker, None);
             }
         }
+        let brokers = self.state.replicas.iter().filter_map(|id| self.image.broker(*id));
+        self.state.losses.keep_given_up(brokers.flat_map(|broker| broker.damage.of(self.id)));
         self.finish_move();
         if self.state.leader == NO_LEADER || self.is_damaged(self.state.leader) {
             self.elect();

@@ -362,3 +362,14 @@ fn the_minimum_rises_only_once_the_third_replica_is_in_sync() {
     bench.submit(bench.proposal(&[0, 1, 3]));
     assert_eq!(bench.state().min_isr(MinIsr::Unset), 2);
 }
+
+#[test]
+fn a_later_epoch_does_not_outrank_what_an_eligible_replica_may_have_committed_since() {
+    let mut bench = without_isr(&[]);
+    let state = PartitionState { eligible: vec![1, 2], ..bench.state().clone() };
+    bench.apply(vec![Record::PartitionChanged { partition: PARTITION, state }]);
+    (0..3).for_each(|id| bench.restart(id, Return::Whole));
+    bench.report(0, &[(1, 50), (3, 60)], 50);
+    [1, 2].into_iter().for_each(|id| bench.report(id, &[(1, 100)], 50));
+    assert_eq!(bench.verify(0), 1);
+}

@@ -8,7 +8,7 @@
 //! | Fewer, or no replica is eligible or doubtful | waits for more, or for a command |
 //!
 //! The best log ends in the latest epoch, and then at the highest offset, among those that have all that any
-//! replica knows to be committed. If there is none, the logs have diverged, and only a command chooses.
+//! replica knows to be committed, and if possible all that an eligible or a doubtful one has. If there is none, the logs have diverged, and only a command chooses.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -88,6 +88,13 @@ impl Comparison<'_> {
         self.logs.iter().any(|(id, _)| brokers.contains(id))
     }
 
+    /// Whether `log` has all that one of `brokers` has.
+    fn extends_any_of(&self, log: &LogReport, brokers: &[i32]) -> bool {
+        self.logs
+            .iter()
+            .any(|(id, other)| brokers.contains(id) && (log.end == other.end || log.holds(other.end)))
+    }
+
     /// The log that is known to be good enough to lead.
     fn verified(&self) -> Result<(i32, &LogReport), OutageCause> {
         let state = self.state;
@@ -113,8 +120,14 @@ impl Comparison<'_> {
         let current = || self.logs.iter().filter(|(id, log)| is_current(id, log));
         // A log that retention has emptied ends in no epoch, and may still be the furthest.
         let cleaned_before = current().map(|(_, log)| log.cleaned_before).max().unwrap_or(0);
-        let best = current()
-            .find(|(_, log)| log.end.offset >= cleaned_before && self.claims().all(|claim| log.holds(claim)));
+        let fit = || {
+            current().filter(|(_, log)| {
+                log.end.offset >= cleaned_before && self.claims().all(|claim| log.holds(claim))
+            })
+        };
+        // Records of an earlier epoch may have been committed later than those of a log that has been away since.
+        let trusted = if self.has_any_of(&state.eligible) { &state.eligible } else { &state.doubtful };
+        let best = fit().find(|(_, log)| self.extends_any_of(log, trusted)).or_else(|| fit().next());
         best.copied().ok_or_else(|| match self.missing(&state.replicas) {
             _ if self.claims().all(|claim| self.logs.iter().any(|(_, log)| log.holds(claim))) => {
                 OutageCause::Diverged
@@ -195,15 +208,17 @@ impl ReportedLogs {
         if comparison.missing(&draft.state.replicas).into_iter().any(is_awaited) {
             return Ok(());
         }
-        let (broker, end) = match comparison.verified() {
-            Ok((broker, log)) => (broker, log.end),
+        let (broker, log) = match comparison.verified() {
+            Ok(best) => best,
             Err(_) if draft.allows_unclean => {
                 self.elect_despite_loss(draft, None);
                 return Ok(());
             }
             Err(cause) => return Err(cause),
         };
-        let (is_complete, found) = (comparison.has_any_of(&draft.state.eligible), draft.state.committed);
+        let (is_complete, end, found) =
+            (comparison.extends_any_of(log, &draft.state.eligible), log.end, draft.state.committed);
+        let is_of_power_cut = !draft.state.awaits_all && draft.state.eligible.is_empty();
         if let Some(committed) = found {
             draft.state.losses.record_found(committed);
         }
@@ -220,7 +235,7 @@ impl ReportedLogs {
                 draft.id.1,
                 end.offset
             );
-            draft.lead_after_loss(broker, end.offset, (!draft.state.awaits_all).then_some(end));
+            draft.lead_after_loss(broker, end.offset, is_of_power_cut.then_some(end));
         }
         Ok(())
     }

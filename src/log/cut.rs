@@ -24,7 +24,8 @@ use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
 use super::partition_log::Log;
 use super::scan::{check_header, scan_before};
-use super::segment::{Segment, Summary};
+use super::segment::{Hole, Segment, Summary};
+use super::survey::{Standard, survey};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::runtime::DataFile;
@@ -55,8 +56,7 @@ impl Log {
         offset >= self.mark.summary.end_offset && !self.active_has_holes()
     }
 
-    /// Removes every batch that ends after `offset`, which must be in the log, and all from a hole before it
-    /// in its segment on. `state_at` makes the caller's
+    /// Removes every batch, and every hole, that ends after `offset`, which must be in the log. `state_at` makes the caller's
     /// snapshot for the offset at which the log then ends.
     ///
     /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
@@ -76,24 +76,19 @@ impl Log {
         let (disk, is_state_partial) = (self.disk.clone(), self.is_state_partial || self.has_holes());
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
         let (summary, indexes) = (old.summary, [old.offsets.clone(), old.times.clone()]);
-        let first_hole = old.holes.first().map(|hole| hole.offsets.start);
-        let offset = first_hole.map_or(offset, |start| start.min(offset));
+        let holes = old.holes.clone();
         // Sends from it must stop, since other bytes will take the place of those that they were to send.
         if let Some(files) = old.files.take() {
             files.log.withdraw();
         }
         move || {
             let (base_offset, interval) = (summary.base_offset, settings.index_interval_bytes);
-            let shortened = if first_hole.is_some() {
-                let path = files::path(&dir, base_offset, files::LOG);
-                File::options().append(true).create(true).open(&path).doing("create", &path)?;
-                None
+            let mut segment = if !holes.is_empty() {
+                shorten_damaged(&dir, summary, holes, offset, interval)?
+            } else if let Some(segment) = shorten(&dir, summary, indexes, offset, interval)? {
+                segment
             } else {
-                shorten(&dir, summary, indexes, offset, interval)?
-            };
-            let mut segment = match shortened {
-                Some(segment) => segment,
-                None => rescan(&dir, base_offset, offset, interval)?,
+                rescan(&dir, base_offset, offset, interval)?
             };
             let (path, end) = (files::path(&dir, base_offset, files::LOG), segment.summary.end_offset);
             let state = earlier.is_some().then(|| state_at(end)).transpose()?;
@@ -219,6 +214,42 @@ fn rescan(dir: &Path, base_offset: i64, offset: i64, interval: u64) -> Result<Se
     }
 }
 
+/// The same for a segment with holes. Those before the cut stay, and so do the good batches between them.
+fn shorten_damaged(
+    dir: &Path,
+    summary: Summary,
+    mut holes: Vec<Hole>,
+    offset: i64,
+    interval: u64,
+) -> Result<Segment, LogError> {
+    let (base_offset, path) = (summary.base_offset, files::path(dir, summary.base_offset, files::LOG));
+    let file = File::options().read(true).append(true).create(true).open(&path).doing("create", &path)?;
+    let offset = holes
+        .iter()
+        .find(|hole| hole.offsets.end > offset)
+        .map_or(offset, |hole| hole.offsets.start.min(offset));
+    holes.retain(|hole| hole.offsets.end <= offset);
+    let Some(last) = holes.last() else { return rescan(dir, base_offset, offset, interval) };
+    let mut kept = Summary { size: last.bytes.end, end_offset: last.offsets.end, ..summary };
+    while kept.end_offset < offset {
+        let batch = read_header(&file, &path, kept.size, summary.size)?;
+        if batch.next_offset() > offset {
+            break;
+        }
+        (kept.size, kept.end_offset) = (kept.size + batch.size as u64, batch.next_offset());
+    }
+    let standard = Standard::of_whole(kept, &[], interval);
+    let mut segment = survey(dir, Segment::empty(base_offset, 0), standard, |_, _| {})?.segment;
+    (segment.summary, segment.holes) = (Summary { records_end: kept.end_offset, ..kept }, holes);
+    Ok(segment)
+}
+
+fn read_header(file: &File, path: &Path, position: u64, size: u64) -> Result<BatchHeader, LogError> {
+    let mut bytes = [0; HEADER_LEN];
+    file.read_exact_at(&mut bytes, position).doing("read", path)?;
+    check_header(&bytes, position, size).map_err(|why| LogError::damaged(path, position, why))
+}
+
 /// The segment up to `offset`, from its indexes and the batches after their last entry before that. `None`
 /// where that is not enough.
 fn shorten(
@@ -248,11 +279,7 @@ fn shorten(
     // The time index is brought up to date with each entry of the other, so this is the state after `last`.
     let path = files::path(dir, base_offset, files::LOG);
     let file = File::open(&path).doing("open", &path)?;
-    let header_at = |position: u64| -> Result<BatchHeader, LogError> {
-        let mut bytes = [0; HEADER_LEN];
-        file.read_exact_at(&mut bytes, position).doing("read", &path)?;
-        check_header(&bytes, position, summary.size).map_err(|why| LogError::damaged(&path, position, why))
-    };
+    let header_at = |position| read_header(&file, &path, position, summary.size);
     let indexed = header_at(last.position.into())?;
     if indexed.record_count == 0 {
         return Ok(None);

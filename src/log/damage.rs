@@ -198,13 +198,13 @@ impl Log {
     }
 
     /// Shows `state` every batch before an offset. Damage that was not known is an error.
-    pub fn replay_job<R: Replay>(&self) -> impl FnOnce(i64, &mut R) -> Result<(), LogError> + Send + use<R> {
+    pub fn replay_job<R: Replay>(&self) -> impl Fn(i64, &mut R) -> Result<(), LogError> + Send + use<R> {
         let segments: Vec<_> =
             self.segments.iter().map(|segment| (segment.summary, segment.holes.len())).collect();
         let dir = self.dir.clone();
         move |end, state| {
             for (summary, known_holes) in
-                segments.into_iter().take_while(|(summary, _)| summary.base_offset < end)
+                segments.iter().copied().take_while(|(summary, _)| summary.base_offset < end)
             {
                 let replay = |batch: &BatchHeader, marker| {
                     if batch.next_offset() <= end {
@@ -232,6 +232,8 @@ impl<'a> Standard<'a> {
             durable_before: summary.end_offset,
             epochs,
             last_epoch: i32::MAX,
+            watermark: None,
+            keeps_last_batch: false,
             gaps_before: summary.end_offset,
             index_interval,
         }

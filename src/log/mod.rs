@@ -60,4 +60,4 @@ pub use recovery::{Past, Recovered, Replay, recover};
 pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;
 pub use unfinished::UnfinishedDirs;
-pub use watermark::stored_watermark;
+pub use watermark::Watermark;

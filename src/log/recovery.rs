@@ -8,7 +8,7 @@
 //! | the last in the checkpoint, and was still growing | scanned from the recovery point on |
 //! | otherwise changed, or after the recovery point | scanned, and its indexes are rebuilt |
 //! | bad where it may not have been synced before a power cut | cut there, since that leaves holes anywhere |
-//! | bad at the end of the log, after the recovery point | cut there: a write was interrupted |
+//! | bad at the end of the log, after the recovery point | cut there, unless it is a whole batch that no other replica has |
 //! | bad, short or missing anywhere else | given a hole, and nothing is cut |
 //! | the oldest, missing, and without another replica | left out: the log starts after it |
 
@@ -23,6 +23,7 @@ use super::partition_log::{Log, WORTH_A_CHECKPOINT};
 use super::scan::Scan;
 use super::segment::Segment;
 use super::survey::{Standard, survey};
+use super::watermark::Watermark;
 use super::{files, swap};
 use crate::config::TopicSettings;
 use crate::protocol::batch::BatchHeader;
@@ -47,12 +48,14 @@ pub trait Replay {
 pub struct Past {
     pub stop: Stop,
     pub held: Option<Held>,
-    /// The partition's leader epoch, if it has other replicas.
-    pub replicated_in: Option<i32>,
+    /// The partition has other replicas.
+    pub is_replicated: bool,
+    pub leader_epoch: Option<i32>,
 }
 
 pub struct Recovered {
     pub log: Log,
+    pub watermark: Option<Watermark>,
     /// How many bytes of segments had to be read.
     pub scanned: u64,
     /// Its last segment is short or missing, and may have had more than anything tells.
@@ -96,6 +99,7 @@ pub fn recover(
         checkpoint: &checkpoint,
         past,
         epochs: state.epochs().to_vec(),
+        watermark: Watermark::read(dir)?,
         gaps_before: compacted.gaps_before,
         replay_from: if checkpoint.state.is_empty() { 0 } else { recovery_point },
         durable_before: match past.stop {
@@ -109,7 +113,7 @@ pub fn recover(
         had_torn_tail: false,
     };
     // Only retention and DeleteRecords may move the start of a log that others copy.
-    if past.replicated_in.is_some() && past.held.is_some() && checkpoint.segments.is_empty() {
+    if past.is_replicated && past.held.is_some() && checkpoint.segments.is_empty() {
         recovery.segments.extend(
             bases.first().filter(|first| **first > held_start).map(|first| missing(held_start, *first)),
         );
@@ -117,7 +121,8 @@ pub fn recover(
     for (index, &base_offset) in bases.iter().enumerate() {
         recovery.open(base_offset, bases.get(index + 1).copied(), state)?;
     }
-    let Recovery { mut segments, scanned, has_lost_its_end, had_torn_tail, replay_from, .. } = recovery;
+    let Recovery { mut segments, scanned, has_lost_its_end, had_torn_tail, replay_from, watermark, .. } =
+        recovery;
     if segments.back().is_none_or(|last| !last.holes.is_empty()) {
         let end_offset = segments.back().map_or(0, |last| last.summary.end_offset);
         segments.push_back(Segment::empty(end_offset, files::create(dir, end_offset)?));
@@ -144,7 +149,7 @@ pub fn recover(
     if compacted.gaps_before == i64::MAX {
         log.end_compacted_here();
     }
-    Ok(Recovered { log, scanned, has_lost_its_end, had_torn_tail })
+    Ok(Recovered { log, watermark, scanned, has_lost_its_end, had_torn_tail })
 }
 
 /// A segment of which nothing is known but its offsets.
@@ -172,7 +177,7 @@ fn list_segments(dir: &Path, checkpoint: &Checkpoint, past: Past) -> Result<Vec<
     // Operators, and retention on a full disk, remove the oldest segments behind the checkpoint's back.
     let first = bases.first().copied().unwrap_or(0);
     for summary in checkpoint.segments.iter().map(|stored| stored.summary) {
-        if summary.base_offset < first && past.replicated_in.is_none() {
+        if summary.base_offset < first && !past.is_replicated {
             let path = files::path(dir, summary.base_offset, files::LOG);
             tracing::warn!(
                 "{} is gone, so the log now starts after offset {}",
@@ -193,6 +198,7 @@ struct Recovery<'a> {
     past: Past,
     /// As of the recovery point.
     epochs: Vec<(i32, i64)>,
+    watermark: Option<Watermark>,
     gaps_before: i64,
     /// The first offset that the stored state lacks.
     replay_from: i64,
@@ -235,7 +241,11 @@ impl Recovery<'_> {
             reads_on: true,
             durable_before: self.durable_before,
             epochs: &self.epochs,
-            last_epoch: self.past.replicated_in.unwrap_or(i32::MAX),
+            last_epoch: self.past.leader_epoch.unwrap_or(i32::MAX),
+            // A power cut may have left an older one, from before a truncation.
+            watermark: self.watermark.filter(|_| self.past.stop != Stop::Unknown),
+            // Another replica would have the batch, and also tell where it ends.
+            keeps_last_batch: !self.past.is_replicated && self.past.stop != Stop::Unknown,
             gaps_before: self.gaps_before,
             index_interval: self.settings.index_interval_bytes,
         };

@@ -12,6 +12,7 @@ use super::error::{Context, LogError, optional};
 use super::files;
 use super::scan::{Due, Scan, check_header, next_batch};
 use super::segment::{Segment, Summary};
+use super::watermark::Watermark;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 use crate::protocol::marker::Marker;
 
@@ -30,6 +31,10 @@ pub(super) struct Standard<'a> {
     pub epochs: &'a [(i32, i64)],
     /// No leader has had a later one.
     pub last_epoch: i32,
+    /// It tells the epoch of one batch beyond that.
+    pub watermark: Option<Watermark>,
+    /// A bad last batch that has its full length is a hole, and no torn tail.
+    pub keeps_last_batch: bool,
     pub gaps_before: i64,
     pub index_interval: u64,
 }
@@ -104,9 +109,23 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
                 (None, Some(stored)) => {
                     self.segment.record_hole(stored.end_offset, stored.size.max(size), reason)
                 }
-                (None, None) => return Ok(Some(reason)),
+                (None, None) => match self.whole_last_batch()? {
+                    Some(batch) => self.segment.record_hole(batch.next_offset(), self.file_size, reason),
+                    None => return Ok(Some(reason)),
+                },
             }
         }
+    }
+
+    fn whole_last_batch(&self) -> io::Result<Option<BatchHeader>> {
+        let Summary { base_offset, size, end_offset, .. } = self.segment.summary;
+        let fits = |batch: &BatchHeader| {
+            size + batch.size as u64 == self.file_size
+                && batch.last_offset_delta >= 0
+                && end_offset - base_offset + i64::from(batch.last_offset_delta) <= i32::MAX.into()
+        };
+        let batch = self.header_at(size)?.filter(|batch| self.standard.keeps_last_batch && fits(batch));
+        Ok(batch.map(|batch| BatchHeader { base_offset: end_offset, ..batch }))
     }
 
     fn due(&self, position: u64, offset: i64) -> Due {
@@ -116,10 +135,18 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
         Due { position, offset, segment: self.segment.base_offset(), gaps_before, file_size: self.file_size }
     }
 
-    fn known_epoch(&self, offset: i64) -> Option<i32> {
-        let epochs = self.standard.epochs;
-        self.standard.stored.filter(|stored| offset < stored.end_offset)?;
-        epochs[..epochs.partition_point(|(_, start)| *start <= offset)].last().map(|(epoch, _)| *epoch)
+    fn known_epoch(&self, batch: &BatchHeader) -> Option<i32> {
+        let Standard { stored, epochs, watermark, .. } = self.standard;
+        let begun = epochs.partition_point(|(_, start)| *start <= batch.base_offset);
+        let is_stored = stored.is_some_and(|stored| batch.base_offset < stored.end_offset);
+        let from_table = epochs[..begun].last().filter(|_| is_stored).map(|(epoch, _)| *epoch);
+        from_table.or_else(|| {
+            watermark
+                .filter(|mark| {
+                    batch.base_offset.checked_add(i64::from(batch.last_offset_delta) + 1) == Some(mark.offset)
+                })?
+                .epoch
+        })
     }
 
     /// Returns the position of the last bad batch of the fault that stops it, and what is wrong.
@@ -134,7 +161,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
             let due = self.due(position, offset);
             let next = next_batch(&mut self.reader, due)?.and_then(|(batch, marker)| {
                 let before = raising.map_or(self.epoch, |(batch, _)| batch.leader_epoch);
-                match self.known_epoch(batch.base_offset) {
+                match self.known_epoch(&batch) {
                     Some(known) if known != batch.leader_epoch => {
                         Err("the batch's leader epoch has changed".to_owned())
                     }
@@ -153,7 +180,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
                 Ok(next) => next,
                 Err(reason) => return Ok(Some((position, reason))),
             };
-            if batch.leader_epoch > self.epoch && self.known_epoch(batch.base_offset).is_none() {
+            if batch.leader_epoch > self.epoch && self.known_epoch(&batch).is_none() {
                 raising = Some((batch, marker));
             } else {
                 self.take(&batch, marker);
@@ -192,7 +219,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
     fn is_good_batch(&mut self, position: u64, batch: &BatchHeader) -> io::Result<bool> {
         let epoch = batch.leader_epoch;
         if batch.base_offset <= self.segment.summary.end_offset
-            || !self.known_epoch(batch.base_offset).map_or(epoch >= self.epoch, |known| known == epoch)
+            || !self.known_epoch(batch).map_or(epoch >= self.epoch, |known| known == epoch)
             || self
                 .standard
                 .stored

@@ -278,7 +278,7 @@ proptest! {
     fn a_bad_byte_costs_one_batch_unless_a_power_cut_may_have_left_it(which: usize, at: usize, stop in 0..3usize) {
         let (mut model, log) = Model::filled();
         let stop = [Stop::Closed, Stop::Killed, Stop::Unknown][stop];
-        model.past.stop = stop;
+        model.past = Past { stop, is_replicated: true, ..Past::default() };
         if stop == Stop::Closed {
             model.close(log);
         }
@@ -334,7 +334,7 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
     [0, 2].into_iter().for_each(|index| fs::remove_file(&logs[index]).unwrap());
     let log = model.recover().unwrap().0;
     assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (offsets[0].end, &offsets[1..]));
-    model.past.replicated_in = Some(9);
+    model.past.is_replicated = true;
     let log = model.recover().unwrap().0;
     assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (0, &offsets[..]));
 

@@ -86,6 +86,13 @@ impl Losses {
         self.reset = Some(reset);
     }
 
+    /// Forgets the ranges that no replica has damage in any more, since later damage there may be worth a repair.
+    pub fn keep_given_up(&mut self, damaged: impl Iterator<Item = Range<i64>> + Clone) {
+        self.given_up.retain(|range| {
+            damaged.clone().any(|offsets| offsets.start < range.end && range.start < offsets.end)
+        });
+    }
+
     pub fn give_up(&mut self, offsets: Range<i64>) {
         if !self.has_given_up(&offsets) {
             self.given_up.push(offsets);

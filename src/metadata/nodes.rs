@@ -55,7 +55,7 @@ impl Damage {
         self.0.is_empty()
     }
 
-    pub fn of(&self, partition: PartitionId) -> impl Iterator<Item = Range<i64>> {
+    pub fn of(&self, partition: PartitionId) -> impl Iterator<Item = Range<i64>> + Clone {
         let all = (partition, i64::MIN, i64::MIN)..=(partition, i64::MAX, i64::MAX);
         self.0.range(all).map(|&(_, start, end)| start..end)
     }

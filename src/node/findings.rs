@@ -24,7 +24,8 @@ pub fn past_of(slot: Slot, stop: Stop, held: Option<Held>) -> Past {
     Past {
         stop,
         held: held.filter(|held| !state.losses.reset().is_some_and(|reset| is_given_up(held, reset))),
-        replicated_in: (state.replicas.len() > 1).then_some(state.leader_epoch),
+        is_replicated: state.replicas.len() > 1,
+        leader_epoch: Some(state.leader_epoch),
     }
 }
 

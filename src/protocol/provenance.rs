@@ -48,6 +48,12 @@ impl Provenance {
     pub(super) fn decode(mut reader: Reader) -> Result<Self, Malformed> {
         let (compacted_before, purged_before) = (reader.i64()?, reader.i64()?);
         let epochs = (0..reader.array_len()?).map(|_| Ok((reader.i32()?, reader.i64()?)));
-        Ok(Self { compacted_before, purged_before, epochs: epochs.collect::<Result<_, Malformed>>()? })
+        let epochs: SmallVec<[_; 1]> = epochs.collect::<Result<_, Malformed>>()?;
+        if !epochs.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1)
+            || epochs.first().is_some_and(|first| first.0 < 0)
+        {
+            return Err(Malformed("a log's leader epochs do not ascend"));
+        }
+        Ok(Self { compacted_before, purged_before, epochs })
     }
 }

@@ -24,6 +24,8 @@ impl Replica {
             ErrorCode::PolicyViolation
         } else if !(0..=self.high_watermark()).contains(&offset) {
             ErrorCode::OffsetOutOfRange
+        } else if self.replication.is_under_min_isr() {
+            ErrorCode::NotEnoughReplicas
         } else if self.failed {
             ErrorCode::KafkaStorageError
         } else {
@@ -44,6 +46,8 @@ impl Replica {
         for deletion in std::mem::take(&mut self.deletions) {
             let answer = match deletion.start_offset {
                 _ if !self.replication.is_leader() => Err(ErrorCode::NotLeaderOrFollower),
+                // An eligible replica that has not heard of it would bring the records back.
+                _ if self.replication.is_under_min_isr() => Err(ErrorCode::NotEnoughReplicasAfterAppend),
                 offset if offset <= stored.min(followed) => Ok(offset),
                 offset if offset > stored && (self.failed || self.upkeep.resting) => {
                     Err(ErrorCode::KafkaStorageError)

@@ -42,7 +42,8 @@ impl Replica {
 
     #[inline]
     pub(super) fn note_what_it_holds(&mut self, services: &mut Services) {
-        if !self.noted.is_due && self.noted.offsets != self.held_offsets() && self.has_role() {
+        let is_due = !self.noted.is_due && self.noted.offsets != self.held_offsets() && self.has_role();
+        if is_due && services.catalog.image.verifies_logs() {
             self.noted.is_due = true;
             if services.notes.0.is_empty() {
                 services.after(NOTE_MS, Timer::Notes);
@@ -60,8 +61,7 @@ impl Shard {
             replica.noted = Noted { offsets: replica.held_offsets(), is_due: false };
             notes.extend(replica.duties.id.map(|id| (id, Some(replica.held(replica.syncs.synced())))));
         }
-        let catalog = &self.services.catalog;
-        let Some(lineage) = catalog.lineage.clone().filter(|_| catalog.image.verifies_logs()) else { return };
+        let Some(lineage) = self.services.catalog.lineage.clone() else { return };
         self.services.workers.background.run(move || {
             lineage.note(notes).unwrap_or_else(|error| tracing::warn!(target: "spool::repeated", "{error}"))
         });

@@ -18,11 +18,16 @@ const WINDOWS: usize = 4;
 pub(super) struct Isolation {
     windows: VecDeque<Window>,
     pub is_paging: bool,
+    /// The first offset of a transaction whose marker may be in a hole that the producer state lacks.
+    pub in_doubt_from: Option<i64>,
     /// What the running checkpoint makes obsolete.
     pub checkpoint_floor: i64,
 }
 
 impl Isolation {
+    pub fn new(in_doubt_from: Option<i64>) -> Self {
+        Self { in_doubt_from, ..Self::default() }
+    }
     pub fn forget_windows(&mut self) {
         self.windows.clear();
     }
@@ -32,7 +37,11 @@ impl Replica {
     #[inline]
     pub(super) fn last_stable_offset(&self) -> i64 {
         let high_watermark = self.high_watermark();
-        self.producers.stable_offset(high_watermark).max(self.log.start_offset()).min(high_watermark)
+        let stable = self
+            .producers
+            .stable_offset(high_watermark)
+            .min(self.isolation.in_doubt_from.unwrap_or(i64::MAX));
+        stable.max(self.log.start_offset()).min(high_watermark)
     }
 
     /// No record is left of a transaction whose marker lies before this, and its marker may be gone too.

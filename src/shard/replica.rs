@@ -58,7 +58,17 @@ pub(super) struct Replica {
 
 impl Replica {
     pub fn new(
-        StoredPartition { key, settings, log, mut derived, stored_watermark, failed, held, .. }: StoredPartition,
+        StoredPartition {
+            key,
+            settings,
+            log,
+            mut derived,
+            stored_watermark,
+            failed,
+            held,
+            in_doubt_from,
+            ..
+        }: StoredPartition,
     ) -> Self {
         let replication =
             Replication::new(derived.epochs, log.end_offset(), stored_watermark.max(log.start_offset()));
@@ -74,7 +84,7 @@ impl Replica {
             log,
             producers: derived.producers,
             aborted: derived.aborted,
-            isolation: Isolation::default(),
+            isolation: Isolation::new(in_doubt_from),
             duties: Duties::new(replication.high_watermark(), stored_watermark.max(0)),
             replication,
             feeds: Feeds::default(),
@@ -202,6 +212,7 @@ impl Replica {
                 held,
                 id,
                 shortfall: None,
+                in_doubt_from: None,
             });
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::PartitionKey;
 use crate::config::TopicSettings;
 use crate::log::{self, AbortIndex, Condition, Disk, Log, LogError, Replay};
-use crate::log::{Held, Past, Recovered, Stop};
+use crate::log::{Held, Past, Recovered, Stop, Watermark};
 use crate::metadata::{LogPoint, PartitionId};
 use crate::partition::{LeaderEpochs, Producers};
 use crate::protocol::batch::BatchHeader;
@@ -30,6 +30,7 @@ pub struct StoredPartition {
     /// Once it has been on a shard.
     pub id: Option<PartitionId>,
     pub shortfall: Option<Shortfall>,
+    pub(super) in_doubt_from: Option<i64>,
 }
 
 /// A log that is found at start to end too soon.
@@ -90,11 +91,13 @@ pub(super) struct Recovering {
     now: i64,
     /// While every batch agrees with them. They also have the ends that lie in gaps.
     preferred_epochs: Option<LeaderEpochs>,
+    /// The first offset of the transactions that were open at a gap in the offsets.
+    open_at_gap: Option<i64>,
 }
 
 impl Recovering {
     pub fn new() -> Self {
-        Self { derived: Derived::default(), now: wall_clock_ms(), preferred_epochs: None }
+        Self { derived: Derived::default(), now: wall_clock_ms(), preferred_epochs: None, open_at_gap: None }
     }
 
     /// For a log whose leader epochs were known before.
@@ -115,6 +118,9 @@ impl Replay for Recovering {
     fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
         self.preferred_epochs.take_if(|epochs| epochs.at(batch.base_offset) != Some(batch.leader_epoch));
         let Derived { producers, aborted, epochs, log_end } = &mut self.derived;
+        if let Some(end) = log_end.filter(|end| *end < batch.base_offset && self.open_at_gap.is_none()) {
+            self.open_at_gap = Some(producers.stable_offset(i64::MAX)).filter(|from| *from < end);
+        }
         producers.record(batch, marker, self.now).into_iter().for_each(|one| aborted.push(one));
         epochs.record(batch.leader_epoch, log_end.replace(batch.next_offset()).unwrap_or(batch.base_offset));
     }
@@ -137,12 +143,12 @@ impl StoredPartition {
         past: Past,
     ) -> Result<(Self, u64), LogError> {
         let mut replay = Recovering::new();
-        let Recovered { mut log, scanned, has_lost_its_end, had_torn_tail } =
+        let Recovered { mut log, watermark, scanned, has_lost_its_end, had_torn_tail } =
             log::recover(dir, &settings, past, &mut replay)?;
         let (mut derived, end) = (replay.derived, log.end_offset());
         derived.aborted.forget_before(log.start_offset().max(log.clean_offset()), dir);
         derived.aborted.remove_strays(dir)?;
-        let stored_watermark = log::stored_watermark(dir)?.unwrap_or(-1);
+        let mut stored_watermark = watermark.map_or(-1, |watermark| watermark.offset);
         // Where the epochs are in doubt, the length has to do.
         let has_epoch = |point: &LogPoint| {
             let is_exact =
@@ -157,12 +163,21 @@ impl StoredPartition {
         // A tail that looks torn may be damaged instead, which only other replicas can tell.
         let is_suspect =
             (had_torn_tail && past.stop != Stop::Unknown) || (settings.syncs && stored_watermark > end);
-        let is_short =
-            committed.is_some() || has_lost_its_end || (is_suspect && past.replicated_in.is_some());
-        // The folder may be a copy from before a DeleteRecords.
-        if let Some(held) = past.held.filter(|_| !is_short) {
+        let is_short = committed.is_some() || has_lost_its_end || (is_suspect && past.is_replicated);
+        // A replica may call committed only what it has in the right epoch.
+        let marked =
+            watermark.and_then(|Watermark { offset, epoch }| Some(LogPoint { epoch: epoch?, offset }));
+        if [marked, held].iter().flatten().any(|point| point.offset <= end && !has_epoch(point)) {
+            stored_watermark = -1;
+        }
+        if let Some(first) = log.damaged_offsets().first().filter(|_| log.is_state_partial()) {
+            stored_watermark = stored_watermark.min(first.start);
+        }
+        // The folder may be a copy from before a DeleteRecords. An operator who restores a sole one wants it as it is.
+        if let Some(held) = past.held.filter(|_| past.is_replicated || !is_short) {
             log.delete_before(held.start_offset.min(end));
         }
+        let in_doubt_from = replay.open_at_gap.filter(|_| log.is_state_partial());
         let (held, shortfall) = (past.held, is_short.then_some(Shortfall { committed }));
         Ok((
             Self {
@@ -176,6 +191,7 @@ impl StoredPartition {
                 held,
                 id: None,
                 shortfall,
+                in_doubt_from,
             },
             scanned,
         ))
@@ -210,7 +226,8 @@ impl StoredPartition {
             return Ok(());
         }
         if let Some(offset) = self.high_watermark.filter(|offset| *offset != self.stored_watermark)
-            && let Err(error) = self.log.watermark_job(offset)()
+            && let Err(error) =
+                self.log.watermark_job(Watermark { offset, epoch: self.derived.epochs.at(offset - 1) })()
         {
             tracing::warn!("{error}");
         }

@@ -123,6 +123,9 @@ impl Replica {
             JobDone::Rolled(outcome) => {
                 let outcome = outcome.map(|rolled| self.take_rolled(rolled, services));
                 self.upkeep.wants_roll = false;
+                if outcome.is_err() && self.log.active_has_holes() {
+                    self.rest_from_repair(services);
+                }
                 self.prepared(outcome, services);
             }
             JobDone::Trimmed(outcome) => {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::compaction::{EAGER, churn};
-use crate::replication::{SHORT_POLLS, patient, stored};
+use crate::replication::{SHORT_POLLS, patient, stored, write};
 use crate::stale_replicas::{await_leading, make_leader};
 use crate::support::*;
 
@@ -222,4 +222,98 @@ fn damage_in_a_sole_copy_blocks_only_its_offsets() {
             broker.stop();
         }
     }
+}
+
+#[test]
+fn a_truncation_keeps_the_good_records_after_a_hole() {
+    let mut cluster = patient(&[2, 3], &[SHORT_POLLS, NO_SCRUB]);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    cluster.client(2).fill(&topic, 0, 6, 100);
+    // Only the first of these can be in a reply to the follower.
+    cluster.freeze(3);
+    (0..3).for_each(|seed| write(&mut cluster.client(2), &topic, &Batch::of([noise(seed, 100)])));
+    cluster.kill(2);
+    cluster.thaw(3);
+    cluster.await_isr(&topic, 0, &[3]);
+    await_leading(&cluster, &topic, 3);
+    let mut sent = cluster.client(3).read_values(&topic, 0);
+    sent.extend(cluster.client(3).fill(&topic, 0, 5, 100));
+    cluster.stop(3);
+    for (id, batch) in [(2, 1), (3, 4)] {
+        remove_journals(&cluster.setup(id).data());
+        flip_byte(&segment(cluster.setup(id), &topic, 0), batch * BATCH + 100);
+    }
+    cluster.start_nodes(&[3, 2]);
+    wait_until("both are repaired", || {
+        [2, 3].iter().all(|id| cluster.node(*id).stderr().contains("has no damage any more"))
+    });
+    make_leader(&cluster, &topic, &[2, 3]);
+    assert!(cluster.client(2).read_values(&topic, 0) == sent);
+}
+
+#[test]
+fn a_flipped_epoch_in_the_last_batch_disputes_nothing() {
+    let mut cluster = patient(&ALL, &[SHORT_POLLS, NO_SCRUB]);
+    let topic = cluster.create("t", &[&ALL], &[]);
+    cluster.client(2).fill(&topic, 0, 5, 100);
+    let (whole, folder) = (stored(&cluster, 2, &topic, 0).unwrap(), cluster.setup(2).folder(&topic, 0));
+    wait_until("the watermark is stored", || {
+        fs::read(folder.join("spool.watermark")).is_ok_and(|bytes| bytes.get(13) == Some(&5))
+    });
+    cluster.kill(2);
+    let leader = cluster.await_partition(&topic, 0, "another leads", |it| it.isr == [3, 4]);
+    remove_journals(&cluster.setup(2).data());
+    rot(&segment(cluster.setup(2), &topic, 0), 4 * BATCH + EPOCH_AT + 3, 0);
+    cluster.start_nodes(&[2]);
+    await_repair(&cluster, &topic, &whole);
+    assert_eq!(cluster.client(3).placement(&topic, 0).unwrap().leader_epoch, leader.leader_epoch);
+}
+
+#[test]
+fn a_sole_copy_does_not_take_its_damaged_last_batch_for_a_torn_write() {
+    for position in [EPOCH_AT, 100] {
+        let broker = Broker::start(&["spool.sync=background"]);
+        let topic = broker.client().create("t", 1, &[]);
+        broker.client().fill(&topic, 0, 3, 100);
+        let setup = broker.kill();
+        rot(&segment(&setup, &topic, 0), 2 * BATCH + position, 5);
+        let broker = setup.start();
+        broker.expect_log(&["the offsets 2 to 2 cannot be read"]);
+        let later = broker.client().fill(&topic, 0, 2, 100);
+        let broker = broker.stop().start();
+        assert!(values(records(&broker.client().fetch(&topic, 0, 3))) == later);
+    }
+}
+
+#[test]
+fn a_marker_that_is_given_up_commits_no_aborted_record() {
+    // After a kill the state lacks the marker too.
+    for is_killed in [false, true] {
+        let broker = Broker::start(&["transaction.state.log.num.partitions=1"]);
+        let topic = broker.client().create("t", 1, &["spool.sync=background"]);
+        let mut transactor = Transactor::start(&broker, "tx", false);
+        for (value, commits) in [("aborted", false), ("committed", true)] {
+            transactor.write(&topic, 0, value);
+            transactor.end(commits);
+        }
+        transactor.await_state("CompleteCommit");
+        let setup = if is_killed { broker.kill() } else { broker.stop() };
+        let path = segment(&setup, &topic, 0);
+        flip_byte(&path, split_batches(&fs::read(&path).unwrap())[1].position + HEADER_BYTES + 5);
+        let broker = setup.start();
+        assert_eq!(broker.client().stable_offset(&topic, 0), if is_killed { 0 } else { 4 });
+        accept_loss(&broker);
+        broker.expect_log(&["t-0 has no damage any more"]);
+        assert_eq!(broker.client().read_committed(&topic, 0), ["committed"]);
+        let setup = broker.stop();
+        fs::remove_file(setup.folder(&topic, 0).join("spool.checkpoint")).unwrap();
+        assert_eq!(setup.start().client().read_committed(&topic, 0), ["committed"]);
+    }
+}
+
+#[track_caller]
+fn accept_loss(broker: &Broker) {
+    let arguments = ["cluster", "accept-loss", "--bootstrap-server", &broker.address().to_string()];
+    let output = spool_command().args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

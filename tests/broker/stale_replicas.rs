@@ -334,3 +334,18 @@ fn what_delete_records_removed_stays_gone_without_a_sound_checkpoint() {
         assert_eq!([EARLIEST, LATEST].map(|time| broker.client().offset(&topic, 0, time)), [4, 7]);
     }
 }
+
+#[test]
+fn records_are_deleted_only_while_no_eligible_replica_could_bring_them_back() {
+    let mut cluster = patient(&[2, 3], &["min.insync.replicas=2"]);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    cluster.client(2).fill(&topic, 0, 6, 100);
+    assert_eq!(delete_before(&mut cluster.client(2), &topic, 2, FOR_EVER_MS), (0, 2));
+    cluster.kill(3);
+    cluster.await_isr(&topic, 0, &[2]);
+    assert_eq!(delete_before(&mut cluster.client(2), &topic, 4, FOR_EVER_MS).0, code::NOT_ENOUGH_REPLICAS);
+    cluster.kill(2);
+    cluster.start_nodes(&[3]);
+    cluster.await_isr(&topic, 0, &[3]);
+    assert_eq!(cluster.client(3).offset(&topic, 0, EARLIEST), 2);
+}

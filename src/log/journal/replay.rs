@@ -19,7 +19,7 @@ use crate::log::directory::DataDir;
 use crate::log::disk::Condition;
 use crate::log::error::{Context, LogError, optional};
 use crate::log::scan::scan_on;
-use crate::log::segment::{MAX_INDEX_INTERVAL, Segment, Summary};
+use crate::log::segment::{MAX_INDEX_INTERVAL, Segment};
 use crate::log::{files, stored};
 use crate::protocol::batch;
 use crate::protocol::wire::{Malformed, Reader};

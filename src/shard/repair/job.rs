@@ -14,6 +14,8 @@ use crate::log::{Compacted, LogError, RepairDraft, RepairPlan, Replacement, Segm
 use crate::metadata::Losses;
 use crate::partition::LeaderEpochs;
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::marker::Marker;
+use crate::runtime::wall_clock_ms;
 
 pub enum RepairReport {
     /// Without `keeps_state`, it has other batches than those that the replica's state follows from.
@@ -48,11 +50,15 @@ impl From<LogError> for Failure {
     }
 }
 
+pub type MarkersFor = dyn Fn(&Range<i64>) -> Result<Vec<Marker>, LogError> + Send;
+
 pub struct Repair {
     pub plan: RepairPlan,
     pub epochs: LeaderEpochs,
-    /// The epochs also have those of the batches in the holes.
-    pub trusts_epochs: bool,
+    /// The replica's state, and so the epochs, also follow from the batches in the holes.
+    pub is_state_whole: bool,
+    /// Gives the markers that take the place of records which are given up.
+    pub markers_for: Box<MarkersFor>,
     pub losses: Losses,
     pub report: Box<dyn Fn(RepairReport) + Send>,
 }
@@ -63,6 +69,7 @@ struct Filled<'a> {
     /// The last peer, and how far any was compacted.
     source: Option<(i32, Compacted)>,
     has_given_up: bool,
+    has_new_markers: bool,
 }
 
 /// Why a draft could not be made.
@@ -86,7 +93,7 @@ impl From<Unfilled> for Failure {
             Unfilled::Missed(offset, Miss::Damaged) => {
                 Self::Unavailable(format!("offset {offset} is damaged elsewhere too"))
             }
-            Unfilled::Missed(offset, Miss::Other(why)) => {
+            Unfilled::Missed(offset, Miss::Unreachable(why) | Miss::Other(why)) => {
                 Self::Unavailable(format!("offset {offset} cannot be copied ({why})"))
             }
             Unfilled::Misfit => Self::Unavailable("the other replicas have other batches there".to_owned()),
@@ -133,8 +140,12 @@ impl Repair {
             })
         };
         match self.fill_holes(segment, peers) {
-            Ok(filled) if filled.draft.is_identical() || !is_compacted(filled.source) => {
-                return self.swap(filled, true).map(|()| 1);
+            // With a partial state, an earlier repair may have begun to copy the log.
+            Ok(filled)
+                if (filled.draft.is_identical() && self.is_state_whole) || !is_compacted(filled.source) =>
+            {
+                let keeps_state = !filled.has_new_markers;
+                return self.swap(filled, keeps_state).map(|()| 1);
             }
             Ok(filled) if filled.has_given_up => return self.swap(filled, false).map(|()| 1),
             Ok(filled) => source = filled.source,
@@ -159,10 +170,15 @@ impl Repair {
     ) -> Result<Option<usize>, Failure> {
         let purged_before = theirs.or(self.plan.compacted).purged_before;
         let mut others = Vec::new();
-        if damaged.offsets().start < purged_before {
+        if damaged.offsets().start.max(self.plan.start_offset) < purged_before {
             if self.plan.segments.last().is_some_and(|last| last.offsets().end < purged_before) {
                 return Err(Failure::NeedsRoll);
             }
+            // A peer that is behind must not be begun with.
+            match self.fetch(peers, (purged_before - 1).max(self.plan.start_offset), Some(peer)) {
+                Err(Unfilled::Missed(_, Miss::Damaged)) => return Ok(None),
+                outcome => outcome?,
+            };
             let is_concerned = |other: &&SegmentToRepair| {
                 other.offsets().start < purged_before && other.offsets() != damaged.offsets()
             };
@@ -180,7 +196,12 @@ impl Repair {
     }
 
     fn begin(&self, segment: &SegmentToRepair) -> Result<Filled<'_>, LogError> {
-        Ok(Filled { draft: self.plan.begin(segment)?, source: None, has_given_up: false })
+        Ok(Filled {
+            draft: self.plan.begin(segment)?,
+            source: None,
+            has_given_up: false,
+            has_new_markers: false,
+        })
     }
 
     fn fill_holes(&self, segment: &SegmentToRepair, peers: &mut Peers) -> Result<Filled<'_>, Unfilled> {
@@ -195,7 +216,9 @@ impl Repair {
 
     fn fetch(&self, peers: &mut Peers, offset: i64, only: Option<i32>) -> Result<Fetched, Unfilled> {
         let known_epoch = |offset| {
-            self.epochs.at(offset).filter(|_| self.trusts_epochs && offset >= self.plan.compacted.gaps_before)
+            self.epochs
+                .at(offset)
+                .filter(|_| self.is_state_whole && offset >= self.plan.compacted.gaps_before)
         };
         let is_fit = |batch: &BatchHeader| {
             known_epoch(batch.base_offset).is_none_or(|epoch| epoch == batch.leader_epoch)
@@ -213,8 +236,10 @@ impl Repair {
         let mut next = offsets.start.max(self.plan.start_offset);
         while next < offsets.end {
             let fetched = match self.fetch(peers, next, only) {
-                Err(_) if self.losses.has_given_up(&offsets) => {
-                    filled.has_given_up = true;
+                Err(Unfilled::Missed(_, miss))
+                    if self.losses.has_given_up(&offsets) && !matches!(miss, Miss::Unreachable(_)) =>
+                {
+                    self.give_up(filled, &offsets)?;
                     break;
                 }
                 fetched => fetched?,
@@ -233,8 +258,29 @@ impl Repair {
             }
         }
         if filled.draft.end_offset() < offsets.end {
-            let epoch = self.epochs.at(offsets.end - 1).unwrap_or(0).max(filled.draft.epoch());
+            let epoch = self.epoch_for(offsets.end - 1, &filled.draft);
             filled.draft.append(&BatchHeader::filler(offsets.end, epoch), &[])?;
+        }
+        Ok(())
+    }
+
+    fn epoch_for(&self, offset: i64, draft: &RepairDraft) -> i32 {
+        self.epochs.at(offset).unwrap_or(0).max(draft.epoch())
+    }
+
+    fn give_up(&self, filled: &mut Filled, offsets: &Range<i64>) -> Result<(), LogError> {
+        filled.has_given_up = true;
+        for (base_offset, marker) in
+            (filled.draft.end_offset()..offsets.end).zip((self.markers_for)(offsets)?)
+        {
+            let batch = marker.batch(wall_clock_ms());
+            let header = BatchHeader {
+                base_offset,
+                leader_epoch: self.epoch_for(base_offset, &filled.draft),
+                ..batch.header
+            };
+            filled.draft.append(&header, batch.body())?;
+            filled.has_new_markers = true;
         }
         Ok(())
     }

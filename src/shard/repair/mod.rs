@@ -7,9 +7,11 @@
 //! |---|---|
 //! | `scrub.rs` | Looks for damage in the background |
 //! | `job.rs` | Builds the segments that replace damaged ones |
+//! | `markers.rs` | Ends the transactions that records which are given up leave open |
 //! | `peers.rs` | Fetches their batches from the other replicas |
 
 mod job;
+mod markers;
 mod peers;
 mod scrub;
 
@@ -193,7 +195,8 @@ impl Replica {
         let repair = Repair {
             plan: self.log.repair_plan(&self.settings),
             epochs: self.replication.epochs().clone(),
-            trusts_epochs: !self.log.is_state_partial(),
+            is_state_whole: !self.log.is_state_partial(),
+            markers_for: self.markers_job(),
             losses: state.losses.clone(),
             report: Box::new(move |report| {
                 let done = super::Command::JobDone(key, Box::new(JobDone::Repair(report)));
@@ -257,7 +260,7 @@ impl Replica {
         self.rest_from_repair(services);
     }
 
-    fn rest_from_repair(&mut self, services: &mut Services) {
+    pub(super) fn rest_from_repair(&mut self, services: &mut Services) {
         self.damage.is_resting = true;
         services.after(RETRY_MS, Timer::Repair(self.key));
     }
@@ -286,6 +289,7 @@ impl Replica {
                 self.producers.committed_to(self.high_watermark());
                 self.replication.replace_epochs(derived.epochs);
                 self.isolation.forget_windows();
+                self.isolation.in_doubt_from = None;
                 self.log.state_is_whole(self.snapshot());
                 self.retry_parked(services);
             }

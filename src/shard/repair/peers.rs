@@ -42,6 +42,8 @@ pub enum Miss {
     /// Retention or DeleteRecords has removed the records before this offset.
     Deleted(i64),
     Damaged,
+    /// It is running, and so may have the records.
+    Unreachable(String),
     Other(String),
 }
 
@@ -74,7 +76,7 @@ impl Peers {
             }
             match self.fetch_from(index, offset, &is_fit) {
                 Ok(fetched) => return Ok(fetched),
-                Err(_) if matches!(miss, Miss::Deleted(_)) => {}
+                Err(_) if matches!(miss, Miss::Deleted(_) | Miss::Unreachable(_)) => {}
                 Err(another) => miss = another,
             }
         }
@@ -89,7 +91,9 @@ impl Peers {
     ) -> Result<Fetched, Miss> {
         let id = self.all[index].id;
         let failed = |why: &dyn std::fmt::Display| Miss::Other(format!("broker {id}: {why}"));
-        let frame = self.call(index, offset, false).map_err(|error| failed(&error))?;
+        let frame = self
+            .call(index, offset, false)
+            .map_err(|error| Miss::Unreachable(format!("broker {id}: {error}")))?;
         let mut found = None;
         let reply =
             ReplicaReply::parse(&frame).and_then(|reply| reply.each_partition(|told| found = Some(told)));

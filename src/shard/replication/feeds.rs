@@ -17,7 +17,11 @@ use crate::shard::services::Services;
 use crate::shard::{Answer, Asker, Fed, FeedRequest};
 
 #[derive(Default)]
-pub struct Feeds(Vec<Feed>);
+pub struct Feeds {
+    open: Vec<Feed>,
+    /// For each follower, its broker epoch and the log start that it was last hurried to hear of.
+    urged: Vec<(i32, i64, i64)>,
+}
 
 struct Feed {
     asker: Asker,
@@ -31,11 +35,22 @@ struct Feed {
 
 impl Feeds {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.open.is_empty()
+    }
+
+    /// Returns whether that start is news to the follower, which tells its own only once it has stored it.
+    fn urge(&mut self, fetch: &FollowerFetch, log_start: i64) -> bool {
+        let entry = (fetch.follower, fetch.broker_epoch, log_start);
+        let is_news = !self.urged.contains(&entry);
+        if is_news && fetch.position.leader_epoch != FOR_REPAIR {
+            self.urged.retain(|(follower, ..)| *follower != fetch.follower);
+            self.urged.push(entry);
+        }
+        is_news
     }
 
     pub fn next_wake(&self) -> Option<i64> {
-        self.0.iter().filter_map(|feed| feed.throttled_until).min()
+        self.open.iter().filter_map(|feed| feed.throttled_until).min()
     }
 }
 
@@ -64,7 +79,7 @@ impl Replica {
         }
         // A request of a connection that the follower has given up may come after one of the next.
         let kind = |fetch: &FollowerFetch| (fetch.follower, fetch.position.leader_epoch == FOR_REPAIR);
-        for old in self.feeds.0.extract_if(.., |old| kind(&old.request.fetch) == kind(fetch)) {
+        for old in self.feeds.open.extract_if(.., |old| kind(&old.request.fetch) == kind(fetch)) {
             if (old.asker.shard, old.asker.connection) != (asker.shard, asker.connection) {
                 services
                     .postman
@@ -72,7 +87,7 @@ impl Replica {
             }
         }
         let seen_end = fetch.position.offset;
-        self.feeds.0.push(Feed { asker, request, told: None, seen_end, throttled_until: None });
+        self.feeds.open.push(Feed { asker, request, told: None, seen_end, throttled_until: None });
         self.announce(None, services);
     }
 
@@ -85,13 +100,14 @@ impl Replica {
     }
 
     pub(in crate::shard) fn refuse_feeds(&mut self, code: ErrorCode, services: &mut Services) {
-        for feed in self.feeds.0.drain(..) {
+        self.feeds.urged.clear();
+        for feed in self.feeds.open.drain(..) {
             services.postman.answer(feed.asker, Answer::Fed(self.key, Fed::Refused(code)));
         }
     }
 
     pub(in crate::shard) fn serve_feeds(&mut self, written: Option<&(i64, Bytes)>, services: &mut Services) {
-        let mut feeds = std::mem::take(&mut self.feeds.0);
+        let mut feeds = std::mem::take(&mut self.feeds.open);
         feeds.retain_mut(|feed| {
             let Some(fed) = self.news_for(feed, written, services) else { return true };
             let stays = matches!(&fed, Fed::Served { outcome, .. }
@@ -99,7 +115,7 @@ impl Replica {
             services.postman.answer(feed.asker, Answer::Fed(self.key, fed));
             stays
         });
-        self.feeds.0 = feeds;
+        self.feeds.open = feeds;
     }
 
     fn news_for(
@@ -149,7 +165,8 @@ impl Replica {
             return None;
         }
         // The watermark can wait for the next records, unless consumers read from followers.
-        let is_urgent = log_start > fetch.log_start || services.settings.replication.selects_by_rack;
+        let is_urgent = (log_start > fetch.log_start && self.feeds.urge(&fetch, log_start))
+            || services.settings.replication.selects_by_rack;
         let provenance = self.provenance(offset, services);
         Some(Fed::Served { outcome: self.outcome(records, recent), is_urgent, provenance })
     }

@@ -68,6 +68,8 @@ pub struct Following {
     pub compacted: Compacted,
     /// The leader has yet to hear that its last batches were damaged.
     found_damage: bool,
+    /// The stored start of the log, as its last fetch had it. DeleteRecords waits for that.
+    told_start: i64,
     cutting: Cutting,
 }
 
@@ -130,6 +132,8 @@ impl Replica {
         }
         if self.replication.wanted_log_start() > self.log.start_offset() {
             self.log.delete_before(self.replication.wanted_log_start());
+        }
+        if self.log.stored_start_offset() > self.following.told_start {
             self.following.ask_again();
         }
         // Its fetch tells the leader that it has synced all before the offset.
@@ -157,13 +161,14 @@ impl Replica {
             return None;
         }
         let position @ FetchPosition { leader_epoch, offset, last_epoch } = self.replication.fetch_position();
-        self.following.phase = Phase::Asked { request, position };
+        (self.following.phase, self.following.told_start) =
+            (Phase::Asked { request, position }, self.log.stored_start_offset());
         Some(Asked {
             partition: self.duties.id?,
             leader_epoch,
             offset,
             last_epoch,
-            log_start: self.log.start_offset(),
+            log_start: self.following.told_start,
             found_damage: std::mem::take(&mut self.following.found_damage),
         })
     }
@@ -360,6 +365,7 @@ impl Replica {
                     self.replication.truncated(end)
                 }
                 self.isolation.forget_windows();
+                self.isolation.in_doubt_from.take_if(|_| !self.log.is_state_partial());
                 self.note_open(self.log.active_base_offset(), services);
                 services.metrics.truncations.add(1);
             }

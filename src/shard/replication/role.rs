@@ -8,6 +8,7 @@ use bytes::Bytes;
 use crate::config::throttled_sides;
 use crate::controller::is_internal_topic;
 use crate::log::LogError;
+use crate::log::Watermark;
 use crate::metadata::NO_LEADER;
 use crate::metadata::{IsrProposal, PartitionId};
 use crate::partition::Standing;
@@ -351,7 +352,10 @@ impl Replica {
                 || high_watermark < duties.stored_watermark)
         {
             (duties.store_at, duties.is_storing) = (None, true);
-            let job = self.log.watermark_job(high_watermark);
+            let job = self.log.watermark_job(Watermark {
+                offset: high_watermark,
+                epoch: self.replication.epochs().at(high_watermark - 1),
+            });
             services.run_in_background(self.key, move || JobDone::WatermarkStored(job()));
         }
     }
