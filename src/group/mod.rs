@@ -16,6 +16,7 @@ mod outline;
 mod pending;
 mod record;
 mod request;
+mod rewind;
 #[cfg(test)]
 mod simulation;
 mod step;

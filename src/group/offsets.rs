@@ -1,5 +1,6 @@
 //! Committed offsets: committing, fetching, deleting and expiry.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Included, Unbounded};
 
@@ -16,18 +17,18 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
-use super::Surroundings;
 use super::classic::State;
 use super::coordinator::{Group, Membership};
 use super::pending::Pending;
 use super::request::commit_reply;
+use super::rewind::losses_of;
 use super::step::Step;
 use super::{MAX_CHANGE_BYTES, code_of, text};
-use crate::metadata::{Image, Operation};
+use crate::metadata::{Image, Losses, Operation};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Committed {
     pub offset: i64,
     pub leader_epoch: i32,
@@ -37,6 +38,10 @@ pub(super) struct Committed {
     pub expires_at: Option<i64>,
     /// Nil where the record's version has no room for it.
     pub topic_id: Uuid,
+    /// The leader epoch that followed the partition's last loss of records before this commit.
+    pub after_loss: Option<i32>,
+    /// This coordinator has answered a fetch with an earlier offset. It is not stored.
+    pub was_rewound: Cell<bool>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -139,7 +144,7 @@ impl Offsets {
         &mut self,
         topic: &str,
         partition: &OffsetCommitRequestPartition,
-        retention_ms: i64,
+        request: &OffsetCommitRequest,
         producer: Option<Producer>,
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
@@ -156,13 +161,22 @@ impl Offsets {
         {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
+        let (losses, retention_ms) = (losses_of(around.image, topic, index), request.retention_time_ms);
+        let is_from_member = request.generation_id_or_member_epoch >= 0;
+        let repeated = old.filter(|old| {
+            is_from_member
+                && partition.committed_leader_epoch < 0
+                && old.is_repeated_by(partition.committed_offset, losses)
+        });
         let committed = Committed {
             offset: partition.committed_offset,
-            leader_epoch: partition.committed_leader_epoch,
+            leader_epoch: repeated.map_or(partition.committed_leader_epoch, |old| old.leader_epoch),
             metadata: metadata.into(),
             committed_at: around.now.wall_ms,
             expires_at: (retention_ms != -1).then(|| around.now.wall_ms.saturating_add(retention_ms)),
             topic_id,
+            after_loss: repeated.map_or(losses.and_then(Losses::last_epoch), |old| old.after_loss),
+            was_rewound: Cell::new(false),
         };
         match producer {
             None => self.store(topic, index, Some(committed), step),
@@ -179,6 +193,21 @@ impl Committed {
     /// Whether it was committed for the topic that now has this name.
     pub fn is_of(&self, topic: &str, image: &Image) -> bool {
         image.topic(topic).is_some_and(|topic| topic.id == self.topic_id || self.topic_id.is_nil())
+    }
+
+    /// The offset and the leader epoch that a fetch gets. One that was rewound has no epoch, since a consumer would
+    /// check the old one against the log and report a truncation.
+    fn position(&self, topic: &str, index: i32, step: &mut Step) -> (i64, i32) {
+        let Some(offset) = self.rewound(losses_of(step.around.image, topic, index)) else {
+            return (self.offset, self.leader_epoch);
+        };
+        if !self.was_rewound.replace(true) {
+            step.note(format_args!(
+                "goes back from offset {} to {offset} in {topic}-{index}, which has lost records that it had read",
+                self.offset
+            ));
+        }
+        (offset, -1)
     }
 }
 
@@ -234,9 +263,7 @@ impl Group {
         Ok(commit_reply(request, |topic, partition| {
             code_of(&match (step.around.check_topic(Operation::Read, topic), admitted) {
                 (denied @ Err(_), _) => denied,
-                (_, Ok(())) => {
-                    self.offsets.commit(topic, partition, request.retention_time_ms, producer, step)
-                }
+                (_, Ok(())) => self.offsets.commit(topic, partition, request, producer, step),
                 (_, Err(code)) => {
                     topic_id(step.around.image, topic, partition.partition_index).and(Err(code))
                 }
@@ -249,9 +276,9 @@ impl Group {
         &self,
         request: &OffsetFetchRequestGroup,
         requires_stable: bool,
-        around: Surroundings,
+        step: &mut Step,
     ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
-        let image = around.image;
+        let (around, image) = (step.around, step.around.image);
         if let Membership::Consumers(consumers) = &self.membership
             && (request.member_id.is_some() || request.member_epoch >= 0)
         {
@@ -261,7 +288,7 @@ impl Group {
                 9,
             )?;
         }
-        let partition = |topic: &str, index: i32| {
+        let mut partition = |topic: &str, index: i32| {
             let reply = OffsetFetchResponsePartitions::default().with_partition_index(index);
             match self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image)) {
                 _ if around.check_topic(Operation::Describe, topic).is_err() => reply
@@ -273,13 +300,16 @@ impl Group {
                     .with_metadata(Some(text("")))
                     .with_error_code(ErrorCode::UnstableOffsetCommit.code()),
                 None => reply.with_committed_offset(-1).with_metadata(Some(text(""))),
-                Some(committed) => reply
-                    .with_committed_offset(committed.offset)
-                    .with_committed_leader_epoch(committed.leader_epoch)
-                    .with_metadata(Some(text(&committed.metadata))),
+                Some(committed) => {
+                    let (offset, leader_epoch) = committed.position(topic, index, step);
+                    reply
+                        .with_committed_offset(offset)
+                        .with_committed_leader_epoch(leader_epoch)
+                        .with_metadata(Some(text(&committed.metadata)))
+                }
             }
         };
-        let topic = |name: &str, indexes: &mut dyn Iterator<Item = &i32>| {
+        let mut topic = |name: &str, indexes: &mut dyn Iterator<Item = &i32>| {
             OffsetFetchResponseTopics::default()
                 .with_name(TopicName(text(name)))
                 .with_partitions(indexes.map(|index| partition(name, *index)).collect())

@@ -4,6 +4,7 @@ use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
 use super::coordinator::{Coordinator, Group, Membership};
+use super::rewind::losses_of;
 use crate::metadata::{Image, PartitionId};
 use crate::protocol::excerpt;
 
@@ -44,8 +45,9 @@ impl Coordinator {
             let mut offsets = group.offsets.starting_at(start);
             let mut taken = 0;
             for (topic, index, committed) in offsets.by_ref().take(*steps) {
+                let offset = committed.rewound(losses_of(image, topic, index)).unwrap_or(committed.offset);
                 let topic = image.topic(topic).filter(|_| committed.is_of(topic, image));
-                outline.offsets.extend(topic.map(|topic| ((topic.id, index), committed.offset)));
+                outline.offsets.extend(topic.map(|topic| ((topic.id, index), offset)));
                 taken += 1;
             }
             *steps = steps.saturating_sub(taken + GROUP_STEPS + outline.members / 4);

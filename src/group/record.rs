@@ -23,6 +23,9 @@ const TARGET_EPOCH: i16 = 6;
 const TARGET: i16 = 7;
 const PROGRESS: i16 = 8;
 
+/// spool's own tagged field of an offset: the loss that it came after, and its time of expiry or -1.
+const AFTER_LOSS_TAG: u32 = 10_000;
+
 /// `None` is a tombstone, here and in [`Change`].
 pub(super) enum Record<'a> {
     Offset(&'a str, i32, Option<Committed>),
@@ -87,8 +90,9 @@ impl Step<'_> {
             writer.string(topic.as_bytes());
             writer.i32(partition);
         };
-        // Only version 1 has a time of expiry.
-        let version = if committed.is_some_and(|committed| committed.expires_at.is_some()) { 1 } else { 4 };
+        // Only version 1 has a time of expiry, and it has no tagged fields.
+        let is_old = |committed: &Committed| committed.expires_at.is_some() && committed.after_loss.is_none();
+        let version = if committed.is_some_and(is_old) { 1 } else { 4 };
         self.store(OFFSET, names, version, committed, |writer, committed| {
             writer.i64(committed.offset);
             if version == 4 {
@@ -96,9 +100,14 @@ impl Step<'_> {
             }
             writer.string(committed.metadata.as_bytes());
             writer.i64(committed.committed_at);
-            match committed.expires_at {
-                Some(at) => writer.i64(at),
-                None => writer.one_tag(0, committed.topic_id.as_bytes()),
+            let topic_id = &committed.topic_id.as_bytes()[..];
+            match (committed.after_loss, committed.expires_at) {
+                (None, Some(at)) => writer.i64(at),
+                (None, None) => writer.one_tag(0, topic_id),
+                (Some(epoch), at) => {
+                    let own = [&epoch.to_be_bytes()[..], &at.unwrap_or(-1).to_be_bytes()].concat();
+                    writer.tags([(0, topic_id), (AFTER_LOSS_TAG, &own[..])].into_iter());
+                }
             }
         });
     }
@@ -299,14 +308,20 @@ fn read_bytes(reader: &mut Reader) -> Result<Bytes, Malformed> {
 }
 
 fn read_offset(reader: &mut Reader, version: i16) -> Result<Committed, Malformed> {
-    Ok(Committed {
+    let mut committed = Committed {
         offset: reader.i64()?,
         leader_epoch: if version >= 3 { reader.i32()? } else { -1 },
         metadata: reader.text()?.into(),
         committed_at: reader.i64()?,
         expires_at: if version == 1 { Some(reader.i64()?).filter(|at| *at != -1) } else { None },
-        topic_id: reader.tag(0)?.map_or(Ok(Uuid::nil()), |mut tag| tag.uuid())?,
-    })
+        ..Committed::default()
+    };
+    if let Some(mut own) = Reader::new(reader.rest(), reader.is_flexible()).tag(AFTER_LOSS_TAG)? {
+        committed.after_loss = Some(own.i32()?);
+        committed.expires_at = Some(own.i64()?).filter(|at| *at != -1);
+    }
+    committed.topic_id = reader.tag(0)?.map_or(Ok(Uuid::nil()), |mut tag| tag.uuid())?;
+    Ok(committed)
 }
 
 fn read_classic(reader: &mut Reader, version: i16) -> Result<Classic, Malformed> {
