@@ -92,6 +92,9 @@ tests:
       - {series: 'spool_disk_free_bytes{directory="roomy"}', values: 900-3x30}
       - {series: 'spool_offline_replicas{instance="bad"}', values: 1x30}
       - {series: 'spool_offline_replicas{instance="good"}', values: 0x30}
+      - {series: 'spool_damaged_replicas{instance="bad",shard="0"}', values: 0x30}
+      - {series: 'spool_damaged_replicas{instance="bad",shard="1"}', values: 0x15 1x14}
+      - {series: 'spool_damaged_replicas{instance="repairing"}', values: 0x25 1x4}
       - {series: 'spool_cleaner_stopped_partitions{instance="bad"}', values: 1x30}
       - {series: 'spool_cleaner_stopped_partitions{instance="good"}', values: 0x30}
     promql_expr_test:
@@ -103,6 +106,7 @@ tests:
           - {labels: '{alertname="SpoolDiskFillingUp",directory="low"}', value: 1}
           - {labels: '{alertname="SpoolDiskFillingUp",directory="fast"}', value: 1}
           - {labels: '{alertname="SpoolOfflineReplicas",instance="bad"}', value: 1}
+          - {labels: '{alertname="SpoolDamagedReplicas",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolCompactionStopped",instance="bad"}', value: 1}
 
   - name: load

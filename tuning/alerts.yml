@@ -107,6 +107,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot write {{ $value }} of its replicas."
+      - alert: SpoolDamagedReplicas
+        expr: sum by (job, instance) (spool_damaged_replicas) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} replicas on {{ $labels.instance }} have damage that has not been repaired."
       - alert: SpoolCompactionStopped
         expr: sum by (job, instance) (spool_cleaner_stopped_partitions) > 0
         labels: {severity: warning}

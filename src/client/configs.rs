@@ -11,6 +11,7 @@ use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, IncrementalAlte
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Client, Error, Need, Needing, Topic, check, text, unanswered};
+use crate::config::MinIsr;
 use crate::metadata::Operation;
 
 const SET: i8 = 0;
@@ -97,6 +98,16 @@ pub struct Setting {
     pub is_own: bool,
 }
 
+impl Setting {
+    /// For `min.insync.replicas`. Only spool has a default of 2, which holds for the partitions with three replicas.
+    pub fn as_min_isr(&self) -> Option<MinIsr> {
+        match self.value.as_ref()?.parse().ok()? {
+            2 if self.source == "default" => Some(MinIsr::Unset),
+            value => Some(MinIsr::Set(value)),
+        }
+    }
+}
+
 impl Client {
     /// Every setting of `resource`, by name.
     pub fn settings(&mut self, resource: &Resource) -> Result<Vec<Setting>, Error> {
@@ -135,11 +146,9 @@ impl Client {
     }
 
     /// `min.insync.replicas`, by topic.
-    pub fn min_isrs(&mut self, topics: &[Topic]) -> Result<BTreeMap<String, usize>, Error> {
+    pub fn min_isrs(&mut self, topics: &[Topic]) -> Result<BTreeMap<String, MinIsr>, Error> {
         let settings = self.topic_settings(topics, &["min.insync.replicas"])?.into_iter();
-        Ok(settings
-            .filter_map(|(topic, found)| Some((topic, found.first()?.value.as_ref()?.parse().ok()?)))
-            .collect())
+        Ok(settings.filter_map(|(topic, found)| Some((topic, found.first()?.as_min_isr()?))).collect())
     }
 
     /// Makes all of `changes` or none. One without a value removes the resource's own.

@@ -92,8 +92,7 @@ fn explain(code: ResponseError) -> Option<&'static str> {
             "session.timeout.ms is outside the broker's group.min.session.timeout.ms and its maximum"
         }
         ResponseError::LeaderNotAvailable => {
-            "no broker serves the partition; start the broker that holds it, or see its log for a missing \
-             or damaged directory of log.dirs"
+            "no broker serves the partition; `spool cluster status` says why, and what to do"
         }
         ResponseError::CoordinatorNotAvailable => {
             "no broker serves the group's partition of __consumer_offsets; find it with `spool topics \

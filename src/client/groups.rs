@@ -139,11 +139,20 @@ impl Client {
     }
 
     pub fn committed(&mut self, group: &str) -> Result<Offsets, Error> {
+        self.fetch_offsets(group, true)
+    }
+
+    /// As [`Self::committed`], even if an open transaction may yet change them.
+    pub fn committed_so_far(&mut self, group: &str) -> Result<Offsets, Error> {
+        self.fetch_offsets(group, false)
+    }
+
+    fn fetch_offsets(&mut self, group: &str, requires_stable: bool) -> Result<Offsets, Error> {
         let action = || format!("read the offsets of group {group}");
         let request = OffsetFetchRequest::default()
             .with_group_id(group_id(group))
             .with_topics(None)
-            .with_require_stable(true);
+            .with_require_stable(requires_stable);
         self.with_coordinator(group, |broker| {
             let (reply, mut offsets) = (broker.call(&request)?, Offsets::new());
             check(reply.error_code, None, action)?;

@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use super::{Client, Error, Need, Needing, check, ids, topic_name, unanswered};
 use crate::metadata::Operation;
+use crate::protocol::extension;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct TopicPartition {
@@ -57,8 +58,12 @@ pub type Moves = BTreeMap<TopicPartition, Move>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Election {
-    Preferred = 0,
-    Unclean = 1,
+    Preferred,
+    Unclean,
+    /// spool's own. It also gives up damaged records.
+    AcceptLoss {
+        keep: Option<i32>,
+    },
 }
 
 impl Client {
@@ -120,9 +125,15 @@ impl Client {
             TopicPartitions::default().with_topic(topic_name(name)).with_partitions(partitions)
         });
         let request = ElectLeadersRequest::default()
-            .with_election_type(election as i8)
             .with_timeout_ms(self.timeout_ms())
             .with_topic_partitions(Some(topics.collect()));
+        let request = match election {
+            Election::Preferred => request.with_election_type(0),
+            Election::Unclean => request.with_election_type(1),
+            Election::AcceptLoss { keep } => request
+                .with_election_type(extension::ACCEPT_LOSS)
+                .with_unknown_tagged_field(extension::TAG, keep.unwrap_or(-1).to_be_bytes().to_vec().into()),
+        };
         let reply = self.call_controller(&request)?;
         check(reply.error_code, None, || "elect leaders".to_owned())
             .needing(&[Need::Cluster(Operation::Alter)])?;

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, Del
 use uuid::Uuid;
 
 use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
+use crate::config::MinIsr;
 use crate::metadata::{Operation, id_text};
 
 /// A count of -1 asks for the broker's default.
@@ -46,9 +47,9 @@ pub struct Health {
 
 impl Partition {
     /// A replica that a move is adding is not missed, and a minimum above the replicas counts as all of them.
-    pub fn health(&self, moving: Option<&Move>, min_isr: Option<usize>) -> Health {
+    pub fn health(&self, moving: Option<&Move>, min_isr: Option<MinIsr>) -> Health {
         let replication_factor = moving.map_or(self.replicas.len(), |moving| moving.origin().len());
-        let least = min_isr.unwrap_or(1).min(replication_factor);
+        let least = min_isr.map_or(1, |setting| setting.of(replication_factor));
         Health {
             replication_factor,
             is_under_replicated: self.isr.len() < replication_factor,

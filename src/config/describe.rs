@@ -40,6 +40,18 @@ pub struct Described {
 }
 
 impl Described {
+    /// For a setting whose default depends on the cluster. `value` is in force, whatever has been stored.
+    pub fn with_default_in_force(mut self, value: usize) -> Self {
+        (self.value, self.source) = (Some(value.to_string()), Source::Default);
+        self.synonyms =
+            vec![Synonym { name: self.name.clone(), value: value.to_string(), source: self.source }];
+        self
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.source == Source::Default
+    }
+
     fn new(name: Cow<'static, str>, setting: &Setting, synonyms: Vec<Synonym>) -> Self {
         let (first, is_sensitive) = (synonyms.first(), matches!(setting.kind, Kind::Password));
         Self {

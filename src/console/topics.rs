@@ -300,7 +300,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
     let starts = reachable_offsets(client, topic, LogEnd::Earliest);
     let ends = reachable_offsets(client, topic, LogEnd::Latest);
     let min_isr = settings.iter().find(|setting| setting.name == "min.insync.replicas");
-    let min_isr = min_isr.and_then(|setting| setting.value.as_ref()?.parse().ok());
+    let min_isr = min_isr.and_then(|setting| setting.as_min_isr());
     let rows = topic.each_partition().map(|(at, partition)| PartitionRow {
         partition: at.partition,
         leader: partition.leader,

@@ -25,9 +25,12 @@ pub use brokers::Candidate;
 pub use partitions::Growth;
 pub use reassignment::Move;
 pub use settings::{Alteration, Resource};
-pub use topics::{COORDINATOR_TOPICS, NewTopic, Outline, TopicSelector, check_topic_name, is_internal_topic};
+pub use topics::{
+    COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, Outline, TopicSelector, check_topic_name,
+    is_internal_topic,
+};
 
-pub use verification::Outage;
+pub use verification::{Outage, OutageCause};
 
 use crate::config::{Level, Settings};
 use crate::metadata::{Acl, Image, Record};

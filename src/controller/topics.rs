@@ -14,7 +14,7 @@ use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 const MAX_NAME_LEN: usize = 249;
 /// Where neither the creator nor `default.replication.factor` names a number.
-const DEFAULT_REPLICAS: i16 = 3;
+pub const DEFAULT_REPLICAS: i16 = 3;
 
 /// The topics in which coordinators keep their state.
 pub const COORDINATOR_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];

@@ -107,8 +107,11 @@ impl Folder {
 
     /// Tells `visit` what the folder holds, in order, until it breaks.
     pub fn walk(&self, visit: &mut dyn FnMut(Event) -> ControlFlow<()>) -> ControlFlow<()> {
-        let checkpoint = match self.dir.as_deref().map(Checkpoint::read).transpose() {
-            Ok(checkpoint) => checkpoint.flatten(),
+        let checkpoint = match self.dir.as_deref().map_or(Ok(None), Checkpoint::read_either_copy) {
+            Ok(Some((checkpoint, Some(damage)))) => {
+                visit(Event::Fault(damage)).map_continue(|()| Some(checkpoint))?
+            }
+            Ok(read) => read.map(|(checkpoint, _)| checkpoint),
             Err(error) => visit(Event::Fault(error)).map_continue(|()| None)?,
         };
         let mut walk = Walk {

@@ -10,6 +10,7 @@ pub mod batch;
 pub mod compression;
 pub mod contents;
 pub mod errors;
+pub mod extension;
 pub mod fetch;
 pub mod frame;
 pub mod guard;

@@ -37,6 +37,7 @@ mod repair;
 mod replication;
 mod replication_logs;
 mod retention;
+mod rewinds;
 mod security;
 mod segments;
 mod settings;

@@ -115,3 +115,15 @@ fn a_mistake_that_would_open_too_much_or_show_a_password_is_refused() {
         assert!(!finished.errors.contains("hunter2"));
     }
 }
+
+#[test]
+fn the_report_needs_describe_on_the_cluster_and_accepting_a_loss_needs_alter() {
+    let (broker, alice) = (Secured::start(), ("alice", "secret"));
+    broker.admin("users create alice", "secret\n").text();
+    broker.run_as(alice, "cluster accept-loss", "").fails(1, "Describe on the cluster");
+    broker.admin("acls add --allow-principal User:alice --cluster --operation Describe", "").text();
+    assert_eq!(broker.run_as(alice, "cluster status --json", "").json()["feature_level"], 2);
+    broker.run_as(alice, "cluster accept-loss", "").fails(1, "Alter on the cluster");
+    broker.admin("acls add --allow-principal User:alice --cluster --operation Alter", "").text();
+    assert_eq!(broker.run_as(alice, "cluster accept-loss", "").text(), "Nothing was given up.\n");
+}

@@ -148,3 +148,18 @@ fn gaps_and_kafkas_padded_indexes_are_no_damage() {
     assert_says(&verified.text(), "records: 4  faults: 0");
     assert_says(&verified.errors, ".timeindex is missing");
 }
+
+#[test]
+fn damage_to_either_copy_in_a_checkpoint_is_named() {
+    let (_broker, folder) = stored();
+    let path = folder.join("spool.checkpoint");
+    let sound = fs::read(&path).unwrap();
+    for position in [sound.len() / 4, 3 * sound.len() / 4] {
+        let mut bytes = sound.clone();
+        bytes[position] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        let verified = run(&format!("log verify {}", folder.display()));
+        verified.fails(1, "faults found: 1");
+        assert_says(&String::from_utf8(verified.bytes).unwrap(), &format!("{} is damaged", path.display()));
+    }
+}

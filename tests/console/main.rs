@@ -8,6 +8,7 @@ mod consume;
 mod failover;
 mod groups;
 mod log;
+mod losses;
 mod moves;
 mod nodes;
 mod outages;
@@ -15,6 +16,7 @@ mod outages;
 #[path = "../broker/support/mod.rs"]
 mod processes;
 mod produce;
+mod status;
 mod support;
 mod topics;
 mod usage;

@@ -35,11 +35,14 @@ pub fn elect(
     let due = topics.iter().flat_map(Topic::each_partition).filter(|(at, partition)| {
         let is_content = match election {
             Election::Preferred => partition.leader == partition.replicas.first().copied(),
-            Election::Unclean => partition.leader.is_some(),
+            Election::Unclean | Election::AcceptLoss { .. } => partition.leader.is_some(),
         };
         !is_content && wanted(at)
     });
-    let due: Vec<TopicPartition> = due.map(|(at, _)| at).collect();
+    hold(client, election, due.map(|(at, _)| at).collect())
+}
+
+pub fn hold(client: &mut Client, election: Election, due: Vec<TopicPartition>) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     if due.is_empty() {
         return Ok(outcome);

@@ -1,6 +1,8 @@
-//! `spool cluster`: its flags. It needs only Kafka's admin requests, which any broker takes.
+//! `spool cluster`: its flags. All but `accept-loss` need only Kafka's admin requests, which any broker takes.
 
+mod diagnosis;
 mod leaders;
+mod loss;
 mod moving;
 mod planner;
 mod rebalance;
@@ -28,7 +30,7 @@ pub struct Options {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the quorum, the brokers, the partitions in trouble and the moves in progress
+    /// Show the quorum, the feature level, the brokers, the partitions in trouble and the moves in progress
     Status,
     /// Give a vote to a node with the controller role, once it has caught up
     AddVoter {
@@ -88,6 +90,8 @@ enum Command {
         #[arg(long, requires = "topic")]
         unclean: bool,
     },
+    /// Go on without records that no replica has any more, and abort the transactions that are left open for good
+    AcceptLoss(loss::Options),
     /// Forget a broker that is drained and stopped
     Unregister {
         /// Its node.id
@@ -113,6 +117,7 @@ pub fn run(options: &Options) -> Result {
         }
         Command::Cancel => moving::cancel(client, json),
         Command::Elect { topic, unclean } => leaders::run(client, topic, *unclean, json),
+        Command::AcceptLoss(options) => loss::run(client, options, json),
         Command::Unregister { broker } => voters::unregister(client, *broker, json),
     }
 }

@@ -187,23 +187,24 @@ function showList(id, items, notes, toRow) {
 }
 
 function showPartitions() {
-  const partitions = tables.partitions.map(([topic, index, leader, replicas, isr, here]) => {
-    const trouble = leader < 0 ? 2 : isr.length < replicas.length ? 1 : 0;
-    return { name: `${topic}-${index}`, isInternal: topic.startsWith("__"), trouble, leader, replicas, isr, here };
+  const partitions = tables.partitions.map(([topic, index, leader, replicas, isr, here, damaged]) => {
+    const trouble = leader < 0 ? 3 : damaged.length ? 2 : isr.length < replicas.length ? 1 : 0;
+    return { name: `${topic}-${index}`, isInternal: topic.startsWith("__"), trouble, leader, replicas, isr, here, damaged };
   });
   partitions.sort((a, b) => b.trouble - a.trouble || a.isInternal - b.isInternal);
-  const states = [["good", "in sync"], ["warn", "under-replicated"], ["bad", "offline"]];
+  const states = [["good", "in sync"], ["warn", "under-replicated"], ["bad", "damaged"], ["bad", "offline"]];
   const notes = [`${whole(partitions.length)} in the cluster`];
-  for (const trouble of [2, 1]) {
+  for (const trouble of [3, 2, 1]) {
     const count = partitions.filter((partition) => partition.trouble === trouble).length;
     if (count) notes.push(`${whole(count)} ${states[trouble][1]}`);
   }
-  showList("partitions", partitions, notes, ({ name, trouble, leader, replicas, isr, here }) => [
+  showList("partitions", partitions, notes, ({ name, trouble, leader, replicas, isr, here, damaged }) => [
     nameCell(name),
     cell(...states[trouble]),
     cell("n", leader < 0 ? "none" : leader),
     cell("", ...replicas.map((id) => {
-      const [className, title] = isr.includes(id) ? ["good", "in the ISR"] : ["bad", "outside the ISR"];
+      const fault = damaged.includes(id) ? "damaged" : isr.includes(id) ? null : "outside the ISR";
+      const [className, title] = fault ? ["bad", fault] : ["good", "in the ISR"];
       return titled(element("span", `replica ${className}`, id), title);
     })),
     ...[whole, whole, bytes].map((format, index) => cell("n", here ? format(here[index]) : "–")),

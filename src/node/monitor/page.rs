@@ -102,10 +102,13 @@ fn group_row<'a>(group: &'a GroupOutline, census: &'a Census) -> GroupRow<'a> {
 
 /// The cluster's partitions, and this broker's groups and disks.
 pub fn tables(census: &Census) -> Response {
-    let partitions = census.standing.image.topics().flat_map(|topic| {
+    let image = &census.standing.image;
+    let partitions = image.topics().flat_map(|topic| {
         (0..).zip(&topic.partitions).map(move |(index, state)| {
             let here = census.replica((topic.id, index)).map(|it| (it.log_end, it.high_watermark, it.bytes));
-            (&topic.name, index, state.leader, &state.replicas, &state.isr, here)
+            let damaged =
+                Vec::from_iter(state.replicas.iter().filter(|id| image.is_damaged((topic.id, index), **id)));
+            (&topic.name, index, state.leader, &state.replicas, &state.isr, here, damaged)
         })
     });
     let is_complete = !(census.lacks_a_shard || census.lacks_groups());

@@ -18,7 +18,7 @@ use super::reach::Reach;
 use super::{Task, text};
 use crate::log::{Condition, Disk, disk_space};
 use crate::metadata::{CLUSTER, Operation, ResourceType, id_text};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, extension};
 use crate::shard::{Catalog, LocalTopic, PartitionRequest};
 
 /// Kafka's numbers for the kinds of endpoint.
@@ -29,7 +29,7 @@ const CONTROLLERS: i8 = 2;
 const WINDOW: usize = 256;
 
 pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> DescribeClusterResponse {
-    let reply = DescribeClusterResponse::default();
+    let mut reply = DescribeClusterResponse::default();
     if request.endpoint_type != BROKERS {
         let code = match request.endpoint_type {
             CONTROLLERS => ErrorCode::MismatchedEndpointType,
@@ -37,6 +37,9 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
         };
         let message = "this is a broker's listener, and it describes only brokers";
         return reply.with_error_code(code.code()).with_error_message(Some(message.into()));
+    }
+    if extension::is_asked(&request.unknown_tagged_fields) {
+        reply.unknown_tagged_fields = super::extension::cluster_report(task).await;
     }
     let catalog = task.context.catalog();
     let brokers = catalog.image.brokers().filter(|broker| !broker.fenced || request.include_fenced_brokers);

@@ -14,9 +14,9 @@ use kafka_protocol::protocol::Encodable;
 
 use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
-use crate::config::{Described, describe_topic};
-use crate::controller::{Resource, check_topic_name};
-use crate::metadata::{Operation, ResourceType};
+use crate::config::{Described, MinIsr, Settings, describe_topic};
+use crate::controller::{DEFAULT_REPLICAS, Resource, check_topic_name};
+use crate::metadata::{Operation, ResourceType, Topic};
 use crate::protocol::wire::Writer;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 use crate::security::Rights;
@@ -31,6 +31,8 @@ const GROUP: i8 = 32;
 
 /// A few bytes of a request ask for kilobytes, so the resources past this much reply are refused.
 const MAX_REPLY_BYTES: usize = 64 << 20;
+
+pub const MIN_ISR: &str = "min.insync.replicas";
 
 /// What a request's type and name stand for.
 pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
@@ -79,7 +81,7 @@ fn write_results(
 ) -> Result<(), String> {
     let settings = &catalog.settings;
     let for_topics = LazyCell::new(|| settings.describe_topic_defaults());
-    let for_broker = LazyCell::new(|| settings.describe_broker());
+    let for_broker = LazyCell::new(|| describe_broker(catalog));
     let for_cluster = LazyCell::new(|| settings.describe_cluster());
     let describe = |asked: &DescribeConfigsResource| -> Result<Vec<_>, ApiError> {
         check_resource(rights, Operation::DescribeConfigs, asked.resource_type, &asked.resource_name)?;
@@ -93,7 +95,7 @@ fn write_results(
                 check_topic_name(&name)?;
                 let local = catalog.by_name(name.as_bytes());
                 let topic = &local.map_err(|code| ApiError::new(code, "there is no such topic"))?.topic;
-                let of_topic = |default| entry(describe_topic(default, &topic.overrides), request);
+                let of_topic = |default| entry(describe_of_topic(default, topic, settings), request);
                 for_topics.iter().filter(is_wanted).map(of_topic).collect()
             }
             Resource::Broker(Some(id)) if id == settings.node_id => entries(&for_broker),
@@ -127,6 +129,28 @@ fn write_results(
     }
     Writer::new(out, encoder.is_flexible()).no_tags();
     Ok(())
+}
+
+/// An unset minimum is shown as what it comes to for the partition with the most replicas.
+fn describe_of_topic(default: &Described, topic: &Topic, settings: &Settings) -> Described {
+    let described = describe_topic(default, &topic.overrides);
+    if described.name != MIN_ISR || topic.settings(settings).min_insync_replicas != MinIsr::Unset {
+        return described;
+    }
+    let in_force = topic.partitions.iter().map(|state| state.min_isr(MinIsr::Unset)).max();
+    described.with_default_in_force(in_force.unwrap_or(1))
+}
+
+/// The two defaults of replication are shown as a topic would get them now.
+fn describe_broker(catalog: &Catalog) -> Vec<Described> {
+    let unset = catalog.image.brokers().count().clamp(1, DEFAULT_REPLICAS as usize);
+    let replicas = catalog.settings.default_replication_factor.map_or(unset, |factor| factor as usize);
+    let in_force = |setting: Described| match &*setting.name {
+        "default.replication.factor" if setting.is_default() => setting.with_default_in_force(replicas),
+        MIN_ISR if setting.is_default() => setting.with_default_in_force(MinIsr::Unset.of(replicas)),
+        _ => setting,
+    };
+    catalog.settings.describe_broker().into_iter().map(in_force).collect()
 }
 
 fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {

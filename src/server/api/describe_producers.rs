@@ -11,7 +11,7 @@ use super::Task;
 use crate::controller::check_topic_name;
 use crate::metadata::Operation;
 use crate::partition::ProducerOutline;
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, extension};
 use crate::shard::PartitionRequest;
 
 /// A partition may have 10,000 producers, so those past this many in a reply are refused.
@@ -19,6 +19,10 @@ const MAX_PRODUCERS: usize = 500_000;
 
 pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
     let (catalog, encoder) = (task.context.catalog(), task.encoder());
+    let mut reply = DescribeProducersResponse::default();
+    if extension::is_asked(&request.unknown_tagged_fields) {
+        reply.unknown_tagged_fields = super::extension::open_transactions(task).await;
+    }
     let describe = async {
         let (mut topics, mut count, rights) = (Vec::new(), 0, task.rights());
         for topic in request.topics {
@@ -44,9 +48,7 @@ pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) 
             }
             topics.push(TopicResponse::default().with_name(topic.name).with_partitions(partitions));
         }
-        task.context
-            .compute(move || encoder.encode_reply(&DescribeProducersResponse::default().with_topics(topics)))
-            .await
+        task.context.compute(move || encoder.encode_reply(&reply.with_topics(topics))).await
     };
     task.context.alone(describe).await
 }

@@ -9,7 +9,7 @@ use super::{Task, text};
 use crate::controller::TRANSACTIONS_TOPIC;
 use crate::group::compile_pattern;
 use crate::metadata::{Operation, ResourceType};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, extension};
 use crate::runtime::wall_clock_ms;
 use crate::security::Rights;
 use crate::transaction::{Answer, Request, State, Transaction};
@@ -64,6 +64,10 @@ fn describe(described: TransactionState, transaction: Transaction, rights: &Righ
 pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) -> Result<Vec<u8>, String> {
     let (catalog, encoder, reply) =
         (task.context.catalog(), task.encoder(), ListTransactionsResponse::default());
+    if extension::is_asked(&request.unknown_tagged_fields) {
+        let reply = reply.with_unknown_tagged_fields(super::extension::coordinated(task).await);
+        return task.context.compute(move || encoder.encode_reply(&reply)).await;
+    }
     let list = async {
         let mut all = Vec::new();
         for target in catalog.coordinators(TRANSACTIONS_TOPIC) {

@@ -12,6 +12,7 @@ mod describe_configs;
 mod describe_producers;
 mod describe_transactions;
 mod encoder;
+mod extension;
 mod fetch;
 mod fetch_session;
 mod follower;

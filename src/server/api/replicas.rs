@@ -16,6 +16,7 @@ use super::{Task, broker_ids, code_and_message, text};
 use crate::cluster::Request;
 use crate::controller::{Change, Move, Verdict};
 use crate::metadata::{Image, NO_LEADER, Operation, PartitionState};
+use crate::protocol::extension::ACCEPT_LOSS;
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Kafka's numbers for the kinds of election.
@@ -39,9 +40,17 @@ fn by_topic<T>(items: impl Iterator<Item = (String, T)>) -> impl Iterator<Item =
 pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let (reply, unclean) = (ElectLeadersResponse::default(), request.election_type == UNCLEAN);
     let is_for_all = request.topic_partitions.is_none();
-    if !unclean && request.election_type != PREFERRED {
-        return reply.with_error_code(ErrorCode::InvalidRequest.code());
-    }
+    let accepts_loss = request.election_type == ACCEPT_LOSS;
+    let keep = match request.election_type {
+        PREFERRED | UNCLEAN => Ok(None),
+        // A loss is accepted only for partitions that are named.
+        ACCEPT_LOSS if !is_for_all => super::extension::broker_to_keep(&request.unknown_tagged_fields),
+        _ => Err(ErrorCode::InvalidRequest),
+    };
+    let keep = match keep {
+        Ok(keep) => keep,
+        Err(code) => return reply.with_error_code(code.code()),
+    };
     let admitted = task.rights().check_cluster(Operation::Alter);
     let reply =
         reply.with_error_code(admitted.err().filter(|_| task.version() > 0).map_or(0, |code| code.code()));
@@ -69,10 +78,14 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
         }
     };
     let asked = partitions.iter().map(|partition| Ok(admitted.map(|()| partition.clone())?)).collect();
-    let verdicts = task
-        .context
-        .change_sound(asked, |partitions| Change::ElectLeaders { unclean, partitions }, false)
-        .await;
+    let change = |partitions| {
+        if accepts_loss {
+            Change::AcceptLoss { partitions, keep }
+        } else {
+            Change::ElectLeaders { unclean, partitions }
+        }
+    };
+    let verdicts = task.context.change_sound(asked, change, false).await;
     let is_news = |verdict: &Verdict| {
         !(is_for_all && verdict.as_ref().is_err_and(|error| error.code == ErrorCode::ElectionNotNeeded))
     };

@@ -12,8 +12,9 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
+use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
-use crate::config::Settings;
+use crate::config::{MinIsr, Settings};
 use crate::controller::{Change, NewTopic, Outline, TopicSelector};
 use crate::metadata::{Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode};
@@ -98,7 +99,11 @@ fn creation_result(
             .with_topic_id(topic.id)
             .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
     }
-    let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, value, source)| {
+    let min_isr = settings.topic(&topic.overrides).min_insync_replicas;
+    let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, mut value, source)| {
+        if name == MIN_ISR && min_isr == MinIsr::Unset {
+            value = Some(min_isr.of(topic.replication_factor).to_string());
+        }
         CreatableTopicConfigs::default()
             .with_name(name.into())
             .with_value(value.map(text))
