@@ -5,7 +5,9 @@ use kafka_protocol::messages::{ElectLeadersRequest, TopicName};
 use serde_json::{Value, json};
 
 use crate::nodes::{Nodes, each};
-use crate::processes::{Topic, Transactor, code, files, flip_byte, log_bytes, split_batches, text};
+use crate::processes::{
+    METADATA, Topic, Transactor, code, files, flip_byte, log_bytes, metadata_request, split_batches, text,
+};
 use crate::support::{assert_says, numbers, wait_until};
 
 const COMMITTED: &str = "--isolation-level read_committed";
@@ -22,7 +24,8 @@ fn two_nodes(coordinator: i32) -> Nodes {
     }
     nodes.start(&[2]);
     for name in ["__consumer_offsets", "__transaction_state"] {
-        let topic = Topic { name: name.to_owned(), ..Topic::missing() };
+        let id = nodes.cluster.client(1).call(&metadata_request(&[name], false), METADATA).topics[0].topic_id;
+        let topic = Topic { name: name.to_owned(), id };
         assert_eq!(nodes.cluster.client(1).reassign(&topic, 0, Some(&[coordinator])), 0);
         nodes.cluster.await_partition(&topic, 0, "it has moved", |it| it.replicas == [coordinator]);
     }

@@ -62,7 +62,9 @@ fn the_defaults_of_replication_are_described_as_they_are_in_force() {
     nodes.run("topics create three").text();
     nodes.run(&format!("topics create lax --config {MIN_ISR}=1")).text();
     nodes.cluster.create("pair", &[&[1, 2]], &[]);
-    nodes.cluster.create("mixed", &[&[1, 2], &[1, 2, 3]], &[]);
+    let mixed = nodes.cluster.create("mixed", &[&[1, 2], &[1, 2]], &[]);
+    assert_eq!(nodes.cluster.client(1).reassign(&mixed, 1, Some(&[1, 2, 3])), 0);
+    nodes.cluster.await_isr(&mixed, 1, &[1, 2, 3]);
     assert_eq!(setting(&nodes, "--topic three", MIN_ISR), json!(["2", "default"]));
     assert_eq!(setting(&nodes, "--topic lax", MIN_ISR), json!(["1", "topic"]));
     assert_eq!(setting(&nodes, "--topic pair", MIN_ISR), json!(["1", "default"]));
