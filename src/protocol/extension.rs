@@ -117,7 +117,7 @@ pub struct OpenTransaction {
 }
 
 /// What a broker's transaction coordinators have yet to end, whatever the ACLs of the transactional ids.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Coordinated {
     /// How many partitions `__transaction_state` has, and those that this answer is for.
     pub partition_count: usize,

@@ -133,7 +133,7 @@ fn coarser_units_are_described_as_in_kafka() {
 fn open_partitions_roll_sync_and_expire_by_their_new_settings() {
     let broker = Broker::start(&["log.retention.check.interval.ms=20"]);
     let mut client = broker.client();
-    let topic = client.create("t", 2, &["flush.ms=3600000"]);
+    let topic = client.create("t", 2, &["flush.ms=3600000", "spool.sync=background"]);
     client.fill(&topic, 0, 1, 800);
     assert_eq!(broker.metric("spool_syncs_total"), 0);
     alter(&mut client, T, &["flush.ms=10"]);

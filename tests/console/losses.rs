@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::nodes::{Nodes, each};
 use crate::processes::{
-    METADATA, Topic, Transactor, code, files, flip_byte, log_bytes, metadata_request, split_batches, text,
+    Backup, METADATA, Topic, Transactor, code, files, flip_byte, log_bytes, metadata_request,
+    remove_journals, split_batches, text,
 };
 use crate::support::{assert_says, numbers, wait_until};
 
@@ -159,6 +160,36 @@ fn records_that_a_stopped_broker_has_are_given_up_only_by_name() {
     assert_says(&accepted, "t-0: goes on from the log of broker 3. Every record from offset 3 on is lost");
     nodes.produce("t", "new\n");
     assert_eq!(nodes.read("t").text(), numbers(0..3) + "new\n");
+}
+
+#[test]
+fn of_logs_that_have_diverged_the_named_one_is_kept() {
+    let mut nodes = Nodes::found(1, "replica.fetch.wait.max.ms=20");
+    nodes.start(&[2, 3]);
+    let topic = nodes.cluster.create("t", &[&[2, 3]], &[]);
+    nodes.produce("t", numbers(0..3));
+    // Broker 2 goes back to a snapshot of its disk, and takes other records while broker 3 is away.
+    let setup = nodes.cluster.setup(2).clone();
+    let backups = [setup.data().join("spool.lineage"), setup.folder(&topic, 0)].map(|path| Backup::of(&path));
+    nodes.produce("t", numbers(3..10));
+    wait_until("the follower knows them to be committed", || {
+        nodes.cluster.client(3).fetch(&topic, 0, 0).high_watermark == 10
+    });
+    nodes.cluster.stop(3);
+    nodes.kill(2);
+    backups.iter().for_each(Backup::restore);
+    remove_journals(&setup.data());
+    nodes.start(&[2]);
+    nodes.produce("t", numbers(100..102));
+    nodes.start(&[3]);
+    await_causes(&nodes, json!(["diverged"]));
+    assert_says(&nodes.run("cluster status").text(), "broker 3 ends at offset 10 in epoch 0");
+
+    nodes.run("cluster accept-loss --all-topics").fails(1, "--topic t:0 --keep BROKER");
+    let accepted = nodes.run("cluster accept-loss --topic t:0 --keep 3").text();
+    assert_says(&accepted, "The brokers 2 drop the records in which they differ");
+    assert_eq!(nodes.cluster.await_isr(&topic, 0, &[2, 3]), 3);
+    assert_eq!(nodes.read("t").text(), numbers(0..10));
 }
 
 #[test]

@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 use crate::nodes::{Nodes, each};
 use crate::support::{PATIENCE, assert_says, numbers};
 
+/// A topic that names no number gains replicas as the cluster grows.
+const ONE_COPY: &str = "--replication-factor 1";
+
 fn throttles(nodes: &Nodes) -> String {
     let settings =
         ["topics", "brokers"].map(|kind| nodes.run(&format!("configs describe --entity-type {kind}")).text());
@@ -21,7 +24,7 @@ fn counts(nodes: &Nodes, field: &str) -> Value {
 #[test]
 fn a_node_with_data_grows_to_three_replicas_and_is_then_drained_and_forgotten() {
     let mut nodes = Nodes::found(1, "");
-    let topic = nodes.topic(6, "");
+    let topic = nodes.topic(6, ONE_COPY);
     nodes.produce(&topic, numbers(0..600));
     nodes.start(&[2, 3]);
 
@@ -51,7 +54,7 @@ fn a_node_with_data_grows_to_three_replicas_and_is_then_drained_and_forgotten() 
 #[test]
 fn a_further_replica_goes_to_a_further_rack_and_only_for_the_named_topic() {
     let mut nodes = Nodes::found(1, "broker.rack=east");
-    let (named, _other) = (nodes.topic(4, ""), nodes.topic(2, ""));
+    let (named, _other) = (nodes.topic(4, ONE_COPY), nodes.topic(2, ONE_COPY));
     nodes.start(&[2]);
     nodes.start_with(&[3], &["broker.rack=west"]);
     nodes.run(&format!("cluster rebalance --topic {named} --replication-factor 2 --throttle none")).text();
@@ -62,7 +65,7 @@ fn a_further_replica_goes_to_a_further_rack_and_only_for_the_named_topic() {
 #[test]
 fn a_throttled_move_outlives_its_command_and_is_cancelled_or_finished() {
     let mut nodes = Nodes::found(1, "replica.fetch.max.bytes=1000");
-    let topic = nodes.topic(2, "--config max.message.bytes=2000");
+    let topic = nodes.topic(2, &format!("{ONE_COPY} --config max.message.bytes=2000"));
     nodes.produce(&topic, format!("{:01000}\n", 0).repeat(1_000));
     nodes.start(&[2]);
     let begin = || {

@@ -75,7 +75,7 @@ fn the_active_controller_is_replaced_by_another_node() {
 fn without_a_quorum_the_status_still_shows_the_brokers_and_the_partitions() {
     let mut nodes = Nodes::found(1, "");
     nodes.start(&[2]);
-    let topic = nodes.topic(2, "");
+    let topic = nodes.topic(2, "--replication-factor 1");
     nodes.cluster.kill(1);
     let [text, json] = ["", "--json"].map(|flag| nodes.spawn(&format!("cluster status {flag}")));
     let (text, json) = (text.finish(b""), json.finish(b""));

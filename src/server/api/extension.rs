@@ -15,7 +15,7 @@ use crate::protocol::extension::{
     ReplicaLog,
 };
 use crate::protocol::{ApiError, ErrorCode};
-use crate::shard::PartitionRequest;
+use crate::shard::{PartitionRequest, Target};
 use crate::transaction::{self, State};
 
 /// The most open transactions in one answer.
@@ -153,37 +153,44 @@ async fn ask_partitions(task: &Task) -> Result<Vec<OpenTransaction>, ApiError> {
 }
 
 pub async fn coordinated(task: &Task) -> Tags {
-    let ask = async {
-        let (catalog, mut partitions, mut all) = (task.context.catalog(), Vec::new(), Vec::new());
-        let Some(topic) = catalog.image.topic(TRANSACTIONS_TOPIC) else { return Ok((0, partitions, all)) };
-        let local = catalog.by_id(topic.id)?;
-        for ((_, index), _) in topic.each_partition().filter(|(_, state)| state.leader == local.node_id) {
-            let list = async {
-                task.context.ask_transactions(local.target(index)?, transaction::Request::List).await
-            };
-            if let Ok(transaction::Answer::Transactions(found)) = list.await {
-                all.push(found);
-                partitions.push(index);
-            }
-        }
-        Ok((topic.partitions.len(), partitions, all))
-    };
     let gather = async {
         admit_and_catch_up(task).await?;
-        task.context.alone(ask).await
+        task.context.alone(ask_coordinators(task)).await
     };
-    let gathered = gather.await;
-    answer(task, gathered, |(partition_count, partitions, all)| {
-        let mut unfinished = Vec::new();
-        for (_, transaction) in all.into_iter().flatten() {
-            if matches!(transaction.state, State::Ongoing | State::PrepareCommit | State::PrepareAbort) {
-                let (id, topics) = (transaction.producer.id, transaction.partitions.into_iter());
-                unfinished.extend(topics.map(|(topic, indexes)| (id, topic, Vec::from_iter(indexes))));
-            }
+    answer(task, gather.await, |coordinated| coordinated).await
+}
+
+async fn ask_coordinators(task: &Task) -> Result<Coordinated, ApiError> {
+    let (catalog, mut answer) = (task.context.catalog(), Coordinated::default());
+    let Some(topic) = catalog.image.topic(TRANSACTIONS_TOPIC) else { return Ok(answer) };
+    answer.partition_count = topic.partitions.len();
+    let local = catalog.by_id(topic.id)?;
+    for ((_, index), _) in topic.each_partition().filter(|(_, state)| state.leader == local.node_id) {
+        if let Ok(unfinished) = async { unfinished_at(task, local.target(index)?).await }.await {
+            answer.unfinished.extend(unfinished);
+            answer.partitions.push(index);
         }
-        Coordinated { partition_count, partitions, unfinished }
-    })
-    .await
+    }
+    Ok(answer)
+}
+
+async fn unfinished_at(task: &Task, target: Target) -> Result<Vec<(i64, String, Vec<i32>)>, ErrorCode> {
+    let ask = async |request| match task.context.ask_transactions(target, request).await? {
+        transaction::Answer::Transactions(found) => Ok(found),
+        _ => Err(ErrorCode::UnknownServerError),
+    };
+    let mut unfinished = Vec::new();
+    for (id, listed) in ask(transaction::Request::List).await? {
+        if !matches!(listed.state, State::Ongoing | State::PrepareCommit | State::PrepareAbort) {
+            continue;
+        }
+        // A list leaves the partitions out.
+        for (_, described) in ask(transaction::Request::Describe(id)).await? {
+            let (id, topics) = (described.producer.id, described.partitions.into_iter());
+            unfinished.extend(topics.map(|(topic, indexes)| (id, topic, Vec::from_iter(indexes))));
+        }
+    }
+    Ok(unfinished)
 }
 
 /// The broker whose log an election of the type [`extension::ACCEPT_LOSS`] is to keep.
