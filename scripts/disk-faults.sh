@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs spool on tmpfs, ext4 and XFS volumes that fill up or fail.
+# Runs spool on tmpfs, ext4 and XFS volumes that fill up, stall or fail.
 #
 #   scripts/disk-faults.sh [--skip-if-not-permitted]
 set -euo pipefail
@@ -12,4 +12,4 @@ case ${1-} in
 --skip-if-not-permitted) skip=true ;;
 *) echo "usage: $0 [--skip-if-not-permitted]" >&2 && exit 2 ;;
 esac
-run_on_real_disks "$skip" real_disks::full real_disks::failing
+run_on_real_disks "$skip" real_disks::full real_disks::failing real_disks::stalled

@@ -21,7 +21,12 @@ const SYS_CACHESTAT: libc::c_long = 451;
 
 /// Closing the last descriptor of an unlinked file frees all its blocks and pages, which is far too
 /// slow for a reactor. The queue is bounded by the descriptor limit.
-static CLOSER: LazyLock<Option<WorkerPool>> = LazyLock::new(|| WorkerPool::patient("closer", 1).ok());
+static CLOSER: LazyLock<io::Result<WorkerPool>> = LazyLock::new(|| WorkerPool::patient("closer", 1));
+
+/// A broker calls it at start, since a thread may be refused later on. A tool can close its own files.
+pub(super) fn start_closer() -> Result<(), String> {
+    CLOSER.as_ref().map(drop).map_err(|error| format!("cannot start the closer thread: {error}"))
+}
 
 pub struct DataFile {
     file: ManuallyDrop<File>,
@@ -156,7 +161,7 @@ impl Drop for DataFile {
         // SAFETY: the field is not used again.
         let (file, mapping) = (unsafe { ManuallyDrop::take(&mut self.file) }, self.mapping.take());
         let is_obsolete = *self.obsolete.get_mut();
-        let Some(closer) = &*CLOSER else { return };
+        let Ok(closer) = &*CLOSER else { return };
         closer.run(move || {
             drop(mapping);
             // The advice would have dirty pages written out, which nobody will read.

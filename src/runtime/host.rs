@@ -69,7 +69,7 @@ pub fn prepare() -> Result<(), String> {
     // The first executor would otherwise register for membarrier, which takes tens of milliseconds once
     // there are several threads.
     glommio::early_init();
-    Ok(())
+    super::file::start_closer()
 }
 
 /// Says why a ring could not be made, and what to do about it.

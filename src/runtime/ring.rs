@@ -3,6 +3,9 @@
 //! An operation owns its buffers and its file, and the ring holds it until the kernel has finished,
 //! so nothing can be freed under the kernel. Operations are queued during a turn of the loop and
 //! submitted together at its end.
+//!
+//! What has to wait for the disk runs on a worker thread of the kernel's. If the kernel cannot start one, it
+//! cancels the operation before running it. That says nothing about the disk, so it is submitted again after a pause.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,7 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use io_uring::types::{Fd, FsyncFlags};
+use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use smallvec::SmallVec;
 
@@ -20,6 +23,8 @@ use super::{DataFile, FileRange};
 const SUBMISSION_ENTRIES: u32 = 256;
 /// The completion queue is twice the submission queue. Later operations wait, so it never overflows.
 const MAX_IN_FLIGHT: usize = 2 * SUBMISSION_ENTRIES as usize;
+/// Before a cancelled operation is submitted again. The ring times it, which needs no worker.
+static PAUSE: Timespec = Timespec::new().nsec(50_000_000);
 
 pub enum FileOp {
     /// Writes all of the buffers, at most 1024, going on after a short write.
@@ -45,6 +50,8 @@ struct Slot<Token> {
     /// What a write has written so far.
     written: usize,
     vectors: Vec<libc::iovec>,
+    /// Its entry in the ring is the pause, and not the operation.
+    is_paused: bool,
 }
 
 /// `Token` tells the caller which operation has completed.
@@ -81,7 +88,7 @@ impl<Token> FileRing<Token> {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        self.slots[index] = Some(Slot { token, op, written: 0, vectors: Vec::new() });
+        self.slots[index] = Some(Slot::new(token, op));
         self.queued.push_back(index);
     }
 
@@ -110,8 +117,8 @@ impl<Token> FileRing<Token> {
         {
             let entry =
                 self.slots[index].as_mut().expect("a queued slot is filled").entry().user_data(index as u64);
-            // SAFETY: the entry points only at heap memory and descriptors that the slot owns, and
-            // the slot stays filled until its completion is taken.
+            // SAFETY: the entry points only at a static, or at heap memory and descriptors that the slot
+            // owns, and the slot stays filled until its completion is taken.
             unsafe { submissions.push(&entry) }.expect("the queue has room");
             self.in_flight += 1;
         }
@@ -145,7 +152,20 @@ impl<Token> FileRing<Token> {
 }
 
 impl<Token> Slot<Token> {
+    fn new(token: Token, op: FileOp) -> Self {
+        Self { token, op, written: 0, vectors: Vec::new(), is_paused: false }
+    }
+
     fn entry(&mut self) -> squeue::Entry {
+        match self.op {
+            _ if self.is_paused => opcode::Timeout::new(&PAUSE).build(),
+            // XFS and Btrfs would run it in the submitting call, and wait there for the disk.
+            FileOp::Write { synced: true, .. } => self.op_entry().flags(squeue::Flags::ASYNC),
+            _ => self.op_entry(),
+        }
+    }
+
+    fn op_entry(&mut self) -> squeue::Entry {
         let fd = |file: &DataFile| Fd(file.file().as_raw_fd());
         match &mut self.op {
             FileOp::Write { file, position, buffers, synced } => {
@@ -191,9 +211,22 @@ impl<Token> Slot<Token> {
 
     /// Takes in the kernel's result. `None` means that the operation has to be submitted again.
     fn absorb(&mut self, result: i32) -> Option<io::Result<usize>> {
+        if std::mem::take(&mut self.is_paused) {
+            return None;
+        }
         let moved = match usize::try_from(result) {
             Ok(moved) => moved,
             Err(_) if result == -libc::EINTR => return None,
+            // Nothing here cancels, and a write that was cancelled halfway reports its bytes instead.
+            Err(_) if result == -libc::ECANCELED => {
+                tracing::warn!(
+                    target: "spool::repeated",
+                    "io_uring cannot start a worker thread, so reads and writes wait until it can; raise \
+                     `ulimit -u`, TasksMax= in a systemd unit, or the container's limit on processes"
+                );
+                self.is_paused = true;
+                return None;
+            }
             Err(_) => return Some(Err(io::Error::from_raw_os_error(-result))),
         };
         match &mut self.op {
@@ -233,7 +266,9 @@ impl<Token> Drop for FileRing<Token> {
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::FileExt;
+    use std::time::{Duration, Instant};
 
+    use super::super::pipe::PipePool;
     use super::*;
 
     fn write(file: &Arc<DataFile>, position: u64, parts: &[&'static [u8]]) -> FileOp {
@@ -275,10 +310,40 @@ mod tests {
     #[test]
     fn a_short_write_resumes_where_it_stopped() {
         let op = write(&scratch_file(), 0, &[b"abc", b"defg"]);
-        let mut slot = Slot { token: (), op, written: 0, vectors: Vec::new() };
+        let mut slot = Slot::new((), op);
         assert!(slot.absorb(4).is_none());
         let _ = slot.entry();
         assert_eq!(slot.vectors.iter().map(|vector| vector.iov_len).collect::<Vec<_>>(), [0, 3]);
         assert_eq!(slot.absorb(3).unwrap().unwrap(), 7);
+    }
+
+    #[test]
+    fn each_kind_of_operation_that_was_cancelled_runs_after_a_pause() {
+        let file = scratch_file();
+        file.file().write_all_at(b"abc", 0).unwrap();
+        let range = || FileRange { file: file.clone(), position: 0, len: 3 };
+        let buffers = [Bytes::from_static(b"abc")].into();
+        let mut ring = FileRing::new().unwrap();
+        for (op, moved) in [
+            (write(&file, 0, &[b"ab", b"c"]), 3),
+            (FileOp::Write { file: file.clone(), position: 0, buffers, synced: true }, 3),
+            (FileOp::SyncData(file.clone()), 0),
+            (FileOp::Preallocate(range()), 0),
+            (FileOp::Read(range(), Vec::new()), 3),
+            (FileOp::Splice(range(), PipePool::default().take().unwrap()), 3),
+        ] {
+            let started = Instant::now();
+            ring.start(op, ());
+            assert!(ring.slots[0].as_mut().unwrap().absorb(-libc::ECANCELED).is_none());
+            let outcome = loop {
+                ring.submit();
+                std::thread::sleep(Duration::from_millis(1));
+                if let Some(((), _, outcome)) = ring.next_completion() {
+                    break outcome;
+                }
+            };
+            assert_eq!(outcome.unwrap(), moved);
+            assert!(started.elapsed() >= Duration::from_millis(50));
+        }
     }
 }

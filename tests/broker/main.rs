@@ -45,6 +45,7 @@ mod shards;
 mod stale_replicas;
 mod startup;
 mod support;
+mod thread_limit;
 mod topics;
 mod transaction_failover;
 mod transaction_logs;

@@ -5,4 +5,5 @@ mod failing;
 mod full;
 mod loads;
 mod power;
+mod stalled;
 mod volume;

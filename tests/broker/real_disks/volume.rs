@@ -14,6 +14,9 @@ use crate::support::*;
 /// What `xfs_io -x -c shutdown` asks of ext4 and XFS alike.
 const SHUT_DOWN: libc::Ioctl = 0x8004_587d;
 const WITHOUT_FLUSHING: u32 = 2;
+/// `FIFREEZE` and `FITHAW`.
+const FREEZE: libc::Ioctl = 0xc004_5877;
+const THAW: libc::Ioctl = 0xc004_5878;
 
 pub struct Volume {
     home: TempDir,
@@ -29,7 +32,16 @@ fn run(command: &mut Command) {
 impl Volume {
     /// `kind` is `tmpfs`, or `ext4` or `xfs` on a loop device. XFS needs 300 MiB.
     pub fn new(kind: &'static str, mebibytes: u64) -> Self {
-        let volume = Self { home: TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), kind };
+        Self::in_folder(Path::new(env!("CARGO_TARGET_TMPDIR")), kind, mebibytes)
+    }
+
+    /// One whose device is a file on this one, and so stalls while this one is frozen.
+    pub fn nested(&self, kind: &'static str, mebibytes: u64) -> Self {
+        Self::in_folder(&self.path(), kind, mebibytes)
+    }
+
+    fn in_folder(folder: &Path, kind: &'static str, mebibytes: u64) -> Self {
+        let volume = Self { home: TempDir::new_in(folder).unwrap(), kind };
         fs::create_dir(volume.path()).unwrap();
         if kind == "tmpfs" {
             let size = format!("size={mebibytes}m");
@@ -72,17 +84,35 @@ impl Volume {
 
     /// The same, within microseconds of `last`.
     pub fn cut_off_after(&self, last: impl FnOnce()) {
-        // On any other path this would stop the machine's own file system.
+        let root = self.root();
+        last();
+        // SAFETY: the call reads one u32.
+        let outcome = unsafe { libc::ioctl(root.as_raw_fd(), SHUT_DOWN, &WITHOUT_FLUSHING) };
+        assert_eq!(outcome, 0, "{}", std::io::Error::last_os_error());
+    }
+
+    /// Holds every write to it until the result is dropped.
+    pub fn freeze(&self) -> Frozen {
+        let root = self.root();
+        // SAFETY: the call ignores its argument.
+        assert_eq!(
+            unsafe { libc::ioctl(root.as_raw_fd(), FREEZE, 0) },
+            0,
+            "{}",
+            std::io::Error::last_os_error()
+        );
+        Frozen(root)
+    }
+
+    /// Checked, since on any other path these calls would stop the machine's own file system.
+    fn root(&self) -> File {
         let root = File::open(self.path()).unwrap();
         let device = root.metadata().unwrap().dev();
         let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
         let backing = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/loop/backing_file"));
         let backing = backing.expect("the path is on a loop device");
         assert_eq!(Path::new(backing.trim_end()), self.image().canonicalize().unwrap());
-        last();
-        // SAFETY: the call reads one u32.
-        let outcome = unsafe { libc::ioctl(root.as_raw_fd(), SHUT_DOWN, &WITHOUT_FLUSHING) };
-        assert_eq!(outcome, 0, "{}", std::io::Error::last_os_error());
+        root
     }
 
     /// What was not on the device is gone afterwards.
@@ -125,5 +155,14 @@ impl Volume {
 impl Drop for Volume {
     fn drop(&mut self) {
         let _ = Command::new("umount").arg("--lazy").arg(self.path()).output();
+    }
+}
+
+pub struct Frozen(File);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        // SAFETY: the call ignores its argument.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), THAW, 0) };
     }
 }
