@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
 
-use super::directory::{DataDir, Locked, PartitionFolder};
+use super::directory::{DataDir, IDENTITY_FILE, Locked, PartitionFolder};
 use super::error::LogError;
+use super::mounts::Mounts;
 use super::stored::{self, Format};
 
 pub(super) const ROSTER_FILE: &str = "spool.directories";
@@ -32,6 +33,8 @@ pub struct DataDirs {
 impl DataDirs {
     /// Locks the directories, and makes the new ones spool's. A refusal leaves them all as they were.
     pub fn open(paths: &[PathBuf], node_id: i32) -> Result<Self, LogError> {
+        let mounts = Mounts::read();
+        paths.iter().try_for_each(|path| check_mounted(path, &mounts))?;
         let mut locked: Vec<Locked> = Vec::new();
         for path in paths {
             let next = Locked::take(path, node_id, &locked)?;
@@ -54,6 +57,7 @@ impl DataDirs {
             return Err(blank.refusal(&why));
         }
 
+        locked.iter_mut().try_for_each(|dir| dir.lock_for_other_hosts(node_id))?;
         let first = locked.remove(home).into_home(node_id)?;
         let join = |dir: Locked| dir.into_member(first.set_id, node_id);
         let mut dirs = locked.into_iter().map(join).collect::<Result<Vec<_>, _>>()?;
@@ -180,6 +184,23 @@ fn read_roster(path: &Path) -> Result<Roster, LogError> {
             .collect()
     });
     roster.map(Option::unwrap_or_default)
+}
+
+/// A node that started there would look wiped, and what it wrote would vanish under the disk once that is mounted.
+fn check_mounted(path: &Path, mounts: &Mounts) -> Result<(), LogError> {
+    let Some(point) = mounts.absent_under(path) else { return Ok(()) };
+    let (shown, point) = (path.display(), point.display());
+    if !path.join(IDENTITY_FILE).exists() {
+        return Err(LogError::Refused(format!(
+            "cannot use {shown}: it has no data, and belongs on {point}, which /etc/fstab names and which is not \
+             mounted; mount it, or change log.dirs, or take the line out of /etc/fstab if the disk is gone for good"
+        )));
+    }
+    tracing::warn!(
+        "{shown} belongs on {point}, which /etc/fstab names and which is not mounted; mounting it would hide the data \
+         that is there now, so move the data to that disk, or take the line out of /etc/fstab"
+    );
+    Ok(())
 }
 
 fn check_pair(earlier: &Locked, later: &Locked) -> Result<(), LogError> {

@@ -13,6 +13,7 @@ use uuid::Uuid;
 use super::disk::{Condition, Disk};
 use super::error::{Context, LogError, optional};
 use super::files;
+use super::lock::DirLock;
 use super::stored::{self, Format};
 use crate::config::Level;
 
@@ -41,7 +42,7 @@ pub struct DataDir {
     pub directory_id: Uuid,
     node_id: i32,
     pub disk: Arc<Disk>,
-    _lock: File,
+    _lock: DirLock,
 }
 
 pub type Claim = (PathBuf, (Uuid, i32));
@@ -61,7 +62,7 @@ pub(super) struct Locked {
     pub identity: Option<(Uuid, Uuid)>,
     pub has_metadata: bool,
     real_path: PathBuf,
-    lock: File,
+    lock: DirLock,
 }
 
 fn advise(error: LogError) -> LogError {
@@ -74,7 +75,7 @@ impl Locked {
         let path = std::path::absolute(path).doing("find", path).map_err(advise)?;
         fs::create_dir_all(&path).doing("create", &path).map_err(advise)?;
         let real_path = fs::canonicalize(&path).doing("find", &path).map_err(advise)?;
-        let lock = File::open(&path).doing("open", &path).map_err(advise)?;
+        let lock = DirLock::open(&path).map_err(advise)?;
         let mut dir = Self { path, identity: None, has_metadata: false, real_path, lock };
         let overlaps = |other: &&Self| {
             other.real_path.starts_with(&dir.real_path) || dir.real_path.starts_with(&other.real_path)
@@ -83,17 +84,30 @@ impl Locked {
             let other = other.path.display();
             return Err(dir.refusal(&format!("it overlaps {other}; take either out of log.dirs")));
         }
-        match dir.lock.try_lock() {
-            Err(fs::TryLockError::WouldBlock) => {
-                return Err(dir.refusal(
-                    "it is in use by another spool process, which has it locked; stop that one or set log.dirs",
-                ));
-            }
-            outcome => outcome.doing("lock", &dir.path)?,
-        }
+        dir.lock.take()?;
         dir.identity = dir.read_identity(node_id)?;
         dir.has_metadata = dir.path.join(METADATA_DIR).join(METADATA_LOG).exists();
         Ok(dir)
+    }
+
+    /// Completes the lock, which may be the first write. Call it once nothing speaks against the directory.
+    pub fn lock_for_other_hosts(&mut self, node_id: i32) -> Result<(), LogError> {
+        match self.lock.create_file() {
+            // A broker must start on such a disk, to make room or to serve its other directories.
+            Err(error) if self.identity.is_some() && (error.is_out_of_space() || error.is_disk_failure()) => {
+                tracing::warn!(
+                    "{error}; until a start can make it, the directory is locked on this host only"
+                );
+            }
+            Err(error @ LogError::Io { .. }) => return Err(advise(error)),
+            outcome => outcome?,
+        }
+        if self.read_identity(node_id)? != self.identity {
+            return Err(
+                self.refusal("another spool process has just begun to use it; set log.dirs to another")
+            );
+        }
+        Ok(())
     }
 
     pub fn refusal(&self, why: &str) -> LogError {

@@ -24,6 +24,8 @@ pub mod inspect;
 mod jobs;
 pub mod journal;
 mod lineage;
+mod lock;
+mod mounts;
 mod partition_log;
 mod read;
 mod recovery;

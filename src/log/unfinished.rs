@@ -11,6 +11,7 @@ use super::directory::{DataDir, PartitionFolder};
 use super::error::{Context, LogError, optional};
 use super::files;
 use super::frames::FrameFile;
+use super::lock::LOCK_FILE;
 use super::stored::{self, Format};
 
 pub(super) const UNFINISHED_FILE: &str = "spool.importing";
@@ -28,7 +29,7 @@ impl UnfinishedDirs {
     pub fn check_empty(path: &Path) -> Result<(), LogError> {
         let Some(entries) = optional(fs::read_dir(path).doing("list", path))? else { return Ok(()) };
         let mut names = entries.flatten().map(|entry| entry.file_name());
-        let why = match names.find(|name| name != "lost+found") {
+        let why = match names.find(|name| name != "lost+found" && name != LOCK_FILE) {
             None => return Ok(()),
             Some(_) if path.join(UNFINISHED_FILE).exists() => {
                 "it holds an import that is running, or did not finish; empty it, and import again".to_owned()

@@ -26,6 +26,7 @@ mod leader_epochs;
 mod librdkafka;
 mod list_offsets;
 mod metadata;
+mod mounts;
 mod offline_directories;
 mod offsets;
 mod produce;

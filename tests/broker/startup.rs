@@ -54,6 +54,40 @@ fn a_second_process_on_the_directory_is_refused() {
     assert_eq!(broker.kill().start().client().read_values(&topic, 0), sent);
 }
 
+/// Over NFS, all that a host sees of another's broker is its lock on the file.
+#[test]
+fn a_lock_on_the_file_alone_keeps_a_broker_out_and_so_does_one_on_the_directory() {
+    let broker = Broker::start(&["log.dirs=a,b"]);
+    let home = broker.setup.home();
+    let open = |name: &str| fs::File::open(home.join(name)).unwrap();
+    let names = ["a", "a/spool.lock", "b", "b/spool.lock"];
+    assert!(names.iter().all(|name| open(name).try_lock().is_err()));
+    let setup = broker.stop();
+    let before = ["a", "b"].map(|dir| snapshot(&home.join(dir)));
+    for name in names {
+        let held = open(name);
+        held.lock().unwrap();
+        assert_says(&setup.refusal(), &["in use by another spool process"]);
+        held.unlock().unwrap();
+        assert_eq!(["a", "b"].map(|dir| snapshot(&home.join(dir))), before);
+    }
+    setup.start();
+}
+
+#[test]
+fn a_refusal_makes_no_lock_file_in_any_directory() {
+    let setup = Broker::start(&["log.dirs=a,b"]).stop();
+    let (home, dirs) = (setup.home(), ["a", "b"]);
+    dirs.iter().for_each(|dir| fs::remove_file(home.join(dir).join("spool.lock")).unwrap());
+    flip_byte(&home.join("b/spool.identity"), 10);
+    let before = dirs.map(|dir| snapshot(&home.join(dir)));
+    assert_says(&setup.refusal(), &["spool.identity"]);
+    assert_eq!(dirs.map(|dir| snapshot(&home.join(dir))), before);
+    flip_byte(&home.join("b/spool.identity"), 10);
+    let _broker = setup.start();
+    assert!(dirs.iter().all(|dir| home.join(dir).join("spool.lock").is_file()));
+}
+
 #[test]
 fn another_nodes_directory_is_refused() {
     assert_says(&Broker::start(&["node.id=4"]).stop().set("node.id=5").refusal(), &["node.id", "4"]);
