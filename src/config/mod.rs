@@ -5,6 +5,7 @@
 //! overrides are checked against it to give [`TopicSettings`]; DescribeConfigs and `docs/settings.md` are made
 //! from it. Nothing here does I/O or reads a clock.
 
+mod alone;
 mod cleaner;
 mod client;
 mod cluster;

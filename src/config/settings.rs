@@ -136,9 +136,6 @@ impl Settings {
         let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
         let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
         check_retention(&given)?;
-        if !cluster.is_open_to_peers() {
-            warn_of_replicas(&given, warnings);
-        }
         let buffer = |name| usize::try_from(given.value(name).int::<i64>()).ok();
         let optional = |name| given.get(name).map(|(value, _)| value);
         Ok(Self {
@@ -245,18 +242,5 @@ fn check_retention(given: &Given) -> Result<(), ConfigError> {
         Some((value, name, origin)) if value.int::<i64>() == 0 => Err(origin
             .error(format!("{name} is 0, which would delete every record at once; -1 keeps them for ever"))),
         _ => Ok(()),
-    }
-}
-
-fn warn_of_replicas(given: &Given, warnings: &mut Vec<String>) {
-    for (name, consequence) in [
-        ("default.replication.factor", "topics that rely on it cannot be created"),
-        ("min.insync.replicas", "no partition has that many replicas"),
-    ] {
-        if let Some((value, origin)) = given.get(name).filter(|(value, _)| value.int::<i64>() > 1) {
-            warnings.push(format!(
-                "{origin}: {name} is {value}, but there is one node, so {consequence}; set it to 1"
-            ));
-        }
     }
 }

@@ -90,8 +90,43 @@ fn a_file_for_an_old_kafka_starts() {
         advertised_port: Some(19192),
     };
     assert_eq!((settings.node_id, settings.listeners), (0, vec![expected]));
-    assert!(warnings.len() == 4 && warnings[3].contains("beyond loopback"), "{warnings:#?}");
+    assert!(warnings.len() == 5 && warnings[3].contains("beyond loopback"), "{warnings:#?}");
+    assert!(warnings[4].contains("line 8: this broker stands alone"), "{warnings:#?}");
     assert!(warnings[..3].iter().all(|warning| warning.contains("does not apply")), "{warnings:#?}");
+}
+
+#[test]
+fn settings_that_were_meant_for_a_cluster_stop_a_node_that_would_be_alone() {
+    const ZOOKEEPER: &str = "zookeeper.connect=zk:2181\n";
+    const LISTENER: &str = "listeners=PLAINTEXT://:1,CONTROLLER://:2\ncontroller.listener.names=CONTROLLER\n";
+    for (rest, sign) in [
+        ("", "default.replication.factor=3"),
+        ("", "min.insync.replicas=2"),
+        ("controller.quorum.voters=1@a:2", "default.replication.factor=2"),
+        (ZOOKEEPER, "offsets.topic.replication.factor=3"),
+        (ZOOKEEPER, "transaction.state.log.replication.factor=3"),
+        (ZOOKEEPER, "transaction.state.log.min.isr=2"),
+        (&format!("{ZOOKEEPER}{LISTENER}"), "default.replication.factor=3"),
+        (LISTENER, "controller.quorum.voter=1@a:2,2@b:2,3@c:2"),
+        ("", "controller_quorum_bootstrap_servers=a:2,b:2,c:2"),
+    ] {
+        let message = refusal(&format!("{sign}\n{rest}"));
+        let words = ["line 1: ", "a cluster of its own", "controller.quorum.", "run alone"];
+        assert!(words.iter().all(|word| message.contains(word)), "{message}");
+        read(rest);
+    }
+    let variables = [("KAFKA_CFG_CONTROLLER_QUORUM_VOTERS".into(), "1@a:2,2@b:2,3@c:2".into())];
+    assert!(load_all(None, &variables, &[]).unwrap_err().to_string().contains("a cluster of its own"));
+
+    for text in [
+        "offsets.topic.replication.factor=3\ntransaction.state.log.min.isr=2",
+        "zookeeper.connect=\noffsets.topic.replication.factor=3",
+        "controller.quorum.voter=1@a:2",
+        &format!("{LISTENER}default.replication.factor=3"),
+        &format!("{ZOOKEEPER}{LISTENER}min.insync.replicas=2\ncontroller.quorum.voters=1@a:2,2@b:2,3@c:2"),
+    ] {
+        assert!(!read(text).1.iter().any(|warning| warning.contains("stands alone")), "{text}");
+    }
 }
 
 #[test]
@@ -254,8 +289,8 @@ fn topic_overrides_are_checked() {
 fn both_ends_of_each_range_fit_their_fields() {
     for setting in TABLE {
         let (Kind::Int { min, max }, Some(name)) = (setting.kind, setting.broker_name()) else { continue };
-        let defaults =
-            |line: &str| defaults(&format!("{line}\nmax.connections.per.ip.overrides=localhost:1"));
+        let rest = "max.connections.per.ip.overrides=localhost:1\nprocess.roles=broker\ncontroller.quorum.voters=9@a:1";
+        let defaults = |line: &str| defaults(&format!("{line}\n{rest}"));
         // These bound each other, so each has one end that is refused by itself.
         let ends = match name {
             "group.min.session.timeout.ms"

@@ -31,6 +31,33 @@ fn an_old_kafkas_file_saved_on_windows_starts_with_one_warning_for_each_ignored_
 }
 
 #[test]
+fn a_broker_of_a_zookeeper_cluster_stops_and_a_single_one_says_that_it_stands_alone() {
+    let single = "broker.id=2\nzookeeper.connect=127.0.0.1:2181\noffsets.topic.replication.factor=1\n\
+                  transaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\n";
+    let clustered = single.replace("factor=1", "factor=3");
+    let setup = Setup::new(&[]).file(&clustered);
+    let message = setup.refusal();
+    for words in [
+        "line 3: offsets.topic.replication.factor is 3",
+        "zookeeper.connect",
+        "controller.quorum.voters=",
+        "remove offsets.topic.replication.factor and transaction.state.log.replication.factor",
+    ] {
+        assert!(message.contains(words), "{message}");
+    }
+    assert!(!setup.data().exists());
+
+    let broker = setup.file(single).start();
+    broker.expect_log(&["WARN", "line 2", "stands alone"]);
+    let topic = broker.client().create("t", 1, &[]);
+    let sent = broker.client().fill(&topic, 0, 3, 10);
+    let setup = broker.stop().file(&clustered);
+    assert_eq!(setup.refusal(), message);
+    let advised: Vec<_> = clustered.lines().filter(|line| !line.contains("replication.factor")).collect();
+    assert_eq!(setup.file(advised.join("\n")).start().client().read_values(&topic, 0), sent);
+}
+
+#[test]
 fn kafka_4s_file_starts_and_an_override_wins() {
     let file = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.voters=1@127.0.0.1:9093\n\
                 listeners=PLAINTEXT://127.0.0.1:0,CONTROLLER://127.0.0.1:0\ncontroller.listener.names=CONTROLLER\n\

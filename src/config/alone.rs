@@ -1,0 +1,88 @@
+//! Settings that were meant for a cluster, on a node that knows of no other.
+//!
+//! Each broker with such settings would found a cluster of its own, and clients would spread one topic's records
+//! over them. It is checked only at start, so a change to a running broker's settings never stops one.
+
+use std::ffi::OsString;
+
+use super::message::{ConfigError, Origin, closest};
+use super::properties::Entry;
+use super::settings::Settings;
+use super::value::list_items;
+
+const QUORUM: [&str; 2] = ["controller.quorum.voters", "controller.quorum.bootstrap.servers"];
+const OF_ALL_TOPICS: [&str; 2] = ["default.replication.factor", "min.insync.replicas"];
+/// Kafka's defaults for these are above 1, so by themselves they show nothing.
+const OF_INTERNAL_TOPICS: [&str; 3] = [
+    "offsets.topic.replication.factor",
+    "transaction.state.log.replication.factor",
+    "transaction.state.log.min.isr",
+];
+const HOW_TO_JOIN: &str = "give every node controller.quorum.voters=ID@HOST:PORT,..., and each voter a listener \
+    CONTROLLER://HOST:PORT and controller.listener.names=CONTROLLER";
+
+/// The ways to find other nodes that were given, and that spool ignores.
+pub(super) struct IgnoredPeers {
+    zookeeper: Option<Origin>,
+    /// Several controllers under a wrong name, with the right one.
+    misnamed: Option<(Origin, &'static str)>,
+}
+
+impl IgnoredPeers {
+    pub(super) fn find(entries: &[Entry], variables: &[(OsString, OsString)]) -> Self {
+        let meant = |name: &str, value: &str| {
+            closest(name, QUORUM.into_iter()).filter(|right| *right != name && list_items(value).count() > 1)
+        };
+        let misspelt =
+            entries.iter().find_map(|entry| Some((entry.origin.clone(), meant(&entry.key, &entry.value)?)));
+        let for_another_image = variables.iter().find_map(|(name, value)| {
+            let name = name.to_str()?;
+            Some((Origin::Variable(name.into()), meant(name.strip_prefix("KAFKA_CFG_")?, value.to_str()?)?))
+        });
+        let zookeeper = entries.iter().rfind(|entry| entry.key == "zookeeper.connect");
+        Self {
+            zookeeper: zookeeper.filter(|entry| !entry.value.is_empty()).map(|entry| entry.origin.clone()),
+            misnamed: misspelt.or(for_another_image),
+        }
+    }
+
+    pub(super) fn check(self, settings: &Settings, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
+        let (given, cluster) = (&settings.given, &settings.cluster);
+        let names_no_quorum = QUORUM.iter().all(|name| given.list(name).is_none());
+        if let Some((origin, name)) = self.misnamed.filter(|_| names_no_quorum) {
+            return Err(origin.error(format!(
+                "this names several controllers, but is not {name}, so this node would be a cluster of its own; \
+                 correct the name, or remove it to run alone"
+            )));
+        }
+        let zookeeper = self.zookeeper.filter(|_| names_no_quorum);
+        // Others may be about to join a node that has a controller listener.
+        if zookeeper.is_none() && cluster.is_open_to_peers() {
+            return Ok(());
+        }
+        let internal = OF_INTERNAL_TOPICS.iter().filter(|_| zookeeper.is_some());
+        let signs: Vec<_> = (OF_ALL_TOPICS.iter().chain(internal))
+            .filter_map(|name| Some((*name, given.get(name).filter(|(value, _)| value.int::<i64>() > 1)?)))
+            .collect();
+        if let Some((name, (value, origin))) = signs.first() {
+            let cause = match zookeeper {
+                Some(_) => "spool does not find other brokers through zookeeper.connect",
+                None => "the settings name no other node",
+            };
+            let names: Vec<_> = signs.iter().map(|(name, _)| *name).collect();
+            return Err(origin.error(format!(
+                "{name} is {value}, which needs several brokers, but {cause}, so this one would be a cluster of its \
+                 own. For a cluster, {HOW_TO_JOIN}; only one of the nodes may have run alone before. To run alone, \
+                 with the data that it has, remove {}",
+                names.join(" and ")
+            )));
+        }
+        if let Some(origin) = zookeeper {
+            warnings.push(format!(
+                "{origin}: this broker stands alone, as a cluster of one, even if others name the same ZooKeeper; \
+                 for a cluster, {HOW_TO_JOIN}"
+            ));
+        }
+        Ok(())
+    }
+}
