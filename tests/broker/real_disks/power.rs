@@ -1,13 +1,13 @@
 //! What an acknowledgement promises, under load and through real power cuts.
 //!
-//! `SPOOL_CUTS` is how often each fault strikes. `SPOOL_NO_FLUSH` leaves `flush.messages` unset and expects
-//! the same, so that the run must fail.
+//! No setting of the brokers bears on syncing or on replicas. `SPOOL_CUTS` is how often each fault strikes.
+//! `SPOOL_OVERRIDES` adds settings and expects the same, so that with `spool.sync=background` the run must fail.
 
 use std::fs;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 
@@ -27,14 +27,31 @@ enum Fault {
 struct Row {
     name: &'static str,
     load: Box<dyn Load>,
-    /// The fault that it is not promised to survive.
-    fears: Option<Fault>,
-    /// For each fault: how much was acknowledged, and how much of that was lost.
+    /// It stops early in each round, so that no later request can prompt the sync.
+    falls_idle: bool,
+    /// For each fault: how much was acknowledged, and how much of that was lost where it may be.
     tally: [(usize, usize); 2],
 }
 
+impl Row {
+    fn new(name: &'static str, load: impl Load + 'static) -> Self {
+        Self { name, load: Box::new(load), falls_idle: false, tally: Default::default() }
+    }
+}
+
+/// What the loads of a round go by.
+struct Signals {
+    has_power: AtomicBool,
+    /// Only just before the fault, so that a long run fits its disks.
+    is_flat_out: AtomicBool,
+}
+
+/// Each load takes so many steps before the time of a round counts.
+const FIRST_STEPS: usize = 2;
+
 struct Trial {
     cluster: Cluster,
+    file_system: &'static str,
     /// Node `n` has the one at `n - 1`.
     volumes: Vec<Volume>,
     rows: Vec<Row>,
@@ -42,13 +59,9 @@ struct Trial {
 }
 
 impl Trial {
-    fn new(nodes: i32) -> Self {
-        let unflushed = format!("flush.messages={}", i64::MAX);
-        let flush = if std::env::var_os("SPOOL_NO_FLUSH").is_some() { i64::MAX } else { 1 };
-        let mut cluster = Cluster::new(&[
-            &format!("log.flush.interval.messages={flush}"),
-            &format!("default.replication.factor={nodes}"),
-            &format!("min.insync.replicas={}", nodes.min(2)),
+    fn new(nodes: i32, file_system: &'static str) -> Self {
+        let overrides = std::env::var("SPOOL_OVERRIDES").unwrap_or_default();
+        let mut settings = vec![
             "auto.leader.rebalance.enable=false",
             "spool.cores=1",
             "transaction.state.log.num.partitions=1",
@@ -56,36 +69,36 @@ impl Trial {
             // So that cuts fall among rolls, checkpoints and snapshots.
             "log.segment.bytes=20000",
             "metadata.log.max.record.bytes.between.snapshots=20000",
-        ]);
-        let ids: Vec<_> = (1..=nodes).collect();
-        let volumes: Vec<_> = ids.iter().map(|_| Volume::new("ext4", 1024)).collect();
+        ];
+        settings.extend(overrides.split_whitespace());
+        let (mut cluster, ids) = (Cluster::new(&settings), Vec::from_iter(1..=nodes));
+        let volumes: Vec<_> = ids.iter().map(|_| Volume::new(file_system, 4096)).collect();
         for (id, volume) in (1..).zip(&volumes) {
             cluster.add(id, "broker,controller", &[&cluster.voters(&ids), &volume.log_dirs()]);
         }
         cluster.start_nodes(&ids);
         let topic = |name, settings: &[&str]| cluster.any_client().create(name, 1, settings);
-        let row = |name, fears, load| Row { name, load, fears, tally: Default::default() };
-        let records = |name, acks, settings: &[&str]| Box::new(Records::new(topic(name, settings), acks));
         // One segment, since a roll syncs the one before.
-        let loose = [&unflushed, "segment.bytes=1000000000"];
-        let mut rows = vec![
-            row("acks=all, flush.messages=1", None, records("all-flushed", -1, &[]) as Box<dyn Load>),
-            row("acks=all", Some(PowerCut), records("all", -1, &loose)),
-            row("topics made, changed, deleted", None, Box::<Topics>::default()),
-            row("DeleteRecords", None, Box::new(Deletions(topic("trimmed", &[]), 0))),
-            row("offsets, flush.messages=1", None, Box::new(Offsets(topic("read", &[]), 0))),
-            row(
-                "transactions, flush.messages=1",
-                None,
-                Box::new(Transactions::new(["x", "y"].map(|n| topic(n, &[])))),
+        const UNROLLED: &str = "segment.bytes=1000000000";
+        let records = |name, acks| Records::new(topic(name, &[UNROLLED]), acks);
+        let rows = vec![
+            Row::new("acks=all", records("all", &[-1])),
+            Row::new("acks=all, rolling", Records::new(topic("rolled", &[]), &[-1]).small()),
+            Row::new("acks=1", records("one", &[1])),
+            Row { falls_idle: true, ..Row::new("acks=1, then idle", records("idle", &[1])) },
+            Row::new("acks=1 and acks=all in turns", records("mixed", &[1, 1, -1])),
+            Row::new("acks=1, read by a group", Reader::new(topic("seen", &[UNROLLED]), false)),
+            Row::new("the same, with leader epochs", Reader::new(topic("epochs", &[UNROLLED]), true)),
+            Row::new("topics made, changed, deleted", Topics::default()),
+            Row::new("DeleteRecords", Deletions(topic("trimmed", &[]), 0)),
+            Row::new("offset commits", Offsets(topic("read", &[]), 0)),
+            Row::new("transactions", Transactions::new(["x", "y"].map(|name| topic(name, &[])))),
+            Row::new(
+                "acks=all, spool.sync=background",
+                Records::in_background(topic("background", &[UNROLLED, "spool.sync=background"])),
             ),
         ];
-        // Among several replicas another may take over, and then `acks=1` promises nothing.
-        if nodes == 1 {
-            rows.insert(0, row("acks=1", Some(PowerCut), records("one", 1, &loose)));
-            rows.insert(0, row("acks=1, flush.messages=1", None, records("one-flushed", 1, &[])));
-        }
-        Self { cluster, volumes, rows, random: Random(now_ms() as u64) }
+        Self { cluster, file_system, volumes, rows, random: Random(now_ms() as u64) }
     }
 
     /// Waits until every ISR is whole, and every broker knows it.
@@ -102,36 +115,44 @@ impl Trial {
 
     fn round(&mut self, column: usize, fault: Fault) {
         self.await_health();
-        let Self { cluster, volumes, rows, random } = self;
+        let Self { cluster, volumes, rows, random, .. } = self;
         let mut victims: Vec<_> = (1..=volumes.len() as i32).collect();
         victims.rotate_left(random.below(volumes.len()));
         let entry = cluster.node(victims[0]).address();
         victims.drain(..usize::from(fault == PowerCutOfAllButOne));
-        let (power, steps): (_, Vec<_>) =
-            (&AtomicBool::new(true), rows.iter().map(|_| AtomicUsize::new(0)).collect());
-        std::thread::scope(|scope| {
-            let start = |(row, steps): (_, _)| scope.spawn(move || drive(row, steps, entry, power));
+        let signals = &Signals { has_power: true.into(), is_flat_out: false.into() };
+        let steps: Vec<_> = rows.iter().map(|_| AtomicUsize::new(0)).collect();
+        let struck = std::thread::scope(|scope| {
+            let start = |(row, steps): (_, _)| scope.spawn(move || drive(row, steps, entry, signals));
             let threads: Vec<_> = rows.iter_mut().zip(&steps).map(start).collect();
             let has_failed = || threads.iter().any(|thread| thread.is_finished());
             wait_until("every load is under way", || {
-                has_failed() || steps.iter().all(|n| n.load(SeqCst) >= 2)
+                has_failed() || steps.iter().all(|n| n.load(SeqCst) >= FIRST_STEPS)
             });
-            std::thread::sleep(Duration::from_millis(random.below(100) as u64));
+            // The cut falls anywhere between two timed syncs, and some records are old enough to be safe.
+            std::thread::sleep(UNSYNCED_FOR + Duration::from_millis(random.below(1000) as u64));
+            signals.is_flat_out.store(true, SeqCst);
+            std::thread::sleep(Duration::from_millis(20 + random.below(100) as u64));
             if has_failed() {
-                power.store(false, SeqCst);
+                signals.has_power.store(false, SeqCst);
                 panic!("a load failed before the fault");
             }
-            strike(cluster, volumes, &victims, fault, power);
+            let struck = Instant::now();
+            strike(cluster, volumes, &victims, fault, &signals.has_power);
+            struck
         });
         self.await_health();
+        let mut broken = Vec::new();
         for (row, steps) in self.rows.iter_mut().zip(steps) {
-            let lost = row.load.lost(entry);
-            assert!(lost == 0 || row.fears == Some(fault), "{}: {lost} lost to a {fault:?}", row.name);
-            row.tally[column] = (row.tally[column].0 + steps.into_inner(), row.tally[column].1 + lost);
+            let Loss { forbidden, allowed } = row.load.lost(entry, (fault != Kill).then_some(struck));
+            if forbidden > 0 {
+                broken.push(format!("{}: {forbidden}", row.name));
+            }
+            row.tally[column] = (row.tally[column].0 + steps.into_inner(), row.tally[column].1 + allowed);
         }
+        assert!(broken.is_empty(), "a {fault:?} on {} broke promises: {broken:#?}", self.file_system);
     }
 
-    /// `mild` is a fault that every row must survive.
     fn run(mut self, mild: Fault) {
         let cuts = std::env::var("SPOOL_CUTS").map_or(1, |count| count.parse().unwrap());
         for _ in 0..cuts {
@@ -139,26 +160,35 @@ impl Trial {
             self.round(1, mild);
         }
         let (nodes, entry) = (self.volumes.len(), self.cluster.node(1).address());
-        let mut report = format!("\n{nodes} node(s), {cuts} times each: lost of acknowledged\n");
+        let mut report = format!(
+            "\n{nodes} node(s) on {}, {cuts} times each, no promise broken. Lost as allowed, of acknowledged:\n",
+            self.file_system
+        );
         report += &format!("{:32}{:>22}{:>22}\n", "", "PowerCut", format!("{mild:?}"));
         for row in &mut self.rows {
-            assert!(row.fears.is_some() || row.load.lost_later(entry) == 0, "{}: lost later", row.name);
+            assert_eq!(row.load.lost_later(entry), 0, "{}: lost later", row.name);
             let [first, second] = row.tally.map(|(acknowledged, lost)| format!("{lost} of {acknowledged}"));
             report += &format!("{:32}{first:>22}{second:>22}\n", row.name);
         }
         // Past the test harness, which keeps back the panics of the loads.
         std::io::stderr().write_all(report.as_bytes()).unwrap();
-        let mut unflushed = self.rows.iter().filter(|row| row.fears.is_some());
         assert!(
-            unflushed.any(|row| row.tally[0].1 > 0),
+            self.rows.iter().any(|row| row.tally[0].1 > 0),
             "the cuts lost nothing unsynced, so they prove nothing"
         );
     }
 }
 
-fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, power: &AtomicBool) {
-    while power.load(SeqCst) && catch_unwind(AssertUnwindSafe(|| row.load.step(entry))).is_ok() {
-        steps.fetch_add(1, SeqCst);
+fn drive(row: &mut Row, steps: &AtomicUsize, entry: std::net::SocketAddr, signals: &Signals) {
+    while signals.has_power.load(SeqCst) {
+        let is_idle = row.falls_idle && steps.load(SeqCst) >= FIRST_STEPS;
+        if !is_idle {
+            let Ok(()) = catch_unwind(AssertUnwindSafe(|| row.load.step(entry))) else { return };
+            steps.fetch_add(1, SeqCst);
+        }
+        if is_idle || !signals.is_flat_out.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
     }
 }
 
@@ -199,12 +229,24 @@ fn pretend_a_reboot(volume: &Volume) {
 
 #[test]
 #[ignore = "needs root: scripts/power-cuts.sh"]
-fn one_node() {
-    Trial::new(1).run(Kill);
+fn ext4_one_node() {
+    Trial::new(1, "ext4").run(Kill);
 }
 
 #[test]
 #[ignore = "needs root: scripts/power-cuts.sh"]
-fn three_nodes() {
-    Trial::new(3).run(PowerCutOfAllButOne);
+fn ext4_three_nodes() {
+    Trial::new(3, "ext4").run(PowerCutOfAllButOne);
+}
+
+#[test]
+#[ignore = "needs root: scripts/power-cuts.sh"]
+fn xfs_one_node() {
+    Trial::new(1, "xfs").run(Kill);
+}
+
+#[test]
+#[ignore = "needs root: scripts/power-cuts.sh"]
+fn xfs_three_nodes() {
+    Trial::new(3, "xfs").run(PowerCutOfAllButOne);
 }
