@@ -90,3 +90,18 @@ fn a_fetch_waits_for_a_worker_and_keeps_its_connection() {
     at_the_limit(&broker, || client.send(&fetch_request(&topic, &[(0, 0)]), FETCH));
     assert_eq!(values(records(&partitions(client.receive::<FetchRequest>(FETCH))[0])), sent);
 }
+
+#[test]
+fn links_that_could_not_get_their_threads_are_made_later() {
+    let mut cluster = Cluster::apart(&[2], &["spool.cores=1"]);
+    cluster.set_up(1, |setup| setup.confined(leave_root));
+    cluster.start_nodes(&[1]);
+    let usual = getrlimit(Resource::Nproc);
+    limit_threads(cluster.node(1), Rlimit { current: Some(1), ..usual });
+    cluster.launch(2);
+    cluster.node(1).expect_log(&["WARN", "cannot start the peer-reader thread"]);
+    limit_threads(cluster.node(1), usual);
+    cluster.await_ready(2);
+    let topic = cluster.create("t", &[&[2]], &[]);
+    assert_eq!(cluster.client(2).produce(&topic, 0, &Batch::of(["v"])), 0);
+}

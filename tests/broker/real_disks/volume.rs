@@ -95,12 +95,8 @@ impl Volume {
     pub fn freeze(&self) -> Frozen {
         let root = self.root();
         // SAFETY: the call ignores its argument.
-        assert_eq!(
-            unsafe { libc::ioctl(root.as_raw_fd(), FREEZE, 0) },
-            0,
-            "{}",
-            std::io::Error::last_os_error()
-        );
+        let outcome = unsafe { libc::ioctl(root.as_raw_fd(), FREEZE, 0) };
+        assert_eq!(outcome, 0, "{}", std::io::Error::last_os_error());
         Frozen(root)
     }
 
