@@ -51,7 +51,7 @@ impl DataDirs {
         if let Some(blank) = locked.iter().filter(|dir| dir.identity.is_none()).find(was_used) {
             let why = format!(
                 "it was a data directory, and is empty now; mount its disk, or take it out of log.dirs to serve \
-                 the other partitions, or delete {} to start its partitions empty",
+                 the other partitions, or delete {} to go on without its replicas",
                 roster_path.display()
             );
             return Err(blank.refusal(&why));

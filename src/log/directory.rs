@@ -205,7 +205,7 @@ impl DataDir {
             Some(owner) if owner == (partition.topic_id, partition.index) => Ok(true),
             None if optional(fs::symlink_metadata(&folder).doing("inspect", &folder))?.is_none() => Ok(false),
             _ => Err(LogError::Refused(format!(
-                "{} is missing or names another partition; restore it, or move the folder away to start empty",
+                "{} is missing or names another partition; restore it, or move the folder away to go on without this replica",
                 folder.join(OWNER_FILE).display()
             ))),
         }

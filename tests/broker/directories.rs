@@ -135,8 +135,9 @@ fn the_partitions_of_a_missing_directory_stay_offline_until_it_is_back_or_given_
     assert!(snapshot(&setup.home().join("b")).is_empty());
     fs::remove_file(setup.home().join("a/spool.directories")).unwrap();
     let broker = setup.start();
-    broker.expect_log(&["t-1", "starts empty"]);
-    assert_serves(&broker, &topic, &[sent[0].clone(), Vec::new()]);
+    broker.expect_log(&["t-1 is offline", "accept-loss"]);
+    assert_eq!(broker.client().read_values(&topic, 0), sent[0]);
+    assert_ne!(broker.client().try_produce(&topic, 1, &Batch::of(["x"]).encode()).error_code, 0);
 }
 
 #[test]
@@ -182,9 +183,13 @@ fn a_topic_made_again_is_empty_wherever_a_crash_fell() {
         let folders = [("a/t-0", "kept-0"), ("b/t-1", "kept-1")].map(|(a, b)| (home.join(a), home.join(b)));
         folders.iter().for_each(|(folder, kept)| copy(folder, kept));
         let broker = setup.start();
+        // A folder is synced before this file names it, so the file goes back with the folders.
+        let lineage = home.join("a/spool.lineage");
+        let earlier_lineage = fs::read(&lineage).unwrap();
         assert_eq!(broker.client().delete(&old), 0);
         let made = is_made_before_the_crash.then(|| broker.client().create("t", 2, &[]));
         broker.kill();
+        fs::write(lineage, earlier_lineage).unwrap();
         for (folder, kept) in &folders {
             if is_made_before_the_crash {
                 fs::remove_dir_all(folder).unwrap();

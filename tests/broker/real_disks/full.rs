@@ -34,9 +34,14 @@ fn fill_up(broker: &Broker, topic: &Topic) -> Vec<Vec<u8>> {
             code => assert_eq!(code, code::STORAGE_ERROR),
         }
         // Blocks that were reserved ahead of the failed write come back, and may be room enough.
-        let space = rustix::fs::statvfs(broker.setup.setting("log.dirs")).unwrap();
-        if is_full(broker) && space.f_bavail * space.f_frsize < 3_000_000 {
-            return taken;
+        // So do those that the file system has set aside for what is not synced yet.
+        if is_full(broker) {
+            let dir = std::fs::File::open(broker.setup.setting("log.dirs")).unwrap();
+            rustix::fs::syncfs(&dir).unwrap();
+            let space = rustix::fs::fstatvfs(&dir).unwrap();
+            if space.f_bavail * space.f_frsize < 3_000_000 {
+                return taken;
+            }
         }
     }
 }
