@@ -53,5 +53,6 @@ mod transaction_logs;
 mod transactions;
 mod tune;
 mod tuning_files;
+mod upgrade;
 mod versions;
 mod watching;
