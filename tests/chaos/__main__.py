@@ -1,134 +1,104 @@
 """Runs three spool nodes and real clients through seeded faults, and checks that nothing was lost."""
 
 import argparse
-import contextlib
 import random
-import shutil
-import sys
-import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
-from checks import Failure, require
+from checks import Failure
 from clients import ROOT
 from program import Program
 
-from . import probe, replicas, tasks
-from .cluster import Cluster, stop
-from .faults import FAULTS, Stage, plan
+from . import disk_faults, harness, tasks
+from .backups import Backups
+from .cluster import Cluster
+from .deletions import Deletions
+from .harness import CLIENTS, SETTINGS, say
 from .loads import Ledger, Load
 from .network import Network, NotPermitted, go_private, is_private
+from .new_topics import NewTopics
 from .pipeline import Pipeline
+from .plan import FAULTS, FULL_RUN, Tally, plan
+from .repairs import Repairs
+from .stage import Stage
 
-CLIENTS = (tasks.LIBRDKAFKA, tasks.JAVA)
 LOADS: dict[str, Callable[[Cluster, Mapping[str, Program]], Load]] = {
     "ledger": Ledger,
     "transactions": Pipeline,
+    "new-topics": NewTopics,
 }
-PROBLEMS_SHOWN = 20
-
-# Short timeouts fit many faults into a run, and on a busy machine they add failovers of their own.
-SETTINGS = """\
-controller.quorum.election.timeout.ms=400
-broker.heartbeat.interval.ms=250
-broker.session.timeout.ms=1500
-leader.imbalance.check.interval.seconds=2
-replica.lag.time.max.ms=1500
-replica.fetch.wait.max.ms=200
-replica.fetch.backoff.ms=200
-replica.socket.timeout.ms=1500
-auto.create.topics.enable=false
-log.retention.check.interval.ms=500
-log.segment.delete.delay.ms=0
-log.cleaner.backoff.ms=500
-log.cleaner.dedupe.buffer.size=1048576
-offsets.topic.num.partitions=3
-offsets.topic.segment.bytes=65536
-transaction.state.log.num.partitions=3
-transaction.state.log.segment.bytes=65536
-group.initial.rebalance.delay.ms=0
-group.consumer.heartbeat.interval.ms=300
-group.consumer.session.timeout.ms=6000
-spool.cores=2
-spool.spin.us=0
-"""
+DEFAULT_LOADS = ["ledger", "new-topics"]
 
 
-def say(text: str) -> None:
-    """With the time of day in UTC, as in the nodes' logs."""
-    now = time.time()
-    print(f"{time.strftime('%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03} {text}", flush=True)
-
-
-def strike(args: argparse.Namespace, stage: Stage) -> str:
-    kinds: Counter[str] = Counter()
-    overlapping = 0
+def strike(args: argparse.Namespace, stage: Stage) -> Tally:
+    tally = Tally(args.kinds)
     stage.recover()
+    disk_faults.take_first_backups(stage)
     for number, step in enumerate(islice(plan(args.seed, args.kinds), args.faults), 1):
-        stage.dice, stage.was_whole = random.Random(step.seed), step.overlap_seconds is None
         if step.overlap_seconds is None:
             stage.recover()
         else:
             time.sleep(step.overlap_seconds)
-            overlapping += 1
         say(f"fault {number}: {step.kind}" + ("" if stage.was_whole else ", without waiting for recovery"))
+        stage.dice = random.Random(step.seed)
         FAULTS[step.kind](stage)
         stage.network.heal()
         stage.say("over")
-        kinds[step.kind] += 1
+        # A fault that destroys data may have waited after all.
+        tally.add(step.kind, overlapped=not stage.was_whole)
+        stage.was_whole = False
     stage.recover()
-    by_kind = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
-    return f"{args.faults} faults, {overlapping} of them without waiting for recovery: {by_kind}"
+    stage.await_all_copies()
+    return tally
 
 
-def problems(cluster: Cluster, loads: Sequence[Load]) -> Iterator[str]:
-    """Stops the cluster, to read its files."""
-    for load in loads:
+def problems(stage: Stage, programs: Mapping[str, Program]) -> Iterator[str]:
+    for load in stage.loads:
         yield from load.problems()
-    cluster.wait(cluster.unwhole)
-    partitions = cluster.ask(probe.view).partitions
-    stop(*cluster.nodes)
-    data = {node.id: node.data for node in cluster.nodes}
-    topics = {topic.name: topic for load in loads for topic in load.topics}
-    for partition in partitions:
-        # The others are internal, and compacted.
-        topic = topics.get(partition.rpartition(":")[0])
-        compacted, expires = (topic.compacted, topic.expires) if topic else (True, False)
-        yield from (f"{partition}: {each}" for each in replicas.problems(data, partition, compacted, expires))
-    for node in cluster.nodes:
-        lines = node.log.read_text(errors="replace").splitlines()
-        yield from (f"{node}: {line}" for line in lines if "panicked" in line)
+    yield from stage.deletions.problems()
+    yield from stage.repairs.problems(
+        each for program in programs.values() for each in tasks.damage_met(program)
+    )
+    yield from harness.problems_on_disk(stage.cluster, [*stage.topics, *stage.deletions.topics])
 
 
 def run(args: argparse.Namespace, folder: Path) -> None:
     network = Network(subnet=1, count=3)
-    cluster = Cluster(network.hosts, folder, args.spool, SETTINGS + "\n".join([*args.override, ""]))
-    with contextlib.ExitStack() as stack:
-        stack.callback(cluster.close)
-        cluster.start()
-        programs = {client.name: Program(client, cluster.bootstrap, folder) for client in CLIENTS}
-        for program in programs.values():
-            stack.callback(program.close)
+    settings = SETTINGS + "\n".join([*args.override, ""])
+    cluster = Cluster(network.hosts, folder, args.spool, settings, replication="")
+    with harness.running(cluster, folder) as programs:
         loads = [make(cluster, programs) for name, make in LOADS.items() if name in args.loads]
+        deletions = Deletions(cluster, programs)
+        deletions.start()
         for load in loads:
             load.start()
-        faults = strike(args, Stage(cluster, network, loads, lambda text: say(f"  {text}"), random.Random()))
+        repairs = Repairs(cluster, [*deletions.topics, *(topic for load in loads for topic in load.topics)])
+        backups = Backups(folder / "backups")
+        stage = Stage(
+            cluster,
+            network,
+            loads,
+            deletions,
+            repairs,
+            backups,
+            lambda text: say(f"  {text}"),
+            random.Random(),
+        )
+        tally = strike(args, stage)
         for load in loads:
             load.finish()
-        found = list(islice(problems(cluster, loads), PROBLEMS_SHOWN))
-    require(not found, "\n".join(["the history is wrong; the first problems are:", *found]))
-    print(
-        faults, *(load.summary() for load in loads), "the history is right, and the replicas agree", sep="\n"
-    )
+        harness.require_none(problems(stage, programs))
+    harness.require_none(tally.problems())
+    summaries = [tally.summary(), repairs.summary(), *(load.summary() for load in loads)]
+    print(*summaries, "the history is right, and the replicas agree", sep="\n")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/chaos.sh", description=__doc__)
     add = parser.add_argument
-    add("--faults", type=int, default=200, metavar="N", help="default: 200, in about 15 minutes")
+    add("--faults", type=int, default=FULL_RUN, metavar="N", help="default: %(default)s, in about 20 minutes")
     add("--seed", type=int, default=random.randrange(1 << 32), help="default: a random one")
     add(
         "--kinds",
@@ -138,7 +108,13 @@ def parse_arguments() -> argparse.Namespace:
         metavar="KIND",
         help="of %(choices)s",
     )
-    add("--loads", nargs="+", choices=list(LOADS), default=["ledger"], help="default: ledger")
+    add(
+        "--loads",
+        nargs="+",
+        choices=list(LOADS),
+        default=DEFAULT_LOADS,
+        help=f"default: {' '.join(DEFAULT_LOADS)}",
+    )
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for every node")
     add(
         "--spool",
@@ -152,6 +128,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.faults < 0:
         parser.error("--faults must not be negative")
+    if set(args.loads) == {"new-topics"}:
+        parser.error("the faults need topics to strike at; add ledger or transactions to --loads")
     if not args.spool.is_file():
         parser.error(f"{args.spool} is not there; run `cargo build`, or give --spool")
     if args.dir and not args.dir.is_dir():
@@ -171,22 +149,13 @@ def main() -> None:
             raise
         print(f"skipped the chaos run: {refusal}")
         return
-    folder = Path(tempfile.mkdtemp(prefix="spool-chaos-", dir=args.dir)).resolve()
-    say(f"seed {args.seed}, in {folder}")
-    try:
-        run(args, folder)
-    except Failure as failure:
-        args.keep = True
-        raise Failure(f"{failure}\nThe seed was {args.seed}. The logs and the data are in {folder}") from None
-    finally:
-        if not args.keep:
-            shutil.rmtree(folder)
+    with harness.scratch_folder("spool-chaos-", args.dir, args.keep) as folder:
+        say(f"seed {args.seed}, in {folder}")
+        try:
+            run(args, folder)
+        except Failure as failure:
+            raise Failure(f"{failure}\nThe seed was {args.seed}") from None
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except Failure as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    harness.exit_on_failure(main)

@@ -1,4 +1,4 @@
-"""Three nodes of spool or of Apache Kafka, each a broker and a controller, from the same settings."""
+"""Nodes of spool or of Apache Kafka, from the same settings. All are brokers, and the first three also vote."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from typing import TypeVar
 from checks import PATIENCE_SECONDS, Failure, require
 from clients import ROOT
 
-from . import probe
+from . import probe, replicas
 from .network import Host, run
 from .probe import CLIENT_PORT, CONTROLLER_PORT
 
@@ -21,15 +21,16 @@ T = TypeVar("T")
 
 KAFKA_SCRIPT = str(ROOT / "scripts" / "kafka.sh")
 PROPERTIES = """\
-process.roles=broker,controller
+process.roles={roles}
 node.id={id}
 controller.quorum.voters={voters}
-listeners=PLAINTEXT://{address}:{client_port},CONTROLLER://{address}:{controller_port}
+listeners={listeners}
 controller.listener.names=CONTROLLER
 log.dirs={data}
-default.replication.factor=3
-min.insync.replicas=2
 """
+VOTERS = REPLICAS = 3
+# What spool does with no settings, and Kafka and spool 0.1.0 only when told.
+REPLICATION = f"default.replication.factor={REPLICAS}\nmin.insync.replicas=2\n"
 
 
 class Node:
@@ -40,6 +41,8 @@ class Node:
         self.data = folder / f"node-{node_id}"
         self.log = folder / f"node-{node_id}.log"
         self.settings = folder / f"node-{node_id}.properties"
+        # For its next start, each as KEY=VALUE.
+        self.overrides: list[str] = []
         # None while it is meant to be down.
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -61,6 +64,7 @@ class Node:
         program = [str(self.spool), "serve"] if self.spool else [KAFKA_SCRIPT, "server"]
         with self.log.open("ab") as log:
             command = [*self.host.enter, *program, str(self.settings)]
+            command += [word for setting in self.overrides for word in ("--override", setting)]
             # spool would take the caller's KAFKA_* variables for settings.
             environment = {"PATH": os.environ["PATH"]} if self.spool else None
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
@@ -76,6 +80,9 @@ class Node:
             raise Failure(f"{self} still runs {PATIENCE_SECONDS} s after its signal") from None
         self.process = None
         return status
+
+    def folder(self, partition: str) -> Path:
+        return replicas.folder(self.data, partition)
 
     def wipe(self) -> None:
         assert not self.process
@@ -111,24 +118,33 @@ def stop(*nodes: Node) -> None:
 
 
 class Cluster:
-    def __init__(self, hosts: Sequence[Host], folder: Path, spool: Path | None, settings: str) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        folder: Path,
+        spool: Path | None,
+        settings: str,
+        replication: str = REPLICATION,
+    ) -> None:
         """Of the given spool, or else of Apache Kafka."""
         self.nodes = [Node(node_id, host, folder, spool) for node_id, host in enumerate(hosts, 1)]
+        self.voters = self.nodes[:VOTERS]
         self.ids = frozenset(node.id for node in self.nodes)
+        self.settings = replication + settings
         self.bootstrap = ",".join(f"{host.address}:{CLIENT_PORT}" for host in hosts)
         # Each raises a Failure when something beside the nodes has gone wrong.
         self.watchers: list[Callable[[], None]] = []
-        voters = ",".join(f"{node.id}@{node.host.address}:{CONTROLLER_PORT}" for node in self.nodes)
         for node in self.nodes:
-            own = PROPERTIES.format(
-                id=node.id,
-                voters=voters,
-                address=node.host.address,
-                client_port=CLIENT_PORT,
-                controller_port=CONTROLLER_PORT,
-                data=node.data,
-            )
-            node.settings.write_text(own + settings)
+            self.configure(node)
+
+    def configure(self, node: Node) -> None:
+        roles, listeners = "broker", f"PLAINTEXT://{node.host.address}:{CLIENT_PORT}"
+        if node in self.voters:
+            roles += ",controller"
+            listeners += f",CONTROLLER://{node.host.address}:{CONTROLLER_PORT}"
+        voters = ",".join(f"{voter.id}@{voter.host.address}:{CONTROLLER_PORT}" for voter in self.voters)
+        own = PROPERTIES.format(roles=roles, id=node.id, voters=voters, listeners=listeners, data=node.data)
+        node.settings.write_text(own + self.settings)
 
     def start(self) -> None:
         for node in self.nodes:
@@ -181,15 +197,21 @@ class Cluster:
     def controller(self) -> Node:
         return self.nodes[self.ask(probe.quorum).leader - 1]
 
+    def placement(self, partition: str) -> probe.Placement:
+        return self.ask(probe.view).partitions[partition]
+
+    def leader_address(self, partition: str) -> str:
+        """That of any node if the partition has no leader, which then refuses the question."""
+        return self.nodes[max(self.placement(partition).leader, 1) - 1].host.address
+
     def create_topic(self, name: str, leaders: Sequence[Node], **settings: object) -> list[str]:
-        """With a partition for each leader, on every node. In a setting's name, `_` stands for a dot."""
-        replicas = [
-            [(leader.id + step - 1) % len(self.ids) + 1 for step in range(len(self.ids))]
-            for leader in leaders
+        """With a partition for each leader, on it and the next two. In a setting's name, `_` is a dot."""
+        placed = [
+            [(leader.id + step - 1) % len(self.ids) + 1 for step in range(REPLICAS)] for leader in leaders
         ]
         named = {key.replace("_", "."): value for key, value in settings.items()}
         try:
-            probe.create_topic(self.nodes[0].host.address, name, replicas, named)
+            probe.create_topic(self.nodes[0].host.address, name, placed, named)
         except probe.UNANSWERED as error:
             raise Failure(f"cannot create {name}: {error}") from None
         partitions = [f"{name}:{number}" for number in range(len(leaders))]
@@ -210,9 +232,12 @@ class Cluster:
             if view.brokers != self.ids:
                 return f"{node} knows only the brokers {sorted(view.brokers)}"
             for partition, placement in view.partitions.items():
-                if placement.isr != self.ids or placement.leader not in self.ids:
+                is_in_sync = placement.isr == set(placement.replicas) and len(placement.isr) == REPLICAS
+                if not is_in_sync or placement.leader not in self.ids:
                     return f"{node} says that {partition} has {placement}"
         quorum = probe.quorum(self.nodes[0].host.address)
-        if quorum.voters.keys() != self.ids or quorum.observers or min(quorum.voters.values()) <= 0:
+        voters = {node.id for node in self.voters}
+        is_complete = quorum.voters.keys() == voters and quorum.observers.keys() == self.ids - voters
+        if not is_complete or min(quorum.voters.values()) <= 0:
             return f"the quorum is {quorum}"
         return None

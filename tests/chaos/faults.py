@@ -1,80 +1,15 @@
-"""The faults. Each strikes, lasts a while, and undoes itself; it does not wait for the cluster to recover.
+"""The faults of processes and of the network. Each strikes, lasts a while, and undoes itself; it does not wait for
+the cluster to recover.
 
 A fault draws from a generator of its own, so a seed gives the same kinds and times whatever the cluster does.
 """
 
-import random
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
 
-from . import probe
-from .cluster import Cluster, Node, kill, stop
-from .loads import Load
-from .network import Network
+from .cluster import Node, kill, stop
 from .probe import CLIENT_PORT, CONTROLLER_PORT
-
-# From far less than the election timeout to more than the session and lag timeouts.
-SHORTEST_SECONDS, LONGEST_SECONDS = 0.05, 3.0
-OVERLAP_SHARE = 0.35
-
-
-@dataclass
-class Stage:
-    cluster: Cluster
-    network: Network
-    loads: Sequence[Load]
-    say: Callable[[str], None]
-    dice: random.Random
-    # The cluster had recovered from the last fault when this one struck.
-    was_whole: bool = True
-
-    def controller(self) -> Node:
-        node = self.cluster.controller()
-        self.say(f"{node}, the active controller")
-        return node
-
-    def leader(self) -> Node:
-        """Of a partition of the loads, or any node if that has none."""
-        topic = self.dice.choice([topic for load in self.loads for topic in load.topics])
-        number = self.dice.randrange(len(self.cluster.nodes))
-        leader = self.cluster.ask(probe.view).partitions[f"{topic.name}:{number}"].leader
-        node = self.cluster.nodes[leader - 1 if leader > 0 else number]
-        self.say(f"{node}, for {topic.name}:{number}")
-        return node
-
-    def victim(self) -> Node:
-        return self.controller() if self.dice.random() < 0.4 else self.leader()
-
-    def peer(self, node: Node) -> Node:
-        peer = self.dice.choice(self.cluster.others(node))
-        self.say(f"and {peer}")
-        return peer
-
-    def linger(self) -> None:
-        time.sleep(self.dice.uniform(SHORTEST_SECONDS, LONGEST_SECONDS))
-
-    def linger_with_two(self) -> None:
-        """Two healthy nodes are enough, so at times the fault lasts until they prove it."""
-        if self.dice.random() < 0.5 and self.was_whole:
-            self.await_writes()
-            self.say("the other two take writes")
-        else:
-            self.linger()
-
-    def await_writes(self) -> None:
-        since = time.monotonic()
-        for load in self.loads:
-            self.cluster.wait(partial(load.unwritten, since))
-
-    def recover(self) -> None:
-        # A write needs the nodes to agree, so after one their views are not from before the fault.
-        self.await_writes()
-        self.cluster.wait(self.cluster.unwhole)
-        for load in self.loads:
-            load.catch_up()
+from .stage import Stage
 
 
 def crash(stage: Stage, node: Node) -> None:
@@ -185,59 +120,9 @@ def refuse(stage: Stage) -> None:
     stage.linger()
 
 
-def wipe(stage: Stage) -> None:
-    node = stage.victim()
-    kill(node)
-    node.wipe()
-    stage.linger_with_two()
-    node.start()
-
-
 def rolling_restart(stage: Stage) -> None:
     for node in stage.dice.sample(stage.cluster.nodes, len(stage.cluster.nodes)):
         stage.cluster.wait(stage.cluster.unwhole)
         stage.say(str(node))
         stop(node)
         node.start()
-
-
-Fault = Callable[[Stage], None]
-FAULTS: dict[str, Fault] = {
-    fault.__name__.replace("_", "-"): fault
-    for fault in (
-        kill_leader,
-        kill_controller,
-        kill_all,
-        kill_successor,
-        freeze,
-        isolate,
-        unplug,
-        lose_replies,
-        cut_link,
-        one_way,
-        cut_controller_port,
-        cut_replication_port,
-        refuse,
-        wipe,
-        rolling_restart,
-    )
-}
-# Without a whole cluster, the first may take the only copy of a record, and the second has to wait anyway.
-NEED_WHOLE = (wipe, rolling_restart)
-
-
-@dataclass(frozen=True)
-class Step:
-    kind: str
-    seed: int
-    # How long after the end of the fault before it this one strikes. None: once the cluster has recovered.
-    overlap_seconds: float | None
-
-
-def plan(seed: int, kinds: Sequence[str]) -> Iterator[Step]:
-    """Deals the kinds like cards, so that even a short run has each of them."""
-    dice = random.Random(seed)
-    while True:
-        for kind in dice.sample(kinds, len(kinds)):
-            overlaps = dice.random() < OVERLAP_SHARE and FAULTS[kind] not in NEED_WHOLE
-            yield Step(kind, dice.getrandbits(64), dice.uniform(0, 0.5) if overlaps else None)

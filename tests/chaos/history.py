@@ -42,6 +42,10 @@ class History:
         for group, sightings in self.consumed.items():
             yield from ((f"read by {group}", sighting) for sighting in sightings)
 
+    def committed(self) -> int | None:
+        """By the group that is furthest behind."""
+        return min((offsets[-1] if offsets else 0 for offsets in self.commits.values()), default=None)
+
     def offsets(self) -> dict[Record, int]:
         """The first that is known of each record, whether or not the log still has it."""
         placed = [sighting for _, sighting in self.sightings() if sighting.offset >= 0]

@@ -15,6 +15,7 @@ from .history import History, Record, Sighting
 from .tasks import Task
 
 REQUEST_TIMEOUT_MS = 1500
+PARTITIONS = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Topic:
     codec: str = "none"
     compacted: bool = False
     expires: bool = False
+    # Every so many records one has a key of its own, so that each segment keeps something through compaction.
+    unique_every: int = 0
+
+    @property
+    def partitions(self) -> list[str]:
+        return [f"{self.name}:{number}" for number in range(PARTITIONS)]
 
 
 class Load(Protocol):
@@ -36,6 +43,9 @@ class Load(Protocol):
 
     def unwritten(self, since: float) -> str | None:
         """Names a writer with no acknowledgement for anything that it sent after that time."""
+
+    def read_up_to(self, partition: str) -> int | None:
+        """The offset before which no reader will read again. None if the load has no reader there."""
 
     def catch_up(self) -> None:
         """With the cluster whole: waits for the readers, and checks what can be checked by now."""
@@ -70,6 +80,7 @@ class Ledger:
             120,
             {"segment_bytes": 32 << 10, "cleanup_policy": "compact", "min_cleanable_dirty_ratio": 0.1},
             compacted=True,
+            unique_every=101,
         ),
         # So short that a replica which was away finds its log wholly before the leader's start.
         Topic("expiring", 120, {"segment_bytes": 32 << 10, "retention_bytes": 64 << 10}, expires=True),
@@ -86,7 +97,9 @@ class Ledger:
 
     def start(self) -> None:
         for topic in self.topics:
-            for partition in self.cluster.create_topic(topic.name, self.cluster.nodes, **topic.settings):
+            for partition in self.cluster.create_topic(
+                topic.name, self.cluster.nodes[:PARTITIONS], **topic.settings
+            ):
                 groups = [] if topic.expires else self.programs
                 self.histories[partition] = History(
                     topic.compacted,
@@ -99,6 +112,7 @@ class Ledger:
         for client, program in self.programs.items():
             for topic in self.topics:
                 options = self.options(topic) | {"rate": topic.rate, "keys": 20, "codec": topic.codec}
+                options["unique"] = topic.unique_every
                 self.producers.append(
                     Task(program, "produce", f"{client}-{topic.name}", options, self.hear_producer)
                 )
@@ -109,7 +123,7 @@ class Ledger:
         self.cluster.watchers += [task.require_well for task in self.producers + self.members]
 
     def options(self, topic: Topic) -> dict[str, object]:
-        return {"topic": topic.name, "partitions": len(self.cluster.nodes), "timeout": REQUEST_TIMEOUT_MS}
+        return {"topic": topic.name, "partitions": PARTITIONS, "timeout": REQUEST_TIMEOUT_MS}
 
     def hear_producer(self, _event: str, words: list[str]) -> None:
         acknowledged = sighting(words)
@@ -133,6 +147,9 @@ class Ledger:
             if sent < since:
                 return f"{producer} has written nothing new to {partition}"
         return None
+
+    def read_up_to(self, partition: str) -> int | None:
+        return self.histories[partition].committed() if partition in self.histories else None
 
     def catch_up(self) -> None:
         for group in self.programs:

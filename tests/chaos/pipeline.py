@@ -53,7 +53,9 @@ class Pipeline:
     def start(self) -> None:
         auditors = [f"{client}-auditor" for client in self.programs]
         for topic in self.topics:
-            partitions = self.cluster.create_topic(topic.name, self.cluster.nodes, **topic.settings)
+            partitions = self.cluster.create_topic(
+                topic.name, self.cluster.nodes[:PARTITIONS], **topic.settings
+            )
             for partition in partitions if topic.name != INPUT else []:
                 self.run.outputs[partition] = History(
                     topic.compacted,
@@ -112,6 +114,13 @@ class Pipeline:
             if began < since:
                 return f"{group} have committed no new transaction"
         return None
+
+    def read_up_to(self, partition: str) -> int | None:
+        topic, _, number = partition.rpartition(":")
+        if topic == INPUT:
+            offsets = self.offsets()
+            return min(offsets.get((group, int(number)), 0) for group in self.groups)
+        return self.run.outputs[partition].committed() if partition in self.run.outputs else None
 
     def offsets(self) -> dict[tuple[str, int], int]:
         """Every answer is kept for the checks."""

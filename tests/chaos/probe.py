@@ -4,12 +4,15 @@ import socket
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from wire import Reader, Refusal, array, string, varint
 
-CLIENT_PORT, CONTROLLER_PORT = 9092, 9093
-LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR, CREATE_TOPICS = 2, 3, 9, 10, 19
-DESCRIBE_QUORUM, LIST_TRANSACTIONS = 55, 66
+CLIENT_PORT, CONTROLLER_PORT, METRICS_PORT = 9092, 9093, 9094
+FETCH, LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR = 1, 2, 3, 9, 10
+CREATE_TOPICS, DELETE_TOPICS, DELETE_RECORDS = 19, 20, 21
+ALTER_PARTITION_REASSIGNMENTS, DESCRIBE_QUORUM, LIST_TRANSACTIONS = 45, 55, 66
+UNKNOWN_TOPIC_OR_PARTITION = 3
 # What a broker that is down, cut off or not ready makes of a question.
 UNANSWERED = (OSError, Refusal)
 
@@ -38,28 +41,37 @@ class Quorum:
     observers: dict[int, int]
 
 
-def call(
-    address: str, key: int, version: int, body: bytes, flexible: bool = False, wait: float = 2
-) -> Reader:
-    request = struct.pack(">hhi", key, version, 0) + string("chaos") + (b"\0" if flexible else b"") + body
-    with socket.create_connection((address, CLIENT_PORT), wait) as connection:
-        connection.sendall(struct.pack(">i", len(request)) + request)
-        with connection.makefile("rb") as replies:
-            size = int.from_bytes(replies.read(4), "big")
-            data = replies.read(size)
+def request(key: int, version: int, body: bytes, flexible: bool = False) -> bytes:
+    frame = struct.pack(">hhi", key, version, 0) + string("chaos") + (b"\0" if flexible else b"") + body
+    return struct.pack(">i", len(frame)) + frame
+
+
+def read_reply(replies: BinaryIO, complaint: str, flexible: bool = False) -> Reader:
+    size = int.from_bytes(replies.read(4), "big")
+    data = replies.read(size)
     if not data or len(data) < size:
-        raise ConnectionError(f"{address} hung up on request {key}")
+        raise ConnectionError(complaint)
     reply = Reader(data[4:], flexible)
     reply.skip_tags()
     return reply
+
+
+def call(
+    address: str, key: int, version: int, body: bytes, flexible: bool = False, wait: float = 2
+) -> Reader:
+    with socket.create_connection((address, CLIENT_PORT), wait) as connection:
+        connection.sendall(request(key, version, body, flexible))
+        with connection.makefile("rb") as replies:
+            return read_reply(replies, f"{address} hung up on request {key}", flexible)
 
 
 def int32(number: int) -> bytes:
     return struct.pack(">i", number)
 
 
-def view(address: str) -> View:
-    reply = call(address, METADATA, 7, int32(-1) + b"\0")
+def view(address: str, create: str | None = None) -> View:
+    """Of all topics, or only of one that the broker makes if it is missing."""
+    reply = call(address, METADATA, 7, array(string(create)) + b"\1" if create else int32(-1) + b"\0")
     reply.integer(4)
     brokers = reply.array(lambda: (reply.integer(4), reply.string(), reply.integer(4), reply.string())[0])
     _cluster_id, _any_broker = reply.string(), reply.integer(4)
@@ -101,6 +113,64 @@ def create_topic(
     reply = call(address, CREATE_TOPICS, 2, array(topic) + int32(30_000) + b"\0", wait=40)
     _throttle, _topics, _name = reply.integer(4), reply.items(), reply.string()
     reply.check_error(f"the new topic {name}")
+
+
+def delete_topics(address: str, names: Sequence[str]) -> None:
+    """One that is gone already counts as deleted, so that the request can be repeated."""
+    reply = call(address, DELETE_TOPICS, 1, array(*map(string, names)) + int32(5000), wait=10)
+    reply.integer(4)
+    for _ in reply.items():
+        name, code = reply.string(), reply.integer(2)
+        if code not in (0, UNKNOWN_TOPIC_OR_PARTITION):
+            raise Refusal(f"error {code} for the deletion of {name}")
+
+
+def delete_records(address: str, partition: str, before: int) -> None:
+    topic, _, number = partition.rpartition(":")
+    wanted = string(topic) + array(struct.pack(">iq", int(number), before))
+    reply = call(address, DELETE_RECORDS, 1, array(wanted) + int32(5000), wait=10)
+    _throttle, _topics, _name = reply.integer(4), reply.items(), reply.string()
+    _partitions, _number, _start = reply.items(), reply.integer(4), reply.integer(8)
+    reply.check_error(f"the deletion of records of {partition}")
+
+
+def reassign(address: str, partition: str, replicas: Sequence[int]) -> None:
+    topic, _, number = partition.rpartition(":")
+    target = int32(int(number)) + varint(len(replicas) + 1) + b"".join(map(int32, replicas))
+    body = int32(5000) + varint(2) + varint(len(topic) + 1) + topic.encode() + varint(2) + target + b"\0\0\0"
+    reply = call(address, ALTER_PARTITION_REASSIGNMENTS, 0, body, flexible=True, wait=10)
+    reply.integer(4)
+    reply.check_error("a reassignment")
+    _message, _topics, _name = reply.string(), reply.items(), reply.string()
+    _partitions, _number = reply.items(), reply.integer(4)
+    reply.check_error(f"the reassignment of {partition}")
+
+
+def first_batches(address: str, partition: str) -> bytes:
+    """Up to 1 MiB from offset 0."""
+    topic, _, number = partition.rpartition(":")
+    wanted = string(topic) + array(struct.pack(">iqi", int(number), 0, 1 << 20))
+    reply = call(address, FETCH, 4, struct.pack(">iiiib", -1, 0, 0, 1 << 20, 0) + array(wanted))
+    _throttle, _topics, _name = reply.integer(4), reply.items(), reply.string()
+    _partitions, _number = reply.items(), reply.integer(4)
+    reply.check_error(f"a fetch from {partition}")
+    _high_watermark, _stable, _aborted = (
+        reply.integer(8),
+        reply.integer(8),
+        reply.array(lambda: reply.take(16)),
+    )
+    return reply.blob()
+
+
+def damaged_replicas(address: str) -> int:
+    """Those that the node knows of. Release 0.1.0 has no such gauge."""
+    with socket.create_connection((address, METRICS_PORT), 2) as connection:
+        connection.sendall(b"GET /metrics HTTP/1.1\r\nHost: chaos\r\nConnection: close\r\n\r\n")
+        with connection.makefile("r") as reply:
+            status, *lines = reply.read().splitlines() or [""]
+    if " 200 " not in status:
+        raise Refusal(f"{address} answers a scrape with {status!r}")
+    return sum(int(line.split()[-1]) for line in lines if line.startswith("spool_damaged_replicas"))
 
 
 def end_offset(address: str, partition: str, stable: bool) -> int:

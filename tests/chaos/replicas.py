@@ -1,35 +1,82 @@
-"""Compares the segments of stopped nodes. It reads Kafka's format itself, and trusts none of spool's code."""
+"""Compares the segments of replicas. It reads Kafka's format itself, and trusts none of spool's code."""
 
 import io
 import struct
 from collections.abc import Iterator, Mapping
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from checks import require
+from checks import Failure, require
 
 # A batch's base offset and the length of what follows.
 PREFIX = struct.Struct(">qi")
-ATTRIBUTES_AT, PRODUCER_AT, COUNT_AT, RECORDS_AT = 21, 43, 57, 61
+LENGTH_AT, EPOCH_AT, MAGIC_AT, ATTRIBUTES_AT, LAST_DELTA_AT = 8, 12, 16, 21, 23
+PRODUCER_AT, COUNT_AT, RECORDS_AT = 43, 57, 61
 CODEC_BITS, TRANSACTIONAL_BIT, CONTROL_BIT = 0x07, 0x10, 0x20
 # The key of a marker: its version and its type.
 ABORT = struct.pack(">hh", 0, 0)
+# The length -1.
+NULL = b"\x01"
 
 # The batches of a partition, each with its base offset.
 Log = list[tuple[int, bytes]]
 
 
-def read(folder: Path) -> Log:
-    """Where the segments roll is each replica's own affair."""
-    log = []
-    for segment in sorted(folder.glob("*.log")):
+class Stored(NamedTuple):
+    offset: int
+    key: bytes
+    # The value with its length, and the headers.
+    rest: bytes
+    leader_epoch: int
+
+    @property
+    def is_tombstone(self) -> bool:
+        return self.rest.startswith(NULL)
+
+
+def folder(data: Path, partition: str) -> Path:
+    return data / "-".join(partition.rsplit(":", 1))
+
+
+def segments(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.log"))
+
+
+def batches(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each with its base offset, up to the first that is torn."""
+    position = 0
+    while position + RECORDS_AT <= len(data):
+        offset, length = PREFIX.unpack_from(data, position)
+        end = position + PREFIX.size + length
+        if not position + RECORDS_AT <= end <= len(data):
+            return
+        yield offset, data[position:end]
+        position = end
+
+
+def next_offset(base: int, batch: bytes) -> int:
+    return base + int.from_bytes(batch[LAST_DELTA_AT : LAST_DELTA_AT + 4], "big") + 1
+
+
+def is_marker(batch: bytes) -> bool:
+    """One that compaction has not emptied."""
+    return bool(batch[ATTRIBUTES_AT + 1] & CONTROL_BIT) and len(batch) > RECORDS_AT
+
+
+def read(folder: Path, end: int | None = None) -> Log:
+    """Where the segments roll is each replica's own affair. What follows the offset `end` may be half written."""
+    log: Log = []
+    for segment in segments(folder):
         data, position = segment.read_bytes(), 0
-        while position < len(data):
-            offset, length = PREFIX.unpack_from(data[position : position + PREFIX.size].ljust(PREFIX.size))
-            end = position + PREFIX.size + length
-            require(position + RECORDS_AT <= end <= len(data), f"{segment} has a torn batch at {position}")
-            log.append((offset, data[position:end]))
-            position = end
+        for offset, batch in batches(data):
+            if end is not None and offset >= end:
+                return log
+            log.append((offset, batch))
+            position += len(batch)
+        if end is not None and log and next_offset(*log[-1]) >= end:
+            return log
+        require(position == len(data), f"{segment} has a torn batch at {position}")
     return log
 
 
@@ -41,9 +88,9 @@ def signed_varint(stream: io.BytesIO) -> int:
     return number >> 1 ^ -(number & 1)
 
 
-def records(log: Log) -> Iterator[tuple[int, bytes, bytes]]:
-    """The offset, the key, and the value with the headers. Not those of an aborted transaction."""
-    unended: dict[int, list[tuple[int, bytes, bytes]]] = {}
+def records(log: Log) -> Iterator[Stored]:
+    """Not those of an aborted transaction."""
+    unended: dict[int, list[Stored]] = {}
     for base, batch in log:
         (attributes,), (count,) = (
             struct.unpack_from(">h", batch, ATTRIBUTES_AT),
@@ -52,14 +99,18 @@ def records(log: Log) -> Iterator[tuple[int, bytes, bytes]]:
         require(not attributes & CODEC_BITS, f"the compacted batch at offset {base} is compressed")
         stream = io.BytesIO(batch[RECORDS_AT:])
         (producer,), found = struct.unpack_from(">q", batch, PRODUCER_AT), []
-        for _ in range(count):
-            record = io.BytesIO(stream.read(signed_varint(stream))[1:])
-            _time, delta, key_size = (signed_varint(record) for _ in range(3))
-            found.append((base + delta, record.read(max(key_size, 0)), record.read()))
+        epoch = int.from_bytes(batch[EPOCH_AT:MAGIC_AT], "big", signed=True)
+        try:
+            for _ in range(count):
+                record = io.BytesIO(stream.read(signed_varint(stream))[1:])
+                _time, delta, key_size = (signed_varint(record) for _ in range(3))
+                found.append(Stored(base + delta, record.read(max(key_size, 0)), record.read(), epoch))
+        except (IndexError, OverflowError):
+            raise Failure(f"the batch at offset {base} has malformed records") from None
         if attributes & CONTROL_BIT:
-            for _, key, _ in found:
+            for marker in found:
                 ended = unended.pop(producer, [])
-                yield from ended if key != ABORT else []
+                yield from ended if marker.key != ABORT else []
         elif attributes & TRANSACTIONAL_BIT:
             unended.setdefault(producer, []).extend(found)
         else:
@@ -77,22 +128,30 @@ def different_bytes(logs: Mapping[int, Log], expires: bool) -> Iterator[str]:
             yield f"diverged: nodes {one} and {other} have different bytes from offset {offset}"
 
 
+def live_keys(held: list[Stored]) -> dict[bytes, int]:
+    """The last offset of each. A tombstone is as good as no record, since compaction may have removed it."""
+    last = {record.key: record for record in held}
+    return {key: record.offset for key, record in last.items() if not record.is_tombstone}
+
+
 def different_records(logs: Mapping[int, Log]) -> Iterator[str]:
     """So does compaction. What two replicas both have must be the same, as must the last of each key."""
     held = {node: sorted(records(log)) for node, log in logs.items()}
     for (one, ours), (other, theirs) in pairwise(held.items()):
-        at = {record[0]: record for record in ours}
-        offsets = [record[0] for record in theirs if at.get(record[0], record) != record]
-        our_last, their_last = ({key: offset for offset, key, _ in each} for each in (ours, theirs))
-        offsets += [offset for _, offset in our_last.items() ^ their_last.items()]
+        at = {record.offset: record for record in ours}
+        offsets = [record.offset for record in theirs if at.get(record.offset, record) != record]
+        offsets += [offset for _, offset in live_keys(ours).items() ^ live_keys(theirs).items()]
         if offsets:
             yield f"diverged: nodes {one} and {other} have different records from offset {min(offsets)}"
 
 
-def problems(data: Mapping[int, Path], partition: str, compacted: bool, expires: bool) -> Iterator[str]:
-    folders = {node: folder / "-".join(partition.rsplit(":", 1)) for node, folder in data.items()}
+def problems(
+    data: Mapping[int, Path], partition: str, compacted: bool, expires: bool, end: int | None = None
+) -> Iterator[str]:
+    """Running nodes can be compared only up to an `end`, which must be committed."""
+    folders = {node: folder(directory, partition) for node, directory in data.items()}
     yield from (
         f"diverged: node {node} lacks the folder" for node, each in folders.items() if not each.is_dir()
     )
-    logs = {node: read(folder) for node, folder in folders.items()}
+    logs = {node: read(each, end) for node, each in folders.items()}
     yield from different_records(logs) if compacted else different_bytes(logs, expires)

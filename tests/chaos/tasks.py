@@ -1,7 +1,7 @@
 """The client programs of `programs/`, and the tasks that run in them.
 
 They speak the line protocol of ../clients/matrix/program.py, with commands of their own:
-    produce NAME topic=T partitions=N rate=R keys=K codec=C timeout=MS
+    produce NAME topic=T partitions=N rate=R keys=K codec=C timeout=MS [unique=U]
                         write R records a second, idempotently and with acks=all, and retry for ever
     join NAME group=G topics=T,U timeout=MS [isolation=LEVEL]
                         be a member that commits what it reads
@@ -11,14 +11,24 @@ They speak the line protocol of ../clients/matrix/program.py, with commands of t
                         be a member that copies what it reads, in transactions that time out after `lifetime`
     abandon NAME group=G output=T latest=T partitions=N keys=K timeout=MS
                         now and then open a transaction under a new id, and vanish; librdkafka only
+    write NAME topic=T keys=K,L [tombstones=yes] timeout=MS
+                        write a record under each key to partition 0; librdkafka only
+    abort NAME topic=T key=K lifetime=MS timeout=MS
+                        write a record in a transaction, say `open`, and abort when told to leave; librdkafka only
+    create NAME records=N timeout=MS
+                        keep writing N records in small, pipelined batches to a topic NAME-COUNT that does not exist
+                        yet, and say `began TOPIC`, `filled TOPIC` and, once it may be deleted, `released TOPIC`;
+                        librdkafka only
     leave NAME          finish what is in flight, and end
 
 Record n of a producer goes to partition n mod N, under the key (n div N) mod K, and its value starts with
-"NAME n ". `timeout` is for one request. The events, beside `done` and `failed REASON`:
+"NAME n ". With `unique`, each Uth has a key of its own. A tombstone is read as record -1.
+`timeout` is for one request. The events, beside `done` and `failed REASON`:
     NAME acked PARTITION OFFSET KEY PRODUCER NUMBER WAITED_MS
     NAME record PARTITION OFFSET KEY PRODUCER NUMBER
     NAME committed PARTITION OFFSET
     NAME start PARTITION OFFSET
+    NAME damaged PARTITION              a member has met a bad batch, and joins anew
 
 A transformer writes to the `destinations` of atomicity.py, and calls each transaction NAME/COUNT/PLAN. The plan is
 `commit`, `abort`, `abandon`, or `zombie`: to try to commit after a successor has taken the transactional id. That
@@ -80,6 +90,12 @@ def prepare(*clients: Client) -> None:
         )
 
 
+def damage_met(program: Program) -> set[str]:
+    """The partitions in which any of its members has met a bad batch."""
+    with program.transcript.open() as events:
+        return {line.split()[2] for line in events if line.split(" ", 2)[1:2] == ["damaged"]}
+
+
 class Task:
     """A producer, a member or a reader. `listener` gets its events on the program's thread."""
 
@@ -103,7 +119,7 @@ class Task:
             self.is_done = True
         elif event == "failed":
             self.failure = " ".join(words)
-        else:
+        elif event != "damaged":
             self.listener(event, words)
 
     def require_well(self) -> None:

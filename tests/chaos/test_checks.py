@@ -9,8 +9,8 @@ from pathlib import Path
 from checks import Failure
 
 from . import replicas
-from .faults import FAULTS, plan
 from .history import History, Record, Sighting, forgotten, problems
+from .plan import FAULTS, plan
 
 
 def seen(*numbers: int | None) -> list[Sighting]:
@@ -98,8 +98,9 @@ class Histories(unittest.TestCase):
             self.assertEqual(len(list(forgotten("g", {"t:0": [3, 7], "t:1": []}, stored))), count)
 
 
-def batch(offset: int, key: bytes, value: bytes, attributes: int = 0) -> bytes:
-    record = bytes([0, 0, 0, 2 * len(key)]) + key + bytes([2 * len(value)]) + value + b"\0"
+def batch(offset: int, key: bytes, value: bytes | None, attributes: int = 0) -> bytes:
+    sized = replicas.NULL if value is None else bytes([2 * len(value)]) + value
+    record = bytes([0, 0, 0, 2 * len(key)]) + key + sized + b"\0"
     header = bytearray(replicas.COUNT_AT)
     struct.pack_into(">h", header, replicas.ATTRIBUTES_AT, attributes)
     body = header[replicas.PREFIX.size :] + struct.pack(">iB", 1, 2 * len(record)) + record
@@ -162,8 +163,10 @@ class Plans(unittest.TestCase):
         self.assertNotEqual(first, other)
         self.assertEqual({step.kind for step in first}, FAULTS.keys())
 
-    def test_a_disk_is_wiped_only_after_recovery(self) -> None:
+    def test_a_fault_that_takes_a_vote_or_two_copies_waits_for_recovery(self) -> None:
         overlapping = {
             step.kind for step in islice(plan(1, list(FAULTS)), 1000) if step.overlap_seconds is not None
         }
-        self.assertEqual(FAULTS.keys() - overlapping, {"wipe", "rolling-restart"})
+        self.assertEqual(
+            FAULTS.keys() - overlapping, {"wipe", "rolling-restart", "flip-apart", "flip-and-wipe"}
+        )

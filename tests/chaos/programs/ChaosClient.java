@@ -14,6 +14,8 @@ import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
+import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.CommitFailedException;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -21,6 +23,7 @@ import org.apache.kafka.clients.consumer.NoOffsetForPartitionException;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.KafkaException;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.errors.RebalanceInProgressException;
 import org.apache.kafka.common.errors.RetriableException;
@@ -30,6 +33,10 @@ import org.apache.kafka.common.serialization.StringSerializer;
 /** Apache Kafka's own client, behind the line protocol of ../tasks.py. */
 public final class ChaosClient {
     private static final int MOST_UNACKNOWLEDGED = 2000;
+    private static final int DAMAGE_MS = 500;
+    /** The client has no class of exception for a bad batch. */
+    private static final Pattern DAMAGE =
+            Pattern.compile("(?:Record batch for partition|corrupt message .* topic-partition) (\\S+)-(\\d+)");
 
     private final String name;
     private final Map<String, String> options = new HashMap<>();
@@ -93,6 +100,19 @@ public final class ChaosClient {
         say("failed " + error.toString().replace('\n', ' '));
     }
 
+    /** Throws any error but that of a bad batch, which a consumer keeps and throws again for as long as it lives. */
+    static void rideOutDamage(KafkaException error, Consumer<String> say) throws InterruptedException {
+        for (Throwable cause = error; cause != null; cause = cause.getCause()) {
+            var found = DAMAGE.matcher(String.valueOf(cause.getMessage()));
+            if (found.find()) {
+                say.accept("damaged " + found.group(1) + ":" + found.group(2));
+                Thread.sleep(DAMAGE_MS);
+                return;
+            }
+        }
+        throw error;
+    }
+
     private int number(String option) {
         return Integer.parseInt(options.get(option));
     }
@@ -112,6 +132,7 @@ public final class ChaosClient {
         // retry would be out of order for ever. librdkafka counts for each partition, and does keep five in flight.
         settings.put("max.in.flight.requests.per.connection", 1);
         var topic = options.get("topic");
+        int unique = Integer.parseInt(options.getOrDefault("unique", "0"));
         var room = new Semaphore(MOST_UNACKNOWLEDGED);
         try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer())) {
             long due = System.nanoTime();
@@ -121,7 +142,8 @@ public final class ChaosClient {
                 var padding = new byte[n % 1009 == 1008 ? 10_000 : n % 50];
                 ThreadLocalRandom.current().nextBytes(padding);
                 var value = name + " " + n + " " + HexFormat.of().formatHex(padding);
-                var key = Integer.toString(n / number("partitions") % number("keys"));
+                var shared = Integer.toString(n / number("partitions") % number("keys"));
+                var key = unique > 0 && n % unique == 0 ? name + "-" + n : shared;
                 long sent = System.nanoTime();
                 producer.send(new ProducerRecord<>(topic, n % number("partitions"), key, value), (written, error) -> {
                     room.release();
@@ -147,6 +169,16 @@ public final class ChaosClient {
         settings.put("fetch.max.wait.ms", 100);
         settings.put("metadata.max.age.ms", 1000);
         settings.put("max.poll.records", 10_000);
+        while (leave.getCount() > 0) {
+            try {
+                readAsMember();
+            } catch (KafkaException error) {
+                rideOutDamage(error, this::say);
+            }
+        }
+    }
+
+    private void readAsMember() throws InterruptedException {
         var uncommitted = new HashMap<TopicPartition, OffsetAndMetadata>();
         try (var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer())) {
             consumer.subscribe(List.of(options.get("topics").split(",")), new ConsumerRebalanceListener() {

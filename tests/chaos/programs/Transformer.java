@@ -62,7 +62,14 @@ final class Transformer implements ConsumerRebalanceListener {
             consumer.subscribe(List.of(options.get("topic")), this);
             var first = producer;
             while (producer == first && !leave.await(250, TimeUnit.MILLISECONDS)) {
-                var records = consumer.poll(Duration.ofMillis(100));
+                ConsumerRecords<String, String> records;
+                try {
+                    records = consumer.poll(Duration.ofMillis(100));
+                } catch (KafkaException error) {
+                    ChaosClient.rideOutDamage(error, say);
+                    producer = successor();
+                    break;
+                }
                 if (!records.isEmpty()) {
                     transact(consumer, records);
                 }

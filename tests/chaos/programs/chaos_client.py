@@ -35,6 +35,9 @@ PASSING = {
         "_TRANSPORT",
     )
 }
+# What a consumer may meet until the broker has found the damage in a segment.
+DAMAGE = {kafka.KafkaError._BAD_MSG, kafka.KafkaError.INVALID_MSG, kafka.KafkaError.KAFKA_STORAGE_ERROR}
+DAMAGE_SECONDS, CREATE_SECONDS, TOPICS_FOR_A_PRODUCER = 0.5, 0.5, 10
 MOST_INPUTS = 100
 GATHER_SECONDS, CALL_SECONDS, DESERT_SECONDS = 0.25, 5, 4
 # A transaction may also be fenced, time out, or run out of time for its retries.
@@ -54,18 +57,13 @@ ENDING = PASSING | {
 
 
 def describe(message: Any) -> str:
-    producer, number, _padding = message.value().decode().split(" ")
+    producer, number, _padding = (message.value() or b"tombstone -1 ").decode().split(" ")
     offset = -1 if message.offset() is None else message.offset()
     return f"{message.topic()}:{message.partition()} {offset} {message.key().decode()} {producer} {number}"
 
 
 class Stranded(Exception):
-    """librdkafka has given up asking for the group's offsets, and reads nothing until it joins anew."""
-
-
-def check(message: Any) -> None:
-    if error := message.error():
-        raise Stranded if error.code() in PASSING else kafka.KafkaException(error)
+    """The member must join anew: librdkafka has given up asking for its offsets, or would skip a bad batch."""
 
 
 class Task:
@@ -98,25 +96,41 @@ class Task:
         else:
             self.say("done")
 
+    def check(self, message: Any) -> None:
+        if not (error := message.error()):
+            return
+        if error.code() in DAMAGE:
+            self.say("damaged", f"{message.topic()}:{message.partition()}")
+            time.sleep(DAMAGE_SECONDS)
+        elif error.code() not in PASSING:
+            raise kafka.KafkaException(error)
+        raise Stranded
+
     def delivered(self, sent: float, error: Any, message: Any) -> None:
         if error:
             self.say("failed", error)
         else:
             self.say("acked", describe(message), round((time.monotonic() - sent) * 1000))
 
-    def produce(self) -> None:
-        own = {
+    def producer(self, own: dict[str, object]) -> Any:
+        common = {
             "enable.idempotence": True,
             "acks": "all",
             "delivery.timeout.ms": 0,
             "request.timeout.ms": self.options["timeout"],
-            "compression.type": self.options["codec"],
             "linger.ms": 0,
             # As in Java. A batch must fit in a segment.
             "batch.size": 16384,
         }
-        producer = kafka.Producer(self.settings | own)
+        return kafka.Producer(self.settings | common | own)
+
+    def send(self, producer: Any, topic: str, partition: int, key: str, value: str | None) -> None:
+        producer.produce(topic, value, key, partition, on_delivery=partial(self.delivered, time.monotonic()))
+
+    def produce(self) -> None:
+        producer = self.producer({"compression.type": self.options["codec"]})
         partitions, keys, rate = (int(self.options[name]) for name in ("partitions", "keys", "rate"))
+        unique = int(self.options.get("unique", 0))
         due = time.monotonic()
         for number in itertools.count():
             while len(producer) >= MOST_UNACKNOWLEDGED:
@@ -126,15 +140,43 @@ class Task:
                 break
             # Now and then a record is large enough to take the broker's zero-copy paths.
             padding = random.randbytes(10_000 if number % 1009 == 1008 else number % 50).hex()
-            producer.produce(
-                self.options["topic"],
-                f"{self.name} {number} {padding}",
-                str(number // partitions % keys),
-                number % partitions,
-                on_delivery=partial(self.delivered, time.monotonic()),
+            key = (
+                f"{self.name}-{number}"
+                if unique and number % unique == 0
+                else str(number // partitions % keys)
+            )
+            self.send(
+                producer, self.options["topic"], number % partitions, key, f"{self.name} {number} {padding}"
             )
             producer.poll(0)
         producer.flush()
+
+    def write(self) -> None:
+        producer = self.producer({})
+        for number, key in enumerate(self.options["keys"].split(",")):
+            value = None if "tombstones" in self.options else f"{self.name} {number} "
+            self.send(producer, self.options["topic"], 0, key, value)
+        producer.flush()
+
+    def create(self) -> None:
+        """A new producer's first batch waits for its id, by when the topic is long open, so each makes several."""
+        names = (f"{self.name}-{count}" for count in itertools.count())
+        while not self.leave.is_set():
+            producer = self.producer(
+                {"batch.num.messages": 2, "topic.metadata.propagation.max.ms": 3_600_000}
+            )
+            topics: list[str] = []
+            while len(topics) < TOPICS_FOR_A_PRODUCER and not self.leave.wait(CREATE_SECONDS):
+                topics.append(topic := next(names))
+                self.say("began", topic)
+                for number in range(int(self.options["records"])):
+                    self.send(producer, topic, 0, str(number), f"{self.name} {number} ")
+                producer.flush()
+                self.say("filled", topic)
+            # As long as it lives, it asks for the metadata of its topics, which would make them again.
+            del producer
+            for topic in topics:
+                self.say("released", topic)
 
     def consumer(self, own: dict[str, object]) -> Any:
         common = {
@@ -164,7 +206,7 @@ class Task:
             # One at a time: a batch could hold records from before a rebalance that happened while it filled.
             deadline = time.monotonic() + 0.1
             while (left := deadline - time.monotonic()) > 0 and (message := consumer.poll(left)) is not None:
-                check(message)
+                self.check(message)
                 self.say("record", describe(message))
                 uncommitted[message.topic(), message.partition()] = message.offset() + 1
             if uncommitted:
@@ -272,7 +314,7 @@ class Transformer(Task):
     def successor(self) -> Any:
         return self.new_producer(self.name, int(self.options["lifetime"]))
 
-    def write(self, producer: Any, name: str, numbers: list[int]) -> None:
+    def copy(self, producer: Any, name: str, numbers: list[int]) -> None:
         partitions, keys = int(self.options["partitions"]), int(self.options["keys"])
         for number in numbers:
             offset, source = divmod(number, partitions)
@@ -324,7 +366,7 @@ class Transformer(Task):
         deadline = time.monotonic() + GATHER_SECONDS
         while len(self.batch) < MOST_INPUTS and (left := deadline - time.monotonic()) > 0:
             if (message := consumer.poll(left)) is not None:
-                check(message)
+                self.check(message)
                 self.batch.append(message)
 
     def transact(self, consumer: Any, producer: Any) -> Any:
@@ -337,13 +379,13 @@ class Transformer(Task):
         self.say("open", name, *numbers)
         try:
             producer.begin_transaction()
-            self.write(producer, name, numbers)
+            self.copy(producer, name, numbers)
             insist(send_offsets, producer, offsets, self.membership)
             if plan != "commit":
                 producer.flush(CALL_SECONDS)
             if plan == "zombie":
                 heir = self.successor()
-                self.write(producer, name, numbers[: count // 30 % 2])
+                self.copy(producer, name, numbers[: count // 30 % 2])
             if plan != "abort":
                 self.say("committing", name)
                 insist(producer.commit_transaction)
@@ -374,11 +416,26 @@ class Transformer(Task):
             self.say("open", name, count)
             try:
                 producer.begin_transaction()
-                self.write(producer, name, [count])
+                self.copy(producer, name, [count])
                 producer.flush(CALL_SECONDS)
             except kafka.KafkaException as exception:
                 self.report(name, producer, exception)
             self.leave.wait(DESERT_SECONDS)
+
+    def abort(self) -> None:
+        while True:
+            producer, self.undelivered = self.successor(), None
+            try:
+                producer.begin_transaction()
+                producer.produce(self.options["topic"], f"{self.name} 0 ", self.options["key"], 0)
+                if not producer.flush(CALL_SECONDS) and not self.undelivered:
+                    break
+            except kafka.KafkaException as exception:
+                self.report(self.name, producer, exception)
+        self.say("open")
+        self.leave.wait()
+        # A successor aborts it whatever has become of its producer, and starts once the marker is written.
+        self.successor()
 
 
 def main() -> None:
@@ -389,7 +446,7 @@ def main() -> None:
         if command == "leave":
             tasks.pop(name).leave.set()
         else:
-            kind = Transformer if command in ("transform", "abandon") else Task
+            kind = Transformer if command in ("transform", "abandon", "abort") else Task
             tasks[name] = kind(name, dict(word.split("=", 1) for word in words))
             threading.Thread(target=tasks[name].run, args=[command]).start()
     # Tasks that still retry would hold up an orderly exit.
