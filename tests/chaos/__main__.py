@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -13,7 +14,7 @@ from program import Program
 
 from . import disk_faults, harness, tasks
 from .backups import Backups
-from .cluster import Cluster
+from .cluster import REPLICATION, Cluster
 from .deletions import Deletions
 from .harness import CLIENTS, SETTINGS, say
 from .loads import Ledger, Load
@@ -64,9 +65,16 @@ def problems(stage: Stage, programs: Mapping[str, Program]) -> Iterator[str]:
     yield from harness.problems_on_disk(stage.cluster, [*stage.topics, *stage.deletions.topics])
 
 
+def release_settings(spool: Path) -> str:
+    """Release 0.1.0, whose losses show that the checks work, has no scrub and makes one replica by default."""
+    version = subprocess.run([spool, "--version"], capture_output=True, text=True, check=False).stdout.split()
+    # The scrub rests in proportion to its last pass, and faults wait for what it finds.
+    return REPLICATION if version[1:2] == ["0.1.0"] else f"spool.scrub.bytes.per.second={1 << 30}\n"
+
+
 def run(args: argparse.Namespace, folder: Path) -> None:
     network = Network(subnet=1, count=3)
-    settings = SETTINGS + "\n".join([*args.override, ""])
+    settings = SETTINGS + release_settings(args.spool) + "\n".join([*args.override, ""])
     cluster = Cluster(network.hosts, folder, args.spool, settings, replication="")
     with harness.running(cluster, folder) as programs:
         loads = [make(cluster, programs) for name, make in LOADS.items() if name in args.loads]

@@ -39,12 +39,14 @@ def plain_partitions(stage: Stage) -> list[str]:
     return [partition for topic in plain for partition in topic.partitions]
 
 
-def internal_partitions(stage: Stage) -> list[str]:
-    return sorted(name for name in stage.cluster.ask(probe.view).partitions if name.startswith("__"))
+def all_partitions(stage: Stage) -> list[str]:
+    """The busy ones, and those of the coordinators."""
+    internal = (name for name in stage.cluster.ask(probe.view).partitions if name.startswith("__"))
+    return busy_partitions(stage) + sorted(internal)
 
 
 def take_first_backups(stage: Stage) -> None:
-    for partition in busy_partitions(stage) + internal_partitions(stage):
+    for partition in all_partitions(stage):
         for node in stage.cluster.nodes:
             stage.backups.take(node, partition, FIRST)
 
@@ -145,10 +147,8 @@ def flip(stage: Stage, field: str, node: Node, partition: str, batch: Span) -> N
 
 def flip_field(stage: Stage, field: str) -> None:
     is_active = stage.dice.random() < 0.35
-    # The scrub waits for a segment to close, which that of an idle partition never does.
-    partitions = busy_partitions(stage) + ([] if is_active else internal_partitions(stage))
     find = partial(any_batch, stage, field=field, is_active=is_active)
-    tamper(stage, partitions, find, partial(flip, stage, field))
+    tamper(stage, all_partitions(stage), find, partial(flip, stage, field))
 
 
 def flip_value(stage: Stage) -> None:
@@ -275,7 +275,7 @@ def restore(stage: Stage, node: Node, partition: str, label: str) -> None:
 
 
 def restore_follower(stage: Stage) -> None:
-    partition = pick(stage, busy_partitions(stage) + internal_partitions(stage))
+    partition = pick(stage, all_partitions(stage))
     _, node = leader_and_follower(stage, partition)
     label = outdated_backup(stage, [node], partition)
     with down(stage, node):
@@ -284,7 +284,7 @@ def restore_follower(stage: Stage) -> None:
 
 def restore_leader(stage: Stage) -> None:
     """All nodes are down, so the last leader returns with an older log and no successor."""
-    partition, nodes = pick(stage, busy_partitions(stage) + internal_partitions(stage)), stage.cluster.nodes
+    partition, nodes = pick(stage, all_partitions(stage)), stage.cluster.nodes
     label = outdated_backup(stage, nodes, partition)
     leader, _ = leader_and_follower(stage, partition)
     # It is the last to stop, so the lead does not move.

@@ -21,7 +21,7 @@ CLIENTS = (tasks.LIBRDKAFKA, tasks.JAVA)
 PROBLEMS_SHOWN = 20
 
 # Short timeouts fit many faults into a run, and on a busy machine they add failovers of their own.
-# Segments roll every few seconds, since the scrub finds damage only in closed ones.
+# Segments roll every few seconds, so that even a short run has closed ones to damage.
 SETTINGS = f"""\
 controller.quorum.election.timeout.ms=400
 broker.heartbeat.interval.ms=250
