@@ -12,7 +12,7 @@ use super::value::list_items;
 
 const QUORUM: [&str; 2] = ["controller.quorum.voters", "controller.quorum.bootstrap.servers"];
 const OF_ALL_TOPICS: [&str; 2] = ["default.replication.factor", "min.insync.replicas"];
-/// Kafka's defaults for these are above 1, so by themselves they show nothing.
+/// Kafka's defaults for these are above 1, so without ZooKeeper they show nothing.
 const OF_INTERNAL_TOPICS: [&str; 3] = [
     "offsets.topic.replication.factor",
     "transaction.state.log.replication.factor",
@@ -55,34 +55,35 @@ impl IgnoredPeers {
                  correct the name, or remove it to run alone"
             )));
         }
-        let zookeeper = self.zookeeper.filter(|_| names_no_quorum);
-        // Others may be about to join a node that has a controller listener.
-        if zookeeper.is_none() && cluster.is_open_to_peers() {
+        let is_above_one =
+            |name: &&'static str| Some((*name, given.get(name).filter(|(value, _)| value.int::<i64>() > 1)?));
+        let Some(zookeeper) = self.zookeeper.filter(|_| names_no_quorum) else {
+            // Others may be about to join a node that has a controller listener.
+            for (name, (value, origin)) in
+                OF_ALL_TOPICS.iter().filter(|_| !cluster.is_open_to_peers()).filter_map(is_above_one)
+            {
+                warnings.push(format!(
+                    "{origin}: {name} is {value}, but this broker stands alone, so no partition has that many replicas; \
+                     remove it, or for a cluster {HOW_TO_JOIN}"
+                ));
+            }
             return Ok(());
-        }
-        let internal = OF_INTERNAL_TOPICS.iter().filter(|_| zookeeper.is_some());
-        let signs: Vec<_> = (OF_ALL_TOPICS.iter().chain(internal))
-            .filter_map(|name| Some((*name, given.get(name).filter(|(value, _)| value.int::<i64>() > 1)?)))
-            .collect();
+        };
+        let signs: Vec<_> =
+            OF_ALL_TOPICS.iter().chain(&OF_INTERNAL_TOPICS).filter_map(is_above_one).collect();
         if let Some((name, (value, origin))) = signs.first() {
-            let cause = match zookeeper {
-                Some(_) => "spool does not find other brokers through zookeeper.connect",
-                None => "the settings name no other node",
-            };
             let names: Vec<_> = signs.iter().map(|(name, _)| *name).collect();
             return Err(origin.error(format!(
-                "{name} is {value}, which needs several brokers, but {cause}, so this one would be a cluster of its \
-                 own. For a cluster, {HOW_TO_JOIN}; only one of the nodes may have run alone before. To run alone, \
-                 with the data that it has, remove {}",
+                "{name} is {value}, which needs several brokers, but spool does not find other brokers through \
+                 zookeeper.connect, so this one would be a cluster of its own. For a cluster, {HOW_TO_JOIN}; only one of \
+                 the nodes may have run alone before. To run alone, with the data that it has, remove {}",
                 names.join(" and ")
             )));
         }
-        if let Some(origin) = zookeeper {
-            warnings.push(format!(
-                "{origin}: this broker stands alone, as a cluster of one, even if others name the same ZooKeeper; \
-                 for a cluster, {HOW_TO_JOIN}"
-            ));
-        }
+        warnings.push(format!(
+            "{zookeeper}: this broker stands alone, as a cluster of one, even if others name the same ZooKeeper; for a \
+             cluster, {HOW_TO_JOIN}"
+        ));
         Ok(())
     }
 }

@@ -88,7 +88,9 @@ pub fn load_all(
         entries.push(properties::parse_override(text)?);
     }
     entries.extend(environment::implied_listeners(&entries));
+    let ignored_peers = alone::IgnoredPeers::find(&entries, variables);
     let given = given::Given::check(entries, &mut warnings)?;
     let settings = Settings::build(given, &mut warnings)?;
+    ignored_peers.check(&settings, &mut warnings)?;
     Ok((settings, warnings))
 }

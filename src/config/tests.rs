@@ -100,9 +100,8 @@ fn settings_that_were_meant_for_a_cluster_stop_a_node_that_would_be_alone() {
     const ZOOKEEPER: &str = "zookeeper.connect=zk:2181\n";
     const LISTENER: &str = "listeners=PLAINTEXT://:1,CONTROLLER://:2\ncontroller.listener.names=CONTROLLER\n";
     for (rest, sign) in [
-        ("", "default.replication.factor=3"),
-        ("", "min.insync.replicas=2"),
-        ("controller.quorum.voters=1@a:2", "default.replication.factor=2"),
+        (ZOOKEEPER, "default.replication.factor=3"),
+        (ZOOKEEPER, "min.insync.replicas=2"),
         (ZOOKEEPER, "offsets.topic.replication.factor=3"),
         (ZOOKEEPER, "transaction.state.log.replication.factor=3"),
         (ZOOKEEPER, "transaction.state.log.min.isr=2"),
@@ -114,6 +113,9 @@ fn settings_that_were_meant_for_a_cluster_stop_a_node_that_would_be_alone() {
         let words = ["line 1: ", "a cluster of its own", "controller.quorum.", "run alone"];
         assert!(words.iter().all(|word| message.contains(word)), "{message}");
         read(rest);
+    }
+    for text in ["default.replication.factor=3", "min.insync.replicas=2"] {
+        assert!(read(text).1[0].contains("stands alone"), "{text}");
     }
     let variables = [("KAFKA_CFG_CONTROLLER_QUORUM_VOTERS".into(), "1@a:2,2@b:2,3@c:2".into())];
     assert!(load_all(None, &variables, &[]).unwrap_err().to_string().contains("a cluster of its own"));

@@ -147,6 +147,8 @@ impl Links {
         });
         if let Err(error) = reader {
             tracing::warn!(target: "spool::repeated", "{error}");
+            // What was to go over it is lost, as when a connection is refused.
+            let _ = self.events.send(Event::Closed(route.clone()));
             self.table().remove(&route);
         }
     }
