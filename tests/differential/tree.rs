@@ -1,5 +1,5 @@
 //! A reply as a tree, read from its `Debug` form, less what two correct brokers may say differently:
-//! the order of lists, the ids that they make up, and the wording of errors.
+//! the order of lists, the ids that they make up, the wording of errors, and spool's own settings.
 
 use std::fmt;
 
@@ -37,6 +37,7 @@ impl Tree {
     fn parse(rest: &mut &str) -> Self {
         if eat(rest, "[") {
             let mut items = until(rest, "]", Self::parse);
+            items.retain(|item| !item.is_own_setting());
             items.sort();
             return Self::List(items);
         }
@@ -50,6 +51,11 @@ impl Tree {
         let mut fields = until(rest, "}", |rest| (self::word(rest), eat(rest, ":"), Self::parse(rest)));
         fields.retain(|(name, ..)| !FREE_FIELDS.contains(&name.as_str()));
         Self::Fields(fields.into_iter().map(|(name, _, value)| (name, value)).collect())
+    }
+
+    fn is_own_setting(&self) -> bool {
+        let is_own = |name: &Self| matches!(name, Self::Leaf(name) if name.starts_with("\"spool."));
+        matches!(self, Self::Fields(fields) if fields.iter().any(|(field, value)| field == "name" && is_own(value)))
     }
 
     /// The path to each place that differs, with what each tree has there.
