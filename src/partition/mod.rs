@@ -5,6 +5,7 @@
 
 mod epochs;
 mod follower;
+mod forgotten;
 mod leader;
 mod producers;
 mod replication;

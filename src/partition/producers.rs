@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
+use super::forgotten::Forgotten;
 use super::transactions::{Ended, Transactions};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::{self, Aborted, Marker};
@@ -48,6 +49,7 @@ pub(super) struct Producer {
 pub struct Producers {
     by_id: BTreeMap<i64, Producer>,
     transactions: Transactions,
+    forgotten: Forgotten,
 }
 
 /// What DescribeProducers tells. The numbers are -1 where there is none.
@@ -62,6 +64,8 @@ pub struct ProducerOutline {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
     New,
+    /// Its sequence is above 0, and no earlier batch of its producer is known.
+    Midway,
     /// The log has this batch already.
     Duplicate {
         base_offset: i64,
@@ -73,6 +77,7 @@ pub enum Admission {
 #[derive(Default)]
 pub struct Undo {
     producers: Vec<(i64, Option<Producer>)>,
+    first_offset: Option<i64>,
     first_marker: Option<i64>,
 }
 
@@ -82,11 +87,11 @@ fn sequence_after(written: &Written) -> i32 {
 }
 
 impl Producers {
-    /// Judges a batch. A producer without state may start at any sequence, since its earlier
-    /// batches may have been forgotten.
     pub fn admit(&self, batch: &BatchHeader) -> Result<Admission, ApiError> {
         let (id, epoch, sequence) = (batch.producer_id, batch.producer_epoch, batch.base_sequence);
-        let Some(producer) = self.by_id.get(&id) else { return Ok(Admission::New) };
+        let first = if sequence > 0 && batch.has_producer_id() { Admission::Midway } else { Admission::New };
+        let Some(producer) = self.by_id.get(&id) else { return Ok(first) };
+        let first = if producer.open_from.is_none() { first } else { Admission::New };
         if epoch < producer.epoch {
             let message =
                 format!("producer {id} wrote with epoch {epoch}, and has reached epoch {}", producer.epoch);
@@ -106,7 +111,7 @@ impl Producers {
             expected = producer.batches.last().map_or(0, sequence_after);
             // Batches before the awaited one may have gone to another leader, and been lost with it.
             if sequence < expected && producer.batches.iter().all(Written::is_awaited) {
-                return Ok(Admission::New);
+                return Ok(first);
             }
         }
         if producer.open_from.is_some() && !batch.is_transactional() {
@@ -125,7 +130,12 @@ impl Producers {
             let message = format!("producer {id} sent sequence {sequence} where {expected} is next");
             return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, message));
         }
-        Ok(Admission::New)
+        Ok(if producer.batches.iter().all(Written::is_awaited) { first } else { Admission::New })
+    }
+
+    /// Whether the log, which ends at `log_end`, may have had batches of a producer of which none is known.
+    pub fn may_have_forgotten(&self, producer_id: i64, log_end: i64) -> bool {
+        self.forgotten.may_include(producer_id, log_end)
     }
 
     /// Refuses the marker of a producer or of a coordinator that has been replaced.
@@ -155,11 +165,13 @@ impl Producers {
         if batch.has_producer_id() && undo.producers.last().is_none_or(|(id, _)| *id != batch.producer_id) {
             undo.producers.push((batch.producer_id, self.by_id.get(&batch.producer_id).cloned()));
         }
+        undo.first_offset.get_or_insert(batch.base_offset);
         undo.first_marker = undo.first_marker.or(batch.is_control().then_some(batch.base_offset));
         self.record(batch, marker, now)
     }
 
     pub fn roll_back(&mut self, undo: Undo) {
+        undo.first_offset.into_iter().for_each(|offset| self.forgotten.truncate(offset));
         while undo.first_marker.and_then(|offset| self.transactions.take_back(offset)).is_some() {}
         undo.producers.into_iter().rev().for_each(|(id, before)| self.put_back(id, before));
     }
@@ -188,13 +200,19 @@ impl Producers {
                 && (producer.open_from.is_none() || batch.producer_epoch == producer.epoch)
         };
         if batch.base_sequence >= 0 && self.by_id.get(&batch.producer_id).is_none_or(is_first) {
-            self.record(&BatchHeader { last_offset_delta: -1, record_count: 0, ..*batch }, None, now);
+            self.update(&BatchHeader { last_offset_delta: -1, record_count: 0, ..*batch }, None, now);
         }
     }
 
     /// Takes in a batch of the log, with its marker if it is one. Returns the transaction that it aborts.
     #[inline]
     pub fn record(&mut self, batch: &BatchHeader, marker: Option<Marker>, now: i64) -> Option<Aborted> {
+        self.forgotten.see(batch);
+        self.update(batch, marker, now)
+    }
+
+    #[inline]
+    fn update(&mut self, batch: &BatchHeader, marker: Option<Marker>, now: i64) -> Option<Aborted> {
         if !batch.has_producer_id() {
             return None;
         }
@@ -297,12 +315,16 @@ impl Producers {
             self.put_back(producer_id, before);
         }
         self.transactions.open.retain(|(first, _)| *first < log_end);
-        for producer in self.by_id.values_mut() {
+        self.forgotten.truncate(log_end);
+        for (id, producer) in &mut self.by_id {
             producer.open_from.take_if(|first| *first >= log_end);
             let Some(&first) = producer.batches.first() else { continue };
             producer.batches.retain(|written| written.base_offset < log_end);
             if producer.batches.is_empty() {
                 producer.batches.push(Written { last_offset_delta: -1, base_offset: 0, ..first });
+                if first.base_sequence > 0 {
+                    self.forgotten.add(*id);
+                }
             }
         }
     }
@@ -330,12 +352,18 @@ impl Producers {
             .map(|(id, producer)| age(*id, producer))
             .collect();
         let oldest_kept = *ages.select_nth_unstable(MAX_PRODUCERS / 8).1;
-        self.by_id.retain(|id, producer| age(*id, producer) >= oldest_kept || producer.open_from.is_some());
+        self.forget(|id, producer| age(id, producer) < oldest_kept);
     }
 
     /// Forgets producers that have not written since `time`, and have no transaction open.
     pub fn expire_before(&mut self, time: i64) {
-        self.by_id.retain(|_, producer| producer.last_write >= time || producer.open_from.is_some());
+        self.forget(|_, producer| producer.last_write < time);
+    }
+
+    fn forget(&mut self, is_old: impl Fn(i64, &Producer) -> bool) {
+        let old =
+            self.by_id.extract_if(.., |id, producer| producer.open_from.is_none() && is_old(*id, producer));
+        old.for_each(|(id, _)| self.forgotten.add(id));
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
@@ -347,6 +375,7 @@ impl Producers {
             producer.write(&mut writer);
         }
         self.transactions.write(&mut writer);
+        self.forgotten.write(&mut writer);
         bytes
     }
 
@@ -359,7 +388,7 @@ impl Producers {
         let by_id: BTreeMap<_, _> = by_id.collect::<Result<_, Malformed>>()?;
         let mut transactions = Transactions::read(&mut reader)?;
         transactions.open.extend(by_id.iter().filter_map(|(id, producer)| Some((producer.open_from?, *id))));
-        Ok(Self { by_id, transactions })
+        Ok(Self { by_id, transactions, forgotten: Forgotten::read(&mut reader)? })
     }
 }
 
@@ -480,8 +509,8 @@ mod tests {
         let mut producers = Producers::default();
         producers.record(&batch(1, 0, 0), None, 0);
         let (before, mut undo) = (producers.clone(), Undo::default());
-        for staged in [batch(1, 0, 2), batch(1, 0, 4), batch(2, 0, 0), batch(1, 1, 0)] {
-            producers.stage(&staged, None, 9, &mut undo);
+        for (n, staged) in (1..).zip([batch(1, 0, 2), batch(1, 0, 4), batch(2, 0, 0), batch(1, 1, 0)]) {
+            producers.stage(&BatchHeader { base_offset: 2 * n, ..staged }, None, 9, &mut undo);
         }
         producers.roll_back(undo);
         assert_eq!(producers, before);
@@ -492,7 +521,7 @@ mod tests {
         let mut producers = Producers::default();
         [4, 6].into_iter().for_each(|sequence| producers.await_retry(&batch(1, 0, sequence), 0));
         assert_eq!(verdict(&producers, batch(1, 0, 6)), Err(45));
-        assert_eq!(verdict(&producers, batch(1, 0, 4)), Ok(Admission::New));
+        assert_eq!(verdict(&producers, batch(1, 0, 4)), Ok(Admission::Midway));
     }
 
     #[test]
@@ -503,10 +532,29 @@ mod tests {
         producers.truncate(80);
         assert_eq!(producers.remembered_offsets(), [20, 40, 60]);
         assert!(matches!(verdict(&producers, batch(1, 0, 6)), Ok(Admission::Duplicate { .. })));
-        for id in [1, 2] {
+        for (id, admission) in [(1, Admission::New), (2, Admission::Midway)] {
             assert_eq!(verdict(&producers, batch(id, 0, 10)), Err(45));
-            assert_eq!(verdict(&producers, batch(id, 0, 8)), Ok(Admission::New));
+            assert_eq!(verdict(&producers, batch(id, 0, 8)), Ok(admission));
         }
+    }
+
+    #[test]
+    fn a_producer_that_began_after_those_that_expired_is_known_to_be_new() {
+        let (mut live, id) =
+            (Producers::default(), |broker_epoch: i64, count: i64| broker_epoch << 32 | count);
+        live.record(&batch(id(3, 7), 0, 0), None, 0);
+        live.expire_before(1);
+        let snapshot = live.snapshot();
+        let mut producers = Producers::from_snapshot(&snapshot).unwrap();
+        let forgotten = |producers: &Producers, log_end| {
+            [id(3, 7), id(3, 8), id(2, 0)].map(|id| producers.may_have_forgotten(id, log_end))
+        };
+        assert_eq!(forgotten(&producers, 2), [true, false, false]);
+
+        let of_first_release = Producers::from_snapshot(&snapshot[..snapshot.len() - 28]).unwrap();
+        assert_eq!(forgotten(&of_first_release, 2), [true; 3]);
+        producers.record(&BatchHeader { base_offset: 10, ..batch(1, 0, 0) }, None, 0);
+        assert_eq!(forgotten(&producers, 12), [true; 3], "offsets 2 to 9 were never seen");
     }
 
     #[test]

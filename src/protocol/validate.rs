@@ -13,13 +13,17 @@ use crate::config::TopicSettings;
 #[derive(Clone, Debug)]
 pub struct ValidBatch {
     pub header: BatchHeader,
+    /// 0 for a batch of the broker's own.
+    pub produce_version: i16,
+    /// Its connection has refused an earlier batch of its producer for the same partition.
+    pub follows_refusal: bool,
     bytes: Bytes,
 }
 
 impl ValidBatch {
     /// A batch that the broker has built itself.
     pub fn own(header: BatchHeader, bytes: Bytes) -> Self {
-        Self { header, bytes }
+        Self { header, produce_version: 0, follows_refusal: false, bytes }
     }
 
     /// The batch less its header.
@@ -106,7 +110,7 @@ pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result
         header.max_timestamp = max_timestamp;
         header.crc = header.checksum(body);
     }
-    let batch = ValidBatch { header, bytes };
+    let batch = ValidBatch { header, produce_version: rules.produce_version, follows_refusal: false, bytes };
     match recompress::target(rules.topic.compression) {
         Some(target) if target.0 != codec => convert(&batch, codec, target, rules.topic, expansion),
         _ => Ok(batch),
@@ -143,7 +147,7 @@ fn convert(
     header.set_codec(codec);
     header.size = bytes.len();
     header.crc = header.checksum(&bytes[HEADER_LEN..]);
-    Ok(ValidBatch { header, bytes: bytes.into() })
+    Ok(ValidBatch { header, bytes: bytes.into(), ..*batch })
 }
 
 fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rejection> {

@@ -7,7 +7,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::affinity::{self, Affinity};
-use super::api::{self, Allowances, FollowerSession, Pending, Resources};
+use super::api::{self, Allowances, FollowerSession, Pending, Refusals, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
 use crate::metrics::Timing;
@@ -66,6 +66,7 @@ pub struct Connection {
     /// Between a follower's requests. During one it is in flight.
     follower: Option<Box<FollowerSession>>,
     affinity: Affinity,
+    refusals: Refusals,
     pub fetch_session: i32,
     pub outbound: Outbound,
     outbound_lease: Lease,
@@ -102,6 +103,7 @@ impl Connection {
             first_request: 0,
             follower: None,
             affinity: Affinity::new(resources.now.instant),
+            refusals: Refusals::default(),
             fetch_session: 0,
             outbound: Outbound::default(),
             outbound_lease: resources.budget.for_replies(),
@@ -143,7 +145,11 @@ impl Connection {
         let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
             return false;
         };
-        request.pending.absorb(asker, answer, self.socket.is_none(), resources, postman)
+        let is_ready = request.pending.absorb(asker, answer, self.socket.is_none(), resources, postman);
+        if let Pending::Produce(produce) = &mut request.pending {
+            produce.hand_over_refusals(&mut self.refusals, asker.request);
+        }
+        is_ready
     }
 
     /// Ends the wait of a long poll.
@@ -253,6 +259,7 @@ impl Connection {
         let now = resources.now.instant;
         if is_busy
             || self.finishing
+            || !self.refusals.is_empty()
             || self.inbound.is_mid_frame()
             || self.paused_until.is_some_and(|end| end >= now)
         {
@@ -351,6 +358,11 @@ impl Connection {
             if expansion_quota < EXPANSION_QUOTA / 2 {
                 return Ok(Wants::AnotherTurn);
             }
+            if self.refusals.is_full() {
+                self.report("so many of its batches were refused that their order cannot be kept");
+                self.finish();
+                break;
+            }
             let mut frame = match self.next_frame(resources, &mut read_quota)? {
                 Next::Frame(frame) => frame,
                 Next::Drained => {
@@ -377,6 +389,7 @@ impl Connection {
             }
             let request = self.first_request + self.in_flight.len() as u64;
             let asker = Asker { shard: resources.context.shard, connection: self.id, request, part: 0 };
+            self.refusals.expire(request);
             let call = api::Call {
                 asker,
                 listener: self.listener,
@@ -386,6 +399,7 @@ impl Connection {
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
                 affinity: &mut self.affinity,
+                refusals: &mut self.refusals,
                 fetch_session: &mut self.fetch_session,
                 follower: &mut self.follower,
             };

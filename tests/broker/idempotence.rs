@@ -125,7 +125,8 @@ fn a_producer_is_remembered_after_retention_took_its_batches() {
 
 #[test]
 fn a_batch_lost_in_a_torn_tail_is_written_again_when_retried() {
-    let broker = Broker::start(&[]);
+    // Otherwise the journal has the batch too.
+    let broker = Broker::start(&["spool.sync=background"]);
     let mut client = broker.client();
     let topic = client.create("t", 1, &[]);
     let id = client.new_producer_id();

@@ -19,6 +19,7 @@ mod failover;
 mod fetch;
 mod fetch_paths;
 mod fetch_sessions;
+mod first_batch;
 mod groups;
 mod idempotence;
 mod journal;

@@ -26,6 +26,7 @@ mod produce;
 mod quorum;
 mod quotas;
 mod reach;
+mod refusals;
 mod replicas;
 mod resources;
 mod throttle;
@@ -42,6 +43,7 @@ use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
 pub use follower::FollowerSession;
+pub use refusals::Refusals;
 pub use resources::Resources;
 pub use throttle::{Allowances, SharedMeters};
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::refusals::{Place, Refusals};
 use super::{Call, Resources};
 use crate::controller::is_internal_topic;
 use crate::metadata::{Direction, Operation, ResourceType};
@@ -39,6 +40,8 @@ pub struct Produce {
     unchecked: VecDeque<Unchecked>,
     /// What workers have added to batches that may be unwritten.
     grown: usize,
+    /// What was refused after the request had started, until the connection has taken note.
+    refused_later: Vec<Place>,
     throttle_ms: i32,
 }
 
@@ -47,6 +50,8 @@ struct Unchecked {
     records: Bytes,
     topic: Arc<LocalTopic>,
     target: Target,
+    place: Option<Place>,
+    follows_refusal: bool,
 }
 
 /// A batch of a transaction goes by way of its partition's gate.
@@ -122,6 +127,9 @@ impl Produce {
             });
             for part in topic.partitions.clone() {
                 let partition = &mut request.partitions[part];
+                let place = || Place::of(&topic.name, partition.index, &body[partition.records.clone()]);
+                let follows_refusal = !call.refusals.is_empty()
+                    && place().is_some_and(|place| call.refusals.is_overtaken_by(place));
                 let (topic, target) =
                     match local.and_then(|topic| Ok((topic, topic.target(partition.index)?))) {
                         Ok(found) => found,
@@ -147,7 +155,8 @@ impl Produce {
                     Err(Rejection::OverAllowance)
                 };
                 match verdict {
-                    Ok(batch) => {
+                    Ok(mut batch) => {
+                        batch.follows_refusal = follows_refusal;
                         if batch.header.size > partition.records.len() {
                             call.lease.set(call.lease.bytes() + batch.header.size);
                         }
@@ -165,6 +174,8 @@ impl Produce {
                             records: records(),
                             topic: topic.clone(),
                             target,
+                            place: place(),
+                            follows_refusal,
                         });
                     }
                     Err(Rejection::Invalid(error)) => {
@@ -173,6 +184,14 @@ impl Produce {
                     }
                 }
                 unanswered += 1;
+            }
+            for partition in
+                request.partitions[topic.partitions.clone()].iter().filter(|one| one.outcome.is_err())
+            {
+                if let Some(place) = Place::of(&topic.name, partition.index, &body[partition.records.clone()])
+                {
+                    call.refusals.add(place, call.asker.request);
+                }
             }
         }
         let produce = Self {
@@ -183,6 +202,7 @@ impl Produce {
             unanswered,
             unchecked,
             grown: 0,
+            refused_later: Vec::new(),
             throttle_ms,
         };
         produce.check_next(call.asker, resources);
@@ -219,27 +239,37 @@ impl Produce {
         let spoils_the_rest = outcome.as_ref().is_err_and(|error| error.code == ErrorCode::MessageTooLarge)
             && checked.records.len() <= checked.topic.settings.max_message_bytes;
         match outcome {
-            Ok(batch) => {
+            Ok(mut batch) => {
+                batch.follows_refusal = checked.follows_refusal;
                 self.grown += batch.header.size.saturating_sub(checked.records.len());
                 let id = &self.request.transactional_id;
                 if let Err(code) =
                     send((asker, batch, self.acks), checked.target, id, self.header.version, postman)
                 {
-                    self.appended(asker.part, Err(code.into()));
+                    self.refuse(&checked, code.into());
                 }
             }
-            Err(error) => self.appended(asker.part, Err(error)),
+            Err(error) => self.refuse(&checked, error),
         }
         if abandoned || spoils_the_rest {
             let error =
                 ApiError::new(ErrorCode::RequestTimedOut, "an earlier batch of the request expands too far");
             for skipped in std::mem::take(&mut self.unchecked) {
-                self.appended(skipped.part, Err(error.clone()));
+                self.refuse(&skipped, error.clone());
             }
         }
         if self.grown <= GROWTH_BYTES {
             self.check_next(asker, resources);
         }
+    }
+
+    fn refuse(&mut self, batch: &Unchecked, error: ApiError) {
+        self.refused_later.extend(batch.place);
+        self.appended(batch.part, Err(error));
+    }
+
+    pub fn hand_over_refusals(&mut self, refusals: &mut Refusals, request: u64) {
+        self.refused_later.drain(..).for_each(|place| refusals.add(place, request));
     }
 
     /// Goes on with the batches that waited for grown ones to be written.

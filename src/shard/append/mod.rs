@@ -8,6 +8,7 @@
 //!
 //! This file has the queue, and readies the active segment for the next write. `write.rs` has that write.
 
+mod first_batch;
 mod write;
 
 use std::collections::VecDeque;

@@ -23,7 +23,7 @@ use crate::shard::replica::{Replica, storage_error};
 use crate::shard::services::{Issuer, Services};
 use crate::shard::syncs::{Reply, Written};
 use crate::shard::upkeep::JobDone;
-use crate::shard::{Acks, Answer, Asker};
+use crate::shard::{Acks, Answer, Asker, Catalog};
 
 /// Batches up to this size are copied together. Larger ones are written from where they arrived.
 const COPY_UP_TO: usize = 8 << 10;
@@ -56,8 +56,11 @@ enum Entry {
 impl Replica {
     pub(super) fn start_write(&mut self, file: Arc<DataFile>, position: u64, services: &mut Services) {
         let now = services.now.wall_ms;
-        let (mut write, buffers) =
-            if self.following.copies.is_empty() { self.gather(now) } else { self.gather_copies(now) };
+        let (mut write, buffers) = if self.following.copies.is_empty() {
+            self.gather(now, &services.catalog)
+        } else {
+            self.gather_copies(now)
+        };
         if let [only] = &buffers[..] {
             write.whole = Some(only.clone());
         }
@@ -99,8 +102,8 @@ impl Replica {
     }
 
     /// Takes batches off the queue, gives them their offsets, and lays out their bytes.
-    fn gather(&mut self, now: i64) -> (Write, SmallVec<[Bytes; 1]>) {
-        let queue = &mut self.appends.queue;
+    fn gather(&mut self, now: i64, catalog: &Catalog) -> (Write, SmallVec<[Bytes; 1]>) {
+        let mut queue = std::mem::take(&mut self.appends.queue);
         let copied_len =
             |batch: &ValidBatch| if batch.header.size <= COPY_UP_TO { batch.header.size } else { HEADER_LEN };
         let mut copied =
@@ -119,12 +122,16 @@ impl Replica {
                 break;
             }
             let Some((asker, batch, acks)) = queue.pop_front() else { break };
-            let entry = match self.producers.admit(&header) {
+            let mut admission = self.producers.admit(&header);
+            if matches!(admission, Ok(Admission::Midway)) {
+                admission = self.check_first_batch(&batch, base_offset, catalog).and(admission);
+            }
+            let entry = match admission {
                 Err(error) => Entry::Refused(error),
                 Ok(Admission::Duplicate { base_offset, max_timestamp }) => {
                     Entry::Duplicate(BatchHeader { base_offset, max_timestamp, ..header })
                 }
-                Ok(Admission::New) => {
+                Ok(Admission::New | Admission::Midway) => {
                     let marker = Marker::parse(&header, batch.body());
                     write.aborted.extend(self.producers.stage(&header, marker, now, &mut write.undo));
                     write.len += header.size;
@@ -143,6 +150,7 @@ impl Replica {
         if queue.is_empty() && queue.capacity() > 64 {
             queue.shrink_to(0);
         }
+        self.appends.queue = queue;
         buffers.extend((!copied.is_empty()).then(|| copied.freeze()));
         (write, buffers)
     }

@@ -124,7 +124,7 @@ impl Shard {
         match (vouching.write, self.replicas.get_mut(&key)) {
             // It will be sent again, and keeps its place.
             (Write::Batch(asker, batch, _), Some(replica))
-                if matches!(error.code, NotEnoughReplicas | ConcurrentTransactions) =>
+                if matches!(error.code, NotEnoughReplicas | ConcurrentTransactions | NotLeaderOrFollower) =>
             {
                 replica.refuse_append(asker, &batch.header, error, &mut self.services)
             }

@@ -259,9 +259,13 @@ impl World {
     }
 
     fn write(&mut self, at: usize, id: PartitionId, sender: Sender, write: Write) {
+        let starts_at_zero = write.adds_partition;
         let (payload, replica) = (Payload::Write(write), self.replica(at, id).expect("it leads").0);
         let admission = replica.ledger.producers.admit(&payload.header(0).expect("it is a producer's"));
-        if admission == Ok(Admission::New) {
+        if starts_at_zero && admission == Ok(Admission::Midway) {
+            return self.reply_later(at, id, Some(sender), Err(ErrorCode::OutOfOrderSequenceNumber));
+        }
+        if matches!(admission, Ok(Admission::New | Admission::Midway)) {
             self.append_payload(at, id, payload);
         }
         self.reply_later(at, id, Some(sender), admission.map(|_| Answer::Done).map_err(|error| error.code));
