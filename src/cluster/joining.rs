@@ -173,6 +173,9 @@ impl Node {
             }
             return false;
         }
+        if is_another {
+            self.quorum.iter_mut().for_each(|quorum| quorum.member_restarted(sender.raft_id));
+        }
         self.joining.has_met_kin |= cluster_id == own;
         self.peers.heard(sender, route.clone(), self.now, &self.image)
     }
@@ -197,8 +200,11 @@ impl Node {
         if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
             let (ours, theirs) = (id_text(self.claimed_cluster_id()), id_text(theirs));
             self.give_up(&if ours == theirs {
- format!("it cannot join the controller at {address}: {ANOTHER_FOUNDING}, or set log.dirs to an empty directory")
-} else if self.cluster_id().is_nil() {
+                format!(
+                    "it cannot join the controller at {address}: {ANOTHER_FOUNDING}, or set log.dirs to an empty \
+                     directory"
+                )
+            } else if self.cluster_id().is_nil() {
                 format!(
                     "CLUSTER_ID or spool.cluster.id is {ours}, and the controller at {address} belongs to cluster \
                      {theirs}; give all nodes the same id, or name the controllers of its own cluster"
@@ -221,8 +227,7 @@ impl Node {
     }
 
     pub(super) fn greet(&mut self, to: Identity, route: Route) {
-        let voters =
-            self.image.voters().filter_map(|voter| voter.address.as_ref().map(Address::host_and_port));
+        let voters = self.image.voters().filter_map(|voter| self.relocation.address_of(voter));
         let is_active = self.quorum.as_ref().is_some_and(Quorum::is_active);
         let greeting = Greeting {
             founders: self.founders(),
@@ -236,6 +241,7 @@ impl Node {
     pub(super) fn greeted(&mut self, sender: Identity, route: Option<Route>, greeting: Greeting) {
         let (joining, Some(Route::Dialled(address))) = (&mut self.joining, route) else { return };
         joining.target = joining.target.or(greeting.commit);
+        greeting.voters.iter().for_each(|voter| self.relocation.confirm(voter));
         if !greeting.voters.is_empty() && (greeting.commit.is_some() || self.controller.is_none()) {
             joining.hints = greeting.voters.into_iter().take(MAX_HINTS).collect();
         }
@@ -376,10 +382,20 @@ impl Node {
             joining.complain_at = self.now + 6 * COMPLAINT_MS;
             let silent: Vec<_> =
                 joining.seeds.keys().filter(|seed| !joining.linked.contains(*seed)).cloned().collect();
+            let withheld = self.relocation.withheld_voters(&self.image).join(", ");
             let need = if self.image.index == 0 {
-                "a new cluster needs all of its controllers, empty and with the same list of each other, and a running one most of its voters"
+                "a new cluster needs all of its controllers, empty and with the same list of each other, and a running one most of its voters".to_owned()
+            } else if withheld.is_empty() {
+                "most of the voters must be running".to_owned()
             } else {
-                "most of the voters must be running"
+                // One name may stand for several controllers, and lead to another next time.
+                if let [alias] = &self.settings.cluster.seeds[..] {
+                    self.effects.push(Effect::Close(Route::Dialled(alias.address.clone())));
+                }
+                format!(
+                    "this node's data has voters at {withheld}, which its settings do not name, so it dials only the \
+                     controllers in its settings; it waits until most of the voters run there, each with its own data"
+                )
             };
             let silent = if silent.is_empty() {
                 String::new()

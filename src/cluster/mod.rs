@@ -11,6 +11,7 @@ mod office;
 mod peers;
 mod presence;
 mod release;
+mod relocation;
 mod requests;
 
 use std::collections::VecDeque;
@@ -33,6 +34,7 @@ use joining::Joining;
 use office::{Office, View};
 use peers::Peers;
 use presence::Presence;
+use relocation::Relocation;
 use requests::Requests;
 
 /// On a clock that never goes back.
@@ -108,6 +110,7 @@ pub struct Node {
     leader_heard: Millis,
     peers: Peers,
     joining: Joining,
+    relocation: Relocation,
     presence: Presence,
     requests: Requests,
     office: Option<Office>,
@@ -131,6 +134,7 @@ impl Node {
             },
             release: Release::own(&settings.cluster),
             joining: Joining::new(&settings.cluster, cluster_id, now),
+            relocation: Relocation::default(),
             settings,
             address,
             quorum: None,
@@ -148,6 +152,14 @@ impl Node {
             ticked: now,
         };
         node.restore(store);
+        if let Some(quorum) = &node.quorum {
+            node.relocation = Relocation::new(
+                &node.settings.cluster,
+                node.me.node_id,
+                node.address.as_ref(),
+                quorum.image(),
+            );
+        }
         node
     }
 
@@ -352,6 +364,10 @@ impl Node {
     fn govern(&mut self) -> bool {
         let lately = self.lately();
         let (Some(office), Some(quorum)) = (&mut self.office, &mut self.quorum) else { return false };
+        let corrections = self.relocation.corrections(quorum.image(), self.me.raft_id, self.address.as_ref());
+        if !corrections.is_empty() && quorum.is_active() && quorum.is_settled() {
+            quorum.propose(&corrections);
+        }
         let view = View {
             image: quorum.image().clone(),
             peers: &self.peers,
@@ -378,6 +394,14 @@ impl Node {
         {
             self.peers.note_release(sender.raft_id, release);
         }
+        if let Body::Talk(Talk::Hello(Hello { address: Some(address), .. })) = &body {
+            self.relocation.confirm(&address.host_and_port());
+        }
+        if let Some(broker) = self.image.broker(sender.node_id)
+            && broker.profile.incarnation == sender.incarnation
+        {
+            self.relocation.hear_from(broker);
+        }
         match (body, &mut self.quorum) {
             (Body::Talk(talk), _) => self.hear(sender, Some(route), talk),
             (Body::Raft(message), Some(quorum)) if message.to() == self.me.raft_id => {
@@ -397,6 +421,8 @@ impl Node {
         match talk {
             Talk::Greeting(greeting) => self.greeted(sender, route, greeting),
             Talk::InUse => self.told_in_use(),
+            // Its replicas would fetch from such a broker. It asks again, and that one is heard or fenced by then.
+            Talk::Register { .. } if self.doubts_a_broker_but(sender.node_id) => {}
             Talk::Answer { number, index, mut reply } => {
                 // A controller of the first release knows of no releases.
                 if let Ok(Reply::Quorum(quorum)) = &mut reply {
@@ -421,6 +447,12 @@ impl Node {
                     .for_each(|office| office.hear(sender, talk.clone(), &self.image, self.now));
             }
         }
+    }
+
+    fn doubts_a_broker_but(&self, node_id: i32) -> bool {
+        self.image
+            .brokers()
+            .any(|broker| broker.id != node_id && !broker.fenced && self.relocation.doubts(broker))
     }
 
     fn link_closed(&mut self, route: &Route) {
@@ -454,7 +486,8 @@ impl Node {
     fn probe(&mut self, node_id: i32, incarnation: Uuid) {
         let as_controller =
             self.image.member_of_node(node_id).and_then(|member| self.address_of(member.raft_id));
-        let as_broker = || Some(self.image.broker(node_id)?.profile.addresses.first()?.host_and_port());
+        let broker = self.image.broker(node_id).filter(|broker| !self.relocation.doubts(broker));
+        let as_broker = || Some(broker?.profile.addresses.first()?.host_and_port());
         self.effects
             .extend(as_controller.or_else(as_broker).map(|address| Effect::Probe(incarnation, address)));
     }
@@ -463,7 +496,7 @@ impl Node {
     fn address_of(&self, raft_id: u64) -> Option<String> {
         let member = self.image.member(raft_id)?;
         let seed = self.settings.cluster.seeds.iter().find(|seed| seed.node_id == Some(member.node_id));
-        seed.map(|seed| seed.address.clone()).or_else(|| member.address.as_ref().map(Address::host_and_port))
+        seed.map(|seed| seed.address.clone()).or_else(|| self.relocation.address_of(member))
     }
 
     fn route_to(&self, raft_id: u64) -> Option<Route> {

@@ -6,6 +6,7 @@
 //! The quorum does no I/O. It hands out writes and messages, and holds back each message until the writes
 //! that it vouches for are durable. Heartbeats vouch for nothing, so a slow disk costs no election.
 
+mod ancestry;
 mod frame;
 mod message;
 mod store;
@@ -15,7 +16,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use raft::eraftpb::{ConfChange, ConfChangeType, EntryType, MessageType};
+use raft::eraftpb::{ConfChange, ConfChangeType, EntryType, Message, MessageType};
 use raft::{Config, ProgressState, RawNode, SnapshotStatus, StateRole};
 
 pub use frame::LogId;
@@ -23,6 +24,7 @@ pub use message::RaftMessage;
 pub use store::Store;
 
 use crate::metadata::{Image, Record, encode_records};
+use ancestry::{Ancestry, Verdict};
 use frame::Frame;
 
 /// An election timeout is from this many ticks to half as many more.
@@ -72,6 +74,7 @@ pub struct Quorum {
     held: VecDeque<(u64, RaftMessage)>,
     /// For how many ticks each snapshot has been on its way.
     snapshots: BTreeMap<u64, usize>,
+    ancestry: Ancestry,
 }
 
 impl Quorum {
@@ -108,6 +111,7 @@ impl Quorum {
             write_ticks: 0,
             held: VecDeque::new(),
             snapshots: BTreeMap::new(),
+            ancestry: Ancestry::default(),
         };
         if stands {
             quorum.stand();
@@ -133,9 +137,16 @@ impl Quorum {
         self.node.raft.term
     }
 
-    /// A learner goes on naming a leader that has fallen silent.
+    /// A learner goes on naming a leader that has fallen silent. None is named before its log is known to go on
+    /// from this one.
     pub fn leader(&self) -> Option<u64> {
-        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID)
+        let is_trusted = |id| id == self.node.raft.id || self.ancestry.trusts(id, self.term(), self.image());
+        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID && is_trusted(*id))
+    }
+
+    /// Another process speaks for `member`, and may have another log.
+    pub fn member_restarted(&mut self, member: u64) {
+        self.ancestry.forget(member);
     }
 
     /// Whether it leads, and its image has all that any earlier leader committed.
@@ -236,6 +247,7 @@ impl Quorum {
     pub fn step(&mut self, from: u64, RaftMessage(mut message): RaftMessage) -> Result<(), String> {
         let (raft, last) = (&self.node.raft, self.node.raft.raft_log.last_index());
         let (is_current, backlog) = (message.term >= raft.term, self.issued - self.durable);
+        let mut offered = None;
         let is_sound = match message.msg_type {
             _ if message.to != raft.id || from == raft.id || from == raft::INVALID_ID => false,
             MessageType::MsgHeartbeat if is_current && message.commit > last => {
@@ -254,6 +266,7 @@ impl Quorum {
                 let snapshot = message.mut_snapshot();
                 let image = store::read_snapshot(snapshot.get_metadata().index, &snapshot.data)?;
                 snapshot.mut_metadata().set_conf_state(store::conf_state(&image));
+                offered = Some(image);
                 snapshot.get_metadata().term > 0 && backlog < MAX_UNWRITTEN
             }
             _ => true,
@@ -262,6 +275,9 @@ impl Quorum {
             return Ok(());
         }
         message.from = from;
+        if is_current && !self.follows(&message, offered.as_ref()) {
+            return Ok(());
+        }
         // The only errors are for messages from strangers.
         let _ = self.node.step(message);
         // Rejections that arrive out of order can take it below what is known to match, for good.
@@ -269,6 +285,26 @@ impl Quorum {
             progress.next_idx = progress.next_idx.max(progress.matched + 1);
         }
         Ok(())
+    }
+
+    fn follows(&mut self, message: &Message, snapshot: Option<&Image>) -> bool {
+        match self.ancestry.judge(message, snapshot, self.node.store()) {
+            Verdict::Follow => return true,
+            // The hint is for an empty log, and no leader has the first entry but in a snapshot.
+            Verdict::AskForSnapshot => {
+                let (msg_type, &Message { from: to, term, index, .. }) =
+                    (MessageType::MsgAppendResponse, message);
+                let rejection = Message { msg_type, to, term, index, reject: true, ..Default::default() };
+                self.held.push_back((0, RaftMessage(rejection)));
+            }
+            Verdict::Refuse(missing) => tracing::error!(
+                target: "spool::repeated",
+                "refused the active controller: its metadata lacks {missing}, as if it were wiped or restored from a \
+                 backup; give the controllers their latest directories back. This node keeps its metadata and its \
+                 partitions as they are"
+            ),
+        }
+        false
     }
 
     /// All writes up to this one are durable.

@@ -38,6 +38,7 @@ mod recovery;
 mod repair;
 mod replication;
 mod replication_logs;
+mod restored_nodes;
 mod retention;
 mod rewinds;
 mod security;
