@@ -343,7 +343,7 @@ impl std::fmt::Display for OutageCause {
             Self::Awaits(brokers) => write!(
                 out,
                 "it waits for the brokers {brokers:?}, which may have records that no other has; start them, or give \
-                 those records up with spool cluster accept-loss"
+                 those records up with spool cluster accept-loss --topic"
             ),
             Self::Lost => out.write_str(
                 "no replica is left that is known to have all of its committed records; to go on without them, run \

@@ -221,6 +221,10 @@ impl Image {
         self.deleted.contains(&id)
     }
 
+    pub fn may_have_forgotten_deletions(&self) -> bool {
+        self.deleted.len() == REMEMBERED_DELETIONS
+    }
+
     pub fn acls(&self) -> &Arc<Acls> {
         &self.acls
     }

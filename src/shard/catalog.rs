@@ -1,6 +1,7 @@
 //! The metadata as this process sees it: each topic with its settings, and the core that owns each
 //! partition. Owners are chosen afresh at every start and never stored.
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -60,6 +61,9 @@ impl LocalTopic {
     }
 }
 
+/// How many names of deleted topics are remembered.
+const DELETED_NAMES: usize = 1000;
+
 /// Immutable once it is shared, and replaced whole.
 #[derive(Clone)]
 pub struct Catalog {
@@ -76,6 +80,7 @@ pub struct Catalog {
     pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
     by_id: HashMap<Uuid, Arc<LocalTopic>>,
+    deleted_names: Arc<VecDeque<Arc<str>>>,
 }
 
 impl Catalog {
@@ -90,6 +95,7 @@ impl Catalog {
             missing_directories,
             by_name,
             by_id,
+            deleted_names: Arc::default(),
         }
     }
 
@@ -145,5 +151,13 @@ impl Catalog {
     pub fn remove(&mut self, topic: &Topic) {
         self.by_name.remove(topic.name.as_bytes());
         self.by_id.remove(&topic.id);
+        let names = Arc::make_mut(&mut self.deleted_names);
+        names.truncate(DELETED_NAMES - 1);
+        names.push_front(topic.name.as_str().into());
+    }
+
+    /// Whether this process has lately seen a topic of this name go.
+    pub fn has_deleted(&self, name: &str) -> bool {
+        self.deleted_names.iter().any(|deleted| **deleted == *name)
     }
 }

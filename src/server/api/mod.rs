@@ -88,6 +88,7 @@ pub struct Call<'a> {
     /// The bytes that may still be decompressed on the reactor in this turn.
     pub expansion_quota: &'a mut usize,
     pub affinity: &'a mut Affinity,
+    pub refusals: &'a mut Refusals,
     /// The id of the connection's last fetch session, which moves with it.
     pub fetch_session: &'a mut i32,
     /// The connection's session, if it is a follower's.
