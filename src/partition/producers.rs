@@ -133,6 +133,13 @@ impl Producers {
         Ok(if producer.batches.iter().all(Written::is_awaited) { first } else { Admission::New })
     }
 
+    /// Whether the log has a batch of the same producer and epoch.
+    pub fn has_batch_of(&self, batch: &BatchHeader) -> bool {
+        self.by_id.get(&batch.producer_id).is_some_and(|producer| {
+            producer.epoch == batch.producer_epoch && !producer.batches.iter().all(Written::is_awaited)
+        })
+    }
+
     /// Whether the log, which ends at `log_end`, may have had batches of a producer of which none is known.
     pub fn may_have_forgotten(&self, producer_id: i64, log_end: i64) -> bool {
         self.forgotten.may_include(producer_id, log_end)

@@ -80,6 +80,27 @@ fn a_new_leader_waits_for_the_batch_that_another_broker_refused() {
 }
 
 #[test]
+fn a_gap_that_a_refusal_has_made_gets_an_error_that_starts_no_new_epoch() {
+    let mut cluster = Cluster::apart(&[2, 3], &[]);
+    cluster.start_nodes(&[1, 2, 3]);
+    let topic = cluster.create("t", &[&[2, 3]], &["min.insync.replicas=2"]);
+    let mut client = cluster.client(2);
+    let id = client.new_producer_id();
+    assert_eq!(send(&mut client, &topic, id, 0), 0);
+    cluster.stop(3);
+    cluster.await_isr(&topic, 0, &[2]);
+    let with_one_copy = produce_request(&topic, &[(0, numbered(id, 2).encode())]).with_acks(1);
+    let mut gap = |is_after_refusal: bool| {
+        if is_after_refusal {
+            assert_eq!(send(&mut client, &topic, id, 1), code::NOT_ENOUGH_REPLICAS);
+        }
+        client.call(&with_one_copy, 9).responses[0].partition_responses[0].error_code
+    };
+    wait_until("the gap is one to retry", || gap(true) == code::NOT_LEADER_OR_FOLLOWER);
+    wait_until("a gap that stays is told", || gap(false) == code::OUT_OF_ORDER_SEQUENCE);
+}
+
+#[test]
 fn a_replica_that_never_had_the_deleted_records_lets_their_producer_go_on() {
     let mut cluster = Cluster::apart(&[2, 3], &[]);
     cluster.start_nodes(&[1, 2, 3]);

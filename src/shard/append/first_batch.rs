@@ -1,8 +1,8 @@
-//! Judges the first batch that a partition sees of a producer, when its sequence is above 0.
+//! Judges a batch whose producer's earlier ones are missing.
 //!
-//! Either the batches before it were refused and will be sent again, or they were written and have been forgotten.
-//! Taking it in the first case loses them: librdkafka reports them delivered. Refusing it in the second ends a
-//! librdkafka producer for good.
+//! If it is the first that the partition sees, either the batches before it were refused and will be sent again, or
+//! they were written and have been forgotten. Taking it in the first case loses them: librdkafka reports them
+//! delivered. Refusing it in the second ends a librdkafka producer for good.
 
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
@@ -14,7 +14,23 @@ const EPOCH_FOR_EACH_TRANSACTION_FROM: i16 = 12;
 /// librdkafka stays below this version. The clients that reach it start a new epoch when their sequence is refused.
 const STARTS_OVER_FROM: i16 = 11;
 
+/// A producer has heard of a refusal by then.
+const IN_FLIGHT_MS: u64 = 2000;
+
 impl Replica {
+    /// A gap that a refusal has made closes by itself. Told of it, librdkafka would start a new epoch, and send in
+    /// that the batches of which it does not know that they are written, for every partition.
+    #[cold]
+    pub(super) fn retriable_after_refusal(&self, error: ApiError, batch: &ValidBatch, now: i64) -> ApiError {
+        let follows_refusal = batch.follows_refusal || now.abs_diff(self.appends.refused_ms) < IN_FLIGHT_MS;
+        let is_gap =
+            error.code == ErrorCode::OutOfOrderSequenceNumber && self.producers.has_batch_of(&batch.header);
+        if is_gap && follows_refusal {
+            ApiError { code: ErrorCode::NotLeaderOrFollower, ..error }
+        } else {
+            error
+        }
+    }
     /// `log_end` includes the batches before it in the same write.
     #[cold]
     pub(super) fn check_first_batch(

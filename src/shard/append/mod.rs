@@ -34,6 +34,8 @@ pub(super) struct Appends {
     state: State,
     /// The active segment has its blocks up to this position.
     preallocated: u64,
+    /// When a batch was last refused with an error that clients retry.
+    refused_ms: i64,
 }
 
 enum State {
@@ -46,7 +48,7 @@ enum State {
 
 impl Appends {
     pub fn new() -> Self {
-        Self { queue: VecDeque::new(), state: State::Idle, preallocated: 0 }
+        Self { queue: VecDeque::new(), state: State::Idle, preallocated: 0, refused_ms: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -80,6 +82,7 @@ impl Replica {
         services: &mut Services,
     ) {
         self.producers.await_retry(batch, services.now.wall_ms);
+        self.appends.refused_ms = services.now.wall_ms;
         services.postman.answer(asker, Answer::Appended(Err(error)));
     }
 
@@ -171,7 +174,6 @@ impl Replica {
         self.appends.state = State::Idle;
         self.appends.preallocated = 0;
         if let Err(error) = outcome {
-            self.suspect(&error);
             self.note_failure(&error, "writes are refused while that lasts");
             self.refuse_unwritten(&storage_error(&error), services);
         }

@@ -127,7 +127,7 @@ impl Replica {
                 admission = self.check_first_batch(&batch, base_offset, catalog).and(admission);
             }
             let entry = match admission {
-                Err(error) => Entry::Refused(error),
+                Err(error) => Entry::Refused(self.retriable_after_refusal(error, &batch, now)),
                 Ok(Admission::Duplicate { base_offset, max_timestamp }) => {
                     Entry::Duplicate(BatchHeader { base_offset, max_timestamp, ..header })
                 }
@@ -291,6 +291,7 @@ impl Replica {
     fn refuse_write(&mut self, refusal: &ApiError, services: &mut Services) {
         let (file, write) = self.take_write();
         self.producers.roll_back(write.undo);
+        self.appends.refused_ms = services.now.wall_ms;
         for (asker, entry, _) in write.entries {
             if let Entry::New(header) = entry {
                 self.producers.await_retry(&header, services.now.wall_ms);
