@@ -45,7 +45,6 @@ fn produce(probe: &mut Probe, topic: &Topic, compacted: &Topic, version: i16) {
         ("duplicate", batch().by(producer, 1, 0).encode()),
         ("sequence gap", batch().by(producer, 1, 7).encode()),
         ("old epoch", batch().by(producer, 0, 2).encode()),
-        ("unknown producer", batch().by(producer + 100, 0, 9).encode()),
     ];
     for (case, bytes) in cases {
         probe.ask(case, &produce_request(topic, &[(0, bytes)]), version);
@@ -54,6 +53,10 @@ fn produce(probe: &mut Probe, topic: &Topic, compacted: &Topic, version: i16) {
     probe.ask("bad acks", &request(topic, 0).with_acks(2), version);
     probe.ask("unknown partition", &request(topic, 5), version);
     probe.ask("no key", &request(compacted, 0), version);
+    // Only Kafka takes it, so it goes where no other answer depends on that.
+    let (apart, midway) =
+        (probe.create(&format!("midway-{version}"), 1, &[]), batch().by(producer + 100, 0, 9));
+    probe.ask("unknown producer", &produce_request(&apart, &[(0, midway.encode())]), version);
     let missing = Topic::missing();
     probe.ask("unknown topic", &request(&missing, 0), version);
     let id =
