@@ -63,6 +63,8 @@ pub enum Election {
     /// spool's own. It also gives up damaged records.
     AcceptLoss {
         keep: Option<i32>,
+        /// Even those that a replica outside the ISR may have.
+        in_sync_only: bool,
     },
 }
 
@@ -130,9 +132,12 @@ impl Client {
         let request = match election {
             Election::Preferred => request.with_election_type(0),
             Election::Unclean => request.with_election_type(1),
-            Election::AcceptLoss { keep } => request
-                .with_election_type(extension::ACCEPT_LOSS)
-                .with_unknown_tagged_field(extension::TAG, keep.unwrap_or(-1).to_be_bytes().to_vec().into()),
+            Election::AcceptLoss { keep, in_sync_only } => {
+                let terms = [&keep.unwrap_or(-1).to_be_bytes()[..], &[in_sync_only.into()]].concat();
+                request
+                    .with_election_type(extension::ACCEPT_LOSS)
+                    .with_unknown_tagged_field(extension::TAG, terms.into())
+            }
         };
         let reply = self.call_controller(&request)?;
         check(reply.error_code, None, || "elect leaders".to_owned())

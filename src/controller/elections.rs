@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::draft::{Draft, without};
 use super::{Controller, Decided};
-use crate::metadata::{Image, IsrProposal, NO_LEADER, PartitionState, Record};
+use crate::metadata::{Image, IsrProposal, NO_LEADER, PartitionState, Record, damaged_in_each};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// The most leaders that move back at once, so that clients do not lose them all together.
@@ -79,22 +79,28 @@ impl Controller {
         Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, why))
     }
 
-    /// Gives a partition without a leader one, and lets the replicas of any other go on without their damaged records.
+    /// Gives a partition without a leader one, and gives up the records that are damaged in each replica that counts.
     pub(super) fn accept_loss(
         &self,
         image: &Image,
         partitions: &[(String, i32)],
         keep: Option<i32>,
+        in_sync_only: bool,
     ) -> Decided<()> {
         let accept = |draft: &mut Draft| {
             let has_leader = draft.state.leader != NO_LEADER;
             if !has_leader {
                 self.elect_any(draft, keep)?;
             }
-            let brokers = draft.state.replicas.iter().filter_map(|id| image.broker(*id));
-            let damaged: Vec<_> = brokers.flat_map(|broker| broker.damage.of(draft.id)).collect();
+            let sources = if in_sync_only || !has_leader { &draft.state.isr } else { &draft.state.replicas };
+            let damage_of =
+                |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(draft.id)).collect();
+            let damaged = damaged_in_each(sources.iter().map(damage_of));
             if has_leader && damaged.is_empty() {
-                return Err(ApiError::new(ErrorCode::ElectionNotNeeded, "it has a leader, and no damage"));
+                return Err(ApiError::new(
+                    ErrorCode::ElectionNotNeeded,
+                    "it has a leader, and no damage beyond repair",
+                ));
             }
             damaged.into_iter().for_each(|offsets| draft.state.losses.give_up(offsets));
             Ok(())

@@ -54,6 +54,8 @@ pub enum Change {
     AcceptLoss {
         partitions: Vec<(String, i32)>,
         keep: Option<i32>,
+        /// Damaged records go even if a replica outside the ISR may have them.
+        in_sync_only: bool,
     },
     Reassign {
         moves: Vec<Move>,
@@ -118,8 +120,8 @@ impl Controller {
             Change::ElectLeaders { unclean, partitions } => {
                 told(self.elect_leaders(image, unclean, &partitions), |()| None)
             }
-            Change::AcceptLoss { partitions, keep } => {
-                told(self.accept_loss(image, &partitions, keep), |()| None)
+            Change::AcceptLoss { partitions, keep, in_sync_only } => {
+                told(self.accept_loss(image, &partitions, keep, in_sync_only), |()| None)
             }
             Change::Reassign { moves, may_change_factor } => {
                 told(self.reassign(image, &moves, may_change_factor), |()| None)

@@ -343,7 +343,9 @@ fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
     let mut bench = without_isr(&[("min.insync.replicas", "1")]);
     bench.restart(0, Return::AfterPowerCut);
     bench.report(0, &[(0, 4)], 4);
-    bench.change(Change::AcceptLoss { partitions: vec![("t".into(), 0)], keep: None }).unwrap();
+    bench
+        .change(Change::AcceptLoss { partitions: vec![("t".into(), 0)], keep: None, in_sync_only: false })
+        .unwrap();
     let losses = &bench.state().losses;
     assert_eq!((losses.rewind(9, 0), losses.last_epoch()), (4, Some(bench.state().leader_epoch)));
     bench.fence(&[0]);

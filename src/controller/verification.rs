@@ -8,7 +8,8 @@
 //! | Fewer, or no replica is eligible or doubtful | waits for more, or for a command |
 //!
 //! The best log ends in the latest epoch, and then at the highest offset, among those that have all that any
-//! replica knows to be committed, and if possible all that an eligible or a doubtful one has. If there is none, the logs have diverged, and only a command chooses.
+//! replica knows to be committed, and if possible all that an eligible or a doubtful one has. If there is none,
+//! the logs have diverged, and only a command chooses.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -33,8 +34,8 @@ pub struct Outage {
     pub topic: String,
     pub index: i32,
     pub cause: OutageCause,
-    /// Where each running replica's log ends, the best first.
-    pub logs: Vec<(i32, LogPoint)>,
+    /// Where each running replica's log ends, and how far it has records that were never given up. The best first.
+    pub logs: Vec<(i32, LogPoint, i64)>,
     /// The furthest that any replica knows to be committed.
     pub committed: Option<LogPoint>,
 }
@@ -163,7 +164,8 @@ impl ReportedLogs {
         };
         let (end, is_sole) = (log.end, draft.state.replicas.len() == 1);
         // Beyond what it knows to be committed, readers may have got other records from another leader.
-        let rewind_to = log.committed.filter(|_| !is_sole).unwrap_or(end).offset;
+        let rewind_to =
+            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(draft.state.losses.kept_of(end));
         tracing::warn!(
             target: "spool::changes",
             "{}-{} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
@@ -327,7 +329,11 @@ impl Controller {
                     topic: topic.name.clone(),
                     index: id.1,
                     cause: comparison.verified().err().unwrap_or_else(in_grace),
-                    logs: comparison.logs.iter().map(|(broker, log)| (*broker, log.end)).collect(),
+                    logs: comparison
+                        .logs
+                        .iter()
+                        .map(|(broker, log)| (*broker, log.end, state.losses.kept_of(log.end)))
+                        .collect(),
                     committed: comparison.claims().max(),
                 });
             }

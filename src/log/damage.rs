@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{BufReader, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -30,7 +31,16 @@ pub struct Checked {
     holes: Result<Vec<Hole>, LogError>,
 }
 
+const FIND_FOLDER: &str = "find the folder";
+
 impl Checked {
+    /// The error, if the log's whole folder is gone.
+    pub fn missing_folder(&self) -> Option<&LogError> {
+        self.holes
+            .as_ref()
+            .err()
+            .filter(|error| matches!(error, LogError::Io { action: FIND_FOLDER, .. }) && error.is_not_found())
+    }
     pub fn bytes(&self) -> u64 {
         self.summary.size
     }
@@ -122,6 +132,13 @@ impl Log {
         let epochs = if self.is_state_partial { Vec::new() } else { epochs.to_vec() };
         let (dir, edits) = (self.dir.clone(), self.edits);
         Some(move || {
+            if let Err(source) = dir.metadata() {
+                return Checked {
+                    summary,
+                    edits,
+                    holes: Err(LogError::Io { action: FIND_FOLDER, path: dir.to_path_buf(), source }),
+                };
+            }
             let standard = Standard::of_whole(summary, &epochs, MAX_INDEX_INTERVAL);
             let scan =
                 survey(&dir, Segment::empty(summary.base_offset, 0), standard, |batch, _| pace(batch.size));
@@ -241,6 +258,16 @@ impl<'a> Standard<'a> {
 }
 
 impl RepairPlan {
+    /// What the file has where a hole of just `offsets` starts, if that looks like a header with those offsets.
+    pub fn damaged_header(&self, segment: &SegmentToRepair, offsets: &Range<i64>) -> Option<BatchHeader> {
+        let hole = segment.holes.iter().find(|hole| hole.offsets == *offsets)?;
+        let mut bytes = [0; HEADER_LEN];
+        let file = File::open(files::path(&self.dir, segment.offsets().start, files::LOG)).ok()?;
+        file.read_exact_at(&mut bytes, hole.bytes.start).ok()?;
+        BatchHeader::parse(&bytes)
+            .ok()
+            .filter(|header| i64::from(header.last_offset_delta) + 1 == offsets.end - offsets.start)
+    }
     pub fn begin(&self, segment: &SegmentToRepair) -> Result<RepairDraft<'_>, LogError> {
         let draft = Draft::create(&self.dir, segment.stored, &self.settings)?;
         Ok(RepairDraft { plan: self, original: segment.stored.summary, draft, epoch: 0 })

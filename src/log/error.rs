@@ -56,6 +56,10 @@ impl LogError {
         self.is_shortage() || (matches!(self, Self::Io { action: "open", .. }) && !self.is_disk_failure())
     }
 
+    pub fn is_not_found(&self) -> bool {
+        self.errno() == Some(libc::ENOENT)
+    }
+
     /// Whether, as the outcome of a write, it shows that the disk cannot be relied on. A file that cannot be
     /// read or found concerns only its partition.
     pub fn is_disk_failure(&self) -> bool {

@@ -34,6 +34,15 @@ pub struct Reset {
     pub end: LogPoint,
 }
 
+/// The offsets that are in the damage of each replica.
+pub fn damaged_in_each(replicas: impl Iterator<Item = Vec<Range<i64>>>) -> Vec<Range<i64>> {
+    let common = |left: Vec<Range<i64>>, right: Vec<Range<i64>>| {
+        let pairs = left.iter().flat_map(|a| right.iter().map(|b| a.start.max(b.start)..a.end.min(b.end)));
+        pairs.filter(|range| !range.is_empty()).collect()
+    };
+    replicas.reduce(common).unwrap_or_default()
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Losses {
@@ -66,6 +75,16 @@ impl Losses {
 
     pub fn has_given_up(&self, offsets: &Range<i64>) -> bool {
         self.given_up.iter().any(|range| range.start <= offsets.start && offsets.end <= range.end)
+    }
+
+    /// Where the records end that are given up from `offset` on, if any are.
+    pub fn given_up_end(&self, offset: i64) -> Option<i64> {
+        self.given_up.iter().filter(|range| range.contains(&offset)).map(|range| range.end).max()
+    }
+
+    /// How far a log that ends at `end` has the partition's records. Beyond, it has some that were given up.
+    pub fn kept_of(&self, end: LogPoint) -> i64 {
+        if end.epoch < 0 { end.offset } else { self.rewind(end.offset, end.epoch) }
     }
 
     pub fn record_lost_tail(&mut self, leader_epoch: i32, offset: i64) {

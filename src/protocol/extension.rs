@@ -8,7 +8,7 @@
 //! | DescribeCluster | Describe | [`ClusterReport`] |
 //! | DescribeProducers | Alter | [`OpenTransaction`]s of the partitions that the broker leads |
 //! | ListTransactions | Alter | [`Coordinated`] |
-//! | ElectLeaders of the type [`ACCEPT_LOSS`], with the broker to keep or -1 | Alter | as for any election |
+//! | ElectLeaders of the type [`ACCEPT_LOSS`], with the broker to keep or -1, and a flag | Alter | as for any election |
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -91,6 +91,8 @@ pub enum Cause {
 pub struct ReplicaLog {
     pub broker: i32,
     pub end_offset: i64,
+    /// From here to its end, it has records that were given up earlier, and lacks those that took their place.
+    pub kept_offset: i64,
     pub leader_epoch: i32,
 }
 

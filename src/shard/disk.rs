@@ -33,6 +33,7 @@ impl Replica {
         if error.is_disk_failure() {
             self.fail(error);
         } else {
+            self.suspect(error);
             self.log.disk.note(error);
             tracing::error!(target: "spool::repeated", "{error}; {outlook}");
         }

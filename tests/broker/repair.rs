@@ -311,6 +311,99 @@ fn a_marker_that_is_given_up_commits_no_aborted_record() {
     }
 }
 
+#[test]
+fn a_marker_that_is_given_up_is_replaced_for_its_own_producer_alone() {
+    for (is_killed, commits) in [(false, false), (false, true), (true, false)] {
+        let broker = Broker::start(&["transaction.state.log.num.partitions=1"]);
+        let topic = broker.client().create("t", 1, &["spool.sync=background"]);
+        let [mut long, mut short] = ["long", "short"].map(|id| Transactor::start(&broker, id, false));
+        long.write(&topic, 0, "long 1");
+        for (value, commits) in [("first", commits), ("second", !commits)] {
+            short.write(&topic, 0, value);
+            short.end(commits);
+        }
+        short.await_state(if commits { "CompleteAbort" } else { "CompleteCommit" });
+        long.write(&topic, 0, "long 2");
+        long.end(true);
+        long.await_state("CompleteCommit");
+        let setup = if is_killed { broker.kill() } else { broker.stop() };
+        let path = segment(&setup, &topic, 0);
+        flip_byte(&path, split_batches(&fs::read(&path).unwrap())[2].position + HEADER_BYTES + 5);
+        remove_journals(&setup.data());
+        let broker = setup.start();
+        accept_loss(&broker);
+        broker.expect_log(&["t-0 has no damage any more"]);
+        let expected = ["long 1", if commits { "first" } else { "second" }, "long 2"];
+        assert_eq!(broker.client().read_committed(&topic, 0), expected);
+    }
+}
+
+#[test]
+fn two_markers_that_are_given_up_in_one_segment_keep_their_outcomes() {
+    let broker = Broker::start(&["transaction.state.log.num.partitions=1"]);
+    let topic = broker.client().create("t", 1, &[]);
+    let mut transactor = Transactor::start(&broker, "tx", false);
+    for (value, commits) in [("first", true), ("aborted", false), ("last", true)] {
+        transactor.write(&topic, 0, value);
+        transactor.end(commits);
+    }
+    transactor.await_state("CompleteCommit");
+    let setup = broker.stop();
+    let path = segment(&setup, &topic, 0);
+    let bytes = fs::read(&path).unwrap();
+    let batches = split_batches(&bytes);
+    [1, 3].into_iter().for_each(|marker| flip_byte(&path, batches[marker].position + HEADER_BYTES + 5));
+    let broker = setup.start();
+    accept_loss(&broker);
+    broker.expect_log(&["t-0 has no damage any more"]);
+    assert_eq!(broker.client().read_committed(&topic, 0), ["first", "last"]);
+}
+
+#[test]
+fn only_the_records_that_every_replica_lacks_are_given_up() {
+    let (mut cluster, topic, mut sent) = filled(&["min.insync.replicas=1"]);
+    ALL.into_iter().for_each(|id| cluster.stop(id));
+    // Broker 4 alone has the second batch of the segment, and nobody has the fourth.
+    fs::remove_file(segment(cluster.setup(2), &topic, 1)).unwrap();
+    for (id, batch) in [(3, 1), (3, 3), (4, 3)] {
+        flip_byte(&segment(cluster.setup(id), &topic, 1), batch * BATCH + 100);
+    }
+    cluster.start_nodes(&ALL);
+    cluster.await_isr(&topic, 0, &ALL);
+    wait_until("each has told of its damage", || {
+        let address = cluster.node(2).address().to_string();
+        let asked = spool_command()
+            .args(["cluster", "accept-loss", "--dry-run", "--bootstrap-server", &address])
+            .output();
+        String::from_utf8_lossy(&asked.unwrap().stdout).contains("offsets 9-9 ")
+    });
+    cluster.stop(4);
+    accept_loss(cluster.node(2));
+    cluster.node(3).expect_log(&["t-0 cannot be repaired yet"]);
+    cluster.start_nodes(&[4]);
+    ALL.into_iter().for_each(|id| _ = cluster.node(id).expect_log(&["t-0 has no damage any more"]));
+    cluster.await_isr(&topic, 0, &ALL);
+    sent.remove(9);
+    for order in [[2, 3, 4], [3, 4, 2], [4, 2, 3]] {
+        make_leader(&cluster, &topic, &order);
+        assert!(cluster.client(order[0]).read_values(&topic, 0) == sent, "{order:?}");
+    }
+}
+
+#[test]
+fn a_replica_whose_folder_is_removed_while_it_runs_leaves_the_isr_until_its_restart() {
+    let (mut cluster, topic, mut sent) = filled(&[NO_SCRUB]);
+    fs::remove_dir_all(cluster.setup(3).folder(&topic, 0)).unwrap();
+    sent.extend(cluster.client(2).fill(&topic, 0, 1, 100));
+    cluster.node(3).expect_log(&["ERROR", "cannot find the folder", "until a restart"]);
+    cluster.await_isr(&topic, 0, &[2, 4]);
+    cluster.stop(3);
+    cluster.start_nodes(&[3]);
+    await_repair(&cluster, &topic, &stored(&cluster, 2, &topic, 0).unwrap());
+    make_leader(&cluster, &topic, &[3, 2, 4]);
+    assert!(cluster.client(3).read_values(&topic, 0) == sent);
+}
+
 #[track_caller]
 fn accept_loss(broker: &Broker) {
     let arguments = ["cluster", "accept-loss", "--bootstrap-server", &broker.address().to_string()];

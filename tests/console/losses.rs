@@ -66,7 +66,7 @@ fn a_wiped_sole_replica_stays_offline_until_its_loss_is_accepted_and_its_group_s
     nodes.start(&[2]);
     await_causes(&nodes, json!(["lost"]));
     let status = nodes.run("cluster status").text();
-    assert_says(&status, "lone-0 is offline: no replica is left that has all committed records");
+    assert_says(&status, "lone-0 is offline: no replica is left that is known to have all committed records");
     assert_says(&status, "`spool cluster accept-loss`");
 
     let listed = nodes.run("cluster accept-loss --dry-run").text();
@@ -85,6 +85,35 @@ fn a_wiped_sole_replica_stays_offline_until_its_loss_is_accepted_and_its_group_s
     transactor.end(true);
     wait_until("it is committed", || nodes.read(&format!("kept {COMMITTED}")).text() == "live\n");
     assert_eq!(nodes.run("cluster accept-loss").text(), "Nothing was given up.\n");
+}
+
+#[test]
+fn a_disk_from_before_an_accepted_loss_says_what_comes_back_and_its_group_goes_back() {
+    let mut nodes = two_nodes(1);
+    nodes.cluster.create("lone", &[&[2]], &[]);
+    nodes.produce("lone", numbers(0..15));
+    nodes.kill(2);
+    let (data, aside) = (nodes.cluster.setup(2).data(), tempfile::tempdir().unwrap());
+    let old = aside.path().join("old");
+    std::fs::rename(&data, &old).unwrap();
+    nodes.start(&[2]);
+    await_causes(&nodes, json!(["lost"]));
+    nodes.run("cluster accept-loss").text();
+    nodes.produce("lone", numbers(100..110));
+    assert_eq!(nodes.read("lone --group readers").text(), numbers(100..110));
+
+    nodes.kill(2);
+    std::fs::remove_dir_all(&data).unwrap();
+    std::fs::rename(&old, &data).unwrap();
+    nodes.start(&[2]);
+    await_causes(&nodes, json!(["lost"]));
+    let said = nodes.run("cluster accept-loss").text();
+    assert_says(
+        &said,
+        "Every record from offset 0 on is lost: that log is from before an earlier loss, and its records 0-14",
+    );
+    assert_says(&said, "group readers goes back from offset 10 to 0.");
+    assert_eq!(nodes.read("lone --group readers").text(), numbers(0..15));
 }
 
 #[test]
@@ -111,7 +140,7 @@ fn the_loss_of_the_coordinators_is_explained_and_their_orphans_are_aborted() {
     assert_says(&listed, "open from offset 1, is aborted");
 
     // As if the command had been interrupted after its first step.
-    assert_eq!(accept(&nodes, Some("__transaction_state"), Some(&(-1i32).to_be_bytes())), 0);
+    assert_eq!(accept(&nodes, Some("__transaction_state"), Some(&[255, 255, 255, 255, 0])), 0);
     let finished = nodes.run("cluster accept-loss").text();
     assert_says(&finished, "Accepted the loss in 1 partition, and aborted 2 orphaned transactions.");
     assert_eq!(nodes.read(&format!("kept {COMMITTED} --group readers")).text(), "after\n");
@@ -146,12 +175,13 @@ fn records_that_a_stopped_broker_has_are_given_up_only_by_name() {
     await_causes(&nodes, json!(["waiting"]));
     assert_eq!(nodes.status()["offline"][0]["awaited"], json!([2]));
 
-    let any = (-1i32).to_be_bytes();
+    let any = [255, 255, 255, 255, 0];
     for (topic, field) in [
         (None, Some(&any[..])),
         (Some("t"), None),
-        (Some("t"), Some(&any[..3])),
-        (Some("t"), Some(&(-2i32).to_be_bytes()[..])),
+        (Some("t"), Some(&any[..4])),
+        (Some("t"), Some(&[255, 255, 255, 254, 0])),
+        (Some("t"), Some(&[255, 255, 255, 255, 2])),
     ] {
         assert_eq!(accept(&nodes, topic, field), code::INVALID_REQUEST);
     }

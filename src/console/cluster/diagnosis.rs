@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::client::{Partition, Quorum, TopicPartition};
 use crate::console::output::joined;
+use crate::metadata::damaged_in_each;
 use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, OutageReport};
 
 #[derive(Serialize)]
@@ -64,8 +65,8 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
              `spool cluster accept-loss --topic {}`",
             outage.topic
         ),
-        Cause::Lost => "no replica is left that has all committed records; go on without the lost ones \
-                        with `spool cluster accept-loss`"
+        Cause::Lost => "no replica is left that is known to have all committed records; put the latest disk or \
+                        folder back if there is one, and go on from the best log with `spool cluster accept-loss`"
             .to_owned(),
         Cause::Diverged => {
             let logs = outage.logs.iter().map(|log| {
@@ -98,11 +99,7 @@ pub fn damaged_in_all(damage: &[DamageReport], replicas: &[i32]) -> Vec<Range<i6
     let of = |broker: &i32| {
         damage.iter().find(|one| one.broker == *broker).map_or(Vec::new(), |one| one.offsets.clone())
     };
-    let common = |left: Vec<Range<i64>>, right: Vec<Range<i64>>| {
-        let pairs = left.iter().flat_map(|a| right.iter().map(|b| a.start.max(b.start)..a.end.min(b.end)));
-        pairs.filter(|range| !range.is_empty()).collect()
-    };
-    replicas.iter().map(of).reduce(common).unwrap_or_default()
+    damaged_in_each(replicas.iter().map(of))
 }
 
 /// With the last offset of each range, and not the one after it.

@@ -255,8 +255,8 @@ fn damaged<'a>(report: &'a ClusterReport, survey: &Survey) -> Vec<Damaged<'a>> {
             } else if is_in_all(&partition.replicas) {
                 "no replica has them all; go on without them with `spool cluster accept-loss`"
             } else if is_in_all(&partition.isr) {
-                "only a replica outside the ISR may have them; start it, or give them up with \
-                 `spool cluster accept-loss --topic`"
+                "only a replica outside the ISR may have them; start any that is stopped, and if this stays, give \
+                 them up with `spool cluster accept-loss --topic TOPIC`"
             } else {
                 "it is repaired from another replica, with no command"
             };

@@ -75,7 +75,8 @@ fn outage_report(outage: Outage) -> OutageReport {
         OutageCause::Lost => (Cause::Lost, Vec::new()),
         OutageCause::Diverged => (Cause::Diverged, Vec::new()),
     };
-    let logs = outage.logs.iter().map(|&(broker, end)| ReplicaLog {
+    let logs = outage.logs.iter().map(|&(broker, end, kept_offset)| ReplicaLog {
+        kept_offset,
         broker,
         end_offset: end.offset,
         leader_epoch: end.epoch,
@@ -193,12 +194,12 @@ async fn unfinished_at(task: &Task, target: Target) -> Result<Vec<(i64, String, 
     Ok(unfinished)
 }
 
-/// The broker whose log an election of the type [`extension::ACCEPT_LOSS`] is to keep.
-pub fn broker_to_keep(tags: &Tags) -> Result<Option<i32>, ErrorCode> {
-    let field = tags.get(&extension::TAG).and_then(|bytes| bytes[..].try_into().ok());
-    match field.map(i32::from_be_bytes) {
-        Some(-1) => Ok(None),
-        Some(broker @ 0..) => Ok(Some(broker)),
+/// The broker whose log an election of the type [`extension::ACCEPT_LOSS`] is to keep, and whether only in-sync
+/// replicas count as sources for a repair.
+pub fn terms_of_loss(tags: &Tags) -> Result<(Option<i32>, bool), ErrorCode> {
+    let field = tags.get(&extension::TAG).and_then(|bytes| bytes.split_first_chunk());
+    match field.map(|(keep, rest)| (i32::from_be_bytes(*keep), rest)) {
+        Some((keep @ -1.., [flag @ 0..=1])) => Ok(((keep >= 0).then_some(keep), *flag == 1)),
         _ => Err(ErrorCode::InvalidRequest),
     }
 }

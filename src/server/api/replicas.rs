@@ -41,14 +41,14 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
     let (reply, unclean) = (ElectLeadersResponse::default(), request.election_type == UNCLEAN);
     let is_for_all = request.topic_partitions.is_none();
     let accepts_loss = request.election_type == ACCEPT_LOSS;
-    let keep = match request.election_type {
-        PREFERRED | UNCLEAN => Ok(None),
+    let terms = match request.election_type {
+        PREFERRED | UNCLEAN => Ok((None, false)),
         // A loss is accepted only for partitions that are named.
-        ACCEPT_LOSS if !is_for_all => super::extension::broker_to_keep(&request.unknown_tagged_fields),
+        ACCEPT_LOSS if !is_for_all => super::extension::terms_of_loss(&request.unknown_tagged_fields),
         _ => Err(ErrorCode::InvalidRequest),
     };
-    let keep = match keep {
-        Ok(keep) => keep,
+    let (keep, in_sync_only) = match terms {
+        Ok(terms) => terms,
         Err(code) => return reply.with_error_code(code.code()),
     };
     let admitted = task.rights().check_cluster(Operation::Alter);
@@ -80,7 +80,7 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
     let asked = partitions.iter().map(|partition| Ok(admitted.map(|()| partition.clone())?)).collect();
     let change = |partitions| {
         if accepts_loss {
-            Change::AcceptLoss { partitions, keep }
+            Change::AcceptLoss { partitions, keep, in_sync_only }
         } else {
             Change::ElectLeaders { unclean, partitions }
         }

@@ -50,7 +50,16 @@ impl From<LogError> for Failure {
     }
 }
 
-pub type MarkersFor = dyn Fn(&Range<i64>) -> Result<Vec<Marker>, LogError> + Send;
+/// Records that are given up.
+pub struct Gap<'a> {
+    pub offsets: Range<i64>,
+    /// The transactional batches that the repair has put before it, and the log lacks.
+    pub added: &'a [(BatchHeader, Option<Marker>)],
+    /// What the file has there, if that looks like the header of one batch with just these offsets.
+    pub damaged_header: Option<BatchHeader>,
+}
+
+pub type MarkersFor = dyn Fn(Gap) -> Result<Vec<Marker>, LogError> + Send;
 
 pub struct Repair {
     pub plan: RepairPlan,
@@ -70,6 +79,15 @@ struct Filled<'a> {
     source: Option<(i32, Compacted)>,
     has_given_up: bool,
     has_new_markers: bool,
+    added: Vec<(BatchHeader, Option<Marker>)>,
+    segment: &'a SegmentToRepair,
+}
+
+impl Filled<'_> {
+    fn add(&mut self, header: &BatchHeader, body: &[u8]) -> Result<(), LogError> {
+        self.added.extend(header.is_transactional().then(|| (*header, Marker::parse(header, body))));
+        self.draft.append(header, body)
+    }
 }
 
 /// Why a draft could not be made.
@@ -77,6 +95,8 @@ enum Unfilled {
     Missed(i64, Miss),
     /// A peer's batches do not end where this replica's do.
     Misfit,
+    /// More transactions may have ended in these offsets than there is room for markers.
+    Ambiguous(Range<i64>),
     Log(LogError),
 }
 
@@ -97,6 +117,12 @@ impl From<Unfilled> for Failure {
                 Self::Unavailable(format!("offset {offset} cannot be copied ({why})"))
             }
             Unfilled::Misfit => Self::Unavailable("the other replicas have other batches there".to_owned()),
+            Unfilled::Ambiguous(offsets) => Self::Unavailable(format!(
+                "it cannot be told which of the open transactions ended at the offsets {} to {}, so to drop those \
+                 could commit aborted records; DeleteRecords past them ends the damage",
+                offsets.start,
+                offsets.end - 1
+            )),
             Unfilled::Log(error) => Self::Log(error),
         }
     }
@@ -129,7 +155,7 @@ impl Repair {
         let mut source = None;
         for hole in &segment.holes {
             let from = hole.offsets.start.max(self.plan.start_offset);
-            if from < hole.offsets.end && !self.losses.has_given_up(&hole.offsets) {
+            if from < hole.offsets.end && self.losses.given_up_end(from).is_none() {
                 source =
                     Some(self.fetch(peers, from, None).map(|fetched| (fetched.peer, fetched.compacted))?);
             }
@@ -195,16 +221,22 @@ impl Repair {
         Ok(Some(others.len() + 1))
     }
 
-    fn begin(&self, segment: &SegmentToRepair) -> Result<Filled<'_>, LogError> {
+    fn begin<'a>(&'a self, segment: &'a SegmentToRepair) -> Result<Filled<'a>, LogError> {
         Ok(Filled {
             draft: self.plan.begin(segment)?,
             source: None,
             has_given_up: false,
             has_new_markers: false,
+            added: Vec::new(),
+            segment,
         })
     }
 
-    fn fill_holes(&self, segment: &SegmentToRepair, peers: &mut Peers) -> Result<Filled<'_>, Unfilled> {
+    fn fill_holes<'a>(
+        &'a self,
+        segment: &'a SegmentToRepair,
+        peers: &mut Peers,
+    ) -> Result<Filled<'a>, Unfilled> {
         let (mut filled, mut last) = (self.begin(segment)?, None);
         for hole in &segment.holes {
             filled.draft.copy_own(last.replace(hole), Some(hole))?;
@@ -235,14 +267,14 @@ impl Repair {
     ) -> Result<(), Unfilled> {
         let mut next = offsets.start.max(self.plan.start_offset);
         while next < offsets.end {
-            let fetched = match self.fetch(peers, next, only) {
-                Err(Unfilled::Missed(_, miss))
-                    if self.losses.has_given_up(&offsets) && !matches!(miss, Miss::Unreachable(_)) =>
-                {
-                    self.give_up(filled, &offsets)?;
-                    break;
+            let fetched = match (self.fetch(peers, next, only), self.losses.given_up_end(next)) {
+                (Err(Unfilled::Missed(_, miss)), Some(end)) if !matches!(miss, Miss::Unreachable(_)) => {
+                    let gap = next..end.min(offsets.end);
+                    next = gap.end;
+                    self.give_up(filled, gap)?;
+                    continue;
                 }
-                fetched => fetched?,
+                (fetched, _) => fetched?,
             };
             let so_far = filled.source.map(|(_, compacted)| compacted).unwrap_or_default();
             filled.source = Some((fetched.peer, so_far.or(fetched.compacted)));
@@ -251,15 +283,18 @@ impl Repair {
                 if header.base_offset >= offsets.end {
                     break;
                 } else if next <= offsets.end && filled.draft.fits(header) {
-                    filled.draft.append(header, body)?;
+                    filled.add(header, body)?;
                 } else if header.record_count > 0 {
                     return Err(Unfilled::Misfit);
                 }
             }
         }
-        if filled.draft.end_offset() < offsets.end {
-            let epoch = self.epoch_for(offsets.end - 1, &filled.draft);
-            filled.draft.append(&BatchHeader::filler(offsets.end, epoch), &[])?;
+        Ok(self.skip_to(offsets.end, &mut filled.draft)?)
+    }
+
+    fn skip_to(&self, end: i64, draft: &mut RepairDraft) -> Result<(), LogError> {
+        if draft.end_offset() < end {
+            draft.append(&BatchHeader::filler(end, self.epoch_for(end - 1, draft)), &[])?;
         }
         Ok(())
     }
@@ -268,21 +303,26 @@ impl Repair {
         self.epochs.at(offset).unwrap_or(0).max(draft.epoch())
     }
 
-    fn give_up(&self, filled: &mut Filled, offsets: &Range<i64>) -> Result<(), LogError> {
+    fn give_up(&self, filled: &mut Filled, offsets: Range<i64>) -> Result<(), Unfilled> {
         filled.has_given_up = true;
-        for (base_offset, marker) in
-            (filled.draft.end_offset()..offsets.end).zip((self.markers_for)(offsets)?)
-        {
+        let damaged_header = self.plan.damaged_header(filled.segment, &offsets);
+        let markers =
+            (self.markers_for)(Gap { offsets: offsets.clone(), added: &filled.added, damaged_header })?;
+        let room = filled.draft.end_offset()..offsets.end;
+        if markers.len() as i64 > room.end - room.start {
+            return Err(Unfilled::Ambiguous(offsets));
+        }
+        for (base_offset, marker) in room.zip(markers) {
             let batch = marker.batch(wall_clock_ms());
             let header = BatchHeader {
                 base_offset,
                 leader_epoch: self.epoch_for(base_offset, &filled.draft),
                 ..batch.header
             };
-            filled.draft.append(&header, batch.body())?;
+            filled.add(&header, batch.body())?;
             filled.has_new_markers = true;
         }
-        Ok(())
+        Ok(self.skip_to(offsets.end, &mut filled.draft)?)
     }
 
     fn swap(&self, filled: Filled, keeps_state: bool) -> Result<(), Failure> {

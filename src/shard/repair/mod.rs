@@ -91,9 +91,14 @@ impl Replica {
         self.log.is_state_partial() && !self.log.has_holes()
     }
 
-    /// Has the segment checked that `error` names.
+    /// Has the segment checked that `error` names. Any other file may be missing with the whole folder.
     pub(super) fn suspect(&mut self, error: &LogError) {
-        self.log.segment_named_by(error).into_iter().for_each(|offset| self.damage.suspect(offset));
+        let last = self.log.end_offset() - 1;
+        let named = self.log.segment_named_by(error).filter(|offset| *offset <= last);
+        named
+            .or(error.is_not_found().then_some(last))
+            .into_iter()
+            .for_each(|offset| self.damage.suspect(offset));
     }
 
     fn check_job<P: FnMut(usize) + Send>(
@@ -107,7 +112,9 @@ impl Replica {
 
     fn take_checked(&mut self, checked: Checked, services: &mut Services) {
         services.metrics.scrubbed_bytes.add(checked.bytes() as usize);
-        if !(self.following.is_cutting() || self.is_leaving()) {
+        if let Some(error) = checked.missing_folder().filter(|_| !self.is_leaving()) {
+            self.fail(error);
+        } else if !(self.following.is_cutting() || self.is_leaving()) {
             self.log
                 .checked(checked)
                 .iter()

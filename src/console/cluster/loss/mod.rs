@@ -60,7 +60,8 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
 
     let (mut outcome, mut aborted, mut failure) = (leaders::Outcome::default(), Vec::new(), None);
     if !options.dry_run {
-        outcome = leaders::hold(client, Election::AcceptLoss { keep: options.keep }, plan.partitions())?;
+        let election = Election::AcceptLoss { keep: options.keep, in_sync_only: is_named };
+        outcome = leaders::hold(client, election, plan.partitions())?;
         failure = client.retry(|client| orphans::abort(client, &mut aborted)).err();
     }
     let changed = !(outcome.elected.is_empty() && aborted.is_empty());

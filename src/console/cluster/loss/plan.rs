@@ -37,6 +37,8 @@ pub struct Loss {
 struct Tail {
     broker: i32,
     end_offset: i64,
+    /// Below `end_offset` if the log is from before an earlier loss.
+    lost_from: i64,
     committed_offset: Option<i64>,
     /// The running brokers whose logs are truncated to the one that is kept.
     truncated: Vec<i32>,
@@ -58,6 +60,8 @@ pub struct Plan {
     pub rewinds: Vec<Rewind>,
     /// The partitions that stay offline, each with the reason.
     pub left: Vec<(TopicPartition, String)>,
+    /// Their damaged records stay, since a replica outside the ISR may have them.
+    spared: Vec<TopicPartition>,
     may_lack_groups: bool,
 }
 
@@ -84,6 +88,7 @@ fn tail(
             Ok(Tail {
                 broker: kept.broker,
                 end_offset: kept.end_offset,
+                lost_from: kept.kept_offset,
                 committed_offset: outage.committed_offset,
                 truncated: differing.map(|log| log.broker).collect(),
             })
@@ -121,6 +126,8 @@ impl Plan {
                     let damaged = damaged_in_all(damage, sources);
                     if !damaged.is_empty() {
                         plan.losses.push(Loss { at, tail: None, damaged });
+                    } else if !damaged_in_all(damage, &partition.isr).is_empty() {
+                        plan.spared.push(at);
                     }
                 }
                 None => {}
@@ -135,7 +142,7 @@ impl Plan {
 
     /// Asks the group coordinators that are there, and waits for none.
     pub fn find_groups(&mut self, client: &mut Client) {
-        let tails = self.losses.iter().filter_map(|loss| Some((&loss.at, loss.tail.as_ref()?.end_offset)));
+        let tails = self.losses.iter().filter_map(|loss| Some((&loss.at, loss.tail.as_ref()?.lost_from)));
         let ends: BTreeMap<_, _> = tails.collect();
         if ends.is_empty() {
             return;
@@ -163,6 +170,8 @@ impl Plan {
             let bound = if *end_offset > 0 { ", or before" } else { "" };
             format!("{at}: group {group} goes back from offset {offset} to {end_offset}{bound}.")
         }));
+        lines.extend(self.spared.iter().map(|at| format!("{at}: a replica outside the ISR may have the damaged records. If none has, give them up with \
+                 --topic {}:{}.", at.topic, at.partition)));
         if self.may_lack_groups {
             lines.push("Some groups could not be asked for their offsets, and may go back too.".to_owned());
         }
@@ -192,10 +201,17 @@ impl Plan {
 impl Loss {
     fn consequences(&self) -> Vec<String> {
         let (at, mut lines) = (&self.at, Vec::new());
-        if let Some(Tail { broker, end_offset, committed_offset, truncated }) = &self.tail {
+        if let Some(Tail { broker, end_offset, lost_from, committed_offset, truncated }) = &self.tail {
             let mut line = format!(
-                "{at}: goes on from the log of broker {broker}. Every record from offset {end_offset} on is lost"
+                "{at}: goes on from the log of broker {broker}. Every record from offset {lost_from} on is lost"
             );
+            if lost_from < end_offset {
+                line += &format!(
+                    ": that log is from before an earlier loss, and its records {lost_from}-{}, which were given \
+                     up then, come back",
+                    end_offset - 1
+                );
+            }
             if let Some(committed) = committed_offset.filter(|committed| committed > end_offset) {
                 line +=
                     &format!(", and those up to offset {} are known to have been committed", committed - 1);
