@@ -113,7 +113,7 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     for replica in jobs.iter().flat_map(|job| &job.replicas) {
         check_unchanged(&replica.folder.path, &replica.segments)?;
     }
-    warn_of_retention(&jobs, &topics, &copied, observer);
+    keep_old_records(&expiring(&jobs, &copied), &mut topics, observer);
 
     let broker_settings = for_all.clone().into_iter().chain(own.clone()).collect();
     let report =
@@ -261,31 +261,31 @@ fn check_unchanged(folder: &Path, before: &[SegmentFile]) -> Result {
     Ok(())
 }
 
-/// Kafka's `server.properties` is not among its data, so a longer retention there is easily forgotten.
-fn warn_of_retention(
-    jobs: &[Job],
-    topics: &[Topic],
-    copied: &BTreeMap<PartitionId, Copied>,
-    observer: &dyn Observer,
-) {
-    let inheriting: BTreeSet<_> = topics
-        .iter()
-        .filter(|topic| !topic.overrides.contains_key("retention.ms"))
-        .map(|topic| topic.id)
-        .collect();
+/// The topics with records that retention would delete at the first start.
+fn expiring(jobs: &[Job], copied: &BTreeMap<PartitionId, Copied>) -> BTreeSet<Uuid> {
     let now = wall_clock_ms();
     let has_expired = |Job { partition, settings, .. }: &&Job| {
         let oldest = copied[&(partition.topic_id, partition.index)].oldest_time;
-        inheriting.contains(&partition.topic_id)
-            && settings.delete
+        settings.delete
             && oldest.is_some_and(|time| (0..now.saturating_sub(time)).contains(&settings.retention_ms))
     };
-    let expired: BTreeSet<_> = jobs.iter().filter(has_expired).map(|job| job.partition.topic).collect();
-    if !expired.is_empty() {
+    jobs.iter().filter(has_expired).map(|job| job.partition.topic_id).collect()
+}
+
+/// Kafka's `server.properties` is not among its data, and may have had a longer retention than spool's.
+fn keep_old_records(expiring: &BTreeSet<Uuid>, topics: &mut [Topic], observer: &dyn Observer) {
+    let mut kept = BTreeSet::new();
+    for topic in topics {
+        if expiring.contains(&topic.id) && !topic.overrides.contains_key("retention.ms") {
+            topic.overrides.insert("retention.ms".to_owned(), "-1".to_owned());
+            kept.insert(&topic.name);
+        }
+    }
+    if !kept.is_empty() {
         observer.warn(&format!(
-            "spool WILL DELETE the records of {} that are older than log.retention.ms; if Kafka's \
-             server.properties kept them for longer, give spool that setting before its first start",
-            some_of(expired)
+            "these topics have records older than log.retention.ms, and get retention.ms=-1 so that none is \
+             deleted: {}; delete that setting of a topic to have its records expire",
+            some_of(kept)
         ));
     }
 }

@@ -33,6 +33,9 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
     let broker = imported.target.start();
     assert_eq!(broker.metric("spool_recovery_scanned_bytes"), 0);
     View::of(broker.address()).assert_same(&expected);
+    let ancient = crate::command::console(broker.address(), "topics describe ancient --json");
+    let ancient: serde_json::Value = serde_json::from_str(&ancient).unwrap();
+    assert_eq!(ancient[0]["configs"]["retention.ms"], "-1");
     go_on(&broker, &clients);
     let later = View::of(broker.address());
     View::of(broker.kill().start().address()).assert_same(&later);
@@ -48,7 +51,7 @@ fn check_report(Imported { report, remarks, .. }: &Imported) {
     for words in [
         "copied: 0 B of",
         "have a transaction open: hasty, new, old;",
-        "WILL DELETE the records of ancient that",
+        "get retention.ms=-1 so that none is deleted: ancient;",
         "NOT carried over, of the quotas: request_percentage of user \"bob\"",
     ] {
         assert_says(remarks, words);

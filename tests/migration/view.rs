@@ -25,6 +25,10 @@ pub fn topics(address: SocketAddr) -> Vec<Value> {
     for topic in &mut topics {
         // Only Kafka has a use for it.
         topic["configs"].as_object_mut().unwrap().remove("internal.segment.bytes");
+        // The import sets it, to keep this topic's old records.
+        if topic["topic"] == "ancient" {
+            topic["configs"].as_object_mut().unwrap().remove("retention.ms");
+        }
         for partition in topic["partitions"].as_array_mut().unwrap() {
             *partition = json!([partition["start_offset"], partition["end_offset"]]);
         }
