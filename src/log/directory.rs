@@ -126,7 +126,14 @@ impl Locked {
         if names.iter().any(|name| name == super::unfinished::UNFINISHED_FILE) {
             return refuse("an import into it did not finish; empty it, and import again".to_owned());
         }
-        match IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)))? {
+        let identity = IDENTITY.read(&path.join(IDENTITY_FILE), |r| Ok((r.uuid()?, r.uuid()?, r.i32()?)));
+        if let Err(error @ LogError::Damaged { .. }) = &identity {
+            return refuse(format!(
+                "{error}; restore that one file from a backup of this directory. Or, if its partitions have replicas \
+                 on other brokers, move the directory aside and keep it until they are copied back"
+            ));
+        }
+        match identity? {
             Some((_, _, stored)) if stored != node_id => {
                 refuse(format!("it belongs to node {stored}, and node.id is {node_id}; set node.id={stored}"))
             }

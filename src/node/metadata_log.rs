@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Milestone, NodeError};
 use crate::cluster::Event;
 use crate::log::{DataDir, Disk, FrameFile, Lineage, LogError};
-use crate::quorum::{LogId, Store, Write};
+use crate::quorum::{LogId, REJOIN_ADVICE, Store, Write};
 
 /// The quorum bounds how many wait.
 pub enum Chore {
@@ -40,7 +40,10 @@ pub fn start(
         file: None,
         is_in_doubt: false,
     };
-    let store = log.load().map_err(|error| format!("cannot open the metadata log: {error}"))?;
+    let store = log.load().map_err(|error| match error {
+        LogError::Damaged { .. } => format!("cannot open the metadata log: {error}. Or, {REJOIN_ADVICE}"),
+        _ => format!("cannot open the metadata log: {error}"),
+    })?;
     let (chores, queue) = unbounded();
     super::spawn("metadata", move || log.run(&queue, &events, peers))?;
     Ok((store, chores))

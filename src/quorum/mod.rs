@@ -9,6 +9,7 @@
 mod ancestry;
 mod frame;
 mod message;
+mod rollback;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ pub use store::Store;
 use crate::metadata::{Image, Record, encode_records};
 use ancestry::{Ancestry, Verdict};
 use frame::Frame;
+use rollback::Rollback;
 
 /// An election timeout is from this many ticks to half as many more.
 pub const ELECTION_TICKS: usize = 20;
@@ -36,6 +38,10 @@ const SNAPSHOT_TICKS: usize = 5 * ELECTION_TICKS;
 const STUCK_TICKS: usize = 5 * ELECTION_TICKS;
 /// Past this many writes that wait for the disk, entries are turned away, and the leader sends them again.
 const MAX_UNWRITTEN: u64 = 256;
+
+/// How a node gets a new copy of the log. The file stays, since a directory without it is refused.
+pub const REJOIN_ADVICE: &str = "if most of the voters run on other nodes, truncate this node's \
+    spool.metadata/raft.frames to 0 bytes and start it: it keeps its partitions, and copies the metadata from them";
 
 /// Writes must become durable in order.
 pub struct Write {
@@ -75,6 +81,7 @@ pub struct Quorum {
     /// For how many ticks each snapshot has been on its way.
     snapshots: BTreeMap<u64, usize>,
     ancestry: Ancestry,
+    rollback: Option<Rollback>,
 }
 
 impl Quorum {
@@ -112,6 +119,7 @@ impl Quorum {
             held: VecDeque::new(),
             snapshots: BTreeMap::new(),
             ancestry: Ancestry::default(),
+            rollback: None,
         };
         if stands {
             quorum.stand();
@@ -250,13 +258,6 @@ impl Quorum {
         let mut offered = None;
         let is_sound = match message.msg_type {
             _ if message.to != raft.id || from == raft.id || from == raft::INVALID_ID => false,
-            MessageType::MsgHeartbeat if is_current && message.commit > last => {
-                return Err(format!(
-                    "its metadata log ends at entry {last}, though it has acknowledged entry {}, as if it came \
-                     from a backup; empty log.dirs, and the node joins anew",
-                    message.commit
-                ));
-            }
             // Raft takes an index that it has no term for as one of term 0.
             MessageType::MsgAppend => message.log_term > 0 && backlog < MAX_UNWRITTEN,
             MessageType::MsgAppendResponse => {
@@ -275,6 +276,19 @@ impl Quorum {
             return Ok(());
         }
         message.from = from;
+        match message.msg_type {
+            MessageType::MsgHeartbeat if is_current && message.commit > last => {
+                self.report_rollback(&message)?;
+                message.commit = 0;
+            }
+            MessageType::MsgHeartbeatResponse if message.reject && message.term == self.term() => {
+                self.forget_progress(from)
+            }
+            _ => {}
+        }
+        if self.rollback.as_mut().is_some_and(|rollback| !rollback.admit(&message)) {
+            return Ok(());
+        }
         if is_current && !self.follows(&message, offered.as_ref()) {
             return Ok(());
         }
@@ -285,6 +299,40 @@ impl Quorum {
             progress.next_idx = progress.next_idx.max(progress.matched + 1);
         }
         Ok(())
+    }
+
+    /// The heartbeat commits entries that this node has acknowledged and no longer has. Rejecting it has the leader
+    /// send them again.
+    fn report_rollback(&mut self, heartbeat: &Message) -> Result<(), String> {
+        let (last, acknowledged) = (self.node.raft.raft_log.last_index(), heartbeat.commit);
+        let finding = format!(
+            "metadata log ends at entry {last}, though it has acknowledged entry {acknowledged}, as if it came from a backup"
+        );
+        // It has committed entries of its own since its start, which no other node has.
+        if self.image().voters().map(|voter| voter.raft_id).eq([self.node.raft.id]) {
+            return Err(format!("its {finding} of the time when it was the only voter; {REJOIN_ADVICE}"));
+        }
+        if self.rollback.is_none() {
+            tracing::warn!(
+                "this node's {finding}; it keeps its partitions, and catches up from the active controller"
+            );
+            self.rollback = Some(Rollback::shown_by(heartbeat));
+        }
+        let (msg_type, &Message { from: to, term, .. }) = (MessageType::MsgHeartbeatResponse, heartbeat);
+        self.held
+            .push_back((0, RaftMessage(Message { msg_type, to, term, reject: true, ..Default::default() })));
+        Ok(())
+    }
+
+    /// The leader finds out anew where the member's log ends, as after an election.
+    fn forget_progress(&mut self, member: u64) {
+        let last = self.node.raft.raft_log.last_index();
+        if let Some(progress) =
+            self.node.raft.mut_prs().get_mut(member).filter(|progress| progress.matched > 0)
+        {
+            progress.become_probe();
+            (progress.matched, progress.next_idx) = (0, last + 1);
+        }
     }
 
     fn follows(&mut self, message: &Message, snapshot: Option<&Image>) -> bool {
@@ -363,6 +411,10 @@ impl Quorum {
                     RaftMessage(message),
                 ));
             }
+        }
+        let (store, term) = (self.node.store(), self.node.raft.term);
+        if self.rollback.take_if(|rollback| rollback.is_made_up(store, term)).is_some() {
+            tracing::info!("this node's metadata log has all that it had acknowledged again");
         }
         let (leaving, staying): (VecDeque<_>, _) =
             self.held.drain(..).partition(|(write, _)| *write <= self.durable);

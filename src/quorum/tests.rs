@@ -76,12 +76,70 @@ fn an_entry_is_acknowledged_only_once_it_is_durable_and_heartbeats_do_not_wait()
     assert_eq!(leader.image().index, index);
 }
 
+/// Delivers what the first two voters say to each other.
+fn converse(pair: &mut [Quorum; 2]) {
+    for from in [0, 1].repeat(5) {
+        for message in settle(&mut pair[from]).messages {
+            pair[1 - from].step(from as u64 + 1, message).unwrap();
+        }
+    }
+}
+
+/// Whether voter 2 grants the vote that a leader's hand-over has `candidate` ask for, with a log as long as any.
+fn grants_vote(voter: &mut Quorum, candidate: u64) -> bool {
+    let request = Message {
+        msg_type: MessageType::MsgRequestVote,
+        to: 2,
+        term: voter.term() + 1,
+        log_term: voter.term(),
+        index: 100,
+        context: raft::CAMPAIGN_TRANSFER.into(),
+        ..Default::default()
+    };
+    voter.step(candidate, RaftMessage(request)).unwrap();
+    let mut answers = settle(voter).messages.into_iter();
+    answers.any(|answer| answer.0.msg_type == MessageType::MsgRequestVoteResponse && !answer.0.reject)
+}
+
+/// Voter 1 leads three, and voter 2 is back on its first frames and has had a heartbeat.
+fn rolled_back() -> [Quorum; 2] {
+    let mut pair = [1, 2].map(|id| load(&founded(id, 3)).unwrap());
+    pair[0].stand();
+    converse(&mut pair);
+    pair[1] = load(&founded(2, 3)).unwrap();
+    (0..HEARTBEAT_TICKS).for_each(|_| pair[0].tick());
+    settle(&mut pair[0]).messages.into_iter().for_each(|message| pair[1].step(1, message).unwrap());
+    pair
+}
+
 #[test]
-fn a_log_from_a_backup_is_told_from_one_that_is_behind() {
-    let ([mut leader, _], _) = elected();
-    (0..HEARTBEAT_TICKS).for_each(|_| leader.tick());
-    let heartbeat = settle(&mut leader).messages.pop().unwrap();
-    assert!(load(&founded(2, 2)).unwrap().step(1, heartbeat).unwrap_err().contains("backup"));
+fn a_voter_from_a_backup_votes_only_for_its_leader_until_it_has_caught_up() {
+    assert!(!grants_vote(&mut rolled_back()[1], 3));
+    assert!(grants_vote(&mut rolled_back()[1], 1));
+    let mut pair = rolled_back();
+    converse(&mut pair);
+    assert!(pair[0].is_active());
+    assert_eq!(pair[1].image().index, pair[0].image().index);
+    assert!(grants_vote(&mut pair[1], 3));
+}
+
+#[test]
+fn a_voter_from_a_backup_is_not_elected_before_it_has_caught_up() {
+    let ([_, mut restored], mut third) = (rolled_back(), load(&founded(3, 3)).unwrap());
+    restored.stand();
+    for _ in 0..5 {
+        settle(&mut restored).messages.into_iter().for_each(|message| third.step(2, message).unwrap());
+        settle(&mut third).messages.into_iter().for_each(|message| restored.step(3, message).unwrap());
+    }
+    assert_ne!(restored.leader(), Some(2));
+}
+
+#[test]
+fn a_log_from_when_its_node_was_the_only_voter_cannot_go_on() {
+    let heartbeat =
+        Message { msg_type: MessageType::MsgHeartbeat, to: 1, term: 9, commit: 9, ..Default::default() };
+    let error = load(&founded(1, 1)).unwrap().step(2, RaftMessage(heartbeat)).unwrap_err();
+    assert!(error.contains("backup") && error.contains(REJOIN_ADVICE));
 }
 
 proptest! {

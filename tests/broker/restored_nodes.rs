@@ -228,3 +228,74 @@ fn a_broker_that_knows_one_controller_by_an_alias_restarts_and_outlasts_that_one
     cluster.stop(known);
     cluster.client(4).create("t", 1, &[]);
 }
+
+/// Puts an older copy in the place of the node's whole directory while the others run, and has it serve again.
+fn restore_beside_running_nodes(cluster: &mut Cluster, id: i32, other: i32) {
+    let (sole, shared) =
+        (cluster.create("sole", &[&[id]], &[]), cluster.create("shared", &[&[other, id]], &[]));
+    let kept = cluster.client(id).fill(&sole, 0, 3, 100);
+    cluster.stop(id);
+    let older = Backup::of(&cluster.setup(id).data());
+    cluster.start_nodes(&[id]);
+    cluster.await_isr(&shared, 0, &[other.min(id), other.max(id)]);
+    crate::stale_replicas::await_leading(cluster, &sole, id);
+    cluster.client(id).fill(&sole, 0, 2, 100);
+    let sent = cluster.client(other).fill(&shared, 0, 5, 100);
+    cluster.stop(id);
+    older.restore();
+
+    cluster.start_nodes(&[id]);
+    cluster.node(id).expect_log(&["WARN", "as if it came from a backup", "keeps its partitions"]);
+    cluster.node(id).expect_log(&["has all that it had acknowledged again"]);
+    cluster.await_isr(&shared, 0, &[other.min(id), other.max(id)]);
+    assert_eq!(values(&log_bytes(&cluster.setup(id).folder(&shared, 0))), sent);
+    // The only copy lacks two records, which only a command gives up.
+    wait_until("the older copy leads", || {
+        cluster.client(other).elect(&sole, 0, true);
+        cluster.client(id).fetch(&sole, 0, 0).error_code == 0
+    });
+    assert_eq!(cluster.client(id).read_values(&sole, 0), kept);
+}
+
+/// The active controller of three voters, and the two others.
+fn active_and_others(cluster: &Cluster) -> (i32, [i32; 2]) {
+    let active = cluster.active_controller();
+    (active, [active % 3 + 1, (active + 1) % 3 + 1])
+}
+
+/// The election timeout is long, since a new controller would not know what the node had acknowledged.
+const STEADY: [&str; 1] = ["controller.quorum.election.timeout.ms=3000"];
+
+#[test]
+fn a_voter_restored_beside_running_nodes_keeps_its_partitions_and_votes_again() {
+    let mut cluster = Cluster::start(&STEADY);
+    let (active, [restored, third]) = active_and_others(&cluster);
+    restore_beside_running_nodes(&mut cluster, restored, third);
+    cluster.kill(active);
+    cluster.await_quorum("another controller is active", |quorum| quorum.leader_id.0 != active);
+}
+
+#[test]
+fn a_broker_restored_beside_running_nodes_keeps_its_partitions() {
+    let mut cluster = Cluster::apart(&[2, 3], &[]);
+    cluster.start_nodes(&ALL);
+    restore_beside_running_nodes(&mut cluster, 3, 2);
+}
+
+#[test]
+fn the_advice_for_a_damaged_metadata_log_keeps_an_only_copy() {
+    let mut cluster = Cluster::start(&[]);
+    let topic = cluster.create("kept", &[&[3]], &[]);
+    let sent = cluster.client(3).fill(&topic, 0, 3, 100);
+    cluster.stop(3);
+    let frames = cluster.setup(3).data().join("spool.metadata/raft.frames");
+    flip_byte(&frames, 20);
+    let refusal = cluster.setup(3).refusal();
+    assert!(refusal.contains("spool.metadata/raft.frames to 0 bytes"), "{refusal}");
+    truncate(&frames, 0);
+    cluster.start_nodes(&[3]);
+    crate::stale_replicas::await_leading(&cluster, &topic, 3);
+    assert_eq!(cluster.client(3).read_values(&topic, 0), sent);
+    cluster.kill(1);
+    cluster.await_quorum("node 3 has voted", |quorum| quorum.leader_id.0 != 1);
+}

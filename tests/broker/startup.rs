@@ -81,7 +81,7 @@ fn a_refusal_makes_no_lock_file_in_any_directory() {
     dirs.iter().for_each(|dir| fs::remove_file(home.join(dir).join("spool.lock")).unwrap());
     flip_byte(&home.join("b/spool.identity"), 10);
     let before = dirs.map(|dir| snapshot(&home.join(dir)));
-    assert_says(&setup.refusal(), &["spool.identity"]);
+    assert_says(&setup.refusal(), &["spool.identity", "restore that one file"]);
     assert_eq!(dirs.map(|dir| snapshot(&home.join(dir))), before);
     flip_byte(&home.join("b/spool.identity"), 10);
     let _broker = setup.start();

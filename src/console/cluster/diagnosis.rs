@@ -57,7 +57,7 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
     match outage.cause {
         Cause::Waiting | Cause::Lost if outage.logs.is_empty() => format!(
             "none of its replicas is running; start the brokers {}, or see their logs for a failed directory. If \
-             their disks are gone, start one of them on an empty disk, and run `spool cluster accept-loss`",
+             their disks are lost for good, start one of them on a new disk, and run `spool cluster accept-loss`",
             joined(&partition.replicas)
         ),
         Cause::Waiting => format!(
