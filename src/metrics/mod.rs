@@ -129,7 +129,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ),
     ("spool_append_records_total", "Records appended as a leader.", &[(None, |m| m.appended_records.get())]),
     ("spool_append_writes_total", "Gathered writes to segments.", &[(None, |m| m.append_writes.get())]),
-    ("spool_syncs_total", "Syncs that flush settings asked for.", &[(None, |m| m.syncs.get())]),
+    ("spool_syncs_total", "Syncs of written records.", &[(None, |m| m.syncs.get())]),
     (
         "spool_journal_writes_total",
         "Writes to segments that a journal made durable.",

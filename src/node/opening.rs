@@ -64,7 +64,7 @@ pub fn find_at_start(
     let missing: Vec<_> = dirs.missing().iter().map(|path| path.display().to_string()).collect();
     if missing.is_empty() {
         for Slot { topic, index } in absent {
-            tracing::error!(target: "spool::changes", "the folder {}-{index} is missing, so this replica has lost its records", topic.name);
+            tracing::error!(target: "spool::changes", "the folder {}-{index} is missing, so this replica has lost its records; it copies them from another, if there is one", topic.name);
         }
     } else if absent.is_empty() && offline.is_empty() {
         tracing::info!("{} is gone, and no partition with it", missing.join(", "));

@@ -63,6 +63,19 @@ fn a_topic_gains_replicas_as_the_cluster_grows_and_with_three_needs_two_in_sync(
 }
 
 #[test]
+fn a_topic_that_is_made_while_the_cluster_starts_gets_three_replicas() {
+    let mut cluster = Cluster::new(&[]);
+    let voters = cluster.voters(&[1, 2, 3]);
+    for (id, roles) in (1..).zip(["broker,controller", "controller", "controller", "broker", "broker"]) {
+        cluster.add(id, roles, &[&voters]);
+    }
+    cluster.start_nodes(&[1, 2, 3]);
+    let topic = create(&cluster, "t", -1);
+    cluster.start_nodes(&[4, 5]);
+    replicas_in_sync(&cluster, &topic, 3);
+}
+
+#[test]
 fn transactions_go_on_when_a_second_broker_stops() {
     let mut cluster = growing_cluster();
     let topic = create(&cluster, "t", -1);

@@ -82,6 +82,20 @@ fn a_broker_refuses_a_wiped_controller_at_the_first_feature_level() {
 }
 
 #[test]
+fn a_cluster_gets_its_founding_when_its_controller_lets_the_level_rise() {
+    const RISEN: &str = "feature level is now 2";
+    let mut cluster = pair(&[&SETTINGS[..], &["spool.feature.level=1"]].concat());
+    for id in [2, 1] {
+        assert!(!cluster.node(1).stderr().contains(RISEN));
+        cluster.stop(id);
+        cluster.set_up(id, |setup| setup.unset("spool.feature.level"));
+        cluster.start_nodes(&[id]);
+    }
+    cluster.node(2).expect_log(&[RISEN]);
+    lose_the_metadata(cluster, None, "founded apart");
+}
+
+#[test]
 fn a_broker_refuses_a_controller_from_an_older_backup() {
     for settings in [&SETTINGS[..], &["spool.feature.level=1"]] {
         let mut cluster = pair(settings);

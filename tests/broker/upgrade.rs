@@ -310,6 +310,33 @@ fn a_held_level_keeps_every_format_at_version_1_until_the_setting_goes() {
 }
 
 #[test]
+fn with_a_second_broker_only_the_internal_topics_grow_and_transactions_outlast_it() {
+    let mut cluster = Cluster::new(&[]);
+    let voters = cluster.voters(&[1]);
+    cluster.add(1, "broker,controller", &[&voters]);
+    cluster.set_up(1, |_| unpacked(Ending::Stopped, Times::Kept));
+    cluster.add(1, "broker,controller", &[&voters]);
+    cluster.add(2, "broker", &[&voters]);
+    cluster.start_nodes(&[1]);
+    await_rise(cluster.node(1));
+    cluster.start_nodes(&[2]);
+    let mut client = cluster.client(1);
+    for name in ["__consumer_offsets", "__transaction_state"] {
+        cluster.await_isr(&topic(&mut client, name), 0, &[1, 2]);
+    }
+    let transactions = topic(&mut client, "transactions");
+    assert_eq!(client.placement(&transactions, 0).unwrap().replicas, [1]);
+
+    cluster.stop(2);
+    let mut producer = Transactor::start(cluster.node(1), "later", true);
+    producer.write(&transactions, 0, "later");
+    producer.end(true);
+    wait_until("it is committed", || {
+        client.read_committed(&transactions, 0) == ["committed", "outside", "later"]
+    });
+}
+
+#[test]
 fn a_new_directory_has_the_latest_level_unless_it_is_held() {
     let broker = Broker::start(&[]);
     wait_until("spool.identity has version 2", || identity_version(&broker.setup) == 2);

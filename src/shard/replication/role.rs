@@ -7,8 +7,7 @@ use bytes::Bytes;
 
 use crate::config::throttled_sides;
 use crate::controller::is_internal_topic;
-use crate::log::LogError;
-use crate::log::Watermark;
+use crate::log::{LogError, Watermark};
 use crate::metadata::NO_LEADER;
 use crate::metadata::{IsrProposal, PartitionId};
 use crate::partition::Standing;
