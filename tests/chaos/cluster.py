@@ -114,7 +114,12 @@ def stop(*nodes: Node) -> None:
     for node in nodes:
         status = node.reap()
         clean = 0 if node.spool else 128 + signal.SIGTERM
-        require(status == clean, f"{node} exited with status {status} on SIGTERM:\n{node.log_tail()}")
+        # When faults overlap it may still be starting, and then stops at once.
+        was_starting = status == 1 and "stopping at once on SIGTERM" in node.log_tail()
+        require(
+            status == clean or was_starting,
+            f"{node} exited with status {status} on SIGTERM:\n{node.log_tail()}",
+        )
 
 
 class Cluster:
