@@ -381,7 +381,7 @@ fn only_the_records_that_every_replica_lacks_are_given_up() {
     accept_loss(cluster.node(2));
     cluster.node(3).expect_log(&["t-0 cannot be repaired yet"]);
     cluster.start_nodes(&[4]);
-    ALL.into_iter().for_each(|id| _ = cluster.node(id).expect_log(&["t-0 has no damage any more"]));
+    ALL.into_iter().for_each(|id| cluster.node(id).expect_log(&["t-0 has no damage any more"]));
     cluster.await_isr(&topic, 0, &ALL);
     sent.remove(9);
     for order in [[2, 3, 4], [3, 4, 2], [4, 2, 3]] {
