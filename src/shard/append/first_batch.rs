@@ -19,13 +19,13 @@ const IN_FLIGHT_MS: u64 = 2000;
 
 impl Replica {
     /// A gap that a refusal has made closes by itself. Told of it, librdkafka would start a new epoch, and send in
-    /// that the batches of which it does not know that they are written, for every partition.
+    /// that the batches of which it does not know that they are written, for every partition. In a transaction it aborts.
     #[cold]
     pub(super) fn retriable_after_refusal(&self, error: ApiError, batch: &ValidBatch, now: i64) -> ApiError {
         let follows_refusal = batch.follows_refusal || now.abs_diff(self.appends.refused_ms) < IN_FLIGHT_MS;
         let is_gap =
             error.code == ErrorCode::OutOfOrderSequenceNumber && self.producers.has_batch_of(&batch.header);
-        if is_gap && follows_refusal {
+        if is_gap && follows_refusal && !batch.header.is_transactional() {
             ApiError { code: ErrorCode::NotLeaderOrFollower, ..error }
         } else {
             error

@@ -82,7 +82,9 @@ impl Replica {
         services: &mut Services,
     ) {
         self.producers.await_retry(batch, services.now.wall_ms);
-        self.appends.refused_ms = services.now.wall_ms;
+        if error.code.is_retriable() {
+            self.appends.refused_ms = services.now.wall_ms;
+        }
         services.postman.answer(asker, Answer::Appended(Err(error)));
     }
 
