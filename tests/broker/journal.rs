@@ -150,7 +150,8 @@ fn what_a_replica_has_cut_does_not_come_back() {
         let request = produce_request(&topic, &[(0, Batch::of(["only mine"]).encode())]).with_acks(1);
         assert_eq!(client.call(&request, PRODUCE).responses[0].partition_responses[0].error_code, 0);
     }
-    assert_eq!(cluster.node(2).metric(JOURNALLED), 5);
+    // With `acks=1` the answer does not wait for the journal.
+    wait_until("the journal has all but the first write", || cluster.node(2).metric(JOURNALLED) == 5);
     assert_eq!(client.reassign(&topic, 0, Some(&[3, 2])), 0);
     assert_eq!(client.elect(&topic, 0, false), 0);
     cluster.thaw(3);
