@@ -29,7 +29,7 @@ pub struct Candidate {
     pub unsynced_topics: BTreeSet<Uuid>,
     /// Replicas whose folders it no longer has.
     pub lost: BTreeSet<PartitionId>,
-    /// Replicas that end too soon, each with what it is known to have had of the committed records.
+    /// Replicas that end too soon or are lost, each with what it is known to have had of the committed records.
     #[serde(default)]
     pub short: Vec<(PartitionId, Option<LogPoint>)>,
     /// Where the logs end of which it has the only replica.
@@ -42,21 +42,67 @@ pub struct Candidate {
     pub internal_replicas: [usize; 2],
 }
 
+/// What a candidate's start means for each of its replicas.
+struct Findings<'a> {
+    candidate: &'a Candidate,
+    /// The process that was registered before it.
+    last: Option<Uuid>,
+    short: BTreeMap<PartitionId, Option<LogPoint>>,
+    ends: BTreeMap<PartitionId, i64>,
+}
+
+impl<'a> Findings<'a> {
+    fn new(candidate: &'a Candidate, before: Option<&Registration>) -> Self {
+        Self {
+            candidate,
+            last: before.map(|before| before.profile.incarnation),
+            short: candidate.short.iter().copied().collect(),
+            ends: candidate.ends.iter().copied().collect(),
+        }
+    }
+
+    fn apply(&self, draft: &mut Draft, broker: i32) {
+        let (candidate, verifies) = (self.candidate, draft.image.verifies_logs());
+        let returned = draft.readmit(broker, &candidate.synced_lineage);
+        let has_all_of =
+            |lineage: &[Uuid]| returned.or(self.last).is_some_and(|last| lineage.contains(&last));
+        let (is_intact, has_synced) = (has_all_of(&candidate.lineage), has_all_of(&candidate.synced_lineage));
+        let (is_sole, is_lost) = (draft.state.replicas.len() == 1, candidate.lost.contains(&draft.id));
+        let is_older_disk = is_sole && candidate.is_rolled_back && returned.is_none();
+        // A sole replica commits what it has not synced, if the producer does not ask for more.
+        let keeps_committed = verifies && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
+        match self.short.get(&draft.id) {
+            _ if is_older_disk || (is_lost && !has_synced) => draft.await_former_disk(broker, self.last),
+            // If the right folder is put back, those records tell it from others.
+            Some(committed @ Some(_)) if is_sole && verifies => draft.distrust(broker, *committed),
+            _ if is_lost => draft.disown(broker),
+            Some(None) if is_sole => draft.disown(broker),
+            Some(committed) => draft.distrust(broker, *committed),
+            None if is_intact && is_sole => {}
+            // Its earlier self's requests for another ISR must come to nothing.
+            None if is_intact || (has_synced && keeps_committed) => draft.step_down(broker),
+            None if has_synced => draft.doubt(broker),
+            None => draft.distrust(broker, None),
+        }
+        // No other log could be compared with a sole one, so it need not wait for its report.
+        let is_best = verifies && is_sole && draft.state.doubtful == [broker];
+        if let Some(end) = self.ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
+            draft.lead_after_loss(broker, *end, None);
+        }
+    }
+}
+
 impl Controller {
     pub fn register(&self, image: &Image, id: i32, candidate: Candidate) -> Vec<Record> {
         let before = image.broker(id);
-        let has_all_of =
-            |lineage: &[Uuid]| before.is_some_and(|before| lineage.contains(&before.profile.incarnation));
-        let is_intact = has_all_of(&candidate.lineage);
-        let had_power_cut = !is_intact && has_all_of(&candidate.synced_lineage);
-        let (short, ends) = (BTreeMap::from_iter(candidate.short), BTreeMap::from_iter(candidate.ends));
+        let findings = Findings::new(&candidate, before);
         let broker = Registration {
             id,
             epoch: image.next_broker_epoch(),
-            profile: candidate.profile,
+            profile: candidate.profile.clone(),
             fenced: false,
-            offline: candidate.offline,
-            damage: if image.verifies_logs() { candidate.damage } else { Damage::default() },
+            offline: candidate.offline.clone(),
+            damage: if image.verifies_logs() { candidate.damage.clone() } else { Damage::default() },
         };
         // A topic that was made while the cluster was smaller gains a replica on each new broker.
         let wanted_replicas = |topic: &Topic| {
@@ -73,38 +119,30 @@ impl Controller {
             if !draft.state.replicas.contains(&id) {
                 return gain_replica(draft, id, wanted_replicas(draft.topic).unwrap_or(0));
             }
-            let is_sole = draft.state.replicas.len() == 1;
-            // A sole replica commits what it has not synced, if the producer does not ask for more.
-            let keeps_committed =
-                image.verifies_logs() && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
-            match short.get(&draft.id) {
-                _ if candidate.lost.contains(&draft.id) => draft.disown(id),
-                Some(None) if is_sole => draft.disown(id),
-                _ if is_sole && candidate.is_rolled_back => draft.disown(id),
-                Some(committed) => draft.distrust(id, *committed),
-                None if is_intact && is_sole => {}
-                // Its earlier self's requests for another ISR must come to nothing.
-                None if is_intact || (had_power_cut && keeps_committed) => draft.step_down(id),
-                None if had_power_cut => draft.doubt(id),
-                None => draft.distrust(id, None),
-            }
-            // No other log could be compared with a sole one, so it need not wait for its report.
-            let is_best = image.verifies_logs() && is_sole && draft.state.doubtful == [id];
-            if let Some(end) = ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
-                draft.lead_after_loss(id, *end, None);
-            }
+            findings.apply(draft, id)
         })
     }
 
     /// Takes in new states of registered brokers: fenced or not, and with other replicas offline.
     pub fn update_brokers(&self, image: &Image, brokers: Vec<Registration>) -> Vec<Record> {
         let ids: Vec<_> = brokers.iter().map(|broker| broker.id).collect();
+        let mut reopened = BTreeSet::<PartitionId>::new();
+        for broker in &brokers {
+            reopened.extend(
+                image.broker(broker.id).iter().flat_map(|before| before.offline.difference(&broker.offline)),
+            );
+        }
         let records = brokers.into_iter().map(Record::BrokerChanged).collect();
         self.with_consequences(
             image,
             records,
             |_, state| state.replicas.iter().any(|id| ids.contains(id)),
-            |_| {},
+            |draft| {
+                // Its folder may be new, so what it fetched before must not get it into the ISR.
+                if reopened.contains(&draft.id) && image.verifies_logs() {
+                    draft.begin_new_epoch();
+                }
+            },
         )
     }
 

@@ -6,6 +6,7 @@
 //! | leaves an ISR that falls under its minimum | to `eligible`: the watermark now stands still |
 //! | may have lost its tail | from either to `doubtful`, while the ISR is under its minimum |
 //! | has lost its disk | out of all three |
+//! | has started on another disk | out of all three, and back with its own, unless there has been a leader since |
 //!
 //! A leader comes from the ISR. Where that is empty, `verification.rs` compares the replicas' logs. At the first
 //! feature level, which has no such reports, it comes from the first of the three that has anyone at all.
@@ -16,7 +17,9 @@ use uuid::Uuid;
 
 use super::Controller;
 use crate::config::{MinIsr, Settings, TopicSettings};
-use crate::metadata::{Image, LogPoint, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic};
+use crate::metadata::{
+    FormerDisk, Image, LogPoint, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic,
+};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Makes drafts against an image that already has the decision's other records.
@@ -113,12 +116,8 @@ impl<'a> Drafter<'a> {
 }
 
 impl Draft<'_> {
-    /// A sole replica that cannot be written still serves what it can, since nobody could take over.
     pub fn can_serve(&self, broker: i32) -> bool {
-        let is_sole = self.state.replicas.len() == 1;
-        self.image
-            .broker(broker)
-            .is_some_and(|broker| broker.can_serve(self.id) || (is_sole && !broker.fenced))
+        self.image.can_serve(broker, self.id, &self.state)
     }
 
     pub fn min_isr(&self) -> usize {
@@ -167,12 +166,39 @@ impl Draft<'_> {
         self.state.doubtful.retain(|id| *id != broker);
     }
 
+    /// The same for a broker that has started on another disk than the one that the process `incarnation` had.
+    pub fn await_former_disk(&mut self, broker: i32, incarnation: Option<Uuid>) {
+        self.step_down(broker);
+        let state = &mut self.state;
+        let was_eligible = state.eligible.contains(&broker);
+        let is_needed = state.isr.is_empty() && (was_eligible || state.doubtful.contains(&broker));
+        if let Some(incarnation) = incarnation.filter(|_| is_needed && self.image.verifies_logs()) {
+            state.on_former_disks.push(FormerDisk { broker, incarnation, was_eligible });
+        }
+        self.disown(broker);
+    }
+
+    /// Undoes that if the broker's disk has seen the process among `incarnations`, and returns the process.
+    pub fn readmit(&mut self, broker: i32, incarnations: &[Uuid]) -> Option<Uuid> {
+        let state = &mut self.state;
+        let is_back =
+            |disk: &mut FormerDisk| disk.broker == broker && incarnations.contains(&disk.incarnation);
+        let disk = state.on_former_disks.extract_if(.., is_back).next()?;
+        if disk.was_eligible { &mut state.eligible } else { &mut state.doubtful }.push(broker);
+        Some(disk.incarnation)
+    }
+
     /// A new epoch fences the fetches of those that go, which may have deleted their logs when they return.
     pub fn set_replicas(&mut self, replicas: Vec<i32>) {
         let gone = without(&self.state.replicas, &replicas);
         self.state.replicas = replicas;
+        self.state.on_former_disks.retain(|disk| !gone.contains(&disk.broker));
         self.needs_new_epoch |= !gone.is_empty();
         gone.into_iter().for_each(|broker| self.disown(broker));
+    }
+
+    pub fn begin_new_epoch(&mut self) {
+        self.needs_new_epoch = true;
     }
 
     /// Restores every rule of a partition's state.
@@ -276,6 +302,7 @@ impl Draft<'_> {
 
     pub fn lead(&mut self, broker: i32) {
         (self.state.leader, self.state.last_leader) = (broker, None);
+        self.state.on_former_disks.clear();
     }
 }
 

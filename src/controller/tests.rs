@@ -127,6 +127,18 @@ impl Bench {
 const MIN_TWO: [(&str, &str); 1] = [("min.insync.replicas", "2")];
 
 #[test]
+fn what_a_replica_fetched_before_it_was_reopened_does_not_get_it_into_the_isr() {
+    let mut bench = Bench::new(&MIN_TWO);
+    bench.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
+    bench.submit(bench.proposal(&[0, 1]));
+    let (delayed, leader_epoch) = (bench.proposal(&[0, 1, 2]), bench.state().leader_epoch);
+    bench.update(2, |broker| broker.offline = [PARTITION].into());
+    bench.update(2, |broker| broker.offline.clear());
+    bench.submit(delayed);
+    assert_eq!((&bench.state().isr, bench.state().leader_epoch), (&vec![0, 1], leader_epoch + 1));
+}
+
+#[test]
 fn only_those_that_left_an_isr_under_its_minimum_stay_eligible() {
     let mut bench = Bench::new(&MIN_TWO);
     bench.fence(&[0, 1, 2]);

@@ -144,9 +144,8 @@ impl ReportedLogs {
         let reports = self.partitions.get(&id).filter(|reports| reports.leader_epoch == state.leader_epoch);
         let current = |broker: &i32| {
             let (incarnation, log) = reports?.by_broker.get(broker)?;
-            let registration = image.broker(*broker).filter(|it| it.profile.incarnation == *incarnation)?;
-            let is_sole = state.replicas.len() == 1;
-            (registration.can_serve(id) || (is_sole && !registration.fenced)).then_some((*broker, log))
+            let is_current = image.broker(*broker)?.profile.incarnation == *incarnation;
+            (is_current && image.can_serve(*broker, id, state)).then_some((*broker, log))
         };
         let mut logs: Vec<_> = state.replicas.iter().filter_map(current).collect();
         logs.sort_by_key(|(broker, log)| {
@@ -231,8 +230,8 @@ impl ReportedLogs {
         } else {
             tracing::warn!(
                 target: "spool::changes",
-                "{}-{} may lose records: no replica is sure to have its tail, and broker {broker} has the best log, \
-                 which ends at offset {}",
+                "{}-{} goes on from the best log, that of broker {broker}, which ends at offset {}. It has all that is \
+                 known to be committed, but no replica can prove that nothing came after",
                 draft.topic.name,
                 draft.id.1,
                 end.offset
@@ -352,8 +351,8 @@ impl std::fmt::Display for OutageCause {
                  those records up with spool cluster accept-loss --topic"
             ),
             Self::Lost => out.write_str(
-                "no replica is left that is known to have all of its committed records; to go on without them, run \
-                 spool cluster accept-loss",
+                "no replica is left that is known to have all of its committed records; put the latest disk or \
+                 folder back, or go on without them with spool cluster accept-loss",
             ),
             Self::Diverged => out.write_str(
                 "its replicas have different committed records at the same offsets; choose the one to keep with \

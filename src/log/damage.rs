@@ -41,6 +41,7 @@ impl Checked {
             .err()
             .filter(|error| matches!(error, LogError::Io { action: FIND_FOLDER, .. }) && error.is_not_found())
     }
+
     pub fn bytes(&self) -> u64 {
         self.summary.size
     }

@@ -218,6 +218,13 @@ impl DataDir {
         }
     }
 
+    /// Whether the partition's folder is gone, while the directory itself is in order.
+    pub fn has_lost_only(&self, partition: PartitionFolder) -> bool {
+        self.disk.condition() != Condition::Offline
+            && self.path.join(IDENTITY_FILE).is_file()
+            && self.has_folder(partition).is_ok_and(|has| !has)
+    }
+
     /// Makes empty folders, each of which appears whole or not at all.
     pub(super) fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
         let create = || {

@@ -159,6 +159,12 @@ impl Image {
         self.founding
     }
 
+    /// A sole replica that cannot be written still serves what it can, since nobody could take over.
+    pub fn can_serve(&self, broker: i32, id: PartitionId, state: &PartitionState) -> bool {
+        let is_sole = state.replicas.len() == 1;
+        self.broker(broker).is_some_and(|broker| broker.can_serve(id) || (is_sole && !broker.fenced))
+    }
+
     /// Whether the broker has told of damage in its replica.
     pub fn is_damaged(&self, partition: PartitionId, broker: i32) -> bool {
         self.broker(broker).is_some_and(|broker| broker.damage.of(partition).next().is_some())

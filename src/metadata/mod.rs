@@ -18,7 +18,7 @@ pub use image::Image;
 pub use internal::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 pub use losses::{LogPoint, Losses, Reset, damaged_in_each};
 pub use nodes::{Address, Damage, Founding, Member, Profile, Registration, Suffrage};
-pub use partition::{IsrProposal, LogReport, NO_LEADER, PartitionId, PartitionState};
+pub use partition::{FormerDisk, IsrProposal, LogReport, NO_LEADER, PartitionId, PartitionState};
 pub use record::{Record, Topic, decode_records, encode_records};
 pub use users::{Credential, Credentials, Direction, Party, Quota, QuotaEntity, Quotas, ScramHash, Users};
 

@@ -29,6 +29,9 @@ pub struct PartitionState {
     /// Would be eligible, had they not perhaps lost their tail.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubtful: Vec<i32>,
+    /// Would be eligible or doubtful, had their brokers not started on other disks. Empty while there is a leader.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_former_disks: Vec<FormerDisk>,
     /// Who led last, while nobody does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_leader: Option<i32>,
@@ -45,6 +48,15 @@ pub struct PartitionState {
     pub committed: Option<LogPoint>,
     #[serde(default, skip_serializing_if = "Losses::is_empty")]
     pub losses: Losses,
+}
+
+/// A replica that counts again if its broker returns with the disk that the process `incarnation` had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FormerDisk {
+    pub broker: i32,
+    pub incarnation: Uuid,
+    pub was_eligible: bool,
 }
 
 impl PartitionState {
@@ -65,8 +77,17 @@ impl PartitionState {
     }
 
     pub(super) fn level(&self) -> Level {
-        let is_plain = !self.awaits_all && self.committed.is_none() && self.losses.is_empty();
+        let is_plain = !self.awaits_all
+            && self.committed.is_none()
+            && self.losses.is_empty()
+            && self.on_former_disks.is_empty();
         if is_plain { Level::FIRST } else { Level::VERIFIED_LOGS }
+    }
+
+    /// Whether another replica leads, and no election could rely on that of `broker`.
+    pub fn does_without(&self, broker: i32) -> bool {
+        let sets = [&self.isr, &self.eligible, &self.doubtful];
+        self.leader != NO_LEADER && !sets.iter().any(|set| set.contains(&broker))
     }
 
     pub fn is_moving(&self) -> bool {

@@ -34,6 +34,14 @@ impl Findings {
     pub fn new(short: BTreeSet<PartitionId>) -> Self {
         Self { short: short.into_iter().map(|id| (id, None)).collect(), ..Self::default() }
     }
+
+    /// The slot's folder is gone, and had `held`.
+    pub fn note_lost(&mut self, slot: Slot, held: Option<Held>) {
+        if let Some(held) = held.filter(|held| held.last_epoch >= 0 && held.end_offset > 0) {
+            self.short.insert(slot.id(), Some(LogPoint { epoch: held.last_epoch, offset: held.end_offset }));
+        }
+    }
+
     pub fn note(&mut self, slot: Slot, partition: &StoredPartition) {
         let (id, end) = (slot.id(), partition.end_offset());
         if let Some(shortfall) = partition.shortfall {

@@ -43,7 +43,7 @@ pub struct Hosting {
     catalog: Catalog,
     /// Replicas that stay closed until a restart.
     offline: BTreeSet<PartitionId>,
-    /// Replicas whose folders could not be made, as the controller has been told.
+    /// Replicas whose folders could not be made or have vanished, as the controller has been told.
     unmade: BTreeSet<PartitionId>,
     /// Folders found at start that are no replica's by the image of then, which may have been behind.
     strays: Vec<(usize, PathBuf, PartitionId)>,
@@ -114,6 +114,9 @@ impl Hosting {
         );
         let lost: BTreeSet<_> =
             made.difference(&present).filter(|id| !self.offline.contains(id)).copied().collect();
+        for &slot in slots.iter().filter(|slot| lost.contains(&slot.id())) {
+            findings.note_lost(slot, past(slot).held);
+        }
         self.unconfirmed =
             Some((profile.incarnation, findings.short_partitions().chain(lost.iter().copied()).collect()));
         // The file that stays does not name this process, which errs on the safe side.
@@ -193,6 +196,7 @@ impl Hosting {
             self.publish();
             self.remove(unwanted);
             self.clear_strays(image);
+            self.close_vanished(image);
         }
         let slots = self.unserved(image);
         if slots.is_empty() {
@@ -342,6 +346,36 @@ impl Hosting {
             for (directory, dir) in self.dirs.all().iter().enumerate() {
                 self.discard(directory, &dir.folder(folder_of(&topic, index)), topic.id);
             }
+        }
+    }
+
+    /// Closes the replicas whose folders were removed under them, so that they get new ones. Their partitions must
+    /// no longer count on them, since an empty log would pass for what they had.
+    fn close_vanished(&mut self, image: &Image) {
+        let node_id = self.shared.settings.node_id;
+        let mut targets = Vec::new();
+        for &id in image.broker(node_id).iter().flat_map(|broker| &broker.offline) {
+            let Ok(local) = self.catalog.by_id(id.0) else { continue };
+            let index = id.1 as usize;
+            let (Some(&Some(target)), Some(&Some(directory))) =
+                (local.targets.get(index), local.directories.get(index))
+            else {
+                continue;
+            };
+            let is_spare =
+                image.verifies_logs() && image.partition(id).is_some_and(|state| state.does_without(node_id));
+            if is_spare && self.dirs.all()[directory].has_lost_only(folder_of(&local.topic, index)) {
+                tracing::warn!(target: "spool::changes", "{}-{index} gets a new folder, and is copied from its leader", local.topic.name);
+                let mut local = LocalTopic::clone(local);
+                (local.targets[index], local.directories[index]) = (None, None);
+                self.catalog.insert(local);
+                self.unmade.insert(id);
+                targets.push(target);
+            }
+        }
+        if !targets.is_empty() {
+            self.publish();
+            self.release(targets);
         }
     }
 

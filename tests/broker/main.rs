@@ -40,6 +40,7 @@ mod replication;
 mod replication_logs;
 mod restored_nodes;
 mod retention;
+mod returning_disks;
 mod rewinds;
 mod security;
 mod segments;

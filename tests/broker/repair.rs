@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::compaction::{EAGER, churn};
-use crate::replication::{SHORT_POLLS, patient, stored, write};
+use crate::replication::{SHORT_POLLS, delete_before, patient, stored, write};
 use crate::stale_replicas::{await_leading, make_leader};
 use crate::support::*;
 
@@ -360,6 +360,59 @@ fn two_markers_that_are_given_up_in_one_segment_keep_their_outcomes() {
 }
 
 #[test]
+fn a_batch_of_records_that_is_given_up_ends_no_transaction() {
+    let broker = Broker::start(&["transaction.state.log.num.partitions=1"]);
+    let topic = broker.client().create("t", 1, &["spool.sync=background"]);
+    let mut transactor = Transactor::start(&broker, "tx", false);
+    transactor.write(&topic, 0, "before");
+    broker.client().produce(&topic, 0, &Batch::of(["lost"]));
+    transactor.write(&topic, 0, "after");
+    transactor.end(true);
+    transactor.await_state("CompleteCommit");
+    let setup = broker.kill();
+    let path = segment(&setup, &topic, 0);
+    flip_byte(&path, split_batches(&fs::read(&path).unwrap())[1].position + HEADER_BYTES + 5);
+    remove_journals(&setup.data());
+    let broker = setup.start();
+    accept_loss(&broker);
+    broker.expect_log(&["t-0 has no damage any more"]);
+    assert_eq!(broker.client().read_committed(&topic, 0), ["before", "after"]);
+}
+
+#[test]
+fn a_marker_that_could_be_of_either_transaction_is_not_given_up() {
+    let broker = Broker::start(&["transaction.state.log.num.partitions=1"]);
+    let topic = broker.client().create("t", 1, &["spool.sync=background"]);
+    let [mut first, mut second] = ["first", "second"].map(|id| Transactor::start(&broker, id, false));
+    first.write(&topic, 0, "aborted");
+    second.write(&topic, 0, "second");
+    first.end(false);
+    first.await_state("CompleteAbort");
+    first.write(&topic, 0, "first");
+    for transactor in [&mut first, &mut second] {
+        transactor.end(true);
+        transactor.await_state("CompleteCommit");
+    }
+    let setup = broker.kill();
+    let path = segment(&setup, &topic, 0);
+    let bytes = fs::read(&path).unwrap();
+    let marker = &split_batches(&bytes)[2];
+    // Not even its header tells whose it was.
+    write_at(&path, marker.position + EPOCH_AT + 4, &vec![0xff; marker.bytes.len() - EPOCH_AT - 4]);
+    remove_journals(&setup.data());
+    let broker = setup.start();
+    accept_loss(&broker);
+    broker.expect_log(&[
+        "t-0 cannot be repaired yet",
+        "which of the open transactions ended at the offsets 2 to 2",
+    ]);
+    assert_eq!(broker.client().stable_offset(&topic, 0), 0);
+    assert_eq!(delete_before(&mut broker.client(), &topic, 3, FOR_EVER_MS), (0, 3));
+    broker.expect_log(&["t-0 has no damage any more"]);
+    wait_until("the rest is readable", || broker.client().stable_offset(&topic, 0) == 6);
+}
+
+#[test]
 fn only_the_records_that_every_replica_lacks_are_given_up() {
     let (mut cluster, topic, mut sent) = filled(&["min.insync.replicas=1"]);
     ALL.into_iter().for_each(|id| cluster.stop(id));
@@ -391,17 +444,47 @@ fn only_the_records_that_every_replica_lacks_are_given_up() {
 }
 
 #[test]
-fn a_replica_whose_folder_is_removed_while_it_runs_leaves_the_isr_until_its_restart() {
-    let (mut cluster, topic, mut sent) = filled(&[NO_SCRUB]);
-    fs::remove_dir_all(cluster.setup(3).folder(&topic, 0)).unwrap();
-    sent.extend(cluster.client(2).fill(&topic, 0, 1, 100));
-    cluster.node(3).expect_log(&["ERROR", "cannot find the folder", "until a restart"]);
-    cluster.await_isr(&topic, 0, &[2, 4]);
-    cluster.stop(3);
-    cluster.start_nodes(&[3]);
+fn a_replica_whose_folder_is_removed_while_it_runs_is_copied_anew() {
+    let (cluster, topic, mut sent) = filled(&[NO_SCRUB]);
+    // A follower, then the leader, and the same follower again.
+    for id in [3, 2, 3] {
+        make_leader(&cluster, &topic, &ALL);
+        let folder = cluster.setup(id).folder(&topic, 0);
+        let aside = tempfile::tempdir_in(cluster.setup(id).data().parent().unwrap()).unwrap();
+        fs::rename(&folder, aside.path().join("gone")).unwrap();
+        // It misses the folder when it next makes a file there.
+        wait_until("it has a new folder", || {
+            let leader = cluster.await_partition(&topic, 0, "it has a leader", |it| it.leader > 0).leader;
+            cluster.client(leader).try_produce(&topic, 0, &Batch::of([noise(0, 100)]).encode());
+            folder.exists()
+        });
+        cluster.node(id).expect_log(&["ERROR", "cannot find the folder", "copied anew"]);
+        let order = if id == 3 { [3, 2, 4] } else { ALL };
+        make_leader(&cluster, &topic, &order);
+        sent.extend(cluster.client(id).fill(&topic, 0, 2, 50));
+        await_repair(&cluster, &topic, &stored(&cluster, 4, &topic, 0).unwrap());
+        let mut read = cluster.client(id).read_values(&topic, 0).into_iter();
+        assert!(sent.iter().all(|value| read.any(|other| other == *value)));
+    }
+}
+
+#[test]
+fn a_removed_folder_stays_away_while_its_partition_counts_on_it() {
+    let (mut cluster, topic, _) = filled(&[NO_SCRUB]);
+    cluster.kill(4);
+    cluster.await_isr(&topic, 0, &[2, 3]);
+    let folder = cluster.setup(3).folder(&topic, 0);
+    fs::remove_dir_all(&folder).unwrap();
+    wait_until("it has left the ISR", || {
+        let request = produce_request(&topic, &[(0, Batch::of([noise(0, 100)]).encode())]).with_acks(1);
+        cluster.client(2).call(&request, PRODUCE);
+        cluster.client(2).placement(&topic, 0).unwrap().isr == [2]
+    });
+    // Broker 3 has then acted on that state too.
+    cluster.create("later", &[&[3]], &[]);
+    assert!(!folder.exists());
+    cluster.start_nodes(&[4]);
     await_repair(&cluster, &topic, &stored(&cluster, 2, &topic, 0).unwrap());
-    make_leader(&cluster, &topic, &[3, 2, 4]);
-    assert!(cluster.client(3).read_values(&topic, 0) == sent);
 }
 
 #[track_caller]

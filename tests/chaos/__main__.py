@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 from checks import Failure
-from clients import ROOT
 from program import Program
 
 from . import disk_faults, harness, tasks
@@ -124,25 +123,12 @@ def parse_arguments() -> argparse.Namespace:
         help=f"default: {' '.join(DEFAULT_LOADS)}",
     )
     add("--override", action="append", default=[], metavar="KEY=VALUE", help="a setting for every node")
-    add(
-        "--spool",
-        type=Path,
-        default=ROOT / "target/debug/spool",
-        help="the binary (default: the debug build)",
-    )
-    add("--dir", type=Path, help="where to make the folder for data and logs (default: $TMPDIR or /tmp)")
-    add("--keep", action="store_true", help="keep that folder after a clean run too")
     add("--skip-if-not-permitted", action="store_true", help="succeed where namespaces cannot be made")
-    args = parser.parse_args()
+    args = harness.parse_arguments(parser)
     if args.faults < 0:
         parser.error("--faults must not be negative")
     if set(args.loads) == {"new-topics"}:
         parser.error("the faults need topics to strike at; add ledger or transactions to --loads")
-    if not args.spool.is_file():
-        parser.error(f"{args.spool} is not there; run `cargo build`, or give --spool")
-    if args.dir and not args.dir.is_dir():
-        parser.error(f"--dir {args.dir} is not a directory")
-    args.spool = args.spool.resolve()
     return args
 
 

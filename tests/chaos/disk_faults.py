@@ -6,6 +6,7 @@ only records that all three have. None waits for its own repair, so the faults t
 """
 
 import contextlib
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -215,6 +216,31 @@ def wipe_node(stage: Stage, node: Node) -> None:
 def wipe(stage: Stage) -> None:
     stage.await_all_copies()
     wipe_node(stage, stage.victim())
+
+
+def start_without_disk(stage: Stage) -> None:
+    """A node runs for a while on an empty disk, and then gets its own back."""
+    stage.await_all_copies()
+    node = stage.victim()
+    own = node.data.with_name(f"{node.data.name}.detached")
+    take_down(stage, node)
+    node.data.rename(own)
+    stage.lacks_copies = True
+    node.start()
+    stage.say(f"started {node} on an empty disk")
+    time.sleep(stage.dice.uniform(0.5, 3))
+    with down(stage, node):
+        node.wipe()
+        own.rename(node.data)
+
+
+def remove_folder(stage: Stage) -> None:
+    """From under a node that runs on."""
+    partition = pick(stage, busy_partitions(stage))
+    node = stage.dice.choice(leader_and_follower(stage, partition))
+    # In one step, since the node makes files there meanwhile.
+    shutil.rmtree(node.folder(partition).rename(node.data.with_name(f"{node.data.name}.removed")))
+    note(stage, node, partition, "removed the folder")
 
 
 def flip_and_wipe(stage: Stage) -> None:

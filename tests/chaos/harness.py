@@ -1,5 +1,6 @@
 """What the chaos run and the upgrade share: the nodes' settings, the clients, a folder, and the last checks."""
 
+import argparse
 import contextlib
 import shutil
 import sys
@@ -10,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from checks import Failure, require
+from clients import ROOT
 from program import Program
 
 from . import probe, tasks
@@ -53,6 +55,26 @@ def say(text: str) -> None:
     """With the time of day in UTC, as in the nodes' logs."""
     now = time.time()
     print(f"{time.strftime('%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03} {text}", flush=True)
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the flags for the binary and for the folder to the caller's own."""
+    add = parser.add_argument
+    add(
+        "--spool",
+        type=Path,
+        default=ROOT / "target/debug/spool",
+        help="the binary to test (default: the debug build)",
+    )
+    add("--dir", type=Path, help="where to make the folder for data and logs (default: $TMPDIR or /tmp)")
+    add("--keep", action="store_true", help="keep that folder after a clean run too")
+    args = parser.parse_args()
+    if not args.spool.is_file():
+        parser.error(f"{args.spool} is not there; run `cargo build`, or give --spool")
+    if args.dir and not args.dir.is_dir():
+        parser.error(f"--dir {args.dir} is not a directory")
+    args.spool = args.spool.resolve()
+    return args
 
 
 @contextlib.contextmanager

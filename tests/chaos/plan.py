@@ -31,6 +31,8 @@ FAULTS: dict[str, Fault] = {
         faults.refuse,
         faults.rolling_restart,
         disk_faults.wipe,
+        disk_faults.start_without_disk,
+        disk_faults.remove_folder,
         disk_faults.flip_value,
         disk_faults.flip_length,
         disk_faults.flip_epoch,
@@ -48,7 +50,7 @@ FAULTS: dict[str, Fault] = {
     )
 }
 # A rolling restart has to wait anyway. The others take a vote, or more than one copy of a partition.
-NEED_WHOLE = ("rolling-restart", "wipe", "flip-apart", "flip-and-wipe")
+NEED_WHOLE = ("rolling-restart", "wipe", "start-without-disk", "flip-apart", "flip-and-wipe")
 
 
 @dataclass(frozen=True)

@@ -198,30 +198,19 @@ def check(old: Path, new: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/upgrade-check.sh", description=__doc__)
-    add = parser.add_argument
-    add("--old", type=Path, metavar="BINARY", help=f"release 0.1.0 (default: build {OLD_COMMIT}, once)")
-    add(
-        "--spool",
-        type=Path,
-        default=ROOT / "target/debug/spool",
-        help="the new binary (default: the debug build)",
+    parser.add_argument(
+        "--old", type=Path, metavar="BINARY", help=f"release 0.1.0 (default: build {OLD_COMMIT}, once)"
     )
-    add("--dir", type=Path, help="where to make the folder for data and logs (default: $TMPDIR or /tmp)")
-    add("--keep", action="store_true", help="keep that folder after a clean run too")
-    args = parser.parse_args()
-    if not args.spool.is_file():
-        parser.error(f"{args.spool} is not there; run `cargo build`, or give --spool")
+    args = harness.parse_arguments(parser)
     if args.old and not args.old.is_file():
         parser.error(f"--old {args.old} is not there")
-    if args.dir and not args.dir.is_dir():
-        parser.error(f"--dir {args.dir} is not a directory")
     old = args.old or build_old()
     if not is_private():
         tasks.prepare(*CLIENTS)
     go_private()
     with harness.scratch_folder("spool-upgrade-", args.dir, args.keep) as folder:
         say(f"starting {NODES} nodes of the old release, in {folder}")
-        check(old.resolve(), args.spool.resolve(), folder)
+        check(old.resolve(), args.spool, folder)
 
 
 if __name__ == "__main__":

@@ -65,9 +65,11 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
              `spool cluster accept-loss --topic {}`",
             outage.topic
         ),
-        Cause::Lost => "no replica is left that is known to have all committed records; put the latest disk or \
-                        folder back if there is one, and go on from the best log with `spool cluster accept-loss`"
-            .to_owned(),
+        Cause::Lost => {
+            "no replica is left that is known to have all committed records; put the latest disk or \
+                        folder back, or go on from the best log with `spool cluster accept-loss`"
+                .to_owned()
+        }
         Cause::Diverged => {
             let logs = outage.logs.iter().map(|log| {
                 format!(

@@ -12,7 +12,7 @@ use crate::bench::units;
 use crate::client::{Client, Move, Moves, Quorum, QuorumMember, TopicPartition};
 use crate::console::output::{self, cell, joined, printable};
 use crate::console::{Result, warn};
-use crate::metadata::id_text;
+use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, id_text};
 use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, ReplicaLog};
 
 /// A table is cut after this many rows. The JSON has them all.
@@ -154,7 +154,11 @@ impl<'a> Status<'a> {
                 status.single_copy_topics.push(&topic.name);
             }
         }
-        for (at, partition) in survey.partitions() {
+        // A table may be cut short, and the internal topics have many partitions.
+        let (internal, of_users): (Vec<_>, Vec<_>) = survey
+            .partitions()
+            .partition(|(at, _)| [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(&&*at.topic));
+        for (at, partition) in of_users.into_iter().chain(internal) {
             let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
             let row =
                 Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };

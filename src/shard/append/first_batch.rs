@@ -31,6 +31,7 @@ impl Replica {
             error
         }
     }
+
     /// `log_end` includes the batches before it in the same write.
     #[cold]
     pub(super) fn check_first_batch(

@@ -113,7 +113,12 @@ impl Replica {
     fn take_checked(&mut self, checked: Checked, services: &mut Services) {
         services.metrics.scrubbed_bytes.add(checked.bytes() as usize);
         if let Some(error) = checked.missing_folder().filter(|_| !self.is_leaving()) {
-            self.fail(error);
+            if !std::mem::replace(&mut self.failed, true) {
+                tracing::error!(
+                    target: "spool::changes",
+                    "{error}; it is copied anew once the other replicas can do without this one, or after a restart"
+                );
+            }
         } else if !(self.following.is_cutting() || self.is_leaving()) {
             self.log
                 .checked(checked)

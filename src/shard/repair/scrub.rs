@@ -73,3 +73,18 @@ impl Shard {
         self.scrub_next_segment();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_come_no_faster_than_the_rate_in_pieces_of_any_size() {
+        const RATE: usize = 32 << 20;
+        for piece in [1 << 10, 64 << 10, 1 << 20] {
+            let (mut pace, began) = (pace(RATE as u64), Instant::now());
+            (0..(1 << 20) / piece).for_each(|_| pace(piece));
+            assert!(began.elapsed() >= Duration::from_secs(1) / 32, "{piece}");
+        }
+    }
+}
