@@ -19,8 +19,6 @@ use crate::shard::{Answer, Asker, Fed, FeedRequest};
 #[derive(Default)]
 pub struct Feeds {
     open: Vec<Feed>,
-    /// For each follower, its broker epoch and the log start that it was last hurried to hear of.
-    urged: Vec<(i32, i64, i64)>,
 }
 
 struct Feed {
@@ -36,17 +34,6 @@ struct Feed {
 impl Feeds {
     pub fn is_empty(&self) -> bool {
         self.open.is_empty()
-    }
-
-    /// Returns whether that start is news to the follower, which tells its own only once it has stored it.
-    fn urge(&mut self, fetch: &FollowerFetch, log_start: i64) -> bool {
-        let entry = (fetch.follower, fetch.broker_epoch, log_start);
-        let is_news = !self.urged.contains(&entry);
-        if is_news && fetch.position.leader_epoch != FOR_REPAIR {
-            self.urged.retain(|(follower, ..)| *follower != fetch.follower);
-            self.urged.push(entry);
-        }
-        is_news
     }
 
     pub fn next_wake(&self) -> Option<i64> {
@@ -100,7 +87,6 @@ impl Replica {
     }
 
     pub(in crate::shard) fn refuse_feeds(&mut self, code: ErrorCode, services: &mut Services) {
-        self.feeds.urged.clear();
         for feed in self.feeds.open.drain(..) {
             services.postman.answer(feed.asker, Answer::Fed(self.key, Fed::Refused(code)));
         }
@@ -164,9 +150,9 @@ impl Replica {
         if std::mem::replace(&mut feed.told, state) == state && records.is_none() {
             return None;
         }
-        // The watermark can wait for the next records, unless consumers read from followers.
-        let is_urgent = (log_start > fetch.log_start && self.feeds.urge(&fetch, log_start))
-            || services.settings.replication.selects_by_rack;
+        // The watermark can wait for the next records, unless consumers read from followers. A new start is urgent
+        // in every answer until the follower has stored it, since a later fetch or answer may replace this one.
+        let is_urgent = log_start > fetch.log_start || services.settings.replication.selects_by_rack;
         let provenance = self.provenance(offset, services);
         Some(Fed::Served { outcome: self.outcome(records, recent), is_urgent, provenance })
     }
