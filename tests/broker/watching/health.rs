@@ -54,10 +54,13 @@ fn await_answer(address: SocketAddr, path: &str, status: u16, words: &str) {
 #[test]
 fn a_shard_that_sleeps_is_healthy_until_it_has_work_that_it_does_not_do() {
     let broker = Broker::start(&["spool.shard.timeout.ms=300", "log.cleaner.backoff.ms=3600000"]);
-    let (address, held) = (broker.metrics_address(), Held::shard(&broker, "shard-1"));
-    std::thread::sleep(Duration::from_millis(600));
-    await_answer(address, "/readyz", 200, "ok");
-    drop(held);
+    let address = broker.metrics_address();
+    // Just after its start it may be caught polling, or get mail, and then rightly owes a turn.
+    wait_until("it is healthy while it is held asleep", || {
+        let _held = Held::shard(&broker, "shard-1");
+        std::thread::sleep(Duration::from_millis(600));
+        get(&broker, "/readyz").status == 200
+    });
     broker.client().create("t", 4, &[]);
     let held = Held::shard(&broker, "shard-1");
 
