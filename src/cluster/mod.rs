@@ -186,7 +186,11 @@ impl Node {
             Event::Written(number) => self.quorum.iter_mut().for_each(|quorum| quorum.written(number)),
             Event::WriteFailed => self.write_failed(),
             Event::Loaded(store) => self.restore(*store),
-            Event::Register(candidate) => self.presence.register(*candidate),
+            Event::Register(mut candidate) => {
+                candidate.is_rolled_back |=
+                    self.quorum.as_ref().is_some_and(|quorum| quorum.was_rolled_back());
+                self.presence.register(*candidate)
+            }
             Event::Log(report) => self.presence.report_log(report),
             Event::Damaged(partition, ranges) => self.presence.set_damage(partition, &ranges),
             Event::Propose(proposal) => self.presence.propose(proposal),

@@ -21,7 +21,7 @@ pub struct Candidate {
     /// Those of which it has all that was synced. They may have ended in a power cut.
     #[serde(default)]
     pub synced_lineage: Vec<Uuid>,
-    /// Its directory is from before the incarnation that last registered.
+    /// Its lineage or its metadata log is known to be older than one that it has had.
     #[serde(default)]
     pub is_rolled_back: bool,
     /// The topics whose committed records it does not sync.
@@ -68,11 +68,13 @@ impl<'a> Findings<'a> {
             |lineage: &[Uuid]| returned.or(self.last).is_some_and(|last| lineage.contains(&last));
         let (is_intact, has_synced) = (has_all_of(&candidate.lineage), has_all_of(&candidate.synced_lineage));
         let (is_sole, is_lost) = (draft.state.replicas.len() == 1, candidate.lost.contains(&draft.id));
-        let is_older_disk = is_sole && candidate.is_rolled_back && returned.is_none();
+
         // A sole replica commits what it has not synced, if the producer does not ask for more.
         let keeps_committed = verifies && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
         match self.short.get(&draft.id) {
-            _ if is_older_disk || (is_lost && !has_synced) => draft.await_former_disk(broker, self.last),
+            _ if (is_lost || candidate.is_rolled_back) && !has_synced => {
+                draft.await_former_disk(broker, self.last)
+            }
             // If the right folder is put back, those records tell it from others.
             Some(committed @ Some(_)) if is_sole && verifies => draft.distrust(broker, *committed),
             _ if is_lost => draft.disown(broker),
@@ -87,6 +89,15 @@ impl<'a> Findings<'a> {
         // No other log could be compared with a sole one, so it need not wait for its report.
         let is_best = verifies && is_sole && draft.state.doubtful == [broker];
         if let Some(end) = self.ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
+            if !has_synced {
+                tracing::warn!(
+                    target: "spool::changes",
+                    "{}-{} goes on from offset {end} of its only log, though broker {broker} cannot prove that it is whole: \
+                     its directory is a copy, or its disk has failed",
+                    draft.topic.name,
+                    draft.id.1
+                );
+            }
             draft.lead_after_loss(broker, *end, None);
         }
     }

@@ -28,7 +28,7 @@ const STARTING_GRACE_MS: i64 = 15_000;
 /// How often the partitions that wait are looked at without news.
 const LOOK_MS: i64 = 250;
 
-/// A partition without a leader.
+/// A partition without a leader that takes writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outage {
     pub topic: String,
@@ -49,6 +49,8 @@ pub enum OutageCause {
     Lost,
     /// Replicas have different committed records at the same offsets.
     Diverged,
+    /// Its only replica takes no writes. It keeps the lead, and serves what it can.
+    Failed,
 }
 
 #[derive(Default)]
@@ -317,17 +319,26 @@ impl Controller {
         image.verifies_logs() && partitions.iter().filter_map(awaits).any(|awaits| awaits)
     }
 
-    /// Every partition without a leader.
+    /// Every partition that is offline.
     pub fn outages(&self, image: &Image) -> Vec<Outage> {
         let mut outages = Vec::new();
         for topic in image.topics() {
-            for (id, state) in topic.each_partition().filter(|(_, state)| state.leader == NO_LEADER) {
+            for (id, state) in topic.each_partition() {
+                let has_failed =
+                    image.broker(state.leader).is_some_and(|leader| leader.offline.contains(&id));
+                if state.leader != NO_LEADER && !has_failed {
+                    continue;
+                }
                 let comparison = self.logs.compare(image, id, state);
                 let in_grace = || OutageCause::Awaits(comparison.missing(&state.replicas));
                 outages.push(Outage {
                     topic: topic.name.clone(),
                     index: id.1,
-                    cause: comparison.verified().err().unwrap_or_else(in_grace),
+                    cause: if has_failed {
+                        OutageCause::Failed
+                    } else {
+                        comparison.verified().err().unwrap_or_else(in_grace)
+                    },
                     logs: comparison
                         .logs
                         .iter()
@@ -352,9 +363,10 @@ impl std::fmt::Display for OutageCause {
             ),
             Self::Lost => out.write_str(
                 "no replica is left that is known to have all of its committed records; put the latest disk or \
-                 folder back, or go on without them with spool cluster accept-loss",
+                 folder back and restart its broker, or go on from the best log with spool cluster accept-loss",
             ),
-            Self::Diverged => out.write_str(
+            Self::Failed => out.write_str("its only replica has failed"),
+Self::Diverged => out.write_str(
                 "its replicas have different committed records at the same offsets; choose the one to keep with \
                  spool cluster accept-loss --keep",
             ),

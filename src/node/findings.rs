@@ -35,8 +35,9 @@ impl Findings {
         Self { short: short.into_iter().map(|id| (id, None)).collect(), ..Self::default() }
     }
 
-    /// The slot's folder is gone, and had `held`.
-    pub fn note_lost(&mut self, slot: Slot, held: Option<Held>) {
+    /// The slot's folder is gone. Only after a clean stop is it known exactly how far it went.
+    pub fn note_lost(&mut self, slot: Slot, past: Past) {
+        let held = past.held.filter(|_| past.stop == Stop::Closed);
         if let Some(held) = held.filter(|held| held.last_epoch >= 0 && held.end_offset > 0) {
             self.short.insert(slot.id(), Some(LogPoint { epoch: held.last_epoch, offset: held.end_offset }));
         }

@@ -115,7 +115,7 @@ impl Hosting {
         let lost: BTreeSet<_> =
             made.difference(&present).filter(|id| !self.offline.contains(id)).copied().collect();
         for &slot in slots.iter().filter(|slot| lost.contains(&slot.id())) {
-            findings.note_lost(slot, past(slot).held);
+            findings.note_lost(slot, past(slot));
         }
         self.unconfirmed =
             Some((profile.incarnation, findings.short_partitions().chain(lost.iter().copied()).collect()));

@@ -83,6 +83,7 @@ pub enum Cause {
     Waiting,
     Lost,
     Diverged,
+    Failed,
     #[serde(other)]
     Unknown,
 }

@@ -82,6 +82,7 @@ pub struct Quorum {
     snapshots: BTreeMap<u64, usize>,
     ancestry: Ancestry,
     rollback: Option<Rollback>,
+    was_rolled_back: bool,
 }
 
 impl Quorum {
@@ -120,6 +121,7 @@ impl Quorum {
             snapshots: BTreeMap::new(),
             ancestry: Ancestry::default(),
             rollback: None,
+            was_rolled_back: false,
         };
         if stands {
             quorum.stand();
@@ -301,6 +303,11 @@ impl Quorum {
         Ok(())
     }
 
+    /// Whether this process has found its log to lack entries that the node had acknowledged.
+    pub fn was_rolled_back(&self) -> bool {
+        self.was_rolled_back
+    }
+
     /// The heartbeat commits entries that this node has acknowledged and no longer has. Rejecting it has the leader
     /// send them again.
     fn report_rollback(&mut self, heartbeat: &Message) -> Result<(), String> {
@@ -316,7 +323,7 @@ impl Quorum {
             tracing::warn!(
                 "this node's {finding}; it keeps its partitions, and catches up from the active controller"
             );
-            self.rollback = Some(Rollback::shown_by(heartbeat));
+            (self.rollback, self.was_rolled_back) = (Some(Rollback::shown_by(heartbeat)), true);
         }
         let (msg_type, &Message { from: to, term, .. }) = (MessageType::MsgHeartbeatResponse, heartbeat);
         self.held

@@ -22,7 +22,9 @@ impl Detached {
 
     /// Takes the place of what is there now.
     fn attach(self) {
-        fs::remove_dir_all(&self.home).unwrap();
+        if self.home.exists() {
+            fs::remove_dir_all(&self.home).unwrap();
+        }
         fs::rename(self.aside.path().join("original"), &self.home).unwrap();
     }
 }
@@ -137,4 +139,70 @@ fn a_sole_replica_serves_again_once_its_folder_is_back_and_not_for_an_older_copy
     let broker = setup.start();
     wait_until("it has a leader", || broker.client().fetch(&topic, 0, 0).error_code == 0);
     assert!(broker.client().read_values(&topic, 0) == sent);
+}
+
+#[test]
+fn a_copy_does_not_pass_for_a_folder_whose_end_is_unknown() {
+    let broker = Broker::start(&[]);
+    let topic = broker.client().create("t", 1, &[]);
+    broker.client().fill(&topic, 0, 3, 100);
+    // The lineage then has these three, and trails the next.
+    let broker = broker.stop().start();
+    let older = Backup::of(&broker.setup.folder(&topic, 0));
+    broker.client().fill(&topic, 0, 3, 100);
+    let setup = broker.kill();
+    fs::remove_dir_all(setup.folder(&topic, 0)).unwrap();
+    for _ in 0..2 {
+        let broker = setup.start();
+        broker.expect_log(&["ERROR", "t-0 is offline", "accept-loss"]);
+        broker.stop();
+        older.restore();
+    }
+}
+
+#[test]
+fn an_older_disk_does_not_stand_in_for_the_last_replica_in_sync() {
+    let mut cluster = patient(&[2, 3], &[]);
+    let topic = cluster.create("t", &[&[2, 3]], &[]);
+    let mut sent = cluster.client(2).fill(&topic, 0, 3, 100);
+    cluster.stop(2);
+    let older = Detached::from(&cluster.setup(2).data());
+    cluster.start_nodes(&[2]);
+    cluster.await_isr(&topic, 0, &[2, 3]);
+    cluster.stop(3);
+    cluster.await_isr(&topic, 0, &[2]);
+    sent.extend(cluster.client(2).fill(&topic, 0, 3, 100));
+    cluster.stop(2);
+    let latest = Detached::from(&cluster.setup(2).data());
+    older.attach();
+    cluster.start_nodes(&[2, 3]);
+    cluster.node(1).expect_log(&["ERROR", "t-0 is offline", "no replica is left"]);
+    cluster.stop(2);
+    latest.attach();
+    cluster.start_nodes(&[2]);
+    assert_serves(&cluster, &topic, &[2, 3], &sent);
+}
+
+#[test]
+fn a_copy_from_the_last_run_is_told_by_its_metadata_log() {
+    let mut cluster = patient(&[2], &[]);
+    let topic = cluster.create("t", &[&[2]], &[]);
+    let mut sent = cluster.client(2).fill(&topic, 0, 3, 100);
+    cluster.freeze(2);
+    let backup = Backup::of(&cluster.setup(2).data());
+    cluster.thaw(2);
+    sent.extend(cluster.client(2).fill(&topic, 0, 3, 100));
+    // By the second, the broker has acknowledged the first.
+    ["a", "b"].into_iter().for_each(|name| drop(cluster.create(name, &[&[2]], &[])));
+    cluster.stop(2);
+    let disk = Detached::from(&cluster.setup(2).data());
+    backup.restore();
+    for _ in 0..2 {
+        cluster.start_nodes(&[2]);
+        assert_eq!(cluster.client(2).placement(&topic, 0).unwrap().leader, -1);
+        cluster.stop(2);
+    }
+    disk.attach();
+    cluster.start_nodes(&[2]);
+    assert_serves(&cluster, &topic, &[2], &sent);
 }

@@ -246,3 +246,19 @@ fn damage_in_a_sole_copy_is_shown_and_given_up() {
     wait_until("the damage is gone", || nodes.status()["damaged"] == json!([]));
     assert_eq!(nodes.read("t").text(), numbers(0..first as usize) + &numbers(last as usize + 1..6));
 }
+
+#[test]
+fn a_sole_replica_whose_folder_vanishes_is_named() {
+    let nodes = Nodes::found(1, "");
+    let topic = nodes.cluster.create("lone", &[&[1]], &["segment.bytes=1024"]);
+    nodes.produce("lone", numbers(0..3));
+    let aside = tempfile::tempdir().unwrap();
+    std::fs::rename(nodes.cluster.setup(1).folder(&topic, 0), aside.path().join("gone")).unwrap();
+    // A roll misses the folder.
+    let batch = crate::processes::Batch::of([[0; 600]]).encode();
+    wait_until("it is offline", || {
+        nodes.cluster.client(1).try_produce(&topic, 0, &batch);
+        nodes.status()["offline"] != json!([])
+    });
+    assert_says(&nodes.run("cluster status").text(), "lone-0 is offline: its replica on broker 1 has failed");
+}

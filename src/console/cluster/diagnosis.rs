@@ -44,7 +44,7 @@ pub fn holders(report: &ClusterReport, quorum: &Quorum) -> Vec<Holder> {
     report.nodes.iter().filter_map(holder).collect()
 }
 
-/// Why a partition has no leader, and what to do. Only spool tells the `outage`.
+/// Why a partition is offline, and what to do. Only spool tells the `outage`.
 pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> String {
     let Some(outage) = outage.filter(|outage| outage.cause != Cause::Unknown) else {
         return format!(
@@ -67,7 +67,8 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
         ),
         Cause::Lost => {
             "no replica is left that is known to have all committed records; put the latest disk or \
-                        folder back, or go on from the best log with `spool cluster accept-loss`"
+                        folder back and restart its broker. If there is none, or it stays offline, go on from the \
+                        best log with `spool cluster accept-loss`"
                 .to_owned()
         }
         Cause::Diverged => {
@@ -85,6 +86,11 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
                 outage.partition
             )
         }
+        Cause::Failed => format!(
+            "its replica on broker {} has failed, and takes no writes; remove the cause, which that broker's log \
+             names, and restart it",
+            joined(&partition.replicas)
+        ),
         Cause::Electing | Cause::Unknown => "its election is under way".to_owned(),
     }
 }

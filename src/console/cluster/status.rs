@@ -164,8 +164,8 @@ impl<'a> Status<'a> {
                 Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };
             status.under_replicated.extend(health.is_under_replicated.then(|| row.clone()));
             status.under_min_isr.extend(health.is_under_min_isr.then(|| row.clone()));
-            if partition.leader.is_none() {
-                let outage = outages.get(&row.at).copied();
+            let outage = outages.get(&row.at).copied();
+            if partition.leader.is_none() || outage.is_some_and(|outage| outage.cause == Cause::Failed) {
                 status.offline.push(Offline {
                     trouble: row,
                     cause: outage.map(|outage| outage.cause),

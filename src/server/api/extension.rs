@@ -74,6 +74,7 @@ fn outage_report(outage: Outage) -> OutageReport {
         OutageCause::Awaits(brokers) => (Cause::Waiting, brokers),
         OutageCause::Lost => (Cause::Lost, Vec::new()),
         OutageCause::Diverged => (Cause::Diverged, Vec::new()),
+        OutageCause::Failed => (Cause::Failed, Vec::new()),
     };
     let logs = outage.logs.iter().map(|&(broker, end, kept_offset)| ReplicaLog {
         kept_offset,

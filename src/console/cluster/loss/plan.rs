@@ -76,7 +76,7 @@ fn tail(
         Cause::Lost => true,
         Cause::Waiting => is_named,
         Cause::Diverged => keep.is_some(),
-        Cause::Electing | Cause::Unknown => false,
+        Cause::Electing | Cause::Failed | Cause::Unknown => false,
     };
     let kept = outage.logs.iter().find(|log| keep.is_none_or(|keep| keep == log.broker));
     match (kept, keep) {
