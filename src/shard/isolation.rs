@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::replica::Replica;
-use super::services::Services;
+use super::services::{Services, Timer};
 use super::upkeep::JobDone;
 use crate::log::{LogError, Page, Window};
 use crate::protocol::marker::Aborted;
@@ -22,12 +22,19 @@ pub(super) struct Isolation {
     pub in_doubt_from: Option<i64>,
     /// What the running checkpoint makes obsolete.
     pub checkpoint_floor: i64,
+    /// The same for the last that was stored.
+    stored_floor: i64,
 }
 
 impl Isolation {
     pub fn new(in_doubt_from: Option<i64>) -> Self {
         Self { in_doubt_from, ..Self::default() }
     }
+
+    pub fn checkpoint_stored(&mut self) {
+        self.stored_floor = self.checkpoint_floor;
+    }
+
     pub fn forget_windows(&mut self) {
         self.windows.clear();
     }
@@ -97,8 +104,24 @@ impl Replica {
         }
     }
 
-    pub(super) fn aborts_paged(&mut self, page: Result<Page, LogError>) -> Result<(), LogError> {
+    pub(super) fn aborts_paged(
+        &mut self,
+        page: Result<Page, LogError>,
+        services: &mut Services,
+    ) -> Result<(), LogError> {
         self.isolation.is_paging = false;
-        page.map(|page| self.aborted.paged(page))
+        self.aborted.paged(page?);
+        // A checkpoint may have made it obsolete while it was written.
+        self.forget_aborts(services);
+        Ok(())
+    }
+
+    pub(super) fn forget_aborts(&mut self, services: &mut Services) {
+        let floor = self.isolation.stored_floor.min(self.abort_floor());
+        let obsolete = self.aborted.forget_before(floor, self.log.dir());
+        // A reader's or a pass's copy of the index may still name them.
+        if !obsolete.is_empty() {
+            services.after(self.settings.file_delete_delay_ms.max(1000), Timer::Remove(obsolete));
+        }
     }
 }

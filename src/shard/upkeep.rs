@@ -163,15 +163,8 @@ impl Replica {
                     Err(error) if swapped == Some(Swapped::InDoubt) => self.fail(&error),
                     Ok(()) => {
                         self.recovery_point_moved(services);
-                        let obsolete = self.aborted.forget_before(
-                            self.isolation.checkpoint_floor.min(self.abort_floor()),
-                            self.log.dir(),
-                        );
-                        // A reader's or a pass's copy of the index may still name them.
-                        if !obsolete.is_empty() {
-                            services
-                                .after(self.settings.file_delete_delay_ms.max(1000), Timer::Remove(obsolete));
-                        }
+                        self.isolation.checkpoint_stored();
+                        self.forget_aborts(services);
                     }
                     outcome => self.note_upkeep(outcome),
                 }
@@ -187,7 +180,7 @@ impl Replica {
             }
             JobDone::AbortsRead(window) => self.aborts_read(window, services),
             JobDone::AbortsPaged(page) => {
-                let outcome = self.aborts_paged(page);
+                let outcome = self.aborts_paged(page, services);
                 self.note_upkeep(outcome);
             }
             JobDone::WatermarkStored(outcome) => self.watermark_stored(outcome),

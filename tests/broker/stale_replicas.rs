@@ -74,6 +74,7 @@ fn check_nothing_comes_back(
 
 fn move_away_from_4(cluster: &mut Cluster, topic: &Topic) {
     cluster.kill(4);
+    cluster.await_isr(topic, 0, &[2, 3]);
     assert_eq!(cluster.client(2).reassign(topic, 0, Some(&[2, 3])), 0);
     cluster.await_partition(topic, 0, "it has moved", |it| it.replicas == [2, 3]);
 }
