@@ -43,7 +43,7 @@ pub struct Candidate {
 }
 
 /// What a candidate's start means for each of its replicas.
-struct Findings<'a> {
+struct Assessment<'a> {
     candidate: &'a Candidate,
     /// The process that was registered before it.
     last: Option<Uuid>,
@@ -51,7 +51,7 @@ struct Findings<'a> {
     ends: BTreeMap<PartitionId, i64>,
 }
 
-impl<'a> Findings<'a> {
+impl<'a> Assessment<'a> {
     fn new(candidate: &'a Candidate, before: Option<&Registration>) -> Self {
         Self {
             candidate,
@@ -68,7 +68,6 @@ impl<'a> Findings<'a> {
             |lineage: &[Uuid]| returned.or(self.last).is_some_and(|last| lineage.contains(&last));
         let (is_intact, has_synced) = (has_all_of(&candidate.lineage), has_all_of(&candidate.synced_lineage));
         let (is_sole, is_lost) = (draft.state.replicas.len() == 1, candidate.lost.contains(&draft.id));
-
         // A sole replica commits what it has not synced, if the producer does not ask for more.
         let keeps_committed = verifies && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
         match self.short.get(&draft.id) {
@@ -106,7 +105,7 @@ impl<'a> Findings<'a> {
 impl Controller {
     pub fn register(&self, image: &Image, id: i32, candidate: Candidate) -> Vec<Record> {
         let before = image.broker(id);
-        let findings = Findings::new(&candidate, before);
+        let assessment = Assessment::new(&candidate, before);
         let broker = Registration {
             id,
             epoch: image.next_broker_epoch(),
@@ -130,7 +129,7 @@ impl Controller {
             if !draft.state.replicas.contains(&id) {
                 return gain_replica(draft, id, wanted_replicas(draft.topic).unwrap_or(0));
             }
-            findings.apply(draft, id)
+            assessment.apply(draft, id)
         })
     }
 

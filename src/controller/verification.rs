@@ -28,7 +28,7 @@ const STARTING_GRACE_MS: i64 = 15_000;
 /// How often the partitions that wait are looked at without news.
 const LOOK_MS: i64 = 250;
 
-/// A partition without a leader that takes writes.
+/// A partition that has no leader, or one that takes no writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outage {
     pub topic: String,
@@ -366,7 +366,7 @@ impl std::fmt::Display for OutageCause {
                  folder back and restart its broker, or go on from the best log with spool cluster accept-loss",
             ),
             Self::Failed => out.write_str("its only replica has failed"),
-Self::Diverged => out.write_str(
+            Self::Diverged => out.write_str(
                 "its replicas have different committed records at the same offsets; choose the one to keep with \
                  spool cluster accept-loss --keep",
             ),

@@ -365,7 +365,8 @@ impl Hosting {
             let is_spare =
                 image.verifies_logs() && image.partition(id).is_some_and(|state| state.does_without(node_id));
             if is_spare && self.dirs.all()[directory].has_lost_only(folder_of(&local.topic, index)) {
-                tracing::warn!(target: "spool::changes", "{}-{index} gets a new folder, and is copied from its leader", local.topic.name);
+                let name = &local.topic.name;
+                tracing::warn!(target: "spool::changes", "{name}-{index} gets a new folder, and is copied from its leader");
                 let mut local = LocalTopic::clone(local);
                 (local.targets[index], local.directories[index]) = (None, None);
                 self.catalog.insert(local);

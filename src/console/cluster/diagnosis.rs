@@ -67,8 +67,8 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
         ),
         Cause::Lost => {
             "no replica is left that is known to have all committed records; put the latest disk or \
-                        folder back and restart its broker. If there is none, or it stays offline, go on from the \
-                        best log with `spool cluster accept-loss`"
+             folder back and restart its broker. If there is none, or it stays offline, go on from the \
+             best log with `spool cluster accept-loss`"
                 .to_owned()
         }
         Cause::Diverged => {
