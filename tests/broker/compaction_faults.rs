@@ -112,3 +112,18 @@ fn neither_a_stop_nor_a_deletion_waits_for_a_slow_pass() {
     assert_eq!(client.consume(&again), []);
     broker.stop();
 }
+
+#[test]
+fn a_partition_that_rolls_as_the_broker_starts_leads_when_it_is_ready() {
+    const PARTITIONS: i32 = 64;
+    let setup = setup(&["log.cleaner.backoff.ms=1"]);
+    let broker = setup.clone().set("log.cleaner.enable=false").start();
+    let topic = broker.client().create("t", PARTITIONS, &[EAGER]);
+    let batch = keyed(&[("a", Some(b"value"))]).encode();
+    let batches: Vec<_> = (0..PARTITIONS).map(|index| (index, batch.clone())).collect();
+    broker.client().call(&produce_request(&topic, &batches), PRODUCE);
+    broker.stop();
+    let broker = setup.start();
+    let mut client = broker.client();
+    assert!((0..PARTITIONS).rev().all(|index| client.offset(&topic, index, LATEST) == 1));
+}

@@ -40,8 +40,9 @@ pub(super) struct Appends {
 
 enum State {
     Idle,
-    /// The active segment is being opened, rolled, extended, trimmed or cut.
+    /// The active segment is being opened, extended, trimmed or cut.
     Preparing,
+    Rolling,
     /// A write is in flight.
     Writing(Arc<DataFile>, Write),
 }
@@ -56,7 +57,12 @@ impl Appends {
     }
 
     pub fn is_preparing(&self) -> bool {
-        matches!(self.state, State::Preparing)
+        matches!(self.state, State::Preparing | State::Rolling)
+    }
+
+    /// Whether nothing is under way that could change the log's records.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.state, State::Idle | State::Rolling)
     }
 }
 
@@ -140,6 +146,7 @@ impl Replica {
                 if !self.upkeep.writing_indexes {
                     let job = self.log.roll_job(&self.settings);
                     self.prepare(services, move || JobDone::Rolled(job()));
+                    self.appends.state = State::Rolling;
                 }
                 return;
             }

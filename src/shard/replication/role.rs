@@ -124,7 +124,7 @@ impl Replica {
         let Some(partition) = self.duties.id else { return };
         let state = catalog.image.partition(partition);
         let takes_over = state.is_some_and(|state| state.leader == node_id) && !self.replication.is_leader();
-        self.duties.awaits_lead = takes_over && !self.appends.is_idle();
+        self.duties.awaits_lead = takes_over && !self.appends.is_settled();
         self.duties.is_replicated = state.is_some_and(|state| state.replicas.len() > 1);
         self.sync_what_is_owed(services);
         let is_fit = !(self.duties.awaits_lead || self.is_leaving() || self.following.has_lost_its_log());
