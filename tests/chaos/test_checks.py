@@ -168,5 +168,6 @@ class Plans(unittest.TestCase):
             step.kind for step in islice(plan(1, list(FAULTS)), 1000) if step.overlap_seconds is not None
         }
         self.assertEqual(
-            FAULTS.keys() - overlapping, {"wipe", "rolling-restart", "flip-apart", "flip-and-wipe"}
+            FAULTS.keys() - overlapping,
+            {"wipe", "start-without-disk", "rolling-restart", "flip-apart", "flip-and-wipe"},
         )
