@@ -8,6 +8,7 @@ use crate::support::*;
 const SETTINGS: [&str; 2] =
     ["spool.cluster.id=MkU3OEVBNTcwNTJENDM2Qk", "metadata.log.max.record.bytes.between.snapshots=2000"];
 const ALL: [i32; 3] = [1, 2, 3];
+const FOUNDING: &str = "founding a new, empty cluster";
 
 /// Controller 1 and broker 2.
 fn pair(settings: &[&str]) -> Cluster {
@@ -50,7 +51,10 @@ fn lose_the_metadata(mut cluster: Cluster, older: Option<Backup>, refusal: &str)
     let latest = Backup::of(&cluster.setup(1).data());
     older.as_ref().map_or_else(|| cluster.wipe(1), Backup::restore);
     cluster.start_nodes(&[1]);
-    assert_eq!(cluster.node(1).stderr().contains("founding a new, empty cluster"), older.is_none());
+    match older {
+        None => cluster.node(1).expect_log(&[FOUNDING]),
+        Some(_) => assert!(!cluster.node(1).stderr().contains(FOUNDING)),
+    }
     cluster.node(2).expect_log(&["ERROR", refusal]);
     outgrow(&mut cluster);
     assert_untouched(&cluster, &topic, &sent);

@@ -151,9 +151,13 @@ fn check_the_reserve(volume: &Volume) {
     assert_eq!(client.read_committed(&topic, 0), ["kept"]);
 
     let metadata = "x".repeat(4000);
-    let refused = (1..2000).find(|offset| commit(&broker, &topic, *offset, &metadata) != 0).unwrap();
+    let mut refused = 1;
+    // The file system may give back blocks that it had set aside, and the disk then fills up once more.
+    wait_until("the reserve is used", || {
+        refused = (refused..4000).find(|offset| commit(&broker, &topic, *offset, &metadata) != 0).unwrap();
+        broker.stderr().contains("has used its reserve")
+    });
     assert!(refused > 200, "only {refused} commits");
-    broker.expect_log(&["has used its reserve"]);
     assert_eq!(stable_commit(broker.address(), "g", &topic, true), (0, refused - 1));
     assert_eq!(client.delete(&big), 0);
     await_room(&broker, &topic);
