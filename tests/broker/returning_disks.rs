@@ -48,6 +48,17 @@ fn assert_serves(cluster: &Cluster, topic: &Topic, replicas: &[i32], sent: &[Vec
     assert!(cluster.client(leader).read_values(topic, 0) == sent);
 }
 
+/// Broker 2 has the only replica, with three records, and runs on after a copy of its directory.
+fn backed_up_while_running() -> (Cluster, Topic, Vec<Vec<u8>>, Backup) {
+    let mut cluster = patient(&[2], &[]);
+    let topic = cluster.create("t", &[&[2]], &[]);
+    let sent = cluster.client(2).fill(&topic, 0, 3, 100);
+    cluster.freeze(2);
+    let backup = Backup::of(&cluster.setup(2).data());
+    cluster.thaw(2);
+    (cluster, topic, sent, backup)
+}
+
 #[test]
 fn a_partition_serves_again_with_no_command_once_its_disks_are_back() {
     for (replicas, has_power_cut) in [(&[2][..], false), (&[2], true), (&[2, 3], false)] {
@@ -79,12 +90,7 @@ fn the_same_holds_for_a_voter() {
 fn a_backup_does_not_pass_for_the_disk() {
     // The second is from the broker's last run.
     for restarts in [true, false] {
-        let mut cluster = patient(&[2], &[]);
-        let topic = cluster.create("t", &[&[2]], &[]);
-        let mut sent = cluster.client(2).fill(&topic, 0, 3, 100);
-        cluster.freeze(2);
-        let backup = Backup::of(&cluster.setup(2).data());
-        cluster.thaw(2);
+        let (mut cluster, topic, mut sent, backup) = backed_up_while_running();
         if restarts {
             cluster.stop(2);
             cluster.start_nodes(&[2]);
@@ -185,12 +191,7 @@ fn an_older_disk_does_not_stand_in_for_the_last_replica_in_sync() {
 
 #[test]
 fn a_copy_from_the_last_run_is_told_by_its_metadata_log() {
-    let mut cluster = patient(&[2], &[]);
-    let topic = cluster.create("t", &[&[2]], &[]);
-    let mut sent = cluster.client(2).fill(&topic, 0, 3, 100);
-    cluster.freeze(2);
-    let backup = Backup::of(&cluster.setup(2).data());
-    cluster.thaw(2);
+    let (mut cluster, topic, mut sent, backup) = backed_up_while_running();
     sent.extend(cluster.client(2).fill(&topic, 0, 3, 100));
     // By the second, the broker has acknowledged the first.
     ["a", "b"].into_iter().for_each(|name| drop(cluster.create(name, &[&[2]], &[])));

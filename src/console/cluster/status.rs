@@ -9,10 +9,10 @@ use super::diagnosis::{self, Holder};
 use super::survey::Survey;
 use super::voters;
 use crate::bench::units;
-use crate::client::{Client, Move, Moves, Quorum, QuorumMember, TopicPartition};
+use crate::client::{Client, Move, Moves, Quorum, QuorumMember, Topic, TopicPartition};
 use crate::console::output::{self, cell, joined, printable};
 use crate::console::{Result, warn};
-use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, id_text};
+use crate::metadata::id_text;
 use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, ReplicaLog};
 
 /// A table is cut after this many rows. The JSON has them all.
@@ -155,10 +155,8 @@ impl<'a> Status<'a> {
             }
         }
         // A table may be cut short, and the internal topics have many partitions.
-        let (internal, of_users): (Vec<_>, Vec<_>) = survey
-            .partitions()
-            .partition(|(at, _)| [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(&&*at.topic));
-        for (at, partition) in of_users.into_iter().chain(internal) {
+        let (internal, of_users): (Vec<_>, Vec<_>) = survey.topics.iter().partition(|topic| topic.internal);
+        for (at, partition) in of_users.into_iter().chain(internal).flat_map(Topic::each_partition) {
             let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
             let row =
                 Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };

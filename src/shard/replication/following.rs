@@ -372,7 +372,6 @@ impl Replica {
             Err(error) if is_lost => self.fail(&error),
             // The leader says again where to cut.
             Err(error) => {
-                self.suspect(&error);
                 self.note_failure(&error, "trying again");
                 self.stumble(error, services);
             }
