@@ -115,15 +115,20 @@ fn neither_a_stop_nor_a_deletion_waits_for_a_slow_pass() {
 
 #[test]
 fn a_partition_that_rolls_as_the_broker_starts_leads_when_it_is_ready() {
+    check_lead_during_roll("log.cleaner.backoff.ms=1", &[EAGER]);
+    check_lead_during_roll("log.retention.check.interval.ms=1", &["cleanup.policy=delete", "retention.ms=1"]);
+}
+
+fn check_lead_during_roll(at_once: &str, topic_settings: &[&str]) {
     const PARTITIONS: i32 = 64;
-    let setup = setup(&["log.cleaner.backoff.ms=1"]);
+    let setup = setup(&[]);
     let broker = setup.clone().set("log.cleaner.enable=false").start();
-    let topic = broker.client().create("t", PARTITIONS, &[EAGER]);
+    let topic = broker.client().create("t", PARTITIONS, topic_settings);
     let batch = keyed(&[("a", Some(b"value"))]).encode();
     let batches: Vec<_> = (0..PARTITIONS).map(|index| (index, batch.clone())).collect();
     broker.client().call(&produce_request(&topic, &batches), PRODUCE);
     broker.stop();
-    let broker = setup.start();
+    let broker = setup.set(at_once).start();
     let mut client = broker.client();
     assert!((0..PARTITIONS).rev().all(|index| client.offset(&topic, index, LATEST) == 1));
 }

@@ -61,7 +61,7 @@ fn backed_up_while_running() -> (Cluster, Topic, Vec<Vec<u8>>, Backup) {
 
 #[test]
 fn a_partition_serves_again_with_no_command_once_its_disks_are_back() {
-    for (replicas, has_power_cut) in [(&[2][..], false), (&[2], true), (&[2, 3], false)] {
+    for (replicas, has_power_cut) in [(&[2][..], false), (&[2], true), (&[2, 3], false), (&[2, 3], true)] {
         let mut cluster = patient(replicas, &[]);
         let topic = cluster.create("t", &[replicas], &[]);
         let sent = cluster.client(2).fill(&topic, 0, 5, 100);
