@@ -1,8 +1,9 @@
 //! How a client of Kafka's protocol secures its connections, from the properties that Java's client takes.
 
+use super::jaas::Jaas;
 use super::listeners::Protocol;
 use super::message::quoted;
-use super::sasl::{Jaas, Login, Mechanism};
+use super::sasl::{Login, Mechanism};
 use super::tls::{Fault, Lookup, TlsSettings};
 
 /// The default is plain text, and no login.
@@ -35,8 +36,8 @@ fn login(take: Lookup) -> Result<Login, Fault> {
     let mechanism = take("sasl.mechanism").ok_or_else(missing).and_then(|name| Mechanism::parse(&name));
     let mechanism = mechanism.map_err(|problem| ("sasl.mechanism", problem))?;
     let jaas = take("sasl.jaas.config").map(|text| Jaas::parse(&text)).transpose();
-    let own =
-        jaas.and_then(|jaas| jaas.and_then(|jaas| jaas.own).ok_or("must give username and password".into()));
+    let own = jaas
+        .and_then(|jaas| jaas.and_then(|jaas| jaas.own()).ok_or("must give username and password".into()));
     let (user, password) = own.map_err(|problem| ("sasl.jaas.config", problem))?;
     Ok(Login { mechanism, user, password })
 }

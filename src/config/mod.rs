@@ -17,6 +17,7 @@ mod environment;
 mod given;
 mod groups;
 mod ignored;
+mod jaas;
 mod level;
 mod listeners;
 mod logging;

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::cluster::ClusterSettings;
 use super::given::Given;
+use super::jaas::Jaas;
 use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
 use super::message::{ConfigError, Origin, quoted};
-use super::sasl::{Jaas, Login, Mechanism};
+use super::sasl::{Login, Mechanism};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, TlsSettings};
@@ -196,7 +197,8 @@ impl<'a> Reader<'a> {
             let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
             self.prefixes.insert(0, prefix);
             let jaas = self.text(JAAS).map(|text| Jaas::parse(&text)).transpose();
-            let Jaas { own: login, mut users } = jaas.map_err(|problem| (JAAS, problem))?.unwrap_or_default();
+            let jaas = jaas.map_err(|problem| (JAAS, problem))?;
+            let (login, mut users) = jaas.map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
             if own == Some(mechanism) {
                 let problem = format!(
                     "must give the username and password with which nodes log in, as {}{JAAS}, since they dial \

@@ -203,7 +203,7 @@ fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/security.md says")]
 fn provider(settings: &TlsSettings) -> Result<Arc<CryptoProvider>, String> {
-    let (mut provider, wanted) = (rustls::crypto::ring::default_provider(), &settings.cipher_suites);
+    let (mut provider, wanted) = (rustls::crypto::aws_lc_rs::default_provider(), &settings.cipher_suites);
     let name =
         |suite: &rustls::SupportedCipherSuite| format!("{:?}", suite.suite()).replace("TLS13_", "TLS_");
     let all: Vec<_> = provider.cipher_suites.iter().map(name).collect();

@@ -3,10 +3,10 @@
 
 use std::num::NonZeroU32;
 
+use aws_lc_rs::rand::{SecureRandom, SystemRandom};
+use aws_lc_rs::{digest, hmac, pbkdf2};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use ring::rand::{SecureRandom, SystemRandom};
-use ring::{digest, hmac, pbkdf2};
 
 use crate::config::Mechanism;
 use crate::metadata::{Credential, ScramHash};

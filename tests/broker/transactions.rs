@@ -233,7 +233,7 @@ fn a_member_that_is_no_longer_one_cannot_commit_offsets() {
     });
     let commit = |member: &str, epoch| {
         let request = producer.offset_request("g", &topic, 1).with_member_id(text(member));
-        producer.send_offsets(&request.with_generation_id(epoch), 5)
+        producer.send_offsets(&request.with_generation_id_or_member_epoch(epoch), 5)
     };
     assert_eq!([commit("other", epoch), commit("m", epoch + 1), commit("m", epoch)], [25, 22, 0]);
 }

@@ -288,11 +288,15 @@ fn offsets(probe: &mut Probe, topic: &Topic) {
     let mut long = commit("a");
     long.topics[0].partitions[0].committed_metadata = Some(text(&"m".repeat(4097)));
     probe.ask_all("long metadata", &long);
-    probe.ask_from(3, "unknown group", &commit("absent").with_member_id(text("m")).with_generation_id(1));
+    probe.ask_from(
+        3,
+        "unknown group",
+        &commit("absent").with_member_id(text("m")).with_generation_id_or_member_epoch(1),
+    );
 
     let member = probe.client.call(&join_request("classic-copiers", "", topic), 3).member_id;
     let as_member = |group, member: &str, generation| {
-        commit(group).with_member_id(text(member)).with_generation_id(generation)
+        commit(group).with_member_id(text(member)).with_generation_id_or_member_epoch(generation)
     };
     probe.ask_from(3, "completing", &as_member("classic-copiers", &member, 1));
     probe.client.call(&sync_request("classic-copiers", &member, 1, &[]), 5);

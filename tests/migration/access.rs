@@ -1,5 +1,6 @@
 //! SCRAM users, ACLs and quotas.
 
+use aws_lc_rs::pbkdf2;
 use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use kafka_protocol::messages::alter_user_scram_credentials_request::{
     ScramCredentialDeletion, ScramCredentialUpsertion,
@@ -7,7 +8,6 @@ use kafka_protocol::messages::alter_user_scram_credentials_request::{
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::*;
-use ring::pbkdf2;
 
 use crate::support::*;
 

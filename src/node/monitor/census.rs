@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aws_lc_rs::digest::{SHA256, digest};
 use crossbeam::queue::ArrayQueue;
 use foldhash::HashMap;
-use ring::digest::{SHA256, digest};
 
 use super::health::{Health, Standing};
 use crate::controller::OFFSETS_TOPIC;

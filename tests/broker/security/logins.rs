@@ -10,8 +10,8 @@ use super::*;
 
 fn salted(password: &str) -> [u8; 32] {
     let (mut salted, iterations) = ([0; 32], 4096.try_into().unwrap());
-    ring::pbkdf2::derive(
-        ring::pbkdf2::PBKDF2_HMAC_SHA256,
+    aws_lc_rs::pbkdf2::derive(
+        aws_lc_rs::pbkdf2::PBKDF2_HMAC_SHA256,
         iterations,
         b"salt",
         password.as_bytes(),

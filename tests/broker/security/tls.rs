@@ -43,7 +43,8 @@ impl Secure {
         let mut roots = RootCertStore::empty();
         roots.add(trusted.0.der().clone()).unwrap();
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange")]
-        let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder =
+            ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
         let config = match own.map(str::as_bytes) {
             None => builder.with_no_client_auth(),
