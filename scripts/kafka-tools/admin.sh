@@ -74,6 +74,23 @@ check_settings() {
         "$(tool ConfigCommand --describe --all --entity-type topics --entity-name plain)"
 }
 
+check_settings_without_effect() {
+    local topic=(--entity-type topics --entity-name plain)
+    tool ConfigCommand --alter "${topic[@]}" --add-config preallocate=true,local.retention.ms=1000 >/dev/null
+    expect_match "ConfigCommand shows that a setting has no effect" \
+        '^  preallocate=true .*DEFAULT_CONFIG:spool.no.effect=it does not apply' "$(tool ConfigCommand --describe "${topic[@]}")"
+    expect_match "and is refused one that would not protect" 'InvalidConfigurationException.*lacks tiered storage' \
+        "$(complaint ConfigCommand --alter "${topic[@]}" --add-config remote.storage.enable=true)"
+}
+
+check_group_settings() {
+    expect "ConfigCommand alters a group" "Completed updating config for group billing." \
+        "$(tool ConfigCommand --alter --entity-type groups --entity-name billing --add-config consumer.session.timeout.ms=50000)"
+    expect_match "and finds it among the groups" \
+        '^  consumer.session.timeout.ms=50000 .*\{DYNAMIC_GROUP_CONFIG:consumer.session.timeout.ms=50000, DEFAULT_CONFIG:group.consumer.session.timeout.ms=45000\}' \
+        "$(tool ConfigCommand --describe --entity-type groups)"
+}
+
 check_deletion() {
     tool TopicCommand --delete --topic orders
     expect "TopicCommand deletes a topic" plain "$(tool TopicCommand --list)"
@@ -85,5 +102,7 @@ start_broker auto.create.topics.enable=false
 check_topics
 check_offsets
 check_settings
+check_settings_without_effect
+check_group_settings
 check_deletion
 stop_broker

@@ -37,7 +37,9 @@ impl<'a> Rig<'a> {
     }
 
     pub fn create_topic(&mut self, load: &Load) -> Result<Topic> {
-        Topic::create(&mut self.client, self.target, load, self.machine)
+        let topic = Topic::create(&mut self.client, self.target, load, self.machine)?;
+        topic.no_effect.iter().for_each(|setting| self.bar.suspend(|| warn(&setting.to_string())));
+        Ok(topic)
     }
 
     /// Runs `load` in a topic of its own, which it then deletes whatever happened.

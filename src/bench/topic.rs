@@ -7,6 +7,7 @@ use super::broker::Target;
 use super::options::{Kind, Load, Machine};
 use super::{Result, retry};
 use crate::client::{self, Client, NewTopic, Resource};
+use crate::config::NoEffect;
 use crate::protocol::ErrorCode;
 
 /// Kafka's default `max.message.bytes`.
@@ -17,6 +18,7 @@ pub struct Topic {
     pub config: BTreeMap<String, String>,
     /// Its `spool.sync`, on a broker that has that setting.
     pub sync: Option<String>,
+    pub no_effect: Vec<NoEffect>,
 }
 
 impl Topic {
@@ -31,15 +33,17 @@ impl Topic {
         };
         // A wrong address should fail at once, and only then is it worth waiting for a controller.
         client.metadata(&[])?;
-        retry(target, Duration::from_secs_f64(machine.timeout), || match client.create_topic(&request) {
-            // With a random name, that can only be an earlier attempt whose reply was lost.
-            Err(client::Error::Refused { code: ErrorCode::TopicAlreadyExists, .. }) => Ok(()),
-            outcome => outcome,
+        let no_effect = retry(target, Duration::from_secs_f64(machine.timeout), || {
+            match client.create_topic(&request, false) {
+                // With a random name, that can only be an earlier attempt whose reply was lost.
+                Err(client::Error::Refused { code: ErrorCode::TopicAlreadyExists, .. }) => Ok(Vec::new()),
+                outcome => outcome,
+            }
         })?;
         // A user without the right to describe it gets no answer.
         let described = client.retry(|client| client.settings(&Resource::Topic(name.clone())));
         let sync = described.unwrap_or_default().into_iter().find(|setting| setting.name == "spool.sync");
-        Ok(Self { name, config, sync: sync.and_then(|setting| setting.value) })
+        Ok(Self { name, config, no_effect, sync: sync.and_then(|setting| setting.value) })
     }
 
     /// Returns a warning if the topic is still there.

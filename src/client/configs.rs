@@ -1,4 +1,4 @@
-//! Reading and changing the settings of topics and brokers.
+//! Reading and changing the settings of topics, brokers and groups.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,15 +7,19 @@ use kafka_protocol::ResponseError::UnknownTopicOrPartition;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
-use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::messages::{
+    BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
+};
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Client, Error, Need, Needing, Topic, check, text, unanswered};
-use crate::config::MinIsr;
+use crate::config::{MinIsr, NoEffect};
 use crate::metadata::Operation;
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
+/// Kafka's number for that type of resource.
+const GROUP: i8 = 32;
 
 #[derive(Clone)]
 pub enum Resource {
@@ -23,6 +27,7 @@ pub enum Resource {
     Broker(i32),
     /// What holds for each broker that has no value of its own.
     BrokerDefaults,
+    Group(String),
 }
 
 impl Resource {
@@ -31,6 +36,7 @@ impl Resource {
             Self::Topic(name) => (2, text(name)),
             Self::Broker(id) => (4, id.to_string().into()),
             Self::BrokerDefaults => (4, StrBytes::new()),
+            Self::Group(name) => (GROUP, text(name)),
         }
     }
 
@@ -38,6 +44,7 @@ impl Resource {
         match self {
             Self::Topic(name) => Need::Topic(operation, name),
             Self::Broker(_) | Self::BrokerDefaults => Need::Cluster(operation),
+            Self::Group(name) => Need::Group(operation, name),
         }
     }
 
@@ -59,9 +66,16 @@ impl Resource {
                 3 => "cluster",
                 4 => "static",
                 5 => "default",
+                8 => "group",
                 _ => "unknown",
             },
             is_own: config.config_source == self.own_source(),
+            no_effect: config.synonyms.last().filter(|last| last.name.as_str() == NoEffect::SYNONYM).map(
+                |last| NoEffect {
+                    name: config.name.to_string(),
+                    reason: last.value.as_deref().unwrap_or_default().to_owned(),
+                },
+            ),
         });
         let mut settings: Vec<Setting> = settings.collect();
         settings.sort_by(|a, b| a.name.cmp(&b.name));
@@ -74,6 +88,7 @@ impl Resource {
             Self::Topic(_) => 1,
             Self::Broker(_) => 2,
             Self::BrokerDefaults => 3,
+            Self::Group(_) => 8,
         }
     }
 }
@@ -84,6 +99,7 @@ impl fmt::Display for Resource {
             Self::Topic(name) => write!(f, "topic {name}"),
             Self::Broker(id) => write!(f, "broker {id}"),
             Self::BrokerDefaults => f.write_str("the defaults of brokers"),
+            Self::Group(name) => write!(f, "group {name}"),
         }
     }
 }
@@ -96,6 +112,8 @@ pub struct Setting {
     pub source: &'static str,
     /// Whether it was set on the resource itself.
     pub is_own: bool,
+    /// Present if it was given a value, and the broker says that this does nothing.
+    pub no_effect: Option<NoEffect>,
 }
 
 impl Setting {
@@ -112,7 +130,9 @@ impl Client {
     /// Every setting of `resource`, by name.
     pub fn settings(&mut self, resource: &Resource) -> Result<Vec<Setting>, Error> {
         let action = || format!("describe the settings of {resource}");
-        let request = DescribeConfigsRequest::default().with_resources(vec![resource.asked(None)]);
+        let request = DescribeConfigsRequest::default()
+            .with_resources(vec![resource.asked(None)])
+            .with_include_synonyms(true);
         let keeper = self.keeper_of(resource)?;
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
@@ -152,13 +172,13 @@ impl Client {
     }
 
     /// Makes all of `changes` or none. One without a value removes the resource's own.
-    /// A trial only checks them.
+    /// A trial only checks them. Returns the settings that the broker says have no effect.
     pub fn alter_settings(
         &mut self,
         resource: &Resource,
         changes: &[(String, Option<String>)],
         is_trial: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<NoEffect>, Error> {
         let action = || format!("change the settings of {resource}");
         let changes = changes.iter().map(|(name, value)| {
             AlterableConfig::default()
@@ -178,7 +198,17 @@ impl Client {
         let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[resource.need(Operation::AlterConfigs)])
+            .needing(&[resource.need(Operation::AlterConfigs)])?;
+        Ok(NoEffect::from_message(result.error_message.as_deref()))
+    }
+
+    /// The names of the groups that have settings of their own, whether they exist or not.
+    pub fn groups_with_settings(&mut self) -> Result<Vec<String>, Error> {
+        let reply =
+            self.call_controller(&ListConfigResourcesRequest::default().with_resource_types(vec![GROUP]))?;
+        check(reply.error_code, None, || "list the groups that have settings".to_owned())
+            .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;
+        Ok(reply.config_resources.iter().map(|resource| resource.resource_name.to_string()).collect())
     }
 
     /// Only a broker itself knows its settings.

@@ -42,7 +42,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub use acls::{AclFilter, Matching};
 pub use cluster::{Cluster, Quorum, QuorumMember};
-pub use configs::Resource;
+pub use configs::{Resource, Setting};
 pub use connection::{Connection, connect, secure};
 pub use error::Error;
 use error::{check, leaderless, unanswered};

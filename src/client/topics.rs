@@ -9,7 +9,7 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, Del
 use uuid::Uuid;
 
 use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
-use crate::config::MinIsr;
+use crate::config::{MinIsr, NoEffect};
 use crate::metadata::{Operation, id_text};
 
 /// A count of -1 asks for the broker's default.
@@ -145,7 +145,8 @@ impl Client {
         Ok(partitions.into_iter().map(|partition| partition.leader_address).collect())
     }
 
-    pub fn create_topic(&mut self, topic: &NewTopic) -> Result<(), Error> {
+    /// A trial only checks that it could. Returns the settings that the broker says have no effect.
+    pub fn create_topic(&mut self, topic: &NewTopic, is_trial: bool) -> Result<Vec<NoEffect>, Error> {
         let action = || format!("create topic {}", topic.name);
         let settings = topic.settings.iter().map(|(name, value)| {
             CreatableTopicConfig::default()
@@ -157,12 +158,15 @@ impl Client {
             .with_num_partitions(topic.partitions)
             .with_replication_factor(topic.replicas)
             .with_configs(settings.collect());
-        let request =
-            CreateTopicsRequest::default().with_topics(vec![creatable]).with_timeout_ms(self.timeout_ms());
+        let request = CreateTopicsRequest::default()
+            .with_topics(vec![creatable])
+            .with_validate_only(is_trial)
+            .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Topic(Operation::Create, &topic.name)])
+            .needing(&[Need::Topic(Operation::Create, &topic.name)])?;
+        Ok(NoEffect::from_message(result.error_message.as_deref()))
     }
 
     pub fn delete_topic(&mut self, topic: &str) -> Result<(), Error> {

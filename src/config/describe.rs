@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 
 use super::dynamic::changeable;
+use super::effect::NoEffect;
+use super::group_table::{GROUP_TABLE, GroupSetting};
 use super::settings::Settings;
 use super::table::{self, Scope, Setting, TABLE};
 use super::value::{Kind, Overrides, Value};
 
-/// Where a value comes from, by Kafka's numbers. The lower wins.
+/// Where a value comes from, by Kafka's numbers. A group's own wins, and otherwise the lower.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Topic = 1,
@@ -15,6 +17,7 @@ pub enum Source {
     Cluster = 3,
     Start = 4,
     Default = 5,
+    Group = 8,
 }
 
 /// A value that a setting has, or would have if those before it were removed.
@@ -37,6 +40,8 @@ pub struct Described {
     pub type_code: i8,
     pub documentation: Cow<'static, str>,
     pub synonyms: Vec<Synonym>,
+    /// Why it does nothing, if so.
+    no_effect: Option<&'static str>,
 }
 
 impl Described {
@@ -50,6 +55,13 @@ impl Described {
 
     pub fn is_default(&self) -> bool {
         self.source == Source::Default
+    }
+
+    /// The last synonym of a setting that was given a value and does nothing. Java's client fails on a source that it
+    /// does not know, so this has the lowest one.
+    pub fn no_effect_mark(&self) -> Option<Synonym> {
+        let reason = self.no_effect.filter(|_| !self.is_default())?;
+        Some(Synonym { name: NoEffect::SYNONYM.into(), value: reason.to_owned(), source: Source::Default })
     }
 
     fn new(name: Cow<'static, str>, setting: &Setting, synonyms: Vec<Synonym>) -> Self {
@@ -66,6 +78,7 @@ impl Described {
                 false => format!("No effect: {}.", setting.meaning).into(),
             },
             synonyms: if is_sensitive { Vec::new() } else { synonyms },
+            no_effect: (!setting.honoured).then_some(setting.meaning),
         }
     }
 }
@@ -73,7 +86,7 @@ impl Described {
 fn type_code(kind: Kind) -> i8 {
     match kind {
         Kind::Bool => 1,
-        Kind::Text | Kind::OneOf(_) | Kind::AnyCase(_) => 2,
+        Kind::Text | Kind::OneOf(_) | Kind::AnyCase(_) | Kind::OffsetReset => 2,
         Kind::Int { max, .. } if max <= i32::MAX.into() => 3,
         Kind::Int { .. } => 5,
         Kind::Ratio | Kind::Number => 6,
@@ -122,6 +135,32 @@ impl Settings {
         self.given.changed_names().filter_map(describe).collect()
     }
 
+    /// Every setting of a group that has these overrides. The group need not exist.
+    pub fn describe_group(&self, overrides: &Overrides) -> Vec<Described> {
+        let describe = |GroupSetting { setting, inherits, is_internal, .. }: &GroupSetting| {
+            let synonym = |name: &'static str, value: &Value, source| Synonym {
+                name: name.into(),
+                value: value.to_string(),
+                source,
+            };
+            let own = overrides.get(setting.name).and_then(|text| setting.kind.parse(text).ok());
+            let mut synonyms = Vec::from_iter(own.map(|value| synonym(setting.name, &value, Source::Group)));
+            if let Some(name) = *inherits {
+                synonyms.extend(self.given.layers(name).map(|(value, source)| synonym(name, value, source)));
+            }
+            if *is_internal && synonyms.is_empty() {
+                return None;
+            }
+            synonyms.push(synonym(
+                inherits.unwrap_or(setting.name),
+                &setting.default_value()?,
+                Source::Default,
+            ));
+            Some(Described::new(setting.name.into(), setting, synonyms))
+        };
+        GROUP_TABLE.iter().filter_map(describe).collect()
+    }
+
     fn describe_changed(&self, name: &str, is_wanted: impl Fn(Source) -> bool) -> Option<Described> {
         let synonym = |(value, source): (&Value, Source)| {
             is_wanted(source).then(|| Synonym {
@@ -131,7 +170,7 @@ impl Settings {
             })
         };
         let synonyms: Vec<_> = self.given.layers(name).filter_map(synonym).collect();
-        let setting = changeable(name).filter(|_| !synonyms.is_empty())?;
+        let setting = self.changeable_here(name).filter(|_| !synonyms.is_empty())?;
         Some(Described::new(name.to_owned().into(), &setting, synonyms))
     }
 
@@ -156,6 +195,15 @@ impl Settings {
         }
         synonyms
     }
+}
+
+/// The settings that have no default, and that a topic has only if they were set on it.
+pub fn describe_internal_of_topic(overrides: &Overrides) -> Vec<Described> {
+    let settings = overrides.keys().filter_map(|name| table::for_topic(name));
+    let describe = |setting: &Setting| {
+        describe_topic(&Described::new(setting.name.into(), setting, Vec::new()), overrides)
+    };
+    settings.filter(|setting| setting.default.is_none()).map(describe).collect()
 }
 
 /// One setting of a topic, from that setting in [`Settings::describe_topic_defaults`].

@@ -1,6 +1,8 @@
 //! The broker settings that may change while it runs, and the settings in force once they have.
 
+use super::effect::NoEffect;
 use super::given::Layer;
+use super::level::Level;
 use super::message::{Origin, closest, quoted_name};
 use super::settings::Settings;
 use super::table::{self, Scope, Setting, TABLE, int, long};
@@ -27,9 +29,18 @@ const CHANGEABLE: &[(Kind, &str)] = &[
     (Kind::Number, "log.cleaner.io.max.bytes.per.second"),
     (Kind::Bool, "transaction.partition.verification.enable follower.fetch.last.tiered.offset.enable \
                   errors.deadletterqueue.auto.create.topics.enable"),
+    (Kind::Bool, OFFLOAD),
     (Kind::List, "config.providers cordoned.log.dirs metric.reporters"),
     (Kind::Text, "max.connections.per.ip.overrides errors.deadletterqueue.topic.name.prefix"),
 ];
+
+/// Release 0.1.0 refuses these, and with one of them stored it refuses every other change too.
+const OFFLOAD: &str = "group.consumer.assignor.offload.enable group.share.assignor.offload.enable group.streams.assignor.offload.enable";
+
+/// The lowest at which a change to the setting may be stored.
+pub fn level_of_broker_setting(name: &str) -> Level {
+    if OFFLOAD.split(' ').any(|listed| listed == name) { Level::GROUP_SETTINGS } else { Level::FIRST }
+}
 
 /// What may follow `listener.name.<name>.`. The rest of what Kafka takes there is TLS and SASL, which is fixed.
 const FOR_A_LISTENER: [&str; 3] = ["max.connections", "max.connection.creation.rate", "num.network.threads"];
@@ -55,9 +66,9 @@ pub(super) fn changeable(name: &str) -> Option<Setting> {
     Some(Setting { name: plain, scope: Scope::Broker, kind, default: None, meaning, honoured: false })
 }
 
-/// Checks the changed settings of a broker or of the cluster. Gives a note for each that has no effect
+/// Checks the changed settings of a broker or of the cluster. Gives those that have no effect
 /// here, or the message for the refusal, which never repeats a secret.
-pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, String> {
+pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<NoEffect>, String> {
     if overrides.len() > MAX_CHANGED {
         return Err(format!("at most {MAX_CHANGED} settings of a broker may be changed"));
     }
@@ -66,7 +77,7 @@ pub fn check_broker_overrides(overrides: &Overrides) -> Result<Vec<String>, Stri
         let (setting, value) = check_override(name, text)?;
         is_closed |= name == connections::PER_IP && value.int::<i64>() == 0;
         has_exceptions |= name == connections::OVERRIDES && !connections::parse_overrides(text)?.is_empty();
-        notes.extend(setting.note(name));
+        notes.extend(setting.no_effect(name));
     }
     if is_closed && !has_exceptions { Err(connections::NOBODY.into()) } else { Ok(notes) }
 }
@@ -117,6 +128,17 @@ fn layer(overrides: &Overrides) -> Layer {
 }
 
 impl Settings {
+    /// As [`changeable`], where a setting for a listener that this broker lacks has no effect.
+    pub(super) fn changeable_here(&self, name: &str) -> Option<Setting> {
+        let setting = changeable(name)?;
+        let mut own = self.listeners.iter().map(|listener| security::prefixed(&listener.name, setting.name));
+        if setting.honoured && name != setting.name && !own.any(|known| known == name) {
+            let meaning = "the broker has no listener of that name for clients";
+            return Some(Setting { honoured: false, meaning, ..setting });
+        }
+        Some(setting)
+    }
+
     /// What the broker was told at start, under the cluster's defaults, under its own changed settings.
     pub fn with_overrides(&self, cluster: &Overrides, own: &Overrides) -> Self {
         self.with_overrides_or_reasons(cluster, own).0
@@ -125,7 +147,7 @@ impl Settings {
     /// The same, with the reason for each change that is left out. The controller checks each layer by
     /// itself, so a change can still conflict with another layer. The rest must hold all the same: falling
     /// back to a shorter retention would delete records.
-    pub fn with_overrides_or_reasons(&self, cluster: &Overrides, own: &Overrides) -> (Self, Vec<String>) {
+    pub fn with_overrides_or_reasons(&self, cluster: &Overrides, own: &Overrides) -> (Self, Vec<NoEffect>) {
         let build =
             |[cluster, own]: [Layer; 2]| Self::build(self.given.with_changes(cluster, own), &mut Vec::new());
         let wanted = [layer(cluster), layer(own)];
@@ -140,7 +162,7 @@ impl Settings {
                 tried[depth].insert(name.clone(), value);
                 match build(tried.clone()) {
                     Ok(built) => (settings, kept) = (built, tried),
-                    Err(error) => reasons.push(format!("the change of {name} is not in force: {error}")),
+                    Err(error) => reasons.push(NoEffect { name, reason: error.to_string() }),
                 }
             }
         }
@@ -187,7 +209,7 @@ mod tests {
         let limits = changed.connection_limits;
         assert_eq!((limits.in_all, limits.per_address, limits.per_host), (7, 0, vec![("a".into(), 1)]));
         assert_eq!(reasons.len(), 1);
-        assert!(reasons[0].starts_with("the change of max.connections.per.ip.overrides is not in force"));
+        assert_eq!(reasons[0].name, connections::OVERRIDES);
     }
 
     #[test]

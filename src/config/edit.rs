@@ -1,8 +1,9 @@
-//! Edits to the settings of a topic or a broker, as IncrementalAlterConfigs gives them.
+//! Edits to the settings of a topic, a broker or a group, as IncrementalAlterConfigs gives them.
 
 use indexmap::IndexSet;
 
 use super::dynamic::changeable;
+use super::group_table;
 use super::message::quoted_name;
 use super::table::{self, Setting};
 use super::value::{Kind, Overrides, list_items};
@@ -29,6 +30,11 @@ impl Edit {
     /// Like [`Self::apply_to_topic`].
     pub fn apply_to_broker(self, name: String, overrides: &mut Overrides) -> Result<(), String> {
         self.apply(changeable(&name).or(table::for_broker(&name).copied()), name, overrides)
+    }
+
+    /// Like [`Self::apply_to_topic`].
+    pub fn apply_to_group(self, name: String, overrides: &mut Overrides) -> Result<(), String> {
+        self.apply(group_table::find(&name).map(|row| row.setting), name, overrides)
     }
 
     fn apply(self, setting: Option<Setting>, name: String, overrides: &mut Overrides) -> Result<(), String> {

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::given::Given;
+use super::group_overrides::{Bounds, read_bounds};
 use super::message::ConfigError;
 
 /// `docs/settings.md` gives the meanings.
@@ -12,10 +13,9 @@ pub struct GroupSettings {
     /// What a classic member may ask for.
     pub session_timeouts_ms: RangeInclusive<i32>,
     pub max_size: usize,
-    pub consumer_session_timeout_ms: i32,
-    pub consumer_heartbeat_interval_ms: i32,
     pub consumer_max_size: usize,
-    pub assignment_interval_ms: i64,
+    /// For [`Self::timing`].
+    pub(super) bounds: Bounds,
     /// At least one. The first is the default.
     pub assignors: Vec<String>,
     pub may_upgrade: bool,
@@ -32,8 +32,7 @@ impl GroupSettings {
     pub(super) fn build(given: &Given) -> Result<Self, ConfigError> {
         let (least, most) =
             given.ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms", 0)?;
-        let (interval, session) =
-            given.ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
+        given.ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
         if let Some((_, origin)) =
             given.get("group.consumer.assignors").filter(|(value, _)| value.list().is_empty())
         {
@@ -47,10 +46,8 @@ impl GroupSettings {
             initial_rebalance_delay_ms: given.value("group.initial.rebalance.delay.ms").int(),
             session_timeouts_ms: least..=most,
             max_size: given.value("group.max.size").int(),
-            consumer_session_timeout_ms: session,
-            consumer_heartbeat_interval_ms: interval,
             consumer_max_size: given.value("group.consumer.max.size").int(),
-            assignment_interval_ms: given.value("group.consumer.assignment.interval.ms").int(),
+            bounds: read_bounds(given)?,
             assignors: assignors.list().iter().map(|name| assignor_name(name).to_owned()).collect(),
             may_upgrade: matches!(policy.text(), "bidirectional" | "upgrade"),
             may_downgrade: matches!(policy.text(), "bidirectional" | "downgrade"),

@@ -101,11 +101,6 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "group.share.* group.streams.* share.* errors.deadletterqueue.*",
     },
     Family {
-        reason: "spool lacks settings for single groups, which it bounds",
-        names: "group.consumer.min.* group.consumer.max.session.timeout.ms \
-                group.consumer.max.heartbeat.interval.ms group.consumer.max.assignment.interval.ms",
-    },
-    Family {
         reason: "it does not apply, since a group's own core coordinates it, in both protocols and without delay",
         names: "group.coordinator.* group.consumer.assignor.offload.enable \
                 group.consumer.regex.refresh.interval.ms offsets.commit.* offsets.load.buffer.size \

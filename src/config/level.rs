@@ -14,6 +14,8 @@ impl Level {
     pub const FIRST: Self = Self(1);
     /// Replicas prove their logs and repair each other, losses are recorded, and a founding has an id.
     pub const VERIFIED_LOGS: Self = Self(2);
+    /// Single groups have settings.
+    pub const GROUP_SETTINGS: Self = Self(2);
     /// The highest that this release supports.
     pub const LATEST: Self = Self::VERIFIED_LOGS;
 }

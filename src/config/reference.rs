@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::group_table::{GROUP_TABLE, GroupSetting};
 use super::ignored::FAMILIES;
 use super::table::{Scope, Setting, TABLE};
 
@@ -41,6 +42,10 @@ fn tables() -> String {
     let topic = |honoured: bool| {
         TABLE.iter().filter(move |setting| setting.scope != Scope::Broker && setting.honoured == honoured)
     };
+    let group = |honoured: bool| GROUP_TABLE.iter().filter(move |row| row.setting.honoured == honoured);
+    let group_row = |row: &GroupSetting| {
+        [&[code(Some(row.setting.name)), code(row.inherits)][..], &details(&row.setting)].concat()
+    };
     let families = FAMILIES.iter().map(|family| {
         let names: Vec<_> = family.patterns().map(|name| code(Some(name))).collect();
         vec![names.join(", "), family.reason.to_owned()]
@@ -54,6 +59,10 @@ fn tables() -> String {
     section(&mut page, "Topic settings", &columns, topic(true).map(topic_row));
     let columns = ["On a topic", "On the broker", "Values", "Default", "Why"];
     section(&mut page, "Topic settings that have no effect", &columns, topic(false).map(topic_row));
+    let columns = ["On a group", "On the broker", "Values", "Default", "Meaning"];
+    section(&mut page, "Group settings", &columns, group(true).map(group_row));
+    let columns = ["On a group", "On the broker", "Values", "Default", "Why"];
+    section(&mut page, "Group settings that have no effect", &columns, group(false).map(group_row));
     section(&mut page, "Broker settings that are ignored", &["Settings", "Why"], families);
     page
 }

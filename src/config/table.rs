@@ -1,6 +1,7 @@
 //! The one table of settings. Names, types, defaults and ranges are Kafka's, except where
 //! `docs/settings.md` says otherwise.
 
+use super::effect::NoEffect;
 use super::value::Kind::{self, AnyCase, AnyOf, Bool, List, Number, OneOf, Password, Ratio, Replicas, Text};
 use super::value::Value;
 
@@ -27,18 +28,20 @@ pub(super) enum Scope {
     /// The broker's default for the topic setting of this name.
     Inherited(&'static str),
     Topic,
+    /// In the table of groups only.
+    Group,
 }
 
 impl Setting {
     pub(super) fn broker_name(&self) -> Option<&'static str> {
-        (self.scope != Scope::Topic).then_some(self.name)
+        (!matches!(self.scope, Scope::Topic | Scope::Group)).then_some(self.name)
     }
 
     pub(super) fn topic_name(&self) -> Option<&'static str> {
         match self.scope {
             Scope::Inherited(name) => Some(name),
             Scope::Topic => Some(self.name),
-            Scope::Broker | Scope::Fallback { .. } => None,
+            Scope::Broker | Scope::Fallback { .. } | Scope::Group => None,
         }
     }
 
@@ -46,9 +49,9 @@ impl Setting {
         self.default.map(|text| self.kind.parse(text).expect("a default is valid"))
     }
 
-    /// What to log when a client sets `name`, if that does nothing.
-    pub(super) fn note(&self, name: &str) -> Option<String> {
-        (!self.honoured).then(|| format!("{name} has no effect: {}", self.meaning))
+    /// What to tell a client that sets it as `name`, if that does nothing.
+    pub(super) fn no_effect(&self, name: &str) -> Option<NoEffect> {
+        (!self.honoured).then(|| NoEffect { name: name.to_owned(), reason: self.meaning.to_owned() })
     }
 }
 
@@ -237,6 +240,13 @@ pub(super) static TABLE: &[Setting] = &[
     broker("group.consumer.heartbeat.interval.ms", int(1), "5000", "How often such a member is told to send a heartbeat."),
     broker("group.consumer.assignment.interval.ms", int(0), "1000",
         "The least time between two runs of a group's assignor. Changes meanwhile wait for a later heartbeat."),
+    broker("group.consumer.min.session.timeout.ms", int(1), "45000",
+        "The least `consumer.session.timeout.ms` that [a single group](groups.md#settings-of-one-group) may have."),
+    broker("group.consumer.max.session.timeout.ms", int(1), "60000", "The most `consumer.session.timeout.ms` of a group."),
+    broker("group.consumer.min.heartbeat.interval.ms", int(1), "5000", "The least `consumer.heartbeat.interval.ms` of a group."),
+    broker("group.consumer.max.heartbeat.interval.ms", int(1), "15000", "The most `consumer.heartbeat.interval.ms` of a group."),
+    broker("group.consumer.min.assignment.interval.ms", int(0), "0", "The least `consumer.assignment.interval.ms` of a group."),
+    broker("group.consumer.max.assignment.interval.ms", int(0), "15000", "The most `consumer.assignment.interval.ms` of a group."),
     broker("group.consumer.assignors", AnyOf(&["uniform", "range",
         "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
         "org.apache.kafka.coordinator.group.assignor.RangeAssignor"]), "uniform,range",

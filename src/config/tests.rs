@@ -278,7 +278,7 @@ fn topic_overrides_are_checked() {
     assert_eq!(check("segment.bytes", "1024"), Ok(vec![]));
     assert_eq!(check("compression.type", "producer"), Ok(vec![]));
     for (name, value) in [("compression.lz4.level", "3"), ("preallocate", "true")] {
-        assert!(check(name, value).unwrap()[0].starts_with(name));
+        assert_eq!(check(name, value).unwrap()[0].name, name);
     }
     assert!(check("segment.bytes", "1023").unwrap_err().contains("from 1024"));
     assert!(check("min.cleanable.dirty.ratio", "NaN").is_err());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::describe::Source;
+use super::effect::NoEffect;
 use super::given::Given;
 use super::message::{closest, quoted_name};
 use super::settings::Settings;
@@ -110,7 +111,7 @@ impl TopicDefaults {
 
     /// Overrides were checked when they were stored. One that another release stored and this one cannot
     /// read leaves the default in force, which beats a broker that cannot start.
-    fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, Source) {
+    pub(super) fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, Source) {
         let (setting, default, source) = &self.0[name];
         match overrides.get(name).and_then(|text| setting.kind.parse(text).ok()) {
             Some(value) => (value, Source::Topic),
@@ -172,14 +173,13 @@ impl Settings {
     }
 }
 
-/// Checks a topic's settings. Gives a note for each that has no effect here, or the message for
-/// `INVALID_CONFIG`.
-pub fn check_topic_overrides(overrides: &TopicOverrides) -> Result<Vec<String>, String> {
+/// Checks a topic's settings. Gives those that have no effect here, or the message for `INVALID_CONFIG`.
+pub fn check_topic_overrides(overrides: &TopicOverrides) -> Result<Vec<NoEffect>, String> {
     let mut notes = Vec::new();
     for (name, text) in overrides {
         let setting = table::for_topic(name).ok_or_else(|| unknown(name))?;
         setting.kind.parse(text).map_err(|problem| format!("{name} {problem}"))?;
-        notes.extend(setting.note(name));
+        notes.extend(setting.no_effect(name));
     }
     let lag = |name| overrides.get(name).and_then(|text| text.trim().parse::<i64>().ok());
     if lag("min.compaction.lag.ms").zip(lag("max.compaction.lag.ms")).is_some_and(|(min, max)| min > max) {

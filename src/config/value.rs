@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use indexmap::IndexSet;
+use regex::bytes::Regex;
 
 use super::message::quoted;
 use super::secret::Secret;
 
-/// The settings given for one topic or broker while the cluster runs, by name.
+/// The settings given for one topic, broker or group while the cluster runs, by name.
 pub type Overrides = BTreeMap<String, String>;
 
 /// A setting's type and range.
@@ -34,6 +36,8 @@ pub(super) enum Kind {
     AnyOf(&'static [&'static str]),
     /// `*`, or a list of `partition:broker`.
     Replicas,
+    /// `earliest`, `latest`, or `by_duration:` and a duration of ISO 8601 in days or less.
+    OffsetReset,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -82,8 +86,20 @@ impl Kind {
                 let pair = |item: &str| item.split_once(':').is_some_and(|(a, b)| number(a) && number(b));
                 (text == "*" || items().all(pair)).then(list)
             }
+            Self::OffsetReset => {
+                let is_valid = matches!(text, "earliest" | "latest")
+                    || text.strip_prefix("by_duration:").is_some_and(is_duration);
+                is_valid.then(|| Value::Text(text.to_owned()))
+            }
         }
     }
+}
+
+fn is_duration(text: &str) -> bool {
+    static DURATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?i-u)^P(\d+D)?(T(\d+H)?(\d+M)?(\d+([.,]\d{0,9})?S)?)?$").expect("the pattern is valid")
+    });
+    DURATION.is_match(text.as_bytes()) && !text.ends_with(['P', 'p', 'T', 't'])
 }
 
 pub(super) fn list_items(text: &str) -> impl Iterator<Item = &str> {
@@ -105,6 +121,7 @@ impl fmt::Display for Kind {
             Self::OneOf(choices) | Self::AnyCase(choices) => write!(f, "one of {}", choices.join(", ")),
             Self::AnyOf(choices) => write!(f, "a list of {}", choices.join(", ")),
             Self::Replicas => f.write_str("* or a list of partition:broker"),
+            Self::OffsetReset => f.write_str("earliest, latest, or a duration as in by_duration:PT1H"),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `spool configs`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use serde_json::{Value, json};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::flags::{self, Brokers};
 use super::output::{self, cell};
 use super::{Result, quotas, usage};
-use crate::client::{Client, QuotaFilter, Resource};
+use crate::client::{Client, QuotaFilter, Resource, Setting};
 use crate::metadata::{Party, QuotaEntity};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -23,6 +23,8 @@ enum EntityType {
     Topics,
     #[value(alias = "broker")]
     Brokers,
+    #[value(alias = "group")]
+    Groups,
     #[value(alias = "user")]
     Users,
     #[value(alias = "client")]
@@ -34,7 +36,7 @@ enum EntityType {
 pub struct Options {
     /// What to do; the same as the flag of that name
     action: Option<Action>,
-    /// Show the settings that were made on a topic, a broker, a user or a client, or on each
+    /// Show the settings that were made on a topic, a broker, a group, a user or a client, or on each
     #[arg(long)]
     describe: bool,
     /// Change settings, all or none
@@ -54,6 +56,9 @@ pub struct Options {
     /// Short for --entity-type brokers --entity-default
     #[arg(long, group = "short")]
     broker_defaults: bool,
+    /// Short for --entity-type groups --entity-name GROUP
+    #[arg(long, group = "short", value_parser = flags::name)]
+    group: Option<String>,
     /// Short for --entity-type users --entity-name USER
     #[arg(long, group = "short", value_parser = flags::name)]
     user: Option<String>,
@@ -72,6 +77,9 @@ pub struct Options {
     /// Settings to return to their defaults
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
     delete_config: Vec<String>,
+    /// Have the broker check a change to a topic, a broker or a group, and do not make it
+    #[arg(long)]
+    dry_run: bool,
     /// Show inherited settings and defaults too
     #[arg(long)]
     all: bool,
@@ -91,7 +99,7 @@ impl Args for EntityNames {
         let name = flag("entity-name").value_name("NAME").value_parser(flags::name);
         let default = flag("entity-default").num_args(0).default_missing_value("");
         command
-            .arg(name.help("The name of a topic, a user or a client, or the id of a broker"))
+            .arg(name.help("The name of a topic, a group, a user or a client, or the id of a broker"))
             .arg(default.help("The defaults of all brokers, users or clients"))
     }
 
@@ -117,6 +125,7 @@ enum Scope {
     One(Resource),
     EveryTopic,
     EveryBroker,
+    EveryGroup,
     Clients(QuotaFilter),
 }
 
@@ -131,6 +140,7 @@ impl Options {
         let short = [
             (EntityType::Topics, self.topic.clone(), false),
             (EntityType::Brokers, self.broker.map(|id| id.to_string()), self.broker_defaults),
+            (EntityType::Groups, self.group.clone(), false),
             (EntityType::Users, self.user.clone(), self.user_defaults),
             (EntityType::Clients, self.client.clone(), self.client_defaults),
         ];
@@ -142,12 +152,14 @@ impl Options {
     }
 
     fn scope(&self) -> Result<Scope> {
-        use EntityType::{Brokers, Clients, Topics, Users};
+        use EntityType::{Brokers, Clients, Groups, Topics, Users};
         let clients = |user: &Option<Party>, client_id: &Option<Party>| {
             Scope::Clients(QuotaFilter { user: user.clone(), client_id: client_id.clone() })
         };
         Ok(match &self.entities()?[..] {
-            [] => usage!("say whose settings, with --topic, --broker, --user, --client or --entity-type"),
+            [] => usage!(
+                "say whose settings, with --topic, --broker, --group, --user, --client or --entity-type"
+            ),
             [(Topics, None)] => Scope::EveryTopic,
             [(Topics, Some(Party::Named(name)))] => Scope::One(Resource::Topic(name.clone())),
             [(Topics, Some(_))] => {
@@ -159,10 +171,15 @@ impl Options {
                 Err(_) => usage!("a broker's --entity-name is its numeric id, not {name}"),
             },
             [(Brokers, Some(_))] => Scope::One(Resource::BrokerDefaults),
+            [(Groups, None)] => Scope::EveryGroup,
+            [(Groups, Some(Party::Named(name)))] => Scope::One(Resource::Group(name.clone())),
+            [(Groups, Some(_))] => {
+                usage!("groups take their defaults from the brokers; use --broker-defaults")
+            }
             [(Users, user)] => clients(user, &Some(Party::Unnamed)),
             [(Clients, client)] => clients(&Some(Party::Unnamed), client),
             [(Users, user), (Clients, client)] | [(Clients, client), (Users, user)] => clients(user, client),
-            _ => usage!("name one topic or broker, or a user, a client, or a user and a client"),
+            _ => usage!("name one topic, broker or group, or a user, a client, or a user and a client"),
         })
     }
 
@@ -195,17 +212,21 @@ pub fn run(options: &Options) -> Result {
         &[
             ("--add-config", !options.add_config.is_empty(), &[Action::Alter]),
             ("--delete-config", !options.delete_config.is_empty(), &[Action::Alter]),
+            ("--dry-run", options.dry_run, &[Action::Alter]),
             ("--all", options.all, &[Action::Describe]),
         ],
     )?;
     let client = &mut options.brokers.client()?;
     let resources = match (action, options.scope()?) {
         (Action::Alter, Scope::One(resource)) => return alter(client, options, &resource),
+        (Action::Alter, _) if options.dry_run => {
+            usage!("--dry-run goes only with one topic, broker or group")
+        }
         (Action::Alter, Scope::Clients(QuotaFilter { user: Some(user), client_id: Some(client_id) })) => {
             return quotas::alter(client, &QuotaEntity { user, client_id }, options.changes()?, options.json);
         }
         (Action::Alter, _) => usage!("--alter needs --entity-name or --entity-default"),
-        (_, Scope::Clients(_)) if options.all => usage!("--all goes only with topics and brokers"),
+        (_, Scope::Clients(_)) if options.all => usage!("--all goes only with topics, brokers and groups"),
         (_, Scope::Clients(filter)) => return quotas::describe(client, &filter, options.json),
         (_, Scope::One(resource)) => vec![require(client, &resource).map(|()| resource)?],
         (_, Scope::EveryTopic) => {
@@ -214,6 +235,12 @@ pub fn run(options: &Options) -> Result {
         (_, Scope::EveryBroker) => {
             let brokers = client.retry(Client::broker_ids)?.into_iter().map(Resource::Broker);
             brokers.chain([Resource::BrokerDefaults]).collect()
+        }
+        (_, Scope::EveryGroup) => {
+            let mut names = BTreeSet::from_iter(client.retry(Client::groups_with_settings)?);
+            names.extend(client.retry(Client::groups)?.into_iter().map(|group| group.id));
+            // The empty name can have offsets, and no settings.
+            names.into_iter().filter(|name| !name.is_empty()).map(Resource::Group).collect()
         }
     };
     describe(client, options, &resources)
@@ -234,6 +261,7 @@ fn entity(resource: &Resource) -> (&'static str, Option<String>) {
         Resource::Topic(name) => ("topics", Some(name.clone())),
         Resource::Broker(id) => ("brokers", Some(id.to_string())),
         Resource::BrokerDefaults => ("brokers", None),
+        Resource::Group(name) => ("groups", Some(name.clone())),
     }
 }
 
@@ -243,11 +271,12 @@ fn describe(client: &mut Client, options: &Options, resources: &[Resource]) -> R
         let mut settings = client.retry(|client| client.settings(resource))?;
         settings.retain(|setting| options.all || setting.is_own);
         let (kind, name) = entity(resource);
-        let configs: Vec<Value> =
-            settings.iter().map(|s| json!({"name": s.name, "value": s.value, "source": s.source})).collect();
+        let configs: Vec<Value> = settings.iter().map(as_json).collect();
         entries.push(json!({"entity_type": kind, "entity_name": name, "configs": configs}));
         let name = name.unwrap_or_else(|| "<default>".to_owned());
-        rows.extend(settings.into_iter().map(|s| [name.clone(), s.name, s.source.to_owned(), cell(s.value)]));
+        rows.extend(
+            settings.iter().map(|s| [name.clone(), s.name.clone(), s.source.to_owned(), marked_value(s)]),
+        );
     }
     if options.json {
         return output::print_json(&entries);
@@ -255,13 +284,31 @@ fn describe(client: &mut Client, options: &Options, resources: &[Resource]) -> R
     output::print(output::table(["ENTITY", "NAME", "SOURCE", "VALUE"], rows))
 }
 
+fn as_json(setting: &Setting) -> Value {
+    let mut entry = json!({"name": setting.name, "value": setting.value, "source": setting.source});
+    if let Some(no_effect) = &setting.no_effect {
+        entry["no_effect"] = json!(no_effect.reason);
+    }
+    entry
+}
+
+fn marked_value(setting: &Setting) -> String {
+    let value = cell(setting.value.as_ref());
+    match &setting.no_effect {
+        Some(no_effect) if value.is_empty() => format!("- (no effect: {})", no_effect.reason),
+        Some(no_effect) => format!("{value} (no effect: {})", no_effect.reason),
+        None => value,
+    }
+}
+
 fn alter(client: &mut Client, options: &Options, resource: &Resource) -> Result {
     let changes = options.changes()?;
     require(client, resource)?;
-    client.retry(|client| client.alter_settings(resource, &changes, false))?;
+    let no_effect = client.retry(|client| client.alter_settings(resource, &changes, options.dry_run))?;
     let (kind, name) = entity(resource);
-    let entry = json!({"entity_type": kind, "entity_name": name, "changed": true});
-    output::confirm(options.json, &format!("Completed updating config for {resource}."), &entry)
+    let entry = json!({"entity_type": kind, "entity_name": name, "changed": !options.dry_run});
+    let verb = if options.dry_run { "Would update" } else { "Completed updating" };
+    output::confirm_settings(options.json, &format!("{verb} config for {resource}."), entry, &no_effect)
 }
 
 /// Splits at the commas outside brackets.

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{Error, Result};
+use super::{Error, Result, warn};
+use crate::config::NoEffect;
 
 pub fn failed_write(error: io::Error) -> Error {
     match error.kind() {
@@ -33,6 +34,20 @@ pub fn print_json(value: &impl Serialize) -> Result {
 /// Reports a change that was made, as a sentence or as `value`.
 pub fn confirm(json: bool, sentence: &str, value: &impl Serialize) -> Result {
     if json { print_json(value) } else { print(printable(sentence) + "\n") }
+}
+
+/// The same for a change of settings, of which some may have no effect.
+pub fn confirm_settings(
+    json: bool,
+    sentence: &str,
+    mut value: serde_json::Value,
+    no_effect: &[NoEffect],
+) -> Result {
+    no_effect.iter().for_each(|setting| warn(&setting.to_string()));
+    if !no_effect.is_empty() {
+        value["no_effect"] = serde_json::json!(no_effect);
+    }
+    confirm(json, sentence, &value)
 }
 
 /// Spells out control characters, and those that turn the direction of text.

@@ -10,6 +10,7 @@ use super::flags::{self, Brokers};
 use super::output::{self, cell, joined, printable};
 use super::{Result, fail, usage, warn};
 use crate::client::{self, Client, Health, Isolation, LogEnd, Moves, NewTopic, Resource, Topic};
+use crate::config::NoEffect;
 use crate::protocol::ErrorCode;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -55,6 +56,9 @@ pub struct Options {
     /// A setting of the topic; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = flags::key_value)]
     config: Vec<(String, String)>,
+    /// Have the broker check the new topic or the change, and do not make it
+    #[arg(long)]
+    dry_run: bool,
     /// Succeed if the topic is there already
     #[arg(long)]
     if_not_exists: bool,
@@ -99,6 +103,7 @@ pub fn run(options: &Options) -> Result {
             ("--partitions", options.partitions.is_some(), &[Create, Alter]),
             ("--replication-factor", options.replication_factor.is_some(), &[Create]),
             ("--config", !options.config.is_empty(), &[Create, Alter]),
+            ("--dry-run", options.dry_run, &[Create, Alter]),
             ("--if-not-exists", options.if_not_exists, &[Create]),
             ("--if-exists", options.if_exists, &[Describe, Alter, Delete]),
             ("--exclude-internal", options.exclude_internal, &[List, Describe]),
@@ -142,8 +147,9 @@ fn select(client: &mut Client, options: &Options, name: Option<&str>) -> Result<
     Ok(topics)
 }
 
-fn changed(options: &Options, verb: &str, name: &str) -> Result {
-    output::confirm(options.json, &format!("{verb} topic {name}."), &json!({"topic": name, "changed": true}))
+fn changed(options: &Options, verb: &str, name: &str, no_effect: &[NoEffect]) -> Result {
+    let entry = json!({"topic": name, "changed": !options.dry_run});
+    output::confirm_settings(options.json, &format!("{verb} topic {name}."), entry, no_effect)
 }
 
 fn unchanged(options: &Options, name: &str) -> Result {
@@ -172,17 +178,29 @@ fn create(client: &mut Client, options: &Options, name: &str) -> Result {
     };
     let is_new = matches!(client.retry(|client| client.topic(name)), Err(client::Error::Absent(_)));
     let is_ours = |code| is_new && code == ErrorCode::TopicAlreadyExists;
-    match retry_change(client, is_ours, |client| client.create_topic(&topic)) {
+    // The reply to the change itself may be lost, so a trial finds out which settings have no effect.
+    let mut outcome = Ok(Vec::new());
+    if options.dry_run || !topic.settings.is_empty() {
+        outcome = client.retry(|client| client.create_topic(&topic, true));
+    }
+    if outcome.is_ok() && !options.dry_run {
+        outcome =
+            retry_change(client, is_ours, |client| client.create_topic(&topic, false).map(drop)).and(outcome);
+    }
+    let no_effect = match outcome {
         Err(error) if options.if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
             return unchanged(options, name);
         }
         outcome => outcome?,
+    };
+    if options.dry_run {
+        return changed(options, "Would create", name, &no_effect);
     }
     // Brokers learn of a topic a moment after the controller, and the next command should find it.
     if let Err(error) = client.retry(|client| client.offsets(name, LogEnd::Latest)) {
         warn(&format!("the topic is not served yet: {error}"));
     }
-    changed(options, "Created", name)
+    changed(options, "Created", name, &no_effect)
 }
 
 fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
@@ -190,22 +208,23 @@ fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
     let changes: Vec<_> =
         options.config.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
     // Partitions cannot be taken away again, so both changes are checked before either is made.
-    for is_trial in [true, false] {
+    let mut no_effect = Vec::new();
+    for &is_trial in if options.dry_run { &[true][..] } else { &[true, false] } {
         if !changes.is_empty() {
-            client.retry(|client| client.alter_settings(&resource, &changes, is_trial))?;
+            no_effect = client.retry(|client| client.alter_settings(&resource, &changes, is_trial))?;
         }
         if let Some(count) = options.partitions {
             let is_ours = |code| !is_trial && code == ErrorCode::InvalidPartitions;
             retry_change(client, is_ours, |client| client.grow_topic(name, count, is_trial))?;
         }
     }
-    changed(options, "Altered", name)
+    changed(options, if options.dry_run { "Would alter" } else { "Altered" }, name, &no_effect)
 }
 
 fn delete(client: &mut Client, options: &Options, name: &str) -> Result {
     let is_gone = |code| code == ErrorCode::UnknownTopicOrPartition;
     retry_change(client, is_gone, |client| client.delete_topic(name))?;
-    changed(options, "Deleted", name)
+    changed(options, "Deleted", name, &[])
 }
 
 fn list(topics: &[Topic], options: &Options) -> Result {
@@ -222,6 +241,8 @@ struct Description<'a> {
     id: &'a str,
     internal: bool,
     configs: BTreeMap<String, Option<String>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    no_effect: Vec<NoEffect>,
     #[serde(skip)]
     partition_count: usize,
     partitions: Vec<PartitionRow<'a>>,
@@ -266,6 +287,9 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
             });
         }
         described.retain(|topic| !topic.partitions.is_empty());
+    }
+    for topic in &described {
+        topic.no_effect.iter().for_each(|setting| warn(&format!("topic {}: {setting}", topic.topic)));
     }
     if options.json {
         return output::print_json(&described);
@@ -314,6 +338,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
         topic: &topic.name,
         id: &topic.id,
         internal: topic.internal,
+        no_effect: settings.iter().filter(|s| s.is_own).filter_map(|s| s.no_effect.clone()).collect(),
         configs: settings.into_iter().filter(|s| s.is_own).map(|s| (s.name, s.value)).collect(),
         partition_count: topic.partitions.len(),
         partitions: rows.collect(),

@@ -39,7 +39,7 @@ fn decide_each<T>(
     (records, answers)
 }
 
-fn take_place(count: &mut usize, what: &str) -> Result<(), ApiError> {
+pub(super) fn take_place(count: &mut usize, what: &str) -> Result<(), ApiError> {
     if *count >= MAX_ENTRIES {
         let message = format!("the cluster has {MAX_ENTRIES} {what}, which is the most; delete some");
         return Err(ApiError::new(ErrorCode::PolicyViolation, message));

@@ -24,7 +24,7 @@ pub use access::{MAX_ENTRIES, QuotaChange, UserChange};
 pub use brokers::Candidate;
 pub use partitions::Growth;
 pub use reassignment::Move;
-pub use settings::{Alteration, Resource};
+pub use settings::{Alteration, Resource, check_group_name};
 pub use topics::{
     COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, Outline, TopicSelector, check_topic_name,
     is_internal_topic,
@@ -71,7 +71,11 @@ pub enum Change {
 impl Change {
     /// The lowest at which the active controller knows it.
     pub fn level(&self) -> Level {
-        if matches!(self, Self::AcceptLoss { .. }) { Level::VERIFIED_LOGS } else { Level::FIRST }
+        match self {
+            Self::AcceptLoss { .. } => Level::VERIFIED_LOGS,
+            Self::AlterSettings(items) => items.iter().map(Alteration::level).max().unwrap_or_default(),
+            _ => Level::FIRST,
+        }
     }
     pub fn items(&self) -> usize {
         match self {

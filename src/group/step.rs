@@ -6,7 +6,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::{MAX_CHANGE_BYTES, Reply};
-use crate::config::GroupSettings;
+use crate::config::{ConsumerTiming, GroupSettings};
 use crate::metadata::{Image, Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
@@ -137,6 +137,11 @@ impl Step<'_> {
     pub fn check_room(&mut self, bytes: usize, old_bytes: usize) -> Result<(), ErrorCode> {
         let fits = bytes <= old_bytes || (bytes <= MAX_CHANGE_BYTES && self.has_room(old_bytes > 0));
         if fits { Ok(()) } else { Err(ErrorCode::GroupMaxSizeReached) }
+    }
+
+    /// It is read anew at each use, so a change holds from each member's next heartbeat.
+    pub fn timing(&self) -> ConsumerTiming {
+        self.around.settings.timing(self.around.image.group_overrides(self.group))
     }
 
     /// The time `ms` from now, by which the group will be woken.

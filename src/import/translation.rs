@@ -50,7 +50,10 @@ pub fn topics(
                 Ok(_) if key.ends_with(".throttled.replicas") => {
                     vec![format!("NOT carried over: the setting {key}")]
                 }
-                Ok(notes) => (overrides.insert(key, value), notes).1,
+                Ok(notes) => {
+                    overrides.insert(key, value);
+                    notes.iter().map(ToString::to_string).collect()
+                }
             };
             remark.into_iter().for_each(|remark| remarks.entry(remark).or_default().push(name));
         }

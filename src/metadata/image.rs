@@ -15,6 +15,8 @@ use crate::config::{Level, Overrides};
 /// How many deletions are remembered, so that a broker can finish one that it missed or was interrupted in.
 const REMEMBERED_DELETIONS: usize = 10_000;
 
+static NO_OVERRIDES: Overrides = Overrides::new();
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     /// The last Raft entry in it. 0 for the empty image of a node that has not joined a cluster yet.
@@ -30,6 +32,7 @@ pub struct Image {
     deleted: Arc<VecDeque<Uuid>>,
     partition_count: usize,
     broker_overrides: BTreeMap<Option<i32>, Overrides>,
+    groups: Arc<BTreeMap<Arc<str>, Arc<Overrides>>>,
     acls: Arc<Acls>,
     users: Arc<Users>,
     quotas: Arc<Quotas>,
@@ -55,6 +58,10 @@ impl Image {
         records.extend(self.topics().map(|topic| Record::TopicCreated(Topic::clone(topic))));
         for (&node, overrides) in &self.broker_overrides {
             records.push(Record::BrokerSettingsChanged { node, overrides: overrides.clone() });
+        }
+        for (group, overrides) in self.groups.iter() {
+            let (group, overrides) = (group.to_string(), Overrides::clone(overrides));
+            records.push(Record::GroupSettingsChanged { group, overrides });
         }
         records.extend(self.acls.iter().map(Record::AclAdded));
         for (user, credentials) in self.users.iter() {
@@ -110,6 +117,12 @@ impl Image {
             }
             Record::BrokerSettingsChanged { node, overrides } => {
                 self.broker_overrides.insert(node, overrides);
+            }
+            Record::GroupSettingsChanged { group, overrides } if overrides.is_empty() => {
+                Arc::make_mut(&mut self.groups).remove(group.as_str());
+            }
+            Record::GroupSettingsChanged { group, overrides } => {
+                Arc::make_mut(&mut self.groups).insert(group.into(), overrides.into());
             }
             Record::AclAdded(acl) => Arc::make_mut(&mut self.acls).insert(acl),
             Record::AclRemoved(acl) => Arc::make_mut(&mut self.acls).remove(&acl),
@@ -202,8 +215,20 @@ impl Image {
 
     /// The changed settings of a broker or, without one, the changed defaults of every broker.
     pub fn broker_overrides(&self, node: Option<i32>) -> &Overrides {
-        static NONE: Overrides = Overrides::new();
-        self.broker_overrides.get(&node).unwrap_or(&NONE)
+        self.broker_overrides.get(&node).unwrap_or(&NO_OVERRIDES)
+    }
+
+    pub fn topic_overrides(&self, name: &str) -> &Overrides {
+        self.topic(name).map_or(&NO_OVERRIDES, |topic| &topic.overrides)
+    }
+
+    pub fn group_overrides(&self, group: &str) -> &Overrides {
+        self.groups.get(group).map_or(&NO_OVERRIDES, |overrides| overrides)
+    }
+
+    /// The groups that have settings of their own, by name.
+    pub fn groups_with_overrides(&self) -> &Arc<BTreeMap<Arc<str>, Arc<Overrides>>> {
+        &self.groups
     }
 
     /// In the order of their names.

@@ -58,6 +58,11 @@ pub enum Record {
         node: Option<i32>,
         overrides: Overrides,
     },
+    /// The same for a group, which need not exist.
+    GroupSettingsChanged {
+        group: String,
+        overrides: Overrides,
+    },
     AclAdded(Acl),
     AclRemoved(Acl),
     /// All of the user's credentials. Without any there is no such user.
@@ -90,6 +95,7 @@ impl Record {
         match self {
             Self::LevelRaised { level } => *level,
             Self::Founded(_) | Self::TopicStoppedGrowing { .. } => Level::VERIFIED_LOGS,
+            Self::GroupSettingsChanged { .. } => Level::GROUP_SETTINGS,
             Self::BrokerChanged(broker) if !broker.damage.is_empty() => Level::VERIFIED_LOGS,
             Self::TopicCreated(topic) if topic.grows_to.is_some() => Level::VERIFIED_LOGS,
             Self::TopicCreated(Topic { partitions, .. }) | Self::PartitionsAdded { partitions, .. } => {
@@ -219,6 +225,17 @@ mod tests {
         assert_eq!(decode_records(stored.as_bytes()).unwrap(), samples());
         assert!(decode_records(b"\x02[]").is_err());
         assert!(samples().iter().all(|record| record.level() == Level::FIRST));
+    }
+
+    #[test]
+    fn the_settings_of_a_group_need_the_second_level_and_are_in_a_snapshot() {
+        let stored = concat!("\x01", r#"[{"group_settings_changed":{"group":"g","overrides":{"k":"v"}}}]"#);
+        let records = decode_records(stored.as_bytes()).unwrap();
+        assert_eq!(records[0].level(), Level(2));
+        let mut image = Image::from_records(Image::from_records(records).to_records());
+        assert_eq!(image.group_overrides("g")["k"], "v");
+        image.apply(Record::GroupSettingsChanged { group: "g".into(), overrides: Overrides::new() });
+        assert_eq!(image, Image::default());
     }
 
     #[test]

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::findings::{self, Findings};
 use super::opening::{self, Place, Slot, folder_of};
 use super::parallel::in_parallel;
-use super::settings_log::{log_changes, log_topics};
+use super::settings_log::{log_changes, log_groups, log_topics};
 use super::{NodeError, raise_level, wait_for_all};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::controller::Candidate;
@@ -281,6 +281,7 @@ impl Hosting {
         if before.index > 0 {
             log_topics(&before, image);
         }
+        log_groups(&before, image, &self.shared.settings.groups);
         let own = Some(self.shared.settings.node_id);
         let mut has_changed = false;
         for (node, owner) in [(None, "every broker"), (own, "this broker")] {

@@ -1,6 +1,8 @@
 //! The lines of a broker's log that tell of topics and of changed settings.
 
-use crate::config::{Overrides, check_topic_overrides};
+use std::sync::Arc;
+
+use crate::config::{GroupSettings, NoEffect, Overrides, check_group_overrides, check_topic_overrides};
 use crate::metadata::Image;
 use crate::protocol::excerpt;
 
@@ -25,12 +27,31 @@ pub fn log_topics(before: &Image, after: &Image) {
     }
 }
 
+/// At a start, only the values that this broker's bounds override.
+pub fn log_groups(before: &Image, after: &Image, settings: &GroupSettings) {
+    let (earlier, later) = (before.groups_with_overrides(), after.groups_with_overrides());
+    if Arc::ptr_eq(earlier, later) {
+        return;
+    }
+    let gone = earlier.keys().filter(|group| !later.contains_key(*group));
+    let changed = later.iter().filter(|(group, overrides)| earlier.get(*group) != Some(overrides));
+    for group in gone.chain(changed.map(|(group, _)| group)) {
+        let (owner, overrides) = (format!("group {group:?}"), after.group_overrides(group));
+        if before.index > 0 {
+            log_changes(&owner, before.group_overrides(group), overrides, check_group_overrides);
+        }
+        for problem in overrides.keys().filter_map(|name| settings.out_of_bounds(name, overrides)) {
+            tracing::warn!(target: "spool::changes", "{owner}: {problem}; the nearer bound is in force here");
+        }
+    }
+}
+
 /// Names each setting that differs, and says which of them do less than in Kafka.
 pub fn log_changes(
     owner: &str,
     before: &Overrides,
     after: &Overrides,
-    check: fn(&Overrides) -> Result<Vec<String>, String>,
+    check: fn(&Overrides) -> Result<Vec<NoEffect>, String>,
 ) {
     for name in before.keys().filter(|name| !after.contains_key(*name)) {
         tracing::info!(target: "spool::changes", "{owner}: {name} is back at its default");

@@ -38,7 +38,7 @@ pub fn describe(client: &mut Client, resource: Resource, keys: &[&str]) -> Vec<E
 
 /// As `value/source`.
 #[track_caller]
-fn value(client: &mut Client, resource: Resource, key: &str) -> String {
+pub fn value(client: &mut Client, resource: Resource, key: &str) -> String {
     let [entry] = &describe(client, resource, &[key])[..] else { panic!("{key} is not described once") };
     format!("{}/{}", entry.value.as_deref().unwrap_or("null"), entry.config_source)
 }
@@ -219,7 +219,6 @@ fn what_is_refused_only_validated_or_the_same_writes_nothing() {
         (edits((2, "a b"), &["segment.ms=1"]), code::INVALID_TOPIC, "name"),
         (edits((2, ""), &["segment.ms=1"]), INVALID_REQUEST, "name"),
         (edits((4, "2"), &["log.roll.ms=1"]), INVALID_REQUEST, "broker 2 is not registered"),
-        (edits((32, "g"), &["consumer.session.timeout.ms=1"]), INVALID_REQUEST, "only topics"),
         (
             edits(BROKER, &["log.roll.ms=1", "num.partitions=2"]),
             INVALID_REQUEST,

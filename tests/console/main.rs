@@ -16,6 +16,7 @@ mod outages;
 #[path = "../broker/support/mod.rs"]
 mod processes;
 mod produce;
+mod settings;
 mod status;
 mod support;
 mod topics;

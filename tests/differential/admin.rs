@@ -10,8 +10,8 @@ use kafka_protocol::messages::*;
 use crate::probe::Probe;
 use crate::support::*;
 
-const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub const TOPIC: i8 = 2;
+pub const BROKER: i8 = 4;
 
 pub fn run(probe: &mut Probe) {
     let topic = probe.create("administered", 1, &["retention.ms=5000"]);
@@ -46,7 +46,7 @@ fn create_partitions(probe: &mut Probe, topic: &Topic) {
 }
 
 /// No `keys` means all.
-fn described(kind: i8, name: &str, keys: &[&str]) -> DescribeConfigsRequest {
+pub fn described(kind: i8, name: &str, keys: &[&str]) -> DescribeConfigsRequest {
     let keys = (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect());
     let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
     DescribeConfigsRequest::default().with_resources(vec![resource.with_configuration_keys(keys)])
@@ -79,7 +79,11 @@ fn describe_settings(probe: &mut Probe, topic: &Topic) {
 }
 
 /// Each change is an operation's number, a name and a value.
-fn incremental(kind: i8, name: &str, changes: &[(i8, &str, Option<&str>)]) -> IncrementalAlterConfigsRequest {
+pub fn incremental(
+    kind: i8,
+    name: &str,
+    changes: &[(i8, &str, Option<&str>)],
+) -> IncrementalAlterConfigsRequest {
     use incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let change = |(operation, name, value): &(i8, &str, Option<&str>)| {
         AlterableConfig::default()
@@ -92,14 +96,14 @@ fn incremental(kind: i8, name: &str, changes: &[(i8, &str, Option<&str>)]) -> In
         .with_resources(vec![resource.with_configs(changes.iter().map(change).collect())])
 }
 
-fn whole(kind: i8, name: &str, key: &str, value: &str) -> AlterConfigsRequest {
+pub fn whole(kind: i8, name: &str, key: &str, value: &str) -> AlterConfigsRequest {
     use alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
     let setting = AlterableConfig::default().with_name(text(key)).with_value(Some(text(value)));
     AlterConfigsRequest::default().with_resources(vec![resource.with_configs(vec![setting])])
 }
 
-fn await_value(probe: &mut Probe, kind: i8, name: &str, key: &str, value: &str) {
+pub fn await_value(probe: &mut Probe, kind: i8, name: &str, key: &str, value: &str) {
     let has_it = |reply: DescribeConfigsResponse| {
         reply.results[0].configs.iter().any(|config| config.value.as_deref() == Some(value))
     };

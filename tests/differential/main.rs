@@ -9,6 +9,7 @@ mod admin;
 mod classic;
 mod cluster;
 mod consumers;
+mod group_settings;
 #[allow(dead_code)]
 mod kafka;
 mod offsets;
@@ -59,6 +60,7 @@ fn transcript(address: SocketAddr) -> Probe {
         cluster::run,
         transactions::run,
         access::run,
+        group_settings::run,
     ] {
         scenario(&mut probe);
     }

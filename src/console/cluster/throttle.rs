@@ -59,7 +59,7 @@ pub fn lift(client: &mut Client) -> Result<bool> {
 fn alter(client: &mut Client, resource: &Resource, changes: &[(String, Option<String>)]) -> Result {
     unless_gone(client.retry(|client| {
         // The broker's own error for a deleted topic is one that would be retried.
-        client.alter_settings(resource, changes, false).or_else(|error| match resource {
+        client.alter_settings(resource, changes, false).map(drop).or_else(|error| match resource {
             Resource::Topic(name) => client.topic(name).and(Err(error)),
             _ => Err(error),
         })

@@ -47,7 +47,7 @@ impl Consumers {
                 member.target = target;
             }
         }
-        self.next_assignment = step.around.now.steady_ms + step.around.settings.assignment_interval_ms;
+        self.assigned_at = Some(step.around.now.steady_ms);
         self.target_epoch = self.epoch;
         step.store_target_epoch(Some(self.epoch));
         step.note(format_args!(

@@ -161,7 +161,7 @@ impl Consumers {
         });
         Ok(reply
             .with_member_epoch(member.progress.epoch)
-            .with_heartbeat_interval_ms(step.around.settings.consumer_heartbeat_interval_ms)
+            .with_heartbeat_interval_ms(step.timing().heartbeat_interval_ms)
             .with_assignment(assignment))
     }
 

@@ -107,8 +107,8 @@ pub(super) struct Consumers {
     /// The partitions that some member is assigned, or has yet to give up.
     taken: Assignment,
     topics: topics::Topics,
-    /// No targets are made before this, so that many joins share one run of the assignor.
-    next_assignment: i64,
+    /// No targets are made for an interval after this, so that many joins share one run of the assignor.
+    assigned_at: Option<i64>,
 }
 
 impl Profile {
@@ -137,8 +137,7 @@ impl Member {
 
     fn renew_session(&mut self, step: &mut Step) {
         let own = self.profile.classic.as_ref().map(|offer| offer.session_timeout_ms);
-        self.session_deadline =
-            step.deadline(own.unwrap_or(step.around.settings.consumer_session_timeout_ms));
+        self.session_deadline = step.deadline(own.unwrap_or_else(|| step.timing().session_timeout_ms));
     }
 
     fn start_rebalance_timeout(&mut self, step: &mut Step) {
@@ -291,7 +290,8 @@ impl Consumers {
         if self.topics.refresh(&self.members, is_changed, step) || is_changed {
             self.start_epoch(step);
         }
-        if self.target_epoch != self.epoch && step.is_past(self.next_assignment) {
+        let is_due = |last| step.is_past(last + i64::from(step.timing().assignment_interval_ms));
+        if self.target_epoch != self.epoch && self.assigned_at.is_none_or(is_due) {
             self.make_targets(step);
         }
     }
@@ -311,7 +311,7 @@ impl Consumers {
         self.start_epoch(step);
         if self.members.is_empty() {
             self.target_epoch = self.epoch;
-            self.next_assignment = 0;
+            self.assigned_at = None;
             step.store_target_epoch(Some(self.epoch));
         }
     }

@@ -8,11 +8,12 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::{check_resource, resource};
-use super::{Task, code_and_message};
-use crate::config::Edit;
+use super::{Task, code_and_message, text};
+use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides, check_broker_protection};
 use crate::controller::{Alteration, Change, Resource};
 use crate::metadata::Operation;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::shard::Catalog;
 
 /// Kafka's numbers for the operations.
 const SET: i8 = 0;
@@ -28,8 +29,8 @@ struct Asked {
     edits: Vec<(StrBytes, i8, Option<StrBytes>)>,
 }
 
-/// The resource's type and name, and its outcome.
-type Answer = (i8, StrBytes, Result<(), ApiError>);
+/// The resource's type and name, and its error code and message.
+type Answer = (i8, StrBytes, (i16, Option<StrBytes>));
 
 pub async fn alter_configs(task: &Task, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let asked = request.resources.into_iter().map(|resource| Asked {
@@ -38,8 +39,7 @@ pub async fn alter_configs(task: &Task, request: AlterConfigsRequest) -> AlterCo
         edits: resource.configs.into_iter().map(|config| (config.name, SET, config.value)).collect(),
     });
     let answers = alter(task, asked.collect(), true, request.validate_only).await;
-    let responses = answers.into_iter().map(|(kind, name, outcome)| {
-        let (code, message) = code_and_message(&outcome);
+    let responses = answers.into_iter().map(|(kind, name, (code, message))| {
         alter_configs_response::AlterConfigsResourceResponse::default()
             .with_error_code(code)
             .with_error_message(message)
@@ -59,8 +59,7 @@ pub async fn incremental_alter_configs(
         edits: resource.configs.into_iter().map(|c| (c.name, c.config_operation, c.value)).collect(),
     });
     let answers = alter(task, asked.collect(), false, request.validate_only).await;
-    let responses = answers.into_iter().map(|(kind, name, outcome)| {
-        let (code, message) = code_and_message(&outcome);
+    let responses = answers.into_iter().map(|(kind, name, (code, message))| {
         incremental_alter_configs_response::AlterConfigsResourceResponse::default()
             .with_error_code(code)
             .with_error_message(message)
@@ -72,17 +71,70 @@ pub async fn incremental_alter_configs(
 
 async fn alter(task: &Task, asked: Vec<Asked>, replaces_all: bool, validate_only: bool) -> Vec<Answer> {
     let names: Vec<_> = asked.iter().map(|asked| (asked.kind, asked.name.clone())).collect();
-    let rights = task.rights();
+    let (rights, catalog) = (task.rights(), task.context.catalog());
     let admit = move |(asked, parsed): (&Asked, Result<Alteration, ApiError>)| {
-        check_resource(&rights, Operation::AlterConfigs, asked.kind, &asked.name).and(parsed)
+        let allowed = check_resource(&rights, Operation::AlterConfigs, asked.kind, &asked.name).and(parsed);
+        match allowed.and_then(|alteration| Ok((review(&alteration, &catalog)?, alteration))) {
+            Ok((no_effect, alteration)) => (Ok(alteration), NoEffect::to_message(&no_effect)),
+            Err(error) => (Err(error), None),
+        }
     };
-    let alterations = task
-        .context
-        .compute(move || asked.iter().zip(parse(&asked, replaces_all)).map(admit).collect())
-        .await;
+    let (alterations, notes): (Vec<_>, Vec<_>) =
+        task.context.compute(move || asked.iter().zip(parse(&asked, replaces_all)).map(admit).unzip()).await;
     let verdicts = task.context.change_sound(alterations, Change::AlterSettings, validate_only).await;
-    let outcomes = verdicts.into_iter().map(|verdict| verdict.map(drop));
+    // Releases of Sarama that speak only the older versions take any message for a failure.
+    let takes_note = task.encoder().is_flexible();
+    let outcomes = verdicts.into_iter().zip(notes).map(|(verdict, note)| match verdict {
+        Ok(_) => (0, note.filter(|_| takes_note).map(text)),
+        Err(_) => code_and_message(&verdict),
+    });
     names.into_iter().zip(outcomes).map(|((kind, name), outcome)| (kind, name, outcome)).collect()
+}
+
+/// The checks that need a broker's settings, which a controller may lack. Gives the settings that have no effect.
+/// Bad names and values are left for the controller to refuse.
+fn review(alteration: &Alteration, catalog: &Catalog) -> Result<Vec<NoEffect>, ApiError> {
+    let (image, settings) = (&catalog.image, &catalog.settings);
+    // Asking the controller would fail the request's other resources too.
+    if alteration.level() > image.level() {
+        let (needed, level) = (alteration.level(), image.level());
+        let message = format!(
+            "that needs feature level {needed}, and the cluster is at {level}; see spool cluster status"
+        );
+        return Err(ApiError::new(ErrorCode::UnsupportedVersion, message));
+    }
+    let invalid = |message| ApiError::new(ErrorCode::InvalidConfig, message);
+    let before = alteration.resource.overrides(image);
+    let Ok(after) = alteration.applied_to(before) else { return Ok(Vec::new()) };
+    let names = alteration.names_set();
+    match alteration.resource {
+        Resource::Topic(_) => {
+            settings.check_topic_protection(before, &after).map_err(invalid)?;
+            Ok(names.filter_map(NoEffect::on_topic).collect())
+        }
+        Resource::Group(_) => {
+            settings.groups.check_group_change(before, &after).map_err(invalid)?;
+            Ok(names.filter_map(NoEffect::on_group).collect())
+        }
+        Resource::Broker(node) => {
+            check_broker_protection(before, &after)
+                .and_then(|()| settings.groups.check_broker_change(before, &after))
+                .map_err(|message| ApiError::new(ErrorCode::InvalidRequest, message))?;
+            let mut no_effect = Vec::from_iter(names.filter_map(|name| NoEffect::on_broker(name, settings)));
+            no_effect.extend(conflicts(node, &after, catalog));
+            Ok(no_effect)
+        }
+    }
+}
+
+/// What this broker would leave out of `after`, because it conflicts with another layer of its settings.
+fn conflicts(node: Option<i32>, after: &Overrides, catalog: &Catalog) -> Vec<NoEffect> {
+    let own = Some(catalog.settings.node_id);
+    if ![None, own].contains(&node) || check_broker_overrides(after).is_err() {
+        return Vec::new();
+    }
+    let layer = |of| if of == node { after } else { catalog.image.broker_overrides(of) };
+    catalog.settings.with_overrides_or_reasons(layer(None), layer(own)).1
 }
 
 fn parse(asked: &[Asked], replaces_all: bool) -> Vec<Result<Alteration, ApiError>> {

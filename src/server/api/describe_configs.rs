@@ -14,8 +14,8 @@ use kafka_protocol::protocol::Encodable;
 
 use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
-use crate::config::{Described, MinIsr, Settings, describe_topic};
-use crate::controller::{DEFAULT_REPLICAS, Resource, check_topic_name};
+use crate::config::{Described, MinIsr, Settings, describe_internal_of_topic, describe_topic};
+use crate::controller::{DEFAULT_REPLICAS, Resource, check_group_name, check_topic_name};
 use crate::metadata::{Operation, ResourceType, Topic};
 use crate::protocol::wire::Writer;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
@@ -43,7 +43,9 @@ pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
             Ok(id) => return Ok(Resource::Broker(Some(id))),
             Err(_) => format!("{:?} is no broker's id; no name means all", excerpt(name, 20)),
         },
-        BROKER_LOGGER | CLIENT_METRICS | GROUP => "only topics and brokers have settings in spool".to_owned(),
+        GROUP => return check_group_name(name).map(|()| Resource::Group(name.to_owned())),
+        BROKER_LOGGER => "spool has none of Kafka's loggers; set spool.log.level and restart".to_owned(),
+        CLIENT_METRICS => "spool has no subscriptions to client metrics, since it collects none".to_owned(),
         _ => format!("{kind} is no type of resource"),
     };
     Err(ApiError::new(ErrorCode::InvalidRequest, message))
@@ -88,15 +90,17 @@ fn write_results(
         let keys = asked.configuration_keys.as_deref().unwrap_or_default();
         let is_wanted =
             |setting: &&Described| keys.is_empty() || keys.iter().any(|key| **key == *setting.name);
-        let entries =
-            |all: &[Described]| all.iter().filter(is_wanted).map(|one| entry(one.clone(), request)).collect();
+        let entries = |all: &[Described]| -> Vec<_> {
+            all.iter().filter(is_wanted).map(|one| entry(one.clone(), request)).collect()
+        };
         Ok(match resource(asked.resource_type, &asked.resource_name)? {
             Resource::Topic(name) => {
                 check_topic_name(&name)?;
                 let local = catalog.by_name(name.as_bytes());
                 let topic = &local.map_err(|code| ApiError::new(code, "there is no such topic"))?.topic;
                 let of_topic = |default| entry(describe_of_topic(default, topic, settings), request);
-                for_topics.iter().filter(is_wanted).map(of_topic).collect()
+                let internal = entries(&describe_internal_of_topic(&topic.overrides));
+                for_topics.iter().filter(is_wanted).map(of_topic).chain(internal).collect()
             }
             Resource::Broker(Some(id)) if id == settings.node_id => entries(&for_broker),
             Resource::Broker(Some(id)) => {
@@ -105,6 +109,7 @@ fn write_results(
                 return Err(ApiError::new(ErrorCode::InvalidRequest, message));
             }
             Resource::Broker(None) => entries(&for_cluster),
+            Resource::Group(name) => entries(&settings.describe_group(catalog.image.group_overrides(&name))),
         })
     };
 
@@ -154,12 +159,14 @@ fn describe_broker(catalog: &Catalog) -> Vec<Described> {
 }
 
 fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {
-    let synonyms = setting.synonyms.into_iter().filter(|_| request.include_synonyms).map(|synonym| {
-        DescribeConfigsSynonym::default()
-            .with_name(text(synonym.name))
-            .with_value(Some(text(synonym.value)))
-            .with_source(synonym.source as i8)
-    });
+    let mark = setting.no_effect_mark();
+    let synonyms =
+        setting.synonyms.into_iter().chain(mark).filter(|_| request.include_synonyms).map(|synonym| {
+            DescribeConfigsSynonym::default()
+                .with_name(text(synonym.name))
+                .with_value(Some(text(synonym.value)))
+                .with_source(synonym.source as i8)
+        });
     DescribeConfigsResourceResult::default()
         .with_name(text(setting.name))
         .with_value(setting.value.map(text))
@@ -196,6 +203,10 @@ pub async fn list_config_resources(
         }
         if kinds.is_empty() || kinds.contains(&TOPIC) {
             reply.config_resources.extend(catalog.topics().map(|local| listed(TOPIC, &local.topic.name)));
+        }
+        if kinds.is_empty() || kinds.contains(&GROUP) {
+            let groups = catalog.image.groups_with_overrides().keys();
+            reply.config_resources.extend(groups.map(|group| listed(GROUP, group)));
         }
         encoder.encode_reply(&reply)
     };

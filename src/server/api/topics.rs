@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
-use crate::config::{MinIsr, Settings};
+use crate::config::{MinIsr, NoEffect, Overrides, Settings};
 use crate::controller::{Change, NewTopic, Outline, TopicSelector};
 use crate::metadata::{Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode};
@@ -44,7 +44,8 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
         if !may_create_any {
             rights.check_topic(Operation::Create, &topic.name)?;
         }
-        Ok(new_topic(topic).with_defaults(&settings))
+        let new = new_topic(topic).with_defaults(&settings);
+        check_protection(&new, &settings).map(|()| new)
     });
     let answers = task.context.change_sound(new.collect(), Change::CreateTopics, request.validate_only).await;
     let catalog = task.context.catalog();
@@ -83,6 +84,16 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
     }
 }
 
+fn check_protection(new: &NewTopic, settings: &Settings) -> Result<(), ApiError> {
+    let given: Overrides =
+        new.overrides.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
+    if given.is_empty() {
+        return Ok(());
+    }
+    let checked = settings.check_topic_protection(&Overrides::new(), &given);
+    checked.map_err(|message| ApiError::new(ErrorCode::InvalidConfig, message))
+}
+
 fn creation_result(
     name: TopicName,
     answer: Result<Outline, ApiError>,
@@ -90,7 +101,14 @@ fn creation_result(
     rights: &Rights,
     version: i16,
 ) -> CreatableTopicResult {
-    let (code, message) = code_and_message(&answer);
+    let (code, message) = match &answer {
+        Ok(topic) => {
+            let no_effect =
+                Vec::from_iter(topic.overrides.keys().filter_map(|name| NoEffect::on_topic(name)));
+            (0, NoEffect::to_message(&no_effect).map(text))
+        }
+        Err(_) => code_and_message(&answer),
+    };
     let result =
         CreatableTopicResult::default().with_name(name).with_error_code(code).with_error_message(message);
     let Some(topic) = answer.ok().filter(|_| version >= 5) else { return result };

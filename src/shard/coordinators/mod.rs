@@ -112,6 +112,7 @@ impl<M: Machine> Coordinators<M> {
                 || self.image.topics().map(outline).ne(catalog.image.topics().map(outline)),
         );
         self.image = catalog.image.clone();
+        self.settings = catalog.settings.groups.clone();
         M::gauge(&services.metrics).set(self.bytes);
     }
 
