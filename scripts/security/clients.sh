@@ -23,36 +23,27 @@ make_keys() {
     certificate sealed ours rsa /O=Shop/CN=rsa -v2 aes256
     # Java 17 opens only the older kind of encrypted key.
     certificate sealed-for-java ours rsa /O=Shop/CN=rsa -v1 PBE-SHA1-3DES
-    if [[ $broker == --kafka ]]; then
-        certificate sealed-broker ours rsa /CN=broker -v1 PBE-SHA1-3DES
-    else
-        certificate sealed-broker ours rsa /CN=broker -v2 aes256
-    fi
+    certificate sealed-broker ours rsa /CN=broker -v1 PBE-SHA1-3DES
+    # Without extensions it is of X.509 version 1.
+    certificate v1 ours rsa /OU=Apps/CN=rsa
+    quietly openssl x509 -req -in "$keys/v1.csr" -CA "$keys/ours.crt" -CAkey "$keys/ours.key" -days 2 -out "$keys/v1.crt"
+    cat "$keys/v1.key" "$keys/v1.crt" >"$keys/v1.pem"
 }
 
-# convert STORE [SETTING...]: runs the command that spool gives for STORE.jks, and types the passwords.
-convert() {
-    local refusal command
-    refusal=$(timeout 60 "$spool" serve --override listeners=SSL://127.0.0.1:0 --override "log.dirs=$work/unused" \
-        --override "ssl.$1.location=$keys/$1.jks" "${@:2}" 2>&1) && fail "spool has started with a JKS $1"
-    # shellcheck disable=SC2016
-    command=$(sed -n 's/.*`\(keytool [^`]*\)`.*/\1/p' <<<"$refusal")
-    [[ -n $command ]] || fail "a JKS $1 gets no command, but: $refusal"
-    # Without a terminal both programs read standard input, and the first would take it all.
-    (cd "$keys" && quietly setsid --wait bash -c "keytool() { yes changeit | command keytool -J-XX:TieredStopAtLevel=1 \"\$@\"; }
-        $command" <<<changeit) || fail "the command for a JKS $1 has failed: $command"
-    echo "ok: the command that converts a JKS $1 runs"
-}
-
-# The results serve the listener TLS and vouch for the clients of MUTUAL.
-convert_stores() {
+# The broker's serve the listener TLS and vouch for the clients of MUTUAL. The client's has keytool's own EC key.
+make_stores() {
     local keytool=(quietly keytool -J-XX:TieredStopAtLevel=1 -noprompt)
-    quietly openssl pkcs12 -export -in "$keys/migrated.pem" -certfile "$keys/ours.crt" -out "$keys/old.p12" -passout pass:changeit
-    "${keytool[@]}" -importkeystore -srckeystore "$keys/old.p12" -srcstorepass changeit \
-        -destkeystore "$keys/keystore.jks" -deststoretype JKS -deststorepass changeit
+    quietly openssl pkcs12 -export -in "$keys/migrated.pem" -certfile "$keys/ours.crt" -name broker \
+        -out "$keys/old.p12" -passout pass:changeit
+    "${keytool[@]}" -importkeystore -srckeystore "$keys/old.p12" -srcstorepass changeit -alias broker \
+        -destkeystore "$keys/keystore.jks" -deststoretype JKS -deststorepass changeit -destkeypass another
     "${keytool[@]}" -importcert -file "$keys/ours.crt" -keystore "$keys/truststore.jks" -storetype JKS -storepass changeit
-    convert keystore
-    convert truststore --override "ssl.keystore.location=$keys/broker.pem" --override ssl.client.auth=required
+    keytool+=(-keystore "$keys/client.p12" -storepass changeit)
+    "${keytool[@]}" -genkeypair -keyalg EC -dname CN=ec,O=Shop
+    "${keytool[@]}" -certreq -file "$keys/client.csr"
+    quietly openssl x509 -req -in "$keys/client.csr" -CA "$keys/ours.crt" -CAkey "$keys/ours.key" -days 2 -out "$keys/client.crt"
+    cat "$keys/ours.crt" >>"$keys/client.crt"
+    "${keytool[@]}" -importcert -file "$keys/client.crt"
 }
 
 write_settings() {
@@ -69,11 +60,15 @@ listeners=SASL://$address,TLS://127.0.0.1:$tls_port,MUTUAL://127.0.0.1:$mutual_p
 listener.security.protocol.map=SASL:SASL_SSL,TLS:SSL,MUTUAL:SSL,CLEAR:SASL_PLAINTEXT,BRIEF:SASL_SSL,CONTROLLER:SSL
 ssl.keystore.type=PEM
 ssl.keystore.location=$keys/broker.pem
-ssl.truststore.type=PEM
-ssl.truststore.location=$keys/truststore.pem
+ssl.truststore.location=$keys/truststore.jks
+ssl.truststore.password=changeit
 listener.name.mutual.ssl.client.auth=required
 listener.name.controller.ssl.client.auth=required
-listener.name.tls.ssl.keystore.location=$keys/keystore.pem
+listener.name.tls.ssl.keystore.type=JKS
+listener.name.tls.ssl.keystore.location=$keys/keystore.jks
+listener.name.tls.ssl.keystore.password=changeit
+listener.name.tls.ssl.key.password=another
+listener.name.mutual.ssl.principal.mapping.rules=RULE:^CN=([\\\\w-.]+),OU=Apps$/CN=\$1,O=Shop/,DEFAULT
 listener.name.sasl.ssl.keystore.location=$keys/sealed-broker.pem
 listener.name.sasl.ssl.key.password=$password
 listener.name.brief.scram-sha-256.connections.max.reauth.ms=1000
@@ -176,10 +171,15 @@ plan() {
 check_clients() {
     local client name outcome mechanism
     plan tls "$admitted" "${tls[@]}" trust:ours
-    for name in rsa ec sealed; do
+    for name in rsa ec sealed v1; do
         plan "mutual-$name" "$admitted" "${mutual[@]}" "key:$name"
     done
     prepare java mutual-sealed "${mutual[@]}" key:sealed-for-java
+    plan mutual-stores "$admitted" "${mutual[@]}" key:ec
+    for client in java spool; do
+        prepare "$client" mutual-stores "${mutual[@]:0:2}" "ssl.truststore.location=$keys/truststore.jks" \
+            "ssl.keystore.location=$keys/client.p12" ssl.keystore.password=changeit
+    done
     plan PLAIN "$admitted" "${sasl[@]}" login:PLAIN:pat
     plan PLAIN-wrong-password "$bad_login" "${sasl[@]}" login:PLAIN:pat:wrong
     for mechanism in SCRAM-SHA-256 SCRAM-SHA-512; do
@@ -242,7 +242,7 @@ check_load() {
 }
 
 make_keys
-convert_stores
+make_stores
 start
 administer
 check_clients

@@ -122,13 +122,13 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "remote.* rsm.config.* rlmm.config.* follower.fetch.last.tiered.offset.enable",
     },
     Family {
-        reason: "it does not apply, since PEM files have no password (ssl.key.password opens an encrypted key)",
-        names: "ssl.keystore.password ssl.truststore.password password.encoder.*",
+        reason: "it does not apply, since passwords are given only at start, and never stored",
+        names: "password.encoder.*",
     },
     Family {
-        reason: "it does not apply, since TLS comes from rustls, and not from Java",
-        names: "ssl.protocol ssl.provider ssl.keymanager.algorithm ssl.trustmanager.algorithm ssl.engine.factory.class \
-                ssl.secure.random.implementation ssl.allow.dn.changes ssl.allow.san.changes",
+        reason: "it does not apply, since TLS comes from rustls (any choice but Java's own stops the start)",
+        names: "ssl.provider ssl.keymanager.algorithm ssl.trustmanager.algorithm ssl.engine.factory.class \
+                ssl.secure.random.implementation",
     },
     Family {
         reason: "it does not apply, since a request before the login may have 16 KiB",

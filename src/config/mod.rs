@@ -62,7 +62,7 @@ pub use sasl::{Login, Mechanism};
 pub use secret::Secret;
 pub use security::{ClientAuth, Offer, Protection, SecuritySettings};
 pub use settings::{AppendPath, FetchPath, Settings};
-pub use tls::{Pem, TlsSettings, conversion_advice};
+pub use tls::{StoreSource, TlsSettings};
 pub use topic::{Compression, MinIsr, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use transactions::TransactionSettings;
 pub use value::Overrides;

@@ -5,6 +5,8 @@ const DEFAULT_PRINCIPAL_BUILDER: &str =
 
 /// Refuses a setting outside the table that an operator relies on to keep someone out.
 pub(super) fn check_guard(name: &str, value: &str) -> Result<(), String> {
+    super::tls::check_java_part(name, value)
+        .map_err(|problem| format!("{} {problem}", name.escape_debug()))?;
     let consequence = match name {
         _ if value.is_empty() || value == DEFAULT_PRINCIPAL_BUILDER => return Ok(()),
         "create.topic.policy.class.name" => "every client could create any topic",

@@ -158,13 +158,13 @@ impl<'a> Reader<'a> {
         if is_opened && tls.keystore.is_none() {
             return Err((
                 "ssl.keystore.location",
-                "must name a PEM file with a private key and its certificate".into(),
+                "must name a JKS, PKCS12 or PEM file with a private key and its certificate".into(),
             ));
         }
         if is_opened && protection.client_auth != ClientAuth::None && tls.truststore.is_none() {
             return Err((
                 "ssl.truststore.location",
-                "must name a PEM file with the authorities that vouch for clients".into(),
+                "must name a JKS, PKCS12 or PEM file with the authorities that vouch for clients".into(),
             ));
         }
         protection.tls = Some(tls);

@@ -8,11 +8,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use arc_swap::ArcSwapOption;
+use rustls::pki_types::CertificateDer;
 use rustls::{ServerConfig, ServerConnection};
 
-use super::keys::Stores;
-use super::principal::{MappingRules, expiry, subject};
+use super::keys::{Stores, check_replacement, expiry};
+use super::principal::MappingRules;
 use super::sasl::Mechanisms;
+use super::subject::subject;
 use super::{ANONYMOUS, Dialer, Identity, Stream, Tls};
 use crate::config::{ClientAuth, Protection, Settings};
 use crate::metrics::SecurityMetrics;
@@ -37,6 +39,7 @@ pub struct Guard {
     own_user: ArcSwapOption<String>,
     /// What was last read, whether or not it could be used. Only the thread that reloads touches it.
     last_read: Mutex<Option<Result<Stores, String>>>,
+    certificate: ArcSwapOption<CertificateDer<'static>>,
     /// When the certificate in use expires, in seconds since 1970. `u64::MAX` without one.
     expiry: AtomicU64,
     super_users: BTreeSet<String>,
@@ -115,6 +118,7 @@ impl Guard {
             dialer: Dialer::with(client, protection.login.clone()),
             own_user: ArcSwapOption::from_pointee(protection.login.as_ref().map(|login| login.user.clone())),
             last_read: Mutex::default(),
+            certificate: ArcSwapOption::empty(),
             expiry: u64::MAX.into(),
             super_users: settings.security.super_users.clone(),
             has_authorizer: settings.security.has_authorizer,
@@ -137,7 +141,12 @@ impl Guard {
             return Ok(false);
         }
         let stores = read?;
-        let expiry = stores.own_certificate().and_then(|own| expiry(&own));
+        let keys = stores.open(tls)?;
+        let certificate = if self.is_opened { keys.server_certificate() } else { keys.client_certificate() };
+        if let (Some(old), Some(new)) = (self.certificate.load_full(), &certificate) {
+            check_replacement(&old, new, tls)?;
+        }
+        let expiry = certificate.as_deref().and_then(expiry);
         let end = expiry.map(|seconds| UNIX_EPOCH + Duration::from_secs(seconds));
         if let Some(end) = end.filter(|end| *end < SystemTime::now()) {
             let problem = format!("its certificate expired at {}", humantime::format_rfc3339_seconds(end));
@@ -147,15 +156,16 @@ impl Guard {
             }
             tracing::error!("the listener {}: {problem}; replace the file", self.name());
         }
-        let server = self.is_opened.then(|| stores.server(tls, *client_auth)).transpose()?;
+        let server = self.is_opened.then(|| keys.server(*client_auth)).transpose()?;
         if let Some(client) = &self.dialer.tls {
-            client.store(stores.client(tls)?);
+            client.store(keys.client()?);
         }
         self.server.store(server);
+        self.certificate.store(certificate.map(Arc::new));
         self.expiry.store(expiry.unwrap_or(u64::MAX), Relaxed);
         if login.is_none() && *client_auth != ClientAuth::None {
             self.own_user
-                .store(stores.own_certificate().and_then(|own| self.user_of(&own).ok()).map(Arc::new));
+                .store(keys.client_certificate().and_then(|own| self.user_of(&own).ok()).map(Arc::new));
         }
         Ok(true)
     }

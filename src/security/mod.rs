@@ -12,6 +12,7 @@ mod principal;
 pub mod sasl;
 pub mod scram;
 mod stream;
+mod subject;
 mod tls;
 
 pub use dialer::{Dialer, interpret};

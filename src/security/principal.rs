@@ -1,59 +1,6 @@
 //! The user that a certificate stands for: its subject as Java writes it, under `ssl.principal.mapping.rules`.
 
 use regex::bytes::{Regex, RegexBuilder};
-use x509_cert::Certificate;
-use x509_cert::attr::AttributeTypeAndValue;
-use x509_cert::der::{Decode, Encode, Tag, Tagged};
-
-/// RFC 2253 has words for these. Any other attribute is written as its number and its bytes.
-const KEYWORDS: [(&str, &str); 9] = [
-    ("2.5.4.3", "CN"),
-    ("2.5.4.6", "C"),
-    ("2.5.4.7", "L"),
-    ("2.5.4.8", "ST"),
-    ("2.5.4.9", "STREET"),
-    ("2.5.4.10", "O"),
-    ("2.5.4.11", "OU"),
-    ("0.9.2342.19200300.100.1.1", "UID"),
-    ("0.9.2342.19200300.100.1.25", "DC"),
-];
-
-pub(super) fn subject(certificate: &[u8]) -> Result<String, String> {
-    let certificate = Certificate::from_der(certificate)
-        .map_err(|error| format!("its certificate cannot be read: {error}"))?;
-    let parts = certificate.tbs_certificate().subject().iter_rdn();
-    let mut parts: Vec<_> =
-        parts.map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+")).collect();
-    parts.reverse();
-    Ok(parts.join(","))
-}
-
-/// In seconds since 1970.
-pub(super) fn expiry(certificate: &[u8]) -> Option<u64> {
-    let certificate = Certificate::from_der(certificate).ok()?;
-    Some(certificate.tbs_certificate().validity().not_after.to_unix_duration().as_secs())
-}
-
-fn attribute(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
-    let oid = oid.to_string();
-    let keyword = KEYWORDS.iter().find(|(known, _)| *known == oid).map(|(_, keyword)| *keyword);
-    let is_text =
-        matches!(value.tag(), Tag::Utf8String | Tag::PrintableString | Tag::Ia5String | Tag::TeletexString);
-    let Some((keyword, text)) = keyword.zip(str::from_utf8(value.value()).ok().filter(|_| is_text)) else {
-        let hex: String =
-            value.to_der().unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
-        return format!("{}=#{hex}", keyword.unwrap_or(&oid));
-    };
-    let (mut written, inner) = (
-        format!("{keyword}="),
-        text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len(),
-    );
-    for (at, c) in text.char_indices() {
-        written.extend((",=+<>#;\"\\".contains(c) || !inner.contains(&at)).then_some('\\'));
-        written.push(c);
-    }
-    written
-}
 
 /// The first that matches the whole subject decides.
 pub(super) struct MappingRules(Vec<Option<MappingRule>>);
@@ -142,23 +89,7 @@ fn with_braces(replacement: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
-
     use super::*;
-
-    #[test]
-    fn a_subject_reads_as_in_java() {
-        let mut params = CertificateParams::default();
-        params.distinguished_name = DistinguishedName::new();
-        params.distinguished_name.push(DnType::OrganizationName, "A, B");
-        params.distinguished_name.push(DnType::CustomDnType(vec![1, 2, 840, 113_549, 1, 9, 1]), "a@b");
-        params.distinguished_name.push(DnType::CommonName, " né e ");
-        let certificate = params.self_signed(&KeyPair::generate().unwrap()).unwrap();
-        assert_eq!(
-            subject(certificate.der()).unwrap(),
-            r"CN=\ né e\ ,1.2.840.113549.1.9.1=#0c03614062,O=A\, B"
-        );
-    }
 
     #[test]
     fn the_first_rule_that_matches_names_the_user() {

@@ -1,10 +1,13 @@
 //! TLS, SASL, ACLs, quotas and the limits on connections. `scripts/security-check.sh` has the real clients.
 
 mod acls;
+mod certificates;
 mod connections;
+mod key_files;
 mod logins;
 mod nodes;
 mod quotas;
+mod stores;
 mod tls;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;

@@ -42,7 +42,6 @@ impl Secure {
     fn connect(broker: &Broker, trusted: &Authority, own: Option<&str>) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add(trusted.0.der().clone()).unwrap();
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange")]
         let builder =
             ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
@@ -168,16 +167,15 @@ fn keys_that_cannot_be_used_stop_the_start_and_say_what_to_do() {
     let authority = Authority::new("ours");
     let (setup, key) = (with_tls(&authority, &[]), KeyPair::generate().unwrap().serialize_pem());
     for (contents, advice) in [
-        (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "keytool -importkeystore -srckeystore keys.pem"),
+        (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "keys.pem is a JKS file that is cut short"),
         (authority.0.pem().as_bytes(), "has no private key"),
         (key.as_bytes(), "has no certificate"),
-        ((key.clone() + &authority.0.pem()).as_bytes(), "is not that of its first certificate"),
+        ((key.clone() + &authority.0.pem()).as_bytes(), "does not belong to any of its certificates"),
     ] {
         put(&setup, "keys.pem", contents);
         let log = setup.refusal();
         assert!(log.contains(advice) && !log.contains(key.lines().nth(1).unwrap()), "{log}");
     }
-    assert!(setup.set("ssl.keystore.type=JKS").refusal().contains("keytool -importkeystore"));
 }
 
 #[test]
