@@ -137,6 +137,14 @@ administer() {
     java_tool AclCommand --remove --force --producer --consumer --topic t- --group g- "${prefixed[@]}" \
         --allow-principal User:nobody >/dev/null
 
+    java_tool AclCommand --add --deny-principal User:alice --deny-host 192.0.2.0/24 --topic far >/dev/null
+    admin acls add --deny-principal User:bob --deny-host 2001:db8::/32 --topic far >/dev/null
+    java_tool ConfigCommand --alter --ip 192.0.2.1 --add-config connection_creation_rate=3 >/dev/null
+    wait_for "ConfigCommand's quota of an address" shows '^ip=192.0.2.1 +connection_creation_rate .* 3$' configs describe --entity-type ips
+    expect_match "spool acls removes AclCommand's subnet" 192.0.2.0/24 \
+        "$(admin acls remove --force --deny-principal User:alice --deny-host 192.0.2.0/24 --topic far)"
+    admin configs alter --user slow-java --add-config request_percentage=150.5,controller_mutation_rate=20 >/dev/null
+
     local listed described
     listed=$(java_tool AclCommand --list --topic t-any --resource-pattern-type match)
     expect_match "AclCommand lists what spool acls has added" 'principal=User:writer, host=\*, operation=WRITE, permissionType=ALLOW' "$listed"
@@ -146,6 +154,7 @@ administer() {
     described=$(java_tool ConfigCommand --describe --entity-type users)
     expect_match "ConfigCommand describes users" "'alice' are SCRAM-SHA-256=iterations=8192, SCRAM-SHA-512=iterations=4096" "$described"
     expect_match "and quotas" "'slow-librdkafka' are .*producer_byte_rate=200000" "$described"
+    expect_match "of request time too" "'slow-java' are .*request_percentage=150.5" "$described"
 }
 
 names=()

@@ -1,4 +1,4 @@
-//! SCRAM credentials, and the quotas of users and client ids.
+//! SCRAM credentials, and the quotas of users, client ids and addresses.
 
 use std::collections::BTreeMap;
 
@@ -19,9 +19,6 @@ use crate::config::{Mechanism, Secret};
 use crate::metadata::{Operation, Party, QuotaEntity, ScramHash};
 use crate::security::scram;
 
-const USER: &str = "user";
-const CLIENT_ID: &str = "client-id";
-
 /// The iterations of each of a user's credentials.
 pub type Iterations = BTreeMap<ScramHash, i32>;
 
@@ -36,6 +33,7 @@ pub fn mechanism_name(hash: ScramHash) -> &'static str {
 pub struct QuotaFilter {
     pub user: Option<Party>,
     pub client_id: Option<Party>,
+    pub ip: Option<Party>,
 }
 
 impl Client {
@@ -113,22 +111,23 @@ impl Client {
                     .with_match(name),
             )
         };
-        let components =
-            [(USER, &filter.user), (CLIENT_ID, &filter.client_id)].into_iter().filter_map(component);
+        let components = [
+            (QuotaEntity::USER, &filter.user),
+            (QuotaEntity::CLIENT_ID, &filter.client_id),
+            (QuotaEntity::IP, &filter.ip),
+        ]
+        .into_iter()
+        .filter_map(component);
         let request =
             DescribeClientQuotasRequest::default().with_components(components.collect()).with_strict(true);
         let reply = self.call_controller(&request)?;
         check(reply.error_code, reply.error_message.as_ref(), || "describe quotas".to_owned())
             .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;
-        let entries = reply.entries.iter().flatten().map(|entry| {
-            let party = |kind| match entry.entity.iter().find(|part| part.entity_type.as_str() == kind) {
-                Some(part) => {
-                    part.entity_name.as_ref().map_or(Party::Default, |name| Party::Named(name.to_string()))
-                }
-                None => Party::Unnamed,
-            };
+        let entries = reply.entries.iter().flatten().filter_map(|entry| {
+            let parts =
+                entry.entity.iter().map(|part| (part.entity_type.as_str(), part.entity_name.as_deref()));
             let values = entry.values.iter().map(|value| (value.key.to_string(), value.value));
-            (QuotaEntity { user: party(USER), client_id: party(CLIENT_ID) }, values.collect())
+            Some((QuotaEntity::from_parts(parts).ok()?, values.collect()))
         });
         Ok(entries.collect())
     }
@@ -140,15 +139,9 @@ impl Client {
         changes: &[(String, Option<f64>)],
     ) -> Result<(), Error> {
         let action = || "change the quotas".to_owned();
-        let part = |(kind, party): (&'static str, &Party)| {
-            let name = match party {
-                Party::Unnamed => return None,
-                Party::Named(name) => Some(text(name)),
-                Party::Default => None,
-            };
-            Some(EntityData::default().with_entity_type(kind.into()).with_entity_name(name))
-        };
-        let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter().filter_map(part);
+        let parts = entity.parts().map(|(kind, name)| {
+            EntityData::default().with_entity_type(kind.into()).with_entity_name(name.map(text))
+        });
         let changes = changes.iter().map(|(key, value)| {
             OpData::default()
                 .with_key(text(key))

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::Release;
 use crate::config::Level;
-use crate::controller::{Candidate, Change, Outage, Verdict};
+use crate::controller::{Admission, Candidate, Change, MutatingClient, Outage, Verdict};
 use crate::metadata::{Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId};
 use crate::protocol::ApiError;
 use crate::protocol::wire::{Malformed, Reader, Writer};
@@ -117,6 +117,11 @@ pub enum Request {
         change: Change,
         validate_only: bool,
     },
+    /// Comes before the change itself, if the client has a `controller_mutation_rate`.
+    ChargeMutations {
+        change: Change,
+        client: MutatingClient,
+    },
     /// Changes nothing, and so brings the asking broker up to date.
     Barrier,
     DescribeQuorum,
@@ -133,6 +138,7 @@ impl Request {
     pub(super) fn level(&self) -> Level {
         match self {
             Self::Change { change, .. } => change.level(),
+            Self::ChargeMutations { .. } => Level::ALL_QUOTAS,
             Self::DescribeOutages => Level::VERIFIED_LOGS,
             Self::Barrier | Self::DescribeQuorum | Self::SetVote { .. } => Level::FIRST,
         }
@@ -144,6 +150,7 @@ impl Request {
 pub enum Reply {
     Done,
     Verdicts(Vec<Verdict>),
+    Admission(Admission),
     Quorum(QuorumState),
     Outages(Vec<Outage>),
 }

@@ -1,4 +1,4 @@
-//! How many connections a broker takes.
+//! How many connections a broker takes, and how fast.
 
 use super::given::Given;
 use super::listeners::Listener;
@@ -6,6 +6,10 @@ use super::message::{ConfigError, quoted};
 use super::security::prefixed;
 use super::value::list_items;
 
+const IN_ALL: &str = "max.connections";
+const RATE: &str = "max.connection.creation.rate";
+/// The limits that a listener may have for itself as well.
+pub(super) const OF_A_LISTENER: [&str; 2] = [IN_ALL, RATE];
 pub(super) const OVERRIDES: &str = "max.connections.per.ip.overrides";
 pub(super) const PER_IP: &str = "max.connections.per.ip";
 pub(super) const NOBODY: &str =
@@ -19,14 +23,17 @@ pub struct ConnectionLimits {
     pub per_address: usize,
     /// By address or name.
     pub per_host: Vec<(String, usize)>,
+    /// New connections a second, if there is a limit.
+    pub rate: Option<u32>,
+    pub rate_per_listener: Vec<Option<u32>>,
 }
 
 impl ConnectionLimits {
     pub(super) fn build(given: &Given, listeners: &[Listener]) -> Result<Self, ConfigError> {
-        let of_listener = |listener: &Listener| {
-            let key = prefixed(&listener.name, "max.connections");
-            given.layers(&key).next().map_or(usize::MAX, |(value, _)| value.int())
+        let of_listener = |listener: &Listener, name| {
+            given.layers(&prefixed(&listener.name, name)).next().map_or(i32::MAX, |(value, _)| value.int())
         };
+        let rate = |most: i32| (most < i32::MAX).then_some(most as u32);
         let per_host = given
             .get(OVERRIDES)
             .map(|(text, origin)| parse_overrides(text.text()).map_err(|problem| origin.error(problem)));
@@ -37,8 +44,10 @@ impl ConnectionLimits {
             return Err(origin.error(NOBODY));
         }
         Ok(Self {
-            in_all: given.value("max.connections").int(),
-            per_listener: listeners.iter().map(of_listener).collect(),
+            in_all: given.value(IN_ALL).int(),
+            per_listener: listeners.iter().map(|one| of_listener(one, IN_ALL) as usize).collect(),
+            rate: rate(given.value(RATE).int()),
+            rate_per_listener: listeners.iter().map(|one| rate(of_listener(one, RATE))).collect(),
             per_address: given.value(PER_IP).int(),
             per_host,
         })

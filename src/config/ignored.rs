@@ -144,13 +144,12 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "create.topic.policy.class.name alter.config.policy.class.name",
     },
     Family {
-        reason: "spool lacks it for single listeners, which have their own TLS, SASL and max.connections",
+        reason: "spool lacks it for single listeners, which have their own TLS, SASL and limits on connections",
         names: "listener.name.*",
     },
     Family {
-        reason: "spool lacks such quotas (it has byte rates for users and client ids)",
-        names: "quota.producer.* quota.consumer.* client.quota.* controller.quota.* replication.quota.* \
-                max.connection.creation.rate",
+        reason: "spool has Kafka's quotas on entities, and neither plug-ins for them nor windows for replication",
+        names: "quota.producer.* quota.consumer.* client.quota.* replication.quota.*",
     },
     Family {
         reason: "spool neither moves partitions between data directories nor takes one out of service",

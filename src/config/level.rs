@@ -16,6 +16,10 @@ impl Level {
     pub const VERIFIED_LOGS: Self = Self(2);
     /// Single groups have settings.
     pub const GROUP_SETTINGS: Self = Self(2);
+    /// An ACL's host may be a subnet. A node of 0.1.0 would store its denial, and not enforce it.
+    pub const SUBNET_ACLS: Self = Self(2);
+    /// There are quotas on request time, on changes to partitions and on new connections.
+    pub const ALL_QUOTAS: Self = Self(2);
     /// The highest that this release supports.
     pub const LATEST: Self = Self::VERIFIED_LOGS;
 }

@@ -26,6 +26,7 @@ mod listeners;
 mod logging;
 mod message;
 mod properties;
+mod quotas;
 #[cfg(test)]
 mod reference;
 mod refusals;
@@ -57,6 +58,7 @@ pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use logging::LogSettings;
 pub use message::{ConfigError, may_be_secret, quoted};
 pub use properties::read_properties;
+pub use quotas::QuotaWindows;
 pub use replication::throttled_sides;
 pub use sasl::{Login, Mechanism};
 pub use secret::Secret;

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::cluster::ClusterSettings;
+use super::connections::OF_A_LISTENER;
 use super::given::Given;
 use super::jaas::Jaas;
 use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
@@ -78,8 +79,11 @@ pub(super) fn for_listener(key: &str) -> Option<&'static Setting> {
     let of_mechanism = name.split_once('.').filter(|(mechanism, _)| Mechanism::parse(mechanism).is_ok());
     let name =
         of_mechanism.map(|(_, name)| name).filter(|name| [JAAS, REAUTH].contains(name)).unwrap_or(name);
-    table::for_broker(name)
-        .filter(|_| name.starts_with("ssl.") || [JAAS, REAUTH, MECHANISMS, "max.connections"].contains(&name))
+    table::for_broker(name).filter(|_| {
+        name.starts_with("ssl.")
+            || [JAAS, REAUTH, MECHANISMS].contains(&name)
+            || OF_A_LISTENER.contains(&name)
+    })
 }
 
 pub(super) fn prefixed(listener: &str, name: &str) -> String {
@@ -256,7 +260,8 @@ impl SecuritySettings {
         let risk = cluster.listener.as_ref().and_then(|listener| exposure(listener, &controller));
         warnings.extend(risk.map(|risk| format!("{origin}: {risk}")));
 
-        let limits = listeners.clients.iter().map(|listener| prefixed(&listener.name, "max.connections"));
+        let limits =
+            listeners.clients.iter().flat_map(|one| OF_A_LISTENER.map(|name| prefixed(&one.name, name)));
         reader.used.extend(limits);
         let has_authorizer = has_authorizer(given)?;
         for (key, origin) in given.names_at_start().filter(|(key, _)| !reader.used.contains(*key)) {

@@ -11,6 +11,7 @@ use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
 use super::logging::LogSettings;
 use super::message::{ConfigError, quoted};
+use super::quotas::QuotaWindows;
 use super::replication::ReplicationSettings;
 use super::security::SecuritySettings;
 use super::topic::TopicDefaults;
@@ -45,8 +46,9 @@ pub struct Settings {
     pub connections_max_idle_ms: i64,
     pub connection_limits: ConnectionLimits,
     pub security: SecuritySettings,
-    /// How far a client may run ahead of its quota.
-    pub quota_burst_seconds: u64,
+    pub quota_windows: QuotaWindows,
+    /// Those of `controller_mutation_rate`.
+    pub controller_quota_windows: QuotaWindows,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
     pub max_described_partitions: usize,
@@ -157,8 +159,12 @@ impl Settings {
             connections_max_idle_ms: given.value("connections.max.idle.ms").int(),
             connection_limits,
             security,
-            quota_burst_seconds: (given.value("quota.window.num").int::<u64>() - 1)
-                * given.value("quota.window.size.seconds").int::<u64>(),
+            quota_windows: QuotaWindows::read(&given, "quota.window.num", "quota.window.size.seconds"),
+            controller_quota_windows: QuotaWindows::read(
+                &given,
+                "controller.quota.window.num",
+                "controller.quota.window.size.seconds",
+            ),
             fetch_max_bytes: given.value("fetch.max.bytes").int(),
             fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
             max_described_partitions: given.value("max.request.partition.size.limit").int(),

@@ -163,6 +163,11 @@ impl Settings {
         }
     }
 
+    /// Whether neither the topic nor any setting of the broker says what the topic's `name` is.
+    pub fn is_topic_default(&self, name: &str, overrides: &TopicOverrides) -> bool {
+        self.topic_defaults.resolve(name, overrides).1 == Source::Default
+    }
+
     /// Every topic setting in order of name, with its value and Kafka's number for its source.
     pub fn describe_topic(&self, overrides: &TopicOverrides) -> Vec<(&'static str, Option<String>, i8)> {
         let describe = |&name| {

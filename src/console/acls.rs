@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::net::IpAddr;
 
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
@@ -11,7 +10,7 @@ use self::Action::{Add, List, Remove};
 use super::flags::{self, Brokers};
 use super::{Result, fail, output, usage, warn};
 use crate::client::{AclFilter, Client, Matching, Need, Needing};
-use crate::metadata::{Acl, CLUSTER, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
+use crate::metadata::{Acl, CLUSTER, Hosts, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Action {
@@ -72,10 +71,10 @@ pub struct Options {
     /// Whom to deny, whatever is allowed
     #[arg(long, value_name = "PRINCIPAL", value_parser = principal)]
     deny_principal: Vec<String>,
-    /// The IP address from which to allow [default: *]
+    /// The IP address or the subnet, such as 10.0.0.0/8, from which to allow [default: *]
     #[arg(long, value_name = "ADDRESS", requires = "allow_principal")]
     allow_host: Vec<String>,
-    /// The IP address from which to deny [default: *]
+    /// The IP address or the subnet from which to deny [default: *]
     #[arg(long, value_name = "ADDRESS", requires = "deny_principal")]
     deny_host: Vec<String>,
     /// Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs, ClusterAction,
@@ -263,8 +262,8 @@ fn checked(filter: AclFilter) -> Result<Acl> {
     if rule.operation != Operation::All && !possible.contains(&rule.operation) {
         usage!("a {resource} has no operation {}, only {} and All", rule.operation, output::joined(possible));
     }
-    if rule.host != WILDCARD && rule.host.parse::<IpAddr>().is_err() {
-        usage!("a host is * or one IP address, not {}", rule.host);
+    if let Err(advice) = rule.host.parse::<Hosts>() {
+        usage!("{advice}, not {}", rule.host);
     }
     if principal.contains(",User:") || principal.contains(";User:") {
         usage!("{principal} would be one name; repeat the flag for each principal");

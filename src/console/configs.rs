@@ -29,6 +29,8 @@ enum EntityType {
     Users,
     #[value(alias = "client")]
     Clients,
+    #[value(alias = "ip")]
+    Ips,
 }
 
 #[derive(Args)]
@@ -36,7 +38,7 @@ enum EntityType {
 pub struct Options {
     /// What to do; the same as the flag of that name
     action: Option<Action>,
-    /// Show the settings that were made on a topic, a broker, a group, a user or a client, or on each
+    /// Show the settings that were made on a topic, a broker, a group, a user, a client or an IP address, or on each
     #[arg(long)]
     describe: bool,
     /// Change settings, all or none
@@ -71,6 +73,12 @@ pub struct Options {
     /// Short for --entity-type clients --entity-default
     #[arg(long, group = "short")]
     client_defaults: bool,
+    /// Short for --entity-type ips --entity-name ADDRESS
+    #[arg(long, group = "short", value_name = "ADDRESS", value_parser = flags::name)]
+    ip: Option<String>,
+    /// Short for --entity-type ips --entity-default
+    #[arg(long, group = "short")]
+    ip_defaults: bool,
     /// Settings to make, as in retention.ms=1000,cleanup.policy=[compact,delete] or producer_byte_rate=10MB
     #[arg(long, value_name = "KEY=VALUE,...")]
     add_config: Vec<String>,
@@ -99,8 +107,10 @@ impl Args for EntityNames {
         let name = flag("entity-name").value_name("NAME").value_parser(flags::name);
         let default = flag("entity-default").num_args(0).default_missing_value("");
         command
-            .arg(name.help("The name of a topic, a group, a user or a client, or the id of a broker"))
-            .arg(default.help("The defaults of all brokers, users or clients"))
+            .arg(name.help(
+                "The name of a topic, a group, a user or a client, the id of a broker, or an IP address",
+            ))
+            .arg(default.help("The defaults of all brokers, users, clients or IP addresses"))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -143,6 +153,7 @@ impl Options {
             (EntityType::Groups, self.group.clone(), false),
             (EntityType::Users, self.user.clone(), self.user_defaults),
             (EntityType::Clients, self.client.clone(), self.client_defaults),
+            (EntityType::Ips, self.ip.clone(), self.ip_defaults),
         ];
         let short = short.into_iter().flat_map(|(kind, name, is_default)| {
             let parties = name.map(Party::Named).into_iter().chain(is_default.then_some(Party::Default));
@@ -152,13 +163,17 @@ impl Options {
     }
 
     fn scope(&self) -> Result<Scope> {
-        use EntityType::{Brokers, Clients, Groups, Topics, Users};
+        use EntityType::{Brokers, Clients, Groups, Ips, Topics, Users};
         let clients = |user: &Option<Party>, client_id: &Option<Party>| {
-            Scope::Clients(QuotaFilter { user: user.clone(), client_id: client_id.clone() })
+            Scope::Clients(QuotaFilter {
+                user: user.clone(),
+                client_id: client_id.clone(),
+                ip: Some(Party::Unnamed),
+            })
         };
         Ok(match &self.entities()?[..] {
             [] => usage!(
-                "say whose settings, with --topic, --broker, --group, --user, --client or --entity-type"
+                "say whose settings, with --topic, --broker, --group, --user, --client, --ip or --entity-type"
             ),
             [(Topics, None)] => Scope::EveryTopic,
             [(Topics, Some(Party::Named(name)))] => Scope::One(Resource::Topic(name.clone())),
@@ -179,7 +194,13 @@ impl Options {
             [(Users, user)] => clients(user, &Some(Party::Unnamed)),
             [(Clients, client)] => clients(&Some(Party::Unnamed), client),
             [(Users, user), (Clients, client)] | [(Clients, client), (Users, user)] => clients(user, client),
-            _ => usage!("name one topic, broker or group, or a user, a client, or a user and a client"),
+            [(Ips, ip)] => {
+                let nobody = Some(Party::Unnamed);
+                Scope::Clients(QuotaFilter { user: nobody.clone(), client_id: nobody, ip: ip.clone() })
+            }
+            _ => usage!(
+                "name one topic, broker, group or IP address, or a user, a client, or a user and a client"
+            ),
         })
     }
 
@@ -222,8 +243,16 @@ pub fn run(options: &Options) -> Result {
         (Action::Alter, _) if options.dry_run => {
             usage!("--dry-run goes only with one topic, broker or group")
         }
-        (Action::Alter, Scope::Clients(QuotaFilter { user: Some(user), client_id: Some(client_id) })) => {
-            return quotas::alter(client, &QuotaEntity { user, client_id }, options.changes()?, options.json);
+        (
+            Action::Alter,
+            Scope::Clients(QuotaFilter { user: Some(user), client_id: Some(client_id), ip: Some(ip) }),
+        ) => {
+            return quotas::alter(
+                client,
+                &QuotaEntity { user, client_id, ip },
+                options.changes()?,
+                options.json,
+            );
         }
         (Action::Alter, _) => usage!("--alter needs --entity-name or --entity-default"),
         (_, Scope::Clients(_)) if options.all => usage!("--all goes only with topics, brokers and groups"),

@@ -27,7 +27,7 @@ pub struct Options {
     /// The new directories, which must be empty or absent [default: log.dirs of the settings]
     #[arg(long, value_name = "DIR,...")]
     to: Option<String>,
-    /// The settings that spool will be started with, for node.id, log.dirs and the defaults of topics
+    /// The settings that spool will be started with, best Kafka's own: for node.id, the authorizer and retention
     #[arg(long, value_name = "server.properties")]
     pub config: Option<PathBuf>,
     /// A setting that takes the place of the file's. May be repeated
@@ -39,6 +39,12 @@ pub struct Options {
     /// Take a replica that was not in sync where there is no other, and give up the records that it lacks
     #[arg(long)]
     unclean: bool,
+    /// Leave behind the denials, quotas and settings that cannot be carried over, and let clients do more than in Kafka
+    #[arg(long)]
+    accept_wider_access: bool,
+    /// Let retention delete records that Kafka's settings might have kept
+    #[arg(long)]
+    accept_expiry: bool,
     /// How many partitions are copied at once
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
     threads: u8,
@@ -112,8 +118,13 @@ impl Observer for Progress {
     }
 }
 
-/// `warnings` are those about the settings.
-pub fn run(options: &Options, settings: &Settings, warnings: &[String]) -> Result {
+/// `warnings` are those about the settings, and `dirs_in_file` the `log.dirs` of `--config` itself.
+pub fn run(
+    options: &Options,
+    settings: &Settings,
+    warnings: &[String],
+    dirs_in_file: Option<Vec<PathBuf>>,
+) -> Result {
     warnings.iter().for_each(|warning| warn(warning));
     let progress = Progress { bar: progress_bar(1), seen: Mutex::default(), is_stopping: Arc::default() };
     super::set_on_signals(&progress.is_stopping)?;
@@ -121,6 +132,9 @@ pub fn run(options: &Options, settings: &Settings, warnings: &[String]) -> Resul
         sources: options.sources.clone(),
         excluded: options.exclude.clone(),
         unclean: options.unclean,
+        accepts_wider_access: options.accept_wider_access,
+        accepts_expiry: options.accept_expiry,
+        dirs_in_file,
         threads: options.threads.into(),
     };
     let outcome = import::run(&wanted, settings, &progress);

@@ -1,4 +1,4 @@
-//! `spool configs` for users and clients: their quotas and, as in Kafka's tool, users' SCRAM credentials.
+//! `spool configs` for users, clients and addresses: their quotas and, as in Kafka's tool, users' SCRAM credentials.
 
 use serde_json::{Value, json};
 
@@ -9,15 +9,9 @@ use crate::config::Secret;
 use crate::metadata::{Party, QuotaEntity};
 use crate::security::scram::DEFAULT_ITERATIONS;
 
-/// The type and the name of each half. The default has no name.
+/// The type and the name of each part, as the flags have them. The default has no name.
 fn parts(entity: &QuotaEntity) -> impl Iterator<Item = (&'static str, Option<&str>)> {
-    [("user", &entity.user), ("client", &entity.client_id)].into_iter().filter_map(
-        |(kind, party)| match party {
-            Party::Named(name) => Some((kind, Some(name.as_str()))),
-            Party::Default => Some((kind, None)),
-            Party::Unnamed => None,
-        },
-    )
+    entity.parts().map(|(kind, name)| (kind.trim_end_matches("-id"), name))
 }
 
 fn label(entity: &QuotaEntity) -> String {
@@ -37,17 +31,16 @@ fn entry(entity: &QuotaEntity, field: &str, value: Value) -> Value {
 
 pub fn describe(client: &mut Client, filter: &QuotaFilter, as_json: bool) -> Result {
     let quotas = client.retry(|client| client.quotas(filter))?.into_iter();
-    let quotas = quotas.filter(|(entity, _)| parts(entity).next().is_some());
     let mut settings: std::collections::BTreeMap<QuotaEntity, Vec<(String, String)>> = quotas
         .map(|(entity, own)| (entity, own.into_iter().map(|(key, rate)| (key, rate.to_string())).collect()))
         .collect();
-    if filter.client_id == Some(Party::Unnamed) && filter.user != Some(Party::Default) {
+    if filter.client_id == Some(Party::Unnamed) && matches!(filter.user, None | Some(Party::Named(_))) {
         let only = if let Some(Party::Named(name)) = &filter.user { Some(name.as_str()) } else { None };
         for (name, own) in client.retry(|client| client.users(only))? {
             let shown = own
                 .into_iter()
                 .map(|(hash, count)| (mechanism_name(hash).into(), format!("iterations={count}")));
-            let entity = QuotaEntity { user: Party::Named(name), client_id: Party::Unnamed };
+            let entity = QuotaEntity { user: Party::Named(name), ..QuotaEntity::default() };
             settings.entry(entity).or_default().extend(shown);
         }
     }
@@ -108,9 +101,15 @@ pub fn alter(
 }
 
 fn rate(key: &str, text: &str) -> Result<f64> {
-    match text.parse().ok().or(parse_size(text).ok().map(|bytes| bytes as f64)) {
+    let size = parse_size(text).ok().filter(|_| key.ends_with("_byte_rate"));
+    match text.parse().ok().or(size.map(|bytes| bytes as f64)) {
         Some(rate) => Ok(rate),
-        None if key.ends_with("_rate") => usage!("{key} takes a number of bytes, such as 1048576 or 10MB"),
+        None if key.ends_with("_byte_rate") => {
+            usage!("{key} takes a number of bytes, such as 1048576 or 10MB")
+        }
+        None if key.ends_with("_rate") || key.ends_with("_percentage") => {
+            usage!("{key} takes a plain number, such as 50")
+        }
         // The value may be a password under a misspelt mechanism.
         None => usage!("{key} is no SCRAM mechanism, and a quota takes a number, such as 1048576 or 10MB"),
     }

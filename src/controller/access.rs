@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::Decided;
+use crate::config::Level;
 use crate::metadata::{
-    Acl, CLUSTER, Credential, Direction, Image, Party, Pattern, QuotaEntity, Record, ResourceType, ScramHash,
-    WILDCARD,
+    Acl, CLUSTER, Credential, Hosts, Image, Party, Pattern, QuotaEntity, QuotaKind, Rate, Record,
+    ResourceType, ScramHash, WILDCARD,
 };
-use crate::protocol::{ApiError, ErrorCode};
+use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 /// The most ACLs, the most users, and the most entities with a quota.
 pub const MAX_ENTRIES: usize = 100_000;
@@ -27,7 +28,35 @@ pub struct UserChange {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QuotaChange {
     pub entity: QuotaEntity,
-    pub edits: Vec<(Direction, Option<u64>)>,
+    pub edits: Vec<(QuotaKind, Option<Rate>)>,
+}
+
+impl QuotaChange {
+    /// Checks Kafka's names and values. An edit without a value removes that quota.
+    pub fn parse<'a>(
+        entity: QuotaEntity,
+        asked: impl IntoIterator<Item = (&'a str, Option<f64>)>,
+    ) -> Result<Self, String> {
+        let mut edits = Vec::new();
+        for (key, value) in asked {
+            let Some(kind) = QuotaKind::all_for(&entity).find(|kind| kind.key() == key) else {
+                let known = Vec::from_iter(QuotaKind::all_for(&entity).map(QuotaKind::key)).join(", ");
+                return Err(format!(
+                    "there is no quota {:?} for such an entity, only {known}",
+                    excerpt(key, 80)
+                ));
+            };
+            if edits.iter().any(|(earlier, _)| *earlier == kind) {
+                return Err(format!("{key} is named twice"));
+            }
+            edits.push((kind, value.map(|value| kind.rate(value)).transpose()?));
+        }
+        Ok(Self { entity, edits })
+    }
+
+    pub(super) fn level(&self) -> Level {
+        self.entity.level(self.edits.iter().map(|(kind, _)| *kind))
+    }
 }
 
 fn decide_each<T>(
@@ -61,9 +90,8 @@ fn check_acl(acl: &Acl) -> Result<(), ApiError> {
         "a principal is a type and a name, as in User:alice"
     } else if acl.pattern == Pattern::Prefixed && acl.name == WILDCARD {
         "* stands for every name only as a literal pattern"
-    } else if acl.rule.host != WILDCARD && acl.rule.host.parse::<IpAddr>().is_err() {
-        // Kafka stores it, and a denial for it then keeps nobody out.
-        "a host is * or an IP address"
+    } else if let Err(advice) = acl.rule.host.parse::<Hosts>() {
+        advice
     } else {
         return Ok(());
     };
@@ -126,12 +154,16 @@ pub(super) fn alter_quotas(image: &Image, changes: Vec<QuotaChange>) -> Decided<
             let message = "a name has at most 512 bytes, and no control characters";
             return Err(ApiError::new(ErrorCode::InvalidRequest, message));
         }
+        if matches!(&entity.ip, Party::Named(name) if name.parse::<IpAddr>().is_err()) {
+            let message = "an ip is one IP address, and neither a name nor a subnet";
+            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+        }
         let before = image.quotas().get(&entity).map(|before| (**before).clone()).unwrap_or_default();
         let mut quota = before.clone();
-        for (direction, rate) in edits {
+        for (kind, rate) in edits {
             match rate {
-                Some(rate) => quota.insert(direction, rate),
-                None => quota.remove(&direction),
+                Some(rate) => quota.insert(kind, rate),
+                None => quota.remove(&kind),
             };
         }
         if before.is_empty() && !quota.is_empty() {

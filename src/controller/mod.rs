@@ -7,6 +7,7 @@ mod access;
 mod brokers;
 mod draft;
 mod elections;
+mod mutations;
 mod partitions;
 mod placement;
 mod reassignment;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use access::{MAX_ENTRIES, QuotaChange, UserChange};
 pub use brokers::Candidate;
+pub use mutations::{Admission, MutatingClient};
 pub use partitions::Growth;
 pub use reassignment::Move;
 pub use settings::{Alteration, Resource, check_group_name};
@@ -36,6 +38,7 @@ use crate::config::{Level, Settings};
 use crate::metadata::{Acl, Image, Record};
 pub use crate::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::ApiError;
+use mutations::TokenBuckets;
 use verification::ReportedLogs;
 
 /// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.
@@ -74,9 +77,12 @@ impl Change {
         match self {
             Self::AcceptLoss { .. } => Level::VERIFIED_LOGS,
             Self::AlterSettings(items) => items.iter().map(Alteration::level).max().unwrap_or_default(),
+            Self::CreateAcls(acls) => acls.iter().map(Acl::level).max().unwrap_or_default(),
+            Self::AlterQuotas(changes) => changes.iter().map(QuotaChange::level).max().unwrap_or_default(),
             _ => Level::FIRST,
         }
     }
+
     pub fn items(&self) -> usize {
         match self {
             Self::CreateTopics(items) => items.len(),
@@ -102,11 +108,12 @@ type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
 pub struct Controller {
     settings: Arc<Settings>,
     logs: ReportedLogs,
+    buckets: TokenBuckets,
 }
 
 impl Controller {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings, logs: ReportedLogs::default() }
+        Self { settings, logs: ReportedLogs::default(), buckets: TokenBuckets::default() }
     }
 
     pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {

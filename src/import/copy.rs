@@ -28,8 +28,6 @@ pub struct Copied {
     pub leader_epoch: i32,
     /// The highest in any marker.
     pub coordinator_epoch: i32,
-    /// The time that retention goes by for its oldest records.
-    pub oldest_time: Option<i64>,
     /// What a partition of `__transaction_state` says.
     pub transactions: Transactions,
     has_streams_groups: bool,
@@ -100,7 +98,7 @@ impl Copier<'_> {
         }
         self.end_hanging_transactions(&mut partition)?;
         copied.leader_epoch = partition.leader_epoch();
-        copied.oldest_time = partition.finish()?;
+        partition.finish()?;
         Ok(copied)
     }
 

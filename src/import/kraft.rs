@@ -86,6 +86,10 @@ pub struct Metadata {
     pub tokens: BTreeSet<String>,
     /// Kinds of record that were passed over because they are newer than this code.
     pub unknown: BTreeSet<u32>,
+    /// The time of the newest record. A running Kafka writes one twice a second.
+    pub last_write_ms: i64,
+    /// Another copy could not be read, and may have had later records.
+    pub may_be_outdated: bool,
 }
 
 /// A run of records between a begin and an end takes effect whole or not at all.

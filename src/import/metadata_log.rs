@@ -8,6 +8,7 @@ use super::source::{METADATA_FOLDER, Source};
 use super::{Error, Observer, Result, names_in, refuse, visit_records};
 use crate::log::LogError;
 use crate::protocol::wire::Malformed;
+use crate::runtime::wall_clock_ms;
 
 /// The key of the control record that ends a snapshot: a version, and its kind.
 const FOOTER: [u8; 4] = [0, 0, 0, 4];
@@ -37,10 +38,10 @@ pub fn read_newest(copies: &[(PathBuf, Vec<SegmentFile>)], observer: &dyn Observ
     }
     match (newest, failures.first()) {
         (Some(copy), _) => {
-            for error in failures {
+            for error in &failures {
                 observer.warn(&format!("{error}; another copy of the metadata is used, which may be older"));
             }
-            Ok(copy.metadata)
+            Ok(Metadata { may_be_outdated: !failures.is_empty(), ..copy.metadata })
         }
         (None, Some(error)) => {
             refuse!("{error}; add the directory of another node, which has a copy of the metadata")
@@ -63,8 +64,12 @@ fn read(folder: &Path, segments: &[SegmentFile]) -> Result<MetadataCopy> {
         read_snapshot(path, &mut replay)?;
         (from, epoch) = (end_offset, last_epoch);
     }
+    let mut last_write_ms = None;
     let walked = segments::walk(segments, from, |step| match step {
-        Step::Batch(batch) => apply(&batch, from, &mut replay),
+        Step::Batch(batch) => {
+            last_write_ms = last_write_ms.max(Some(batch.header.max_timestamp));
+            apply(&batch, from, &mut replay)
+        }
         Step::Segment(_) => Ok(()),
     })?;
     let late_start =
@@ -74,7 +79,8 @@ fn read(folder: &Path, segments: &[SegmentFile]) -> Result<MetadataCopy> {
     }
     // Kafka does not note whether it closed this log, so a torn tail is always taken for one.
     let progress = (walked.leader_epoch, walked.end_offset).max((epoch, from));
-    Ok(MetadataCopy { metadata: replay.finish(), progress })
+    let last_write_ms = last_write_ms.unwrap_or_else(wall_clock_ms);
+    Ok(MetadataCopy { metadata: Metadata { last_write_ms, ..replay.finish() }, progress })
 }
 
 fn read_snapshot(path: PathBuf, replay: &mut Replay) -> Result {

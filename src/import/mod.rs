@@ -8,12 +8,13 @@ mod copy;
 mod kraft;
 mod metadata_log;
 mod plan;
+mod retention;
 mod segments;
 mod source;
 mod transactions;
 mod translation;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,17 +22,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::Serialize;
 use uuid::Uuid;
 
-use crate::config::{Overrides, Settings};
+use crate::config::{Level, Overrides, Settings};
 use crate::controller::{COORDINATOR_TOPICS, TRANSACTIONS_TOPIC};
 use crate::log::{LogError, UnfinishedDirs};
-use crate::metadata::{Member, PartitionId, Record, Suffrage, Topic, id_text};
+use crate::metadata::{Founding, Member, PartitionId, Record, Suffrage, Topic, id_text};
 use crate::node::in_parallel;
 use crate::protocol::contents::{self, StoredRecord};
 use crate::protocol::wire::Malformed;
 use crate::quorum::{LogId, Quorum};
-use crate::runtime::wall_clock_ms;
 use copy::{Copied, Copier};
 use plan::Job;
+use retention::{Defaults, Retention};
 use segments::{Batch, SegmentFile};
 use source::Source;
 use transactions::Transactions;
@@ -44,6 +45,12 @@ pub struct Options {
     pub excluded: Vec<String>,
     /// A replica that was not in sync will do where there is no other.
     pub unclean: bool,
+    /// What restricts clients in Kafka and cannot be carried over is left behind.
+    pub accepts_wider_access: bool,
+    /// Retention may delete what Kafka might have kept.
+    pub accepts_expiry: bool,
+    /// The `log.dirs` of the settings file, if one is given.
+    pub dirs_in_file: Option<Vec<PathBuf>>,
     pub threads: usize,
 }
 
@@ -102,9 +109,23 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     let [for_all, own] = translation::broker_settings(&kafka, observer);
     let in_force = settings.with_overrides(&for_all, &own);
     let mut topics = translation::topics(&kafka, options, settings, observer)?;
-    let access = access::carry_over(&kafka, settings, &mut records, observer);
+    let (access, mut openings) = access::carry_over(&kafka, settings, &mut records, observer);
+    openings.extend(access::other_openings(&kafka, settings, [&for_all, &own]));
     translation::warn_of_the_rest(&kafka, observer);
     let jobs = plan::jobs(options, &sources, &kafka, &topics, &in_force, observer)?;
+    let retention = Retention { kafka: &kafka, settings: &in_force, defaults: defaults(options) };
+    let expiries = retention.problems(&topics, &jobs, observer);
+    stop_unless_accepted(
+        [
+            (
+                openings,
+                options.accepts_wider_access,
+                "--accept-wider-access to let clients do more than in Kafka",
+            ),
+            (expiries, options.accepts_expiry, "--accept-expiry to give those records up"),
+        ],
+        observer,
+    )?;
 
     let mut dirs = UnfinishedDirs::create(&settings.log_dirs, settings.node_id)?;
     let copied = copy_all(&jobs, &mut dirs, options.threads, observer)?;
@@ -113,7 +134,6 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     for replica in jobs.iter().flat_map(|job| &job.replicas) {
         check_unchanged(&replica.folder.path, &replica.segments)?;
     }
-    keep_old_records(&expiring(&jobs, &copied), &mut topics, observer);
 
     let broker_settings = for_all.clone().into_iter().chain(own.clone()).collect();
     let report =
@@ -125,6 +145,29 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     }
     found_cluster(dirs, settings.node_id, records)?;
     Ok(report)
+}
+
+fn defaults(options: &Options) -> Defaults {
+    let is_imported = |dir: &PathBuf| options.sources.iter().any(|source| resolved(source) == resolved(dir));
+    match &options.dirs_in_file {
+        None => Defaults::Unknown,
+        Some(dirs) if dirs.iter().any(is_imported) => Defaults::Kafkas,
+        Some(_) => Defaults::Uncertain,
+    }
+}
+
+/// Each kind of loss has its problems, whether the operator has accepted it, and the flag that does. One error
+/// names them all, so that no flag is passed for one problem and hides another.
+fn stop_unless_accepted(losses: [(Vec<String>, bool, &str); 2], observer: &dyn Observer) -> Result {
+    let mut stops = Vec::new();
+    for (problems, is_accepted, flag) in losses.into_iter().filter(|(problems, ..)| !problems.is_empty()) {
+        if is_accepted {
+            problems.iter().for_each(|problem| observer.warn(problem));
+        } else {
+            stops.push(format!("{}; or pass {flag}", problems.join(". Also, ")));
+        }
+    }
+    if stops.is_empty() { Ok(()) } else { Err(Error::Refused(stops.join(". Also, "))) }
 }
 
 fn open_sources(paths: &[PathBuf]) -> Result<Vec<Source>> {
@@ -261,35 +304,6 @@ fn check_unchanged(folder: &Path, before: &[SegmentFile]) -> Result {
     Ok(())
 }
 
-/// The topics with records that retention would delete at the first start.
-fn expiring(jobs: &[Job], copied: &BTreeMap<PartitionId, Copied>) -> BTreeSet<Uuid> {
-    let now = wall_clock_ms();
-    let has_expired = |Job { partition, settings, .. }: &&Job| {
-        let oldest = copied[&(partition.topic_id, partition.index)].oldest_time;
-        settings.delete
-            && oldest.is_some_and(|time| (0..now.saturating_sub(time)).contains(&settings.retention_ms))
-    };
-    jobs.iter().filter(has_expired).map(|job| job.partition.topic_id).collect()
-}
-
-/// Kafka's `server.properties` is not among its data, and may have had a longer retention than spool's.
-fn keep_old_records(expiring: &BTreeSet<Uuid>, topics: &mut [Topic], observer: &dyn Observer) {
-    let mut kept = BTreeSet::new();
-    for topic in topics {
-        if expiring.contains(&topic.id) && !topic.overrides.contains_key("retention.ms") {
-            topic.overrides.insert("retention.ms".to_owned(), "-1".to_owned());
-            kept.insert(&topic.name);
-        }
-    }
-    if !kept.is_empty() {
-        observer.warn(&format!(
-            "these topics have records older than log.retention.ms, and get retention.ms=-1 so that none is \
-             deleted: {}; delete that setting of a topic to have its records expire",
-            some_of(kept)
-        ));
-    }
-}
-
 fn tally(topics: &[Topic], copied: &BTreeMap<PartitionId, Copied>) -> Report {
     let mut report = Report { bytes: copied.values().map(|one| one.bytes).sum(), ..Report::default() };
     for topic in topics.iter().filter(|topic| !COORDINATOR_TOPICS.contains(&topic.name.as_str())) {
@@ -316,6 +330,11 @@ fn raise_epochs(topics: &mut [Topic], copied: &BTreeMap<PartitionId, Copied>) {
 /// With the node as its only voter, as after a first start alone. Others join it as they would such a node.
 fn found_cluster(dirs: UnfinishedDirs, node_id: i32, mut records: Vec<Record>) -> Result {
     let (raft_id, directory_id) = (Uuid::new_v4().as_u64_pair().1, dirs.home().directory_id);
+    // Otherwise the first start raises the level, unless the settings hold it.
+    if let Some(level) = records.iter().map(Record::level).max().filter(|level| *level > Level::FIRST) {
+        let founding = Founding { id: Uuid::new_v4(), is_from_upgrade: false };
+        records.extend([Record::LevelRaised { level }, Record::Founded(founding)]);
+    }
     records.push(Record::MemberChanged(Member {
         raft_id,
         node_id,

@@ -30,6 +30,8 @@ pub struct Source {
     /// All before these was synced.
     pub recovery_points: Offsets,
     pub high_watermarks: Offsets,
+    /// How far each partition has been compacted.
+    pub cleaned: Offsets,
     /// It keeps a Kafka that was killed from starting meanwhile. One that stopped cleanly has removed the file.
     _lock: Option<File>,
 }
@@ -113,6 +115,7 @@ impl Source {
             log_starts: Offsets::read(&path.join("log-start-offset-checkpoint"))?,
             recovery_points: Offsets::read(&path.join("recovery-point-offset-checkpoint"))?,
             high_watermarks: Offsets::read(&path.join("replication-offset-checkpoint"))?,
+            cleaned: Offsets::read(&path.join("cleaner-offset-checkpoint"))?,
             _lock: lock,
         })
     }

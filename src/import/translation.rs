@@ -118,13 +118,11 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
 }
 
 pub fn warn_of_the_rest(kafka: &Metadata, observer: &dyn Observer) {
-    for (count, what) in [
-        (kafka.tokens.len(), "delegation tokens, which spool lacks"),
-        (kafka.unknown.len(), "kinds of metadata record that are newer than Kafka 4.4"),
-    ] {
-        if count > 0 {
-            observer.warn(&format!("NOT carried over: {what} ({count})"));
-        }
+    if !kafka.tokens.is_empty() {
+        observer.warn(&format!(
+            "NOT carried over: delegation tokens, which spool lacks ({})",
+            kafka.tokens.len()
+        ));
     }
 }
 

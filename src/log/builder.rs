@@ -152,15 +152,12 @@ impl<State: Replay> LogBuilder<State> {
         Ok(())
     }
 
-    /// Syncs the log, and stores its checkpoint. Returns the time that retention goes by for the oldest
-    /// segment that has a record.
-    pub fn finish(mut self) -> Result<Option<i64>, LogError> {
+    /// Syncs the log, and stores its checkpoint.
+    pub fn finish(mut self) -> Result<(), LogError> {
         self.open(self.end_offset())?;
         self.seal()?;
         gaps::Compacted { gaps_before: self.gaps_before, purged_before: self.gaps_before }
             .store(&self.dir, Level::FIRST)?;
-        let mut summaries = self.sealed.iter().map(|stored| stored.summary);
-        let oldest = summaries.find(|summary| summary.records_end > summary.base_offset);
         let checkpoint = Checkpoint {
             segments: self.sealed,
             start_offset: self.start_offset,
@@ -168,7 +165,7 @@ impl<State: Replay> LogBuilder<State> {
             ..Checkpoint::default()
         };
         checkpoint.write(&self.dir, Level::FIRST)?;
-        files::sync(&self.dir).map(|()| oldest.map(|summary| summary.newest_time()))
+        files::sync(&self.dir)
     }
 }
 
@@ -220,7 +217,7 @@ mod tests {
                     .unwrap();
             }
         }
-        assert_eq!(log.finish().unwrap(), Some(7));
+        log.finish().unwrap();
 
         let settings = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
         let Recovered { log, scanned, .. } =

@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Hosts;
+use crate::config::Level;
+
 /// As a literal name or a host, it stands for all.
 pub const WILDCARD: &str = "*";
 pub const EVERY_USER: &str = "User:*";
@@ -59,9 +62,17 @@ pub struct Acl {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
+    /// The text of [`Hosts`].
     pub host: String,
     pub operation: Operation,
     pub permission: Permission,
+}
+
+impl Acl {
+    /// The lowest at which every node enforces it.
+    pub fn level(&self) -> Level {
+        if matches!(self.rule.host.parse(), Ok(Hosts::Subnet(_))) { Level::SUBNET_ACLS } else { Level::FIRST }
+    }
 }
 
 /// Those of one name or prefix, by principal. Never empty.

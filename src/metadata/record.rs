@@ -102,6 +102,8 @@ impl Record {
                 highest(partitions).unwrap_or_default()
             }
             Self::PartitionChanged { state, .. } => state.level(),
+            Self::AclAdded(acl) => acl.level(),
+            Self::QuotaChanged { entity, quota } => entity.level(quota.keys().copied()),
             _ => Level::FIRST,
         }
     }
@@ -162,7 +164,8 @@ mod tests {
         };
         let credential =
             Credential { iterations: 9, salt: vec![1], stored_key: vec![2], server_key: vec![3] };
-        let entity = QuotaEntity { user: Party::Named("u".into()), client_id: Party::Default };
+        let entity =
+            QuotaEntity { user: Party::Named("u".into()), client_id: Party::Default, ip: Party::Unnamed };
         vec![
             Record::Cluster { id, next_broker_epoch: 0 },
             Record::MemberChanged(member),
@@ -191,7 +194,7 @@ mod tests {
             Record::AclAdded(acl("a")),
             Record::AclRemoved(acl("b")),
             Record::UserChanged { user: "u".into(), credentials: [(ScramHash::Sha512, credential)].into() },
-            Record::QuotaChanged { entity, quota: [(Direction::Fetch, 5)].into() },
+            Record::QuotaChanged { entity, quota: [(QuotaKind::Fetch, Rate(5.0))].into() },
         ]
     }
 
@@ -236,6 +239,23 @@ mod tests {
         assert_eq!(image.group_overrides("g")["k"], "v");
         image.apply(Record::GroupSettingsChanged { group: "g".into(), overrides: Overrides::new() });
         assert_eq!(image, Image::default());
+    }
+
+    #[test]
+    fn subnets_and_the_later_quotas_have_a_stored_form_and_need_the_second_level() {
+        let stored = concat!(
+            "\x01",
+            r#"[{"acl_added":{"resource":"topic","pattern":"literal","name":"a","principal":"User:u","#,
+            r#""rule":{"host":"10.0.0.0/8","operation":"read","permission":"deny"}}},"#,
+            r#"{"quota_changed":{"entity":{"user":"default","client_id":"unnamed"},"quota":{"request_time":0.5}}},"#,
+            r#"{"quota_changed":{"entity":{"user":"default","client_id":"unnamed"},"quota":{"mutations":2}}},"#,
+            r#"{"quota_changed":{"entity":{"user":"unnamed","client_id":"unnamed","ip":"default"},"quota":{}}},"#,
+            r#"{"quota_changed":{"entity":{"user":"unnamed","client_id":"unnamed","ip":{"named":"::1"}},"#,
+            r#""quota":{"connections":3}}}]"#,
+        );
+        let records = decode_records(stored.as_bytes()).unwrap();
+        assert_eq!(encode_records(&records), stored.as_bytes());
+        assert!(records.iter().all(|record| record.level() == Level(2)));
     }
 
     #[test]

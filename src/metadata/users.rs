@@ -1,4 +1,4 @@
-//! What the cluster keeps of its clients: SCRAM credentials, and quotas.
+//! What the cluster keeps of its users: their SCRAM credentials.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -58,47 +58,3 @@ mod as_base64 {
 pub type Credentials = BTreeMap<ScramHash, Credential>;
 /// By name. Each has a credential.
 pub type Users = BTreeMap<Arc<str>, Arc<Credentials>>;
-
-/// The user, or the client id, in a [`QuotaEntity`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Party {
-    Named(String),
-    /// Each one that has no quota by name, for itself.
-    Default,
-    /// All of them together.
-    #[default]
-    Unnamed,
-}
-
-/// Whom a quota is for. At most one of the two is unnamed.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct QuotaEntity {
-    pub user: Party,
-    pub client_id: Party,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Direction {
-    Produce,
-    Fetch,
-}
-
-impl Direction {
-    pub const ALL: [Self; 2] = [Self::Produce, Self::Fetch];
-
-    /// Kafka's name for the quota.
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::Produce => "producer_byte_rate",
-            Self::Fetch => "consumer_byte_rate",
-        }
-    }
-}
-
-/// Bytes a second on each broker.
-pub type Quota = BTreeMap<Direction, u64>;
-/// None is empty.
-pub type Quotas = BTreeMap<Arc<QuotaEntity>, Arc<Quota>>;

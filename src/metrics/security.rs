@@ -20,6 +20,7 @@ pub struct SecurityMetrics {
     pub failed_logins: SharedCounter,
     pub denials: SharedCounter,
     pub throttled_requests: SharedCounter,
+    pub throttled_connections: SharedCounter,
     /// In seconds since 1970, or 0.
     pub certificate_expiry: AtomicU64,
 }
@@ -29,7 +30,7 @@ impl SecurityMetrics {
         for (name, help, counter) in [
             (
                 "spool_connections_refused_total",
-                "Connections closed at once for a limit.",
+                "Connections closed for a limit, or for the quota of their address.",
                 &self.refused_connections,
             ),
             (
@@ -42,6 +43,11 @@ impl SecurityMetrics {
                 "spool_throttled_requests_total",
                 "Requests after which a quota made a client pause.",
                 &self.throttled_requests,
+            ),
+            (
+                "spool_throttled_connections_total",
+                "Connections after which max.connection.creation.rate made a listener pause.",
+                &self.throttled_connections,
             ),
         ] {
             out.single(name, help, counter.0.load(Relaxed));

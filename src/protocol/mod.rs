@@ -21,6 +21,7 @@ pub mod provenance;
 pub mod recompress;
 pub mod records;
 pub mod replica_fetch;
+pub mod throttle;
 pub mod validate;
 pub mod wire;
 

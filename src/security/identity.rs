@@ -9,7 +9,7 @@ use crate::metadata::Operation::{
     IdempotentWrite, Read, Write,
 };
 use crate::metadata::{
-    Acls, CLUSTER, EVERY_USER, Image, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
+    Acls, CLUSTER, EVERY_USER, Hosts, Image, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
 };
 use crate::metrics::SecurityMetrics;
 use crate::protocol::{ErrorCode, excerpt};
@@ -65,10 +65,19 @@ impl Identity {
     /// For what only another broker may ask.
     #[inline]
     pub fn check_node(&self, image: &Image) -> Result<(), ErrorCode> {
-        match self.has_authorizer {
-            true => self.check(image, ClusterAction, ResourceType::Cluster, CLUSTER),
-            false if self.is_node => Ok(()),
-            false => Err(self.deny(ClusterAction, ResourceType::Cluster, CLUSTER)),
+        if self.may_act_as_node(image) {
+            Ok(())
+        } else {
+            Err(self.deny(ClusterAction, ResourceType::Cluster, CLUSTER))
+        }
+    }
+
+    #[inline]
+    pub fn may_act_as_node(&self, image: &Image) -> bool {
+        if self.has_authorizer {
+            self.may(image, ClusterAction, ResourceType::Cluster, CLUSTER)
+        } else {
+            self.is_node
         }
     }
 
@@ -101,8 +110,7 @@ impl Identity {
             (rule.operation == asked
                 || rule.operation == All
                 || (implies && rule.permission == Permission::Allow))
-                && (rule.host == WILDCARD
-                    || rule.host.parse().is_ok_and(|host: IpAddr| host.to_canonical() == self.host))
+                && rule.host.parse().is_ok_and(|hosts: Hosts| hosts.contains(self.host))
         };
         let own = [rules.get(&self.principal), rules.get(EVERY_USER)];
         own.into_iter().flatten().flatten().filter(applies).map(|rule| rule.permission)
@@ -233,7 +241,7 @@ mod tests {
 
     #[test]
     fn only_an_allowance_without_a_denial_lets_through() {
-        let cases: [(&[&str], Operation, bool); 14] = [
+        let cases: [(&[&str], Operation, bool); 18] = [
             (&[], Read, false),
             (&["+ me * Read abc"], Read, true),
             (&["+ me * Read abc"], Write, false),
@@ -246,6 +254,10 @@ mod tests {
             (&["+ me 127.0.0.1 Read abc"], Read, false),
             (&["+ me * Read abc", "- * * All a.."], Read, false),
             (&["+ me * Read ab..", "- me ::1 Read *"], Read, false),
+            (&["+ me ::/64 Read abc"], Read, true),
+            (&["+ me 0.0.0.0/0 Read abc", "+ me ::2/127 Read abc"], Read, false),
+            (&["+ me ::1 Read abc", "- * ::/0 All a.."], Read, false),
+            (&["+ me ::/0 Read abc", "- me fd00::/8 Read abc"], Read, true),
             (&["+ me * Write abc", "- me * Read abc"], Describe, true),
             (&["+ me * Read abc", "- me * Describe abc"], Read, true),
         ];
@@ -266,7 +278,7 @@ mod tests {
 
     #[test]
     fn some_topic_may_be_written_unless_denials_cover_every_allowance() {
-        let cases: [(&[&str], bool); 7] = [
+        let cases: [(&[&str], bool); 9] = [
             (&["+ me * Read *"], false),
             (&["+ me * Write a"], true),
             (&["+ me * Write *", "- me * Write a.."], true),
@@ -274,6 +286,8 @@ mod tests {
             (&["+ me * Write ab..", "- me * Write a.."], false),
             (&["+ me * Write a", "- me * All *"], false),
             (&["+ you * Write a"], false),
+            (&["+ me ::/64 Write a", "- me fd00::/8 Write *"], true),
+            (&["+ me * Write a", "- me ::/64 Write *"], false),
         ];
         for (acls, expected) in cases {
             assert_eq!(rights(acls, false).may_write_some_topic(), expected, "{acls:?}");

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::census::Census;
+use super::connection_rates::{ConnectionRates, Pace};
 use super::{Broker, Door, Host};
 use crate::config::{Listener, Settings};
 use crate::metadata::{Address, Image};
@@ -98,11 +99,17 @@ pub struct Acceptor(Vec<Door>);
 impl Acceptor {
     pub fn start(sockets: Vec<TcpListener>, broker: &Broker) -> io::Result<Self> {
         let (shared, census) = (&broker.shared, Arc::new(Mutex::new(Census::new(sockets.len()))));
+        let rates = Arc::<Mutex<ConnectionRates>>::default();
         let open = |(listener, socket): (usize, TcpListener)| {
             let (broker, census, shards) =
                 (broker.clone(), census.clone(), shared.mailboxes.shards().collect());
             let guard = shared.security.listeners[listener].clone();
-            Door::open(socket, guard, &shared.settings.security, Usher { broker, census, listener, shards })
+            Door::open(
+                socket,
+                guard,
+                &shared.settings.security,
+                Usher { broker, census, rates: rates.clone(), listener, shards },
+            )
         };
         sockets.into_iter().enumerate().map(open).collect::<io::Result<_>>().map(Self)
     }
@@ -116,6 +123,7 @@ impl Acceptor {
 struct Usher {
     broker: Broker,
     census: Arc<Mutex<Census>>,
+    rates: Arc<Mutex<ConnectionRates>>,
     listener: usize,
     shards: Vec<ShardId>,
 }
@@ -127,6 +135,10 @@ impl Usher {
 }
 
 impl Host for Usher {
+    fn pace(&mut self, peer: SocketAddr) -> Pace {
+        self.rates.lock().expect("a panic ends the process").charge(self.listener, peer.ip(), &self.broker)
+    }
+
     fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String> {
         self.census().seat(self.listener, peer.ip(), &self.broker.catalog.load().settings)
     }

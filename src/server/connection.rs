@@ -222,6 +222,18 @@ impl Connection {
 
     /// Sends the replies that are ready, and starts the requests that may start.
     pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
+        if let Some(allowances) = &mut self.allowances {
+            allowances.begin_work();
+        }
+        let wants = self.take_turn(resources, postman);
+        if let Some(allowances) = &mut self.allowances {
+            allowances.end_work();
+        }
+        wants
+    }
+
+    #[inline]
+    fn take_turn(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
         self.queue_replies(resources, postman);
         let more_to_send = self.flush(resources);
         if let Some(core) = self.better_core(resources) {
@@ -274,13 +286,16 @@ impl Connection {
     }
 
     fn queue_replies(&mut self, resources: &mut Resources, postman: &mut Postman) {
-        while let Some(request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
+        while let Some(mut request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
             self.first_request += 1;
             request.pending.note_answered(request.timing, resources);
             self.last_progress = resources.now.instant;
-            match request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman) {
+            let least_ms = self.allowances.as_mut().map_or(0, |known| known.throttle(&mut request.pending));
+            let replied = request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman);
+            match replied.map(|pause_ms| pause_ms.max(least_ms)) {
                 Ok(0) => {}
                 Ok(pause_ms) => {
+                    resources.context.broker.shared.metrics.security.throttled_requests.add(1);
                     self.pause_until(Some(resources.now.instant + millis(pause_ms.into())), resources)
                 }
                 Err(reason) => self.abort(reason),

@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,6 +15,7 @@ use std::task::{Poll, Waker};
 use foldhash::HashMap;
 
 use super::Broker;
+use super::api::TimeMeter;
 use crate::cluster;
 use crate::controller::{Change, Verdict};
 use crate::group::{Caller, Reply, Request};
@@ -51,12 +53,14 @@ pub struct Context {
     runnable: Cell<bool>,
     /// The tasks that wait in `alone`, if one is in it.
     line: RefCell<Option<VecDeque<Ticket<()>>>>,
+    /// That of the client whose task is being polled, if it has a `request_percentage`.
+    time_meter: RefCell<Option<TimeMeter>>,
 }
 
 impl Context {
     pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
-        let (claims, tickets_made, outgoing, runnable, line) = Default::default();
-        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable, line })
+        let (claims, tickets_made, outgoing, runnable, line, time_meter) = Default::default();
+        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable, line, time_meter })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -67,12 +71,20 @@ impl Context {
     pub fn spawn_reply(
         self: &Rc<Self>,
         asker: Asker,
+        time_meter: Option<TimeMeter>,
         task: impl Future<Output = Result<Vec<u8>, String>> + 'static,
     ) {
         let context = self.clone();
         self.runnable.set(true);
         spawn_task(async move {
-            let reply = Message::Answer(asker, Answer::Reply(task.await));
+            let mut task = pin!(task);
+            let measured = std::future::poll_fn(|waker| {
+                context.time_meter.replace(time_meter.clone());
+                let progress = TimeMeter::measure(time_meter.as_ref(), || task.as_mut().poll(waker));
+                context.time_meter.take();
+                progress
+            });
+            let reply = Message::Answer(asker, Answer::Reply(measured.await));
             context.outgoing.borrow_mut().push((context.shard, reply));
         });
     }
@@ -212,7 +224,9 @@ impl Context {
     /// Runs work that is too long for a reactor.
     pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
-        self.broker.shared.workers.compute.run(move || mailboxes.post(ticket.redeem(work())));
+        let time_meter = self.time_meter.borrow().clone();
+        let measured = move || TimeMeter::measure(time_meter.as_ref(), work);
+        self.broker.shared.workers.compute.run(move || mailboxes.post(ticket.redeem(measured())));
         answer.await
     }
 

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::connection_rates::{Delays, Pace};
 use super::visitor::{Outcome, Visitor};
 use crate::config::SecuritySettings;
 use crate::metadata::Image;
@@ -25,6 +26,10 @@ const ACCEPTS_AT_ONCE: usize = 32;
 
 /// What is behind a door.
 pub trait Host: Send + 'static {
+    /// Counts a new connection against the rates at which they may come.
+    fn pace(&mut self, _: SocketAddr) -> Pace {
+        Pace::Accept(Duration::ZERO)
+    }
     /// A place for a new connection, or why there is none.
     fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String>;
     /// It has the stored users.
@@ -59,6 +64,7 @@ impl Door {
             visitors,
             deadlines,
             visits,
+            delays: Delays::default(),
             patience,
             delay,
         };
@@ -86,6 +92,7 @@ struct Keeper<H> {
     visitors: BTreeMap<u64, (Visitor, Seat, Instant)>,
     deadlines: BTreeSet<(Instant, u64)>,
     visits: u64,
+    delays: Delays,
     patience: Duration,
     delay: Duration,
 }
@@ -97,8 +104,12 @@ impl<H: Host> Keeper<H> {
             let next = self
                 .deadlines
                 .first()
-                .map_or(Duration::MAX, |(at, _)| at.saturating_duration_since(Instant::now()));
-            self.poller.sleep(if may_accept { Duration::ZERO } else { next });
+                .map(|(at, _)| *at)
+                .into_iter()
+                .chain(self.delays.next_deadline())
+                .min();
+            let next = next.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+            self.poller.sleep(if may_accept && !self.delays.is_paused() { Duration::ZERO } else { next });
             if stopping.load(Ordering::SeqCst) {
                 return;
             }
@@ -106,7 +117,8 @@ impl<H: Host> Keeper<H> {
                 may_accept |= ready.token == u64::MAX;
                 self.attend(ready.token);
             }
-            may_accept = may_accept && (0..ACCEPTS_AT_ONCE).all(|_| self.accept());
+            self.delays.expire(Instant::now());
+            may_accept = may_accept && (0..ACCEPTS_AT_ONCE).all(|_| self.delays.is_paused() || self.accept());
             while let Some(&(_, number)) = self.deadlines.first().filter(|(at, _)| *at <= Instant::now()) {
                 self.dismiss(number, "it has taken longer than spool.authentication.timeout.ms");
             }
@@ -131,6 +143,19 @@ impl<H: Host> Keeper<H> {
 
     fn greet(&mut self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        match self.host.pace(peer) {
+            Pace::Accept(Duration::ZERO) => {}
+            Pace::Accept(pause) => {
+                self.guard.metrics.throttled_connections.add(1);
+                self.delays.pause(pause);
+            }
+            Pace::Refuse(delay) => {
+                self.guard.metrics.refused_connections.add(1);
+                tracing::warn!(target: "spool::repeated", "refused a connection from {peer}: that address is over its connection_creation_rate");
+                self.delays.close_later(socket, delay);
+                return Ok(());
+            }
+        }
         let seat = match self.host.seat(peer) {
             Ok(seat) => seat,
             Err(why) => {

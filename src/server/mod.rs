@@ -9,6 +9,7 @@ mod api;
 mod budget;
 mod census;
 mod connection;
+mod connection_rates;
 mod context;
 mod core_loop;
 mod door;

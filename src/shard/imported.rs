@@ -50,7 +50,7 @@ impl ImportedPartition {
     }
 
     /// As [`LogBuilder::finish`].
-    pub fn finish(self) -> Result<Option<i64>, LogError> {
+    pub fn finish(self) -> Result<(), LogError> {
         self.0.finish()
     }
 }

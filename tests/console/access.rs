@@ -80,7 +80,14 @@ fn quotas_are_set_described_and_deleted() {
     let broker = Broker::own("");
     broker.run("configs alter --user a --client-defaults --add-config producer_byte_rate=2kB").text();
     broker.run("configs alter --client b --add-config consumer_byte_rate=7").text();
-    broker.run("configs alter --client b --add-config request_percentage=5").fails(1, "spool has no quota");
+    broker.run("configs alter --client b --add-config speed=5").fails(1, "there is no quota");
+    broker.run("configs alter --user c --add-config request_percentage=5MB").fails(2, "plain number");
+    broker
+        .run("configs alter --user c --add-config request_percentage=12.5,controller_mutation_rate=2")
+        .text();
+    broker.run("configs alter --ip 10.0.0.1 --add-config connection_creation_rate=9").text();
+    broker.run("configs alter --ip-defaults --add-config connection_creation_rate=5000").text();
+    broker.run("configs alter --ip db1 --add-config connection_creation_rate=9").fails(1, "one IP address");
     broker
         .run("configs alter --user <default> --add-config producer_byte_rate=1")
         .fails(2, "--user-defaults");
@@ -91,6 +98,17 @@ fn quotas_are_set_described_and_deleted() {
         ["user=a,client=<default> producer_byte_rate cluster 2000"]
     );
     assert_eq!(describe("--entity-type clients"), ["client=b consumer_byte_rate cluster 7"]);
+    assert_eq!(
+        describe("--user c"),
+        ["user=c controller_mutation_rate cluster 2", "user=c request_percentage cluster 12.5"]
+    );
+    assert_eq!(
+        describe("--entity-type ips"),
+        [
+            "ip=10.0.0.1 connection_creation_rate cluster 9",
+            "ip=<default> connection_creation_rate cluster 5000"
+        ]
+    );
     broker.run("configs alter --client b --delete-config consumer_byte_rate").text();
     assert_eq!(describe("--entity-type clients"), [""; 0]);
 }
@@ -102,6 +120,7 @@ fn a_mistake_that_would_open_too_much_or_show_a_password_is_refused() {
         ("acls remove --topic t --operation Read", "say for whom"),
         ("acls add --allow-principal alice --topic t", "User:alice"),
         ("acls add --allow-principal User:a --topic shop-*", "prefixed"),
+        ("acls add --deny-principal User:a --deny-host 10.0.0.0/33 --topic t", "up to /32"),
         ("acls add --deny-principal User:a --deny-host example.com --topic t", "IP address"),
         ("acls add --allow-principal User:a --group g --operation Write", "has no operation Write"),
         ("acls add --deny-principal User:a --topic orders,pay", "repeat --topic"),

@@ -11,6 +11,7 @@ pub fn run(probe: &mut Probe) {
     acls(probe);
     users(probe);
     quotas(probe);
+    mutations(probe);
 }
 
 fn acls(probe: &mut Probe) {
@@ -54,6 +55,34 @@ fn acls(probe: &mut Probe) {
         probe.await_reply(&find(2), |reply| reply.resources.is_empty());
         probe.ask("none", &delete, version);
     }
+    let at = |host: &str| reading.clone().with_host(text(host));
+    let subnets =
+        ["10.0.0.0/8", "10.1.2.3/8", "10.0.0.0/31", "0.0.0.0/0", "10.0.0.1/32", "2001:DB8::1/32", "::/0"];
+    let denial = at("10.9.0.0/16").with_permission_type(2);
+    probe.ask_all("subnets", &create(subnets.map(at).into_iter().chain([denial]).collect()));
+    probe.await_reply(&find(3), |reply| reply.resources.first().is_some_and(|found| found.acls.len() == 8));
+    for host in ["10.0.0.0/8", "10.0.0.1", "2001:db8::/32"] {
+        probe.ask_all(&format!("host {host}"), &find(3).with_host_filter(Some(text(host))));
+    }
+    let exact = delete.filters[0].clone().with_host_filter(Some(text("10.0.0.0/8")));
+    probe.ask("one subnet", &DeleteAclsRequest::default().with_filters(vec![exact]), 3);
+    probe.ask("subnets", &delete, 3);
+    for host in [
+        "",
+        "/8",
+        "10.0.0.0/",
+        "10.0.0.0/33",
+        "10.0/16",
+        "10.0.0.256/8",
+        "db1/8",
+        "::/129",
+        "::/-1",
+        "::ffff:10.0.0.0/104",
+    ] {
+        probe.ask_all(&format!("host {host}"), &create(vec![at(host)]));
+    }
+    probe.ask_all("leading zeros", &create(vec![at("010.0.0.0/8")]));
+    probe.ask_all("named host", &create(vec![at("db1")]));
     probe.ask_all("no type of principal", &create(vec![reading.clone().with_principal(text("alice"))]));
     probe.ask_all("no name", &create(vec![reading.clone().with_resource_name(text(""))]));
     probe.ask_all("other cluster", &create(vec![reading.with_resource_type(4)]));
@@ -118,4 +147,81 @@ fn quotas(probe: &mut Probe) {
     probe.ask_all("clients", &describe("client-id", 2, None));
     probe.ask_all("unknown entity", &describe("team", 2, None));
     probe.ask_all("no name", &describe("user", 0, None));
+
+    let (address, connections) = (Some("192.0.2.1"), "connection_creation_rate");
+    for (kind, name, key) in [
+        ("user", carol, "request_percentage"),
+        ("client-id", carol, "controller_mutation_rate"),
+        ("ip", address, connections),
+    ] {
+        for rate in [0.0, -1.0, f64::NAN, f64::INFINITY, 3e9, 0.25, 50.0] {
+            probe.ask_all(&format!("{key} of {rate}"), &alter(kind, name, key, rate));
+        }
+    }
+    probe.ask_all("connections of a user", &alter("user", carol, connections, 5.0));
+    probe.ask_all("bytes of an address", &alter("ip", address, key, 5.0));
+    let mut mixed = alter("ip", address, connections, 5.0);
+    mixed.entries[0].entity.push(EntityData::default().with_entity_type(text("user")).with_entity_name(None));
+    probe.ask_all("address and user", &mixed);
+    probe
+        .ask_all("named address", &alter("ip", Some("localhost"), connections, 1e6).with_validate_only(true));
+    probe.ask_all("IPv6", &alter("ip", Some("2001:DB8:0::1"), connections, 5.0));
+    probe.ask_all("default address", &alter("ip", None, connections, 1e6));
+    let every_address = describe("ip", 2, None);
+    probe.await_reply(&every_address, |reply| reply.entries.is_some_and(|entries| entries.len() == 3));
+    probe.ask_all("every address", &every_address);
+    probe.ask_all("one address", &describe("ip", 0, address));
+    probe.ask_all("default address", &describe("ip", 1, None));
+    probe.ask_all("all", &DescribeClientQuotasRequest::default());
+    let components = [every_address.components, every_user.components].concat();
+    probe.ask_all("address and user", &DescribeClientQuotasRequest::default().with_components(components));
+}
+
+/// A throttled connection is not read for long, so each request has its own. Pauses are compared in thousands of
+/// seconds, which is what one partition costs.
+fn mutations(probe: &mut Probe) {
+    use alter_client_quotas_request::{EntityData, EntryData, OpData};
+    let set = |probe: &mut Probe, rate: Option<f64>| {
+        let entity =
+            EntityData::default().with_entity_type(text("client-id")).with_entity_name(Some(text("test")));
+        let change = OpData::default().with_key(text("controller_mutation_rate"));
+        let change = change.with_value(rate.unwrap_or(0.0)).with_remove(rate.is_none());
+        let entry = EntryData::default().with_entity(vec![entity]).with_ops(vec![change]);
+        probe.client.call(&AlterClientQuotasRequest::default().with_entries(vec![entry]), 1);
+        probe.await_reply(&DescribeClientQuotasRequest::default(), |reply| {
+            let mut values = reply.entries.into_iter().flatten().flat_map(|entry| entry.values);
+            values.any(|value| value.value == 0.001) == rate.is_some()
+        });
+    };
+    let rounded = |ms: i32| (ms + 500_000) / 1_000_000;
+    let topic = probe.create("rationed", 1, &[]);
+    set(probe, Some(0.001));
+    for (case, version, names, validate_only) in [
+        ("over the quota, validate only", 7, &["rationed.a"][..], true),
+        ("over the quota", 6, &["rationed", "rationed.b"], false),
+        ("over the quota", 5, &["rationed", "rationed.c"], false),
+    ] {
+        let request = create_request(Vec::from_iter(names.iter().map(|name| new_topic(name, 2, &[]))));
+        let reply = probe.connect().call(&request.with_validate_only(validate_only), version);
+        let codes = Vec::from_iter(reply.topics.iter().map(|topic| topic.error_code));
+        probe.keep::<CreateTopicsRequest>(
+            case,
+            version,
+            &format!("{codes:?} {}", rounded(reply.throttle_time_ms)),
+        );
+    }
+    for version in [3, 2] {
+        let growth = create_partitions_request::CreatePartitionsTopic::default().with_name(topic.wire_name());
+        let request =
+            CreatePartitionsRequest::default().with_topics(vec![growth.with_count(4).with_assignments(None)]);
+        let reply = probe.connect().call(&request.with_timeout_ms(60_000), version);
+        let outcome = format!("{} {}", reply.results[0].error_code, rounded(reply.throttle_time_ms));
+        probe.keep::<CreatePartitionsRequest>("over the quota", version, &outcome);
+    }
+    for version in [5, 4] {
+        let reply = probe.connect().call(&delete_request(&topic, version), version);
+        let outcome = format!("{} {}", reply.responses[0].error_code, rounded(reply.throttle_time_ms));
+        probe.keep::<DeleteTopicsRequest>("over the quota", version, &outcome);
+    }
+    set(probe, None);
 }

@@ -14,7 +14,7 @@ use crate::support::*;
 const SHA_256: i8 = 1;
 const SHA_512: i8 = 2;
 
-/// Leaves two users, three ACLs and four quotas, and has had one more of each.
+/// Leaves two users, five ACLs and quotas of each kind, and has had one more of each.
 pub fn set_up(client: &mut Client) {
     for (user, mechanism) in [("alice", SHA_256), ("alice", SHA_512), ("bob", SHA_256), ("gone", SHA_256)] {
         let (algorithm, mut salted) = match mechanism {
@@ -45,6 +45,8 @@ pub fn set_up(client: &mut Client) {
         (2, 4, "pla", "User:alice", "*", 3, 3),
         (3, 3, "*", "User:*", "127.0.0.1", 8, 3),
         (2, 3, "plain", "User:bob", "*", 2, 2),
+        (2, 3, "ledger", "User:bob", "::/0", 2, 3),
+        (2, 4, "led", "User:bob", "127.0.0.0/8", 2, 2),
         (2, 3, "plain", "User:gone", "*", 2, 3),
     ];
     let acls = acls.map(|(resource, pattern, name, principal, host, operation, permission)| {
@@ -86,12 +88,15 @@ pub fn set_up(client: &mut Client) {
     quota(&[("user", Some("alice"))], "producer_byte_rate", Some(1e6));
     quota(&[("user", Some("bob")), ("client-id", None)], "consumer_byte_rate", Some(2e6));
     quota(&[("client-id", Some("batch"))], "consumer_byte_rate", Some(3e6));
-    quota(&[("user", Some("bob"))], "request_percentage", Some(50.0));
+    quota(&[("user", Some("bob"))], "request_percentage", Some(50.5));
+    quota(&[("user", Some("bob"))], "controller_mutation_rate", Some(0.25));
+    quota(&[("ip", Some("192.0.2.1"))], "connection_creation_rate", Some(3.0));
+    quota(&[("ip", None)], "connection_creation_rate", Some(1e5));
     quota(&[("user", Some("gone"))], "producer_byte_rate", Some(4e6));
     quota(&[("user", Some("gone"))], "producer_byte_rate", None);
 }
 
-/// A line for each credential, ACL and byte-rate quota, sorted.
+/// A line for each credential, ACL and quota, sorted.
 pub fn describe(client: &mut Client) -> Vec<String> {
     let mut lines = Vec::new();
     for user in client.call(&DescribeUserScramCredentialsRequest::default(), 0).results {
@@ -105,8 +110,7 @@ pub fn describe(client: &mut Client) -> Vec<String> {
     }
     for mut entry in client.call(&DescribeClientQuotasRequest::default(), 1).entries.unwrap() {
         entry.entity.sort_by_key(|part| part.entity_type.to_string());
-        let rates = entry.values.iter().filter(|value| value.key.ends_with("byte_rate"));
-        lines.extend(rates.map(|value| format!("{:?} {value:?}", entry.entity)));
+        lines.extend(entry.values.iter().map(|value| format!("{:?} {value:?}", entry.entity)));
     }
     lines.sort();
     lines
@@ -126,6 +130,6 @@ pub fn check(imported: &Setup, expected: &[String]) {
     client.call(&SaslHandshakeRequest::default().with_mechanism(text("PLAIN")), 1);
     let login = SaslAuthenticateRequest::default().with_auth_bytes("\0alice\0alice-secret".into());
     assert_eq!(client.call(&login, 2).error_code, 0);
-    assert_eq!((describe(&mut client).as_slice(), expected.len()), (expected, 9));
+    assert_eq!((describe(&mut client).as_slice(), expected.len()), (expected, 15));
     broker.stop();
 }

@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 use crate::support::Setup;
 
+pub const AUTHORIZER: &str = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+
 pub fn spool(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
     command.args(words).env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -42,8 +44,14 @@ pub fn import_into(target: &Setup, sources: &[&Path], flags: &str) -> Import {
     Import { process: command.spawn().unwrap(), target: target.clone() }
 }
 
+/// The flags for those of Kafka's settings without which an import stops.
+pub fn as_in_kafka() -> String {
+    format!("--override {AUTHORIZER} --override log.retention.ms=-1")
+}
+
 pub fn import(sources: &[&Path], flags: &str) -> Import {
-    import_into(&Setup::new(&["log.retention.ms=-1", "spool.spin.us=0"]), sources, flags)
+    let flags = format!("{} {flags}", as_in_kafka());
+    import_into(&Setup::new(&["log.retention.ms=-1", "spool.spin.us=0"]), sources, &flags)
 }
 
 pub struct Imported {

@@ -33,9 +33,6 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
     let broker = imported.target.start();
     assert_eq!(broker.metric("spool_recovery_scanned_bytes"), 0);
     View::of(broker.address()).assert_same(&expected);
-    let ancient = crate::command::console(broker.address(), "topics describe ancient --json");
-    let ancient: serde_json::Value = serde_json::from_str(&ancient).unwrap();
-    assert_eq!(ancient[0]["configs"]["retention.ms"], "-1");
     go_on(&broker, &clients);
     let later = View::of(broker.address());
     View::of(broker.kill().start().address()).assert_same(&later);
@@ -48,14 +45,10 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
 fn check_report(Imported { report, remarks, .. }: &Imported) {
     assert_eq!((&report["topics"], &report["partitions"]), (&8.into(), &13.into()), "{report}");
     assert_eq!(report["broker_settings"]["message.max.bytes"], "777777");
-    for words in [
-        "copied: 0 B of",
-        "have a transaction open: hasty, new, old;",
-        "get retention.ms=-1 so that none is deleted: ancient;",
-        "NOT carried over, of the quotas: request_percentage of user \"bob\"",
-    ] {
+    for words in ["copied: 0 B of", "have a transaction open: hasty, new, old;"] {
         assert_says(remarks, words);
     }
+    assert!(!remarks.contains("NOT carried over, of the"), "{remarks}");
     assert!(!remarks.contains("are not in") && !remarks.contains("aborted"), "{remarks}");
 }
 
@@ -133,7 +126,8 @@ fn grow(data: &Path, clients: &Clients, expected: &View) {
     let mut cluster = Cluster::new(&["log.retention.ms=-1", "log.cleaner.backoff.ms=3600000"]);
     (4..=6).for_each(|id| cluster.add(id, "broker,controller", &[&cluster.voters(&[4, 5, 6])]));
     cluster.set_up(4, |setup| setup.set("log.dirs=one,two"));
-    import_into(cluster.setup(4), &[data], "--override node.id=4 --to one,two").succeeds();
+    import_into(cluster.setup(4), &[data], &format!("{} --override node.id=4 --to one,two", as_in_kafka()))
+        .succeeds();
     let count = |dir| std::fs::read_dir(cluster.setup(4).home().join(dir)).unwrap().count();
     assert!(count("one") > 4 && count("two") > 4);
     cluster.start_nodes(&[4, 5, 6]);

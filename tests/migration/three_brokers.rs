@@ -58,6 +58,7 @@ fn three_brokers_give_the_best_replica_of_each_partition() {
     write_all(1);
     console(address, "consume triple --from-beginning --group billing --max-messages 400");
     console(address, "configs alter --topic triple --add-config retention.ms=987654321");
+    console(address, "configs alter --broker 2 --add-config log.retention.ms=-1");
     wait_until("the broker knows", || console(address, "topics describe triple").contains("987654321"));
     let id = client.call(&metadata_request(&["triple"], false), METADATA).topics[0].topic_id;
     let triple = Topic { name: "triple".into(), id };
@@ -80,6 +81,13 @@ fn three_brokers_give_the_best_replica_of_each_partition() {
     write(broker.address(), "triple", 2);
     let rest = console(broker.address(), "consume triple --group billing --exit-at-end");
     assert_eq!(rest.lines().count(), 900 - 500);
+
+    import_into(
+        &Setup::new(&[]),
+        &[three, two_more, two, one, metadata],
+        "--override log.retention.hours=168",
+    )
+    .gets_refused(&["records of pair, single: Kafka's broker 2 kept them longer", "--accept-expiry"]);
 
     let damaged = Replica::of(one);
     flip_byte(&files(&damaged.at("triple-0"), "log")[0], 100);

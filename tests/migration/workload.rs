@@ -50,7 +50,7 @@ pub struct Clients {
     pub modern: ConsumerGroupHeartbeatRequest,
 }
 
-fn create(client: &mut Client, name: &str, partitions: i32, settings: &[&str]) -> Topic {
+pub fn create(client: &mut Client, name: &str, partitions: i32, settings: &[&str]) -> Topic {
     let topic = client.create(name, partitions, settings);
     for index in 0..partitions {
         wait_until("the partition has its leader", || {

@@ -215,6 +215,10 @@ impl Office {
                 let (records, verdicts) = self.controller.decide(&view.image, change);
                 (if validate_only { Vec::new() } else { records }, Reply::Verdicts(verdicts))
             }
+            Request::ChargeMutations { change, client } => {
+                let admission = self.controller.charge_mutations(&view.image, change, &client, view.now);
+                (Vec::new(), Reply::Admission(admission))
+            }
             Request::Barrier => (Vec::new(), Reply::Done),
             Request::DescribeQuorum => (Vec::new(), Reply::Quorum(self.members.describe(quorum, view))),
             Request::SetVote { node_id, directory_id, votes } => {

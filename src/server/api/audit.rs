@@ -2,7 +2,7 @@
 
 use super::Task;
 use crate::controller::{QuotaChange, UserChange};
-use crate::metadata::{Acl, Party};
+use crate::metadata::Acl;
 use crate::protocol::{ApiError, excerpt};
 
 /// `deeds` are in the order of `verdicts`. What was refused is left out.
@@ -31,15 +31,12 @@ pub fn user(UserChange { user, edits }: &UserChange) -> String {
 }
 
 pub fn quota(QuotaChange { entity, edits }: &QuotaChange) -> String {
-    let party = |(kind, party): (&str, &Party)| match party {
-        Party::Named(name) => Some(format!("the {kind} {:?}", excerpt(name, 249))),
-        Party::Default => Some(format!("the default {kind}")),
-        Party::Unnamed => None,
-    };
-    let whose =
-        Vec::from_iter([("user", &entity.user), ("client", &entity.client_id)].into_iter().filter_map(party));
-    let rates = Vec::from_iter(edits.iter().map(|(direction, rate)| {
-        format!("{}={}", direction.key(), rate.map_or("none".into(), |rate| rate.to_string()))
+    let whose = Vec::from_iter(entity.parts().map(|(kind, name)| {
+        let kind = kind.trim_end_matches("-id");
+        name.map_or(format!("the default {kind}"), |name| format!("the {kind} {:?}", excerpt(name, 249)))
+    }));
+    let rates = Vec::from_iter(edits.iter().map(|(kind, rate)| {
+        format!("{}={}", kind.key(), rate.map_or("none".into(), |rate| rate.0.to_string()))
     }));
     format!("set {} for {}", rates.join(" and "), whose.join(" with "))
 }

@@ -40,6 +40,8 @@ pub struct Fetch {
     files_left: usize,
     waiting: bool,
     allowance: Option<Allowance>,
+    /// For request time.
+    throttle_ms: i32,
 }
 
 struct Part {
@@ -62,7 +64,6 @@ impl Part {
 pub fn start(
     header: RequestHeader,
     request: FetchRequest,
-    allowance: Option<Allowance>,
     call: Call,
     resources: &mut Resources,
     postman: &mut Postman,
@@ -71,14 +72,14 @@ pub fn start(
         && call.listener == resources.settings.inter_broker_listener
         && call.identity.check_node(&resources.catalog.load().image).is_ok()
     {
+        if let Some(allowances) = call.allowances {
+            allowances.exempt();
+        }
         follower::start(header, &request, call, resources, postman)
     } else {
         // A broker that has lost its right to follow is fed no more.
         *call.follower = None;
-        Pending::Fetch(Box::new(Fetch {
-            allowance,
-            ..Fetch::start(header, request, call, resources, postman)
-        }))
+        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, postman)))
     }
 }
 
@@ -173,7 +174,8 @@ impl Fetch {
             deadline,
             unanswered,
             available: 0,
-            allowance: None,
+            allowance: call.allowances.as_ref().and_then(|known| known.fetch),
+            throttle_ms: 0,
             files_left: resources.files_per_fetch,
         }
     }
@@ -201,6 +203,12 @@ impl Fetch {
 
     pub fn stop_waiting(&mut self) {
         self.waiting = false;
+    }
+
+    /// Adds a pause for request time, and returns it.
+    pub fn throttle(&mut self, pause_ms: i32) -> i32 {
+        self.throttle_ms = pause_ms;
+        pause_ms
     }
 
     pub fn is_ready(&self) -> bool {
@@ -248,7 +256,8 @@ impl Fetch {
         let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
         resources.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
         let bytes = || partitions.iter().map(|fetched| fetched.records_len).sum();
-        let throttle_ms = self.allowance.map_or(0, |allowance| resources.charge(allowance, bytes()));
+        let throttle_ms =
+            self.allowance.map_or(0, |allowance| resources.charge(allowance, bytes())).max(self.throttle_ms);
         let reply = FetchReply {
             throttle_ms,
             error,

@@ -91,16 +91,21 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
         });
     }
     if may_create && !missing.is_empty() {
-        let new = missing
-            .iter()
-            .map(|name| NewTopic::named(name.to_string(), Uuid::new_v4()).with_defaults(&catalog.settings));
-        let answers = task.context.change(Change::CreateTopics(new.collect()), false).await;
+        let new = missing.iter().map(|name| {
+            Ok(NewTopic::named(name.to_string(), Uuid::new_v4()).with_defaults(&catalog.settings))
+        });
+        let (answers, _) = task.mutate(new.collect(), Change::CreateTopics, false).await;
         for (name, answer) in missing.into_iter().zip(answers) {
             if let Some(error) = answer.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists) {
                 let reason = error.message.unwrap_or_default();
                 tracing::warn!(target: "spool::repeated", "cannot create the topic {} on demand: {reason}", name.as_str());
                 // These pass, and the client is to ask again.
-                if !matches!(error.code, ErrorCode::RequestTimedOut | ErrorCode::KafkaStorageError) {
+                if !matches!(
+                    error.code,
+                    ErrorCode::RequestTimedOut
+                        | ErrorCode::KafkaStorageError
+                        | ErrorCode::ThrottlingQuotaExceeded
+                ) {
                     refusals.insert(name.clone(), error.code);
                 }
             }

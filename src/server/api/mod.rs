@@ -21,6 +21,7 @@ mod hints;
 mod list_offsets;
 mod log_ends;
 mod metadata;
+mod mutations;
 mod partitions;
 mod produce;
 mod quorum;
@@ -45,14 +46,14 @@ use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 pub use follower::FollowerSession;
 pub use refusals::Refusals;
 pub use resources::Resources;
-pub use throttle::{Allowances, SharedMeters};
+pub use throttle::{Allowances, SharedMeters, TimeMeter};
 
 use super::Endpoint;
 use super::affinity::Affinity;
 use super::budget::Lease;
 use super::context::Context;
 use crate::group::{Caller, Request};
-use crate::metadata::{Direction, Registration};
+use crate::metadata::Registration;
 use crate::metrics::{RequestKind, Timing};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::errors::ErrorCodes;
@@ -96,6 +97,10 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    fn time_meter(&self) -> Option<TimeMeter> {
+        self.allowances.as_ref()?.time_meter().cloned()
+    }
+
     fn charge_elements(&mut self, elements: usize) {
         self.lease.set(self.lease.bytes() + elements * ELEMENT_BYTES);
     }
@@ -109,6 +114,7 @@ struct Task {
     client_id: Bytes,
     host: IpAddr,
     identity: Arc<Identity>,
+    time_meter: Option<TimeMeter>,
 }
 
 impl Task {
@@ -152,6 +158,7 @@ pub fn start(
 ) -> Result<Pending, FrameError> {
     resources.metrics.requests.add(1);
     let (header, body) = RequestHeader::parse(&frame)?;
+    resources.find_allowances(&mut call, header, &frame);
     if !header.is_served() {
         resources.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
         return Ok(Pending::Task(Some(api_versions::refusal(header))));
@@ -163,10 +170,10 @@ pub fn start(
     }
     let body = frame.slice_ref(body);
     if header.api.key == ApiKey::Fetch {
-        let allowance = resources.allowance(call.allowances, call.identity, &frame, Direction::Fetch);
-        return Ok(fetch::start(header, decode(header, body)?, allowance, call, resources, postman));
+        return Ok(fetch::start(header, decode(header, body)?, call, resources, postman));
     }
     call.charge_elements(elements);
+    let time_meter = call.time_meter();
     let (Call { asker, listener, host, identity, .. }, client_id) =
         (call, frame.slice_ref(RequestHeader::client_id(&frame)));
     if let Some(request) = for_one_group(header, &body)? {
@@ -180,6 +187,7 @@ pub fn start(
         client_id,
         host,
         identity: identity.clone(),
+        time_meter,
     };
     match header.api.key {
         ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
@@ -282,7 +290,11 @@ fn spawn_encoding<R: Decodable + 'static>(
     handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
 ) -> Result<Pending, FrameError> {
     let request = decode(task.header, body)?;
-    task.context.clone().spawn_reply(asker, async move { handler(&task, request).await });
+    task.context.clone().spawn_reply(
+        asker,
+        task.time_meter.clone(),
+        async move { handler(&task, request).await },
+    );
     Ok(Pending::Task(None))
 }
 

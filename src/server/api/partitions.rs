@@ -28,8 +28,8 @@ pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) ->
     let growths = topics
         .into_iter()
         .map(|topic| Ok(rights.check_topic(Operation::Alter, &topic.name).map(|()| growth(topic))?));
-    let answers =
-        task.context.change_sound(growths.collect(), Change::CreatePartitions, request.validate_only).await;
+    let (answers, throttle_ms) =
+        task.mutate(growths.collect(), Change::CreatePartitions, request.validate_only).await;
     let catalog = task.context.catalog();
     let answers = asked.into_iter().zip(answers).map(|((name, count), answer)| {
         let is_served = catalog.by_name(name.as_bytes()).is_ok_and(|local| local.targets.len() as i32 >= count);
@@ -46,7 +46,7 @@ pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) ->
             .with_error_code(code)
             .with_error_message(message)
     });
-    CreatePartitionsResponse::default().with_results(results.collect())
+    CreatePartitionsResponse::default().with_throttle_time_ms(throttle_ms).with_results(results.collect())
 }
 
 fn growth(topic: CreatePartitionsTopic) -> Growth {

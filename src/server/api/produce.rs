@@ -11,9 +11,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::refusals::{Place, Refusals};
-use super::{Call, Resources};
+use super::{Call, Resources, TimeMeter};
 use crate::controller::is_internal_topic;
-use crate::metadata::{Direction, Operation, ResourceType};
+use crate::metadata::{Operation, ResourceType};
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::hint::LeaderHints;
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
@@ -43,6 +43,8 @@ pub struct Produce {
     /// What was refused after the request had started, until the connection has taken note.
     refused_later: Vec<Place>,
     throttle_ms: i32,
+    /// For what workers spend on it.
+    time_meter: Option<TimeMeter>,
 }
 
 struct Unchecked {
@@ -96,7 +98,7 @@ impl Produce {
             Acks::Written
         };
         let (mut unanswered, mut unchecked) = (0, VecDeque::new());
-        let allowance = resources.allowance(call.allowances, call.identity, frame, Direction::Produce);
+        let allowance = call.allowances.as_ref().and_then(|known| known.produce);
         let throttle_ms = allowance.map_or(0, |allowance| resources.charge(allowance, frame.len()));
         let catalog = resources.catalog.load();
         let (identity, image) = (call.identity, &catalog.image);
@@ -194,6 +196,7 @@ impl Produce {
                 }
             }
         }
+        let time_meter = if unchecked.is_empty() { None } else { call.time_meter() };
         let produce = Self {
             header,
             request,
@@ -204,6 +207,7 @@ impl Produce {
             grown: 0,
             refused_later: Vec::new(),
             throttle_ms,
+            time_meter,
         };
         produce.check_next(call.asker, resources);
         Ok(produce)
@@ -214,14 +218,15 @@ impl Produce {
         let (asker, records, topic) = (Asker { part: *part, ..asker }, records.clone(), topic.clone());
         let (shared, produce_version, now) =
             (&resources.context.broker.shared, self.header.version, resources.now.wall_ms);
-        let mailboxes = shared.mailboxes.clone();
+        let (mailboxes, time_meter) = (shared.mailboxes.clone(), self.time_meter.clone());
         shared.workers.compute.run(move || {
             let rules = Rules { topic: &topic.settings, produce_version, now };
             let outcome =
-                validate(records, &rules, Expansion::Streaming).map_err(|rejection| match rejection {
-                    Rejection::Invalid(error) => error,
-                    Rejection::OverAllowance => ErrorCode::MessageTooLarge.into(),
-                });
+                TimeMeter::measure(time_meter.as_ref(), || validate(records, &rules, Expansion::Streaming))
+                    .map_err(|rejection| match rejection {
+                        Rejection::Invalid(error) => error,
+                        Rejection::OverAllowance => ErrorCode::MessageTooLarge.into(),
+                    });
             mailboxes.post((asker.shard, Message::Answer(asker, Answer::Validated(outcome))));
         });
     }
@@ -292,6 +297,13 @@ impl Produce {
             && self.grown == 0
             && self.throttle_ms == 0
             && (self.request.acks != 0 || self.first_error().is_none())
+    }
+
+    /// Adds a pause for request time, and returns it. As in Kafka, there is none without a reply to tell of it.
+    pub fn throttle(&mut self, pause_ms: i32) -> i32 {
+        let pause_ms = if self.request.acks == 0 { 0 } else { pause_ms };
+        self.throttle_ms = self.throttle_ms.max(pause_ms);
+        pause_ms
     }
 
     pub fn is_ready(&self) -> bool {

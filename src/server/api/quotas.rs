@@ -7,18 +7,13 @@ use kafka_protocol::messages::{
     DescribeClientQuotasResponse, alter_client_quotas_request as asked,
     alter_client_quotas_response as altered, describe_client_quotas_response as described,
 };
-use kafka_protocol::protocol::StrBytes;
 
 use super::audit;
 use super::{Task, code_and_message, text};
 use crate::controller::{Change, QuotaChange};
-use crate::metadata::{Direction, Operation, Party, Quota, QuotaEntity};
-use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::metadata::{Operation, Quota, QuotaEntity};
+use crate::protocol::{ApiError, ErrorCode};
 
-const USER: &str = "user";
-const CLIENT_ID: &str = "client-id";
-/// Kafka has quotas for addresses too. None exists here.
-const IP: &str = "ip";
 /// Kafka's numbers for what a filter's component matches.
 const EXACT: i8 = 0;
 const DEFAULT: i8 = 1;
@@ -28,43 +23,35 @@ fn invalid<T>(message: impl Into<String>) -> Result<T, ApiError> {
     Err(ApiError::new(ErrorCode::InvalidRequest, message.into()))
 }
 
-fn parties(entity: &QuotaEntity) -> impl Iterator<Item = (&'static str, &Party)> {
-    [(USER, &entity.user), (CLIENT_ID, &entity.client_id)]
-        .into_iter()
-        .filter(|(_, party)| **party != Party::Unnamed)
-}
-
 fn check_filter(components: &[ComponentData]) -> Result<(), ApiError> {
     let mut seen = HashSet::default();
     for ComponentData { entity_type, match_type, _match: name, .. } in components {
-        if ![USER, CLIENT_ID, IP].contains(&entity_type.as_str()) {
+        if ![QuotaEntity::USER, QuotaEntity::CLIENT_ID, QuotaEntity::IP].contains(&entity_type.as_str()) {
             let code = if entity_type.is_empty() {
                 ErrorCode::InvalidRequest
             } else {
                 ErrorCode::UnsupportedVersion
             };
-            return Err(ApiError::new(code, "the types of entity are user and client-id"));
+            return Err(ApiError::new(code, "the types of entity are user, client-id and ip"));
         }
-        if !seen.insert(entity_type)
+        if !seen.insert(entity_type.as_str())
             || !matches!((*match_type, name), (EXACT, Some(_)) | (DEFAULT | SPECIFIED, None))
         {
             return invalid("a filter has each type once, and a name only for an exact match");
         }
+    }
+    if seen.len() > 1 && seen.contains(QuotaEntity::IP) {
+        return invalid("an ip goes with neither a user nor a client-id");
     }
     Ok(())
 }
 
 fn passes(filter: &DescribeClientQuotasRequest, entity: &QuotaEntity) -> bool {
     let has = |component: &ComponentData| {
-        let party = parties(entity).find(|(kind, _)| *kind == component.entity_type.as_str());
-        party.is_some_and(|(_, party)| match party {
-            Party::Named(name) if component.match_type == EXACT => component._match.as_deref() == Some(name),
-            Party::Default if component.match_type == DEFAULT => true,
-            _ => component.match_type == SPECIFIED,
-        })
+        let part = entity.parts().find(|(kind, _)| *kind == component.entity_type.as_str());
+        part.is_some_and(|(_, name)| component.match_type == SPECIFIED || component._match.as_deref() == name)
     };
-    filter.components.iter().all(has)
-        && (!filter.strict || parties(entity).count() == filter.components.len())
+    filter.components.iter().all(has) && (!filter.strict || entity.parts().count() == filter.components.len())
 }
 
 pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) -> Result<Vec<u8>, String> {
@@ -86,13 +73,12 @@ pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) 
 }
 
 fn describe(entity: &QuotaEntity, quota: &Quota) -> described::EntryData {
-    let entity = parties(entity).map(|(kind, party)| {
-        let name = if let Party::Named(name) = party { Some(text(name)) } else { None };
-        described::EntityData::default().with_entity_type(kind.into()).with_entity_name(name)
+    let entity = entity.parts().map(|(kind, name)| {
+        described::EntityData::default().with_entity_type(kind.into()).with_entity_name(name.map(text))
     });
-    let values = quota.iter().map(|(direction, rate)| {
-        described::ValueData::default().with_key(direction.key().into()).with_value(*rate as f64)
-    });
+    let values = quota
+        .iter()
+        .map(|(kind, rate)| described::ValueData::default().with_key(kind.key().into()).with_value(rate.0));
     described::EntryData::default().with_entity(entity.collect()).with_values(values.collect())
 }
 
@@ -100,7 +86,7 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
     let (admitted, mut seen) = (task.rights().check_cluster(Operation::AlterConfigs), HashSet::default());
     let changes = request.entries.iter().map(|entry| {
         admitted?;
-        let change = QuotaChange { entity: entity(&entry.entity)?, edits: edits(&entry.ops)? };
+        let change = parse(entry).or_else(invalid)?;
         if seen.insert(change.entity.clone()) {
             Ok(change)
         } else {
@@ -124,39 +110,8 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
     AlterClientQuotasResponse::default().with_entries(entries.collect())
 }
 
-fn entity(parts: &[asked::EntityData]) -> Result<QuotaEntity, ApiError> {
-    let mut entity = QuotaEntity::default();
-    for part in parts {
-        let party = match part.entity_type.as_str() {
-            USER => &mut entity.user,
-            CLIENT_ID => &mut entity.client_id,
-            _ => return invalid("spool has quotas only for the types user and client-id"),
-        };
-        let named = |name: &StrBytes| Party::Named(name.to_string());
-        if std::mem::replace(party, part.entity_name.as_ref().map_or(Party::Default, named)) != Party::Unnamed
-        {
-            return invalid("the entity has a type twice");
-        }
-    }
-    if parts.is_empty() { invalid("the entity is empty") } else { Ok(entity) }
-}
-
-fn edits(ops: &[asked::OpData]) -> Result<Vec<(Direction, Option<u64>)>, ApiError> {
-    let mut edits = Vec::new();
-    for op in ops {
-        let key = excerpt(&op.key, 80);
-        let Some(direction) = Direction::ALL.into_iter().find(|direction| direction.key() == key) else {
-            return invalid(format!(
-                "spool has no quota {key:?}, but only producer_byte_rate and consumer_byte_rate"
-            ));
-        };
-        if edits.iter().any(|(earlier, _)| *earlier == direction) {
-            return invalid(format!("{key} is named twice"));
-        }
-        if !(op.remove || ((1.0..=i64::MAX as f64).contains(&op.value) && op.value.fract() == 0.0)) {
-            return invalid(format!("{key} must be a whole number of bytes, 1 or more"));
-        }
-        edits.push((direction, (!op.remove).then_some(op.value as u64)));
-    }
-    Ok(edits)
+fn parse(entry: &asked::EntryData) -> Result<QuotaChange, String> {
+    let parts = entry.entity.iter().map(|part| (part.entity_type.as_str(), part.entity_name.as_deref()));
+    let edits = entry.ops.iter().map(|op| (op.key.as_str(), (!op.remove).then_some(op.value)));
+    QuotaChange::parse(QuotaEntity::from_parts(parts)?, edits)
 }

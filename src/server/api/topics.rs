@@ -47,7 +47,8 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
         let new = new_topic(topic).with_defaults(&settings);
         check_protection(&new, &settings).map(|()| new)
     });
-    let answers = task.context.change_sound(new.collect(), Change::CreateTopics, request.validate_only).await;
+    let (answers, throttle_ms) =
+        task.mutate(new.collect(), Change::CreateTopics, request.validate_only).await;
     let catalog = task.context.catalog();
     let served = move |topic: Option<Outline>| {
         let topic = topic.ok_or(ErrorCode::UnknownServerError)?;
@@ -67,7 +68,9 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let results = move || {
         answers.map(|(name, answer)| creation_result(name, answer, &settings, &rights, version)).collect()
     };
-    CreateTopicsResponse::default().with_topics(task.context.compute(results).await)
+    CreateTopicsResponse::default()
+        .with_throttle_time_ms(throttle_ms)
+        .with_topics(task.context.compute(results).await)
 }
 
 fn new_topic(topic: &CreatableTopic) -> NewTopic {
@@ -173,7 +176,7 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
     }
     let selectors =
         selectors.into_iter().map(|selector| Ok(check_deletion(&rights, &selector).map(|()| selector)?));
-    let answers = task.context.change_sound(selectors.collect(), Change::DeleteTopics, false).await;
+    let (answers, throttle_ms) = task.mutate(selectors.collect(), Change::DeleteTopics, false).await;
     let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
         let (code, message) = match code_and_message(&answer) {
             // The code is newer than these versions.
@@ -190,5 +193,5 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
             .with_error_code(code)
             .with_error_message(message)
     });
-    DeleteTopicsResponse::default().with_responses(results.collect())
+    DeleteTopicsResponse::default().with_throttle_time_ms(throttle_ms).with_responses(results.collect())
 }

@@ -1,4 +1,4 @@
-//! Several listeners, and how many connections each address and each listener may have.
+//! Several listeners, and how many connections each address and each listener may have, and how fast.
 
 use std::net::{SocketAddr, TcpListener};
 
@@ -19,6 +19,8 @@ fn admitted(address: SocketAddr) -> Option<Client> {
 
 fn two_listeners(setting: &str) -> Broker {
     Broker::start(&[
+        "quota.window.num=1",
+        "quota.window.size.seconds=600",
         "listeners=OUTER://127.0.0.1:0,INNER://127.0.0.1:0",
         "listener.security.protocol.map=OUTER:PLAINTEXT,INNER:PLAINTEXT",
         "inter.broker.listener.name=INNER",
@@ -86,4 +88,61 @@ fn a_limit_that_keeps_everyone_out_or_a_controller_listener_left_open_stops_the_
         ]);
         assert!(setup.refusal().contains("CONTROLLER, which has no protocol"));
     }
+}
+
+#[test]
+fn beyond_a_rate_of_connections_the_next_one_waits() {
+    let (broker_wide, own) =
+        ("max.connection.creation.rate=0", "listener.name.outer.max.connection.creation.rate=0");
+    for (setting, is_changed_later) in [(broker_wide, false), (own, false), (broker_wide, true), (own, true)]
+    {
+        let broker = two_listeners(if is_changed_later { "num.partitions=1" } else { setting });
+        let [outer, inner] = addresses(&broker)[..] else { panic!() };
+        if is_changed_later {
+            let reply = Client::connect(inner).call(&alter_request([edits((4, ""), &[setting])]), 1);
+            assert_eq!(reply.responses[0].error_code, 0);
+        }
+        let mut first = admitted(outer).unwrap();
+        let mut waiting = Client::connect(outer);
+        waiting.send(&ApiVersionsRequest::default(), 0);
+        waiting.expect_silence();
+        first.ping();
+        assert!((0..3).all(|_| admitted(inner).is_some()), "{setting}");
+        assert_eq!(broker.metric("spool_throttled_connections_total"), 1);
+        assert!(!broker.stderr().contains("ignored"), "{}", broker.stderr());
+        broker.stop();
+    }
+}
+
+#[test]
+fn a_listener_that_has_paused_goes_on_and_loses_nobody() {
+    let broker = Broker::start(&["max.connection.creation.rate=20", "quota.window.num=1"]);
+    let mut clients = Vec::from_iter((0..10).map(|_| broker.client()));
+    clients.iter_mut().for_each(Client::ping);
+    assert_eq!(broker.metric("spool_throttled_connections_total"), 10);
+}
+
+#[test]
+fn an_address_over_its_quota_of_connections_is_turned_away() {
+    let broker = Broker::start(&["quota.window.num=1"]);
+    let mut admin = broker.client();
+    let mut set = |name, rate| {
+        assert_eq!(quotas::set(&mut admin, &[("ip", name)], "connection_creation_rate", rate), 0)
+    };
+    // How many of a crowd are closed. No machine takes a second for each.
+    let turned_away = || {
+        let mut crowd = Vec::from_iter((0..10).map(|_| broker.client()));
+        crowd.iter_mut().for_each(|client| client.send(&ApiVersionsRequest::default(), 0));
+        let replies = crowd.iter_mut().filter_map(|client| client.read_frame().err());
+        replies.inspect(|error| assert!(!timed_out(error))).count() as u64
+    };
+    set(Some("127.0.0.2"), 1.0);
+    assert_eq!(turned_away(), 0);
+    set(None, 1.0);
+    let count = turned_away();
+    assert!((1..10).contains(&count) && count == broker.metric("spool_connections_refused_total"), "{count}");
+    broker.expect_log(&["127.0.0.1", "over its connection_creation_rate"]);
+    wait_until("it is let in again", || admitted(broker.address()).is_some());
+    set(Some("::ffff:127.0.0.1"), 1e6);
+    assert_eq!(turned_away(), 0);
 }

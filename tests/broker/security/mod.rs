@@ -8,6 +8,7 @@ mod logins;
 mod nodes;
 mod quotas;
 mod stores;
+mod subnets;
 mod tls;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;

@@ -1,0 +1,27 @@
+//! The time over which quotas are measured.
+
+use std::time::Duration;
+
+use super::given::Given;
+
+/// Kafka averages a rate over several windows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QuotaWindows {
+    pub count: u32,
+    pub length: Duration,
+}
+
+impl QuotaWindows {
+    pub(super) fn read(given: &Given, count: &'static str, seconds: &'static str) -> Self {
+        Self { count: given.value(count).int(), length: Duration::from_secs(given.value(seconds).int()) }
+    }
+
+    pub fn all(self) -> Duration {
+        self.length * self.count
+    }
+
+    /// For how long's worth a client may run ahead of its rate.
+    pub fn burst(self) -> Duration {
+        self.all() - self.length
+    }
+}
