@@ -102,7 +102,7 @@ start_broker auto.create.topics.enable=false
 check_topics
 check_offsets
 check_settings
-check_settings_without_effect
+[[ $broker == --kafka ]] || check_settings_without_effect
 check_group_settings
 check_deletion
 stop_broker

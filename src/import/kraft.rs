@@ -31,6 +31,7 @@ const OF_NO_USE: [u32; 10] = [0, 1, 7, 8, 12, 17, 20, 21, 27, 29];
 /// Kafka's numbers for what a setting belongs to.
 pub const OF_TOPIC: u8 = 2;
 pub const OF_BROKER: u8 = 4;
+pub const OF_GROUP: u8 = 32;
 
 #[derive(Clone, Default)]
 pub struct Partition {

@@ -5,6 +5,7 @@
 
 mod access;
 mod copy;
+mod groups;
 mod kraft;
 mod metadata_log;
 mod plan;
@@ -111,6 +112,7 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     let mut topics = translation::topics(&kafka, options, settings, observer)?;
     let (access, mut openings) = access::carry_over(&kafka, settings, &mut records, observer);
     openings.extend(access::other_openings(&kafka, settings, [&for_all, &own]));
+    records.extend(groups::settings(&kafka, settings, observer));
     translation::warn_of_the_rest(&kafka, observer);
     let jobs = plan::jobs(options, &sources, &kafka, &topics, &in_force, observer)?;
     let retention = Retention { kafka: &kafka, settings: &in_force, defaults: defaults(options) };

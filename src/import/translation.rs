@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
-use super::kraft::{Metadata, OF_BROKER, OF_TOPIC};
+use super::kraft::{Metadata, OF_BROKER, OF_GROUP, OF_TOPIC};
 use super::segments::MAX_EPOCH;
 use super::source::Source;
 use super::{Observer, Options, Result, refuse, some_of};
@@ -96,7 +96,9 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
     let brokers: BTreeSet<_> =
         partitions.flat_map(|partition| partition.replicas.iter().map(i32::to_string)).collect();
     let (mut carried, mut dropped) = (<[Overrides; 2]>::default(), BTreeSet::new());
-    for ((kind, owner), settings) in kafka.settings.iter().filter(|((kind, _), _)| *kind != OF_TOPIC) {
+    for ((kind, owner), settings) in
+        kafka.settings.iter().filter(|((kind, _), _)| ![OF_TOPIC, OF_GROUP].contains(kind))
+    {
         for (key, value) in settings {
             let has_effect = check_broker_overrides(&[(key.clone(), value.clone())].into())
                 .is_ok_and(|notes| notes.is_empty());
@@ -107,7 +109,7 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
                 // The value may be a secret.
                 OF_BROKER if owner.is_empty() => _ = dropped.insert(format!("{key} of all brokers")),
                 OF_BROKER => _ = dropped.insert(format!("{key} of broker {owner}")),
-                _ => _ = dropped.insert(format!("{key} of the group or subscription {owner:?}")),
+                _ => _ = dropped.insert(format!("{key} of the subscription to client metrics {owner:?}")),
             }
         }
     }

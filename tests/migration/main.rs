@@ -6,6 +6,7 @@
 
 mod access;
 mod command;
+mod group_settings;
 #[path = "../differential/kafka.rs"]
 mod kafka;
 mod mishaps;

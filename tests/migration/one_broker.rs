@@ -34,6 +34,7 @@ fn one_broker_is_killed_and_spool_goes_on_where_it_was() {
     assert_eq!(broker.metric("spool_recovery_scanned_bytes"), 0);
     View::of(broker.address()).assert_same(&expected);
     go_on(&broker, &clients);
+    crate::group_settings::check(&mut broker.client(), &clients.plain, &imported.remarks);
     let later = View::of(broker.address());
     View::of(broker.kill().start().address()).assert_same(&later);
 

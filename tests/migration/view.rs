@@ -23,8 +23,8 @@ pub fn topics(address: SocketAddr) -> Vec<Value> {
     let mut topics: Vec<Value> = serde_json::from_str(&console(address, "topics describe --json")).unwrap();
     topics.retain(|topic| topic["internal"] == false && topic["topic"] != "abandoned");
     for topic in &mut topics {
-        // Only Kafka has a use for it.
-        topic["configs"].as_object_mut().unwrap().remove("internal.segment.bytes");
+        // Only spool has settings without effect.
+        topic.as_object_mut().unwrap().remove("no_effect");
         // The import sets it, to keep this topic's old records.
         if topic["topic"] == "ancient" {
             topic["configs"].as_object_mut().unwrap().remove("retention.ms");

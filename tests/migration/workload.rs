@@ -94,6 +94,7 @@ pub fn run(kafka: &Kafka) -> Clients {
     let unended = transact(client, address, &ledger, &abandoned, &plain);
     let (classic, modern) = form_groups(address, &plain);
     crate::access::set_up(client);
+    crate::group_settings::set_up(client);
     console(
         address,
         "configs alter --entity-type brokers --entity-default --add-config message.max.bytes=777777",
