@@ -43,6 +43,8 @@ impl Error {
             | Self::Absent(_)
             | Self::Deleted(_)
             | Self::Data(_) => false,
+            // The broker then reads no retry for as long as its message says, which may be minutes.
+            Self::Refused { code: ResponseError::ThrottlingQuotaExceeded, .. } => false,
             Self::Refused { code, .. } => code.is_retriable(),
         }
     }

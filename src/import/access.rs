@@ -4,6 +4,7 @@
 //! opening, which stops the import.
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
 use serde::Serialize;
 
@@ -119,6 +120,19 @@ impl Carrier<'_> {
         if !harmless.is_empty() {
             self.observer.warn(&format!("NOT carried over, of the ACLs that allow: {}", some_of(harmless)));
         }
+        let awakened = carried.acls().iter().filter(|acl| {
+            acl.rule.permission == Permission::Allow && is_never_matched_in_kafka(&acl.rule.host)
+        });
+        let awakened = Vec::from_iter(
+            awakened.map(|acl| format!("{:?} at {:?} on {:?}", acl.principal, acl.rule.host, acl.name)),
+        );
+        if !awakened.is_empty() {
+            self.openings.push(format!(
+                "these ACLs allow an address that Kafka never matches in that spelling, and spool does: {}; write \
+                 each as a subnet of one address in Kafka, or remove it",
+                some_of(awakened)
+            ));
+        }
         self.note_opening("these denials cannot be carried over", denials);
         self.note_opening(
             "these ACLs cannot be carried over, and without them allow.everyone.if.no.acl.found opens their resources",
@@ -185,6 +199,14 @@ fn translate(acl: &kraft::Acl) -> Option<Acl> {
             operation: Operation::from_code(acl.operation as i8)?,
             permission: Permission::from_code(acl.permission as i8)?,
         },
+    })
+}
+
+/// Kafka compares an address with Java's text for the client's, which has all eight groups, in lower case.
+fn is_never_matched_in_kafka(host: &str) -> bool {
+    host.parse().is_ok_and(|address: Ipv6Addr| {
+        address.to_ipv4_mapped().is_some()
+            || address.segments().map(|group| format!("{group:x}")).join(":") != host
     })
 }
 
@@ -302,7 +324,7 @@ mod tests {
 
     #[test]
     fn an_acl_that_is_left_behind_is_an_opening_if_anyone_may_gain_by_it() {
-        let cases: [(&[&str], &[&str], &str); 14] = [
+        let cases: [(&[&str], &[&str], &str); 16] = [
             (&["- 10.0.0.0/8 t", "+ ::/0 t"], &[AUTHORIZER], ""),
             (&["- 10.0.0.0/8 t"], &[AUTHORIZER, "spool.feature.level=1"], "spool.feature.level"),
             (&["- db1 t"], &[AUTHORIZER], "denials cannot be carried over: \"User:a\" at \"db1\" on \"t\""),
@@ -310,6 +332,8 @@ mod tests {
             (&["- * *.."], &[AUTHORIZER], "denials"),
             (&["? * t"], &[AUTHORIZER], "denials"),
             (&["+ * t"], &[], "authorizer.class.name"),
+            (&["+ ::1 t"], &[AUTHORIZER], "never matches"),
+            (&["+ 0:0:0:0:0:0:0:1 t", "- ::2 t", "+ 10.0.0.1 t"], &[AUTHORIZER], ""),
             (&["+ db1 t"], &[AUTHORIZER], ""),
             (&["+ db1 t"], &[AUTHORIZER, OPEN], "opens their resources"),
             (&["+ db1 t", "+ * t"], &[AUTHORIZER, OPEN], ""),

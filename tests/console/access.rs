@@ -114,6 +114,14 @@ fn quotas_are_set_described_and_deleted() {
 }
 
 #[test]
+fn a_command_over_the_quota_of_mutations_says_when_to_try_again() {
+    let broker = Broker::own("");
+    broker.run("configs alter --user-defaults --add-config controller_mutation_rate=0.001").text();
+    broker.run("topics create first").text();
+    broker.run("topics create second").fails(1, "controller_mutation_rate; try again in");
+}
+
+#[test]
 fn a_mistake_that_would_open_too_much_or_show_a_password_is_refused() {
     for (words, advice) in [
         ("acls add --topic t", "say for whom"),

@@ -27,8 +27,9 @@ impl Task {
                 match &admission {
                     Ok(Admission { refused, .. }) if refused.binary_search(&position).is_err() => {}
                     Ok(Admission { throttle_ms, .. }) => {
-                        let message =
-                            format!("the client is over its controller_mutation_rate for {throttle_ms} ms");
+                        let message = format!(
+                            "the client is over its controller_mutation_rate; try again in {throttle_ms} ms"
+                        );
                         *item = Err(ApiError::new(ErrorCode::ThrottlingQuotaExceeded, message));
                     }
                     Err(error) => *item = Err(error.clone()),
