@@ -1,13 +1,10 @@
 //! `spool serve`.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::config;
+use crate::config::{self, Host};
 use crate::node::{self, NodeError};
-
-/// No settings file comes near this, so a larger one is some other file.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+use crate::runtime::ThisHost;
 
 #[derive(clap::Args)]
 pub struct ServeArgs {
@@ -23,9 +20,9 @@ impl ServeArgs {
     /// The settings of the file, the environment and the flags, and the warnings about them.
     pub fn load(&self) -> Result<(config::Settings, Vec<String>), NodeError> {
         let file = self.file.as_deref().map(|path| read(path).map(|bytes| (path.to_string_lossy(), bytes)));
-        let (file, variables) = (file.transpose()?, Vec::from_iter(std::env::vars_os()));
+        let file = file.transpose()?;
         let file = file.as_ref().map(|(name, bytes)| (&**name, &bytes[..]));
-        Ok(config::load_all(file, &variables, &self.overrides)?)
+        Ok(config::load_all(file, &ThisHost, &self.overrides)?)
     }
 }
 
@@ -36,16 +33,12 @@ pub fn run(args: &ServeArgs) -> Result<(), NodeError> {
     if let names @ [_, ..] = &settings.variables()[..] {
         tracing::info!("settings from the environment: {}", names.join(", "));
     }
-    node::serve(settings)
+    node::serve(settings.clone()).map_err(|error| settings.hide_resolved(&error.to_string()).into())
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(len) if len as u64 > MAX_FILE_BYTES => {
-            Err(format!("{} is over 4 MiB, so it is no settings file", path.display()))
-        }
-        Ok(_) => Ok(bytes),
+    match ThisHost.read(path) {
+        Ok(bytes) => Ok(bytes),
         Err(error) if path.to_string_lossy().contains('=') => {
             Err(format!("cannot read {0}: {error}; for a setting, write --override {0}", path.display()))
         }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::{self, ClientSecurity};
+use crate::config::{self, ClientSecurity, Host};
+use crate::runtime::ThisHost;
 use crate::security::Dialer;
 
 pub type PropertyMap = BTreeMap<String, String>;
 
 /// Reads a Java properties file. An error quotes no line, which may hold a password.
 pub fn read_properties(path: &str) -> Result<PropertyMap, String> {
-    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?;
-    config::read_properties(path, &bytes).map_err(|error| error.to_string())
+    let bytes = ThisHost.read(path.as_ref()).map_err(|error| format!("cannot read {path}: {error}"))?;
+    config::read_properties(path, &bytes, &ThisHost).map_err(|error| error.to_string())
 }
 
 /// A warning for each of the properties that nothing has taken.
@@ -37,6 +38,14 @@ pub struct Profile {
 impl Profile {
     /// Removes from `properties` those that it uses, and reads the files that they name.
     pub fn take(properties: &mut PropertyMap, default_id: &str) -> Result<Self, String> {
+        let has_sasl =
+            properties.get("security.protocol").is_some_and(|name| name.to_uppercase().contains("SASL"));
+        if let Some(mechanism) = properties.get("sasl.mechanism").filter(|_| has_sasl)
+            && !properties.contains_key("sasl.jaas.config")
+            && let Some(entry) = config::client_entry(mechanism, &ThisHost)?
+        {
+            properties.insert("sasl.jaas.config".into(), entry);
+        }
         let security = ClientSecurity::read(|key| properties.remove(key))?;
         let client_id = properties.remove("client.id").unwrap_or_else(|| default_id.to_owned());
         if i16::try_from(client_id.len()).is_err() {

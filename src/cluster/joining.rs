@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::envelope::{Body, Envelope, Greeting, Hello, Talk};
 use super::release::common_level;
 use super::{Effect, Identity, Millis, Node, Route};
-use crate::config::{ClusterSettings, Level, is_loopback_address};
+use crate::config::{ClusterId, ClusterSettings, Level, is_loopback_address};
 use crate::metadata::{Address, Founding, Member, Record, Suffrage, id_text};
 use crate::quorum::{LogId, Quorum, Write};
 
@@ -110,7 +110,17 @@ impl Node {
 
     /// What it tells others. With `spool.cluster.id`, even an empty node is foreign to every other cluster.
     pub(super) fn claimed_cluster_id(&self) -> Uuid {
-        Some(self.cluster_id()).filter(|id| !id.is_nil()).or(self.settings.cluster.id).unwrap_or_default()
+        let wanted = self.settings.cluster.id.as_ref().map(|id| id.uuid);
+        Some(self.cluster_id()).filter(|id| !id.is_nil()).or(wanted).unwrap_or_default()
+    }
+
+    /// Only its own cluster's name is known to a node.
+    fn cluster_text(&self, id: Uuid) -> String {
+        match &self.settings.cluster.id {
+            _ if id == self.image.cluster_id() => self.image.cluster_id_text(),
+            Some(wanted) if id == wanted.uuid => wanted.text.clone(),
+            _ => id_text(id),
+        }
     }
 
     pub(super) fn founding(&self) -> Option<Founding> {
@@ -149,7 +159,8 @@ impl Node {
                 Route::Dialled(address) => self.met_itself(address),
                 Route::Accepted(_) => {}
             }
-            let (node, theirs, ours) = (sender.node_id, id_text(cluster_id), id_text(own));
+            let (node, theirs, ours) =
+                (sender.node_id, self.cluster_text(cluster_id), self.cluster_text(own));
             if has_other_id {
                 tracing::warn!(target: "spool::repeated", "refused node {node}: it is of cluster {theirs}, and this is {ours}");
             } else if is_foreign {
@@ -198,7 +209,7 @@ impl Node {
     fn met_foreigner(&mut self, address: &str, theirs: Uuid) {
         let since = *self.joining.foreign_since.get_or_insert(self.now);
         if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
-            let (ours, theirs) = (id_text(self.claimed_cluster_id()), id_text(theirs));
+            let (ours, theirs) = (self.cluster_text(self.claimed_cluster_id()), self.cluster_text(theirs));
             self.give_up(&if ours == theirs {
                 format!(
                     "it cannot join the controller at {address}: {ANOTHER_FOUNDING}, or set log.dirs to an empty \
@@ -304,9 +315,13 @@ impl Node {
             let founding = Founding { id: self.me.incarnation, is_from_upgrade: false };
             records.extend([Record::LevelRaised { level }, Record::Founded(founding)]);
         }
+        if level >= Level::NAMED_CLUSTERS {
+            let name = self.settings.cluster.id.as_ref().and_then(ClusterId::name);
+            records.extend(name.map(|name| Record::ClusterNamed { name: name.into() }));
+        }
         tracing::info!(
             "founding a new, empty cluster {} with the voters {:?}, since none of them has any metadata",
-            id_text(self.joining.fresh_id),
+            self.cluster_text(self.joining.fresh_id),
             Vec::from_iter(own.keys())
         );
         let voters = founders

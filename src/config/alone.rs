@@ -3,8 +3,6 @@
 //! Each broker with such settings would found a cluster of its own, and clients would spread one topic's records
 //! over them. It is checked only at start, so a change to a running broker's settings never stops one.
 
-use std::ffi::OsString;
-
 use super::message::{ConfigError, Origin, closest};
 use super::properties::Entry;
 use super::settings::Settings;
@@ -29,20 +27,16 @@ pub(super) struct IgnoredPeers {
 }
 
 impl IgnoredPeers {
-    pub(super) fn find(entries: &[Entry], variables: &[(OsString, OsString)]) -> Self {
+    pub(super) fn find(entries: &[Entry]) -> Self {
         let meant = |name: &str, value: &str| {
             closest(name, QUORUM.into_iter()).filter(|right| *right != name && list_items(value).count() > 1)
         };
-        let misspelt =
+        let misnamed =
             entries.iter().find_map(|entry| Some((entry.origin.clone(), meant(&entry.key, &entry.value)?)));
-        let for_another_image = variables.iter().find_map(|(name, value)| {
-            let name = name.to_str()?;
-            Some((Origin::Variable(name.into()), meant(name.strip_prefix("KAFKA_CFG_")?, value.to_str()?)?))
-        });
         let zookeeper = entries.iter().rfind(|entry| entry.key == "zookeeper.connect");
         Self {
             zookeeper: zookeeper.filter(|entry| !entry.value.is_empty()).map(|entry| entry.origin.clone()),
-            misnamed: misspelt.or(for_another_image),
+            misnamed,
         }
     }
 

@@ -1,9 +1,6 @@
 //! The node's roles, where it finds the metadata quorum, and the times that the quorum goes by.
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use uuid::Uuid;
-
+use super::cluster_id::{ClusterId, parse_id};
 use super::given::Given;
 use super::level::Level;
 use super::listeners::{Listener, Listeners, join_host_port, split_host_port};
@@ -24,7 +21,7 @@ pub struct Seed {
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
     /// The only cluster that the node may found or be in.
-    pub id: Option<Uuid>,
+    pub id: Option<ClusterId>,
     /// The feature level above which this node keeps its cluster from rising.
     pub held_level: Option<Level>,
     pub is_broker: bool,
@@ -131,26 +128,20 @@ impl ClusterSettings {
     }
 }
 
-fn cluster_id(given: &Given) -> Result<Option<Uuid>, ConfigError> {
+fn cluster_id(given: &Given) -> Result<Option<ClusterId>, ConfigError> {
     let Some((value, origin)) = given.get("spool.cluster.id").filter(|(id, _)| !id.text().is_empty()) else {
         return Ok(None);
     };
-    parse_id(value.text()).map(Some).ok_or_else(|| {
-        origin.error(format!(
-            "spool.cluster.id is {}, but must be 16 bytes in base64, not all zero; leave it unset, or make one with \
-             `head -c 16 /dev/urandom | basenc --base64url`",
-            quoted(value.text())
-        ))
+    let held_level = given.get("spool.feature.level").map(|(level, _)| Level(level.int()));
+    let id = match held_level.filter(|level| *level < Level::NAMED_CLUSTERS) {
+        Some(level) if parse_id(value.text()).is_none() => {
+            Err(format!("must be 16 bytes in base64 while spool.feature.level is {level}"))
+        }
+        _ => ClusterId::parse(value.text()),
+    };
+    id.map(Some).map_err(|problem| {
+        origin.error(format!("spool.cluster.id is {}, but {problem}", quoted(value.text())))
     })
-}
-
-/// An id as Kafka prints it. Kafka takes those whose last character has bits to spare, and its own examples have such.
-pub fn parse_id(text: &str) -> Option<Uuid> {
-    let lenient = GeneralPurposeConfig::new()
-        .with_decode_allow_trailing_bits(true)
-        .with_decode_padding_mode(DecodePaddingMode::Indifferent);
-    let bytes = GeneralPurpose::new(&base64::alphabet::URL_SAFE, lenient).decode(text).ok()?;
-    Uuid::from_slice(&bytes).ok().filter(|id| !id.is_nil())
 }
 
 fn has_role(given: &Given, role: &str) -> Option<bool> {

@@ -123,10 +123,25 @@ impl Settings {
             if matches!(setting.name, "node.id" | "broker.id") {
                 described.value = Some(self.node_id.to_string());
             }
+            self.hide_if_resolved(&mut described);
             Described { is_read_only: changeable(setting.name).is_none(), ..described }
         });
         let others = self.given.changed_names().filter(|name| table::for_broker(name).is_none());
         known.chain(others.filter_map(|name| self.describe_changed(name, |_| true))).collect()
+    }
+
+    /// What a config provider gave is secret, whatever the setting's type.
+    fn hide_if_resolved(&self, described: &mut Described) {
+        let resolved = self.given.resolved();
+        let is_resolved = |one: &Synonym| one.source == Source::Start && resolved.has(&one.name);
+        let ids = ["node.id", "broker.id"];
+        if described.synonyms.first().is_some_and(is_resolved)
+            || (ids.contains(&&*described.name) && ids.iter().any(|name| resolved.has(name)))
+        {
+            (described.value, described.is_sensitive) = (None, true);
+            described.synonyms.clear();
+        }
+        described.synonyms.retain(|one| !is_resolved(one));
     }
 
     /// The defaults that have been set for every broker.

@@ -30,7 +30,7 @@ const CHANGEABLE: &[(Kind, &str)] = &[
     (Kind::Bool, "transaction.partition.verification.enable follower.fetch.last.tiered.offset.enable \
                   errors.deadletterqueue.auto.create.topics.enable"),
     (Kind::Bool, OFFLOAD),
-    (Kind::List, "config.providers cordoned.log.dirs metric.reporters"),
+    (Kind::List, "cordoned.log.dirs metric.reporters"),
     (Kind::Text, "max.connections.per.ip.overrides errors.deadletterqueue.topic.name.prefix"),
 ];
 

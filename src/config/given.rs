@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::discriminant;
+use std::sync::Arc;
 
 use super::describe::Source;
 use super::ignored::{self, is_plain_name};
+use super::logins::Logins;
 use super::message::{ConfigError, Origin, closest, quoted_name};
 use super::properties::Entry;
+use super::providers::Resolved;
 use super::table::{self, Scope, Setting, TABLE};
 use super::value::Value;
 use super::{refusals, security};
@@ -20,10 +23,22 @@ pub(super) struct Given {
     /// Changed since, for every broker and for this one. These may have names that the table lacks.
     cluster: Layer,
     own: Layer,
+    logins: Arc<Logins>,
+    resolved: Arc<Resolved>,
+}
+
+/// Whether a broker looks at the value of this key.
+pub(super) fn has_effect(key: &str) -> bool {
+    security::for_listener(&key.to_ascii_lowercase()).or(table::for_broker(key)).is_some()
 }
 
 impl Given {
-    pub(super) fn check(entries: Vec<Entry>, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
+    pub(super) fn check(
+        entries: Vec<Entry>,
+        logins: Logins,
+        resolved: Resolved,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ConfigError> {
         let mut values = BTreeMap::new();
         for (Entry { key, value, origin }, replaced) in last_of_each(entries) {
             let of_listener = security::for_listener(&key.to_ascii_lowercase());
@@ -44,11 +59,25 @@ impl Given {
             }
             values.insert(key, (value, origin));
         }
-        Ok(Self { at_start: values, cluster: Layer::new(), own: Layer::new() })
+        Ok(Self {
+            at_start: values,
+            cluster: Layer::new(),
+            own: Layer::new(),
+            logins: logins.into(),
+            resolved: resolved.into(),
+        })
     }
 
     pub(super) fn with_changes(&self, cluster: Layer, own: Layer) -> Self {
-        Self { at_start: self.at_start.clone(), cluster, own }
+        Self { cluster, own, ..self.clone() }
+    }
+
+    pub(super) fn logins(&self) -> &Logins {
+        &self.logins
+    }
+
+    pub(super) fn resolved(&self) -> &Resolved {
+        &self.resolved
     }
 
     /// The environment variables that settings were taken from.

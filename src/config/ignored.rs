@@ -54,8 +54,7 @@ pub(super) static FAMILIES: &[Family] = &[
     Family {
         reason: "it does not apply, since spool has no JVM (metrics are at spool.metrics.listener)",
         names: "metric.reporters metrics.num.samples metrics.recording.level metrics.sample.window.ms \
-                metrics.jmx.* kafka.metrics.* kafka.csv.metrics.* auto.include.jmx.reporter config.providers \
-                config.providers.* security.providers",
+                metrics.jmx.* kafka.metrics.* kafka.csv.metrics.* auto.include.jmx.reporter security.providers",
     },
     Family {
         reason: "it does not apply, since spool has one record format and one protocol version",

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use super::sasl::Mechanism;
 use super::secret::Secret;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +16,15 @@ pub(super) enum Module {
     Kerberos,
     /// A plug-in.
     Other,
+}
+
+impl Module {
+    pub fn of(mechanism: Mechanism) -> Self {
+        match mechanism {
+            Mechanism::Plain => Self::Plain,
+            Mechanism::ScramSha256 | Mechanism::ScramSha512 => Self::Scram,
+        }
+    }
 }
 
 /// A login module and its options.
@@ -46,6 +56,18 @@ impl Jaas {
                 ))
             }
         }
+    }
+
+    /// As `sasl.jaas.config` would have it.
+    pub fn to_text(&self) -> String {
+        let quote = |text: &str| {
+            text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('\r', "\\r")
+        };
+        let options = self
+            .options
+            .iter()
+            .map(|(key, value)| format!(" \"{}\"=\"{}\"", quote(key), quote(value.reveal())));
+        format!("{:?}LoginModule required{};", self.module, String::from_iter(options))
     }
 
     pub fn option(&self, name: &str) -> Option<&str> {
@@ -210,6 +232,7 @@ mod tests {
         assert_eq!(jaas.own(), Some(("me".into(), Secret::new("a \"b\";"))));
         let users = [("a-b".into(), Secret::new("x=y")), ("c".into(), Secret::new("//\tA'7q"))];
         assert_eq!(jaas.users(), users.into());
+        assert_eq!(Jaas::parse(&jaas.to_text()).unwrap().options, jaas.options);
     }
 
     #[test]

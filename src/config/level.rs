@@ -20,6 +20,8 @@ impl Level {
     pub const SUBNET_ACLS: Self = Self(2);
     /// There are quotas on request time, on changes to partitions and on new connections.
     pub const ALL_QUOTAS: Self = Self(2);
+    /// A cluster's id may be any text.
+    pub const NAMED_CLUSTERS: Self = Self(2);
     /// The highest that this release supports.
     pub const LATEST: Self = Self::VERIFIED_LOGS;
 }

@@ -61,6 +61,11 @@ pub(super) struct Listeners {
 }
 
 impl Listeners {
+    /// Whether this node or another could have a listener of that name.
+    pub fn is_known(&self, name: &str) -> bool {
+        self.protocols.contains_key(name) || Protocol::parse(name).is_some()
+    }
+
     /// Only a controller listener can have none, and is then in plain text.
     pub fn protocol(&self, name: &str) -> Protocol {
         self.protocols.get(name).copied().or(Protocol::parse(name)).unwrap_or(Protocol::Plaintext)

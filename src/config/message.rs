@@ -14,6 +14,12 @@ pub struct ConfigError {
     problem: String,
 }
 
+impl ConfigError {
+    pub(super) fn rewritten(self, rewrite: impl FnOnce(&str) -> String) -> Self {
+        Self { problem: rewrite(&self.problem), ..self }
+    }
+}
+
 /// Where a setting was given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -22,6 +28,8 @@ pub(super) enum Origin {
         line: usize,
     },
     Variable(Arc<str>),
+    /// What Bitnami's image does while this variable is unset.
+    ImageDefault(&'static str),
     Override,
     /// Changed while the cluster ran.
     Metadata,
@@ -38,6 +46,7 @@ impl fmt::Display for Origin {
         match self {
             Self::File { name, line } => write!(f, "{}, line {line}", name.escape_debug()),
             Self::Variable(name) => name.escape_debug().fmt(f),
+            Self::ImageDefault(name) => write!(f, "Bitnami's default for {name}"),
             Self::Override => f.write_str("--override"),
             Self::Metadata => f.write_str("the cluster's metadata"),
         }

@@ -1,12 +1,11 @@
 //! The syntax of Java's `.properties` files, and of `--override key=value`.
 //!
-//! It differs from `java.util.Properties` only where Java would misread a file that an editor saved:
-//! a byte order mark is understood, a line that is valid UTF-8 is read as UTF-8 (any other as Latin-1),
-//! and spaces after a continuing backslash are ignored. Values are trimmed, as Kafka trims them.
+//! It differs from `java.util.Properties` only where Java would misread a file that an editor saved: the text is
+//! Unicode, and spaces after a continuing backslash are ignored. Values are trimmed, as Kafka trims them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::host::{NOT_UTF8, decode};
 use super::message::{ConfigError, Origin};
 
 const BAD_ESCAPE: &str = "\\u must be followed by four hexadecimal digits; write a backslash as \\\\";
@@ -37,8 +36,8 @@ pub(super) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Entry>, ConfigError>
             line = lines.next().map_or("", |(_, next)| next);
         }
         logical.push_str(line);
-        if logical.contains('\0') {
-            return Err(origin.error("this is not text; save the file as UTF-8"));
+        if logical.contains(['\0', '\u{fffd}']) {
+            return Err(origin.error(NOT_UTF8));
         }
         if logical.is_empty() {
             continue;
@@ -52,9 +51,9 @@ pub(super) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Entry>, ConfigError>
     Ok(entries)
 }
 
-/// A client's file. Of two entries with one key, the later wins.
-pub fn read_properties(name: &str, bytes: &[u8]) -> Result<BTreeMap<String, String>, ConfigError> {
-    Ok(parse(name, bytes)?.into_iter().map(|entry| (entry.key, entry.value)).collect())
+/// The entry that is in force for a key.
+pub(super) fn last<'a>(entries: &'a [Entry], key: &str) -> Option<&'a Entry> {
+    entries.iter().rfind(|entry| entry.key == key)
 }
 
 /// A variable's value. Kafka's image copies it into a file, so it has a file's escapes. A bare line break stays.
@@ -71,27 +70,6 @@ pub(super) fn parse_override(text: &str) -> Result<Entry, ConfigError> {
             Ok(Entry { key: key.trim().to_owned(), value: value.trim().to_owned(), origin: Origin::Override })
         }
         _ => Err(Origin::Override.error("expected key=value, as in --override num.partitions=4")),
-    }
-}
-
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // Line by line, so that one Latin-1 comment does not change how a UTF-8 path is read.
-        _ => bytes
-            .strip_prefix(b"\xef\xbb\xbf")
-            .unwrap_or(bytes)
-            .split_inclusive(|byte| matches!(byte, b'\n' | b'\r'))
-            .map(|line| match str::from_utf8(line) {
-                Ok(text) => text.to_owned(),
-                Err(_) => line.iter().copied().map(char::from).collect(),
-            })
-            .collect(),
     }
 }
 
@@ -205,7 +183,6 @@ mod tests {
             marked.as_bytes().to_vec(),
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-            text.chars().map(|c| c as u8).collect(),
             [b"\xef\xbb\xbf# gr\xf6\xdfe\n", "log.dirs=/données".as_bytes()].concat(),
         ] {
             assert_eq!(pairs(&bytes), [("log.dirs".to_owned(), "/données".to_owned())]);
@@ -217,6 +194,8 @@ mod tests {
         let error = parse("f", b"\nlog.dirs=C:\\users").unwrap_err().to_string();
         assert!(error.starts_with("f, line 2: \\u must"), "{error}");
         assert!(parse("f", b"a\0=\x001\0").unwrap_err().to_string().contains("UTF-8"));
+        let latin = parse("f", b"# gr\xf6\xdfe\nlog.dirs=/donn\xe9es").unwrap_err().to_string();
+        assert_eq!(latin, "f, line 2: this is not UTF-8; save the file as UTF-8");
         assert!(parse_override("num.partitions").is_err());
         assert!(parse_override("=4").is_err());
     }

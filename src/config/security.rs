@@ -10,6 +10,7 @@ use super::connections::OF_A_LISTENER;
 use super::given::Given;
 use super::jaas::Jaas;
 use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
+use super::logins::{JAAS_FILE, Role};
 use super::message::{ConfigError, Origin, quoted};
 use super::sasl::{Login, Mechanism};
 use super::secret::Secret;
@@ -175,6 +176,23 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// As in Kafka, an entry for this listener and mechanism wins over a JAAS file.
+    fn jaas(&mut self, mechanism: Mechanism, dials_with: Option<&str>) -> Result<Option<Jaas>, Fault> {
+        if self.find(JAAS).is_none_or(|(key, ..)| key == JAAS) {
+            let role = match dials_with {
+                None => Role::Clients,
+                Some("sasl.mechanism.controller.protocol") => Role::Controller,
+                Some(_) => Role::Brokers,
+            };
+            let entry = self.given.logins().entry(&self.listener, mechanism, role);
+            if let Some(entry) = entry.map_err(|problem| (JAAS_FILE, problem))? {
+                self.used.insert(JAAS_FILE.into());
+                return Ok(Some(entry));
+            }
+        }
+        self.text(JAAS).map(|text| Jaas::parse(&text)).transpose().map_err(|problem| (JAAS, problem))
+    }
+
     fn read_sasl(
         &mut self,
         protection: &mut Protection,
@@ -200,8 +218,7 @@ impl<'a> Reader<'a> {
         for mechanism in enabled {
             let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
             self.prefixes.insert(0, prefix);
-            let jaas = self.text(JAAS).map(|text| Jaas::parse(&text)).transpose();
-            let jaas = jaas.map_err(|problem| (JAAS, problem))?;
+            let jaas = self.jaas(mechanism, dials_with)?;
             let (login, mut users) = jaas.map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
             if own == Some(mechanism) {
                 let problem = format!(
@@ -265,7 +282,9 @@ impl SecuritySettings {
         reader.used.extend(limits);
         let has_authorizer = has_authorizer(given)?;
         for (key, origin) in given.names_at_start().filter(|(key, _)| !reader.used.contains(*key)) {
+            check_listener_exists(key, given, listeners).map_err(|problem| origin.error(problem))?;
             let why = match key {
+                JAAS_FILE => "no listener takes its users from there",
                 CLIENT_AUTH if protections.iter().any(|one| one.tls.is_some()) => {
                     "a SASL_SSL listener takes it only after listener.name.NAME."
                 }
@@ -295,6 +314,20 @@ impl SecuritySettings {
             login_timeout_ms: given.value("spool.authentication.timeout.ms").int(),
             failure_delay_ms: given.value("connection.failed.authentication.delay.ms").int(),
         })
+    }
+}
+
+/// Nodes share their settings, so one may rightly be for a listener that only others open.
+fn check_listener_exists(key: &str, given: &Given, listeners: &Listeners) -> Result<(), String> {
+    let listener = key.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(".ssl.client.auth"));
+    let is_required = || given.revealed(key).is_some_and(|(value, _)| value == "required");
+    match listener.filter(|name| !listeners.is_known(&name.to_ascii_uppercase()) && is_required()) {
+        Some(_) => Err(format!(
+            "{} asks for certificates, but listener.security.protocol.map has no such listener; correct its name, \
+             or remove the setting",
+            key.escape_debug()
+        )),
+        None => Ok(()),
     }
 }
 

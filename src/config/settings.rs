@@ -129,6 +129,11 @@ impl Settings {
         self.given.variables().into_iter().collect()
     }
 
+    /// The message without what config providers gave.
+    pub fn hide_resolved(&self, message: &str) -> String {
+        self.given.resolved().hide(message)
+    }
+
     pub(super) fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
 

@@ -150,6 +150,7 @@ pub(super) static TABLE: &[Setting] = &[
     broker("follower.replication.throttled.rate", long(0), NEVER,
         "The bytes a second that the broker fetches for throttled replicas outside the ISR."),
 
+    optional("config.providers", List, "The [providers](#config-providers) that placeholders in the settings may name."),
     broker("listeners", List, "PLAINTEXT://127.0.0.1:9092",
         "Where to listen, each as `NAME://host:port`. An empty host is every interface; port 0 is any free port."),
     optional("advertised.listeners", List,
@@ -290,8 +291,9 @@ pub(super) static TABLE: &[Setting] = &[
         "Whether each shard is [pinned](tuning.md#cpus) to a CPU. `auto`: unless a cgroup quota allows fewer CPUs \
          than the affinity mask."),
     optional("spool.cluster.id", Text,
-        "The id that a new cluster gets. The node refuses to be in a cluster with another. Unset: a random one, and \
-         any cluster."),
+        "The id that a new cluster gets, of up to 255 bytes. The node refuses to be in a cluster with another. Unset: a \
+         random one, and any cluster."),
+    optional("spool.jaas.file", Text, "A [JAAS file](security.md#jaas-files). Unset: the one that `KAFKA_OPTS` names."),
     broker("spool.fetch.path", AnyCase(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
         "How records travel from a segment to a socket."),
     broker("spool.append.path", AnyCase(&["uring", "pwrite"]), "uring", "How records are written to a segment."),

@@ -117,8 +117,6 @@ fn settings_that_were_meant_for_a_cluster_stop_a_node_that_would_be_alone() {
     for text in ["default.replication.factor=3", "min.insync.replicas=2"] {
         assert!(read(text).1[0].contains("stands alone"), "{text}");
     }
-    let variables = [("KAFKA_CFG_CONTROLLER_QUORUM_VOTERS".into(), "1@a:2,2@b:2,3@c:2".into())];
-    assert!(load_all(None, &variables, &[]).unwrap_err().to_string().contains("a cluster of its own"));
 
     for text in [
         "offsets.topic.replication.factor=3\ntransaction.state.log.min.isr=2",
@@ -215,6 +213,9 @@ fn what_stops_the_start_is_named_with_its_line() {
         ("listeners=PLAINTEXT://:1,SSL://:2", "ssl.keystore.location must"),
         ("listeners=PLAINTEXT://:1,SASL_PLAINTEXT://:2", "sasl.enabled.mechanisms must"),
         ("authorizer.class.name=some.Authorizer", "StandardAuthorizer"),
+        ("authorizer.classname=some.Authorizer", "authorizer.class.name"),
+        ("ssl.client.auht=required", "ssl.client.auth"),
+        ("listener.name.outside.ssl.client.auth=required", "no such listener"),
         ("super.users=User:a,User:b", "User:alice;User:bob"),
         ("max.connections.per.ip.overrides=host", "host:count"),
         ("security.inter.broker.protocol=SSL", "SSL"),

@@ -92,7 +92,8 @@ pub fn run(options: &Options) -> Result {
     let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;
     options.partition.map_or(Ok(()), |partition| producer.topic().require(partition))?;
     stop_on_signals(&client)?;
-    let mut feed = Feed { options, syntax, client, producer, lines: 0, pushed: 0, is_at_end: false };
+    let mut feed =
+        Feed { options, syntax, client, producer, lines: 0, pushed: 0, blank: 0, is_at_end: false };
     let outcome = match feed.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
         Err(error @ Error::Client(_)) => Err(error),
         // The lines before a bad one are sent, so that the user knows where to take up again.
@@ -114,6 +115,8 @@ struct Feed<'a> {
     /// How many lines were read, and how many of them reached the producer.
     lines: u64,
     pushed: u64,
+    /// Those that were passed over, since a record of this syntax cannot be blank.
+    blank: u64,
     is_at_end: bool,
 }
 
@@ -162,8 +165,14 @@ impl Feed<'_> {
 
     fn push(&mut self, line: &[u8], now: i64) -> Result {
         self.lines += 1;
-        let parsed =
-            self.syntax.parse(line).or_else(|why| fail!("line {} is no record: {why}", self.lines))?;
+        let parsed = match self.syntax.parse(line) {
+            Ok(parsed) => parsed,
+            Err(_) if line.trim_ascii().is_empty() => {
+                (self.pushed, self.blank) = (self.lines, self.blank + 1);
+                return Ok(());
+            }
+            Err(why) => fail!("line {} is no record: {why}", self.lines),
+        };
         let fixed = self.options.header.iter().map(|(key, value)| (key.as_bytes(), Some(value.as_bytes())));
         let own = parsed.headers.iter().map(|(key, value)| (&**key, value.as_deref()));
         let record = NewRecord {
@@ -182,8 +191,13 @@ impl Feed<'_> {
     fn account(&self) -> String {
         let (lines, mut missing) = (self.lines, self.producer.unacknowledged());
         missing.extend(self.pushed + 1..=lines);
-        let mut account =
-            format!("{} of the {lines} lines read were acknowledged", lines - missing.len() as u64);
+        let mut account = format!(
+            "{} of the {lines} lines read were acknowledged",
+            lines - self.blank - missing.len() as u64
+        );
+        if self.blank > 0 {
+            account += &format!(", and {} blank", self.blank);
+        }
         if !missing.is_empty() {
             let noun = if missing.len() == 1 { "line" } else { "lines" };
             account += &format!("; not acknowledged: {noun} {}", ranges(&missing));

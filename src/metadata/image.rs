@@ -22,6 +22,7 @@ pub struct Image {
     /// The last Raft entry in it. 0 for the empty image of a node that has not joined a cluster yet.
     pub index: u64,
     cluster_id: Uuid,
+    cluster_name: Option<Arc<str>>,
     level: Level,
     founding: Option<Founding>,
     members: BTreeMap<u64, Arc<Member>>,
@@ -51,6 +52,7 @@ impl Image {
         if self.level > Level::FIRST {
             records.push(Record::LevelRaised { level: self.level });
         }
+        records.extend(self.cluster_name.as_deref().map(|name| Record::ClusterNamed { name: name.into() }));
         records.extend(self.founding.map(Record::Founded));
         records.extend(self.members().cloned().map(Record::MemberChanged));
         records.extend(self.brokers().cloned().map(Record::BrokerChanged));
@@ -79,6 +81,7 @@ impl Image {
             Record::Cluster { id, next_broker_epoch } => {
                 (self.cluster_id, self.next_broker_epoch) = (id, next_broker_epoch)
             }
+            Record::ClusterNamed { name } => self.cluster_name = Some(name.into()),
             Record::LevelRaised { level } => self.level = level,
             Record::Founded(founding) => self.founding = Some(founding),
             Record::TopicStoppedGrowing { id } => {
@@ -156,6 +159,11 @@ impl Image {
     /// Nil until the node has joined a cluster.
     pub fn cluster_id(&self) -> Uuid {
         self.cluster_id
+    }
+
+    /// The cluster's id as clients and people see it.
+    pub fn cluster_id_text(&self) -> String {
+        self.cluster_name.as_deref().map_or_else(|| super::id_text(self.cluster_id), Into::into)
     }
 
     pub fn level(&self) -> Level {

@@ -20,6 +20,10 @@ pub enum Record {
         id: Uuid,
         next_broker_epoch: i64,
     },
+    /// What clients are told in place of the id, which was made from it.
+    ClusterNamed {
+        name: String,
+    },
     LevelRaised {
         level: Level,
     },
@@ -94,6 +98,7 @@ impl Record {
         let highest = |partitions: &[PartitionState]| partitions.iter().map(PartitionState::level).max();
         match self {
             Self::LevelRaised { level } => *level,
+            Self::ClusterNamed { .. } => Level::NAMED_CLUSTERS,
             Self::Founded(_) | Self::TopicStoppedGrowing { .. } => Level::VERIFIED_LOGS,
             Self::GroupSettingsChanged { .. } => Level::GROUP_SETTINGS,
             Self::BrokerChanged(broker) if !broker.damage.is_empty() => Level::VERIFIED_LOGS,

@@ -28,7 +28,7 @@ use crate::log::{Condition, DataDirs};
 use crate::metadata::{Image, id_text};
 use crate::metrics::Metrics;
 use crate::runtime::host;
-use crate::security::Security;
+use crate::security::{Security, check_listeners};
 use crate::server::{self, Endpoint};
 use crate::shard::Done;
 use control::Wiring;
@@ -110,7 +110,7 @@ fn run(
     let (peer_socket, peer_endpoint) = for_peers.transpose()?.unzip();
 
     let address = peer_endpoint.as_ref().map(Endpoint::address);
-    let cluster_id = settings.cluster.id.unwrap_or_else(new_cluster_id);
+    let cluster_id = settings.cluster.id.as_ref().map_or_else(new_cluster_id, |id| id.uuid);
     let start = Start { settings: settings.clone(), address, incarnation, cluster_id };
     let watchdog = Watchdog::new(health.clone());
     let (level, levels) = unbounded();
@@ -125,13 +125,18 @@ fn run(
     let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
-    let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), id_text(image.cluster_id()));
-    if let Some(wanted) = settings.cluster.id.filter(|id| *id != image.cluster_id()).map(id_text) {
+    let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), image.cluster_id_text());
+    if let Some(wanted) =
+        settings.cluster.id.as_ref().filter(|id| id.uuid != image.cluster_id()).map(|id| &id.text)
+    {
         let remedy = "correct or remove the id, or set log.dirs to an empty directory";
         return Err(format!(
             "CLUSTER_ID or spool.cluster.id is {wanted}, but this node's data belongs to cluster {cluster_id}; {remedy}"
         )
         .into());
+    }
+    for closed in check_listeners(&settings.security, image.users())? {
+        tracing::error!("{closed}");
     }
     let mut summary = vec![format!("spool {version}, node {} of cluster {cluster_id}", settings.node_id)];
     for Endpoint { name, bound, host, port } in

@@ -15,6 +15,7 @@ mod poller;
 mod pool;
 mod ring;
 mod sender;
+mod settings_host;
 
 pub use executor::{run_on, spawn_task, yield_to_tasks};
 pub use file::{DataFile, FileRange};
@@ -25,6 +26,7 @@ pub use poller::{Poller, Readiness};
 pub use pool::WorkerPool;
 pub use ring::{FileOp, FileRing};
 pub use sender::{Cipher, Flushed, Sender};
+pub use settings_host::ThisHost;
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {

@@ -3,6 +3,7 @@
 //! A connection proves who it is before a shard sees it. From then on it carries an [`Identity`], and each
 //! request is checked against the ACLs in the image of that moment.
 
+mod admission;
 mod dialer;
 mod guard;
 mod identity;
@@ -15,6 +16,7 @@ mod stream;
 mod subject;
 mod tls;
 
+pub use admission::check_listeners;
 pub use dialer::{Dialer, interpret};
 pub use guard::{Guard, Security};
 pub use identity::{Identity, Rights};

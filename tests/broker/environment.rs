@@ -50,6 +50,24 @@ fn cluster_id_names_a_new_cluster_and_guards_an_old_one() {
 }
 
 #[test]
+fn a_cluster_id_may_be_any_text_and_outlives_its_variable() {
+    let id =
+        |broker: &Broker| broker.client().call(&metadata_request(&[], false), METADATA).cluster_id.unwrap();
+    let named = Setup::new(&["metadata.log.max.record.bytes.between.snapshots=1"])
+        .variable("CLUSTER_ID=my \"cluster\"");
+    assert!(named.clone().set("spool.feature.level=1").refusal().contains("base64"));
+    let broker = named.start();
+    assert_eq!(id(&broker).as_str(), "my \"cluster\"");
+    assert_eq!(broker.series("spool_node_info", r#"cluster_id="my \"cluster\"""#), [1]);
+    let refusal = broker.stop().variable("CLUSTER_ID=another").refusal();
+    assert!(
+        refusal.contains("is another, but this node's data belongs to cluster my \"cluster\""),
+        "{refusal}"
+    );
+    assert_eq!(id(&named.variable("CLUSTER_ID=").start()).as_str(), "my \"cluster\"");
+}
+
+#[test]
 fn an_empty_node_joins_only_the_cluster_that_it_names() {
     let mut cluster = Cluster::new(&[]);
     let voters = cluster.voters(&[1, 2, 3]);

@@ -96,6 +96,19 @@ fn json_lines_copy_a_topic_without_loss() {
 }
 
 #[test]
+fn a_blank_line_is_passed_over_unless_it_is_a_record() {
+    let broker = Broker::any();
+    let topic = broker.topic(1, "");
+    broker.produce(&format!("{topic} --key-separator :"), "\na:1\n \t\r\n\nb:2\n\n");
+    broker.produce(&format!("{topic} --json"), "\n{\"key\":\"c\",\"value\":\"3\"}\n\r\n");
+    broker.produce(&format!("{topic} --property parse.key=true"), "\n\t\n");
+    broker.produce(&topic, "\n");
+    let failed = broker.spawn(&format!("produce {topic} --key-separator :")).finish(b"d:4\n\nno key\n");
+    failed.fails(1, "1 of the 3 lines read were acknowledged, and 1 blank; not acknowledged: line 3");
+    assert_eq!(broker.read(&format!("{topic} --key-separator =")).text(), "a=1\nb=2\nc=3\n=\nnull=\nd=4\n");
+}
+
+#[test]
 fn a_typed_line_leaves_at_once_and_makes_its_topic() {
     let (broker, topic) = (Broker::any(), unique("typed"));
     broker.produce(&topic, "first\n");

@@ -14,7 +14,6 @@ use super::census::{Census, presentable};
 use super::health::Health;
 use super::http::Response;
 use crate::group::GroupOutline;
-use crate::metadata::id_text;
 use crate::metrics::{Durations, ShardMetrics};
 
 const JSON: &str = "application/json";
@@ -58,7 +57,7 @@ pub fn live(health: &Health) -> Response {
         "started": humantime::format_rfc3339_nanos(health.started).to_string(),
         "version": env!("CARGO_PKG_VERSION"),
         "node": health.settings.node_id,
-        "cluster": id_text(standing.image.cluster_id()),
+        "cluster": standing.image.cluster_id_text(),
         "controller": standing.controller,
         "unhealthy": health.check().err(),
         "unready": health.check_readiness().err(),

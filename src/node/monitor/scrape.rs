@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::census::{Census, Disk, presentable};
 use super::health::Health;
 use super::http::Response;
-use crate::metadata::{NO_LEADER, PartitionState, id_text};
+use crate::metadata::{NO_LEADER, PartitionState};
 use crate::metrics::Exposition;
 use crate::runtime::host;
 use crate::shard::ReplicaOutline;
@@ -24,7 +24,7 @@ pub fn render(health: &Health, census: &Census) -> Response {
 }
 
 fn node(health: &Health, census: &Census, out: &mut Exposition) {
-    let (version, cluster) = (env!("CARGO_PKG_VERSION"), id_text(census.standing.image.cluster_id()));
+    let (version, cluster) = (env!("CARGO_PKG_VERSION"), census.standing.image.cluster_id_text());
     out.family("spool_node_info", "The node's version and ids.");
     out.sample(&[("version", &version), ("node", &health.settings.node_id), ("cluster_id", &cluster)], 1);
     out.single("spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));

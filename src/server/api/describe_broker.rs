@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
 use super::reach::Reach;
 use super::{Task, text};
 use crate::log::{Condition, Disk, disk_space};
-use crate::metadata::{CLUSTER, Operation, ResourceType, id_text};
+use crate::metadata::{CLUSTER, Operation, ResourceType};
 use crate::protocol::{ErrorCode, extension};
 use crate::shard::{Catalog, LocalTopic, PartitionRequest};
 
@@ -55,7 +55,7 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
         i32::MIN
     };
     reply
-        .with_cluster_id(text(id_text(catalog.image.cluster_id())))
+        .with_cluster_id(text(catalog.image.cluster_id_text()))
         .with_controller_id(Reach::new(task, &catalog).for_admin_requests())
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)

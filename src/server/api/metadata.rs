@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::reach::Reach;
 use super::{Task, broker_ids, text};
 use crate::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
-use crate::metadata::{CLUSTER, NO_LEADER, Operation, ResourceType, id_text};
+use crate::metadata::{CLUSTER, NO_LEADER, Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::shard::LocalTopic;
 
@@ -46,7 +46,7 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
     let reach = Reach::new(task, &catalog);
     let mut reply = MetadataResponse::default()
         .with_brokers(brokers)
-        .with_cluster_id(Some(text(id_text(catalog.image.cluster_id()))))
+        .with_cluster_id(Some(text(catalog.image.cluster_id_text())))
         .with_controller_id(reach.for_admin_requests());
     if request.include_cluster_authorized_operations {
         reply.cluster_authorized_operations = rights.operations(ResourceType::Cluster, CLUSTER);

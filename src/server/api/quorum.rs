@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::{Task, code_and_message, text};
 use crate::cluster::{MemberState, Reply, Request};
 use crate::controller::Change;
-use crate::metadata::{Operation, Suffrage, id_text};
+use crate::metadata::{Operation, Suffrage};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::wall_clock_ms;
 
@@ -107,7 +107,7 @@ async fn set_vote(
     votes: bool,
 ) -> Result<Reply, ApiError> {
     task.rights().check_cluster(Operation::Alter)?;
-    let own = id_text(task.context.catalog().image.cluster_id());
+    let own = task.context.catalog().image.cluster_id_text();
     if cluster_id.is_some_and(|named| named.as_str() != own) {
         return Err(ApiError::new(ErrorCode::InconsistentClusterId, format!("this is cluster {own}")));
     }

@@ -4,6 +4,7 @@ mod acls;
 mod certificates;
 mod connections;
 mod key_files;
+mod images;
 mod logins;
 mod nodes;
 mod quotas;
