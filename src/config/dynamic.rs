@@ -30,7 +30,7 @@ const CHANGEABLE: &[(Kind, &str)] = &[
     (Kind::Bool, "transaction.partition.verification.enable follower.fetch.last.tiered.offset.enable \
                   errors.deadletterqueue.auto.create.topics.enable"),
     (Kind::Bool, OFFLOAD),
-    (Kind::List, "cordoned.log.dirs metric.reporters"),
+    (Kind::List, "config.providers cordoned.log.dirs metric.reporters"),
     (Kind::Text, "max.connections.per.ip.overrides errors.deadletterqueue.topic.name.prefix"),
 ];
 
@@ -59,6 +59,10 @@ pub(super) fn changeable(name: &str) -> Option<Setting> {
     let listed = CHANGEABLE.iter().find_map(|(kind, names)| {
         names.split_whitespace().find(|listed| *listed == plain).map(|name| (name, *kind))
     });
+    if let Some(setting) = table::for_broker(plain).filter(|_| name == "config.providers") {
+        let meaning = "it counts only at start, since a value in a request is never resolved";
+        return Some(Setting { meaning, honoured: false, ..*setting });
+    }
     if let Some(setting) = table::for_broker(plain) {
         return (listed.is_some() || matches!(setting.scope, Scope::Inherited(_))).then_some(*setting);
     }

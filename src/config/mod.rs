@@ -29,8 +29,8 @@ mod logging;
 mod logins;
 mod message;
 mod properties;
-mod quotas;
 mod providers;
+mod quotas;
 #[cfg(test)]
 mod reference;
 mod refusals;
@@ -51,13 +51,13 @@ use std::collections::BTreeMap;
 
 pub use cleaner::CleanerSettings;
 pub use client::ClientSecurity;
-pub use describe::{Described, describe_internal_of_topic, describe_topic};
-pub use dynamic::{check_broker_overrides, level_of_broker_setting};
-pub use effect::{NoEffect, check_broker_protection};
-pub use group_overrides::{ConsumerTiming, check_group_overrides};
 pub use cluster::ClusterSettings;
 pub use cluster_id::{ClusterId, parse_id};
+pub use describe::{Described, describe_internal_of_topic, describe_topic};
+pub use dynamic::{check_broker_overrides, level_of_broker_setting};
 pub use edit::Edit;
+pub use effect::{NoEffect, check_broker_protection};
+pub use group_overrides::{ConsumerTiming, check_group_overrides};
 pub use groups::GroupSettings;
 pub use host::Host;
 pub use images::is_broker_variable;

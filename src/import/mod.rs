@@ -26,7 +26,7 @@ use uuid::Uuid;
 use crate::config::{Level, Overrides, Settings};
 use crate::controller::{COORDINATOR_TOPICS, TRANSACTIONS_TOPIC};
 use crate::log::{LogError, UnfinishedDirs};
-use crate::metadata::{Founding, Member, PartitionId, Record, Suffrage, Topic, id_text};
+use crate::metadata::{Founding, Member, PartitionId, Record, Suffrage, Topic};
 use crate::node::in_parallel;
 use crate::protocol::contents::{self, StoredRecord};
 use crate::protocol::wire::Malformed;
@@ -105,8 +105,8 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     let metadata_copies = metadata_log::list(&sources)?;
     let kafka = metadata_log::read_newest(&metadata_copies, observer)?;
 
-    let cluster_id = translation::cluster_id(&sources[0], observer);
-    let mut records = vec![translation::cluster_record(cluster_id, &kafka)?];
+    let cluster_id = translation::cluster_id(&sources[0])?;
+    let mut records = translation::cluster_records(&cluster_id, &kafka)?;
     let [for_all, own] = translation::broker_settings(&kafka, observer);
     let in_force = settings.with_overrides(&for_all, &own);
     let mut topics = translation::topics(&kafka, options, settings, observer)?;
@@ -138,8 +138,7 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     }
 
     let broker_settings = for_all.clone().into_iter().chain(own.clone()).collect();
-    let report =
-        Report { cluster_id: id_text(cluster_id), broker_settings, access, ..tally(&topics, &copied) };
+    let report = Report { cluster_id: cluster_id.text, broker_settings, access, ..tally(&topics, &copied) };
     raise_epochs(&mut topics, &copied);
     records.extend(topics.into_iter().map(Record::TopicCreated));
     for (node, overrides) in [(None, for_all), (Some(settings.node_id), own)] {

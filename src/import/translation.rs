@@ -2,15 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use uuid::Uuid;
-
 use super::kraft::{Metadata, OF_BROKER, OF_GROUP, OF_TOPIC};
 use super::segments::MAX_EPOCH;
 use super::source::Source;
 use super::{Observer, Options, Result, refuse, some_of};
-use crate::config::{Overrides, Settings, check_broker_overrides, check_topic_overrides, parse_id};
+use crate::config::{ClusterId, Overrides, Settings, check_broker_overrides, check_topic_overrides};
 use crate::controller::{COORDINATOR_TOPICS, check_topic_name, is_internal_topic};
-use crate::metadata::{PartitionState, Record, Topic, id_text};
+use crate::metadata::{PartitionState, Record, Topic};
 
 /// Without these, retention might delete what Kafka would have kept.
 const VITAL: [&str; 3] = ["cleanup.policy", "retention.ms", "retention.bytes"];
@@ -129,22 +127,19 @@ pub fn warn_of_the_rest(kafka: &Metadata, observer: &dyn Observer) {
 }
 
 /// Clients go on with a cluster whose id is the same.
-pub fn cluster_id(source: &Source, observer: &dyn Observer) -> Uuid {
-    let id = parse_id(&source.cluster_id).unwrap_or_else(Uuid::new_v4);
-    if id_text(id) != source.cluster_id {
-        let (theirs, ours) = (&source.cluster_id, id_text(id));
-        observer.warn(&format!(
-            "the cluster id {theirs:?} becomes {ours}, since spool's are 16 bytes in base 64"
-        ));
+pub fn cluster_id(source: &Source) -> Result<ClusterId> {
+    match ClusterId::parse(&source.cluster_id) {
+        Ok(id) => Ok(id),
+        Err(problem) => refuse!("the cluster.id in meta.properties {problem}; restore that file"),
     }
-    id
 }
 
 /// A producer id of spool is a broker epoch and then 32 bits, so epochs start above all that Kafka gave out.
-pub fn cluster_record(id: Uuid, kafka: &Metadata) -> Result<Record> {
+pub fn cluster_records(id: &ClusterId, kafka: &Metadata) -> Result<Vec<Record>> {
     let next_broker_epoch = (kafka.next_producer_id >> 32) + 1;
     if next_broker_epoch > 1 << 30 {
         refuse!("Kafka's next producer id, {}, leaves too few for spool", kafka.next_producer_id);
     }
-    Ok(Record::Cluster { id, next_broker_epoch })
+    let named = id.name().map(|name| Record::ClusterNamed { name: name.into() });
+    Ok([Record::Cluster { id: id.uuid, next_broker_epoch }].into_iter().chain(named).collect())
 }

@@ -3,8 +3,8 @@
 mod acls;
 mod certificates;
 mod connections;
-mod key_files;
 mod images;
+mod key_files;
 mod logins;
 mod nodes;
 mod quotas;
