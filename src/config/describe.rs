@@ -119,7 +119,9 @@ impl Settings {
     /// Every setting that spool knows, and those without effect that have been changed.
     pub fn describe_broker(&self) -> Vec<Described> {
         let known = TABLE.iter().filter(|setting| setting.broker_name().is_some()).map(|setting| {
-            let mut described = Described::new(setting.name.into(), setting, self.synonyms(setting));
+            let is_changed = self.given.changed_names().any(|name| name == setting.name);
+            let row = changeable(setting.name).filter(|_| is_changed).unwrap_or(*setting);
+            let mut described = Described::new(setting.name.into(), &row, self.synonyms(setting));
             if matches!(setting.name, "node.id" | "broker.id") {
                 described.value = Some(self.node_id.to_string());
             }
