@@ -89,8 +89,9 @@ impl Jaas {
 
 /// The sections of a JAAS file by name. The error has the number of the line, and what is wrong there.
 pub(super) fn parse_file(text: &str) -> Result<BTreeMap<String, Vec<Jaas>>, (usize, &'static str)> {
+    let text = &format!("\n{text}");
     let mut tokens = Tokens { rest: text };
-    let line = |tokens: &Tokens| text[..text.len() - tokens.rest.len()].split('\n').count();
+    let line = |tokens: &Tokens| text[..text.len() - tokens.rest.len()].matches('\n').count();
     let mut sections = BTreeMap::new();
     while !tokens.is_at_end() {
         let Some(name) = tokens.word().filter(|_| tokens.takes('{')) else {
@@ -142,10 +143,13 @@ impl Tokens<'_> {
         Some(Jaas { module, options })
     }
 
+    /// Java has no `#` comments, but at the start of a line one can mean nothing else.
     fn skip_spaces_and_comments(&mut self) {
         loop {
-            self.rest = self.rest.trim_start();
-            self.rest = match (self.rest.strip_prefix("//"), self.rest.strip_prefix("/*")) {
+            let spaces;
+            (spaces, self.rest) = self.rest.split_at(self.rest.len() - self.rest.trim_start().len());
+            let hash = self.rest.strip_prefix('#').filter(|_| spaces.contains('\n'));
+            self.rest = match (self.rest.strip_prefix("//").or(hash), self.rest.strip_prefix("/*")) {
                 (Some(comment), _) => comment.trim_start_matches(|c| c != '\n' && c != '\r'),
                 (_, Some(comment)) => comment.split_once("*/").map_or("", |(_, rest)| rest),
                 _ => return,
@@ -256,7 +260,7 @@ mod tests {
 
     #[test]
     fn a_file_has_sections_of_entries_and_comments() {
-        let text = "/* the broker\r\n KafkaServer { */ KafkaServer{\r\n ScramLoginModule required;\r\n\
+        let text = "# users\n/* the broker\r\n KafkaServer { */ KafkaServer{\r\n ScramLoginModule required;\r\n\
                     PlainLoginModule required // user_old=\"x\"\r\n user_a=\"}\";\r\n};\r\n\"Client\" { a.Digest optional; };";
         let sections = parse_file(text).unwrap();
         let modules = |name: &str| Vec::from_iter(sections[name].iter().map(|entry| entry.module));

@@ -24,12 +24,15 @@ pub(super) fn check_guard(name: &str, value: &str) -> Result<(), String> {
     ))
 }
 
-/// Without these two a broker starts, and admits more than was meant.
+/// Without any of these a broker starts, and admits more than was meant.
 fn check_misnamed(name: &str, value: &str) -> Result<(), String> {
     const CLIENT_AUTH: &str = "ssl.client.auth";
     let of_listener = name.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'));
     let plain = of_listener.map_or(name, |(_, plain)| plain);
-    let remedy = match closest(plain, ["authorizer.class.name", CLIENT_AUTH].into_iter()) {
+    let is_secured = ["SSL", "SASL"].iter().any(|word| value.contains(word));
+    let of_protocols = ["listeners", "listener.security.protocol.map"].into_iter().filter(|_| is_secured);
+    let remedy = match closest(plain, ["authorizer.class.name", CLIENT_AUTH].into_iter().chain(of_protocols))
+    {
         _ if value.is_empty() || value.eq_ignore_ascii_case("none") => return Ok(()),
         _ if of_listener.is_some() && plain.ends_with(CLIENT_AUTH) => {
             "in a variable's name, write __ for an underscore in the listener's name, and ___ for a dash"

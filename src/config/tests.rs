@@ -214,6 +214,7 @@ fn what_stops_the_start_is_named_with_its_line() {
         ("listeners=PLAINTEXT://:1,SASL_PLAINTEXT://:2", "sasl.enabled.mechanisms must"),
         ("authorizer.class.name=some.Authorizer", "StandardAuthorizer"),
         ("authorizer.classname=some.Authorizer", "authorizer.class.name"),
+        ("listener=SASL_SSL://:1", "write listeners"),
         ("ssl.client.auht=required", "ssl.client.auth"),
         ("listener.name.outside.ssl.client.auth=required", "no such listener"),
         ("super.users=User:a,User:b", "User:alice;User:bob"),
