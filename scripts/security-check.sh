@@ -19,6 +19,7 @@ if [[ ${1:---kafka} == --kafka ]]; then
     cargo build --locked --quiet --manifest-path "$root/Cargo.toml"
 fi
 broker=${1:-${CARGO_TARGET_DIR:-$root/target}/debug/spool}
+"$root/scripts/security/principals.sh"
 "$root/scripts/security/clients.sh" "$broker"
 [[ $broker == --kafka ]] || "$root/scripts/security/cluster.sh" "$broker"
 echo "real clients connect, and are refused, as they should"

@@ -6,6 +6,7 @@
 //!
 //! Only the first certificate of a chain is restated, and its copy is never an authority's.
 
+use pkcs8::der::{AnyRef, Decode, TagNumber, Tagged};
 use rustls::pki_types::{
     AlgorithmIdentifier, CertificateDer, InvalidSignature, SignatureVerificationAlgorithm,
 };
@@ -19,7 +20,7 @@ const VERSION_3: &[u8] = b"\xa0\x03\x02\x01\x02";
 /// From the serial number to the public key.
 const VERSION_1_FIELDS: usize = 6;
 const EXTENSIONS_TAG: u8 = 0xa3;
-const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: pkcs8::der::TagNumber(2) };
+const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(2) };
 
 const ALTERNATIVE_NAMES: &[u8] = b"\x06\x03\x55\x1d\x11";
 const BASIC_CONSTRAINTS: &[u8] = b"\x06\x03\x55\x1d\x13";
@@ -41,6 +42,7 @@ impl<'a> Restated<'a> {
         let [signed_body, algorithm, signature] = children(original)?[..] else {
             return Err(Tag::Sequence.length_error().into());
         };
+        AnyRef::from_der(original)?.tag().assert_eq(Tag::Sequence)?;
         let mut fields = children(signed_body)?;
         if fields.len() == VERSION_1_FIELDS {
             fields.insert(0, VERSION_3);

@@ -78,7 +78,8 @@ fn a_restated_certificate_is_refused_once_any_byte_of_it_is_changed() {
     let verifier = ClientVerifier::new(Trust::new(vec![read("ca.crt").into()], algorithms).unwrap(), true);
     let is_trusted = |der: Vec<u8>| verifier.verify_client_cert(&der.into(), &[], UnixTime::now()).is_ok();
     for whole in [read("node.der"), read("v3.der")] {
-        assert!(!changes(&whole).any(is_trusted));
+        let accepted = changes(&whole).position(is_trusted);
+        assert_eq!(accepted.map(|change| change / 3), None, "the byte at this offset may be changed");
         assert!(is_trusted(whole));
     }
 }
