@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Kafka's tools manage topics, settings and offsets.
+# Kafka's tools manage topics, settings, offsets and features.
 set -euo pipefail
 # shellcheck source=scripts/kafka-tools/support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
@@ -91,6 +91,17 @@ check_group_settings() {
         "$(tool ConfigCommand --describe --entity-type groups)"
 }
 
+check_features() {
+    expect_match "FeatureCommand describes the features" '^Feature: transaction.version .* FinalizedVersionLevel: 2 ' \
+        "$(tool FeatureCommand describe)"
+    expect "upgrades one to the level that it has" "group.version was upgraded to 1." \
+        "$(tool FeatureCommand upgrade --feature group.version=1)"
+    expect "would disable another" "streams.version can be disabled." \
+        "$(tool FeatureCommand disable --feature streams.version --dry-run)"
+    expect_match "and says why a downgrade is refused" '^Could not downgrade kraft.version to 0\. .+' \
+        "$(complaint FeatureCommand downgrade --feature kraft.version=0)"
+}
+
 check_deletion() {
     tool TopicCommand --delete --topic orders
     expect "TopicCommand deletes a topic" plain "$(tool TopicCommand --list)"
@@ -104,5 +115,6 @@ check_offsets
 check_settings
 [[ $broker == --kafka ]] || check_settings_without_effect
 check_group_settings
+check_features
 check_deletion
 stop_broker

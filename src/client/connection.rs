@@ -14,7 +14,7 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, Respon
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use rustix::event::PollFlags;
 
-use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll, reply, text};
+use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll, text};
 use crate::security::{Stream, interpret};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
@@ -53,7 +53,7 @@ fn failure(address: &str, source: io::Error) -> Error {
     }
 }
 
-/// Whether this client fills in `version` of `R`, and can check its reply.
+/// Whether this client fills in `version` of `R`.
 fn speaks<R: Request>(version: i16) -> bool {
     // Later versions name topics by id, ask about several groups at once, or serve only replicas better.
     let newest = match ApiKey::try_from(R::KEY) {
@@ -62,9 +62,11 @@ fn speaks<R: Request>(version: i16) -> bool {
         Ok(ApiKey::FindCoordinator) => 3,
         Ok(ApiKey::OffsetCommit) => 9,
         Ok(ApiKey::OffsetFetch) => 7,
+        Ok(ApiKey::TxnOffsetCommit) => 5,
         _ => i16::MAX,
     };
-    version <= newest && reply::is_checked::<R>(version)
+    // Earlier ones than the flexible lack fields that it relies on. OffsetDelete has no other.
+    version <= newest && (R::header_version(version) >= 2 || R::KEY == ApiKey::OffsetDelete as i16)
 }
 
 pub struct Connection {
@@ -196,7 +198,7 @@ impl Connection {
         if !header.is_ok_and(|header| header.correlation_id == self.correlation_id) {
             return Err(self.malformed("a reply to no request".to_owned()));
         }
-        reply::decode::<R>(frame, version)
+        R::Response::decode(&mut frame, version)
             .map_err(|error| self.malformed(format!("a reply that does not decode ({error})")))
     }
 

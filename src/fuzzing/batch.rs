@@ -71,6 +71,10 @@ fn accepts(input: &[u8]) -> bool {
     if !matches!(bounded, Err(Rejection::OverAllowance)) {
         let verdicts = [&bounded, &streamed].map(|outcome| outcome.as_ref().err());
         assert_eq!(bounded.is_ok(), streamed.is_ok(), "the two ways disagree: {verdicts:?}");
+        if let [Some(Rejection::Invalid(one)), Some(Rejection::Invalid(other))] = verdicts {
+            assert_eq!(one.records, other.records);
+            assert!(one.records.is_sorted_by(|a, b| a.index < b.index));
+        }
     }
     [bounded, streamed].iter().flatten().map(read_back).count() > 0
 }

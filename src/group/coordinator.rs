@@ -342,7 +342,7 @@ impl Group {
                 Reply::CommitOffsets(self.commit_offsets(request, version, Some(*producer), step)?)
             }
             Request::FetchOffsets(request, requires_stable) => {
-                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, step)?)
+                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, version, step)?)
             }
             Request::DeleteOffsets(request) => Reply::DeleteOffsets(self.delete_offsets(request, step)?),
             Request::Describe(id) => Reply::Describe(self.describe(id, version)),

@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Included, Unbounded};
 
-use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
 use kafka_protocol::messages::offset_delete_response::{
     OffsetDeleteResponsePartition, OffsetDeleteResponseTopic,
 };
@@ -59,6 +61,15 @@ pub(super) fn offset_bytes(group: &str, topic: &str, metadata: &str) -> usize {
 fn topic_id(image: &Image, topic: &str, partition: i32) -> Result<Uuid, ErrorCode> {
     let topic = image.topic(topic).filter(|topic| (0..topic.partitions.len() as i32).contains(&partition));
     topic.map(|topic| topic.id).ok_or(ErrorCode::UnknownTopicOrPartition)
+}
+
+/// The name of a topic that a request names, or from some version on gives `by_id`.
+fn name_of<'a>(image: &'a Image, name: &'a str, id: Uuid, by_id: bool) -> Result<&'a str, ErrorCode> {
+    if by_id {
+        image.topic_by_id(id).map(|topic| &*topic.name).ok_or(ErrorCode::UnknownTopicId)
+    } else {
+        Ok(name)
+    }
 }
 
 impl Offsets {
@@ -219,8 +230,15 @@ impl Group {
         producer: Option<Producer>,
         step: &mut Step,
     ) -> Result<OffsetCommitResponse, ErrorCode> {
-        let offsets =
-            || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |p| (topic, p)));
+        // TxnOffsetCommit has ids from version 6, and with them the errors that OffsetCommit has from version 9.
+        let (image, by_id) = (step.around.image, version >= if producer.is_some() { 6 } else { 10 });
+        let has_precise_errors = by_id || producer.is_none() && version >= 9;
+        let offsets = || {
+            request.topics.iter().flat_map(move |topic| {
+                let name = name_of(image, &topic.name, topic.topic_id, by_id).unwrap_or_default();
+                topic.partitions.iter().map(move |partition| (name, partition))
+            })
+        };
         // A producer that names no member relies on its transactional id alone to fence zombies.
         let is_anonymous =
             producer.is_some() && request.member_id.is_empty() && request.group_instance_id.is_none();
@@ -228,17 +246,16 @@ impl Group {
             request.generation_id_or_member_epoch < 0 && (is_anonymous || !self.has_members());
         let mut admitted = match (self.is_blank(), &mut self.membership) {
             _ if is_from_outside => Ok(()),
-            (true, _) if version >= 9 && producer.is_none() => Err(ErrorCode::GroupIdNotFound),
+            (true, _) if has_precise_errors => Err(ErrorCode::GroupIdNotFound),
             (true, _) => Err(ErrorCode::IllegalGeneration),
             (_, Membership::Classic(classic)) if producer.is_some() => {
                 classic.admit_commit_in_transaction(request)
             }
             (_, Membership::Classic(classic)) => classic.admit_commit(request, step),
             (_, Membership::Consumers(consumers)) => {
-                let (id, epoch, image) =
-                    (&request.member_id, request.generation_id_or_member_epoch, step.around.image);
+                let (id, epoch) = (&request.member_id, request.generation_id_or_member_epoch);
                 let known = offsets().filter_map(|(t, p)| {
-                    Some((topic_id(image, &t.name, p.partition_index).ok()?, p.partition_index))
+                    Some((topic_id(image, t, p.partition_index).ok()?, p.partition_index))
                 });
                 match consumers.check_offset_epoch(id, epoch, if producer.is_some() { 9 } else { version }) {
                     Err(ErrorCode::StaleMemberEpoch | ErrorCode::IllegalGeneration)
@@ -246,7 +263,7 @@ impl Group {
                     {
                         Ok(())
                     }
-                    Err(ErrorCode::StaleMemberEpoch) if producer.is_some() => {
+                    Err(ErrorCode::StaleMemberEpoch) if !has_precise_errors => {
                         Err(ErrorCode::IllegalGeneration)
                     }
                     outcome => outcome,
@@ -254,21 +271,20 @@ impl Group {
             }
         };
 
-        let bytes = offsets().map(|(t, p)| {
-            offset_bytes(step.group, &t.name, p.committed_metadata.as_deref().unwrap_or_default())
-        });
+        let bytes = offsets()
+            .map(|(t, p)| offset_bytes(step.group, t, p.committed_metadata.as_deref().unwrap_or_default()));
         if bytes.sum::<usize>() > MAX_CHANGE_BYTES {
             admitted = admitted.and(Err(ErrorCode::InvalidCommitOffsetSize));
         }
-        Ok(commit_reply(request, |topic, partition| {
-            code_of(&match (step.around.check_topic(Operation::Read, topic), admitted) {
-                (denied @ Err(_), _) => denied,
-                (_, Ok(())) => self.offsets.commit(topic, partition, request, producer, step),
-                (_, Err(code)) => {
-                    topic_id(step.around.image, topic, partition.partition_index).and(Err(code))
-                }
-            })
-        }))
+        let mut commit = |topic: &OffsetCommitRequestTopic, partition: &OffsetCommitRequestPartition| {
+            let topic = name_of(image, &topic.name, topic.topic_id, by_id)?;
+            step.around.check_topic(Operation::Read, topic)?;
+            match admitted {
+                Ok(()) => self.offsets.commit(topic, partition, request, producer, step),
+                Err(code) => topic_id(image, topic, partition.partition_index).and(Err(code)),
+            }
+        };
+        Ok(commit_reply(request, |topic, partition| code_of(&commit(topic, partition))))
     }
 
     /// A partition that is asked for twice is answered once, so that the reply is no larger than the group.
@@ -276,6 +292,7 @@ impl Group {
         &self,
         request: &OffsetFetchRequestGroup,
         requires_stable: bool,
+        version: i16,
         step: &mut Step,
     ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
         let (around, image) = (step.around, step.around.image);
@@ -288,48 +305,47 @@ impl Group {
                 9,
             )?;
         }
-        let mut partition = |topic: &str, index: i32| {
-            let reply = OffsetFetchResponsePartitions::default().with_partition_index(index);
-            match self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image)) {
-                _ if around.check_topic(Operation::Describe, topic).is_err() => reply
-                    .with_committed_offset(-1)
-                    .with_metadata(Some(text("")))
-                    .with_error_code(ErrorCode::TopicAuthorizationFailed.code()),
-                _ if requires_stable && self.offsets.pending.has(topic, index) => reply
-                    .with_committed_offset(-1)
-                    .with_metadata(Some(text("")))
-                    .with_error_code(ErrorCode::UnstableOffsetCommit.code()),
-                None => reply.with_committed_offset(-1).with_metadata(Some(text(""))),
-                Some(committed) => {
-                    let (offset, leader_epoch) = committed.position(topic, index, step);
-                    reply
-                        .with_committed_offset(offset)
-                        .with_committed_leader_epoch(leader_epoch)
-                        .with_metadata(Some(text(&committed.metadata)))
-                }
+        let mut position = |topic: Result<&str, ErrorCode>, index: i32| {
+            let topic = topic?;
+            around.check_topic(Operation::Describe, topic)?;
+            if requires_stable && self.offsets.pending.has(topic, index) {
+                return Err(ErrorCode::UnstableOffsetCommit);
             }
+            let committed = self.offsets.get(topic, index).filter(|committed| committed.is_of(topic, image));
+            Ok(committed.map(|committed| (committed.position(topic, index, step), &*committed.metadata)))
         };
-        let mut topic = |name: &str, indexes: &mut dyn Iterator<Item = &i32>| {
+        let mut topic = |name: Result<&str, ErrorCode>, id, indexes: &mut dyn Iterator<Item = &i32>| {
+            let partitions = indexes.map(|index| {
+                let found = position(name, *index);
+                let ((offset, leader_epoch), metadata) = found.ok().flatten().unwrap_or(((-1, -1), ""));
+                OffsetFetchResponsePartitions::default()
+                    .with_partition_index(*index)
+                    .with_committed_offset(offset)
+                    .with_committed_leader_epoch(leader_epoch)
+                    .with_metadata(Some(text(metadata)))
+                    .with_error_code(code_of(&found))
+            });
             OffsetFetchResponseTopics::default()
-                .with_name(TopicName(text(name)))
-                .with_partitions(indexes.map(|index| partition(name, *index)).collect())
+                .with_name(TopicName(text(name.unwrap_or_default())))
+                .with_topic_id(id)
+                .with_partitions(partitions.collect())
         };
         let mut seen = BTreeSet::new();
         let topics = match &request.topics {
             Some(topics) => topics
                 .iter()
                 .map(|asked| {
-                    topic(
-                        &asked.name,
-                        &mut asked.partition_indexes.iter().filter(|i| seen.insert((&asked.name, **i))),
-                    )
+                    let is_new = |index: &&i32| seen.insert((&asked.name, asked.topic_id, **index));
+                    let name = name_of(image, &asked.name, asked.topic_id, version >= 10);
+                    topic(name, asked.topic_id, &mut asked.partition_indexes.iter().filter(is_new))
                 })
                 .collect(),
             None => {
                 let live = self.offsets.by_topic.iter().filter(|(name, all)| {
                     around.sees_topic(name) && all.values().any(|c| c.is_of(name, image))
                 });
-                live.map(|(name, partitions)| topic(name, &mut partitions.keys())).collect()
+                live.filter_map(|(name, all)| Some(topic(Ok(name), image.topic(name)?.id, &mut all.keys())))
+                    .collect()
             }
         };
         Ok(OffsetFetchResponseGroup::default().with_group_id(request.group_id.clone()).with_topics(topics))

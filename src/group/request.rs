@@ -2,6 +2,9 @@
 //! before it gets here.
 
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
@@ -186,7 +189,7 @@ impl Reply {
                     .with_error_code(code)
                     .with_error_message(message),
             ),
-            Self::Delete(reply) => Self::Delete(reply.with_error_code(code)),
+            Self::Delete(reply) => Self::Delete(reply.with_error_code(code).with_error_message(message)),
             Self::List(_) => Self::List(ListGroupsResponse::default().with_error_code(code)),
         }
     }
@@ -203,16 +206,17 @@ impl Reply {
 /// The reply to a commit, with the error code that `commit` gives each partition.
 pub(super) fn commit_reply(
     request: &OffsetCommitRequest,
-    mut commit: impl FnMut(&str, &offset_commit_request::OffsetCommitRequestPartition) -> i16,
+    mut commit: impl FnMut(&OffsetCommitRequestTopic, &OffsetCommitRequestPartition) -> i16,
 ) -> OffsetCommitResponse {
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|partition| {
             OffsetCommitResponsePartition::default()
                 .with_partition_index(partition.partition_index)
-                .with_error_code(commit(&topic.name, partition))
+                .with_error_code(commit(topic, partition))
         });
         OffsetCommitResponseTopic::default()
             .with_name(topic.name.clone())
+            .with_topic_id(topic.topic_id)
             .with_partitions(partitions.collect())
     });
     OffsetCommitResponse::default().with_topics(topics.collect())

@@ -156,6 +156,13 @@ impl Producers {
         }
     }
 
+    /// Whether a transaction is open at this epoch, so that a marker which has raised the epoch to it is a late one.
+    /// Nothing is above the last epoch.
+    pub fn has_begun_at(&self, marker::Producer { id, epoch }: marker::Producer) -> bool {
+        epoch < i16::MAX
+            && self.by_id.get(&id).is_some_and(|known| known.epoch == epoch && known.open_from.is_some())
+    }
+
     /// That of the producer's last marker.
     pub fn coordinator_epoch(&self, producer_id: i64) -> Option<i32> {
         self.by_id.get(&producer_id)?.last_marker.map(|(_, _, epoch)| epoch)

@@ -5,11 +5,9 @@ use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatu
 
 use super::ErrorCode;
 use super::apis::{Api, SERVED};
+use super::features;
 use super::frame::RequestHeader;
-
-/// The features that work, each at its one level. 7 is the first `metadata.version` that Kafka 4
-/// knows: a Raft controller, and topic ids.
-const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("metadata.version", 7), ("transaction.version", 2)];
+use crate::config::Level;
 
 fn advertise(api: &Api) -> ApiVersion {
     let (first, last) = api.advertised_versions().into_inner();
@@ -22,19 +20,24 @@ pub fn refusal(header: RequestHeader) -> Result<Vec<u8>, String> {
     RequestHeader { version: 0, ..header }.encode_reply(&reply.with_api_keys(vec![advertise(header.api)]))
 }
 
-pub fn reply() -> ApiVersionsResponse {
-    let supported = |&(name, level): &(&'static str, i16)| {
-        SupportedFeatureKey::default().with_name(name.into()).with_min_version(level).with_max_version(level)
-    };
-    let finalized = |&(name, level): &(&'static str, i16)| {
+/// A client that has not logged in is not told the cluster's `level`.
+pub fn reply(level: Option<Level>) -> ApiVersionsResponse {
+    let supported = features::all(level).map(|feature| {
+        SupportedFeatureKey::default()
+            .with_name(feature.name.into())
+            .with_min_version(*feature.supported.start())
+            .with_max_version(*feature.supported.end())
+    });
+    let finalized = features::all(level).map(|feature| {
         FinalizedFeatureKey::default()
-            .with_name(name.into())
-            .with_min_version_level(level)
-            .with_max_version_level(level)
-    };
+            .with_name(feature.name.into())
+            .with_min_version_level(feature.finalized)
+            .with_max_version_level(feature.finalized)
+    });
     ApiVersionsResponse::default()
         .with_api_keys(SERVED.iter().map(advertise).collect())
-        .with_supported_features(FEATURES.iter().map(supported).collect())
-        .with_finalized_features_epoch(0)
-        .with_finalized_features(FEATURES.iter().map(finalized).collect())
+        .with_supported_features(supported.collect())
+        // The level is all that changes, and it only rises.
+        .with_finalized_features_epoch(level.map_or(0, |level| level.0.into()))
+        .with_finalized_features(finalized.collect())
 }

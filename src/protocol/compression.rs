@@ -1,4 +1,6 @@
 //! Kafka's four codecs. Decompression always has a limit on what it produces.
+//!
+//! This reads whatever any release has stored. A new batch has to pass [`super::produced`], which is stricter.
 
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
@@ -26,6 +28,9 @@ impl Codec {
 pub const MAX_EXPANDED_BYTES: usize = 128 << 20;
 /// The same for a batch in a log. A delete horizon can add nine bytes to a record of seven.
 pub const MAX_STORED_EXPANDED_BYTES: usize = 3 * MAX_EXPANDED_BYTES;
+
+/// The largest that zstd has. Only as much of a window is touched as the batch expands to.
+const MAX_STORED_WINDOW_LOG: u32 = 31;
 
 /// Java's snappy library frames its blocks: this magic, two version numbers, then sized blocks.
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
@@ -72,24 +77,17 @@ pub fn decompress(codec: Codec, data: &[u8], out: &mut Vec<u8>, limit: usize) ->
     if codec == Codec::Zstd && zstd_in_one_call(data, out) && out.len() <= limit {
         return Ok(());
     }
+    read_all(stream(codec, data, limit)?, out, limit)
+}
+
+pub(super) fn read_all(stream: impl Read, out: &mut Vec<u8>, limit: usize) -> Result<(), ExpandError> {
     out.clear();
-    stream(codec, data, limit)?.take(limit as u64 + 1).read_to_end(out)?;
+    stream.take(limit as u64 + 1).read_to_end(out)?;
     if out.len() > limit { Err(ExpandError::TooLarge) } else { Ok(()) }
 }
 
-/// What starting a decoder on `data` costs, in bytes that could be decompressed in the same time.
-pub fn setup_cost(codec: Codec, data: &[u8]) -> usize {
-    // The lz4 decoder clears a block of the size that the frame declares: up to 4 MiB.
-    let cleared = match (codec, data) {
-        (Codec::Lz4, [0x04, 0x22, 0x4d, 0x18, _, sizes, ..]) => 256 << (2 * (sizes >> 4 & 7)),
-        (Codec::Lz4, _) => 8 << 20,
-        _ => 0,
-    };
-    1024 + cleared / 16
-}
-
 /// Decompresses into the room that `out` has, without the context and window that a stream allocates.
-fn zstd_in_one_call(data: &[u8], out: &mut Vec<u8>) -> bool {
+pub(super) fn zstd_in_one_call(data: &[u8], out: &mut Vec<u8>) -> bool {
     thread_local! {
         static CONTEXT: RefCell<Option<zstd::zstd_safe::DCtx<'static>>> =
             RefCell::new(zstd::zstd_safe::DCtx::try_create());
@@ -109,7 +107,11 @@ pub fn stream<'a>(codec: Codec, data: &'a [u8], block_limit: usize) -> io::Resul
         Codec::Lz4 => {
             Box::new(Lz4 { decoder: FrameDecoder::new(Unending(data)), has_ended: data.is_empty() })
         }
-        Codec::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(data)?),
+        Codec::Zstd => {
+            let mut decoder = zstd::stream::read::Decoder::with_buffer(data)?;
+            decoder.window_log_max(MAX_STORED_WINDOW_LOG)?;
+            Box::new(decoder)
+        }
     })
 }
 

@@ -85,5 +85,6 @@ error_codes! {
     SyncGroupResponse: error_code;
     TxnOffsetCommitResponse: topics.partitions.error_code;
     UnregisterBrokerResponse: error_code;
+    UpdateFeaturesResponse: error_code;
     WriteTxnMarkersResponse: markers.topics.partitions.error_code;
 }

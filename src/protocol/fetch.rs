@@ -134,8 +134,18 @@ impl FetchReply<'_> {
         if version >= 5 {
             writer.i64(partition.log_start_offset);
         }
-        writer.nullable_len(self.read_committed.then_some(partition.aborted.len()));
-        for aborted in partition.aborted.iter().filter(|_| self.read_committed) {
+        // Kafka has an empty list for a partition that it has not tried to read.
+        let is_unread = matches!(
+            partition.error,
+            Some(
+                ErrorCode::UnknownTopicOrPartition
+                    | ErrorCode::UnknownTopicId
+                    | ErrorCode::TopicAuthorizationFailed
+            )
+        );
+        let aborted = if self.read_committed { &partition.aborted[..] } else { &[] };
+        writer.nullable_len((self.read_committed || is_unread).then_some(aborted.len()));
+        for aborted in aborted {
             writer.i64(aborted.producer_id);
             writer.i64(aborted.first_offset);
             writer.no_tags();

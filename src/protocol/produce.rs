@@ -10,6 +10,7 @@ use super::ApiError;
 use super::frame::RequestHeader;
 use super::guard::{MAX_ELEMENTS, TOO_MANY_ELEMENTS};
 use super::hint::{LeaderHint, LeaderHints};
+use super::refusal::{BadRecord, ListedRecords};
 use super::wire::{Malformed, Reader, Writer};
 
 const TOPIC_IDS_FROM: i16 = 13;
@@ -23,6 +24,7 @@ pub struct ProduceRequest {
     pub topics: SmallVec<[ProduceTopic; 1]>,
     /// The partitions of all the topics, in order.
     pub partitions: SmallVec<[ProducePartition; 1]>,
+    pub bad_records: ListedRecords,
 }
 
 pub struct ProduceTopic {
@@ -57,8 +59,14 @@ impl ProduceRequest {
         let mut reader = Reader::new(body, header.is_flexible());
         let transactional_id = reader.nullable_text()?.map(Arc::from);
         let (acks, timeout_ms) = (reader.i16()?, reader.i32()?);
-        let mut request =
-            Self { transactional_id, acks, timeout_ms, topics: SmallVec::new(), partitions: SmallVec::new() };
+        let mut request = Self {
+            transactional_id,
+            acks,
+            timeout_ms,
+            topics: SmallVec::new(),
+            partitions: SmallVec::new(),
+            bad_records: ListedRecords::default(),
+        };
         let topics = reader.array_len()?;
         for _ in 0..topics {
             let name = if header.version >= TOPIC_IDS_FROM {
@@ -108,8 +116,8 @@ impl ProduceRequest {
                     TopicField::Id(id) => writer.uuid(*id),
                 }
                 writer.array_len(topic.partitions.len());
-                for partition in &self.partitions[topic.partitions.clone()] {
-                    partition.write(header.version, &mut writer);
+                for part in topic.partitions.clone() {
+                    self.partitions[part].write(self.bad_records.of(part), header.version, &mut writer);
                 }
                 writer.no_tags();
             }
@@ -121,7 +129,7 @@ impl ProduceRequest {
 }
 
 impl ProducePartition {
-    fn write(&self, version: i16, writer: &mut Writer) {
+    fn write(&self, bad_records: &[BadRecord], version: i16, writer: &mut Writer) {
         const FAILED: Appended = Appended { base_offset: -1, log_append_time: -1, log_start_offset: -1 };
         let (appended, error) = (self.outcome.as_ref().unwrap_or(&FAILED), self.outcome.as_ref().err());
         writer.i32(self.index);
@@ -132,7 +140,12 @@ impl ProducePartition {
             writer.i64(appended.log_start_offset);
         }
         if version >= 8 {
-            writer.array_len(0); // errors of single records
+            writer.array_len(bad_records.len());
+            for record in bad_records {
+                writer.i32(record.index);
+                writer.string(record.to_string().as_bytes());
+                writer.no_tags();
+            }
             writer.nullable_string(error.and_then(|error| error.message.as_deref()).map(str::as_bytes));
         }
         match self.leader.filter(|_| version >= HINTS_FROM) {
@@ -146,7 +159,8 @@ impl ProducePartition {
 mod tests {
     use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
     use kafka_protocol::messages::produce_response::{
-        LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+        BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
+        TopicProduceResponse,
     };
     use kafka_protocol::messages::{self, TopicName};
     use kafka_protocol::protocol::{Encodable, StrBytes};
@@ -155,6 +169,7 @@ mod tests {
     use super::*;
     use crate::protocol::ErrorCode;
     use crate::protocol::apis::Api;
+    use crate::protocol::refusal::Fault;
 
     const ID: Uuid = Uuid::from_u128(77);
 
@@ -186,7 +201,12 @@ mod tests {
 
             request.partitions[0].outcome =
                 Ok(Appended { base_offset: 5, log_append_time: 6, log_start_offset: 2 });
+            let bad = BadRecord { index: 6, fault: Fault::NoKey };
+            request.bad_records.add(1, vec![bad]);
             request.partitions[1].outcome = Err(ApiError::new(ErrorCode::InvalidRecord, "why"));
+            let listed = BatchIndexAndErrorMessage::default()
+                .with_batch_index(6)
+                .with_batch_index_error_message(Some(bad.to_string().into()));
             let mut reply = Vec::new();
             request.partitions[1].leader = Some(LeaderHint { id: 2, epoch: 7 });
             request.write_reply(&header, &LeaderHints::sample(), 8, &mut reply);
@@ -201,6 +221,7 @@ mod tests {
                 partition(3, 5).with_log_append_time_ms(6).with_log_start_offset(2),
                 partition(4, -1)
                     .with_error_code(87)
+                    .with_record_errors(vec![listed])
                     .with_error_message(Some("why".into()))
                     .with_current_leader(if hinted { leader } else { Default::default() }),
             ];

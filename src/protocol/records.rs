@@ -112,8 +112,11 @@ pub struct Expanding<'a> {
 impl<'a> Expanding<'a> {
     /// `body` is a batch less its header. Reading fails once it has expanded to `limit` bytes.
     pub fn new(codec: Codec, body: &'a [u8], limit: usize) -> Result<Self, RecordError> {
-        let stream = compression::stream(codec, body, limit).map_err(ExpandError::from)?;
-        Ok(Self { reader: BufReader::with_capacity(64 << 10, stream), allowance: limit })
+        Ok(Self::of(compression::stream(codec, body, limit).map_err(ExpandError::from)?, limit))
+    }
+
+    pub fn of(stream: Box<dyn Read + 'a>, limit: usize) -> Self {
+        Self { reader: BufReader::with_capacity(64 << 10, stream), allowance: limit }
     }
 
     fn buffered(&mut self) -> Result<&[u8], RecordError> {

@@ -83,6 +83,7 @@ mod tests {
             ElectLeaders ElectLeadersResponse AlterPartitionReassignments AlterPartitionReassignmentsResponse
             ListPartitionReassignments ListPartitionReassignmentsResponse
             UnregisterBroker UnregisterBrokerResponse AddRaftVoter AddRaftVoterResponse
+            UpdateFeatures UpdateFeaturesResponse
             RemoveRaftVoter RemoveRaftVoterResponse OffsetDelete OffsetDeleteResponse
             DescribeCluster DescribeClusterResponse ConsumerGroupHeartbeat ConsumerGroupHeartbeatResponse
             ConsumerGroupDescribe ConsumerGroupDescribeResponse ApiVersions ApiVersionsResponse

@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::batch::{self, BatchHeader, HEADER_LEN, NO_TIMESTAMP};
-use super::compression::{self, Codec, ExpandError, MAX_EXPANDED_BYTES};
-use super::recompress;
+use super::compression::{Codec, ExpandError, MAX_EXPANDED_BYTES};
 use super::records::{Expanding, RecordError, Source};
-use super::{ApiError, ErrorCode};
+use super::refusal::{BadRecord, BadRecords, Fault, Refusal};
+use super::{ApiError, ErrorCode, produced, recompress};
 use crate::config::TopicSettings;
 
 /// A checked batch. `header` is the one to store: it may correct the one inside `bytes`.
@@ -46,7 +46,7 @@ pub enum Expansion<'a> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejection {
-    Invalid(ApiError),
+    Invalid(Refusal),
     /// [`Expansion::Bounded`] ran out. Check the batch again with [`Expansion::Streaming`].
     OverAllowance,
 }
@@ -59,7 +59,7 @@ pub struct Rules<'a> {
 }
 
 fn refuse(code: ErrorCode, message: impl Into<std::borrow::Cow<'static, str>>) -> Rejection {
-    Rejection::Invalid(ApiError::new(code, message))
+    Rejection::Invalid(ApiError::new(code, message).into())
 }
 
 fn invalid(message: impl Into<std::borrow::Cow<'static, str>>) -> Rejection {
@@ -84,23 +84,22 @@ pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result
     let max_timestamp = match (codec, &mut expansion) {
         (Codec::None, _) => check_records(body, &header, rules),
         (_, Expansion::Bounded { scratch, allowance }) => {
-            let setup = compression::setup_cost(codec, body);
-            **allowance = allowance.checked_sub(setup).ok_or(Rejection::OverAllowance)?;
-            match compression::decompress(codec, body, scratch, **allowance) {
+            let left = allowance.checked_sub(produced::setup_cost(codec, body));
+            **allowance = left.filter(|left| *left >= body.len()).ok_or(Rejection::OverAllowance)?;
+            match produced::decompress(codec, body, scratch, **allowance) {
                 Err(ExpandError::TooLarge) => return Err(Rejection::OverAllowance),
                 outcome => {
-                    // A corrupt batch has cost what it produced.
-                    **allowance = allowance.saturating_sub(scratch.len());
+                    // A corrupt batch has cost what it produced, and a padded one what was read.
+                    **allowance = allowance.saturating_sub(scratch.len().max(body.len()));
                     outcome.map_err(unreadable)?;
                 }
             }
             check_records(&scratch[..], &header, rules)
         }
-        (_, Expansion::Streaming) => check_records(
-            Expanding::new(codec, body, MAX_EXPANDED_BYTES).map_err(unreadable)?,
-            &header,
-            rules,
-        ),
+        (_, Expansion::Streaming) => {
+            let stream = produced::stream(codec, body, MAX_EXPANDED_BYTES).map_err(ExpandError::from);
+            check_records(Expanding::of(stream.map_err(unreadable)?, MAX_EXPANDED_BYTES), &header, rules)
+        }
     }?;
     if rules.topic.log_append_time {
         header.set_log_append_time(rules.now);
@@ -133,7 +132,7 @@ fn convert(
             *allowance = allowance.checked_sub(cost).ok_or(Rejection::OverAllowance)?;
             recompress::pack(codec, level, plain, &mut bytes, limit)
         }
-        Expansion::Streaming => compression::stream(from, batch.body(), MAX_EXPANDED_BYTES)
+        Expansion::Streaming => produced::stream(from, batch.body(), MAX_EXPANDED_BYTES)
             .and_then(|plain| recompress::pack(codec, level, plain, &mut bytes, limit)),
     };
     packed.map_err(|error| match error.kind() {
@@ -183,12 +182,6 @@ fn check_header(bytes: &[u8], rules: &Rules) -> Result<(BatchHeader, Codec), Rej
     if header.is_transactional() && !(header.has_producer_id() && header.producer_epoch >= 0) {
         return Err(invalid("a transactional batch needs a producer id and an epoch"));
     }
-    if header.has_log_append_time() && !topic.log_append_time {
-        return Err(refuse(
-            ErrorCode::InvalidTimestamp,
-            "a producer may not set the LogAppendTime attribute",
-        ));
-    }
     // What is compressed anew is judged by the size that it gets.
     if recompress::target(topic.compression).is_none_or(|(stored, _)| stored == codec) {
         check_fits_segment(size, topic)?;
@@ -207,31 +200,36 @@ fn check_fits_segment(size: usize, topic: &TopicSettings) -> Result<(), Rejectio
 /// Returns the records' largest timestamp.
 fn check_records(mut source: impl Source, header: &BatchHeader, rules: &Rules) -> Result<i64, Rejection> {
     let topic = rules.topic;
-    let allowed = rules.now.saturating_sub(topic.timestamp_before_max_ms)
-        ..=rules.now.saturating_add(topic.timestamp_after_max_ms);
-    let mut max_timestamp = NO_TIMESTAMP;
+    let (earliest, latest) = (
+        rules.now.saturating_sub(topic.timestamp_before_max_ms),
+        rules.now.saturating_add(topic.timestamp_after_max_ms),
+    );
+    let (mut max_timestamp, mut bad) = (NO_TIMESTAMP, BadRecords::default());
     for index in 0..header.record_count {
         let record = source.record().map_err(unreadable)?;
-        if record.offset_delta != index {
-            return Err(invalid(format!("record {index} has offset delta {}", record.offset_delta)));
-        }
-        if topic.compact && record.key.is_none() {
-            return Err(invalid(format!("record {index} has no key, and the topic is compacted")));
-        }
         let timestamp = header.record_timestamp(record.timestamp_delta);
-        if !allowed.contains(&timestamp) && timestamp != NO_TIMESTAMP && !topic.log_append_time {
-            let message = format!(
-                "record {index} has timestamp {timestamp}, and message.timestamp.before.max.ms and \
-                 message.timestamp.after.max.ms allow {allowed:?}"
-            );
-            return Err(refuse(ErrorCode::InvalidTimestamp, message));
-        }
         max_timestamp = max_timestamp.max(timestamp);
+        let fault = if record.offset_delta != index {
+            Fault::OffsetDelta(record.offset_delta)
+        } else if topic.compact && record.key.is_none() {
+            Fault::NoKey
+        } else if topic.log_append_time {
+            continue;
+        } else if header.has_log_append_time() {
+            Fault::LogAppendTime
+        } else if timestamp > latest {
+            Fault::TooLate { timestamp, latest }
+        } else if timestamp < earliest && timestamp != NO_TIMESTAMP {
+            Fault::TooEarly { timestamp, earliest }
+        } else {
+            continue;
+        };
+        bad.add(BadRecord { index, fault });
     }
     if !source.is_finished().map_err(unreadable)? {
         return Err(invalid("the batch holds more than its count of records"));
     }
-    Ok(max_timestamp)
+    bad.into_refusal().map_or(Ok(max_timestamp), |refusal| Err(Rejection::Invalid(refusal)))
 }
 
 #[cfg(test)]
@@ -279,7 +277,7 @@ mod tests {
             prop_assert_eq!(check(&bytes, None), Ok(header));
             prop_assert_eq!(&header.encode()[..], &bytes[..HEADER_LEN]);
             let mut plain = Vec::new();
-            compression::decompress(header.codec().unwrap(), &bytes[HEADER_LEN..], &mut plain, 1 << 20).unwrap();
+            produced::decompress(header.codec().unwrap(), &bytes[HEADER_LEN..], &mut plain, 1 << 20).unwrap();
             let read: Vec<Sample> = records(&plain)
                 .map(Result::unwrap)
                 .map(|r| (header.record_timestamp(r.timestamp_delta), r.key.map(Vec::from), r.value.map(Vec::from)))

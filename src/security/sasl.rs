@@ -114,7 +114,7 @@ impl Exchange {
                 (api_versions::refusal(header), Verdict::Continue)
             }
             (ApiKey::ApiVersions, Stage::Greeting) => {
-                (header.encode_reply(&api_versions::reply()), Verdict::Continue)
+                (header.encode_reply(&api_versions::reply(None)), Verdict::Continue)
             }
             (ApiKey::SaslHandshake, Stage::Greeting) => {
                 let (asked, names) =

@@ -172,9 +172,11 @@ impl Context {
         target: Target,
         marker: Marker,
         proof: Option<MarkerProof>,
+        bumps_epoch: bool,
     ) -> impl Future<Output = Result<(), ErrorCode>> {
-        let marking =
-            move |ticket: Ticket<Answer>| Box::new(Marking { asker: ticket.into_asker(), marker, proof });
+        let marking = move |ticket: Ticket<Answer>| {
+            Box::new(Marking { asker: ticket.into_asker(), marker, proof, bumps_epoch })
+        };
         let answer = self.command(target.owner, move |ticket| Command::Mark(target.key, marking(ticket)));
         async move {
             let Answer::Appended(outcome) = answer.await else {

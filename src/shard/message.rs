@@ -29,6 +29,7 @@ use crate::partition::{EpochEnd, FollowerFetch, ProducerOutline};
 use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
 use crate::protocol::provenance::Provenance;
+use crate::protocol::refusal::Refusal;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Identity, Tls};
@@ -164,7 +165,7 @@ pub struct Asker {
 pub enum Answer {
     Appended(Result<Appended, ApiError>),
     /// A batch that was too much work for the reactor has been checked.
-    Validated(Result<ValidBatch, ApiError>),
+    Validated(Result<ValidBatch, Refusal>),
     Read(Result<ReadOutcome, ErrorCode>),
     /// For the connection's follower session, whether or not that has a request.
     Fed(PartitionKey, Fed),

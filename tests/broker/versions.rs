@@ -51,6 +51,7 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         entry::<ElectLeadersRequest>(),
         entry::<AlterPartitionReassignmentsRequest>(),
         entry::<DescribeQuorumRequest>(),
+        entry::<UpdateFeaturesRequest>(),
         entry::<UnregisterBrokerRequest>(),
         entry::<AddRaftVoterRequest>(),
         entry::<RemoveRaftVoterRequest>(),
@@ -92,6 +93,53 @@ fn api_versions_advertises_all_that_the_codec_knows_and_nothing_else() {
         assert_eq!(features.contains(&"transaction.version"), version >= 3);
         assert_eq!(features.contains(&"group.version"), version >= 3);
     }
+}
+
+#[test]
+fn a_client_that_expects_another_cluster_or_node_is_told_to_start_over() {
+    const REBOOTSTRAP_REQUIRED: i16 = 129;
+    let broker = Setup::new(&["node.id=7"]).variable("CLUSTER_ID=my-cluster").start();
+    let mut client = broker.client();
+    let own = client.call(&metadata_request(&[], false), METADATA).cluster_id;
+    for (cluster, node, expected) in [
+        (own.clone(), 7, 0),
+        (own.clone(), 8, REBOOTSTRAP_REQUIRED),
+        (Some(text("other")), 7, REBOOTSTRAP_REQUIRED),
+        (own, -1, code::INVALID_REQUEST),
+        (None, 7, code::INVALID_REQUEST),
+    ] {
+        let request = api_versions_request().with_cluster_id(cluster).with_node_id(node);
+        assert_eq!(client.call(&request, 5).error_code, expected, "{request:?}");
+    }
+}
+
+#[test]
+fn offsets_by_topic_id_never_reach_a_namesake() {
+    let (broker, mut client, old) = start_for_groups(&[]);
+    let commit = |client: &mut Client, topic: &Topic, offset| {
+        let reply = client.call(&commit_request("g", topic, &[(0, offset, "")]), 10).topics.remove(0);
+        assert_eq!(reply.topic_id, topic.id);
+        reply.partitions[0].error_code
+    };
+    let fetch = |client: &mut Client, wanted| {
+        let topic = client.call(&offset_fetch_request("g", wanted, 10), 10).groups.remove(0).topics.remove(0);
+        (topic.topic_id, topic.partitions[0].error_code, topic.partitions[0].committed_offset)
+    };
+    assert_eq!(persist(|| commit(&mut client, &old, 5)), 0);
+    assert_eq!(committed(&mut client, "g"), [(0, 5, String::new())]);
+    assert_eq!(fetch(&mut client, None), (old.id, 0, 5));
+
+    assert_eq!(client.delete(&old), 0);
+    let new = client.create("t", 1, &[]);
+    assert_eq!(commit(&mut client, &old, 6), code::UNKNOWN_TOPIC_ID);
+    let mut producer = Transactor::start(&broker, "p", true);
+    assert_eq!(producer.send_offsets(&producer.offset_request("g", &old, 7), 6), code::UNKNOWN_TOPIC_ID);
+    assert_eq!(fetch(&mut client, Some((&old, &[0]))), (old.id, code::UNKNOWN_TOPIC_ID, -1));
+    assert_eq!(fetch(&mut client, Some((&new, &[0]))), (new.id, 0, -1));
+
+    assert_eq!(producer.send_offsets(&producer.offset_request("g", &new, 8), 6), 0);
+    producer.end(true);
+    assert_eq!(fetch(&mut client, Some((&new, &[0]))), (new.id, 0, 8));
 }
 
 #[test]
@@ -230,13 +278,15 @@ fn list_offsets_at_every_version() {
     let t = now_ms();
     client.produce(&topic, 0, &Batch::of(["a", "b", "c"]).at(&[t, t + 20, t + 10]));
     for version in versions::<ListOffsetsRequest>() {
-        // The last is "earliest local", which without tiered storage is the earliest.
+        // The last three ask about tiered storage, without which the earliest local offset is the earliest.
         let cases = [
             (1, EARLIEST, 0, -1),
             (1, LATEST, 3, -1),
             (1, t + 1, 1, t + 20),
             (7, MAX_TIMESTAMP, 1, t + 20),
             (8, -4, 0, -1),
+            (9, -5, -1, -1),
+            (11, -6, -1, -1),
         ];
         for (_, time, offset, timestamp) in cases.into_iter().filter(|case| version >= case.0) {
             let response = client.call(&list_offsets_request(&topic, 0, time), version);

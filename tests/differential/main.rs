@@ -8,7 +8,9 @@ mod access;
 mod admin;
 mod classic;
 mod cluster;
+mod codecs;
 mod consumers;
+mod features;
 mod group_settings;
 #[allow(dead_code)]
 mod kafka;
@@ -58,6 +60,7 @@ fn transcript(address: SocketAddr) -> Probe {
         offsets::run,
         admin::run,
         cluster::run,
+        features::run,
         transactions::run,
         access::run,
         group_settings::run,
@@ -99,8 +102,11 @@ fn spool_answers_as_kafka_does() {
         "controller.listener.names=CONTROLLER",
     ];
     let (kafka, spool) = (kafka::Kafka::start(SETTINGS), Broker::start(&[SETTINGS, &listeners].concat()));
+    features::compare_versions(kafka.address, spool.address());
     let (theirs, ours) = (transcript(kafka.address), transcript(spool.address()));
     assert!(theirs.replies.keys().eq(ours.replies.keys()));
+
+    codecs::compare_errors(kafka.address, spool.address());
 
     let (known, mut used, mut unlisted) = (Known::all(), BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
     for ((api, case, version), reply) in &ours.replies {

@@ -53,6 +53,18 @@ fn produce(probe: &mut Probe, topic: &Topic, compacted: &Topic, version: i16) {
     probe.ask("bad acks", &request(topic, 0).with_acks(2), version);
     probe.ask("unknown partition", &request(topic, 5), version);
     probe.ask("no key", &request(compacted, 0), version);
+    for codec in [Codec::None, Codec::Lz4] {
+        let mut some = keyed(&[("k", None); 4]).compressed(codec);
+        [1, 3].into_iter().for_each(|index| some.records[index].key = None);
+        let late = some.clone().at(&[1000, 1000, 9_000_000_000_000]);
+        for (case, batch) in [("some keys", some), ("keys and times", late)] {
+            probe.ask(
+                &format!("{case}, {codec:?}"),
+                &produce_request(compacted, &[(0, batch.encode())]),
+                version,
+            );
+        }
+    }
     // Only Kafka takes it, so it goes where no other answer depends on that.
     let (apart, midway) =
         (probe.create(&format!("midway-{version}"), 1, &[]), batch().by(producer + 100, 0, 9));
@@ -93,6 +105,7 @@ fn list_offsets(probe: &mut Probe, topic: &Topic) {
         ("largest time", -3),
         ("local start", -4),
         ("tiered end", -5),
+        ("next upload", -6),
         ("bad time", -9),
         ("by time", 2500),
         ("too late", 9000),

@@ -41,6 +41,16 @@ fn cluster(probe: &mut Probe) {
     };
     probe.ask_all("valid", &named("test"));
     probe.ask_from(3, "bad name", &named("a b"));
+    let own = probe.client.call(&metadata_request(&[], false), METADATA).cluster_id;
+    for (case, cluster, node) in [
+        ("expected", own.clone(), 1),
+        ("other node", own.clone(), 2),
+        ("other cluster", Some(text("other")), 1),
+        ("no node", own, -1),
+        ("no cluster", None, 1),
+    ] {
+        probe.ask_from(5, case, &named("test").with_cluster_id(cluster).with_node_id(node));
+    }
 
     let idempotent = InitProducerIdRequest::default().with_transactional_id(None);
     probe.await_reply(&idempotent, |reply| reply.error_code == 0);

@@ -27,10 +27,13 @@ pub enum Tree {
 
 impl Tree {
     pub fn of(reply: &impl fmt::Debug) -> Self {
-        thread_local!(static ID: Regex = Regex::new("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").unwrap());
+        // Kafka writes the id of a member in base 64.
+        const IDS: &str = r#"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(member_id: ")[0-9A-Za-z_-]{22}(")"#;
+        thread_local!(static ID: Regex = Regex::new(IDS).unwrap());
         let text = format!("{reply:?}").replace(NIL_ID, "nil");
-        let text =
-            ID.with(|id| String::from_utf8(id.replace_all(text.as_bytes(), &b"id"[..]).into()).unwrap());
+        let text = ID.with(|id| {
+            String::from_utf8(id.replace_all(text.as_bytes(), &b"${2}id${3}"[..]).into()).unwrap()
+        });
         Self::parse(&mut text.as_str())
     }
 
@@ -84,6 +87,14 @@ impl Tree {
                     (ours, theirs)
                 };
                 ours.iter().zip(theirs).flat_map(|(ours, theirs)| ours.differences(theirs)).collect()
+            }
+            // Long lists would be cut before they differ.
+            (Self::List(ours), Self::List(theirs)) => {
+                let own = |all: &[Self], others: &[Self]| {
+                    let own = all.iter().filter(|item| !others.contains(item)).cloned().collect();
+                    format!("{} items, with {:.400}", all.len(), Self::List(own).to_string())
+                };
+                vec![(String::new(), own(ours, theirs), own(theirs, ours))]
             }
             _ => vec![(
                 String::new(),

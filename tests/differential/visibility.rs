@@ -129,7 +129,19 @@ fn abort_by_hand(probe: &mut Probe, version: i16) {
     probe.ask("unknown topic", &request(&Topic::missing(), 0, 1, 5), version);
     probe.ask("unknown partition", &request(&topic, 9, 1, 5), version);
     probe.ask("old epoch", &request(&topic, 0, 0, 5), version);
+    let bumped = |epoch| {
+        let mut request = request(&topic, 0, epoch, 5);
+        request.markers[0].transaction_version = 2;
+        request
+    };
+    if version >= 2 {
+        probe.ask("epoch not raised", &bumped(1), version);
+    }
     probe.ask("valid", &request(&topic, 0, 1, 5), version);
     probe.ask("old coordinator", &request(&topic, 0, 1, 4), version);
     producers(probe, "aborted by hand", &topic, &[0]);
+    if version >= 2 {
+        probe.ask("epoch raised", &bumped(2), version);
+        probe.ask("epoch raised, again", &bumped(2), version);
+    }
 }

@@ -87,8 +87,8 @@ fn frame<R: Request>(out: &mut Vec<u8>, request: &R, version: i16, client_id: &s
 }
 
 fn decode<R: Request>(mut frame: Bytes, version: i16) -> Result<R::Response> {
-    let body = ResponseHeader::decode(&mut frame, 1).map_err(|error| error.to_string());
-    body.and_then(|_| client::decode_reply::<R>(frame, version))
+    ResponseHeader::decode(&mut frame, 1)
+        .and_then(|_| R::Response::decode(&mut frame, version))
         .context(|| "the broker sent a malformed reply".into())
 }
 

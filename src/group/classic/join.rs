@@ -19,11 +19,7 @@ pub(in crate::group) fn rebalance_timeout(request: &JoinGroupRequest) -> i32 {
     if request.rebalance_timeout_ms < 0 { request.session_timeout_ms } else { request.rebalance_timeout_ms }
 }
 
-pub(in crate::group) fn new_member_id(
-    request: &JoinGroupRequest,
-    caller: &Caller,
-    step: &mut Step,
-) -> String {
+fn new_member_id(request: &JoinGroupRequest, caller: &Caller, step: &mut Step) -> String {
     let prefix = owned(&request.group_instance_id).unwrap_or_else(|| caller.client_id());
     format!("{}-{}", excerpt(&prefix, 1024), step.fresh_id())
 }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use kafka_protocol::messages::{HeartbeatRequest, JoinGroupRequest, OffsetCommitRequest};
 
-pub(super) use join::{must_ask_for_id, new_member_id, rebalance_timeout};
+pub(super) use join::{must_ask_for_id, rebalance_timeout};
 
 use super::embedded::{CONSUMER, Subscription};
 use super::instances::{self, Instances};

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{Assignment, Consumers, Member, Profile, Stage};
-use crate::group::classic::{Offer, must_ask_for_id, new_member_id, rebalance_timeout};
+use crate::group::classic::{Offer, must_ask_for_id, rebalance_timeout};
 use crate::group::embedded::{CONSUMER, Subscription, encode_assignment};
 use crate::group::step::Step;
 use crate::group::{Caller, Reply, instances, owned, text};
@@ -49,7 +49,7 @@ impl Consumers {
             ..profile
         };
         let is_new = request.member_id.is_empty();
-        let id = if is_new { new_member_id(request, caller, step) } else { request.member_id.to_string() };
+        let id = if is_new { step.fresh_id().to_string() } else { request.member_id.to_string() };
         let known = match profile.instance_id.as_deref() {
             Some(instance) if is_new => self.instances.get(instance).cloned(),
             None if !self.members.contains_key(&id) => None,

@@ -13,15 +13,18 @@ pub const OFFSET_COMMIT: &[Field] = &[
     since(7, Text),     // instance
     between(2, 4, I64), // retention
     always(Array(&Struct(&[
-        always(Text),
+        between(0, 9, Text),
+        since(10, UUID),
         always(Array(&Struct(&[always(I32), always(I64), since(6, I32), always(Text)]))),
     ]))),
 ];
 
+const WANTED_OFFSETS: Kind = Array(&Struct(&[between(0, 9, Text), since(10, UUID), always(Array(&I32))]));
+
 pub const OFFSET_FETCH: &[Field] = &[
     between(0, 7, Text),
     between(0, 7, PARTITIONS),
-    since(8, Array(&Struct(&[always(Text), since(9, Text), since(9, I32), always(PARTITIONS)]))),
+    since(8, Array(&Struct(&[always(Text), since(9, Text), since(9, I32), always(WANTED_OFFSETS)]))),
     since(7, I8), // require stable
 ];
 

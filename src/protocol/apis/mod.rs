@@ -40,11 +40,11 @@ const fn api(key: ApiKey, versions: RangeInclusive<i16>, flexible_from: i16, sha
 pub static SERVED: &[Api] = &[
     Api { key: ApiKey::Produce, versions: 3..=13, flexible_from: 9, shape: None },
     api(ApiKey::Fetch, 4..=18, 12, FETCH),
-    api(ApiKey::ListOffsets, 1..=10, 6, LIST_OFFSETS),
+    api(ApiKey::ListOffsets, 1..=11, 6, LIST_OFFSETS),
     api(ApiKey::Metadata, 0..=13, 9, METADATA),
     api(ApiKey::FindCoordinator, 0..=6, 3, FIND_COORDINATOR),
-    api(ApiKey::OffsetCommit, 2..=9, 8, groups::OFFSET_COMMIT),
-    api(ApiKey::OffsetFetch, 1..=9, 6, groups::OFFSET_FETCH),
+    api(ApiKey::OffsetCommit, 2..=10, 8, groups::OFFSET_COMMIT),
+    api(ApiKey::OffsetFetch, 1..=10, 6, groups::OFFSET_FETCH),
     api(ApiKey::JoinGroup, 0..=9, 6, groups::JOIN_GROUP),
     api(ApiKey::Heartbeat, 0..=4, 4, groups::HEARTBEAT),
     api(ApiKey::LeaveGroup, 0..=5, 4, groups::LEAVE_GROUP),
@@ -62,30 +62,31 @@ pub static SERVED: &[Api] = &[
     api(ApiKey::AlterClientQuotas, 0..=1, 1, security::ALTER_QUOTAS),
     api(ApiKey::DescribeConfigs, 1..=4, 4, DESCRIBE_CONFIGS),
     api(ApiKey::AlterConfigs, 0..=2, 2, ALTER_CONFIGS),
-    api(ApiKey::DescribeLogDirs, 1..=4, 2, DESCRIBE_LOG_DIRS),
+    api(ApiKey::DescribeLogDirs, 1..=5, 2, DESCRIBE_LOG_DIRS),
     api(ApiKey::CreatePartitions, 0..=3, 2, CREATE_PARTITIONS),
-    api(ApiKey::DeleteGroups, 0..=2, 2, groups::DELETE_GROUPS),
+    api(ApiKey::DeleteGroups, 0..=3, 2, groups::DELETE_GROUPS),
     api(ApiKey::IncrementalAlterConfigs, 0..=1, 1, INCREMENTAL_ALTER_CONFIGS),
     api(ApiKey::ElectLeaders, 0..=2, 2, ELECT_LEADERS),
     api(ApiKey::AlterPartitionReassignments, 0..=1, 0, ALTER_PARTITION_REASSIGNMENTS),
     api(ApiKey::ListPartitionReassignments, 0..=0, 0, LIST_PARTITION_REASSIGNMENTS),
     api(ApiKey::DescribeQuorum, 0..=2, 0, DESCRIBE_QUORUM),
+    api(ApiKey::UpdateFeatures, 0..=2, 0, UPDATE_FEATURES),
     api(ApiKey::UnregisterBroker, 0..=0, 0, &[always(I32)]),
-    api(ApiKey::AddRaftVoter, 0..=0, 0, ADD_RAFT_VOTER),
+    api(ApiKey::AddRaftVoter, 0..=1, 0, ADD_RAFT_VOTER),
     api(ApiKey::RemoveRaftVoter, 0..=0, 0, &[always(Text), always(I32), always(UUID)]),
     api(ApiKey::OffsetDelete, 0..=0, i16::MAX, groups::OFFSET_DELETE),
     api(ApiKey::DescribeCluster, 0..=2, 0, DESCRIBE_CLUSTER),
     api(ApiKey::ConsumerGroupHeartbeat, 0..=1, 0, groups::CONSUMER_GROUP_HEARTBEAT),
     api(ApiKey::ConsumerGroupDescribe, 0..=1, 0, groups::CONSUMER_GROUP_DESCRIBE),
-    api(ApiKey::ApiVersions, 0..=4, 3, API_VERSIONS),
+    api(ApiKey::ApiVersions, 0..=5, 3, API_VERSIONS),
     api(ApiKey::CreateTopics, 2..=7, 5, CREATE_TOPICS),
     api(ApiKey::DeleteTopics, 1..=6, 4, DELETE_TOPICS),
     api(ApiKey::InitProducerId, 0..=5, 2, INIT_PRODUCER_ID),
     api(ApiKey::AddPartitionsToTxn, 0..=5, 3, transactions::ADD_PARTITIONS),
     api(ApiKey::AddOffsetsToTxn, 0..=4, 3, transactions::ADD_OFFSETS),
     api(ApiKey::EndTxn, 0..=5, 3, transactions::END),
-    api(ApiKey::WriteTxnMarkers, 1..=1, 1, transactions::WRITE_MARKERS),
-    api(ApiKey::TxnOffsetCommit, 0..=5, 3, transactions::COMMIT_OFFSETS),
+    api(ApiKey::WriteTxnMarkers, 1..=2, 1, transactions::WRITE_MARKERS),
+    api(ApiKey::TxnOffsetCommit, 0..=6, 3, transactions::COMMIT_OFFSETS),
     api(ApiKey::DescribeProducers, 0..=0, 0, &[always(PARTITIONS)]),
     api(ApiKey::DescribeTransactions, 0..=0, 0, transactions::DESCRIBE),
     api(ApiKey::ListTransactions, 0..=2, 0, transactions::LIST),
@@ -174,7 +175,18 @@ const METADATA: &[Field] = &[
 
 const FIND_COORDINATOR: &[Field] = &[between(0, 3, Text), since(1, I8), since(4, Array(&Text))];
 
-const API_VERSIONS: &[Field] = &[since(3, Text), since(3, Text)];
+const API_VERSIONS: &[Field] = &[
+    since(3, Text), // software
+    since(3, Text), // its version
+    since(5, Text), // cluster id
+    since(5, I32),  // node id
+];
+
+const UPDATE_FEATURES: &[Field] = &[
+    always(I32), // timeout
+    always(Array(&Struct(&[always(Text), always(I16), always(I8)]))),
+    since(1, I8), // validate only
+];
 
 const CREATE_TOPICS: &[Field] = &[
     always(Array(&Struct(&[
@@ -246,6 +258,7 @@ const ADD_RAFT_VOTER: &[Field] = &[
     always(I32),  // node id
     always(UUID), // directory id
     always(Array(&Struct(&[always(Text), always(Text), always(I16)]))),
+    since(1, I8), // answer when committed
 ];
 
 const LIST_PARTITION_REASSIGNMENTS: &[Field] = &[always(I32), always(PARTITIONS)];

@@ -1,6 +1,6 @@
 //! The shapes of the requests of transactions.
 
-use super::{I8, I16, I32, I64, PARTITIONS, always, between, since};
+use super::{I8, I16, I32, I64, PARTITIONS, UUID, always, between, since};
 use crate::protocol::guard::Field;
 use crate::protocol::guard::Kind::{Array, Struct, Text};
 
@@ -16,8 +16,14 @@ pub const ADD_OFFSETS: &[Field] = &[always(Text), always(I64), always(I16), alwa
 
 pub const END: &[Field] = &[always(Text), always(I64), always(I16), always(I8)];
 
-pub const WRITE_MARKERS: &[Field] =
-    &[always(Array(&Struct(&[always(I64), always(I16), always(I8), always(PARTITIONS), always(I32)])))];
+pub const WRITE_MARKERS: &[Field] = &[always(Array(&Struct(&[
+    always(I64),
+    always(I16),
+    always(I8),
+    always(PARTITIONS),
+    always(I32),
+    since(2, I8),
+])))];
 
 pub const COMMIT_OFFSETS: &[Field] = &[
     always(Text), // transactional id
@@ -28,7 +34,8 @@ pub const COMMIT_OFFSETS: &[Field] = &[
     since(3, Text), // member
     since(3, Text), // instance
     always(Array(&Struct(&[
-        always(Text),
+        between(0, 5, Text),
+        since(6, UUID),
         always(Array(&Struct(&[always(I32), always(I64), since(2, I32), always(Text)]))),
     ]))),
 ];

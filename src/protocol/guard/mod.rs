@@ -1,7 +1,8 @@
 //! Walks a request's shape, without allocating, before the `kafka-protocol` crate decodes it.
 //!
-//! That decoder reserves whatever an array count says, so four bytes could abort the process. After
-//! the walk, every count is backed by real elements, and their total is bounded.
+//! That decoder holds an array count only to the bytes that are left, and reserves tens of bytes for each element.
+//! So one large request could take gigabytes. After the walk, every count is backed by real elements, and their
+//! total is bounded.
 
 #[cfg(any(test, fuzzing))]
 pub mod samples;
@@ -121,6 +122,18 @@ mod tests {
                 assert!(guard(api, version, &body[..len]).is_err(), "{:?} v{version} cut to {len}", api.key);
             }
         }
+    }
+
+    /// Once the second half of this fails, the decoder may no longer need a guard.
+    #[test]
+    fn the_decoder_alone_refuses_a_count_beyond_the_body_and_still_multiplies_a_body() {
+        use kafka_protocol::protocol::Decodable;
+        assert_eq!(decoder_leaves(ApiKey::Metadata, 1, &[0x7f, 0xff, 0xff, 0xff, 0, 0]), None);
+        assert_eq!(decoder_leaves(ApiKey::Metadata, 9, &[0xff, 0xff, 0xff, 0xff, 0x07, 0, 0]), None);
+        let count = MAX_ELEMENTS + 1;
+        let body = [&(count as i32).to_be_bytes()[..], &vec![0; 2 * count]].concat();
+        let topics = MetadataRequest::decode(&mut &body[..], 1).unwrap().topics.unwrap();
+        assert!(size_of_val(&topics[..]) > 30 * body.len());
     }
 
     #[test]

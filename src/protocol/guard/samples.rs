@@ -55,6 +55,7 @@ pub fn decoder_leaves(key: ApiKey, version: i16, body: &[u8]) -> Option<usize> {
         ApiKey::ElectLeaders => run::<ElectLeadersRequest>(version, body),
         ApiKey::AlterPartitionReassignments => run::<AlterPartitionReassignmentsRequest>(version, body),
         ApiKey::DescribeQuorum => run::<DescribeQuorumRequest>(version, body),
+        ApiKey::UpdateFeatures => run::<UpdateFeaturesRequest>(version, body),
         ApiKey::UnregisterBroker => run::<UnregisterBrokerRequest>(version, body),
         ApiKey::AddRaftVoter => run::<AddRaftVoterRequest>(version, body),
         ApiKey::RemoveRaftVoter => run::<RemoveRaftVoterRequest>(version, body),

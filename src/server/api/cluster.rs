@@ -22,7 +22,21 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
     {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    api_versions::reply()
+    // From version 5 a client may say whom it expects at this address, and starts over if another is there.
+    let image = task.context.catalog().image.clone();
+    let refusal = match (request.cluster_id, request.node_id) {
+        (None, -1) => None,
+        (None, _) | (_, -1) => Some(ErrorCode::InvalidRequest),
+        (Some(cluster), node) => {
+            let is_this = cluster.as_str() == image.cluster_id_text()
+                && node == task.context.broker.shared.settings.node_id;
+            (!is_this).then_some(ErrorCode::RebootstrapRequired)
+        }
+    };
+    match refusal {
+        Some(code) => ApiVersionsResponse::default().with_error_code(code.code()),
+        None => api_versions::reply(Some(image.level())),
+    }
 }
 
 /// The coordinator of a group or a transactional id is the leader of its partition of their topic.

@@ -21,18 +21,20 @@ fn query(timestamp: i64, version: i16) -> Result<Option<OffsetQuery>, ErrorCode>
         (-1, _) => Ok(Some(OffsetQuery::Latest)),
         (-2, _) | (-4, 8..) => Ok(Some(OffsetQuery::Earliest)),
         (-3, 7..) => Ok(Some(OffsetQuery::MaxTimestamp)),
-        (-5, 9..) => Ok(None),
+        (-5, 9..) | (-6, 11..) => Ok(None),
         _ => Err(ErrorCode::UnsupportedVersion),
     }
 }
 
-pub async fn list_offsets(task: &Task, request: ListOffsetsRequest) -> ListOffsetsResponse {
+pub async fn list_offsets(task: &Task, mut request: ListOffsetsRequest) -> ListOffsetsResponse {
     let mut mentions = HashMap::<_, u32>::default();
-    for topic in &request.topics {
-        topic
-            .partitions
-            .iter()
-            .for_each(|p| *mentions.entry((&topic.name, p.partition_index)).or_default() += 1);
+    for topic in &mut request.topics {
+        // A partition that is named twice is refused once.
+        topic.partitions.retain(|partition| {
+            let count = mentions.entry((topic.name.clone(), partition.partition_index)).or_default();
+            *count += 1;
+            *count == 1
+        });
     }
     let (catalog, rights, mut topics) = (task.context.catalog(), task.rights(), Vec::new());
     for topic in &request.topics {
@@ -40,7 +42,7 @@ pub async fn list_offsets(task: &Task, request: ListOffsetsRequest) -> ListOffse
         for window in topic.partitions.chunks(WINDOW) {
             let ask = |partition: &kafka_protocol::messages::list_offsets_request::ListOffsetsPartition| {
                 admitted?;
-                if mentions[&(&topic.name, partition.partition_index)] > 1 {
+                if mentions[&(topic.name.clone(), partition.partition_index)] > 1 {
                     return Err(ErrorCode::InvalidRequest);
                 }
                 let query = query(partition.timestamp, task.version())?;

@@ -13,6 +13,7 @@ mod describe_producers;
 mod describe_transactions;
 mod encoder;
 mod extension;
+mod features;
 mod fetch;
 mod fetch_session;
 mod follower;
@@ -246,6 +247,7 @@ pub fn start(
         ApiKey::DescribeQuorum => spawn(task, asker, body, quorum::describe_quorum),
         ApiKey::AddRaftVoter => spawn(task, asker, body, quorum::add_voter),
         ApiKey::RemoveRaftVoter => spawn(task, asker, body, quorum::remove_voter),
+        ApiKey::UpdateFeatures => spawn(task, asker, body, features::update_features),
         ApiKey::UnregisterBroker => spawn(task, asker, body, quorum::unregister_broker),
         ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
         ApiKey::DeleteRecords => spawn(task, asker, body, log_ends::delete_records),

@@ -17,6 +17,7 @@ use crate::metadata::{Operation, ResourceType};
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::hint::LeaderHints;
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
+use crate::protocol::refusal::Refusal;
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::runtime::Outbound;
@@ -180,8 +181,9 @@ impl Produce {
                             follows_refusal,
                         });
                     }
-                    Err(Rejection::Invalid(error)) => {
-                        partition.outcome = Err(error);
+                    Err(Rejection::Invalid(refusal)) => {
+                        request.bad_records.add(part as usize, refusal.records);
+                        partition.outcome = Err(refusal.error);
                         continue;
                     }
                 }
@@ -197,6 +199,7 @@ impl Produce {
             }
         }
         let time_meter = if unchecked.is_empty() { None } else { call.time_meter() };
+        call.charge_elements(request.bad_records.count());
         let produce = Self {
             header,
             request,
@@ -224,8 +227,8 @@ impl Produce {
             let outcome =
                 TimeMeter::measure(time_meter.as_ref(), || validate(records, &rules, Expansion::Streaming))
                     .map_err(|rejection| match rejection {
-                        Rejection::Invalid(error) => error,
-                        Rejection::OverAllowance => ErrorCode::MessageTooLarge.into(),
+                        Rejection::Invalid(refusal) => refusal,
+                        Rejection::OverAllowance => ApiError::from(ErrorCode::MessageTooLarge).into(),
                     });
             mailboxes.post((asker.shard, Message::Answer(asker, Answer::Validated(outcome))));
         });
@@ -234,15 +237,16 @@ impl Produce {
     pub fn validated(
         &mut self,
         asker: Asker,
-        outcome: Result<ValidBatch, ApiError>,
+        outcome: Result<ValidBatch, Refusal>,
         abandoned: bool,
         resources: &Resources,
         postman: &mut Postman,
     ) {
         let checked = self.unchecked.pop_front().expect("a worker had the first batch");
         // One bomb is all that a request gets to cost.
-        let spoils_the_rest = outcome.as_ref().is_err_and(|error| error.code == ErrorCode::MessageTooLarge)
-            && checked.records.len() <= checked.topic.settings.max_message_bytes;
+        let spoils_the_rest =
+            outcome.as_ref().is_err_and(|refusal| refusal.error.code == ErrorCode::MessageTooLarge)
+                && checked.records.len() <= checked.topic.settings.max_message_bytes;
         match outcome {
             Ok(mut batch) => {
                 batch.follows_refusal = checked.follows_refusal;
@@ -251,10 +255,10 @@ impl Produce {
                 if let Err(code) =
                     send((asker, batch, self.acks), checked.target, id, self.header.version, postman)
                 {
-                    self.refuse(&checked, code.into());
+                    self.refuse(&checked, ApiError::from(code));
                 }
             }
-            Err(error) => self.refuse(&checked, error),
+            Err(refusal) => self.refuse(&checked, refusal),
         }
         if abandoned || spoils_the_rest {
             let error =
@@ -268,8 +272,10 @@ impl Produce {
         }
     }
 
-    fn refuse(&mut self, batch: &Unchecked, error: ApiError) {
+    fn refuse(&mut self, batch: &Unchecked, refusal: impl Into<Refusal>) {
         self.refused_later.extend(batch.place);
+        let Refusal { error, records } = refusal.into();
+        self.request.bad_records.add(batch.part as usize, records);
         self.appended(batch.part, Err(error));
     }
 
@@ -295,6 +301,7 @@ impl Produce {
         // A refusal under `acks=0` closes the connection, and nothing behind it should be written.
         self.unchecked.is_empty()
             && self.grown == 0
+            && self.request.bad_records.count() == 0
             && self.throttle_ms == 0
             && (self.request.acks != 0 || self.first_error().is_none())
     }

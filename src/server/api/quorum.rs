@@ -84,7 +84,8 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
         .with_nodes(nodes.collect())
 }
 
-/// The node itself tells the quorum where it listens, so the request's listeners are not needed.
+/// The node itself tells the quorum where it listens, so the request's listeners are not needed. The reply
+/// always follows the commit, which also suits a request that does not insist on that.
 pub async fn add_voter(task: &Task, request: AddRaftVoterRequest) -> AddRaftVoterResponse {
     let outcome =
         set_vote(task, request.cluster_id, request.voter_id, request.voter_directory_id, true).await;

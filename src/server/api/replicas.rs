@@ -47,11 +47,8 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
         ACCEPT_LOSS if !is_for_all => super::extension::terms_of_loss(&request.unknown_tagged_fields),
         _ => Err(ErrorCode::InvalidRequest),
     };
-    let (keep, in_sync_only) = match terms {
-        Ok(terms) => terms,
-        Err(code) => return reply.with_error_code(code.code()),
-    };
-    let admitted = task.rights().check_cluster(Operation::Alter);
+    let admitted = terms.and_then(|_| task.rights().check_cluster(Operation::Alter));
+    let (keep, in_sync_only) = terms.unwrap_or_default();
     let reply =
         reply.with_error_code(admitted.err().filter(|_| task.version() > 0).map_or(0, |code| code.code()));
     let partitions = match request.topic_partitions {
@@ -101,7 +98,16 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
             )
         },
     );
-    let results = by_topic(results).map(|(name, results)| {
+    let mut results: BTreeMap<_, _> = by_topic(results).collect();
+    if is_for_all {
+        let image = task.context.catalog().image.clone();
+        let list_every_topic = move || {
+            image.topics().for_each(|topic| _ = results.entry(TopicName(text(&topic.name))).or_default());
+            results
+        };
+        results = task.context.compute(list_every_topic).await;
+    }
+    let results = results.into_iter().map(|(name, results)| {
         ReplicaElectionResult::default().with_topic(name).with_partition_result(results)
     });
     reply.with_replica_election_results(results.collect())

@@ -272,7 +272,10 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
                 .with_partition_index(one.partition_index)
                 .with_error_code(one.error_code)
         });
-        TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
+        TxnOffsetCommitResponseTopic::default()
+            .with_partitions(partitions.collect())
+            .with_name(topic.name)
+            .with_topic_id(topic.topic_id)
     });
     TxnOffsetCommitResponse::default().with_topics(topics.collect())
 }
@@ -286,7 +289,10 @@ fn as_plain_commit(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
                 .with_committed_leader_epoch(one.committed_leader_epoch)
                 .with_committed_metadata(one.committed_metadata)
         });
-        OffsetCommitRequestTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+        OffsetCommitRequestTopic::default()
+            .with_name(topic.name)
+            .with_topic_id(topic.topic_id)
+            .with_partitions(partitions.collect())
     });
     OffsetCommitRequest::default()
         .with_group_id(request.group_id)
@@ -329,9 +335,14 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
                     Ok(_) if !is_sound || topic.as_str() == TRANSACTIONS_TOPIC => {
                         Err(ErrorCode::InvalidRequest)
                     }
-                    target => {
-                        target.map(|target| task.context.mark(target, marker, proof.unwrap_or_default()))
-                    }
+                    target => target.map(|target| {
+                        task.context.mark(
+                            target,
+                            marker,
+                            proof.unwrap_or_default(),
+                            one.transaction_version >= 2,
+                        )
+                    }),
                 },
             );
         }

@@ -187,9 +187,10 @@ impl Shard {
         let Some(target) = target else { return unavailable };
         let asker = Asker { shard: services.id, connection: ConnectionId::COURIER, request: number, part: 0 };
         let command = match letter {
-            Letter::Marker { marker, proof, .. } => {
-                Command::Mark(target.key, Box::new(Marking { asker, marker: *marker, proof: Some(*proof) }))
-            }
+            Letter::Marker { marker, proof, .. } => Command::Mark(
+                target.key,
+                Box::new(Marking { asker, marker: *marker, proof: Some(*proof), bumps_epoch: false }),
+            ),
             Letter::Question(enlistment) => Command::Transaction(
                 target.key,
                 Box::new(Call {

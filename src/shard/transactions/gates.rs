@@ -40,6 +40,8 @@ pub struct Marking {
     pub marker: Marker,
     /// An operator's marker has none.
     pub proof: Option<MarkerProof>,
+    /// Its sender says that its epoch is above that of the transaction which it ends (KIP-1228).
+    pub bumps_epoch: bool,
 }
 
 impl Shard {
@@ -136,7 +138,7 @@ impl Shard {
     pub(in crate::shard) fn offer_marker(
         &mut self,
         key: PartitionKey,
-        Marking { asker, marker, proof }: Marking,
+        Marking { asker, marker, proof, bumps_epoch }: Marking,
     ) {
         let Some(replica) = self.replicas.get(&key).filter(|replica| replica.replication.is_leader()) else {
             return self
@@ -146,7 +148,11 @@ impl Shard {
         };
         let proof = proof.map_or((None, -1), |proof| (Some(proof.number), proof.leader_epoch));
         let gate = self.gates.entry(key).or_default();
-        let is_due = gate.judge_marker(&marker, proof, &replica.replication, &replica.producers);
+        let is_due = if bumps_epoch && replica.producers.has_begun_at(marker.producer) {
+            Err(ErrorCode::InvalidProducerEpoch)
+        } else {
+            gate.judge_marker(&marker, proof, &replica.replication, &replica.producers)
+        };
         let offsets_topic = self.services.catalog.image.topic(OFFSETS_TOPIC).map(|topic| topic.id);
         if is_due != Ok(true) {
             let outcome = is_due.map(|_| Default::default()).map_err(Into::into);

@@ -146,6 +146,7 @@ fn of_cluster(topic: &Topic) -> Vec<Case> {
         case(write, AlterPartitionReassignmentsRequest::default().with_topics(vec![moved])),
         case(write, ElectLeadersRequest::default().with_topic_partitions(None)),
         case(read, describe_quorum_request()),
+        case(write, update_features_request(&[("group.version", 1)], UPGRADE)),
         case(write, UnregisterBrokerRequest::default().with_broker_id(BrokerId(99))),
         case(write, AddRaftVoterRequest::default().with_voter_id(99)),
         case(write, RemoveRaftVoterRequest::default().with_voter_id(99)),
@@ -206,6 +207,8 @@ fn of_groups(topic: &Topic) -> Vec<Case> {
         case(&[read, on_topic(READ)], commit_request("g", topic, &[(0, 1, "")])),
         at(7, &[describe, on_topic(DESCRIBE)], offset_fetch_request("g", wanted, 7)),
         at(9, &[describe, on_topic(DESCRIBE)], offset_fetch_request("g", wanted, 9)),
+        at(10, &[describe, on_topic(DESCRIBE)], offset_fetch_request("g", wanted, 10)),
+        at(9, &[read, on_topic(READ)], commit_request("g", topic, &[(0, 1, "")])),
         judged(&[describe, on_topic(DESCRIBE)], offset_fetch_request("g", None, 9), 9, |reply| {
             !reply.contains("\"t\"")
         }),

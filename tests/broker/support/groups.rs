@@ -91,6 +91,7 @@ pub fn commit_request(group: &str, topic: &Topic, offsets: &[(i32, i64, &str)]) 
     });
     let topic = OffsetCommitRequestTopic::default()
         .with_name(topic.wire_name())
+        .with_topic_id(topic.id)
         .with_partitions(partitions.collect());
     OffsetCommitRequest::default().with_group_id(group_id(group)).with_topics(vec![topic])
 }
@@ -114,6 +115,7 @@ pub fn offset_fetch_request(
     let topics = wanted.map(|(topic, indexes)| {
         vec![
             OffsetFetchRequestTopics::default()
+                .with_topic_id(topic.id)
                 .with_name(topic.wire_name())
                 .with_partition_indexes(indexes.into()),
         ]

@@ -142,6 +142,18 @@ pub fn alter_request(resources: impl Into<Vec<AlterConfigsResource>>) -> Increme
     IncrementalAlterConfigsRequest::default().with_resources(resources.into())
 }
 
+/// The types of an update of features. The downgrade is the safe one.
+pub const UPGRADE: i8 = 1;
+pub const DOWNGRADE: i8 = 2;
+
+pub fn update_features_request(levels: &[(&str, i16)], kind: i8) -> UpdateFeaturesRequest {
+    let updates = levels.iter().map(|(name, level)| {
+        let update = update_features_request::FeatureUpdateKey::default().with_feature(text(name));
+        update.with_max_version_level(*level).with_upgrade_type(kind)
+    });
+    UpdateFeaturesRequest::default().with_feature_updates(updates.collect())
+}
+
 /// The partitions of a Fetch reply that has no error of its own, in order of index.
 #[track_caller]
 pub fn partitions(response: FetchResponse) -> Vec<PartitionData> {

@@ -159,6 +159,7 @@ impl Transactor {
     pub fn offset_request(&self, group: &str, topic: &Topic, offset: i64) -> TxnOffsetCommitRequest {
         let partition = TxnOffsetCommitRequestPartition::default().with_committed_offset(offset);
         let topic = TxnOffsetCommitRequestTopic::default()
+            .with_topic_id(topic.id)
             .with_name(topic.wire_name())
             .with_partitions(vec![partition]);
         TxnOffsetCommitRequest::default()
