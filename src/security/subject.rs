@@ -69,21 +69,35 @@ fn text(value: &Any) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+    use std::process::Command;
 
     use super::*;
 
+    /// The right sides are what Java 25 prints for these certificates.
     #[test]
     fn a_subject_reads_as_in_java() {
-        let mut params = CertificateParams::default();
-        params.distinguished_name = DistinguishedName::new();
-        params.distinguished_name.push(DnType::OrganizationName, "A, B");
-        params.distinguished_name.push(DnType::CustomDnType(vec![1, 2, 840, 113_549, 1, 9, 1]), "a@b");
-        params.distinguished_name.push(DnType::CommonName, " né e ");
-        let certificate = params.self_signed(&KeyPair::generate().unwrap()).unwrap();
-        assert_eq!(
-            subject(certificate.der()).unwrap(),
-            r"CN=\ né e\ ,1.2.840.113549.1.9.1=#0c03614062,O=A\, B"
-        );
+        let make = r#"openssl req -x509 -newkey ed25519 -nodes -keyout "$3" -outform DER -utf8 -multivalue-rdn \
+            -subj "$2" -config <(printf '[req]\ndistinguished_name=names\nstring_mask=%s\n[names]\n' "$1")"#;
+        let key = tempfile::NamedTempFile::new().unwrap();
+        for (strings, given, expected) in [
+            (
+                "utf8only",
+                "/C=IT/ST=RM/L=Rome/street=Via 1/O=Shop/OU=a/OU=b/CN=pay/emailAddress=a@b.it",
+                "1.2.840.113549.1.9.1=#16066140622e6974,CN=pay,OU=b,OU=a,O=Shop,STREET=Via 1,L=Rome,ST=RM,C=IT",
+            ),
+            (
+                "utf8only",
+                "/DC=org/DC=example/UID=7+CN=Jo+OU=x/serialNumber=12/title=Dr",
+                "2.5.4.12=#0c024472,2.5.4.5=#13023132,OU=x+CN=Jo+UID=7,DC=example,DC=org",
+            ),
+            ("utf8only", r#"/O=A, B; <C>/CN=#a=b\+"c"\\d\/e"#, r#"CN=\#a\=b\+\"c\"\\d/e,O=A\, B\; \<C\>"#),
+            ("utf8only", "/CN=  né 中😀 ", r"CN=\ \ né 中😀\ "),
+            // A TeletexString and a BMPString.
+            ("default", "/O=né/CN=中", "CN=中,O=né"),
+        ] {
+            let made =
+                Command::new("bash").args(["-c", make, "bash", strings, given]).arg(key.path()).output();
+            assert_eq!(subject(&made.unwrap().stdout).unwrap(), expected);
+        }
     }
 }

@@ -202,7 +202,7 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         cat lapsed.crt v1.crt >chain.crt
         cat ca.crt rsa-ca.crt weak-ca.crt {{expired,v1,v3}}-trusted.crt >trust.crt"
     ));
-    let setup = with_ssl(&setup, "keystore.location=node.pem truststore.location=trust.crt");
+    let broker = with_ssl(&setup, "keystore.location=node.pem truststore.location=trust.crt").start();
     for (name, cause) in [
         ("rsa1024", "has an RSA key of 1024 bits"),
         ("sha1", "is signed with SHA-1"),
@@ -219,8 +219,6 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         ("by-v3-trusted", "lacks CA:TRUE"),
         ("by-namesake", "a signature that is not that of the truststore's authority"),
     ] {
-        // A broker logs only so many refusals in a row.
-        let broker = setup.start();
         // spool's own client would not show most of these. In TLS 1.2 a refusal fails the handshake.
         let address = broker.address();
         run(
@@ -231,7 +229,6 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
             ),
         );
         broker.expect_log(&[&format!("OU={name}\""), cause]);
-        assert_eq!(dial(&broker, "keystore.location=v1.pem"), Ok(()));
-        broker.stop();
     }
+    assert_eq!(dial(&broker, "keystore.location=v1.pem"), Ok(()));
 }

@@ -107,6 +107,8 @@ fn records_of_every_size_pass_both_ways_by_the_copying_path() {
     let broker = with_tls(&authority, &["spool.fetch.path=sendfile"]).start();
     let mut client = Secure::connect(&broker, &authority, None);
     let (_, topic) = client.create("t");
+    let exchange = client.1.conn.negotiated_key_exchange_group().unwrap();
+    assert_eq!(exchange.name(), rustls::NamedGroup::X25519MLKEM768);
     let sizes = [1, 16_200, 16_384, 65_400, 65_536, 10, 300_000, 1_000_000, 10, 10];
     let sent: Vec<_> = (0..).zip(sizes).map(|(seed, size)| noise(seed, size)).collect();
     let frame =
