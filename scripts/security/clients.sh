@@ -152,7 +152,8 @@ administer() {
     expect "spool acls lists what AclCommand has added" $'Topic Read\nTopic Write\nTopic Create\nTopic Describe\nGroup Read' \
         "$(admin acls list --principal User:alice | awk 'NR > 1 { print $1, $6 }')"
     described=$(java_tool ConfigCommand --describe --entity-type users)
-    expect_match "ConfigCommand describes users" "'alice' are SCRAM-SHA-256=iterations=8192, SCRAM-SHA-512=iterations=4096" "$described"
+    expect_match "ConfigCommand describes users" "'alice' are .*SCRAM-SHA-256=iterations=8192" "$described"
+    expect_match "with each mechanism" "'alice' are .*SCRAM-SHA-512=iterations=4096" "$described"
     expect_match "and quotas" "'slow-librdkafka' are .*producer_byte_rate=200000" "$described"
     expect_match "of request time too" "'slow-java' are .*request_percentage=150.5" "$described"
 }
