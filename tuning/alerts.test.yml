@@ -14,6 +14,10 @@ tests:
       - {series: 'spool_certificate_expiry_time_seconds{instance="bad"}', values: 86400x20}
       - {series: 'spool_certificate_expiry_time_seconds{instance="good"}', values: 2000000x20}
       - {series: 'spool_certificate_expiry_time_seconds{instance="plain"}', values: 0x20}
+      - {series: 'spool_node_login_refused{instance="bad"}', values: 0x19 1}
+      - {series: 'spool_node_login_refused{instance="good"}', values: 1x10 0x9}
+      - {series: 'spool_jwks_fetch_failures_total{instance="bad"}', values: 0+6x20}
+      - {series: 'spool_jwks_fetch_failures_total{instance="good"}', values: 0x17 3 3 3}
       - {series: 'spool_ready{instance="bad"}', values: 0x20}
       - {series: 'spool_ready{instance="good"}', values: 1x10 0x9}
       - {series: 'spool_scrape_incomplete{instance="bad"}', values: 1x20}
@@ -25,6 +29,8 @@ tests:
           - {labels: '{alertname="SpoolDown",job="spool",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolShardStuck",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolCertificateExpiring",instance="bad"}', value: 1}
+          - {labels: '{alertname="SpoolNodeLoginRefused",instance="bad"}', value: 1}
+          - {labels: '{alertname="SpoolTokenKeysStale",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolNotReady",instance="bad"}', value: 1}
           - {labels: '{alertname="SpoolScrapeIncomplete",instance="bad"}', value: 1}
 

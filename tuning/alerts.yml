@@ -15,6 +15,17 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} has work and makes no turn."
+      - alert: SpoolNodeLoginRefused
+        expr: spool_node_login_refused == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A stored password keeps {{ $labels.instance }} from logging in to other brokers."
+      - alert: SpoolTokenKeysStale
+        expr: increase(spool_jwks_fetch_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the keys that sign tokens."
       - alert: SpoolCertificateExpiring
         expr: (spool_certificate_expiry_time_seconds > 0) - time() < 14 * 86400
         labels: {severity: warning}

@@ -3,7 +3,8 @@
 #
 # An attempt is a file of a client's properties. The client writes test.records numbered records of 1000 bytes to
 # test.topic, in one transaction if it has a transactional.id, and reads them back in its group. Halfway through
-# the writing it makes the file test.gate, if that is set, and waits until it is gone. It prints one line: its
+# the writing it makes the file test.gate, if that is set, and waits until it is gone. With test.seconds it spreads
+# the writing over that long, and has the producer's defaults. It prints one line: its
 # error, or "ok" and, for the writing and then the reading, the milliseconds taken and the longest throttle time.
 
 # shellcheck source=scripts/kafka-tools/support.sh

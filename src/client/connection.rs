@@ -1,6 +1,6 @@
 //! One blocking connection to one broker, with a request in flight at a time.
 //!
-//! Between requests it connects anew if the broker has closed it, or if its login is about to run out.
+//! Between requests it connects anew if the broker has closed it, and logs in again before its session ends.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -139,10 +139,16 @@ impl Connection {
 
     /// The first half of a call, for a caller that has other things to do until [`Self::has_input`].
     pub fn send<R: Request>(&mut self, request: &R) -> Result<(), Error> {
-        if self.stream.is_expiring() || self.has_input(Duration::ZERO) {
+        if self.has_input(Duration::ZERO) || (self.stream.is_expiring() && self.log_in_again().is_err()) {
             *self = Self::open(&self.address, &self.profile, self.timeout, &self.waits)?;
         }
         self.send_at(request, self.version::<R>()?)
+    }
+
+    /// On the same connection, so that records which get no reply stay in order.
+    fn log_in_again(&mut self) -> io::Result<()> {
+        let paused = self.throttled_until.saturating_duration_since(Instant::now());
+        self.profile.dialer.log_in_again(&mut self.stream, paused + LEAST_TIMEOUT)
     }
 
     /// Waits for the start of a reply, or for the end of the connection.

@@ -58,13 +58,14 @@ impl Client {
     }
 
     /// The password itself is not sent. One credential at a time, since Kafka takes a user once in a request.
+    /// Returns the broker's warning, if it has one.
     pub fn set_password(
         &mut self,
         user: &str,
         hash: ScramHash,
         password: &Secret,
         iterations: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<String>, Error> {
         let salt = scram::random_bytes();
         let upsertion = ScramCredentialUpsertion::default()
             .with_name(text(user))
@@ -80,17 +81,19 @@ impl Client {
         let deletion = ScramCredentialDeletion::default().with_name(text(user)).with_mechanism(hash as i8);
         let request = AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
         self.alter_user(&request, || format!("delete the {} password of user {user}", mechanism_name(hash)))
+            .map(drop)
     }
 
     fn alter_user(
         &mut self,
         request: &AlterUserScramCredentialsRequest,
         action: impl Fn() -> String,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<String>, Error> {
         let reply = self.call_controller(request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Cluster(Operation::Alter)])
+            .needing(&[Need::Cluster(Operation::Alter)])?;
+        Ok(result.error_message.as_ref().filter(|warning| !warning.is_empty()).map(ToString::to_string))
     }
 
     pub fn quotas(

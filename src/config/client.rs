@@ -3,14 +3,16 @@
 use super::jaas::Jaas;
 use super::listeners::Protocol;
 use super::message::quoted;
-use super::sasl::{Login, Mechanism};
+use super::oauth::TokenLogin;
+use super::refusals::{CREDENTIAL_CLASSES, LOGIN_CLASS, check_client_class};
+use super::sasl::{ClientLogin, Login, Mechanism};
 use super::tls::{Fault, Lookup, TlsSettings};
 
 /// The default is plain text, and no login.
 #[derive(Clone, Debug, Default)]
 pub struct ClientSecurity {
     pub tls: Option<TlsSettings>,
-    pub login: Option<Login>,
+    pub login: Option<ClientLogin>,
 }
 
 impl ClientSecurity {
@@ -31,13 +33,19 @@ impl ClientSecurity {
     }
 }
 
-fn login(take: Lookup) -> Result<Login, Fault> {
-    let missing = || "is unset; set it to PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512".to_owned();
+fn login(take: Lookup) -> Result<ClientLogin, Fault> {
+    let missing = || format!("is unset; set it to {}", Mechanism::CHOICES);
     let mechanism = take("sasl.mechanism").ok_or_else(missing).and_then(|name| Mechanism::parse(&name));
     let mechanism = mechanism.map_err(|problem| ("sasl.mechanism", problem))?;
+    for name in CREDENTIAL_CLASSES.into_iter().chain([LOGIN_CLASS]) {
+        check_client_class(name, take(name))?;
+    }
     let jaas = take("sasl.jaas.config").map(|text| Jaas::parse(&text)).transpose();
-    let own = jaas
-        .and_then(|jaas| jaas.and_then(|jaas| jaas.own()).ok_or("must give username and password".into()));
-    let (user, password) = own.map_err(|problem| ("sasl.jaas.config", problem))?;
-    Ok(Login { mechanism, user, password })
+    let jaas = jaas.map_err(|problem| ("sasl.jaas.config", problem))?;
+    if mechanism == Mechanism::OAuthBearer {
+        return Ok(ClientLogin::Token(Box::new(TokenLogin::read(take, jaas.as_ref())?)));
+    }
+    let own = jaas.and_then(|jaas| jaas.own());
+    let (user, password) = own.ok_or(("sasl.jaas.config", "must give username and password".into()))?;
+    Ok(ClientLogin::Password(Login { mechanism, user, password }))
 }

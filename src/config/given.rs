@@ -43,8 +43,9 @@ impl Given {
         for (Entry { key, value, origin }, replaced) in last_of_each(entries) {
             let of_listener = security::for_listener(&key.to_ascii_lowercase());
             let key = if of_listener.is_some() { key.to_ascii_lowercase() } else { key };
+            refusals::check_plug_in(&key, &value).map_err(|problem| origin.error(problem))?;
             let Some(setting) = of_listener.or(table::for_broker(&key)) else {
-                refusals::check_guard(&key, &value).map_err(|problem| origin.error(problem))?;
+                refusals::check_misnamed(&key, &value).map_err(|problem| origin.error(problem))?;
                 warnings.push(format!("{origin}: {}", why_ignored(&key)));
                 continue;
             };

@@ -130,13 +130,18 @@ pub(super) static FAMILIES: &[Family] = &[
                 ssl.secure.random.implementation",
     },
     Family {
-        reason: "it does not apply, since a request before the login may have 16 KiB",
-        names: "sasl.server.max.receive.size",
+        reason: "it does not apply, since only plug-ins read a token's scopes, and ACLs go by its user",
+        names: "sasl.oauthbearer.scope.claim.name",
     },
     Family {
-        reason: "spool lacks Kerberos, OAuth, delegation tokens and plug-ins for logins",
-        names: "sasl.kerberos.* sasl.oauthbearer.* sasl.login.* sasl.client.* sasl.server.* delegation.token.* \
-                principal.builder.class",
+        reason: "it does not apply, since nodes log in with a password or a certificate, and fetch no tokens",
+        names: "sasl.oauthbearer.token.endpoint.url sasl.oauthbearer.scope sasl.oauthbearer.client.* \
+                sasl.oauthbearer.assertion.* sasl.oauthbearer.header.urlencode sasl.oauthbearer.jwt.retriever.class \
+                sasl.login.* sasl.client.callback.handler.class",
+    },
+    Family {
+        reason: "spool lacks Kerberos, delegation tokens and plug-ins for principals",
+        names: "sasl.kerberos.* delegation.token.* principal.builder.class",
     },
     Family {
         reason: "spool lacks policy plug-ins",

@@ -23,6 +23,7 @@ impl Module {
         match mechanism {
             Mechanism::Plain => Self::Plain,
             Mechanism::ScramSha256 | Mechanism::ScramSha512 => Self::Scram,
+            Mechanism::OAuthBearer => Self::OAuthBearer,
         }
     }
 }

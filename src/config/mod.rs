@@ -28,6 +28,7 @@ mod listeners;
 mod logging;
 mod logins;
 mod message;
+mod oauth;
 mod properties;
 mod providers;
 mod quotas;
@@ -66,9 +67,13 @@ pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use logging::LogSettings;
 pub use logins::client_entry;
 pub use message::{ConfigError, may_be_secret, quoted};
+pub use oauth::{
+    ClientCredentials, HttpEndpoint, JWKS_URL, Location, TOKEN_URL, TokenLogin, TokenSource, TokenValidation,
+    is_extension,
+};
 pub use quotas::QuotaWindows;
 pub use replication::throttled_sides;
-pub use sasl::{Login, Mechanism};
+pub use sasl::{ClientLogin, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 pub use secret::Secret;
 pub use security::{ClientAuth, Offer, Protection, SecuritySettings};
 pub use settings::{AppendPath, FetchPath, Settings};

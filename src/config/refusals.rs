@@ -1,31 +1,52 @@
 //! Settings that stop the start because ignoring them would be unsafe: protection that spool cannot give.
 
 use super::message::closest;
+use super::tls::Fault;
 
 const DEFAULT_PRINCIPAL_BUILDER: &str =
     "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder";
+const OAUTH_PACKAGE: &str = "org.apache.kafka.common.security.oauthbearer.";
 
-/// Refuses a setting outside the table that an operator relies on to keep someone out.
-pub(super) fn check_guard(name: &str, value: &str) -> Result<(), String> {
+pub(super) const SERVER_CLASS: &str = "sasl.server.callback.handler.class";
+pub(super) const LOGIN_CLASS: &str = "sasl.login.callback.handler.class";
+pub(super) const VALIDATOR_CLASS: &str = "sasl.oauthbearer.jwt.validator.class";
+pub(super) const RETRIEVER_CLASS: &str = "sasl.oauthbearer.jwt.retriever.class";
+/// With [`LOGIN_CLASS`], those that supply a client's or a node's credentials by any mechanism.
+pub(super) const CREDENTIAL_CLASSES: [&str; 2] = ["sasl.login.class", "sasl.client.callback.handler.class"];
+
+/// Refuses a class that an operator relies on to keep someone out.
+pub(super) fn check_plug_in(name: &str, value: &str) -> Result<(), String> {
     super::tls::check_java_part(name, value)
         .map_err(|problem| format!("{} {problem}", name.escape_debug()))?;
-    check_misnamed(name, value)?;
+    let is = |setting: &str| name.ends_with(setting);
     let consequence = match name {
-        _ if value.is_empty() || value == DEFAULT_PRINCIPAL_BUILDER => return Ok(()),
+        _ if value.trim().is_empty() || value == DEFAULT_PRINCIPAL_BUILDER => return Ok(()),
+        _ if is_built_in(name, value) => return Ok(()),
         "create.topic.policy.class.name" => "every client could create any topic",
         "alter.config.policy.class.name" => "settings could be changed to any value",
-        _ if name.ends_with("principal.builder.class") => "ACLs would apply to other names",
-        _ if name.ends_with("sasl.server.callback.handler.class") => "it would not check passwords",
+        _ if is("principal.builder.class") => "ACLs would apply to other names",
+        _ if is(SERVER_CLASS) || is(VALIDATOR_CLASS) => "it would not check logins as that class does",
+        _ if is(LOGIN_CLASS) || is(RETRIEVER_CLASS) || CREDENTIAL_CLASSES.into_iter().any(is) => {
+            "this node would not get its credentials from that class"
+        }
         _ => return Ok(()),
     };
-    let name = name.escape_debug();
+    let advice = match is_strimzis_oauth(value) {
+        true => {
+            "in place of Strimzi's classes and their options oauth.jwks.endpoint.uri, oauth.valid.issuer.uri and \
+             oauth.username.claim, set sasl.oauthbearer.jwks.endpoint.url, .expected.issuer, .sub.claim.name and \
+             .expected.audience"
+        }
+        false => "remove the setting to run without",
+    };
     Err(format!(
-        "{name} cannot be honoured: spool runs no plug-ins, so {consequence}; remove the setting to run without"
+        "{} cannot be honoured: spool runs no plug-ins, so {consequence}; {advice}",
+        name.escape_debug()
     ))
 }
 
-/// Without any of these a broker starts, and admits more than was meant.
-fn check_misnamed(name: &str, value: &str) -> Result<(), String> {
+/// For a name outside the table. Without any of these a broker starts, and admits more than was meant.
+pub(super) fn check_misnamed(name: &str, value: &str) -> Result<(), String> {
     const CLIENT_AUTH: &str = "ssl.client.auth";
     let of_listener = name.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'));
     let plain = of_listener.map_or(name, |(_, plain)| plain);
@@ -42,4 +63,43 @@ fn check_misnamed(name: &str, value: &str) -> Result<(), String> {
         None => return Ok(()),
     };
     Err(format!("{} is no setting, and seems meant to keep someone out; {remedy}", name.escape_debug()))
+}
+
+/// Refuses a plug-in in a client's properties.
+pub(super) fn check_client_class(name: &'static str, class: Option<String>) -> Result<(), Fault> {
+    // A client only reads its own token with the validator.
+    let is_usual = |class: &str| name == VALIDATOR_CLASS && oauth_class(class) == Some("ClientJwtValidator");
+    let advice = match class.as_deref().map(str::trim) {
+        None | Some("") => return Ok(()),
+        Some(class) if is_built_in(name, class) || is_usual(class) => return Ok(()),
+        Some(class) if is_strimzis_oauth(class) => {
+            "in place of Strimzi's class and its oauth.* options, set sasl.oauthbearer.token.endpoint.url and \
+             sasl.oauthbearer.client.credentials.client.id and .client.secret"
+        }
+        Some(_) => "remove it, and give a password, a client's secret or a file with a token",
+    };
+    Err((name, format!("cannot be honoured: spool runs no plug-ins; {advice}")))
+}
+
+/// Whether this is a class of Kafka's own whose work spool does.
+fn is_built_in(name: &str, class: &str) -> bool {
+    match oauth_class(class) {
+        Some("OAuthBearerValidatorCallbackHandler") => name.ends_with(SERVER_CLASS),
+        Some("OAuthBearerLoginCallbackHandler") => name.ends_with(LOGIN_CLASS),
+        Some("DefaultJwtValidator" | "BrokerJwtValidator") => name.ends_with(VALIDATOR_CLASS),
+        Some("DefaultJwtRetriever" | "ClientCredentialsJwtRetriever" | "FileJwtRetriever") => {
+            name.ends_with(RETRIEVER_CLASS)
+        }
+        _ => false,
+    }
+}
+
+/// Kafka 3 had some of them in the package `secured`.
+fn oauth_class(class: &str) -> Option<&str> {
+    let name = class.trim().strip_prefix(OAUTH_PACKAGE)?;
+    Some(name.strip_prefix("secured.").unwrap_or(name))
+}
+
+fn is_strimzis_oauth(class: &str) -> bool {
+    class.trim().starts_with("io.strimzi.kafka.oauth.")
 }

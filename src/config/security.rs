@@ -1,6 +1,6 @@
 //! What protects each listener, and whether requests are authorized.
 //!
-//! `listener.name.NAME.` before a setting makes it one listener's. For the two that go by mechanism, the
+//! `listener.name.NAME.` before a setting makes it one listener's. For those that go by mechanism, the
 //! mechanism's name follows that.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +12,8 @@ use super::jaas::Jaas;
 use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
 use super::logins::{JAAS_FILE, Role};
 use super::message::{ConfigError, Origin, quoted};
-use super::sasl::{Login, Mechanism};
+use super::oauth::{Location, TokenValidation};
+use super::sasl::{Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, TlsSettings};
@@ -21,7 +22,9 @@ const PREFIX: &str = "listener.name.";
 const JAAS: &str = "sasl.jaas.config";
 const REAUTH: &str = "connections.max.reauth.ms";
 const MECHANISMS: &str = "sasl.enabled.mechanisms";
+const MAX_RECEIVE: &str = "sasl.server.max.receive.size";
 const CLIENT_AUTH: &str = "ssl.client.auth";
+const CONTROLLER_MECHANISM: &str = "sasl.mechanism.controller.protocol";
 const AUTHORIZERS: [&str; 3] = [
     "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
     "kafka.security.authorizer.AclAuthorizer",
@@ -70,19 +73,30 @@ pub struct Offer {
     pub mechanism: Mechanism,
     /// Those that the settings name, with their passwords.
     pub users: BTreeMap<String, Secret>,
-    /// 0 if a login lasts as long as its connection.
+    /// Whether a stored user that is not among them may log in.
+    pub admits_stored_users: bool,
+    /// For OAUTHBEARER, and no other.
+    pub tokens: Option<TokenValidation>,
+    /// 0 if a login lasts as long as its connection, or its token.
     pub session_ms: i64,
+    /// Of a client that has chosen it.
+    pub max_frame_bytes: usize,
 }
 
 /// The table's row for a name that starts with a listener's prefix.
 pub(super) fn for_listener(key: &str) -> Option<&'static Setting> {
     let (_, name) = key.strip_prefix(PREFIX)?.split_once('.')?;
     let of_mechanism = name.split_once('.').filter(|(mechanism, _)| Mechanism::parse(mechanism).is_ok());
-    let name =
-        of_mechanism.map(|(_, name)| name).filter(|name| [JAAS, REAUTH].contains(name)).unwrap_or(name);
+    let goes_by_mechanism = |name: &&str| {
+        [JAAS, REAUTH].contains(name)
+            || name.starts_with("sasl.oauthbearer.")
+            || name.starts_with("sasl.server.")
+    };
+    let name = of_mechanism.map(|(_, name)| name).filter(goes_by_mechanism).unwrap_or(name);
     table::for_broker(name).filter(|_| {
         name.starts_with("ssl.")
-            || [JAAS, REAUTH, MECHANISMS].contains(&name)
+            || goes_by_mechanism(&name)
+            || name == MECHANISMS
             || OF_A_LISTENER.contains(&name)
     })
 }
@@ -181,7 +195,7 @@ impl<'a> Reader<'a> {
         if self.find(JAAS).is_none_or(|(key, ..)| key == JAAS) {
             let role = match dials_with {
                 None => Role::Clients,
-                Some("sasl.mechanism.controller.protocol") => Role::Controller,
+                Some(CONTROLLER_MECHANISM) => Role::Controller,
                 Some(_) => Role::Brokers,
             };
             let entry = self.given.logins().entry(&self.listener, mechanism, role);
@@ -203,23 +217,39 @@ impl<'a> Reader<'a> {
         let enabled = super::value::list_items(&listed).map(Mechanism::parse).collect::<Result<Vec<_>, _>>();
         let mut enabled = enabled.map_err(|problem| (MECHANISMS, problem))?;
         if is_opened && enabled.is_empty() {
-            return Err((MECHANISMS, "must name PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512".into()));
+            return Err((MECHANISMS, format!("must name {}", Mechanism::CHOICES)));
         }
         let mut own = None;
         if let Some(setting) = dials_with {
             let named = self.text(setting).map(|name| Mechanism::parse(&name)).transpose();
-            own = named.map_err(|problem| (setting, problem))?.or(enabled.first().copied());
+            let first = enabled.iter().find(|one| **one != Mechanism::OAuthBearer).or(enabled.first());
+            own = named.map_err(|problem| (setting, problem))?.or(first.copied());
+            // Only nodes come to the controller listener.
+            enabled.retain(|one| *one != Mechanism::OAuthBearer || setting != CONTROLLER_MECHANISM);
             match own {
+                Some(Mechanism::OAuthBearer) => {
+                    let problem = "must be PLAIN or SCRAM: nodes do not log in by OAUTHBEARER, so that replication and \
+                                   the quorum never wait for an identity provider; add such a mechanism, or give \
+                                   the nodes a listener with mutual TLS";
+                    return Err((setting, problem.into()));
+                }
                 Some(own) if !is_opened => enabled = vec![own],
                 Some(own) if enabled.contains(&own) => {}
                 _ => return Err((setting, format!("must be one of that listener's {MECHANISMS}"))),
             }
         }
+        let has_scram = enabled.iter().any(|one| one.is_scram());
         for mechanism in enabled {
             let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
             self.prefixes.insert(0, prefix);
             let jaas = self.jaas(mechanism, dials_with)?;
+            let has_tokens = mechanism == Mechanism::OAuthBearer;
+            let tokens =
+                has_tokens.then(|| TokenValidation::read(&mut |name| self.text(name), jaas.as_ref()));
+            let tokens = tokens.transpose()?;
             let (login, mut users) = jaas.map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
+            // As in Kafka, where PLAIN knows no stored users, a list of names keeps all others out.
+            let admits_stored_users = !has_tokens && (has_scram || users.is_empty());
             if own == Some(mechanism) {
                 let problem = format!(
                     "must give the username and password with which nodes log in, as {}{JAAS}, since they dial \
@@ -233,7 +263,17 @@ impl<'a> Reader<'a> {
             }
             let session_ms =
                 self.text(REAUTH).map_or(0, |text| text.parse().expect("the table has checked it"));
-            protection.offers.push(Offer { mechanism, users, session_ms });
+            let given = self.text(MAX_RECEIVE).map(|text| text.parse().expect("the table has checked it"));
+            let most: usize = given.unwrap_or_else(|| self.given.value(MAX_RECEIVE).int());
+            let max_frame_bytes = if has_tokens { most } else { most.min(MAX_LOGIN_FRAME_BYTES) };
+            protection.offers.push(Offer {
+                mechanism,
+                users,
+                admits_stored_users,
+                tokens,
+                session_ms,
+                max_frame_bytes,
+            });
             self.prefixes.remove(0);
         }
         Ok(())
@@ -266,12 +306,19 @@ impl SecuritySettings {
             let protection =
                 reader.protection((&listener.name, listeners.protocol(&listener.name)), true, dials_with)?;
             warnings.extend(exposure(listener, &protection).map(|risk| format!("{origin}: {risk}")));
+            if protection.offers.iter().filter_map(|offer| offer.tokens.as_ref()).any(has_keys_in_the_clear) {
+                warnings.push(format!(
+                    "{origin}: {} gets the keys for tokens without TLS, so whoever can alter that traffic can log in \
+                     as anyone; use https in sasl.oauthbearer.jwks.endpoint.url",
+                    listener.name
+                ));
+            }
             protections.push(protection);
         }
         let name = cluster.listener.as_ref().map(|listener| &listener.name);
         let name = name.or(given.list("controller.listener.names").map(|(names, _)| &names[0]));
         let name = name.filter(|_| !is_alone).map(|name| name.to_ascii_uppercase()).unwrap_or_default();
-        let dials_with = Some("sasl.mechanism.controller.protocol");
+        let dials_with = Some(CONTROLLER_MECHANISM);
         let controller =
             reader.protection((&name, listeners.protocol(&name)), cluster.listener.is_some(), dials_with)?;
         let risk = cluster.listener.as_ref().and_then(|listener| exposure(listener, &controller));
@@ -356,6 +403,12 @@ fn super_users(given: &Given) -> Result<BTreeSet<String>, ConfigError> {
     principals.map(check).collect()
 }
 
+fn has_keys_in_the_clear(tokens: &TokenValidation) -> bool {
+    let Location::Http(endpoint) = &tokens.jwks else { return false };
+    let uri = endpoint.url.reveal().parse::<ureq::http::Uri>().unwrap_or_default();
+    endpoint.tls.is_none() && !uri.host().is_some_and(|host| is_loopback(host.trim_matches(['[', ']'])))
+}
+
 /// What is wrong with leaving this listener open to a network.
 fn exposure(listener: &Listener, protection: &Protection) -> Option<String> {
     let risk = if protection.offers.is_empty() && protection.client_auth != ClientAuth::Required {
@@ -364,6 +417,8 @@ fn exposure(listener: &Listener, protection: &Protection) -> Option<String> {
         && protection.offers.iter().any(|one| one.mechanism == Mechanism::Plain)
     {
         "and PLAIN sends passwords there in the clear; use SASL_SSL"
+    } else if protection.tls.is_none() && protection.offers.iter().any(|one| one.tokens.is_some()) {
+        "and OAUTHBEARER sends tokens there in the clear; use SASL_SSL"
     } else {
         return None;
     };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Result, output, usage, users};
+use super::{Result, output, usage, users, warn};
 use crate::bench::units::parse_size;
 use crate::client::{Client, QuotaFilter, mechanism_name};
 use crate::config::Secret;
@@ -85,14 +85,16 @@ pub fn alter(
         _ if credentials.is_empty() => client.retry(|client| client.alter_quotas(entity, &rates))?,
         _ if !rates.is_empty() => usage!("change quotas and SCRAM credentials in separate commands"),
         (Party::Named(name), Party::Unnamed) => {
+            let mut warning = None;
             for (hash, credential) in credentials {
                 match credential {
                     Some((password, count)) => {
-                        client.retry(|client| client.set_password(name, hash, &password, count))?
+                        warning = client.retry(|client| client.set_password(name, hash, &password, count))?
                     }
                     None => users::delete_password(client, name, hash)?,
                 }
             }
+            warning.inspect(|warning| warn(&output::printable(warning)));
         }
         _ => usage!("a SCRAM credential is for one user, named with --user, and for no client"),
     }

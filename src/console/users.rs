@@ -163,15 +163,19 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
         }
     }
     let password = (action != Delete).then(|| read_password(options, name)).transpose()?;
+    let mut warning = None;
     for &hash in &hashes {
         let count = options.iterations.or(own.get(&hash).map(|count| *count as u32));
         match &password {
-            Some(password) => client.retry(|client| {
-                client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
-            })?,
+            Some(password) => {
+                warning = client.retry(|client| {
+                    client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
+                })?
+            }
             None => delete_password(client, name, hash)?,
         }
     }
+    warning.inspect(|warning| warn(&output::printable(warning)));
     let kept = own.keys().find(|hash| !hashes.contains(hash)).map(|hash| mechanism_name(*hash));
     let names = hashes.iter().map(|hash| mechanism_name(*hash)).collect::<Vec<_>>().join(" and ");
     let sentence = match (action, kept) {

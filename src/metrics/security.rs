@@ -1,7 +1,7 @@
 //! How often clients are turned away, and for how long the certificates last.
 //! Any thread may count, which is never on a request's quick way.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Exposition;
 
@@ -18,6 +18,10 @@ impl SharedCounter {
 pub struct SecurityMetrics {
     pub refused_connections: SharedCounter,
     pub failed_logins: SharedCounter,
+    pub reauthentications: SharedCounter,
+    pub expired_sessions: SharedCounter,
+    pub failed_key_fetches: SharedCounter,
+    pub own_login_is_refused: AtomicBool,
     pub denials: SharedCounter,
     pub throttled_requests: SharedCounter,
     pub throttled_connections: SharedCounter,
@@ -38,6 +42,21 @@ impl SecurityMetrics {
                 "Connections that failed in TLS or SASL.",
                 &self.failed_logins,
             ),
+            (
+                "spool_reauthentications_total",
+                "Logins that renewed a connection's session.",
+                &self.reauthentications,
+            ),
+            (
+                "spool_sessions_expired_total",
+                "Connections closed for a request after their session's end.",
+                &self.expired_sessions,
+            ),
+            (
+                "spool_jwks_fetch_failures_total",
+                "Failed attempts to read the keys that sign tokens.",
+                &self.failed_key_fetches,
+            ),
             ("spool_authorization_denials_total", "Operations that ACLs refused.", &self.denials),
             (
                 "spool_throttled_requests_total",
@@ -52,6 +71,11 @@ impl SecurityMetrics {
         ] {
             out.single(name, help, counter.0.load(Relaxed));
         }
+        out.single(
+            "spool_node_login_refused",
+            "1 if a stored password keeps this node from logging in to other brokers.",
+            u64::from(self.own_login_is_refused.load(Relaxed)),
+        );
         out.single(
             "spool_certificate_expiry_time_seconds",
             "When the first of this node's certificates expires, since 1970, or 0.",

@@ -18,11 +18,12 @@ pub fn check_listeners(settings: &SecuritySettings, stored: &Users) -> Result<Ve
 }
 
 fn admits_anybody(offer: &Offer, stored: &Users) -> bool {
-    let has_credential = match scram::hash_of(offer.mechanism) {
-        Some(hash) => stored.values().any(|credentials| credentials.contains_key(&hash)),
-        None => !stored.is_empty(),
+    let Some(hash) = scram::hash_of(offer.mechanism) else {
+        return offer.tokens.is_some() || !stored.is_empty() || !offer.users.is_empty();
     };
-    has_credential || !offer.users.is_empty()
+    // A stored user has no password from the settings, even if it has none for this mechanism.
+    stored.values().any(|credentials| credentials.contains_key(&hash))
+        || offer.users.keys().any(|user| !stored.contains_key(user.as_str()))
 }
 
 fn message(Protection { name, offers, .. }: &Protection) -> String {

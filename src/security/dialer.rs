@@ -10,10 +10,10 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 
 use super::keys::{Stores, explain};
-use super::sasl::MAX_FRAME_BYTES;
+use super::oauth::Retriever;
 use super::scram::{self, Claim};
 use super::{Stream, Tls};
-use crate::config::{ClientSecurity, Login};
+use crate::config::{ClientLogin, ClientSecurity, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::excerpt;
 use crate::protocol::wire::{Malformed, Reader, Writer};
@@ -22,18 +22,27 @@ use crate::protocol::wire::{Malformed, Reader, Writer};
 #[derive(Default)]
 pub struct Dialer {
     pub(super) tls: Option<ArcSwap<ClientConfig>>,
-    login: Option<Login>,
+    login: Option<Proof>,
+}
+
+enum Proof {
+    Password(Login),
+    Token(Box<Retriever>),
 }
 
 impl Dialer {
     /// Reads the keys and certificates. The error says what to do.
     pub fn new(settings: &ClientSecurity) -> Result<Self, String> {
         let tls = settings.tls.as_ref().map(|tls| Stores::read(tls, true)?.client(tls)).transpose()?;
-        Ok(Self::with(tls, settings.login.clone()))
+        let login = settings.login.clone().map(|login| match login {
+            ClientLogin::Password(login) => Proof::Password(login),
+            ClientLogin::Token(login) => Proof::Token(Box::new(Retriever::new(*login))),
+        });
+        Ok(Self { tls: tls.map(ArcSwap::new), login })
     }
 
     pub(super) fn with(tls: Option<Arc<ClientConfig>>, login: Option<Login>) -> Self {
-        Self { tls: tls.map(ArcSwap::new), login }
+        Self { tls: tls.map(ArcSwap::new), login: login.map(Proof::Password) }
     }
 
     pub fn is_plain(&self) -> bool {
@@ -46,8 +55,6 @@ impl Dialer {
         if self.is_plain() {
             return Ok(Stream::new(socket, None));
         }
-        let limit =
-            |socket: &TcpStream, time| socket.set_read_timeout(time).and(socket.set_write_timeout(time));
         limit(&socket, Some(patience))?;
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let tls = self.tls.as_ref().map(|config| {
@@ -57,12 +64,30 @@ impl Dialer {
         });
         let mut stream = Stream::new(socket, tls.transpose()?);
         stream.shake_hands().map_err(|error| interpret(error, "TLS"))?;
-        self.login
-            .iter()
-            .try_for_each(|login| log_in(&mut stream, login))
-            .map_err(|error| interpret(error, "SASL"))?;
+        self.log_in(&mut stream)?;
         limit(stream.socket(), None).map(|()| stream)
     }
+
+    /// Renews the session of a stream that blocks, and has no request unanswered. After an error it is of no use.
+    pub fn log_in_again(&self, stream: &mut Stream, patience: Duration) -> io::Result<()> {
+        let usual = stream.socket().read_timeout()?;
+        limit(stream.socket(), Some(patience))?;
+        self.log_in(stream)?;
+        limit(stream.socket(), usual)
+    }
+
+    fn log_in(&self, stream: &mut Stream) -> io::Result<()> {
+        let outcome = match &self.login {
+            None => Ok(()),
+            Some(Proof::Password(login)) => show_password(stream, login),
+            Some(Proof::Token(retriever)) => show_token(stream, &retriever.message()?),
+        };
+        outcome.map_err(|error| interpret(error, "SASL"))
+    }
+}
+
+fn limit(socket: &TcpStream, time: Option<Duration>) -> io::Result<()> {
+    socket.set_read_timeout(time).and(socket.set_write_timeout(time))
 }
 
 fn refused(why: impl Into<String>) -> io::Error {
@@ -90,7 +115,7 @@ pub fn interpret(error: io::Error, during: &str) -> io::Error {
     }
 }
 
-fn log_in(stream: &mut Stream, Login { mechanism, user, password }: &Login) -> io::Result<()> {
+fn choose(stream: &mut Stream, mechanism: Mechanism) -> io::Result<()> {
     let reply = call(stream, ApiKey::SaslHandshake, |writer| writer.string(mechanism.name().as_bytes()))?;
     let mut reader = Reader::new(&reply, false);
     if reader.i16().map_err(garbled)? != 0 {
@@ -101,6 +126,20 @@ fn log_in(stream: &mut Stream, Login { mechanism, user, password }: &Login) -> i
             offered => format!("that listener does not offer {mechanism}, but {offered}"),
         }));
     }
+    Ok(())
+}
+
+fn show_token(stream: &mut Stream, message: &str) -> io::Result<()> {
+    choose(stream, Mechanism::OAuthBearer)?;
+    match authenticate(stream, message)? {
+        none if none.is_empty() => Ok(()),
+        // Kafka's refusal, in the form of a challenge.
+        why => Err(refused(format!("Authentication failed: {}", excerpt(&why, 300).escape_debug()))),
+    }
+}
+
+fn show_password(stream: &mut Stream, Login { mechanism, user, password }: &Login) -> io::Result<()> {
+    choose(stream, *mechanism)?;
     let Some(hash) = scram::hash_of(*mechanism) else {
         return authenticate(stream, &format!("\0{user}\0{}", password.reveal())).map(drop);
     };
@@ -114,6 +153,8 @@ fn log_in(stream: &mut Stream, Login { mechanism, user, password }: &Login) -> i
 }
 
 fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
+    // The session cannot begin before this.
+    let asked = Instant::now();
     let reply = call(stream, ApiKey::SaslAuthenticate, |writer| writer.bytes(token.as_bytes()))?;
     let mut reader = Reader::new(&reply, false);
     let (code, message) = (reader.i16().map_err(garbled)?, reader.nullable_text().map_err(garbled)?);
@@ -124,8 +165,7 @@ fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
     }
     let token = reader.nullable_bytes().map_err(garbled)?.unwrap_or_default();
     let lifetime_ms = u64::try_from(reader.i64().map_err(garbled)?).ok().filter(|ms| *ms > 0);
-    stream.renew_at =
-        lifetime_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms / 4 * 3)));
+    stream.renew_at = lifetime_ms.and_then(|ms| asked.checked_add(Duration::from_millis(ms / 3 * 2)));
     Ok(String::from_utf8_lossy(token).into_owned())
 }
 
@@ -145,7 +185,8 @@ fn call(stream: &mut Stream, key: ApiKey, body: impl FnOnce(&mut Writer)) -> io:
     stream.write_all(&[&(request.len() as u32).to_be_bytes()[..], &request].concat())?;
     let mut size = [0; 4];
     stream.flush().and_then(|()| stream.read_exact(&mut size))?;
-    let size = Some(u32::from_be_bytes(size) as usize).filter(|size| (4..=MAX_FRAME_BYTES).contains(size));
+    let size =
+        Some(u32::from_be_bytes(size) as usize).filter(|size| (4..=MAX_LOGIN_FRAME_BYTES).contains(size));
     let mut reply = vec![0; size.ok_or_else(|| garbled(Malformed("it has no possible size")))?];
     stream.read_exact(&mut reply).map(|()| reply.split_off(4))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -15,8 +15,9 @@ use super::keys::{Stores, check_replacement, expiry};
 use super::principal::MappingRules;
 use super::sasl::Mechanisms;
 use super::subject::subject;
-use super::{ANONYMOUS, Dialer, Identity, Stream, Tls};
+use super::{ANONYMOUS, Dialer, Identity, ReauthQueue, Stream, Tls, succeeds_against};
 use crate::config::{ClientAuth, Protection, Settings};
+use crate::metadata::{Credentials, Users};
 use crate::metrics::SecurityMetrics;
 
 /// The guards of a process.
@@ -33,6 +34,7 @@ pub struct Guard {
     is_opened: bool,
     mapping: Option<MappingRules>,
     pub mechanisms: Option<Mechanisms>,
+    pub reauths: ReauthQueue,
     /// For the same listener of other nodes.
     pub dialer: Dialer,
     /// The user that other nodes take this one for.
@@ -62,6 +64,7 @@ impl Security {
         let made = Self { listeners, controller };
         made.listeners.iter().for_each(|guard| guard.warn_unless_super());
         made.publish_expiry();
+        made.listeners.iter().try_for_each(Guard::start_refreshing_token_keys)?;
         Ok(made)
     }
 
@@ -114,7 +117,10 @@ impl Guard {
                 .as_ref()
                 .map(|_| MappingRules::parse(&protection.principal_rules))
                 .transpose()?,
-            mechanisms: (!protection.offers.is_empty()).then(|| Mechanisms::new(&protection.offers)),
+            mechanisms: (!protection.offers.is_empty())
+                .then(|| Mechanisms::new(&protection.offers))
+                .transpose()?,
+            reauths: ReauthQueue::new().map_err(|error| error.to_string())?,
             dialer: Dialer::with(client, protection.login.clone()),
             own_user: ArcSwapOption::from_pointee(protection.login.as_ref().map(|login| login.user.clone())),
             last_read: Mutex::default(),
@@ -168,6 +174,56 @@ impl Guard {
                 .store(keys.client_certificate().and_then(|own| self.user_of(&own).ok()).map(Arc::new));
         }
         Ok(true)
+    }
+
+    fn start_refreshing_token_keys(self: &Arc<Self>) -> Result<(), String> {
+        if self.mechanisms.as_ref().and_then(Mechanisms::validator).is_none() {
+            return Ok(());
+        }
+        let guard = self.clone();
+        let refresh = move || {
+            let validator =
+                guard.mechanisms.as_ref().and_then(Mechanisms::validator).expect("it was just seen");
+            validator.jwks.refresh_for_ever(guard.name(), &guard.metrics, || guard.reauths.wake())
+        };
+        let thread = std::thread::Builder::new().name("jwks".into()).spawn(refresh);
+        thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+    }
+
+    /// Whether nodes log in here with a password.
+    pub fn has_own_login(&self) -> bool {
+        self.protection.login.is_some()
+    }
+
+    /// Reports a stored password that keeps this node from logging in to the others. Open connections outlast
+    /// such a change, so nothing else would until the next restart. `seen` is what the last call found stored.
+    pub fn check_own_login(&self, stored: &Users, seen: &mut Option<Arc<Credentials>>) {
+        let Some(login) = &self.protection.login else { return };
+        let credentials = stored.get(login.user.as_str());
+        if credentials == seen.as_ref() {
+            return;
+        }
+        *seen = credentials.cloned();
+        let is_refused = credentials.is_some_and(|credentials| !succeeds_against(login, credentials));
+        let was_refused = self.metrics.own_login_is_refused.swap(is_refused, Relaxed);
+        let (user, listener) = (&login.user, self.name());
+        if is_refused {
+            tracing::error!(
+                "this node can no longer log in to other brokers, so replication stops at its next connection: the \
+                 stored user {user:?} does not have its {} password of the listener {listener}; store that password, \
+                 delete the stored user, or change the JAAS entry and restart",
+                login.mechanism
+            );
+        } else if was_refused {
+            tracing::info!(
+                "this node can log in to other brokers again, as {user:?} at the listener {listener}"
+            );
+        }
+    }
+
+    pub fn note_failure(&self, peer: SocketAddr, why: &str) {
+        self.metrics.failed_logins.add(1);
+        tracing::warn!(target: "spool::repeated", "{peer} is not let in at the listener {}: {why}", self.name());
     }
 
     fn warn_unless_super(&self) {

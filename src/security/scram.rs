@@ -18,7 +18,7 @@ const MAX_ITERATIONS: u32 = 1 << 20;
 
 pub fn hash_of(mechanism: Mechanism) -> Option<ScramHash> {
     match mechanism {
-        Mechanism::Plain => None,
+        Mechanism::Plain | Mechanism::OAuthBearer => None,
         Mechanism::ScramSha256 => Some(ScramHash::Sha256),
         Mechanism::ScramSha512 => Some(ScramHash::Sha512),
     }
@@ -84,7 +84,7 @@ fn attribute<'a>(parts: &mut impl Iterator<Item = &'a str>, name: char) -> Optio
     parts.next()?.strip_prefix(name)?.strip_prefix('=')
 }
 
-fn unescape(name: &str) -> Option<String> {
+pub(super) fn unescape(name: &str) -> Option<String> {
     let is_sound = name.split('=').skip(1).all(|rest| rest.starts_with("2C") || rest.starts_with("3D"));
     (is_sound && !name.is_empty()).then(|| name.replace("=2C", ",").replace("=3D", "="))
 }

@@ -21,7 +21,7 @@ pub struct Stream {
     /// Encrypted, and from `sent` on not yet in the socket.
     outgoing: Vec<u8>,
     sent: usize,
-    /// When a client had better connect anew, if the broker has said that its login runs out.
+    /// When a client had better log in again, if the broker has said that its login runs out.
     pub(super) renew_at: Option<Instant>,
 }
 

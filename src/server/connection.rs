@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::affinity::{self, Affinity};
@@ -14,8 +14,9 @@ use crate::metrics::Timing;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::FrameError;
 use crate::runtime::{Flushed, Outbound, Readiness};
-use crate::security::Tls;
-use crate::shard::{Accepted, Answer, Asker, ConnectionId, Pass, Postman, ShardId, millis};
+use crate::security::sasl::{Exchange, Verdict};
+use crate::security::{ReauthReply, ReauthRequest, Session, Tls};
+use crate::shard::{Accepted, Answer, Asker, ConnectionId, Message, Pass, Postman, ShardId, millis};
 
 /// The most Produce requests that a connection has in flight.
 const MAX_IN_FLIGHT: usize = 128;
@@ -26,6 +27,21 @@ const READ_QUOTA: usize = 1 << 20;
 const EXPANSION_QUOTA: usize = 4 << 20;
 /// When memory is short, a client that makes no progress has this fraction of `spool.stall.timeout.ms`.
 pub const IMPATIENCE: u32 = 10;
+/// How long a client whose session has ended gets to read its last replies.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// How a connection ends whose session has.
+///
+/// To close a socket with requests unread resets it, and the client may lose replies that it has not read. It would
+/// send those records again, although they are written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Linger {
+    No,
+    /// Once the replies have been sent.
+    Due,
+    /// The client has been sent the end of the stream, and has until then to close its own.
+    Until(Instant),
+}
 
 struct InFlight {
     pending: Pending,
@@ -54,6 +70,9 @@ pub struct Connection {
     listener: usize,
     tls: Option<Box<Tls>>,
     pass: Pass,
+    /// Between the requests of a new login.
+    reauth: Option<Box<Exchange>>,
+    linger: Linger,
     allowances: Option<Box<Allowances>>,
     /// It is over a quota, and starts no request until then.
     paused_until: Option<Instant>,
@@ -95,6 +114,8 @@ impl Connection {
             listener,
             tls,
             pass,
+            reauth: None,
+            linger: Linger::No,
             allowances: None,
             paused_until: None,
             inbound,
@@ -140,6 +161,10 @@ impl Connection {
                 (_, None) => false,
             };
         }
+        let answer = match answer {
+            Answer::Reauth(reply) => self.absorb_reauth(*reply),
+            other => other,
+        };
         // A watched partition may answer once more after its fetch has been replied to.
         let index = asker.request.checked_sub(self.first_request);
         let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
@@ -150,6 +175,67 @@ impl Connection {
             produce.hand_over_refusals(&mut self.refusals, asker.request);
         }
         is_ready
+    }
+
+    fn absorb_reauth(&mut self, ReauthReply { exchange, frame, verdict }: ReauthReply) -> Answer {
+        match verdict {
+            Verdict::Continue | Verdict::AwaitKeys => self.reauth = Some(Box::new(exchange)),
+            Verdict::Admit(_, session) => self.pass.session = session,
+            Verdict::Refuse(_) => self.finish_and_linger(),
+        }
+        Answer::Reply(Ok(frame))
+    }
+
+    /// Whether a request is part of a new login.
+    fn is_reauth(&self, frame: &Frame) -> bool {
+        is_request(frame, ApiKey::SaslHandshake)
+            || (self.reauth.is_some() && is_request(frame, ApiKey::SaslAuthenticate))
+    }
+
+    /// Hashes and signatures are work for the listener's thread.
+    fn start_reauth(&mut self, frame: Frame, session: Session, asker: Asker, resources: &mut Resources) {
+        let exchange = match self.reauth.take() {
+            Some(begun) => *begun,
+            None => Exchange::again(session.mechanism, self.pass.identity.user()),
+        };
+        if let Some(allowances) = &mut self.allowances {
+            allowances.exempt();
+        }
+        resources.metrics.requests.add(1);
+        let timing = resources.stopwatch.start_request(&frame.bytes);
+        let shared = &resources.context.broker.shared;
+        let mailboxes = shared.mailboxes.clone();
+        let answer = Box::new(move |reply| {
+            mailboxes.post((asker.shard, Message::Answer(asker, Answer::Reauth(Box::new(reply)))))
+        });
+        let request = ReauthRequest { exchange, frame: frame.bytes, peer: self.peer, answer };
+        shared.security.listeners[self.listener].reauths.push(request);
+        self.in_flight.push_back(InFlight { pending: Pending::Task(None), lease: frame.lease, timing });
+    }
+
+    fn finish_and_linger(&mut self) {
+        self.finish();
+        self.linger = Linger::Due;
+    }
+
+    /// Discards what the client still sends. Returns what it needs, unless the socket may be closed.
+    fn linger(&mut self, resources: &mut Resources) -> Option<Wants> {
+        let (mut socket, now) = (self.socket.as_ref()?, resources.now.instant);
+        match self.linger {
+            Linger::No => return None,
+            Linger::Until(end) if end <= now => return None,
+            Linger::Until(_) => {}
+            Linger::Due => {
+                let _ = self.tls.take().map(|mut tls| socket.write(&tls.farewell()));
+                socket.shutdown(Shutdown::Write).ok()?;
+                self.linger = Linger::Until(now + LINGER);
+            }
+        }
+        match socket.read(&mut resources.scratch) {
+            Ok(1..) => Some(Wants::AnotherTurn),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(Wants::Event),
+            _ => None,
+        }
     }
 
     /// Ends the wait of a long poll.
@@ -257,6 +343,9 @@ impl Connection {
             }
         }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
+            if let Some(wants) = self.linger(resources) {
+                return wants;
+            }
             self.close();
             self.pause_until(None, resources);
             return Wants::Removal;
@@ -271,6 +360,7 @@ impl Connection {
         let now = resources.now.instant;
         if is_busy
             || self.finishing
+            || self.reauth.is_some()
             || !self.refusals.is_empty()
             || self.inbound.is_mid_frame()
             || self.paused_until.is_some_and(|end| end >= now)
@@ -397,14 +487,25 @@ impl Connection {
                 }
             };
             self.inbound.waiting_since = None;
-            if !self.in_flight.is_empty() && !frame.bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes())
-            {
+            if !self.in_flight.is_empty() && !is_request(&frame, ApiKey::Produce) {
                 self.held = Some(frame);
                 break;
             }
             let request = self.first_request + self.in_flight.len() as u64;
             let asker = Asker { shard: resources.context.shard, connection: self.id, request, part: 0 };
             self.refusals.expire(request);
+            if let Some(session) = self.pass.session {
+                if self.is_reauth(&frame) {
+                    self.start_reauth(frame, session, asker, resources);
+                    continue;
+                }
+                if session.end <= resources.now.instant {
+                    resources.context.broker.shared.metrics.security.expired_sessions.add(1);
+                    self.report("its session has ended, and it has not logged in again");
+                    self.finish_and_linger();
+                    break;
+                }
+            }
             let call = api::Call {
                 asker,
                 listener: self.listener,
@@ -469,11 +570,16 @@ impl Connection {
             && has_stalled(silence, Some(&self.outbound_lease))
         {
             self.abort("it does not read its replies (spool.stall.timeout.ms)");
-        } else if !self.finishing && self.pass.expires.is_some_and(|end| end <= now) {
-            self.finish();
+        } else if let Linger::Until(end) = self.linger {
+            return end <= now;
         } else if let Some(request) = self.in_flight.front_mut() {
             if !is_costly(&request.lease) {
-                return false;
+                // A long poll must not deliver records for long after its session.
+                let has_expired = self.pass.session.is_some_and(|session| session.end <= now);
+                if has_expired {
+                    request.pending.hurry();
+                }
+                return has_expired;
             }
             request.pending.hurry();
             if self.is_rebalancing() {
@@ -487,4 +593,9 @@ impl Connection {
         }
         true
     }
+}
+
+#[inline]
+fn is_request(frame: &Frame, key: ApiKey) -> bool {
+    frame.bytes.starts_with(&(key as i16).to_be_bytes())
 }

@@ -1,7 +1,7 @@
 //! A listener's thread: it accepts connections, and sees them through TLS and SASL.
 //!
 //! Signatures and password hashes take milliseconds, so they are done here and not on a reactor. A flood at
-//! one listener holds up only that listener's newcomers.
+//! one listener holds up only that listener's newcomers, and those who log in again there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -12,15 +12,20 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::connection_rates::{Delays, Pace};
+use super::reauth::Reauthenticator;
 use super::visitor::{Outcome, Visitor};
 use crate::config::SecuritySettings;
 use crate::metadata::Image;
 use crate::runtime::{Poller, host};
-use crate::security::{Guard, Stream};
+use crate::security::{Guard, Session, Stream};
 use crate::shard::{Pass, Seat, millis};
 
 /// The most connections of one listener that have yet to prove who they are. The oldest gives way.
 const MAX_VISITORS: usize = 1024;
+/// For the frames of all of them, which a token can make large. The largest gives way.
+const MAX_HELD_BYTES: usize = 32 << 20;
+/// How soon a stored password that locks this node out is noticed.
+const OWN_LOGIN_INTERVAL: Duration = Duration::from_secs(1);
 /// Then the visitors have their turn.
 const ACCEPTS_AT_ONCE: usize = 32;
 
@@ -54,6 +59,7 @@ impl Door {
     ) -> io::Result<Self> {
         let (socket, stopping, poller) = (Arc::new(socket), Arc::<AtomicBool>::default(), Poller::new()?);
         poller.wake_on(&socket)?;
+        poller.wake_on(&guard.reauths)?;
         let (patience, delay) = (millis(settings.login_timeout_ms), millis(settings.failure_delay_ms));
         let (visitors, deadlines, visits) = Default::default();
         let keeper = Keeper {
@@ -65,6 +71,8 @@ impl Door {
             deadlines,
             visits,
             delays: Delays::default(),
+            held_bytes: 0,
+            awaiting_keys: BTreeSet::new(),
             patience,
             delay,
         };
@@ -93,13 +101,18 @@ struct Keeper<H> {
     deadlines: BTreeSet<(Instant, u64)>,
     visits: u64,
     delays: Delays,
+    /// The sum over the visitors.
+    held_bytes: usize,
+    awaiting_keys: BTreeSet<u64>,
     patience: Duration,
     delay: Duration,
 }
 
 impl<H: Host> Keeper<H> {
     fn run(mut self, stopping: &AtomicBool) {
-        let mut may_accept = true;
+        let (mut may_accept, mut has_reauths) = (true, false);
+        let (mut reauthenticator, mut own_credentials) = (Reauthenticator::default(), None);
+        let longest_sleep = if self.guard.has_own_login() { OWN_LOGIN_INTERVAL } else { Duration::MAX };
         loop {
             let next = self
                 .deadlines
@@ -109,13 +122,25 @@ impl<H: Host> Keeper<H> {
                 .chain(self.delays.next_deadline())
                 .min();
             let next = next.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
-            self.poller.sleep(if may_accept && !self.delays.is_paused() { Duration::ZERO } else { next });
+            let has_work = has_reauths || (may_accept && !self.delays.is_paused());
+            self.poller.sleep(if has_work { Duration::ZERO } else { next.min(longest_sleep) });
             if stopping.load(Ordering::SeqCst) {
                 return;
             }
             for ready in self.poller.ready().collect::<Vec<_>>() {
-                may_accept |= ready.token == u64::MAX;
+                if ready.token == u64::MAX {
+                    // A connection has come, or a frame of a new login, or a fetch of keys has ended.
+                    may_accept = true;
+                    std::mem::take(&mut self.awaiting_keys)
+                        .into_iter()
+                        .for_each(|number| self.attend(number));
+                }
                 self.attend(ready.token);
+            }
+            if let Some(mechanisms) = &self.guard.mechanisms {
+                let image = self.host.image();
+                has_reauths = reauthenticator.work(&self.guard, mechanisms, image.users());
+                self.guard.check_own_login(image.users(), &mut own_credentials);
             }
             self.delays.expire(Instant::now());
             may_accept = may_accept && (0..ACCEPTS_AT_ONCE).all(|_| self.delays.is_paused() || self.accept());
@@ -168,7 +193,7 @@ impl<H: Host> Keeper<H> {
         let stream = self.guard.wrap(socket)?;
         if self.guard.is_open() {
             let user = self.guard.certified_user(&stream).map_err(io::Error::other)?;
-            self.admit((stream, peer), seat, &user, 0);
+            self.admit((stream, peer), seat, &user, None);
             return Ok(());
         }
         // Without a seat nothing else keeps a crowd from the descriptors that files need.
@@ -186,51 +211,66 @@ impl<H: Host> Keeper<H> {
     fn keep(&mut self, number: u64, visitor: Visitor, seat: Seat, time: Duration) {
         let deadline = Instant::now() + time;
         self.deadlines.insert((deadline, number));
+        self.held_bytes += visitor.held_bytes();
         self.visitors.insert(number, (visitor, seat, deadline));
     }
 
     fn take(&mut self, number: u64) -> (Visitor, Seat) {
         let (visitor, seat, deadline) = self.visitors.remove(&number).expect("the caller has seen it");
         self.deadlines.remove(&(deadline, number));
+        self.awaiting_keys.remove(&number);
+        self.held_bytes -= visitor.held_bytes();
         (visitor, seat)
     }
 
     fn attend(&mut self, number: u64) {
         let Some((visitor, ..)) = self.visitors.get_mut(&number) else { return };
-        let Some(outcome) = visitor.advance(&self.guard, self.host.image().users()) else { return };
+        self.held_bytes -= visitor.held_bytes();
+        let outcome = visitor.advance(&self.guard, self.host.image().users());
+        self.held_bytes += visitor.held_bytes();
+        if visitor.awaits_keys() {
+            self.awaiting_keys.insert(number);
+        }
+        let Some(outcome) = outcome else { return self.bound_memory() };
         let (visitor, seat) = self.take(number);
         match outcome {
             Outcome::Left => {}
             Outcome::Refused(why) => {
-                self.note_failure(visitor.peer, &why);
+                self.guard.note_failure(visitor.peer, &why);
                 self.keep(number, visitor, seat, self.delay);
             }
-            Outcome::Admitted(user, session_ms) => {
+            Outcome::Admitted(user, session) => {
                 if self.poller.unwatch_socket(&visitor.stream).is_ok() {
-                    self.admit((visitor.stream, visitor.peer), seat, &user, session_ms);
+                    self.admit((visitor.stream, visitor.peer), seat, &user, session);
                 }
             }
         }
     }
 
-    fn admit(&mut self, (stream, peer): (Stream, SocketAddr), seat: Seat, user: &str, session_ms: i64) {
-        let (identity, expires) = (
-            self.guard.identify(user, peer.ip()),
-            (session_ms > 0).then(|| Instant::now() + millis(session_ms)),
-        );
-        self.host.admit(stream, peer, Pass { identity: Arc::new(identity), expires, _seat: seat });
+    fn bound_memory(&mut self) {
+        while self.held_bytes > MAX_HELD_BYTES {
+            let largest = self.visitors.iter().rev().max_by_key(|(_, (visitor, ..))| visitor.held_bytes());
+            let (&largest, _) = largest.expect("the bytes are some visitor's");
+            self.dismiss(largest, "its request is the largest of too many that have not logged in");
+        }
+    }
+
+    fn admit(
+        &mut self,
+        (stream, peer): (Stream, SocketAddr),
+        seat: Seat,
+        user: &str,
+        session: Option<Session>,
+    ) {
+        let identity = Arc::new(self.guard.identify(user, peer.ip()));
+        self.host.admit(stream, peer, Pass { identity, session, _seat: seat });
     }
 
     fn dismiss(&mut self, number: u64, why: &str) {
         let (visitor, _) = self.take(number);
         if !visitor.is_refused() {
-            self.note_failure(visitor.peer, why);
+            self.guard.note_failure(visitor.peer, why);
         }
         visitor.close();
-    }
-
-    fn note_failure(&self, peer: SocketAddr, why: &str) {
-        self.guard.metrics.failed_logins.add(1);
-        tracing::warn!(target: "spool::repeated", "{peer} is not let in at the listener {}: {why}", self.guard.name());
     }
 }

@@ -4,10 +4,11 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
+use crate::config::MAX_LOGIN_FRAME_BYTES;
 use crate::metadata::Users;
 use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
-use crate::security::sasl::{Exchange, MAX_FRAME_BYTES, Verdict};
-use crate::security::{Guard, Stream, interpret};
+use crate::security::sasl::{Exchange, Verdict, too_large};
+use crate::security::{Guard, Session, Stream, interpret};
 
 pub struct Visitor {
     pub stream: Stream,
@@ -19,8 +20,8 @@ pub struct Visitor {
 }
 
 pub enum Outcome {
-    /// With the user, and how long the login holds.
-    Admitted(String, i64),
+    /// With the user.
+    Admitted(String, Option<Session>),
     /// The client hears of it when it is closed.
     Refused(String),
     Left,
@@ -36,7 +37,16 @@ impl Visitor {
         matches!(self.verdict, Verdict::Refuse(_))
     }
 
-    /// `None` while it waits for its socket, and once it has been refused.
+    pub fn awaits_keys(&self) -> bool {
+        matches!(self.verdict, Verdict::AwaitKeys)
+    }
+
+    /// The memory of the frame at hand.
+    pub fn held_bytes(&self) -> usize {
+        self.frame.capacity()
+    }
+
+    /// `None` while it waits for its socket or for keys, and once it has been refused.
     pub fn advance(&mut self, guard: &Guard, users: &Users) -> Option<Outcome> {
         if self.is_refused() {
             return None;
@@ -48,9 +58,9 @@ impl Visitor {
             Err(error) => self.verdict = Verdict::Refuse(interpret(error, "the login").to_string()),
         }
         match &self.verdict {
-            Verdict::Admit(user, session_ms) => Some(Outcome::Admitted(user.clone(), *session_ms)),
+            Verdict::Admit(user, session) => Some(Outcome::Admitted(user.clone(), *session)),
             Verdict::Refuse(why) => Some(Outcome::Refused(why.clone())),
-            Verdict::Continue => None,
+            Verdict::Continue | Verdict::AwaitKeys => None,
         }
     }
 
@@ -59,7 +69,7 @@ impl Visitor {
         let Some(mechanisms) = &guard.mechanisms else {
             self.verdict = guard
                 .certified_user(&self.stream)
-                .map_or_else(Verdict::Refuse, |user| Verdict::Admit(user, 0));
+                .map_or_else(Verdict::Refuse, |user| Verdict::Admit(user, None));
             return Ok(());
         };
         while !self.is_refused() {
@@ -67,8 +77,12 @@ impl Visitor {
             if let Verdict::Admit(..) = self.verdict {
                 break;
             }
-            let frame = self.next_frame()?;
-            (self.unsent, self.verdict) = self.exchange.handle(&frame[PREFIX_LEN..], mechanisms, users);
+            self.fill_frame(self.exchange.max_frame_bytes(mechanisms))?;
+            (self.unsent, self.verdict) = self.exchange.handle(&self.frame[PREFIX_LEN..], mechanisms, users);
+            if self.awaits_keys() {
+                break;
+            }
+            self.frame = Vec::new();
         }
         Ok(())
     }
@@ -81,20 +95,18 @@ impl Visitor {
         self.stream.flush()
     }
 
-    fn next_frame(&mut self) -> io::Result<Vec<u8>> {
+    fn fill_frame(&mut self, max_bytes: usize) -> io::Result<()> {
         loop {
-            let size = frame::announced_size(&self.frame, MAX_FRAME_BYTES).map_err(|error| {
+            let size = frame::announced_size(&self.frame, max_bytes).map_err(|error| {
                 let why = match error {
-                    FrameError::Size { size, .. } => {
-                        format!("it announced {size} bytes, and may send 16 KiB before its login")
-                    }
+                    FrameError::Size { size, limit } => too_large(size.into(), limit),
                     other => other.to_string(),
                 };
                 io::Error::new(ErrorKind::InvalidData, why)
             })?;
             let missing = PREFIX_LEN + size.unwrap_or(0) - self.frame.len();
             if missing == 0 {
-                return Ok(std::mem::take(&mut self.frame));
+                return Ok(());
             }
             if (&mut self.stream).take(missing as u64).read_to_end(&mut self.frame)? < missing {
                 return Err(ErrorKind::UnexpectedEof.into());
@@ -105,6 +117,6 @@ impl Visitor {
     pub fn close(mut self) {
         let _ = self.send();
         // Bytes left unread would reset the connection, and the client might not see why it was refused.
-        let _ = self.stream.socket().read(&mut [0; MAX_FRAME_BYTES]);
+        let _ = self.stream.socket().read(&mut [0; MAX_LOGIN_FRAME_BYTES]);
     }
 }

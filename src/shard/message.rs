@@ -7,7 +7,6 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use crossbeam::channel::Sender;
@@ -32,7 +31,7 @@ use crate::protocol::provenance::Provenance;
 use crate::protocol::refusal::Refusal;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::{Identity, Tls};
+use crate::security::{Identity, ReauthReply, Session, Tls};
 use crate::transaction::{self, Voucher};
 use std::ops::Range;
 
@@ -80,8 +79,8 @@ pub type Seat = Option<[Arc<()>; 2]>;
 /// What a connection has been let in as.
 pub struct Pass {
     pub identity: Arc<Identity>,
-    /// When it has to log in anew, on a new connection.
-    pub expires: Option<Instant>,
+    /// `None` if its login holds for ever.
+    pub session: Option<Session>,
     pub _seat: Seat,
 }
 
@@ -170,6 +169,8 @@ pub enum Answer {
     /// For the connection's follower session, whether or not that has a request.
     Fed(PartitionKey, Fed),
     Vouched(Result<Voucher, ErrorCode>),
+    /// From the listener's thread, for a frame of a new login.
+    Reauth(Box<ReauthReply>),
     /// A whole reply frame, or why the connection has to close.
     Reply(Result<Vec<u8>, String>),
 }

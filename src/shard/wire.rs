@@ -139,6 +139,15 @@ impl Wire {
         self.readable
     }
 
+    /// Whether its session is about to end. A login is no work for a reactor, so a new connection takes over.
+    pub fn is_expiring(&self) -> bool {
+        self.stream.is_expiring()
+    }
+
+    pub fn is_mid_frame(&self) -> bool {
+        !self.buffered.is_empty() || self.large.capacity() > 0
+    }
+
     pub fn flush(&mut self) -> io::Result<()> {
         while self.writable && (!self.unsent.is_empty() || self.stream.has_unsent()) {
             match self.stream.write(&self.unsent) {

@@ -147,6 +147,7 @@ impl<'a> Producers<'a> {
         if self.finished {
             return Ok(None);
         }
+        self.renew_sessions();
         let (now, end) = (clock.now(), tally.window.end);
         let over = match &self.schedule {
             Some(schedule) => schedule.next_due as u64 >= end || now >= end + CATCH_UP_NANOS,
@@ -164,6 +165,20 @@ impl<'a> Producers<'a> {
             self.send_on_schedule(now, clock, tally)
         } else {
             self.send_flat_out(clock, tally)
+        }
+    }
+
+    /// A link whose session is ending takes no more requests, and so comes to be idle.
+    fn renew_sessions(&mut self) {
+        for index in 0..self.links.len() {
+            let link = &mut self.links[index];
+            if link.pending.is_empty()
+                && !link.has_unsent()
+                && let Some(socket) = &mut link.socket
+                && let Err(error) = socket.renew_session(&self.shared.plan.target.profile)
+            {
+                self.disconnect(index, &error);
+            }
         }
     }
 
@@ -208,7 +223,7 @@ impl<'a> Producers<'a> {
         let link = &self.links[index];
         link.pending.len() < self.shared.plan.load.in_flight as usize
             && link.outbox.has_room()
-            && link.socket.as_ref().is_some_and(|socket| !socket.awaits_room())
+            && link.socket.as_ref().is_some_and(|socket| !socket.awaits_room() && !socket.is_expiring())
             && !link.partitions.is_empty()
             && self.quota > 0
             && self.shared.disk_has_room()

@@ -149,8 +149,11 @@ impl<'a> Readers<'a> {
     /// Sends a request on every link that has none in flight.
     pub fn send(&mut self, clock: &Clock) {
         for index in 0..self.links.len() {
-            if self.links[index].asked.is_empty() && self.links[index].socket.is_some() {
-                self.ask(index, clock);
+            let link = &mut self.links[index];
+            let Some(socket) = link.socket.as_mut().filter(|_| link.asked.is_empty()) else { continue };
+            match socket.renew_session(&self.shared.plan.target.profile) {
+                Ok(()) => self.ask(index, clock),
+                Err(error) => self.disconnect(index, &error),
             }
         }
     }

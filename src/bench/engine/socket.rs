@@ -63,6 +63,21 @@ impl Socket {
         Ok(Self { stream, epoll: epoll.clone(), token, awaits_room: false, input, start: 0, end: 0 })
     }
 
+    /// Whether [`Self::renew_session`] should come before any further request.
+    pub fn is_expiring(&self) -> bool {
+        self.stream.is_expiring()
+    }
+
+    /// Logs in again if that is due, which blocks. Every request must have been sent whole, and answered.
+    pub fn renew_session(&mut self, profile: &Profile) -> io::Result<()> {
+        if !self.is_expiring() {
+            return Ok(());
+        }
+        self.stream.socket().set_nonblocking(false)?;
+        profile.dialer.log_in_again(&mut self.stream, HANDSHAKE_TIMEOUT)?;
+        self.stream.socket().set_nonblocking(true)
+    }
+
     /// Whether the last write was short, so that another is useless until epoll reports room. Under TLS,
     /// bytes that count as written may wait too: then call [`Self::send`] again, if need be with nothing.
     pub fn awaits_room(&self) -> bool {

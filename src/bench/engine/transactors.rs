@@ -215,8 +215,12 @@ impl Link {
     }
 
     fn call<R: Request>(&mut self, shared: &Shared, request: &R, version: i16) -> Result<()> {
-        if self.socket.is_none() {
+        let Some(socket) = &mut self.socket else {
             report(shared, "a broker of the transaction cannot be reached".into());
+            return Ok(());
+        };
+        if let Err(error) = socket.renew_session(&shared.plan.target.profile) {
+            self.close(shared, &error);
             return Ok(());
         }
         frame(&mut self.unsent, request, version, &shared.plan.target.profile.client_id)?;

@@ -68,8 +68,8 @@ impl Allowances {
         self.timed.and(self.request_time.as_ref())
     }
 
-    /// The last request is a part of replication, or of another broker's transactions.
-    pub(super) fn exempt(&mut self) {
+    /// The last request is a part of replication, of another broker's transactions, or of a login.
+    pub fn exempt(&mut self) {
         (self.timed, self.working_since) = (None, None);
     }
 

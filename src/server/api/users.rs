@@ -15,9 +15,12 @@ use super::{Task, code_and_message, text};
 use crate::controller::{Change, UserChange};
 use crate::metadata::{Credential, Credentials, Operation, ScramHash};
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::scram;
+use crate::security::{scram, succeeds_against};
 
-/// A connection that reaches a shard has logged in, or its listener has no SASL.
+const LOCKED_OUT: &str = "brokers log in to each other as this user, with another password; replication stops at \
+                          their next connection, until they have this one or the stored user is deleted";
+
+/// A connection that reaches this has logged in for good, or its listener has no SASL.
 pub async fn sasl_handshake(_: &Task, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
     SaslHandshakeResponse::default().with_error_code(ErrorCode::IllegalSaslState.code())
 }
@@ -89,14 +92,26 @@ pub async fn alter_users(
     let deeds = audit::deeds(&changes, audit::user);
     let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
     audit::record(task, deeds, &verdicts);
+    let locked_out = locked_out_user(task, &names).await;
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
         let (code, message) = code_and_message(&verdict);
+        let message = message.or((locked_out.as_ref() == Some(&user)).then(|| LOCKED_OUT.into()));
         AlterUserScramCredentialsResult::default()
             .with_user(user)
             .with_error_code(code)
             .with_error_message(message)
     });
     AlterUserScramCredentialsResponse::default().with_results(results.collect())
+}
+
+/// The user with which nodes log in, if it is among `changed`, and what is now stored no longer lets them.
+async fn locked_out_user(task: &Task, changed: &[StrBytes]) -> Option<StrBytes> {
+    let catalog = task.context.catalog();
+    let login = catalog.settings.security.listeners.iter().find_map(|listener| listener.login.clone())?;
+    let user = changed.iter().find(|user| user.as_str() == login.user)?.clone();
+    let credentials = catalog.image.users().get(login.user.as_str())?.clone();
+    drop(catalog);
+    task.context.compute(move || (!succeeds_against(&login, &credentials)).then_some(user)).await
 }
 
 fn by_user(

@@ -160,7 +160,8 @@ impl Peers {
         }
         .write(&mut request);
         let peer = &mut self.all[index];
-        let mut stream = peer.stream.take().map_or_else(|| connect(&peer.address, &self.guard), Ok)?;
+        let open = peer.stream.take().filter(|stream| !stream.is_expiring());
+        let mut stream = open.map_or_else(|| connect(&peer.address, &self.guard), Ok)?;
         let (mut size, mut frame) = ([0; 4], Vec::new());
         stream
             .write_all(&request)

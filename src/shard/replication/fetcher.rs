@@ -6,7 +6,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::backoff_ms;
-use super::link::{LINK_TOKENS, Link, Session, State};
+use super::link::{LINK_TOKENS, Link, Session, State, Successor};
 use crate::protocol::ErrorCode;
 use crate::protocol::replica_fetch::{ReplicaFetch, ReplicaReply};
 use crate::runtime::Poller;
@@ -66,6 +66,7 @@ impl Shard {
             if matches!(shard.link(leader).state, State::Resting { until } if until <= now) {
                 shard.dial(leader, poller)?;
             }
+            shard.replace_if_expiring(leader, poller)?;
             while shard.link(leader).may_send(now) {
                 shard.queue_fetch(leader, now);
             }
@@ -142,9 +143,31 @@ impl Shard {
         let (name, dial) = (address.host_and_port(), self.services.links.dials_made);
 
         let is_retry = self.link(leader).failing_since.is_some();
-        self.link(leader).state = State::Resolving(dial);
+        match &mut self.link(leader).state {
+            State::Open(session) => session.successor = Successor::Dialling(dial),
+            state => *state = State::Resolving(dial),
+        }
         self.services.resolve(name, is_retry, move |found| Command::Resolved { leader, dial, found });
         Ok(())
+    }
+
+    /// The old connection goes on fetching until the new one has logged in.
+    fn replace_if_expiring(&mut self, leader: i32, poller: &Poller) -> io::Result<()> {
+        let State::Open(session) = &mut self.link(leader).state else { return Ok(()) };
+        if !session.wire.is_expiring() {
+            return Ok(());
+        }
+        match std::mem::replace(&mut session.successor, Successor::None) {
+            Successor::None => self.dial(leader, poller),
+            Successor::Ready(dialled) if !session.wire.is_mid_frame() => {
+                self.close_link(leader, 0);
+                self.connect(leader, dialled, poller)
+            }
+            awaited => {
+                session.successor = awaited;
+                Ok(())
+            }
+        }
     }
 
     pub(in crate::shard) fn resolved(
@@ -154,11 +177,16 @@ impl Shard {
         found: io::Result<Dialled>,
         poller: &Poller,
     ) {
-        let link = self.services.links.by_leader.get(&leader);
-        if link.is_some_and(|link| matches!(link.state, State::Resolving(awaited) if awaited == dial))
-            && let Err(error) = found.and_then(|address| self.connect(leader, address, poller))
-        {
-            self.link_failed(leader, &error);
+        match (self.services.links.by_leader.get_mut(&leader).map(|link| &mut link.state), found) {
+            (Some(State::Resolving(awaited)), found) if *awaited == dial => {
+                if let Err(error) = found.and_then(|address| self.connect(leader, address, poller)) {
+                    self.link_failed(leader, &error);
+                }
+            }
+            (Some(State::Open(session)), Ok(dialled)) if matches!(session.successor, Successor::Dialling(awaited) if awaited == dial) => {
+                session.successor = Successor::Ready(dialled)
+            }
+            _ => {}
         }
     }
 

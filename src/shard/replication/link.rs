@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use crate::metadata::PartitionId;
 use crate::runtime::Readiness;
 use crate::shard::PartitionKey;
-use crate::shard::wire::Wire;
+use crate::shard::wire::{Dialled, Wire};
 
 /// The poller reports a link under this plus its leader's id.
 pub const LINK_TOKENS: u64 = 1 << 62;
@@ -64,6 +64,16 @@ pub(super) struct Session {
     pub session_from: u64,
     /// When the leader counts as silent, while a request is unanswered.
     pub deadline: i64,
+    pub successor: Successor,
+}
+
+/// The connection that takes over before the login of the one in use runs out.
+pub(super) enum Successor {
+    None,
+    /// With the number of its dial. If that fails, the link lasts until the leader closes it.
+    Dialling(u64),
+    /// It waits for the rest of a reply, which might otherwise never arrive whole.
+    Ready(Dialled),
 }
 
 impl Links {
@@ -141,6 +151,7 @@ impl Link {
             _ => false,
         };
         has_room
+            && !matches!(session.successor, Successor::Ready(_))
             && self.unwritten.len() < MAX_UNWRITTEN
             && self.unwritten.back().is_none_or(|(_, came)| now >= came + GATHER_MS)
     }
@@ -156,6 +167,7 @@ impl Session {
             session_epoch: 0,
             session_from: 0,
             deadline: i64::MAX,
+            successor: Successor::None,
         }
     }
 }

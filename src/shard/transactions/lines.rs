@@ -114,6 +114,8 @@ impl Lines {
         poller: &Poller,
         mut resolve: impl FnMut(u64, &Address) -> Option<Dialled>,
     ) -> Vec<u64> {
+        let is_expiring = |line: &Line| matches!(&line.wire, Some(Ok(wire)) if wire.is_expiring());
+        self.lines.retain(|_, line| !line.parcels.is_empty() || !is_expiring(line));
         let (mut failed, mut waiting) = (Vec::new(), std::mem::take(&mut self.waiting));
         waiting.retain(|&(broker, kind), queue| {
             let running = image.broker(broker).filter(|broker| !broker.fenced);

@@ -7,10 +7,14 @@ mod images;
 mod key_files;
 mod logins;
 mod nodes;
+mod passwords;
+mod programs;
 mod quotas;
+mod sessions;
 mod stores;
 mod subnets;
 mod tls;
+mod tokens;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;

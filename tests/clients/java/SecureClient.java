@@ -110,8 +110,10 @@ public final class SecureClient {
 
     private void send(KafkaProducer<String, String> producer, int from, int to) throws Exception {
         var results = new ArrayList<Future<?>>();
+        var pauseMs = Long.parseLong(settings.getProperty("test.seconds", "0")) * 1000 / count;
         for (int number = from; number < to; number++) {
             results.add(producer.send(new ProducerRecord<>(topic, value(number))));
+            Thread.sleep(pauseMs);
         }
         for (var result : results) {
             result.get();

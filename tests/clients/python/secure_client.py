@@ -18,6 +18,7 @@ class Attempt:
         self.topic, self.count = given.pop("test.topic"), int(given.pop("test.records"))
         self.gate, self.group = given.pop("test.gate", None), given.pop("group.id")
         self.transactional_id = given.pop("transactional.id", None)
+        self.seconds = int(given.pop("test.seconds", 0))
         self.throttle, self.start = 0, 0
         self.settings = given | {
             "enable.metrics.push": False,
@@ -44,6 +45,7 @@ class Attempt:
         errors = []
         for number in numbers:
             producer.produce(self.topic, value(number), on_delivery=lambda error, _: errors.append(error))
+            time.sleep(self.seconds / self.count)
         while len(producer):
             producer.poll(0.05)
         for error in filter(None, errors):
@@ -57,7 +59,8 @@ class Attempt:
 
     def produce(self):
         own = {"transactional.id": self.transactional_id} if self.transactional_id else {}
-        producer = Producer(self.settings | own | {"batch.size": 16384, "max.in.flight": 5})
+        small_requests = {} if self.seconds else {"batch.size": 16384, "max.in.flight": 5}
+        producer = Producer(self.settings | own | small_requests)
         if own:
             producer.init_transactions()
             producer.begin_transaction()

@@ -1,0 +1,117 @@
+//! Gets a client's tokens: from a file at each login, or from a token endpoint once half of the last has run out.
+
+use std::io::{self, ErrorKind};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use super::{Message, http};
+use crate::config::{ClientCredentials, Secret, TOKEN_URL, TokenLogin, TokenSource};
+use crate::protocol::excerpt;
+
+const FORM_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'*');
+/// While the last token still holds, an endpoint that has failed is left alone for this long.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Retriever {
+    login: TokenLogin,
+    /// Locked during a fetch, so that the connections of a process share one.
+    last: Mutex<Option<Token>>,
+}
+
+struct Token {
+    text: Secret,
+    fetched: Instant,
+    lifetime: Duration,
+    /// Its age at which the next is fetched.
+    renewal: Duration,
+}
+
+impl Retriever {
+    pub fn new(login: TokenLogin) -> Self {
+        Self { login, last: Mutex::default() }
+    }
+
+    /// What to log in with. The error is `PermissionDenied` if another attempt would meet it too.
+    pub fn message(&self) -> io::Result<String> {
+        let token = match &self.login.source {
+            TokenSource::File(path) => http::read_file(path).map_err(lasting).and_then(|bytes| {
+                sound(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim())
+            }),
+            TokenSource::ClientCredentials(credentials) => self.current(credentials),
+        };
+        let token = token.map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot get a token from {TOKEN_URL}: {error}"))
+        })?;
+        Ok(Message::write(token.reveal(), &self.login.extensions))
+    }
+
+    fn current(&self, credentials: &ClientCredentials) -> io::Result<Secret> {
+        let mut last = self.last.lock().expect("a panic ends the process");
+        if let Some(token) = last.as_ref().filter(|token| token.fetched.elapsed() < token.renewal) {
+            return Ok(token.text.clone());
+        }
+        match (fetch(credentials), last.as_mut().filter(|token| token.fetched.elapsed() < token.lifetime)) {
+            (Ok(token), _) => Ok(last.insert(token).text.clone()),
+            (Err(_), Some(old)) => {
+                old.renewal = old.lifetime.min(old.fetched.elapsed() + RETRY_PAUSE);
+                Ok(old.text.clone())
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+}
+
+fn lasting(why: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::PermissionDenied, why.into())
+}
+
+/// What RFC 6750 lets a bearer token be.
+fn sound(token: &str) -> io::Result<Secret> {
+    if token.is_empty()
+        || !token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte))
+    {
+        return Err(lasting("what is there is not one token and nothing else"));
+    }
+    Ok(Secret::new(token))
+}
+
+/// The grant of RFC 6749, section 4.4.
+fn fetch(credentials: &ClientCredentials) -> io::Result<Token> {
+    let encode = |text: &str| match credentials.is_urlencoded {
+        true => utf8_percent_encode(text, FORM_ENCODED).to_string(),
+        false => text.to_owned(),
+    };
+    let basic =
+        STANDARD.encode(format!("{}:{}", encode(&credentials.id), encode(credentials.secret.reveal())));
+    let scope =
+        credentials.scope.as_ref().map(|scope| format!("&scope={}", encode(scope))).unwrap_or_default();
+    let request = ureq::http::Request::builder()
+        .method("POST")
+        .header("Authorization", format!("Basic {basic}"))
+        .header("Content-Type", "application/x-www-form-urlencoded");
+    let (form, fetched) = (format!("grant_type=client_credentials{scope}"), Instant::now());
+    let http::Reply { status, body } = http::call(&credentials.endpoint, request, form, credentials.timeout)?;
+    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if !status.is_success() {
+        let code =
+            reply["error"].as_str().map(|code| format!(", {:?}", excerpt(code, 80))).unwrap_or_default();
+        let may_pass = status.is_server_error() || matches!(status.as_u16(), 408 | 429);
+        let why = format!("it answers {status}{code}");
+        return Err(if may_pass { io::Error::other(why) } else { lasting(why) });
+    }
+    let token = reply["access_token"].as_str().or(reply["id_token"].as_str());
+    let token = token.ok_or_else(|| lasting("its reply has no access_token"))?;
+    let seconds = |value: &Value| Duration::try_from_secs_f64(value.as_f64()?).ok();
+    let claimed = || {
+        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;
+        seconds(&claims["exp"])?.checked_sub(UNIX_EPOCH.elapsed().ok()?)
+    };
+    // A broker goes by the claim, and a provider may hand the same token out again with its first `expires_in`.
+    let lifetime = claimed().into_iter().chain(seconds(&reply["expires_in"])).min().unwrap_or_default();
+    Ok(Token { text: sound(token)?, fetched, lifetime, renewal: lifetime / 2 })
+}
