@@ -1,6 +1,6 @@
 //! The settings that a single group may have, with Kafka's names, types and defaults.
 
-use super::table::{Scope, Setting, int, long};
+use super::table::{NO_OFFLOAD, Scope, Setting, int, long};
 use super::value::Kind::{self, Bool, List, OffsetReset, OneOf, Text};
 
 pub(super) const SESSION_TIMEOUT: &str = "consumer.session.timeout.ms";
@@ -64,7 +64,7 @@ pub(super) static GROUP_TABLE: &[GroupSetting] = &[
     honoured(ASSIGNMENT_INTERVAL, int(0), "1000", "The least time between two runs of the group's assignor.")
         .inherits("group.consumer.assignment.interval.ms")
         .between("group.consumer.min.assignment.interval.ms", "group.consumer.max.assignment.interval.ms"),
-    idle("consumer.assignor.offload.enable", Bool, "true", "it does not apply, since a group's own core runs its assignor")
+    idle("consumer.assignor.offload.enable", Bool, "true", NO_OFFLOAD)
         .inherits("group.consumer.assignor.offload.enable").internal(),
 
     idle("share.session.timeout.ms", int(1), "45000", SHARE).inherits("group.share.session.timeout.ms"),

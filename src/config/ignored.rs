@@ -101,9 +101,8 @@ pub(super) static FAMILIES: &[Family] = &[
     },
     Family {
         reason: "it does not apply, since a group's own core coordinates it, in both protocols and without delay",
-        names: "group.coordinator.* group.consumer.assignor.offload.enable \
-                group.consumer.regex.refresh.interval.ms offsets.commit.* offsets.load.buffer.size \
-                offsets.topic.compression.codec",
+        names: "group.coordinator.* group.consumer.regex.refresh.interval.ms offsets.commit.* \
+                offsets.load.buffer.size offsets.topic.compression.codec",
     },
     Family {
         reason: "it does not apply, since each transaction has a timer of its own, each write is verified, and the \

@@ -30,8 +30,13 @@ fn section(page: &mut String, title: &str, columns: &[&str], rows: impl Iterator
 }
 
 fn tables() -> String {
-    let details =
-        |setting: &Setting| [setting.kind.to_string(), default(setting), setting.meaning.to_owned()];
+    let details = |setting: &Setting| {
+        // The others without effect have tables of their own.
+        let is_marked = !setting.honoured && setting.scope == Scope::Broker;
+        let meaning =
+            if is_marked { format!("No effect: {}.", setting.meaning) } else { setting.meaning.to_owned() };
+        [setting.kind.to_string(), default(setting), meaning]
+    };
     let broker_row = |setting: &Setting| [&[code(setting.broker_name())][..], &details(setting)].concat();
     let topic_row = |setting: &Setting| [vec![code(setting.topic_name())], broker_row(setting)].concat();
     let broker = |own: bool| {

@@ -64,6 +64,7 @@ pub(super) fn for_topic(name: &str) -> Option<&'static Setting> {
 }
 
 pub(super) const TIERING: &str = "spool lacks tiered storage";
+pub(super) const NO_OFFLOAD: &str = "it does not apply, since a group's own core runs its assignor";
 
 const NEVER: &str = "9223372036854775807";
 const WEEK_MS: &str = "604800000";
@@ -275,6 +276,7 @@ pub(super) static TABLE: &[Setting] = &[
     broker("group.consumer.max.heartbeat.interval.ms", int(1), "15000", "The most `consumer.heartbeat.interval.ms` of a group."),
     broker("group.consumer.min.assignment.interval.ms", int(0), "0", "The least `consumer.assignment.interval.ms` of a group."),
     broker("group.consumer.max.assignment.interval.ms", int(0), "15000", "The most `consumer.assignment.interval.ms` of a group."),
+    Setting { honoured: false, ..broker("group.consumer.assignor.offload.enable", Bool, "true", NO_OFFLOAD) },
     broker("group.consumer.assignors", AnyOf(&["uniform", "range",
         "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
         "org.apache.kafka.coordinator.group.assignor.RangeAssignor"]), "uniform,range",

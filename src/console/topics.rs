@@ -9,7 +9,7 @@ use serde_json::json;
 use super::flags::{self, Brokers};
 use super::output::{self, cell, joined, printable};
 use super::{Result, fail, usage, warn};
-use crate::client::{self, Client, Health, Isolation, LogEnd, Moves, NewTopic, Resource, Topic};
+use crate::client::{self, Client, Health, Isolation, LogEnd, Moves, NewTopic, Resource, Setting, Topic};
 use crate::config::NoEffect;
 use crate::protocol::ErrorCode;
 
@@ -178,29 +178,32 @@ fn create(client: &mut Client, options: &Options, name: &str) -> Result {
     };
     let is_new = matches!(client.retry(|client| client.topic(name)), Err(client::Error::Absent(_)));
     let is_ours = |code| is_new && code == ErrorCode::TopicAlreadyExists;
-    // The reply to the change itself may be lost, so a trial finds out which settings have no effect.
-    let mut outcome = Ok(Vec::new());
-    if options.dry_run || !topic.settings.is_empty() {
-        outcome = client.retry(|client| client.create_topic(&topic, true));
-    }
-    if outcome.is_ok() && !options.dry_run {
-        outcome =
-            retry_change(client, is_ours, |client| client.create_topic(&topic, false).map(drop)).and(outcome);
-    }
-    let no_effect = match outcome {
+    let mut no_effect = None;
+    let attempt =
+        |client: &mut Client| client.create_topic(&topic, options.dry_run).map(|told| no_effect = Some(told));
+    match retry_change(client, is_ours, attempt) {
         Err(error) if options.if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
             return unchanged(options, name);
         }
         outcome => outcome?,
-    };
+    }
     if options.dry_run {
-        return changed(options, "Would create", name, &no_effect);
+        return changed(options, "Would create", name, &no_effect.unwrap_or_default());
     }
     // Brokers learn of a topic a moment after the controller, and the next command should find it.
     if let Err(error) = client.retry(|client| client.offsets(name, LogEnd::Latest)) {
         warn(&format!("the topic is not served yet: {error}"));
     }
+    // The reply was lost. The topic's description says the same, to a user who may see it.
+    let no_effect = no_effect.unwrap_or_else(|| {
+        let settings = client.settings(&Resource::Topic(name.to_owned())).unwrap_or_default();
+        own_without_effect(&settings)
+    });
     changed(options, "Created", name, &no_effect)
+}
+
+fn own_without_effect(settings: &[Setting]) -> Vec<NoEffect> {
+    settings.iter().filter(|setting| setting.is_own).filter_map(|setting| setting.no_effect.clone()).collect()
 }
 
 fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
@@ -338,7 +341,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
         topic: &topic.name,
         id: &topic.id,
         internal: topic.internal,
-        no_effect: settings.iter().filter(|s| s.is_own).filter_map(|s| s.no_effect.clone()).collect(),
+        no_effect: own_without_effect(&settings),
         configs: settings.into_iter().filter(|s| s.is_own).map(|s| (s.name, s.value)).collect(),
         partition_count: topic.partitions.len(),
         partitions: rows.collect(),
