@@ -79,8 +79,6 @@ check_settings_without_effect() {
     tool ConfigCommand --alter "${topic[@]}" --add-config preallocate=true,local.retention.ms=1000 >/dev/null
     expect_match "ConfigCommand shows that a setting has no effect" \
         '^  preallocate=true .*DEFAULT_CONFIG:spool.no.effect=it does not apply' "$(tool ConfigCommand --describe "${topic[@]}")"
-    expect_match "and is refused one that would not protect" 'InvalidConfigurationException.*lacks tiered storage' \
-        "$(complaint ConfigCommand --alter "${topic[@]}" --add-config remote.storage.enable=true)"
 }
 
 check_group_settings() {

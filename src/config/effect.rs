@@ -1,13 +1,11 @@
 //! Changes to settings that have no effect in spool.
 //!
 //! There is one rule. Such a setting is checked, stored and described like any other, so that a tool can copy a
-//! topic's settings, and the reply to the change names it. Kafka's tools show nothing of a reply that succeeds, so a
-//! change is refused if someone would then count on protection that spool does not give.
+//! topic's settings, and the reply to the change names it.
 
 use std::fmt;
 
 use super::settings::Settings;
-use super::value::{Overrides, list_items};
 use super::{group_table, table};
 
 const SEPARATOR: &str = " has no effect: ";
@@ -50,42 +48,4 @@ impl fmt::Display for NoEffect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{SEPARATOR}{}", self.name, self.reason)
     }
-}
-
-impl Settings {
-    /// Refuses to give a topic remote storage with a local retention. What was stored so before may stay, and does not
-    /// stand in the way of other changes.
-    pub fn check_topic_protection(&self, before: &Overrides, after: &Overrides) -> Result<(), String> {
-        /// The local retention that means "the same as the whole retention".
-        const WHOLE: i64 = -2;
-        let local_limits = |overrides: &Overrides| {
-            let value = |name| self.topic_defaults.resolve(name, overrides).0;
-            let limits =
-                ["local.retention.ms", "local.retention.bytes"].map(|name| (name, value(name).int()));
-            let is_tiered = value("remote.storage.enable").bool();
-            Vec::from_iter(limits.into_iter().filter(|&(_, limit): &(_, i64)| is_tiered && limit != WHOLE))
-        };
-        let earlier = local_limits(before);
-        match local_limits(after).into_iter().find(|limit| !earlier.contains(limit)) {
-            None => Ok(()),
-            Some((name, _)) => Err(format!(
-                "remote.storage.enable=true with {name} cannot be honoured: spool lacks tiered storage, so no record \
-                 would be copied elsewhere, and all would stay on the brokers' disks; leave remote.storage.enable out \
-                 (in MirrorMaker, by config.properties.exclude)"
-            )),
-        }
-    }
-}
-
-/// The same for a broker. Changes to TLS and SASL never come this far, since they are not among those that may change.
-pub fn check_broker_protection(before: &Overrides, after: &Overrides) -> Result<(), String> {
-    const CORDONED: &str = "cordoned.log.dirs";
-    let is_set = after.get(CORDONED).is_some_and(|dirs| list_items(dirs).next().is_some());
-    if is_set && after.get(CORDONED) != before.get(CORDONED) {
-        return Err(format!(
-            "{CORDONED} cannot be honoured: new partitions would still go to those directories; move the broker's \
-             replicas away with spool cluster drain, and take the directories out of log.dirs"
-        ));
-    }
-    Ok(())
 }

@@ -57,7 +57,7 @@ pub use cluster_id::{ClusterId, parse_id};
 pub use describe::{Described, describe_internal_of_topic, describe_topic};
 pub use dynamic::{check_broker_overrides, level_of_broker_setting};
 pub use edit::Edit;
-pub use effect::{NoEffect, check_broker_protection};
+pub use effect::NoEffect;
 pub use group_overrides::{ConsumerTiming, check_group_overrides};
 pub use groups::GroupSettings;
 pub use host::Host;

@@ -30,6 +30,7 @@ fn each_kind_of_resource_stores_such_a_setting_and_says_so_in_the_reply_and_the_
         (T, "internal.segment.bytes=9", "segment.ms=9"),
         (BROKER, "num.io.threads=9", "log.roll.ms=9"),
         (BROKER, "config.providers=env", "log.roll.ms=9"),
+        (BROKER, "cordoned.log.dirs=/data", "log.roll.ms=9"),
         (
             BROKER,
             "listener.name.plaintext.num.network.threads=9",
@@ -105,20 +106,14 @@ fn a_change_that_another_layer_keeps_from_taking_effect_is_named() {
 }
 
 #[test]
-fn a_change_that_asks_for_protection_which_spool_lacks_is_refused() {
-    use code::{INVALID_CONFIG, INVALID_REQUEST};
+fn a_change_to_what_guards_access_or_to_a_resource_that_spool_lacks_is_refused() {
+    use code::INVALID_REQUEST;
     let broker = Broker::start(&[]);
     let mut client = broker.client();
-    client.create("t", 1, &["local.retention.bytes=1000"]);
-    client.create("tiered", 1, &[TIERED, "local.retention.ms=-2"]);
-    client.create("plain", 1, &[]);
+    client.create("tiered", 1, &[TIERED, "local.retention.ms=1000"]);
     let metadata = || fs::read(broker.setup.data().join("spool.metadata/raft.frames")).unwrap();
     let before = metadata();
     for (resource, change, expected, hint) in [
-        (T, TIERED, INVALID_CONFIG, "with local.retention.bytes cannot be honoured"),
-        ((2, "tiered"), "local.retention.ms=1000", INVALID_CONFIG, "lacks tiered storage"),
-        (BROKER, "cordoned.log.dirs=/data", INVALID_REQUEST, "would still go to"),
-        (CLUSTER, "cordoned.log.dirs+=*", INVALID_REQUEST, "would still go to"),
         (BROKER, "listener.name.plaintext.ssl.client.auth=required", INVALID_REQUEST, "restart"),
         (BROKER, "ssl.protocol=TLSv1.3", INVALID_REQUEST, "ssl.protocol"),
         (CLUSTER, "sasl.enabled.mechanisms=PLAIN", INVALID_REQUEST, "restart"),
@@ -130,15 +125,7 @@ fn a_change_that_asks_for_protection_which_spool_lacks_is_refused() {
         assert_eq!(response.error_code, expected, "{change}: {response:?}");
         assert!(response.error_message.as_ref().unwrap().contains(hint), "{response:?}");
     }
-    assert_eq!(client.try_create("new", 1, &[TIERED, "local.retention.ms=1000"]).error_code, INVALID_CONFIG);
     assert!(metadata() == before);
-
-    alter(&mut client, BROKER, &["cordoned.log.dirs="]);
-    alter(&mut client, CLUSTER, &["log.local.retention.ms=1000"]);
-    let inherited = client.call(&alter_request([edits((2, "plain"), &[TIERED])]), 1);
-    assert_eq!(inherited.responses[0].error_code, INVALID_CONFIG);
-    // It has both now, as a topic from an earlier release may.
-    alter(&mut client, (2, "tiered"), &["segment.ms=9"]);
 }
 
 #[test]

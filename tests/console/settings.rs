@@ -66,8 +66,6 @@ fn each_command_that_sets_a_setting_without_effect_says_so_also_in_a_dry_run() {
     let topic = broker.run("topics describe t --json");
     assert_eq!(topic.json()[0]["no_effect"].as_array().unwrap().len(), 3);
     assert_says(&topic.errors, "warning: topic t: preallocate has no effect");
-    broker
-        .run("configs alter --topic t --add-config remote.storage.enable=true --dry-run")
-        .fails(1, "tiered storage");
+    broker.run("configs alter --topic t --add-config preallocate=often --dry-run").fails(1, "true or false");
     broker.run("configs alter --user u --add-config producer_byte_rate=9 --dry-run").fails(2, "--dry-run");
 }

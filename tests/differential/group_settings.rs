@@ -79,8 +79,4 @@ fn change_without_effect(probe: &mut Probe, topic: &Topic) {
         // spool has no default for a broker's setting that it ignores.
         probe.ask_all(key, &described(kind, name, &[key]).with_include_synonyms(kind != BROKER));
     }
-    let tiered = [(0, "remote.storage.enable", Some("true")), (0, "local.retention.ms", Some("1000"))];
-    probe.ask_all("local retention", &incremental(TOPIC, &topic.name, &tiered));
-    let new = new_topic("tiered", 1, &["remote.storage.enable=true", "local.retention.ms=1000"]);
-    probe.ask_all("local retention", &create_request([new]));
 }

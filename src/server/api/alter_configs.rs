@@ -9,7 +9,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::{check_resource, resource};
 use super::{Task, code_and_message, text};
-use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides, check_broker_protection};
+use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides};
 use crate::controller::{Alteration, Change, Resource};
 use crate::metadata::Operation;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
@@ -108,17 +108,15 @@ fn review(alteration: &Alteration, catalog: &Catalog) -> Result<Vec<NoEffect>, A
     let Ok(after) = alteration.applied_to(before) else { return Ok(Vec::new()) };
     let names = alteration.names_set();
     match alteration.resource {
-        Resource::Topic(_) => {
-            settings.check_topic_protection(before, &after).map_err(invalid)?;
-            Ok(names.filter_map(NoEffect::on_topic).collect())
-        }
+        Resource::Topic(_) => Ok(names.filter_map(NoEffect::on_topic).collect()),
         Resource::Group(_) => {
             settings.groups.check_group_change(before, &after).map_err(invalid)?;
             Ok(names.filter_map(NoEffect::on_group).collect())
         }
         Resource::Broker(node) => {
-            check_broker_protection(before, &after)
-                .and_then(|()| settings.groups.check_broker_change(before, &after))
+            settings
+                .groups
+                .check_broker_change(before, &after)
                 .map_err(|message| ApiError::new(ErrorCode::InvalidRequest, message))?;
             let mut no_effect = Vec::from_iter(names.filter_map(|name| NoEffect::on_broker(name, settings)));
             no_effect.extend(conflicts(node, &after, catalog));

@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
-use crate::config::{MinIsr, NoEffect, Overrides, Settings};
+use crate::config::{MinIsr, NoEffect, Settings};
 use crate::controller::{Change, NewTopic, Outline, TopicSelector};
 use crate::metadata::{Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode};
@@ -44,8 +44,7 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
         if !may_create_any {
             rights.check_topic(Operation::Create, &topic.name)?;
         }
-        let new = new_topic(topic).with_defaults(&settings);
-        check_protection(&new, &settings).map(|()| new)
+        Ok(new_topic(topic).with_defaults(&settings))
     });
     let (answers, throttle_ms) =
         task.mutate(new.collect(), Change::CreateTopics, request.validate_only).await;
@@ -85,16 +84,6 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
         overrides: overrides.collect(),
         ..NewTopic::named(topic.name.to_string(), Uuid::new_v4())
     }
-}
-
-fn check_protection(new: &NewTopic, settings: &Settings) -> Result<(), ApiError> {
-    let given: Overrides =
-        new.overrides.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
-    if given.is_empty() {
-        return Ok(());
-    }
-    let checked = settings.check_topic_protection(&Overrides::new(), &given);
-    checked.map_err(|message| ApiError::new(ErrorCode::InvalidConfig, message))
 }
 
 fn creation_result(
