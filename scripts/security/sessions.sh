@@ -126,6 +126,7 @@ check_new_key() {
     kill "$provider_pid"
     wait "$provider_pid" || true
     start_provider "$provider_port"
+    provider_pid=$!
     with_token librdkafka new-key "$provider" app "$secret"
     check librdkafka new-key
 }
@@ -133,6 +134,7 @@ check_new_key() {
 authority ours
 certificate broker ours ec /CN=broker
 start_provider "$foreign_port"
+foreign_pid=$!
 start_provider "$provider_port"
 provider_pid=$!
 start
@@ -144,4 +146,6 @@ if [[ $broker != --kafka ]]; then
     check_new_key
 fi
 stop_broker
+kill "$provider_pid" "$foreign_pid"
+wait
 expect "the broker's log has no secret and no token" 0 "$(grep -cE 's3cret|eyJ' "$work/broker.log")"
