@@ -133,14 +133,13 @@ pub(super) static FAMILIES: &[Family] = &[
         names: "sasl.oauthbearer.scope.claim.name",
     },
     Family {
-        reason: "it does not apply, since nodes log in with a password or a certificate, and fetch no tokens",
-        names: "sasl.oauthbearer.token.endpoint.url sasl.oauthbearer.scope sasl.oauthbearer.client.* \
-                sasl.oauthbearer.assertion.* sasl.oauthbearer.header.urlencode sasl.oauthbearer.jwt.retriever.class \
-                sasl.login.* sasl.client.callback.handler.class",
+        reason: "it does not apply, since spool renews a token after half of its life, and paces its own retries",
+        names: "sasl.login.refresh.* sasl.login.retry.*",
     },
     Family {
-        reason: "spool lacks Kerberos, delegation tokens and plug-ins for principals",
-        names: "sasl.kerberos.* delegation.token.* principal.builder.class",
+        reason: "spool lacks Kerberos, delegation tokens, signed assertions and plug-ins for logins",
+        names: "sasl.kerberos.* delegation.token.* sasl.oauthbearer.assertion.* sasl.login.class \
+                sasl.client.callback.handler.class principal.builder.class",
     },
     Family {
         reason: "spool lacks policy plug-ins",

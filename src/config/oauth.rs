@@ -5,18 +5,17 @@ use std::time::Duration;
 
 use super::jaas::Jaas;
 use super::message::quoted;
-use super::refusals::{RETRIEVER_CLASS, SERVER_CLASS, VALIDATOR_CLASS, check_client_class};
+use super::refusals::{LOGIN_CLASS, RETRIEVER_CLASS, SERVER_CLASS, VALIDATOR_CLASS, check_client_class};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, Lookup, TlsSettings};
-use super::value::{Kind, Value, list_items};
+use super::value::{Value, list_items};
 
 pub const JWKS_URL: &str = "sasl.oauthbearer.jwks.endpoint.url";
 pub const TOKEN_URL: &str = "sasl.oauthbearer.token.endpoint.url";
 const AUDIENCE: &str = "sasl.oauthbearer.expected.audience";
 const ISSUER: &str = "sasl.oauthbearer.expected.issuer";
 const JAAS: &str = "sasl.jaas.config";
-const HTTP_TIMEOUT_MS: i64 = 10_000;
 
 /// Where keys or tokens come from.
 #[derive(Clone, Debug)]
@@ -141,7 +140,7 @@ impl TokenValidation {
 
 impl TokenLogin {
     pub(super) fn read(take: Lookup, jaas: Option<&Jaas>) -> Result<Self, Fault> {
-        for name in [RETRIEVER_CLASS, VALIDATOR_CLASS] {
+        for name in [LOGIN_CLASS, RETRIEVER_CLASS, VALIDATOR_CLASS] {
             check_client_class(name, take(name))?;
         }
         for name in ["sasl.oauthbearer.assertion.file", "sasl.oauthbearer.assertion.private.key.file"] {
@@ -198,17 +197,10 @@ impl ClientCredentials {
         let id = either("sasl.oauthbearer.client.credentials.client.id", "clientId")?;
         let secret = either("sasl.oauthbearer.client.credentials.client.secret", "clientSecret")?;
         let scope = either("sasl.oauthbearer.scope", "scope").ok();
-        let mut typed = |name, kind: Kind| {
-            non_blank(take, name).map(|text| kind.parse(&text).map_err(|problem| (name, problem))).transpose()
-        };
-        let is_urlencoded =
-            typed("sasl.oauthbearer.header.urlencode", Kind::Bool)?.is_some_and(|is| is.bool());
-        let mut timeout_ms = 0;
-        for name in ["sasl.login.connect.timeout.ms", "sasl.login.read.timeout.ms"] {
-            let given = typed(name, Kind::Int { min: 1, max: i32::MAX.into() })?;
-            timeout_ms += given.map_or(HTTP_TIMEOUT_MS, |ms| ms.int());
-        }
-        let timeout = Duration::from_millis(timeout_ms as u64);
+        let is_urlencoded = value(take, "sasl.oauthbearer.header.urlencode")?.bool();
+        let connect_ms: u64 = value(take, "sasl.login.connect.timeout.ms")?.int();
+        let read_ms: u64 = value(take, "sasl.login.read.timeout.ms")?.int();
+        let timeout = Duration::from_millis(connect_ms + read_ms);
         Ok(Self { endpoint, id, secret: Secret::new(secret), scope, is_urlencoded, timeout })
     }
 }
@@ -216,7 +208,6 @@ impl ClientCredentials {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::refusals::LOGIN_CLASS;
     use crate::config::{ClientLogin, ClientSecurity, Mechanism, Settings, load};
 
     const PACKAGE: &str = "org.apache.kafka.common.security.oauthbearer";
@@ -291,15 +282,15 @@ mod tests {
             (class(LOGIN_CLASS, "com.example.Login"), "no plug-ins"),
             ("sasl.login.class=com.example.Login".into(), "no plug-ins"),
             ("sasl.client.callback.handler.class=com.example.Vault".into(), "no plug-ins"),
-            (cluster.into(), "nodes do not log in by OAUTHBEARER"),
+            (cluster.into(), "nodes log in to each other there"),
             (
                 format!(
-                    "{cluster} sasl.enabled.mechanisms=PLAIN,OAUTHBEARER sasl.mechanism.inter.broker.protocol=OAUTHBEARER"
+                    "{cluster} {TOKEN_URL}=file:t listener.security.protocol.map=C:SASL_PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT"
                 ),
-                "nodes do not log in by OAUTHBEARER",
+                "takes no OAUTHBEARER",
             ),
         ] {
-            let error = broker(&Vec::from_iter(settings.split_whitespace())).err().expect(&settings);
+            let error = broker(&Vec::from_iter(settings.split_whitespace())).expect_err(&settings);
             assert!(error.contains(cause), "{settings}: {error}");
         }
         let (settings, _) =

@@ -51,14 +51,20 @@ impl fmt::Display for Mechanism {
     }
 }
 
-/// How a client proves who it is.
+/// How a client, or a node that dials another, proves who it is.
 #[derive(Clone, Debug)]
 pub enum ClientLogin {
     Password(Login),
     Token(Box<TokenLogin>),
 }
 
-/// A login by PLAIN or SCRAM, as a node's always is.
+impl ClientLogin {
+    pub fn by_password(&self) -> Option<&Login> {
+        if let Self::Password(login) = self { Some(login) } else { None }
+    }
+}
+
+/// A login by PLAIN or SCRAM.
 #[derive(Clone, Debug)]
 pub struct Login {
     pub mechanism: Mechanism,

@@ -12,8 +12,8 @@ use super::jaas::Jaas;
 use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_port};
 use super::logins::{JAAS_FILE, Role};
 use super::message::{ConfigError, Origin, quoted};
-use super::oauth::{Location, TokenValidation};
-use super::sasl::{Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
+use super::oauth::{Location, TokenLogin, TokenValidation};
+use super::sasl::{ClientLogin, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, TlsSettings};
@@ -56,7 +56,7 @@ pub struct Protection {
     /// Whether other nodes dial it, and so this node dials theirs.
     pub is_for_nodes: bool,
     /// What this node then says under SASL.
-    pub login: Option<Login>,
+    pub login: Option<ClientLogin>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,8 +89,9 @@ pub(super) fn for_listener(key: &str) -> Option<&'static Setting> {
     let of_mechanism = name.split_once('.').filter(|(mechanism, _)| Mechanism::parse(mechanism).is_ok());
     let goes_by_mechanism = |name: &&str| {
         [JAAS, REAUTH].contains(name)
-            || name.starts_with("sasl.oauthbearer.")
-            || name.starts_with("sasl.server.")
+            || ["sasl.oauthbearer.", "sasl.server.", "sasl.login."]
+                .iter()
+                .any(|start| name.starts_with(start))
     };
     let name = of_mechanism.map(|(_, name)| name).filter(goes_by_mechanism).unwrap_or(name);
     table::for_broker(name).filter(|_| {
@@ -227,10 +228,9 @@ impl<'a> Reader<'a> {
             // Only nodes come to the controller listener.
             enabled.retain(|one| *one != Mechanism::OAuthBearer || setting != CONTROLLER_MECHANISM);
             match own {
-                Some(Mechanism::OAuthBearer) => {
-                    let problem = "must be PLAIN or SCRAM: nodes do not log in by OAUTHBEARER, so that replication and \
-                                   the quorum never wait for an identity provider; add such a mechanism, or give \
-                                   the nodes a listener with mutual TLS";
+                Some(Mechanism::OAuthBearer) if setting == CONTROLLER_MECHANISM => {
+                    let problem = "must be PLAIN or SCRAM: the controller listener takes no OAUTHBEARER, so that the \
+                                   quorum never waits for an identity provider; give it such a mechanism, or mutual TLS";
                     return Err((setting, problem.into()));
                 }
                 Some(own) if !is_opened => enabled = vec![own],
@@ -247,10 +247,22 @@ impl<'a> Reader<'a> {
             let tokens =
                 has_tokens.then(|| TokenValidation::read(&mut |name| self.text(name), jaas.as_ref()));
             let tokens = tokens.transpose()?;
-            let (login, mut users) = jaas.map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
+            let (login, mut users) = jaas.as_ref().map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
             // As in Kafka, where PLAIN knows no stored users, a list of names keeps all others out.
             let admits_stored_users = !has_tokens && (has_scram || users.is_empty());
-            if own == Some(mechanism) {
+            if own == Some(mechanism) && has_tokens {
+                let login = TokenLogin::read(&mut |name| self.text(name), jaas.as_ref()).map_err(
+                    |(name, problem)| {
+                        (
+                            name,
+                            format!(
+                                "{problem} (nodes log in to each other there; see inter.broker.listener.name)"
+                            ),
+                        )
+                    },
+                )?;
+                protection.login = Some(ClientLogin::Token(Box::new(login)));
+            } else if own == Some(mechanism) {
                 let problem = format!(
                     "must give the username and password with which nodes log in, as {}{JAAS}, since they dial \
                      the listener {} (see inter.broker.listener.name)",
@@ -259,7 +271,7 @@ impl<'a> Reader<'a> {
                 let (user, password) = login.ok_or((JAAS, problem))?;
                 // So that nodes can form a cluster before it has a user.
                 users.entry(user.clone()).or_insert(password.clone());
-                protection.login = Some(Login { mechanism, user, password });
+                protection.login = Some(ClientLogin::Password(Login { mechanism, user, password }));
             }
             let session_ms =
                 self.text(REAUTH).map_or(0, |text| text.parse().expect("the table has checked it"));
@@ -281,10 +293,9 @@ impl<'a> Reader<'a> {
 }
 
 impl SecuritySettings {
-    /// Those who pass for a node by their login.
-    pub fn users_of_nodes(&self) -> impl Iterator<Item = &str> {
-        let own = self.listeners.iter().filter_map(|listener| Some(listener.login.as_ref()?.user.as_str()));
-        own.chain(self.super_users.iter().filter_map(|principal| principal.strip_prefix("User:")))
+    /// That with which this node logs in to other brokers, unless it does so in another way.
+    pub fn password_between_brokers(&self) -> Option<&Login> {
+        self.listeners.iter().find_map(|listener| listener.login.as_ref()?.by_password())
     }
 
     pub(super) fn build(

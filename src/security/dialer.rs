@@ -11,6 +11,7 @@ use rustls::{ClientConfig, ClientConnection};
 
 use super::keys::{Stores, explain};
 use super::oauth::Retriever;
+use super::sasl::Mechanisms;
 use super::scram::{self, Claim};
 use super::{Stream, Tls};
 use crate::config::{ClientLogin, ClientSecurity, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
@@ -34,15 +35,30 @@ impl Dialer {
     /// Reads the keys and certificates. The error says what to do.
     pub fn new(settings: &ClientSecurity) -> Result<Self, String> {
         let tls = settings.tls.as_ref().map(|tls| Stores::read(tls, true)?.client(tls)).transpose()?;
-        let login = settings.login.clone().map(|login| match login {
+        Ok(Self::with(tls, settings.login.clone()))
+    }
+
+    pub(super) fn with(tls: Option<Arc<ClientConfig>>, login: Option<ClientLogin>) -> Self {
+        let login = login.map(|login| match login {
             ClientLogin::Password(login) => Proof::Password(login),
             ClientLogin::Token(login) => Proof::Token(Box::new(Retriever::new(*login))),
         });
-        Ok(Self { tls: tls.map(ArcSwap::new), login })
+        Self { tls: tls.map(ArcSwap::new), login }
     }
 
-    pub(super) fn with(tls: Option<Arc<ClientConfig>>, login: Option<Login>) -> Self {
-        Self { tls: tls.map(ArcSwap::new), login: login.map(Proof::Password) }
+    /// Who it logs in as, at a listener with these mechanisms. It may fetch a token, and so blocks.
+    pub(super) fn user(&self, mechanisms: Option<&Mechanisms>) -> Result<Option<String>, String> {
+        match (&self.login, mechanisms.and_then(Mechanisms::validator)) {
+            (Some(Proof::Password(login)), _) => Ok(Some(login.user.clone())),
+            (Some(Proof::Token(retriever)), Some(validator)) => {
+                let token = retriever.token().map_err(|error| error.to_string())?;
+                let verdict = validator.validate(token.reveal());
+                let (user, _) =
+                    verdict.map_err(|why| format!("other brokers would refuse this node: {why}"))?;
+                Ok(Some(user))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub fn is_plain(&self) -> bool {

@@ -16,7 +16,7 @@ use super::principal::MappingRules;
 use super::sasl::Mechanisms;
 use super::subject::subject;
 use super::{ANONYMOUS, Dialer, Identity, ReauthQueue, Stream, Tls, succeeds_against};
-use crate::config::{ClientAuth, Protection, Settings};
+use crate::config::{ClientAuth, Login, Protection, Settings};
 use crate::metadata::{Credentials, Users};
 use crate::metrics::SecurityMetrics;
 
@@ -77,6 +77,15 @@ impl Security {
         self.listeners.iter().chain([&self.controller])
     }
 
+    /// Those who pass for a node by their login.
+    pub fn users_of_nodes(&self) -> Vec<String> {
+        let with_login = self.listeners.iter().filter(|guard| guard.protection.login.is_some());
+        let own = with_login.filter_map(|guard| Some(guard.own_user.load_full()?.to_string()));
+        let named =
+            self.controller.super_users.iter().filter_map(|principal| principal.strip_prefix("User:"));
+        own.chain(named.map(Into::into)).collect()
+    }
+
     pub fn has_tls(&self) -> bool {
         self.guards().any(|guard| guard.protection.tls.is_some())
     }
@@ -109,6 +118,10 @@ impl Guard {
     ) -> Result<Self, String> {
         let dialled = protection.tls.as_ref().filter(|_| protection.is_for_nodes);
         let client = dialled.map(|tls| Stores::read(tls, true)?.client(tls)).transpose()?;
+        let mechanisms =
+            (!protection.offers.is_empty()).then(|| Mechanisms::new(&protection.offers)).transpose()?;
+        let dialer = Dialer::with(client, protection.login.clone());
+        let own_user = ArcSwapOption::from_pointee(dialer.user(mechanisms.as_ref())?);
         let guard = Self {
             server: ArcSwapOption::empty(),
             is_opened,
@@ -117,12 +130,10 @@ impl Guard {
                 .as_ref()
                 .map(|_| MappingRules::parse(&protection.principal_rules))
                 .transpose()?,
-            mechanisms: (!protection.offers.is_empty())
-                .then(|| Mechanisms::new(&protection.offers))
-                .transpose()?,
+            mechanisms,
             reauths: ReauthQueue::new().map_err(|error| error.to_string())?,
-            dialer: Dialer::with(client, protection.login.clone()),
-            own_user: ArcSwapOption::from_pointee(protection.login.as_ref().map(|login| login.user.clone())),
+            dialer,
+            own_user,
             last_read: Mutex::default(),
             certificate: ArcSwapOption::empty(),
             expiry: u64::MAX.into(),
@@ -190,15 +201,15 @@ impl Guard {
         thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
     }
 
-    /// Whether nodes log in here with a password.
-    pub fn has_own_login(&self) -> bool {
-        self.protection.login.is_some()
+    /// That of this node, if nodes log in here with a password.
+    pub fn own_password(&self) -> Option<&Login> {
+        self.protection.login.as_ref()?.by_password()
     }
 
     /// Reports a stored password that keeps this node from logging in to the others. Open connections outlast
     /// such a change, so nothing else would until the next restart. `seen` is what the last call found stored.
     pub fn check_own_login(&self, stored: &Users, seen: &mut Option<Arc<Credentials>>) {
-        let Some(login) = &self.protection.login else { return };
+        let Some(login) = self.own_password() else { return };
         let credentials = stored.get(login.user.as_str());
         if credentials == seen.as_ref() {
             return;

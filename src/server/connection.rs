@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::affinity::{self, Affinity};
 use super::api::{self, Allowances, FollowerSession, Pending, Refusals, Resources};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
+use super::linger::Linger;
 use crate::metrics::Timing;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::FrameError;
@@ -27,21 +28,6 @@ const READ_QUOTA: usize = 1 << 20;
 const EXPANSION_QUOTA: usize = 4 << 20;
 /// When memory is short, a client that makes no progress has this fraction of `spool.stall.timeout.ms`.
 pub const IMPATIENCE: u32 = 10;
-/// How long a client whose session has ended gets to read its last replies.
-const LINGER: Duration = Duration::from_secs(5);
-
-/// How a connection ends whose session has.
-///
-/// To close a socket with requests unread resets it, and the client may lose replies that it has not read. It would
-/// send those records again, although they are written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Linger {
-    No,
-    /// Once the replies have been sent.
-    Due,
-    /// The client has been sent the end of the stream, and has until then to close its own.
-    Until(Instant),
-}
 
 struct InFlight {
     pending: Pending,
@@ -72,7 +58,8 @@ pub struct Connection {
     pass: Pass,
     /// Between the requests of a new login.
     reauth: Option<Box<Exchange>>,
-    linger: Linger,
+    /// Once its session has ended, or its new login has failed.
+    linger: Option<Linger>,
     allowances: Option<Box<Allowances>>,
     /// It is over a quota, and starts no request until then.
     paused_until: Option<Instant>,
@@ -115,7 +102,7 @@ impl Connection {
             tls,
             pass,
             reauth: None,
-            linger: Linger::No,
+            linger: None,
             allowances: None,
             paused_until: None,
             inbound,
@@ -215,27 +202,7 @@ impl Connection {
 
     fn finish_and_linger(&mut self) {
         self.finish();
-        self.linger = Linger::Due;
-    }
-
-    /// Discards what the client still sends. Returns what it needs, unless the socket may be closed.
-    fn linger(&mut self, resources: &mut Resources) -> Option<Wants> {
-        let (mut socket, now) = (self.socket.as_ref()?, resources.now.instant);
-        match self.linger {
-            Linger::No => return None,
-            Linger::Until(end) if end <= now => return None,
-            Linger::Until(_) => {}
-            Linger::Due => {
-                let _ = self.tls.take().map(|mut tls| socket.write(&tls.farewell()));
-                socket.shutdown(Shutdown::Write).ok()?;
-                self.linger = Linger::Until(now + LINGER);
-            }
-        }
-        match socket.read(&mut resources.scratch) {
-            Ok(1..) => Some(Wants::AnotherTurn),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(Wants::Event),
-            _ => None,
-        }
+        self.linger = Some(Linger::default());
     }
 
     /// Ends the wait of a long poll.
@@ -343,7 +310,10 @@ impl Connection {
             }
         }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
-            if let Some(wants) = self.linger(resources) {
+            if let (Some(linger), Some(socket)) = (&mut self.linger, &self.socket)
+                && let Some(wants) =
+                    linger.advance(socket, self.tls.take(), &mut resources.scratch, resources.now.instant)
+            {
                 return wants;
             }
             self.close();
@@ -570,8 +540,8 @@ impl Connection {
             && has_stalled(silence, Some(&self.outbound_lease))
         {
             self.abort("it does not read its replies (spool.stall.timeout.ms)");
-        } else if let Linger::Until(end) = self.linger {
-            return end <= now;
+        } else if self.linger.as_ref().is_some_and(|linger| linger.is_over(now)) {
+            self.close();
         } else if let Some(request) = self.in_flight.front_mut() {
             if !is_costly(&request.lease) {
                 // A long poll must not deliver records for long after its session.

@@ -112,7 +112,8 @@ impl<H: Host> Keeper<H> {
     fn run(mut self, stopping: &AtomicBool) {
         let (mut may_accept, mut has_reauths) = (true, false);
         let (mut reauthenticator, mut own_credentials) = (Reauthenticator::default(), None);
-        let longest_sleep = if self.guard.has_own_login() { OWN_LOGIN_INTERVAL } else { Duration::MAX };
+        let longest_sleep =
+            if self.guard.own_password().is_some() { OWN_LOGIN_INTERVAL } else { Duration::MAX };
         loop {
             let next = self
                 .deadlines

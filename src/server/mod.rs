@@ -14,6 +14,7 @@ mod context;
 mod core_loop;
 mod door;
 mod inbound;
+mod linger;
 mod reauth;
 mod spin;
 mod visitor;

@@ -1,9 +1,10 @@
 //! Gets a client's tokens: from a file at each login, or from a token endpoint once half of the last has run out.
 
 use std::io::{self, ErrorKind};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use arc_swap::ArcSwapOption;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -14,55 +15,74 @@ use crate::config::{ClientCredentials, Secret, TOKEN_URL, TokenLogin, TokenSourc
 use crate::protocol::excerpt;
 
 const FORM_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'*');
-/// While the last token still holds, an endpoint that has failed is left alone for this long.
+/// An endpoint that has failed is left alone for this long.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Retriever {
     login: TokenLogin,
-    /// Locked during a fetch, so that the connections of a process share one.
-    last: Mutex<Option<Token>>,
+    last: ArcSwapOption<Token>,
+    /// The last fetch, if it has failed, and when. Locked during a fetch, so that a process's connections share one.
+    failure: Mutex<Option<(io::Error, Instant)>>,
 }
 
 struct Token {
     text: Secret,
     fetched: Instant,
     lifetime: Duration,
-    /// Its age at which the next is fetched.
-    renewal: Duration,
 }
 
 impl Retriever {
     pub fn new(login: TokenLogin) -> Self {
-        Self { login, last: Mutex::default() }
+        Self { login, last: ArcSwapOption::empty(), failure: Mutex::default() }
     }
 
-    /// What to log in with. The error is `PermissionDenied` if another attempt would meet it too.
+    /// What to log in with.
     pub fn message(&self) -> io::Result<String> {
+        Ok(Message::write(self.token()?.reveal(), &self.login.extensions))
+    }
+
+    /// The error is `PermissionDenied` if another attempt would meet it too.
+    pub fn token(&self) -> io::Result<Secret> {
         let token = match &self.login.source {
             TokenSource::File(path) => http::read_file(path).map_err(lasting).and_then(|bytes| {
                 sound(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim())
             }),
             TokenSource::ClientCredentials(credentials) => self.current(credentials),
         };
-        let token = token.map_err(|error| {
+        token.map_err(|error| {
             io::Error::new(error.kind(), format!("cannot get a token from {TOKEN_URL}: {error}"))
-        })?;
-        Ok(Message::write(token.reveal(), &self.login.extensions))
+        })
     }
 
+    /// The last token, unless it is older than this share of its life.
+    fn last_within(&self, share: f64) -> Option<Secret> {
+        let is_young =
+            |token: &Arc<Token>| token.fetched.elapsed().as_secs_f64() < token.lifetime.as_secs_f64() * share;
+        self.last.load_full().filter(is_young).map(|token| token.text.clone())
+    }
+
+    /// While the last token holds, an endpoint that fails does no harm, and a slow one holds up only one login.
     fn current(&self, credentials: &ClientCredentials) -> io::Result<Secret> {
-        let mut last = self.last.lock().expect("a panic ends the process");
-        if let Some(token) = last.as_ref().filter(|token| token.fetched.elapsed() < token.renewal) {
-            return Ok(token.text.clone());
+        let mut failure = match (self.failure.try_lock(), self.last_within(1.0)) {
+            (Ok(failure), _) => failure,
+            (Err(_), Some(token)) => return Ok(token),
+            (Err(_), None) => self.failure.lock().expect("a panic ends the process"),
+        };
+        if let Some(token) = self.last_within(0.5) {
+            return Ok(token);
         }
-        match (fetch(credentials), last.as_mut().filter(|token| token.fetched.elapsed() < token.lifetime)) {
-            (Ok(token), _) => Ok(last.insert(token).text.clone()),
-            (Err(_), Some(old)) => {
-                old.renewal = old.lifetime.min(old.fetched.elapsed() + RETRY_PAUSE);
-                Ok(old.text.clone())
-            }
-            (Err(error), None) => Err(error),
-        }
+        failure.take_if(|(_, at)| at.elapsed() >= RETRY_PAUSE);
+        let (error, _) = match &mut *failure {
+            Some(recent) => recent,
+            none => match fetch(credentials).map(Arc::new) {
+                Ok(token) => {
+                    self.last.store(Some(token.clone()));
+                    return Ok(token.text.clone());
+                }
+                Err(error) => none.insert((error, Instant::now())),
+            },
+        };
+        self.last_within(1.0).ok_or_else(|| io::Error::new(error.kind(), error.to_string()))
     }
 }
 
@@ -113,5 +133,5 @@ fn fetch(credentials: &ClientCredentials) -> io::Result<Token> {
     };
     // A broker goes by the claim, and a provider may hand the same token out again with its first `expires_in`.
     let lifetime = claimed().into_iter().chain(seconds(&reply["expires_in"])).min().unwrap_or_default();
-    Ok(Token { text: sound(token)?, fetched, lifetime, renewal: lifetime / 2 })
+    Ok(Token { text: sound(token)?, fetched, lifetime })
 }

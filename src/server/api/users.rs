@@ -79,15 +79,14 @@ pub async fn alter_users(
     let admitted = task.rights().check_cluster(Operation::Alter);
     let mut changes = task.context.compute(move || by_user(request, admitted)).await;
     // Where no ACL keeps clients from this request, one could give itself the password of a node.
-    let catalog = task.context.catalog();
-    let security = &catalog.settings.security;
-    for user in security.users_of_nodes().filter(|_| !security.has_authorizer && !task.identity.is_node()) {
-        if let Some(change) = changes.get_mut(&StrBytes::from(user.to_owned())) {
+    let shared = &task.context.broker.shared;
+    let is_unchecked = !shared.settings.security.has_authorizer && !task.identity.is_node();
+    for user in shared.security.users_of_nodes().into_iter().filter(|_| is_unchecked) {
+        if let Some(change) = changes.get_mut(&StrBytes::from(user)) {
             let why = "that user passes for a node, so only such a user may change it";
             *change = Err(ApiError::new(ErrorCode::ClusterAuthorizationFailed, why));
         }
     }
-    drop(catalog);
     let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
     let deeds = audit::deeds(&changes, audit::user);
     let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
@@ -107,7 +106,7 @@ pub async fn alter_users(
 /// The user with which nodes log in, if it is among `changed`, and what is now stored no longer lets them.
 async fn locked_out_user(task: &Task, changed: &[StrBytes]) -> Option<StrBytes> {
     let catalog = task.context.catalog();
-    let login = catalog.settings.security.listeners.iter().find_map(|listener| listener.login.clone())?;
+    let login = catalog.settings.security.password_between_brokers()?.clone();
     let user = changed.iter().find(|user| user.as_str() == login.user)?.clone();
     let credentials = catalog.image.users().get(login.user.as_str())?.clone();
     drop(catalog);

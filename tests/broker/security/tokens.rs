@@ -425,3 +425,63 @@ fn commands_and_loads_get_tokens_and_renew_them() {
     assert!(provider.requests() >= 8 && broker.metric("spool_reauthentications_total") > 0);
     assert_eq!(broker.metric("spool_sessions_expired_total"), 0);
 }
+
+#[test]
+fn brokers_replicate_with_tokens_that_run_out_and_a_provider_that_fails() {
+    let (key, lifetime) = (Arc::new(Key::new("k")), Arc::new(AtomicUsize::new(6)));
+    let (provider, its_key, its_lifetime) =
+        (Provider::start(None, String::new()), key.clone(), lifetime.clone());
+    *provider.handler.lock().unwrap() = Box::new(move |request| {
+        let audience = if request.ends_with("scope=brokers") { "spool" } else { "billing" };
+        let claims = json!({"sub": "node", "aud": audience, "exp": now() + its_lifetime.load(SeqCst) as i64});
+        match (request.starts_with("GET"), its_lifetime.load(SeqCst)) {
+            (true, _) => (200, jwks(&[&its_key])),
+            (false, 0) => (503, String::new()),
+            (false, _) => (200, json!({"access_token": its_key.token(claims)}).to_string()),
+        }
+    });
+    let own = "listener.name.plaintext.oauthbearer";
+    let mut cluster = Cluster::new(&[
+        "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
+        "inter.broker.listener.name=PLAINTEXT",
+        "sasl.enabled.mechanisms=OAUTHBEARER",
+        "sasl.oauthbearer.expected.audience=spool",
+        "sasl.oauthbearer.expected.issuer=us",
+        "sasl.oauthbearer.clock.skew.seconds=0",
+        "replica.lag.time.max.ms=600000",
+        &format!("{JWKS_URL}={}", provider.url()),
+        &format!("sasl.oauthbearer.token.endpoint.url={}", provider.url()),
+        &format!("{own}.sasl.jaas.config={OAUTH_MODULE} clientId=node clientSecret=s3cret scope=brokers;"),
+        &format!(
+            "{own}.sasl.login.callback.handler.class=org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler"
+        ),
+    ]);
+    cluster.add(1, "broker,controller", &[&cluster.voters(&[1])]);
+    cluster.add(2, "broker", &[&cluster.voters(&[1])]);
+    let refusal = cluster.setup(2).clone().set("sasl.oauthbearer.scope=other").refusal();
+    assert!(
+        refusal.contains("other brokers would refuse this node") && refusal.contains("audience"),
+        "{refusal}"
+    );
+    cluster.start_nodes(&[1, 2]);
+
+    let mut alice = cluster.client(1);
+    show(&mut alice, &key.token(json!({}))).unwrap();
+    assert_eq!(logins::store(&mut alice, "node", "mine", 4096), 31);
+    let replicas = create_topics_request::CreatableReplicaAssignment::default()
+        .with_broker_ids(vec![BrokerId(1), BrokerId(2)]);
+    let request =
+        create_request([new_topic("t", -1, &["min.insync.replicas=2"]).with_assignments(vec![replicas])]);
+    let topic = Topic { name: "t".into(), id: alice.call(&request, CREATE_TOPICS).topics[0].topic_id };
+    let before = provider.requests();
+    wait_until("the follower has had two new tokens", || {
+        alice.produce(&topic, 0, &Batch::of(["replicated"]));
+        provider.requests() >= before + 2
+    });
+    lifetime.store(0, SeqCst);
+    cluster.node(2).expect_log(&["cannot fetch from broker 1"]);
+    lifetime.store(3600, SeqCst);
+    alice.produce(&topic, 0, &Batch::of(["replicated again"]));
+    let log = cluster.node(2).stderr();
+    assert!(!log.contains("s3cret") && !log.contains("is ignored"), "{log}");
+}
