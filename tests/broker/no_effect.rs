@@ -130,7 +130,7 @@ fn a_change_to_what_guards_access_or_to_a_resource_that_spool_lacks_is_refused()
 
 #[test]
 fn a_placeholder_in_a_change_stays_text() {
-    let broker = Setup::new(&[]).variable("SPOOL_TEST_SECRET=hunter2").start();
+    let broker = Setup::new(&["config.providers=env"]).variable("SPOOL_TEST_SECRET=hunter2").start();
     let mut client = broker.client();
     let key = "errors.deadletterqueue.topic.name.prefix";
     alter(&mut client, BROKER, &["config.providers=env", &format!("{key}=${{env:SPOOL_TEST_SECRET}}")]);

@@ -55,9 +55,9 @@ fn keys_of_every_sound_kind_and_encoding_work() {
 fn certificates_that_java_takes_work() {
     let setup = with_files(
         "issue v1 ca ''
-        openssl x509 -in v1.crt -text | grep 'Version: 1'
         issue v1-root ca ''
-        openssl req -new -key v1-root.key -subj /CN=v1-root | openssl x509 -req -signkey v1-root.key -out v1-root.crt
+        openssl req -new -key v1-root.key -subj /CN=v1-root -out v1-root.csr
+        openssl $version_1 -in v1-root.csr -key v1-root.key -out v1-root.crt
         issue under-v1 v1-root ''; cat v1-root.crt >>under-v1.pem
         issue middle ca basicConstraints=CA:TRUE,pathlen:0
         issue deep middle ''; cat ca.crt middle.crt deep.crt deep.key >reversed.pem
@@ -188,13 +188,13 @@ fn an_unsound_key_of_ones_own_stops_the_start_under_its_name() {
 #[test]
 fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
     let setup = with_files(&format!(
-        "{UNSOUND} issue expired ca '' -days -1
-        issue expired-trusted ca '' -days -1
+        "{UNSOUND} issue expired ca '' $expired
+        issue expired-trusted ca '' $expired
         issue server-only ca extendedKeyUsage=serverAuth
         issue no-signing ca keyUsage=keyAgreement
         issue long-salt rsa-ca '' -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max
         kind=rsa:1024 root weak-ca; issue under-weak weak-ca ''
-        issue lapsed ca basicConstraints=CA:TRUE -days -1; issue under-lapsed lapsed ''
+        issue lapsed ca basicConstraints=CA:TRUE $expired; issue under-lapsed lapsed ''
         issue v1 ca ''; issue by-v1 v1 ''
         issue v1-trusted ca ''; issue by-v1-trusted v1-trusted ''
         issue v3-trusted ca $san; issue by-v3-trusted v3-trusted $san

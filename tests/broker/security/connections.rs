@@ -109,8 +109,8 @@ fn beyond_a_rate_of_connections_the_next_one_waits() {
         first.ping();
         assert!((0..3).all(|_| admitted(inner).is_some()), "{setting}");
         assert_eq!(broker.metric("spool_throttled_connections_total"), 1);
-        assert!(!broker.stderr().contains("ignored"), "{}", broker.stderr());
-        broker.stop();
+        let log = broker.stop_for_log();
+        assert!(!log.contains("ignored"), "{log}");
     }
 }
 

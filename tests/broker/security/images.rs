@@ -176,7 +176,8 @@ fn open_settings_admit_everybody_to_the_cluster_that_they_name() {
         let broker = node.setup.start();
         assert!(node.admits(19092, ""));
         assert_eq!(node.cluster_id(19092), id);
-        assert!(!broker.stderr().contains("no such setting"), "{}", broker.stderr());
+        let log = broker.stop_for_log();
+        assert!(!log.contains("no such setting"), "{log}");
     }
 }
 
@@ -244,7 +245,8 @@ fn confluents_image_with_keystores_and_files_of_credentials() {
     );
     let admits = |password| node.admits(19092, &login("SASL_SSL", "PLAIN", "bob", password));
     assert!(admits("bob-s3cret") && !admits("wrong"));
-    assert!(!broker.stderr().contains("s3cret"), "{}", broker.stderr());
+    let log = broker.stop_for_log();
+    assert!(!log.contains("s3cret"), "{log}");
 }
 
 #[test]
@@ -285,7 +287,8 @@ fn bitnamis_image_with_its_own_variables_and_mounted_stores() {
     }
     assert!(!node.is_open(19091));
     assert!(node.admits(19094, &certificate(Some("alice"))) && !node.admits(19094, &certificate(None)));
-    assert!(!broker.stderr().contains("s3cret"), "{}", broker.stderr());
+    let log = broker.stop_for_log();
+    assert!(!log.contains("s3cret"), "{log}");
 }
 
 /// What the operator writes for a node with a listener for clients, 19092, that has this protocol.
@@ -385,7 +388,7 @@ fn a_placeholder_is_resolved_only_at_start_and_its_value_stays_secret() {
         DescribeConfigsRequest::default().with_resources(vec![resource.with_configuration_keys(None)]);
     let described = admin.call(&request.with_include_synonyms(true), 4);
     assert!(created.topics[0].error_code == 40 && described.results[0].configs.len() > 100);
-    assert!(!format!("{created:?}{described:?}{}", broker.stderr()).contains("s3cret"));
+    assert!(!format!("{created:?}{described:?}{}", broker.stop_for_log()).contains("s3cret"));
 }
 
 #[test]

@@ -7,11 +7,17 @@ use super::*;
 
 /// `root NAME [FLAG...]` makes an authority. `issue NAME AUTHORITY EXTENSIONS [FLAG...]` signs a certificate for
 /// localhost, which is of version 1 if there are no extensions. Both leave NAME.key, NAME.crt, and the two in NAME.pem.
+/// `$expired` is the flags for a certificate that has expired.
 const FUNCTIONS: &str = r#"
 set -euo pipefail
 kind='ec -pkeyopt ec_paramgen_curve:P-256'
 subject=
 san=subjectAltName=DNS:localhost,IP:127.0.0.1
+has_flag() { [[ $(openssl $1 -help 2>&1) == *$2* ]]; }
+# OpenSSL 3.4 and later refuse an end before the start.
+has_flag x509 -not_after && expired='-not_before 20200101000000Z -not_after 20200102000000Z' || expired='-days -1'
+# From OpenSSL 3.2 on, `x509 -req` makes version 3.
+has_flag req -x509v1 && version_1='req -x509 -x509v1 -config /dev/null' || version_1='x509 -req'
 root() {
     openssl req -x509 -newkey $kind -nodes -keyout $1.key -out $1.crt -subj "${subject:-/CN=$1}" -days 2 "${@:2}"
     cat $1.key $1.crt >$1.pem
@@ -20,7 +26,9 @@ issue() {
     [[ -f $1.key ]] || openssl req -newkey $kind -nodes -keyout $1.key -subj /CN=unused -out /dev/null
     openssl req -new -key $1.key -out $1.csr -subj "${subject:-/OU=$1/CN=localhost}" -utf8 -multivalue-rdn
     tr ' ' '\n' <<<"$3" >$1.ext
-    openssl x509 -req -in $1.csr -CA $2.crt -CAkey $2.key -days 2 -out $1.crt ${3:+-extfile $1.ext} "${@:4}"
+    [[ $3 ]] && sign="x509 -req -extfile $1.ext" || sign=$version_1
+    openssl $sign -in $1.csr -CA $2.crt -CAkey $2.key -days 2 -out $1.crt "${@:4}"
+    [[ $3 || $(openssl x509 -in $1.crt -text) == *'Version: 1'* ]]
     cat $1.key $1.crt >$1.pem
 }
 keytool() { command keytool -J-XX:TieredStopAtLevel=1 -J-XX:+UseSerialGC -noprompt "$@"; }

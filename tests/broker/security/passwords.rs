@@ -86,6 +86,12 @@ fn a_stored_password_that_locks_nodes_out_is_reported_and_leaves_the_quorum_alon
     await_alert(&cluster, 0);
 }
 
+#[track_caller]
+fn assert_has_refused_nobody(node: &Broker) {
+    let refusals = ["spool_authentication_failures_total", "spool_authorization_denials_total"];
+    assert_eq!(refusals.map(|name| node.metric(name)), [0, 0], "{}", node.stderr());
+}
+
 /// The steps are those of docs/security.md.
 #[test]
 fn the_password_between_nodes_changes_through_a_second_user_while_records_flow() {
@@ -114,13 +120,7 @@ fn the_password_between_nodes_changes_through_a_second_user_while_records_flow()
         ("username=new password=new-s3cret user_new=new-s3cret", "User:new"),
     ] {
         for id in 1..=3 {
-            let refusals = ["spool_authentication_failures_total", "spool_authorization_denials_total"];
-            assert_eq!(
-                refusals.map(|name| cluster.node(id).metric(name)),
-                [0, 0],
-                "{}",
-                cluster.node(id).stderr()
-            );
+            assert_has_refused_nobody(cluster.node(id));
             cluster.stop(id);
             // Two replicas must acknowledge, so the others log in to each other whatever their settings are by now.
             writer.await_progress();
@@ -133,6 +133,7 @@ fn the_password_between_nodes_changes_through_a_second_user_while_records_flow()
     let written = writer.stop();
     assert!(log_in(cluster.node(leader_of_all(&cluster)), "alice").read_values(&topic, 0) == written);
     for id in 1..=3 {
+        assert_has_refused_nobody(cluster.node(id));
         for address in [cluster.node(id).address(), cluster.controller_address(id).parse().unwrap()] {
             assert!(!is_admitted(address, "old", "old-s3cret") && is_admitted(address, "new", "new-s3cret"));
         }

@@ -1,7 +1,6 @@
 //! Sessions that end, and logging in again on the same connection.
 
 use std::io::{Read, Write};
-use std::time::Duration;
 
 use super::programs::*;
 use super::*;
@@ -108,10 +107,10 @@ fn a_client_that_writes_past_its_session_hears_of_every_record_that_is_written()
     let mut client = log_in(&broker, "alice");
     let request = framed(&encode(&produce_request(&topic, &[(0, Batch::of(["v"]).encode())]), PRODUCE, 0));
     // It reads nothing until it has written well past the end, and a reset would fail a write.
-    while broker.metric(EXPIRED) == 0 {
+    wait_until("its session has ended", || {
         client.stream.write_all(&request.repeat(5)).unwrap();
-        std::thread::sleep(Duration::from_millis(10));
-    }
+        broker.metric(EXPIRED) > 0
+    });
     (0..20).for_each(|_| client.stream.write_all(&request).unwrap());
     let replies = std::iter::from_fn(|| client.read_frame().ok()).count();
     assert_eq!(client.stream.read(&mut [0]).unwrap(), 0);

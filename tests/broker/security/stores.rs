@@ -136,7 +136,7 @@ fn a_listeners_own_store_is_read_again_when_it_is_replaced() {
     wait_until("it is renewed", || {
         dial(&broker, "keystore.location=node.pem truststore.location=next-ca.crt").is_ok()
     });
-    assert!(!broker.stderr().contains("s3cret"));
+    assert!(!broker.stop_for_log().contains("s3cret"));
 }
 
 #[test]

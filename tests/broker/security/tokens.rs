@@ -215,7 +215,7 @@ fn only_a_sound_token_of_a_known_key_issuer_and_audience_logs_in() {
         client.ping();
     }
     assert_eq!(broker.metric("spool_authentication_failures_total"), refused.len() as u64 + 1);
-    assert!(!broker.stderr().contains(signature));
+    assert!(!broker.stop_for_log().contains(signature));
 }
 
 #[test]

@@ -221,6 +221,13 @@ impl Broker {
         self.setup.clone()
     }
 
+    /// Stops it, and returns its whole log. That of a running broker may lack lines that are on their way.
+    #[track_caller]
+    pub fn stop_for_log(mut self) -> String {
+        assert!(self.end(Signal::TERM).success());
+        self.stderr()
+    }
+
     /// Stops it with `kill -9`.
     #[track_caller]
     pub fn kill(mut self) -> Setup {
