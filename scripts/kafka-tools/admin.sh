@@ -96,8 +96,8 @@ check_features() {
         "$(tool FeatureCommand upgrade --feature group.version=1)"
     expect "would disable another" "streams.version can be disabled." \
         "$(tool FeatureCommand disable --feature streams.version --dry-run)"
-    expect_match "and says why a downgrade is refused" '^Could not downgrade kraft.version to 0\. .+' \
-        "$(complaint FeatureCommand downgrade --feature kraft.version=0)"
+    expect_match "and says why an upgrade is refused" '^Could not upgrade group.version to 99\. .+' \
+        "$(complaint FeatureCommand upgrade --feature group.version=99)"
 }
 
 check_deletion() {

@@ -27,9 +27,14 @@ pub(super) struct Given {
     resolved: Arc<Resolved>,
 }
 
+/// The table's row for a key, which may be one listener's.
+pub(super) fn row(key: &str) -> Option<&'static Setting> {
+    security::for_listener(&key.to_ascii_lowercase()).or(table::for_broker(key))
+}
+
 /// Whether a broker looks at the value of this key.
 pub(super) fn has_effect(key: &str) -> bool {
-    security::for_listener(&key.to_ascii_lowercase()).or(table::for_broker(key)).is_some()
+    row(key).is_some()
 }
 
 impl Given {
@@ -195,6 +200,14 @@ fn why_ignored(key: &str) -> String {
     if key.starts_with("listener.name.") && key.contains(".scram.sha.") {
         return format!(
             "{shown} is ignored: the mechanism has dashes, each of which is ___ in a variable's name"
+        );
+    }
+    // What follows the second word would be a setting, if the first two were one listener's name.
+    let joined = key.strip_prefix("listener.name.").map(|rest| rest.replacen('.', "_", 1));
+    if joined.is_some_and(|rest| has_effect(&format!("listener.name.{rest}"))) {
+        return format!(
+            "{shown} is ignored: in a variable's name, write __ for an underscore in the listener's name, and ___ for \
+             a dash"
         );
     }
     if let Some(reason) = ignored::reason(key) {

@@ -80,6 +80,13 @@ impl Jaas {
         Some((self.option("username")?.to_owned(), self.options.get("password")?.clone()))
     }
 
+    /// Its name, safe to print.
+    pub fn option_with_empty_password(&self) -> Option<String> {
+        let is_password = |key: &str| key == "password" || key.starts_with("user_");
+        let empty = self.options.iter().find(|(key, value)| is_password(key) && value.reveal().is_empty());
+        empty.map(|(key, _)| key.escape_debug().to_string())
+    }
+
     /// Each `user_NAME`, with its password.
     pub fn users(&self) -> BTreeMap<String, Secret> {
         let user =

@@ -148,7 +148,27 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
             first.port
         ));
     }
-    Ok(Listeners { for_followers: for_followers(given, &clients)?, clients, controllers, protocols })
+    let listeners =
+        Listeners { for_followers: for_followers(given, &clients)?, clients, controllers, protocols };
+    check_protocol_between_brokers(given, &listeners).map(|()| listeners)
+}
+
+/// Kafka stops if both settings are there. Here the name wins, unless that costs protection.
+fn check_protocol_between_brokers(given: &Given, listeners: &Listeners) -> Result<(), ConfigError> {
+    let is_named = given.get("inter.broker.listener.name").is_some_and(|(name, _)| !name.text().is_empty());
+    let Some((asked, origin)) = given.get("security.inter.broker.protocol").filter(|_| is_named) else {
+        return Ok(());
+    };
+    let name = &listeners.clients[listeners.for_followers].name;
+    let (asked, own) =
+        (Protocol::parse(asked.text()).unwrap_or(Protocol::Plaintext), listeners.protocol(name));
+    if (asked.has_tls() && !own.has_tls()) || (asked.has_sasl() && !own.has_sasl()) {
+        return Err(origin.error(format!(
+            "security.inter.broker.protocol asks for more than the listener {name} has, which \
+             inter.broker.listener.name names; set only one of the two"
+        )));
+    }
+    Ok(())
 }
 
 fn for_followers(given: &Given, clients: &[Listener]) -> Result<usize, ConfigError> {

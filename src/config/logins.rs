@@ -30,12 +30,28 @@ impl Logins {
     pub fn entry(&self, listener: &str, mechanism: Mechanism, role: Role) -> Result<Option<Jaas>, String> {
         let module = Module::of(mechanism);
         // Bitnami's image writes an entry for each listener, and that wins over a file.
-        if let Some(entry) = self.image.as_ref().and_then(|users| entry_of_image(users, module, role)) {
+        let image = self.image.as_ref().filter(|users| users.has_entries);
+        if let Some(entry) = image.and_then(|users| entry_of_image(users, module, role)) {
             return Ok(Some(entry));
         }
         let Some(file) = &self.file else { return Ok(None) };
         let sections = [&format!("{}.KafkaServer", listener.to_ascii_lowercase()), "KafkaServer"];
         file.as_ref().map_err(Clone::clone)?.entry(&sections, module)
+    }
+
+    /// Bitnami's image stores its clients' passwords for SCRAM, whatever the JAAS entries have.
+    pub fn stored_by_image(&self, mechanism: Mechanism, role: Role) -> BTreeMap<String, Secret> {
+        let image = self.image.as_ref().filter(|_| mechanism.is_scram() && role != Role::Controller);
+        image.map(|users| users.clients.clone()).unwrap_or_default()
+    }
+
+    /// The end of a message that says that nodes have no login.
+    pub fn advice_of_image(&self, role: Role) -> &'static str {
+        match role {
+            _ if !self.image.as_ref().is_some_and(|users| users.has_entries) => "",
+            Role::Controller => "; or set KAFKA_CONTROLLER_PASSWORD, for which spool has no default",
+            _ => "; or set KAFKA_INTER_BROKER_PASSWORD, for which spool has no default",
+        }
     }
 }
 

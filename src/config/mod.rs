@@ -61,7 +61,7 @@ pub use effect::NoEffect;
 pub use group_overrides::{ConsumerTiming, check_group_overrides};
 pub use groups::GroupSettings;
 pub use host::Host;
-pub use images::is_broker_variable;
+pub use images::{is_broker_variable, java_truststore};
 pub use level::Level;
 pub use listeners::{Listener, is_loopback_address, join_host_port};
 pub use logging::LogSettings;

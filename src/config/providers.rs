@@ -9,11 +9,12 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 
+use super::given;
 use super::host::Host;
 use super::message::{ConfigError, may_be_secret, quoted_name};
 use super::properties::{self, Entry, last};
 use super::secret::Secret;
-use super::value::list_items;
+use super::value::{Kind, list_items};
 
 const SETTING: &str = "config.providers";
 const PACKAGE: &str = "org.apache.kafka.common.config.provider.";
@@ -47,8 +48,14 @@ pub(super) struct Providers<'a> {
 pub(super) struct Resolved {
     /// The settings' names, in small letters.
     names: BTreeSet<String>,
-    /// Their whole values.
+    /// The whole values of those that a message may repeat.
     values: Vec<Secret>,
+    /// By placeholder.
+    pieces: BTreeMap<String, Secret>,
+}
+
+struct Substituted {
+    value: String,
     /// By placeholder.
     pieces: BTreeMap<String, Secret>,
 }
@@ -101,10 +108,14 @@ impl<'a> Providers<'a> {
         let mut seen = BTreeSet::new();
         for entry in entries.iter_mut().rev().filter(|entry| seen.insert(entry.key.clone())) {
             match self.substitute(&entry.key, &entry.value) {
-                Ok(Some(value)) => {
+                Ok(Some(Substituted { value, pieces })) => {
                     entry.value = value.trim().to_owned();
                     self.resolved.names.insert(entry.key.to_ascii_lowercase());
-                    self.resolved.values.push(Secret::new(value));
+                    // No message has a password. To hide a word that happens to equal one would give it away.
+                    if given::row(&entry.key).is_some_and(|row| !matches!(row.kind, Kind::Password)) {
+                        self.resolved.values.push(Secret::new(value));
+                        self.resolved.pieces.extend(pieces);
+                    }
                 }
                 Err(problem) if has_effect(&entry.key) => {
                     return Err(entry.origin.error(format!("{} {problem}", entry.key.escape_debug())));
@@ -120,14 +131,14 @@ impl<'a> Providers<'a> {
     }
 
     /// `None` if the value has no placeholder. The error completes a sentence that starts with the key.
-    fn substitute(&mut self, key: &str, value: &str) -> Result<Option<String>, String> {
+    fn substitute(&self, key: &str, value: &str) -> Result<Option<Substituted>, String> {
         if may_be_secret(key) && SHELL_VARIABLE.is_match(value).is_ok_and(|found| found) {
             return Err(format!(
                 "has ${{NAME}}, which nothing has replaced, so that text would be the secret; for a variable set \
                  {SETTING}=env and write ${{env:NAME}}"
             ));
         }
-        let (mut text, mut from) = (String::new(), 0);
+        let (mut text, mut from, mut pieces) = (String::new(), 0, BTreeMap::new());
         for found in PLACEHOLDER.captures_iter(value).flatten() {
             let part = |index| found.get(index).map_or("", |part| part.as_str());
             // Without such a provider this may be a piece of a password, so none of it is repeated.
@@ -142,9 +153,9 @@ impl<'a> Providers<'a> {
             let whole = found.get(0).expect("a match has a whole");
             text.extend([&value[from..whole.start()], &piece]);
             from = whole.end();
-            self.resolved.pieces.insert(part(0).escape_debug().to_string(), Secret::new(piece));
+            pieces.insert(part(0).escape_debug().to_string(), Secret::new(piece));
         }
-        Ok((from > 0).then(|| text + &value[from..]))
+        Ok((from > 0).then(|| Substituted { value: text + &value[from..], pieces }))
     }
 }
 
@@ -342,6 +353,16 @@ mod tests {
         }
         let warnings = load("log.dirs=~${env:PASS}").unwrap().1;
         assert!(warnings.len() == 1 && !warnings[0].contains("hunter2"), "{warnings:?}");
+    }
+
+    #[test]
+    fn no_message_betrays_a_password_by_hiding_the_same_word() {
+        for key in
+            ["ssl.key.password", "listener.name.a.plain.sasl.jaas.config", "zookeeper.ssl.keystore.password"]
+        {
+            let warnings = load(&format!("{key}=${{env:PASS}}\nhunter2.enable=true")).unwrap().1;
+            assert!(warnings.iter().any(|one| one.contains("hunter2.enable is ignored")), "{warnings:?}");
+        }
     }
 
     #[test]

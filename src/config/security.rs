@@ -192,20 +192,24 @@ impl<'a> Reader<'a> {
     }
 
     /// As in Kafka, an entry for this listener and mechanism wins over a JAAS file.
-    fn jaas(&mut self, mechanism: Mechanism, dials_with: Option<&str>) -> Result<Option<Jaas>, Fault> {
-        if self.find(JAAS).is_none_or(|(key, ..)| key == JAAS) {
-            let role = match dials_with {
-                None => Role::Clients,
-                Some(CONTROLLER_MECHANISM) => Role::Controller,
-                Some(_) => Role::Brokers,
-            };
+    /// One that lacks either name, which Kafka passes over, counts only if there is nothing else.
+    fn jaas(&mut self, mechanism: Mechanism, role: Role) -> Result<Option<Jaas>, Fault> {
+        // SCRAM would take an empty password, which is what a variable that nobody has set leaves behind.
+        let check = |setting, entry: Jaas| match entry.option_with_empty_password() {
+            Some(name) => {
+                Err((setting, format!("has an empty password in {name}; give it one, or remove the option")))
+            }
+            None => Ok(entry),
+        };
+        if self.find(JAAS).is_none_or(|(key, ..)| !key.starts_with(&self.prefixes[0])) {
             let entry = self.given.logins().entry(&self.listener, mechanism, role);
             if let Some(entry) = entry.map_err(|problem| (JAAS_FILE, problem))? {
                 self.used.insert(JAAS_FILE.into());
-                return Ok(Some(entry));
+                return check(JAAS_FILE, entry).map(Some);
             }
         }
-        self.text(JAAS).map(|text| Jaas::parse(&text)).transpose().map_err(|problem| (JAAS, problem))
+        let Some(text) = self.text(JAAS) else { return Ok(None) };
+        check(JAAS, Jaas::parse(&text).map_err(|problem| (JAAS, problem))?).map(Some)
     }
 
     fn read_sasl(
@@ -238,16 +242,24 @@ impl<'a> Reader<'a> {
                 _ => return Err((setting, format!("must be one of that listener's {MECHANISMS}"))),
             }
         }
+        let role = match dials_with {
+            None => Role::Clients,
+            Some(CONTROLLER_MECHANISM) => Role::Controller,
+            Some(_) => Role::Brokers,
+        };
         let has_scram = enabled.iter().any(|one| one.is_scram());
         for mechanism in enabled {
             let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
             self.prefixes.insert(0, prefix);
-            let jaas = self.jaas(mechanism, dials_with)?;
+            let jaas = self.jaas(mechanism, role)?;
             let has_tokens = mechanism == Mechanism::OAuthBearer;
             let tokens =
                 has_tokens.then(|| TokenValidation::read(&mut |name| self.text(name), jaas.as_ref()));
             let tokens = tokens.transpose()?;
             let (login, mut users) = jaas.as_ref().map(|jaas| (jaas.own(), jaas.users())).unwrap_or_default();
+            for (user, password) in self.given.logins().stored_by_image(mechanism, role) {
+                users.entry(user).or_insert(password);
+            }
             // As in Kafka, where PLAIN knows no stored users, a list of names keeps all others out.
             let admits_stored_users = !has_tokens && (has_scram || users.is_empty());
             if own == Some(mechanism) && has_tokens {
@@ -265,8 +277,10 @@ impl<'a> Reader<'a> {
             } else if own == Some(mechanism) {
                 let problem = format!(
                     "must give the username and password with which nodes log in, as {}{JAAS}, since they dial \
-                     the listener {} (see inter.broker.listener.name)",
-                    self.prefixes[0], self.listener
+                     the listener {} (see inter.broker.listener.name){}",
+                    self.prefixes[0],
+                    self.listener,
+                    self.given.logins().advice_of_image(role)
                 );
                 let (user, password) = login.ok_or((JAAS, problem))?;
                 // So that nodes can form a cluster before it has a user.

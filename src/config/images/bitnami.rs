@@ -1,11 +1,13 @@
 //! What the start script of Bitnami's image makes of its own variables.
 //!
-//! Its defaults hold too, except for its passwords, which everybody knows.
+//! Its defaults hold too, except for its passwords, which everybody knows. Beside a mounted `server.properties` it makes
+//! no settings at all.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Script;
+use crate::config::given::has_effect;
 use crate::config::listeners::Protocol;
 use crate::config::logins::JAAS_FILE;
 use crate::config::message::{ConfigError, Origin, quoted};
@@ -62,6 +64,8 @@ pub struct ImageUsers {
     pub clients: BTreeMap<String, Secret>,
     pub inter_broker: Option<(String, Secret)>,
     pub controller: Option<(String, Secret)>,
+    /// Whether the image writes a JAAS entry for each listener. It does not if a file is mounted that has them.
+    pub has_entries: bool,
 }
 
 /// `name` is without `KAFKA_`.
@@ -78,17 +82,22 @@ fn get(script: &Script, name: &str) -> Result<Option<(String, Origin)>, ConfigEr
     }
 }
 
-pub(super) fn mounted_folder(script: &Script) -> Result<PathBuf, ConfigError> {
+fn mounted_folder(script: &Script) -> Result<PathBuf, ConfigError> {
     Ok(get(script, "MOUNTED_CONF_DIR")?.map_or(MOUNTED_FOLDER.into(), |(folder, _)| folder.into()))
 }
 
 /// The image copies what is mounted over its own folder.
-fn find_file(script: &Script, name: &str) -> Result<Option<PathBuf>, ConfigError> {
+pub(super) fn find_file(script: &Script, name: &str) -> Result<Option<PathBuf>, ConfigError> {
     let places = [mounted_folder(script)?, OWN_FOLDER.into()].map(|folder| folder.join(name));
     Ok(places.into_iter().find(|path| script.host.real_path(path).is_ok()))
 }
 
-pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
+/// `mounted` is the `server.properties` that the image would take as it is.
+pub(super) fn apply(
+    script: &mut Script,
+    mounted: Option<&Path>,
+    warnings: &mut Vec<String>,
+) -> Result<(), ConfigError> {
     if let Some((id, origin)) = get(script, "CLUSTER_ID")?.or(get(script, "KRAFT_CLUSTER_ID")?) {
         script.set("spool.cluster.id", id, &origin);
     }
@@ -103,10 +112,41 @@ pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(
     check_plain_text(script)?;
     if script.has_tls() {
         client_auth(script)?;
-        stores(script)?;
+    }
+    if let Some(path) = mounted {
+        check_agreement(script, path)?;
+    } else {
+        if script.has_tls() {
+            require_certificates(script);
+            stores(script)?;
+        }
+        if script.has_sasl() {
+            mechanisms(script)?;
+        }
     }
     if script.has_sasl() {
-        sasl(script, warnings)?;
+        logins(script, mounted, warnings)?;
+    }
+    Ok(())
+}
+
+/// A variable that has lain idle in the image may admit more than the file does, or may be what is meant now.
+fn check_agreement(script: &Script, mounted: &Path) -> Result<(), ConfigError> {
+    let in_force =
+        script.given.iter().chain(&script.added.entries).filter_map(|entry| script.find(&entry.key));
+    let of_variables = in_force.filter(|entry| matches!(entry.origin, Origin::Variable(_)));
+    for entry in of_variables.filter(|entry| has_effect(&entry.key) && !entry.key.starts_with("spool.")) {
+        let in_file = script
+            .given
+            .iter()
+            .rfind(|one| one.key == entry.key && matches!(one.origin, Origin::File { .. }));
+        if in_file.is_none_or(|one| one.value != entry.value) {
+            return Err(entry.origin.error(format!(
+                "Bitnami's image passes over this variable since {mounted:?} is there, and that file does not give {} \
+                 the same value; remove the variable, or put its value in the file",
+                entry.key.escape_debug()
+            )));
+        }
     }
     Ok(())
 }
@@ -139,10 +179,13 @@ fn client_auth(script: &mut Script) -> Result<(), ConfigError> {
         };
         script.set(&key, value, &origin);
     }
+    Ok(())
+}
+
+fn require_certificates(script: &mut Script) {
     if script.listeners.iter().any(|(_, protocol)| *protocol == Protocol::Ssl) {
         script.set_default("ssl.client.auth", "required", &Origin::ImageDefault("KAFKA_TLS_CLIENT_AUTH"));
     }
-    Ok(())
 }
 
 fn stores(script: &mut Script) -> Result<(), ConfigError> {
@@ -179,7 +222,7 @@ fn stores(script: &mut Script) -> Result<(), ConfigError> {
     Ok(())
 }
 
-fn sasl(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
+fn mechanisms(script: &mut Script) -> Result<(), ConfigError> {
     const MECHANISMS: &str = "sasl.enabled.mechanisms";
     let default = Origin::ImageDefault("KAFKA_CFG_SASL_ENABLED_MECHANISMS");
     if let Some((names, origin)) = get(script, "CFG_SASL_ENABLED_MECHANISMS")? {
@@ -195,25 +238,46 @@ fn sasl(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigErr
     if let Some((key, own)) = key.zip(script.find("sasl.mechanism.controller.protocol").cloned()) {
         script.set_default(&key, own.value, &own.origin);
     }
+    Ok(())
+}
 
-    if let Some(file) = find_file(script, "kafka_jaas.conf")? {
+fn logins(
+    script: &mut Script,
+    mounted: Option<&Path>,
+    warnings: &mut Vec<String>,
+) -> Result<(), ConfigError> {
+    let jaas_file = find_file(script, "kafka_jaas.conf")?;
+    if let Some(file) = &jaas_file {
         script.set_default(JAAS_FILE, file.to_string_lossy(), &Origin::ImageDefault("KAFKA_OPTS"));
-        for name in
-            script.variables.names_for_scripts().filter(|name| is_among(&name["KAFKA_".len()..], &FOR_SASL))
-        {
-            warnings.push(format!("{name} is ignored: as in Bitnami's image, {file:?} has the users"));
+    }
+    let (names, passwords) =
+        match script.variables.names_for_scripts().any(|name| name.starts_with("KAFKA_BROKER_")) {
+            true => ("BROKER_USER", "BROKER_PASSWORD"),
+            false => ("CLIENT_USERS", "CLIENT_PASSWORDS"),
+        };
+    let clients = users(script, [names, passwords], "user", true)?.into_iter().collect();
+    if let Some(file) = jaas_file.as_deref().or(mounted) {
+        for variable in script.variables.names_for_scripts() {
+            let name = &variable["KAFKA_".len()..];
+            if is_among(name, &[names, passwords]) {
+                warnings.push(format!(
+                    "{variable} counts only for SCRAM: as in Bitnami's image, PLAIN goes by {file:?}"
+                ));
+            } else if is_among(name, &FOR_SASL) {
+                warnings.push(format!(
+                    "{variable} is ignored: as in Bitnami's image, {file:?} has the nodes' logins"
+                ));
+            }
         }
+        script.added.users = Some(ImageUsers { clients, ..ImageUsers::default() });
         return Ok(());
     }
-    let clients = match script.variables.names_for_scripts().any(|name| name.starts_with("KAFKA_BROKER_")) {
-        true => users(script, ["BROKER_USER", "BROKER_PASSWORD"], "user", true)?,
-        false => users(script, ["CLIENT_USERS", "CLIENT_PASSWORDS"], "user", true)?,
-    };
     script.added.users = Some(ImageUsers {
-        clients: clients.into_iter().collect(),
+        clients,
         inter_broker: users(script, ["INTER_BROKER_USER", "INTER_BROKER_PASSWORD"], "user", false)?.pop(),
         controller: users(script, ["CONTROLLER_USER", "CONTROLLER_PASSWORD"], "controller_user", false)?
             .pop(),
+        has_entries: true,
     });
     Ok(())
 }
@@ -245,7 +309,10 @@ fn users(
             all_names.len()
         )));
     }
-    if all_passwords.iter().any(|password| password.starts_with("${") && password.ends_with('}')) {
+    if all_passwords
+        .iter()
+        .any(|password| password.split_once("${").is_some_and(|(_, rest)| rest.contains('}')))
+    {
         return Err(origin.error(format!(
             "this has ${{...}}, which nothing has replaced, so that text would be the password; give the password \
              itself, or a file with it as KAFKA_{passwords}_FILE"

@@ -1,11 +1,13 @@
 //! Java's system properties, from the variables that Kafka's scripts and Java itself take options from.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use super::Script;
 use crate::config::host::Host;
 use crate::config::logins::JAAS_FILE;
 use crate::config::message::{ConfigError, Origin};
+use crate::config::secret::Secret;
 
 /// In the order of Java's command line, where the later win.
 const VARIABLES: [&str; 9] = [
@@ -49,6 +51,13 @@ impl JavaProperties {
     }
 }
 
+/// The store that Java trusts in place of the system's authorities, with its password.
+pub fn java_truststore(host: &dyn Host) -> Option<(PathBuf, Option<Secret>)> {
+    let properties = JavaProperties::read(host);
+    let get = |name| properties.get(name).filter(|value| !value.is_empty());
+    Some((get("javax.net.ssl.trustStore")?.into(), get("javax.net.ssl.trustStorePassword").map(Secret::new)))
+}
+
 pub(super) fn apply(script: &mut Script) -> Result<(), ConfigError> {
     let properties = JavaProperties::read(script.host);
     if let Some((path, origin)) = properties.jaas_file().filter(|_| script.has_sasl()) {
@@ -67,7 +76,7 @@ pub(super) fn apply(script: &mut Script) -> Result<(), ConfigError> {
              it would admit their holders; remove the option to run without",
         ));
     }
-    // Java trusts this store, and not the system's, where Kafka's settings name none.
+    // Java also checks clients' certificates by this store, where Kafka's settings name none.
     let has_truststore =
         |key: &str| key.ends_with("ssl.truststore.location") || key.ends_with("ssl.truststore.certificates");
     if !script.given.iter().chain(&script.added.entries).any(|entry| has_truststore(&entry.key)) {

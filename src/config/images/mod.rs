@@ -15,6 +15,7 @@ use std::path::Path;
 
 pub(super) use bitnami::ImageUsers;
 pub(super) use java::JavaProperties;
+pub use java::java_truststore;
 pub(super) use variables::Variables;
 pub use variables::is_broker_variable;
 
@@ -30,7 +31,7 @@ const APACHE_SETTINGS: &str = "/mnt/shared/config/server.properties";
 /// What an image's start script adds to the settings.
 #[derive(Default)]
 pub(super) struct Added {
-    /// Each is for a setting that no variable or override has.
+    /// None is for a setting that an override has.
     pub entries: Vec<Entry>,
     pub users: Option<ImageUsers>,
 }
@@ -45,18 +46,20 @@ pub(super) fn start_script(
 ) -> Result<Added, ConfigError> {
     let mut script =
         Script { variables, host, given: entries, listeners: listeners(entries), added: Added::default() };
+    let of_bitnami = match variables.is_bitnami() {
+        true => bitnami::find_file(&script, "server.properties")?,
+        false => None,
+    };
     if let Some(origin) = variables.first_origin() {
-        let mounted = match variables.is_bitnami() {
-            true => bitnami::mounted_folder(&script)?.join("server.properties"),
-            false => APACHE_SETTINGS.into(),
-        };
-        check_mounted_file(&mounted, file, &origin, host)?;
+        check_mounted_file(of_bitnami.as_deref().unwrap_or(APACHE_SETTINGS.as_ref()), file, &origin, host)?;
     }
-    script.added.entries.extend(implied_listeners(entries));
+    if of_bitnami.is_none() {
+        script.added.entries.extend(implied_listeners(entries));
+    }
     secrets::apply(&mut script, warnings)?;
     java::apply(&mut script)?;
     if variables.is_bitnami() {
-        bitnami::apply(&mut script, warnings)?;
+        bitnami::apply(&mut script, of_bitnami.as_deref(), warnings)?;
     }
     Ok(script.added)
 }
@@ -95,8 +98,13 @@ impl Script<'_> {
     /// Wins over the file, as any variable does, and loses to the setting's own variable.
     fn set(&mut self, key: &str, value: impl Into<String>, origin: &Origin) {
         if self.may_set(key) {
-            self.added.entries.push(Entry { key: key.into(), value: value.into(), origin: origin.clone() });
+            self.replace(key, value, origin);
         }
+    }
+
+    /// Wins over the setting's own variable too.
+    fn replace(&mut self, key: &str, value: impl Into<String>, origin: &Origin) {
+        self.added.entries.push(Entry { key: key.into(), value: value.into(), origin: origin.clone() });
     }
 
     fn set_default(&mut self, key: &str, value: impl Into<String>, origin: &Origin) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Script;
-use crate::config::message::ConfigError;
+use crate::config::message::{ConfigError, Origin};
 
 const FOLDER: &str = "/etc/kafka/secrets";
 
@@ -20,16 +20,26 @@ pub(super) fn reads(name: &str) -> bool {
     VARIABLES.iter().any(|(known, _)| *known == name)
 }
 
+/// Whether the image's script sets the key's own variable, whatever that was.
+fn is_exported(script: &Script, key: &str) -> bool {
+    let has = |key, part| script.find(key).is_some_and(|entry| entry.value.contains(part));
+    let asks_clients = has("ssl.client.auth", "required") || has("ssl.client.auth", "requested");
+    has("advertised.listeners", "SSL://") && (asks_clients || !key.starts_with("ssl.truststore."))
+}
+
 pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
     for (name, key) in VARIABLES {
         let Some((file, origin)) = script.variables.for_script(&format!("KAFKA_{name}")) else { continue };
         let path = Path::new(FOLDER).join(file);
+        let replaces = is_exported(script, key)
+            && script.find(key).is_some_and(|entry| matches!(entry.origin, Origin::Variable(_)))
+            && script.host.real_path(&path).is_ok();
         if !script.has_tls() {
             warnings.push(format!("{origin} is ignored: no listener has a use for it"));
-        } else if !script.may_set(key) {
+        } else if !script.may_set(key) && !replaces {
             warnings.push(format!("{origin} is ignored: {key} is set"));
         } else if key.ends_with(".location") {
-            script.set(key, path.to_string_lossy(), &origin);
+            script.replace(key, path.to_string_lossy(), &origin);
         } else {
             // The path is not repeated, since people put the password itself here.
             let fault = |_| {
@@ -37,7 +47,7 @@ pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(
                     "this must name a file in {FOLDER} that has the password as text, and can be read"
                 ))
             };
-            script.set(key, script.host.read_value(&path).map_err(fault)?, &origin);
+            script.replace(key, script.host.read_value(&path).map_err(fault)?, &origin);
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::Variables;
 use crate::config::host::FakeHost;
-use crate::config::{ClientAuth, Settings, load_all};
+use crate::config::{ClientAuth, Settings, StoreSource, load_all};
 
 fn read(lines: &[&str]) -> (Vec<String>, Vec<String>) {
     let mut warnings = Vec::new();
@@ -71,6 +71,7 @@ fn a_variable_without_effect_gets_a_warning() {
     for (variable, remedy) in [
         ("KAFKA_CLUSTER_ID=x", "KAFKA_CFG_"),
         ("KAFKA_BROKER_PASSWORD=x", "KAFKA_CFG_"),
+        ("KAFKA_LISTENER_NAME_SASL_SSL_PLAIN_SASL_JAAS_CONFIG=x", "write __ for an underscore"),
         ("KAFKA_JMX_PORT=9101", "spool.metrics.listener"),
         ("KAFKA_LOG4J_LOGGERS=kafka=INFO", "spool.log."),
         ("KAFKA_SSL_KEYSTORE_FILENAME=k.jks", "no listener"),
@@ -116,6 +117,9 @@ fn what_cannot_be_honoured_is_blamed_on_its_variable() {
         ("KAFKA_CLIENT_USERS=a", "KAFKA_CLIENT_PASSWORDS"),
         ("KAFKA_CLIENT_PASSWORDS=hunter2 KAFKA_CLIENT_USERS=a,b", "1 passwords for the 2 names"),
         ("KAFKA_CLIENT_PASSWORDS=${hunter2}", "nothing has replaced"),
+        ("KAFKA_CLIENT_PASSWORDS=a${env:hunter2}b", "nothing has replaced"),
+        ("KAFKA_SASL_JAAS_CONFIG=PlainLoginModule\trequired\tuser_a=\"\";", "empty password in user_a"),
+        ("KAFKA_OPTS=-Djava.security.auth.login.config=/empty", "empty password in password"),
         ("KAFKA_CLIENT_PASSWORDS_FILE=/absent", "cannot read"),
         ("KAFKA_NODE_ID_COMMAND=hostname", "no commands"),
         ("KAFKA_SSL_KEY_CREDENTIALS=hunter2", "/etc/kafka/secrets"),
@@ -127,6 +131,7 @@ fn what_cannot_be_honoured_is_blamed_on_its_variable() {
     ] {
         let files = [
             ("/ldap", "KafkaServer { com.example.LdapLoginModule required; };"),
+            ("/empty", "KafkaServer { PlainLoginModule required username=a password=\"\"; };"),
             ("/broken", "KafkaServer {\nPlainLoginModule user_a=hunter2; };"),
             ("/unset", "KafkaServer { PlainLoginModule required user_a=\"${env:hunter2}\"; };"),
         ];
@@ -146,11 +151,13 @@ fn what_cannot_be_honoured_is_blamed_on_its_variable() {
 fn a_mounted_settings_file_is_not_passed_over() {
     for (variable, path) in [
         ("KAFKA_NODE_ID=1", "/mnt/shared/config/server.properties"),
+        ("KAFKA_CFG_NODE_ID=1", "/mnt/shared/config/server.properties"),
         ("KAFKA_CFG_NODE_ID=1", "/bitnami/kafka/config/server.properties"),
+        ("KAFKA_KRAFT_CLUSTER_ID=1", "/opt/bitnami/kafka/config/server.properties"),
     ] {
-        let files = [(path, "num.partitions=2")];
+        let files = [(path, "node.id=1")];
         assert!(load("", &[variable], &files).unwrap_err().contains(&format!("spool serve {path}")));
-        assert!(load("num.partitions=2", &[variable], &files).is_ok() && load("", &[], &files).is_ok());
+        assert!(load("node.id=1", &[variable], &files).is_ok() && load("", &[], &files).is_ok());
     }
 }
 
@@ -178,11 +185,16 @@ fn each_of_bitnamis_users_gets_in_where_it_does_there() {
     assert_eq!((users(&settings), warnings), (expected.map(String::from).into(), vec![]));
 
     let jaas = "KafkaServer { PlainLoginModule required username=n password=6; };";
-    let mounted = load(SECURED, &variables, &[("/bitnami/kafka/config/kafka_jaas.conf", jaas)]).unwrap().0;
+    let files = [("/bitnami/kafka/config/kafka_jaas.conf", jaas), ("/run/secrets/p", "1,2")];
+    let mounted = load(SECURED, &variables, &files).unwrap().0;
     assert_eq!(
         users(&mounted),
-        ["OUT PLAIN", "OUT SCRAM-SHA-512", "IN PLAIN n/6", "IN SCRAM-SHA-512", "C PLAIN n/6"]
+        ["OUT PLAIN", "OUT SCRAM-SHA-512 a/1 b/2", "IN PLAIN n/6", "IN SCRAM-SHA-512 a/1 b/2", "C PLAIN n/6"]
     );
+    for (given, missing) in [(4, "KAFKA_CONTROLLER_PASSWORD"), (3, "KAFKA_INTER_BROKER_PASSWORD")] {
+        let error = load(SECURED, &variables[..given], &[("/run/secrets/p", "1,2")]).unwrap_err();
+        assert!(error.contains(&format!("or set {missing}")), "{error}");
+    }
 }
 
 #[test]
@@ -195,13 +207,15 @@ fn a_jaas_file_has_a_section_for_a_listener_and_one_for_the_rest() {
     let file = format!(
         "{SECURED}sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256\nsasl.mechanism.inter.broker.protocol=SCRAM-SHA-256\n\
          listener.name.c.sasl.enabled.mechanisms=PLAIN\n\
+         listener.name.out.sasl.jaas.config=PlainLoginModule required user_idle=0;\n\
          listener.name.c.plain.sasl.jaas.config=PlainLoginModule required username=c password=4;"
     );
     let variables = ["KAFKA_OPTS=-Xmx1g \"-Djava.security.auth.login.config==file:/j\" -Down=5"];
     let (settings, warnings) = load(&file, &variables, &[("/j", jaas)]).unwrap();
     let expected =
         ["OUT PLAIN c/3", "OUT SCRAM-SHA-256", "IN PLAIN a/1 b/2", "IN SCRAM-SHA-256 n/5", "C PLAIN c/4"];
-    assert_eq!((users(&settings), warnings), (expected.map(String::from).into(), vec![]));
+    assert_eq!(users(&settings), expected);
+    assert!(warnings.len() == 1 && warnings[0].contains("out.sasl.jaas.config is ignored"), "{warnings:?}");
     assert_eq!(load("", &variables, &[]).unwrap().1, [""; 0]);
 }
 
@@ -219,4 +233,53 @@ fn bitnamis_listeners_with_tls_ask_for_a_certificate_unless_told_otherwise() {
     {
         assert_eq!(client_auth(none), ClientAuth::None);
     }
+}
+
+/// As Bitnami's Helm chart has it.
+#[test]
+fn beside_bitnamis_mounted_file_the_variables_only_store_users() {
+    let file = "listeners=OUT://127.0.0.1:1,SSL://127.0.0.1:2\nlistener.security.protocol.map=OUT:SASL_SSL\n\
+        ssl.keystore.location=k\nsasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256\nnode.id=4\n\
+        listener.name.out.plain.sasl.jaas.config=PlainLoginModule required user_b=2;\n\
+        listener.name.out.scram-sha-256.sasl.jaas.config=ScramLoginModule required;";
+    let start = |more| {
+        let variables = ["KAFKA_CLIENT_USERS=a", "KAFKA_CLIENT_PASSWORDS=1", "KAFKA_CFG_NODE_ID=4", more];
+        load(file, &variables, &[("/opt/bitnami/kafka/config/server.properties", file)])
+    };
+    let settings = start("KAFKA_KRAFT_BOOTSTRAP_SCRAM_USERS=true").unwrap().0;
+    assert_eq!(users(&settings), ["OUT PLAIN b/2", "OUT SCRAM-SHA-256 a/1"]);
+    assert_eq!(settings.security.listeners[1].client_auth, ClientAuth::None);
+    for idle in [
+        "KAFKA_CFG_LISTENERS=PLAINTEXT://:1",
+        "KAFKA_CFG_ALLOW_EVERYONE_IF_NO_ACL_FOUND=true",
+        "KAFKA_TLS_CLIENT_AUTH=required",
+    ] {
+        let (name, error) = (idle.split('=').next().unwrap(), start(idle).unwrap_err());
+        assert!(error.starts_with(&format!("{name}: Bitnami's image passes over")), "{error}");
+    }
+}
+
+#[test]
+fn a_file_among_the_secrets_wins_where_it_does_in_the_image() {
+    let files = [("/etc/kafka/secrets/narrow", ""), ("/etc/kafka/secrets/creds", "right\n")];
+    for (name, truststore, password) in
+        [("SSL", "/etc/kafka/secrets/narrow", "right"), ("OUT", "/wide", "stale")]
+    {
+        let variables = format!(
+            "KAFKA_ADVERTISED_LISTENERS={name}://h:1 KAFKA_LISTENER_SECURITY_PROTOCOL_MAP=OUT:SSL \
+             KAFKA_SSL_CLIENT_AUTH=required KAFKA_SSL_KEYSTORE_LOCATION=k KAFKA_SSL_KEY_PASSWORD=stale \
+             KAFKA_SSL_KEY_CREDENTIALS=creds KAFKA_SSL_TRUSTSTORE_LOCATION=/wide KAFKA_SSL_TRUSTSTORE_FILENAME=narrow"
+        );
+        let settings = load("", &variables.split(' ').collect::<Vec<_>>(), &files).unwrap().0;
+        let tls = settings.security.listeners[0].tls.as_ref().unwrap();
+        assert!(matches!(&tls.truststore, Some(StoreSource::File(path)) if path == truststore), "{tls:?}");
+        assert_eq!(tls.key_password.as_ref().unwrap().reveal(), password);
+    }
+}
+
+#[test]
+fn the_name_of_the_listener_for_brokers_does_not_undo_their_protocol() {
+    let start = |protocol| load("inter.broker.listener.name=PLAINTEXT", &[protocol], &[]);
+    assert!(start("KAFKA_SECURITY_INTER_BROKER_PROTOCOL=PLAINTEXT").is_ok());
+    assert!(start("KAFKA_SECURITY_INTER_BROKER_PROTOCOL=SSL").unwrap_err().contains("only one of the two"));
 }

@@ -115,6 +115,7 @@ fn meaning(name: &str, value: &str) -> Meaning {
         ["HOME" | "VERSION" | "LIBS" | "DEBUG"] | [.., "OPTS"] | ["TOOLS", "LOG4J", ..] => Meaning::Foreign,
         // Bitnami's, for its choice of mode and for the files that it writes for Kafka's tools.
         ["ENABLE", "KRAFT"]
+        | ["KRAFT" | "ZOOKEEPER", "BOOTSTRAP", "SCRAM", "USERS"]
         | ["SKIP", "KRAFT", "STORAGE", "INIT"]
         | ["CLIENT", "LISTENER"]
         | ["CLIENT", "LISTENER", "NAME"]

@@ -4,9 +4,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use rustls::pki_types::UnixTime;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
+use x509_parser::num_bigint::BigUint;
 use x509_parser::prelude::{ASN1Time, X509Certificate, X509Version};
-use x509_parser::public_key::PublicKey;
 
+use super::{asn1, pss};
 use crate::config::TlsSettings;
 use crate::protocol::excerpt;
 use crate::security::subject::distinguished_name;
@@ -106,13 +107,7 @@ pub(super) fn check_usage(certificate: &X509Certificate, role: Role) -> Result<(
 pub(super) fn check_key(certificate: &X509Certificate) -> Result<(), String> {
     let key = certificate.public_key();
     let kind = match key.algorithm.algorithm.to_id_string().as_str() {
-        "1.2.840.113549.1.1.1" => {
-            let Ok(PublicKey::RSA(rsa)) = key.parsed() else { return Err("has a damaged RSA key".into()) };
-            match x509_parser::num_bigint::BigUint::from_bytes_be(rsa.modulus).bits() {
-                bits if RSA_BITS.contains(&bits) => return Ok(()),
-                bits => format!("an RSA key of {bits} bits"),
-            }
-        }
+        "1.2.840.113549.1.1.1" => return check_rsa_key(certificate),
         "1.2.840.10045.2.1" => {
             let curve = key
                 .algorithm
@@ -139,6 +134,23 @@ pub(super) fn check_key(certificate: &X509Certificate) -> Result<(), String> {
     Err(format!("has {kind}; {SOUND_KEYS}"))
 }
 
+/// An authority's key takes no part in a handshake, and so may be only for PSS, unless it is bound to parameters.
+pub(super) fn check_key_of_authority(certificate: &X509Certificate) -> Result<(), String> {
+    match asn1::descendant(certificate.public_key().raw, &[0]).and_then(asn1::contents) {
+        Ok(pss::PSS) => check_rsa_key(certificate),
+        _ => check_key(certificate),
+    }
+}
+
+fn check_rsa_key(certificate: &X509Certificate) -> Result<(), String> {
+    let modulus =
+        asn1::descendant(&certificate.public_key().subject_public_key.data, &[0]).and_then(asn1::contents);
+    match BigUint::from_bytes_be(modulus.map_err(|_| "has a damaged RSA key")?).bits() {
+        bits if RSA_BITS.contains(&bits) => Ok(()),
+        bits => Err(format!("has an RSA key of {bits} bits; {SOUND_KEYS}")),
+    }
+}
+
 /// Refuses a signature that could be forged. Nobody relies on the one that a certificate has from itself.
 pub(super) fn check_signature_hash(certificate: &X509Certificate) -> Result<(), String> {
     let hash = match certificate.signature_algorithm.algorithm.to_id_string().as_str() {
@@ -155,8 +167,8 @@ pub(super) fn check_signature_hash(certificate: &X509Certificate) -> Result<(), 
 pub(super) fn unknown_signature(certificate: &X509Certificate) -> String {
     match certificate.signature_algorithm.algorithm.to_id_string().as_str() {
         "1.2.840.113549.1.1.10" => {
-            "is signed with RSA-PSS, which spool takes only with SHA-256, SHA-384 or SHA-512 \
-                                    and a salt as long as the hash (`openssl -sigopt rsa_pss_saltlen:digest`)"
+            "is signed with RSA-PSS, which spool takes only with SHA-256, SHA-384 or SHA-512, and a salt that is as \
+             long as the hash or as the key allows (`openssl -sigopt rsa_pss_saltlen:digest`)"
                 .into()
         }
         other => format!(

@@ -8,6 +8,7 @@ mod jks;
 mod own;
 mod pem;
 mod pkcs12;
+mod pss;
 mod restated;
 mod store;
 #[cfg(test)]
@@ -29,9 +30,10 @@ use rustls::{
 use self::certificate::Role;
 pub(super) use self::certificate::{check_replacement, expiry};
 use self::own::OwnKeys;
-use self::store::Store;
+use self::store::{Store, Truststore};
 use self::trust::{ClientVerifier, ServerVerifier, Trust};
-use crate::config::{ClientAuth, StoreSource, TlsSettings};
+use crate::config::{ClientAuth, StoreSource, TlsSettings, java_truststore};
+use crate::runtime::ThisHost;
 
 /// Where Debian, Red Hat, SUSE and Alpine keep the authorities that the system trusts.
 const SYSTEM_AUTHORITIES: [&str; 4] = [
@@ -45,11 +47,11 @@ const SYSTEM_AUTHORITIES: [&str; 4] = [
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Stores {
     keys: Option<Store>,
-    trust: Option<Store>,
+    trust: Option<Truststore>,
 }
 
 impl Stores {
-    /// A client without a truststore goes by the system's authorities.
+    /// A client without a truststore goes by the one in Java's options, or else by the system's authorities.
     pub fn read(settings: &TlsSettings, is_client: bool) -> Result<Self, String> {
         let system = || {
             let named = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
@@ -59,13 +61,24 @@ impl Stores {
                 .map(StoreSource::File)
                 .ok_or("this system lists no authorities; set ssl.truststore.location")
         };
+        let of_settings = |source| {
+            Truststore::read(&source, settings.truststore_password.clone(), "ssl.truststore.password")
+        };
         let trust = match &settings.truststore {
-            None if is_client => Some(system()?),
-            given => given.clone(),
+            Some(source) => Some(of_settings(source.clone())?),
+            None if !is_client => None,
+            None => Some(match java_truststore(&ThisHost) {
+                Some((path, password)) => Truststore::read(
+                    &StoreSource::File(path),
+                    password,
+                    "-Djavax.net.ssl.trustStorePassword",
+                )?,
+                None => of_settings(system()?)?,
+            }),
         };
         Ok(Self {
             keys: settings.keystore.as_ref().map(|source| Store::read(source, "keystore")).transpose()?,
-            trust: trust.map(|source| Store::read(&source, "truststore")).transpose()?,
+            trust,
         })
     }
 
@@ -85,7 +98,7 @@ pub(super) struct Keys<'a> {
     settings: &'a TlsSettings,
     provider: Arc<CryptoProvider>,
     own: Option<OwnKeys>,
-    truststore: Option<&'a Store>,
+    truststore: Option<&'a Truststore>,
 }
 
 impl Keys<'_> {
@@ -101,7 +114,7 @@ impl Keys<'_> {
 
     fn trust(&self) -> Result<Trust, String> {
         let store = self.truststore.ok_or("there is no truststore")?;
-        let certificates = store.trusted(self.settings)?;
+        let certificates = store.certificates()?;
         Trust::new(certificates, self.provider.signature_verification_algorithms)
             .ok_or_else(|| format!("{} has no certificate that can be read", store.name()))
     }

@@ -109,20 +109,6 @@ impl Store {
         }
     }
 
-    /// What Java would trust: the trusted entries, and the certificate of each key without its chain.
-    pub fn trusted(&self, settings: &TlsSettings) -> Result<Vec<CertificateDer<'static>>, String> {
-        let password = reveal(&settings.truststore_password);
-        let trusted = self.format().and_then(|format| match format {
-            Format::Pem => {
-                self.warn_if_set("ssl.truststore.password", password);
-                pem::certificates(&self.bytes)
-            }
-            Format::Jks => jks::trusted(&self.bytes, password),
-            Format::Pkcs12 => pkcs12::trusted(&self.bytes, password),
-        });
-        trusted.map_err(|fault| self.describe(fault, "ssl.truststore.password", password))
-    }
-
     fn warn_if_set(&self, setting: &str, password: Option<&str>) {
         if password.is_some() {
             tracing::warn!("{setting} is ignored for {}: PEM has no such password", self.name);
@@ -139,6 +125,43 @@ impl Store {
             Fault::KeyPassword => format!("ssl.key.password does not open the key in {name}"),
             Fault::Other(problem) => format!("{name} {problem}"),
         }
+    }
+}
+
+/// A store whose certificates are trusted.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Truststore {
+    store: Store,
+    password: Option<Secret>,
+    /// What gives the password, for messages.
+    setting: &'static str,
+}
+
+impl Truststore {
+    pub fn read(
+        source: &StoreSource,
+        password: Option<Secret>,
+        setting: &'static str,
+    ) -> Result<Self, String> {
+        Ok(Self { store: Store::read(source, "truststore")?, password, setting })
+    }
+
+    pub fn name(&self) -> &str {
+        self.store.name()
+    }
+
+    /// What Java would trust: the trusted entries, and the certificate of each key without its chain.
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, String> {
+        let (store, password) = (&self.store, reveal(&self.password));
+        let trusted = store.format().and_then(|format| match format {
+            Format::Pem => {
+                store.warn_if_set(self.setting, password);
+                pem::certificates(&store.bytes)
+            }
+            Format::Jks => jks::trusted(&store.bytes, password),
+            Format::Pkcs12 => pkcs12::trusted(&store.bytes, password),
+        });
+        trusted.map_err(|fault| store.describe(fault, self.setting, password))
     }
 }
 

@@ -15,6 +15,7 @@ use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::{X509Certificate, X509Version};
 
 use super::certificate::{self, Role, is_self_issued, named};
+use super::pss;
 use super::restated::{Restated, host_in_subject};
 use crate::protocol::excerpt;
 
@@ -53,6 +54,10 @@ impl Trust {
         self.certificates.iter().filter_map(|der| certificate::parse(der).ok())
     }
 
+    fn for_certificates(&self) -> impl Iterator<Item = &'static dyn SignatureVerificationAlgorithm> {
+        self.algorithms.all.iter().copied().chain(pss::algorithms())
+    }
+
     fn verify(
         &self,
         own: &CertificateDer,
@@ -71,8 +76,7 @@ impl Trust {
         let restated = restate(own, in_subject)?;
         let copy = EndEntityCert::try_from(restated.copy()).map_err(|error| blame(in_words(&error)))?;
         if !self.certificates.contains(own) {
-            let algorithms: Vec<_> =
-                self.algorithms.all.iter().map(|inner| restated.algorithm(*inner)).collect();
+            let algorithms: Vec<_> = self.for_certificates().map(|inner| restated.algorithm(inner)).collect();
             let algorithms: Vec<_> =
                 algorithms.iter().map(|one| one as &dyn SignatureVerificationAlgorithm).collect();
             let usage = match role {
@@ -123,13 +127,13 @@ impl Trust {
                     _ => "is no authority's: it lacks CA:TRUE, or the key usage keyCertSign".into(),
                 }));
             }
-            certificate::check_key(issuer).map_err(of_issuer)?;
+            certificate::check_key_of_authority(issuer).map_err(of_issuer)?;
             if !self.certificates.contains(&CertificateDer::from(issuer.as_raw())) {
                 certificate::check_dates(issuer, now).map_err(of_issuer)?;
             }
             certificate::check_signature_hash(signed)?;
             let algorithm = super::asn1::descendant(signed.as_raw(), &[1]).and_then(super::asn1::contents);
-            if !self.algorithms.all.iter().any(|known| Ok(&*known.signature_alg_id()) == algorithm) {
+            if !self.for_certificates().any(|known| Ok(&*known.signature_alg_id()) == algorithm) {
                 return Err(certificate::unknown_signature(signed));
             }
             Ok(())

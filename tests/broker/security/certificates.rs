@@ -67,6 +67,10 @@ fn certificates_that_java_takes_work() {
         issue only-ip ca subjectAltName=IP:127.0.0.1
         kind=rsa:2048 root rsa-ca
         issue pss rsa-ca $san -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:digest
+        issue long-salt rsa-ca $san -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max
+        kind='rsa-pss -pkeyopt rsa_keygen_bits:3072' root pss-ca
+        issue pss-middle pss-ca basicConstraints=CA:TRUE -sha512; issue under-pss pss-middle $san
+        cat pss-middle.crt >>under-pss.pem
         root sha1-root -sha1; issue under-sha1 sha1-root $san; cat sha1-root.crt >>under-sha1.pem
         # cert-manager's, when only dnsNames are given.
         subject=/ issue nameless ca 'subjectAltName=critical,DNS:localhost basicConstraints=critical,CA:FALSE
@@ -85,6 +89,8 @@ fn certificates_that_java_takes_work() {
             ("any-use.pem", "ca.crt"),
             ("only-ip.pem", "ca.crt"),
             ("pss.pem", "rsa-ca.crt"),
+            ("long-salt.pem", "rsa-ca.crt"),
+            ("under-pss.pem", "pss-ca.crt"),
             ("under-sha1.pem", "sha1-root.crt"),
             ("nameless.pem", "ca.crt"),
         ],
@@ -192,7 +198,10 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         issue expired-trusted ca '' $expired
         issue server-only ca extendedKeyUsage=serverAuth
         issue no-signing ca keyUsage=keyAgreement
-        issue long-salt rsa-ca '' -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max
+        issue odd-salt rsa-ca '' -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:7
+        kind=rsa:2048 subject=/CN=rsa-ca root rsa-namesake
+        issue forged-pss rsa-namesake '' -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max
+        kind='rsa-pss -pkeyopt rsa_keygen_bits:1024' root weak-pss-ca; issue under-weak-pss weak-pss-ca ''
         kind=rsa:1024 root weak-ca; issue under-weak weak-ca ''
         issue lapsed ca basicConstraints=CA:TRUE $expired; issue under-lapsed lapsed ''
         issue v1 ca ''; issue by-v1 v1 ''
@@ -200,7 +209,7 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         issue v3-trusted ca $san; issue by-v3-trusted v3-trusted $san
         subject=/CN=ca root namesake; issue by-namesake namesake ''
         cat lapsed.crt v1.crt >chain.crt
-        cat ca.crt rsa-ca.crt weak-ca.crt {{expired,v1,v3}}-trusted.crt >trust.crt"
+        cat ca.crt rsa-ca.crt weak-ca.crt weak-pss-ca.crt {{expired,v1,v3}}-trusted.crt >trust.crt"
     ));
     let broker = with_ssl(&setup, "keystore.location=node.pem truststore.location=trust.crt").start();
     for (name, cause) in [
@@ -211,7 +220,9 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         ("expired-trusted", "expired at"),
         ("server-only", "lacks the extended key usage clientAuth"),
         ("no-signing", "lacks the key usage digitalSignature"),
-        ("long-salt", "is signed with RSA-PSS"),
+        ("odd-salt", "is signed with RSA-PSS"),
+        ("forged-pss", "a signature that is not that of the truststore's authority"),
+        ("under-weak-pss", "\"CN=weak-pss-ca\", which has an RSA key of 1024 bits"),
         ("under-weak", "\"CN=weak-ca\", which has an RSA key of 1024 bits"),
         ("under-lapsed", "OU=lapsed\", which expired at"),
         ("by-v1", "is of version 1 and no root"),

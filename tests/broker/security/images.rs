@@ -291,6 +291,23 @@ fn bitnamis_image_with_its_own_variables_and_mounted_stores() {
     assert!(!log.contains("s3cret"), "{log}");
 }
 
+#[test]
+fn javas_truststore_stands_in_for_the_systems_authorities() {
+    let node =
+        Node::new().with_certificates().file("listeners=SSL://HOST:19092\nssl.keystore.location=broker.pem");
+    node.make_truststore("truststore.p12", "PKCS12");
+    let _broker = node.setup.start();
+    let complaint = |options: &str| {
+        let mut command = node.command(19092, "security.protocol=SSL", "topics list");
+        let output = command.env("SSL_CERT_FILE", "ca.crt").env("KAFKA_OPTS", options).output().unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let store = "-Djavax.net.ssl.trustStore=truststore.p12";
+    assert_eq!(complaint(&format!("{store} -Djavax.net.ssl.trustStorePassword=store-s3cret")), "");
+    assert!(complaint(store).contains("set -Djavax.net.ssl.trustStorePassword"));
+    assert!(complaint("-Djavax.net.ssl.trustStore=other.crt").contains("no authority in the truststore"));
+}
+
 /// What the operator writes for a node with a listener for clients, 19092, that has this protocol.
 fn strimzi(protocol: &str, rest: &str) -> Node {
     let internal = ["controlplane-19090", "replication-19091"].map(|name| {
