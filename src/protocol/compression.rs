@@ -2,6 +2,7 @@
 //!
 //! This reads whatever any release has stored. A new batch has to pass [`super::produced`], which is stricter.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
 
@@ -31,6 +32,9 @@ pub const MAX_STORED_EXPANDED_BYTES: usize = 3 * MAX_EXPANDED_BYTES;
 
 /// The largest that zstd has. Only as much of a window is touched as the batch expands to.
 const MAX_STORED_WINDOW_LOG: u32 = 31;
+/// A window of 4 MiB, as a frame's header has it. Release 0.1.0 decoded up to that much in one call, and so took
+/// matches from beyond the window that a frame declares.
+const LEAST_STORED_WINDOW: u8 = (22 - 10) << 3;
 
 /// Java's snappy library frames its blocks: this magic, two version numbers, then sized blocks.
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
@@ -108,11 +112,29 @@ pub fn stream<'a>(codec: Codec, data: &'a [u8], block_limit: usize) -> io::Resul
             Box::new(Lz4 { decoder: FrameDecoder::new(Unending(data)), has_ended: data.is_empty() })
         }
         Codec::Zstd => {
-            let mut decoder = zstd::stream::read::Decoder::with_buffer(data)?;
+            let mut decoder = zstd::stream::read::Decoder::with_buffer(io::Cursor::new(widen_windows(data)))?;
             decoder.window_log_max(MAX_STORED_WINDOW_LOG)?;
             Box::new(decoder)
         }
     })
+}
+
+/// Gives each zstd frame at least [`LEAST_STORED_WINDOW`]. At a match from beyond its window, a stream fails or
+/// yields other bytes. No checksum covers the header, and what is no frame is left for the decoder to judge.
+fn widen_windows(data: &[u8]) -> Cow<'_, [u8]> {
+    /// A frame with this flag has its size for a window.
+    const SINGLE_SEGMENT: u8 = 0x20;
+    let (mut widened, mut at) = (Cow::Borrowed(data), 0);
+    while let Ok(len @ 1..) = zstd::zstd_safe::find_frame_compressed_size(&data[at..]) {
+        if let [0x28, 0xb5, 0x2f, 0xfd, flags, window, ..] = data[at..]
+            && flags & SINGLE_SEGMENT == 0
+            && window < LEAST_STORED_WINDOW
+        {
+            widened.to_mut()[at + 5] = LEAST_STORED_WINDOW;
+        }
+        at = data.len().min(at + len);
+    }
+    widened
 }
 
 /// Exactly one whole frame. The decoder alone takes one that is cut short or has bytes after it, which some
@@ -224,6 +246,25 @@ mod tests {
             let cut = (1..packed.len()).map(|len| packed[..len].to_vec());
             for wrong in cut.chain([[&packed[..], &[0]].concat()]) {
                 assert!(decompress(codec, &wrong, &mut Vec::new(), 100).is_err(), "{codec:?}: {wrong:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_stored_zstd_match_beyond_its_window_reads_the_same_in_any_room() {
+        let noise = Vec::from_iter((0..500u32).flat_map(|n| crc32c::crc32c(&n.to_be_bytes()).to_be_bytes()));
+        for distance in [300_000, 700_000, 2_000_000] {
+            let plain = [&noise[..], &vec![0; distance]].concat().repeat(2);
+            let mut encoder = zstd::Encoder::new(Vec::new(), 3).unwrap();
+            encoder.window_log(22).and(encoder.write_all(&plain)).unwrap();
+            let mut frame = encoder.finish().unwrap();
+            frame[5] = 7 << 3; // 128 KiB
+            let skippable = b"\x50\x2a\x4d\x18\x02\0\0\0\0\0";
+            let (packed, plain) = ([&frame[..], skippable, &frame].concat(), plain.repeat(2));
+            for room in [plain.len(), 0] {
+                let mut out = Vec::with_capacity(room);
+                decompress(Codec::Zstd, &packed, &mut out, plain.len()).unwrap();
+                assert!(out == plain, "{distance} bytes back, with room for {room}");
             }
         }
     }
