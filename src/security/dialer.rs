@@ -96,7 +96,11 @@ impl Dialer {
         let outcome = match &self.login {
             None => Ok(()),
             Some(Proof::Password(login)) => show_password(stream, login),
-            Some(Proof::Token(retriever)) => show_token(stream, &retriever.message()?),
+            Some(Proof::Token(retriever)) => show_token(stream, &retriever.message()?).inspect_err(|error| {
+                if error.kind() == ErrorKind::PermissionDenied {
+                    retriever.note_refusal();
+                }
+            }),
         };
         outcome.map_err(|error| interpret(error, "SASL"))
     }

@@ -1,6 +1,8 @@
-//! Gets a client's tokens: from a file at each login, or from a token endpoint once half of the last has run out.
+//! Gets a client's tokens: from a file at each login, or from a token endpoint once half of the last has run out,
+//! or a broker has refused it.
 
 use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -15,7 +17,7 @@ use crate::config::{ClientCredentials, Secret, TOKEN_URL, TokenLogin, TokenSourc
 use crate::protocol::excerpt;
 
 const FORM_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'*');
-/// An endpoint that has failed is left alone for this long.
+/// An endpoint that has failed, or whose token is refused, is left alone for this long.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Retriever {
@@ -29,6 +31,7 @@ struct Token {
     text: Secret,
     fetched: Instant,
     lifetime: Duration,
+    is_refused: AtomicBool,
 }
 
 impl Retriever {
@@ -54,6 +57,17 @@ impl Retriever {
         })
     }
 
+    /// The provider may have withdrawn the key of the last token, which would then be refused for hours.
+    pub fn note_refusal(&self) {
+        self.last.load().iter().for_each(|token| token.is_refused.store(true, Relaxed));
+    }
+
+    fn needs_replacing(&self) -> bool {
+        let last = self.last.load();
+        last.as_ref()
+            .is_some_and(|token| token.is_refused.load(Relaxed) && token.fetched.elapsed() >= RETRY_PAUSE)
+    }
+
     /// The last token, unless it is older than this share of its life.
     fn last_within(&self, share: f64) -> Option<Secret> {
         let is_young =
@@ -68,7 +82,7 @@ impl Retriever {
             (Err(_), Some(token)) => return Ok(token),
             (Err(_), None) => self.failure.lock().expect("a panic ends the process"),
         };
-        if let Some(token) = self.last_within(0.5) {
+        if let Some(token) = self.last_within(0.5).filter(|_| !self.needs_replacing()) {
             return Ok(token);
         }
         failure.take_if(|(_, at)| at.elapsed() >= RETRY_PAUSE);
@@ -133,5 +147,5 @@ fn fetch(credentials: &ClientCredentials) -> io::Result<Token> {
     };
     // A broker goes by the claim, and a provider may hand the same token out again with its first `expires_in`.
     let lifetime = claimed().into_iter().chain(seconds(&reply["expires_in"])).min().unwrap_or_default();
-    Ok(Token { text: sound(token)?, fetched, lifetime })
+    Ok(Token { text: sound(token)?, fetched, lifetime, is_refused: false.into() })
 }

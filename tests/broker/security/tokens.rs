@@ -427,6 +427,48 @@ fn commands_and_loads_get_tokens_and_renew_them() {
 }
 
 #[test]
+fn a_follower_whose_token_is_refused_gets_a_new_one() {
+    let provider = Provider::start(None, String::new());
+    let sign_with = |key: Key| {
+        *provider.handler.lock().unwrap() = Box::new(move |request| match request.starts_with("GET") {
+            true => (200, jwks(&[&key])),
+            false => (200, json!({"access_token": key.token(json!({"sub": "node"}))}).to_string()),
+        })
+    };
+    sign_with(Key::new("old"));
+    let mut cluster = Cluster::new(&[
+        "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
+        "inter.broker.listener.name=PLAINTEXT",
+        "sasl.enabled.mechanisms=OAUTHBEARER,PLAIN",
+        "sasl.mechanism.inter.broker.protocol=OAUTHBEARER",
+        "sasl.oauthbearer.expected.audience=spool",
+        "sasl.oauthbearer.expected.issuer=us",
+        "sasl.oauthbearer.jwks.endpoint.refresh.ms=1",
+        "replica.lag.time.max.ms=600000",
+        &format!("{JWKS_URL}={}", provider.url()),
+        &format!("sasl.oauthbearer.token.endpoint.url={}", provider.url()),
+        &format!(
+            "listener.name.plaintext.oauthbearer.sasl.jaas.config={OAUTH_MODULE} clientId=n clientSecret=s;"
+        ),
+        &format!("listener.name.plaintext.plain.sasl.jaas.config={PLAIN_MODULE} user_alice=alice-s3cret;"),
+    ]);
+    cluster.add(1, "broker,controller", &[&cluster.voters(&[1])]);
+    cluster.add(2, "broker", &[&cluster.voters(&[1])]);
+    cluster.start_nodes(&[1, 2]);
+
+    // The follower's token has an hour left, and its key is withdrawn.
+    sign_with(Key::new("new"));
+    cluster.node(1).expect_log(&["has read the keys for tokens again"]);
+    let mut alice = log_in(cluster.node(1), "alice");
+    let replicas = create_topics_request::CreatableReplicaAssignment::default()
+        .with_broker_ids(vec![BrokerId(1), BrokerId(2)]);
+    let request = create_request([new_topic("t", -1, &[]).with_assignments(vec![replicas])]);
+    let topic = Topic { name: "t".into(), id: alice.call(&request, CREATE_TOPICS).topics[0].topic_id };
+    cluster.node(1).expect_log(&["is not let in", "key is not among"]);
+    alice.produce(&topic, 0, &Batch::of(["replicated"]));
+}
+
+#[test]
 fn brokers_replicate_with_tokens_that_run_out_and_a_provider_that_fails() {
     let (key, lifetime) = (Arc::new(Key::new("k")), Arc::new(AtomicUsize::new(6)));
     let (provider, its_key, its_lifetime) =
