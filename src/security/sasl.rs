@@ -206,10 +206,13 @@ impl Exchange {
         let reply = SaslAuthenticateResponse::default().with_error_message(None);
         let (chosen, step) = match std::mem::replace(&mut self.stage, Stage::Over) {
             Stage::Chosen(chosen) => (chosen, self.begin(chosen, message, mechanisms, stored)),
-            Stage::Challenged(chosen, user, challenge) => (
-                chosen,
-                Step::by_password(mechanisms.offered[chosen].mechanism, user, challenge.verify(message)),
-            ),
+            Stage::Challenged(chosen, user, challenge) => {
+                // A connection that is in use can keep a challenge for a whole session, and the password may change.
+                let offered = &mechanisms.offered[chosen];
+                let is_current = challenge.is_for(|hash| offered.scram_credential(hash, &user, stored));
+                let last_message = challenge.verify(message).filter(|_| is_current);
+                (chosen, Step::by_password(offered.mechanism, user, last_message))
+            }
             Stage::Greeting | Stage::Over => return (reply, Verdict::Refuse("its login is over".into())),
         };
         let offered = &mechanisms.offered[chosen];

@@ -130,6 +130,11 @@ impl<'a> Opening<'a> {
 }
 
 impl Challenge {
+    /// Whether it is for the credential that `current` gives for its hash.
+    pub fn is_for(&self, current: impl FnOnce(ScramHash) -> Credential) -> bool {
+        self.credential == current(self.hash)
+    }
+
     /// The server's last message, if the client has shown that it has the password.
     pub fn verify(&self, message: &str) -> Option<String> {
         let ((unsigned, proof), hash) = (message.rsplit_once(",p=")?, self.hash);

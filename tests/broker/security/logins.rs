@@ -8,7 +8,7 @@ use kafka_protocol::messages::alter_user_scram_credentials_request::{
 
 use super::*;
 
-fn salted(password: &str) -> [u8; 32] {
+pub fn salted(password: &str) -> [u8; 32] {
     let (mut salted, iterations) = ([0; 32], 4096.try_into().unwrap());
     aws_lc_rs::pbkdf2::derive(
         aws_lc_rs::pbkdf2::PBKDF2_HMAC_SHA256,

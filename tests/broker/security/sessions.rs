@@ -2,6 +2,9 @@
 
 use std::io::{Read, Write};
 
+use aws_lc_rs::{digest, hmac};
+use base64::prelude::*;
+
 use super::programs::*;
 use super::*;
 
@@ -64,6 +67,37 @@ fn a_new_login_needs_the_same_mechanism_and_user_and_todays_password() {
     assert!(refusals.iter().all(|refusal| refusal.0 == 58 && *refusal == refusals[0]), "{refusals:?}");
     broker.expect_log(&["has logged in as \"alice\", and now does as \"admin\""]);
     assert_eq!([broker.metric("spool_authentication_failures_total"), broker.metric(RENEWED)], [6, 0]);
+}
+
+/// Begins a login by SCRAM-SHA-256, and returns the request that completes it.
+fn begin_scram(client: &mut Client, user: &str, password: &str) -> SaslAuthenticateRequest {
+    let message = |text: String| SaslAuthenticateRequest::default().with_auth_bytes(text.into());
+    let sign = |key: &[u8], text: &[u8]| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text);
+    assert_eq!(client.call(&handshake("SCRAM-SHA-256"), 1).error_code, 0);
+    let opening = format!("n={user},r=nonce");
+    let challenge = client.call(&message(format!("n,,{opening}")), 1).auth_bytes;
+    let challenge = str::from_utf8(&challenge).unwrap();
+    let unsigned = format!("c=biws,{}", challenge.split(',').next().unwrap());
+    let key = sign(&logins::salted(password), b"Client Key");
+    let stored_key = digest::digest(&digest::SHA256, key.as_ref());
+    let signature = sign(stored_key.as_ref(), format!("{opening},{challenge},{unsigned}").as_bytes());
+    let proof = Vec::from_iter(key.as_ref().iter().zip(signature.as_ref()).map(|(a, b)| a ^ b));
+    message(format!("{unsigned},p={}", BASE64_STANDARD.encode(proof)))
+}
+
+#[test]
+fn a_login_that_was_begun_before_a_password_changed_gives_no_session() {
+    let broker = with_sessions(HOUR_MS).start();
+    let (mut admin, mut carol) = (log_in(&broker, "admin"), broker.client());
+    assert_eq!(logins::store(&mut admin, "carol", "old", 4096), 0);
+    for _ in 0..2 {
+        let proof = begin_scram(&mut carol, "carol", "old");
+        assert_eq!(carol.call(&proof, 1).error_code, 0);
+    }
+    let proof = begin_scram(&mut carol, "carol", "old");
+    assert_eq!(logins::store(&mut admin, "carol", "new", 4096), 0);
+    assert_eq!(carol.call(&proof, 1).error_code, 58);
+    carol.expect_closed("its password has changed");
 }
 
 #[test]
