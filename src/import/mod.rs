@@ -1,13 +1,15 @@
 //! Copies the data directories of a stopped Kafka into new ones for one node of spool.
 //!
 //! It only reads the sources. It refuses what it can before it copies anything, and the new directories are
-//! either whole or refused by a broker. Each thread holds one batch in memory. `docs/migration.md` is the manual.
+//! either whole or refused by a broker. Each thread holds one batch in memory, and the check of offsets holds the
+//! groups of one partition. `docs/migration.md` is the manual.
 
 mod access;
 mod copy;
 mod groups;
 mod kraft;
 mod metadata_log;
+mod offsets;
 mod plan;
 mod retention;
 mod segments;
@@ -116,7 +118,10 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     translation::warn_of_the_rest(&kafka, observer);
     let jobs = plan::jobs(options, &sources, &kafka, &topics, &in_force, observer)?;
     let retention = Retention { kafka: &kafka, settings: &in_force, defaults: defaults(options) };
-    let expiries = retention.problems(&topics, &jobs, observer);
+    let mut expiries = retention.problems(&topics, &jobs, observer);
+    if retention.defaults != Defaults::Kafkas {
+        expiries.extend(offsets::problem(&topics, &jobs, &in_force, observer)?);
+    }
     stop_unless_accepted(
         [
             (

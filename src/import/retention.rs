@@ -19,7 +19,7 @@ const POLICY: &str = "cleanup.policy";
 /// Kafka looks for expired segments every five minutes, so it has kept on purpose one that expired this long ago.
 const OVERDUE_MS: i64 = 3_600_000;
 /// The broker starts some time after the import.
-const UNTIL_START_MS: i64 = 24 * 3_600_000;
+pub const UNTIL_START_MS: i64 = 24 * 3_600_000;
 
 /// How far the defaults of the settings that the import was given are Kafka's.
 #[derive(Clone, Copy, PartialEq, Eq)]

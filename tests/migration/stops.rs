@@ -106,3 +106,51 @@ fn an_import_stops_where_access_would_widen_or_records_would_expire() {
         run(&format!("--accept-wider-access {}", file("copy.properties", &SETTINGS.join("\n")))).succeeds();
     assert!(!whole.remarks.contains("retention"), "{}", whole.remarks);
 }
+
+/// Stores an offset that was committed `days` ago. No request can do that any more.
+fn commit_long_ago(client: &mut Client, group: &str, topic: &str, days: i64) {
+    let string = |text: &str| [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat();
+    let key = [&[0, 1][..], &string(group), &string(topic), &[0; 4]].concat();
+    let (offset, time) = (7i64.to_be_bytes(), (now_ms() - days * 86_400_000).to_be_bytes());
+    let mut batch = keyed(&[("", Some(&[&[0, 2][..], &offset, &string(""), &time].concat()))]);
+    batch.records[0].key = Some(key);
+    let offsets = Topic { name: "__consumer_offsets".into(), id: Default::default() };
+    let mut request = encode(&produce_request(&offsets, &[(0, batch.encode())]), 8, 1);
+    // Kafka lets only this client id write to an internal topic.
+    request.splice(8..14, string("__admin_client"));
+    let mut writer = Client::connect(client.stream.peer_addr().unwrap());
+    let before = client.offset(&offsets, 0, LATEST);
+    writer.offer(&framed(&request));
+    writer.read_frame().unwrap();
+    assert_eq!(client.offset(&offsets, 0, LATEST), before + 1);
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn an_import_stops_where_committed_offsets_would_expire() {
+    const KEPT: &str = "offsets.retention.minutes=525600";
+    let mut kafka = Kafka::start(&[KEPT, "offsets.topic.num.partitions=1"]);
+    let client = &mut Client::connect(kafka.address);
+    let topic = create(client, "t", 1, &[]);
+    client.fill(&topic, 0, 7, 10);
+    wait_until("an offset is committed", || {
+        client.call(&find_coordinator_request("busy", 3), 3).error_code == 0
+            && commit(client, &commit_request("busy", &topic, &[(0, 1, "")])) == [0]
+    });
+    for (group, topic, days) in
+        [("monthly", "t", 20), ("orphan", "deleted", 20), ("resumed", "t", 20), ("resumed", "t", 1)]
+    {
+        commit_long_ago(client, group, topic, days);
+    }
+    kafka.stop(Signal::KILL);
+    let data = kafka.dir("data");
+    let run = |flags: &str| import_into(&Setup::new(&[KEPT]), &[&data], flags);
+
+    let problem = "would delete offsets of the groups \"monthly\": ";
+    run("").gets_refused(&[problem, "offsets.retention.minutes", "--accept-expiry"]);
+    assert_says(&run("--accept-expiry").succeeds().remarks, problem);
+    run("--exclude t").succeeds();
+    run("--override offsets.retention.minutes=10080").succeeds();
+    let broker = run(&format!("--override {KEPT}")).succeeds().target.start();
+    assert_eq!(committed(&mut broker.client(), "monthly"), [(0, 7, String::new())]);
+}
