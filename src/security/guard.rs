@@ -286,8 +286,11 @@ impl Guard {
             && self.super_users.is_empty()
             && self.mechanisms.is_none()
             && user != ANONYMOUS;
+        // A node that does not log in here has no user here, though a client may log in under the name ANONYMOUS.
+        let is_own = principal == self.own_principal()
+            && (self.mechanisms.is_none() || self.protection.login.is_some());
         Identity {
-            is_node: is_super || trusts_any_certificate || principal == self.own_principal(),
+            is_node: is_super || trusts_any_certificate || is_own,
             has_authorizer: self.has_authorizer,
             is_checked: self.has_authorizer && !is_super,
             allows_all_without_acls: self.allows_all_without_acls,

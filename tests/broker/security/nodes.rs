@@ -57,3 +57,12 @@ fn a_client_can_pose_neither_as_a_follower_nor_as_a_node_of_the_quorum() {
         assert_eq!(admin.call(&metadata_request(&[], false), METADATA).brokers.len(), 2);
     }
 }
+
+#[test]
+fn a_user_who_logs_in_as_anonymous_does_not_pass_for_a_node() {
+    let broker = with_users(&["super.users=User:admin"]).start();
+    assert_eq!(logins::store(&mut log_in(&broker, "alice"), "ANONYMOUS", "ANONYMOUS-s3cret", 4096), 0);
+    let mut impostor = log_in(&broker, "ANONYMOUS");
+    assert_eq!(logins::store(&mut impostor, "admin", "mine", 4096), 31);
+    assert_eq!(impostor.call(&AddPartitionsToTxnRequest::default(), 5).error_code, 31);
+}
