@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::jaas::Jaas;
 use super::message::quoted;
-use super::refusals::{LOGIN_CLASS, RETRIEVER_CLASS, SERVER_CLASS, VALIDATOR_CLASS, check_client_class};
+use super::refusals::{LOGIN_CLASS, RETRIEVER_CLASS, VALIDATOR_CLASS, check_client_class};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, Lookup, TlsSettings};
@@ -107,8 +107,8 @@ fn value(get: Lookup, name: &'static str) -> Result<Value, Fault> {
 
 impl TokenValidation {
     pub(super) fn read(get: Lookup, jaas: Option<&Jaas>) -> Result<Self, Fault> {
-        // These can only name Kafka's own classes, which do what spool does.
-        let _ = (get(SERVER_CLASS), get(VALIDATOR_CLASS));
+        // It can only name Kafka's own classes, which do what spool does.
+        get(VALIDATOR_CLASS);
         let Some(url) = non_blank(get, JWKS_URL) else {
             let problem = "must say where the keys are that sign OAUTHBEARER's tokens; without them Kafka \
                            takes unsigned tokens from anyone, which spool never does";
@@ -208,6 +208,7 @@ impl ClientCredentials {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::refusals::SERVER_CLASS;
     use crate::config::{ClientLogin, ClientSecurity, Mechanism, Settings, load};
 
     const PACKAGE: &str = "org.apache.kafka.common.security.oauthbearer";

@@ -21,8 +21,9 @@ const PACKAGE: &str = "org.apache.kafka.common.config.provider.";
 
 /// With the provider, the path and the key.
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{([^}:]*):(?:([^}:]*):)?([^}]*)\}"));
-/// What a shell or a template should have replaced.
-static SHELL_VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{[A-Za-z_][A-Za-z0-9_.]*\}"));
+/// What a shell, a template or Kubernetes should have replaced.
+static SHELL_VARIABLE: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\$\{[A-Za-z_][A-Za-z0-9_.]*\}|\$\([A-Z_][A-Z0-9_]*\)"));
 static QUOTED: LazyLock<Regex> = LazyLock::new(|| pattern(r#""((?:[^"\\]|\\.)+)""#));
 
 fn pattern(text: &str) -> Regex {
@@ -134,7 +135,7 @@ impl<'a> Providers<'a> {
     fn substitute(&self, key: &str, value: &str) -> Result<Option<Substituted>, String> {
         if may_be_secret(key) && SHELL_VARIABLE.is_match(value).is_ok_and(|found| found) {
             return Err(format!(
-                "has ${{NAME}}, which nothing has replaced, so that text would be the secret; for a variable set \
+                "has ${{NAME}} or $(NAME), which nothing has replaced, so that text would be the secret; for a variable set \
                  {SETTING}=env and write ${{env:NAME}}"
             ));
         }
@@ -324,6 +325,7 @@ mod tests {
             ("ssl.key.password=${vault:a:hunter2}", "does not list"),
             ("ssl.key.password=${PASS:-hunter2}", "does not list"),
             ("listener.name.a.plain.sasl.jaas.config=M required user_a=\"${PASS}\";", "nothing has replaced"),
+            ("sasl.jaas.config=M required user_a=\"$(PASS)\";", "nothing has replaced"),
             ("broker.rack=${env:a:PASS}", "no path"),
             ("broker.rack=${f:rack}", "PATH"),
             ("broker.rack=${f:/s/p:absent}", "no such key"),

@@ -5,6 +5,7 @@ use super::tls::Fault;
 
 const DEFAULT_PRINCIPAL_BUILDER: &str =
     "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder";
+const PLAIN_HANDLER: &str = "org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler";
 const OAUTH_PACKAGE: &str = "org.apache.kafka.common.security.oauthbearer.";
 
 pub(super) const SERVER_CLASS: &str = "sasl.server.callback.handler.class";
@@ -60,9 +61,22 @@ pub(super) fn check_misnamed(name: &str, value: &str) -> Result<(), String> {
                 .to_owned()
         }
         Some(meant) => format!("write {meant}, or remove it"),
+        None if asks_for_certificates(name, value) => {
+            format!("write {CLIENT_AUTH} or listener.name.NAME.{CLIENT_AUTH}, or remove it")
+        }
+        None if name.starts_with("authoriz") && value.ends_with("Authorizer") => {
+            "write authorizer.class.name, or remove it".to_owned()
+        }
         None => return Ok(()),
     };
     Err(format!("{} is no setting, and seems meant to keep someone out; {remedy}", name.escape_debug()))
+}
+
+/// Other programs' settings, such as those of ZooKeeper, start with the program's name.
+fn asks_for_certificates(name: &str, value: &str) -> bool {
+    ["ssl.", "listener", "security.", "client."].iter().any(|start| name.starts_with(start))
+        && name.contains("client.auth")
+        && ["required", "true"].iter().any(|yes| yes.eq_ignore_ascii_case(value))
 }
 
 /// Refuses a plug-in in a client's properties.
@@ -90,7 +104,7 @@ fn is_built_in(name: &str, class: &str) -> bool {
         Some("DefaultJwtRetriever" | "ClientCredentialsJwtRetriever" | "FileJwtRetriever") => {
             name.ends_with(RETRIEVER_CLASS)
         }
-        _ => false,
+        _ => name.ends_with(SERVER_CLASS) && class.trim() == PLAIN_HANDLER,
     }
 }
 

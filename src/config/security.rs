@@ -13,6 +13,7 @@ use super::listeners::{Listener, Listeners, Protocol, is_loopback, join_host_por
 use super::logins::{JAAS_FILE, Role};
 use super::message::{ConfigError, Origin, quoted};
 use super::oauth::{Location, TokenLogin, TokenValidation};
+use super::refusals::SERVER_CLASS;
 use super::sasl::{ClientLogin, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use super::secret::Secret;
 use super::table::{self, Setting};
@@ -251,6 +252,8 @@ impl<'a> Reader<'a> {
         for mechanism in enabled {
             let prefix = prefixed(&self.listener, &format!("{}.", mechanism.name().to_ascii_lowercase()));
             self.prefixes.insert(0, prefix);
+            // It can only name Kafka's own classes, which do what spool does.
+            self.text(SERVER_CLASS);
             let jaas = self.jaas(mechanism, role)?;
             let has_tokens = mechanism == Mechanism::OAuthBearer;
             let tokens =

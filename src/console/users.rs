@@ -121,7 +121,11 @@ pub fn run(options: &Options) -> Result {
     let client = &mut options.brokers.client()?;
     let mut users = client.retry(|client| client.users(name))?;
     if let Some(name) = name.filter(|_| users.is_empty() && action != Create && !options.if_exists) {
-        fail!("user {name} does not exist; those in a listener's sasl.jaas.config are not kept here");
+        let remedy = match action {
+            Alter => ", but `spool users create` stores a password that replaces theirs",
+            _ => "",
+        };
+        fail!("user {name} does not exist; those in a listener's sasl.jaas.config are not kept here{remedy}");
     }
     let (List | Describe) = action else {
         let name = name.expect("it was checked above");

@@ -66,6 +66,7 @@ fn the_first_user_makes_another_who_gets_only_what_the_acls_allow() {
     broker.run_as(alice, "topics list", "").fails(1, "wrong user or password");
     assert_eq!(broker.run_as(("alice", "new"), "topics list", "").text(), "shop-orders\n");
     broker.admin("users delete alice", "").text();
+    broker.admin("users alter admin", "new\n").fails(1, "`spool users create` stores a password");
     assert_eq!(broker.admin("users list --json", "").json(), json!([]));
 }
 

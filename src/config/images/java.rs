@@ -58,7 +58,7 @@ pub fn java_truststore(host: &dyn Host) -> Option<(PathBuf, Option<Secret>)> {
     Some((get("javax.net.ssl.trustStore")?.into(), get("javax.net.ssl.trustStorePassword").map(Secret::new)))
 }
 
-pub(super) fn apply(script: &mut Script) -> Result<(), ConfigError> {
+pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
     let properties = JavaProperties::read(script.host);
     if let Some((path, origin)) = properties.jaas_file().filter(|_| script.has_sasl()) {
         script.set(JAAS_FILE, path, origin);
@@ -75,6 +75,14 @@ pub(super) fn apply(script: &mut Script) -> Result<(), ConfigError> {
             "com.sun.net.ssl.checkRevocation cannot be honoured: spool reads no lists of revoked certificates, so \
              it would admit their holders; remove the option to run without",
         ));
+    }
+    for (name, (_, origin)) in &properties.0 {
+        if name.starts_with("jdk.tls.") || name == "java.security.properties" {
+            warnings.push(format!(
+                "{origin}: {} is ignored: spool has no JVM; ssl.enabled.protocols and ssl.cipher.suites limit its TLS",
+                name.escape_debug()
+            ));
+        }
     }
     // Java also checks clients' certificates by this store, where Kafka's settings name none.
     let has_truststore =

@@ -57,7 +57,7 @@ pub(super) fn start_script(
         script.added.entries.extend(implied_listeners(entries));
     }
     secrets::apply(&mut script, warnings)?;
-    java::apply(&mut script)?;
+    java::apply(&mut script, warnings)?;
     if variables.is_bitnami() {
         bitnami::apply(&mut script, of_bitnami.as_deref(), warnings)?;
     }

@@ -111,6 +111,10 @@ fn what_cannot_be_honoured_is_blamed_on_its_variable() {
         ("KAFKA_CFG_AUTHORIZER_CLASS_NAME=io.example.Opa", "plug-ins"),
         ("KAFKA_CFG_AUTHORISER_CLASS_NAME=x", "authorizer.class.name"),
         ("KAFKA_LISTENER_NAME_SASL_SSL_SSL_CLIENT_AUTH=required", "__"),
+        ("KAFKA_LISTENER_NAME_SSL_CLIENT_AUTH=required", "listener.name.NAME.ssl.client.auth"),
+        ("KAFKA_SSL_CLIENT_AUTHENTICATION=REQUIRED", "write ssl.client.auth"),
+        ("KAFKA_SSL_REQUIRE_CLIENT_AUTH=true", "write ssl.client.auth"),
+        ("KAFKA_AUTHORIZER_CLASS=kafka.security.authorizer.AclAuthorizer", "write authorizer.class.name"),
         ("KAFKA_TLS_OUTSIDE_CLIENT_AUTH=required", "no such listener"),
         ("KAFKA_TLS_CLIENTAUTH=required", "KAFKA_TLS_CLIENT_AUTH"),
         ("KAFKA_TLS_TYPE=BCFKS", "JKS or PEM"),
@@ -282,4 +286,13 @@ fn the_name_of_the_listener_for_brokers_does_not_undo_their_protocol() {
     let start = |protocol| load("inter.broker.listener.name=PLAINTEXT", &[protocol], &[]);
     assert!(start("KAFKA_SECURITY_INTER_BROKER_PROTOCOL=PLAINTEXT").is_ok());
     assert!(start("KAFKA_SECURITY_INTER_BROKER_PROTOCOL=SSL").unwrap_err().contains("only one of the two"));
+}
+
+#[test]
+fn kafkas_own_check_of_passwords_is_taken_and_javas_limits_on_tls_are_named() {
+    let file = "listeners=SASL_SSL://127.0.0.1:1\nssl.keystore.location=k\nsasl.enabled.mechanisms=PLAIN\n\
+        listener.name.sasl_ssl.plain.sasl.server.callback.handler.class=\
+        org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler";
+    let warnings = load(file, &["KAFKA_OPTS=-Djdk.tls.namedGroups=secp384r1"], &[]).unwrap().1;
+    assert!(warnings.len() == 1 && warnings[0].contains("jdk.tls.namedGroups is ignored"), "{warnings:?}");
 }
