@@ -11,6 +11,7 @@ use fancy_regex::Regex;
 
 use super::given;
 use super::host::Host;
+use super::java_pattern::JavaPattern;
 use super::message::{ConfigError, may_be_secret, quoted_name};
 use super::properties::{self, Entry, last};
 use super::secret::Secret;
@@ -183,10 +184,11 @@ impl Provider {
                 Self::Directory(paths().map(|entry| allowed_paths(&entry, host)).transpose()?)
             }
             "EnvVarConfigProvider" => {
-                let compile = |Entry { key, value, origin }| {
-                    let fault =
-                        |error| origin.error(format!("{} is no pattern: {error}", key.escape_debug()));
-                    Regex::new(&format!("^(?:{value})$")).map_err(fault)
+                let compile = |Entry { key, value, origin }: Entry| {
+                    let whole = |pattern: JavaPattern| Regex::new(&format!(r"\A(?:{})\z", pattern.text));
+                    let regex = JavaPattern::from_java(&value)
+                        .and_then(|pattern| whole(pattern).map_err(|error| format!("a fault ({error})")));
+                    regex.map_err(|fault| origin.error(format!("{} has {fault}", key.escape_debug())))
                 };
                 Self::Variables(settings.remove("param.allowlist.pattern").map(compile).transpose()?)
             }
@@ -332,7 +334,10 @@ mod tests {
             ("broker.rack=${f:/absent:k}", "cannot read"),
             ("broker.rack=${d:/s:d/rack}", "in that directory"),
             ("broker.rack=${f:/t/p:k}\nconfig.providers.f.param.allowed.paths=/s", "outside"),
-            ("broker.rack=${env:PASS}\nconfig.providers.env.param.allowlist.pattern=PAS|N", "does not match"),
+            (
+                "broker.rack=${env:PASS}\nconfig.providers.env.param.allowlist.pattern=PAS|[\\\\w-.]",
+                "does not match",
+            ),
             ("config.providers.f.param.allowed.path=/s", "no setting of that provider"),
             ("config.providers.f.class=io.strimzi.kafka.KubernetesSecretConfigProvider", "no plug-ins"),
             ("config.providers=vault", "config.providers.vault.class is unset"),

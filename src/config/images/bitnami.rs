@@ -106,6 +106,7 @@ pub(super) fn apply(
         let is_for_tls = is_among(name, &FOR_TLS) || client_auth_variable(name).is_some();
         if (is_for_tls && !script.has_tls()) || (is_among(name, &FOR_SASL) && !script.has_sasl()) {
             let lacking = if is_for_tls { "TLS" } else { "SASL" };
+            check_not_open(script, name, lacking)?;
             warnings.push(format!("{} is ignored: no listener has {lacking}", variable.escape_debug()));
         }
     }
@@ -126,6 +127,25 @@ pub(super) fn apply(
     }
     if script.has_sasl() {
         logins(script, mounted, warnings)?;
+    }
+    Ok(())
+}
+
+/// The image would start open. Whoever set such a variable may think that it does not.
+fn check_not_open(script: &Script, name: &str, lacking: &str) -> Result<(), ConfigError> {
+    let controllers = script.find("controller.listener.names").map_or("", |entry| &entry.value);
+    let is_open = |(listener, protocol): &(String, Protocol)| {
+        *protocol == Protocol::Plaintext
+            && !list_items(controllers).any(|it| it.eq_ignore_ascii_case(listener))
+    };
+    let Some((value, origin)) = script.variables.for_script(&format!("KAFKA_{name}")) else { return Ok(()) };
+    let keeps_out = is_among(name, &["CLIENT_USERS", "CLIENT_PASSWORDS", "BROKER_USER", "BROKER_PASSWORD"])
+        || (client_auth_variable(name).is_some() && value.eq_ignore_ascii_case("required"));
+    if keeps_out && (!script.has_any(&["listeners"]) || script.listeners.iter().any(is_open)) {
+        return Err(origin.error(format!(
+            "this is meant to keep clients out, but no listener has {lacking}, so all would get in; give one {lacking} \
+             in KAFKA_CFG_LISTENERS and KAFKA_CFG_LISTENER_SECURITY_PROTOCOL_MAP, or remove the variable"
+        )));
     }
     Ok(())
 }
@@ -255,6 +275,12 @@ fn logins(
             true => ("BROKER_USER", "BROKER_PASSWORD"),
             false => ("CLIENT_USERS", "CLIENT_PASSWORDS"),
         };
+    let is_replaced = |name: &&str| names == "BROKER_USER" && name.starts_with("KAFKA_CLIENT_");
+    for variable in script.variables.names_for_scripts().filter(is_replaced) {
+        warnings.push(format!(
+            "{variable} is ignored: KAFKA_BROKER_USER and KAFKA_BROKER_PASSWORD take its place"
+        ));
+    }
     let clients = users(script, [names, passwords], "user", true)?.into_iter().collect();
     if let Some(file) = jaas_file.as_deref().or(mounted) {
         for variable in script.variables.names_for_scripts() {

@@ -75,11 +75,21 @@ fn a_variable_without_effect_gets_a_warning() {
         ("KAFKA_JMX_PORT=9101", "spool.metrics.listener"),
         ("KAFKA_LOG4J_LOGGERS=kafka=INFO", "spool.log."),
         ("KAFKA_SSL_KEYSTORE_FILENAME=k.jks", "no listener"),
-        ("KAFKA_CLIENT_PASSWORDS=p", "no listener has SASL"),
-        ("KAFKA_TLS_CLIENT_AUTH=required", "no listener has TLS"),
+        ("KAFKA_TLS_CLIENT_AUTH=none", "no listener has TLS"),
     ] {
         let warnings = load("", &[variable], &[]).unwrap().1;
         assert!(warnings.len() == 1 && warnings[0].contains(remedy), "{warnings:?}");
+    }
+}
+
+#[test]
+fn a_broker_that_was_given_users_or_asked_for_certificates_does_not_start_open() {
+    let controller = "process.roles=controller\nlisteners=C://127.0.0.1:1\ncontroller.listener.names=C";
+    for variable in ["KAFKA_CLIENT_PASSWORDS=p", "KAFKA_CLIENT_USERS=u", "KAFKA_TLS_CLIENT_AUTH=required"] {
+        for file in ["", "listeners=PLAINTEXT://127.0.0.1:1"] {
+            assert!(load(file, &[variable], &[]).unwrap_err().contains("all would get in"), "{variable}");
+        }
+        assert!(load(controller, &[variable], &[]).unwrap().1[0].contains("no listener has"));
     }
 }
 
@@ -254,7 +264,7 @@ fn beside_bitnamis_mounted_file_the_variables_only_store_users() {
     assert_eq!(users(&settings), ["OUT PLAIN b/2", "OUT SCRAM-SHA-256 a/1"]);
     assert_eq!(settings.security.listeners[1].client_auth, ClientAuth::None);
     for idle in [
-        "KAFKA_CFG_LISTENERS=PLAINTEXT://:1",
+        "KAFKA_CFG_LISTENERS=SASL_PLAINTEXT://:1",
         "KAFKA_CFG_ALLOW_EVERYONE_IF_NO_ACL_FOUND=true",
         "KAFKA_TLS_CLIENT_AUTH=required",
     ] {

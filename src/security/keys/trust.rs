@@ -83,7 +83,12 @@ impl Trust {
                 Role::Server => KeyUsage::server_auth(),
                 Role::Client => KeyUsage::client_auth(),
             };
-            copy.verify_for_usage(&algorithms, &self.authorities, chain, now, usage, None, None)
+            // webpki does not look at an intermediate's key usages.
+            let may_sign = |der: &&CertificateDer| {
+                certificate::parse(der).is_ok_and(|one| certificate::is_authority(&one))
+            };
+            let intermediates: Vec<_> = chain.iter().filter(may_sign).cloned().collect();
+            copy.verify_for_usage(&algorithms, &self.authorities, &intermediates, now, usage, None, None)
                 .map_err(|error| self.explain(&parsed, chain, now, &error))?;
         }
         let Some(host) = host else { return Ok(()) };

@@ -63,8 +63,8 @@ pub fn call(
         Error::Http(_) | Error::BadUri(_) => lasting("it is no URL".into()),
         Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(breach) => lasting(format!(
-                "TLS has failed: {} (the truststore for it is the system's, or the option ssl.truststore.location \
-                 in sasl.jaas.config)",
+                "TLS has failed: {} (the truststore for it is the option ssl.truststore.location in \
+                 sasl.jaas.config, or else -Djavax.net.ssl.trustStore in KAFKA_OPTS, or else the system's)",
                 explain(breach)
             )),
             None => io::Error::other(error.to_string()),

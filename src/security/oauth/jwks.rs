@@ -36,7 +36,7 @@ pub struct Jwks {
     begun: AtomicU64,
     ended: AtomicU64,
     /// Holds one wish for a fetch.
-    wishes: (Sender<()>, Receiver<()>),
+    refresh_requests: (Sender<()>, Receiver<()>),
 }
 
 impl Key {
@@ -107,7 +107,7 @@ impl Jwks {
             keys: ArcSwap::from_pointee(keys),
             begun,
             ended,
-            wishes: bounded(1),
+            refresh_requests: bounded(1),
         })
     }
 
@@ -119,7 +119,7 @@ impl Jwks {
     pub fn ask_for_fetch(&self) -> u64 {
         let next = self.begun.load(SeqCst) + 1;
         // If it is full, the wish is there already.
-        let _ = self.wishes.0.try_send(());
+        let _ = self.refresh_requests.0.try_send(());
         next
     }
 
@@ -135,11 +135,11 @@ impl Jwks {
         loop {
             if failures == 0 {
                 std::thread::sleep(MIN_PAUSE);
-                let _ = self.wishes.1.recv_timeout(interval.saturating_sub(MIN_PAUSE));
+                let _ = self.refresh_requests.1.recv_timeout(interval.saturating_sub(MIN_PAUSE));
             } else {
                 let pause = backoff.saturating_mul(2u32.saturating_pow(failures - 1));
                 std::thread::sleep(pause.min(*max_backoff).max(MIN_PAUSE));
-                let _ = self.wishes.1.try_recv();
+                let _ = self.refresh_requests.1.try_recv();
             }
             self.begun.fetch_add(1, SeqCst);
             match fetch(location) {

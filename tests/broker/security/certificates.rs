@@ -208,7 +208,8 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         issue v1-trusted ca ''; issue by-v1-trusted v1-trusted ''
         issue v3-trusted ca $san; issue by-v3-trusted v3-trusted $san
         subject=/CN=ca root namesake; issue by-namesake namesake ''
-        cat lapsed.crt v1.crt >chain.crt
+        issue mid ca 'basicConstraints=CA:TRUE keyUsage=digitalSignature'; issue under-mid mid ''
+        cat lapsed.crt v1.crt mid.crt >chain.crt
         cat ca.crt rsa-ca.crt weak-ca.crt weak-pss-ca.crt {{expired,v1,v3}}-trusted.crt >trust.crt"
     ));
     let broker = with_ssl(&setup, "keystore.location=node.pem truststore.location=trust.crt").start();
@@ -225,6 +226,7 @@ fn a_peers_certificate_that_is_refused_is_named_in_the_log() {
         ("under-weak-pss", "\"CN=weak-pss-ca\", which has an RSA key of 1024 bits"),
         ("under-weak", "\"CN=weak-ca\", which has an RSA key of 1024 bits"),
         ("under-lapsed", "OU=lapsed\", which expired at"),
+        ("under-mid", "keyCertSign"),
         ("by-v1", "is of version 1 and no root"),
         ("by-v1-trusted", "is of version 1 and no root"),
         ("by-v3-trusted", "lacks CA:TRUE"),

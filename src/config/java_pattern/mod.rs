@@ -5,14 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use super::property;
+mod property;
 
 const MAX_DEPTH: usize = 20;
 const WORD: &str = "[a-zA-Z0-9_]";
 /// The ends of a line, except `\n`.
 const OTHER_ENDS: &str = r"\r\x85\x{2028}\x{2029}";
 
-pub(super) struct Pattern {
+pub struct JavaPattern {
     pub text: String,
     pub groups: usize,
     pub names: BTreeMap<String, usize>,
@@ -68,7 +68,7 @@ struct Reader<'a> {
     names: BTreeMap<String, usize>,
 }
 
-impl Pattern {
+impl JavaPattern {
     pub fn from_java(java: &str) -> Result<Self, String> {
         let (rest, (flags, depth, groups, names)) = (&without_quotes(java), Default::default());
         let mut reader = Reader { rest, flags, depth, groups, names };

@@ -1,12 +1,9 @@
 //! The user that a certificate's subject stands for under `ssl.principal.mapping.rules`, as in Kafka's
 //! SslPrincipalMapper.
 
-mod pattern;
-mod property;
-
 use fancy_regex::{Regex, RegexBuilder};
 
-use self::pattern::Pattern;
+use crate::config::JavaPattern;
 use crate::protocol::excerpt;
 
 const SETTING: &str = "ssl.principal.mapping.rules";
@@ -78,7 +75,7 @@ impl MappingRules {
 
 impl MappingRule {
     fn new(java: &str, replacement: &str, case: fn(&str) -> String) -> Result<Self, String> {
-        let pattern = Pattern::from_java(java)?;
+        let pattern = JavaPattern::from_java(java)?;
         let compile = |text: &str| {
             let regex = RegexBuilder::new(text).backtrack_limit(MAX_BACKTRACKS).build();
             regex.map_err(|error| format!("something that spool cannot match as Java does ({error})"))
@@ -127,15 +124,15 @@ fn up_to_slash(text: &str) -> Option<(&str, &str)> {
 }
 
 /// Where Java would throw at each login, this fails at the start.
-fn pieces(replacement: &str, pattern: &Pattern) -> Result<Vec<Piece>, String> {
+fn pieces(replacement: &str, pattern: &JavaPattern) -> Result<Vec<Piece>, String> {
     let (mut pieces, mut rest) = (Vec::new(), replacement.chars().peekable());
     // Kafka leaves one reference to a missing group as it is written, if there are groups at all.
-    let mut pardons_missing = pattern.groups > 0;
+    let mut may_keep_one = pattern.groups > 0;
     while let Some(c) = rest.next() {
         pieces.push(match (c, rest.peek().and_then(|next| next.to_digit(10))) {
             ('\\', _) => Piece::Text(rest.next().unwrap_or(c)),
             ('$', Some(first)) if first as usize > pattern.groups => {
-                if !std::mem::take(&mut pardons_missing) {
+                if !std::mem::take(&mut may_keep_one) {
                     return Err(format!("${first} in its replacement, but no such group"));
                 }
                 Piece::Text(c)
