@@ -63,6 +63,8 @@ impl<'a> Assessment<'a> {
 
     fn apply(&self, draft: &mut Draft, broker: i32) {
         let (candidate, verifies) = (self.candidate, draft.image.verifies_logs());
+        // Only an import makes a broker eligible before its first registration.
+        let is_imported = self.last.is_none() && draft.state.eligible.contains(&broker);
         let returned = draft.readmit(broker, &candidate.synced_lineage);
         let has_all_of =
             |lineage: &[Uuid]| returned.or(self.last).is_some_and(|last| lineage.contains(&last));
@@ -88,7 +90,7 @@ impl<'a> Assessment<'a> {
         // No other log could be compared with a sole one, so it need not wait for its report.
         let is_best = verifies && is_sole && draft.state.doubtful == [broker];
         if let Some(end) = self.ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
-            if !has_synced {
+            if !has_synced && !is_imported {
                 tracing::warn!(
                     target: "spool::changes",
                     "{}-{} goes on from offset {end} of its only log, though broker {broker} cannot prove that it is whole: \

@@ -109,6 +109,14 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
 
     let cluster_id = translation::cluster_id(&sources[0])?;
     let mut records = translation::cluster_records(&cluster_id, &kafka)?;
+    if let Some(held) =
+        settings.cluster.held_level.filter(|held| records.iter().any(|one| one.level() > *held))
+    {
+        refuse!(
+            "the cluster id {:?} needs a feature level above {held}; remove spool.feature.level",
+            cluster_id.text
+        );
+    }
     let [for_all, own] = translation::broker_settings(&kafka, observer);
     let in_force = settings.with_overrides(&for_all, &own);
     let mut topics = translation::topics(&kafka, options, settings, observer)?;

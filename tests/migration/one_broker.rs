@@ -120,6 +120,7 @@ fn lose_the_coordinator(data: &Path, clients: &Clients) {
     let broker = imported.target.start();
     assert_eq!(broker.client().read_committed(&clients.ledger, 0)[8..], ["between 4"]);
     assert_eq!(stable_commit(broker.address(), "old", &clients.plain, true), (0, 12));
+    assert!(!broker.stop_for_log().contains("cannot prove that it is whole"));
 }
 
 /// Followers copy what was imported, and serve it once the first node is gone.
