@@ -77,11 +77,11 @@ impl Client {
         self.alter_user(&request, || format!("set the {} password of user {user}", mechanism_name(hash)))
     }
 
-    pub fn delete_password(&mut self, user: &str, hash: ScramHash) -> Result<(), Error> {
+    /// Returns the broker's warning, if it has one.
+    pub fn delete_password(&mut self, user: &str, hash: ScramHash) -> Result<Option<String>, Error> {
         let deletion = ScramCredentialDeletion::default().with_name(text(user)).with_mechanism(hash as i8);
         let request = AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
         self.alter_user(&request, || format!("delete the {} password of user {user}", mechanism_name(hash)))
-            .map(drop)
     }
 
     fn alter_user(

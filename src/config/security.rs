@@ -315,6 +315,14 @@ impl SecuritySettings {
         self.listeners.iter().find_map(|listener| listener.login.as_ref()?.by_password())
     }
 
+    /// Whether a JAAS entry of a listener for clients has a password for this user.
+    pub fn names_user(&self, user: &str) -> bool {
+        self.listeners
+            .iter()
+            .flat_map(|listener| &listener.offers)
+            .any(|offer| offer.users.contains_key(user))
+    }
+
     pub(super) fn build(
         given: &Given,
         listeners: &Listeners,

@@ -87,12 +87,12 @@ pub fn alter(
         (Party::Named(name), Party::Unnamed) => {
             let mut warning = None;
             for (hash, credential) in credentials {
-                match credential {
+                warning = match credential {
                     Some((password, count)) => {
-                        warning = client.retry(|client| client.set_password(name, hash, &password, count))?
+                        client.retry(|client| client.set_password(name, hash, &password, count))?
                     }
                     None => users::delete_password(client, name, hash)?,
-                }
+                };
             }
             warning.inspect(|warning| warn(&output::printable(warning)));
         }

@@ -170,14 +170,12 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
     let mut warning = None;
     for &hash in &hashes {
         let count = options.iterations.or(own.get(&hash).map(|count| *count as u32));
-        match &password {
-            Some(password) => {
-                warning = client.retry(|client| {
-                    client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
-                })?
-            }
+        warning = match &password {
+            Some(password) => client.retry(|client| {
+                client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
+            })?,
             None => delete_password(client, name, hash)?,
-        }
+        };
     }
     warning.inspect(|warning| warn(&output::printable(warning)));
     let kept = own.keys().find(|hash| !hashes.contains(hash)).map(|hash| mechanism_name(*hash));
@@ -194,9 +192,12 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
     output::confirm(options.json, &sentence, &json!({"user": name, "changed": true}))
 }
 
-pub(super) fn delete_password(client: &mut Client, name: &str, hash: ScramHash) -> Result {
+/// Returns the broker's warning, if it has one.
+pub(super) fn delete_password(client: &mut Client, name: &str, hash: ScramHash) -> Result<Option<String>> {
     let is_ours = |code| code == ErrorCode::ResourceNotFound;
-    Ok(retry_change(client, is_ours, |client| client.delete_password(name, hash))?)
+    let mut warning = None;
+    retry_change(client, is_ours, |client| client.delete_password(name, hash).map(|said| warning = said))?;
+    Ok(warning)
 }
 
 fn read_password(options: &Options, name: &str) -> Result<Secret> {

@@ -19,6 +19,8 @@ use crate::security::{scram, succeeds_against};
 
 const LOCKED_OUT: &str = "brokers log in to each other as this user, with another password; replication stops at \
                           their next connection, until they have this one or the stored user is deleted";
+const STILL_ADMITTED: &str = "the brokers' settings also name this user, who can now log in with the password there; \
+                              to keep the user out, remove it from the JAAS entries and restart the brokers";
 
 /// A connection that reaches this has logged in for good, or its listener has no SASL.
 pub async fn sasl_handshake(_: &Task, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
@@ -92,9 +94,14 @@ pub async fn alter_users(
     let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
     audit::record(task, deeds, &verdicts);
     let locked_out = locked_out_user(task, &names).await;
+    let catalog = task.context.catalog();
+    let is_only_in_settings =
+        |user: &str| catalog.settings.security.names_user(user) && !catalog.image.users().contains_key(user);
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
         let (code, message) = code_and_message(&verdict);
-        let message = message.or((locked_out.as_ref() == Some(&user)).then(|| LOCKED_OUT.into()));
+        let message = message
+            .or_else(|| (locked_out.as_ref() == Some(&user)).then(|| LOCKED_OUT.into()))
+            .or_else(|| is_only_in_settings(&user).then(|| STILL_ADMITTED.into()));
         AlterUserScramCredentialsResult::default()
             .with_user(user)
             .with_error_code(code)

@@ -40,6 +40,21 @@ fn a_stored_password_replaces_that_of_the_settings_for_every_mechanism() {
 }
 
 #[test]
+fn deleting_a_user_whom_the_settings_still_admit_is_reported() {
+    let broker = with_users(&[]).start();
+    let (mut admin, login) = (log_in(&broker, "admin"), password_login("PLAIN", "admin", "admin-s3cret"));
+    for command in ["users delete", "configs alter --delete-config SCRAM-SHA-256 --user"] {
+        for (user, is_in_settings) in [("alice", true), ("carol", false)] {
+            assert_eq!(store(&mut admin, user, "stored", 4096), 0);
+            let said = run_command(&broker, &login, &format!("{command} {user}")).unwrap();
+            assert_eq!(said.contains("can now log in with the password there"), is_in_settings, "{said}");
+            assert_eq!(is_admitted(broker.address(), user, &format!("{user}-s3cret")), is_in_settings);
+            assert!(!is_admitted(broker.address(), user, "stored"));
+        }
+    }
+}
+
+#[test]
 fn a_listener_with_only_plain_admits_stored_users_unless_it_names_its_own() {
     let broker = with_users(&["sasl.enabled.mechanisms=PLAIN"]).start();
     let mut admin = log_in(&broker, "admin");
