@@ -7,32 +7,21 @@
 // The fuzzers' build leaves out all that they cannot reach.
 #![cfg_attr(fuzzing, allow(unused))]
 
-mod bench;
-mod cli;
+mod broker;
 mod client;
 mod cluster;
 mod config;
-mod console;
-mod controller;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod group;
-mod import;
-mod log;
-mod metadata;
+mod io;
 mod metrics;
 mod node;
-mod partition;
 mod protocol;
-mod quorum;
-mod runtime;
 mod security;
-mod server;
-mod shard;
 #[cfg(test)]
 mod simulation;
-mod transaction;
-mod tune;
+mod storage;
+mod tools;
 
 #[cfg(not(fuzzing))]
-pub use cli::run;
+pub use tools::cli::run;

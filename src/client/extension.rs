@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 use serde::de::DeserializeOwned;
 
 use super::{Client, Error, Need, Needing, check, leaderless, topic_name, unanswered};
-use crate::metadata::Operation;
+use crate::cluster::metadata::Operation;
 use crate::protocol::extension::{self, ClusterReport, Coordinated, OpenTransaction};
 
 /// `None` if the broker lacks the extension.

@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError;
 
 use super::Error;
-use crate::metadata::{Operation, ResourceType};
+use crate::cluster::metadata::{Operation, ResourceType};
 
 /// An operation that a request takes on a resource.
 #[derive(Clone, Copy)]

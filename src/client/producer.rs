@@ -15,7 +15,7 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
 use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
-use crate::metadata::Operation;
+use crate::cluster::metadata::Operation;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
 use crate::protocol::records::{self, BatchBuilder, Header};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::config::{self, ClientSecurity, Host};
-use crate::runtime::ThisHost;
+use crate::io::ThisHost;
 use crate::security::Dialer;
 
 pub type PropertyMap = BTreeMap<String, String>;

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
 use serde::Serialize;
 
 use super::{Client, Error, Need, Needing, check, ids, topic_name, unanswered};
-use crate::metadata::Operation;
+use crate::cluster::metadata::Operation;
 use crate::protocol::extension;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -6,6 +6,7 @@
 use bytes::Bytes;
 
 use super::{NOW_MS, RAW, SETTINGS, part, parts, request};
+use crate::broker::coordinator::{group, transaction};
 use crate::config::{Compression, TopicSettings};
 use crate::protocol::batch::{self, BatchHeader, CRC_COVERS_FROM, HEADER_LEN, LENGTH_END};
 use crate::protocol::compression::{self, Codec};
@@ -13,7 +14,6 @@ use crate::protocol::contents;
 use crate::protocol::marker::Marker;
 use crate::protocol::records::{BatchBuilder, write_fields};
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
-use crate::{group, transaction};
 
 const TO_COMPRESS: u8 = 0x40;
 const COMPACTED: u8 = 0x20;

@@ -11,14 +11,14 @@ use kafka_protocol::messages::fetch_response::{EpochEndOffset, FetchableTopicRes
 use uuid::Uuid;
 
 use super::{part, parts};
-use crate::cluster::{Effect, Envelope, Event, Millis, Node, Request, Route, Start};
+use crate::cluster::controller::{Candidate, Change, Growth, Move, NewTopic, TopicSelector};
+use crate::cluster::membership::{Effect, Envelope, Event, Millis, Node, Request, Route, Start};
+use crate::cluster::metadata::{Address, Image, Profile, decode_records, encode_records};
+use crate::cluster::raft::{LogId, Store};
 use crate::config::Settings;
-use crate::controller::{Candidate, Change, Growth, Move, NewTopic, TopicSelector};
-use crate::metadata::{Address, Image, Profile, decode_records, encode_records};
 use crate::protocol::apis::{Api, ApiKey};
 use crate::protocol::frame::{PREFIX_LEN, RequestHeader};
 use crate::protocol::replica_fetch::{self, ReplicaReply};
-use crate::quorum::{LogId, Store};
 
 /// Tags 0 and 1 are for envelopes to that node.
 const FRAMES: u8 = 2;

@@ -9,8 +9,8 @@ use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
 
 use super::{NOW_MS, SETTINGS, part, parts};
-use crate::group::{Caller, Clock, Coordinator, Effects, Request, Surroundings, Waiter};
-use crate::metadata::{Image, PartitionState, Record, Topic};
+use crate::broker::coordinator::group::{Caller, Clock, Coordinator, Effects, Request, Surroundings, Waiter};
+use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
 use crate::protocol::apis::Api;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::guard::samples::{decoder_leaves, guard, samples};

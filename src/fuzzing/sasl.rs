@@ -10,8 +10,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::json;
 
+use crate::cluster::metadata::Users;
 use crate::config::{Location, MAX_LOGIN_FRAME_BYTES, Mechanism, Offer, Secret, TokenValidation};
-use crate::metadata::Users;
 use crate::protocol::frame::announced_size;
 use crate::security::sasl::{Exchange, Mechanisms, Verdict};
 

@@ -11,13 +11,13 @@ use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::{NOW_MS, RAW, SETTINGS, batch::sealed, part, parts};
+use crate::broker::shard::{PartitionKey, StoredPartition};
 use crate::config::TopicSettings;
-use crate::log::{Log, Obstacle, Pass, Reach, Step, Warmed, inspect};
 use crate::protocol::batch::{self, BatchHeader};
 use crate::protocol::compression::Codec;
 use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::records::BatchBuilder;
-use crate::shard::{PartitionKey, StoredPartition};
+use crate::storage::{Log, Obstacle, Pass, Reach, Step, Warmed, inspect};
 
 const FILES: [&str; 10] = [
     "00000000000000000000.log",

@@ -14,12 +14,12 @@ use super::links::Links;
 use super::metadata_log::{self, Chore};
 use super::monitor::Watchdog;
 use super::{Milestone, NodeError, logger};
-use crate::cluster::{Effect, Event, Millis, Node, Start};
+use crate::broker::network::{Answerer, Errand};
+use crate::broker::shard::Report;
+use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
 use crate::config::Level;
-use crate::log::DataDir;
 use crate::security::Guard;
-use crate::server::{Answerer, Errand};
-use crate::shard::Report;
+use crate::storage::DataDir;
 
 /// Threads that find this many events waiting wait too.
 const QUEUED_EVENTS: usize = 256;
@@ -94,8 +94,10 @@ impl Control {
             self.wiring.watchdog.publish(&self.node);
             effects.into_iter().for_each(|effect| self.carry_out(effect));
             self.tell_progress();
-            let mut wait =
-                self.node.next_wake().map_or(Duration::MAX, |at| crate::shard::millis(at - self.now()));
+            let mut wait = self
+                .node
+                .next_wake()
+                .map_or(Duration::MAX, |at| crate::broker::shard::millis(at - self.now()));
             // All that has come is taken in before the next tick, which must not mistake it for silence.
             for _ in 0..4 * QUEUED_EVENTS {
                 let Some(event) = self.next_event(inbox, std::mem::take(&mut wait)) else { break };

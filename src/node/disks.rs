@@ -7,10 +7,10 @@ use std::time::Duration;
 use crossbeam::channel::Sender;
 
 use super::{Milestone, NodeError, spawn, wait_for_all};
+use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::Settings;
-use crate::log::{Condition, DataDirs, Disk, Lineage};
 use crate::metrics::{DirectoryMetrics, Metrics};
-use crate::shard::{Command, Mailboxes, Message};
+use crate::storage::{Condition, DataDirs, Disk, Lineage};
 
 /// How often a full disk is looked at.
 const LOOK_EVERY: Duration = Duration::from_millis(250);

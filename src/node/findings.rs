@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::opening::Slot;
-use crate::controller::Candidate;
-use crate::log::{Held, Lineage, Past, Stop, Trust};
-use crate::metadata::{Damage, LogPoint, PartitionId, Reset};
-use crate::shard::{Catalog, StoredPartition};
+use crate::broker::shard::{Catalog, StoredPartition};
+use crate::cluster::controller::Candidate;
+use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
+use crate::storage::{Held, Lineage, Past, Stop, Trust};
 
 #[derive(Default)]
 pub struct Findings {

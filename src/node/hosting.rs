@@ -17,13 +17,13 @@ use super::opening::{self, Place, Slot, folder_of};
 use super::parallel::in_parallel;
 use super::settings_log::{log_changes, log_groups, log_topics};
 use super::{NodeError, raise_level, wait_for_all};
-use crate::config::{check_broker_overrides, check_topic_overrides};
-use crate::controller::Candidate;
-use crate::log::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
-use crate::metadata::{Image, PartitionId, Profile, Topic};
-use crate::shard::{
+use crate::broker::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
 };
+use crate::cluster::controller::Candidate;
+use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
+use crate::config::{check_broker_overrides, check_topic_overrides};
+use crate::storage::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
 
 /// How soon folders that could not be made are tried again.
 const RETRY: Duration = Duration::from_secs(1);

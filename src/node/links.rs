@@ -15,12 +15,12 @@ use rustix::net::sockopt;
 use uuid::Uuid;
 
 use super::NodeError;
-use crate::cluster::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
+use crate::broker::network::{Door, Host};
+use crate::broker::shard::{Pass, Seat};
+use crate::cluster::membership::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
+use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
-use crate::metadata::Image;
 use crate::security::{Guard, Half, Stream, interpret};
-use crate::server::{Door, Host};
-use crate::shard::{Pass, Seat};
 
 /// A snapshot of the metadata must fit.
 const MAX_MESSAGE_BYTES: u32 = 256 << 20;
@@ -50,7 +50,7 @@ struct Doorman(Links, u64);
 impl Host for Doorman {
     fn seat(&mut self, _: SocketAddr) -> Result<Seat, String> {
         // A crowd must leave descriptors for files.
-        let most = MAX_LINKS.min(crate::runtime::host::descriptor_limit() / 16);
+        let most = MAX_LINKS.min(crate::io::host::descriptor_limit() / 16);
         if self.0.table().len() >= most {
             return Err(format!("the controller listener has {most} connections"));
         }

@@ -20,8 +20,8 @@ use tracing::{Event, Level, Metadata, Subscriber, field, span};
 
 use super::NodeError;
 use crate::config::LogSettings;
+use crate::io::wall_clock_ms;
 use crate::protocol::{excerpt, is_unprintable};
-use crate::runtime::wall_clock_ms;
 
 const QUEUED_LINES: usize = 1024;
 const MAX_MESSAGE_BYTES: usize = 4096;

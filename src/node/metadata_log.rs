@@ -7,9 +7,9 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use uuid::Uuid;
 
 use super::{Milestone, NodeError};
-use crate::cluster::Event;
-use crate::log::{DataDir, Disk, FrameFile, Lineage, LogError};
-use crate::quorum::{LogId, REJOIN_ADVICE, Store, Write};
+use crate::cluster::membership::Event;
+use crate::cluster::raft::{LogId, REJOIN_ADVICE, Store, Write};
+use crate::storage::{DataDir, Disk, FrameFile, Lineage, LogError};
 
 /// The quorum bounds how many wait.
 pub enum Chore {

@@ -22,15 +22,15 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use uuid::Uuid;
 
-use crate::cluster::{Event, Start};
+use crate::broker::network::{self, Endpoint};
+use crate::broker::shard::Done;
+use crate::cluster::membership::{Event, Start};
+use crate::cluster::metadata::{Image, id_text};
 use crate::config::{Level, Settings};
-use crate::log::{Condition, DataDirs};
-use crate::metadata::{Image, id_text};
+use crate::io::host;
 use crate::metrics::Metrics;
-use crate::runtime::host;
 use crate::security::{Security, check_listeners};
-use crate::server::{self, Endpoint};
-use crate::shard::Done;
+use crate::storage::{Condition, DataDirs};
 use control::Wiring;
 use monitor::{Health, Phase, Watchdog};
 pub use parallel::in_parallel;
@@ -104,8 +104,8 @@ fn run(
         .map(|address| monitor::start(address, health.clone()))
         .transpose()?;
     let for_peers = settings.cluster.listener.as_ref().map(|listener| {
-        server::bind(listener, settings)
-            .and_then(|bound| server::listen(&bound.0, &bound.1, settings).map(|()| bound))
+        network::bind(listener, settings)
+            .and_then(|bound| network::listen(&bound.0, &bound.1, settings).map(|()| bound))
     });
     let (peer_socket, peer_endpoint) = for_peers.transpose()?.unzip();
 

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::parallel::in_parallel;
+use crate::broker::shard::{PartitionKey, StoredPartition};
+use crate::cluster::metadata::{PartitionId, Topic};
 use crate::config::Settings;
-use crate::log::{DataDirs, LogError, PartitionFolder, Past};
-use crate::metadata::{PartitionId, Topic};
-use crate::shard::{PartitionKey, StoredPartition};
+use crate::storage::{DataDirs, LogError, PartitionFolder, Past};
 
 /// One partition of a topic.
 #[derive(Clone, Copy)]

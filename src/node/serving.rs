@@ -12,15 +12,15 @@ use super::hosting::{Hosting, Order};
 use super::monitor::Shards;
 use super::shards::Layout;
 use super::{Milestone, NodeError, next, spawn, wait_for_all};
-use crate::cluster::Event;
+use crate::broker::network::{self, Acceptor, Broker, Endpoint, Errand};
+use crate::broker::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers};
+use crate::cluster::membership::Event;
+use crate::cluster::metadata::{Image, Profile};
 use crate::config::Settings;
-use crate::log::{DataDirs, Lineage};
-use crate::metadata::{Image, Profile};
+use crate::io::host;
 use crate::metrics::Metrics;
-use crate::runtime::host;
 use crate::security::Security;
-use crate::server::{self, Acceptor, Broker, Endpoint, Errand};
-use crate::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers};
+use crate::storage::{DataDirs, Lineage};
 
 /// Its shards run and its ports are taken. They refuse clients, who then try another broker at once.
 pub struct Prepared {
@@ -44,7 +44,7 @@ impl Prepared {
         controller: Sender<Errand>,
         reports: Sender<Report>,
     ) -> Result<Self, NodeError> {
-        let bound = settings.listeners.iter().map(|listener| server::bind(listener, settings));
+        let bound = settings.listeners.iter().map(|listener| network::bind(listener, settings));
         let (sockets, endpoints): (Vec<_>, Vec<_>) =
             bound.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         let threads =
@@ -98,7 +98,7 @@ impl Prepared {
         let hosting = spawn("hosting", move || hosting.run(&order_queue))?;
         // From its registration on, a refused connection means that the process is gone.
         for (socket, endpoint) in sockets.iter().zip(broker.endpoints.iter()) {
-            server::listen(socket, endpoint, &settings)?;
+            network::listen(socket, endpoint, &settings)?;
         }
         events.send(Event::Register(candidate.into())).map_err(|_| "the control thread has ended")?;
         next(milestones)?;

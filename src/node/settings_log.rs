@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::cluster::metadata::Image;
 use crate::config::{GroupSettings, NoEffect, Overrides, check_group_overrides, check_topic_overrides};
-use crate::metadata::Image;
 use crate::protocol::excerpt;
 
 pub fn log_topics(before: &Image, after: &Image) {

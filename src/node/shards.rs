@@ -6,9 +6,9 @@ use std::time::Duration;
 use crossbeam::channel::bounded;
 
 use super::{NodeError, logger};
+use crate::broker::network::{Broker, CoreLoop};
 use crate::config::Settings;
-use crate::runtime::{host, run_on};
-use crate::server::{Broker, CoreLoop};
+use crate::io::{host, run_on};
 
 pub struct Layout {
     /// For each shard. `None` if it is not pinned.

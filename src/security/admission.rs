@@ -1,8 +1,8 @@
 //! Finds the listeners with SASL that nobody could log in to.
 
 use super::scram;
+use crate::cluster::metadata::Users;
 use crate::config::{Offer, Protection, SecuritySettings};
-use crate::metadata::Users;
 
 /// An error if no listener admits anybody. If another one does, users can still be stored through it, as is usual
 /// in a new cluster; then each closed listener gets a message.

@@ -16,8 +16,8 @@ use super::principal::MappingRules;
 use super::sasl::Mechanisms;
 use super::subject::subject;
 use super::{ANONYMOUS, Dialer, Identity, ReauthQueue, Stream, Tls, succeeds_against};
+use crate::cluster::metadata::{Credentials, Users};
 use crate::config::{ClientAuth, Login, Protection, Settings};
-use crate::metadata::{Credentials, Users};
 use crate::metrics::SecurityMetrics;
 
 /// The guards of a process.

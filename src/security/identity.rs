@@ -4,11 +4,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::metadata::Operation::{
+use crate::cluster::metadata::Operation::{
     self, All, Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs,
     IdempotentWrite, Read, Write,
 };
-use crate::metadata::{
+use crate::cluster::metadata::{
     Acls, CLUSTER, EVERY_USER, Hosts, Image, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
 };
 use crate::metrics::SecurityMetrics;
@@ -206,7 +206,7 @@ impl Rights {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::metadata::{Acl, Record};
+    use crate::cluster::metadata::{Acl, Record};
 
     /// Each ACL is `+` or `-`, a user, a host, an operation and a topic, of which `a..` is a prefix.
     fn rights(acls: &[&str], allows_all_without_acls: bool) -> Rights {

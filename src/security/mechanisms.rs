@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use super::oauth::Validator;
 use super::scram::{self, DEFAULT_ITERATIONS};
+use crate::cluster::metadata::{Credential, Credentials, ScramHash, Users};
 use crate::config::{Login, Mechanism, Offer};
-use crate::metadata::{Credential, Credentials, ScramHash, Users};
 
 pub struct Mechanisms {
     pub(super) offered: Vec<Offered>,

@@ -7,8 +7,8 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use crate::cluster::metadata::{AppliedQuota, QuotaKind, Quotas};
 use crate::config::QuotaWindows;
-use crate::metadata::{AppliedQuota, QuotaKind, Quotas};
 
 const SLOTS: usize = 1 << 14;
 /// A meter is in one of this many slots. If others that are in use have them all, it shares the first.

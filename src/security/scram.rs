@@ -8,8 +8,8 @@ use aws_lc_rs::{digest, hmac, pbkdf2};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+use crate::cluster::metadata::{Credential, ScramHash};
 use crate::config::Mechanism;
-use crate::metadata::{Credential, ScramHash};
 
 /// The fewest that Kafka takes.
 pub const DEFAULT_ITERATIONS: u32 = 4096;

@@ -9,7 +9,7 @@ use std::time::Instant;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::Tls;
-use crate::runtime::Cipher;
+use crate::io::Cipher;
 
 /// The most that one write encrypts.
 const WRITE_BYTES: usize = 256 << 10;

@@ -7,7 +7,7 @@ use rustix::buffer::spare_capacity;
 use rustix::net::{RecvFlags, recv};
 use rustls::Connection;
 
-use crate::runtime::Cipher;
+use crate::io::Cipher;
 
 /// The most that is read from the socket at once.
 const READ_BYTES: usize = 64 << 10;

@@ -6,9 +6,9 @@
 use super::machine::{Disk, Machine};
 use super::replicas::Log;
 use super::{Outcome, PARTITIONS, TOPIC, World};
-use crate::cluster::{Event, Millis, Request};
-use crate::controller::{Change, Move, NewTopic};
-use crate::metadata::Suffrage;
+use crate::cluster::controller::{Change, Move, NewTopic};
+use crate::cluster::membership::{Event, Millis, Request};
+use crate::cluster::metadata::Suffrage;
 use crate::protocol::Random;
 use Fault::*;
 

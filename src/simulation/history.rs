@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::Outcome;
 use super::replicas::Batch;
-use crate::metadata::{Image, PartitionId};
+use crate::cluster::metadata::{Image, PartitionId};
 
 #[derive(Default)]
 pub struct History {

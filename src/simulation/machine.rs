@@ -8,12 +8,12 @@ use uuid::Uuid;
 use super::replicas::{Log, Replica};
 use super::transactions::{App, Errand};
 use super::{Due, Outcome, World};
-use crate::cluster::{Effect, Event, Millis, Node, Start};
+use crate::cluster::controller::Candidate;
+use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
+use crate::cluster::metadata::LogPoint;
+use crate::cluster::metadata::{Address, Image, PartitionId, Profile};
+use crate::cluster::raft::{LogId, Store, Write};
 use crate::config::Settings;
-use crate::controller::Candidate;
-use crate::metadata::LogPoint;
-use crate::metadata::{Address, Image, PartitionId, Profile};
-use crate::quorum::{LogId, Store, Write};
 
 #[derive(Default)]
 pub struct Disk {

@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use crate::cluster::{Event, Millis};
-use crate::metadata::{Image, PartitionId};
+use crate::cluster::membership::{Event, Millis};
+use crate::cluster::metadata::{Image, PartitionId};
 use crate::protocol::Random;
 use history::History;
 use machine::Machine;

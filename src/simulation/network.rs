@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use uuid::Uuid;
 
 use super::{Due, World};
-use crate::cluster::{Envelope, Event, Millis, Route};
+use crate::cluster::membership::{Envelope, Event, Millis, Route};
 
 #[derive(Default)]
 pub struct Network {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::transactions::{Ledger, Letter, Payload};
 use super::{Due, Mistake, Outcome, World};
-use crate::cluster::{Event, Millis};
-use crate::config::MinIsr;
-use crate::metadata::PartitionId;
-use crate::metadata::{LogPoint, NO_LEADER};
-use crate::partition::{
+use crate::broker::replica::{
     FetchPosition, FetchVerdict, FollowerFetch, LeaderEpochs, LeaderReply, Replication, Span, Standing, Step,
 };
+use crate::cluster::membership::{Event, Millis};
+use crate::cluster::metadata::PartitionId;
+use crate::cluster::metadata::{LogPoint, NO_LEADER};
+use crate::config::MinIsr;
 use crate::protocol::provenance::Provenance;
 use uuid::Uuid;
 

@@ -10,12 +10,14 @@ use crossbeam::queue::ArrayQueue;
 use foldhash::HashMap;
 
 use super::health::{Health, Standing};
-use crate::controller::OFFSETS_TOPIC;
-use crate::group::GroupOutline;
-use crate::log::disk_space;
-use crate::metadata::PartitionId;
+use crate::broker::coordinator::group::GroupOutline;
+use crate::broker::shard::{
+    Catalog, Command, Message, PartitionKey, ReplicaOutline, SURVEY_STEPS, ShardId, Survey,
+};
+use crate::cluster::controller::OFFSETS_TOPIC;
+use crate::cluster::metadata::PartitionId;
 use crate::protocol::{excerpt, is_unprintable};
-use crate::shard::{Catalog, Command, Message, PartitionKey, ReplicaOutline, SURVEY_STEPS, ShardId, Survey};
+use crate::storage::disk_space;
 
 /// How long one answer, and all, may take. Prometheus gives a scrape 10 s.
 const FOR_AN_ANSWER: Duration = Duration::from_secs(2);

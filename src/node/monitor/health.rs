@@ -6,12 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
 
-use crate::cluster::{Event, Node};
+use crate::broker::shard::{Catalog, Mailboxes, ShardId, millis};
+use crate::cluster::membership::{Event, Node};
+use crate::cluster::metadata::{Image, NO_LEADER};
 use crate::config::Settings;
-use crate::log::Condition;
-use crate::metadata::{Image, NO_LEADER};
 use crate::metrics::Metrics;
-use crate::shard::{Catalog, Mailboxes, ShardId, millis};
+use crate::storage::Condition;
 
 /// A process that has just been thawed looks stuck until its shards have run, so the watchdog looks several times.
 const SIGHTINGS: u32 = 3;
@@ -183,7 +183,7 @@ mod tests {
     use uuid::Uuid;
 
     use super::*;
-    use crate::metadata::{PartitionState, Record, Registration, Topic};
+    use crate::cluster::metadata::{PartitionState, Record, Registration, Topic};
 
     /// Broker 1, with these replicas of the topic `t`.
     fn standing(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> Standing {

@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 use crossbeam::channel::{Receiver, Sender, bounded};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::runtime::host;
+use crate::io::host;
 
 pub const OK: &str = "200 OK";
 pub const UNAVAILABLE: &str = "503 Service Unavailable";

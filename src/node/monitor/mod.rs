@@ -18,7 +18,7 @@ use rustix::time::{ClockId, clock_gettime};
 pub use health::{Health, Phase, Shards, Watchdog};
 
 use super::{NodeError, logger};
-use crate::runtime::host;
+use crate::io::host;
 use census::CensusTaker;
 use http::{Response, Route, Server};
 

@@ -7,10 +7,10 @@ use rustix::time::{ClockId, clock_gettime};
 use super::census::{Census, Disk, presentable};
 use super::health::Health;
 use super::http::Response;
-use crate::metadata::{NO_LEADER, PartitionState};
+use crate::broker::shard::ReplicaOutline;
+use crate::cluster::metadata::{NO_LEADER, PartitionState};
+use crate::io::host;
 use crate::metrics::Exposition;
-use crate::runtime::host;
-use crate::shard::ReplicaOutline;
 
 pub fn render(health: &Health, census: &Census) -> Response {
     let mut out = Exposition::default();

@@ -33,7 +33,7 @@ use self::own::OwnKeys;
 use self::store::{Store, Truststore};
 use self::trust::{ClientVerifier, ServerVerifier, Trust};
 use crate::config::{ClientAuth, StoreSource, TlsSettings, java_truststore};
-use crate::runtime::ThisHost;
+use crate::io::ThisHost;
 
 /// Where Debian, Red Hat, SUSE and Alpine keep the authorities that the system trusts.
 const SYSTEM_AUTHORITIES: [&str; 4] = [

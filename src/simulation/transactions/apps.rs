@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{Ask, Purpose, Write, is_fencing};
-use crate::cluster::Millis;
+use crate::broker::coordinator::transaction::{Answer, Enlistment, LAST_EPOCH, Reply, Request};
+use crate::cluster::membership::Millis;
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::Producer;
 use crate::protocol::wire::Writer;
 use crate::simulation::{Outcome, PARTITIONS, World};
-use crate::transaction::{Answer, Enlistment, LAST_EPOCH, Reply, Request};
 
 const IDS: [&str; 2] = ["new", "worn"];
 const TIMEOUT_MS: i32 = 2000;

@@ -11,16 +11,16 @@ use uuid::Uuid;
 
 use super::replicas::Traffic;
 use super::{Mistake, Outcome, PARTITIONS, TOPIC, World};
-use crate::cluster::Millis;
-use crate::group::{Clock, Waiter};
-use crate::metadata::PartitionId;
-use crate::partition::{Admission, Producers};
+use crate::broker::coordinator::group::{Clock, Waiter};
+use crate::broker::coordinator::transaction::{
+    Answer, Around, Coordinator, Delivery, Effects, Enlistment, Gate, Order, Passage, Reply, Request,
+};
+use crate::broker::replica::{Admission, Producers};
+use crate::cluster::membership::Millis;
+use crate::cluster::metadata::PartitionId;
 use crate::protocol::ErrorCode::{self, *};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::{Aborted, Marker, Producer};
-use crate::transaction::{
-    Answer, Around, Coordinator, Delivery, Effects, Enlistment, Gate, Order, Passage, Reply, Request,
-};
 pub use apps::App;
 pub use verdicts::Verdicts;
 

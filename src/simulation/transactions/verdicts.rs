@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Payload, Write};
-use crate::metadata::PartitionId;
+use crate::cluster::metadata::PartitionId;
 use crate::simulation::{Outcome, World};
 
 #[derive(Default)]

@@ -1,0 +1,64 @@
+//! DescribeProducers.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::describe_producers_response::{
+    PartitionResponse, ProducerState, TopicResponse,
+};
+use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
+
+use super::Task;
+use crate::broker::replica::ProducerOutline;
+use crate::broker::shard::PartitionRequest;
+use crate::cluster::controller::check_topic_name;
+use crate::cluster::metadata::Operation;
+use crate::protocol::{ErrorCode, extension};
+
+/// A partition may have 10,000 producers, so those past this many in a reply are refused.
+const MAX_PRODUCERS: usize = 500_000;
+
+pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
+    let (catalog, encoder) = (task.context.catalog(), task.encoder());
+    let mut reply = DescribeProducersResponse::default();
+    if extension::is_asked(&request.unknown_tagged_fields) {
+        reply.unknown_tagged_fields = super::extension::open_transactions(task).await;
+    }
+    let describe = async {
+        let (mut topics, mut count, rights) = (Vec::new(), 0, task.rights());
+        for topic in request.topics {
+            let mut partitions = Vec::new();
+            for index in topic.partition_indexes.into_iter().collect::<BTreeSet<_>>() {
+                let local = check_topic_name(&topic.name)
+                    .map_err(|error| error.code)
+                    .and_then(|()| rights.check_topic(Operation::Read, &topic.name))
+                    .and(catalog.by_name(topic.name.as_bytes()));
+                let target = local.and_then(|local| {
+                    if count < MAX_PRODUCERS { local.target(index) } else { Err(ErrorCode::PolicyViolation) }
+                });
+                let reply = PartitionResponse::default().with_partition_index(index).with_error_message(None);
+                partitions.push(
+                    match async { task.context.ask(target?, PartitionRequest::Producers).await }.await {
+                        Ok(producers) => {
+                            count += producers.len();
+                            reply.with_active_producers(producers.into_iter().map(describe).collect())
+                        }
+                        Err(code) => reply.with_error_code(code.code()),
+                    },
+                );
+            }
+            topics.push(TopicResponse::default().with_name(topic.name).with_partitions(partitions));
+        }
+        task.context.compute(move || encoder.encode_reply(&reply.with_topics(topics))).await
+    };
+    task.context.alone(describe).await
+}
+
+fn describe(outline: ProducerOutline) -> ProducerState {
+    ProducerState::default()
+        .with_producer_id(outline.producer.id.into())
+        .with_producer_epoch(outline.producer.epoch.into())
+        .with_last_sequence(outline.last_sequence)
+        .with_last_timestamp(outline.last_timestamp)
+        .with_coordinator_epoch(outline.coordinator_epoch)
+        .with_current_txn_start_offset(outline.open_from.unwrap_or(-1))
+}

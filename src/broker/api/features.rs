@@ -1,0 +1,41 @@
+//! UpdateFeatures. No update changes anything, so one that only validates is answered as any other.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
+use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
+
+use super::{Task, code_and_message};
+use crate::cluster::membership::Request;
+use crate::cluster::metadata::Operation;
+use crate::protocol::{ApiError, features};
+
+/// Kafka's numbers for an upgrade, a safe downgrade and an unsafe one.
+const UPDATE_TYPES: [i8; 3] = [1, 2, 3];
+
+/// As in Kafka, the updates succeed or fail together, and the last one for a feature counts.
+pub async fn update_features(task: &Task, request: UpdateFeaturesRequest) -> UpdateFeaturesResponse {
+    let updates: BTreeMap<_, _> =
+        request.feature_updates.iter().map(|update| (&update.feature, update)).collect();
+    let outcome: Result<(), ApiError> = async {
+        task.rights().check_cluster(Operation::Alter)?;
+        // The level may just have risen.
+        task.context.control(Request::Barrier).await?;
+        let level = task.context.catalog().image.level();
+        updates.values().try_for_each(|update| {
+            if !UPDATE_TYPES.contains(&update.upgrade_type) {
+                return Err(features::refusal(format!("{} is no type of update", update.upgrade_type)));
+            }
+            features::check_update(&update.feature, update.max_version_level, level)
+        })
+    }
+    .await;
+    let (code, message) = code_and_message(&outcome);
+    let updated = updates.into_keys().filter(|_| outcome.is_ok());
+    let results = updated
+        .map(|name| UpdatableFeatureResult::default().with_feature(name.clone()).with_error_message(None));
+    UpdateFeaturesResponse::default()
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_results(results.collect())
+}

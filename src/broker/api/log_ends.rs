@@ -1,0 +1,96 @@
+//! DeleteRecords, which moves the start of a log, and OffsetForLeaderEpoch, which finds an epoch's end.
+
+use indexmap::IndexMap;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+
+use super::Task;
+use crate::broker::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest};
+use crate::cluster::controller::is_internal_topic;
+use crate::cluster::metadata::Operation;
+use crate::protocol::ErrorCode;
+
+/// How many of a request's partitions are asked at once.
+const WINDOW: usize = 256;
+/// In DeleteRecords, this offset stands for the high watermark.
+const HIGH_WATERMARK: i64 = -1;
+
+pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    // As in Kafka, the last mention of a partition counts.
+    let mut wanted = IndexMap::new();
+    for topic in &request.topics {
+        wanted.extend(topic.partitions.iter().map(|p| ((&topic.name, p.partition_index), p.offset)));
+    }
+    let (catalog, rights, wanted) = (task.context.catalog(), task.rights(), Vec::from_iter(wanted));
+    let (mut topics, timeout_ms) = (IndexMap::<_, Vec<_>>::new(), request.timeout_ms);
+    for window in wanted.chunks(WINDOW) {
+        let mut asked = Vec::new();
+        for &((name, index), offset) in window {
+            let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
+            let request =
+                move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, ticket });
+            let local = rights.check_topic(Operation::Delete, name).and(catalog.by_name(name.as_bytes()));
+            asked.push(local.and_then(|local| match local.target(index)? {
+                _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
+                target => Ok(task.context.ask(target, request)),
+            }));
+        }
+        for (&((name, index), _), asked) in window.iter().zip(asked) {
+            let outcome = async { asked?.await }.await;
+            topics.entry(name).or_default().push(
+                DeleteRecordsPartitionResult::default()
+                    .with_partition_index(index)
+                    .with_low_watermark(outcome.unwrap_or(-1))
+                    .with_error_code(outcome.err().map_or(0, |code| code.code())),
+            );
+        }
+    }
+    let topics = topics.into_iter().map(|(name, partitions)| {
+        DeleteRecordsTopicResult::default().with_name(name.clone()).with_partitions(partitions)
+    });
+    DeleteRecordsResponse::default().with_topics(topics.collect())
+}
+
+pub async fn offset_for_leader_epoch(
+    task: &Task,
+    request: OffsetForLeaderEpochRequest,
+) -> OffsetForLeaderEpochResponse {
+    let (catalog, rights, mut topics) = (task.context.catalog(), task.rights(), Vec::new());
+    let is_broker = rights.may_on_cluster(Operation::ClusterAction);
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        let admitted = if is_broker { Ok(()) } else { rights.check_topic(Operation::Describe, &topic.topic) };
+        for partition in &topic.partitions {
+            let target = admitted
+                .and(catalog.by_name(topic.topic.as_bytes()))
+                .and_then(|local| local.target(partition.partition));
+            let reply = EpochEndOffset::default().with_partition(partition.partition);
+            let (query, leader_epoch) =
+                (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);
+            let request = |ticket| {
+                PartitionRequest::FindOffset(OffsetRequest {
+                    query,
+                    reads_committed: false,
+                    leader_epoch,
+                    ticket,
+                })
+            };
+            partitions.push(match async { task.context.ask(target?, request).await }.await {
+                Ok(Some(end)) => reply.with_leader_epoch(end.leader_epoch).with_end_offset(end.offset),
+                Ok(None) => reply,
+                Err(code) => reply.with_error_code(code.code()),
+            });
+        }
+        topics.push(
+            OffsetForLeaderTopicResult::default().with_topic(topic.topic.clone()).with_partitions(partitions),
+        );
+    }
+    OffsetForLeaderEpochResponse::default().with_topics(topics)
+}

@@ -1,0 +1,405 @@
+//! Starts each request, and makes its reply.
+//!
+//! Produce and Fetch are state machines that the core's loop drives, and a request for one group goes
+//! to its coordinator. Every other request is an `async fn` from its message to its reply, run as a task.
+
+mod acls;
+mod alter_configs;
+mod audit;
+mod cluster;
+mod describe_broker;
+mod describe_configs;
+mod describe_producers;
+mod describe_transactions;
+mod encoder;
+mod extension;
+mod features;
+mod fetch;
+mod fetch_session;
+mod follower;
+mod groups;
+mod hints;
+mod list_offsets;
+mod log_ends;
+mod metadata;
+mod mutations;
+mod partitions;
+mod produce;
+mod quorum;
+mod quotas;
+mod reach;
+mod refusals;
+mod replicas;
+mod resources;
+mod throttle;
+mod topics;
+mod transactions;
+mod users;
+
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::BrokerId;
+use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
+
+pub use follower::FollowerSession;
+pub use refusals::Refusals;
+pub use resources::Resources;
+pub use throttle::{Allowances, SharedMeters, TimeMeter};
+
+use crate::broker::coordinator::group::{Caller, Request};
+use crate::broker::network::Endpoint;
+use crate::broker::network::affinity::Affinity;
+use crate::broker::network::budget::Lease;
+use crate::broker::network::context::Context;
+use crate::broker::shard::{Answer, Asker, Postman};
+use crate::cluster::metadata::Registration;
+use crate::io::Outbound;
+use crate::metrics::{RequestKind, Timing};
+use crate::protocol::apis::ApiKey;
+use crate::protocol::errors::ErrorCodes;
+use crate::protocol::frame::{FrameError, RequestHeader};
+use crate::protocol::{ApiError, ErrorCode, api_versions, guard};
+use crate::security::{Identity, Rights};
+
+/// What an element of a request is taken to cost once it is decoded and has its part of the reply.
+const ELEMENT_BYTES: usize = 256;
+
+/// A request that has started.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each Produce request an allocation")]
+pub enum Pending {
+    Produce(produce::Produce),
+    Fetch(Box<fetch::Fetch>),
+    Follower(Box<FollowerSession>),
+    Task(Option<Result<Vec<u8>, String>>),
+    /// A task that waits for the other members of a group, perhaps for minutes.
+    Rebalance,
+}
+
+/// Where a request comes from.
+pub struct Call<'a> {
+    pub asker: Asker,
+    pub listener: usize,
+    pub host: IpAddr,
+    pub identity: &'a Arc<Identity>,
+    pub allowances: &'a mut Option<Box<Allowances>>,
+    /// The request's memory, to which its handler adds what it keeps.
+    pub lease: &'a mut Lease,
+    /// The bytes that may still be decompressed on the reactor in this turn.
+    pub expansion_quota: &'a mut usize,
+    pub affinity: &'a mut Affinity,
+    pub refusals: &'a mut Refusals,
+    /// The id of the connection's last fetch session, which moves with it.
+    pub fetch_session: &'a mut i32,
+    /// The connection's session, if it is a follower's.
+    pub follower: &'a mut Option<Box<FollowerSession>>,
+}
+
+impl Call<'_> {
+    fn time_meter(&self) -> Option<TimeMeter> {
+        self.allowances.as_ref()?.time_meter().cloned()
+    }
+
+    fn charge_elements(&mut self, elements: usize) {
+        self.lease.set(self.lease.bytes() + elements * ELEMENT_BYTES);
+    }
+}
+
+/// What a task knows of its request, besides the message.
+struct Task {
+    context: Rc<Context>,
+    header: RequestHeader,
+    listener: usize,
+    client_id: Bytes,
+    host: IpAddr,
+    identity: Arc<Identity>,
+    time_meter: Option<TimeMeter>,
+}
+
+impl Task {
+    fn rights(&self) -> Rights {
+        Rights { identity: self.identity.clone(), image: self.context.catalog().image.clone() }
+    }
+
+    fn caller(&self) -> Caller {
+        Caller {
+            version: self.version(),
+            client_id: self.client_id.clone(),
+            host: self.host,
+            identity: Some(self.identity.clone()),
+        }
+    }
+
+    fn version(&self) -> i16 {
+        self.header.version
+    }
+
+    /// This broker's address on the listener that the request came through.
+    fn endpoint(&self) -> &Endpoint {
+        &self.context.broker.endpoints[self.listener]
+    }
+
+    /// The host and port at which this request's client reaches a broker, if that has such a listener.
+    fn address_of(&self, broker: &Registration) -> Option<(StrBytes, i32)> {
+        let endpoint = self.endpoint();
+        if broker.id == self.context.broker.shared.settings.node_id {
+            return Some((text(&endpoint.host), endpoint.port.into()));
+        }
+        broker.address(&endpoint.name).map(|address| (text(&address.host), address.port.into()))
+    }
+}
+
+pub fn start(
+    frame: Bytes,
+    mut call: Call,
+    resources: &mut Resources,
+    postman: &mut Postman,
+) -> Result<Pending, FrameError> {
+    resources.metrics.requests.add(1);
+    let (header, body) = RequestHeader::parse(&frame)?;
+    resources.find_allowances(&mut call, header, &frame);
+    if !header.is_served() {
+        resources.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
+        return Ok(Pending::Task(Some(api_versions::refusal(header))));
+    }
+    let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
+    let elements = header.api.shape.map_or(Ok(0), check)?;
+    if header.api.key == ApiKey::Produce {
+        return produce::Produce::start(header, &frame, body, call, resources, postman).map(Pending::Produce);
+    }
+    let body = frame.slice_ref(body);
+    if header.api.key == ApiKey::Fetch {
+        return Ok(fetch::start(header, decode(header, body)?, call, resources, postman));
+    }
+    call.charge_elements(elements);
+    let time_meter = call.time_meter();
+    let (Call { asker, listener, host, identity, .. }, client_id) =
+        (call, frame.slice_ref(RequestHeader::client_id(&frame)));
+    if let Some(request) = for_one_group(header, &body)? {
+        let caller = Caller { version: header.version, client_id, host, identity: Some(identity.clone()) };
+        return Ok(groups::forward(request, caller, header, asker, resources, postman));
+    }
+    let task = Task {
+        context: resources.context.clone(),
+        header,
+        listener,
+        client_id,
+        host,
+        identity: identity.clone(),
+        time_meter,
+    };
+    match header.api.key {
+        ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
+        ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
+        ApiKey::InitProducerId => spawn(task, asker, body, transactions::init_producer_id),
+        ApiKey::AddPartitionsToTxn => spawn(task, asker, body, transactions::add_partitions),
+        ApiKey::AddOffsetsToTxn => spawn(task, asker, body, transactions::add_offsets),
+        ApiKey::TxnOffsetCommit => spawn(task, asker, body, transactions::commit_offsets),
+        ApiKey::EndTxn => spawn(task, asker, body, transactions::end_txn),
+        ApiKey::WriteTxnMarkers => spawn(task, asker, body, transactions::write_markers),
+        ApiKey::DescribeProducers => {
+            spawn_encoding(task, asker, body, describe_producers::describe_producers)
+        }
+        ApiKey::DescribeTransactions => {
+            spawn(task, asker, body, describe_transactions::describe_transactions)
+        }
+        ApiKey::ListTransactions => {
+            spawn_encoding(task, asker, body, describe_transactions::list_transactions)
+        }
+        ApiKey::OffsetFetch => spawn(task, asker, body, groups::fetch_offsets),
+        ApiKey::ListGroups => spawn(task, asker, body, groups::list_groups),
+        ApiKey::DescribeGroups => spawn(task, asker, body, groups::describe_groups),
+        ApiKey::ConsumerGroupDescribe => spawn(task, asker, body, groups::describe_consumer_groups),
+        ApiKey::DeleteGroups => spawn(task, asker, body, groups::delete_groups),
+        ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
+        ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
+        ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
+        ApiKey::SaslHandshake => spawn(task, asker, body, users::sasl_handshake),
+        ApiKey::SaslAuthenticate => spawn(task, asker, body, users::sasl_authenticate),
+        ApiKey::DescribeUserScramCredentials => spawn_encoding(task, asker, body, users::describe_users),
+        ApiKey::AlterUserScramCredentials => spawn(task, asker, body, users::alter_users),
+        ApiKey::DescribeClientQuotas => spawn_encoding(task, asker, body, quotas::describe_quotas),
+        ApiKey::AlterClientQuotas => spawn(task, asker, body, quotas::alter_quotas),
+        ApiKey::DescribeAcls => spawn_encoding(task, asker, body, acls::describe_acls),
+        ApiKey::CreateAcls => spawn(task, asker, body, acls::create_acls),
+        ApiKey::DeleteAcls => spawn(task, asker, body, acls::delete_acls),
+        ApiKey::DescribeConfigs => spawn_encoding(task, asker, body, describe_configs::describe_configs),
+        ApiKey::ListConfigResources => {
+            spawn_encoding(task, asker, body, describe_configs::list_config_resources)
+        }
+        ApiKey::AlterConfigs => spawn(task, asker, body, alter_configs::alter_configs),
+        ApiKey::IncrementalAlterConfigs => spawn(task, asker, body, alter_configs::incremental_alter_configs),
+        ApiKey::DescribeLogDirs => spawn_encoding(task, asker, body, describe_broker::describe_log_dirs),
+        ApiKey::DescribeCluster => spawn(task, asker, body, describe_broker::describe_cluster),
+        ApiKey::CreatePartitions => spawn(task, asker, body, partitions::create_partitions),
+        ApiKey::DescribeTopicPartitions => {
+            spawn_encoding(task, asker, body, partitions::describe_topic_partitions)
+        }
+        ApiKey::ElectLeaders => spawn(task, asker, body, replicas::elect_leaders),
+        ApiKey::AlterPartitionReassignments => {
+            spawn(task, asker, body, replicas::alter_partition_reassignments)
+        }
+        ApiKey::ListPartitionReassignments => {
+            spawn(task, asker, body, replicas::list_partition_reassignments)
+        }
+        ApiKey::DescribeQuorum => spawn(task, asker, body, quorum::describe_quorum),
+        ApiKey::AddRaftVoter => spawn(task, asker, body, quorum::add_voter),
+        ApiKey::RemoveRaftVoter => spawn(task, asker, body, quorum::remove_voter),
+        ApiKey::UpdateFeatures => spawn(task, asker, body, features::update_features),
+        ApiKey::UnregisterBroker => spawn(task, asker, body, quorum::unregister_broker),
+        ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
+        ApiKey::DeleteRecords => spawn(task, asker, body, log_ends::delete_records),
+        ApiKey::OffsetForLeaderEpoch => spawn(task, asker, body, log_ends::offset_for_leader_epoch),
+        key => Err(FrameError::UnknownApi(key as i16)),
+    }
+}
+
+fn for_one_group(header: RequestHeader, body: &Bytes) -> Result<Option<Request>, FrameError> {
+    Ok(Some(match header.api.key {
+        ApiKey::OffsetCommit => Request::CommitOffsets(decode(header, body.clone())?),
+        ApiKey::Heartbeat => Request::Heartbeat(decode(header, body.clone())?),
+        ApiKey::ConsumerGroupHeartbeat => Request::ConsumerHeartbeat(decode(header, body.clone())?),
+        ApiKey::JoinGroup => Request::Join(decode(header, body.clone())?),
+        ApiKey::SyncGroup => Request::Sync(decode(header, body.clone())?),
+        ApiKey::LeaveGroup => Request::Leave(decode(header, body.clone())?),
+        ApiKey::OffsetDelete => Request::DeleteOffsets(decode(header, body.clone())?),
+        _ => return Ok(None),
+    }))
+}
+
+fn decode<R: Decodable>(header: RequestHeader, mut body: Bytes) -> Result<R, FrameError> {
+    R::decode(&mut body, header.version).map_err(|error| FrameError::Undecodable(error.to_string()))
+}
+
+fn spawn<R: Decodable + 'static, Reply: Encodable + ErrorCodes>(
+    task: Task,
+    asker: Asker,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Task, R) -> Reply + 'static,
+) -> Result<Pending, FrameError> {
+    spawn_encoding(task, asker, body, async |task, request| {
+        task.encoder().encode_reply(&handler(task, request).await)
+    })
+}
+
+/// For a handler that encodes its own reply.
+fn spawn_encoding<R: Decodable + 'static>(
+    task: Task,
+    asker: Asker,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
+) -> Result<Pending, FrameError> {
+    let request = decode(task.header, body)?;
+    task.context.clone().spawn_reply(
+        asker,
+        task.time_meter.clone(),
+        async move { handler(&task, request).await },
+    );
+    Ok(Pending::Task(None))
+}
+
+impl Pending {
+    /// Takes in an answer, and returns whether the connection can get on. With `abandoned`, the
+    /// connection is closed.
+    pub fn absorb(
+        &mut self,
+        asker: Asker,
+        answer: Answer,
+        abandoned: bool,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> bool {
+        match (&mut *self, answer) {
+            (Self::Produce(produce), Answer::Appended(outcome)) => {
+                produce.appended(asker.part, outcome);
+                produce.resume(asker, resources);
+            }
+            (Self::Produce(produce), Answer::Validated(outcome)) => {
+                produce.validated(asker, outcome, abandoned, resources, postman);
+                return true;
+            }
+            (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(asker.part, outcome),
+            (Self::Follower(session), Answer::Fed(key, fed)) => session.absorb(asker, key, fed),
+            (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
+            _ => unreachable!("an answer is of its request's kind"),
+        }
+        self.is_ready()
+    }
+
+    /// Whether a Produce request may start behind this one.
+    pub fn allows_overlap(&self) -> bool {
+        matches!(self, Self::Produce(produce) if produce.is_dispatched())
+    }
+
+    pub fn is_ready(&self) -> bool {
+        match self {
+            Self::Produce(produce) => produce.is_ready(),
+            Self::Fetch(fetch) => fetch.is_ready(),
+            Self::Follower(session) => session.is_ready(),
+            Self::Task(reply) => reply.is_some(),
+            Self::Rebalance => false,
+        }
+    }
+
+    /// Asks for the reply as soon as there can be one.
+    pub fn hurry(&mut self) {
+        match self {
+            Self::Fetch(fetch) => fetch.stop_waiting(),
+            Self::Follower(session) => session.stop_waiting(),
+            _ => {}
+        }
+    }
+
+    /// Nobody is left to read the reply of a rebalance, so the connection need not last until it.
+    pub fn abandon(&mut self) {
+        if let Self::Rebalance = self {
+            *self = Self::Task(Some(Ok(Vec::new())));
+        }
+    }
+
+    #[inline]
+    pub fn note_answered(&self, mut timing: Timing, resources: &Resources) {
+        if let Self::Follower(_) = self {
+            timing.kind = RequestKind::FOLLOWER_FETCH;
+        }
+        resources.stopwatch.end_request(timing);
+    }
+
+    /// Queues the reply of a request that is ready, and returns for how many milliseconds a quota has the
+    /// connection pause. An error closes the connection.
+    pub fn reply(
+        self,
+        out: &mut Outbound,
+        follower: &mut Option<Box<FollowerSession>>,
+        resources: &mut Resources,
+        postman: &mut Postman,
+    ) -> Result<i32, String> {
+        match self {
+            Self::Produce(produce) => produce.reply(out, resources),
+            Self::Follower(session) => {
+                follower.insert(session).reply(out, resources);
+                Ok(0)
+            }
+            Self::Fetch(fetch) => Ok(fetch.reply(out, resources, postman)),
+            Self::Task(reply) => {
+                reply.expect("the task is ready").map(|frame| out.push_bytes(frame)).map(|()| 0)
+            }
+            Self::Rebalance => unreachable!("it is not ready"),
+        }
+    }
+}
+
+fn text(text: impl Into<String>) -> StrBytes {
+    StrBytes::from_string(text.into())
+}
+
+fn broker_ids(ids: &[i32]) -> Vec<BrokerId> {
+    ids.iter().copied().map(BrokerId).collect()
+}
+
+/// The error code and message of an outcome, as a reply has them.
+fn code_and_message<T>(outcome: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
+    outcome.as_ref().err().map_or((0, None), |error| (error.code.code(), error.message.clone().map(text)))
+}

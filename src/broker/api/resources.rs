@@ -1,0 +1,82 @@
+//! What a core lends the connection that it is serving.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, Cache};
+
+use super::fetch_session::Sessions;
+use crate::broker::network::Broker;
+use crate::broker::network::budget::Budget;
+use crate::broker::network::context::Context;
+use crate::broker::network::inbound::SCRATCH_BYTES;
+use crate::broker::shard::{Catalog, ConnectionId, Now, ShardId};
+use crate::config::Settings;
+use crate::io::{Sender, host};
+use crate::metrics::{ShardMetrics, Stopwatch};
+
+/// A transfer of more than this is bulk, and the core counts as busy with bulk for a while after.
+const BULK_BYTES: usize = 128 << 10;
+const BULK_LASTS: Duration = Duration::from_millis(2);
+
+pub struct Resources {
+    pub now: Now,
+    pub stopwatch: Stopwatch,
+    pub settings: Arc<Settings>,
+    pub metrics: Arc<ShardMetrics>,
+    pub context: Rc<Context>,
+    pub budget: Rc<Budget>,
+    pub sender: Sender<ConnectionId>,
+    pub scratch: Box<[u8]>,
+    /// When each long poll ends, and each pause for a quota. A connection has at most one of each.
+    pub deadlines: BTreeSet<(Instant, ConnectionId)>,
+    /// Costs one load of a shared word while the catalog is unchanged.
+    pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
+    /// The one that this core's partitions have their roles from. It is published only afterwards.
+    pub newest: Arc<Catalog>,
+    pub sessions: Sessions,
+    /// The most partitions with records in one Fetch reply, each of which holds a descriptor.
+    pub(super) files_per_fetch: usize,
+    pub(super) expanded: Vec<u8>,
+    bulk_until: Instant,
+}
+
+impl Resources {
+    pub fn new(shard: ShardId, broker: Broker) -> io::Result<Self> {
+        let (settings, now) = (broker.shared.settings.clone(), Now::read());
+        let (metrics, shards) =
+            (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
+        let budget = Budget::new(&settings, shards, broker.overdraft.clone());
+        metrics.memory_budget.set(budget.share());
+        Ok(Self {
+            now,
+            stopwatch: Stopwatch::new(metrics.clone(), now.instant),
+            budget,
+            sender: Sender::new(settings.fetch_path, metrics.clone())?,
+            scratch: vec![0; SCRATCH_BYTES].into(),
+            deadlines: BTreeSet::new(),
+            catalog: Cache::new(broker.catalog.clone()),
+            newest: broker.catalog.load_full(),
+            sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),
+            files_per_fetch: (host::descriptor_limit() / 16).max(1),
+            expanded: Vec::new(),
+            bulk_until: now.instant,
+            context: Context::new(broker, shard),
+            settings,
+            metrics,
+        })
+    }
+
+    pub fn note_transfer(&mut self, bytes: usize) {
+        if bytes > BULK_BYTES {
+            self.bulk_until = self.now.instant + BULK_LASTS;
+        }
+    }
+
+    pub fn is_in_bulk(&self) -> bool {
+        self.now.instant < self.bulk_until
+    }
+}

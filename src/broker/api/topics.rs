@@ -1,0 +1,186 @@
+//! CreateTopics and DeleteTopics. When the reply leaves, the change is on the disk and in effect.
+
+use std::hash::Hash;
+
+use indexmap::IndexMap;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{
+    CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
+};
+use uuid::Uuid;
+
+use super::describe_configs::MIN_ISR;
+use super::{Task, code_and_message, text};
+use crate::cluster::controller::{Change, NewTopic, Outline, TopicSelector};
+use crate::cluster::metadata::{Operation, ResourceType};
+use crate::config::{MinIsr, NoEffect, Settings};
+use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Rights;
+
+/// Splits items into those whose key appears once, and one of each that is repeated.
+pub fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
+    let mut by_key = IndexMap::new();
+    for item in items {
+        by_key.entry(key(&item)).and_modify(|(_, repeated)| *repeated = true).or_insert((item, false));
+    }
+    let (repeated, single): (Vec<_>, Vec<_>) = by_key.into_values().partition(|(_, repeated)| *repeated);
+    (single.into_iter().map(|(item, _)| item).collect(), repeated.into_iter().map(|(item, _)| item).collect())
+}
+
+pub fn named_twice<T>() -> Result<T, ApiError> {
+    Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"))
+}
+
+pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());
+    let names: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
+    let settings = task.context.catalog().settings.clone();
+    let rights = task.rights();
+    let may_create_any = rights.may_on_cluster(Operation::Create);
+    let new = topics.iter().map(|topic| {
+        if !may_create_any {
+            rights.check_topic(Operation::Create, &topic.name)?;
+        }
+        Ok(new_topic(topic).with_defaults(&settings))
+    });
+    let (answers, throttle_ms) =
+        task.mutate(new.collect(), Change::CreateTopics, request.validate_only).await;
+    let catalog = task.context.catalog();
+    let served = move |topic: Option<Outline>| {
+        let topic = topic.ok_or(ErrorCode::UnknownServerError)?;
+        // It was only validated, or has been deleted again by now.
+        let is_gone = catalog.image.topic_by_id(topic.id).is_none();
+        if is_gone || catalog.by_id(topic.id).is_ok() {
+            return Ok(topic);
+        }
+        let message =
+            "the topic is recorded, and is served once its folders can be made; see the broker's log";
+        Err(ApiError::new(ErrorCode::KafkaStorageError, message))
+    };
+    let answers = answers.into_iter().map(move |answer| answer.and_then(&served));
+    let answers =
+        names.into_iter().zip(answers).chain(repeated.into_iter().map(|topic| (topic.name, named_twice())));
+    let version = task.version();
+    let results = move || {
+        answers.map(|(name, answer)| creation_result(name, answer, &settings, &rights, version)).collect()
+    };
+    CreateTopicsResponse::default()
+        .with_throttle_time_ms(throttle_ms)
+        .with_topics(task.context.compute(results).await)
+}
+
+fn new_topic(topic: &CreatableTopic) -> NewTopic {
+    let assignments =
+        topic.assignments.iter().map(|a| (a.partition_index, a.broker_ids.iter().map(|id| id.0).collect()));
+    let overrides =
+        topic.configs.iter().map(|c| (c.name.to_string(), c.value.as_ref().map(ToString::to_string)));
+    NewTopic {
+        partitions: topic.num_partitions,
+        replication_factor: topic.replication_factor,
+        assignments: assignments.collect(),
+        overrides: overrides.collect(),
+        ..NewTopic::named(topic.name.to_string(), Uuid::new_v4())
+    }
+}
+
+fn creation_result(
+    name: TopicName,
+    answer: Result<Outline, ApiError>,
+    settings: &Settings,
+    rights: &Rights,
+    version: i16,
+) -> CreatableTopicResult {
+    let (code, message) = match &answer {
+        Ok(topic) => {
+            let no_effect =
+                Vec::from_iter(topic.overrides.keys().filter_map(|name| NoEffect::on_topic(name)));
+            (0, NoEffect::to_message(&no_effect).map(text))
+        }
+        Err(_) => code_and_message(&answer),
+    };
+    let result =
+        CreatableTopicResult::default().with_name(name).with_error_code(code).with_error_message(message);
+    let Some(topic) = answer.ok().filter(|_| version >= 5) else { return result };
+    if !rights.may(Operation::DescribeConfigs, ResourceType::Topic, &topic.name) {
+        return result
+            .with_topic_id(topic.id)
+            .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
+    }
+    let min_isr = settings.topic(&topic.overrides).min_insync_replicas;
+    let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, mut value, source)| {
+        if name == MIN_ISR && min_isr == MinIsr::Unset {
+            value = Some(min_isr.of(topic.replication_factor).to_string());
+        }
+        CreatableTopicConfigs::default()
+            .with_name(name.into())
+            .with_value(value.map(text))
+            .with_config_source(source)
+    });
+    result
+        .with_topic_id(topic.id)
+        .with_num_partitions(topic.partitions as i32)
+        .with_replication_factor(topic.replication_factor as i16)
+        .with_configs(Some(configs.collect()))
+}
+
+fn check_deletion(rights: &Rights, selector: &TopicSelector) -> Result<(), ErrorCode> {
+    match selector {
+        _ if rights.may_on_cluster(Operation::Delete) => Ok(()),
+        TopicSelector::Id(id) => rights.check_topic(
+            Operation::Delete,
+            &rights.image.topic_by_id(*id).ok_or(ErrorCode::UnknownTopicId)?.name,
+        ),
+        TopicSelector::Name(name) => match rights.check_topic(Operation::Delete, name) {
+            Err(_) if rights.sees_topic(name) && rights.image.topic(name).is_none() => {
+                Err(ErrorCode::UnknownTopicOrPartition)
+            }
+            outcome => outcome,
+        },
+    }
+}
+
+pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let by_name =
+        request.topic_names.into_iter().map(|name| DeleteTopicState::default().with_name(Some(name)));
+    let (topics, repeated) =
+        split_repeated(by_name.chain(request.topics).collect(), |t| (t.name.clone(), t.topic_id));
+    let mut answered: Vec<_> = repeated.into_iter().map(|topic| (topic, named_twice())).collect();
+    let (mut asked, mut selectors, rights) = (Vec::new(), Vec::new(), task.rights());
+    for topic in topics {
+        selectors.push(match (&topic.name, topic.topic_id.is_nil()) {
+            (Some(name), true) => TopicSelector::Name(name.to_string()),
+            (None, false) => TopicSelector::Id(topic.topic_id),
+            _ => {
+                answered.push((
+                    topic,
+                    Err(ApiError::new(ErrorCode::InvalidRequest, "give a topic's name or its id")),
+                ));
+                continue;
+            }
+        });
+        asked.push(topic);
+    }
+    let selectors =
+        selectors.into_iter().map(|selector| Ok(check_deletion(&rights, &selector).map(|()| selector)?));
+    let (answers, throttle_ms) = task.mutate(selectors.collect(), Change::DeleteTopics, false).await;
+    let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
+        let (code, message) = match code_and_message(&answer) {
+            // The code is newer than these versions.
+            (73, message) if task.version() < 3 => (ErrorCode::InvalidRequest.code(), message),
+            other => other,
+        };
+        let (name, id) = answer
+            .ok()
+            .flatten()
+            .map_or((asked.name, asked.topic_id), |topic| (Some(TopicName(text(topic.name))), topic.id));
+        DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id)
+            .with_error_code(code)
+            .with_error_message(message)
+    });
+    DeleteTopicsResponse::default().with_throttle_time_ms(throttle_ms).with_responses(results.collect())
+}

@@ -1,0 +1,411 @@
+//! The groups of one partition: finding a request's group, waking groups on time, and loading them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::{HeartbeatResponse, ListGroupsResponse};
+
+use super::classic::Classic;
+use super::consumer::Consumers;
+use super::offsets::Offsets;
+use super::record::{self, Record};
+use super::step::Step;
+use super::{Caller, Effects, MAX_GROUP_BYTES, Origin, Reply, Request, Surroundings, Waiter};
+use crate::cluster::metadata::Operation;
+use crate::protocol::marker::Marker;
+use crate::protocol::wire::Malformed;
+use crate::protocol::{ApiError, ErrorCode};
+
+const NEVER: i64 = i64::MAX;
+/// What a group without members or offsets is taken to cost, besides its name.
+const GROUP_BYTES: usize = 640;
+
+pub(super) enum Membership {
+    Classic(Classic),
+    Consumers(Consumers),
+}
+
+pub(super) struct Group {
+    pub membership: Membership,
+    pub offsets: Offsets,
+    /// Its entry in `Coordinator::timers`. No deadline of the group is earlier.
+    wake_at: i64,
+    membership_bytes: usize,
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        let membership = Membership::Classic(Classic::default());
+        Self { membership, offsets: Offsets::default(), wake_at: NEVER, membership_bytes: 0 }
+    }
+}
+
+pub struct Coordinator {
+    pub(super) groups: BTreeMap<Arc<str>, Group>,
+    timers: BTreeSet<(i64, Arc<str>)>,
+    /// The last group that the pass over all offsets has looked at, while one is under way.
+    sweep: Option<Bound<Arc<str>>>,
+    /// The groups in which each producer has offsets pending.
+    open: BTreeMap<i64, BTreeSet<Arc<str>>>,
+    last_id: u128,
+    bytes: usize,
+}
+
+impl Coordinator {
+    /// `seed` is random, and makes the ids of members.
+    pub fn new(seed: u128) -> Self {
+        Self {
+            groups: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            sweep: None,
+            open: BTreeMap::new(),
+            last_id: seed,
+            bytes: 0,
+        }
+    }
+
+    /// Roughly the memory that the groups take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes in the next record of the log. Kinds that only Kafka writes are passed over.
+    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>, timestamp: i64) -> Result<(), Malformed> {
+        let Some((id, record)) = record::decode(key, value)? else { return Ok(()) };
+        let group = self.groups.entry(id.into()).or_default();
+        match (record, &mut group.membership) {
+            (Record::Offset(topic, partition, committed), _) => {
+                group.offsets.set(id, topic, partition, committed)
+            }
+            (Record::Classic(Some(classic)), membership) => *membership = Membership::Classic(classic),
+            (Record::Classic(None), membership @ Membership::Classic(_))
+            | (Record::Consumers(record::Change::Epoch(None)), membership @ Membership::Consumers(_)) => {
+                *membership = Membership::Classic(Classic::default());
+            }
+            (Record::Consumers(change), Membership::Consumers(consumers)) => {
+                consumers.replay(change, timestamp)
+            }
+            (Record::Consumers(change), membership) if !change.is_tombstone() => {
+                let mut consumers = Consumers::default();
+                consumers.replay(change, timestamp);
+                *membership = Membership::Consumers(consumers);
+            }
+            _ => {}
+        }
+        if value.is_none() && group.is_blank() {
+            self.groups.remove(id);
+        }
+        Ok(())
+    }
+
+    /// The same for a record of a transaction.
+    pub fn replay_pending(
+        &mut self,
+        producer_id: i64,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
+        if let Some((id, Record::Offset(topic, partition, committed))) = record::decode(key, value)? {
+            self.groups.entry(id.into()).or_default().offsets.pending.add(
+                id,
+                (topic.to_owned(), partition),
+                producer_id,
+                committed,
+            );
+            self.open.entry(producer_id).or_default().insert(id.into());
+        }
+        Ok(())
+    }
+
+    pub fn replay_marker(&mut self, marker: Marker) {
+        for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
+            self.groups.get_mut(&id).into_iter().for_each(|group| group.offsets.end_transaction(&id, marker));
+        }
+    }
+
+    /// Ends the replay. Every member gets a whole session timeout to be heard from.
+    pub fn resume(&mut self, around: Surroundings, effects: &mut Effects) {
+        self.bytes = self.groups.iter().map(|(id, group)| group.bytes(id)).sum();
+        for id in self.groups.keys().cloned().collect::<Vec<_>>() {
+            self.step(&id, around, effects, |group, step| {
+                match &mut group.membership {
+                    Membership::Classic(classic) => classic.resume(step),
+                    Membership::Consumers(consumers) => consumers.resume(step),
+                }
+                group.offsets.forget_deleted_topics(step);
+                group.weigh(step.group);
+            });
+        }
+    }
+
+    /// Answers the requests that wait for other members, since this coordinator is about to go.
+    pub fn resign(self, effects: &mut Effects) {
+        for group in self.groups.into_values() {
+            if let Membership::Classic(mut classic) = group.membership {
+                classic.dismiss_waiters(ErrorCode::NotCoordinator, effects);
+            }
+        }
+    }
+
+    /// Every waiter gets one reply, in this step or a later one.
+    pub fn handle(
+        &mut self,
+        request: &Request,
+        caller: &Caller,
+        waiter: Waiter,
+        around: Surroundings,
+        effects: &mut Effects,
+    ) {
+        if let Request::List = request {
+            let groups = self.groups.iter().map(|(id, group)| group.listing(id)).collect();
+            return effects
+                .replies
+                .push((waiter, Reply::List(ListGroupsResponse::default().with_groups(groups))));
+        }
+        if let Request::Marker(marker) = *request {
+            for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
+                self.step(&id, around, effects, |group, step| {
+                    group.offsets.end_transaction(step.group, marker)
+                });
+            }
+            effects.origin = Origin::Marker(marker);
+            return effects.replies.push((waiter, Reply::Marker(Ok(()))));
+        }
+        let (records_before, around) =
+            (effects.records.len(), Surroundings { identity: caller.identity.as_ref(), ..around });
+        self.step(request.group_id(), around, effects, |group, step| {
+            match group.handle(request, caller, waiter, step) {
+                Ok(Some(reply)) => step.reply(waiter, reply),
+                Ok(None) => {}
+                Err(error) => step.reply(waiter, request.refuse(error)),
+            }
+        });
+        if let Request::CommitInTransaction(_, producer) = *request
+            && effects.records.len() > records_before
+        {
+            effects.origin = Origin::Transaction(producer);
+            self.open.entry(producer.id).or_default().insert(request.group_id().into());
+        }
+    }
+
+    /// When `advance` next has something to do.
+    pub fn next_wake(&self) -> Option<i64> {
+        if self.sweep.is_some() { Some(i64::MIN) } else { self.timers.first().map(|(at, _)| *at) }
+    }
+
+    /// Starts a pass that drops expired offsets, those of deleted topics, and groups with nothing left.
+    pub fn start_sweep(&mut self) {
+        self.sweep = Some(Bound::Unbounded);
+    }
+
+    /// Does the due work of one group. Returns false if none has any.
+    pub fn advance(&mut self, around: Surroundings, effects: &mut Effects) -> bool {
+        if let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= around.now.steady_ms).cloned() {
+            self.timers.pop_first();
+            self.groups.get_mut(&id).expect("a timer has its group").wake_at = NEVER;
+            self.step(&id, around, effects, Group::handle_timeouts);
+            return true;
+        }
+        let next = self.sweep.take().and_then(|after| self.groups.range((after, Bound::Unbounded)).next());
+        let Some(id) = next.map(|(id, _)| id.clone()) else { return false };
+        self.step(&id, around, effects, Group::sweep);
+        self.sweep = Some(Bound::Excluded(id));
+        true
+    }
+
+    /// Runs `act` on a group, which is blank if it does not exist, and keeps the books.
+    fn step(
+        &mut self,
+        id: &str,
+        around: Surroundings,
+        effects: &mut Effects,
+        act: impl FnOnce(&mut Group, &mut Step),
+    ) {
+        let group = match self.groups.get_mut(id) {
+            Some(group) => group,
+            None => {
+                self.bytes += Group::default().bytes(id);
+                self.groups.entry(id.into()).or_default()
+            }
+        };
+        let before = group.bytes(id);
+        let around =
+            Surroundings { room: around.room.min(MAX_GROUP_BYTES as isize - before as isize), ..around };
+        let mut step =
+            Step { group: id, around, effects, last_id: &mut self.last_id, wake_at: group.wake_at };
+        act(group, &mut step);
+        let is_blank = group.is_blank();
+        self.bytes = self.bytes - before + if is_blank { 0 } else { group.bytes(id) };
+        let wake_at = if is_blank { NEVER } else { step.wake_at };
+        if wake_at != group.wake_at {
+            self.timers.remove(&(std::mem::replace(&mut group.wake_at, wake_at), id.into()));
+            self.timers.extend((wake_at != NEVER).then(|| (wake_at, id.into())));
+        }
+        if is_blank {
+            self.groups.remove(id);
+        }
+    }
+}
+
+impl Group {
+    /// Whether this is no group at all.
+    pub fn is_blank(&self) -> bool {
+        self.offsets.is_empty()
+            && matches!(&self.membership, Membership::Classic(classic) if classic.is_blank())
+    }
+
+    pub fn has_members(&self) -> bool {
+        match &self.membership {
+            Membership::Classic(classic) => !classic.is_empty(),
+            Membership::Consumers(consumers) => !consumers.members.is_empty(),
+        }
+    }
+
+    fn bytes(&self, id: &str) -> usize {
+        GROUP_BYTES + 2 * id.len() + self.membership_bytes + self.offsets.bytes()
+    }
+
+    fn weigh(&mut self, id: &str) {
+        self.membership_bytes = match &self.membership {
+            Membership::Classic(classic) => classic.bytes(),
+            Membership::Consumers(consumers) => consumers.bytes(id),
+        };
+    }
+
+    /// `None` if the group has kept the waiter, or has replied to it already.
+    fn handle(
+        &mut self,
+        request: &Request,
+        caller: &Caller,
+        waiter: Waiter,
+        step: &mut Step,
+    ) -> Result<Option<Reply>, ApiError> {
+        let needs_name = matches!(
+            request,
+            Request::Join(_)
+                | Request::Sync(_)
+                | Request::Heartbeat(_)
+                | Request::Leave(_)
+                | Request::DeleteOffsets(_)
+        );
+        if needs_name && step.group.is_empty() {
+            return Err(ErrorCode::InvalidGroupId.into());
+        }
+        let records_before = step.effects.records.len();
+        let reply = match request {
+            Request::Join(request) => self.join(request, caller, waiter, step).map(|()| None)?,
+            Request::Sync(request) => match &mut self.membership {
+                Membership::Classic(classic) => classic.sync(request, waiter, step).map(|()| None)?,
+                Membership::Consumers(consumers) => Some(Reply::Sync(consumers.classic_sync(request, step)?)),
+            },
+            Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step))),
+            Request::ConsumerHeartbeat(request) => {
+                let mut named = request.subscribed_topic_names.iter().flatten();
+                named.try_for_each(|topic| step.around.check_topic(Operation::Describe, topic))?;
+                let reply = self.consumer_heartbeat(request, caller, step);
+                if step.effects.records.len() > records_before {
+                    self.weigh(step.group);
+                }
+                return Ok(Some(Reply::ConsumerHeartbeat(reply?)));
+            }
+            Request::Delete(id) => {
+                self.delete(step)?;
+                Some(Reply::Delete(DeletableGroupResult::default().with_group_id(id.clone())))
+            }
+            other => return self.handle_without_new_members(other, caller.version, step).map(Some),
+        };
+        self.weigh(step.group);
+        Ok(reply)
+    }
+
+    /// These are the frequent requests, and none of them visits every member to weigh the group.
+    fn handle_without_new_members(
+        &mut self,
+        request: &Request,
+        version: i16,
+        step: &mut Step,
+    ) -> Result<Reply, ApiError> {
+        Ok(match request {
+            Request::Heartbeat(request) => {
+                match &mut self.membership {
+                    Membership::Classic(classic) => classic.heartbeat(request, step),
+                    Membership::Consumers(consumers) => consumers.classic_heartbeat(request, step),
+                }?;
+                Reply::Heartbeat(HeartbeatResponse::default())
+            }
+            Request::CommitOffsets(request) => {
+                Reply::CommitOffsets(self.commit_offsets(request, version, None, step)?)
+            }
+            Request::CommitInTransaction(request, producer) => {
+                Reply::CommitOffsets(self.commit_offsets(request, version, Some(*producer), step)?)
+            }
+            Request::FetchOffsets(request, requires_stable) => {
+                Reply::FetchOffsets(self.fetch_offsets(request, *requires_stable, version, step)?)
+            }
+            Request::DeleteOffsets(request) => Reply::DeleteOffsets(self.delete_offsets(request, step)?),
+            Request::Describe(id) => Reply::Describe(self.describe(id, version)),
+            Request::DescribeConsumers(id) => {
+                Reply::DescribeConsumers(self.describe_consumers(id, step.around)?)
+            }
+            _ => unreachable!("the caller has handled the others"),
+        })
+    }
+
+    fn handle_timeouts(&mut self, step: &mut Step) {
+        match &mut self.membership {
+            Membership::Classic(classic) => classic.handle_timeouts(step),
+            Membership::Consumers(consumers) => {
+                if consumers.handle_timeouts(step) {
+                    self.downgrade_if_all_are_classic(step);
+                }
+            }
+        }
+        let next = match &self.membership {
+            Membership::Classic(classic) => classic.next_deadline(),
+            Membership::Consumers(consumers) => consumers.next_deadline(),
+        };
+        step.wake_at = next.unwrap_or(NEVER);
+        self.weigh(step.group);
+    }
+
+    fn sweep(&mut self, step: &mut Step) {
+        self.offsets.forget_deleted_topics(step);
+        self.expire_offsets(step);
+        let emptied_at = match &self.membership {
+            Membership::Classic(classic) if !classic.pending.is_empty() => return,
+            Membership::Classic(classic) => classic.changed_at,
+            Membership::Consumers(consumers) => consumers.changed_at,
+        };
+        // Other events start a sweep too, and a group that has just emptied is still worth describing.
+        let has_lingered =
+            step.around.now.wall_ms - emptied_at >= step.around.settings.offsets_check_interval_ms;
+        if has_lingered && self.offsets.is_empty() && !self.has_members() {
+            self.erase_membership(step);
+        }
+    }
+
+    fn delete(&mut self, step: &mut Step) -> Result<(), ErrorCode> {
+        if self.is_blank() {
+            return Err(ErrorCode::GroupIdNotFound);
+        }
+        if self.has_members() {
+            return Err(ErrorCode::NonEmptyGroup);
+        }
+        self.offsets.remove_where(step, |_, _| true);
+        self.erase_membership(step);
+        step.note(format_args!("deleted"));
+        Ok(())
+    }
+
+    /// Takes all but the offsets out of the log, and returns it.
+    pub fn erase_membership(&mut self, step: &mut Step) -> Membership {
+        match &self.membership {
+            Membership::Classic(classic) if classic.is_blank() => {}
+            Membership::Classic(_) => step.store_classic(None),
+            Membership::Consumers(consumers) => consumers.store_tombstones(step),
+        }
+        std::mem::replace(&mut self.membership, Membership::Classic(Classic::default()))
+    }
+}

@@ -1,0 +1,319 @@
+//! The transactional ids of one partition: loading them, their timeouts and expiry, and the requests that wait.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use super::{
+    Answer, Effects, NOBODY, Order, Partitions, Reply, Request, State, Transaction, Voucher, record,
+};
+use crate::broker::coordinator::group::{Clock, Waiter};
+use crate::cluster::metadata::Image;
+use crate::config::TransactionSettings;
+use crate::protocol::marker::Marker;
+use crate::protocol::wire::Malformed;
+use crate::protocol::{ErrorCode, excerpt};
+
+const NEVER: i64 = i64::MAX;
+/// What an id is taken to cost, besides its name and its partitions.
+const ID_BYTES: usize = 400;
+/// Open transactions may go this far beyond the memory that new ids may take, so that they can still end.
+const SLACK_BYTES: isize = 16 << 20;
+/// A request that finds its id's markers on their way waits this long for them, if few others do. A client
+/// that is told to try again would pause for longer than they take.
+const HOLD_MS: i64 = 100;
+const MAX_HELD: usize = 256;
+/// How many ids one step of a sweep looks at.
+const SWEPT_AT_ONCE: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct Around<'a> {
+    pub image: &'a Image,
+    pub now: Clock,
+    /// How much more memory ids may take. It is negative once they have taken too much.
+    pub room: isize,
+}
+
+struct Entry {
+    transaction: Transaction,
+    /// Its place in `Coordinator::timers`: when it times out, or when those that are held are answered.
+    wake_at: i64,
+    held: Vec<(Waiter, Request)>,
+}
+
+pub struct Coordinator {
+    settings: TransactionSettings,
+    /// The leader epoch of its partition.
+    epoch: i32,
+    entries: BTreeMap<Arc<str>, Entry>,
+    timers: BTreeSet<(i64, Arc<str>)>,
+    /// The last id that the pass over all has looked at, while one is under way.
+    sweep: Option<Bound<Arc<str>>>,
+    bytes: usize,
+}
+
+fn bytes_of(id: &str, transaction: &Transaction) -> usize {
+    let partitions =
+        transaction.partitions.iter().map(|(topic, indexes)| 160 + topic.len() + 12 * indexes.len());
+    ID_BYTES + id.len() + partitions.sum::<usize>()
+}
+
+impl Coordinator {
+    pub fn new(settings: TransactionSettings, epoch: i32) -> Self {
+        Self { settings, epoch, entries: BTreeMap::new(), timers: BTreeSet::new(), sweep: None, bytes: 0 }
+    }
+
+    /// Its partition has a later leader epoch, and the same log. Another broker may have led in between, unseen
+    /// by this one, and written markers that fence the old epoch.
+    pub fn take_epoch(&mut self, epoch: i32) {
+        self.epoch = epoch;
+    }
+
+    /// Roughly the memory that the ids take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes in the next record of the log.
+    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
+        match record::decode(key, value)? {
+            Some((id, Some(transaction))) => {
+                drop(self.entries.insert(id.into(), Entry { transaction, wake_at: NEVER, held: Vec::new() }))
+            }
+            Some((id, None)) => drop(self.entries.remove(id)),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Ends the replay, and takes up what an earlier coordinator left unfinished.
+    pub fn resume(&mut self, around: Around, effects: &mut Effects) {
+        self.bytes = self.entries.iter().map(|(id, entry)| bytes_of(id, &entry.transaction)).sum();
+        let is_open = |entry: &Entry| {
+            entry.transaction.state == State::Ongoing || entry.transaction.state.is_prepared()
+        };
+        for id in self
+            .entries
+            .iter()
+            .filter(|(_, entry)| is_open(entry))
+            .map(|(id, _)| id.clone())
+            .collect::<Vec<_>>()
+        {
+            self.follow_up(&id, State::Empty, around, effects);
+        }
+    }
+
+    /// Answers the requests that are held, since this coordinator is about to go.
+    pub fn resign(self, effects: &mut Effects) {
+        let held = self.entries.into_values().flat_map(|entry| entry.held);
+        effects.replies.extend(held.map(|(waiter, _)| (waiter, Err(ErrorCode::NotCoordinator))));
+    }
+
+    /// Every waiter gets one reply, in this step or a later one.
+    pub fn handle(&mut self, request: Request, waiter: Waiter, around: Around, effects: &mut Effects) {
+        let may_wait = matches!(request, Request::Init { .. } | Request::Enlist(_) | Request::End { .. });
+        let entry = self
+            .entries
+            .get_mut(request.id())
+            .filter(|entry| may_wait && entry.transaction.state.is_prepared());
+        let Some(entry) = entry.filter(|entry| entry.held.len() < MAX_HELD) else {
+            let reply = self.serve(request, around, effects);
+            return effects.replies.push((waiter, reply));
+        };
+        let id = (entry.held.is_empty()).then(|| request.id().into());
+        entry.held.push((waiter, request));
+        if let Some(id) = id {
+            self.set_timer(&id, around.now.steady_ms + HOLD_MS);
+        }
+    }
+
+    fn serve(&mut self, request: Request, around: Around, effects: &mut Effects) -> Reply {
+        let (now, unknown) = (around.now.wall_ms, ErrorCode::InvalidProducerIdMapping);
+        match request {
+            Request::List => {
+                let outline = |(id, entry): (&Arc<str>, &Entry)| {
+                    (id.clone(), Transaction { partitions: Partitions::new(), ..entry.transaction })
+                };
+                Ok(Answer::Transactions(self.entries.iter().map(outline).collect()))
+            }
+            _ if request.id().is_empty() => Err(ErrorCode::InvalidRequest),
+            Request::Describe(id) => {
+                let entry = self.entries.get(&id).ok_or(ErrorCode::TransactionalIdNotFound)?;
+                Ok(Answer::Transactions(vec![(id, entry.transaction.clone())]))
+            }
+            Request::Init { timeout_ms, .. } if !(1..=self.settings.max_timeout_ms).contains(&timeout_ms) => {
+                Err(ErrorCode::InvalidTransactionTimeout)
+            }
+            Request::Init { id, timeout_ms, expected, spare_id } => {
+                if !self.entries.contains_key(&id) {
+                    self.admit(&id, spare_id, around, effects)?;
+                }
+                let init = |transaction: &mut Transaction| {
+                    Ok((transaction.init(timeout_ms, expected, spare_id)?, true))
+                };
+                self.change(&id, around, effects, init)?
+                    .map(Answer::Producer)
+                    .ok_or(ErrorCode::ConcurrentTransactions)
+            }
+            Request::Enlist(enlistment) => {
+                let exists = |(topic, index): &(String, i32)| {
+                    around.image.topic(topic).is_some_and(|topic| topic.partition(*index).is_some())
+                };
+                // A marker is not sent to a partition that the coordinator has not heard of.
+                if !enlistment.partitions.iter().all(exists) {
+                    return Err(ErrorCode::UnknownTopicOrPartition);
+                }
+                let number = self.change(&enlistment.id, around, effects, |transaction| {
+                    transaction
+                        .enlist(&enlistment, around.room > -SLACK_BYTES, now)
+                        .map(|has_changed| (transaction.number, has_changed))
+                })?;
+                Ok(Answer::Voucher(Voucher { number, coordinator_epoch: self.epoch }))
+            }
+            Request::End { id, producer, commits, bumps, spare_id } => self
+                .change(&id, around, effects, |transaction| {
+                    transaction.end(producer, commits, bumps, spare_id, now)
+                })
+                .map(Answer::Producer),
+            Request::Marked { id, number } => {
+                let transaction = &self.entries.get(&id).ok_or(unknown)?.transaction;
+                if transaction.state.is_prepared() && transaction.number == number {
+                    self.change(&id, around, effects, |transaction| Ok((transaction.complete(), true)))?;
+                    self.release_held(&id, around, effects);
+                }
+                Ok(Answer::Done)
+            }
+        }
+    }
+
+    fn admit(
+        &mut self,
+        id: &Arc<str>,
+        producer_id: i64,
+        around: Around,
+        effects: &mut Effects,
+    ) -> Result<(), ErrorCode> {
+        if around.room <= 0 {
+            effects.notes.push(format!(
+                "refused the transactional id {:?}: spool.transaction.memory.bytes is used up",
+                excerpt(id, 300)
+            ));
+            return Err(ErrorCode::CoordinatorNotAvailable);
+        }
+        let transaction = Transaction::new(producer_id);
+        self.bytes += bytes_of(id, &transaction);
+        self.entries.insert(id.clone(), Entry { transaction, wake_at: NEVER, held: Vec::new() });
+        Ok(())
+    }
+
+    /// Lets `act` work on an id, and stores the outcome if `act` says that it has changed.
+    fn change<T>(
+        &mut self,
+        id: &Arc<str>,
+        around: Around,
+        effects: &mut Effects,
+        act: impl FnOnce(&mut Transaction) -> Result<(T, bool), ErrorCode>,
+    ) -> Result<T, ErrorCode> {
+        let transaction =
+            &mut self.entries.get_mut(id).ok_or(ErrorCode::InvalidProducerIdMapping)?.transaction;
+        let (before, bytes) = (transaction.state, bytes_of(id, transaction));
+        let (outcome, has_changed) = act(transaction)?;
+        if has_changed {
+            transaction.updated_at = around.now.wall_ms;
+            self.bytes = self.bytes - bytes + bytes_of(id, transaction);
+            effects.records.push(record::encode(id, Some(transaction)));
+            self.follow_up(id, before, around, effects);
+        }
+        Ok(outcome)
+    }
+
+    /// Does what a new state calls for.
+    fn follow_up(&mut self, id: &Arc<str>, before: State, around: Around, effects: &mut Effects) {
+        let transaction = &self.entries[id].transaction;
+        if transaction.state == before {
+            return;
+        }
+        if transaction.state.is_prepared() {
+            let marker = Marker {
+                producer: transaction.producer,
+                commits: transaction.state.commits(),
+                coordinator_epoch: self.epoch,
+            };
+            let order = Order {
+                id: id.clone(),
+                number: transaction.number,
+                marker,
+                partitions: transaction.partitions.clone(),
+            };
+            effects.replies.push((NOBODY, Ok(Answer::Order(order.into()))));
+        }
+        // Another coordinator's clock may have been ahead of this one's.
+        let age = around.now.wall_ms.saturating_sub(transaction.started_at).max(0);
+        let deadline = around.now.steady_ms + (i64::from(transaction.timeout_ms) - age).max(0);
+        self.set_timer(id, if transaction.state == State::Ongoing { deadline } else { NEVER });
+    }
+
+    fn set_timer(&mut self, id: &Arc<str>, at: i64) {
+        let Some(entry) = self.entries.get_mut(id).filter(|entry| entry.wake_at != at) else { return };
+        self.timers.remove(&(std::mem::replace(&mut entry.wake_at, at), id.clone()));
+        self.timers.extend((at != NEVER).then(|| (at, id.clone())));
+    }
+
+    fn release_held(&mut self, id: &Arc<str>, around: Around, effects: &mut Effects) {
+        for (waiter, request) in
+            self.entries.get_mut(id).map(|entry| std::mem::take(&mut entry.held)).unwrap_or_default()
+        {
+            let reply = self.serve(request, around, effects);
+            effects.replies.push((waiter, reply));
+        }
+    }
+
+    /// When `advance` next has something to do.
+    pub fn next_wake(&self) -> Option<i64> {
+        if self.sweep.is_some() { Some(i64::MIN) } else { self.timers.first().map(|(at, _)| *at) }
+    }
+
+    /// Starts a pass that drops the ids that have expired.
+    pub fn start_sweep(&mut self) {
+        self.sweep = Some(Bound::Unbounded);
+    }
+
+    /// Does some of the work that is due. Returns false if there is none.
+    pub fn advance(&mut self, around: Around, effects: &mut Effects) -> bool {
+        let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= around.now.steady_ms).cloned() else {
+            return self.sweep.take().map(|after| self.sweep_from(after, around, effects)).is_some();
+        };
+        self.set_timer(&id, NEVER);
+        let transaction = &self.entries[&id].transaction;
+        if transaction.state == State::Ongoing {
+            effects.notes.push(format!(
+                "aborting the transaction of {:?} after its timeout of {} ms",
+                excerpt(&id, 300),
+                transaction.timeout_ms
+            ));
+            let _ = self.change(&id, around, effects, |transaction| Ok((transaction.fence(), true)));
+        }
+        self.release_held(&id, around, effects);
+        true
+    }
+
+    fn sweep_from(&mut self, after: Bound<Arc<str>>, around: Around, effects: &mut Effects) {
+        let mut expired = Vec::new();
+        for (id, Entry { transaction, .. }) in
+            self.entries.range((after, Bound::Unbounded)).take(SWEPT_AT_ONCE)
+        {
+            let is_at_rest = transaction.state != State::Ongoing && !transaction.state.is_prepared();
+            if is_at_rest
+                && around.now.wall_ms.saturating_sub(transaction.updated_at) >= self.settings.id_expiration_ms
+            {
+                self.bytes -= bytes_of(id, transaction);
+                expired.push(id.clone());
+            }
+            self.sweep = Some(Bound::Excluded(id.clone()));
+        }
+        for id in expired {
+            self.entries.remove(&id);
+            effects.records.push(record::encode(&id, None));
+        }
+    }
+}

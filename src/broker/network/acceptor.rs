@@ -1,0 +1,162 @@
+//! Binds the listeners, and hands each new connection to the core that has the fewest.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::census::Census;
+use super::connection_rates::{ConnectionRates, Pace};
+use super::{Broker, Door, Host};
+use crate::broker::shard::{Accepted, Message, Pass, Seat, ShardId};
+use crate::cluster::metadata::{Address, Image};
+use crate::config::{Listener, Settings};
+use crate::io::host;
+use crate::security::Stream;
+
+/// A bound listener, and the address that its clients are told.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub name: String,
+    pub bound: SocketAddr,
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn address(&self) -> Address {
+        Address { listener: self.name.clone(), host: self.host.clone(), port: self.port }
+    }
+}
+
+/// Takes the port, which refuses connections until [`listen`]. The error says what to do.
+pub fn bind(listener: &Listener, settings: &Settings) -> Result<(TcpListener, Endpoint), String> {
+    let bound = open_socket(listener, settings).and_then(|socket| Ok((socket.local_addr()?, socket)));
+    let (bound, socket) = bound
+        .map_err(|error| advise(&format!("{}:{}", listener.host.escape_debug(), listener.port), &error))?;
+    let host = listener.advertised_host.clone().unwrap_or_else(host::host_name);
+    let port = listener.advertised_port.filter(|port| *port != 0).unwrap_or(bound.port());
+    Ok((socket, Endpoint { name: listener.name.clone(), bound, host, port }))
+}
+
+pub fn listen(socket: &TcpListener, endpoint: &Endpoint, settings: &Settings) -> Result<(), String> {
+    net::listen(socket, settings.socket_listen_backlog)
+        .map_err(|error| advise(&endpoint.bound.to_string(), &error.into()))
+}
+
+fn advise(address: &str, error: &io::Error) -> String {
+    let advice = match error.kind() {
+        io::ErrorKind::AddrInUse => "address in use; stop the other broker or set listeners".into(),
+        io::ErrorKind::PermissionDenied => format!("{error}; set listeners to a port from 1024 up"),
+        _ => format!("{error}; set listeners to an address of this machine"),
+    };
+    format!("cannot listen on {address}: {advice}")
+}
+
+fn open_socket(listener: &Listener, settings: &Settings) -> io::Result<TcpListener> {
+    let mut addresses: Vec<SocketAddr> = if listener.host.is_empty() {
+        vec![(Ipv6Addr::UNSPECIFIED, listener.port).into(), (Ipv4Addr::UNSPECIFIED, listener.port).into()]
+    } else {
+        // As in Java, a name with both kinds of address means its IPv4 one.
+        let mut resolved: Vec<_> = (listener.host.as_str(), listener.port).to_socket_addrs()?.collect();
+        resolved.sort_by_key(SocketAddr::is_ipv6);
+        resolved
+    };
+    let last = addresses.pop().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    for address in addresses {
+        match bind_to(address, settings) {
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {}
+            outcome => return outcome,
+        }
+    }
+    bind_to(last, settings)
+}
+
+/// Accepted sockets inherit the options, and the window scale needs them before the handshake.
+fn bind_to(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    let socket =
+        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    if let Some(bytes) = settings.socket_send_buffer_bytes {
+        sockopt::set_socket_send_buffer_size(&socket, bytes)?;
+    }
+    if let Some(bytes) = settings.socket_receive_buffer_bytes {
+        sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
+    }
+    net::bind(&socket, &address)?;
+    Ok(socket.into())
+}
+
+pub struct Acceptor(Vec<Door>);
+
+impl Acceptor {
+    pub fn start(sockets: Vec<TcpListener>, broker: &Broker) -> io::Result<Self> {
+        let (shared, census) = (&broker.shared, Arc::new(Mutex::new(Census::new(sockets.len()))));
+        let rates = Arc::<Mutex<ConnectionRates>>::default();
+        let open = |(listener, socket): (usize, TcpListener)| {
+            let (broker, census, shards) =
+                (broker.clone(), census.clone(), shared.mailboxes.shards().collect());
+            let guard = shared.security.listeners[listener].clone();
+            Door::open(
+                socket,
+                guard,
+                &shared.settings.security,
+                Usher { broker, census, rates: rates.clone(), listener, shards },
+            )
+        };
+        sockets.into_iter().enumerate().map(open).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Closes the listeners.
+    pub fn stop(self) {
+        self.0.into_iter().for_each(Door::close);
+    }
+}
+
+struct Usher {
+    broker: Broker,
+    census: Arc<Mutex<Census>>,
+    rates: Arc<Mutex<ConnectionRates>>,
+    listener: usize,
+    shards: Vec<ShardId>,
+}
+
+impl Usher {
+    fn census(&self) -> MutexGuard<'_, Census> {
+        self.census.lock().expect("a panic ends the process")
+    }
+}
+
+impl Host for Usher {
+    fn pace(&mut self, peer: SocketAddr) -> Pace {
+        self.rates.lock().expect("a panic ends the process").charge(self.listener, peer.ip(), &self.broker)
+    }
+
+    fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String> {
+        self.census().seat(self.listener, peer.ip(), &self.broker.catalog.load().settings)
+    }
+
+    fn image(&self) -> Arc<Image> {
+        self.broker.catalog.load().image.clone()
+    }
+
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass) {
+        // Ties go round, so that short connections do not all land on the first core.
+        self.shards.rotate_left(1);
+        let (shared, turn) = (&self.broker.shared, self.census());
+        let load = |shard: &&ShardId| shared.metrics.shards[shard.index()].connections();
+        let shard = *self.shards.iter().rev().min_by_key(load).expect("there is a shard");
+        shared.metrics.shards[shard.index()].connections_opened.add(1);
+        drop(turn);
+        let (socket, tls) = stream.into_parts();
+        let accepted = Accepted { socket, peer, listener: self.listener, tls, pass };
+        shared.mailboxes.post((shard, Message::Connection(Box::new(accepted))));
+    }
+}

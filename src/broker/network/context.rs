@@ -1,0 +1,269 @@
+//! What the handlers of requests off the data path have to work with.
+//!
+//! Such a handler is a task on its connection's core. It reaches other cores, the controller and the
+//! worker threads by handing out a ticket and awaiting its answer.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Poll, Waker};
+
+use foldhash::HashMap;
+
+use super::Broker;
+use crate::broker::api::TimeMeter;
+use crate::broker::coordinator::group::{Caller, Reply, Request};
+use crate::broker::coordinator::transaction;
+use crate::broker::shard::{
+    Answer, Asker, Call, Catalog, Command, MarkerProof, Marking, Message, PartitionRequest, ReplyTo, ShardId,
+    Target, Ticket,
+};
+use crate::cluster::controller::{Change, Verdict};
+use crate::cluster::membership;
+use crate::io::spawn_task;
+use crate::protocol::marker::Marker;
+use crate::protocol::{ApiError, ErrorCode};
+
+/// A request for the active controller, which the control thread passes on.
+pub struct Errand {
+    pub request: membership::Request,
+    pub answer: Answerer,
+}
+
+/// Is called once the catalog has what the request changed.
+pub type Answerer = Box<dyn FnOnce(Result<membership::Reply, ApiError>) + Send>;
+
+enum Claim {
+    Awaited(Option<Waker>),
+    Answered(Box<dyn Any + Send>),
+}
+
+pub struct Context {
+    pub broker: Broker,
+    pub shard: ShardId,
+    claims: RefCell<HashMap<u64, Claim>>,
+    tickets_made: Cell<u64>,
+    /// What tasks have sent, for the core's loop to deliver.
+    outgoing: RefCell<Vec<(ShardId, Message)>>,
+    /// A task has been started or woken since the loop last yielded.
+    runnable: Cell<bool>,
+    /// The tasks that wait in `alone`, if one is in it.
+    line: RefCell<Option<VecDeque<Ticket<()>>>>,
+    /// That of the client whose task is being polled, if it has a `request_percentage`.
+    time_meter: RefCell<Option<TimeMeter>>,
+}
+
+impl Context {
+    pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
+        let (claims, tickets_made, outgoing, runnable, line, time_meter) = Default::default();
+        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable, line, time_meter })
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.broker.catalog.load_full()
+    }
+
+    /// Runs `task`, and answers `asker` with the reply frame that it makes.
+    pub fn spawn_reply(
+        self: &Rc<Self>,
+        asker: Asker,
+        time_meter: Option<TimeMeter>,
+        task: impl Future<Output = Result<Vec<u8>, String>> + 'static,
+    ) {
+        let context = self.clone();
+        self.runnable.set(true);
+        spawn_task(async move {
+            let mut task = pin!(task);
+            let measured = std::future::poll_fn(|waker| {
+                context.time_meter.replace(time_meter.clone());
+                let progress = TimeMeter::measure(time_meter.as_ref(), || task.as_mut().poll(waker));
+                context.time_meter.take();
+                progress
+            });
+            let reply = Message::Answer(asker, Answer::Reply(measured.await));
+            context.outgoing.borrow_mut().push((context.shard, reply));
+        });
+    }
+
+    /// Whether the loop should yield to tasks now.
+    pub fn take_runnable(&self) -> bool {
+        self.runnable.replace(false)
+    }
+
+    pub fn is_runnable(&self) -> bool {
+        self.runnable.get()
+    }
+
+    pub fn take_outgoing(&self) -> Vec<(ShardId, Message)> {
+        self.outgoing.take()
+    }
+
+    pub fn redeem(&self, number: u64, answer: Box<dyn Any + Send>) {
+        let claim = self.claims.borrow_mut().insert(number, Claim::Answered(answer));
+        if let Some(Claim::Awaited(Some(waker))) = claim {
+            self.runnable.set(true);
+            waker.wake();
+        }
+    }
+
+    /// A ticket, and its answer. Every ticket is redeemed, and every answer must be awaited.
+    fn ticket<T: Send + 'static>(&self) -> (Ticket<T>, impl Future<Output = T>) {
+        let number = self.tickets_made.replace(self.tickets_made.get() + 1);
+        self.claims.borrow_mut().insert(number, Claim::Awaited(None));
+        let answer = std::future::poll_fn(move |task| {
+            let mut claims = self.claims.borrow_mut();
+            if let Some(Claim::Answered(answer)) = claims.remove(&number) {
+                return Poll::Ready(*answer.downcast().expect("a ticket has the type of its answer"));
+            }
+            claims.insert(number, Claim::Awaited(Some(task.waker().clone())));
+            Poll::Pending
+        });
+        (Ticket::new(self.shard, number), answer)
+    }
+
+    /// Sends a request to a partition at once, so that several can be on their way.
+    pub fn ask<T: Send + 'static, F>(
+        &self,
+        target: Target,
+        request: F,
+    ) -> impl Future<Output = T> + use<'_, T, F>
+    where
+        F: FnOnce(Ticket<T>) -> PartitionRequest,
+    {
+        self.command(target.owner, move |ticket| Command::Partition(target.key, request(ticket)))
+    }
+
+    /// The same for any command.
+    pub fn command<T: Send + 'static, F: FnOnce(Ticket<T>) -> Command>(
+        &self,
+        owner: ShardId,
+        command: F,
+    ) -> impl Future<Output = T> + use<'_, T, F> {
+        let (ticket, answer) = self.ticket();
+        self.outgoing.borrow_mut().push((owner, Message::Command(command(ticket))));
+        answer
+    }
+
+    pub fn ask_coordinator(
+        &self,
+        target: Target,
+        request: Request,
+        caller: Caller,
+    ) -> impl Future<Output = Reply> {
+        let call = |ticket| Call { request: (request, caller), reply_to: Some(ReplyTo::Task(ticket)) };
+        self.command(target.owner, move |ticket| Command::Group(target.key, Box::new(call(ticket))))
+    }
+
+    pub fn ask_transactions(
+        &self,
+        target: Target,
+        request: transaction::Request,
+    ) -> impl Future<Output = transaction::Reply> {
+        let call = |ticket| Call { request, reply_to: Some(ReplyTo::Task(ticket)) };
+        self.command(target.owner, move |ticket| Command::Transaction(target.key, Box::new(call(ticket))))
+    }
+
+    pub fn mark(
+        &self,
+        target: Target,
+        marker: Marker,
+        proof: Option<MarkerProof>,
+        bumps_epoch: bool,
+    ) -> impl Future<Output = Result<(), ErrorCode>> {
+        let marking = move |ticket: Ticket<Answer>| {
+            Box::new(Marking { asker: ticket.into_asker(), marker, proof, bumps_epoch })
+        };
+        let answer = self.command(target.owner, move |ticket| Command::Mark(target.key, marking(ticket)));
+        async move {
+            let Answer::Appended(outcome) = answer.await else {
+                unreachable!("a marker is answered as an append")
+            };
+            outcome.map(drop).map_err(|error| error.code)
+        }
+    }
+
+    /// The broker's epoch, which no other registration in the cluster has, and then a count. So an id costs no
+    /// write, and needs no quorum.
+    pub fn new_producer_id(&self) -> Result<i64, ErrorCode> {
+        let (broker, catalog) = (&self.broker, self.catalog());
+        let own = catalog
+            .image
+            .broker(broker.shared.settings.node_id)
+            .filter(|own| own.profile.incarnation == broker.incarnation);
+        let epoch = own.ok_or(ErrorCode::CoordinatorLoadInProgress)?.epoch;
+        let count = u32::try_from(broker.producer_ids_made.fetch_add(1, Ordering::Relaxed)).map_err(|_| {
+            tracing::error!(target: "spool::repeated", "this process has given out all of its 2^32 producer ids; restart it");
+            ErrorCode::CoordinatorNotAvailable
+        })?;
+        Ok(epoch << 32 | i64::from(count))
+    }
+
+    /// Runs `work` when no other task of this core does. It is for replies that may be far larger than
+    /// their request, and that no budget counts until they are made.
+    pub async fn alone<T>(&self, work: impl Future<Output = T>) -> T {
+        let turn = self.line.borrow_mut().as_mut().map(|line| {
+            let (ticket, turn) = self.ticket();
+            line.push_back(ticket);
+            turn
+        });
+        match turn {
+            Some(turn) => turn.await,
+            None => *self.line.borrow_mut() = Some(VecDeque::new()),
+        }
+        let outcome = work.await;
+        let next = self.line.borrow_mut().as_mut().and_then(VecDeque::pop_front);
+        match next {
+            Some(ticket) => self.outgoing.borrow_mut().push(ticket.redeem(())),
+            None => *self.line.borrow_mut() = None,
+        }
+        outcome
+    }
+
+    /// Runs work that is too long for a reactor.
+    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        let time_meter = self.time_meter.borrow().clone();
+        let measured = move || TimeMeter::measure(time_meter.as_ref(), work);
+        self.broker.shared.workers.compute.run(move || mailboxes.post(ticket.redeem(measured())));
+        answer.await
+    }
+
+    /// Asks the active controller, wherever it is.
+    pub async fn control(&self, request: membership::Request) -> Result<membership::Reply, ApiError> {
+        let ((ticket, reply), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        let answer = Box::new(move |reply| mailboxes.post(ticket.redeem(reply)));
+        // The control thread lasts as long as the process.
+        let _ = self.broker.controller.send(Errand { request, answer });
+        reply.await
+    }
+
+    /// One verdict for each item of the change, also when the whole of it fails.
+    pub async fn change(&self, change: Change, validate_only: bool) -> Vec<Verdict> {
+        let items = change.items();
+        match self.control(membership::Request::Change { change, validate_only }).await {
+            Ok(membership::Reply::Verdicts(verdicts)) if verdicts.len() == items => verdicts,
+            Ok(_) => vec![Err(ErrorCode::UnknownServerError.into()); items],
+            Err(error) => vec![Err(error); items],
+        }
+    }
+
+    /// The same for those of the items that have not been refused already. The verdicts are for all, in order.
+    pub async fn change_sound<T>(
+        &self,
+        items: Vec<Result<T, ApiError>>,
+        change: impl FnOnce(Vec<T>) -> Change,
+        validate_only: bool,
+    ) -> Vec<Verdict> {
+        let mut sound = Vec::new();
+        let refusals: Vec<_> =
+            items.into_iter().map(|item| item.map(|item| sound.push(item)).err()).collect();
+        let verdicts =
+            if sound.is_empty() { Vec::new() } else { self.change(change(sound), validate_only).await };
+        let mut verdicts = verdicts.into_iter();
+        refusals.into_iter().filter_map(|refusal| refusal.map(Err).or_else(|| verdicts.next())).collect()
+    }
+}

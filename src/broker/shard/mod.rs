@@ -1,0 +1,350 @@
+//! One core's partitions.
+//!
+//! A [`Shard`] is driven by its core's loop: commands and finished I/O go in, and answers go out as
+//! messages. Nothing else touches its partitions, so there are no locks. An idle partition has no
+//! timer and no open file of its own.
+
+mod append;
+mod catalog;
+mod cleaner;
+mod compaction;
+mod coordinators;
+mod deletion;
+mod disk;
+mod held;
+mod imported;
+mod isolation;
+mod journal;
+mod message;
+mod open_segments;
+mod postman;
+mod reads;
+mod recovery_points;
+mod repair;
+mod replica;
+mod replication;
+mod services;
+mod stored;
+mod survey;
+mod syncs;
+mod transactions;
+mod upkeep;
+mod wire;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
+pub use coordinators::{Call, GroupCall, Loaded, ReplyTo};
+pub use imported::ImportedPartition;
+pub use message::*;
+pub use postman::{Mailboxes, Postman};
+pub use replication::LINK_TOKENS;
+pub use services::{Now, Shared, Workers};
+pub use stored::StoredPartition;
+pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
+pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
+
+use crate::config::{Settings, TopicSettings};
+use crate::io::{Poller, Readiness};
+use crate::protocol::ErrorCode;
+use coordinators::Coordinators;
+use replica::Replica;
+use services::{Issuer, Services, Timer};
+use transactions::{Gates, LINE_TOKENS};
+
+/// How often producers are checked for expiry, unless they expire sooner than this.
+const PRODUCER_CHECK_MS: i64 = 600_000;
+
+pub struct Shard {
+    replicas: HashMap<PartitionKey, Box<Replica>>,
+    /// Partitions that may have something to start at the end of this turn.
+    touched: Vec<PartitionKey>,
+    groups: Coordinators<crate::broker::coordinator::group::Coordinator>,
+    transactions: Coordinators<crate::broker::coordinator::transaction::Coordinator>,
+    gates: Gates,
+    services: Services,
+}
+
+impl Shard {
+    pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
+        let services = Services::new(id, shared)?;
+        let (groups, transactions) = (Coordinators::new(&services), Coordinators::new(&services));
+        let (replicas, touched, gates) = Default::default();
+        let mut shard = Self { replicas, touched, groups, transactions, gates, services };
+        shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
+        shard.schedule_producer_expiry();
+        shard.schedule_compaction();
+        shard.schedule_scrub(0);
+        Ok(shard)
+    }
+
+    pub fn postman(&mut self) -> &mut Postman {
+        &mut self.services.postman
+    }
+
+    /// Readable when file I/O has completed.
+    pub fn ring(&self) -> impl AsFd {
+        self.services.ring.as_fd()
+    }
+
+    /// Takes in the time, finished file I/O and timers that are due.
+    pub fn begin_turn(&mut self, now: Now) {
+        self.services.now = now;
+        while let Some((issuer, op, outcome)) = self.services.ring.next_completion() {
+            match issuer {
+                Issuer::Replica(key) => {
+                    self.with_replica(key, |replica, services| replica.file_op_done(op, outcome, services))
+                }
+                Issuer::Journal(index) => self.frame_written(index, outcome),
+            }
+        }
+        while let Some(timer) = self.services.next_due_timer() {
+            self.fire(timer);
+        }
+    }
+
+    /// Takes in an event under one of [`LINK_TOKENS`].
+    pub fn note_readiness(&mut self, ready: Readiness) {
+        if ready.token >= LINE_TOKENS {
+            self.services.courier.note_readiness(ready)
+        } else {
+            self.services.links.note_readiness(ready)
+        }
+    }
+
+    /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
+    /// them together. Returns how many bytes came from leaders.
+    pub fn end_turn(&mut self, poller: &Poller) -> usize {
+        let received = self.receive_replies();
+        if !self.services.courier.is_idle() {
+            self.collect_receipts();
+        }
+        self.groups.end_turn(&self.replicas, &mut self.services);
+        self.transactions.end_turn(&self.replicas, &mut self.services);
+        for key in self.touched.drain(..) {
+            let Some(replica) = self.replicas.get_mut(&key) else { continue };
+            replica.touched = false;
+            replica.advance(&mut self.services);
+            if replica.is_ready_to_leave(&mut self.services) {
+                self.replicas.remove(&key).expect("it was just found").leave();
+                self.services.metrics.partitions.set(self.replicas.len());
+            }
+        }
+        if !self.services.links.is_empty() {
+            self.send_fetches(poller);
+        }
+        if !self.services.courier.is_idle() {
+            self.send_parcels(poller);
+        }
+        if self.services.journals.has_work() {
+            self.advance_journals();
+        }
+        self.services.ring.submit();
+        self.start_compaction();
+        self.close_surplus_segments();
+        received
+    }
+
+    /// Whether another turn would find work without waiting.
+    pub fn has_work(&mut self) -> bool {
+        self.services.postman.has_local()
+            || self.services.ring.needs_attention()
+            || !self.touched.is_empty()
+            || self.services.journals.has_work()
+            || self.services.links.has_work()
+            || self.services.courier.has_work()
+            || self.groups.has_work()
+            || self.transactions.has_work()
+    }
+
+    /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
+    pub fn awaits_io(&self) -> bool {
+        self.services.ring.is_busy()
+            || self.services.urgent_jobs > 0
+            || self.services.compactions.is_running()
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let services = &self.services;
+        let links = services.links.next_wake(services.steady_ms()).map(|at| services.instant_of(at));
+        [
+            services.next_timer(),
+            self.groups.next_timer(),
+            self.transactions.next_timer(),
+            links,
+            services.courier.next_wake().map(|at| services.instant_of(at)),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// Takes in an answer for [`ConnectionId::COORDINATORS`] or [`ConnectionId::COURIER`].
+    pub fn absorb(&mut self, asker: Asker, answer: Answer) {
+        if asker.connection == ConnectionId::COURIER {
+            self.absorb_receipt(asker, answer);
+        } else if self.groups.has_seat(PartitionKey(asker.request)) {
+            self.groups.absorb(asker, answer, &mut self.services);
+        } else {
+            self.transactions.absorb(asker, answer, &mut self.services);
+        }
+    }
+
+    #[inline]
+    fn ask_replica(&mut self, key: PartitionKey, request: PartitionRequest) {
+        match self.replicas.get_mut(&key) {
+            Some(replica) if !replica.is_leaving() => {
+                replica.handle(request, &mut self.services);
+                Self::touch(&mut self.touched, replica);
+            }
+            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
+        }
+    }
+
+    pub fn handle(&mut self, command: Command, poller: &Poller) {
+        match command {
+            Command::Partition(key, request) => self.ask_replica(key, request),
+            Command::Vouch(key, write) => self.offer_write(key, write),
+            Command::Mark(key, marking) => self.offer_marker(key, *marking),
+            Command::Transaction(key, call) => self.transactions.handle(key, *call, &mut self.services),
+            Command::TransactionsLoaded(key, seat, loaded) => {
+                self.transactions.loaded(key, seat, *loaded, &mut self.services)
+            }
+            Command::LineResolved(line, found) => self.line_resolved(line, found, poller),
+            Command::JobDone(key, job) => {
+                self.with_replica(key, |replica, services| replica.job_done(*job, services))
+            }
+            Command::Journal(index, job) => self.journal_job_done(index, *job),
+            Command::SyncRound(ended) => self.sync_round_ended(ended),
+            Command::Scrubbed(key, checked) => self.scrubbed(key, *checked),
+            Command::Group(key, call) => self.groups.handle(key, *call, &mut self.services),
+            Command::GroupsLoaded(key, seat, loaded) => {
+                self.groups.loaded(key, seat, *loaded, &mut self.services)
+            }
+            Command::Survey(survey, surveyor) => self.survey(survey, surveyor),
+            Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
+            Command::Follow(catalog, done) => {
+                self.take_settings(catalog.settings.clone());
+                self.take_roles(catalog.clone());
+                self.close_gates_of_others();
+                self.groups.follow(&catalog, &mut self.services);
+                self.transactions.follow(&catalog, &mut self.services);
+                self.services.courier.hurry();
+                drop(done);
+            }
+            Command::Configure(partitions, done) => {
+                self.configure(partitions);
+                drop(done);
+            }
+            Command::DiskFailed(done) => {
+                self.fail_replicas_of_offline_disks();
+                drop(done);
+            }
+            Command::Adopt(partitions, done) => {
+                for partition in partitions {
+                    let mut replica = Box::new(Replica::new(partition));
+                    Self::touch(&mut self.touched, &mut replica);
+                    self.replicas.insert(replica.key, replica);
+                }
+                self.services.metrics.partitions.set(self.replicas.len());
+                drop(done);
+            }
+            Command::Release(keys, to) => {
+                for key in keys {
+                    self.with_replica(key, |replica, services| replica.begin_leaving(to.clone(), services));
+                }
+                self.close_gates_of_others();
+            }
+        }
+    }
+
+    fn take_settings(&mut self, settings: Arc<Settings>) {
+        let before = std::mem::replace(&mut self.services.settings, settings);
+        if before.cleaner != self.services.settings.cleaner {
+            self.restart_compaction();
+        }
+        if before.producer_id_expiration_ms != self.services.settings.producer_id_expiration_ms {
+            self.services.cancel_timers(|timer| matches!(timer, Timer::ProducerExpiry));
+            self.schedule_producer_expiry();
+        }
+    }
+
+    fn configure(&mut self, partitions: Vec<(PartitionKey, TopicSettings)>) {
+        let (mut retimed, keys) =
+            (HashSet::default(), Vec::from_iter(partitions.iter().map(|(key, _)| *key)));
+        for (key, settings) in partitions {
+            self.with_replica(key, |replica, services| {
+                if replica.settings != settings {
+                    replica.cancel_pass(services);
+                }
+                // What is unsynced must not wait out the old interval, which may be for ever.
+                if std::mem::replace(&mut replica.settings, settings).flush_ms != settings.flush_ms {
+                    replica.flush_timer_fired(services);
+                    retimed.insert(key);
+                }
+            });
+        }
+        self.services.cancel_timers(|timer| matches!(timer, Timer::Flush(key) if retimed.contains(key)));
+        keys.into_iter().for_each(|key| self.with_replica(key, Replica::sync_what_is_owed));
+    }
+
+    fn touch(touched: &mut Vec<PartitionKey>, replica: &mut Replica) {
+        if !std::mem::replace(&mut replica.touched, true) {
+            touched.push(replica.key);
+        }
+    }
+
+    fn with_replica(&mut self, key: PartitionKey, act: impl FnOnce(&mut Replica, &mut Services)) {
+        if let Some(replica) = self.replicas.get_mut(&key) {
+            act(replica, &mut self.services);
+            Self::touch(&mut self.touched, replica);
+        }
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        let now = self.services.now.wall_ms;
+        match timer {
+            Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
+            Timer::SyncRound => self.start_sync_round(),
+            Timer::Notes => self.store_notes(),
+            Timer::Scrub => self.begin_scrub(),
+            Timer::Check(key) => self.with_replica(key, Replica::check_timer_fired),
+            Timer::Repair(key) => self.with_replica(key, Replica::repair_timer_fired),
+            Timer::Journal(index) => self.journal_has_rested(index),
+            Timer::RecoveryPoints => self.give_recovery_point_a_turn(),
+            Timer::Replication(key) => self.with_replica(key, Replica::replication_timer_fired),
+            Timer::Remove(paths) => {
+                self.services.workers.background.run(move || crate::storage::remove_deleted(&paths))
+            }
+            Timer::Retention => {
+                for replica in self.replicas.values_mut() {
+                    replica.check_retention(now);
+                    Self::touch(&mut self.touched, replica);
+                }
+                self.services.after(self.services.settings.retention_check_interval_ms, Timer::Retention);
+            }
+            Timer::Compaction => self.line_up_compactions(),
+            Timer::ProducerExpiry => {
+                let oldest_kept = now.saturating_sub(self.services.settings.producer_id_expiration_ms);
+                self.replicas.values_mut().for_each(|replica| replica.producers.expire_before(oldest_kept));
+                self.schedule_producer_expiry();
+            }
+        }
+    }
+
+    fn schedule_producer_expiry(&mut self) {
+        let interval = self.services.settings.producer_id_expiration_ms.clamp(100, PRODUCER_CHECK_MS);
+        self.services.after(interval, Timer::ProducerExpiry);
+    }
+}
+
+/// A setting in milliseconds as a duration that can be added to any instant.
+pub fn millis(ms: i64) -> Duration {
+    const CENTURY_MS: i64 = 100 * 365 * 86_400_000;
+    Duration::from_millis(ms.clamp(0, CENTURY_MS) as u64)
+}

@@ -1,0 +1,76 @@
+//! Answers a thread that asks for the state of replicas and groups.
+//!
+//! An answer takes a bounded number of steps, and the asker waits for it before it asks for more. So a turn
+//! gains that much work at most, however many partitions there are. Handing it over takes no lock.
+
+use std::sync::Arc;
+use std::thread::Thread;
+
+use crossbeam::queue::ArrayQueue;
+
+use super::{PartitionKey, Shard};
+use crate::broker::coordinator::group::{Bookmark, GroupOutline};
+
+/// A step is a replica or an offset.
+pub const SURVEY_STEPS: usize = 256;
+const SEGMENTS_IN_A_STEP: usize = 32;
+
+/// What is left to look at, and what the last answer found.
+#[derive(Default)]
+pub struct Survey {
+    /// Partitions of `__consumer_offsets`. Both lists are taken from their ends.
+    pub seats: Vec<PartitionKey>,
+    pub keys: Vec<PartitionKey>,
+    bookmark: Bookmark,
+    pub groups: Vec<GroupOutline>,
+    pub replicas: Vec<(PartitionKey, ReplicaOutline)>,
+}
+
+/// Where the shard puts the survey, and whom it then wakes.
+pub type Surveyor = (Arc<ArrayQueue<Box<Survey>>>, Thread);
+
+#[derive(Clone, Copy)]
+pub struct ReplicaOutline {
+    pub log_start: i64,
+    pub log_end: i64,
+    pub high_watermark: i64,
+    pub bytes: u64,
+    pub is_leader: bool,
+    pub is_in_sync: bool,
+}
+
+impl Shard {
+    pub(super) fn survey(&self, mut survey: Box<Survey>, (tray, asker): Surveyor) {
+        let mut steps = SURVEY_STEPS;
+        while steps > 0
+            && let Some(&key) = survey.seats.last()
+        {
+            let (from, image) = (std::mem::take(&mut survey.bookmark), &self.services.catalog.image);
+            let coordinator = self.groups.serving(key);
+            match coordinator.and_then(|it| it.outline(from, image, &mut steps, &mut survey.groups)) {
+                Some(bookmark) => survey.bookmark = bookmark,
+                None => drop(survey.seats.pop()),
+            }
+            steps = steps.saturating_sub(1);
+        }
+        while steps > 0
+            && let Some(key) = survey.keys.pop()
+        {
+            steps -= 1;
+            let Some(replica) = self.replicas.get(&key) else { continue };
+            let (log, is_leader) = (&replica.log, replica.replication.is_leader());
+            steps = steps.saturating_sub(log.segment_count() / SEGMENTS_IN_A_STEP);
+            let outline = ReplicaOutline {
+                log_start: log.start_offset(),
+                log_end: log.end_offset(),
+                high_watermark: replica.high_watermark(),
+                bytes: log.size(),
+                is_leader,
+                is_in_sync: is_leader || replica.replication.follows_in_sync(),
+            };
+            survey.replicas.push((key, outline));
+        }
+        tray.force_push(survey);
+        asker.unpark();
+    }
+}

@@ -1,0 +1,210 @@
+//! A connection from a core's own loop to another broker: finding it, dialling, and frames both ways.
+
+use std::io::{self, ErrorKind, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::services::Services;
+use super::{Command, Message};
+use crate::cluster::metadata::Address;
+use crate::io::{Poller, Readiness};
+use crate::protocol::frame::PREFIX_LEN;
+use crate::security::{Guard, Stream, interpret};
+
+/// A frame up to this size is read through a shared buffer, and a larger one into its own.
+const SCRATCH_BYTES: usize = 16 << 10;
+/// What a connection may read before the core's other work has its turn.
+const READ_QUOTA: usize = 1 << 20;
+
+/// For each step of making a connection with TLS or SASL.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// As much of a connection as has to be made off the reactor.
+pub enum Dialled {
+    Address(SocketAddr),
+    Secured(Box<Stream>),
+}
+
+impl Dialled {
+    /// If nothing has to be.
+    pub(super) fn at_once(address: &Address, guard: &Guard) -> Option<Self> {
+        let ip = address.host.parse::<IpAddr>().ok().filter(|_| guard.dialer.is_plain())?;
+        Some(Self::Address((ip, address.port).into()))
+    }
+}
+
+pub(super) struct Wire {
+    stream: Stream,
+    readable: bool,
+    hung_up: bool,
+    writable: bool,
+    pub unsent: Vec<u8>,
+    buffered: Bytes,
+    /// A large frame, whose size is its capacity.
+    large: Vec<u8>,
+}
+
+impl Services {
+    /// Has a worker look a `host:port` up, and go through TLS and SASL if that is due. A retry takes any of its addresses.
+    pub fn resolve(
+        &self,
+        name: String,
+        is_retry: bool,
+        then: impl FnOnce(io::Result<Dialled>) -> Command + Send + 'static,
+    ) {
+        let (shard, mailboxes, guard) = (self.id, self.mailboxes.clone(), self.guard.clone());
+        let answer = move |dialled| mailboxes.post((shard, Message::Command(then(dialled))));
+        self.workers.resolver.run(move || {
+            let found = name.to_socket_addrs().and_then(|found| {
+                // As for a listener, a name means its IPv4 address first.
+                let mut found: Vec<_> = found.collect();
+                found.sort_by_key(SocketAddr::is_ipv6);
+                let choice = if is_retry { uuid::Uuid::new_v4().as_bytes()[0].into() } else { 0usize };
+                found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
+            });
+            let address = match found {
+                Ok(address) if !guard.dialer.is_plain() => address,
+                found => return answer(found.map(Dialled::Address)),
+            };
+            // A thread of its own, so that a broker that is gone holds up no other. It ends within seconds.
+            let (give, take) = crossbeam::channel::bounded(1);
+            let thread = std::thread::Builder::new().name("dialer".into()).spawn(move || {
+                let secured = secure(address, &name, &guard);
+                take.recv().map(|answer: Box<dyn FnOnce(_) + Send>| answer(secured))
+            });
+            match thread {
+                Ok(_) => drop(give.send(Box::new(answer))),
+                Err(error) => answer(Err(error)),
+            }
+        });
+    }
+}
+
+fn secure(address: SocketAddr, name: &str, guard: &Guard) -> io::Result<Dialled> {
+    let socket = TcpStream::connect_timeout(&address, PATIENCE)?;
+    socket.set_nodelay(true)?;
+    let stream = guard.dialer.secure(socket, name, PATIENCE).inspect_err(|error| {
+        if error.kind() == ErrorKind::PermissionDenied {
+            tracing::warn!(target: "spool::repeated", "cannot connect to the broker at {name}: {error}");
+        }
+    })?;
+    stream.socket().set_nonblocking(true).map(|()| Dialled::Secured(Box::new(stream)))
+}
+
+/// The size of the buffer bears on the handshake of TCP.
+fn begin_to_connect(address: SocketAddr, receive_buffer: Option<usize>) -> io::Result<Stream> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    let socket =
+        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    receive_buffer.map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&socket, bytes))?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::new(socket.into(), None)),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Wire {
+    /// A request can be queued at once, and leaves when the connection is made.
+    pub fn dial(
+        dialled: Dialled,
+        receive_buffer: Option<usize>,
+        token: u64,
+        poller: &Poller,
+    ) -> io::Result<Self> {
+        let stream = match dialled {
+            Dialled::Address(address) => begin_to_connect(address, receive_buffer)?,
+            Dialled::Secured(stream) => {
+                receive_buffer
+                    .map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&stream, bytes))?;
+                *stream
+            }
+        };
+        poller.watch_socket(&stream, token)?;
+        let (unsent, buffered, large) = Default::default();
+        Ok(Self { stream, readable: false, hung_up: false, writable: true, unsent, buffered, large })
+    }
+
+    pub fn note_readiness(&mut self, ready: Readiness) {
+        self.readable |= ready.readable;
+        self.hung_up |= ready.hung_up;
+        self.writable |= ready.writable;
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.readable
+    }
+
+    /// Whether its session is about to end. A login is no work for a reactor, so a new connection takes over.
+    pub fn is_expiring(&self) -> bool {
+        self.stream.is_expiring()
+    }
+
+    pub fn is_mid_frame(&self) -> bool {
+        !self.buffered.is_empty() || self.large.capacity() > 0
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        while self.writable && (!self.unsent.is_empty() || self.stream.has_unsent()) {
+            match self.stream.write(&self.unsent) {
+                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next whole frame, less its size. `received` counts the bytes of this turn.
+    pub fn next_frame(
+        &mut self,
+        scratch: &mut Vec<u8>,
+        max_bytes: usize,
+        received: &mut usize,
+    ) -> io::Result<Option<Bytes>> {
+        loop {
+            if let Some(size) = self.buffered.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) {
+                if size > max_bytes {
+                    return Err(io::Error::other(format!("it announced a reply of {size} bytes")));
+                }
+                if self.buffered.len() >= PREFIX_LEN + size {
+                    self.buffered.advance(PREFIX_LEN);
+                    return Ok(Some(self.buffered.split_to(size)));
+                }
+                if size > SCRATCH_BYTES {
+                    self.large.try_reserve_exact(size)?;
+                    self.large.extend_from_slice(&std::mem::take(&mut self.buffered)[PREFIX_LEN..]);
+                }
+            }
+            if !self.readable || *received >= READ_QUOTA {
+                return Ok(None);
+            }
+            let is_large = self.large.capacity() > 0;
+            scratch.clear();
+            scratch.reserve_exact(SCRATCH_BYTES);
+            let into = if is_large { &mut self.large } else { &mut *scratch };
+            match self.stream.read_into(into) {
+                Ok((len, has_more)) => {
+                    (self.readable, *received) = (has_more || self.hung_up, *received + len)
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return Err(io::Error::other("it closed the connection"));
+                }
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    return Err(interpret(error, "a reply"));
+                }
+                Err(error) => return Err(error),
+            }
+            if !is_large {
+                self.buffered = [&self.buffered[..], scratch].concat().into();
+            } else if self.large.len() == self.large.capacity() {
+                return Ok(Some(std::mem::take(&mut self.large).into()));
+            }
+        }
+    }
+}

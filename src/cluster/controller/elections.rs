@@ -1,0 +1,150 @@
+//! Changes of ISR that leaders ask for, and changes of leader that no failure forces.
+
+use std::collections::BTreeSet;
+
+use super::draft::{Draft, without};
+use super::{Controller, Decided};
+use crate::cluster::metadata::{Image, IsrProposal, NO_LEADER, PartitionState, Record, damaged_in_each};
+use crate::protocol::{ApiError, ErrorCode};
+
+/// The most leaders that move back at once, so that clients do not lose them all together.
+const MAX_REBALANCED: usize = 1000;
+
+impl Controller {
+    /// Each proposal comes with its sender. One that is current moves the partition's epoch even if it is refused.
+    pub fn alter_isrs(
+        &self,
+        image: &Image,
+        proposals: impl Iterator<Item = (i32, IsrProposal)>,
+    ) -> Vec<Record> {
+        let (mut drafter, mut seen) = (self.drafter(image), BTreeSet::new());
+        for (sender, IsrProposal { partition, partition_epoch, isr, joining }) in proposals {
+            // A follower may ask only to be left out.
+            let is_current = |state: &PartitionState| {
+                state.partition_epoch == partition_epoch
+                    && (state.leader == sender
+                        || (state.isr.contains(&sender) && isr == without(&state.isr, &[sender])))
+            };
+            let topic =
+                image.topic_by_id(partition.0).filter(|_| image.partition(partition).is_some_and(is_current));
+            let Some(topic) = topic.filter(|_| seen.insert(partition)) else { continue };
+            let _ = drafter.change(topic, partition.1, |draft| {
+                let may_join = |id: i32| {
+                    draft.can_serve(id)
+                        && image.broker(id).is_some_and(|broker| joining.contains(&(id, broker.epoch)))
+                };
+                let is_sound = !isr.is_empty()
+                    && isr.iter().collect::<BTreeSet<_>>().len() == isr.len()
+                    && without(&isr, &draft.state.replicas).is_empty()
+                    && without(&isr, &draft.state.isr).into_iter().all(may_join);
+                if is_sound {
+                    draft.set_isr(isr);
+                }
+                draft.must_record = true;
+                Ok(())
+            });
+        }
+        drafter.records
+    }
+
+    pub(super) fn elect_leaders(
+        &self,
+        image: &Image,
+        unclean: bool,
+        partitions: &[(String, i32)],
+    ) -> Decided<()> {
+        let mut drafter = self.drafter(image);
+        let elect =
+            |draft: &mut Draft| if unclean { self.elect_any(draft, None) } else { elect_preferred(draft) };
+        let answers =
+            partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, elect)).collect();
+        (drafter.records, answers)
+    }
+
+    /// Elects the best replica that is running, or `keep`, whatever it lacks.
+    fn elect_any(&self, draft: &mut Draft, keep: Option<i32>) -> Result<(), ApiError> {
+        if draft.state.leader != NO_LEADER {
+            return Err(not_needed());
+        }
+        draft.allows_unclean = true;
+        draft.settle();
+        if draft.state.leader == NO_LEADER {
+            self.logs.elect_despite_loss(draft, keep);
+        }
+        let why = match keep {
+            _ if draft.state.leader != NO_LEADER => return Ok(()),
+            Some(broker) => format!("broker {broker} has no running replica of it"),
+            None => "none of its replicas is running".to_owned(),
+        };
+        Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, why))
+    }
+
+    /// Gives a partition without a leader one, and gives up the records that are damaged in each replica that counts.
+    pub(super) fn accept_loss(
+        &self,
+        image: &Image,
+        partitions: &[(String, i32)],
+        keep: Option<i32>,
+        in_sync_only: bool,
+    ) -> Decided<()> {
+        let accept = |draft: &mut Draft| {
+            let has_leader = draft.state.leader != NO_LEADER;
+            if !has_leader {
+                self.elect_any(draft, keep)?;
+            }
+            let sources = if in_sync_only || !has_leader { &draft.state.isr } else { &draft.state.replicas };
+            let damage_of =
+                |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(draft.id)).collect();
+            let damaged = damaged_in_each(sources.iter().map(damage_of));
+            if has_leader && damaged.is_empty() {
+                return Err(ApiError::new(
+                    ErrorCode::ElectionNotNeeded,
+                    "it has a leader, and no damage beyond repair",
+                ));
+            }
+            damaged.into_iter().for_each(|offsets| draft.state.losses.give_up(offsets));
+            Ok(())
+        };
+        let mut drafter = self.drafter(image);
+        let answers =
+            partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, accept)).collect();
+        (drafter.records, answers)
+    }
+
+    /// Gives leadership back to preferred replicas. Also returns whether there are more to move.
+    pub fn rebalance(&self, image: &Image) -> (Vec<Record>, bool) {
+        let is_due = |state: &PartitionState| {
+            state.replicas.first().is_some_and(|first| state.leader != *first && state.isr.contains(first))
+        };
+        let mut records = self.with_consequences(
+            image,
+            Vec::new(),
+            |_, state| is_due(state),
+            |draft| drop(elect_preferred(draft)),
+        );
+        let has_more = records.len() > MAX_REBALANCED;
+        records.truncate(MAX_REBALANCED);
+        (records, has_more)
+    }
+}
+
+fn elect_preferred(draft: &mut Draft) -> Result<(), ApiError> {
+    match draft.state.replicas.first().copied() {
+        Some(preferred) if preferred == draft.state.leader => Err(not_needed()),
+        Some(preferred) if draft.is_damaged(preferred) => Err(ApiError::new(
+            ErrorCode::PreferredLeaderNotAvailable,
+            "the preferred replica awaits its repair",
+        )),
+        Some(preferred) if draft.state.isr.contains(&preferred) => {
+            draft.lead(preferred);
+            Ok(())
+        }
+        _ => {
+            Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "the preferred replica is not in sync"))
+        }
+    }
+}
+
+fn not_needed() -> ApiError {
+    ApiError::new(ErrorCode::ElectionNotNeeded, "the partition has that leader already")
+}

@@ -1,0 +1,150 @@
+//! Decides changes to the metadata: a request and an image go in, records and an answer come out.
+//!
+//! The answer may be given only once the records are committed, and the next decision needs the image
+//! that has them.
+
+mod access;
+mod brokers;
+mod draft;
+mod elections;
+mod mutations;
+mod partitions;
+mod placement;
+mod reassignment;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod topics;
+mod verification;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use access::{MAX_ENTRIES, QuotaChange, UserChange};
+pub use brokers::Candidate;
+pub use mutations::{Admission, MutatingClient};
+pub use partitions::Growth;
+pub use reassignment::Move;
+pub use settings::{Alteration, Resource, check_group_name};
+pub use topics::{
+    COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, Outline, TopicSelector, check_topic_name,
+    is_internal_topic,
+};
+
+pub use verification::{Outage, OutageCause};
+
+use crate::cluster::metadata::{Acl, Image, Record};
+pub use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use crate::config::{Level, Settings};
+use crate::protocol::ApiError;
+use mutations::TokenBuckets;
+use verification::ReportedLogs;
+
+/// What an admin client asks for. Each item of a list gets an answer of its own, and must differ from the others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    CreateTopics(Vec<NewTopic>),
+    CreatePartitions(Vec<Growth>),
+    DeleteTopics(Vec<TopicSelector>),
+    AlterSettings(Vec<Alteration>),
+    ElectLeaders {
+        unclean: bool,
+        partitions: Vec<(String, i32)>,
+    },
+    /// `keep` is the broker whose log a partition without a leader goes on from. Without it, the best.
+    AcceptLoss {
+        partitions: Vec<(String, i32)>,
+        keep: Option<i32>,
+        /// Damaged records go even if a replica outside the ISR may have them.
+        in_sync_only: bool,
+    },
+    Reassign {
+        moves: Vec<Move>,
+        may_change_factor: bool,
+    },
+    Unregister(i32),
+    CreateAcls(Vec<Acl>),
+    DeleteAcls(Vec<Acl>),
+    AlterUsers(Vec<UserChange>),
+    AlterQuotas(Vec<QuotaChange>),
+}
+
+impl Change {
+    /// The lowest at which the active controller knows it.
+    pub fn level(&self) -> Level {
+        match self {
+            Self::AcceptLoss { .. } => Level::VERIFIED_LOGS,
+            Self::AlterSettings(items) => items.iter().map(Alteration::level).max().unwrap_or_default(),
+            Self::CreateAcls(acls) => acls.iter().map(Acl::level).max().unwrap_or_default(),
+            Self::AlterQuotas(changes) => changes.iter().map(QuotaChange::level).max().unwrap_or_default(),
+            _ => Level::FIRST,
+        }
+    }
+
+    pub fn items(&self) -> usize {
+        match self {
+            Self::CreateTopics(items) => items.len(),
+            Self::CreatePartitions(items) => items.len(),
+            Self::DeleteTopics(items) => items.len(),
+            Self::AlterSettings(items) => items.len(),
+            Self::ElectLeaders { partitions, .. } | Self::AcceptLoss { partitions, .. } => partitions.len(),
+            Self::Reassign { moves, .. } => moves.len(),
+            Self::Unregister(_) => 1,
+            Self::CreateAcls(items) | Self::DeleteAcls(items) => items.len(),
+            Self::AlterUsers(items) => items.len(),
+            Self::AlterQuotas(items) => items.len(),
+        }
+    }
+}
+
+/// An item that was created or deleted is answered with its topic.
+pub type Verdict = Result<Option<Outline>, ApiError>;
+
+/// The records to commit, and an answer for each item of the request.
+type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
+
+pub struct Controller {
+    settings: Arc<Settings>,
+    logs: ReportedLogs,
+    buckets: TokenBuckets,
+}
+
+impl Controller {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self { settings, logs: ReportedLogs::default(), buckets: TokenBuckets::default() }
+    }
+
+    pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {
+        fn told<T>(
+            (records, answers): Decided<T>,
+            tell: fn(T) -> Option<Outline>,
+        ) -> (Vec<Record>, Vec<Verdict>) {
+            (records, answers.into_iter().map(|answer| answer.map(tell)).collect())
+        }
+        match change {
+            Change::CreateTopics(topics) => told(self.create_topics(image, topics), Some),
+            Change::DeleteTopics(topics) => told(self.delete_topics(image, &topics), Some),
+            Change::CreatePartitions(growths) => told(self.create_partitions(image, &growths), |()| None),
+            Change::AlterSettings(alterations) => told(self.alter_settings(image, alterations), |()| None),
+            Change::ElectLeaders { unclean, partitions } => {
+                told(self.elect_leaders(image, unclean, &partitions), |()| None)
+            }
+            Change::AcceptLoss { partitions, keep, in_sync_only } => {
+                told(self.accept_loss(image, &partitions, keep, in_sync_only), |()| None)
+            }
+            Change::Reassign { moves, may_change_factor } => {
+                told(self.reassign(image, &moves, may_change_factor), |()| None)
+            }
+            Change::CreateAcls(acls) => told(access::create_acls(image, acls), |()| None),
+            Change::DeleteAcls(acls) => told(access::delete_acls(image, acls), |()| None),
+            Change::AlterUsers(changes) => told(access::alter_users(image, changes), |()| None),
+            Change::AlterQuotas(changes) => told(access::alter_quotas(image, changes), |()| None),
+            Change::Unregister(id) => match self.unregister(image, id) {
+                Ok(records) => (records, vec![Ok(None)]),
+                Err(error) => (Vec::new(), vec![Err(error)]),
+            },
+        }
+    }
+}

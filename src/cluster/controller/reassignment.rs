@@ -1,0 +1,86 @@
+//! Moving a partition's replicas. It has both the old and the new ones until the new are in sync.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::draft::{Draft, without};
+use super::{Controller, Decided};
+use crate::cluster::metadata::{Image, Record};
+use crate::protocol::{ApiError, ErrorCode};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub topic: String,
+    pub index: i32,
+    /// `None` cancels the move in progress.
+    pub replicas: Option<Vec<i32>>,
+}
+
+impl Controller {
+    pub(super) fn reassign(&self, image: &Image, moves: &[Move], may_change_factor: bool) -> Decided<()> {
+        let (mut drafter, mut resized) = (self.drafter(image), BTreeSet::new());
+        let answers = moves.iter().map(|Move { topic, index, replicas }| {
+            drafter.change_named(topic, *index, |draft| {
+                let state = &draft.state;
+                let Some(target) = replicas else {
+                    if !state.is_moving() {
+                        return Err(ApiError::new(
+                            ErrorCode::NoReassignmentInProgress,
+                            "the partition is not moving",
+                        ));
+                    }
+                    return redirect(draft, without(&draft.state.replicas, &draft.state.adding));
+                };
+                check_replicas(image, target)?;
+                let factor = state.replicas.len() - state.removing.len();
+                if !may_change_factor && target.len() != factor {
+                    let message =
+                        format!("the replication factor would change from {factor} to {}", target.len());
+                    return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
+                }
+                redirect(draft, target.clone())?;
+                if target.len() != factor && draft.topic.grows_to.is_some() {
+                    resized.insert(draft.id.0);
+                }
+                Ok(())
+            })
+        });
+        let answers = answers.collect();
+        drafter.records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
+        (drafter.records, answers)
+    }
+}
+
+/// Replicas that an earlier move was adding, and that `target` lacks, go at once.
+fn redirect(draft: &mut Draft, target: Vec<i32>) -> Result<(), ApiError> {
+    let dropped = without(&draft.state.adding, &target);
+    let complete = [&draft.state.isr[..], &draft.state.eligible].concat();
+    if !complete.is_empty() && without(&complete, &dropped).is_empty() {
+        let message =
+            "only replicas that this would drop have every record; wait until an earlier one is in sync";
+        return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+    }
+    draft.start_move(target);
+    Ok(())
+}
+
+impl Draft<'_> {
+    pub(super) fn start_move(&mut self, target: Vec<i32>) {
+        let original = without(&self.state.replicas, &self.state.adding);
+        (self.state.adding, self.state.removing) = (without(&target, &original), without(&original, &target));
+        self.set_replicas([target, self.state.removing.clone()].concat());
+    }
+}
+
+/// Checks the replicas that a client names for one partition.
+pub(super) fn check_replicas(image: &Image, replicas: &[i32]) -> Result<(), ApiError> {
+    let mut seen = BTreeSet::new();
+    let message = match replicas.iter().find(|id| image.broker(**id).is_none() || !seen.insert(**id)) {
+        Some(id) if image.broker(*id).is_none() => format!("broker {id} is not registered"),
+        Some(id) => format!("broker {id} is named twice for one partition"),
+        None if replicas.is_empty() => "a partition needs at least one replica".to_owned(),
+        None => return Ok(()),
+    };
+    Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message))
+}

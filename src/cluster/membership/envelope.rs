@@ -1,0 +1,231 @@
+//! What nodes say to each other. Raft's messages are binary, and all the rest is JSON.
+//!
+//! Any message may be lost, late or repeated. A node passes over a field that it does not know, so a new field
+//! may only inform. A new kind of message waits for its feature level.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::Release;
+use crate::cluster::controller::{Admission, Candidate, Change, MutatingClient, Outage, Verdict};
+use crate::cluster::metadata::{Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId};
+use crate::cluster::raft::RaftMessage;
+use crate::config::Level;
+use crate::protocol::ApiError;
+use crate::protocol::wire::{Malformed, Reader, Writer};
+
+/// Starts every message.
+pub const MAGIC: [u8; 4] = *b"SPQM";
+/// A cluster that has a [`Founding`] names it in each message, and so speaks a version that the first release refuses.
+const VERSION_WITHOUT_FOUNDING: i16 = 1;
+const VERSION: i16 = 2;
+const RAFT: u8 = 0;
+const TALK: u8 = 1;
+
+/// One process, and its copy of the metadata log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub raft_id: u64,
+    pub node_id: i32,
+    pub directory_id: Uuid,
+    pub incarnation: Uuid,
+}
+
+#[derive(Clone, Debug)]
+pub struct Envelope {
+    /// Nil from a node that is in no cluster yet.
+    pub(super) cluster_id: Uuid,
+    pub(super) founding: Option<Founding>,
+    pub(super) sender: Identity,
+    /// The incarnation that it answers. Nil if it is for whoever listens.
+    pub(super) answers: Uuid,
+    pub(super) body: Body,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Body {
+    Raft(RaftMessage),
+    Talk(Talk),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Talk {
+    Hello(Hello),
+    Greeting(Greeting),
+    /// Another running process has the receiver's node id.
+    InUse,
+    /// Takes effect only while the broker's registration has the epoch that it `replaces`.
+    Register {
+        replaces: Option<i64>,
+        candidate: Box<Candidate>,
+    },
+    Heartbeat(Heartbeat),
+    Propose(Vec<IsrProposal>),
+    Logs(Vec<LogReport>),
+    Ask {
+        number: u64,
+        request: Request,
+    },
+    /// It holds for an image that has the entry `index`.
+    Answer {
+        number: u64,
+        index: u64,
+        reply: Result<Reply, ApiError>,
+    },
+}
+
+/// Opens a link, and asks the active controller to make its sender a member as described.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub address: Option<Address>,
+    pub asks_to_vote: bool,
+    #[serde(default)]
+    pub release: Release,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Greeting {
+    /// From an empty seed: itself, and the empty seeds that it has heard from.
+    pub founders: Vec<Member>,
+    /// Where the voters are, as far as it knows.
+    pub voters: Vec<String>,
+    /// From the active controller: its last committed entry.
+    pub commit: Option<u64>,
+    #[serde(default)]
+    pub release: Release,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Heartbeat {
+    pub epoch: i64,
+    /// The last entry in its image.
+    pub applied: u64,
+    pub offline: BTreeSet<PartitionId>,
+    #[serde(default, skip_serializing_if = "Damage::is_empty")]
+    pub damage: Damage,
+    pub is_leaving: bool,
+}
+
+/// For the active controller, from an admin client of any broker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Change {
+        change: Change,
+        validate_only: bool,
+    },
+    /// Comes before the change itself, if the client has a `controller_mutation_rate`.
+    ChargeMutations {
+        change: Change,
+        client: MutatingClient,
+    },
+    /// Changes nothing, and so brings the asking broker up to date.
+    Barrier,
+    DescribeQuorum,
+    DescribeOutages,
+    SetVote {
+        node_id: i32,
+        directory_id: Uuid,
+        votes: bool,
+    },
+}
+
+impl Request {
+    /// The lowest at which the active controller knows it.
+    pub(super) fn level(&self) -> Level {
+        match self {
+            Self::Change { change, .. } => change.level(),
+            Self::ChargeMutations { .. } => Level::ALL_QUOTAS,
+            Self::DescribeOutages => Level::VERIFIED_LOGS,
+            Self::Barrier | Self::DescribeQuorum | Self::SetVote { .. } => Level::FIRST,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Verdicts(Vec<Verdict>),
+    Admission(Admission),
+    Quorum(QuorumState),
+    Outages(Vec<Outage>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QuorumState {
+    pub leader: i32,
+    pub term: u64,
+    pub commit: u64,
+    pub members: Vec<MemberState>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberState {
+    pub member: Member,
+    /// 0 until the active controller knows.
+    pub last_entry: u64,
+    pub heard_ms_ago: Option<i64>,
+    pub caught_up_ms_ago: Option<i64>,
+    /// `None` if it is not running, or if neither the active controller nor the asking node knows.
+    #[serde(default)]
+    pub release: Option<Release>,
+}
+
+impl Envelope {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let (mut writer, sender) = (Writer::new(out, false), self.sender);
+        writer.raw(&MAGIC);
+        writer.i16(if self.founding.is_some() { VERSION } else { VERSION_WITHOUT_FOUNDING });
+        writer.u64(sender.raft_id);
+        writer.i32(sender.node_id);
+        [sender.directory_id, sender.incarnation, self.cluster_id, self.answers]
+            .into_iter()
+            .for_each(|id| writer.uuid(id));
+        if let Some(founding) = self.founding {
+            writer.uuid(founding.id);
+            writer.raw(&[founding.is_from_upgrade.into()]);
+        }
+        match &self.body {
+            Body::Raft(message) => {
+                writer.raw(&[RAFT]);
+                message.encode(&mut writer);
+            }
+            Body::Talk(talk) => {
+                writer.raw(&[TALK]);
+                serde_json::to_writer(out, talk).expect("messages have only strings as keys");
+            }
+        }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let reader = &mut Reader::new(bytes, false);
+        if reader.take(MAGIC.len())? != MAGIC {
+            return Err(Malformed("it is no message of a spool node"));
+        }
+        let version = reader.i16()?;
+        if !(VERSION_WITHOUT_FOUNDING..=VERSION).contains(&version) {
+            return Err(Malformed("its version is of another release of spool; upgrade the older node"));
+        }
+        let (raft_id, node_id) = (reader.u64()?, reader.i32()?);
+        let sender = Identity { raft_id, node_id, directory_id: reader.uuid()?, incarnation: reader.uuid()? };
+        if raft_id == 0 || node_id < 0 || sender.incarnation.is_nil() {
+            return Err(Malformed("its sender has no valid id"));
+        }
+        let (cluster_id, answers) = (reader.uuid()?, reader.uuid()?);
+        let founding = match version {
+            VERSION_WITHOUT_FOUNDING => None,
+            _ => Some(Founding { id: reader.uuid()?, is_from_upgrade: reader.u8()? != 0 }),
+        };
+        let unknown = Malformed("this release of spool does not know what it says");
+        let body = match reader.u8()? {
+            RAFT => Body::Raft(RaftMessage::decode(reader)?),
+            TALK => Body::Talk(serde_json::from_slice(reader.rest()).map_err(|_| unknown)?),
+            _ => return Err(unknown),
+        };
+        Ok(Self { cluster_id, founding, sender, answers, body })
+    }
+}

@@ -1,0 +1,191 @@
+//! The Raft log in memory: a snapshot, the entries after it, and the image of those that are applied.
+
+use std::sync::Arc;
+
+use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
+use raft::{GetEntriesContext, RaftState, StorageError};
+
+use super::frame::{Frame, LogId, records_of};
+use super::message::LARGEST_NUMBER;
+use crate::cluster::metadata::{Image, Suffrage, decode_records, encode_records};
+use crate::config::Level;
+
+/// What an entry is taken to cost besides its records.
+const ENTRY_OVERHEAD: usize = 100;
+
+#[derive(Default)]
+pub struct Store {
+    id: Option<LogId>,
+    pub(super) hard_state: HardState,
+    /// The index and term of the snapshot.
+    base: (u64, u64),
+    entries: Vec<Entry>,
+    pub(super) image: Arc<Image>,
+    /// Of all entries since the snapshot, also those that were replaced.
+    pub(super) appended_bytes: usize,
+}
+
+impl Store {
+    /// Takes in the next stored frame.
+    pub fn replay(&mut self, frame: &[u8]) -> Result<(), String> {
+        match (Frame::decode(frame).map_err(|error| error.to_string())?, self.id) {
+            (Frame::Started(id), None) if id.raft_id != 0 => self.id = Some(id),
+            (Frame::Snapshot { index, term, records }, Some(_)) => {
+                self.install(read_snapshot(index, &records)?, term)
+            }
+            (Frame::Advanced { hard_state, entries }, Some(_)) => {
+                for entry in entries {
+                    if !(self.base.0 + 1..=self.last() + 1).contains(&entry.index) {
+                        return Err(format!("the entries before entry {} are missing", entry.index));
+                    }
+                    self.append(&[entry]);
+                }
+                if !(self.base.0..=self.last()).contains(&hard_state.commit)
+                    || hard_state.term >= LARGEST_NUMBER
+                {
+                    return Err(format!("committed entry {} is missing", hard_state.commit));
+                }
+                self.hard_state = hard_state;
+            }
+            _ => return Err("its frames are out of order".to_owned()),
+        }
+        Ok(())
+    }
+
+    /// `None` while it has no frame.
+    pub fn id(&self) -> Option<LogId> {
+        self.id
+    }
+
+    /// Starts a new log. Returns its first frame.
+    pub fn start(&mut self, id: LogId) -> Vec<u8> {
+        self.id = Some(id);
+        Frame::Started(id).encode()
+    }
+
+    pub(super) fn last(&self) -> u64 {
+        self.base.0 + self.entries.len() as u64
+    }
+
+    pub(super) fn entry(&self, index: u64) -> Option<&Entry> {
+        self.entries.get(index.checked_sub(self.base.0 + 1)? as usize)
+    }
+
+    pub(super) fn append(&mut self, entries: &[Entry]) {
+        let Some(first) = entries.first() else { return };
+        self.entries.truncate((first.index - self.base.0 - 1) as usize);
+        self.entries.extend_from_slice(entries);
+        self.appended_bytes +=
+            entries.iter().map(|entry| records_of(entry).len() + ENTRY_OVERHEAD).sum::<usize>();
+    }
+
+    /// Replaces the whole log with a snapshot.
+    pub(super) fn install(&mut self, image: Image, term: u64) {
+        (self.base, self.appended_bytes) = ((image.index, term), 0);
+        (self.hard_state.commit, self.hard_state.term) = (image.index, self.hard_state.term.max(term));
+        (self.image, self.entries) = (Arc::new(image), Vec::new());
+    }
+
+    /// Applies the entry after the image's last.
+    pub(super) fn apply_next(&mut self) -> Result<(), String> {
+        let bytes = records_of(self.entry(self.image.index + 1).expect("a committed entry is in the log"));
+        let records = if bytes.is_empty() { Vec::new() } else { decode_records(bytes)? };
+        let image = Arc::make_mut(&mut self.image);
+        records.into_iter().for_each(|record| image.apply(record));
+        image.index += 1;
+        check_image(image)
+    }
+
+    /// Drops the applied entries, and returns the frames of a file that starts from the image.
+    pub(super) fn compact(&mut self) -> Vec<Vec<u8>> {
+        let (index, term) = (self.image.index, self.applied_term());
+        self.entries.drain(..(index - self.base.0) as usize);
+        (self.base, self.appended_bytes) = ((index, term), 0);
+        let frames = [
+            Frame::Started(self.id.expect("a log in use has started")),
+            Frame::Snapshot { index, term, records: encode_records(&self.image.to_records()).into() },
+            Frame::Advanced { hard_state: self.hard_state.clone(), entries: self.entries.clone() },
+            // Damage to the last frame passes for a torn tail, so that one must be of no worth.
+            Frame::Advanced { hard_state: self.hard_state.clone(), entries: Vec::new() },
+        ];
+        frames.iter().map(Frame::encode).collect()
+    }
+
+    pub(super) fn applied_term(&self) -> u64 {
+        self.entry(self.image.index).map_or(self.base.1, |entry| entry.term)
+    }
+}
+
+pub(super) fn read_snapshot(index: u64, records: &[u8]) -> Result<Image, String> {
+    let mut image = Image::from_records(decode_records(records)?);
+    image.index = index;
+    if !(1..LARGEST_NUMBER).contains(&index) || image.cluster_id().is_nil() {
+        return Err("a snapshot of the metadata has no cluster".to_owned());
+    }
+    check_image(&image).map(|()| image)
+}
+
+fn check_image(image: &Image) -> Result<(), String> {
+    if image.level() > Level::LATEST {
+        return Err(format!(
+            "the cluster is at feature level {}, and this release supports up to {}; upgrade this node",
+            image.level(),
+            Level::LATEST
+        ));
+    }
+    if image.voters().next().is_none() || image.member(0).is_some() {
+        return Err(format!("the metadata at entry {} has no valid voters", image.index));
+    }
+    Ok(())
+}
+
+pub(super) fn conf_state(image: &Image) -> ConfState {
+    let ids =
+        |votes| image.members().filter(move |m| (m.suffrage == Suffrage::Voter) == votes).map(|m| m.raft_id);
+    ConfState::from((ids(true), ids(false)))
+}
+
+impl raft::Storage for Store {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(self.hard_state.clone(), conf_state(&self.image)))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        max_size: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let skipped = low.checked_sub(self.base.0 + 1).ok_or(StorageError::Compacted)?;
+        let mut entries = self.entries[skipped as usize..][..(high - low) as usize].to_vec();
+        raft::util::limit_size(&mut entries, max_size.into());
+        Ok(entries)
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        match self.entry(index) {
+            Some(entry) => Ok(entry.term),
+            None if index == self.base.0 => Ok(self.base.1),
+            None if index < self.base.0 => Err(StorageError::Compacted.into()),
+            None => Err(StorageError::Unavailable.into()),
+        }
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.base.0 + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.last())
+    }
+
+    /// Of the present image, since the stored snapshot may be from before its receiver was a member.
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
+        let mut snapshot =
+            Snapshot { data: encode_records(&self.image.to_records()).into(), ..Default::default() };
+        (snapshot.mut_metadata().index, snapshot.mut_metadata().term) =
+            (self.image.index, self.applied_term());
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,184 @@
+use proptest::prelude::*;
+use uuid::Uuid;
+
+use super::*;
+use crate::cluster::metadata::{Member, Suffrage};
+use crate::protocol::seeded_cases;
+use crate::protocol::wire::{Reader, Writer};
+
+fn load(frames: &[Vec<u8>]) -> Result<Quorum, String> {
+    let mut store = Store::default();
+    frames.iter().try_for_each(|frame| store.replay(frame))?;
+    store.id().ok_or("it is empty")?;
+    Quorum::restore(store, 1 << 20, 1)
+}
+
+/// The first frames of `raft_id`, in a cluster whose voters are 1 to `voters`.
+fn founded(raft_id: u64, voters: u64) -> Vec<Vec<u8>> {
+    let voter = |raft_id| Member {
+        raft_id,
+        node_id: raft_id as i32,
+        directory_id: Uuid::nil(),
+        address: None,
+        suffrage: Suffrage::Voter,
+    };
+    let cluster = Record::Cluster { id: Uuid::from_u128(1), next_broker_epoch: 0 };
+    let records = [cluster].into_iter().chain((1..=voters).map(|id| Record::MemberChanged(voter(id))));
+    Quorum::founding_frames(LogId { raft_id, directory_id: Uuid::nil() }, records.collect())
+}
+
+fn advance(quorum: &mut Quorum) -> Output {
+    let mut output = Output::default();
+    quorum.advance(&mut output).unwrap();
+    output
+}
+
+/// Lets every write succeed, and returns all that was handed out.
+fn settle(quorum: &mut Quorum) -> Output {
+    let mut all = Output::default();
+    loop {
+        let Output { writes, messages } = advance(quorum);
+        all.messages.extend(messages);
+        let Some(last) = writes.last() else { return all };
+        quorum.written(last.number);
+        all.writes.extend(writes);
+    }
+}
+
+/// Two voters, of which the first leads, and every message that got them there with its sender.
+fn elected() -> ([Quorum; 2], Vec<(u64, RaftMessage)>) {
+    let (mut pair, mut sent) = ([1, 2].map(|id| load(&founded(id, 2)).unwrap()), Vec::new());
+    pair[0].stand();
+    for from in [0, 1].repeat(5) {
+        for message in settle(&mut pair[from]).messages {
+            sent.push((from as u64 + 1, message.clone()));
+            pair[1 - from].step(from as u64 + 1, message).unwrap();
+        }
+    }
+    assert!(pair[0].is_active());
+    (pair, sent)
+}
+
+#[test]
+fn an_entry_is_acknowledged_only_once_it_is_durable_and_heartbeats_do_not_wait() {
+    let ([mut leader, mut follower], _) = elected();
+    let index = leader.propose(&[Record::BrokerRemoved { id: 1 }]).unwrap();
+    (0..HEARTBEAT_TICKS).for_each(|_| leader.tick());
+    settle(&mut leader).messages.into_iter().for_each(|message| follower.step(1, message).unwrap());
+    let Output { writes, messages } = advance(&mut follower);
+    assert_eq!(
+        messages.iter().map(|message| message.0.msg_type).collect::<Vec<_>>(),
+        [MessageType::MsgHeartbeatResponse]
+    );
+    follower.written(writes.last().unwrap().number);
+    advance(&mut follower).messages.into_iter().for_each(|message| leader.step(2, message).unwrap());
+    settle(&mut leader);
+    assert_eq!(leader.image().index, index);
+}
+
+/// Delivers what the first two voters say to each other.
+fn converse(pair: &mut [Quorum; 2]) {
+    for from in [0, 1].repeat(5) {
+        for message in settle(&mut pair[from]).messages {
+            pair[1 - from].step(from as u64 + 1, message).unwrap();
+        }
+    }
+}
+
+/// Whether voter 2 grants the vote that a leader's hand-over has `candidate` ask for, with a log as long as any.
+fn grants_vote(voter: &mut Quorum, candidate: u64) -> bool {
+    let request = Message {
+        msg_type: MessageType::MsgRequestVote,
+        to: 2,
+        term: voter.term() + 1,
+        log_term: voter.term(),
+        index: 100,
+        context: raft::CAMPAIGN_TRANSFER.into(),
+        ..Default::default()
+    };
+    voter.step(candidate, RaftMessage(request)).unwrap();
+    let mut answers = settle(voter).messages.into_iter();
+    answers.any(|answer| answer.0.msg_type == MessageType::MsgRequestVoteResponse && !answer.0.reject)
+}
+
+/// Voter 1 leads three, and voter 2 is back on its first frames and has had a heartbeat.
+fn rolled_back() -> [Quorum; 2] {
+    let mut pair = [1, 2].map(|id| load(&founded(id, 3)).unwrap());
+    pair[0].stand();
+    converse(&mut pair);
+    pair[1] = load(&founded(2, 3)).unwrap();
+    (0..HEARTBEAT_TICKS).for_each(|_| pair[0].tick());
+    settle(&mut pair[0]).messages.into_iter().for_each(|message| pair[1].step(1, message).unwrap());
+    pair
+}
+
+#[test]
+fn a_voter_from_a_backup_votes_only_for_its_leader_until_it_has_caught_up() {
+    assert!(!grants_vote(&mut rolled_back()[1], 3));
+    assert!(grants_vote(&mut rolled_back()[1], 1));
+    let mut pair = rolled_back();
+    converse(&mut pair);
+    assert!(pair[0].is_active());
+    assert_eq!(pair[1].image().index, pair[0].image().index);
+    assert!(grants_vote(&mut pair[1], 3));
+}
+
+#[test]
+fn a_voter_from_a_backup_is_not_elected_before_it_has_caught_up() {
+    let ([_, mut restored], mut third) = (rolled_back(), load(&founded(3, 3)).unwrap());
+    restored.stand();
+    for _ in 0..5 {
+        settle(&mut restored).messages.into_iter().for_each(|message| third.step(2, message).unwrap());
+        settle(&mut third).messages.into_iter().for_each(|message| restored.step(3, message).unwrap());
+    }
+    assert_ne!(restored.leader(), Some(2));
+}
+
+#[test]
+fn a_log_from_when_its_node_was_the_only_voter_cannot_go_on() {
+    let heartbeat =
+        Message { msg_type: MessageType::MsgHeartbeat, to: 1, term: 9, commit: 9, ..Default::default() };
+    let error = load(&founded(1, 1)).unwrap().step(2, RaftMessage(heartbeat)).unwrap_err();
+    assert!(error.contains("backup") && error.contains(REJOIN_ADVICE));
+}
+
+proptest! {
+    #![proptest_config(seeded_cases(2000))]
+
+    #[test]
+    fn no_damaged_frame_panics(frame in 0..7usize, at in any::<usize>(), byte in any::<u8>()) {
+        let mut frames = founded(1, 1);
+        let mut quorum = load(&frames).unwrap();
+        frames.extend(settle(&mut quorum).writes.into_iter().flat_map(|write| write.frames));
+        let frame = frame % frames.len();
+        let at = at % frames[frame].len();
+        frames[frame][at] = byte;
+        if let Ok(mut quorum) = load(&frames) {
+            let _ = quorum.advance(&mut Output::default());
+        }
+    }
+
+    #[test]
+    fn no_damaged_message_panics(which in any::<usize>(), edits in prop::collection::vec((0..120usize, 0..10u8), 1..5)) {
+        let (mut pair, sent) = elected();
+        let ((from, message), mut bytes) = (&sent[which % sent.len()], Vec::new());
+        message.encode(&mut Writer::new(&mut bytes, false));
+        prop_assert_eq!(RaftMessage::decode(&mut Reader::new(&bytes, false)).unwrap().0.entries, message.0.entries.clone());
+        for (at, byte) in edits {
+            // Mostly the type and the low bytes of the numbers, which leave a message that can be read.
+            let at = if at < 20 { 0 } else if at < 100 { 17 + at % 8 * 8 } else { (at * 7) % bytes.len() };
+            bytes[at] = byte;
+        }
+        let receiver = &mut pair[2 - *from as usize];
+        if let Ok(message) = RaftMessage::decode(&mut Reader::new(&bytes, false)) && receiver.step(*from, message).is_ok() {
+            for _ in 0..3 * ELECTION_TICKS {
+                let mut output = Output::default();
+                if receiver.advance(&mut output).is_err() {
+                    break;
+                }
+                output.writes.iter().for_each(|write| receiver.written(write.number));
+                receiver.tick();
+            }
+        }
+    }
+}

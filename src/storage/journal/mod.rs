@@ -1,0 +1,142 @@
+//! The files of a journal: copies of writes to many partitions, which one sync makes durable together.
+//!
+//! A file is written in laps. A lap is a run of frames from position 0, each on a block boundary and with the
+//! lap's random token, so that nothing of an earlier lap passes for a frame. A lap ends by retirement: the
+//! segments that it has entries for are synced, and its first block is wiped. Later laps overwrite blocks that
+//! the file already has, which spares each sync a commit of the file system's own journal.
+//!
+//! A frame is its length and a [stored](super::stored) value: the token, and then entries.
+
+mod replay;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+use uuid::Uuid;
+
+pub use replay::replay;
+
+use super::disk::{Condition, Disk};
+use super::error::{Context, LogError, optional};
+use super::files;
+use super::stored::Format;
+use crate::io::{DataFile, background};
+
+const FORMAT: Format = Format { kind: *b"SPJL", version: 1 };
+const PREFIX: &str = "spool.journal.";
+/// The last letters of a journal's two files.
+const HALVES: [char; 2] = ['a', 'b'];
+/// Each frame has blocks of its own, so that a write never touches what an earlier one made durable.
+const BLOCK: usize = 4096;
+/// The most that a file holds.
+pub const LAP_BYTES: u64 = 32 << 20;
+/// A topic id, an index, a segment, a position and a length.
+const ENTRY_HEADER_LEN: usize = 16 + 4 + 8 + 8 + 4;
+
+/// A write to a segment. Its batches name their leader epochs and offsets.
+pub struct Entry {
+    pub partition: (Uuid, i32),
+    /// The segment's base offset.
+    pub segment: i64,
+    pub position: u64,
+    pub buffers: SmallVec<[Bytes; 1]>,
+}
+
+impl Entry {
+    fn payload_len(&self) -> usize {
+        self.buffers.iter().map(Bytes::len).sum()
+    }
+
+    /// How much of a frame it takes.
+    pub fn size(&self) -> usize {
+        ENTRY_HEADER_LEN + self.payload_len()
+    }
+}
+
+pub fn new_token() -> u64 {
+    Uuid::new_v4().as_u64_pair().1
+}
+
+/// In whole blocks.
+pub fn encode_frame<'a>(token: u64, entries: impl Iterator<Item = &'a Entry> + Clone) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(entries.clone().map(Entry::size).sum::<usize>() + 2 * BLOCK);
+    frame.extend([0; 4]);
+    FORMAT.encode_into(&mut frame, |writer| {
+        writer.u64(token);
+        for entry in entries {
+            writer.uuid(entry.partition.0);
+            writer.i32(entry.partition.1);
+            writer.i64(entry.segment);
+            writer.u64(entry.position);
+            writer.u32(entry.payload_len() as u32);
+            entry.buffers.iter().for_each(|buffer| writer.raw(buffer));
+        }
+    });
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_be_bytes());
+    frame.resize(frame.len().next_multiple_of(BLOCK), 0);
+    frame
+}
+
+/// Makes the two files that a shard's journal takes turns with. It blocks.
+pub fn create(dir: &Path, shard: usize) -> Result<[Arc<DataFile>; 2], LogError> {
+    let create = |half| {
+        let path = dir.join(format!("{PREFIX}{shard}{half}"));
+        let file = File::options().write(true).create(true).truncate(false).open(&path);
+        Ok::<_, LogError>(DataFile::new(file.doing("create", &path)?, path, 0))
+    };
+    let both = [create(HALVES[0])?, create(HALVES[1])?];
+    files::sync(dir).map(|()| both)
+}
+
+/// A segment that a lap has entries for. It does not keep the file open.
+#[derive(Clone)]
+pub struct Covered(Weak<DataFile>, PathBuf);
+
+impl Covered {
+    pub fn new(file: &Arc<DataFile>) -> Self {
+        Self(Arc::downgrade(file), file.path().into())
+    }
+
+    pub fn is(&self, file: &Arc<DataFile>) -> bool {
+        std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(file))
+    }
+
+    /// The writer's own descriptor comes first: a new one is told nothing of a failure that another has seen.
+    /// A segment that retention has deleted needs no sync.
+    fn with_file(&self, act: impl Fn(&File) -> std::io::Result<()>) -> Result<(), LogError> {
+        let Self(open, path) = self;
+        match open.upgrade() {
+            Some(open) => act(open.file()),
+            None => optional(File::open(path).doing("open", path))?.map_or(Ok(()), |file| act(&file)),
+        }
+        .doing("sync", path)
+    }
+}
+
+/// Starts every write-out before it waits for any, so that the syncs share the file system's commits.
+fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
+    segments.iter().try_for_each(|segment| segment.with_file(background::start_write_out))?;
+    segments.iter().try_for_each(|segment| segment.with_file(File::sync_data))
+}
+
+/// Ends a lap. It blocks.
+pub fn retire(journal: &DataFile, segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
+    sync_all(segments)?;
+    // Another sync may have been told of a failure in place of these.
+    if disk.condition() == Condition::Offline {
+        return Err(LogError::Refused(format!("{} is offline", disk.dir().display())));
+    }
+    let (file, path) = (journal.file(), journal.path());
+    // A disk that is short of room gets the file's back.
+    if disk.condition() != Condition::Sound || file.write_all_at(&[0; BLOCK], 0).is_err() {
+        disk.with_room(|| file.set_len(0).doing("truncate", path))?;
+    }
+    file.sync_data().doing("sync", path)
+}

@@ -1,0 +1,279 @@
+//! `spool cluster rebalance` and `drain`: making a plan, and carrying it out.
+//!
+//! The cluster holds all the state. A plan starts from where the moves in progress will end, so a second run
+//! takes up what an interrupted one left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::thread;
+use std::time::Instant;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::moving::{Backlog, Progress, Sizes};
+use super::planner::{Layout, Wish};
+use super::survey::Survey;
+use super::{leaders, throttle};
+use crate::client::{Client, Election, LEAST_TIMEOUT, Move, Moves, TICK, TopicPartition};
+use crate::tools::bench::units::{self, plural};
+use crate::tools::console::output::{self, joined};
+use crate::tools::console::{Error, Result, fail, stop_on_signals, warn};
+
+/// The most partitions that move at once. It keeps a topic's list of throttled replicas within a setting's size.
+const WAVE: usize = 500;
+
+#[derive(Args)]
+pub struct Pace {
+    /// Only show the plan
+    #[arg(long)]
+    dry_run: bool,
+    /// The most bytes a second that a broker sends, and fetches, for the moves; or none
+    #[arg(long, value_name = "SIZE", default_value = "50MiB", value_parser = rate)]
+    throttle: Rate,
+}
+
+#[derive(Clone, Copy)]
+struct Rate(Option<u64>);
+
+fn rate(text: &str) -> Result<Rate, String> {
+    let size = || units::parse_size(text.trim_end_matches("/s")).map_err(|advice| advice + ", or none");
+    if text == "none" { Ok(Rate(None)) } else { size().map(|bytes| Rate(Some(bytes))) }
+}
+
+pub enum Goal<'a> {
+    /// No topics means all.
+    Even {
+        topics: &'a [String],
+        replicas: Option<usize>,
+    },
+    Drain {
+        brokers: &'a [i32],
+        reduces: bool,
+    },
+}
+
+impl Goal<'_> {
+    fn covers(&self, topic: &str) -> bool {
+        match self {
+            Self::Even { topics, .. } => topics.is_empty() || topics.iter().any(|named| named == topic),
+            Self::Drain { .. } => true,
+        }
+    }
+
+    fn drains(&self, broker: i32) -> bool {
+        matches!(self, Self::Drain { brokers, .. } if brokers.contains(&broker))
+    }
+
+    /// How many replicas a partition is to have, if it `has` so many and `room` brokers can hold them.
+    fn count(&self, topic: &str, has: usize, room: usize) -> Result<usize> {
+        match *self {
+            Self::Even { replicas: Some(count), .. } if count > room => {
+                fail!("{count} replicas need {count} live brokers, and the cluster has {room}")
+            }
+            Self::Even { topics: [], replicas: Some(count) } => Ok(count.max(has)),
+            Self::Even { replicas, .. } => Ok(replicas.unwrap_or(has)),
+            Self::Drain { .. } if room == 0 => fail!("no live broker would be left; start another first"),
+            Self::Drain { reduces: false, .. } if has > room => fail!(
+                "topic {topic} has {has} replicas, and only {} would be left; start another broker, or give \
+                 --reduce-replicas",
+                plural(room as u32, "live broker")
+            ),
+            Self::Drain { .. } => Ok(has.min(room)),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Step {
+    #[serde(flatten)]
+    at: TopicPartition,
+    from: Vec<i32>,
+    to: Vec<i32>,
+    /// For all its new replicas together.
+    bytes: u64,
+}
+
+impl Step {
+    fn as_move(&self) -> Move {
+        let lacking =
+            |all: &[i32], some: &[i32]| all.iter().copied().filter(|id| !some.contains(id)).collect();
+        let (adding, removing): (Vec<i32>, Vec<i32>) =
+            (lacking(&self.to, &self.from), lacking(&self.from, &self.to));
+        Move { replicas: [&self.to[..], &removing].concat(), adding, removing }
+    }
+}
+
+pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result {
+    let survey = Survey::take(client)?;
+    let steps = plan(&survey, &Sizes::measure(client), goal)?;
+    if !json {
+        output::print(describe(&steps, &survey, pace))?;
+    }
+    let mut elected = Vec::new();
+    if !pace.dry_run {
+        stop_on_signals(client)?;
+        carry_out(client, &survey.moves, &steps, pace.throttle).map_err(|error| {
+            Error::Failed(format!(
+                "{error}; moves that have begun go on, under their throttle; run the command again to finish, \
+                 or `spool cluster cancel` to undo them"
+            ))
+        })?;
+        let outcome = leaders::elect(client, Election::Preferred, |at| goal.covers(&at.topic))?;
+        if let Some(complaint) = outcome.complaint() {
+            warn(&format!("{complaint}; run `spool cluster elect` once the replicas are in sync"));
+        }
+        elected = outcome.elected;
+    }
+    let changed = !pace.dry_run && steps.len() + survey.moves.len() + elected.len() > 0;
+    let sentence = match (pace.dry_run, changed) {
+        (true, _) => "Nothing was changed, as this is a dry run.".to_owned(),
+        (_, false) => "Nothing was changed.".to_owned(),
+        (_, true) => format!("Done. The final election changed {}.", plural(elected.len() as u32, "leader")),
+    };
+    output::confirm(json, &sentence, &json!({"moves": steps, "elected": elected, "changed": changed}))
+}
+
+fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
+    check_names(survey, goal)?;
+    // Each topic is laid out evenly along this order, and so gives its share to any part of the moves.
+    let (mut ranked, mut other_loads) = (Vec::new(), BTreeMap::<i32, usize>::new());
+    for topic in &survey.topics {
+        for (at, partition) in topic.each_partition() {
+            let replicas = survey.target(&at, partition);
+            if goal.covers(&topic.name) {
+                let rank = (f64::from(at.partition) + 0.5) / topic.partitions.len() as f64;
+                ranked.push((rank, at, replicas, partition.leader));
+            } else {
+                replicas.iter().for_each(|&broker| *other_loads.entry(broker).or_default() += 1);
+            }
+        }
+    }
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut brokers: Vec<i32> = survey.cluster.brokers.keys().copied().collect();
+    brokers.retain(|&id| survey.is_live(id) && !goal.drains(id));
+    brokers.sort_by_key(|id| other_loads.get(id));
+
+    let mut wishes = Vec::new();
+    for (_, at, replicas, leader) in &ranked {
+        if let Some(down) = replicas.iter().find(|&&id| !survey.is_live(id) && !goal.drains(id)) {
+            fail!(
+                "broker {down} is down, and has a replica of {at}; start it or, if it is gone for good, name it \
+                 to `spool cluster drain`"
+            );
+        }
+        if leader.is_none() {
+            fail!(
+                "{at} has no leader to copy from; start one of its brokers {}, or see `spool cluster elect \
+                 --unclean`, or delete the topic",
+                joined(replicas)
+            );
+        }
+        wishes.push(Wish {
+            replicas: replicas.clone(),
+            count: goal.count(&at.topic, replicas.len(), brokers.len())?,
+        });
+    }
+    let layout =
+        Layout { brokers: &brokers, racks: &survey.racks(), evens_out: matches!(goal, Goal::Even { .. }) };
+    let planned = ranked.into_iter().zip(layout.plan(&wishes)).filter(|((_, _, from, _), to)| from != to);
+    let mut steps = Vec::from_iter(planned.map(|((_, at, from, _), to)| {
+        let bytes = sizes.of(&at) * to.iter().filter(|id| !from.contains(id)).count() as u64;
+        Step { at, from, to, bytes }
+    }));
+    steps.sort_by(|a, b| a.at.cmp(&b.at));
+    Ok(steps)
+}
+
+fn check_names(survey: &Survey, goal: &Goal) -> Result {
+    for (at, moving) in &survey.moves {
+        if let Some(down) = moving.adding.iter().find(|&&id| !survey.is_live(id)) {
+            fail!("{at} is moving to broker {down}, which is down; start it, or run `spool cluster cancel`");
+        }
+    }
+    match goal {
+        Goal::Even { topics, .. } => {
+            let known: BTreeSet<&String> = survey.topics.iter().map(|topic| &topic.name).collect();
+            topics
+                .iter()
+                .find(|name| !known.contains(name))
+                .map_or(Ok(()), |name| fail!("topic {name} does not exist"))
+        }
+        Goal::Drain { brokers, .. } => {
+            let known = &survey.cluster.brokers;
+            match brokers.iter().find(|&&id| !known.contains_key(&id) && survey.replicas_on(id) == 0) {
+                Some(id) => fail!("there is no broker {id}; the brokers are {}", joined(known.keys())),
+                None => Ok(()),
+            }
+        }
+    }
+}
+
+fn describe(steps: &[Step], survey: &Survey, pace: &Pace) -> String {
+    let earlier = match survey.moves.len() {
+        0 => String::new(),
+        count => format!("The moves in progress, of {}, come first.\n", plural(count as u32, "partition")),
+    };
+    if steps.is_empty() {
+        return earlier + "No replica needs a new place.\n";
+    }
+    let rows = steps.iter().map(|step| {
+        let copied = if step.as_move().adding.is_empty() { String::new() } else { units::size(step.bytes) };
+        [step.at.to_string(), joined(&step.from), joined(&step.to), copied]
+    });
+    let copies: usize = steps.iter().map(|step| step.as_move().adding.len()).sum();
+    format!(
+        "{earlier}{}\nThe plan changes {} and copies {} of {} in all, {}.\n",
+        output::table(["PARTITION", "FROM", "TO", "COPY"], rows),
+        plural(steps.len() as u32, "partition"),
+        plural(copies as u32, "replica"),
+        units::size(steps.iter().map(|step| step.bytes).sum()),
+        pace.throttle
+            .0
+            .map_or("with no throttle".to_owned(), |rate| format!("at {}/s a broker", units::size(rate))),
+    )
+}
+
+fn carry_out(client: &mut Client, in_progress: &Moves, mut steps: &[Step], Rate(rate): Rate) -> Result {
+    let backlog =
+        |steps: &[Step]| Backlog { partitions: steps.len(), bytes: steps.iter().map(|s| s.bytes).sum() };
+    let mut progress = Progress::new();
+    match rate {
+        Some(rate) => throttle::apply(client, in_progress, rate)?,
+        None => drop(throttle::lift(client)?),
+    }
+    progress.wait(client, backlog(steps))?;
+    while let Some(wave) = steps.split_off(..steps.len().min(WAVE)).filter(|wave| !wave.is_empty()) {
+        if client.is_stopping() {
+            fail!("interrupted");
+        }
+        if let Some(rate) = rate {
+            throttle::apply(
+                client,
+                &wave.iter().map(|step| (step.at.clone(), step.as_move())).collect(),
+                rate,
+            )?;
+        }
+        let targets = Vec::from_iter(wave.iter().map(|step| (&step.at, Some(&step.to[..]))));
+        client.retry(|client| client.reassign(&targets))?;
+        progress.wait(client, backlog(steps))?;
+        check_arrival(client, wave)?;
+    }
+    throttle::lift(client).map(drop)
+}
+
+/// A move that was cancelled ends too. But a broker may hear of an end a moment after the controller.
+fn check_arrival(client: &mut Client, wave: &[Step]) -> Result {
+    let start = Instant::now();
+    loop {
+        let survey = Survey::take(client)?;
+        let found: BTreeMap<_, _> = survey.partitions().collect();
+        let is_astray =
+            |step: &&Step| found.get(&step.at).is_some_and(|now| survey.target(&step.at, now) != step.to);
+        let Some(step) = wave.iter().find(is_astray) else { return Ok(()) };
+        if start.elapsed() > LEAST_TIMEOUT {
+            fail!("the move of {} was cancelled or changed by another command", step.at);
+        }
+        thread::sleep(TICK);
+    }
+}

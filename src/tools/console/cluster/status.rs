@@ -1,0 +1,318 @@
+//! `spool cluster status`. It matters most when something is down, so it shows whatever it can get.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::diagnosis::{self, Holder};
+use super::survey::Survey;
+use super::voters;
+use crate::client::{Client, Move, Moves, Quorum, QuorumMember, Topic, TopicPartition};
+use crate::cluster::metadata::id_text;
+use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, ReplicaLog};
+use crate::tools::bench::units;
+use crate::tools::console::output::{self, cell, joined, printable};
+use crate::tools::console::{Result, warn};
+
+/// A table is cut after this many rows. The JSON has them all.
+const MOST_ROWS: usize = 20;
+
+#[derive(Serialize)]
+struct Status<'a> {
+    cluster_id: &'a str,
+    quorum: Option<Value>,
+    feature_level: Option<u16>,
+    nodes: Option<&'a [NodeReport]>,
+    level_held_by: Option<Vec<Holder>>,
+    brokers: Vec<BrokerRow<'a>>,
+    topic_count: usize,
+    partition_count: usize,
+    under_replicated: Vec<Trouble<'a>>,
+    under_min_isr: Vec<Trouble<'a>>,
+    offline: Vec<Offline<'a>>,
+    damaged: Option<Vec<Damaged<'a>>>,
+    /// The topics of which some partition has one replica.
+    single_copy_topics: Vec<&'a str>,
+    moves: Option<Vec<MoveRow<'a>>>,
+}
+
+#[derive(Serialize)]
+struct BrokerRow<'a> {
+    id: i32,
+    address: &'a str,
+    rack: Option<&'a str>,
+    fenced: bool,
+    leaders: usize,
+    replicas: usize,
+    bytes: Option<u64>,
+}
+
+#[derive(Clone, Serialize)]
+struct Trouble<'a> {
+    #[serde(flatten)]
+    at: TopicPartition,
+    leader: Option<i32>,
+    replicas: &'a [i32],
+    isr: &'a [i32],
+}
+
+#[derive(Serialize)]
+struct Offline<'a> {
+    #[serde(flatten)]
+    trouble: Trouble<'a>,
+    cause: Option<Cause>,
+    awaited: Option<&'a [i32]>,
+    logs: Option<&'a [ReplicaLog]>,
+    advice: String,
+}
+
+#[derive(Serialize)]
+struct Damaged<'a> {
+    #[serde(flatten)]
+    report: &'a DamageReport,
+    advice: &'static str,
+}
+
+#[derive(Serialize)]
+pub struct MoveRow<'a> {
+    #[serde(flatten)]
+    at: &'a TopicPartition,
+    #[serde(flatten)]
+    moving: &'a Move,
+}
+
+pub fn move_rows(moves: &Moves) -> Vec<MoveRow<'_>> {
+    moves.iter().map(|(at, moving)| MoveRow { at, moving }).collect()
+}
+
+pub fn run(client: &mut Client, json: bool) -> Result {
+    // An address that is no broker's is an error, and not one more thing that is down.
+    client.retry(Client::broker_ids)?;
+    let quorum = client.quorum();
+    // Only the active controller lists the moves.
+    let survey =
+        if quorum.is_ok() { Survey::take(client) } else { Survey::with_moves(client, Moves::new()) }?;
+    let report = match quorum.is_ok().then(|| client.cluster_report()) {
+        Some(Err(error)) => {
+            warn(&format!("versions, damage and the causes of outages are not shown: {error}"));
+            None
+        }
+        Some(Ok(report)) => report,
+        None => None,
+    };
+    let report = report.as_ref();
+    let status = Status {
+        level_held_by: report
+            .zip(quorum.as_ref().ok())
+            .map(|(report, quorum)| diagnosis::holders(report, quorum)),
+        quorum: quorum.as_ref().ok().map(quorum_json),
+        moves: quorum.is_ok().then(|| move_rows(&survey.moves)),
+        ..Status::of(client, &survey, report)?
+    };
+    if json { output::print_json(&status) } else { output::print(status.text(quorum.as_ref().ok())) }?;
+    voters::warn_of_two(&quorum?);
+    Ok(())
+}
+
+impl<'a> Status<'a> {
+    fn of(client: &mut Client, survey: &'a Survey, report: Option<&'a ClusterReport>) -> Result<Self> {
+        let sizes = client.replica_sizes();
+        let partitions = || survey.topics.iter().flat_map(|topic| &topic.partitions);
+        let brokers = survey.cluster.brokers.iter().map(|(&id, broker)| BrokerRow {
+            id,
+            address: &broker.address,
+            rack: broker.rack.as_deref(),
+            fenced: broker.is_fenced,
+            leaders: partitions().filter(|partition| partition.leader == Some(id)).count(),
+            replicas: survey.replicas_on(id),
+            bytes: sizes.get(&id).map(|sizes| sizes.values().sum()),
+        });
+        let mut status = Self {
+            cluster_id: &survey.cluster.id,
+            quorum: None,
+            feature_level: report.map(|report| report.feature_level),
+            nodes: report.map(|report| &report.nodes[..]),
+            level_held_by: None,
+            brokers: brokers.collect(),
+            topic_count: survey.topics.len(),
+            partition_count: partitions().count(),
+            under_replicated: Vec::new(),
+            under_min_isr: Vec::new(),
+            offline: Vec::new(),
+            damaged: report.map(|report| damaged(report, survey)),
+            single_copy_topics: Vec::new(),
+            moves: None,
+        };
+        let minimums = client.retry(|client| client.min_isrs(&survey.topics))?;
+        let outages = report.iter().flat_map(|report| report.outages.iter().flatten());
+        let outages: BTreeMap<_, _> =
+            outages.map(|one| (TopicPartition::new(&one.topic, one.partition), one)).collect();
+        for topic in &survey.topics {
+            let mut health = topic.each_partition().map(|(at, one)| one.health(survey.moves.get(&at), None));
+            if health.any(|health| health.replication_factor == 1) {
+                status.single_copy_topics.push(&topic.name);
+            }
+        }
+        // A table may be cut short, and the internal topics have many partitions.
+        let (internal, of_users): (Vec<_>, Vec<_>) = survey.topics.iter().partition(|topic| topic.internal);
+        for (at, partition) in of_users.into_iter().chain(internal).flat_map(Topic::each_partition) {
+            let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
+            let row =
+                Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };
+            status.under_replicated.extend(health.is_under_replicated.then(|| row.clone()));
+            status.under_min_isr.extend(health.is_under_min_isr.then(|| row.clone()));
+            let outage = outages.get(&row.at).copied();
+            if partition.leader.is_none() || outage.is_some_and(|outage| outage.cause == Cause::Failed) {
+                status.offline.push(Offline {
+                    trouble: row,
+                    cause: outage.map(|outage| outage.cause),
+                    awaited: outage.map(|outage| &outage.awaited[..]),
+                    logs: outage.map(|outage| &outage.logs[..]),
+                    advice: diagnosis::outage_advice(partition, outage),
+                });
+            }
+        }
+        Ok(status)
+    }
+
+    fn text(&self, quorum: Option<&Quorum>) -> String {
+        let controller = quorum.map_or("unknown".to_owned(), |q| format!("{} (epoch {})", q.leader, q.epoch));
+        let level = self.feature_level.map(|level| format!("  Feature level: {level}")).unwrap_or_default();
+        let mut parts = vec![format!(
+            "Cluster: {}  Active controller: {controller}{level}\n",
+            printable(self.cluster_id)
+        )];
+        parts.extend(quorum.map(|quorum| quorum_table(quorum, self.nodes.unwrap_or_default())));
+        let holders = self.level_held_by.iter().flatten();
+        let holders =
+            holders.map(|one| format!("Node {} holds the feature level back: it {}", one.node, one.advice));
+        parts.extend(cut_lines(holders.collect()));
+        let brokers = self.brokers.iter().map(|row| {
+            let (state, size) =
+                (if row.fenced { "fenced" } else { "live" }, cell(row.bytes.map(units::size)));
+            let (id, leaders, replicas) =
+                (row.id.to_string(), row.leaders.to_string(), row.replicas.to_string());
+            [id, row.address.to_owned(), cell(row.rack), state.to_owned(), leaders, replicas, size]
+        });
+        parts.push(output::table(
+            ["BROKER", "ADDRESS", "RACK", "STATE", "LEADERS", "REPLICAS", "SIZE"],
+            brokers,
+        ));
+        parts.push(format!(
+            "Topics: {}  Partitions: {}  Under-replicated: {}  Under min ISR: {}  Offline: {}  Moving: {}\n",
+            self.topic_count,
+            self.partition_count,
+            self.under_replicated.len(),
+            self.under_min_isr.len(),
+            self.offline.len(),
+            self.moves.as_ref().map_or("unknown".to_owned(), |moves| moves.len().to_string()),
+        ));
+        // Each partition once, under its gravest trouble.
+        let kinds = [
+            ("offline", Vec::from_iter(self.offline.iter().map(|row| &row.trouble))),
+            ("under-min-isr", Vec::from_iter(&self.under_min_isr)),
+            ("under-replicated", Vec::from_iter(&self.under_replicated)),
+        ];
+        let mut seen = std::collections::BTreeSet::new();
+        let troubles = kinds.iter().flat_map(|(kind, rows)| rows.iter().map(move |row| (kind, row)));
+        let troubles = troubles.filter(|(_, row)| seen.insert(&row.at)).map(|(kind, row)| {
+            [row.at.to_string(), kind.to_string(), cell(row.leader), joined(row.replicas), joined(row.isr)]
+        });
+        parts.extend(cut_table(["PARTITION", "TROUBLE", "LEADER", "REPLICAS", "ISR"], troubles.collect()));
+        let offline = self.offline.iter().map(|row| format!("{} is offline: {}", row.trouble.at, row.advice));
+        parts.extend(cut_lines(offline.collect()));
+        let damaged = self.damaged.iter().flatten().map(|Damaged { report, advice }| {
+            let DamageReport { topic, partition, broker, .. } = report;
+            let offsets = diagnosis::offsets_text(&report.offsets);
+            format!("{topic}-{partition} is damaged on broker {broker}, at offsets {offsets}: {advice}")
+        });
+        parts.extend(cut_lines(damaged.collect()));
+        if !self.single_copy_topics.is_empty() {
+            let advice = match self.brokers.len() {
+                ..2 => "",
+                _ => "`spool cluster rebalance --replication-factor N` gives them more.\n",
+            };
+            parts.push(format!(
+                "Topics with one copy: {}\n{advice}",
+                printable(&self.single_copy_topics.join(", "))
+            ));
+        }
+        let moves = self.moves.iter().flatten().map(|MoveRow { at, moving }| {
+            [at.to_string(), joined(moving.target()), joined(&moving.adding), joined(&moving.removing)]
+        });
+        parts.extend(cut_table(["MOVING", "TO", "ADDING", "REMOVING"], moves.collect()));
+        parts.join("\n")
+    }
+}
+
+fn damaged<'a>(report: &'a ClusterReport, survey: &Survey) -> Vec<Damaged<'a>> {
+    let mut rows = Vec::new();
+    for (at, partition) in survey.partitions() {
+        let damage = diagnosis::damage_of(report, &at);
+        let is_in_all = |replicas| !diagnosis::damaged_in_all(damage, replicas).is_empty();
+        rows.extend(damage.iter().map(|report| {
+            let advice = if report.given_up {
+                "the loss has been accepted, and the replica is about to drop them"
+            } else if is_in_all(&partition.replicas) {
+                "no replica has them all; go on without them with `spool cluster accept-loss`"
+            } else if is_in_all(&partition.isr) {
+                "only a replica outside the ISR may have them; start any that is stopped, and if this stays, give \
+                 them up with `spool cluster accept-loss --topic TOPIC`"
+            } else {
+                "it is repaired from another replica, with no command"
+            };
+            Damaged { report, advice }
+        }));
+    }
+    rows
+}
+
+/// What stands for the rows that are not shown.
+fn rest_of(rows: usize) -> String {
+    match rows.saturating_sub(MOST_ROWS) {
+        0 => String::new(),
+        more => format!("and {more} more, which --json lists\n"),
+    }
+}
+
+fn cut_lines(lines: Vec<String>) -> Option<String> {
+    let shown = output::list(lines.iter().take(MOST_ROWS).map(String::as_str));
+    (!lines.is_empty()).then(|| shown + &rest_of(lines.len()))
+}
+
+fn cut_table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Option<String> {
+    let rest = rest_of(rows.len());
+    (!rows.is_empty()).then(|| output::table(header, rows.into_iter().take(MOST_ROWS)) + &rest)
+}
+
+fn quorum_table(quorum: &Quorum, nodes: &[NodeReport]) -> String {
+    let voters =
+        quorum.voters.iter().map(|one| (one, if one.id == quorum.leader { "active" } else { "voter" }));
+    let rows = voters.chain(quorum.observers.iter().map(|one| (one, "observer"))).map(|(member, role)| {
+        let heard = cell(member.silent_ms.map(|silence| format!("{:.1}s", silence as f64 / 1e3)));
+        let (id, directory) = (member.id.to_string(), id_text(member.directory));
+        let version = nodes.iter().find(|node| node.id == member.id).and_then(|node| node.version.as_ref());
+        [id, role.to_owned(), directory, cell(member.endpoint()), cell(member.lag), heard, cell(version)]
+    });
+    output::table(["NODE", "ROLE", "DIRECTORY", "ENDPOINT", "LAG", "SILENT", "VERSION"], rows)
+}
+
+fn quorum_json(quorum: &Quorum) -> Value {
+    let member = |member: &QuorumMember| {
+        json!({
+            "id": member.id,
+            "directory_id": id_text(member.directory),
+            "endpoint": member.endpoint(),
+            "lag": member.lag,
+            "silent_ms": member.silent_ms,
+        })
+    };
+    json!({
+        "leader": quorum.leader,
+        "epoch": quorum.epoch,
+        "high_watermark": quorum.high_watermark,
+        "voters": Vec::from_iter(quorum.voters.iter().map(member)),
+        "observers": Vec::from_iter(quorum.observers.iter().map(member)),
+    })
+}

@@ -1,0 +1,386 @@
+//! Kafka's SCRAM users, ACLs and quotas. They pass the checks that they would as requests.
+//!
+//! What is left behind and so lets a client do less than in Kafka gets a warning. What may let it do more is an
+//! opening, which stops the import.
+
+use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
+
+use serde::Serialize;
+
+use super::kraft::{self, Metadata, OF_BROKER};
+use super::{Observer, some_of};
+use crate::cluster::controller::{Change, Controller, QuotaChange, UserChange};
+use crate::cluster::metadata::{
+    Acl, Acls, Credential, Image, Operation, Pattern, Permission, QuotaEntity, Record, ResourceType, Rule,
+    ScramHash, WILDCARD,
+};
+use crate::config::{Overrides, Settings};
+
+/// Of what is carried over.
+#[derive(Default, Serialize)]
+pub struct Counts {
+    pub users: usize,
+    pub acls: usize,
+    pub quotas: usize,
+}
+
+/// Also returns the openings, each with the way on.
+pub fn carry_over(
+    kafka: &Metadata,
+    settings: &Settings,
+    records: &mut Vec<Record>,
+    observer: &dyn Observer,
+) -> (Counts, Vec<String>) {
+    let controller = Controller::new(settings.clone().into());
+    let mut carrier = Carrier { controller, settings, observer, records, openings: Vec::new() };
+    let counts =
+        Counts { users: carrier.users(kafka), acls: carrier.acls(kafka), quotas: carrier.quotas(kafka) };
+    (counts, carrier.openings)
+}
+
+struct Carrier<'a> {
+    controller: Controller,
+    settings: &'a Settings,
+    observer: &'a dyn Observer,
+    records: &'a mut Vec<Record>,
+    openings: Vec<String>,
+}
+
+impl Carrier<'_> {
+    /// Each item comes with what stands for it in Kafka, and may have failed its translation. Returns how many
+    /// records they have made, and those that are left behind, with the reason.
+    fn carry<K, T: Clone>(
+        &mut self,
+        items: impl IntoIterator<Item = (K, Result<T, String>)>,
+        change: fn(Vec<T>) -> Change,
+    ) -> (usize, Vec<(K, String)>) {
+        let (mut originals, mut sound, mut lost) = (Vec::new(), Vec::new(), Vec::new());
+        let is_held_back = |item: &T| {
+            self.settings.cluster.held_level.is_some_and(|held| change(vec![item.clone()]).level() > held)
+        };
+        for (original, item) in items {
+            match item {
+                Ok(item) if is_held_back(&item) => {
+                    lost.push((original, "spool.feature.level is too low".to_owned()))
+                }
+                Ok(item) => {
+                    originals.push(original);
+                    sound.push(item);
+                }
+                Err(why) => lost.push((original, why)),
+            }
+        }
+        let (made, verdicts) = self.controller.decide(&Image::default(), change(sound));
+        for (original, verdict) in originals.into_iter().zip(verdicts) {
+            lost.extend(verdict.err().map(|error| (original, error.message.unwrap_or_default().into())));
+        }
+        let count = made.len();
+        self.records.extend(made);
+        (count, lost)
+    }
+
+    fn users(&mut self, kafka: &Metadata) -> usize {
+        let (mut users, mut unknown) = (BTreeMap::<&String, Vec<_>>::new(), Vec::new());
+        for ((user, mechanism), stored) in &kafka.credentials {
+            let kraft::Credential { salt, stored_key, server_key, iterations } = stored.clone();
+            let credential =
+                Credential { iterations: iterations.max(0) as u32, salt, stored_key, server_key };
+            match ScramHash::from_code(*mechanism as i8) {
+                Some(hash) => users.entry(user).or_default().push((hash, Some(credential))),
+                None => unknown.push((user, Err("its mechanism is unknown".to_owned()))),
+            }
+        }
+        let changes =
+            users.into_iter().map(|(user, edits)| (user, Ok(UserChange { user: user.clone(), edits })));
+        let (count, lost) = self.carry(changes.chain(unknown), Change::AlterUsers);
+        if !lost.is_empty() {
+            let lost = lost.iter().map(|(user, why)| format!("{user:?} ({why})"));
+            self.observer.warn(&format!("NOT carried over, of the SCRAM users: {}", some_of(lost)));
+        }
+        count
+    }
+
+    fn acls(&mut self, kafka: &Metadata) -> usize {
+        let unknown = || "its type, pattern, operation or permission is unknown".to_owned();
+        let translated = kafka.acls.values().map(|acl| (acl, translate(acl).ok_or_else(unknown)));
+        let (count, lost) = self.carry(translated, Change::CreateAcls);
+        let (carried, security) = (Image::from_records(self.records.clone()), &self.settings.security);
+        let (mut denials, mut last_guards, mut harmless) = (Vec::new(), Vec::new(), Vec::new());
+        for (acl, why) in lost {
+            let list = if acl.permission != Permission::Allow as u8 {
+                &mut denials
+            } else if security.allows_all_without_acls && !stays_closed(acl, carried.acls()) {
+                &mut last_guards
+            } else {
+                &mut harmless
+            };
+            list.push(format!("{:?} at {:?} on {:?} ({why})", acl.principal, acl.host, acl.resource_name));
+        }
+        if !harmless.is_empty() {
+            self.observer.warn(&format!("NOT carried over, of the ACLs that allow: {}", some_of(harmless)));
+        }
+        let awakened = carried.acls().iter().filter(|acl| {
+            acl.rule.permission == Permission::Allow && is_never_matched_in_kafka(&acl.rule.host)
+        });
+        let awakened = Vec::from_iter(
+            awakened.map(|acl| format!("{:?} at {:?} on {:?}", acl.principal, acl.rule.host, acl.name)),
+        );
+        if !awakened.is_empty() {
+            self.openings.push(format!(
+                "these ACLs allow an address that Kafka never matches in that spelling, and spool does: {}; write \
+                 each as a subnet of one address in Kafka, or remove it",
+                some_of(awakened)
+            ));
+        }
+        self.note_opening("these denials cannot be carried over", denials);
+        self.note_opening(
+            "these ACLs cannot be carried over, and without them allow.everyone.if.no.acl.found opens their resources",
+            last_guards,
+        );
+        if !kafka.acls.is_empty() && !security.has_authorizer {
+            self.openings.push(format!(
+                "Kafka has ACLs ({}), which have no effect without authorizer.class.name; give Kafka's \
+                 server.properties with --config",
+                kafka.acls.len()
+            ));
+        }
+        count
+    }
+
+    fn quotas(&mut self, kafka: &Metadata) -> usize {
+        let name = |parts: &kraft::QuotaEntity| {
+            let whose = parts.iter().map(|(kind, name)| {
+                format!("{} {:?}", kind.escape_debug(), name.as_deref().unwrap_or("<default>"))
+            });
+            Vec::from_iter(whose).join(" and ")
+        };
+        let (mut by_entity, mut unknown) = (BTreeMap::<_, QuotaChange>::new(), Vec::new());
+        for ((parts, key), rate) in &kafka.quotas {
+            let entity =
+                QuotaEntity::from_parts(parts.iter().map(|(kind, name)| (kind.as_str(), name.as_deref())));
+            // Older releases of Kafka took 0.
+            let rate = if key.ends_with("_byte_rate") { rate.trunc().max(1.0) } else { *rate };
+            match entity
+                .map_err(str::to_owned)
+                .and_then(|entity| QuotaChange::parse(entity, [(&**key, Some(rate))]))
+            {
+                Ok(change) => {
+                    by_entity
+                        .entry(parts)
+                        .and_modify(|all| all.edits.extend(&change.edits))
+                        .or_insert(change);
+                }
+                Err(why) => unknown.push((parts, Err(why))),
+            }
+        }
+        let changes = by_entity.into_iter().map(|(parts, change)| (parts, Ok(change)));
+        let (count, lost) = self.carry(changes.chain(unknown), Change::AlterQuotas);
+        let lost = lost.into_iter().map(|(parts, why)| format!("{} ({why})", name(parts)));
+        self.note_opening("quotas of these cannot be carried over", lost.collect());
+        count
+    }
+
+    fn note_opening(&mut self, what: &str, lost: Vec<String>) {
+        if !lost.is_empty() {
+            self.openings.push(format!("{what}: {}; replace or remove them in Kafka", some_of(lost)));
+        }
+    }
+}
+
+fn translate(acl: &kraft::Acl) -> Option<Acl> {
+    Some(Acl {
+        resource: ResourceType::from_code(acl.resource_type as i8)?,
+        pattern: Pattern::from_code(acl.pattern_type as i8)?,
+        name: acl.resource_name.clone(),
+        principal: acl.principal.clone(),
+        rule: Rule {
+            host: acl.host.clone(),
+            operation: Operation::from_code(acl.operation as i8)?,
+            permission: Permission::from_code(acl.permission as i8)?,
+        },
+    })
+}
+
+/// Kafka compares an address with Java's text for the client's, which has all eight groups, in lower case.
+fn is_never_matched_in_kafka(host: &str) -> bool {
+    host.parse().is_ok_and(|address: Ipv6Addr| {
+        address.to_ipv4_mapped().is_some()
+            || address.segments().map(|group| format!("{group:x}")).join(":") != host
+    })
+}
+
+/// Whether every resource that `lost` names is named by one of `carried` too.
+fn stays_closed(lost: &kraft::Acl, carried: &Acls) -> bool {
+    let Some(resource) = ResourceType::from_code(lost.resource_type as i8) else { return false };
+    let has_literal = |name| carried.rules(resource, Pattern::Literal, name).is_some();
+    let has_prefix = || carried.for_prefixes(resource, &lost.resource_name).next().is_some();
+    has_literal(WILDCARD)
+        || match Pattern::from_code(lost.pattern_type as i8) {
+            Some(Pattern::Literal) => {
+                lost.resource_name != WILDCARD && (has_literal(&lost.resource_name) || has_prefix())
+            }
+            Some(Pattern::Prefixed) => has_prefix(),
+            None => false,
+        }
+}
+
+/// What else Kafka's metadata may restrict clients with. `carried` are the changed settings that spool gets: those
+/// of all brokers, and those of the only one.
+pub fn other_openings(kafka: &Metadata, settings: &Settings, carried: [&Overrides; 2]) -> Vec<String> {
+    let mut openings = Vec::new();
+    let mut lost = Vec::new();
+    for ((_, owner), changed) in kafka.settings.iter().filter(|((kind, _), _)| *kind == OF_BROKER) {
+        let (carried, whose) = match owner.as_str() {
+            "" => (carried[0], "all brokers".to_owned()),
+            id => (carried[1], format!("broker {}", id.escape_debug())),
+        };
+        let guards =
+            changed.iter().filter(|(key, value)| says_who_gets_in(key) && carried.get(*key) != Some(value));
+        // The value may be a secret.
+        lost.extend(guards.map(|(key, _)| format!("{} of {whose}", key.escape_debug())));
+    }
+    if !lost.is_empty() {
+        openings.push(format!(
+            "these changed settings say who gets in, and cannot be carried over: {}; move them into the \
+             server.properties, and delete them in Kafka",
+            some_of(lost)
+        ));
+    }
+    if !kafka.unknown.is_empty() {
+        openings.push(format!(
+            "the metadata has records that are newer than Kafka 4.4 and may restrict clients, of the types {}; copy \
+             this cluster with MirrorMaker",
+            some_of(&kafka.unknown)
+        ));
+    }
+    if kafka.may_be_outdated && (settings.security.has_authorizer || !kafka.acls.is_empty()) {
+        openings
+            .push("a copy of the metadata cannot be read, and may have later denials; restore it".to_owned());
+    }
+    openings
+}
+
+/// A broker's own key proves who the broker is, and keeps nobody out.
+fn says_who_gets_in(key: &str) -> bool {
+    let of_listener = key.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'));
+    let name = of_listener.map_or(key, |(_, name)| name);
+    let starts = ["ssl.", "principal.", "listener", "max.connection"];
+    name.contains("sasl.")
+        || (starts.iter().any(|start| name.starts_with(start)) && !name.starts_with("ssl.key"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use uuid::Uuid;
+
+    use super::*;
+
+    const AUTHORIZER: &str = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+    const OPEN: &str = "allow.everyone.if.no.acl.found=true";
+
+    #[derive(Default)]
+    struct Warnings(Mutex<String>);
+
+    impl Observer for Warnings {
+        fn warn(&self, text: &str) {
+            self.0.lock().unwrap().push_str(text);
+        }
+        fn begin(&self, _: u64, _: usize) {}
+        fn advance(&self, _: u64, _: usize) {}
+        fn is_stopping(&self) -> bool {
+            false
+        }
+    }
+
+    /// The openings and the warnings.
+    fn import(kafka: &Metadata, settings: &[&str]) -> (String, String) {
+        let settings = Vec::from_iter(settings.iter().map(ToString::to_string));
+        let (settings, warnings) = (crate::config::load(None, &settings).unwrap().0, Warnings::default());
+        let (_, mut openings) = carry_over(kafka, &settings, &mut Vec::new(), &warnings);
+        openings.extend(other_openings(kafka, &settings, [&Overrides::new(); 2]));
+        (openings.concat(), warnings.0.into_inner().unwrap())
+    }
+
+    /// Each is `+`, `-` or an unknown permission, a host, and a topic, of which `a..` is a prefix.
+    fn with_acls(acls: &[&str]) -> Metadata {
+        let acl = |text: &&str| {
+            let [sign, host, name] = text.split(' ').collect::<Vec<_>>()[..] else { panic!("{text}") };
+            let acl = kraft::Acl {
+                resource_type: 2,
+                resource_name: name.trim_end_matches("..").into(),
+                pattern_type: if name.ends_with("..") { 4 } else { 3 },
+                principal: "User:a".into(),
+                host: host.into(),
+                operation: 3,
+                permission: ["-", "+", "?"].iter().position(|known| *known == sign).unwrap() as u8 + 2,
+            };
+            (Uuid::new_v4(), acl)
+        };
+        Metadata { acls: acls.iter().map(acl).collect(), ..Metadata::default() }
+    }
+
+    #[test]
+    fn an_acl_that_is_left_behind_is_an_opening_if_anyone_may_gain_by_it() {
+        let cases: [(&[&str], &[&str], &str); 16] = [
+            (&["- 10.0.0.0/8 t", "+ ::/0 t"], &[AUTHORIZER], ""),
+            (&["- 10.0.0.0/8 t"], &[AUTHORIZER, "spool.feature.level=1"], "spool.feature.level"),
+            (&["- db1 t"], &[AUTHORIZER], "denials cannot be carried over: \"User:a\" at \"db1\" on \"t\""),
+            (&["- fe80::1%2/64 t"], &[AUTHORIZER], "denials"),
+            (&["- * *.."], &[AUTHORIZER], "denials"),
+            (&["? * t"], &[AUTHORIZER], "denials"),
+            (&["+ * t"], &[], "authorizer.class.name"),
+            (&["+ ::1 t"], &[AUTHORIZER], "never matches"),
+            (&["+ 0:0:0:0:0:0:0:1 t", "- ::2 t", "+ 10.0.0.1 t"], &[AUTHORIZER], ""),
+            (&["+ db1 t"], &[AUTHORIZER], ""),
+            (&["+ db1 t"], &[AUTHORIZER, OPEN], "opens their resources"),
+            (&["+ db1 t", "+ * t"], &[AUTHORIZER, OPEN], ""),
+            (&["+ db1 t..", "+ * t", "+ * tt.."], &[AUTHORIZER, OPEN], "opens their resources"),
+            (&["+ db1 tt..", "+ db1 tu", "- * t.."], &[AUTHORIZER, OPEN], ""),
+            (&["+ db1 *", "+ * t.."], &[AUTHORIZER, OPEN], "opens their resources"),
+            (&["+ db1 t..", "+ * *"], &[AUTHORIZER, OPEN], ""),
+        ];
+        for (acls, settings, expected) in cases {
+            let (openings, warnings) = import(&with_acls(acls), settings);
+            assert!(
+                openings.contains(expected) && openings.is_empty() == expected.is_empty(),
+                "{acls:?}: {openings}"
+            );
+            assert_eq!(
+                warnings.contains("db1"),
+                acls[0].starts_with("+ db1") && expected.is_empty(),
+                "{acls:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn so_is_any_other_restriction() {
+        let quota = |kind: &str, name: &str, key: &str| {
+            let entity = [(kind.to_owned(), Some(name.to_owned()))].into();
+            Metadata { quotas: [((entity, key.to_owned()), 5.0)].into(), ..Metadata::default() }
+        };
+        let changed = |key: &str| {
+            let changed = [(key.to_owned(), "s3cret".to_owned())].into();
+            Metadata { settings: [((OF_BROKER, "2".to_owned()), changed)].into(), ..Metadata::default() }
+        };
+        for (kafka, expected) in [
+            (quota("ip", "::1", "connection_creation_rate"), ""),
+            (quota("ip", "db1", "connection_creation_rate"), "ip \"db1\""),
+            (quota("user", "a", "later_rate"), "later_rate"),
+            (changed("listener.name.outer.ssl.client.auth"), "ssl.client.auth of broker 2"),
+            (changed("listener.name.outer.plain.sasl.jaas.config"), "sasl.jaas.config"),
+            (changed("max.connections.per.ip"), "max.connections.per.ip"),
+            (changed("listener.name.outer.ssl.keystore.location"), ""),
+            (changed("listener.name.outer.num.network.threads"), ""),
+            (Metadata { unknown: [31].into(), ..Metadata::default() }, "of the types 31"),
+            (Metadata { may_be_outdated: true, ..Metadata::default() }, "later denials"),
+        ] {
+            let (openings, _) = import(&kafka, &[AUTHORIZER]);
+            assert!(openings.contains(expected) && openings.is_empty() == expected.is_empty(), "{openings}");
+            assert!(!openings.contains("s3cret"));
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The commands of the `spool` binary.
+
+mod bench;
+pub mod cli;
+mod console;
+mod import;
+mod tune;
