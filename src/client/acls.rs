@@ -7,7 +7,7 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
 use super::{Client, Error, Need, Needing, check, text, unanswered};
-use crate::cluster::metadata::{Acl, Operation, Pattern, Permission, ResourceType, Rule};
+use crate::security::{Acl, Operation, Pattern, Permission, ResourceType, Rule};
 
 const ANY: i8 = 1;
 

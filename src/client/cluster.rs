@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
 use uuid::Uuid;
 
 use super::{Client, Error, Need, Needing, check, host_port, text, topic_name, unanswered};
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 /// A node that has not been heard from for this long is taken to be down. It outlasts two heartbeats.
 const SILENCE_MS: i64 = 5_000;

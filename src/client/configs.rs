@@ -13,8 +13,8 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Client, Error, Need, Needing, Topic, check, text, unanswered};
-use crate::cluster::metadata::Operation;
 use crate::config::{MinIsr, NoEffect};
+use crate::security::Operation;
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;

@@ -12,8 +12,8 @@ use kafka_protocol::messages::{
 use serde::de::DeserializeOwned;
 
 use super::{Client, Error, Need, Needing, check, leaderless, topic_name, unanswered};
-use crate::cluster::metadata::Operation;
 use crate::protocol::extension::{self, ClusterReport, Coordinated, OpenTransaction};
+use crate::security::Operation;
 
 /// `None` if the broker lacks the extension.
 fn read<T: DeserializeOwned>(

@@ -19,7 +19,7 @@ use super::{
     Client, Connection, Error, Fetched, Isolation, MOMENT, Need, Needing, TICK, Topic, check, leaderless,
     poll, topic_name,
 };
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 const MAX_WAIT_MS: i32 = 500;
 const MAX_BYTES: i32 = 16 << 20;

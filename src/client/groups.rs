@@ -18,7 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::{
     Client, Connection, Error, Need, Needing, assignor, check, host_port, text, topic_name, unanswered,
 };
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 /// Offsets by topic and partition.
 pub type Offsets = BTreeMap<String, BTreeMap<i32, i64>>;

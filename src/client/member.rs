@@ -19,7 +19,7 @@ use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::groups::group_id;
 use super::{Client, Connection, Error, Need, Needing, Offsets, TICK, Topic, assignor, check, text};
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 /// How long the group waits for this member to join again.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);

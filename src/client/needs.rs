@@ -3,7 +3,7 @@
 use kafka_protocol::ResponseError;
 
 use super::Error;
-use crate::cluster::metadata::{Operation, ResourceType};
+use crate::security::{Operation, ResourceType};
 
 /// An operation that a request takes on a resource.
 #[derive(Clone, Copy)]

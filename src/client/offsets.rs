@@ -6,7 +6,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 
 use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 /// One end of a partition's log. The values are the timestamps that ask ListOffsets for it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -15,10 +15,10 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
 use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
-use crate::cluster::metadata::Operation;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
 use crate::protocol::records::{self, BatchBuilder, Header};
+use crate::security::Operation;
 
 /// Half of the default `max.message.bytes`. It shrinks if the topic refuses such batches.
 const BATCH_BYTES: usize = 512 << 10;

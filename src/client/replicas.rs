@@ -15,8 +15,8 @@ use kafka_protocol::messages::{
 use serde::Serialize;
 
 use super::{Client, Error, Need, Needing, check, ids, topic_name, unanswered};
-use crate::cluster::metadata::Operation;
 use crate::protocol::extension;
+use crate::security::Operation;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct TopicPartition {

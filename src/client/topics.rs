@@ -9,8 +9,9 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, Del
 use uuid::Uuid;
 
 use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
-use crate::cluster::metadata::{Operation, id_text};
+use crate::cluster::metadata::id_text;
 use crate::config::{MinIsr, NoEffect};
+use crate::security::Operation;
 
 /// A count of -1 asks for the broker's default.
 pub struct NewTopic {

@@ -15,9 +15,8 @@ use kafka_protocol::messages::{
 };
 
 use super::{Client, Error, Need, Needing, check, text, unanswered};
-use crate::cluster::metadata::{Operation, Party, QuotaEntity, ScramHash};
 use crate::config::{Mechanism, Secret};
-use crate::security::scram;
+use crate::security::{Operation, Party, QuotaEntity, ScramHash, scram};
 
 /// The iterations of each of a user's credentials.
 pub type Iterations = BTreeMap<ScramHash, i32>;

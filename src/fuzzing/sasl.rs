@@ -10,9 +10,9 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::json;
 
-use crate::cluster::metadata::Users;
 use crate::config::{Location, MAX_LOGIN_FRAME_BYTES, Mechanism, Offer, Secret, TokenValidation};
 use crate::protocol::frame::announced_size;
+use crate::security::Users;
 use crate::security::sasl::{Exchange, Mechanisms, Verdict};
 
 static KEY: LazyLock<Ed25519KeyPair> =

@@ -3,7 +3,7 @@
 mod directories;
 mod exposition;
 mod histogram;
-mod pulse;
+mod loop_stats;
 mod requests;
 mod security;
 
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub use directories::DirectoryMetrics;
 pub use exposition::{Exposition, seconds};
 pub use histogram::Durations;
-pub use pulse::{Stopwatch, Timing};
+pub use loop_stats::{Stopwatch, Timing};
 pub use requests::RequestKind;
 pub use security::SecurityMetrics;
 
@@ -40,7 +40,7 @@ impl Counter {
 #[derive(Default)]
 #[repr(align(128))]
 pub struct ShardMetrics {
-    pub pulse: pulse::Pulse,
+    pub loop_stats: loop_stats::LoopStats,
     pub by_api: requests::Requests,
     pub requests: Counter,
     pub fetched_sendfile: Counter,

@@ -14,7 +14,7 @@ use super::links::Links;
 use super::metadata_log::{self, Chore};
 use super::monitor::Watchdog;
 use super::{Milestone, NodeError, logger};
-use crate::broker::network::{Answerer, Errand};
+use crate::broker::network::{Answerer, ControllerRequest};
 use crate::broker::shard::Report;
 use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
 use crate::config::Level;
@@ -26,7 +26,7 @@ const QUEUED_EVENTS: usize = 256;
 
 /// The channels to and from the rest of the process.
 pub struct Wiring {
-    pub errands: Receiver<Errand>,
+    pub errands: Receiver<ControllerRequest>,
     pub reports: Receiver<Report>,
     pub orders: Sender<Order>,
     pub milestones: Sender<Milestone>,
@@ -121,7 +121,7 @@ impl Control {
                         }
                     },
                     recv(self.wiring.errands) -> errand => match errand {
-                        Ok(Errand { request, answer }) => {
+                        Ok(ControllerRequest { request, answer }) => {
                             self.errands_made += 1;
                             self.answerers.insert(self.errands_made, answer);
                             Some(Event::Ask(self.errands_made, request))

@@ -12,7 +12,7 @@ use super::hosting::{Hosting, Order};
 use super::monitor::Shards;
 use super::shards::Layout;
 use super::{Milestone, NodeError, next, spawn, wait_for_all};
-use crate::broker::network::{self, Acceptor, Broker, Endpoint, Errand};
+use crate::broker::network::{self, Acceptor, Broker, ControllerRequest, Endpoint};
 use crate::broker::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers};
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
@@ -41,7 +41,7 @@ impl Prepared {
         layout: &Layout,
         (metrics, security): (Arc<Metrics>, Arc<Security>),
         incarnation: Uuid,
-        controller: Sender<Errand>,
+        controller: Sender<ControllerRequest>,
         reports: Sender<Report>,
     ) -> Result<Self, NodeError> {
         let bound = settings.listeners.iter().map(|listener| network::bind(listener, settings));

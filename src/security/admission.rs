@@ -1,7 +1,6 @@
 //! Finds the listeners with SASL that nobody could log in to.
 
-use super::scram;
-use crate::cluster::metadata::Users;
+use super::{Users, scram};
 use crate::config::{Offer, Protection, SecuritySettings};
 
 /// An error if no listener admits anybody. If another one does, users can still be stored through it, as is usual

@@ -15,8 +15,7 @@ use super::keys::{Stores, check_replacement, expiry};
 use super::principal::MappingRules;
 use super::sasl::Mechanisms;
 use super::subject::subject;
-use super::{ANONYMOUS, Dialer, Identity, ReauthQueue, Stream, Tls, succeeds_against};
-use crate::cluster::metadata::{Credentials, Users};
+use super::{ANONYMOUS, Credentials, Dialer, Identity, ReauthQueue, Stream, Tls, Users, succeeds_against};
 use crate::config::{ClientAuth, Login, Protection, Settings};
 use crate::metrics::SecurityMetrics;
 

@@ -4,13 +4,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::cluster::metadata::Operation::{
+use super::Operation::{
     self, All, Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs,
     IdempotentWrite, Read, Write,
 };
-use crate::cluster::metadata::{
-    Acls, CLUSTER, EVERY_USER, Hosts, Image, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD,
-};
+use super::{Acls, CLUSTER, EVERY_USER, Hosts, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD};
 use crate::metrics::SecurityMetrics;
 use crate::protocol::{ErrorCode, excerpt};
 
@@ -42,20 +40,20 @@ impl Identity {
 
     /// For choosing what to show. A refusal goes through [`Self::check`].
     #[inline]
-    pub fn may(&self, image: &Image, operation: Operation, resource: ResourceType, name: &str) -> bool {
-        !self.is_checked || self.decide(image.acls(), operation, resource, name)
+    pub fn may(&self, acls: &Acls, operation: Operation, resource: ResourceType, name: &str) -> bool {
+        !self.is_checked || self.decide(acls, operation, resource, name)
     }
 
     /// A denial is logged and counted.
     #[inline]
     pub fn check(
         &self,
-        image: &Image,
+        acls: &Acls,
         operation: Operation,
         resource: ResourceType,
         name: &str,
     ) -> Result<(), ErrorCode> {
-        if self.may(image, operation, resource, name) {
+        if self.may(acls, operation, resource, name) {
             Ok(())
         } else {
             Err(self.deny(operation, resource, name))
@@ -64,8 +62,8 @@ impl Identity {
 
     /// For what only another broker may ask.
     #[inline]
-    pub fn check_node(&self, image: &Image) -> Result<(), ErrorCode> {
-        if self.may_act_as_node(image) {
+    pub fn check_node(&self, acls: &Acls) -> Result<(), ErrorCode> {
+        if self.may_act_as_node(acls) {
             Ok(())
         } else {
             Err(self.deny(ClusterAction, ResourceType::Cluster, CLUSTER))
@@ -73,9 +71,9 @@ impl Identity {
     }
 
     #[inline]
-    pub fn may_act_as_node(&self, image: &Image) -> bool {
+    pub fn may_act_as_node(&self, acls: &Acls) -> bool {
         if self.has_authorizer {
-            self.may(image, ClusterAction, ResourceType::Cluster, CLUSTER)
+            self.may(acls, ClusterAction, ResourceType::Cluster, CLUSTER)
         } else {
             self.is_node
         }
@@ -137,16 +135,16 @@ impl Identity {
 #[derive(Clone)]
 pub struct Rights {
     pub identity: Arc<Identity>,
-    pub image: Arc<Image>,
+    pub acls: Arc<Acls>,
 }
 
 impl Rights {
     pub fn may(&self, operation: Operation, resource: ResourceType, name: &str) -> bool {
-        self.identity.may(&self.image, operation, resource, name)
+        self.identity.may(&self.acls, operation, resource, name)
     }
 
     pub fn check(&self, operation: Operation, resource: ResourceType, name: &str) -> Result<(), ErrorCode> {
-        self.identity.check(&self.image, operation, resource, name)
+        self.identity.check(&self.acls, operation, resource, name)
     }
 
     pub fn may_on_cluster(&self, operation: Operation) -> bool {
@@ -167,7 +165,7 @@ impl Rights {
 
     /// Whether some topic, which need not exist, may be written. It walks all ACLs of topics.
     pub fn may_write_some_topic(&self) -> bool {
-        let (acls, topic) = (self.image.acls(), ResourceType::Topic);
+        let (acls, topic) = (&self.acls, ResourceType::Topic);
         let named = Pattern::ALL
             .iter()
             .flat_map(|pattern| acls.names(topic, *pattern).map(move |one| (*pattern, one)));
@@ -206,7 +204,7 @@ impl Rights {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::metadata::{Acl, Record};
+    use crate::security::Acl;
 
     /// Each ACL is `+` or `-`, a user, a host, an operation and a topic, of which `a..` is a prefix.
     fn rights(acls: &[&str], allows_all_without_acls: bool) -> Rights {
@@ -216,13 +214,13 @@ mod tests {
             };
             let operation = *Operation::ALL.iter().find(|known| known.to_string() == operation).unwrap();
             let permission = if sign == "+" { Permission::Allow } else { Permission::Deny };
-            Record::AclAdded(Acl {
+            Acl {
                 resource: ResourceType::Topic,
                 pattern: if name.ends_with("..") { Pattern::Prefixed } else { Pattern::Literal },
                 name: name.trim_end_matches("..").into(),
                 principal: format!("User:{user}"),
                 rule: Rule { host: host.into(), operation, permission },
-            })
+            }
         };
         let identity = Identity {
             principal: "User:me".into(),
@@ -233,10 +231,9 @@ mod tests {
             allows_all_without_acls,
             metrics: Arc::default(),
         };
-        Rights {
-            identity: identity.into(),
-            image: Image::from_records(acls.iter().map(acl).collect()).into(),
-        }
+        let mut table = Acls::default();
+        acls.iter().map(acl).for_each(|acl| table.insert(acl));
+        Rights { identity: identity.into(), acls: table.into() }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::oauth::Validator;
 use super::scram::{self, DEFAULT_ITERATIONS};
-use crate::cluster::metadata::{Credential, Credentials, ScramHash, Users};
+use super::{Credential, Credentials, ScramHash, Users};
 use crate::config::{Login, Mechanism, Offer};
 
 pub struct Mechanisms {

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::cluster::metadata::{AppliedQuota, QuotaKind, Quotas};
+use super::{AppliedQuota, QuotaKind, Quotas};
 use crate::config::QuotaWindows;
 
 const SLOTS: usize = 1 << 14;

@@ -17,6 +17,7 @@ pub mod scram;
 mod session;
 mod stream;
 mod subject;
+mod tables;
 mod tls;
 
 pub use admission::check_listeners;
@@ -27,6 +28,7 @@ pub use mechanisms::succeeds_against;
 pub use meters::{Allowance, Meters};
 pub use session::{ReauthQueue, ReauthReply, ReauthRequest, Session};
 pub use stream::{Half, Stream};
+pub use tables::*;
 pub use tls::Tls;
 
 /// The user of a connection that has not said who it is.

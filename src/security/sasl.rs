@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use kafka_protocol::messages::{SaslAuthenticateResponse, SaslHandshakeResponse};
 
-use super::Session;
 pub use super::mechanisms::Mechanisms;
 use super::mechanisms::Offered;
 use super::oauth::{Message, Rejection, Validator};
 use super::scram::{self, Challenge, Opening};
-use crate::cluster::metadata::Users;
+use super::{Session, Users};
 use crate::config::{MAX_LOGIN_FRAME_BYTES, Mechanism};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::{FrameError, RequestHeader};

@@ -8,7 +8,7 @@ use aws_lc_rs::{digest, hmac, pbkdf2};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::cluster::metadata::{Credential, ScramHash};
+use super::{Credential, ScramHash};
 use crate::config::Mechanism;
 
 /// The fewest that Kafka takes.

@@ -18,8 +18,8 @@ use super::audit;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, MAX_ENTRIES};
 use crate::cluster::membership::Request;
-use crate::cluster::metadata::{Acl, Acls, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::{Acl, Acls, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
 
 /// In a filter, for any type, pattern, operation or permission.
 const ANY: i8 = 1;

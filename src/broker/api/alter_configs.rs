@@ -11,9 +11,9 @@ use super::describe_configs::{check_resource, resource};
 use super::{Task, code_and_message, text};
 use crate::broker::shard::Catalog;
 use crate::cluster::controller::{Alteration, Change, Resource};
-use crate::cluster::metadata::Operation;
 use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::security::Operation;
 
 /// Kafka's numbers for the operations.
 const SET: i8 = 0;

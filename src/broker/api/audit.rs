@@ -2,8 +2,8 @@
 
 use super::Task;
 use crate::cluster::controller::{QuotaChange, UserChange};
-use crate::cluster::metadata::Acl;
 use crate::protocol::{ApiError, excerpt};
+use crate::security::Acl;
 
 /// `deeds` are in the order of `verdicts`. What was refused is left out.
 pub fn record<T>(task: &Task, deeds: Vec<String>, verdicts: &[Result<T, ApiError>]) {

@@ -7,8 +7,8 @@ use kafka_protocol::messages::{
 
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::COORDINATOR_TOPICS;
-use crate::cluster::metadata::{Operation, ResourceType};
 use crate::protocol::{ApiError, ErrorCode, api_versions};
+use crate::security::{Operation, ResourceType};
 
 pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_plain = |name: &str| {

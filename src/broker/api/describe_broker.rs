@@ -17,8 +17,8 @@ use kafka_protocol::messages::{
 use super::reach::Reach;
 use super::{Task, text};
 use crate::broker::shard::{Catalog, LocalTopic, PartitionRequest};
-use crate::cluster::metadata::{CLUSTER, Operation, ResourceType};
 use crate::protocol::{ErrorCode, extension};
+use crate::security::{CLUSTER, Operation, ResourceType};
 use crate::storage::{Condition, Disk, disk_space};
 
 /// Kafka's numbers for the kinds of endpoint.

@@ -16,11 +16,11 @@ use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
 use crate::broker::shard::Catalog;
 use crate::cluster::controller::{DEFAULT_REPLICAS, Resource, check_group_name, check_topic_name};
-use crate::cluster::metadata::{Operation, ResourceType, Topic};
+use crate::cluster::metadata::Topic;
 use crate::config::{Described, MinIsr, Settings, describe_internal_of_topic, describe_topic};
 use crate::protocol::wire::Writer;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
-use crate::security::Rights;
+use crate::security::{Operation, ResourceType, Rights};
 
 /// Kafka's numbers for the kinds of resource.
 const TOPIC: i8 = 2;

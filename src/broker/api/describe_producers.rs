@@ -11,8 +11,8 @@ use super::Task;
 use crate::broker::replica::ProducerOutline;
 use crate::broker::shard::PartitionRequest;
 use crate::cluster::controller::check_topic_name;
-use crate::cluster::metadata::Operation;
 use crate::protocol::{ErrorCode, extension};
+use crate::security::Operation;
 
 /// A partition may have 10,000 producers, so those past this many in a reply are refused.
 const MAX_PRODUCERS: usize = 500_000;

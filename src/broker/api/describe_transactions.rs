@@ -9,10 +9,9 @@ use super::{Task, text};
 use crate::broker::coordinator::group::compile_pattern;
 use crate::broker::coordinator::transaction::{Answer, Request, State, Transaction};
 use crate::cluster::controller::TRANSACTIONS_TOPIC;
-use crate::cluster::metadata::{Operation, ResourceType};
 use crate::io::wall_clock_ms;
 use crate::protocol::{ErrorCode, extension};
-use crate::security::Rights;
+use crate::security::{Operation, ResourceType, Rights};
 
 /// Kafka knows these states too. No id is ever seen in them.
 const PASSING_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];

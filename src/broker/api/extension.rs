@@ -10,13 +10,14 @@ use crate::broker::coordinator::transaction::{self, State};
 use crate::broker::shard::{PartitionRequest, Target};
 use crate::cluster::controller::{Outage, OutageCause, TRANSACTIONS_TOPIC};
 use crate::cluster::membership::{MemberState, Reply, Request};
-use crate::cluster::metadata::{Image, Operation};
+use crate::cluster::metadata::Image;
 use crate::config::Level;
 use crate::protocol::extension::{
     self, Cause, ClusterReport, Coordinated, DamageReport, NodeReport, OpenTransaction, OutageReport,
     ReplicaLog,
 };
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Operation;
 
 /// The most open transactions in one answer.
 const MAX_OPEN: usize = 200_000;

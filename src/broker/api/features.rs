@@ -7,8 +7,8 @@ use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
 use super::{Task, code_and_message};
 use crate::cluster::membership::Request;
-use crate::cluster::metadata::Operation;
 use crate::protocol::{ApiError, features};
+use crate::security::Operation;
 
 /// Kafka's numbers for an upgrade, a safe downgrade and an unsafe one.
 const UPDATE_TYPES: [i8; 3] = [1, 2, 3];

@@ -11,13 +11,13 @@ use crate::broker::shard::{
     Asker, ConnectionId, LocalTopic, PartitionRequest, Postman, ReadOutcome, ReadRequest, Reader, Target,
     millis,
 };
-use crate::cluster::metadata::{Image, Operation, ResourceType};
+use crate::cluster::metadata::Image;
 use crate::io::{Outbound, Sender};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FOLLOWER_READS_FROM, FetchReply, FetchedPartition, TopicRef};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::hint::LeaderHints;
-use crate::security::Allowance;
+use crate::security::{Allowance, Operation, ResourceType};
 
 /// Keeps a reply's size within its 32-bit field, whatever `fetch.max.bytes` is.
 const MAX_REPLY_RECORDS: usize = 1 << 30;
@@ -70,7 +70,7 @@ pub fn start(
 ) -> Pending {
     if request.replica_state.replica_id.0 >= 0
         && call.listener == resources.settings.inter_broker_listener
-        && call.identity.check_node(&resources.catalog.load().image).is_ok()
+        && call.identity.check_node(resources.catalog.load().image.acls()).is_ok()
     {
         if let Some(allowances) = call.allowances {
             allowances.exempt();
@@ -117,7 +117,7 @@ impl Fetch {
 
         let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
         let catalog = resources.catalog.load();
-        let may_follow = is_follower.then(|| call.identity.check_node(&catalog.image).is_ok());
+        let may_follow = is_follower.then(|| call.identity.check_node(catalog.image.acls()).is_ok());
         let rack = Some(&*request.rack_id)
             .filter(|rack| !rack.is_empty() && catalog.settings.replication.selects_by_rack);
         let mut parts = Vec::with_capacity(wanted.len());
@@ -131,7 +131,7 @@ impl Fetch {
                 (_, local) => local.ok().map(|local| local.topic.name.as_str()),
             };
             let check =
-                |name| call.identity.check(&catalog.image, Operation::Read, ResourceType::Topic, name);
+                |name| call.identity.check(catalog.image.acls(), Operation::Read, ResourceType::Topic, name);
             let target = local.and_then(|local| local.target(index));
             let target = match may_follow {
                 None => name.map_or(Ok(()), check).and(target),

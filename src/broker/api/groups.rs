@@ -17,10 +17,9 @@ use super::{Pending, Resources, Task};
 use crate::broker::coordinator::group::{Caller, Reply, Request};
 use crate::broker::shard::{Asker, Catalog, Command, GroupCall, Message, Postman, ReplyTo, Target};
 use crate::cluster::controller::{Change, NewTopic, OFFSETS_TOPIC};
-use crate::cluster::metadata::{Operation, ResourceType};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::{Identity, Rights};
+use crate::security::{Identity, Operation, ResourceType, Rights};
 
 /// How many of a request's groups are asked at once.
 const WINDOW: usize = 64;
@@ -29,7 +28,7 @@ const FEW_OFFSETS: usize = 256;
 
 /// The group's coordinator, for a request that may go there.
 pub fn route(request: &Request, identity: &Identity, catalog: &Catalog) -> Result<Target, ErrorCode> {
-    identity.check(&catalog.image, request.operation(), ResourceType::Group, request.group_id())?;
+    identity.check(catalog.image.acls(), request.operation(), ResourceType::Group, request.group_id())?;
     catalog.coordinator_of(OFFSETS_TOPIC, request.group_id())
 }
 

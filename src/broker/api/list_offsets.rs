@@ -8,8 +8,8 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::Task;
 use crate::broker::shard::{OffsetQuery, OffsetRequest, PartitionRequest};
-use crate::cluster::metadata::Operation;
 use crate::protocol::ErrorCode;
+use crate::security::Operation;
 
 /// How many of a request's lookups are on their way at once.
 const WINDOW: usize = 64;

@@ -14,8 +14,8 @@ use kafka_protocol::messages::{
 use super::Task;
 use crate::broker::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest};
 use crate::cluster::controller::is_internal_topic;
-use crate::cluster::metadata::Operation;
 use crate::protocol::ErrorCode;
+use crate::security::Operation;
 
 /// How many of a request's partitions are asked at once.
 const WINDOW: usize = 256;

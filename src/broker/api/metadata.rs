@@ -14,8 +14,9 @@ use super::reach::Reach;
 use super::{Task, broker_ids, text};
 use crate::broker::shard::LocalTopic;
 use crate::cluster::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
-use crate::cluster::metadata::{CLUSTER, NO_LEADER, Operation, ResourceType};
+use crate::cluster::metadata::NO_LEADER;
 use crate::protocol::ErrorCode;
+use crate::security::{CLUSTER, Operation, ResourceType};
 
 /// A reply with more partitions than this is made off the reactor.
 const INLINE_PARTITIONS: usize = 500;

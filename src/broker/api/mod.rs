@@ -120,7 +120,7 @@ struct Task {
 
 impl Task {
     fn rights(&self) -> Rights {
-        Rights { identity: self.identity.clone(), image: self.context.catalog().image.clone() }
+        Rights { identity: self.identity.clone(), acls: self.context.catalog().image.acls().clone() }
     }
 
     fn caller(&self) -> Caller {

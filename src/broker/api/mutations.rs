@@ -3,9 +3,9 @@
 use super::Task;
 use crate::cluster::controller::{Admission, Change, MutatingClient, Verdict};
 use crate::cluster::membership::{Reply, Request};
-use crate::cluster::metadata::{AppliedQuota, QuotaKind};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::{AppliedQuota, QuotaKind};
 
 impl Task {
     /// As [`crate::broker::network::context::Context::change_sound`], and with the reply's throttle time.

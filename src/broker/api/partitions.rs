@@ -17,9 +17,9 @@ use super::topics::{named_twice, split_repeated};
 use super::{Task, broker_ids, code_and_message, text};
 use crate::broker::shard::{Catalog, LocalTopic};
 use crate::cluster::controller::{Change, Growth, check_topic_name, is_internal_topic};
-use crate::cluster::metadata::{NO_LEADER, Operation, ResourceType};
+use crate::cluster::metadata::NO_LEADER;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::Rights;
+use crate::security::{Operation, ResourceType, Rights};
 
 pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
     let (topics, repeated) = split_repeated(request.topics, |topic| topic.name.clone());

@@ -16,7 +16,6 @@ use crate::broker::shard::{
     Acks, Answer, Asker, Command, LocalTopic, Message, PartitionRequest, Postman, Target, Vouching, Write,
 };
 use crate::cluster::controller::is_internal_topic;
-use crate::cluster::metadata::{Operation, ResourceType};
 use crate::io::Outbound;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::hint::LeaderHints;
@@ -24,6 +23,7 @@ use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
 use crate::protocol::refusal::Refusal;
 use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::{Operation, ResourceType};
 
 /// A larger request is too much for one turn even if nothing in it is compressed.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
@@ -105,7 +105,7 @@ impl Produce {
         let (identity, image) = (call.identity, &catalog.image);
         // Without the id, each batch of a transaction is refused.
         request.transactional_id.take_if(|id| {
-            identity.check(image, Operation::Write, ResourceType::TransactionalId, id).is_err()
+            identity.check(image.acls(), Operation::Write, ResourceType::TransactionalId, id).is_err()
         });
         for topic in &request.topics {
             let local = match &topic.name {
@@ -113,7 +113,8 @@ impl Produce {
                 TopicField::Name(name) => catalog.by_name(name),
                 TopicField::Id(id) => catalog.by_id(*id),
             };
-            let check = |name: &str| identity.check(image, Operation::Write, ResourceType::Topic, name);
+            let check =
+                |name: &str| identity.check(image.acls(), Operation::Write, ResourceType::Topic, name);
             let local = match (local, &topic.name) {
                 (Ok(local), _) => check(&local.topic.name).map(|()| local),
                 // Whether a topic exists is not for everyone to know.

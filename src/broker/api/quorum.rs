@@ -10,9 +10,10 @@ use uuid::Uuid;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::Change;
 use crate::cluster::membership::{MemberState, Reply, Request};
-use crate::cluster::metadata::{Operation, Suffrage};
+use crate::cluster::metadata::Suffrage;
 use crate::io::wall_clock_ms;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Operation;
 
 /// Kafka's name for the metadata log. Entry `n` of spool's stands for offset `n - 1` of its partition 0.
 const METADATA_TOPIC: &str = "__cluster_metadata";

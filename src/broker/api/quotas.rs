@@ -11,8 +11,8 @@ use kafka_protocol::messages::{
 use super::audit;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, QuotaChange};
-use crate::cluster::metadata::{Operation, Quota, QuotaEntity};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::{Operation, Quota, QuotaEntity};
 
 /// Kafka's numbers for what a filter's component matches.
 const EXACT: i8 = 0;
@@ -55,7 +55,7 @@ fn passes(filter: &DescribeClientQuotasRequest, entity: &QuotaEntity) -> bool {
 }
 
 pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) -> Result<Vec<u8>, String> {
-    let (rights, encoder) = (task.rights(), task.encoder());
+    let (catalog, rights, encoder) = (task.context.catalog(), task.rights(), task.encoder());
     let admitted = rights.check_cluster(Operation::DescribeConfigs).map_err(ApiError::from);
     let outcome = admitted.and_then(|()| check_filter(&request.components));
     let (code, message) = code_and_message(&outcome);
@@ -64,7 +64,7 @@ pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) 
         return encoder.encode_reply(&reply.with_entries(None));
     }
     let list = move || {
-        let found = rights.image.quotas().iter().filter(|(entity, _)| passes(&request, entity));
+        let found = catalog.image.quotas().iter().filter(|(entity, _)| passes(&request, entity));
         encoder.encode_reply(
             &reply.with_entries(Some(found.map(|(entity, quota)| describe(entity, quota)).collect())),
         )

@@ -15,9 +15,10 @@ use super::topics::split_repeated;
 use super::{Task, broker_ids, code_and_message, text};
 use crate::cluster::controller::{Change, Move, Verdict};
 use crate::cluster::membership::Request;
-use crate::cluster::metadata::{Image, NO_LEADER, Operation, PartitionState};
+use crate::cluster::metadata::{Image, NO_LEADER, PartitionState};
 use crate::protocol::extension::ACCEPT_LOSS;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Operation;
 
 /// Kafka's numbers for the kinds of election.
 const PREFERRED: i8 = 0;

@@ -11,11 +11,10 @@ use bytes::Bytes;
 
 use super::{Call, Pending, Resources};
 use crate::broker::network::Broker;
-use crate::cluster::metadata::{QuotaKind, Quotas};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::throttle::raise_throttle_time;
-use crate::security::{Allowance, Identity, Meters};
+use crate::security::{Allowance, Identity, Meters, QuotaKind, Quotas};
 
 /// Those of the process, which are made when the first is needed.
 pub type SharedMeters = Arc<OnceLock<Meters>>;
@@ -146,8 +145,8 @@ impl Resources {
         });
         let is_exempt = match header.api.key {
             ApiKey::SaslHandshake | ApiKey::SaslAuthenticate => true,
-            ApiKey::WriteTxnMarkers => identity.may_act_as_node(image),
-            ApiKey::AddPartitionsToTxn => header.version >= 4 && identity.may_act_as_node(image),
+            ApiKey::WriteTxnMarkers => identity.may_act_as_node(image.acls()),
+            ApiKey::AddPartitionsToTxn => header.version >= 4 && identity.may_act_as_node(image.acls()),
             _ => false,
         };
         if is_exempt {

@@ -15,10 +15,10 @@ use uuid::Uuid;
 use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, NewTopic, Outline, TopicSelector};
-use crate::cluster::metadata::{Operation, ResourceType};
+use crate::cluster::metadata::Image;
 use crate::config::{MinIsr, NoEffect, Settings};
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::Rights;
+use crate::security::{Operation, ResourceType, Rights};
 
 /// Splits items into those whose key appears once, and one of each that is repeated.
 pub fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> (Vec<T>, Vec<T>) {
@@ -126,15 +126,13 @@ fn creation_result(
         .with_configs(Some(configs.collect()))
 }
 
-fn check_deletion(rights: &Rights, selector: &TopicSelector) -> Result<(), ErrorCode> {
+fn check_deletion(rights: &Rights, image: &Image, selector: &TopicSelector) -> Result<(), ErrorCode> {
     match selector {
         _ if rights.may_on_cluster(Operation::Delete) => Ok(()),
-        TopicSelector::Id(id) => rights.check_topic(
-            Operation::Delete,
-            &rights.image.topic_by_id(*id).ok_or(ErrorCode::UnknownTopicId)?.name,
-        ),
+        TopicSelector::Id(id) => rights
+            .check_topic(Operation::Delete, &image.topic_by_id(*id).ok_or(ErrorCode::UnknownTopicId)?.name),
         TopicSelector::Name(name) => match rights.check_topic(Operation::Delete, name) {
-            Err(_) if rights.sees_topic(name) && rights.image.topic(name).is_none() => {
+            Err(_) if rights.sees_topic(name) && image.topic(name).is_none() => {
                 Err(ErrorCode::UnknownTopicOrPartition)
             }
             outcome => outcome,
@@ -163,8 +161,9 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
         });
         asked.push(topic);
     }
-    let selectors =
-        selectors.into_iter().map(|selector| Ok(check_deletion(&rights, &selector).map(|()| selector)?));
+    let selectors = selectors.into_iter().map(|selector| {
+        Ok(check_deletion(&rights, &task.context.catalog().image, &selector).map(|()| selector)?)
+    });
     let (answers, throttle_ms) = task.mutate(selectors.collect(), Change::DeleteTopics, false).await;
     let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
         let (code, message) = match code_and_message(&answer) {

@@ -23,9 +23,9 @@ use crate::broker::coordinator::group::{self, partition_of};
 use crate::broker::coordinator::transaction::{Answer, Enlistment, LAST_EPOCH, Reply, Request};
 use crate::broker::shard::{Call, Command, MarkerProof, PROOF_TAG, ReplyTo, Vouching, Write, encode_voucher};
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-use crate::cluster::metadata::{Operation, ResourceType};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
+use crate::security::{Operation, ResourceType};
 
 /// Sends the request at once, so that several can be on their way.
 pub fn ask(task: &Task, request: Request) -> impl Future<Output = Reply> {
@@ -160,7 +160,7 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
         return AddPartitionsToTxnResponse::default()
             .with_results_by_topic_v3_and_below(result.topic_results);
     }
-    if let Err(code) = task.identity.check_node(&task.context.catalog().image) {
+    if let Err(code) = task.identity.check_node(task.context.catalog().image.acls()) {
         return AddPartitionsToTxnResponse::default().with_error_code(code.code());
     }
     let asked = request.transactions.into_iter().map(|one| {
@@ -188,14 +188,14 @@ fn enlist(
     verify_only: bool,
 ) -> impl Future<Output = AddPartitionsToTxnResult> {
     // The later versions are for brokers, which have checked their client.
-    let (rights, is_from_client) = (task.rights(), task.version() < 4);
+    let (catalog, rights, is_from_client) = (task.context.catalog(), task.rights(), task.version() < 4);
     let admitted = if is_from_client { check_id(task, &id) } else { Ok(()) };
     let check = move |topic: &str, index: i32| {
         admitted?;
         if is_from_client {
             rights.check_topic(Operation::Write, topic)?;
         }
-        let partition = rights.image.topic(topic).and_then(|topic| topic.partition(index));
+        let partition = catalog.image.topic(topic).and_then(|topic| topic.partition(index));
         partition.filter(|_| topic != TRANSACTIONS_TOPIC).map(drop).ok_or(ErrorCode::UnknownTopicOrPartition)
     };
     let each =
@@ -322,8 +322,9 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
             .transpose();
         // An operator can only abort.
         let is_coordinators = marker.commits || !matches!(proof, Ok(None));
-        let admitted = admitted
-            .and_then(|()| if is_coordinators { task.identity.check_node(&catalog.image) } else { Ok(()) });
+        let admitted = admitted.and_then(|()| {
+            if is_coordinators { task.identity.check_node(catalog.image.acls()) } else { Ok(()) }
+        });
         let is_sound = producer.id >= 0 && producer.epoch >= 0 && proof.is_ok();
         for (topic, index) in one
             .topics

@@ -13,9 +13,8 @@ use super::audit;
 use super::topics::split_repeated;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, UserChange};
-use crate::cluster::metadata::{Credential, Credentials, Operation, ScramHash};
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::{scram, succeeds_against};
+use crate::security::{Credential, Credentials, Operation, ScramHash, scram, succeeds_against};
 
 const LOCKED_OUT: &str = "brokers log in to each other as this user, with another password; replication stops at \
                           their next connection, until they have this one or the stored user is deleted";
@@ -36,7 +35,7 @@ pub async fn describe_users(
     task: &Task,
     request: DescribeUserScramCredentialsRequest,
 ) -> Result<Vec<u8>, String> {
-    let (rights, encoder) = (task.rights(), task.encoder());
+    let (catalog, rights, encoder) = (task.context.catalog(), task.rights(), task.encoder());
     let reply = DescribeUserScramCredentialsResponse::default().with_error_message(None);
     let asked = request.users.unwrap_or_default().into_iter().map(|user| user.name);
     if let Err(code) = rights.check_cluster(Operation::Describe) {
@@ -45,7 +44,7 @@ pub async fn describe_users(
     }
     let list = move || {
         let (users, (single, repeated)) =
-            (rights.image.users(), split_repeated(asked.collect(), Clone::clone));
+            (catalog.image.users(), split_repeated(asked.collect(), Clone::clone));
         if single.is_empty() && repeated.is_empty() {
             let all = users.iter().map(|(name, credentials)| describe(text(&**name), Ok(credentials)));
             return encoder.encode_reply(&reply.with_results(all.collect()));

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Broker;
-use crate::cluster::metadata::{Party, QuotaKind, Quotas};
 use crate::io::host;
+use crate::security::{Party, QuotaKind, Quotas};
 
 /// The most connections of one listener that wait to be closed. The one that is due first gives way.
 const MAX_REFUSED: usize = 1024;

@@ -29,7 +29,7 @@ use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};
 
 /// A request for the active controller, which the control thread passes on.
-pub struct Errand {
+pub struct ControllerRequest {
     pub request: membership::Request,
     pub answer: Answerer,
 }
@@ -237,7 +237,7 @@ impl Context {
         let ((ticket, reply), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
         let answer = Box::new(move |reply| mailboxes.post(ticket.redeem(reply)));
         // The control thread lasts as long as the process.
-        let _ = self.broker.controller.send(Errand { request, answer });
+        let _ = self.broker.controller.send(ControllerRequest { request, answer });
         reply.await
     }
 

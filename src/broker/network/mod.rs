@@ -26,7 +26,7 @@ use crossbeam::channel::Sender;
 use uuid::Uuid;
 
 pub use acceptor::{Acceptor, Endpoint, bind, listen};
-pub use context::{Answerer, Errand};
+pub use context::{Answerer, ControllerRequest};
 pub use core_loop::CoreLoop;
 pub use door::{Door, Host};
 
@@ -42,8 +42,8 @@ pub struct Broker {
     /// For each listener.
     pub endpoints: Arc<[Endpoint]>,
     pub catalog: Arc<ArcSwap<Catalog>>,
-    /// Each connection has at most one errand in it.
-    pub controller: Sender<Errand>,
+    /// Each connection has at most one request in it.
+    pub controller: Sender<ControllerRequest>,
     /// Whether some core has the one request that may exceed the memory budget.
     pub overdraft: Arc<AtomicBool>,
     pub meters: crate::broker::api::SharedMeters,

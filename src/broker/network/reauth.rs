@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::cluster::metadata::Users;
 use crate::security::sasl::{Mechanisms, Verdict};
-use crate::security::{Guard, ReauthReply, ReauthRequest};
+use crate::security::{Guard, ReauthReply, ReauthRequest, Users};
 
 /// Then new connections have their turn.
 const FRAMES_AT_ONCE: usize = 32;

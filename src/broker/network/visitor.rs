@@ -4,11 +4,10 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
-use crate::cluster::metadata::Users;
 use crate::config::MAX_LOGIN_FRAME_BYTES;
 use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
 use crate::security::sasl::{Exchange, Verdict, too_large};
-use crate::security::{Guard, Session, Stream, interpret};
+use crate::security::{Guard, Session, Stream, Users, interpret};
 
 pub struct Visitor {
     pub stream: Stream,

@@ -5,12 +5,13 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::Decided;
-use crate::cluster::metadata::{
-    Acl, CLUSTER, Credential, Hosts, Image, Party, Pattern, QuotaEntity, QuotaKind, Rate, Record,
-    ResourceType, ScramHash, WILDCARD,
-};
+use crate::cluster::metadata::{Image, Record};
 use crate::config::Level;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
+use crate::security::{
+    Acl, CLUSTER, Credential, Hosts, Party, Pattern, QuotaEntity, QuotaKind, Rate, ResourceType, ScramHash,
+    WILDCARD,
+};
 
 /// The most ACLs, the most users, and the most entities with a quota.
 pub const MAX_ENTRIES: usize = 100_000;

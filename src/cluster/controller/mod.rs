@@ -34,10 +34,11 @@ pub use topics::{
 
 pub use verification::{Outage, OutageCause};
 
-use crate::cluster::metadata::{Acl, Image, Record};
+use crate::cluster::metadata::{Image, Record};
 pub use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{Level, Settings};
 use crate::protocol::ApiError;
+use crate::security::Acl;
 use mutations::TokenBuckets;
 use verification::ReportedLogs;
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Controller};
-use crate::cluster::metadata::{AppliedQuota, Image, QuotaKind, Rate};
+use crate::cluster::metadata::Image;
 use crate::protocol::excerpt;
+use crate::security::{AppliedQuota, QuotaKind, Rate};
 
 /// The most buckets that are not full. Clients beyond them share one.
 const MAX_BUCKETS: usize = 16_384;

@@ -7,10 +7,9 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{
-    Acls, Founding, Member, PartitionId, PartitionState, Quotas, Record, Registration, Suffrage, Topic, Users,
-};
+use super::{Founding, Member, PartitionId, PartitionState, Record, Registration, Suffrage, Topic};
 use crate::config::{Level, Overrides};
+use crate::security::{Acls, Quotas, Users};
 
 /// How many deletions are remembered, so that a broker can finish one that it missed or was interrupted in.
 const REMEMBERED_DELETIONS: usize = 10_000;

@@ -5,10 +5,9 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{
-    Acl, Credentials, Founding, Member, PartitionId, PartitionState, Quota, QuotaEntity, Registration,
-};
+use super::{Founding, Member, PartitionId, PartitionState, Registration};
 use crate::config::{Level, Overrides, TopicOverrides};
+use crate::security::{Acl, Credentials, Quota, QuotaEntity};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -142,6 +141,7 @@ pub fn decode_records(bytes: &[u8]) -> Result<Vec<Record>, String> {
 mod tests {
     use super::*;
     use crate::cluster::metadata::*;
+    use crate::security::*;
 
     fn samples() -> Vec<Record> {
         let id = Uuid::from_u128(1);

@@ -64,7 +64,7 @@ impl Health {
     /// For how long the shard has owed a turn, if that is too long.
     pub(super) fn stuck_for(&self, shard: usize) -> Option<Duration> {
         let mailbox = self.shards.as_ref()?.mailboxes.of(ShardId(shard as u16));
-        let overdue = self.metrics.shards[shard].pulse.overdue(Instant::now(), || mailbox.has_mail());
+        let overdue = self.metrics.shards[shard].loop_stats.overdue(Instant::now(), || mailbox.has_mail());
         (overdue >= millis(self.settings.shard_timeout_ms)).then_some(overdue)
     }
 

@@ -39,9 +39,9 @@ pub fn live(health: &Health) -> Response {
     let sum = |read: fn(&ShardMetrics) -> u64| shards.iter().map(|shard| read(shard)).sum::<u64>();
     let cores = shards.iter().enumerate().map(|(index, shard)| {
         json!({
-            "busyNs": shard.pulse.busy_ns.get(),
-            "pollingNs": shard.pulse.polling_ns.get(),
-            "stalls": shard.pulse.stalls.get(),
+            "busyNs": shard.loop_stats.busy_ns.get(),
+            "pollingNs": shard.loop_stats.polling_ns.get(),
+            "stalls": shard.loop_stats.stalls.get(),
             "stuck": health.stuck_for(index).is_some(),
             "connections": shard.connections(),
             "partitions": shard.partitions.get(),

@@ -10,9 +10,7 @@ use self::Action::{Add, List, Remove};
 use super::flags::{self, Brokers};
 use super::{Result, fail, output, usage, warn};
 use crate::client::{AclFilter, Client, Matching, Need, Needing};
-use crate::cluster::metadata::{
-    Acl, CLUSTER, Hosts, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD,
-};
+use crate::security::{Acl, CLUSTER, Hosts, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Action {

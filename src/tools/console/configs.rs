@@ -9,7 +9,7 @@ use super::flags::{self, Brokers};
 use super::output::{self, cell};
 use super::{Result, quotas, usage};
 use crate::client::{Client, QuotaFilter, Resource, Setting};
-use crate::cluster::metadata::{Party, QuotaEntity};
+use crate::security::{Party, QuotaEntity};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Action {

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::{Result, output, usage, users, warn};
 use crate::client::{Client, QuotaFilter, mechanism_name};
-use crate::cluster::metadata::{Party, QuotaEntity};
 use crate::config::Secret;
 use crate::security::scram::DEFAULT_ITERATIONS;
+use crate::security::{Party, QuotaEntity};
 use crate::tools::bench::units::parse_size;
 
 /// The type and the name of each part, as the flags have them. The default has no name.

@@ -10,7 +10,7 @@ use super::format::Format;
 use super::sink::Sink;
 use super::{Error, Result, fail, warn};
 use crate::client::{self, Client, Fetched, Fetcher, Isolation, LogEnd, Member, Need, Needing};
-use crate::cluster::metadata::Operation;
+use crate::security::Operation;
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 /// How much is formatted ahead of the output, besides the rest of a batch.

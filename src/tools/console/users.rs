@@ -13,9 +13,9 @@ use super::flags::{self, Brokers};
 use super::topics::retry_change;
 use super::{Result, fail, output, usage, warn};
 use crate::client::{Client, Iterations, mechanism_name};
-use crate::cluster::metadata::ScramHash;
 use crate::config::Secret;
 use crate::protocol::ErrorCode;
+use crate::security::ScramHash;
 use crate::security::scram::DEFAULT_ITERATIONS;
 
 const MAX_ITERATIONS: u32 = 16_384;

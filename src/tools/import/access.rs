@@ -11,11 +11,12 @@ use serde::Serialize;
 use super::kraft::{self, Metadata, OF_BROKER};
 use super::{Observer, some_of};
 use crate::cluster::controller::{Change, Controller, QuotaChange, UserChange};
-use crate::cluster::metadata::{
-    Acl, Acls, Credential, Image, Operation, Pattern, Permission, QuotaEntity, Record, ResourceType, Rule,
-    ScramHash, WILDCARD,
-};
+use crate::cluster::metadata::{Image, Record};
 use crate::config::{Overrides, Settings};
+use crate::security::{
+    Acl, Acls, Credential, Operation, Pattern, Permission, QuotaEntity, ResourceType, Rule, ScramHash,
+    WILDCARD,
+};
 
 /// Of what is carried over.
 #[derive(Default, Serialize)]

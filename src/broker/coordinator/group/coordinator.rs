@@ -13,10 +13,10 @@ use super::offsets::Offsets;
 use super::record::{self, Record};
 use super::step::Step;
 use super::{Caller, Effects, MAX_GROUP_BYTES, Origin, Reply, Request, Surroundings, Waiter};
-use crate::cluster::metadata::Operation;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Operation;
 
 const NEVER: i64 = i64::MAX;
 /// What a group without members or offsets is taken to cost, besides its name.

@@ -26,9 +26,10 @@ use super::request::commit_reply;
 use super::rewind::losses_of;
 use super::step::Step;
 use super::{MAX_CHANGE_BYTES, code_of, text};
-use crate::cluster::metadata::{Image, Losses, Operation};
+use crate::cluster::metadata::{Image, Losses};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
+use crate::security::Operation;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Committed {

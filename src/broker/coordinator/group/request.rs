@@ -13,11 +13,11 @@ use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
-use crate::cluster::metadata::Operation;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::{ApiError, ErrorCode};
+use crate::security::Operation;
 
 pub enum Request {
     Join(JoinGroupRequest),

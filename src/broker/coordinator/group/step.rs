@@ -6,11 +6,11 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::{MAX_CHANGE_BYTES, Reply};
-use crate::cluster::metadata::{Image, Operation, ResourceType};
+use crate::cluster::metadata::Image;
 use crate::config::{ConsumerTiming, GroupSettings};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
-use crate::security::Identity;
+use crate::security::{Identity, Operation, ResourceType};
 
 #[derive(Clone, Copy)]
 pub struct Clock {
@@ -35,13 +35,15 @@ pub struct Surroundings<'a> {
 
 impl Surroundings<'_> {
     pub(super) fn check_topic(&self, operation: Operation, topic: &str) -> Result<(), ErrorCode> {
-        self.identity
-            .map_or(Ok(()), |identity| identity.check(self.image, operation, ResourceType::Topic, topic))
+        self.identity.map_or(Ok(()), |identity| {
+            identity.check(self.image.acls(), operation, ResourceType::Topic, topic)
+        })
     }
 
     pub(super) fn sees_topic(&self, topic: &str) -> bool {
-        self.identity
-            .is_none_or(|identity| identity.may(self.image, Operation::Describe, ResourceType::Topic, topic))
+        self.identity.is_none_or(|identity| {
+            identity.may(self.image.acls(), Operation::Describe, ResourceType::Topic, topic)
+        })
     }
 }
 

@@ -15,12 +15,12 @@ use super::socket::{Socket, begin_request, end_request};
 use super::stamp::Stamp;
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
-use crate::cluster::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, batches, crc_matches};
 use crate::protocol::compression::{Codec, MAX_EXPANDED_BYTES, decompress};
 use crate::protocol::records::records;
 use crate::protocol::wire::{Reader, Writer};
+use crate::security::Operation;
 use crate::tools::bench::result::{Check, Measure};
 use crate::tools::bench::{Result, fail};
 

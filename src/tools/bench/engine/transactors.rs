@@ -17,9 +17,9 @@ use super::shared::{Clock, Routing, Shared};
 use super::socket::{Socket, begin_request, end_request};
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
-use crate::cluster::metadata::Operation;
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::Producer;
+use crate::security::Operation;
 use crate::tools::bench::result::Measure;
 use crate::tools::bench::{Context, Result, fail};
 

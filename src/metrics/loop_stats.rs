@@ -24,7 +24,7 @@ fn nanos(duration: Duration) -> u64 {
 }
 
 #[derive(Default)]
-pub struct Pulse {
+pub struct LoopStats {
     pub busy_ns: Counter,
     pub polling_ns: Counter,
     pub stalls: Counter,
@@ -33,7 +33,7 @@ pub struct Pulse {
     due_ns: AtomicU64,
 }
 
-impl Pulse {
+impl LoopStats {
     /// For how long the shard has owed a turn. It may be asked from any thread, and never wakes the shard.
     pub fn overdue(&self, now: Instant, has_mail: impl FnOnce() -> bool) -> Duration {
         let (due, now) = (self.due_ns.load(Relaxed), clock_ns(now));
@@ -59,7 +59,7 @@ pub struct Timing {
     started_ns: u64,
 }
 
-/// The loop's end of its [`Pulse`].
+/// The loop's end of its [`LoopStats`].
 pub struct Stopwatch {
     metrics: Arc<ShardMetrics>,
     activity: Activity,
@@ -76,7 +76,7 @@ impl Stopwatch {
     #[inline]
     pub fn begin_turn(&mut self, now: Instant) {
         self.switch(Activity::Busy, now);
-        self.metrics.pulse.due_ns.store(self.since_ns, Relaxed);
+        self.metrics.loop_stats.due_ns.store(self.since_ns, Relaxed);
     }
 
     /// This turn has found nothing to do.
@@ -87,21 +87,21 @@ impl Stopwatch {
 
     pub fn fall_asleep(&mut self, now: Instant, limit: Duration) {
         self.switch(Activity::Asleep, now);
-        self.metrics.pulse.due_ns.store(self.since_ns.saturating_add(nanos(limit)), Relaxed);
+        self.metrics.loop_stats.due_ns.store(self.since_ns.saturating_add(nanos(limit)), Relaxed);
     }
 
     #[inline]
     fn switch(&mut self, to: Activity, now: Instant) {
-        let (pulse, now) = (&self.metrics.pulse, clock_ns(now));
+        let (loop_stats, now) = (&self.metrics.loop_stats, clock_ns(now));
         let spent = now.saturating_sub(std::mem::replace(&mut self.since_ns, now));
         match std::mem::replace(&mut self.activity, to) {
-            Activity::Busy => pulse.busy_ns.add(spent as usize),
-            Activity::Polling => pulse.polling_ns.add(spent as usize),
+            Activity::Busy => loop_stats.busy_ns.add(spent as usize),
+            Activity::Polling => loop_stats.polling_ns.add(spent as usize),
             Activity::Asleep => return,
         }
         if spent >= STALL_NS {
-            pulse.stalls.add(1);
-            pulse.stalled_ns.add(spent as usize);
+            loop_stats.stalls.add(1);
+            loop_stats.stalled_ns.add(spent as usize);
         }
     }
 
@@ -119,10 +119,10 @@ impl Stopwatch {
 
 impl Metrics {
     pub(super) fn render_load(&self, out: &mut Exposition) {
-        let mut family = |name, help, read: fn(&Pulse) -> f64| {
+        let mut family = |name, help, read: fn(&LoopStats) -> f64| {
             out.family(name, help);
             for (index, shard) in self.shards.iter().enumerate() {
-                out.sample(&[("shard", &index)], read(&shard.pulse));
+                out.sample(&[("shard", &index)], read(&shard.loop_stats));
             }
         };
         family("spool_shard_busy_seconds_total", "Time in turns with work.", |p| seconds(p.busy_ns.get()));
@@ -151,7 +151,7 @@ mod tests {
         stopwatch.begin_turn(at(5));
         stopwatch.fall_asleep(at(65), Duration::MAX);
         stopwatch.begin_turn(at(9000));
-        let Pulse { busy_ns, polling_ns, stalls, stalled_ns, .. } = &metrics.pulse;
+        let LoopStats { busy_ns, polling_ns, stalls, stalled_ns, .. } = &metrics.loop_stats;
         assert_eq!([busy_ns, polling_ns, stalled_ns].map(|ns| ns.get() / 1_000_000), [63, 2, 60]);
         assert_eq!(stalls.get(), 1);
     }
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn a_turn_is_owed_while_awake_after_a_timer_and_from_the_first_sight_of_mail() {
         let metrics = Arc::<ShardMetrics>::default();
-        let overdue = |ms, has_mail| metrics.pulse.overdue(at(ms), || has_mail).as_millis();
+        let overdue = |ms, has_mail| metrics.loop_stats.overdue(at(ms), || has_mail).as_millis();
         let mut stopwatch = Stopwatch::new(metrics.clone(), at(10));
         assert_eq!(overdue(30, false), 20);
         stopwatch.fall_asleep(at(30), Duration::from_secs(5));
