@@ -1,53 +1,53 @@
-//! Holds the modules of `src/` to their layering, by reading the source.
-//!
-//! A module imports only those before it, the kernel's asynchronous interfaces and `unsafe` stay in
-//! `runtime`, and the state machines do no I/O and read no clock.
+//! Holds the modules of `src/` to their layering, by reading the source. The tables below are the rules.
 
 use std::fs;
 use std::path::Path;
 
-const ORDER: &[&str] = &[
-    "config",
-    "protocol",
-    "metrics",
-    "runtime",
-    "log",
-    "metadata",
-    "security",
-    "partition",
-    "quorum",
-    "controller",
-    "cluster",
-    "group",
-    "transaction",
-    "simulation",
-    "client",
-    "shard",
-    "server",
-    "node",
-    "import",
-    "bench",
-    "console",
-    "tune",
-    "cli",
+/// The children of a module, each of which imports only those before it.
+const ORDERS: &[(&str, &str)] = &[
+    ("", "config protocol metrics io security storage cluster broker node client tools simulation fuzzing"),
+    ("cluster", "metadata raft controller membership"),
+    ("broker", "ids catalog reply peer replica coordinator shard api network"),
+    ("tools", "bench import console tune cli"),
 ];
-const ONLY_IN_RUNTIME: [&str; 3] = ["glommio", "io_uring", "unsafe"];
-const PURE: [&str; 9] = [
-    "config",
-    "protocol",
-    "metadata",
-    "partition",
-    "quorum",
-    "controller",
-    "cluster",
-    "group",
-    "transaction",
-];
-const IMPURE_MODULES: [&str; 2] = ["fs", "thread"];
-const IMPURE_TYPES: [&str; 7] =
-    ["TcpStream", "TcpListener", "UdpSocket", "UnixStream", "ToSocketAddrs", "Instant", "SystemTime"];
 
-/// Words and single marks, without comments and without string and character literals.
+/// Names that only these modules may use.
+const CONFINED: &[(&str, &str)] = &[
+    ("glommio io_uring", "io::uring"),
+    ("tokio hyper hyper_util http_body_util", "node::monitor::http"),
+    ("unsafe", "io simulation::io"),
+];
+
+/// These do no I/O and read no clock. Of `io` they may name only what [`PURE_IO`] lists.
+const PURE: &str =
+    "config protocol security::tables cluster broker::coordinator::group broker::coordinator::transaction";
+const PURE_IO: &str = "random::HashMap random::HashSet random::FastState random::KeyedState";
+
+/// These run in the simulation, and so reach the machine only through `io`.
+const SIMULATED: &str = "security storage cluster broker node";
+/// The parts of them that no simulation runs, and that may bypass `io`: the logger, HTTP, and the reading of keys
+/// and the fetching of tokens.
+const UNSIMULATED: &str = "node::logger node::monitor::http security::keys security::oauth";
+
+/// Paths to files, sockets, clocks, threads, channels and randomness.
+const MACHINE: &str = "std::fs std::os::unix::fs tempfile \
+    std::net::TcpStream std::net::TcpListener std::net::UdpSocket std::net::ToSocketAddrs std::os::unix::net ureq::Agent \
+    std::time::Instant SystemTime::now Timestamp::now Zoned::now \
+    std::thread std::sync::mpsc std::sync::Condvar std::sync::Barrier crossbeam::channel crossbeam::sync \
+    Uuid::new_v4 aws_lc_rs::rand";
+/// Methods of `Path` that look at the file system.
+const PATH_METHODS: &str =
+    "exists try_exists read_dir read_link canonicalize symlink_metadata is_dir is_file";
+const FILE_FACTS: &str = "metadata file_type";
+/// The functions of these are system calls. Their types and constants are harmless.
+const SYSTEM_CRATES: &str = "rustix libc nix";
+/// These seed their hashers from the machine, so a simulation could not replay their order.
+const RANDOM_ORDER: &str = "std::collections::HashMap std::collections::HashSet std::hash::RandomState \
+    foldhash::HashMap foldhash::HashSet foldhash::fast::RandomState foldhash::quality::RandomState";
+
+type Segments<'a> = Vec<&'a str>;
+
+/// Words, `::` and single marks, without comments and without string and character literals.
 fn tokens(source: &str) -> Vec<&str> {
     let is_word = |c: char| c.is_alphanumeric() || c == '_';
     let past = |text: &str, from: usize, end: &str| {
@@ -76,6 +76,9 @@ fn tokens(source: &str) -> Vec<&str> {
             past(rest, 3, "'")
         } else if let Some((end, '\'')) = rest.char_indices().nth(2).filter(|_| first == '\'') {
             end + 1
+        } else if rest.starts_with("::") {
+            tokens.push("::");
+            2
         } else {
             let length = rest.find(|c| !is_word(c)).unwrap_or(rest.len()).max(first.len_utf8());
             tokens.push(&rest[..length]);
@@ -86,118 +89,300 @@ fn tokens(source: &str) -> Vec<&str> {
     tokens
 }
 
-/// The names that a path goes on with: one, or the first of each item in `{ ... }`.
-fn next_segments<'a>(tokens: &[&'a str]) -> Vec<&'a str> {
-    let mut names = Vec::new();
-    let mut depth = 0;
-    for (index, &token) in tokens.iter().enumerate() {
-        match token {
-            "{" => depth += 1,
-            "}" => depth -= 1,
-            _ if index == 0 || (depth == 1 && matches!(tokens[index - 1], "{" | ",")) => names.push(token),
-            _ => {}
-        }
-        if depth == 0 {
-            break;
+/// Reads a path, or a tree of them as in `a::{b, c::*}`, into `paths`. Returns the tokens after it.
+fn read_paths<'a, 't>(
+    mut prefix: Segments<'a>,
+    mut tokens: &'t [&'a str],
+    paths: &mut Vec<Segments<'a>>,
+) -> &'t [&'a str] {
+    loop {
+        match tokens {
+            ["{", rest @ ..] => {
+                tokens = rest;
+                while let [next, rest @ ..] = tokens {
+                    tokens = match *next {
+                        "}" => return rest,
+                        "," => rest,
+                        "as" => &rest[1..],
+                        _ => read_paths(prefix.clone(), tokens, paths),
+                    };
+                }
+                return tokens;
+            }
+            [name, "::", rest @ ..] => {
+                prefix.push(name);
+                tokens = rest;
+            }
+            [name, rest @ ..] => {
+                if !matches!(*name, "self" | "<") {
+                    prefix.push(name);
+                }
+                paths.push(prefix);
+                return rest;
+            }
+            [] => return tokens,
         }
     }
-    names
 }
 
-fn violations(module: &str, source: &str) -> Vec<String> {
-    let Some(rank) = ORDER.iter().position(|known| *known == module) else {
-        return vec![format!("{module} has no place in the import order")];
-    };
-    let tokens = tokens(source);
-    // Unit tests, which end a file, may use files and clocks.
-    let test_module = ["#", "[", "cfg", "(", "test", ")", "]", "mod", "tests", "{"];
-    let tests_start = tokens.windows(test_module.len()).position(|window| window == test_module);
-    let mut found = Vec::new();
-    for (index, &token) in tokens.iter().enumerate() {
-        let path = tokens[index + 1..].strip_prefix(&[":", ":"]).map(next_segments).unwrap_or_default();
-        if token == "crate" {
-            let later = path.iter().filter(|name| ORDER[rank + 1..].contains(name));
-            found.extend(later.map(|name| format!("imports {name}, which comes after {module}")));
-        }
-        if module != "runtime" && ONLY_IN_RUNTIME.contains(&token) && (token == "unsafe" || !path.is_empty())
-        {
-            found.push(format!("uses {token} outside runtime"));
-        }
-        if PURE.contains(&module) && tests_start.is_none_or(|start| index < start) {
-            let impure = match token {
-                "std" => path.iter().copied().find(|name| IMPURE_MODULES.contains(name)),
-                "rustix" | "libc" => Some(token),
-                _ => IMPURE_TYPES.contains(&token).then_some(token),
-            };
-            found.extend(
-                impure.map(|name| format!("uses {name}, but {module} does no I/O and reads no clock")),
-            );
+/// A path in the source, from the crate's root if it starts there or at `super`. A method call is `.` and its name.
+struct Mention<'a> {
+    path: Segments<'a>,
+    /// It is in an inline module under `#[cfg(test)]`.
+    is_in_test: bool,
+}
+
+fn mentions<'a>(module: &[&'a str], tokens: &[&'a str]) -> Vec<Mention<'a>> {
+    // Each open inline module, with the depth of braces around it and whether it is for tests.
+    let (mut inline, mut depth) = (Vec::<(&str, usize, bool)>::new(), 0);
+    let (mut found, mut rest) = (Vec::new(), tokens);
+    while let [first, after @ ..] = rest {
+        let (before, mut paths) = (&tokens[..tokens.len() - rest.len()], Vec::new());
+        rest = match (*first, after) {
+            (_, ["::", ..]) if first.starts_with(char::is_alphabetic) => {
+                read_paths(Vec::new(), rest, &mut paths)
+            }
+            ("use", [name, "as" | ";", ..]) => {
+                paths.push(vec![*name]);
+                after
+            }
+            // `Metadata` and `FileType` have methods of the same names as `Path`.
+            (".", [method, "(", ")", ..])
+                if !before.iter().rev().take(8).any(|it| is_under(&[it], FILE_FACTS)) =>
+            {
+                paths.push(vec![".", method]);
+                after
+            }
+            ("UNIX_EPOCH", [".", "elapsed", ..]) => {
+                paths.push(vec!["SystemTime", "now"]);
+                after
+            }
+            ("unsafe", _) => {
+                paths.push(vec!["unsafe"]);
+                after
+            }
+            ("mod", [name, "{", ..]) => {
+                inline.push((name, depth, before.ends_with(&["cfg", "(", "test", ")", "]"])));
+                after
+            }
+            _ => {
+                depth = depth + usize::from(*first == "{") - usize::from(*first == "}");
+                inline.pop_if(|(_, around, _)| *first == "}" && *around == depth);
+                after
+            }
+        };
+        for mut path in paths {
+            if path[0] == "self" {
+                path.remove(0);
+            }
+            let ups = path.iter().take_while(|name| **name == "super").count();
+            if ups > 0 {
+                let here: Segments = module.iter().copied().chain(inline.iter().map(|open| open.0)).collect();
+                path = [&["crate"], &here[..here.len() - ups], &path[ups..]].concat();
+            }
+            found.push(Mention { path, is_in_test: inline.iter().any(|open| open.2) });
         }
     }
     found
 }
 
-fn check_tree(module: &str, path: &Path, found: &mut Vec<String>) -> usize {
-    if path.is_dir() {
-        return fs::read_dir(path)
-            .unwrap()
-            .map(|entry| check_tree(module, &entry.unwrap().path(), found))
-            .sum();
-    }
-    if path.extension().is_none_or(|extension| extension != "rs") {
-        return 0;
-    }
-    let mut source = fs::read_to_string(path).unwrap();
-    if is_test_only(path) {
-        source.insert_str(0, "#[cfg(test)] mod tests {");
-    }
-    found.extend(violations(module, &source).iter().map(|what| format!("{}: {what}", path.display())));
-    1
+fn segments(path: &str) -> Segments<'_> {
+    path.split("::").filter(|name| !name.is_empty()).collect()
 }
 
-/// Whether the module beside this file declares it under `#[cfg(test)]`.
-fn is_test_only(path: &Path) -> bool {
-    let parent = fs::read_to_string(path.with_file_name("mod.rs")).unwrap_or_default();
-    parent.contains(&format!("#[cfg(test)]\nmod {};", path.file_stem().unwrap().display()))
+/// Whether `path` is one of the space-separated `list`, or below one.
+fn is_under(path: &[&str], list: &str) -> bool {
+    list.split_whitespace().any(|item| path.starts_with(&segments(item)))
+}
+
+/// Whether an item of `list` occurs in `path`, or `path` imports its parent module whole or by a glob.
+fn reaches(path: &[&str], list: &str) -> bool {
+    let parent = path.strip_suffix(&["*"]).unwrap_or(path);
+    list.split_whitespace().map(segments).any(|item| {
+        let is_type = item[0].starts_with(char::is_uppercase);
+        if is_type { path.ends_with(&item) } else { path.starts_with(&item) || item.starts_with(parent) }
+    })
+}
+
+fn reaches_machine(path: &[&str]) -> bool {
+    match path {
+        [".", method] => is_under(&[method], PATH_METHODS),
+        ["rustix", "buffer", ..] => false,
+        _ if is_under(path, SYSTEM_CRATES) => !path.iter().any(|name| name.starts_with(char::is_uppercase)),
+        _ => reaches(path, MACHINE),
+    }
+}
+
+/// Why `module` may not import `target`, if it may not.
+fn misordered(module: &[&str], target: &[&str]) -> Option<String> {
+    ORDERS.iter().find_map(|(parent, children)| {
+        let parent = segments(parent);
+        let own = module.strip_prefix(&parent[..])?.first()?;
+        let rank = |name: &str| children.split(' ').position(|child| child == name);
+        match target.strip_prefix(&parent[..])?.first() {
+            Some(other) if rank(other).is_some_and(|other| Some(other) <= rank(own)) => None,
+            Some(other) if rank(other).is_some() => Some(format!("but {other} comes after {own}")),
+            // A glob, an alias or a re-export would hide which child it is.
+            _ => Some(format!("and must name one of: {children}")),
+        }
+    })
+}
+
+/// `is_test` is for a file that only tests compile. Those may use the machine, and keep to the order like any other.
+fn violations(module: &[&str], source: &str, is_test: bool) -> Vec<String> {
+    if misordered(module, module).is_some() {
+        return vec!["has no place in ORDERS".to_owned()];
+    }
+    let mut found = Vec::new();
+    for Mention { path, is_in_test } in mentions(module, &tokens(source)) {
+        let confined =
+            CONFINED.iter().find(|(names, homes)| is_under(&path, names) && !is_under(module, homes));
+        let anywhere = path.strip_prefix(&["crate"]).and_then(|target| misordered(module, target));
+        let anywhere = anywhere.or(confined.map(|(_, homes)| format!("which is only for {homes}")));
+        let why = match &path[..] {
+            // `io_names_its_simulated_back_end_once` covers this.
+            ["crate", "simulation", "io", ..] if module == ["io"] => None,
+            _ if anywhere.is_some() => anywhere,
+            _ if is_test || is_in_test => None,
+            ["crate", "io", item @ ..] if is_under(module, PURE) && !is_under(item, PURE_IO) => {
+                Some("but does no I/O and reads no clock".to_owned())
+            }
+            _ if is_under(module, PURE) && reaches_machine(&path) => {
+                Some("but does no I/O and reads no clock".to_owned())
+            }
+            _ if is_under(module, SIMULATED) && !is_under(module, UNSIMULATED) => (reaches_machine(&path)
+                || reaches(&path, RANDOM_ORDER))
+            .then(|| "and must go through io".to_owned()),
+            _ => None,
+        };
+        if let Some(why) = why {
+            found.push(format!("uses {}, {why}", path.join("::").replace(".::", ".")));
+        }
+    }
+    found.dedup();
+    found
+}
+
+struct SourceFile {
+    /// As `broker::api`.
+    module: String,
+    text: String,
+    is_test: bool,
+}
+
+fn read_module(path: &Path, module: String, is_test: bool, files: &mut Vec<SourceFile>) {
+    let own = if module.is_empty() { "lib.rs" } else { "mod.rs" };
+    let text = fs::read_to_string(if path.is_dir() { path.join(own) } else { path.to_owned() }).unwrap();
+    for child in fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path()) {
+        let name = child.file_stem().unwrap().to_str().unwrap();
+        let is_rust = child.join("mod.rs").exists() || child.extension().is_some_and(|it| it == "rs");
+        if is_rust && !child.ends_with(own) && !child.ends_with("src/main.rs") {
+            let lines: Vec<_> = text.lines().collect();
+            let is_for_tests = lines
+                .windows(2)
+                .any(|pair| pair[0] == "#[cfg(test)]" && pair[1].ends_with(&format!("mod {name};")));
+            let inner = format!("{module}::{name}").trim_start_matches(':').to_owned();
+            read_module(&child, inner, is_test || is_for_tests, files);
+        } else {
+            assert!(!child.is_dir(), "{} has no mod.rs, and so is not checked", child.display());
+        }
+    }
+    files.push(SourceFile { module, text, is_test });
+}
+
+fn source_files() -> Vec<SourceFile> {
+    let mut files = Vec::new();
+    read_module(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src")), String::new(), false, &mut files);
+    files.sort_by(|a, b| a.module.cmp(&b.module));
+    files
 }
 
 #[test]
 fn the_source_keeps_its_layers() {
     let mut found = Vec::new();
-    let mut files = 0;
-    for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap() {
-        let path = entry.unwrap().path();
-        let module = path.file_stem().unwrap().to_str().unwrap();
-        if !matches!(module, "lib" | "main" | "fuzzing") {
-            files += check_tree(module, &path, &mut found);
+    for SourceFile { module, text, is_test } in source_files() {
+        found.extend(
+            violations(&segments(&module), &text, is_test).iter().map(|what| format!("{module} {what}")),
+        );
+    }
+    assert!(found.is_empty(), "{} violations:\n{}", found.len(), found.join("\n"));
+}
+
+#[test]
+fn io_names_its_simulated_back_end_once() {
+    let mut places = Vec::new();
+    for file in source_files().iter().filter(|file| is_under(&segments(&file.module), "io")) {
+        let tokens = tokens(&file.text);
+        for index in (0..tokens.len()).filter(|index| tokens[*index] == "simulation") {
+            let item = tokens[..index].rsplit(|token| matches!(*token, ";" | "}")).next().unwrap().concat();
+            places.push((file.module.clone(), item.contains("#[cfg(test)]")));
         }
     }
-    assert!(files > 0 && found.is_empty(), "in {files} files:\n{}", found.join("\n"));
+    assert_eq!(places, [("io".to_owned(), true)], "each place, and whether it is under #[cfg(test)]");
+}
+
+#[test]
+fn every_module_that_a_rule_names_exists() {
+    let children = ORDERS
+        .iter()
+        .flat_map(|(parent, children)| children.split(' ').map(move |c| format!("{parent}::{c}")));
+    let lists = CONFINED.iter().map(|(_, homes)| *homes).chain([PURE, SIMULATED, UNSIMULATED]);
+    let (mut named, files): (Vec<_>, _) =
+        (children.chain(lists.flat_map(str::split_whitespace).map(Into::into)).collect(), source_files());
+    named.retain(|name| !files.iter().any(|file| segments(&file.module) == segments(name)));
+    assert_eq!(named, [""; 0]);
 }
 
 #[test]
 fn the_check_sees_each_kind_of_violation() {
     for (module, source) in [
-        ("log", "use crate::shard::Shard;"),
-        ("log", "use crate::{config::{A, B}, shard};"),
-        ("log", "fn f<'a>(c: &'a str) { g('\"', '\\'', \"\\\\\"); crate::server::run() }"),
-        ("log", "use glommio::spawn_local;"),
-        ("server", "unsafe { f() }"),
-        ("quorum", "use std::{fmt, fs};"),
-        ("partition", "let now = Instant::now();"),
+        ("storage", "use crate::broker::Shard;"),
+        ("storage", "use crate::{config::{A, B as C}, broker};"),
+        ("storage", "fn f<'a>(c: &'a str) { g('\"', '\\'', \"\\\\\"); crate::node::run::<u8>() }"),
+        ("storage", "use super::cluster::Image;"),
+        ("storage::index", "mod tests { use super::super::super::cluster; }"),
+        ("storage::index", "mod inner {} use self::super::super::cluster;"),
+        ("storage", "use crate::*;"),
+        ("storage", "use crate as root;"),
+        ("broker::replica::reads", "use super::super::shard::Shard;"),
+        ("broker::replica", "use crate::broker::{catalog::Catalog, shard::{self}};"),
+        ("broker::replica", "use crate::broker as wing;"),
+        ("broker::replica", "use super::ReexportedShard;"),
+        ("cluster::raft", "use crate::cluster::controller::Controller;"),
+        ("tools::bench", "use crate::tools::cli;"),
+        ("io::threads", "use glommio::spawn_local;"),
+        ("io::fs", "use crate::simulation::io::disk;"),
+        ("node::control", "tokio::spawn(f)"),
+        ("broker::api", "unsafe { f() }"),
+        ("cluster::raft", "use std::{fmt, fs};"),
+        ("cluster::raft", "use crate::io::clock::Instant;"),
+        ("config", "let now = SystemTime::now();"),
+        ("storage", "use std::net;"),
+        ("storage", "use std::time::*;"),
+        ("storage", "path.exists()"),
+        ("storage", "rustix::fs::fsync(file)"),
+        ("storage", "UNIX_EPOCH.elapsed()"),
+        ("broker::api", "use std::collections::{BTreeMap, HashMap};"),
+        ("node", "#[cfg(test)] mod tests { fn f() {} } fn g() { uuid::Uuid::new_v4() }"),
         ("helpers", ""),
+        ("broker::helpers", ""),
     ] {
-        assert_eq!(violations(module, source).len(), 1, "{source}");
+        assert_eq!(violations(&segments(module), source, false).len(), 1, "{module}: {source}");
     }
     for (module, source) in [
-        ("log", "use crate::{config::{log, shard}, runtime::Ring}; use std::fs;"),
+        ("storage", "use crate::{config::{node, broker}, io::fs}; use rustix::io::Errno;"),
         (
-            "log",
-            "// crate::shard\nconst A: &str = \"unsafe \\\" io_uring::\"; const B: &str = r#\"\" unsafe\"#;",
+            "storage",
+            "// crate::node\nconst A: &str = \"unsafe \\\" io_uring::\"; const B: &str = r#\"\" unsafe\"#;",
         ),
-        ("runtime", "unsafe { io_uring::setup() }"),
+        ("storage", "entry.file_type()?.is_dir()"),
+        ("storage", "pub(crate) mod tests { use super::*; }"),
+        ("broker::shard::reads", "use super::super::replica::Replica;"),
+        ("io::uring::ring", "unsafe { io_uring::setup() }"),
+        ("node::logger", "std::thread::spawn(f)"),
+        ("cluster::raft", "use crate::io::random::HashMap;"),
         ("config", "use std::net::IpAddr; #[cfg(test)] mod tests { use std::fs; }"),
     ] {
-        assert_eq!(violations(module, source), [""; 0], "{source}");
+        assert_eq!(violations(&segments(module), source, false), [""; 0], "{module}: {source}");
     }
 }
