@@ -47,10 +47,10 @@ pub struct FileRange {
 }
 
 impl DataFile {
-    pub fn new(file: File, path: PathBuf, capacity: u64) -> Arc<Self> {
+    pub fn new(file: impl Into<File>, path: PathBuf, capacity: u64) -> Arc<Self> {
         LazyLock::force(&CLOSER);
         Arc::new(Self {
-            file: ManuallyDrop::new(file),
+            file: ManuallyDrop::new(file.into()),
             path,
             capacity: capacity as usize,
             mapping: OnceLock::new(),

@@ -7,6 +7,7 @@
 pub mod background;
 mod executor;
 mod file;
+pub mod fs;
 pub mod host;
 mod mailbox;
 mod outbound;

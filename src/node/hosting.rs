@@ -23,6 +23,7 @@ use crate::broker::shard::{
 use crate::cluster::controller::Candidate;
 use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
 use crate::config::{check_broker_overrides, check_topic_overrides};
+use crate::io::fs;
 use crate::storage::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
 
 /// How soon folders that could not be made are tried again.
@@ -475,9 +476,7 @@ impl Hosting {
     fn discard(&self, directory: usize, folder: &Path, topic_id: Uuid) {
         match self.dirs.all()[directory].discard_folder(folder, topic_id) {
             // Whatever stays is removed at the next start.
-            Ok(Some(discarded)) => {
-                self.shared.workers.background.run(|| drop(std::fs::remove_dir_all(discarded)))
-            }
+            Ok(Some(discarded)) => self.shared.workers.background.run(|| drop(fs::remove_dir_all(discarded))),
             Ok(None) => {}
             Err(error) => {
                 self.dirs.all()[directory].disk.note(&error);

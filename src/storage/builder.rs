@@ -3,7 +3,6 @@
 //! The result is what a clean stop leaves, so a start reads none of it. Kafka allows gaps between segments, and
 //! spool has each begin where the last one ends, so such a gap is closed with a batch that has no records.
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -15,6 +14,7 @@ use super::recovery::Replay;
 use super::segment::Segment;
 use super::{files, gaps};
 use crate::config::Level;
+use crate::io::fs::File;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 use crate::protocol::marker::Marker;
 

@@ -14,8 +14,6 @@
 //! Both get all the room and the descriptors that they need before they remove anything, so that after an
 //! error that [`LogError::is_passing`] the log is as it was. After any other its files no longer match it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::checkpoint::{Checkpoint, StoredSegment};
@@ -28,6 +26,7 @@ use super::segment::{Hole, Segment, Summary};
 use super::survey::{Standard, survey};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
+use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 
 /// What a cut has left.

@@ -3,10 +3,8 @@
 //! A segment with holes takes no more appends, and is not compacted. Its file stays as it is until a draft
 //! with all of its offsets is synced, which `swap.rs` then puts in.
 
-use std::fs::File;
 use std::io::{BufReader, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,6 +20,7 @@ use super::segment::{Hole, MAX_INDEX_INTERVAL, Segment, Summary};
 use super::survey::{Standard, survey};
 use super::swap::Replacement;
 use crate::config::{Level, TopicSettings};
+use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 
 /// What a check of one segment has found.
@@ -133,7 +132,7 @@ impl Log {
         let epochs = if self.is_state_partial { Vec::new() } else { epochs.to_vec() };
         let (dir, edits) = (self.dir.clone(), self.edits);
         Some(move || {
-            if let Err(source) = dir.metadata() {
+            if let Err(source) = fs::metadata(&dir) {
                 return Checked {
                     summary,
                     edits,

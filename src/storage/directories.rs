@@ -14,6 +14,7 @@ use super::directory::{DataDir, IDENTITY_FILE, Locked, PartitionFolder};
 use super::error::LogError;
 use super::mounts::Mounts;
 use super::stored::{self, Format};
+use crate::io::fs;
 
 pub(super) const ROSTER_FILE: &str = "spool.directories";
 pub(super) const ROSTER: Format = Format { kind: *b"SPDR", version: 1 };
@@ -190,7 +191,7 @@ fn read_roster(path: &Path) -> Result<Roster, LogError> {
 fn check_mounted(path: &Path, mounts: &Mounts) -> Result<(), LogError> {
     let Some(point) = mounts.absent_under(path) else { return Ok(()) };
     let (shown, point) = (path.display(), point.display());
-    if !path.join(IDENTITY_FILE).exists() {
+    if !fs::exists(path.join(IDENTITY_FILE)) {
         return Err(LogError::Refused(format!(
             "cannot use {shown}: it has no data, and belongs on {point}, which /etc/fstab names and which is not \
              mounted; mount it, or change log.dirs, or take the line out of /etc/fstab if the disk is gone for good"

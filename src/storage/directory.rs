@@ -3,8 +3,6 @@
 //! A folder is deleted only if it says, in a file of spool's own, that it belongs to a topic whose
 //! deletion, or whose move to other brokers, the caller has on record.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +14,7 @@ use super::files;
 use super::lock::DirLock;
 use super::stored::{self, Format};
 use crate::config::Level;
+use crate::io::fs::{self, File, OpenOptionsExt};
 
 pub(super) const IDENTITY_FILE: &str = "spool.identity";
 /// Its version is the feature level that the directory's files may have, so an older release refuses it first.
@@ -86,7 +85,7 @@ impl Locked {
         }
         dir.lock.take()?;
         dir.identity = dir.read_identity(node_id)?;
-        dir.has_metadata = dir.path.join(METADATA_DIR).join(METADATA_LOG).exists();
+        dir.has_metadata = fs::exists(dir.path.join(METADATA_DIR).join(METADATA_LOG));
         Ok(dir)
     }
 
@@ -221,7 +220,7 @@ impl DataDir {
     /// Whether the partition's folder is gone, while the directory itself is in order.
     pub fn has_lost_only(&self, partition: PartitionFolder) -> bool {
         self.disk.condition() != Condition::Offline
-            && self.path.join(IDENTITY_FILE).is_file()
+            && fs::is_file(self.path.join(IDENTITY_FILE))
             && self.has_folder(partition).is_ok_and(|has| !has)
     }
 
@@ -258,8 +257,7 @@ impl DataDir {
             let path = draft.join(OWNER_FILE);
             fs::write(&path, owner).doing("write", &path)?;
             // This starts the write-out, so that the syncs below share one commit of the journal.
-            let _ = File::open(&path)
-                .map(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed));
+            let _ = File::open(&path).map(|file| fs::fadvise(file, 0, None, fs::Advice::DontNeed));
         }
         for draft in drafts {
             files::sync(&draft.join(OWNER_FILE))?;

@@ -10,16 +10,15 @@
 //! A write that finds no room moves it down a row, and [`Disk::tend`] moves it up again. The reserve is the
 //! blocks of an empty file, so it costs no write, and a copy of the directory does not have it.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::thread::Thread;
 
-use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
 use super::error::{Context, LogError};
+use crate::io::fs::{self, FallocateFlags, File, fallocate, statvfs};
 
 const RESERVE_FILE: &str = "spool.reserve";
 /// The reserve is at most one part in this many of its file system.
@@ -71,7 +70,7 @@ impl Reserve {
     fn hold(&mut self, bytes: u64) -> rustix::io::Result<()> {
         // Only a truncation frees blocks beyond the end on every file system.
         if bytes < self.held {
-            rustix::fs::ftruncate(&self.file, 0)?;
+            fs::ftruncate(&self.file, 0)?;
             self.held = 0;
         }
         // XFS wants room even for blocks that the file has.
@@ -80,7 +79,7 @@ impl Reserve {
             if outcome.is_err() {
                 // It may have taken all that there was.
                 self.held = 0;
-                return rustix::fs::ftruncate(&self.file, 0).and(outcome);
+                return fs::ftruncate(&self.file, 0).and(outcome);
             }
         }
         self.held = bytes;

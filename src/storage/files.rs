@@ -1,12 +1,11 @@
 //! The files of a segment: their names, which are Kafka's, and the blocking calls on them.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{Context, LogError, optional};
 use crate::io::DataFile;
+use crate::io::fs::{self, File, MetadataExt};
 
 pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";

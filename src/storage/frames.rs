@@ -3,14 +3,13 @@
 //! A frame is its size and then a [`Format`] envelope. Because of the syncs only the last frame can
 //! be torn: a bad frame with a good one anywhere after it is damage.
 
-use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::error::{Context, LogError};
 use super::files;
 use super::stored::{self, Format};
+use crate::io::fs::{File, FileExt};
 
 const FORMAT: Format = Format { kind: *b"SPFR", version: 1 };
 const SIZE_LEN: usize = 4;

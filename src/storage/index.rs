@@ -3,11 +3,10 @@
 //! New entries gather in memory and are written a few pages at a time. Kafka's format has no
 //! checksum, so the length and CRC of each file are kept in the partition's checkpoint.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::error::{Context, LogError, optional};
+use crate::io::fs::{self, File, FileExt};
 
 /// A batch's last offset, less the segment's base offset, and the batch's position.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +58,7 @@ impl Extent {
         if !self.has_len_of(path)? {
             return Ok(None);
         }
-        let bytes = std::fs::read(path).doing("read", path)?;
+        let bytes = fs::read(path).doing("read", path)?;
         Ok((crc32c::crc32c(&bytes) == self.crc).then_some(bytes))
     }
 

@@ -2,12 +2,12 @@
 //!
 //! It holds them only to what a lookup relies on, so Kafka's pass too, whatever their interval.
 
-use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Take};
 use std::path::{Path, PathBuf};
 
 use super::error::{Context, LogError};
 use super::index::{self, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
+use crate::io::fs::{self, File};
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
 
 /// A reader of what the file holds now, and its size.

@@ -2,7 +2,6 @@
 //! no lock, and holds one batch in memory at a time.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
 use std::io::{BufReader, Read, Take};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use super::index_check::{Entries, Indexes, open};
 use super::segment::Summary;
 use super::stored::Format;
 use super::{directories, directory, files, frames, gaps, swap};
+use crate::io::fs::{self, File};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_EXPANDED_BYTES;
 use crate::protocol::contents::{self, StoredRecord};
@@ -74,14 +74,14 @@ pub fn folders(path: &Path) -> Result<Vec<Folder>, LogError> {
         .iter()
         .map(|(name, _)| *name)
         .chain([directory::METADATA_DIR])
-        .any(|name| path.join(name).exists())
+        .any(|name| fs::exists(path.join(name)))
     {
         folders.push(Folder { segments: Vec::new(), dir: Some(path.to_owned()) });
     }
     for name in files::list(path)? {
         // A partition's name ends in its index. That leaves out `lost+found`, and what is being deleted.
         let is_partition = name.rsplit_once('-').is_some_and(|(_, index)| index.parse::<u32>().is_ok());
-        if is_partition && path.join(&name).is_dir() {
+        if is_partition && fs::is_dir(path.join(&name)) {
             folders.extend(Folder::at(&path.join(name))?);
         }
     }
@@ -101,7 +101,7 @@ impl Folder {
             _ => None,
         };
         let segments: Vec<_> = files::list(dir)?.into_iter().filter_map(segment).collect();
-        let is_partition = !segments.is_empty() || Checkpoint::path(dir).exists();
+        let is_partition = !segments.is_empty() || fs::exists(Checkpoint::path(dir));
         Ok(is_partition.then(|| Self { segments, dir: Some(dir.to_owned()) }))
     }
 
@@ -160,7 +160,7 @@ impl Folder {
             covered_before = summary.map_or(0, |summary| summary.end_offset);
             let [offsets, times, log] = files::ALL.map(|kind| {
                 let draft = checkpoint.swap.map(|token| swap::draft_path(dir, base_offset, kind, token));
-                draft.filter(|draft| draft.exists()).unwrap_or_else(|| files::path(dir, base_offset, kind))
+                draft.filter(|draft| fs::exists(draft)).unwrap_or_else(|| files::path(dir, base_offset, kind))
             });
             walk.segment(&log, Some((base_offset, [offsets, times])), summary);
         }

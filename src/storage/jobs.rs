@@ -5,7 +5,6 @@
 //! a roll or a trim. It runs at most one checkpoint job at a time, and no open job for a segment
 //! that a checkpoint job is replacing.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +19,7 @@ use super::survey::{Standard, survey};
 use super::swap::{self, Swapped};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
+use crate::io::fs::{self, File};
 
 /// Index entries are written when this many bytes of them wait.
 const INDEX_WRITE_BYTES: usize = 2 * PAGE_LEN;
@@ -68,9 +68,7 @@ impl SyncJob {
     /// Runs jobs of logs that are all on `disk`.
     pub fn run_all(jobs: Vec<Self>, disk: &Disk) -> Vec<Result<Synced, LogError>> {
         // A failure may concern any file there, so the logs then find out one by one.
-        if jobs.len() > Self::ONE_BY_ONE
-            && File::open(disk.dir()).is_ok_and(|dir| rustix::fs::syncfs(dir).is_ok())
-        {
+        if jobs.len() > Self::ONE_BY_ONE && File::open(disk.dir()).is_ok_and(|dir| fs::syncfs(dir).is_ok()) {
             return jobs.iter().map(|job| Ok(Synced { settled: job.settled })).collect();
         }
         // The syncs then share the file system's commits, and are still told of a failure.
@@ -319,9 +317,8 @@ impl CheckpointJob {
         while let Some(&base_offset) = self.dropped.first() {
             for path in files::ALL.map(|kind| files::path(&self.dir, base_offset, kind)) {
                 let renamed = path.with_added_extension(files::DELETED);
-                deleted.extend(
-                    optional(std::fs::rename(&path, &renamed).doing("rename", &path))?.map(|()| renamed),
-                );
+                deleted
+                    .extend(optional(fs::rename(&path, &renamed).doing("rename", &path))?.map(|()| renamed));
             }
             self.dropped.remove(0);
         }

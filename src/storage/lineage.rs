@@ -6,12 +6,10 @@
 //! held nothing. And a folder with less than it held a few seconds before the stop is an older copy.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::UNIX_EPOCH;
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use uuid::Uuid;
 
 use super::directories::DataDirs;
@@ -20,6 +18,7 @@ use super::disk::Disk;
 use super::error::{Context, LogError};
 use super::stored::{self, Format};
 use crate::config::Level;
+use crate::io::fs::{self, MetadataExt};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub(super) const LINEAGE_FILE: &str = "spool.lineage";
@@ -92,7 +91,7 @@ impl Lineage {
     ) -> Result<Self, LogError> {
         let home = dirs.home();
         let folder = home.path().join(METADATA_DIR);
-        let folder = std::fs::metadata(&folder).doing("inspect", &folder)?;
+        let folder = fs::metadata(&folder).doing("inspect", &folder)?;
         let born =
             folder.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
         let mut lineage = Self {
@@ -100,7 +99,7 @@ impl Lineage {
             disk: home.disk.clone(),
             boot_id,
             original: folder.ino() ^ born.as_nanos() as u64,
-            mounts: dirs.all().iter().map(|dir| mount_id(dir.path())).fold(0, u64::wrapping_add),
+            mounts: dirs.all().iter().map(|dir| fs::mount_id(dir.path())).fold(0, u64::wrapping_add),
             stop: Stop::Unknown,
             is_rolled_back: false,
             contents: Mutex::default(),
@@ -218,7 +217,7 @@ impl Lineage {
     /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.
     pub fn discard(home: &Path) {
         // If this fails too, the disk has to be mounted again, and the next start notices that.
-        let _ = std::fs::remove_file(home.join(LINEAGE_FILE));
+        let _ = fs::remove_file(home.join(LINEAGE_FILE));
     }
 
     fn store(&self, contents: &Contents) -> Result<(), LogError> {
@@ -279,10 +278,4 @@ fn read_start(reader: &mut Reader) -> Result<(Uuid, Trust), Malformed> {
             .get(trust)
             .ok_or(Malformed("a start's trust is unknown"))?,
     ))
-}
-
-/// From Linux 6.8 on, no later mount has the same.
-fn mount_id(dir: &Path) -> u64 {
-    const MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
-    statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID | MNT_ID_UNIQUE).map_or(0, |found| found.stx_mnt_id)
 }

@@ -3,11 +3,11 @@
 //! There are two locks. The one on the directory needs no write, outlasts the deletion of any file, and is the only one
 //! that 0.1.0 takes. Over NFS it holds only on this host, whereas the one on a regular file holds on the server.
 
-use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::error::{Context, LogError};
+use crate::io::fs::{File, TryLockError};
 
 /// It is empty, and stays when the process ends.
 pub(super) const LOCK_FILE: &str = "spool.lock";

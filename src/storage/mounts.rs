@@ -1,9 +1,10 @@
 //! Whether a directory is on the file system that `/etc/fstab` means it to be on. Every call blocks.
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
+
+use crate::io::fs;
 
 /// The most symbolic links, or bind mounts, that one path is followed through.
 const MAX_HOPS: usize = 40;

@@ -1,7 +1,6 @@
 //! Reads a segment, checking every batch and building its indexes. It blocks, and
 //! its memory does not depend on what a length field says.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
@@ -9,6 +8,7 @@ use super::error::{Context, LogError};
 use super::files;
 use super::gaps;
 use super::segment::Segment;
+use crate::io::fs::File;
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::protocol::marker::Marker;
 

@@ -1,14 +1,13 @@
 //! Small files of spool's own: a four-byte kind, a format version, the contents, and a CRC-32C of
 //! all that precedes it. Numbers are big-endian.
 
-use std::fs::{self, File};
 use std::io::Read;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use super::error::{Context, LogError, optional};
 use super::files;
+use crate::io::fs::{self, File, OpenOptionsExt};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 /// No file of this sort comes near it.

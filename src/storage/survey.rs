@@ -3,9 +3,7 @@
 //! After a bad batch it goes on at the next good one: where the bad one's length points, or else at the first
 //! position with a batch whose offsets, epoch and CRC fit, and which the next one follows.
 
-use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::error::{Context, LogError, optional};
@@ -13,6 +11,7 @@ use super::files;
 use super::scan::{Due, Scan, check_header, next_batch};
 use super::segment::{Segment, Summary};
 use super::watermark::Watermark;
+use crate::io::fs::{File, FileExt};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 use crate::protocol::marker::Marker;
 

@@ -10,7 +10,6 @@
 //! Steps 2 to 4 are one checkpoint job. Meanwhile the log still describes the sources: files that are
 //! open serve on, no others may be opened, and no source may be dropped.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
@@ -18,6 +17,7 @@ use super::error::{Context, LogError, optional};
 use super::files;
 use super::partition_log::Log;
 use super::segment::Segment;
+use crate::io::fs;
 
 const DRAFT: &str = "cleaned";
 

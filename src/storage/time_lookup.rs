@@ -1,8 +1,6 @@
 //! Finds a record by its time. The log picks the segments; the search reads and may decompress, so it
 //! is a job for another thread.
 
-use std::fs;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,6 +12,7 @@ use super::read::Obstacle;
 use super::scan::check_header;
 use super::segment::{Segment, Summary};
 use crate::io::DataFile;
+use crate::io::fs::{self, FileExt, MetadataExt};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_STORED_EXPANDED_BYTES;
 use crate::protocol::records::{Expanding, RecordError, Source};

@@ -3,7 +3,6 @@
 //! Each has a file that makes a broker refuse it, from before its first partition until all of them are synced.
 //! Dropping them unfinished takes away all that was made.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::directories::DataDirs;
@@ -13,6 +12,7 @@ use super::files;
 use super::frames::FrameFile;
 use super::lock::LOCK_FILE;
 use super::stored::{self, Format};
+use crate::io::fs;
 
 pub(super) const UNFINISHED_FILE: &str = "spool.importing";
 const FORMAT: Format = Format { kind: *b"SPIM", version: 1 };
@@ -31,7 +31,7 @@ impl UnfinishedDirs {
         let mut names = entries.flatten().map(|entry| entry.file_name());
         let why = match names.find(|name| name != "lost+found" && name != LOCK_FILE) {
             None => return Ok(()),
-            Some(_) if path.join(UNFINISHED_FILE).exists() => {
+            Some(_) if fs::exists(path.join(UNFINISHED_FILE)) => {
                 "it holds an import that is running, or did not finish; empty it, and import again".to_owned()
             }
             Some(name) => format!("it is not empty (it has {}); name a new directory", name.display()),
@@ -41,7 +41,7 @@ impl UnfinishedDirs {
 
     pub fn create(paths: &[PathBuf], node_id: i32) -> Result<Self, LogError> {
         paths.iter().try_for_each(|path| Self::check_empty(path))?;
-        let new_dirs = paths.iter().filter(|path| !path.exists()).cloned().collect();
+        let new_dirs = paths.iter().filter(|path| !fs::exists(path)).cloned().collect();
         let made =
             Self { dirs: DataDirs::open(paths, node_id)?, new_dirs, folders: Vec::new(), is_finished: false };
         for dir in made.dirs.all() {
@@ -81,7 +81,7 @@ impl UnfinishedDirs {
     /// It ends at the first failure, so whatever stays still has its mark.
     fn remove(&self) -> Result<(), LogError> {
         let remove = |path: &Path| {
-            let outcome = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+            let outcome = if fs::is_dir(path) { fs::remove_dir_all(path) } else { fs::remove_file(path) };
             optional(outcome.doing("remove", path)).map(drop)
         };
         self.folders.iter().try_for_each(|folder| remove(folder))?;

@@ -3,14 +3,13 @@
 //! It is written in place and never synced. An old value, or none, only hides committed records until the
 //! replicas have met again.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::error::{Context, LogError};
 use super::partition_log::Log;
 use super::stored::Format;
 use crate::config::Level;
+use crate::io::fs::{File, FileExt};
 
 const FILE: &str = "spool.watermark";
 /// Version 1 has no epoch.

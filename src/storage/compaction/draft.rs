@@ -1,12 +1,12 @@
 //! The segment that a pass or a repair is writing. Its files go with it, unless they have been swapped in.
 
-use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use crate::config::TopicSettings;
 use crate::io::background::write_behind;
+use crate::io::fs::File;
 use crate::protocol::batch::BatchHeader;
 use crate::storage::checkpoint::StoredSegment;
 use crate::storage::error::{Context, LogError};

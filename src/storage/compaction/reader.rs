@@ -1,10 +1,9 @@
 //! Reads a sealed segment batch by batch, and hands out none that fails a check.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use crate::io::fs::{File, FileExt};
 use crate::protocol::batch::{self, BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::storage::error::{Context, LogError};
 use crate::storage::files;

@@ -11,8 +11,6 @@ mod replay;
 #[cfg(test)]
 mod tests;
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -26,6 +24,7 @@ use super::disk::{Condition, Disk};
 use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::Format;
+use crate::io::fs::{File, FileExt};
 use crate::io::{DataFile, background};
 
 const FORMAT: Format = Format { kind: *b"SPJL", version: 1 };

@@ -4,9 +4,7 @@
 //! earlier offset or leader epoch. So it never replaces a batch, whatever has become of the segment since.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
@@ -14,6 +12,7 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::{BLOCK, Covered, Entry, FORMAT, HALVES, LAP_BYTES, PREFIX, encode_frame, new_token, sync_all};
+use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch;
 use crate::protocol::wire::{Malformed, Reader};
 use crate::storage::checkpoint::Checkpoint;
@@ -46,7 +45,7 @@ pub fn replay(
     let mut replay = Replay { dirs, folders: None, offline, short: BTreeSet::new() };
     for dir in dirs {
         let is_journal = |name: &String| {
-            name.starts_with(PREFIX) && name.ends_with(HALVES) && dir.path().join(name).is_file()
+            name.starts_with(PREFIX) && name.ends_with(HALVES) && fs::is_file(dir.path().join(name))
         };
         let names: Vec<_> = files::list(dir.path())?.into_iter().filter(is_journal).collect();
         // A partition's entries are in the two files of one shard.

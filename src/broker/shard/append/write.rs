@@ -3,7 +3,6 @@
 //! It gets into the log, or is refused, as a whole.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -17,6 +16,7 @@ use crate::broker::shard::syncs::{Reply, Written};
 use crate::broker::shard::upkeep::JobDone;
 use crate::broker::shard::{Acks, Answer, Asker, Catalog};
 use crate::config::AppendPath;
+use crate::io::fs::{self, FileExt};
 use crate::io::{DataFile, FileOp};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
@@ -320,7 +320,7 @@ fn write_directly(file: &DataFile, mut position: u64, buffers: &[Bytes]) -> io::
     let mut slices: Vec<_> = buffers.iter().map(|buffer| io::IoSlice::new(buffer)).collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
-        let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(file.file(), rest, position))?;
+        let written = rustix::io::retry_on_intr(|| fs::pwritev(file.file(), rest, position))?;
         if written == 0 {
             return Err(io::ErrorKind::WriteZero.into());
         }

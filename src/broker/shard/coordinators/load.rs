@@ -1,9 +1,8 @@
 //! Replays a part of its partition into a coordinator. It blocks.
 
-use std::os::unix::fs::FileExt;
-
 use super::Machine;
 use crate::io::FileRange;
+use crate::io::fs::FileExt;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::{MAX_EXPANDED_BYTES, decompress};
 use crate::protocol::marker::Marker;
