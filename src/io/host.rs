@@ -3,7 +3,6 @@
 use std::{io, mem, ptr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// glommio refuses to start with less locked memory than this.
 const LEAST_MEMLOCK: u64 = 512 << 10;
@@ -22,27 +21,6 @@ pub fn try_ring() -> io::Result<()> {
     // SAFETY: the entry points at nothing.
     unsafe { ring.submission().push(&io_uring::opcode::Nop::new().build()) }.expect("the queue is empty");
     ring.submit().map(drop)
-}
-
-/// The CPUs in this thread's affinity mask.
-pub fn allowed_cpus() -> io::Result<Vec<usize>> {
-    let mask = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).collect())
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
-/// The same until the machine restarts, and with it the page cache. Nil if it is unknown.
-pub fn boot_id() -> uuid::Uuid {
-    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    text.trim().parse().unwrap_or_default()
-}
-
-/// How many descriptors the process may have open.
-pub fn descriptor_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// Readies the process to be a broker. Call it before any thread starts. The error has the remedy.

@@ -1,12 +1,13 @@
 //! The bounded queue through which other threads reach a shard.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
-use rustix::event::{EventfdFlags, eventfd};
+
+use super::net::EventFd;
 
 /// The most batches that wait in a mailbox.
 const CAPACITY: usize = 1024;
@@ -15,13 +16,16 @@ const CAPACITY: usize = 1024;
 pub struct Mailbox<M> {
     queue: ArrayQueue<Vec<M>>,
     sleeping: AtomicBool,
-    bell: OwnedFd,
+    event: EventFd,
 }
 
 impl<M> Mailbox<M> {
     pub fn new() -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { queue: ArrayQueue::new(CAPACITY), sleeping: AtomicBool::new(false), bell })
+        Ok(Self {
+            queue: ArrayQueue::new(CAPACITY),
+            sleeping: AtomicBool::new(false),
+            event: EventFd::new()?,
+        })
     }
 
     /// Hands the batch back if the mailbox is full.
@@ -30,8 +34,7 @@ impl<M> Mailbox<M> {
         // With the fence in `prepare_to_sleep`: the owner sees the batch, or this sees it asleep.
         fence(Ordering::SeqCst);
         if self.sleeping.load(Ordering::Relaxed) && self.sleeping.swap(false, Ordering::Relaxed) {
-            // Only a count near 2^64 makes this fail. The owner waits for edges and never reads it.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.event.notify();
         }
         Ok(())
     }
@@ -41,7 +44,7 @@ impl<M> Mailbox<M> {
         let mut batch = vec![message];
         while let Err(refused) = self.try_post(batch) {
             batch = refused;
-            std::thread::sleep(Duration::from_micros(200));
+            super::thread::sleep(Duration::from_micros(200));
         }
     }
 
@@ -54,7 +57,7 @@ impl<M> Mailbox<M> {
         !self.queue.is_empty()
     }
 
-    /// Asks for the bell. Returns false if there is mail already.
+    /// Asks to be woken by the next post. Returns false if there is mail already.
     pub fn prepare_to_sleep(&self) -> bool {
         self.sleeping.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
@@ -68,7 +71,7 @@ impl<M> Mailbox<M> {
 
 impl<M> AsFd for Mailbox<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.event.as_fd()
     }
 }
 
@@ -86,7 +89,7 @@ mod tests {
     }
 
     #[test]
-    fn the_bell_rings_once_and_only_for_a_sleeper() {
+    fn a_post_wakes_once_and_only_a_sleeper() {
         let mailbox = Mailbox::new().unwrap();
         let mut rings = [0; 8];
         mailbox.post(1);

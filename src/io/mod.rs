@@ -14,6 +14,7 @@ mod outbound;
 mod pipe;
 mod poller;
 mod pool;
+mod real;
 mod ring;
 mod sender;
 mod settings_host;
@@ -25,11 +26,12 @@ pub use outbound::Outbound;
 pub use pipe::{MAX_PIPES, PIPE_CAPACITY};
 pub use poller::{Poller, Readiness};
 pub use pool::WorkerPool;
+pub use real::{channel, clock, machine, net, random, thread};
 pub use ring::{FileOp, FileRing};
 pub use sender::{Cipher, Flushed, Sender};
 pub use settings_host::ThisHost;
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+    clock::wall_now().duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }

@@ -14,7 +14,7 @@ pub const PIPE_CAPACITY: usize = 1 << 20;
 /// Pipes must leave descriptors for the files of checkpoints and of the metadata.
 fn most_pipes() -> usize {
     static MOST: LazyLock<usize> =
-        LazyLock::new(|| (super::host::descriptor_limit() / 256).clamp(2, MAX_PIPES));
+        LazyLock::new(|| (super::machine::descriptor_limit() / 256).clamp(2, MAX_PIPES));
     *MOST
 }
 

@@ -2,7 +2,8 @@
 
 use std::io;
 
-use crossbeam::channel::{Sender, unbounded};
+use super::channel::{Sender, unbounded};
+use super::thread;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -21,14 +22,14 @@ impl WorkerPool {
 
     /// For jobs that should not interrupt a shard.
     pub fn patient(name: &str, threads: usize) -> io::Result<Self> {
-        Self::start(name, threads, super::host::make_thread_patient)
+        Self::start(name, threads, thread::make_thread_patient)
     }
 
     fn start(name: &str, threads: usize, prepare: fn()) -> io::Result<Self> {
         let (jobs, queue) = unbounded::<Job>();
         for _ in 0..threads {
             let queue = queue.clone();
-            std::thread::Builder::new().name(name.into()).spawn(move || {
+            thread::Builder::new().name(name.into()).spawn(move || {
                 prepare();
                 queue.iter().for_each(|job| job());
             })?;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::io::Errno;
-use rustix::net::{SendFlags, send};
 use rustix::pipe::{SpliceFlags, splice};
 
+use super::net::{SendFlags, send};
 use super::outbound::{Chunk, Outbound};
 use super::pipe::PipePool;
 use super::{FileOp, FileRange, FileRing};

@@ -3,11 +3,7 @@
 //! It waits for no disk, no socket and no shard, so nothing that those do can delay an election.
 
 use std::collections::BTreeMap;
-use std::net::TcpListener;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use crossbeam::channel::{Receiver, Sender, bounded, never, select_biased};
 
 use super::hosting::Order;
 use super::links::Links;
@@ -18,6 +14,9 @@ use crate::broker::network::{Answerer, ControllerRequest};
 use crate::broker::shard::Report;
 use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
 use crate::config::Level;
+use crate::io::channel::{Receiver, Sender, bounded, never, select_biased};
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::TcpListener;
 use crate::security::Guard;
 use crate::storage::DataDir;
 

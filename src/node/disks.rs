@@ -1,14 +1,13 @@
 //! A thread for each data directory, which acts on the condition of its disk. It sleeps while that is sound.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
-
-use crossbeam::channel::Sender;
 
 use super::{Milestone, NodeError, spawn, wait_for_all};
 use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::Settings;
+use crate::io::channel::Sender;
+use crate::io::thread;
 use crate::metrics::{DirectoryMetrics, Metrics};
 use crate::storage::{Condition, DataDirs, Disk, Lineage};
 

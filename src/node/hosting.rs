@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use crossbeam::channel::{Receiver, RecvTimeoutError, unbounded};
 use uuid::Uuid;
 
 use super::findings::{self, Findings};
@@ -23,6 +22,7 @@ use crate::broker::shard::{
 use crate::cluster::controller::Candidate;
 use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
 use crate::config::{check_broker_overrides, check_topic_overrides};
+use crate::io::channel::{Receiver, RecvTimeoutError, unbounded};
 use crate::io::fs;
 use crate::storage::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
 

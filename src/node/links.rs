@@ -5,13 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crossbeam::channel::{Receiver, Sender, bounded};
-use rustix::net::sockopt;
 use uuid::Uuid;
 
 use super::NodeError;
@@ -20,6 +17,9 @@ use crate::broker::shard::{Pass, Seat};
 use crate::cluster::membership::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
 use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
+use crate::io::channel::{Receiver, Sender, bounded};
+use crate::io::net::{self, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use crate::io::{random, thread};
 use crate::security::{Guard, Half, Stream, interpret};
 
 /// A snapshot of the metadata must fit.
@@ -50,7 +50,7 @@ struct Doorman(Links, u64);
 impl Host for Doorman {
     fn seat(&mut self, _: SocketAddr) -> Result<Seat, String> {
         // A crowd must leave descriptors for files.
-        let most = MAX_LINKS.min(crate::io::host::descriptor_limit() / 16);
+        let most = MAX_LINKS.min(crate::io::machine::descriptor_limit() / 16);
         if self.0.table().len() >= most {
             return Err(format!("the controller listener has {most} connections"));
         }
@@ -156,10 +156,7 @@ impl Links {
     fn serve(&self, route: &Route, stream: Stream, queue: Receiver<Envelope>) -> io::Result<()> {
         let socket = stream.socket();
         socket.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(socket, true)?;
-        sockopt::set_tcp_keepidle(socket, PATIENCE)?;
-        sockopt::set_tcp_keepintvl(socket, CONNECT_TIMEOUT)?;
-        sockopt::set_tcp_user_timeout(socket, PATIENCE.as_millis() as u32)?;
+        net::set_silence_limit(socket, PATIENCE)?;
         let (peer, (mut reading, mut writing)) = (socket.peer_addr()?, stream.split());
         super::spawn("peer-writer", move || {
             let _ = write_all(&mut writing, &queue);
@@ -216,7 +213,7 @@ fn write_all(socket: &mut Half, queue: &Receiver<Envelope>) -> io::Result<()> {
 /// may outlast its links, and an attempt that meets the listener as it closes is reset or gets no answer.
 fn comes_to_refuse(mut attempt: impl FnMut() -> io::Result<()>) -> bool {
     PROBE_PAUSES_MS.into_iter().any(|pause| {
-        std::thread::sleep(Duration::from_millis(pause));
+        thread::sleep(Duration::from_millis(pause));
         attempt().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     })
 }
@@ -229,7 +226,7 @@ fn connect(address: &str) -> io::Result<TcpStream> {
         .inspect_err(|error| tracing::warn!(target: "spool::repeated", "cannot resolve {address}: {error}"));
     // One name may stand for several controllers.
     let mut addresses: Vec<_> = resolved?.collect();
-    addresses.sort_by_cached_key(|address| (address.is_ipv6(), Uuid::new_v4()));
+    addresses.sort_by_cached_key(|address| (address.is_ipv6(), random::uuid()));
     for address in addresses {
         match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
             // With nobody listening, a port in the ephemeral range can come to be connected to itself.

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crossbeam::channel::{Receiver, Sender, unbounded};
 use uuid::Uuid;
 
 use super::{Milestone, NodeError};
 use crate::cluster::membership::Event;
 use crate::cluster::raft::{LogId, REJOIN_ADVICE, Store, Write};
+use crate::io::channel::{Receiver, Sender, unbounded};
+use crate::io::random;
 use crate::storage::{DataDir, Disk, FrameFile, Lineage, LogError};
 
 /// The quorum bounds how many wait.
@@ -60,7 +61,7 @@ impl MetadataLog {
         let mut file = FrameFile::open(&self.path, |frame| store.replay(frame))?;
         match store.id() {
             None => {
-                let raft_id = Uuid::new_v4().as_u64_pair().1;
+                let raft_id = random::uuid().as_u64_pair().1;
                 file.append(&store.start(LogId { raft_id, directory_id: self.directory_id }))?;
             }
             Some(id) if id.directory_id != self.directory_id => {

@@ -17,9 +17,7 @@ mod shards;
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use uuid::Uuid;
 
 use crate::broker::network::{self, Endpoint};
@@ -27,7 +25,9 @@ use crate::broker::shard::Done;
 use crate::cluster::membership::{Event, Start};
 use crate::cluster::metadata::{Image, id_text};
 use crate::config::{Level, Settings};
-use crate::io::host;
+use crate::io::channel::{Receiver, Sender, bounded, unbounded};
+use crate::io::clock::{Duration, Instant};
+use crate::io::{host, random, thread};
 use crate::metrics::Metrics;
 use crate::security::{Security, check_listeners};
 use crate::storage::{Condition, DataDirs};
@@ -86,7 +86,7 @@ fn run(
     milestones: &Receiver<Milestone>,
     ready: impl FnOnce(Vec<String>),
 ) -> Result<(), NodeError> {
-    let (dirs, incarnation) = (DataDirs::open(&settings.log_dirs, settings.node_id)?, Uuid::new_v4());
+    let (dirs, incarnation) = (DataDirs::open(&settings.log_dirs, settings.node_id)?, random::uuid());
     let layout = settings.cluster.is_broker.then(|| Layout::choose(settings)).transpose()?;
     let metrics = Arc::new(Metrics::new(layout.as_ref().map_or(0, Layout::shards)));
     let security = start_security(settings, &metrics)?;
@@ -194,7 +194,7 @@ fn start_security(settings: &Settings, metrics: &Metrics) -> Result<Arc<Security
         let security = security.clone();
         spawn("certificates", move || {
             loop {
-                std::thread::sleep(Duration::from_secs(1));
+                thread::sleep(Duration::from_secs(1));
                 security.reload();
             }
         })?;
@@ -204,7 +204,7 @@ fn start_security(settings: &Settings, metrics: &Metrics) -> Result<Arc<Security
 
 /// Tools would take an id that starts with a dash for a flag.
 fn new_cluster_id() -> Uuid {
-    std::iter::repeat_with(Uuid::new_v4)
+    std::iter::repeat_with(random::uuid)
         .find(|id| !id_text(*id).starts_with('-'))
         .expect("there is no end to them")
 }
@@ -212,8 +212,8 @@ fn new_cluster_id() -> Uuid {
 fn spawn<T: Send + 'static>(
     name: &str,
     main: impl FnOnce() -> T + Send + 'static,
-) -> Result<std::thread::JoinHandle<T>, NodeError> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(main);
+) -> Result<thread::JoinHandle<T>, NodeError> {
+    let thread = thread::Builder::new().name(name.into()).spawn(main);
     thread.map_err(|error| format!("cannot start the {name} thread: {error}").into())
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crossbeam::channel::unbounded;
+use crate::io::channel::unbounded;
+use crate::io::thread;
 
 /// Maps the items, in order, on up to `most` threads, this one included. Also returns how many ran.
 pub fn in_parallel<T: Send, R: Send>(
@@ -17,11 +18,10 @@ pub fn in_parallel<T: Send, R: Send>(
         threads.fetch_add(1, Ordering::Relaxed);
         queue.iter().for_each(|(index, item)| drop(report.send((index, work(item)))));
     };
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         // A thread that cannot start leaves its share to the others.
-        (0..helpers).for_each(|_| {
-            drop(std::thread::Builder::new().name("recovery".into()).spawn_scoped(scope, drain))
-        });
+        (0..helpers)
+            .for_each(|_| drop(thread::Builder::new().name("recovery".into()).spawn_scoped(scope, drain)));
         drain();
     });
     let mut results: Vec<(usize, R)> = reports.try_iter().collect();

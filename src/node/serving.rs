@@ -1,11 +1,8 @@
 //! The broker's role in a node: its shards, its partitions and its listeners, from their start to their stop.
 
-use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use arc_swap::ArcSwap;
-use crossbeam::channel::{Receiver, Sender};
 use uuid::Uuid;
 
 use super::hosting::{Hosting, Order};
@@ -17,7 +14,10 @@ use crate::broker::shard::{Catalog, Mailboxes, Message, Report, Shared, Workers}
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
 use crate::config::Settings;
-use crate::io::host;
+use crate::io::channel::{Receiver, Sender};
+use crate::io::machine;
+use crate::io::net::TcpListener;
+use crate::io::thread::JoinHandle;
 use crate::metrics::Metrics;
 use crate::security::Security;
 use crate::storage::{DataDirs, Lineage};
@@ -91,7 +91,7 @@ impl Prepared {
         let mut addresses: Vec<_> = broker.endpoints.iter().map(Endpoint::address).collect();
         addresses.swap(0, settings.inter_broker_listener);
         let registered = image.broker(settings.node_id).map(|broker| broker.profile.incarnation);
-        let lineage = Lineage::read(&dirs, host::boot_id(), registered, incarnation)?;
+        let lineage = Lineage::read(&dirs, machine::boot_id(), registered, incarnation)?;
         let mut hosting = Hosting::new(dirs, lineage, broker.shared.clone(), broker.catalog.clone());
         let candidate =
             hosting.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;

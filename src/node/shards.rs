@@ -3,12 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use crossbeam::channel::bounded;
-
 use super::{NodeError, logger};
 use crate::broker::network::{Broker, CoreLoop};
 use crate::config::Settings;
-use crate::io::{host, run_on};
+use crate::io::channel::bounded;
+use crate::io::{host, machine, run_on, thread};
 
 pub struct Layout {
     /// For each shard. `None` if it is not pinned.
@@ -19,9 +18,9 @@ pub struct Layout {
 impl Layout {
     pub fn choose(settings: &Settings) -> Result<Self, NodeError> {
         let allowed =
-            host::allowed_cpus().map_err(|error| format!("cannot read the CPU affinity: {error}"))?;
+            machine::allowed_cpus().map_err(|error| format!("cannot read the CPU affinity: {error}"))?;
         // This counts the cgroup's quota as well as the affinity mask.
-        let usable = std::thread::available_parallelism().map_or(allowed.len(), usize::from);
+        let usable = thread::available_parallelism().map_or(allowed.len(), usize::from);
         let shards = settings.cores.unwrap_or(usable);
         let mut spin = Duration::from_micros(settings.spin_us);
         if shards > usable && !spin.is_zero() {

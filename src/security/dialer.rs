@@ -1,9 +1,7 @@
 //! The client's end of TLS and SASL, on a socket that blocks.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use rustls::pki_types::ServerName;
@@ -15,6 +13,8 @@ use super::sasl::Mechanisms;
 use super::scram::{self, Claim};
 use super::{Stream, Tls};
 use crate::config::{ClientLogin, ClientSecurity, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::TcpStream;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::excerpt;
 use crate::protocol::wire::{Malformed, Reader, Writer};

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use arc_swap::ArcSwapOption;
 use rustls::pki_types::CertificateDer;
@@ -17,6 +16,8 @@ use super::sasl::Mechanisms;
 use super::subject::subject;
 use super::{ANONYMOUS, Credentials, Dialer, Identity, ReauthQueue, Stream, Tls, Users, succeeds_against};
 use crate::config::{ClientAuth, Login, Protection, Settings};
+use crate::io::net::{IpAddr, SocketAddr, TcpStream};
+use crate::io::thread;
 use crate::metrics::SecurityMetrics;
 
 /// The guards of a process.
@@ -164,7 +165,7 @@ impl Guard {
         }
         let expiry = certificate.as_deref().and_then(expiry);
         let end = expiry.map(|seconds| UNIX_EPOCH + Duration::from_secs(seconds));
-        if let Some(end) = end.filter(|end| *end < SystemTime::now()) {
+        if let Some(end) = end.filter(|end| *end < crate::io::clock::wall_now()) {
             let problem = format!("its certificate expired at {}", humantime::format_rfc3339_seconds(end));
             // At the start there is no better one, and the node's other listeners may work.
             if self.expiry.load(Relaxed) < u64::MAX {
@@ -196,7 +197,7 @@ impl Guard {
                 guard.mechanisms.as_ref().and_then(Mechanisms::validator).expect("it was just seen");
             validator.jwks.refresh_for_ever(guard.name(), &guard.metrics, || guard.reauths.wake())
         };
-        let thread = std::thread::Builder::new().name("jwks".into()).spawn(refresh);
+        let thread = thread::Builder::new().name("jwks".into()).spawn(refresh);
         thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
     }
 

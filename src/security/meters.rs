@@ -3,9 +3,10 @@
 //! A meter is one number: the time at which all that was charged to it will have been paid for. A client
 //! whose meter is more than a burst ahead of the clock pauses for the excess, which is Kafka's throttle time.
 
-use std::hash::{BuildHasher, Hash, RandomState};
+use crate::io::clock::{Duration, Instant};
+use crate::io::random::KeyedState;
+use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use super::{AppliedQuota, QuotaKind, Quotas};
 use crate::config::QuotaWindows;
@@ -17,7 +18,7 @@ const PROBES: usize = 8;
 pub struct Meters {
     /// Each the hash of whose it is, and its time in nanoseconds.
     slots: Box<[[AtomicU64; 2]]>,
-    hasher: RandomState,
+    hasher: KeyedState,
     origin: Instant,
     windows: QuotaWindows,
 }
@@ -36,7 +37,7 @@ fn nanos(time: Duration) -> u64 {
 impl Meters {
     pub fn new(windows: QuotaWindows) -> Self {
         let slots = std::iter::repeat_with(Default::default).take(SLOTS).collect();
-        Self { slots, hasher: RandomState::new(), origin: Instant::now(), windows }
+        Self { slots, hasher: KeyedState::default(), origin: Instant::now(), windows }
     }
 
     /// With the rate in its meter's name, a new quota does not inherit the debts of the old one.

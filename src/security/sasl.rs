@@ -2,8 +2,6 @@
 //!
 //! A refusal reads the same, and comes at the same step, whether or not there is such a user.
 
-use std::time::{Duration, Instant};
-
 use bytes::Bytes;
 use kafka_protocol::messages::{SaslAuthenticateResponse, SaslHandshakeResponse};
 
@@ -13,6 +11,7 @@ use super::oauth::{Message, Rejection, Validator};
 use super::scram::{self, Challenge, Opening};
 use super::{Session, Users};
 use crate::config::{MAX_LOGIN_FRAME_BYTES, Mechanism};
+use crate::io::clock::{Duration, Instant};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::wire::Reader;

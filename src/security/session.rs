@@ -4,15 +4,15 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use bytes::Bytes;
 use crossbeam::queue::SegQueue;
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::sasl::{Exchange, Verdict};
 use crate::config::Mechanism;
+use crate::io::clock::Instant;
+use crate::io::net::EventFd;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Session {
@@ -38,16 +38,12 @@ pub struct ReauthReply {
 /// A connection has one request here at most, which bounds it.
 pub struct ReauthQueue {
     requests: SegQueue<ReauthRequest>,
-    /// The listener's thread waits for its edges, and never reads it.
-    event: OwnedFd,
+    event: EventFd,
 }
 
 impl ReauthQueue {
     pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            requests: SegQueue::new(),
-            event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-        })
+        Ok(Self { requests: SegQueue::new(), event: EventFd::new()? })
     }
 
     /// Never waits.
@@ -62,8 +58,7 @@ impl ReauthQueue {
 
     /// Ends the sleep of the listener's thread.
     pub(super) fn wake(&self) {
-        // Only a count near 2^64 makes this fail.
-        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        self.event.notify();
     }
 }
 

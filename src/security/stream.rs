@@ -1,15 +1,13 @@
 //! A socket, with TLS or without, that is read and written like any other.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
-
-use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::Tls;
 use crate::io::Cipher;
+use crate::io::clock::Instant;
+use crate::io::net::{SendFlags, TcpStream, recv_spare, send};
 
 /// The most that one write encrypts.
 const WRITE_BYTES: usize = 256 << 10;
@@ -79,7 +77,7 @@ impl Stream {
             let len = tls.receive(&self.socket, room, |plain| into.extend_from_slice(plain))?;
             return Ok((len, tls.has_more()));
         }
-        match recv(&self.socket, rustix::buffer::spare_capacity(into), RecvFlags::empty())?.0 {
+        match recv_spare(&self.socket, into)? {
             0 => Err(ErrorKind::UnexpectedEof.into()),
             len => Ok((len, len == room)),
         }

@@ -3,8 +3,6 @@
 use std::io::{self, BufRead, ErrorKind, Write};
 use std::os::fd::AsFd;
 
-use rustix::buffer::spare_capacity;
-use rustix::net::{RecvFlags, recv};
 use rustls::Connection;
 
 use crate::io::Cipher;
@@ -122,7 +120,7 @@ impl Tls {
     fn read_socket(&mut self, socket: impl AsFd) -> io::Result<()> {
         let mut bytes = Vec::with_capacity(READ_BYTES);
         self.socket_has_more = false;
-        if recv(socket, spare_capacity(&mut bytes), RecvFlags::empty())?.0 == 0 {
+        if crate::io::net::recv_spare(socket, &mut bytes)? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         (self.socket_has_more, self.incoming) = (bytes.len() == bytes.capacity(), bytes);

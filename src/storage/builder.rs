@@ -60,7 +60,7 @@ impl<State: Replay> LogBuilder<State> {
             index_interval,
             sealed: Vec::new(),
             active: None,
-            modified: SystemTime::now(),
+            modified: crate::io::clock::wall_now(),
             leader_epoch: 0,
             gaps_before: 0,
         })
@@ -208,7 +208,7 @@ mod tests {
             (far + 9, &[]),
         ];
         for (base_offset, batches) in segments {
-            log.begin_segment(base_offset, SystemTime::now()).unwrap();
+            log.begin_segment(base_offset, crate::io::clock::wall_now()).unwrap();
             for &(base_offset, leader_epoch) in batches {
                 let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
                 (0..2).for_each(|_| builder.push(7, None, Some(b"value")));

@@ -15,6 +15,7 @@ use super::lock::DirLock;
 use super::stored::{self, Format};
 use crate::config::Level;
 use crate::io::fs::{self, File, OpenOptionsExt};
+use crate::io::random;
 
 pub(super) const IDENTITY_FILE: &str = "spool.identity";
 /// Its version is the feature level that the directory's files may have, so an older release refuses it first.
@@ -154,7 +155,7 @@ impl Locked {
         if self.identity.is_none() {
             create_metadata_log(&self.path).map_err(advise)?;
         }
-        self.into_member(Uuid::new_v4(), node_id)
+        self.into_member(random::uuid(), node_id)
     }
 
     /// Opens the directory. A new one joins `set_id`.
@@ -273,7 +274,7 @@ impl DataDir {
 
     fn move_aside(&self, folder: &Path) -> Result<(), LogError> {
         if let (Ok(_), Some(name)) = (fs::symlink_metadata(folder), folder.file_name()) {
-            let shelter = self.path.join(STRAY_DIR).join(Uuid::new_v4().to_string());
+            let shelter = self.path.join(STRAY_DIR).join(random::uuid().to_string());
             fs::create_dir_all(&shelter).doing("create", &shelter)?;
             fs::rename(folder, shelter.join(name)).doing("move", folder)?;
             tracing::warn!(
@@ -296,7 +297,7 @@ impl DataDir {
     }
 
     fn scratch_name(&self) -> PathBuf {
-        self.path.join(SCRATCH_DIR).join(Uuid::new_v4().to_string())
+        self.path.join(SCRATCH_DIR).join(random::uuid().to_string())
     }
 }
 
@@ -314,7 +315,7 @@ fn create_metadata_log(path: &Path) -> Result<(), LogError> {
 fn create_identity(path: &Path, set_id: Uuid, node_id: i32) -> Result<Uuid, LogError> {
     // A parent that may not be read cannot be synced, and did not get its entry just now.
     path.parent().map(files::sync);
-    let directory_id = Uuid::new_v4();
+    let directory_id = random::uuid();
     store_identity(path, (set_id, directory_id), node_id, Level::FIRST).map(|()| directory_id)
 }
 

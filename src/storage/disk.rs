@@ -13,7 +13,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
-use std::thread::Thread;
 
 use rustix::io::Errno;
 
@@ -36,6 +35,7 @@ pub enum Condition {
 }
 
 use crate::config::Level;
+use crate::io::thread::Thread;
 use Condition::*;
 
 /// The default is for a log outside a broker: it has no reserve, and nobody tends it.

@@ -1,6 +1,5 @@
 //! AlterConfigs and IncrementalAlterConfigs. When the reply leaves, the change is on the disk and in effect.
 
-use foldhash::{HashMap, HashSet};
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
@@ -12,6 +11,7 @@ use super::{Task, code_and_message, text};
 use crate::broker::shard::Catalog;
 use crate::cluster::controller::{Alteration, Change, Resource};
 use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides};
+use crate::io::random::{HashMap, HashSet};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 use crate::security::Operation;
 

@@ -1,6 +1,5 @@
 //! DescribeTransactions and ListTransactions.
 
-use foldhash::HashSet;
 use kafka_protocol::messages::describe_transactions_response::{TopicData, TransactionState};
 use kafka_protocol::messages::*;
 
@@ -9,6 +8,7 @@ use super::{Task, text};
 use crate::broker::coordinator::group::compile_pattern;
 use crate::broker::coordinator::transaction::{Answer, Request, State, Transaction};
 use crate::cluster::controller::TRANSACTIONS_TOPIC;
+use crate::io::random::HashSet;
 use crate::io::wall_clock_ms;
 use crate::protocol::{ErrorCode, extension};
 use crate::security::{Operation, ResourceType, Rights};

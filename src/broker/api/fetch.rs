@@ -1,8 +1,6 @@
 //! Fetch. The connection's core holds the session, the byte limits and the timer. Each partition's
 //! owner answers with a range of a file, and again whenever a waiting fetch has more to read.
 
-use std::time::Instant;
-
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
@@ -12,6 +10,7 @@ use crate::broker::shard::{
     millis,
 };
 use crate::cluster::metadata::Image;
+use crate::io::clock::Instant;
 use crate::io::{Outbound, Sender};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FOLLOWER_READS_FROM, FetchReply, FetchedPartition, TopicRef};

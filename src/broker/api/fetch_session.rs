@@ -6,14 +6,13 @@
 
 use std::any::Any;
 use std::hash::BuildHasher;
-use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
-use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use uuid::Uuid;
 
+use crate::io::clock::{Duration, Instant};
+use crate::io::random::{FastState, HashMap, KeyedState};
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{FetchedPartition, TOPIC_IDS_FROM, TopicRef};
 
@@ -32,7 +31,7 @@ pub struct Want {
     told: Option<[i64; 3]>,
 }
 
-type Wanted = IndexMap<(TopicRef, i32), Want, RandomState>;
+type Wanted = IndexMap<(TopicRef, i32), Want, FastState>;
 
 /// The session that one request runs in. Id 0 is none.
 #[derive(Clone, Copy)]
@@ -63,7 +62,7 @@ pub struct Sessions {
     bytes: usize,
     made: u64,
     /// Ids differ between cores and between starts, so that a stale one finds nothing.
-    id_source: std::hash::RandomState,
+    id_source: KeyedState,
 }
 
 impl Sessions {
@@ -208,7 +207,7 @@ fn add_requested(wanted: &mut Wanted, request: &FetchRequest, uses_topic_ids: bo
 }
 
 fn forget_requested(wanted: &mut Wanted, request: &FetchRequest, uses_topic_ids: bool) {
-    let mut forgotten = foldhash::HashSet::default();
+    let mut forgotten = crate::io::random::HashSet::default();
     for requested in &request.forgotten_topics_data {
         let topic = topic_ref(&requested.topic, requested.topic_id, uses_topic_ids);
         forgotten.extend(requested.partitions.iter().map(|index| (topic.clone(), *index)));

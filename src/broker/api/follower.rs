@@ -5,9 +5,7 @@
 //! news only, where a consumer's session asks every partition each time.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
-use foldhash::HashMap;
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch::{Limits, queue_reply, reply_limit};
@@ -20,6 +18,8 @@ use crate::broker::shard::{
 };
 use crate::cluster::metadata::PartitionId;
 use crate::io::Outbound;
+use crate::io::clock::Instant;
+use crate::io::random::HashMap;
 use crate::metrics::RequestKind;
 use crate::protocol::ErrorCode;
 use crate::protocol::fetch::{Detour, FetchReply, FetchedPartition, TopicRef};
@@ -134,7 +134,7 @@ impl FollowerSession {
         let (mut asking, mut refused) = (Vec::new(), Vec::new());
         // One that is named again while it is in line gets a second place there.
         if self.passed_over.len() > 2 * self.entries.len() {
-            let mut seen = foldhash::HashSet::default();
+            let mut seen = crate::io::random::HashSet::default();
             self.passed_over.retain(|key| self.entries.contains_key(key) && seen.insert(*key));
         }
         asking.extend(self.passed_over.drain(..self.passed_over.len().min(MAX_REVISITED)));

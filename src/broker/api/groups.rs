@@ -11,12 +11,12 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
-use uuid::Uuid;
 
 use super::{Pending, Resources, Task};
 use crate::broker::coordinator::group::{Caller, Reply, Request};
 use crate::broker::shard::{Asker, Catalog, Command, GroupCall, Message, Postman, ReplyTo, Target};
 use crate::cluster::controller::{Change, NewTopic, OFFSETS_TOPIC};
+use crate::io::random;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Identity, Operation, ResourceType, Rights};
@@ -62,7 +62,7 @@ pub async fn ensure_internal_topic(task: &Task, name: &str) -> Result<(), ApiErr
     if exists() {
         return Ok(());
     }
-    let topic = NewTopic::named(name.into(), Uuid::new_v4()).with_defaults(&task.context.catalog().settings);
+    let topic = NewTopic::named(name.into(), random::uuid()).with_defaults(&task.context.catalog().settings);
     let mut created = task.context.change(Change::CreateTopics(vec![topic]), false).await;
     if exists() {
         return Ok(());
@@ -163,10 +163,10 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
     let catalog = task.context.catalog();
     let targets = catalog.coordinators(OFFSETS_TOPIC);
     let filter = |names: &[StrBytes]| {
-        names.iter().map(|name| name.trim().to_lowercase()).collect::<foldhash::HashSet<_>>()
+        names.iter().map(|name| name.trim().to_lowercase()).collect::<crate::io::random::HashSet<_>>()
     };
     let (states, types) = (filter(&request.states_filter), filter(&request.types_filter));
-    let passes = |filter: &foldhash::HashSet<String>, name: &str| {
+    let passes = |filter: &crate::io::random::HashSet<String>, name: &str| {
         filter.is_empty() || filter.contains(&name.to_lowercase())
     };
     let (mut groups, rights) = (Vec::new(), task.rights());

@@ -1,6 +1,5 @@
 //! ListOffsets.
 
-use foldhash::HashMap;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
@@ -8,6 +7,7 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::Task;
 use crate::broker::shard::{OffsetQuery, OffsetRequest, PartitionRequest};
+use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::security::Operation;
 

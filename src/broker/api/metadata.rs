@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
-use uuid::Uuid;
 
 use super::reach::Reach;
 use super::{Task, broker_ids, text};
 use crate::broker::shard::LocalTopic;
 use crate::cluster::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
+use crate::io::random::{self, HashMap, HashSet};
 use crate::protocol::ErrorCode;
 use crate::security::{CLUSTER, Operation, ResourceType};
 
@@ -93,7 +92,7 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
     }
     if may_create && !missing.is_empty() {
         let new = missing.iter().map(|name| {
-            Ok(NewTopic::named(name.to_string(), Uuid::new_v4()).with_defaults(&catalog.settings))
+            Ok(NewTopic::named(name.to_string(), random::uuid()).with_defaults(&catalog.settings))
         });
         let (answers, _) = task.mutate(new.collect(), Change::CreateTopics, false).await;
         for (name, answer) in missing.into_iter().zip(answers) {

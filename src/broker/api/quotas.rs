@@ -1,6 +1,5 @@
 //! DescribeClientQuotas and AlterClientQuotas.
 
-use foldhash::HashSet;
 use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::{
     AlterClientQuotasRequest, AlterClientQuotasResponse, DescribeClientQuotasRequest,
@@ -11,6 +10,7 @@ use kafka_protocol::messages::{
 use super::audit;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, QuotaChange};
+use crate::io::random::HashSet;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Operation, Quota, QuotaEntity};
 

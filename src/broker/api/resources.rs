@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Cache};
 
@@ -15,7 +14,8 @@ use crate::broker::network::context::Context;
 use crate::broker::network::inbound::SCRATCH_BYTES;
 use crate::broker::shard::{Catalog, ConnectionId, Now, ShardId};
 use crate::config::Settings;
-use crate::io::{Sender, host};
+use crate::io::clock::{Duration, Instant};
+use crate::io::{Sender, machine};
 use crate::metrics::{ShardMetrics, Stopwatch};
 
 /// A transfer of more than this is bulk, and the core counts as busy with bulk for a while after.
@@ -61,7 +61,7 @@ impl Resources {
             catalog: Cache::new(broker.catalog.clone()),
             newest: broker.catalog.load_full(),
             sessions: Sessions::new(settings.fetch_session_slots.div_ceil(shards)),
-            files_per_fetch: (host::descriptor_limit() / 16).max(1),
+            files_per_fetch: (machine::descriptor_limit() / 16).max(1),
             expanded: Vec::new(),
             bulk_until: now.instant,
             context: Context::new(broker, shard),

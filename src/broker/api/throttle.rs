@@ -5,12 +5,12 @@
 //! is free, and so is the work of the cores that own its partitions and groups.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::{Call, Pending, Resources};
 use crate::broker::network::Broker;
+use crate::io::clock::{Duration, Instant};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::throttle::raise_throttle_time;

@@ -10,13 +10,13 @@ use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{
     CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
-use uuid::Uuid;
 
 use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::{Change, NewTopic, Outline, TopicSelector};
 use crate::cluster::metadata::Image;
 use crate::config::{MinIsr, NoEffect, Settings};
+use crate::io::random;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Operation, ResourceType, Rights};
 
@@ -82,7 +82,7 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
         replication_factor: topic.replication_factor,
         assignments: assignments.collect(),
         overrides: overrides.collect(),
-        ..NewTopic::named(topic.name.to_string(), Uuid::new_v4())
+        ..NewTopic::named(topic.name.to_string(), random::uuid())
     }
 }
 

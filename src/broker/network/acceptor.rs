@@ -1,10 +1,7 @@
 //! Binds the listeners, and hands each new connection to the core that has the fewest.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::{Arc, Mutex, MutexGuard};
-
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::census::Census;
 use super::connection_rates::{ConnectionRates, Pace};
@@ -12,7 +9,8 @@ use super::{Broker, Door, Host};
 use crate::broker::shard::{Accepted, Message, Pass, Seat, ShardId};
 use crate::cluster::metadata::{Address, Image};
 use crate::config::{Listener, Settings};
-use crate::io::host;
+use crate::io::machine;
+use crate::io::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use crate::security::Stream;
 
 /// A bound listener, and the address that its clients are told.
@@ -35,14 +33,14 @@ pub fn bind(listener: &Listener, settings: &Settings) -> Result<(TcpListener, En
     let bound = open_socket(listener, settings).and_then(|socket| Ok((socket.local_addr()?, socket)));
     let (bound, socket) = bound
         .map_err(|error| advise(&format!("{}:{}", listener.host.escape_debug(), listener.port), &error))?;
-    let host = listener.advertised_host.clone().unwrap_or_else(host::host_name);
+    let host = listener.advertised_host.clone().unwrap_or_else(machine::host_name);
     let port = listener.advertised_port.filter(|port| *port != 0).unwrap_or(bound.port());
     Ok((socket, Endpoint { name: listener.name.clone(), bound, host, port }))
 }
 
 pub fn listen(socket: &TcpListener, endpoint: &Endpoint, settings: &Settings) -> Result<(), String> {
     net::listen(socket, settings.socket_listen_backlog)
-        .map_err(|error| advise(&endpoint.bound.to_string(), &error.into()))
+        .map_err(|error| advise(&endpoint.bound.to_string(), &error))
 }
 
 fn advise(address: &str, error: &io::Error) -> String {
@@ -63,35 +61,16 @@ fn open_socket(listener: &Listener, settings: &Settings) -> io::Result<TcpListen
         resolved.sort_by_key(SocketAddr::is_ipv6);
         resolved
     };
+    let bind =
+        |address| net::bind(address, settings.socket_send_buffer_bytes, settings.socket_receive_buffer_bytes);
     let last = addresses.pop().ok_or(io::ErrorKind::AddrNotAvailable)?;
     for address in addresses {
-        match bind_to(address, settings) {
+        match bind(address) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {}
             outcome => return outcome,
         }
     }
-    bind_to(last, settings)
-}
-
-/// Accepted sockets inherit the options, and the window scale needs them before the handshake.
-fn bind_to(address: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
-    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    let socket =
-        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    if address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&socket, false)?;
-    }
-    if let Some(bytes) = settings.socket_send_buffer_bytes {
-        sockopt::set_socket_send_buffer_size(&socket, bytes)?;
-    }
-    if let Some(bytes) = settings.socket_receive_buffer_bytes {
-        sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
-    }
-    net::bind(&socket, &address)?;
-    Ok(socket.into())
+    bind(last)
 }
 
 pub struct Acceptor(Vec<Door>);

@@ -1,8 +1,7 @@
 //! Which core a connection should be on. A hop to a partition's owner doubles a small request's latency.
 
-use std::time::{Duration, Instant};
-
 use crate::broker::shard::ShardId;
+use crate::io::clock::{Duration, Instant};
 
 /// A verdict goes by at least this long, and this many visits to partitions.
 const LEAST_TIME: Duration = Duration::from_secs(1);

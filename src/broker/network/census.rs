@@ -2,12 +2,12 @@
 //! its place back by dropping its [`Seat`].
 
 use std::collections::HashMap;
-use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Arc;
 
 use crate::broker::shard::Seat;
 use crate::config::Settings;
-use crate::io::host;
+use crate::io::machine;
+use crate::io::net::{IpAddr, ToSocketAddrs};
 
 pub struct Census {
     by_listener: Vec<Arc<()>>,
@@ -27,7 +27,7 @@ impl Census {
     pub fn new(listeners: usize) -> Self {
         // Segments have half of the descriptors, and some are kept for rings, pipes and checkpoints, so
         // that a flood of connections harms nothing but later connections.
-        let descriptors = host::descriptor_limit() / 8 * 3;
+        let descriptors = machine::descriptor_limit() / 8 * 3;
         let (by_listener, by_address) = ((0..listeners).map(|_| Arc::default()).collect(), HashMap::new());
         Self { by_listener, by_address, prune_at: 0, per_host: Default::default(), descriptors }
     }

@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
 
 use super::affinity::{self, Affinity};
 use super::budget::Lease;
@@ -12,6 +10,8 @@ use super::inbound::{Frame, Inbound, Next, Source};
 use super::linger::Linger;
 use crate::broker::api::{self, Allowances, FollowerSession, Pending, Refusals, Resources};
 use crate::broker::shard::{Accepted, Answer, Asker, ConnectionId, Message, Pass, Postman, ShardId, millis};
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::{SocketAddr, TcpStream};
 use crate::io::{Flushed, Outbound, Readiness};
 use crate::metrics::Timing;
 use crate::protocol::apis::ApiKey;

@@ -4,13 +4,13 @@
 //! its backlog. A connection beyond the quota of its address is closed, after a delay that slows its client's retries.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::Broker;
-use crate::io::host;
+use crate::io::clock::{Duration, Instant};
+use crate::io::machine;
+use crate::io::net::{IpAddr, TcpStream};
 use crate::security::{Party, QuotaKind, Quotas};
 
 /// The most connections of one listener that wait to be closed. The one that is due first gives way.
@@ -95,7 +95,7 @@ impl Delays {
 
     pub fn close_later(&mut self, socket: TcpStream, delay: Duration) {
         self.refused.insert((Instant::now() + delay, socket.as_raw_fd()), socket);
-        if self.refused.len() > MAX_REFUSED.min(host::descriptor_limit() / 64) {
+        if self.refused.len() > MAX_REFUSED.min(machine::descriptor_limit() / 64) {
             self.refused.pop_first();
         }
     }

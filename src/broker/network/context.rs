@@ -12,8 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 
-use foldhash::HashMap;
-
 use super::Broker;
 use crate::broker::api::TimeMeter;
 use crate::broker::coordinator::group::{Caller, Reply, Request};
@@ -24,6 +22,7 @@ use crate::broker::shard::{
 };
 use crate::cluster::controller::{Change, Verdict};
 use crate::cluster::membership;
+use crate::io::random::HashMap;
 use crate::io::spawn_task;
 use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};

@@ -6,9 +6,6 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
-
-use foldhash::HashMap;
 
 use super::Broker;
 use super::connection::{Connection, IMPATIENCE, Wants};
@@ -17,6 +14,8 @@ use crate::broker::api::Resources;
 use crate::broker::shard::{
     Accepted, Command, ConnectionId, Done, LINK_TOKENS, Mailboxes, Message, Now, Shard, ShardId, millis,
 };
+use crate::io::clock::{Duration, Instant};
+use crate::io::random::HashMap;
 use crate::io::{Poller, yield_to_tasks};
 
 /// How soon a connection that waits for memory, or a batch that met a full mailbox, tries again.

@@ -5,11 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use super::connection_rates::{Delays, Pace};
 use super::reauth::Reauthenticator;
@@ -17,7 +14,10 @@ use super::visitor::{Outcome, Visitor};
 use crate::broker::shard::{Pass, Seat, millis};
 use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
-use crate::io::{Poller, host};
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::{self, SocketAddr, TcpListener, TcpStream};
+use crate::io::thread::{self, JoinHandle};
+use crate::io::{Poller, machine};
 use crate::security::{Guard, Session, Stream};
 
 /// The most connections of one listener that have yet to prove who they are. The oldest gives way.
@@ -78,7 +78,7 @@ impl Door {
         };
         let its_stopping = stopping.clone();
         let thread =
-            std::thread::Builder::new().name("acceptor".into()).spawn(move || keeper.run(&its_stopping))?;
+            thread::Builder::new().name("acceptor".into()).spawn(move || keeper.run(&its_stopping))?;
         Ok(Self { socket, stopping, thread })
     }
 
@@ -86,7 +86,7 @@ impl Door {
     pub fn close(self) {
         self.stopping.store(true, Ordering::SeqCst);
         // This also ends the thread's sleep.
-        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+        net::stop_listening(&self.socket);
         let _ = self.thread.join();
     }
 }
@@ -160,7 +160,7 @@ impl<H: Host> Keeper<H> {
             }
             Err(error) if error.kind() != ErrorKind::ConnectionAborted => {
                 tracing::warn!(target: "spool::repeated", "cannot accept a connection: {error}");
-                std::thread::sleep(Duration::from_millis(50));
+                thread::sleep(Duration::from_millis(50));
             }
             _ => {}
         }
@@ -199,7 +199,7 @@ impl<H: Host> Keeper<H> {
         }
         // Without a seat nothing else keeps a crowd from the descriptors that files need.
         let most =
-            if seat.is_some() { MAX_VISITORS } else { MAX_VISITORS.min(host::descriptor_limit() / 16) };
+            if seat.is_some() { MAX_VISITORS } else { MAX_VISITORS.min(machine::descriptor_limit() / 16) };
         if let Some((&oldest, _)) = self.visitors.first_key_value().filter(|_| self.visitors.len() >= most) {
             self.dismiss(oldest, "it is the oldest of too many that have not logged in");
         }

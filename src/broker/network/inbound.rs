@@ -5,15 +5,13 @@
 //! what the connection has really sent.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::TcpStream;
 use std::rc::Rc;
-use std::time::Instant;
 
 use bytes::{Buf, Bytes};
-use rustix::buffer::spare_capacity;
-use rustix::net::{RecvFlags, recv};
 
 use super::budget::{Budget, Lease};
+use crate::io::clock::Instant;
+use crate::io::net::{TcpStream, recv, recv_spare};
 use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
 use crate::security::Tls;
 
@@ -120,9 +118,7 @@ impl Inbound {
                     let room = large.bytes.capacity() - large.bytes.len();
                     let received = match &mut tls {
                         Some(tls) => tls.receive(socket, room, |plain| large.bytes.extend_from_slice(plain)),
-                        None => {
-                            some_or_end(recv(socket, spare_capacity(&mut large.bytes), RecvFlags::empty()))
-                        }
+                        None => some_or_end(recv_spare(socket, &mut large.bytes)),
                     };
                     (room, received)
                 }
@@ -131,7 +127,7 @@ impl Inbound {
                     let mut into = &mut scratch[..room];
                     let received = match &mut tls {
                         Some(tls) => tls.receive(socket, room, |plain| drop(into.write(plain))),
-                        None => some_or_end(recv(socket, into, RecvFlags::empty())),
+                        None => some_or_end(recv(socket, into)),
                     };
                     if let Ok(len) = received {
                         self.buffered = [&self.buffered[..], &scratch[..len]].concat().into();
@@ -170,8 +166,8 @@ impl Inbound {
 }
 
 #[inline]
-fn some_or_end(received: rustix::io::Result<(usize, usize)>) -> io::Result<usize> {
-    Some(received?.0).filter(|len| *len > 0).ok_or(ErrorKind::UnexpectedEof.into())
+fn some_or_end(received: io::Result<usize>) -> io::Result<usize> {
+    Some(received?).filter(|len| *len > 0).ok_or(ErrorKind::UnexpectedEof.into())
 }
 
 impl LargeFrame {
@@ -193,8 +189,8 @@ impl LargeFrame {
 
 #[cfg(test)]
 mod tests {
+    use crate::io::net::TcpListener;
     use std::io::Write;
-    use std::net::TcpListener;
 
     use proptest::collection::vec;
     use proptest::prelude::*;

@@ -4,10 +4,10 @@
 //! send those records again, although they are written.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
-use std::time::{Duration, Instant};
 
 use super::connection::Wants;
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::{Shutdown, TcpStream};
 use crate::security::Tls;
 
 /// How long the client gets to read its last replies, and to close its own end.

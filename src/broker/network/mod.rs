@@ -22,7 +22,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwap;
-use crossbeam::channel::Sender;
 use uuid::Uuid;
 
 pub use acceptor::{Acceptor, Endpoint, bind, listen};
@@ -31,6 +30,7 @@ pub use core_loop::CoreLoop;
 pub use door::{Door, Host};
 
 use crate::broker::shard::{Catalog, Shared};
+use crate::io::channel::Sender;
 
 /// What every core needs in order to serve.
 #[derive(Clone)]

@@ -4,7 +4,8 @@
 //! it holds up the very process whose answer it waits for. So a core that polls keeps offering its CPU, and
 //! stops polling for a while if the offer is often taken.
 
-use std::time::{Duration, Instant};
+use crate::io::clock::{Duration, Instant};
+use crate::io::thread;
 
 /// An offer that takes this long has been taken by more than a kernel worker that was about to sleep.
 const TAKEN_AFTER: Duration = Duration::from_micros(25);
@@ -50,7 +51,7 @@ impl Spin {
     /// Call it before each poll that [`Self::is_due`] allows.
     pub fn offer_cpu(&mut self) {
         let before = Instant::now();
-        std::thread::yield_now();
+        thread::yield_now();
         self.offered(before, Instant::now());
     }
 

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use uuid::Uuid;
 
 use crate::cluster::metadata::{Image, Topic};
 use crate::config::{Settings, TopicSettings};
+use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::storage::Disk;
 use crate::storage::Lineage;

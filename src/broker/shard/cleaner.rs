@@ -1,16 +1,15 @@
 //! A pass of compaction on a cleaner thread: its pace, and its dealings with the partition's shard.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
-use std::time::{Duration, Instant};
-
-use crossbeam::channel::{Sender, bounded};
 
 use super::upkeep::JobDone;
 use super::{Command, Mailboxes, Message, PartitionKey, ShardId};
 use crate::config::CleanerSettings;
-use crate::io::background::run_when_idle;
+use crate::io::channel::{Sender, bounded};
+use crate::io::clock::{Duration, Instant};
+use crate::io::thread::{self, Condvar, Mutex, run_when_idle};
 use crate::metrics::ShardMetrics;
 use crate::storage::{LogError, Pass, Plan, Replacement, Step, Swapped, Work};
 
@@ -139,7 +138,7 @@ impl Cleaner {
             *not_before = (*not_before).max(now - NAP) + Duration::from_secs_f64(seconds);
         }
         if *not_before > now {
-            std::thread::sleep(NAP.min(*not_before - now));
+            thread::sleep(NAP.min(*not_before - now));
             return ControlFlow::Continue(());
         }
         match pass.step() {

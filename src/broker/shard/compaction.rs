@@ -6,12 +6,11 @@
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 
-use crossbeam::channel::Sender;
-
 use super::cleaner::{Cleaner, CleanerReport, Leash};
 use super::replica::Replica;
 use super::services::{Services, Timer};
 use super::{PartitionKey, Shard};
+use crate::io::channel::Sender;
 use crate::storage::{LogError, Swapped};
 
 /// A shorter `log.cleaner.backoff.ms` counts as this, since each look walks all partitions.

@@ -11,10 +11,9 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::services::{Issuer, Services, Timer};
 use super::{Command, PartitionKey, Shard};
+use crate::io::random::HashMap;
 use crate::io::{DataFile, FileOp, WorkerPool};
 use crate::storage::journal::{self, Covered, Entry, LAP_BYTES};
 use crate::storage::{Condition, Disk, LogError};

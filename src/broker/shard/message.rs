@@ -5,11 +5,9 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
-use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crossbeam::channel::Sender;
 
 use super::coordinators::{Call, GroupCall, Loaded};
 use super::journal::JournalJob;
@@ -24,6 +22,8 @@ use crate::broker::replica::{EpochEnd, FollowerFetch, ProducerOutline};
 use crate::cluster::metadata::LogReport;
 use crate::cluster::metadata::{IsrProposal, PartitionId};
 use crate::config::TopicSettings;
+use crate::io::channel::Sender;
+use crate::io::net::{SocketAddr, TcpStream};
 use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
 use crate::protocol::provenance::Provenance;

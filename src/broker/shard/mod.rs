@@ -34,9 +34,6 @@ mod wire;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use foldhash::{HashMap, HashSet};
 
 pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
 pub use coordinators::{Call, GroupCall, Loaded, ReplyTo};
@@ -50,6 +47,8 @@ pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
 pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
 
 use crate::config::{Settings, TopicSettings};
+use crate::io::clock::{Duration, Instant};
+use crate::io::random::{HashMap, HashSet};
 use crate::io::{Poller, Readiness};
 use crate::protocol::ErrorCode;
 use coordinators::Coordinators;

@@ -6,7 +6,6 @@
 use std::io;
 
 use bytes::Bytes;
-use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::replica::Replica;
@@ -14,6 +13,7 @@ use super::services::{Issuer, Services};
 use super::upkeep::JobDone;
 use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest, Reader};
 use crate::broker::replica::EpochEnd;
+use crate::io::random::HashMap;
 use crate::io::{FileOp, FileRange};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};

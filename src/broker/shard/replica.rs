@@ -5,8 +5,6 @@
 
 use std::io;
 
-use crossbeam::channel::Sender;
-
 use super::append::Appends;
 use super::append::failed_earlier;
 use super::compaction::Compaction;
@@ -24,6 +22,7 @@ use super::{PartitionKey, PartitionRequest};
 use crate::broker::replica::{Producers, Replication};
 use crate::config::TopicSettings;
 use crate::io::FileOp;
+use crate::io::channel::Sender;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::storage::Held;
 use crate::storage::{AbortIndex, Condition, Log, LogError};

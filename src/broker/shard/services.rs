@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::cleaner::Line;
 use super::compaction::Schedule;
@@ -19,7 +18,8 @@ use super::transactions::Courier;
 use super::upkeep::JobDone;
 use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report, ShardId, millis};
 use crate::config::Settings;
-use crate::io::{FileRing, WorkerPool, host, wall_clock_ms};
+use crate::io::clock::Instant;
+use crate::io::{FileRing, WorkerPool, machine, wall_clock_ms};
 use crate::metrics::{Metrics, ShardMetrics};
 use crate::security::{Guard, Security};
 
@@ -83,7 +83,7 @@ pub struct Shared {
     pub workers: Workers,
     pub metrics: Arc<Metrics>,
     pub security: Arc<Security>,
-    pub reports: crossbeam::channel::Sender<Report>,
+    pub reports: crate::io::channel::Sender<Report>,
 }
 
 pub(super) enum Timer {
@@ -134,7 +134,7 @@ pub(super) struct Services {
     /// That of the listener through which brokers reach each other.
     pub guard: Arc<Guard>,
     pub courier: Courier,
-    reports: crossbeam::channel::Sender<Report>,
+    reports: crate::io::channel::Sender<Report>,
     /// Where the steady clock of replication starts.
     origin: Instant,
     timers: BTreeMap<TimerId, Timer>,
@@ -156,7 +156,7 @@ impl Services {
             rounds: Rounds::default(),
             notes: Notes::default(),
             scrub: Scrub::default(),
-            open_segments: OpenSegments::new(host::descriptor_limit(), shared.mailboxes.shards().len()),
+            open_segments: OpenSegments::new(machine::descriptor_limit(), shared.mailboxes.shards().len()),
             now: Now::read(),
             urgent_jobs: 0,
             compactions: Schedule::default(),

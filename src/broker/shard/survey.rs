@@ -4,12 +4,12 @@
 //! gains that much work at most, however many partitions there are. Handing it over takes no lock.
 
 use std::sync::Arc;
-use std::thread::Thread;
 
 use crossbeam::queue::ArrayQueue;
 
 use super::{PartitionKey, Shard};
 use crate::broker::coordinator::group::{Bookmark, GroupOutline};
+use crate::io::thread::Thread;
 
 /// A step is a replica or an offset.
 pub const SURVEY_STEPS: usize = 256;

@@ -1,17 +1,15 @@
 //! A connection from a core's own loop to another broker: finding it, dialling, and frames both ways.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::services::Services;
 use super::{Command, Message};
 use crate::cluster::metadata::Address;
-use crate::io::{Poller, Readiness};
+use crate::io::net::{self, IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use crate::io::{Poller, Readiness, random, thread};
 use crate::protocol::frame::PREFIX_LEN;
 use crate::security::{Guard, Stream, interpret};
 
@@ -63,7 +61,7 @@ impl Services {
                 // As for a listener, a name means its IPv4 address first.
                 let mut found: Vec<_> = found.collect();
                 found.sort_by_key(SocketAddr::is_ipv6);
-                let choice = if is_retry { uuid::Uuid::new_v4().as_bytes()[0].into() } else { 0usize };
+                let choice = if is_retry { random::uuid().as_bytes()[0].into() } else { 0usize };
                 found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
             });
             let address = match found {
@@ -71,8 +69,8 @@ impl Services {
                 found => return answer(found.map(Dialled::Address)),
             };
             // A thread of its own, so that a broker that is gone holds up no other. It ends within seconds.
-            let (give, take) = crossbeam::channel::bounded(1);
-            let thread = std::thread::Builder::new().name("dialer".into()).spawn(move || {
+            let (give, take) = crate::io::channel::bounded(1);
+            let thread = thread::Builder::new().name("dialer".into()).spawn(move || {
                 let secured = secure(address, &name, &guard);
                 take.recv().map(|answer: Box<dyn FnOnce(_) + Send>| answer(secured))
             });
@@ -95,19 +93,6 @@ fn secure(address: SocketAddr, name: &str, guard: &Guard) -> io::Result<Dialled>
     stream.socket().set_nonblocking(true).map(|()| Dialled::Secured(Box::new(stream)))
 }
 
-/// The size of the buffer bears on the handshake of TCP.
-fn begin_to_connect(address: SocketAddr, receive_buffer: Option<usize>) -> io::Result<Stream> {
-    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    let socket =
-        net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    receive_buffer.map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&socket, bytes))?;
-    match net::connect(&socket, &address) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(Stream::new(socket.into(), None)),
-        Err(error) => Err(error.into()),
-    }
-}
-
 impl Wire {
     /// A request can be queued at once, and leaves when the connection is made.
     pub fn dial(
@@ -117,10 +102,9 @@ impl Wire {
         poller: &Poller,
     ) -> io::Result<Self> {
         let stream = match dialled {
-            Dialled::Address(address) => begin_to_connect(address, receive_buffer)?,
+            Dialled::Address(address) => Stream::new(net::begin_to_connect(address, receive_buffer)?, None),
             Dialled::Secured(stream) => {
-                receive_buffer
-                    .map_or(Ok(()), |bytes| sockopt::set_socket_recv_buffer_size(&stream, bytes))?;
+                net::set_receive_buffer(&stream, receive_buffer)?;
                 *stream
             }
         };

@@ -3,11 +3,9 @@
 use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use crossbeam::queue::ArrayQueue;
-use foldhash::HashMap;
 
 use super::health::{Health, Standing};
 use crate::broker::coordinator::group::GroupOutline;
@@ -16,6 +14,9 @@ use crate::broker::shard::{
 };
 use crate::cluster::controller::OFFSETS_TOPIC;
 use crate::cluster::metadata::PartitionId;
+use crate::io::clock::{Duration, Instant};
+use crate::io::random::HashMap;
+use crate::io::thread;
 use crate::protocol::{excerpt, is_unprintable};
 use crate::storage::disk_space;
 
@@ -121,7 +122,7 @@ impl CensusTaker {
         if *is_owing || Instant::now() >= deadline {
             return None;
         }
-        let question = Message::Command(Command::Survey(survey, (tray.clone(), std::thread::current())));
+        let question = Message::Command(Command::Survey(survey, (tray.clone(), thread::current())));
         self.health.shards.as_ref()?.mailboxes.of(ShardId(shard as u16)).try_post(vec![question]).ok()?;
         *is_owing = true;
         loop {
@@ -129,7 +130,7 @@ impl CensusTaker {
                 *is_owing = false;
                 return Some(answer);
             }
-            std::thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
+            thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
         }
     }
 }

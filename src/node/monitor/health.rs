@@ -1,7 +1,7 @@
 //! Whether the node is alive, and whether it is ready. Neither answer waits for another thread.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
@@ -10,6 +10,7 @@ use crate::broker::shard::{Catalog, Mailboxes, ShardId, millis};
 use crate::cluster::membership::{Event, Node};
 use crate::cluster::metadata::{Image, NO_LEADER};
 use crate::config::Settings;
+use crate::io::clock::{Duration, Instant, wall_now};
 use crate::metrics::Metrics;
 use crate::storage::Condition;
 
@@ -54,7 +55,7 @@ pub struct Health {
 impl Health {
     pub fn new(settings: Arc<Settings>, metrics: Arc<Metrics>, shards: Option<Shards>) -> Arc<Self> {
         let (standing, phase) = (ArcSwap::default(), Phase::Starting.into());
-        Arc::new(Self { settings, metrics, shards, standing, started: SystemTime::now(), phase })
+        Arc::new(Self { settings, metrics, shards, standing, started: wall_now(), phase })
     }
 
     pub fn enter(&self, phase: Phase) {

@@ -12,8 +12,6 @@ use bytes::{Buf, Bytes};
 use crossbeam::channel::{Receiver, Sender, bounded};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::io::host;
-
 pub const OK: &str = "200 OK";
 pub const UNAVAILABLE: &str = "503 Service Unavailable";
 
@@ -125,7 +123,7 @@ impl<D: Copy + Eq> Server<D> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let ((orders, to_build), (deliver, built)) = (bounded(1), bounded(1));
         let desk = Desk { orders: to_build, built: deliver, bell: bell.clone() };
-        let most = (host::descriptor_limit() / 32).clamp(2, MAX_CONNECTIONS);
+        let most = (crate::io::machine::descriptor_limit() / 32).clamp(2, MAX_CONNECTIONS);
         Ok((Self { listener, connections: Vec::new(), most, orders, built, is_building: false, bell }, desk))
     }
 

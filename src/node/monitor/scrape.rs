@@ -9,7 +9,7 @@ use super::health::Health;
 use super::http::Response;
 use crate::broker::shard::ReplicaOutline;
 use crate::cluster::metadata::{NO_LEADER, PartitionState};
-use crate::io::host;
+use crate::io::machine;
 use crate::metrics::Exposition;
 
 pub fn render(health: &Health, census: &Census) -> Response {
@@ -72,7 +72,7 @@ fn process(health: &Health, out: &mut Exposition) {
     if let Some(count) = open_descriptors() {
         out.single("process_open_fds", "Open descriptors.", count);
     }
-    out.single("process_max_fds", "The limit on descriptors.", host::descriptor_limit());
+    out.single("process_max_fds", "The limit on descriptors.", machine::descriptor_limit());
 }
 
 fn resident_bytes() -> Option<usize> {

@@ -4,10 +4,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use crossbeam::channel::{Receiver, Sender, bounded};
 use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
 use serde::Deserialize;
@@ -15,6 +13,9 @@ use serde_json::Value;
 
 use super::http;
 use crate::config::{JWKS_URL, Location, TokenValidation};
+use crate::io::channel::{Receiver, Sender, bounded};
+use crate::io::clock::{Duration, Instant};
+use crate::io::thread;
 use crate::metrics::SecurityMetrics;
 
 const MAX_KEYS: usize = 256;
@@ -93,7 +94,7 @@ impl Jwks {
                     break outcome.map_err(|why| format!("cannot read the keys at {JWKS_URL}: {why}"))?;
                 }
             }
-            std::thread::sleep(pause);
+            thread::sleep(pause);
             pause = pause.saturating_mul(2);
         };
         if keys.is_empty() {
@@ -134,11 +135,11 @@ impl Jwks {
         let (mut failure, mut failures) = (None, 0);
         loop {
             if failures == 0 {
-                std::thread::sleep(MIN_PAUSE);
+                thread::sleep(MIN_PAUSE);
                 let _ = self.refresh_requests.1.recv_timeout(interval.saturating_sub(MIN_PAUSE));
             } else {
                 let pause = backoff.saturating_mul(2u32.saturating_pow(failures - 1));
-                std::thread::sleep(pause.min(*max_backoff).max(MIN_PAUSE));
+                thread::sleep(pause.min(*max_backoff).max(MIN_PAUSE));
                 let _ = self.refresh_requests.1.try_recv();
             }
             self.begun.fetch_add(1, SeqCst);

@@ -7,6 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use crate::config::TopicSettings;
 use crate::io::background::write_behind;
 use crate::io::fs::File;
+use crate::io::random;
 use crate::protocol::batch::BatchHeader;
 use crate::storage::checkpoint::StoredSegment;
 use crate::storage::error::{Context, LogError};
@@ -66,7 +67,7 @@ pub fn fits(
 
 impl Draft {
     pub fn create(dir: &Path, first: StoredSegment, settings: &TopicSettings) -> Result<Self, LogError> {
-        let (base_offset, token) = (first.summary.base_offset, uuid::Uuid::new_v4().as_u64_pair().1);
+        let (base_offset, token) = (first.summary.base_offset, random::uuid().as_u64_pair().1);
         let paths = files::ALL.map(|kind| swap::draft_path(dir, base_offset, kind, token));
         let log = File::create(&paths[2]).doing("create", &paths[2])?;
         Ok(Self {

@@ -3,17 +3,18 @@
 //! A key is known by 128 bits of SipHash under a secret that is new for each table. Without the
 //! secret no client can choose two keys that collide, which would let one delete the other's record.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::io;
 
 use crate::io::background::ZeroedWords;
+use crate::io::random::KeyedState;
 
 /// Two words of digest, and the offset plus one. That is zero in a free slot.
 const SLOT_WORDS: usize = 3;
 
 pub struct KeyMap {
     words: ZeroedWords,
-    secret: RandomState,
+    secret: KeyedState,
     /// How many more keys fit. A quarter of the slots stay free, which keeps probing short.
     room: usize,
 }
@@ -23,7 +24,7 @@ impl KeyMap {
     pub fn new(keys: u64, most_bytes: usize) -> io::Result<Self> {
         let slots = keys.saturating_mul(2).min((most_bytes / (8 * SLOT_WORDS)) as u64).max(2) as usize;
         let words = ZeroedWords::new(slots * SLOT_WORDS)?;
-        Ok(Self { words, secret: RandomState::new(), room: slots * 3 / 4 })
+        Ok(Self { words, secret: KeyedState::default(), room: slots * 3 / 4 })
     }
 
     /// The key's digest, and its slot or the free one where it belongs.

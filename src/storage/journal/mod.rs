@@ -25,7 +25,7 @@ use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::Format;
 use crate::io::fs::{File, FileExt};
-use crate::io::{DataFile, background};
+use crate::io::{DataFile, background, random};
 
 const FORMAT: Format = Format { kind: *b"SPJL", version: 1 };
 const PREFIX: &str = "spool.journal.";
@@ -59,7 +59,7 @@ impl Entry {
 }
 
 pub fn new_token() -> u64 {
-    Uuid::new_v4().as_u64_pair().1
+    random::uuid().as_u64_pair().1
 }
 
 /// In whole blocks.

@@ -9,6 +9,7 @@ use crate::broker::shard::services::Services;
 use crate::broker::shard::{Answer, Command, Loaded, PartitionKey};
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::Settings;
+use crate::io::random;
 use crate::metrics::{Counter, ShardMetrics};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
@@ -72,7 +73,7 @@ impl Machine for group::Coordinator {
     const TOPIC: &'static str = OFFSETS_TOPIC;
 
     fn new(_: &Settings, _: i32) -> Self {
-        Self::new(uuid::Uuid::new_v4().as_u128())
+        Self::new(random::uuid().as_u128())
     }
 
     fn limits(settings: &Settings) -> (usize, i64) {

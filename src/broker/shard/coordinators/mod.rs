@@ -9,9 +9,6 @@ mod machines;
 mod seat;
 
 use std::sync::Arc;
-use std::time::Instant;
-
-use foldhash::HashMap;
 
 pub use load::Loaded;
 pub use machines::Machine;
@@ -22,6 +19,8 @@ use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Ticket, millis};
 use crate::broker::coordinator::group::{self, Clock, Surroundings};
 use crate::cluster::metadata::{Image, Topic};
 use crate::config::GroupSettings;
+use crate::io::clock::Instant;
+use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::RequestHeader;
 use seat::Seat;

@@ -6,8 +6,6 @@
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
-
 use super::load::{self, Loaded};
 use super::{Call, Machine, ReplyTo};
 use crate::broker::coordinator::group::{Effects, Origin, Surroundings, Waiter};
@@ -15,6 +13,7 @@ use crate::broker::shard::services::Services;
 use crate::broker::shard::{
     Acks, Answer, Asker, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Reader, Target,
 };
+use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;

@@ -7,11 +7,10 @@
 
 use std::ops::Range;
 
-use crossbeam::channel::{Sender, bounded};
-
 use super::peers::{Fetched, Miss, Peers};
 use crate::broker::replica::LeaderEpochs;
 use crate::cluster::metadata::Losses;
+use crate::io::channel::{Sender, bounded};
 use crate::io::wall_clock_ms;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::Marker;

@@ -17,13 +17,12 @@ mod scrub;
 
 use std::ops::Range;
 
-use crossbeam::channel::Sender;
-
 use super::Report;
 use super::replica::Replica;
 use super::services::{Services, Timer};
 use super::stored::{Derived, Recovering};
 use super::upkeep::JobDone;
+use crate::io::channel::Sender;
 use crate::storage::{Checked, Condition, LogError, Swapped};
 pub use job::RepairReport;
 use job::{Failure, Repair};

@@ -1,13 +1,13 @@
 //! Fetches committed batches from a partition's other replicas, whatever their roles. It blocks.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use crate::cluster::metadata::PartitionId;
+use crate::io::net::{TcpStream, ToSocketAddrs};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::replica_fetch::{Asked, FOR_REPAIR, ReplicaFetch, ReplicaReply, Told};

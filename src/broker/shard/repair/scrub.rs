@@ -2,10 +2,10 @@
 //!
 //! One thread reads for all shards, a segment at a time, at `spool.scrub.bytes.per.second`.
 
-use std::time::{Duration, Instant};
-
 use crate::broker::shard::services::Timer;
 use crate::broker::shard::{Command, PartitionKey, Shard};
+use crate::io::clock::{Duration, Instant};
+use crate::io::thread;
 use crate::storage::Checked;
 
 /// After a pass the scrub rests so many times as long as that took, within these bounds.
@@ -31,7 +31,7 @@ fn pace(rate: u64) -> impl FnMut(usize) + Send {
         let due =
             *since.get_or_insert_with(Instant::now) + Duration::from_secs_f64(bytes as f64 / rate as f64);
         if bytes >= BYTES_PER_SEGMENT {
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            thread::sleep(due.saturating_duration_since(Instant::now()));
             (since, bytes) = (None, 0);
         }
     }

@@ -4,12 +4,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
-use foldhash::HashMap;
-
 use crate::broker::shard::PartitionKey;
 use crate::broker::shard::wire::{Dialled, Wire};
 use crate::cluster::metadata::PartitionId;
 use crate::io::Readiness;
+use crate::io::random::HashMap;
 
 /// The poller reports a link under this plus its leader's id.
 pub const LINK_TOKENS: u64 = 1 << 62;
@@ -100,7 +99,7 @@ impl Links {
     pub(super) fn list(&mut self, leader: i32, key: PartitionKey) {
         let Some(link) = self.by_leader.get_mut(&leader) else { return };
         if link.listed.len() > 2 * link.members.len() {
-            let mut members: foldhash::HashSet<_> = link.members.values().collect();
+            let mut members: crate::io::random::HashSet<_> = link.members.values().collect();
             link.listed.retain(|key| members.remove(key));
         }
         link.listed.push_back(key);

@@ -1,7 +1,8 @@
 //! The rates of throttled replicas, which all cores share.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::Instant;
+
+use crate::io::clock::Instant;
 
 /// Idleness earns no more than this, which makes up for late timers.
 const CREDIT_US: i64 = 100_000;

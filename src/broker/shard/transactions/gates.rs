@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::letters::MarkerProof;
 use crate::broker::coordinator::group::{self, Caller};
 use crate::broker::coordinator::transaction::{Enlistment, Gate, Passage, Voucher};
@@ -11,6 +9,7 @@ use crate::broker::shard::{
     Acks, Answer, Asker, Call, GroupCall, PartitionKey, PartitionRequest, ReplyTo, Shard,
 };
 use crate::cluster::controller::OFFSETS_TOPIC;
+use crate::io::random::HashMap;
 use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};

@@ -1,0 +1,37 @@
+//! The real machine's clock, randomness, threads, channels and sockets. The simulation has items of the
+//! same names, and the parent module chooses between the two.
+
+pub mod machine;
+pub mod net;
+
+pub mod channel {
+    pub use crossbeam::channel::*;
+}
+
+pub mod clock {
+    pub use std::time::{Duration, Instant};
+
+    pub fn wall_now() -> std::time::SystemTime {
+        std::time::SystemTime::now()
+    }
+}
+
+pub mod random {
+    /// For keys that a client could choose so that they collide.
+    pub use std::hash::RandomState as KeyedState;
+
+    pub use foldhash::fast::RandomState as FastState;
+    pub use foldhash::{HashMap, HashSet};
+
+    pub fn uuid() -> uuid::Uuid {
+        uuid::Uuid::new_v4()
+    }
+}
+
+pub mod thread {
+    pub use std::sync::{Condvar, Mutex};
+    pub use std::thread::*;
+
+    pub use crate::io::background::run_when_idle;
+    pub use crate::io::host::make_thread_patient;
+}
