@@ -11,7 +11,7 @@ use kafka_protocol::messages::fetch_response::{EpochEndOffset, FetchableTopicRes
 use uuid::Uuid;
 
 use super::{part, parts};
-use crate::cluster::controller::{Candidate, Change, Growth, Move, NewTopic, TopicSelector};
+use crate::cluster::controller::{Change, Move, NewPartitions, NewTopic, RegistrationRequest, TopicSelector};
 use crate::cluster::membership::{Effect, Envelope, Event, Millis, Node, Request, Route, Start};
 use crate::cluster::metadata::{Address, Image, Profile, decode_records, encode_records};
 use crate::cluster::raft::{LogId, Store};
@@ -102,7 +102,9 @@ impl Machine {
             if self.node.is_caught_up() && !std::mem::replace(&mut self.is_registered, true) {
                 let (incarnation, addresses) = (incarnation(self.id), vec![address(self.id, 9092)]);
                 let profile = Profile { incarnation, rack: None, addresses };
-                events.push_back(Event::Register(Candidate { profile, ..Candidate::default() }.into()));
+                events.push_back(Event::Register(
+                    RegistrationRequest { profile, ..RegistrationRequest::default() }.into(),
+                ));
             }
             if events.is_empty() {
                 return;
@@ -168,7 +170,7 @@ fn changes() -> Vec<Change> {
     let moves = vec![Move { topic: "t".into(), index: 0, replicas: Some(vec![1]) }];
     vec![
         Change::CreateTopics(vec![topic("t", 1), topic("u", 2)]),
-        Change::CreatePartitions(vec![Growth { topic: "t".into(), count: 2, assignments: None }]),
+        Change::CreatePartitions(vec![NewPartitions { topic: "t".into(), count: 2, assignments: None }]),
         Change::Reassign { moves, may_change_factor: true },
         Change::ElectLeaders { unclean: false, partitions: vec![("t".into(), 1)] },
         Change::DeleteTopics(vec![TopicSelector::Name("u".into())]),

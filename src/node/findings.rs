@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::opening::Slot;
 use crate::broker::shard::{Catalog, StoredPartition};
-use crate::cluster::controller::Candidate;
+use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
 use crate::storage::{Held, Lineage, Past, Stop, Trust};
 
@@ -69,13 +69,13 @@ impl Findings {
     }
 
     /// Without its profile, and the replicas that were not opened.
-    pub fn into_candidate(self, lineage: &Lineage, catalog: &Catalog) -> Candidate {
+    pub fn into_candidate(self, lineage: &Lineage, catalog: &Catalog) -> RegistrationRequest {
         let settings = &catalog.settings;
         let is_unsynced =
             |topic: &crate::config::TopicSettings| !(topic.syncs || topic.flushes_every_write());
-        Candidate {
-            lineage: lineage.incarnations(Trust::All),
-            synced_lineage: lineage.incarnations(Trust::Synced),
+        RegistrationRequest {
+            intact_incarnations: lineage.incarnations(Trust::All),
+            synced_incarnations: lineage.incarnations(Trust::Synced),
             // A node that stands alone has its metadata from the same time, so its last start only failed to write.
             is_rolled_back: lineage.is_rolled_back && catalog.image.members().count() > 1,
             unsynced_topics: catalog
@@ -90,7 +90,7 @@ impl Findings {
                 settings.cluster.offsets_topic_replicas,
                 settings.transactions.topic_replicas,
             ],
-            ..Candidate::default()
+            ..RegistrationRequest::default()
         }
     }
 }

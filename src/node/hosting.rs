@@ -19,7 +19,7 @@ use super::{NodeError, raise_level, wait_for_all};
 use crate::broker::shard::{
     Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
 };
-use crate::cluster::controller::Candidate;
+use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::io::channel::{Receiver, RecvTimeoutError, unbounded};
@@ -79,7 +79,7 @@ impl Hosting {
 
     /// Finishes what a crash interrupted, and opens every replica that has a folder. It makes none: the
     /// controller must first hear which are lost.
-    pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<Candidate, LogError> {
+    pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<RegistrationRequest, LogError> {
         self.take_image(image);
         let mut present = BTreeSet::new();
         for (index, dir) in self.dirs.all().iter().enumerate() {
@@ -124,7 +124,7 @@ impl Hosting {
         self.lineage
             .add_folders(made.into_iter(), |_| true)
             .unwrap_or_else(|error| tracing::warn!("{error}"));
-        Ok(Candidate {
+        Ok(RegistrationRequest {
             profile,
             lost,
             offline: self.offline.clone(),

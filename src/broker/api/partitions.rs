@@ -16,7 +16,7 @@ use super::reach::Reach;
 use super::topics::{named_twice, split_repeated};
 use super::{Task, broker_ids, code_and_message, text};
 use crate::broker::shard::{Catalog, LocalTopic};
-use crate::cluster::controller::{Change, Growth, check_topic_name, is_internal_topic};
+use crate::cluster::controller::{Change, NewPartitions, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Operation, ResourceType, Rights};
@@ -49,11 +49,11 @@ pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) ->
     CreatePartitionsResponse::default().with_throttle_time_ms(throttle_ms).with_results(results.collect())
 }
 
-fn growth(topic: CreatePartitionsTopic) -> Growth {
+fn growth(topic: CreatePartitionsTopic) -> NewPartitions {
     let assignments = topic
         .assignments
         .map(|all| all.iter().map(|one| one.broker_ids.iter().map(|id| id.0).collect()).collect());
-    Growth { topic: topic.name.to_string(), count: topic.count, assignments }
+    NewPartitions { topic: topic.name.to_string(), count: topic.count, assignments }
 }
 
 pub async fn describe_topic_partitions(

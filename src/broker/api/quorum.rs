@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::{Task, code_and_message, text};
 use crate::cluster::controller::Change;
 use crate::cluster::membership::{MemberState, Reply, Request};
-use crate::cluster::metadata::Suffrage;
+use crate::cluster::metadata::VoterState;
 use crate::io::wall_clock_ms;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::Operation;
@@ -62,7 +62,7 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
     let replicas = |votes| {
         members
             .iter()
-            .filter(|state| (state.member.suffrage == Suffrage::Voter) == votes)
+            .filter(|state| (state.member.voter_state == VoterState::Voter) == votes)
             .map(replica)
             .collect()
     };

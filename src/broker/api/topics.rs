@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
 
 use super::describe_configs::MIN_ISR;
 use super::{Task, code_and_message, text};
-use crate::cluster::controller::{Change, NewTopic, Outline, TopicSelector};
+use crate::cluster::controller::{Change, NewTopic, TopicSelector, TopicSummary};
 use crate::cluster::metadata::Image;
 use crate::config::{MinIsr, NoEffect, Settings};
 use crate::io::random;
@@ -49,7 +49,7 @@ pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateT
     let (answers, throttle_ms) =
         task.mutate(new.collect(), Change::CreateTopics, request.validate_only).await;
     let catalog = task.context.catalog();
-    let served = move |topic: Option<Outline>| {
+    let served = move |topic: Option<TopicSummary>| {
         let topic = topic.ok_or(ErrorCode::UnknownServerError)?;
         // It was only validated, or has been deleted again by now.
         let is_gone = catalog.image.topic_by_id(topic.id).is_none();
@@ -88,7 +88,7 @@ fn new_topic(topic: &CreatableTopic) -> NewTopic {
 
 fn creation_result(
     name: TopicName,
-    answer: Result<Outline, ApiError>,
+    answer: Result<TopicSummary, ApiError>,
     settings: &Settings,
     rights: &Rights,
     version: i16,

@@ -69,7 +69,7 @@ fn decide_each<T>(
     (records, answers)
 }
 
-pub(super) fn take_place(count: &mut usize, what: &str) -> Result<(), ApiError> {
+pub(super) fn count_entry(count: &mut usize, what: &str) -> Result<(), ApiError> {
     if *count >= MAX_ENTRIES {
         let message = format!("the cluster has {MAX_ENTRIES} {what}, which is the most; delete some");
         return Err(ApiError::new(ErrorCode::PolicyViolation, message));
@@ -106,7 +106,7 @@ pub(super) fn create_acls(image: &Image, acls: Vec<Acl>) -> Decided<()> {
         if image.acls().contains(&acl) {
             return Ok(None);
         }
-        take_place(&mut count, "ACLs").map(|()| Some(Record::AclAdded(acl)))
+        count_entry(&mut count, "ACLs").map(|()| Some(Record::AclAdded(acl)))
     })
 }
 
@@ -139,7 +139,7 @@ pub(super) fn alter_users(image: &Image, changes: Vec<UserChange>) -> Decided<()
             }
         }
         if before.is_none() {
-            take_place(&mut count, "users")?;
+            count_entry(&mut count, "users")?;
         }
         Ok(Some(Record::UserChanged { user, credentials }))
     })
@@ -168,7 +168,7 @@ pub(super) fn alter_quotas(image: &Image, changes: Vec<QuotaChange>) -> Decided<
             };
         }
         if before.is_empty() && !quota.is_empty() {
-            take_place(&mut count, "quotas")?;
+            count_entry(&mut count, "quotas")?;
         }
         Ok((quota != before).then_some(Record::QuotaChanged { entity, quota }))
     })

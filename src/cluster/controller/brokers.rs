@@ -5,22 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::draft::{Draft, without};
+use super::partition_change::{PartitionChange, without};
 use super::{COORDINATOR_TOPICS, Controller};
 use crate::cluster::metadata::{
-    Damage, Image, LogPoint, PartitionId, PartitionState, Profile, Record, Registration, Suffrage, Topic,
+    Damage, Image, LogPoint, PartitionId, PartitionState, Profile, Record, Registration, Topic, VoterState,
 };
 use crate::protocol::{ApiError, ErrorCode};
 
 /// A broker that has opened its logs, and asks to be registered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Candidate {
+pub struct RegistrationRequest {
     pub profile: Profile,
     /// The incarnations of whose writes it is sure to have every byte.
-    pub lineage: Vec<Uuid>,
+    #[serde(rename = "lineage")]
+    pub intact_incarnations: Vec<Uuid>,
     /// Those of which it has all that was synced. They may have ended in a power cut.
-    #[serde(default)]
-    pub synced_lineage: Vec<Uuid>,
+    #[serde(default, rename = "synced_lineage")]
+    pub synced_incarnations: Vec<Uuid>,
     /// Its lineage or its metadata log is known to be older than one that it has had.
     #[serde(default)]
     pub is_rolled_back: bool,
@@ -44,7 +45,7 @@ pub struct Candidate {
 
 /// What a candidate's start means for each of its replicas.
 struct Assessment<'a> {
-    candidate: &'a Candidate,
+    request: &'a RegistrationRequest,
     /// The process that was registered before it.
     last: Option<Uuid>,
     short: BTreeMap<PartitionId, Option<LogPoint>>,
@@ -52,86 +53,88 @@ struct Assessment<'a> {
 }
 
 impl<'a> Assessment<'a> {
-    fn new(candidate: &'a Candidate, before: Option<&Registration>) -> Self {
+    fn new(request: &'a RegistrationRequest, before: Option<&Registration>) -> Self {
         Self {
-            candidate,
+            request,
             last: before.map(|before| before.profile.incarnation),
-            short: candidate.short.iter().copied().collect(),
-            ends: candidate.ends.iter().copied().collect(),
+            short: request.short.iter().copied().collect(),
+            ends: request.ends.iter().copied().collect(),
         }
     }
 
-    fn apply(&self, draft: &mut Draft, broker: i32) {
-        let (candidate, verifies) = (self.candidate, draft.image.verifies_logs());
+    fn apply(&self, change: &mut PartitionChange, broker: i32) {
+        let (request, verifies) = (self.request, change.image.verifies_logs());
         // Only an import makes a broker eligible before its first registration.
-        let is_imported = self.last.is_none() && draft.state.eligible.contains(&broker);
-        let returned = draft.readmit(broker, &candidate.synced_lineage);
-        let has_all_of =
-            |lineage: &[Uuid]| returned.or(self.last).is_some_and(|last| lineage.contains(&last));
-        let (is_intact, has_synced) = (has_all_of(&candidate.lineage), has_all_of(&candidate.synced_lineage));
-        let (is_sole, is_lost) = (draft.state.replicas.len() == 1, candidate.lost.contains(&draft.id));
+        let is_imported = self.last.is_none() && change.state.eligible.contains(&broker);
+        let returned = change.readmit(broker, &request.synced_incarnations);
+        let has_all_of = |intact_incarnations: &[Uuid]| {
+            returned.or(self.last).is_some_and(|last| intact_incarnations.contains(&last))
+        };
+        let (is_intact, has_synced) =
+            (has_all_of(&request.intact_incarnations), has_all_of(&request.synced_incarnations));
+        let (is_sole, is_lost) = (change.state.replicas.len() == 1, request.lost.contains(&change.id));
         // A sole replica commits what it has not synced, if the producer does not ask for more.
-        let keeps_committed = verifies && !is_sole && !candidate.unsynced_topics.contains(&draft.id.0);
-        match self.short.get(&draft.id) {
-            _ if (is_lost || candidate.is_rolled_back) && !has_synced => {
-                draft.await_former_disk(broker, self.last)
+        let keeps_committed = verifies && !is_sole && !request.unsynced_topics.contains(&change.id.0);
+        match self.short.get(&change.id) {
+            _ if (is_lost || request.is_rolled_back) && !has_synced => {
+                change.await_former_disk(broker, self.last)
             }
             // If the right folder is put back, those records tell it from others.
-            Some(committed @ Some(_)) if is_sole && verifies => draft.distrust(broker, *committed),
-            _ if is_lost => draft.disown(broker),
-            Some(None) if is_sole => draft.disown(broker),
-            Some(committed) => draft.distrust(broker, *committed),
+            Some(committed @ Some(_)) if is_sole && verifies => change.mark_unverified(broker, *committed),
+            _ if is_lost => change.mark_empty(broker),
+            Some(None) if is_sole => change.mark_empty(broker),
+            Some(committed) => change.mark_unverified(broker, *committed),
             None if is_intact && is_sole => {}
             // Its earlier self's requests for another ISR must come to nothing.
-            None if is_intact || (has_synced && keeps_committed) => draft.step_down(broker),
-            None if has_synced => draft.doubt(broker),
-            None => draft.distrust(broker, None),
+            None if is_intact || (has_synced && keeps_committed) => change.leave_isr(broker),
+            None if has_synced => change.mark_doubtful(broker),
+            None => change.mark_unverified(broker, None),
         }
         // No other log could be compared with a sole one, so it need not wait for its report.
-        let is_best = verifies && is_sole && draft.state.doubtful == [broker];
-        if let Some(end) = self.ends.get(&draft.id).filter(|_| is_best && draft.state.committed.is_none()) {
+        let is_best = verifies && is_sole && change.state.doubtful == [broker];
+        if let Some(end) = self.ends.get(&change.id).filter(|_| is_best && change.state.committed.is_none()) {
             if !has_synced && !is_imported {
                 tracing::warn!(
                     target: "spool::changes",
                     "{}-{} goes on from offset {end} of its only log, though broker {broker} cannot prove that it is whole: \
                      its directory is a copy, or its disk has failed",
-                    draft.topic.name,
-                    draft.id.1
+                    change.topic.name,
+                    change.id.1
                 );
             }
-            draft.lead_after_loss(broker, *end, None);
+            change.lead_after_loss(broker, *end, None);
         }
     }
 }
 
 impl Controller {
-    pub fn register(&self, image: &Image, id: i32, candidate: Candidate) -> Vec<Record> {
+    pub fn register(&self, image: &Image, id: i32, request: RegistrationRequest) -> Vec<Record> {
         let before = image.broker(id);
-        let assessment = Assessment::new(&candidate, before);
+        let assessment = Assessment::new(&request, before);
         let broker = Registration {
             id,
             epoch: image.next_broker_epoch(),
-            profile: candidate.profile.clone(),
+            profile: request.profile.clone(),
             fenced: false,
-            offline: candidate.offline.clone(),
-            damage: if image.verifies_logs() { candidate.damage.clone() } else { Damage::default() },
+            offline: request.offline.clone(),
+            damage: if image.verifies_logs() { request.damage.clone() } else { Damage::default() },
         };
         // A topic that was made while the cluster was smaller gains a replica on each new broker.
         let wanted_replicas = |topic: &Topic| {
             let internal = COORDINATOR_TOPICS.iter().position(|name| *name == topic.name);
             internal
-                .map(|index| candidate.internal_replicas[index])
+                .map(|index| request.internal_replicas[index])
                 .or(topic.grows_to)
                 .filter(|_| before.is_none())
         };
         let concerned = |topic: &Topic, state: &PartitionState| {
             state.replicas.contains(&id) || wanted_replicas(topic).is_some()
         };
-        self.with_consequences(image, vec![Record::BrokerChanged(broker)], concerned, |draft| {
-            if !draft.state.replicas.contains(&id) {
-                return gain_replica(draft, id, wanted_replicas(draft.topic).unwrap_or(0));
+        self.with_consequences(image, vec![Record::BrokerChanged(broker)], concerned, |change| {
+            if !change.state.replicas.contains(&id) {
+                return gain_replica(change, id, wanted_replicas(change.topic).unwrap_or(0));
             }
-            assessment.apply(draft, id)
+            assessment.apply(change, id)
         })
     }
 
@@ -149,10 +152,10 @@ impl Controller {
             image,
             records,
             |_, state| state.replicas.iter().any(|id| ids.contains(id)),
-            |draft| {
+            |change| {
                 // Its folder may be new, so what it fetched before must not get it into the ISR.
-                if reopened.contains(&draft.id) && image.verifies_logs() {
-                    draft.begin_new_epoch();
+                if reopened.contains(&change.id) && image.verifies_logs() {
+                    change.begin_new_epoch();
                 }
             },
         )
@@ -168,7 +171,7 @@ impl Controller {
             ));
         }
         let members =
-            image.members().filter(|member| member.node_id == id && member.suffrage != Suffrage::Voter);
+            image.members().filter(|member| member.node_id == id && member.voter_state != VoterState::Voter);
         let records = members.map(|member| Record::MemberRemoved { raft_id: member.raft_id });
         let records = records.chain([Record::BrokerRemoved { id }]).collect();
         Ok(self.with_consequences(
@@ -176,17 +179,19 @@ impl Controller {
             records,
             |_, state| state.replicas.contains(&id),
             // It may yet return with its disk, but is not waited for.
-            |draft| if image.verifies_logs() { draft.distrust(id, None) } else { draft.disown(id) },
+            |change| {
+                if image.verifies_logs() { change.mark_unverified(id, None) } else { change.mark_empty(id) }
+            },
         ))
     }
 }
 
-fn gain_replica(draft: &mut Draft, broker: i32, wanted: usize) {
-    let mut target = without(&draft.state.replicas, &draft.state.removing);
+fn gain_replica(change: &mut PartitionChange, broker: i32, wanted: usize) {
+    let mut target = without(&change.state.replicas, &change.state.removing);
     if target.len() < wanted {
         // It becomes the preferred leader of its share.
-        let (index, count) = (draft.id.1 as usize, target.len() + 1);
+        let (index, count) = (change.id.1 as usize, target.len() + 1);
         target.insert(if index % count == count - 1 { 0 } else { count - 1 }, broker);
-        draft.start_move(target);
+        change.start_move(target);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::draft::{Draft, without};
+use super::partition_change::{PartitionChange, without};
 use super::{Controller, Decided};
 use crate::cluster::metadata::{Image, IsrProposal, NO_LEADER, PartitionState, Record, damaged_in_each};
 use crate::protocol::{ApiError, ErrorCode};
@@ -17,7 +17,7 @@ impl Controller {
         image: &Image,
         proposals: impl Iterator<Item = (i32, IsrProposal)>,
     ) -> Vec<Record> {
-        let (mut drafter, mut seen) = (self.drafter(image), BTreeSet::new());
+        let (mut changes, mut seen) = (self.partition_changes(image), BTreeSet::new());
         for (sender, IsrProposal { partition, partition_epoch, isr, joining }) in proposals {
             // A follower may ask only to be left out.
             let is_current = |state: &PartitionState| {
@@ -28,23 +28,23 @@ impl Controller {
             let topic =
                 image.topic_by_id(partition.0).filter(|_| image.partition(partition).is_some_and(is_current));
             let Some(topic) = topic.filter(|_| seen.insert(partition)) else { continue };
-            let _ = drafter.change(topic, partition.1, |draft| {
+            let _ = changes.change(topic, partition.1, |change| {
                 let may_join = |id: i32| {
-                    draft.can_serve(id)
+                    change.can_serve(id)
                         && image.broker(id).is_some_and(|broker| joining.contains(&(id, broker.epoch)))
                 };
                 let is_sound = !isr.is_empty()
                     && isr.iter().collect::<BTreeSet<_>>().len() == isr.len()
-                    && without(&isr, &draft.state.replicas).is_empty()
-                    && without(&isr, &draft.state.isr).into_iter().all(may_join);
+                    && without(&isr, &change.state.replicas).is_empty()
+                    && without(&isr, &change.state.isr).into_iter().all(may_join);
                 if is_sound {
-                    draft.set_isr(isr);
+                    change.set_isr(isr);
                 }
-                draft.must_record = true;
+                change.must_record = true;
                 Ok(())
             });
         }
-        drafter.records
+        changes.records
     }
 
     pub(super) fn elect_leaders(
@@ -53,26 +53,27 @@ impl Controller {
         unclean: bool,
         partitions: &[(String, i32)],
     ) -> Decided<()> {
-        let mut drafter = self.drafter(image);
-        let elect =
-            |draft: &mut Draft| if unclean { self.elect_any(draft, None) } else { elect_preferred(draft) };
+        let mut changes = self.partition_changes(image);
+        let elect = |change: &mut PartitionChange| {
+            if unclean { self.elect_any(change, None) } else { elect_preferred(change) }
+        };
         let answers =
-            partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, elect)).collect();
-        (drafter.records, answers)
+            partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, elect)).collect();
+        (changes.records, answers)
     }
 
     /// Elects the best replica that is running, or `keep`, whatever it lacks.
-    fn elect_any(&self, draft: &mut Draft, keep: Option<i32>) -> Result<(), ApiError> {
-        if draft.state.leader != NO_LEADER {
+    fn elect_any(&self, change: &mut PartitionChange, keep: Option<i32>) -> Result<(), ApiError> {
+        if change.state.leader != NO_LEADER {
             return Err(not_needed());
         }
-        draft.allows_unclean = true;
-        draft.settle();
-        if draft.state.leader == NO_LEADER {
-            self.logs.elect_despite_loss(draft, keep);
+        change.allows_unclean = true;
+        change.normalize();
+        if change.state.leader == NO_LEADER {
+            self.logs.elect_despite_loss(change, keep);
         }
         let why = match keep {
-            _ if draft.state.leader != NO_LEADER => return Ok(()),
+            _ if change.state.leader != NO_LEADER => return Ok(()),
             Some(broker) => format!("broker {broker} has no running replica of it"),
             None => "none of its replicas is running".to_owned(),
         };
@@ -87,14 +88,15 @@ impl Controller {
         keep: Option<i32>,
         in_sync_only: bool,
     ) -> Decided<()> {
-        let accept = |draft: &mut Draft| {
-            let has_leader = draft.state.leader != NO_LEADER;
+        let accept = |change: &mut PartitionChange| {
+            let has_leader = change.state.leader != NO_LEADER;
             if !has_leader {
-                self.elect_any(draft, keep)?;
+                self.elect_any(change, keep)?;
             }
-            let sources = if in_sync_only || !has_leader { &draft.state.isr } else { &draft.state.replicas };
+            let sources =
+                if in_sync_only || !has_leader { &change.state.isr } else { &change.state.replicas };
             let damage_of =
-                |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(draft.id)).collect();
+                |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(change.id)).collect();
             let damaged = damaged_in_each(sources.iter().map(damage_of));
             if has_leader && damaged.is_empty() {
                 return Err(ApiError::new(
@@ -102,13 +104,13 @@ impl Controller {
                     "it has a leader, and no damage beyond repair",
                 ));
             }
-            damaged.into_iter().for_each(|offsets| draft.state.losses.give_up(offsets));
+            damaged.into_iter().for_each(|offsets| change.state.losses.give_up(offsets));
             Ok(())
         };
-        let mut drafter = self.drafter(image);
+        let mut changes = self.partition_changes(image);
         let answers =
-            partitions.iter().map(|(topic, index)| drafter.change_named(topic, *index, accept)).collect();
-        (drafter.records, answers)
+            partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, accept)).collect();
+        (changes.records, answers)
     }
 
     /// Gives leadership back to preferred replicas. Also returns whether there are more to move.
@@ -120,7 +122,7 @@ impl Controller {
             image,
             Vec::new(),
             |_, state| is_due(state),
-            |draft| drop(elect_preferred(draft)),
+            |change| drop(elect_preferred(change)),
         );
         let has_more = records.len() > MAX_REBALANCED;
         records.truncate(MAX_REBALANCED);
@@ -128,15 +130,15 @@ impl Controller {
     }
 }
 
-fn elect_preferred(draft: &mut Draft) -> Result<(), ApiError> {
-    match draft.state.replicas.first().copied() {
-        Some(preferred) if preferred == draft.state.leader => Err(not_needed()),
-        Some(preferred) if draft.is_damaged(preferred) => Err(ApiError::new(
+fn elect_preferred(change: &mut PartitionChange) -> Result<(), ApiError> {
+    match change.state.replicas.first().copied() {
+        Some(preferred) if preferred == change.state.leader => Err(not_needed()),
+        Some(preferred) if change.is_damaged(preferred) => Err(ApiError::new(
             ErrorCode::PreferredLeaderNotAvailable,
             "the preferred replica awaits its repair",
         )),
-        Some(preferred) if draft.state.isr.contains(&preferred) => {
-            draft.lead(preferred);
+        Some(preferred) if change.state.isr.contains(&preferred) => {
+            change.lead(preferred);
             Ok(())
         }
         _ => {

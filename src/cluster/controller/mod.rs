@@ -5,9 +5,9 @@
 
 mod access;
 mod brokers;
-mod draft;
 mod elections;
 mod mutations;
+mod partition_change;
 mod partitions;
 mod placement;
 mod reassignment;
@@ -22,13 +22,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use access::{MAX_ENTRIES, QuotaChange, UserChange};
-pub use brokers::Candidate;
+pub use brokers::RegistrationRequest;
 pub use mutations::{Admission, MutatingClient};
-pub use partitions::Growth;
+pub use partitions::NewPartitions;
 pub use reassignment::Move;
 pub use settings::{Alteration, Resource, check_group_name};
 pub use topics::{
-    COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, Outline, TopicSelector, check_topic_name,
+    COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, TopicSelector, TopicSummary, check_topic_name,
     is_internal_topic,
 };
 
@@ -47,7 +47,7 @@ use verification::ReportedLogs;
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     CreateTopics(Vec<NewTopic>),
-    CreatePartitions(Vec<Growth>),
+    CreatePartitions(Vec<NewPartitions>),
     DeleteTopics(Vec<TopicSelector>),
     AlterSettings(Vec<Alteration>),
     ElectLeaders {
@@ -101,7 +101,7 @@ impl Change {
 }
 
 /// An item that was created or deleted is answered with its topic.
-pub type Verdict = Result<Option<Outline>, ApiError>;
+pub type Verdict = Result<Option<TopicSummary>, ApiError>;
 
 /// The records to commit, and an answer for each item of the request.
 type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
@@ -120,14 +120,14 @@ impl Controller {
     pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {
         fn told<T>(
             (records, answers): Decided<T>,
-            tell: fn(T) -> Option<Outline>,
+            tell: fn(T) -> Option<TopicSummary>,
         ) -> (Vec<Record>, Vec<Verdict>) {
             (records, answers.into_iter().map(|answer| answer.map(tell)).collect())
         }
         match change {
             Change::CreateTopics(topics) => told(self.create_topics(image, topics), Some),
             Change::DeleteTopics(topics) => told(self.delete_topics(image, &topics), Some),
-            Change::CreatePartitions(growths) => told(self.create_partitions(image, &growths), |()| None),
+            Change::CreatePartitions(requests) => told(self.create_partitions(image, &requests), |()| None),
             Change::AlterSettings(alterations) => told(self.alter_settings(image, alterations), |()| None),
             Change::ElectLeaders { unclean, partitions } => {
                 told(self.elect_leaders(image, unclean, &partitions), |()| None)

@@ -96,11 +96,11 @@ impl Controller {
         let quota = AppliedQuota::find(image.quotas(), &client.user, &client.client_id, QuotaKind::Mutations);
         let Some(quota) = quota else { return Admission::default() };
         let costs: Vec<usize> = match change {
-            Change::CreatePartitions(growths) => {
-                let (_, answers) = self.create_partitions(image, &growths);
-                let added = growths.iter().zip(answers).map(|(growth, answer)| {
-                    let topic = image.topic(&growth.topic).filter(|_| answer.is_ok());
-                    topic.map_or(0, |topic| growth.count as usize - topic.partitions.len())
+            Change::CreatePartitions(requests) => {
+                let (_, answers) = self.create_partitions(image, &requests);
+                let added = requests.iter().zip(answers).map(|(request, answer)| {
+                    let topic = image.topic(&request.topic).filter(|_| answer.is_ok());
+                    topic.map_or(0, |topic| request.count as usize - topic.partitions.len())
                 });
                 added.collect()
             }

@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::placement::Placer;
+use super::placement::ReplicaPlacer;
 use super::topics::is_internal_topic;
 use super::{Controller, Decided};
 use crate::cluster::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Growth {
+pub struct NewPartitions {
     pub topic: String,
     /// How many partitions the topic is to have in all.
     pub count: i32,
@@ -18,29 +18,34 @@ pub struct Growth {
 }
 
 impl Controller {
-    pub(super) fn create_partitions(&self, image: &Image, growths: &[Growth]) -> Decided<()> {
-        let (mut records, mut placer) = (Vec::new(), Placer::new(image, self.settings.max_partitions));
-        let grow = |growth| self.grow(image, growth, &mut placer).map(|record| records.push(record));
-        let answers = growths.iter().map(grow).collect();
+    pub(super) fn create_partitions(&self, image: &Image, requests: &[NewPartitions]) -> Decided<()> {
+        let (mut records, mut placer) = (Vec::new(), ReplicaPlacer::new(image, self.settings.max_partitions));
+        let grow = |request| self.grow(image, request, &mut placer).map(|record| records.push(record));
+        let answers = requests.iter().map(grow).collect();
         (records, answers)
     }
 
-    fn grow(&self, image: &Image, growth: &Growth, placer: &mut Placer) -> Result<Record, ApiError> {
+    fn grow(
+        &self,
+        image: &Image,
+        request: &NewPartitions,
+        placer: &mut ReplicaPlacer,
+    ) -> Result<Record, ApiError> {
         let topic = image
-            .topic(&growth.topic)
+            .topic(&request.topic)
             .ok_or_else(|| ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic"))?;
         if is_internal_topic(&topic.name) {
             let message = format!("{} cannot grow: a key's partition follows from their number", topic.name);
             return Err(ApiError::new(ErrorCode::InvalidRequest, message));
         }
-        let (present, count) = (topic.partitions.len(), growth.count);
+        let (present, count) = (topic.partitions.len(), request.count);
         let added = usize::try_from(count).unwrap_or(0).saturating_sub(present);
         if added == 0 {
             let message = format!("the topic has {present} partitions, so {count} is no increase");
             return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
         }
         let factor = topic.partitions.first().map_or(1, |first| first.replicas.len() - first.removing.len());
-        let partitions = match &growth.assignments {
+        let partitions = match &request.assignments {
             Some(assignments) if assignments.len() != added => {
                 let message = format!("{added} partitions are added, and {} are assigned", assignments.len());
                 return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));

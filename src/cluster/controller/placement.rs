@@ -18,7 +18,7 @@ struct Load {
     replicas: usize,
 }
 
-struct Site<'a> {
+struct BrokerLoad<'a> {
     id: i32,
     rack: Option<&'a str>,
     fenced: bool,
@@ -27,42 +27,42 @@ struct Site<'a> {
 }
 
 /// Places the partitions of one request.
-pub(super) struct Placer<'a> {
+pub(super) struct ReplicaPlacer<'a> {
     image: &'a Image,
-    sites: Vec<Site<'a>>,
-    /// How often the topic has each broker next in line after each leader, by their places in `sites`.
+    brokers: Vec<BrokerLoad<'a>>,
+    /// How often the topic has each broker next in line after each leader, by their places in `brokers`.
     successions: BTreeMap<(usize, usize), usize>,
     left_in_request: usize,
     max_partitions: usize,
 }
 
-impl<'a> Placer<'a> {
+impl<'a> ReplicaPlacer<'a> {
     pub fn new(image: &'a Image, max_partitions: usize) -> Self {
-        let sites = image.brokers().map(|broker| Site {
+        let brokers = image.brokers().map(|broker| BrokerLoad {
             id: broker.id,
             rack: broker.profile.rack.as_deref(),
             fenced: broker.fenced,
             topic: Load::default(),
             total: Load::default(),
         });
-        let (sites, successions) = (sites.collect(), BTreeMap::new());
+        let (brokers, successions) = (brokers.collect(), BTreeMap::new());
         let mut placer =
-            Self { image, sites, successions, left_in_request: MAX_PARTITIONS_IN_REQUEST, max_partitions };
+            Self { image, brokers, successions, left_in_request: MAX_PARTITIONS_IN_REQUEST, max_partitions };
         image
             .topics()
             .flat_map(|topic| &topic.partitions)
-            .for_each(|state| placer.count(&state.replicas, |site| &mut site.total));
+            .for_each(|state| placer.count(&state.replicas, |broker| &mut broker.total));
         placer
     }
 
     pub fn brokers(&self) -> usize {
-        self.sites.len()
+        self.brokers.len()
     }
 
-    fn count(&mut self, replicas: &[i32], load: for<'b> fn(&'b mut Site) -> &'b mut Load) {
+    fn count(&mut self, replicas: &[i32], load: for<'b> fn(&'b mut BrokerLoad) -> &'b mut Load) {
         for (position, id) in replicas.iter().enumerate() {
-            if let Ok(site) = self.sites.binary_search_by_key(id, |site| site.id) {
-                let load = load(&mut self.sites[site]);
+            if let Ok(broker) = self.brokers.binary_search_by_key(id, |broker| broker.id) {
+                let load = load(&mut self.brokers[broker]);
                 (load.replicas, load.leaders) =
                     (load.replicas + 1, load.leaders + usize::from(position == 0));
             }
@@ -106,8 +106,9 @@ impl<'a> Placer<'a> {
         count: usize,
         factor: usize,
     ) -> Result<Vec<PartitionState>, ApiError> {
-        if factor > self.brokers() || self.sites.iter().all(|site| site.fenced) {
-            let (all, running) = (self.brokers(), self.sites.iter().filter(|site| !site.fenced).count());
+        if factor > self.brokers() || self.brokers.iter().all(|broker| broker.fenced) {
+            let (all, running) =
+                (self.brokers(), self.brokers.iter().filter(|broker| !broker.fenced).count());
             let message = format!(
                 "the replication factor is {factor}; the cluster's brokers are {all}, and {running} running"
             );
@@ -115,8 +116,8 @@ impl<'a> Placer<'a> {
         }
         self.admit(count)?;
         self.successions.clear();
-        self.sites.iter_mut().for_each(|site| site.topic = Load::default());
-        present.iter().for_each(|state| self.count(&state.replicas, |site| &mut site.topic));
+        self.brokers.iter_mut().for_each(|broker| broker.topic = Load::default());
+        present.iter().for_each(|state| self.count(&state.replicas, |broker| &mut broker.topic));
         let partitions = (0..count).map(|_| {
             let replicas = self.choose(factor);
             self.settle(replicas)
@@ -125,19 +126,19 @@ impl<'a> Placer<'a> {
     }
 
     fn choose(&mut self, factor: usize) -> Vec<i32> {
-        let (sites, mut chosen) = (&self.sites, Vec::new());
+        let (brokers, mut chosen) = (&self.brokers, Vec::new());
         let by_leaders = |&index: &usize| {
-            let Site { fenced, topic, total, .. } = sites[index];
+            let BrokerLoad { fenced, topic, total, .. } = brokers[index];
             (fenced, topic.leaders, topic.replicas, total.leaders, total.replicas)
         };
-        let leader = (0..sites.len()).min_by_key(by_leaders).expect("a broker is running");
+        let leader = (0..brokers.len()).min_by_key(by_leaders).expect("a broker is running");
         chosen.push(leader);
         let succeeded = |index| self.successions.get(&(leader, index)).copied().unwrap_or(0);
         while chosen.len() < factor {
             let by_replicas = |&index: &usize| {
-                let Site { rack, fenced, topic, total, .. } = sites[index];
+                let BrokerLoad { rack, fenced, topic, total, .. } = brokers[index];
                 let in_rack =
-                    chosen.iter().filter(|other| rack.is_some() && sites[**other].rack == rack).count();
+                    chosen.iter().filter(|other| rack.is_some() && brokers[**other].rack == rack).count();
                 // One that has yet to lead will get that replica whatever it has by then.
                 (
                     in_rack,
@@ -148,14 +149,14 @@ impl<'a> Placer<'a> {
                     succeeded(index),
                 )
             };
-            chosen.extend((0..sites.len()).filter(|index| !chosen.contains(index)).min_by_key(by_replicas));
+            chosen.extend((0..brokers.len()).filter(|index| !chosen.contains(index)).min_by_key(by_replicas));
         }
         // A failed broker's partitions should not all fall to the same one.
         chosen[1..].sort_by_key(|index| succeeded(*index));
         if let Some(next) = chosen.get(1) {
             *self.successions.entry((leader, *next)).or_default() += 1;
         }
-        chosen.into_iter().map(|index| sites[index].id).collect()
+        chosen.into_iter().map(|index| brokers[index].id).collect()
     }
 
     fn running(&self, replicas: &[i32]) -> Vec<i32> {
@@ -167,8 +168,8 @@ impl<'a> Placer<'a> {
     }
 
     fn settle(&mut self, replicas: Vec<i32>) -> PartitionState {
-        self.count(&replicas, |site| &mut site.topic);
-        self.count(&replicas, |site| &mut site.total);
+        self.count(&replicas, |broker| &mut broker.topic);
+        self.count(&replicas, |broker| &mut broker.total);
         let isr = self.running(&replicas);
         PartitionState::new(replicas, isr)
     }

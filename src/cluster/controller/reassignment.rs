@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::draft::{Draft, without};
+use super::partition_change::{PartitionChange, without};
 use super::{Controller, Decided};
 use crate::cluster::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
@@ -19,10 +19,10 @@ pub struct Move {
 
 impl Controller {
     pub(super) fn reassign(&self, image: &Image, moves: &[Move], may_change_factor: bool) -> Decided<()> {
-        let (mut drafter, mut resized) = (self.drafter(image), BTreeSet::new());
+        let (mut changes, mut resized) = (self.partition_changes(image), BTreeSet::new());
         let answers = moves.iter().map(|Move { topic, index, replicas }| {
-            drafter.change_named(topic, *index, |draft| {
-                let state = &draft.state;
+            changes.change_named(topic, *index, |change| {
+                let state = &change.state;
                 let Some(target) = replicas else {
                     if !state.is_moving() {
                         return Err(ApiError::new(
@@ -30,7 +30,7 @@ impl Controller {
                             "the partition is not moving",
                         ));
                     }
-                    return redirect(draft, without(&draft.state.replicas, &draft.state.adding));
+                    return redirect(change, without(&change.state.replicas, &change.state.adding));
                 };
                 check_replicas(image, target)?;
                 let factor = state.replicas.len() - state.removing.len();
@@ -39,33 +39,33 @@ impl Controller {
                         format!("the replication factor would change from {factor} to {}", target.len());
                     return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
                 }
-                redirect(draft, target.clone())?;
-                if target.len() != factor && draft.topic.grows_to.is_some() {
-                    resized.insert(draft.id.0);
+                redirect(change, target.clone())?;
+                if target.len() != factor && change.topic.grows_to.is_some() {
+                    resized.insert(change.id.0);
                 }
                 Ok(())
             })
         });
         let answers = answers.collect();
-        drafter.records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
-        (drafter.records, answers)
+        changes.records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
+        (changes.records, answers)
     }
 }
 
 /// Replicas that an earlier move was adding, and that `target` lacks, go at once.
-fn redirect(draft: &mut Draft, target: Vec<i32>) -> Result<(), ApiError> {
-    let dropped = without(&draft.state.adding, &target);
-    let complete = [&draft.state.isr[..], &draft.state.eligible].concat();
+fn redirect(change: &mut PartitionChange, target: Vec<i32>) -> Result<(), ApiError> {
+    let dropped = without(&change.state.adding, &target);
+    let complete = [&change.state.isr[..], &change.state.eligible].concat();
     if !complete.is_empty() && without(&complete, &dropped).is_empty() {
         let message =
             "only replicas that this would drop have every record; wait until an earlier one is in sync";
         return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
     }
-    draft.start_move(target);
+    change.start_move(target);
     Ok(())
 }
 
-impl Draft<'_> {
+impl PartitionChange<'_> {
     pub(super) fn start_move(&mut self, target: Vec<i32>) {
         let original = without(&self.state.replicas, &self.state.adding);
         (self.state.adding, self.state.removing) = (without(&target, &original), without(&original, &target));

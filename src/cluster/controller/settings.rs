@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::access::take_place;
+use super::access::count_entry;
 use super::topics::check_topic_name;
 use super::{Controller, Decided};
 use crate::cluster::metadata::{Image, NO_LEADER, PartitionState, Record};
@@ -120,7 +120,7 @@ fn alter(image: &Image, alteration: Alteration, groups: &mut usize) -> Result<Op
         Resource::Group(group) => {
             check_group_overrides(&overrides).map_err(invalid)?;
             if before.is_empty() && has_changed {
-                take_place(groups, "groups with settings")?;
+                count_entry(groups, "groups with settings")?;
             }
             Record::GroupSettingsChanged { group, overrides }
         }

@@ -10,7 +10,7 @@ use crate::protocol::{ErrorCode, seeded_cases};
 
 const PARTITION: PartitionId = (Uuid::from_u128(1), 0);
 
-struct Bench {
+struct Cluster {
     controller: Controller,
     image: Image,
 }
@@ -22,28 +22,28 @@ enum Return {
     Wiped,
 }
 
-impl Bench {
+impl Cluster {
     /// Broker `n` is in the rack `racks[n]`, unless that is empty.
     fn with_racks(racks: &[&str]) -> Self {
         let controller = Controller::new(Arc::new(crate::config::load(None, &[]).unwrap().0));
-        let mut bench = Self { controller, image: Image::default() };
+        let mut cluster = Self { controller, image: Image::default() };
         for (id, rack) in (0..).zip(racks) {
             let profile = Profile {
                 rack: Some(rack.to_string()).filter(|rack| !rack.is_empty()),
                 ..Profile::default()
             };
-            bench.apply(bench.controller.register(
-                &bench.image,
+            cluster.apply(cluster.controller.register(
+                &cluster.image,
                 id,
-                Candidate { profile, ..Candidate::default() },
+                RegistrationRequest { profile, ..RegistrationRequest::default() },
             ));
         }
-        bench
+        cluster
     }
 
     /// Four brokers, and a partition on the first three.
     fn new(settings: &[(&str, &str)]) -> Self {
-        let mut bench = Self::with_racks(&[""; 4]);
+        let mut cluster = Self::with_racks(&[""; 4]);
         let overrides =
             settings.iter().map(|(name, value)| (name.to_string(), Some(value.to_string()))).collect();
         let topic = NewTopic {
@@ -51,8 +51,8 @@ impl Bench {
             overrides,
             ..NewTopic::named("t".into(), PARTITION.0)
         };
-        bench.change(Change::CreateTopics(vec![topic])).unwrap();
-        bench
+        cluster.change(Change::CreateTopics(vec![topic])).unwrap();
+        cluster
     }
 
     fn apply(&mut self, records: Vec<Record>) {
@@ -90,12 +90,12 @@ impl Bench {
     }
 
     fn restart(&mut self, id: i32, how: Return) {
-        let lineage = (how == Return::Whole).then(Uuid::nil).into_iter().collect();
+        let intact_incarnations = (how == Return::Whole).then(Uuid::nil).into_iter().collect();
         let lost = (how == Return::Wiped).then_some(PARTITION).into_iter().collect();
         self.apply(self.controller.register(
             &self.image,
             id,
-            Candidate { lineage, lost, ..Candidate::default() },
+            RegistrationRequest { intact_incarnations, lost, ..RegistrationRequest::default() },
         ));
     }
 
@@ -128,109 +128,112 @@ const MIN_TWO: [(&str, &str); 1] = [("min.insync.replicas", "2")];
 
 #[test]
 fn what_a_replica_fetched_before_it_was_reopened_does_not_get_it_into_the_isr() {
-    let mut bench = Bench::new(&MIN_TWO);
-    bench.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
-    bench.submit(bench.proposal(&[0, 1]));
-    let (delayed, leader_epoch) = (bench.proposal(&[0, 1, 2]), bench.state().leader_epoch);
-    bench.update(2, |broker| broker.offline = [PARTITION].into());
-    bench.update(2, |broker| broker.offline.clear());
-    bench.submit(delayed);
-    assert_eq!((&bench.state().isr, bench.state().leader_epoch), (&vec![0, 1], leader_epoch + 1));
+    let mut cluster = Cluster::new(&MIN_TWO);
+    cluster.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
+    cluster.submit(cluster.proposal(&[0, 1]));
+    let (delayed, leader_epoch) = (cluster.proposal(&[0, 1, 2]), cluster.state().leader_epoch);
+    cluster.update(2, |broker| broker.offline = [PARTITION].into());
+    cluster.update(2, |broker| broker.offline.clear());
+    cluster.submit(delayed);
+    assert_eq!((&cluster.state().isr, cluster.state().leader_epoch), (&vec![0, 1], leader_epoch + 1));
 }
 
 #[test]
 fn only_those_that_left_an_isr_under_its_minimum_stay_eligible() {
-    let mut bench = Bench::new(&MIN_TWO);
-    bench.fence(&[0, 1, 2]);
-    assert_eq!((bench.state().leader, &bench.state().eligible), (NO_LEADER, &vec![1, 2]));
-    bench.restart(0, Return::Whole);
-    assert_eq!(bench.state().leader, NO_LEADER);
-    bench.restart(1, Return::Whole);
-    assert_eq!((bench.state().leader, &bench.state().eligible), (1, &vec![2]));
-    bench.submit(bench.proposal(&[1, 0]));
-    assert_eq!(bench.state().eligible, [0; 0]);
+    let mut cluster = Cluster::new(&MIN_TWO);
+    cluster.fence(&[0, 1, 2]);
+    assert_eq!((cluster.state().leader, &cluster.state().eligible), (NO_LEADER, &vec![1, 2]));
+    cluster.restart(0, Return::Whole);
+    assert_eq!(cluster.state().leader, NO_LEADER);
+    cluster.restart(1, Return::Whole);
+    assert_eq!((cluster.state().leader, &cluster.state().eligible), (1, &vec![2]));
+    cluster.submit(cluster.proposal(&[1, 0]));
+    assert_eq!(cluster.state().eligible, [0; 0]);
 }
 
 #[test]
 fn after_a_power_cut_of_all_the_last_leader_is_waited_for_unless_it_is_wiped() {
     for (how, leader) in [(Return::AfterPowerCut, 2), (Return::Wiped, 1)] {
-        let mut bench = Bench::new(&MIN_TWO);
-        bench.fence(&[0, 1, 2]);
-        [0, 1].into_iter().for_each(|id| bench.restart(id, Return::AfterPowerCut));
-        assert_eq!(bench.state().leader, NO_LEADER);
-        bench.restart(2, how);
-        assert_eq!((bench.state().leader, &bench.state().isr), (leader, &vec![leader]));
+        let mut cluster = Cluster::new(&MIN_TWO);
+        cluster.fence(&[0, 1, 2]);
+        [0, 1].into_iter().for_each(|id| cluster.restart(id, Return::AfterPowerCut));
+        assert_eq!(cluster.state().leader, NO_LEADER);
+        cluster.restart(2, how);
+        assert_eq!((cluster.state().leader, &cluster.state().isr), (leader, &vec![leader]));
     }
 }
 
 #[test]
 fn allowing_unclean_elections_elects_at_once() {
-    let mut bench = Bench::new(&[]);
-    bench.fence(&[2, 1, 0]);
-    bench.restart(2, Return::Whole);
-    assert_eq!(bench.state().leader, NO_LEADER);
+    let mut cluster = Cluster::new(&[]);
+    cluster.fence(&[2, 1, 0]);
+    cluster.restart(2, Return::Whole);
+    assert_eq!(cluster.state().leader, NO_LEADER);
     let edits = vec![("unclean.leader.election.enable".into(), crate::config::Edit::Set("true".into()))];
-    bench
+    cluster
         .change(Change::AlterSettings(vec![Alteration {
             resource: Resource::Topic("t".into()),
             replaces_all: false,
             edits,
         }]))
         .unwrap();
-    assert_eq!((bench.state().leader, &bench.state().eligible), (2, &vec![]));
+    assert_eq!((cluster.state().leader, &cluster.state().eligible), (2, &vec![]));
 }
 
 #[test]
 fn a_follower_that_started_again_since_it_caught_up_does_not_join() {
-    let mut bench = Bench::new(&[]);
-    bench.submit(bench.proposal(&[0, 1]));
-    let (proposal, before) = (bench.proposal(&[0, 1, 2]), bench.state().clone());
-    bench.restart(2, Return::Wiped);
-    bench.submit(proposal.clone());
+    let mut cluster = Cluster::new(&[]);
+    cluster.submit(cluster.proposal(&[0, 1]));
+    let (proposal, before) = (cluster.proposal(&[0, 1, 2]), cluster.state().clone());
+    cluster.restart(2, Return::Wiped);
+    cluster.submit(proposal.clone());
     assert_eq!(
-        *bench.state(),
+        *cluster.state(),
         PartitionState { partition_epoch: before.partition_epoch + 1, ..before.clone() }
     );
-    bench.submit(proposal);
-    assert_eq!(bench.state().partition_epoch, before.partition_epoch + 1);
+    cluster.submit(proposal);
+    assert_eq!(cluster.state().partition_epoch, before.partition_epoch + 1);
 }
 
 #[test]
 fn a_replica_that_cannot_be_written_gives_up_the_lead() {
-    let mut bench = Bench::new(&[]);
-    bench.update(0, |broker| _ = broker.offline.insert(PARTITION));
-    assert_eq!((bench.state().leader, bench.state().leader_epoch, &bench.state().isr), (1, 1, &vec![1, 2]));
+    let mut cluster = Cluster::new(&[]);
+    cluster.update(0, |broker| _ = broker.offline.insert(PARTITION));
+    assert_eq!(
+        (cluster.state().leader, cluster.state().leader_epoch, &cluster.state().isr),
+        (1, 1, &vec![1, 2])
+    );
 }
 
 #[test]
 fn a_move_ends_only_when_it_costs_no_copy() {
-    let mut bench = Bench::new(&[]);
-    bench.submit(bench.proposal(&[0, 1]));
-    bench.reassign(Some(&[3, 2])).unwrap();
-    bench.submit(bench.proposal(&[0, 1, 3]));
-    assert_eq!(bench.state().replicas, [3, 2, 0, 1]);
-    bench.submit(bench.proposal(&[0, 1, 3, 2]));
+    let mut cluster = Cluster::new(&[]);
+    cluster.submit(cluster.proposal(&[0, 1]));
+    cluster.reassign(Some(&[3, 2])).unwrap();
+    cluster.submit(cluster.proposal(&[0, 1, 3]));
+    assert_eq!(cluster.state().replicas, [3, 2, 0, 1]);
+    cluster.submit(cluster.proposal(&[0, 1, 3, 2]));
     assert_eq!(
-        (bench.state().leader, &bench.state().replicas, bench.state().is_moving()),
+        (cluster.state().leader, &cluster.state().replicas, cluster.state().is_moving()),
         (3, &vec![3, 2], false)
     );
 }
 
 #[test]
 fn a_move_is_not_cancelled_while_only_its_new_replicas_have_everything() {
-    let mut bench = Bench::new(&[("min.insync.replicas", "1")]);
-    bench.fence(&[1, 2]);
-    bench.reassign(Some(&[3, 1])).unwrap();
-    bench.apply(vec![Record::PartitionChanged {
+    let mut cluster = Cluster::new(&[("min.insync.replicas", "1")]);
+    cluster.fence(&[1, 2]);
+    cluster.reassign(Some(&[3, 1])).unwrap();
+    cluster.apply(vec![Record::PartitionChanged {
         partition: PARTITION,
-        state: PartitionState { leader: 3, isr: vec![3], ..bench.state().clone() },
+        state: PartitionState { leader: 3, isr: vec![3], ..cluster.state().clone() },
     }]);
-    assert_eq!(bench.reassign(None), Err(ErrorCode::InvalidReplicaAssignment));
+    assert_eq!(cluster.reassign(None), Err(ErrorCode::InvalidReplicaAssignment));
 }
 
 #[test]
 fn a_failed_brokers_partitions_fall_to_all_the_others() {
-    let partitions = Bench::with_racks(&[""; 3]).create(1, 12, 3);
+    let partitions = Cluster::with_racks(&[""; 3]).create(1, 12, 3);
     for (leader, next) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
         assert_eq!(partitions.iter().filter(|state| state.replicas[..2] == [leader, next]).count(), 2);
     }
@@ -246,10 +249,10 @@ proptest! {
     #[test]
     fn leaders_and_replicas_are_even_and_racks_differ(racks in 1..5usize, size in 1..4usize, partitions in 1..40i32, factor in 1..4usize) {
         let names: Vec<_> = (0..racks * size).map(|id| if racks == 1 { "" } else { ["a", "b", "c", "d"][id % racks] }).collect();
-        let (mut bench, factor) = (Bench::with_racks(&names), factor.min(names.len()));
+        let (mut cluster, factor) = (Cluster::with_racks(&names), factor.min(names.len()));
         let mut all = Vec::new();
         for id in 1..4 {
-            let states = bench.create(id, partitions, factor as i16);
+            let states = cluster.create(id, partitions, factor as i16);
             let brokers = 0..names.len() as i32;
             prop_assert!(spread(brokers.clone().map(|id| states.iter().filter(|state| state.leader == id).count())) <= 1);
             prop_assert!(spread(brokers.map(|id| states.iter().filter(|state| state.replicas.contains(&id)).count())) <= 2);
@@ -264,23 +267,23 @@ proptest! {
 
     #[test]
     fn any_history_leaves_a_sound_state(minimum in 1..4u8, steps in prop::collection::vec((0..8u8, 0..4i32, 1..16u8), 1..40)) {
-        let mut bench = Bench::new(&[("min.insync.replicas", &minimum.to_string())]);
+        let mut cluster = Cluster::new(&[("min.insync.replicas", &minimum.to_string())]);
         for (kind, id, mask) in steps {
-            let (before, some): (_, Vec<_>) = (bench.state().clone(), (0..4).filter(|bit| mask >> bit & 1 == 1).collect());
+            let (before, some): (_, Vec<_>) = (cluster.state().clone(), (0..4).filter(|bit| mask >> bit & 1 == 1).collect());
             match kind {
-                0 => bench.fence(&[id]),
-                1 => bench.restart(id, Return::Whole),
-                2 => bench.restart(id, Return::AfterPowerCut),
-                3 => bench.restart(id, Return::Wiped),
-                4 => drop(bench.reassign(Some(&some[..]).filter(|_| id > 0))),
-                _ if before.leader != NO_LEADER => bench.submit(bench.proposal(&some)),
+                0 => cluster.fence(&[id]),
+                1 => cluster.restart(id, Return::Whole),
+                2 => cluster.restart(id, Return::AfterPowerCut),
+                3 => cluster.restart(id, Return::Wiped),
+                4 => drop(cluster.reassign(Some(&some[..]).filter(|_| id > 0))),
+                _ if before.leader != NO_LEADER => cluster.submit(cluster.proposal(&some)),
                 _ => {}
             }
-            let state = bench.state();
+            let state = cluster.state();
             let mut named = [&state.isr[..], &state.eligible, &state.doubtful].concat();
             named.sort_unstable();
             prop_assert!(named.windows(2).all(|pair| pair[0] != pair[1]) && named.iter().all(|id| state.replicas.contains(id)));
-            prop_assert!(state.isr.iter().all(|id| !bench.image.broker(*id).unwrap().fenced));
+            prop_assert!(state.isr.iter().all(|id| !cluster.image.broker(*id).unwrap().fenced));
             prop_assert_eq!(state.isr.contains(&state.leader), !state.isr.is_empty());
             prop_assert!(state.leader == before.leader || state.leader_epoch > before.leader_epoch);
             prop_assert!(*state == before || state.partition_epoch > before.partition_epoch);
@@ -291,15 +294,15 @@ proptest! {
 }
 
 /// The same cluster at the level where logs are compared, with the ISR of all three gone at once.
-fn without_isr(settings: &[(&str, &str)]) -> Bench {
-    let mut bench = Bench::new(settings);
-    bench.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
-    let fenced = (0..3).map(|id| Registration { fenced: true, ..bench.image.broker(id).unwrap().clone() });
-    bench.apply(bench.controller.update_brokers(&bench.image, fenced.collect()));
-    bench
+fn without_isr(settings: &[(&str, &str)]) -> Cluster {
+    let mut cluster = Cluster::new(settings);
+    cluster.apply(vec![Record::LevelRaised { level: crate::config::Level::VERIFIED_LOGS }]);
+    let fenced = (0..3).map(|id| Registration { fenced: true, ..cluster.image.broker(id).unwrap().clone() });
+    cluster.apply(cluster.controller.update_brokers(&cluster.image, fenced.collect()));
+    cluster
 }
 
-impl Bench {
+impl Cluster {
     /// A log with these epochs and their ends, which knows the offsets before `committed` to be so.
     fn report(&mut self, id: i32, ends: &[(i32, i64)], committed: i64) {
         let starts = [0].into_iter().chain(ends.iter().map(|(_, end)| *end));
@@ -314,7 +317,7 @@ impl Bench {
             epochs: ends.iter().map(|(epoch, _)| *epoch).zip(starts).collect(),
             cleaned_before: 0,
         };
-        self.controller.hear_log(&self.image, (id, Uuid::nil()), log, 0);
+        self.controller.handle_log_report(&self.image, (id, Uuid::nil()), log, 0);
     }
 
     /// The leader after so long.
@@ -328,14 +331,14 @@ impl Bench {
 #[test]
 fn the_best_log_is_that_of_the_latest_epoch_among_those_with_all_that_is_committed() {
     for (committed, best) in [(5, 1), (9, 2)] {
-        let mut bench = without_isr(&[]);
-        (0..3).for_each(|id| bench.restart(id, Return::Whole));
-        bench.report(0, &[(0, 8)], 5);
-        bench.report(1, &[(0, 6), (1, 7)], 5);
-        assert_eq!(bench.verify(0), NO_LEADER, "a third replica is worth a moment");
-        bench.report(2, &[(0, 10)], committed);
-        assert_eq!(bench.verify(0), best);
-        assert!(bench.state().losses.is_empty());
+        let mut cluster = without_isr(&[]);
+        (0..3).for_each(|id| cluster.restart(id, Return::Whole));
+        cluster.report(0, &[(0, 8)], 5);
+        cluster.report(1, &[(0, 6), (1, 7)], 5);
+        assert_eq!(cluster.verify(0), NO_LEADER, "a third replica is worth a moment");
+        cluster.report(2, &[(0, 10)], committed);
+        assert_eq!(cluster.verify(0), best);
+        assert!(cluster.state().losses.is_empty());
     }
 }
 
@@ -343,47 +346,47 @@ fn the_best_log_is_that_of_the_latest_epoch_among_those_with_all_that_is_committ
 fn doubtful_replicas_wait_for_each_other_and_one_that_is_eligible_does_not() {
     for (how, leader) in [(Return::Whole, 0), (Return::AfterPowerCut, NO_LEADER), (Return::Wiped, NO_LEADER)]
     {
-        let mut bench = without_isr(&[]);
-        bench.restart(0, how);
-        bench.report(0, &[(0, 8)], 5);
-        assert_eq!(bench.verify(60_000), leader);
+        let mut cluster = without_isr(&[]);
+        cluster.restart(0, how);
+        cluster.report(0, &[(0, 8)], 5);
+        assert_eq!(cluster.verify(60_000), leader);
     }
 }
 
 #[test]
 fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
-    let mut bench = without_isr(&[("min.insync.replicas", "1")]);
-    bench.restart(0, Return::AfterPowerCut);
-    bench.report(0, &[(0, 4)], 4);
-    bench
+    let mut cluster = without_isr(&[("min.insync.replicas", "1")]);
+    cluster.restart(0, Return::AfterPowerCut);
+    cluster.report(0, &[(0, 4)], 4);
+    cluster
         .change(Change::AcceptLoss { partitions: vec![("t".into(), 0)], keep: None, in_sync_only: false })
         .unwrap();
-    let losses = &bench.state().losses;
-    assert_eq!((losses.rewind(9, 0), losses.last_epoch()), (4, Some(bench.state().leader_epoch)));
-    bench.fence(&[0]);
-    [0, 1].into_iter().for_each(|id| bench.restart(id, Return::Whole));
-    bench.report(0, &[(0, 4)], 4);
-    bench.report(1, &[(0, 9)], 0);
-    assert_eq!(bench.verify(60_000), 0);
+    let losses = &cluster.state().losses;
+    assert_eq!((losses.rewind(9, 0), losses.last_epoch()), (4, Some(cluster.state().leader_epoch)));
+    cluster.fence(&[0]);
+    [0, 1].into_iter().for_each(|id| cluster.restart(id, Return::Whole));
+    cluster.report(0, &[(0, 4)], 4);
+    cluster.report(1, &[(0, 9)], 0);
+    assert_eq!(cluster.verify(60_000), 0);
 }
 
 #[test]
 fn the_minimum_rises_only_once_the_third_replica_is_in_sync() {
-    let mut bench = Bench::new(&[]);
-    bench.reassign(Some(&[0, 1])).unwrap();
-    bench.reassign(Some(&[0, 1, 3])).unwrap();
-    assert_eq!(bench.state().min_isr(MinIsr::Unset), 1);
-    bench.submit(bench.proposal(&[0, 1, 3]));
-    assert_eq!(bench.state().min_isr(MinIsr::Unset), 2);
+    let mut cluster = Cluster::new(&[]);
+    cluster.reassign(Some(&[0, 1])).unwrap();
+    cluster.reassign(Some(&[0, 1, 3])).unwrap();
+    assert_eq!(cluster.state().min_isr(MinIsr::Unset), 1);
+    cluster.submit(cluster.proposal(&[0, 1, 3]));
+    assert_eq!(cluster.state().min_isr(MinIsr::Unset), 2);
 }
 
 #[test]
 fn a_later_epoch_does_not_outrank_what_an_eligible_replica_may_have_committed_since() {
-    let mut bench = without_isr(&[]);
-    let state = PartitionState { eligible: vec![1, 2], ..bench.state().clone() };
-    bench.apply(vec![Record::PartitionChanged { partition: PARTITION, state }]);
-    (0..3).for_each(|id| bench.restart(id, Return::Whole));
-    bench.report(0, &[(1, 50), (3, 60)], 50);
-    [1, 2].into_iter().for_each(|id| bench.report(id, &[(1, 100)], 50));
-    assert_eq!(bench.verify(0), 1);
+    let mut cluster = without_isr(&[]);
+    let state = PartitionState { eligible: vec![1, 2], ..cluster.state().clone() };
+    cluster.apply(vec![Record::PartitionChanged { partition: PARTITION, state }]);
+    (0..3).for_each(|id| cluster.restart(id, Return::Whole));
+    cluster.report(0, &[(1, 50), (3, 60)], 50);
+    [1, 2].into_iter().for_each(|id| cluster.report(id, &[(1, 100)], 50));
+    assert_eq!(cluster.verify(0), 1);
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::placement::Placer;
+use super::placement::ReplicaPlacer;
 use super::{Controller, Decided};
 use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
 use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
@@ -92,7 +92,7 @@ impl NewTopic {
 
 /// What a client is told of a topic that it has created or deleted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Outline {
+pub struct TopicSummary {
     pub name: String,
     pub id: Uuid,
     pub overrides: TopicOverrides,
@@ -100,7 +100,7 @@ pub struct Outline {
     pub replication_factor: usize,
 }
 
-impl From<&Topic> for Outline {
+impl From<&Topic> for TopicSummary {
     fn from(topic: &Topic) -> Self {
         Self {
             name: topic.name.clone(),
@@ -143,18 +143,18 @@ fn collision_key(name: &str) -> String {
 }
 
 impl Controller {
-    pub(super) fn create_topics(&self, image: &Image, topics: Vec<NewTopic>) -> Decided<Outline> {
+    pub(super) fn create_topics(&self, image: &Image, topics: Vec<NewTopic>) -> Decided<TopicSummary> {
         let collides = |name: &str| name.contains(['.', '_']);
         let mut taken: BTreeMap<String, String> = BTreeMap::new();
         if topics.iter().any(|topic| collides(&topic.name)) {
             let names = image.topics().map(|topic| &topic.name).filter(|name| collides(name));
             taken.extend(names.map(|name| (collision_key(name), name.clone())));
         }
-        let (mut placer, mut records) = (Placer::new(image, self.settings.max_partitions), Vec::new());
+        let (mut placer, mut records) = (ReplicaPlacer::new(image, self.settings.max_partitions), Vec::new());
         let create = |new: NewTopic| {
             // The request was sent again, because the controller that decided it could not answer.
             if let Some(topic) = image.topic_by_id(new.id) {
-                return Ok(Outline::from(&**topic));
+                return Ok(TopicSummary::from(&**topic));
             }
             check_new_name(&new.name, image, &taken)?;
             let overrides = check_overrides(&new.overrides)?;
@@ -169,15 +169,15 @@ impl Controller {
                 .filter(|wanted| partitions[0].replicas.len() < *wanted);
             let grows_to = wanted.filter(|_| image.verifies_logs() && !is_internal_topic(&new.name));
             let topic = Topic { id: new.id, name: new.name, overrides, partitions, grows_to };
-            let outline = Outline::from(&topic);
+            let summary = TopicSummary::from(&topic);
             records.push(Record::TopicCreated(topic));
-            Ok(outline)
+            Ok(summary)
         };
         let answers = topics.into_iter().map(create).collect();
         (records, answers)
     }
 
-    pub(super) fn delete_topics(&self, image: &Image, topics: &[TopicSelector]) -> Decided<Outline> {
+    pub(super) fn delete_topics(&self, image: &Image, topics: &[TopicSelector]) -> Decided<TopicSummary> {
         let mut deleted = BTreeSet::new();
         let delete = |selector: &TopicSelector| {
             if !self.settings.delete_topic_enable {
@@ -191,14 +191,14 @@ impl Controller {
             if !deleted.insert(topic.id) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"));
             }
-            Ok(Outline::from(&**topic))
+            Ok(TopicSummary::from(&**topic))
         };
         let answers = topics.iter().map(delete).collect();
         (deleted.into_iter().map(|id| Record::TopicDeleted { id }).collect(), answers)
     }
 }
 
-fn place(new: &NewTopic, placer: &mut Placer) -> Result<Vec<PartitionState>, ApiError> {
+fn place(new: &NewTopic, placer: &mut ReplicaPlacer) -> Result<Vec<PartitionState>, ApiError> {
     if new.replication_factor < 1 {
         let message = "the replication factor must be at least 1, or -1 for the default";
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
@@ -211,7 +211,7 @@ fn place(new: &NewTopic, placer: &mut Placer) -> Result<Vec<PartitionState>, Api
     placer.place(&[], new.partitions as usize, most.min(new.replication_factor as usize))
 }
 
-fn assign(new: &NewTopic, placer: &mut Placer) -> Result<Vec<PartitionState>, ApiError> {
+fn assign(new: &NewTopic, placer: &mut ReplicaPlacer) -> Result<Vec<PartitionState>, ApiError> {
     if new.partitions != -1 || new.replication_factor != -1 {
         let message = "with a replica assignment, the partitions and the replication factor must be -1";
         return Err(ApiError::new(ErrorCode::InvalidRequest, message));

@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::draft::Draft;
+use super::partition_change::PartitionChange;
 use super::{Change, Controller};
 use crate::cluster::metadata::{Image, LogPoint, LogReport, NO_LEADER, PartitionId, PartitionState, Record};
 
@@ -157,88 +157,89 @@ impl ReportedLogs {
     }
 
     /// Elects `keep` or else the best that has reported, and gives up what it lacks.
-    pub fn elect_despite_loss(&self, draft: &mut Draft, keep: Option<i32>) {
-        let comparison = self.compare(draft.image, draft.id, &draft.state);
+    pub fn elect_despite_loss(&self, change: &mut PartitionChange, keep: Option<i32>) {
+        let comparison = self.compare(change.image, change.id, &change.state);
         let Some(&(broker, log)) = comparison.logs.iter().find(|(id, _)| keep.is_none_or(|keep| keep == *id))
         else {
             return;
         };
-        let (end, is_sole) = (log.end, draft.state.replicas.len() == 1);
+        let (end, is_sole) = (log.end, change.state.replicas.len() == 1);
         // Beyond what it knows to be committed, readers may have got other records from another leader.
         let rewind_to =
-            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(draft.state.losses.kept_of(end));
+            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(change.state.losses.kept_of(end));
         tracing::warn!(
             target: "spool::changes",
             "{}-{} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
-            draft.topic.name,
-            draft.id.1,
+            change.topic.name,
+            change.id.1,
             end.offset
         );
-        draft.lead_after_loss(broker, rewind_to, Some(end));
+        change.lead_after_loss(broker, rewind_to, Some(end));
     }
 
     /// Takes the lead from a leader that lacks what a follower knows to be committed.
-    fn depose(&self, draft: &mut Draft) {
-        let comparison = self.compare(draft.image, draft.id, &draft.state);
+    fn demote_leader(&self, change: &mut PartitionChange) {
+        let comparison = self.compare(change.image, change.id, &change.state);
         let claims = comparison.logs.iter().filter_map(|(broker, log)| Some((log.committed?, *broker)));
         let Some((committed, follower)) = claims.max() else { return };
         tracing::error!(
             target: "spool::changes",
             "{}-{}: its leader, broker {}, lacks records that broker {follower} knows to be committed, up to offset {}; \
              comparing the logs of all replicas",
-            draft.topic.name,
-            draft.id.1,
-            draft.state.leader,
+            change.topic.name,
+            change.id.1,
+            change.state.leader,
             committed.offset
         );
-        let isr = draft.state.isr.clone();
-        draft.set_isr(Vec::new());
-        isr.into_iter().for_each(|broker| draft.distrust(broker, Some(committed)));
+        let isr = change.state.isr.clone();
+        change.set_isr(Vec::new());
+        isr.into_iter().for_each(|broker| change.mark_unverified(broker, Some(committed)));
     }
 
     /// The first report came `waited_ms` ago.
     fn elect(
         &self,
-        draft: &mut Draft,
+        change: &mut PartitionChange,
         waited_ms: i64,
         is_running: impl Fn(i32) -> bool,
     ) -> Result<(), OutageCause> {
-        let comparison = self.compare(draft.image, draft.id, &draft.state);
+        let comparison = self.compare(change.image, change.id, &change.state);
         let is_awaited = |id: i32| {
-            let is_offline = draft.image.broker(id).is_some_and(|broker| broker.offline.contains(&draft.id));
+            let is_offline =
+                change.image.broker(id).is_some_and(|broker| broker.offline.contains(&change.id));
             waited_ms < if is_running(id) && !is_offline { STARTING_GRACE_MS } else { GRACE_MS }
         };
-        if comparison.missing(&draft.state.replicas).into_iter().any(is_awaited) {
+        if comparison.missing(&change.state.replicas).into_iter().any(is_awaited) {
             return Ok(());
         }
         let (broker, log) = match comparison.verified() {
             Ok(best) => best,
-            Err(_) if draft.allows_unclean => {
-                self.elect_despite_loss(draft, None);
+            Err(_) if change.allows_unclean => {
+                self.elect_despite_loss(change, None);
                 return Ok(());
             }
             Err(cause) => return Err(cause),
         };
         let (is_complete, end, found) =
-            (comparison.extends_any_of(log, &draft.state.eligible), log.end, draft.state.committed);
-        let is_of_power_cut = !draft.state.awaits_all && draft.state.eligible.is_empty();
+            (comparison.extends_any_of(log, &change.state.eligible), log.end, change.state.committed);
+        let is_of_power_cut = !change.state.awaits_all && change.state.eligible.is_empty();
         if let Some(committed) = found {
-            draft.state.losses.record_found(committed);
+            change.state.losses.record_found(committed);
         }
         if is_complete {
-            draft.set_isr(vec![broker]);
-            (draft.state.awaits_all, draft.state.committed) = (false, None);
-            draft.lead(broker);
+            change.set_isr(vec![broker]);
+            (change.state.awaits_all, change.state.committed) = (false, None);
+            change.lead(broker);
         } else {
             tracing::warn!(
                 target: "spool::changes",
                 "{}-{} goes on from the best log, that of broker {broker}, which ends at offset {}. It has all that is \
                  known to be committed, but no replica can prove that nothing came after",
-                draft.topic.name,
-                draft.id.1,
+                change.topic.name,
+                change.id.1,
                 end.offset
             );
-            draft.lead_after_loss(broker, end.offset, is_of_power_cut.then_some(end));
+            change.lead_after_loss(broker, end.offset, is_of_power_cut.then_some(end));
         }
         Ok(())
     }
@@ -246,7 +247,13 @@ impl ReportedLogs {
 
 impl Controller {
     /// Takes in a report of the registered process of `broker`.
-    pub fn hear_log(&mut self, image: &Image, (broker, incarnation): (i32, Uuid), log: LogReport, now: i64) {
+    pub fn handle_log_report(
+        &mut self,
+        image: &Image,
+        (broker, incarnation): (i32, Uuid),
+        log: LogReport,
+        now: i64,
+    ) {
         let is_current = |state: &PartitionState| {
             state.leader_epoch == log.leader_epoch && state.replicas.contains(&broker)
         };
@@ -280,13 +287,13 @@ impl Controller {
         self.logs.partitions.retain(|id, reports| {
             image.partition(*id).is_some_and(|state| state.leader_epoch == reports.leader_epoch)
         });
-        let (mut drafter, mut causes) = (self.drafter(image), Vec::new());
+        let (mut changes, mut causes) = (self.partition_changes(image), Vec::new());
         for (&id, reports) in &self.logs.partitions {
             let Some(topic) = image.topic_by_id(id.0) else { continue };
-            let _ = drafter.change(topic, id.1, |draft| {
-                if draft.state.leader != NO_LEADER {
-                    self.logs.depose(draft);
-                } else if let Err(cause) = self.logs.elect(draft, now - reports.since, &is_running) {
+            let _ = changes.change(topic, id.1, |change| {
+                if change.state.leader != NO_LEADER {
+                    self.logs.demote_leader(change);
+                } else if let Err(cause) = self.logs.elect(change, now - reports.since, &is_running) {
                     causes.push((id, &topic.name, cause));
                 }
                 Ok(())
@@ -299,7 +306,7 @@ impl Controller {
                 *logged = Some(cause);
             }
         }
-        drafter.records
+        changes.records
     }
 
     /// Whether the change would choose among logs of which a running broker has yet to report.

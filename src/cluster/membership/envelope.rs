@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Release;
-use crate::cluster::controller::{Admission, Candidate, Change, MutatingClient, Outage, Verdict};
+use crate::cluster::controller::{Admission, Change, MutatingClient, Outage, RegistrationRequest, Verdict};
 use crate::cluster::metadata::{Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId};
 use crate::cluster::raft::RaftMessage;
 use crate::config::Level;
@@ -22,7 +22,7 @@ pub const MAGIC: [u8; 4] = *b"SPQM";
 const VERSION_WITHOUT_FOUNDING: i16 = 1;
 const VERSION: i16 = 2;
 const RAFT: u8 = 0;
-const TALK: u8 = 1;
+const CONTROL: u8 = 1;
 
 /// One process, and its copy of the metadata log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,20 +47,21 @@ pub struct Envelope {
 #[derive(Clone, Debug)]
 pub(super) enum Body {
     Raft(RaftMessage),
-    Talk(Talk),
+    Control(ControlMessage),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Talk {
+pub(super) enum ControlMessage {
     Hello(Hello),
-    Greeting(Greeting),
+    #[serde(rename = "greeting")]
+    HelloReply(HelloReply),
     /// Another running process has the receiver's node id.
     InUse,
     /// Takes effect only while the broker's registration has the epoch that it `replaces`.
     Register {
         replaces: Option<i64>,
-        candidate: Box<Candidate>,
+        candidate: Box<RegistrationRequest>,
     },
     Heartbeat(Heartbeat),
     Propose(Vec<IsrProposal>),
@@ -87,7 +88,7 @@ pub(super) struct Hello {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Greeting {
+pub(super) struct HelloReply {
     /// From an empty seed: itself, and the empty seeds that it has heard from.
     pub founders: Vec<Member>,
     /// Where the voters are, as far as it knows.
@@ -194,9 +195,9 @@ impl Envelope {
                 writer.raw(&[RAFT]);
                 message.encode(&mut writer);
             }
-            Body::Talk(talk) => {
-                writer.raw(&[TALK]);
-                serde_json::to_writer(out, talk).expect("messages have only strings as keys");
+            Body::Control(message) => {
+                writer.raw(&[CONTROL]);
+                serde_json::to_writer(out, message).expect("messages have only strings as keys");
             }
         }
     }
@@ -223,7 +224,7 @@ impl Envelope {
         let unknown = Malformed("this release of spool does not know what it says");
         let body = match reader.u8()? {
             RAFT => Body::Raft(RaftMessage::decode(reader)?),
-            TALK => Body::Talk(serde_json::from_slice(reader.rest()).map_err(|_| unknown)?),
+            CONTROL => Body::Control(serde_json::from_slice(reader.rest()).map_err(|_| unknown)?),
             _ => return Err(unknown),
         };
         Ok(Self { cluster_id, founding, sender, answers, body })

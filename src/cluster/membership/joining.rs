@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
-use super::envelope::{Body, Envelope, Greeting, Hello, Talk};
+use super::envelope::{Body, ControlMessage, Envelope, Hello, HelloReply};
 use super::release::common_level;
 use super::{Effect, Identity, Millis, Node, Route};
-use crate::cluster::metadata::{Address, Founding, Member, Record, Suffrage, id_text};
+use crate::cluster::metadata::{Address, Founding, Member, Record, VoterState, id_text};
 use crate::cluster::raft::{LogId, Quorum, Write};
 use crate::config::{ClusterId, ClusterSettings, Level, is_loopback_address};
 
@@ -20,7 +20,7 @@ const FOREIGN_MS: Millis = 1000;
 /// An id must be in use this long, since its earlier process may only just have ended.
 /// Late messages of its last process can keep a restarted node out for half of that.
 const IN_USE_MS: Millis = 6000;
-const COMPLAINT_MS: Millis = 5000;
+const WARNING_MS: Millis = 5000;
 const MAX_HINTS: usize = 16;
 const ANOTHER_FOUNDING: &str = "its cluster has the same id as this one, but was founded apart from it, as when \
     the controllers have lost their disks; give the controllers their earlier directories back";
@@ -31,8 +31,8 @@ pub(super) struct Joining {
     is_seed: bool,
     /// The id of a cluster that it would found, and that of one which it has begun to hear from.
     fresh_id: Uuid,
-    sided_with: Uuid,
-    sided_founding: Option<Founding>,
+    chosen_id: Uuid,
+    chosen_founding: Option<Founding>,
     /// It has written the first image of a cluster, and has yet to stand for election.
     pub is_founder: bool,
     /// Voters that other nodes have named.
@@ -41,11 +41,11 @@ pub(super) struct Joining {
     linked: BTreeSet<String>,
     started: Millis,
     hello_at: Millis,
-    complain_at: Millis,
+    warn_at: Millis,
     /// What the active controller had committed at some time after this node's start.
     target: Option<u64>,
     is_caught_up: bool,
-    has_met_kin: bool,
+    has_met_own_cluster: bool,
     foreign_since: Option<Millis>,
     /// The first and the last of a run of refusals.
     in_use: Option<(Millis, Millis)>,
@@ -58,17 +58,17 @@ impl Joining {
             seeds: settings.seeds.iter().map(|seed| (seed.address.clone(), Vec::new())).collect(),
             is_seed: settings.is_seed,
             fresh_id,
-            sided_with: Uuid::nil(),
-            sided_founding: None,
+            chosen_id: Uuid::nil(),
+            chosen_founding: None,
             is_founder: false,
             hints: Vec::new(),
             linked: BTreeSet::new(),
             started: now,
             hello_at: now,
-            complain_at: now + COMPLAINT_MS,
+            warn_at: now + WARNING_MS,
             target: None,
             is_caught_up: false,
-            has_met_kin: false,
+            has_met_own_cluster: false,
             foreign_since: None,
             in_use: None,
             last_leader: None,
@@ -80,9 +80,9 @@ impl Joining {
     }
 
     /// An empty node takes Raft's messages from one cluster only.
-    pub fn side_with(&mut self, cluster_id: Uuid, founding: Option<Founding>) {
-        if self.sided_with.is_nil() {
-            (self.sided_with, self.sided_founding) = (cluster_id, founding);
+    pub fn choose_cluster(&mut self, cluster_id: Uuid, founding: Option<Founding>) {
+        if self.chosen_id.is_nil() {
+            (self.chosen_id, self.chosen_founding) = (cluster_id, founding);
         }
     }
 
@@ -105,7 +105,7 @@ impl Node {
     }
 
     pub(super) fn cluster_id(&self) -> Uuid {
-        Some(self.image.cluster_id()).filter(|id| !id.is_nil()).unwrap_or(self.joining.sided_with)
+        Some(self.image.cluster_id()).filter(|id| !id.is_nil()).unwrap_or(self.joining.chosen_id)
     }
 
     /// What it tells others. With `spool.cluster.id`, even an empty node is foreign to every other cluster.
@@ -124,7 +124,7 @@ impl Node {
     }
 
     pub(super) fn founding(&self) -> Option<Founding> {
-        if self.image.index == 0 { self.joining.sided_founding } else { self.image.founding() }
+        if self.image.index == 0 { self.joining.chosen_founding } else { self.image.founding() }
     }
 
     /// Whether the sender's cluster, though it has this one's id, was founded apart from it.
@@ -138,7 +138,8 @@ impl Node {
                 !is_member
                     && matches!(
                         envelope.body,
-                        Body::Raft(_) | Body::Talk(Talk::Greeting(Greeting { commit: Some(_), .. }))
+                        Body::Raft(_)
+                            | Body::Control(ControlMessage::HelloReply(HelloReply { commit: Some(_), .. }))
                     )
             }
             (None, None) => false,
@@ -148,14 +149,15 @@ impl Node {
     /// Whether a message is from another node of this cluster, or from one that may join it.
     pub(super) fn admit(&mut self, envelope: &Envelope, route: &Route) -> bool {
         let &Envelope { cluster_id, sender, ref body, .. } = envelope;
-        let (own, is_hello) = (self.claimed_cluster_id(), matches!(body, Body::Talk(Talk::Hello(_))));
+        let (own, is_hello) =
+            (self.claimed_cluster_id(), matches!(body, Body::Control(ControlMessage::Hello(_))));
         let has_other_id = !own.is_nil() && !cluster_id.is_nil() && own != cluster_id;
         let is_foreign = has_other_id || self.is_of_another_founding(envelope);
         let is_this_process = sender.incarnation == self.me.incarnation;
         if is_foreign || is_this_process {
             match route {
-                _ if is_hello => self.greet(sender, route.clone()),
-                Route::Dialled(address) if is_foreign => self.met_foreigner(address, cluster_id),
+                _ if is_hello => self.answer_hello(sender, route.clone()),
+                Route::Dialled(address) if is_foreign => self.met_other_cluster(address, cluster_id),
                 Route::Dialled(address) => self.met_itself(address),
                 Route::Accepted(_) => {}
             }
@@ -174,12 +176,12 @@ impl Node {
             .is_some_and(|peer| peer.identity.incarnation != sender.incarnation);
         // It runs on a copy of a running node's directory.
         if sender.raft_id == self.me.raft_id
-            || (is_another && self.peers.is_lively(sender.raft_id, self.lately()))
+            || (is_another && self.peers.is_alive(sender.raft_id, self.alive_since()))
         {
             if is_hello {
-                self.send_on(route.clone(), sender.incarnation, Body::Talk(Talk::InUse));
+                self.send_on(route.clone(), sender.incarnation, Body::Control(ControlMessage::InUse));
             }
-            if matches!(body, Body::Talk(Talk::InUse)) && !self.is_caught_up() {
+            if matches!(body, Body::Control(ControlMessage::InUse)) && !self.is_caught_up() {
                 self.told_in_use();
             }
             return false;
@@ -187,7 +189,7 @@ impl Node {
         if is_another {
             self.quorum.iter_mut().for_each(|quorum| quorum.member_restarted(sender.raft_id));
         }
-        self.joining.has_met_kin |= cluster_id == own;
+        self.joining.has_met_own_cluster |= cluster_id == own;
         self.peers.heard(sender, route.clone(), self.now, &self.image)
     }
 
@@ -206,9 +208,9 @@ impl Node {
         self.effects.push(Effect::Close(Route::Dialled(address.to_owned())));
     }
 
-    fn met_foreigner(&mut self, address: &str, theirs: Uuid) {
+    fn met_other_cluster(&mut self, address: &str, theirs: Uuid) {
         let since = *self.joining.foreign_since.get_or_insert(self.now);
-        if !self.joining.is_caught_up && !self.joining.has_met_kin && self.now - since >= FOREIGN_MS {
+        if !self.joining.is_caught_up && !self.joining.has_met_own_cluster && self.now - since >= FOREIGN_MS {
             let (ours, theirs) = (self.cluster_text(self.claimed_cluster_id()), self.cluster_text(theirs));
             self.give_up(&if ours == theirs {
                 format!(
@@ -237,24 +239,24 @@ impl Node {
         }
     }
 
-    pub(super) fn greet(&mut self, to: Identity, route: Route) {
-        let voters = self.image.voters().filter_map(|voter| self.relocation.address_of(voter));
+    pub(super) fn answer_hello(&mut self, to: Identity, route: Route) {
+        let voters = self.image.voters().filter_map(|voter| self.stored_addresses.address_of(voter));
         let is_active = self.quorum.as_ref().is_some_and(Quorum::is_active);
-        let greeting = Greeting {
+        let reply = HelloReply {
             founders: self.founders(),
             voters: voters.collect(),
             commit: is_active.then_some(self.image.index),
             release: self.release.clone(),
         };
-        self.send_on(route, to.incarnation, Body::Talk(Talk::Greeting(greeting)));
+        self.send_on(route, to.incarnation, Body::Control(ControlMessage::HelloReply(reply)));
     }
 
-    pub(super) fn greeted(&mut self, sender: Identity, route: Option<Route>, greeting: Greeting) {
+    pub(super) fn handle_hello_reply(&mut self, sender: Identity, route: Option<Route>, reply: HelloReply) {
         let (joining, Some(Route::Dialled(address))) = (&mut self.joining, route) else { return };
-        joining.target = joining.target.or(greeting.commit);
-        greeting.voters.iter().for_each(|voter| self.relocation.confirm(voter));
-        if !greeting.voters.is_empty() && (greeting.commit.is_some() || self.controller.is_none()) {
-            joining.hints = greeting.voters.into_iter().take(MAX_HINTS).collect();
+        joining.target = joining.target.or(reply.commit);
+        reply.voters.iter().for_each(|voter| self.stored_addresses.confirm(voter));
+        if !reply.voters.is_empty() && (reply.commit.is_some() || self.controller.is_none()) {
+            joining.hints = reply.voters.into_iter().take(MAX_HINTS).collect();
         }
         let named = self
             .settings
@@ -273,7 +275,7 @@ impl Node {
             );
         } else if let Some(founders) = joining.seeds.get_mut(&address) {
             *founders =
-                Some(greeting.founders).filter(|all| all.first().is_some_and(is_sender)).unwrap_or_default();
+                Some(reply.founders).filter(|all| all.first().is_some_and(is_sender)).unwrap_or_default();
         }
         joining.linked.insert(address);
     }
@@ -291,7 +293,7 @@ impl Node {
             node_id,
             directory_id,
             address: self.address.clone(),
-            suffrage: Suffrage::Voter,
+            voter_state: VoterState::Voter,
         };
         [me].into_iter()
             .chain(self.joining.seeds.values().filter_map(|founders| founders.first().cloned()))
@@ -326,7 +328,7 @@ impl Node {
         );
         let voters = founders
             .into_iter()
-            .map(|founder| Record::MemberChanged(Member { suffrage: Suffrage::Voter, ..founder }));
+            .map(|founder| Record::MemberChanged(Member { voter_state: VoterState::Voter, ..founder }));
         let log = LogId { raft_id: self.me.raft_id, directory_id: self.me.directory_id };
         let frames = Quorum::founding_frames(log, records.into_iter().chain(voters).collect());
         self.effects.push(Effect::Write(Write { number: 0, frames, replaces_all: true }));
@@ -338,7 +340,7 @@ impl Node {
         if let Some(quorum) = self.quorum.as_mut().filter(|_| self.joining.is_founder) {
             self.joining.is_founder = false;
             if quorum.leader().is_none() {
-                quorum.stand();
+                quorum.campaign();
             }
         }
         self.check_progress();
@@ -348,18 +350,18 @@ impl Node {
         self.joining.hello_at = self.now + HELLO_MS;
         let is_as_recorded =
             self.image.member(self.me.raft_id).is_some_and(|member| member.address == self.address);
-        let hello = Talk::Hello(Hello {
+        let hello = ControlMessage::Hello(Hello {
             address: self.address.clone(),
             asks_to_vote: self.settings.cluster.asks_to_vote,
             release: self.release.clone(),
         });
-        if !is_as_recorded && self.office.is_some() {
+        if !is_as_recorded && self.active.is_some() {
             self.inbox.push_back(hello.clone());
         }
-        let is_at_home = is_as_recorded && self.controller.is_some() && self.joining.is_caught_up;
+        let has_joined = is_as_recorded && self.controller.is_some() && self.joining.is_caught_up;
         let others = self.image.voters().filter(|voter| voter.node_id != self.me.node_id);
         let mut addresses: BTreeSet<_> = others.filter_map(|voter| self.address_of(voter.raft_id)).collect();
-        if !is_at_home {
+        if !has_joined {
             addresses.extend(self.joining.seeds.keys().chain(&self.joining.hints).cloned());
         }
         let own = self
@@ -368,10 +370,10 @@ impl Node {
             .map(Address::host_and_port)
             .filter(|own| !self.joining.seeds.contains_key(own));
         addresses.retain(|address| {
-            Some(address) != own.as_ref() && !(is_at_home && self.joining.linked.contains(address))
+            Some(address) != own.as_ref() && !(has_joined && self.joining.linked.contains(address))
         });
         for address in addresses {
-            self.send_on(Route::Dialled(address), Uuid::nil(), Body::Talk(hello.clone()));
+            self.send_on(Route::Dialled(address), Uuid::nil(), Body::Control(hello.clone()));
         }
     }
 
@@ -383,21 +385,21 @@ impl Node {
         // A node that stood alone until now first looks whether its new seeds have a cluster of their own.
         let is_due = if is_alone {
             let has_looked = joining.foreign_since.is_none() && self.now - joining.started >= 2 * HELLO_MS;
-            joining.seeds.is_empty() || joining.has_met_kin || has_looked
+            joining.seeds.is_empty() || joining.has_met_own_cluster || has_looked
         } else {
             joining.target.is_some_and(|target| self.image.index >= target)
                 && self.image.member(self.me.raft_id).is_some()
         };
         if is_due && !std::mem::replace(&mut joining.is_caught_up, true) {
-            super::announce::voters(&self.image);
+            super::logging::voters(&self.image);
         }
         if self.controller.is_some() || is_alone {
-            joining.complain_at = self.now + COMPLAINT_MS;
-        } else if self.now >= joining.complain_at {
-            joining.complain_at = self.now + 6 * COMPLAINT_MS;
+            joining.warn_at = self.now + WARNING_MS;
+        } else if self.now >= joining.warn_at {
+            joining.warn_at = self.now + 6 * WARNING_MS;
             let silent: Vec<_> =
                 joining.seeds.keys().filter(|seed| !joining.linked.contains(*seed)).cloned().collect();
-            let withheld = self.relocation.withheld_voters(&self.image).join(", ");
+            let withheld = self.stored_addresses.withheld_voters(&self.image).join(", ");
             let need = if self.image.index == 0 {
                 "a new cluster needs all of its controllers, empty and with the same list of each other, and a running one most of its voters".to_owned()
             } else if withheld.is_empty() {

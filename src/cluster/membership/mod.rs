@@ -4,15 +4,15 @@
 //! Events and the time go in, and effects come out. What a node wants of the controller it says again
 //! until its image shows it done, so no message needs to arrive and no controller needs a memory.
 
-mod announce;
+mod active;
 mod envelope;
 mod joining;
-mod office;
+mod lifecycle;
+mod logging;
 mod peers;
-mod presence;
 mod release;
-mod relocation;
 mod requests;
+mod stored_addresses;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -24,18 +24,18 @@ pub use envelope::{Envelope, Identity, MAGIC, MemberState, Reply, Request};
 pub use peers::Route;
 pub use release::Release;
 
-use crate::cluster::controller::Candidate;
+use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Address, Image, IsrProposal, LogReport, PartitionId};
 use crate::cluster::raft::{ELECTION_TICKS, Output, Quorum, Store, Write};
 use crate::config::Settings;
 use crate::protocol::{ApiError, ErrorCode};
-use envelope::{Body, Greeting, Hello, Talk};
+use active::{ActiveController, View};
+use envelope::{Body, ControlMessage, Hello, HelloReply};
 use joining::Joining;
-use office::{Office, View};
+use lifecycle::BrokerLifecycle;
 use peers::Peers;
-use presence::Presence;
-use relocation::Relocation;
 use requests::Requests;
+use stored_addresses::StoredAddresses;
 
 /// On a clock that never goes back.
 pub type Millis = i64;
@@ -56,7 +56,7 @@ pub enum Event {
     WriteFailed,
     Loaded(Box<Store>),
     /// The broker has opened its logs.
-    Register(Box<Candidate>),
+    Register(Box<RegistrationRequest>),
     Propose(IsrProposal),
     Log(LogReport),
     /// The offsets that a replica cannot read.
@@ -110,12 +110,12 @@ pub struct Node {
     leader_heard: Millis,
     peers: Peers,
     joining: Joining,
-    relocation: Relocation,
-    presence: Presence,
+    stored_addresses: StoredAddresses,
+    lifecycle: BrokerLifecycle,
     requests: Requests,
-    office: Option<Office>,
+    active: Option<ActiveController>,
     /// What it has said to itself.
-    inbox: VecDeque<Talk>,
+    inbox: VecDeque<ControlMessage>,
     effects: Vec<Effect>,
     now: Millis,
     ticked: Millis,
@@ -134,7 +134,7 @@ impl Node {
             },
             release: Release::own(&settings.cluster),
             joining: Joining::new(&settings.cluster, cluster_id, now),
-            relocation: Relocation::default(),
+            stored_addresses: StoredAddresses::default(),
             settings,
             address,
             quorum: None,
@@ -143,9 +143,9 @@ impl Node {
             controller: None,
             leader_heard: now,
             peers: Peers::default(),
-            presence: Presence::default(),
+            lifecycle: BrokerLifecycle::default(),
             requests: Requests::default(),
-            office: None,
+            active: None,
             inbox: VecDeque::new(),
             effects: Vec::new(),
             now,
@@ -153,7 +153,7 @@ impl Node {
         };
         node.restore(store);
         if let Some(quorum) = &node.quorum {
-            node.relocation = Relocation::new(
+            node.stored_addresses = StoredAddresses::new(
                 &node.settings.cluster,
                 node.me.node_id,
                 node.address.as_ref(),
@@ -170,7 +170,7 @@ impl Node {
     /// When [`Self::advance`] has work even without an event. A node that stands alone has none.
     pub fn next_wake(&self) -> Option<Millis> {
         let is_at_rest = self.is_alone() && self.peers.is_empty() && self.joining.has_no_seeds();
-        (!(is_at_rest && self.office.is_some() && self.requests.is_empty()))
+        (!(is_at_rest && self.active.is_some() && self.requests.is_empty()))
             .then(|| self.ticked + self.tick_ms())
     }
 
@@ -189,12 +189,12 @@ impl Node {
             Event::Register(mut candidate) => {
                 candidate.is_rolled_back |=
                     self.quorum.as_ref().is_some_and(|quorum| quorum.was_rolled_back());
-                self.presence.register(*candidate)
+                self.lifecycle.register(*candidate)
             }
-            Event::Log(report) => self.presence.report_log(report),
-            Event::Damaged(partition, ranges) => self.presence.set_damage(partition, &ranges),
-            Event::Propose(proposal) => self.presence.propose(proposal),
-            Event::Offline(partition, is_offline) => self.presence.set_offline(partition, is_offline),
+            Event::Log(report) => self.lifecycle.report_log(report),
+            Event::Damaged(partition, ranges) => self.lifecycle.set_damage(partition, &ranges),
+            Event::Propose(proposal) => self.lifecycle.propose(proposal),
+            Event::Offline(partition, is_offline) => self.lifecycle.set_offline(partition, is_offline),
             Event::Ask(number, request) if request.level() > self.image.level() => {
                 let why = format!(
                     "that needs feature level {}, and the cluster is at {}; see spool cluster status",
@@ -209,8 +209,8 @@ impl Node {
                 self.reload_at = self.reload_at.map(|_| now);
                 self.requests.add(number, request, now);
             }
-            Event::Stuck(is_stuck) => self.presence.set_stuck(is_stuck),
-            Event::Leave => self.presence.leave(now),
+            Event::Stuck(is_stuck) => self.lifecycle.set_stuck(is_stuck),
+            Event::Leave => self.lifecycle.leave(now),
         }
     }
 
@@ -228,10 +228,10 @@ impl Node {
             self.join();
             self.report();
             self.pass_requests_on();
-            while let Some(talk) = self.inbox.pop_front() {
-                self.hear(self.me, None, talk);
+            while let Some(message) = self.inbox.pop_front() {
+                self.handle_message(self.me, None, message);
             }
-            if !self.govern() && !self.quorum.as_ref().is_some_and(Quorum::has_work) {
+            if !self.run_controller() && !self.quorum.as_ref().is_some_and(Quorum::has_work) {
                 self.answer_requests();
                 return std::mem::take(&mut self.effects);
             }
@@ -252,7 +252,7 @@ impl Node {
     }
 
     /// Whoever has been heard since then is taken to be running.
-    fn lately(&self) -> Millis {
+    fn alive_since(&self) -> Millis {
         self.now - self.settings.cluster.election_timeout_ms
     }
 
@@ -260,20 +260,20 @@ impl Node {
     fn tick(&mut self) {
         let missed = self.now - self.ticked - self.tick_ms();
         self.ticked = self.now;
-        let lately = self.lately();
+        let alive_since = self.alive_since();
         if let Some(quorum) = &mut self.quorum {
             quorum.tick();
-            if self.office.is_some()
+            if self.active.is_some()
                 && quorum.is_stuck()
-                && quorum.hand_over(|voter| self.peers.is_lively(voter, lately))
+                && quorum.transfer_leadership(|voter| self.peers.is_alive(voter, alive_since))
             {
                 tracing::warn!(target: "spool::repeated", "a write of the metadata log hangs, so another voter is to take over");
             }
         }
-        if let Some(office) =
-            self.office.as_mut().filter(|_| missed > self.settings.cluster.election_timeout_ms / 4)
+        if let Some(active) =
+            self.active.as_mut().filter(|_| missed > self.settings.cluster.election_timeout_ms / 4)
         {
-            office.excuse(missed);
+            active.extend_deadlines(missed);
         }
         self.peers.prune(&self.image, self.now - self.settings.cluster.session_timeout_ms);
     }
@@ -287,22 +287,22 @@ impl Node {
     }
 
     fn give_up(&mut self, why: &str) {
-        (self.quorum, self.office) = (None, None);
+        (self.quorum, self.active) = (None, None);
         self.effects.push(Effect::Exit(format!("node {} cannot go on: {why}", self.me.node_id)));
     }
 
     fn write_failed(&mut self) {
         // What was stored before the failure is committed, and must be answered as that.
         self.drive_quorum();
-        self.govern();
-        while let Some(talk) = self.inbox.pop_front() {
-            self.hear(self.me, None, talk);
+        self.run_controller();
+        while let Some(message) = self.inbox.pop_front() {
+            self.handle_message(self.me, None, message);
         }
-        (self.quorum, self.office, self.reload_at) = (None, None, Some(self.now + RELOAD_MS));
+        (self.quorum, self.active, self.reload_at) = (None, None, Some(self.now + RELOAD_MS));
         // Writes handed out just now would come after the failure.
         self.effects.retain(|effect| !matches!(effect, Effect::Write(_)));
         if self.is_alone() {
-            self.presence.do_without_registration();
+            self.lifecycle.do_without_registration();
             self.refuse_requests_for_want_of_a_disk();
         }
     }
@@ -320,7 +320,7 @@ impl Node {
         let leader = quorum.leader().map(|leader| (leader, quorum.term()));
         if quorum.image().index > self.image.index {
             let before = std::mem::replace(&mut self.image, quorum.image().clone());
-            self.presence.take_image(&self.image, self.me.node_id);
+            self.lifecycle.take_image(&self.image, self.me.node_id);
             if before.index > 0 && before.level() < self.image.level() {
                 tracing::info!(
                     "the cluster's feature level is now {}; no earlier release opens its data any more",
@@ -328,7 +328,7 @@ impl Node {
                 );
             }
             if self.is_caught_up() {
-                announce::changes(&before, &self.image);
+                logging::changes(&before, &self.image);
             }
         }
         self.effects.extend(output.writes.into_iter().map(Effect::Write));
@@ -337,7 +337,7 @@ impl Node {
             .into_iter()
             .for_each(|message| self.send(message.to(), Uuid::nil(), Body::Raft(message)));
         self.take_controller(
-            leader.filter(|(id, _)| *id == self.me.raft_id || self.leader_heard > self.lately()),
+            leader.filter(|(id, _)| *id == self.me.raft_id || self.leader_heard > self.alive_since()),
         );
     }
 
@@ -345,12 +345,13 @@ impl Node {
         if std::mem::replace(&mut self.controller, controller) == controller {
             return;
         }
-        self.presence.repeat_all();
+        self.lifecycle.repeat_all();
         self.requests.repeat_all();
-        self.office = None;
+        self.active = None;
         let Some((leader, term)) = controller else { return };
         if leader == self.me.raft_id {
-            self.office = Some(Office::new(self.settings.clone(), self.joining.last_leader, self.now));
+            self.active =
+                Some(ActiveController::new(self.settings.clone(), self.joining.last_leader, self.now));
             self.probe_unlinked_brokers();
         }
         self.joining.take_leader(leader);
@@ -365,10 +366,11 @@ impl Node {
     }
 
     /// Returns whether the office did anything.
-    fn govern(&mut self) -> bool {
-        let lately = self.lately();
-        let (Some(office), Some(quorum)) = (&mut self.office, &mut self.quorum) else { return false };
-        let corrections = self.relocation.corrections(quorum.image(), self.me.raft_id, self.address.as_ref());
+    fn run_controller(&mut self) -> bool {
+        let alive_since = self.alive_since();
+        let (Some(active), Some(quorum)) = (&mut self.active, &mut self.quorum) else { return false };
+        let corrections =
+            self.stored_addresses.corrections(quorum.image(), self.me.raft_id, self.address.as_ref());
         if !corrections.is_empty() && quorum.is_active() && quorum.is_settled() {
             quorum.propose(&corrections);
         }
@@ -377,13 +379,15 @@ impl Node {
             peers: &self.peers,
             me: self.me,
             release: &self.release,
-            is_stuck: self.presence.is_stuck,
+            is_stuck: self.lifecycle.is_stuck,
             now: self.now,
-            lately,
+            alive_since,
         };
-        let said = office.work(quorum, &view);
-        let has_spoken = !said.is_empty();
-        said.into_iter().for_each(|(to, talk)| self.send(to.raft_id, to.incarnation, Body::Talk(talk)));
+        let outbox = active.work(quorum, &view);
+        let has_spoken = !outbox.is_empty();
+        outbox
+            .into_iter()
+            .for_each(|(to, message)| self.send(to.raft_id, to.incarnation, Body::Control(message)));
         has_spoken
     }
 
@@ -393,23 +397,25 @@ impl Node {
             return;
         }
         let Envelope { cluster_id, founding, sender, body, .. } = envelope;
-        if let Body::Talk(Talk::Hello(Hello { release, .. }) | Talk::Greeting(Greeting { release, .. })) =
-            &body
+        if let Body::Control(
+            ControlMessage::Hello(Hello { release, .. })
+            | ControlMessage::HelloReply(HelloReply { release, .. }),
+        ) = &body
         {
             self.peers.note_release(sender.raft_id, release);
         }
-        if let Body::Talk(Talk::Hello(Hello { address: Some(address), .. })) = &body {
-            self.relocation.confirm(&address.host_and_port());
+        if let Body::Control(ControlMessage::Hello(Hello { address: Some(address), .. })) = &body {
+            self.stored_addresses.confirm(&address.host_and_port());
         }
         if let Some(broker) = self.image.broker(sender.node_id)
             && broker.profile.incarnation == sender.incarnation
         {
-            self.relocation.hear_from(broker);
+            self.stored_addresses.hear_from(broker);
         }
         match (body, &mut self.quorum) {
-            (Body::Talk(talk), _) => self.hear(sender, Some(route), talk),
+            (Body::Control(message), _) => self.handle_message(sender, Some(route), message),
             (Body::Raft(message), Some(quorum)) if message.to() == self.me.raft_id => {
-                self.joining.side_with(cluster_id, founding);
+                self.joining.choose_cluster(cluster_id, founding);
                 match quorum.step(sender.raft_id, message) {
                     Ok(()) if quorum.leader() == Some(sender.raft_id) => self.leader_heard = self.now,
                     Ok(()) => {}
@@ -421,13 +427,13 @@ impl Node {
     }
 
     /// Without a route, it is from this node.
-    fn hear(&mut self, sender: Identity, route: Option<Route>, talk: Talk) {
-        match talk {
-            Talk::Greeting(greeting) => self.greeted(sender, route, greeting),
-            Talk::InUse => self.told_in_use(),
+    fn handle_message(&mut self, sender: Identity, route: Option<Route>, message: ControlMessage) {
+        match message {
+            ControlMessage::HelloReply(reply) => self.handle_hello_reply(sender, route, reply),
+            ControlMessage::InUse => self.told_in_use(),
             // Its replicas would fetch from such a broker. It asks again, and that one is heard or fenced by then.
-            Talk::Register { .. } if self.doubts_a_broker_but(sender.node_id) => {}
-            Talk::Answer { number, index, mut reply } => {
+            ControlMessage::Register { .. } if self.doubts_a_broker_but(sender.node_id) => {}
+            ControlMessage::Answer { number, index, mut reply } => {
                 // A controller of the first release knows of no releases.
                 if let Ok(Reply::Quorum(quorum)) = &mut reply {
                     for state in quorum.members.iter_mut().filter(|state| state.release.is_none()) {
@@ -442,21 +448,21 @@ impl Node {
                 }
                 self.requests.answered(number, index, reply)
             }
-            talk => {
-                if let (Talk::Hello(_), Some(route)) = (&talk, route) {
-                    self.greet(sender, route);
+            message => {
+                if let (ControlMessage::Hello(_), Some(route)) = (&message, route) {
+                    self.answer_hello(sender, route);
                 }
-                self.office
+                self.active
                     .iter_mut()
-                    .for_each(|office| office.hear(sender, talk.clone(), &self.image, self.now));
+                    .for_each(|active| active.handle_message(sender, message.clone(), &self.image, self.now));
             }
         }
     }
 
     fn doubts_a_broker_but(&self, node_id: i32) -> bool {
-        self.image
-            .brokers()
-            .any(|broker| broker.id != node_id && !broker.fenced && self.relocation.doubts(broker))
+        self.image.brokers().any(|broker| {
+            broker.id != node_id && !broker.fenced && self.stored_addresses.is_unconfirmed(broker)
+        })
     }
 
     fn link_closed(&mut self, route: &Route) {
@@ -490,7 +496,8 @@ impl Node {
     fn probe(&mut self, node_id: i32, incarnation: Uuid) {
         let as_controller =
             self.image.member_of_node(node_id).and_then(|member| self.address_of(member.raft_id));
-        let broker = self.image.broker(node_id).filter(|broker| !self.relocation.doubts(broker));
+        let broker =
+            self.image.broker(node_id).filter(|broker| !self.stored_addresses.is_unconfirmed(broker));
         let as_broker = || Some(broker?.profile.addresses.first()?.host_and_port());
         self.effects
             .extend(as_controller.or_else(as_broker).map(|address| Effect::Probe(incarnation, address)));
@@ -500,7 +507,7 @@ impl Node {
     fn address_of(&self, raft_id: u64) -> Option<String> {
         let member = self.image.member(raft_id)?;
         let seed = self.settings.cluster.seeds.iter().find(|seed| seed.node_id == Some(member.node_id));
-        seed.map(|seed| seed.address.clone()).or_else(|| self.relocation.address_of(member))
+        seed.map(|seed| seed.address.clone()).or_else(|| self.stored_addresses.address_of(member))
     }
 
     fn route_to(&self, raft_id: u64) -> Option<Route> {
@@ -510,7 +517,7 @@ impl Node {
 
     fn send(&mut self, raft_id: u64, answers: Uuid, body: Body) {
         match (body, self.route_to(raft_id)) {
-            (Body::Talk(talk), _) if raft_id == self.me.raft_id => self.inbox.push_back(talk),
+            (Body::Control(message), _) if raft_id == self.me.raft_id => self.inbox.push_back(message),
             (body, Some(route)) => self.send_on(route, answers, body),
             (_, None) => {}
         }
@@ -522,9 +529,9 @@ impl Node {
         self.effects.push(Effect::Send(route, envelope.into()));
     }
 
-    fn tell_controller(&mut self, talk: Talk) {
+    fn tell_controller(&mut self, message: ControlMessage) {
         if let Some((leader, _)) = self.controller {
-            self.send(leader, Uuid::nil(), Body::Talk(talk));
+            self.send(leader, Uuid::nil(), Body::Control(message));
         }
     }
 }

@@ -41,7 +41,7 @@ impl Peers {
     }
 
     /// Whether its link is open, and it was heard after `since`.
-    pub fn is_lively(&self, raft_id: u64, since: Millis) -> bool {
+    pub fn is_alive(&self, raft_id: u64, since: Millis) -> bool {
         self.get(raft_id).is_some_and(|peer| peer.route.is_some() && peer.heard > since)
     }
 

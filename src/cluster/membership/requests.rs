@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::envelope::Talk;
+use super::envelope::ControlMessage;
 use super::{Effect, Millis, Node, Reply, Request};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -61,12 +61,14 @@ impl Node {
         if self.controller.is_none() || self.now < self.requests.send_at {
             return;
         }
-        let mut talks = Vec::new();
+        let mut messages = Vec::new();
         for (&number, asked) in self.requests.asked.range_mut(self.requests.unsent_from..) {
             (self.requests.unsent_from, asked.has_left) = (number + 1, true);
-            talks.extend(asked.reply.is_none().then(|| Talk::Ask { number, request: asked.request.clone() }));
+            messages.extend(
+                asked.reply.is_none().then(|| ControlMessage::Ask { number, request: asked.request.clone() }),
+            );
         }
-        talks.into_iter().for_each(|talk| self.tell_controller(talk));
+        messages.into_iter().for_each(|message| self.tell_controller(message));
     }
 
     pub(super) fn answer_requests(&mut self) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Founding, Member, PartitionId, PartitionState, Record, Registration, Suffrage, Topic};
+use super::{Founding, Member, PartitionId, PartitionState, Record, Registration, Topic, VoterState};
 use crate::config::{Level, Overrides};
 use crate::security::{Acls, Quotas, Users};
 
@@ -204,7 +204,7 @@ impl Image {
     }
 
     pub fn voters(&self) -> impl Iterator<Item = &Member> {
-        self.members().filter(|member| member.suffrage == Suffrage::Voter)
+        self.members().filter(|member| member.voter_state == VoterState::Voter)
     }
 
     /// In the order of their ids, fenced or not.

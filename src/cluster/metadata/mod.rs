@@ -12,7 +12,7 @@ mod record;
 pub use image::Image;
 pub use internal::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 pub use losses::{LogPoint, Losses, Reset, damaged_in_each};
-pub use nodes::{Address, Damage, Founding, Member, Profile, Registration, Suffrage};
+pub use nodes::{Address, Damage, Founding, Member, Profile, Registration, VoterState};
 pub use partition::{FormerDisk, IsrProposal, LogReport, NO_LEADER, PartitionId, PartitionState};
 pub use record::{Record, Topic, decode_records, encode_records};
 

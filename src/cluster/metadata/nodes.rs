@@ -100,10 +100,11 @@ impl Registration {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Suffrage {
+pub enum VoterState {
     Voter,
     /// A learner that becomes a voter once it has caught up.
-    Apprentice,
+    #[serde(rename = "apprentice")]
+    PendingVoter,
     Learner,
 }
 
@@ -117,7 +118,8 @@ pub struct Member {
     pub directory_id: Uuid,
     /// Its controller listener, if it has one.
     pub address: Option<Address>,
-    pub suffrage: Suffrage,
+    #[serde(rename = "suffrage")]
+    pub voter_state: VoterState,
 }
 
 impl Address {

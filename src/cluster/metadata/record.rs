@@ -156,8 +156,13 @@ mod tests {
             removing: vec![2],
             ..PartitionState::new(vec![1, 3, 2], vec![])
         };
-        let member =
-            Member { raft_id: 7, node_id: 1, directory_id: id, address: None, suffrage: Suffrage::Voter };
+        let member = Member {
+            raft_id: 7,
+            node_id: 1,
+            directory_id: id,
+            address: None,
+            voter_state: VoterState::Voter,
+        };
         let rule = Rule { host: "*".into(), operation: Operation::Read, permission: Permission::Deny };
         let (resource, pattern) = (ResourceType::TransactionalId, Pattern::Prefixed);
         let acl = |name: &str| Acl {

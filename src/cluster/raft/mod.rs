@@ -6,7 +6,7 @@
 //! The quorum does no I/O. It hands out writes and messages, and holds back each message until the writes
 //! that it vouches for are durable. Heartbeats vouch for nothing, so a slow disk costs no election.
 
-mod ancestry;
+mod divergence;
 mod frame;
 mod message;
 mod rollback;
@@ -25,7 +25,7 @@ pub use message::RaftMessage;
 pub use store::Store;
 
 use crate::cluster::metadata::{Image, Record, encode_records};
-use ancestry::{Ancestry, Verdict};
+use divergence::{DivergenceCheck, Verdict};
 use frame::Frame;
 use rollback::Rollback;
 
@@ -80,7 +80,7 @@ pub struct Quorum {
     held: VecDeque<(u64, RaftMessage)>,
     /// For how many ticks each snapshot has been on its way.
     snapshots: BTreeMap<u64, usize>,
-    ancestry: Ancestry,
+    divergence: DivergenceCheck,
     rollback: Option<Rollback>,
     was_rolled_back: bool,
 }
@@ -106,7 +106,7 @@ impl Quorum {
             check_quorum: true,
             ..Config::default()
         };
-        let (stands, logger) = (is_lone(&store.image), slog::Logger::root(slog::Discard, slog::o!()));
+        let (is_lone_voter, logger) = (is_lone(&store.image), slog::Logger::root(slog::Discard, slog::o!()));
         let node = RawNode::new(&config, store, &logger).map_err(|error| error.to_string())?;
         let mut quorum = Self {
             node,
@@ -119,12 +119,12 @@ impl Quorum {
             write_ticks: 0,
             held: VecDeque::new(),
             snapshots: BTreeMap::new(),
-            ancestry: Ancestry::default(),
+            divergence: DivergenceCheck::default(),
             rollback: None,
             was_rolled_back: false,
         };
-        if stands {
-            quorum.stand();
+        if is_lone_voter {
+            quorum.campaign();
         }
         Ok(quorum)
     }
@@ -150,13 +150,14 @@ impl Quorum {
     /// A learner goes on naming a leader that has fallen silent. None is named before its log is known to go on
     /// from this one.
     pub fn leader(&self) -> Option<u64> {
-        let is_trusted = |id| id == self.node.raft.id || self.ancestry.trusts(id, self.term(), self.image());
+        let is_trusted =
+            |id| id == self.node.raft.id || self.divergence.trusts(id, self.term(), self.image());
         Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID && is_trusted(*id))
     }
 
     /// Another process speaks for `member`, and may have another log.
     pub fn member_restarted(&mut self, member: u64) {
-        self.ancestry.forget(member);
+        self.divergence.forget(member);
     }
 
     /// Whether it leads, and its image has all that any earlier leader committed.
@@ -200,14 +201,14 @@ impl Quorum {
         outcome.ok().map(|()| self.node.raft.raft_log.last_index())
     }
 
-    pub fn stand(&mut self) {
+    pub fn campaign(&mut self) {
         if self.node.raft.promotable() {
             let _ = self.node.campaign();
         }
     }
 
     /// Asks the running voter with the longest log to take over. Returns whether there is one.
-    pub fn hand_over(&mut self, is_running: impl Fn(u64) -> bool) -> bool {
+    pub fn transfer_leadership(&mut self, is_running: impl Fn(u64) -> bool) -> bool {
         let others = self
             .image()
             .voters()
@@ -343,7 +344,7 @@ impl Quorum {
     }
 
     fn follows(&mut self, message: &Message, snapshot: Option<&Image>) -> bool {
-        match self.ancestry.judge(message, snapshot, self.node.store()) {
+        match self.divergence.judge(message, snapshot, self.node.store()) {
             Verdict::Follow => return true,
             // The hint is for an empty log, and no leader has the first entry but in a snapshot.
             Verdict::AskForSnapshot => {
@@ -420,7 +421,7 @@ impl Quorum {
             }
         }
         let (store, term) = (self.node.store(), self.node.raft.term);
-        if self.rollback.take_if(|rollback| rollback.is_made_up(store, term)).is_some() {
+        if self.rollback.take_if(|rollback| rollback.is_recovered(store, term)).is_some() {
             tracing::info!("this node's metadata log has all that it had acknowledged again");
         }
         let (leaving, staying): (VecDeque<_>, _) =

@@ -35,7 +35,7 @@ impl Rollback {
     }
 
     /// A leader knows all that is committed only once it has committed in its own term.
-    pub fn is_made_up(&self, store: &Store, term: u64) -> bool {
+    pub fn is_recovered(&self, store: &Store, term: u64) -> bool {
         store.image.index >= self.committed && store.applied_term() == term
     }
 }

@@ -7,7 +7,7 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::frame::{Frame, LogId, records_of};
 use super::message::LARGEST_NUMBER;
-use crate::cluster::metadata::{Image, Suffrage, decode_records, encode_records};
+use crate::cluster::metadata::{Image, VoterState, decode_records, encode_records};
 use crate::config::Level;
 
 /// What an entry is taken to cost besides its records.
@@ -140,8 +140,9 @@ fn check_image(image: &Image) -> Result<(), String> {
 }
 
 pub(super) fn conf_state(image: &Image) -> ConfState {
-    let ids =
-        |votes| image.members().filter(move |m| (m.suffrage == Suffrage::Voter) == votes).map(|m| m.raft_id);
+    let ids = |votes| {
+        image.members().filter(move |m| (m.voter_state == VoterState::Voter) == votes).map(|m| m.raft_id)
+    };
     ConfState::from((ids(true), ids(false)))
 }
 

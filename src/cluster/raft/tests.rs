@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::*;
-use crate::cluster::metadata::{Member, Suffrage};
+use crate::cluster::metadata::{Member, VoterState};
 use crate::protocol::seeded_cases;
 use crate::protocol::wire::{Reader, Writer};
 
@@ -20,7 +20,7 @@ fn founded(raft_id: u64, voters: u64) -> Vec<Vec<u8>> {
         node_id: raft_id as i32,
         directory_id: Uuid::nil(),
         address: None,
-        suffrage: Suffrage::Voter,
+        voter_state: VoterState::Voter,
     };
     let cluster = Record::Cluster { id: Uuid::from_u128(1), next_broker_epoch: 0 };
     let records = [cluster].into_iter().chain((1..=voters).map(|id| Record::MemberChanged(voter(id))));
@@ -48,7 +48,7 @@ fn settle(quorum: &mut Quorum) -> Output {
 /// Two voters, of which the first leads, and every message that got them there with its sender.
 fn elected() -> ([Quorum; 2], Vec<(u64, RaftMessage)>) {
     let (mut pair, mut sent) = ([1, 2].map(|id| load(&founded(id, 2)).unwrap()), Vec::new());
-    pair[0].stand();
+    pair[0].campaign();
     for from in [0, 1].repeat(5) {
         for message in settle(&mut pair[from]).messages {
             sent.push((from as u64 + 1, message.clone()));
@@ -104,7 +104,7 @@ fn grants_vote(voter: &mut Quorum, candidate: u64) -> bool {
 /// Voter 1 leads three, and voter 2 is back on its first frames and has had a heartbeat.
 fn rolled_back() -> [Quorum; 2] {
     let mut pair = [1, 2].map(|id| load(&founded(id, 3)).unwrap());
-    pair[0].stand();
+    pair[0].campaign();
     converse(&mut pair);
     pair[1] = load(&founded(2, 3)).unwrap();
     (0..HEARTBEAT_TICKS).for_each(|_| pair[0].tick());
@@ -126,7 +126,7 @@ fn a_voter_from_a_backup_votes_only_for_its_leader_until_it_has_caught_up() {
 #[test]
 fn a_voter_from_a_backup_is_not_elected_before_it_has_caught_up() {
     let ([_, mut restored], mut third) = (rolled_back(), load(&founded(3, 3)).unwrap());
-    restored.stand();
+    restored.campaign();
     for _ in 0..5 {
         settle(&mut restored).messages.into_iter().for_each(|message| third.step(2, message).unwrap());
         settle(&mut third).messages.into_iter().for_each(|message| restored.step(3, message).unwrap());

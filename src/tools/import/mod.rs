@@ -26,7 +26,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use crate::cluster::controller::{COORDINATOR_TOPICS, TRANSACTIONS_TOPIC};
-use crate::cluster::metadata::{Founding, Member, PartitionId, Record, Suffrage, Topic};
+use crate::cluster::metadata::{Founding, Member, PartitionId, Record, Topic, VoterState};
 use crate::cluster::raft::{LogId, Quorum};
 use crate::config::{Level, Overrides, Settings};
 use crate::node::in_parallel;
@@ -354,7 +354,7 @@ fn found_cluster(dirs: UnfinishedDirs, node_id: i32, mut records: Vec<Record>) -
         node_id,
         directory_id,
         address: None,
-        suffrage: Suffrage::Voter,
+        voter_state: VoterState::Voter,
     }));
     Ok(dirs.finish(&Quorum::founding_frames(LogId { raft_id, directory_id }, records))?)
 }

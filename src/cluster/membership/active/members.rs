@@ -11,7 +11,7 @@ use super::View;
 use super::sessions::Sessions;
 use crate::cluster::membership::envelope::{Hello, MemberState, QuorumState};
 use crate::cluster::membership::{Identity, MAX_MEMBERS, Millis};
-use crate::cluster::metadata::{Member, Record, Suffrage, id_text};
+use crate::cluster::metadata::{Member, Record, VoterState, id_text};
 use crate::cluster::raft::Quorum;
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -28,11 +28,11 @@ impl Members {
         Self { listening_since: now, hellos: BTreeMap::new(), caught_up: BTreeMap::new() }
     }
 
-    pub fn excuse(&mut self, missed: Millis) {
+    pub fn extend_deadlines(&mut self, missed: Millis) {
         self.listening_since += missed;
     }
 
-    pub fn hear(&mut self, sender: Identity, hello: Hello) {
+    pub fn handle_message(&mut self, sender: Identity, hello: Hello) {
         if self.hellos.len() < MAX_MEMBERS {
             self.hellos.insert(sender.raft_id, (sender, hello));
         }
@@ -50,7 +50,7 @@ impl Members {
     }
 
     fn is_caught_up(&self, member: &Member, view: &View) -> bool {
-        is_lively(member, view) && self.caught_up.get(&member.raft_id).is_some_and(|at| *at > view.lately)
+        is_alive(member, view) && self.caught_up.get(&member.raft_id).is_some_and(|at| *at > view.alive_since)
     }
 
     fn silent_since(&self, member: &Member, view: &View) -> Millis {
@@ -72,15 +72,15 @@ impl Members {
                 continue;
             }
             let votes = |wants: bool| {
-                if wants && address.is_some() { Suffrage::Apprentice } else { Suffrage::Learner }
+                if wants && address.is_some() { VoterState::PendingVoter } else { VoterState::Learner }
             };
-            let as_member = |suffrage| {
+            let as_member = |voter_state| {
                 Record::MemberChanged(Member {
                     raft_id,
                     node_id,
                     directory_id,
                     address: address.clone(),
-                    suffrage,
+                    voter_state,
                 })
             };
             let records = match image.member_of_node(node_id) {
@@ -88,17 +88,17 @@ impl Members {
                 Some(same)
                     if same.raft_id == raft_id
                         && address.is_none()
-                        && same.suffrage != Suffrage::Learner
+                        && same.voter_state != VoterState::Learner
                         && image.voters().any(|voter| voter != same) =>
                 {
                     if self.set_vote(node_id, directory_id, false, view).is_err() {
                         continue;
                     }
                     tracing::warn!("node {node_id} is no controller any more, and loses its vote");
-                    vec![as_member(Suffrage::Learner)]
+                    vec![as_member(VoterState::Learner)]
                 }
                 Some(same) if same.raft_id == raft_id && same.address != address => {
-                    vec![as_member(same.suffrage)]
+                    vec![as_member(same.voter_state)]
                 }
                 _ if image.member(raft_id).is_some() => continue,
                 None if image.members().count() < MAX_MEMBERS => vec![as_member(votes(asks_to_vote))],
@@ -106,7 +106,7 @@ impl Members {
                     tracing::warn!(target: "spool::repeated", "refused node {node_id}: a cluster has at most {MAX_MEMBERS} nodes");
                     continue;
                 }
-                Some(old) if is_lively(old, view) => {
+                Some(old) if is_alive(old, view) => {
                     tracing::warn!(target: "spool::repeated", "refused a second node with the id {node_id}");
                     refused.push(sender);
                     continue;
@@ -118,7 +118,7 @@ impl Members {
                         .is_some_and(|peer| view.peers.is_gone(peer.identity.incarnation));
                     let is_serving =
                         image.broker(node_id).is_some_and(|broker| sessions.absence(broker, view).is_none());
-                    if is_serving || !(is_gone || self.silent_since(old, view) <= view.lately) {
+                    if is_serving || !(is_gone || self.silent_since(old, view) <= view.alive_since) {
                         continue;
                     }
                     tracing::info!(
@@ -126,18 +126,18 @@ impl Members {
                     );
                     vec![
                         Record::MemberRemoved { raft_id: old.raft_id },
-                        as_member(votes(old.suffrage != Suffrage::Learner)),
+                        as_member(votes(old.voter_state != VoterState::Learner)),
                     ]
                 }
             };
             return (records, refused);
         }
-        let change = image.members().find_map(|member| match member.suffrage {
-            Suffrage::Apprentice if self.is_caught_up(member, view) => {
-                Some(Record::MemberChanged(Member { suffrage: Suffrage::Voter, ..member.clone() }))
+        let change = image.members().find_map(|member| match member.voter_state {
+            VoterState::PendingVoter if self.is_caught_up(member, view) => {
+                Some(Record::MemberChanged(Member { voter_state: VoterState::Voter, ..member.clone() }))
             }
             // It comes back by saying hello.
-            Suffrage::Learner
+            VoterState::Learner
                 if image.broker(member.node_id).is_none()
                     && view.now - self.silent_since(member, view) > session_timeout =>
             {
@@ -159,10 +159,10 @@ impl Members {
         let refuse = |code, why: &str| Err(ApiError::new(code, format!("node {node_id} {why}")));
         let member = view.image.member_of_node(node_id);
         let member = match member.filter(|member| member.directory_id == directory_id) {
-            _ if votes && member.is_some_and(|member| member.suffrage == Suffrage::Voter) => {
+            _ if votes && member.is_some_and(|member| member.voter_state == VoterState::Voter) => {
                 return refuse(ErrorCode::DuplicateVoter, "is a voter already");
             }
-            Some(member) if votes || member.suffrage != Suffrage::Learner => member,
+            Some(member) if votes || member.voter_state != VoterState::Learner => member,
             _ if votes => {
                 let why = format!(
                     "with directory {} is no observer of the quorum; start it first",
@@ -187,14 +187,14 @@ impl Members {
             return refuse(ErrorCode::RequestTimedOut, "is not running, or has not caught up yet");
         }
         let others: Vec<_> = view.image.voters().filter(|voter| voter.node_id != node_id).collect();
-        if !votes && 2 * others.iter().filter(|voter| is_lively(voter, view)).count() <= others.len() {
+        if !votes && 2 * others.iter().filter(|voter| is_alive(voter, view)).count() <= others.len() {
             return refuse(
                 ErrorCode::InvalidRequest,
                 "is needed: without its vote, no majority of the voters would be running",
             );
         }
         Ok(Record::MemberChanged(Member {
-            suffrage: if votes { Suffrage::Voter } else { Suffrage::Learner },
+            voter_state: if votes { VoterState::Voter } else { VoterState::Learner },
             ..member.clone()
         }))
     }
@@ -220,6 +220,6 @@ fn heard(raft_id: u64, view: &View) -> Option<Millis> {
     if raft_id == view.me.raft_id { Some(view.now) } else { view.peers.get(raft_id).map(|peer| peer.heard) }
 }
 
-fn is_lively(member: &Member, view: &View) -> bool {
-    member.raft_id == view.me.raft_id || view.peers.is_lively(member.raft_id, view.lately)
+fn is_alive(member: &Member, view: &View) -> bool {
+    member.raft_id == view.me.raft_id || view.peers.is_alive(member.raft_id, view.alive_since)
 }

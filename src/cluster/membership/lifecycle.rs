@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::envelope::{Heartbeat, Talk};
+use super::envelope::{ControlMessage, Heartbeat};
 use super::{Millis, Node};
-use crate::cluster::controller::Candidate;
+use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Damage, Image, IsrProposal, LogReport, PartitionId, Registration};
 
 /// How soon what has had no effect is said again.
@@ -18,9 +18,9 @@ const LOGS_IN_A_MESSAGE: usize = 500;
 const LEAVE_MS: Millis = 5000;
 
 #[derive(Default)]
-pub(super) struct Presence {
+pub(super) struct BrokerLifecycle {
     /// From when the broker has opened its logs. Its offline replicas are kept current.
-    candidate: Option<Candidate>,
+    candidate: Option<RegistrationRequest>,
     may_do_without: bool,
     pub is_stuck: bool,
     /// `None`: at once.
@@ -37,8 +37,8 @@ pub(super) struct Presence {
     handing_over_since: Option<Millis>,
 }
 
-impl Presence {
-    pub fn register(&mut self, candidate: Candidate) {
+impl BrokerLifecycle {
+    pub fn register(&mut self, candidate: RegistrationRequest) {
         (self.candidate, self.report_at) = (Some(candidate), None);
     }
 
@@ -60,7 +60,7 @@ impl Presence {
     }
 
     pub fn set_offline(&mut self, partition: PartitionId, is_offline: bool) {
-        let Some(Candidate { offline, .. }) = &mut self.candidate else { return };
+        let Some(RegistrationRequest { offline, .. }) = &mut self.candidate else { return };
         if if is_offline { offline.insert(partition) } else { offline.remove(&partition) } {
             self.report_at = None;
         }
@@ -108,22 +108,22 @@ impl Node {
     /// The epoch under which the broker may lead and follow.
     pub fn broker_epoch(&self) -> Option<i64> {
         let earlier =
-            self.image.broker(self.me.node_id).filter(|_| self.presence.may_do_without && self.is_alone());
-        self.presence.candidate.as_ref().and(self.registration().or(earlier)).map(|broker| broker.epoch)
+            self.image.broker(self.me.node_id).filter(|_| self.lifecycle.may_do_without && self.is_alone());
+        self.lifecycle.candidate.as_ref().and(self.registration().or(earlier)).map(|broker| broker.epoch)
     }
 
     /// Whether a node that is leaving has handed over all that it can.
     pub fn has_left(&self) -> bool {
-        let Some(since) = self.presence.leaving_since else { return false };
-        let is_handing_over = self.office.is_some()
-            && self.presence.handing_over_since.is_some_and(|since| since > self.lately());
+        let Some(since) = self.lifecycle.leaving_since else { return false };
+        let is_handing_over = self.active.is_some()
+            && self.lifecycle.handing_over_since.is_some_and(|since| since > self.alive_since());
         self.now - since >= LEAVE_MS || (self.is_relieved(since) && !is_handing_over)
     }
 
     fn is_relieved(&self, leaving_since: Millis) -> bool {
         // An election that is under way is worth waiting for.
         let is_hopeless = self.controller.is_none()
-            && self.lately() > leaving_since + self.settings.cluster.election_timeout_ms;
+            && self.alive_since() > leaving_since + self.settings.cluster.election_timeout_ms;
         let is_sole = self.image.brokers().count() == 1;
         is_hopeless || is_sole || self.registration().is_none_or(|broker| broker.fenced)
     }
@@ -136,35 +136,36 @@ impl Node {
         if self.controller.is_none() {
             return;
         }
-        if self.presence.report_at.is_none_or(|at| at <= self.now)
-            && let Some((talk, pause)) = self.next_report()
+        if self.lifecycle.report_at.is_none_or(|at| at <= self.now)
+            && let Some((message, pause)) = self.next_report()
         {
-            self.presence.report_at = Some(self.now + pause);
-            self.tell_controller(talk);
+            self.lifecycle.report_at = Some(self.now + pause);
+            self.tell_controller(message);
         }
         self.send_proposals();
         self.send_logs();
-        if self.presence.handing_over_since.is_none()
-            && self.presence.leaving_since.is_some_and(|since| self.is_relieved(since))
+        if self.lifecycle.handing_over_since.is_none()
+            && self.lifecycle.leaving_since.is_some_and(|since| self.is_relieved(since))
         {
-            let lately = self.lately();
-            let Some(quorum) = self.quorum.as_mut().filter(|_| self.office.is_some()) else { return };
-            if quorum.hand_over(|voter| self.peers.is_lively(voter, lately)) {
-                self.presence.handing_over_since = Some(self.now);
+            let alive_since = self.alive_since();
+            let Some(quorum) = self.quorum.as_mut().filter(|_| self.active.is_some()) else { return };
+            if quorum.transfer_leadership(|voter| self.peers.is_alive(voter, alive_since)) {
+                self.lifecycle.handing_over_since = Some(self.now);
             }
         }
     }
 
-    fn next_report(&self) -> Option<(Talk, Millis)> {
+    fn next_report(&self) -> Option<(ControlMessage, Millis)> {
         let (candidate, is_leaving) =
-            (self.presence.candidate.as_ref()?, self.presence.leaving_since.is_some());
-        if self.presence.is_stuck && !is_leaving {
+            (self.lifecycle.candidate.as_ref()?, self.lifecycle.leaving_since.is_some());
+        if self.lifecycle.is_stuck && !is_leaving {
             return None;
         }
         let Some(broker) = self.registration() else {
             let replaces = self.image.broker(self.me.node_id).map(|earlier| earlier.epoch);
-            return (!is_leaving)
-                .then(|| (Talk::Register { replaces, candidate: candidate.clone().into() }, REPEAT_MS));
+            return (!is_leaving).then(|| {
+                (ControlMessage::Register { replaces, candidate: candidate.clone().into() }, REPEAT_MS)
+            });
         };
         let interval = self.settings.cluster.heartbeat_interval_ms;
         let damage = if self.image.verifies_logs() { candidate.damage.clone() } else { Damage::default() };
@@ -177,42 +178,45 @@ impl Node {
             damage,
             is_leaving,
         };
-        Some((Talk::Heartbeat(heartbeat), if is_waiting { interval.min(REPEAT_MS) } else { interval }))
+        Some((
+            ControlMessage::Heartbeat(heartbeat),
+            if is_waiting { interval.min(REPEAT_MS) } else { interval },
+        ))
     }
 
     fn send_logs(&mut self) {
-        let (presence, image) = (&mut self.presence, &self.image);
-        if self.now >= presence.repeat_logs_at {
-            presence.repeat_logs_at = self.now + REPEAT_LOGS_MS;
-            presence.logs.retain(|id, log| {
+        let (lifecycle, image) = (&mut self.lifecycle, &self.image);
+        if self.now >= lifecycle.repeat_logs_at {
+            lifecycle.repeat_logs_at = self.now + REPEAT_LOGS_MS;
+            lifecycle.logs.retain(|id, log| {
                 image.partition(*id).is_some_and(|state| state.leader_epoch == log.leader_epoch)
             });
-            presence.unsent_logs.extend(presence.logs.keys());
+            lifecycle.unsent_logs.extend(lifecycle.logs.keys());
         }
-        let unsent = std::mem::take(&mut presence.unsent_logs).into_iter();
-        let logs: Vec<_> = unsent.filter_map(|id| presence.logs.get(&id).cloned()).collect();
+        let unsent = std::mem::take(&mut lifecycle.unsent_logs).into_iter();
+        let logs: Vec<_> = unsent.filter_map(|id| lifecycle.logs.get(&id).cloned()).collect();
         for some in logs.chunks(LOGS_IN_A_MESSAGE) {
-            self.tell_controller(Talk::Logs(some.to_vec()));
+            self.tell_controller(ControlMessage::Logs(some.to_vec()));
         }
     }
 
     fn send_proposals(&mut self) {
-        let (presence, image) = (&mut self.presence, &self.image);
+        let (lifecycle, image) = (&mut self.lifecycle, &self.image);
         let is_open = |proposal: &IsrProposal| {
             image
                 .partition(proposal.partition)
                 .is_some_and(|state| state.partition_epoch == proposal.partition_epoch)
         };
-        if self.now >= presence.repeat_at {
-            presence.repeat_at = self.now + REPEAT_MS;
-            presence.proposals.retain(|_, proposal| is_open(proposal));
-            presence.unsent.extend(presence.proposals.keys());
+        if self.now >= lifecycle.repeat_at {
+            lifecycle.repeat_at = self.now + REPEAT_MS;
+            lifecycle.proposals.retain(|_, proposal| is_open(proposal));
+            lifecycle.unsent.extend(lifecycle.proposals.keys());
         }
         let unsent =
-            std::mem::take(&mut presence.unsent).into_iter().filter_map(|id| presence.proposals.get(&id));
+            std::mem::take(&mut lifecycle.unsent).into_iter().filter_map(|id| lifecycle.proposals.get(&id));
         let proposals: Vec<_> = unsent.filter(|proposal| is_open(proposal)).cloned().collect();
         if !proposals.is_empty() {
-            self.tell_controller(Talk::Propose(proposals));
+            self.tell_controller(ControlMessage::Propose(proposals));
         }
     }
 }

@@ -47,7 +47,7 @@ impl Sessions {
         }
     }
 
-    pub fn hear(&mut self, sender: Identity, heartbeat: Heartbeat) {
+    pub fn handle_message(&mut self, sender: Identity, heartbeat: Heartbeat) {
         self.heartbeats.insert(sender.node_id, (sender.incarnation, heartbeat));
     }
 
@@ -70,7 +70,8 @@ impl Sessions {
                     .filter(|peer| peer.identity.node_id == broker.id)
                     .map_or(view.now, |peer| peer.heard);
                 // After a long time without a quorum it gets a moment to be heard, like the rest.
-                let until = (heard + self.timeout).max(view.now + (view.now - view.lately).min(self.timeout));
+                let until =
+                    (heard + self.timeout).max(view.now + (view.now - view.alive_since).min(self.timeout));
                 Session {
                     epoch: broker.epoch,
                     until: Some(until).filter(|_| !broker.fenced),

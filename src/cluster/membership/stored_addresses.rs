@@ -10,14 +10,14 @@ use crate::cluster::metadata::{Address, Image, Member, Record, Registration};
 use crate::config::ClusterSettings;
 
 #[derive(Default)]
-pub(super) struct Relocation {
+pub(super) struct StoredAddresses {
     /// Controller listeners, as `host:port`.
     unconfirmed: BTreeSet<String>,
     /// The epochs of the other brokers' registrations, until the process that made one is heard from.
     unheard: BTreeSet<i64>,
 }
 
-impl Relocation {
+impl StoredAddresses {
     /// `image` is the one that the node starts with, and `own` its controller listener.
     pub fn new(settings: &ClusterSettings, node_id: i32, own: Option<&Address>, image: &Image) -> Self {
         let own = own.map(Address::host_and_port);
@@ -52,7 +52,7 @@ impl Relocation {
     }
 
     /// Whether the broker may be running, in the cluster that this node was copied from.
-    pub fn doubts(&self, broker: &Registration) -> bool {
+    pub fn is_unconfirmed(&self, broker: &Registration) -> bool {
         self.unheard.contains(&broker.epoch)
     }
 

@@ -9,11 +9,11 @@ mod sessions;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::envelope::Talk;
+use super::envelope::ControlMessage;
 use super::peers::Peers;
 use super::release::common_level;
 use super::{Identity, MAX_MEMBERS, Millis, Release, Reply, Request};
-use crate::cluster::controller::{Candidate, Controller};
+use crate::cluster::controller::{Controller, RegistrationRequest};
 use crate::cluster::metadata::{Founding, Image, IsrProposal, PartitionId, Record};
 use crate::cluster::raft::Quorum;
 use crate::config::Settings;
@@ -38,7 +38,7 @@ pub(super) struct View<'a> {
     pub is_stuck: bool,
     pub now: Millis,
     /// Whoever has been heard since then is taken to be running.
-    pub lately: Millis,
+    pub alive_since: Millis,
 }
 
 impl View<'_> {
@@ -47,16 +47,16 @@ impl View<'_> {
         if raft_id == self.me.raft_id {
             return Some(self.release);
         }
-        self.peers.release(raft_id).filter(|_| self.peers.is_lively(raft_id, self.lately))
+        self.peers.release(raft_id).filter(|_| self.peers.is_alive(raft_id, self.alive_since))
     }
 }
 
-pub(super) struct Office {
+pub(super) struct ActiveController {
     settings: Arc<Settings>,
     controller: Controller,
     sessions: Sessions,
     members: Members,
-    candidates: BTreeMap<i32, (Option<i64>, Candidate)>,
+    registrations: BTreeMap<i32, (Option<i64>, RegistrationRequest)>,
     /// Each with the broker that made it.
     proposals: BTreeMap<PartitionId, (i32, IsrProposal)>,
     queue: VecDeque<(Identity, u64, Request)>,
@@ -65,46 +65,50 @@ pub(super) struct Office {
     rebalance_at: Option<Millis>,
     /// Since when the first request has waited for reports of logs.
     waiting_since: Option<Millis>,
-    said: Vec<(Identity, Talk)>,
+    outbox: Vec<(Identity, ControlMessage)>,
 }
 
-impl Office {
+impl ActiveController {
     pub fn new(settings: Arc<Settings>, predecessor: Option<u64>, now: Millis) -> Self {
         Self {
             controller: Controller::new(settings.clone()),
             sessions: Sessions::new(settings.cluster.session_timeout_ms, predecessor),
             members: Members::new(now),
-            candidates: BTreeMap::new(),
+            registrations: BTreeMap::new(),
             proposals: BTreeMap::new(),
             queue: VecDeque::new(),
             owed: None,
             waiting_since: None,
             rebalance_at: settings.cluster.rebalance_interval_ms.map(|interval| now.saturating_add(interval)),
-            said: Vec::new(),
+            outbox: Vec::new(),
             settings,
         }
     }
 
     /// This node has not listened for so long, which is no fault of the brokers.
-    pub fn excuse(&mut self, missed: Millis) {
+    pub fn extend_deadlines(&mut self, missed: Millis) {
         self.sessions.extend(missed);
-        self.members.excuse(missed);
+        self.members.extend_deadlines(missed);
     }
 
-    pub fn hear(&mut self, sender: Identity, talk: Talk, image: &Image, now: Millis) {
+    pub fn handle_message(&mut self, sender: Identity, message: ControlMessage, image: &Image, now: Millis) {
         let is_member = image.member(sender.raft_id).is_some_and(|member| member.node_id == sender.node_id);
         let is_registered = image
             .broker(sender.node_id)
             .is_some_and(|broker| broker.profile.incarnation == sender.incarnation);
-        match talk {
-            Talk::Hello(hello) => self.members.hear(sender, hello),
-            Talk::Heartbeat(heartbeat) if is_member => self.sessions.hear(sender, heartbeat),
-            Talk::Register { replaces, candidate } if is_member && self.candidates.len() < MAX_MEMBERS => {
+        match message {
+            ControlMessage::Hello(hello) => self.members.handle_message(sender, hello),
+            ControlMessage::Heartbeat(heartbeat) if is_member => {
+                self.sessions.handle_message(sender, heartbeat)
+            }
+            ControlMessage::Register { replaces, candidate }
+                if is_member && self.registrations.len() < MAX_MEMBERS =>
+            {
                 let is_sound = candidate.profile.incarnation == sender.incarnation
                     && !candidate.profile.addresses.is_empty();
-                self.candidates.extend(is_sound.then_some((sender.node_id, (replaces, *candidate))));
+                self.registrations.extend(is_sound.then_some((sender.node_id, (replaces, *candidate))));
             }
-            Talk::Propose(proposals) if is_registered => {
+            ControlMessage::Propose(proposals) if is_registered => {
                 for proposal in proposals {
                     let state = image.partition(proposal.partition);
                     if state.is_some_and(|state| state.partition_epoch <= proposal.partition_epoch) {
@@ -112,12 +116,12 @@ impl Office {
                     }
                 }
             }
-            Talk::Logs(logs) if is_registered => {
+            ControlMessage::Logs(logs) if is_registered => {
                 for log in logs {
-                    self.controller.hear_log(image, (sender.node_id, sender.incarnation), log, now);
+                    self.controller.handle_log_report(image, (sender.node_id, sender.incarnation), log, now);
                 }
             }
-            Talk::Ask { number, request } => self.enqueue(sender, number, request),
+            ControlMessage::Ask { number, request } => self.enqueue(sender, number, request),
             _ => {}
         }
     }
@@ -140,16 +144,16 @@ impl Office {
         }
         let busy =
             ApiError::new(ErrorCode::RequestTimedOut, "the active controller has too many requests waiting");
-        self.said.push((sender, Talk::Answer { number, index: 0, reply: Err(busy) }));
+        self.outbox.push((sender, ControlMessage::Answer { number, index: 0, reply: Err(busy) }));
     }
 
     /// Proposes at most one entry. Returns what it has to say, and to whom.
-    pub fn work(&mut self, quorum: &mut Quorum, view: &View) -> Vec<(Identity, Talk)> {
+    pub fn work(&mut self, quorum: &mut Quorum, view: &View) -> Vec<(Identity, ControlMessage)> {
         if quorum.is_active() {
             if let Some((to, number, index, reply)) =
                 self.owed.take_if(|(_, _, index, _)| *index <= view.image.index)
             {
-                self.said.push((to, Talk::Answer { number, index, reply: Ok(reply) }));
+                self.outbox.push((to, ControlMessage::Answer { number, index, reply: Ok(reply) }));
             }
             self.sessions.renew(view);
             self.members.observe(quorum, view);
@@ -157,11 +161,11 @@ impl Office {
                 self.decide(quorum, view);
             }
         }
-        std::mem::take(&mut self.said)
+        std::mem::take(&mut self.outbox)
     }
 
     fn decide(&mut self, quorum: &mut Quorum, view: &View) {
-        let duties = [
+        let steps = [
             Self::fence,
             Self::change_members,
             Self::raise_level,
@@ -171,7 +175,7 @@ impl Office {
             Self::rebalance,
         ];
         if let Some(records) =
-            duties.into_iter().map(|duty| duty(self, view)).find(|records| !records.is_empty())
+            steps.into_iter().map(|step| step(self, view)).find(|records| !records.is_empty())
         {
             propose(&records, quorum);
             return;
@@ -189,7 +193,7 @@ impl Office {
                 Ok(None) => return,
                 Err(error) => Err(error),
             };
-            self.said.push((to, Talk::Answer { number, index: view.image.index, reply }));
+            self.outbox.push((to, ControlMessage::Answer { number, index: view.image.index, reply }));
         }
     }
 
@@ -224,7 +228,7 @@ impl Office {
             Request::SetVote { node_id, directory_id, votes } => {
                 let record = self.members.set_vote(node_id, directory_id, votes, view)?;
                 if node_id == view.me.node_id
-                    && quorum.hand_over(|voter| view.peers.is_lively(voter, view.lately))
+                    && quorum.transfer_leadership(|voter| view.peers.is_alive(voter, view.alive_since))
                 {
                     return Ok(None);
                 }
@@ -244,7 +248,7 @@ impl Office {
     fn change_members(&mut self, view: &View) -> Vec<Record> {
         let (records, refused) =
             self.members.decide(view, &self.sessions, self.settings.cluster.session_timeout_ms);
-        self.said.extend(refused.into_iter().map(|sender| (sender, Talk::InUse)));
+        self.outbox.extend(refused.into_iter().map(|sender| (sender, ControlMessage::InUse)));
         records
     }
 
@@ -271,7 +275,7 @@ impl Office {
 
     fn register(&mut self, view: &View) -> Vec<Record> {
         while !self.sessions.is_starting()
-            && let Some((id, (replaces, candidate))) = self.candidates.pop_first()
+            && let Some((id, (replaces, candidate))) = self.registrations.pop_first()
         {
             if view.image.broker(id).map(|broker| broker.epoch) == replaces
                 && !view.peers.is_gone(candidate.profile.incarnation)

@@ -1,6 +1,6 @@
 //! The lines of the log that tell of the cluster's nodes.
 
-use crate::cluster::metadata::{Image, Suffrage};
+use crate::cluster::metadata::{Image, VoterState};
 
 pub(super) fn changes(before: &Image, after: &Image) {
     if after.members().count() == 1 && before.members().count() == 1 {
@@ -26,7 +26,7 @@ pub(super) fn changes(before: &Image, after: &Image) {
 pub(super) fn voters(image: &Image) {
     let mut ids: Vec<_> = image.voters().map(|voter| voter.node_id).collect();
     ids.sort_unstable();
-    if ids.len() == 2 && image.members().all(|member| member.suffrage != Suffrage::Apprentice) {
+    if ids.len() == 2 && image.members().all(|member| member.voter_state != VoterState::PendingVoter) {
         tracing::warn!("the voters are {ids:?}: two voters survive no failure, so add a third or remove one");
     } else if image.members().count() > 1 {
         tracing::info!("the voters are {ids:?}");

@@ -12,7 +12,7 @@ use super::frame::records_of;
 use crate::cluster::metadata::Image;
 
 #[derive(Default)]
-pub(super) struct Ancestry {
+pub(super) struct DivergenceCheck {
     /// The leader and the term that have passed.
     proven: Option<(u64, u64)>,
     /// The member whose running process has failed, and what it lacked. Its later entries may hide that.
@@ -26,7 +26,7 @@ pub(super) enum Verdict<'a> {
     Refuse(&'a str),
 }
 
-impl Ancestry {
+impl DivergenceCheck {
     pub fn forget(&mut self, member: u64) {
         self.proven.take_if(|(leader, _)| *leader == member);
         self.diverged.take_if(|(leader, _)| *leader == member);

@@ -23,14 +23,14 @@ use crate::config::{MinIsr, Settings, TopicSettings};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// Makes drafts against an image that already has the decision's other records.
-pub(super) struct Drafter<'a> {
+pub(super) struct PartitionChanges<'a> {
     pub image: &'a Image,
     defaults: Settings,
     settings: BTreeMap<Uuid, TopicSettings>,
     pub records: Vec<Record>,
 }
 
-pub(super) struct Draft<'a> {
+pub(super) struct PartitionChange<'a> {
     pub id: PartitionId,
     pub state: PartitionState,
     /// Makes a record even if nothing else changes.
@@ -43,47 +43,47 @@ pub(super) struct Draft<'a> {
 }
 
 impl Controller {
-    pub(super) fn drafter<'a>(&self, image: &'a Image) -> Drafter<'a> {
+    pub(super) fn partition_changes<'a>(&self, image: &'a Image) -> PartitionChanges<'a> {
         let defaults = self.settings.with_overrides(image.broker_overrides(None), &Default::default());
-        Drafter { image, defaults, settings: BTreeMap::new(), records: Vec::new() }
+        PartitionChanges { image, defaults, settings: BTreeMap::new(), records: Vec::new() }
     }
 
-    /// Follows `records` with what they, and `change`, mean for each partition that is `concerned`.
+    /// Follows `records` with what they, and `edit`, mean for each partition that is `concerned`.
     pub(super) fn with_consequences(
         &self,
         image: &Image,
         mut records: Vec<Record>,
         concerned: impl Fn(&Topic, &PartitionState) -> bool,
-        mut change: impl FnMut(&mut Draft),
+        mut edit: impl FnMut(&mut PartitionChange),
     ) -> Vec<Record> {
         let mut after = image.clone();
         records.iter().for_each(|record| after.apply(record.clone()));
-        let mut drafter = self.drafter(&after);
+        let mut changes = self.partition_changes(&after);
         for topic in after.topics() {
             for ((_, index), _) in topic.each_partition().filter(|(_, state)| concerned(topic, state)) {
-                let _ = drafter.change(topic, index, |draft| {
-                    change(draft);
+                let _ = changes.change(topic, index, |change| {
+                    edit(change);
                     Ok(())
                 });
             }
         }
-        records.append(&mut drafter.records);
+        records.append(&mut changes.records);
         records
     }
 }
 
-impl<'a> Drafter<'a> {
+impl<'a> PartitionChanges<'a> {
     /// An error leaves the partition as it is. Call it at most once for each.
     pub fn change(
         &mut self,
         topic: &'a Topic,
         index: i32,
-        change: impl FnOnce(&mut Draft) -> Result<(), ApiError>,
+        edit: impl FnOnce(&mut PartitionChange) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such partition");
         let before = topic.partition(index).ok_or_else(missing)?;
         let settings = self.settings.entry(topic.id).or_insert_with(|| topic.settings(&self.defaults));
-        let mut draft = Draft {
+        let mut change = PartitionChange {
             id: (topic.id, index),
             state: before.clone(),
             must_record: false,
@@ -93,9 +93,9 @@ impl<'a> Drafter<'a> {
             min_insync_replicas: settings.min_insync_replicas,
             needs_new_epoch: false,
         };
-        change(&mut draft)?;
-        draft.settle();
-        let Draft { id, mut state, must_record, needs_new_epoch, .. } = draft;
+        edit(&mut change)?;
+        change.normalize();
+        let PartitionChange { id, mut state, must_record, needs_new_epoch, .. } = change;
         state.leader_epoch += i32::from(needs_new_epoch || state.leader != before.leader);
         if must_record || state != *before {
             state.partition_epoch += 1;
@@ -108,14 +108,14 @@ impl<'a> Drafter<'a> {
         &mut self,
         topic: &str,
         index: i32,
-        change: impl FnOnce(&mut Draft) -> Result<(), ApiError>,
+        edit: impl FnOnce(&mut PartitionChange) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic");
-        self.change(self.image.topic(topic).ok_or_else(missing)?, index, change)
+        self.change(self.image.topic(topic).ok_or_else(missing)?, index, edit)
     }
 }
 
-impl Draft<'_> {
+impl PartitionChange<'_> {
     pub fn can_serve(&self, broker: i32) -> bool {
         self.image.can_serve(broker, self.id, &self.state)
     }
@@ -141,41 +141,41 @@ impl Draft<'_> {
     }
 
     /// The broker has stopped, if only for a moment.
-    pub fn step_down(&mut self, broker: i32) {
+    pub fn leave_isr(&mut self, broker: i32) {
         self.set_isr(without(&self.state.isr, &[broker]));
     }
 
     /// The broker may lack some of what it once had.
-    pub fn doubt(&mut self, broker: i32) {
-        self.step_down(broker);
+    pub fn mark_doubtful(&mut self, broker: i32) {
+        self.leave_isr(broker);
         let state = &mut self.state;
         state.doubtful.extend(state.eligible.extract_if(.., |id| *id == broker));
     }
 
     /// The same for another reason than a power cut. It is known to have had `committed`.
-    pub fn distrust(&mut self, broker: i32, committed: Option<LogPoint>) {
-        self.doubt(broker);
+    pub fn mark_unverified(&mut self, broker: i32, committed: Option<LogPoint>) {
+        self.mark_doubtful(broker);
         if self.image.verifies_logs() && self.state.doubtful.contains(&broker) {
             (self.state.awaits_all, self.state.committed) = (true, self.state.committed.max(committed));
         }
     }
 
     /// The broker has nothing of what it once had.
-    pub fn disown(&mut self, broker: i32) {
-        self.doubt(broker);
+    pub fn mark_empty(&mut self, broker: i32) {
+        self.mark_doubtful(broker);
         self.state.doubtful.retain(|id| *id != broker);
     }
 
     /// The same for a broker that has started on another disk than the one that the process `incarnation` had.
     pub fn await_former_disk(&mut self, broker: i32, incarnation: Option<Uuid>) {
-        self.step_down(broker);
+        self.leave_isr(broker);
         let state = &mut self.state;
         let was_eligible = state.eligible.contains(&broker);
         let is_needed = state.isr.is_empty() && (was_eligible || state.doubtful.contains(&broker));
         if let Some(incarnation) = incarnation.filter(|_| is_needed && self.image.verifies_logs()) {
             state.on_former_disks.push(FormerDisk { broker, incarnation, was_eligible });
         }
-        self.disown(broker);
+        self.mark_empty(broker);
     }
 
     /// Undoes that if the broker's disk has seen the process among `incarnations`, and returns the process.
@@ -194,7 +194,7 @@ impl Draft<'_> {
         self.state.replicas = replicas;
         self.state.on_former_disks.retain(|disk| !gone.contains(&disk.broker));
         self.needs_new_epoch |= !gone.is_empty();
-        gone.into_iter().for_each(|broker| self.disown(broker));
+        gone.into_iter().for_each(|broker| self.mark_empty(broker));
     }
 
     pub fn begin_new_epoch(&mut self) {
@@ -202,11 +202,11 @@ impl Draft<'_> {
     }
 
     /// Restores every rule of a partition's state.
-    pub fn settle(&mut self) {
+    pub fn normalize(&mut self) {
         self.set_isr(self.state.isr.iter().copied().filter(|id| self.can_serve(*id)).collect());
         for broker in self.state.eligible.clone() {
             if self.image.broker(broker).is_some_and(|broker| broker.offline.contains(&self.id)) {
-                self.distrust(broker, None);
+                self.mark_unverified(broker, None);
             }
         }
         let brokers = self.state.replicas.iter().filter_map(|id| self.image.broker(*id));
