@@ -50,7 +50,7 @@ async fn check_idempotence(task: &Task) -> Result<(), ErrorCode> {
     rights.check_cluster(operation)
 }
 
-/// Error 90 is newer than the versions before `since`.
+/// `PRODUCER_FENCED` is newer than the versions before `since`.
 fn code_of<T>(outcome: &Result<T, ErrorCode>, task: &Task, since: i16) -> i16 {
     match outcome {
         Ok(_) => 0,

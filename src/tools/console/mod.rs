@@ -66,7 +66,7 @@ macro_rules! usage {
 }
 use usage;
 
-/// Reports the outcome of a command. A mistake in the flags gets 2, as from clap.
+/// Reports the outcome of a command. A mistake in the flags exits with status 2, as clap does.
 pub fn exit_code(outcome: Result) -> ExitCode {
     match outcome {
         Ok(()) | Err(Error::Closed) => ExitCode::SUCCESS,

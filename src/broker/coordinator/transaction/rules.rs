@@ -129,7 +129,7 @@ impl Transaction {
             self.check_producer(producer)?;
         }
         match self.state {
-            // Its commit has lost the race against its timeout. Clients recover from this error, and not from 48.
+            // Its commit has lost the race against its timeout. Clients recover from this error, not from INVALID_TXN_STATE.
             _ if is_retry && bumps && commits && !self.state.commits() => Err(ErrorCode::ProducerFenced),
             _ if is_retry && commits != self.state.commits() => Err(ErrorCode::InvalidTxnState),
             State::PrepareCommit | State::PrepareAbort => Err(ErrorCode::ConcurrentTransactions),

@@ -25,7 +25,7 @@ pub struct Vouching {
     pub producer: Producer,
     /// It adds its partition to the transaction, where an older producer has done that beforehand (KIP-890).
     pub adds_partition: bool,
-    /// Its producer knows error 120.
+    /// Its producer knows `TRANSACTION_ABORTABLE`.
     pub knows_abortable: bool,
     pub write: Write,
 }
