@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::proxy::{Fault, Proxy};
-use crate::support::{Broker, Workspace, assert_says, number};
+use crate::support::{Workspace, assert_says, number, start_broker};
 
 fn bench_with(fault: Fault, flags: &str, code: i32) -> (Value, String) {
-    let broker = Broker::start();
-    let proxy = Proxy::start(&broker.address, fault);
+    let broker = start_broker();
+    let proxy = Proxy::start(&broker.address().to_string(), fault);
     Workspace::new()
         .bench(&format!("{flags} --connections 1 --rate 100 --spin 0 --bootstrap-server {proxy}"), code)
 }
@@ -47,8 +47,8 @@ fn a_flipped_bit_fails_the_run() {
 
 #[test]
 fn a_record_lost_from_a_backlog_fails_the_run() {
-    let broker = Broker::start();
-    let proxy = Proxy::start(&broker.address, Fault::Lose);
+    let broker = start_broker();
+    let proxy = Proxy::start(&broker.address().to_string(), Fault::Lose);
     let (result, _) = Workspace::new()
         .bench(&format!("consume --connections 1 --backlog 8KiB --bootstrap-server {proxy}"), 1);
     assert!(number(&result, "/check/lost") >= 1.0);
@@ -76,8 +76,8 @@ fn the_load_goes_on_after_a_lost_connection_or_a_new_leader() {
 
 #[test]
 fn a_broker_that_stops_answering_ends_the_run() {
-    let broker = Broker::start();
-    let proxy = Proxy::start(&broker.address, Fault::Hang);
+    let broker = start_broker();
+    let proxy = Proxy::start(&broker.address().to_string(), Fault::Hang);
     let text = Workspace::new()
         .run(&format!("bench produce --timeout 3s --duration 1h --bootstrap-server {proxy}"))
         .expect(1);

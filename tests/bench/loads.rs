@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{
-    Broker, Finished, Workspace, assert_says, bench_partitions, entries, number, wait_until,
+    Finished, Workspace, assert_says, bench_partitions, entries, number, start_broker, wait_until,
 };
 
 #[test]
@@ -134,25 +134,28 @@ fn an_interrupt_stops_the_broker_and_deletes_only_its_directory() {
 
 #[test]
 fn an_interrupt_deletes_the_topic_and_leaves_a_running_broker() {
-    let (broker, workspace) = (Broker::start(), Workspace::new());
+    let (broker, workspace) = (start_broker(), Workspace::new());
     let mut command =
-        workspace.command(&format!("bench --rate 100 --duration 1h --bootstrap-server {}", broker.address));
+        workspace.command(&format!("bench --rate 100 --duration 1h --bootstrap-server {}", broker.address()));
     let bench = command.spawn().unwrap();
-    wait_until("the load runs", || has_records(&broker.data()));
+    wait_until("the load runs", || has_records(&broker.setup.data()));
     kill_process(Pid::from_child(&bench), Signal::TERM).unwrap();
     Finished::from(bench.wait_with_output().unwrap()).expect(130);
-    wait_until("the topic is gone", || bench_partitions(&broker.data()).is_empty());
-    TcpStream::connect(&broker.address).unwrap();
+    wait_until("the topic is gone", || bench_partitions(&broker.setup.data()).is_empty());
+    TcpStream::connect(broker.address()).unwrap();
 }
 
 #[test]
 fn a_running_broker_is_measured_by_its_process_id() {
-    let broker = Broker::start();
-    let flags =
-        format!("--rate 100 --bootstrap-server {} --broker-pid {}", broker.address, broker.process.id());
+    let broker = start_broker();
+    let flags = format!(
+        "--rate 100 --bootstrap-server {} --broker-pid {}",
+        broker.address(),
+        broker.pid().as_raw_nonzero()
+    );
     let (result, _) = Workspace::new().bench(&flags, 0);
     assert!(number(&result, "/broker/cpu_seconds") > 0.0);
-    wait_until("the topic is gone", || bench_partitions(&broker.data()).is_empty());
+    wait_until("the topic is gone", || bench_partitions(&broker.setup.data()).is_empty());
 }
 
 #[test]

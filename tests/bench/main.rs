@@ -2,6 +2,9 @@
 
 mod faults;
 mod loads;
+#[allow(dead_code, unused_imports)]
+#[path = "../broker/support/mod.rs"]
+mod processes;
 mod proxy;
 mod reports;
 mod support;

@@ -1,24 +1,14 @@
 //! A folder to run the binary in, and a broker for `--bootstrap-server`.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-const SPOOL: &str = env!("CARGO_BIN_EXE_spool");
-
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
-}
+use crate::processes::spool_command;
+pub use crate::processes::{Broker, assert_says, wait_until};
 
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
@@ -48,7 +38,7 @@ impl Workspace {
     }
 
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(SPOOL);
+        let mut command = spool_command();
         command.args(words.split_whitespace()).current_dir(self.0.path()).env("TMPDIR", self.path("tmp"));
         // No broker would start with these, so the runs' own brokers must not see them.
         command.env("KAFKA_NODE_ID", "none").env("CLUSTER_ID", "none");
@@ -90,53 +80,12 @@ impl Finished {
     }
 }
 
-#[track_caller]
-pub fn assert_says(text: &str, expected: &str) {
-    assert!(text.contains(expected), "expected {expected:?} in:\n{text}");
-}
-
 pub fn number(result: &Value, pointer: &str) -> f64 {
     result.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {pointer} in {result}"))
 }
 
-pub struct Broker {
-    pub process: Child,
-    pub address: String,
-    workspace: Workspace,
-}
-
-impl Broker {
-    pub fn start() -> Self {
-        let workspace = Workspace::new();
-        let mut command = workspace.command("serve");
-        command.env_clear();
-        for setting in [
-            "listeners=PLAINTEXT://127.0.0.1:0",
-            "log.dirs=data",
-            "spool.cores=1",
-            "log.segment.delete.delay.ms=0",
-        ] {
-            command.args(["--override", setting]);
-        }
-        let process = command.stderr(Stdio::null()).spawn().unwrap();
-        let mut broker = Self { process, address: String::new(), workspace };
-        let lines = BufReader::new(broker.process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-        let lines: Vec<String> = lines.take_while(|line| line != "ready").collect();
-        let address = lines.iter().find_map(|line| line.strip_prefix("listening on ")?.split(' ').next());
-        broker.address = address.expect("the broker did not start").to_owned();
-        broker
-    }
-
-    pub fn data(&self) -> PathBuf {
-        self.workspace.path("data")
-    }
-}
-
-impl Drop for Broker {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+pub fn start_broker() -> Broker {
+    Broker::start(&["spool.cores=1", "log.segment.delete.delay.ms=0"])
 }
 
 /// The partition folders that load generators have in a data directory.

@@ -31,7 +31,7 @@ fn an_empty_directory_stops_the_start_until_its_disk_is_mounted() {
     let may_mount =
         Command::new("unshare").args(["--mount", "true"]).output().is_ok_and(|run| run.status.success());
     if !may_mount || !fs::exists("/etc/fstab").unwrap() {
-        return eprintln!("skipped: it needs mount namespaces, and an /etc/fstab to cover");
+        return skip("needs mount namespaces, and an /etc/fstab to cover");
     }
     let setup = Setup::new(&["log.dirs=first,link/data"]).confined(without_the_disk);
     let (home, point) = (setup.home(), setup.home().join("mount point"));

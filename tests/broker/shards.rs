@@ -175,7 +175,7 @@ fn under_a_cpu_quota_shards_neither_pin_nor_poll_unless_told_to() {
     // SAFETY: it only makes system calls, which is allowed between fork and exec.
     unsafe { probe.current_dir(setup.home()).pre_exec(see_made_up_cgroups) };
     if allowed_cpus() == 1 || probe.output().is_err() {
-        return eprintln!("skipped: it needs two CPUs, and user namespaces");
+        return skip("needs two CPUs, and user namespaces");
     }
     let broker = setup.start();
     assert!(broker.stdout().contains("cores: 1 (not pinned, not polling)"), "{}", broker.stdout());

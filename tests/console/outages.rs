@@ -94,7 +94,7 @@ fn a_frozen_broker_holds_up_neither_a_stop_nor_a_timeout() {
     let lines = member.lines();
     producer.type_in("kept\n");
     next(&lines);
-    broker.signal(Signal::STOP);
+    broker.freeze();
     let start = Instant::now();
     member.signal(Signal::INT);
     producer.finish(b"lost\n").fails(1, "no reply came in time");

@@ -2,25 +2,15 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-use tempfile::TempDir;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
-
-#[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(30));
-    }
-}
+use crate::processes::{self, Setup, freeze, spool_command};
+pub use crate::processes::{PATIENCE, assert_says, wait_until};
 
 /// A name that no other test or run has.
 pub fn unique(stem: &str) -> String {
@@ -29,11 +19,6 @@ pub fn unique(stem: &str) -> String {
 
 pub fn numbers(range: std::ops::Range<usize>) -> String {
     range.map(|number| format!("{number}\n")).collect()
-}
-
-#[track_caller]
-pub fn assert_says(text: &str, expected: &str) {
-    assert!(text.contains(expected), "expected {expected:?} in:\n{text}");
 }
 
 /// The cells of a table's rows, with one space between them.
@@ -46,7 +31,7 @@ pub struct Running(pub Child);
 
 /// Starts `spool` with `words`, which are split at spaces.
 pub fn spawn(words: &str) -> Running {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
+    let mut command = spool_command();
     command.args(words.split(' ').filter(|word| !word.is_empty()));
     Running(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
 }
@@ -63,20 +48,10 @@ fn lines_of(pipe: impl std::io::Read + Send + 'static) -> Receiver<String> {
 }
 
 impl Running {
-    /// A SIGSTOP returns once every thread has stopped, since those on other cores run on for a moment.
+    /// A SIGSTOP returns once every thread has stopped.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
-        let runs = |thread: std::fs::DirEntry| {
-            let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
-            status
-                .lines()
-                .filter_map(|line| line.strip_prefix("State:\t"))
-                .any(|state| !state.starts_with(['T', 'Z', 'X']))
-        };
-        if signal == Signal::STOP {
-            let threads = format!("/proc/{}/task", self.0.id());
-            wait_until("it has stopped", || !std::fs::read_dir(&threads).unwrap().flatten().any(runs));
-        }
+        let pid = Pid::from_child(&self.0);
+        if signal == Signal::STOP { freeze(pid) } else { kill_process(pid, signal).unwrap() }
     }
 
     pub fn type_in(&mut self, text: &str) {
@@ -154,7 +129,9 @@ impl Finished {
 
 pub struct Broker {
     pub address: String,
-    own: Option<(Running, TempDir)>,
+    process: Option<processes::Broker>,
+    /// Keeps the data directory after a stop.
+    setup: Option<Setup>,
 }
 
 impl Broker {
@@ -164,37 +141,30 @@ impl Broker {
     }
 
     pub fn at(address: String) -> Self {
-        Self { address, own: None }
+        Self { address, process: None, setup: None }
     }
 
     /// `settings` has spaces between them.
     pub fn own(settings: &str) -> Self {
-        let dir = TempDir::new().unwrap();
-        let settings = format!(
-            "listeners=PLAINTEXT://127.0.0.1:0 log.dirs={} spool.cores=1 offsets.topic.num.partitions=2 \
-             group.initial.rebalance.delay.ms=0 group.min.session.timeout.ms=100 {settings}",
-            dir.path().display()
-        );
-        let overrides: String =
-            settings.split_whitespace().map(|setting| format!(" --override {setting}")).collect();
-        let mut process = spawn(&format!("serve{overrides}"));
-        let mut log = process.0.stderr.take().unwrap();
-        thread::spawn(move || std::io::copy(&mut log, &mut std::io::sink()));
-        let lines: Vec<String> = process.lines().iter().take_while(|line| line != "ready").collect();
-        let address = lines.iter().find_map(|line| line.strip_prefix("listening on ")?.split(' ').next());
-        Self { address: address.expect("the broker did not start").to_owned(), own: Some((process, dir)) }
+        let base = [
+            "spool.cores=1",
+            "offsets.topic.num.partitions=2",
+            "group.initial.rebalance.delay.ms=0",
+            "group.min.session.timeout.ms=100",
+        ];
+        let setup = settings.split_whitespace().fold(Setup::new(&base), Setup::set);
+        let process = setup.start();
+        Self { address: process.address().to_string(), process: Some(process), setup: Some(setup) }
     }
 
-    pub fn signal(&self, signal: Signal) {
-        self.own.as_ref().unwrap().0.signal(signal);
+    pub fn freeze(&self) {
+        self.process.as_ref().unwrap().freeze();
     }
 
     /// Stops the broker cleanly, and returns its data directory.
     pub fn stop(&mut self) -> PathBuf {
-        let (process, dir) = self.own.as_mut().unwrap();
-        process.signal(Signal::TERM);
-        process.wait();
-        dir.path().to_owned()
+        self.process.take().unwrap().stop();
+        self.setup.as_ref().unwrap().data()
     }
 
     pub fn spawn(&self, words: &str) -> Running {

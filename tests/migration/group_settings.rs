@@ -3,7 +3,7 @@
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{DescribeConfigsRequest, ListConfigResourcesRequest};
 
-use crate::command::assert_says;
+use crate::support::assert_says;
 use crate::support::*;
 
 const GROUP: i8 = 32;

@@ -1,6 +1,6 @@
 //! Several listeners, and how many connections each address and each listener may have, and how fast.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 
 use super::*;
 
@@ -59,7 +59,7 @@ fn connections_that_have_not_logged_in_count_too() {
 
 #[test]
 fn a_client_is_told_the_address_of_its_own_listener() {
-    let six = if TcpListener::bind("[::1]:0").is_ok() { "[::1]" } else { "127.0.0.1" };
+    let six = if has_ipv6() { "[::1]" } else { "127.0.0.1" };
     let broker = Broker::start(&[
         &format!("listeners=OUTER://127.0.0.1:0,INNER://{six}:0"),
         "advertised.listeners=OUTER://outer.example:1,INNER://[2001:db8::1]:2",

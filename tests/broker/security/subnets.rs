@@ -1,6 +1,6 @@
 //! ACLs whose host is a subnet.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 
 use super::*;
 
@@ -34,9 +34,8 @@ fn has_access(client: &mut Client, topic: &Topic) -> bool {
 #[test]
 fn a_subnet_allows_and_denies_the_clients_of_its_own_family() {
     // An IPv6 socket, at which a client of IPv4 has a mapped address.
-    let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
     let hosts: &[&str] =
-        if has_ipv6 { &["127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"] } else { &["127.0.0.1"] };
+        if has_ipv6() { &["127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"] } else { &["127.0.0.1"] };
     for host in hosts {
         let broker = with_acls().set(&format!("listeners=SASL_PLAINTEXT://{host}:0")).start();
         let is_ipv4 = matches!(broker.address(), SocketAddr::V4(_)) || host.contains("ffff");

@@ -158,10 +158,7 @@ impl Cluster {
 
     /// SIGSTOP. It returns once every thread has stopped.
     pub fn freeze(&mut self, id: i32) {
-        kill_process(self.node(id).pid(), Signal::STOP).unwrap();
-        wait_until("the node is frozen", || {
-            self.node(id).thread_status("State").iter().all(|state| state.starts_with(['T', 'Z', 'X']))
-        });
+        self.node(id).freeze();
         self.frozen.push(id);
     }
 

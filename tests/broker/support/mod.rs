@@ -12,6 +12,9 @@ mod process;
 mod requests;
 mod transactions;
 
+use std::fs::File;
+use std::io::Write;
+use std::net::TcpListener;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use batch::*;
@@ -40,6 +43,26 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+#[allow(dead_code, reason = "for the other test programs that include this module")]
+#[track_caller]
+pub fn assert_says(text: &str, expected: &str) {
+    assert!(text.contains(expected), "expected {expected:?} in:\n{text}");
+}
+
+/// Says that the calling test leaves something out, also in the file that `SPOOL_TEST_SKIPPED` names for `.ci/run`.
+pub fn skip(reason: &str) {
+    let line = format!("{} ({reason})\n", std::thread::current().name().unwrap_or("a test"));
+    eprint!("skipped: {line}");
+    if let Some(path) = std::env::var_os("SPOOL_TEST_SKIPPED") {
+        File::options().create(true).append(true).open(path).unwrap().write_all(line.as_bytes()).unwrap();
+    }
+}
+
+/// Whether loopback has an IPv6 address. If not, the calling test is reported as skipping that part.
+pub fn has_ipv6() -> bool {
+    TcpListener::bind("[::1]:0").inspect_err(|_| skip("its IPv6 part needs ::1")).is_ok()
 }
 
 pub fn now_ms() -> i64 {

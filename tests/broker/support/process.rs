@@ -1,4 +1,6 @@
-//! Starts, watches and stops `spool serve`.
+//! Starts, watches and stops `spool serve`, for every test that is written in Rust.
+//!
+//! `SPOOL_TEST_IO=threads` or `uring` chooses the back end of each broker whose test does not set `spool.io`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -20,6 +22,11 @@ pub fn spool_command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spool"));
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())));
     command
+}
+
+/// The value of `spool.io` that the whole test run is to use.
+pub fn back_end() -> Option<String> {
+    std::env::var("SPOOL_TEST_IO").ok().filter(|name| !name.is_empty())
 }
 
 /// A data directory and the way to start a broker on it. Clones share the directory.
@@ -46,7 +53,8 @@ impl Setup {
             variables: BTreeMap::new(),
             confinement: None,
         };
-        base.iter().chain(settings).fold(empty, |setup, setting| setup.set(setting))
+        let back_end = back_end().map(|name| format!("spool.io={name}"));
+        base.into_iter().chain(back_end.as_deref()).chain(settings.iter().copied()).fold(empty, Self::set)
     }
 
     pub fn set(mut self, setting: &str) -> Self {
@@ -141,6 +149,22 @@ impl Setup {
     }
 }
 
+/// Sends SIGSTOP, and returns once every thread has stopped, since those on other cores run on for a moment.
+pub fn freeze(pid: Pid) {
+    rustix::process::kill_process(pid, Signal::STOP).unwrap();
+    wait_until("the process is frozen", || {
+        thread_status(pid, "State").iter().all(|state| state.starts_with(['T', 'Z', 'X']))
+    });
+}
+
+fn thread_status(pid: Pid, field: &str) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero())).unwrap();
+    let value = |status: String| {
+        status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+    };
+    threads.filter_map(|thread| value(fs::read_to_string(thread.ok()?.path().join("status")).ok()?)).collect()
+}
+
 /// A running broker. Dropping it kills it, and fails the test if it had died by itself.
 pub struct Broker {
     child: Child,
@@ -177,6 +201,11 @@ impl Broker {
 
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
+    }
+
+    /// SIGSTOP.
+    pub fn freeze(&self) {
+        freeze(self.pid());
     }
 
     /// Limits the size of each file that it writes, which plays a full disk. `None` lifts the limit.
@@ -290,15 +319,7 @@ impl Broker {
 
     /// A field of `/proc/<pid>/task/*/status`, for each thread.
     pub fn thread_status(&self, field: &str) -> Vec<String> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
-        let value = |status: String| {
-            status
-                .lines()
-                .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
-        };
-        threads
-            .filter_map(|thread| value(fs::read_to_string(thread.ok()?.path().join("status")).ok()?))
-            .collect()
+        thread_status(self.pid(), field)
     }
 
     /// The memory that the process has really touched, the page cache aside.
