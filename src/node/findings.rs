@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::opening::Slot;
-use crate::broker::shard::{Catalog, StoredPartition};
+use crate::broker::catalog::Catalog;
+use crate::broker::shard::StoredPartition;
 use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
 use crate::storage::{Held, Lineage, Past, Stop, Trust};

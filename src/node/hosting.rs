@@ -16,9 +16,9 @@ use super::opening::{self, Place, Slot, folder_of};
 use super::parallel::in_parallel;
 use super::settings_log::{log_changes, log_groups, log_topics};
 use super::{NodeError, raise_level, wait_for_all};
-use crate::broker::shard::{
-    Catalog, Command, LocalTopic, Message, PartitionKey, Report, Shared, StoredPartition, Target,
-};
+use crate::broker::catalog::{Catalog, LocalTopic};
+use crate::broker::ids::{PartitionKey, Target};
+use crate::broker::shard::{Command, Message, Report, Shared, StoredPartition};
 use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
 use crate::config::{check_broker_overrides, check_topic_overrides};

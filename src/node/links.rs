@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::NodeError;
 use crate::broker::network::{Door, Host};
-use crate::broker::shard::{Pass, Seat};
+use crate::broker::shard::{Admission, ConnectionPermit};
 use crate::cluster::membership::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
 use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
@@ -48,7 +48,7 @@ type Outbox = Option<Sender<Envelope>>;
 struct Doorman(Links, u64);
 
 impl Host for Doorman {
-    fn seat(&mut self, _: SocketAddr) -> Result<Seat, String> {
+    fn seat(&mut self, _: SocketAddr) -> Result<ConnectionPermit, String> {
         // A crowd must leave descriptors for files.
         let most = MAX_LINKS.min(crate::io::machine::descriptor_limit() / 16);
         if self.0.table().len() >= most {
@@ -62,10 +62,10 @@ impl Host for Doorman {
         Arc::default()
     }
 
-    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass) {
-        if !pass.identity.is_node() {
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, admission: Admission) {
+        if !admission.identity.is_node() {
             self.0.guard.metrics.denials.add(1);
-            let principal = pass.identity.principal();
+            let principal = admission.identity.principal();
             tracing::warn!(target: "spool::repeated", "refused {principal:?} from {peer} at the controller listener; a node must be among super.users");
             return;
         }

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use uuid::Uuid;
 
 use crate::broker::network::{self, Endpoint};
-use crate::broker::shard::Done;
+use crate::broker::shard::WaitGuard;
 use crate::cluster::membership::{Event, Start};
 use crate::cluster::metadata::{Image, id_text};
 use crate::config::{Level, Settings};
@@ -217,8 +217,8 @@ fn spawn<T: Send + 'static>(
     thread.map_err(|error| format!("cannot start the {name} thread: {error}").into())
 }
 
-/// Lets `hand_out` give away copies of a [`Done`], and waits until all are dropped.
-fn wait_for_all(hand_out: impl FnOnce(&Done)) {
+/// Lets `hand_out` give away copies of a [`WaitGuard`], and waits until all are dropped.
+fn wait_for_all(hand_out: impl FnOnce(&WaitGuard)) {
     let (done, all_done) = bounded(0);
     hand_out(&done);
     drop(done);

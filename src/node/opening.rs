@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::parallel::in_parallel;
-use crate::broker::shard::{PartitionKey, StoredPartition};
+use crate::broker::ids::PartitionKey;
+use crate::broker::shard::StoredPartition;
 use crate::cluster::metadata::{PartitionId, Topic};
 use crate::config::Settings;
 use crate::storage::{DataDirs, LogError, PartitionFolder, Past};

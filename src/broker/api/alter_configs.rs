@@ -8,7 +8,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::{check_resource, resource};
 use super::{Task, code_and_message, text};
-use crate::broker::shard::Catalog;
+use crate::broker::catalog::Catalog;
 use crate::cluster::controller::{Alteration, Change, Resource};
 use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides};
 use crate::io::random::{HashMap, HashSet};

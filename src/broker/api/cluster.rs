@@ -6,6 +6,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{Task, code_and_message, text};
+use crate::broker::catalog::partition_of;
 use crate::cluster::controller::COORDINATOR_TOPICS;
 use crate::protocol::{ApiError, ErrorCode, api_versions};
 use crate::security::{Operation, ResourceType};
@@ -59,11 +60,7 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
     let image = &task.context.catalog().image;
     let locate = |topic: &str, key: &str| {
         let topic = image.topic(topic)?;
-        let leader = image.broker(
-            topic
-                .partition(crate::broker::coordinator::group::partition_of(key, topic.partitions.len()))?
-                .leader,
-        )?;
+        let leader = image.broker(topic.partition(partition_of(key, topic.partitions.len()))?.leader)?;
         task.address_of(leader).map(|(host, port)| (leader.id, host, port))
     };
     let find = |key: &str| {

@@ -16,7 +16,8 @@ use kafka_protocol::messages::{
 
 use super::reach::Reach;
 use super::{Task, text};
-use crate::broker::shard::{Catalog, LocalTopic, PartitionRequest};
+use crate::broker::catalog::{Catalog, LocalTopic};
+use crate::broker::shard::PartitionRequest;
 use crate::protocol::{ErrorCode, extension};
 use crate::security::{CLUSTER, Operation, ResourceType};
 use crate::storage::{Condition, Disk, disk_space};

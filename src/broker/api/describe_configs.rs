@@ -14,7 +14,7 @@ use kafka_protocol::protocol::Encodable;
 
 use super::encoder::Encoder;
 use super::{Task, code_and_message, text};
-use crate::broker::shard::Catalog;
+use crate::broker::catalog::Catalog;
 use crate::cluster::controller::{DEFAULT_REPLICAS, Resource, check_group_name, check_topic_name};
 use crate::cluster::metadata::Topic;
 use crate::config::{Described, MinIsr, Settings, describe_internal_of_topic, describe_topic};

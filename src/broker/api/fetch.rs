@@ -4,11 +4,11 @@
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
-use super::{Call, Pending, Resources, follower};
-use crate::broker::shard::{
-    Asker, ConnectionId, LocalTopic, PartitionRequest, Postman, ReadOutcome, ReadRequest, Reader, Target,
-    millis,
-};
+use super::{Call, Pending, RequestId, Resources, follower};
+use crate::broker::catalog::LocalTopic;
+use crate::broker::ids::{ConnectionId, Target};
+use crate::broker::reply::ReadOutcome;
+use crate::broker::shard::{Outbox, PartitionRequest, ReadRequest, Reader, millis};
 use crate::cluster::metadata::Image;
 use crate::io::clock::Instant;
 use crate::io::{Outbound, Sender};
@@ -23,7 +23,7 @@ const MAX_REPLY_RECORDS: usize = 1 << 30;
 
 pub struct Fetch {
     header: RequestHeader,
-    asker: Asker,
+    id: RequestId,
     listener: usize,
     session: Result<Session, ErrorCode>,
     read_committed: bool,
@@ -65,7 +65,7 @@ pub fn start(
     request: FetchRequest,
     call: Call,
     resources: &mut Resources,
-    postman: &mut Postman,
+    outbox: &mut Outbox,
 ) -> Pending {
     if request.replica_state.replica_id.0 >= 0
         && call.listener == resources.settings.inter_broker_listener
@@ -74,11 +74,11 @@ pub fn start(
         if let Some(allowances) = call.allowances {
             allowances.exempt();
         }
-        follower::start(header, &request, call, resources, postman)
+        follower::start(header, &request, call, resources, outbox)
     } else {
         // A broker that has lost its right to follow is fed no more.
         *call.follower = None;
-        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, postman)))
+        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, outbox)))
     }
 }
 
@@ -101,7 +101,7 @@ impl Fetch {
         request: FetchRequest,
         mut call: Call,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> Self {
         let Plan { session, wanted } =
             resources.sessions.plan(&request, header.version, resources.now.instant);
@@ -112,7 +112,7 @@ impl Fetch {
         let may_wait =
             request.max_wait_ms > 0 && min_bytes > 0 && !wanted.is_empty() && !call.lease.has_overdraft();
         let deadline = may_wait.then(|| resources.now.instant + millis(request.max_wait_ms.into()));
-        resources.deadlines.extend(deadline.map(|at| (at, call.asker.connection)));
+        resources.deadlines.extend(deadline.map(|at| (at, call.id.connection)));
 
         let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
         let catalog = resources.catalog.load();
@@ -152,17 +152,14 @@ impl Fetch {
                         near: rack.and_then(|rack| near_follower(&catalog.image, local.ok()?, index, rack)),
                     },
                 };
-                postman.ask(
-                    target,
-                    PartitionRequest::Read(Asker { part: parts.len() as u32, ..call.asker }, read),
-                );
+                outbox.ask(target, PartitionRequest::Read(call.id.reply_to(parts.len() as u32), read));
             }
             parts.push(Part { topic, index, max_bytes, target: target.ok(), outcome: target.err().map(Err) });
         }
         let unanswered = parts.iter().filter(|part| part.outcome.is_none()).count();
         Self {
             header,
-            asker: call.asker,
+            id: call.id,
             listener: call.listener,
             session,
             read_committed: request.isolation_level == 1,
@@ -215,13 +212,13 @@ impl Fetch {
     }
 
     /// Returns the throttle time.
-    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, postman: &mut Postman) -> i32 {
+    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, outbox: &mut Outbox) -> i32 {
         if let Some(at) = self.deadline {
-            resources.deadlines.remove(&(at, self.asker.connection));
+            resources.deadlines.remove(&(at, self.id.connection));
             for (part, target) in
                 (0..).zip(&self.parts).filter_map(|(number, part)| Some((number, part.target?)))
             {
-                postman.ask(target, PartitionRequest::Unwatch(Asker { part, ..self.asker }));
+                outbox.ask(target, PartitionRequest::Unwatch(self.id.reply_to(part)));
             }
         }
         let room = self.allowance.map_or(Some(usize::MAX), |allowance| resources.fetch_room(allowance));

@@ -9,13 +9,13 @@ use std::collections::VecDeque;
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch::{Limits, queue_reply, reply_limit};
-use super::{Call, ELEMENT_BYTES, Pending, Resources};
+use super::{Call, ELEMENT_BYTES, Pending, RequestId, Resources};
+use crate::broker::ids::{PartitionKey, Target};
 use crate::broker::network::affinity::Affinity;
 use crate::broker::network::budget::Lease;
-use crate::broker::replica::{EpochEnd, FetchPosition, FollowerFetch};
-use crate::broker::shard::{
-    Asker, Fed, FeedRequest, PartitionKey, PartitionRequest, Postman, Target, millis,
-};
+use crate::broker::replica::{FetchPosition, FollowerFetch};
+use crate::broker::reply::{EpochEnd, Fed};
+use crate::broker::shard::{FeedRequest, Outbox, PartitionRequest, millis};
 use crate::cluster::metadata::PartitionId;
 use crate::io::Outbound;
 use crate::io::clock::Instant;
@@ -58,7 +58,7 @@ struct Entry {
 
 struct Request {
     header: RequestHeader,
-    asker: Asker,
+    id: RequestId,
     min_bytes: u64,
     max_bytes: usize,
     deadline: Option<Instant>,
@@ -83,7 +83,7 @@ pub fn start(
     request: &FetchRequest,
     mut call: Call,
     resources: &mut Resources,
-    postman: &mut Postman,
+    outbox: &mut Outbox,
 ) -> Pending {
     let found = match (request.session_epoch, call.follower.take()) {
         (0 | -1, _) => Ok(Box::new(FollowerSession::new(resources))),
@@ -94,7 +94,7 @@ pub fn start(
     match found {
         Ok(mut session) => {
             call.charge_elements(request.topics.iter().map(|topic| topic.partitions.len()).sum());
-            session.begin(header, request, call.asker, resources, postman);
+            session.begin(header, request, call.id, resources, outbox);
             Pending::Follower(session)
         }
         Err(code) => {
@@ -125,9 +125,9 @@ impl FollowerSession {
         &mut self,
         header: RequestHeader,
         fetch: &FetchRequest,
-        asker: Asker,
+        id: RequestId,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) {
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);
         let (max_bytes, min_bytes) = (reply_limit(fetch, resources), fetch.min_bytes.max(0) as u64);
@@ -187,8 +187,8 @@ impl FollowerSession {
             let Some(entry) = self.entries.get_mut(&key).filter(|entry| !entry.is_unanswered) else {
                 continue;
             };
-            (entry.asked, entry.is_unanswered, entry.is_passed_over) = ((asker.request, part), true, false);
-            postman.ask(entry.target, PartitionRequest::Feed(Asker { part, ..asker }, entry.feed));
+            (entry.asked, entry.is_unanswered, entry.is_passed_over) = ((id.number, part), true, false);
+            outbox.ask(entry.target, PartitionRequest::Feed(id.reply_to(part), entry.feed));
             unanswered += 1;
         }
         self.lease.set(self.entries.capacity() * ELEMENT_BYTES);
@@ -201,11 +201,11 @@ impl FollowerSession {
             && self.passed_over.is_empty()
             && !has_news;
         let deadline = waiting.then(|| resources.now.instant + millis(fetch.max_wait_ms.into()));
-        resources.deadlines.extend(deadline.map(|at| (at, asker.connection)));
+        resources.deadlines.extend(deadline.map(|at| (at, id.connection)));
         let files_left = resources.files_per_fetch;
         self.request = Some(Request {
             header,
-            asker,
+            id,
             min_bytes,
             max_bytes,
             deadline,
@@ -218,8 +218,8 @@ impl FollowerSession {
     }
 
     /// Takes in a partition's answer, which may come between two requests.
-    pub fn absorb(&mut self, asker: Asker, key: PartitionKey, fed: Fed) {
-        let entry = self.entries.get_mut(&key).filter(|entry| entry.asked == (asker.request, asker.part));
+    pub fn absorb(&mut self, asked: (u64, u32), key: PartitionKey, fed: Fed) {
+        let entry = self.entries.get_mut(&key).filter(|entry| entry.asked == asked);
         let Some(entry) = entry.filter(|entry| !entry.is_passed_over) else { return };
         let (before, after) = (offered(entry.news.as_ref()), offered(Some(&fed)));
         let mut has_room = after == 0;
@@ -262,7 +262,7 @@ impl FollowerSession {
     pub fn reply(&mut self, out: &mut Outbound, resources: &mut Resources) {
         let request = self.request.take().expect("a ready session has a request");
         if let Some(at) = request.deadline {
-            resources.deadlines.remove(&(at, request.asker.connection));
+            resources.deadlines.remove(&(at, request.id.connection));
         }
         // Those that were asked first go first, so that the byte limit starves none.
         self.ready.sort_by_cached_key(|key| self.entries.get(key).map(|entry| entry.asked));

@@ -12,9 +12,11 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Pending, Resources, Task};
+use super::{Pending, RequestId, Resources, Task};
+use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::{Caller, Reply, Request};
-use crate::broker::shard::{Asker, Catalog, Command, GroupCall, Message, Postman, ReplyTo, Target};
+use crate::broker::ids::Target;
+use crate::broker::shard::{Command, GroupCall, Message, Outbox, Recipient};
 use crate::cluster::controller::{Change, NewTopic, OFFSETS_TOPIC};
 use crate::io::random;
 use crate::protocol::frame::RequestHeader;
@@ -36,9 +38,9 @@ pub fn forward(
     request: Request,
     caller: Caller,
     header: RequestHeader,
-    asker: Asker,
+    id: RequestId,
     resources: &mut Resources,
-    postman: &mut Postman,
+    outbox: &mut Outbox,
 ) -> Pending {
     let identity = caller.identity.as_ref().expect("a client's request has one");
     match route(&request, identity, resources.catalog.load()) {
@@ -48,9 +50,11 @@ pub fn forward(
         }
         Ok(Target { owner, key }) => {
             let pending = if request.may_wait() { Pending::Rebalance } else { Pending::Task(None) };
-            let call =
-                GroupCall { request: (request, caller), reply_to: Some(ReplyTo::Connection(asker, header)) };
-            postman.send(owner, Message::Command(Command::Group(key, Box::new(call))));
+            let call = GroupCall {
+                request: (request, caller),
+                reply_to: Some(Recipient::Connection(id.reply_to(0), header)),
+            };
+            outbox.send(owner, Message::Command(Command::Group(key, Box::new(call))));
             pending
         }
     }

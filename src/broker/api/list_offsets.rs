@@ -50,12 +50,12 @@ pub async fn list_offsets(task: &Task, mut request: ListOffsetsRequest) -> ListO
                 let (leader_epoch, reads_committed) =
                     (partition.current_leader_epoch, request.isolation_level == 1);
                 let request = |query| {
-                    move |ticket| {
+                    move |oneshot| {
                         PartitionRequest::FindOffset(OffsetRequest {
                             query,
                             reads_committed,
                             leader_epoch,
-                            ticket,
+                            oneshot,
                         })
                     }
                 };

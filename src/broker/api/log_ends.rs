@@ -35,7 +35,7 @@ pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> Delet
         for &((name, index), offset) in window {
             let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
             let request =
-                move |ticket| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, ticket });
+                move |oneshot| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, oneshot });
             let local = rights.check_topic(Operation::Delete, name).and(catalog.by_name(name.as_bytes()));
             asked.push(local.and_then(|local| match local.target(index)? {
                 _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
@@ -74,12 +74,12 @@ pub async fn offset_for_leader_epoch(
             let reply = EpochEndOffset::default().with_partition(partition.partition);
             let (query, leader_epoch) =
                 (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);
-            let request = |ticket| {
+            let request = |oneshot| {
                 PartitionRequest::FindOffset(OffsetRequest {
                     query,
                     reads_committed: false,
                     leader_epoch,
-                    ticket,
+                    oneshot,
                 })
             };
             partitions.push(match async { task.context.ask(target?, request).await }.await {

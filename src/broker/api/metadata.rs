@@ -10,7 +10,7 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 
 use super::reach::Reach;
 use super::{Task, broker_ids, text};
-use crate::broker::shard::LocalTopic;
+use crate::broker::catalog::LocalTopic;
 use crate::cluster::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
 use crate::io::random::{self, HashMap, HashSet};

@@ -50,11 +50,13 @@ pub use resources::Resources;
 pub use throttle::{Allowances, SharedMeters, TimeMeter};
 
 use crate::broker::coordinator::group::{Caller, Request};
+use crate::broker::ids::{ConnectionId, ShardId};
 use crate::broker::network::Endpoint;
 use crate::broker::network::affinity::Affinity;
 use crate::broker::network::budget::Lease;
 use crate::broker::network::context::Context;
-use crate::broker::shard::{Answer, Asker, Postman};
+use crate::broker::reply::{Answer, ReplyTo};
+use crate::broker::shard::Outbox;
 use crate::cluster::metadata::Registration;
 use crate::io::Outbound;
 use crate::metrics::{RequestKind, Timing};
@@ -78,9 +80,26 @@ pub enum Pending {
     Rebalance,
 }
 
+/// One request of one connection.
+#[derive(Clone, Copy)]
+pub struct RequestId {
+    pub shard: ShardId,
+    pub connection: ConnectionId,
+    /// Counts the connection's requests.
+    pub number: u64,
+}
+
+impl RequestId {
+    /// `part` tells the answers of the request's partitions apart.
+    #[inline]
+    pub fn reply_to(self, part: u32) -> ReplyTo {
+        ReplyTo::Connection { shard: self.shard, connection: self.connection, request: self.number, part }
+    }
+}
+
 /// Where a request comes from.
 pub struct Call<'a> {
-    pub asker: Asker,
+    pub id: RequestId,
     pub listener: usize,
     pub host: IpAddr,
     pub identity: &'a Arc<Identity>,
@@ -155,7 +174,7 @@ pub fn start(
     frame: Bytes,
     mut call: Call,
     resources: &mut Resources,
-    postman: &mut Postman,
+    outbox: &mut Outbox,
 ) -> Result<Pending, FrameError> {
     resources.metrics.requests.add(1);
     let (header, body) = RequestHeader::parse(&frame)?;
@@ -167,19 +186,19 @@ pub fn start(
     let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
     let elements = header.api.shape.map_or(Ok(0), check)?;
     if header.api.key == ApiKey::Produce {
-        return produce::Produce::start(header, &frame, body, call, resources, postman).map(Pending::Produce);
+        return produce::Produce::start(header, &frame, body, call, resources, outbox).map(Pending::Produce);
     }
     let body = frame.slice_ref(body);
     if header.api.key == ApiKey::Fetch {
-        return Ok(fetch::start(header, decode(header, body)?, call, resources, postman));
+        return Ok(fetch::start(header, decode(header, body)?, call, resources, outbox));
     }
     call.charge_elements(elements);
     let time_meter = call.time_meter();
-    let (Call { asker, listener, host, identity, .. }, client_id) =
+    let (Call { id, listener, host, identity, .. }, client_id) =
         (call, frame.slice_ref(RequestHeader::client_id(&frame)));
     if let Some(request) = for_one_group(header, &body)? {
         let caller = Caller { version: header.version, client_id, host, identity: Some(identity.clone()) };
-        return Ok(groups::forward(request, caller, header, asker, resources, postman));
+        return Ok(groups::forward(request, caller, header, id, resources, outbox));
     }
     let task = Task {
         context: resources.context.clone(),
@@ -191,67 +210,57 @@ pub fn start(
         time_meter,
     };
     match header.api.key {
-        ApiKey::ApiVersions => spawn(task, asker, body, cluster::api_versions),
-        ApiKey::FindCoordinator => spawn(task, asker, body, cluster::find_coordinator),
-        ApiKey::InitProducerId => spawn(task, asker, body, transactions::init_producer_id),
-        ApiKey::AddPartitionsToTxn => spawn(task, asker, body, transactions::add_partitions),
-        ApiKey::AddOffsetsToTxn => spawn(task, asker, body, transactions::add_offsets),
-        ApiKey::TxnOffsetCommit => spawn(task, asker, body, transactions::commit_offsets),
-        ApiKey::EndTxn => spawn(task, asker, body, transactions::end_txn),
-        ApiKey::WriteTxnMarkers => spawn(task, asker, body, transactions::write_markers),
-        ApiKey::DescribeProducers => {
-            spawn_encoding(task, asker, body, describe_producers::describe_producers)
-        }
-        ApiKey::DescribeTransactions => {
-            spawn(task, asker, body, describe_transactions::describe_transactions)
-        }
-        ApiKey::ListTransactions => {
-            spawn_encoding(task, asker, body, describe_transactions::list_transactions)
-        }
-        ApiKey::OffsetFetch => spawn(task, asker, body, groups::fetch_offsets),
-        ApiKey::ListGroups => spawn(task, asker, body, groups::list_groups),
-        ApiKey::DescribeGroups => spawn(task, asker, body, groups::describe_groups),
-        ApiKey::ConsumerGroupDescribe => spawn(task, asker, body, groups::describe_consumer_groups),
-        ApiKey::DeleteGroups => spawn(task, asker, body, groups::delete_groups),
-        ApiKey::Metadata => spawn_encoding(task, asker, body, metadata::metadata),
-        ApiKey::CreateTopics => spawn(task, asker, body, topics::create_topics),
-        ApiKey::DeleteTopics => spawn(task, asker, body, topics::delete_topics),
-        ApiKey::SaslHandshake => spawn(task, asker, body, users::sasl_handshake),
-        ApiKey::SaslAuthenticate => spawn(task, asker, body, users::sasl_authenticate),
-        ApiKey::DescribeUserScramCredentials => spawn_encoding(task, asker, body, users::describe_users),
-        ApiKey::AlterUserScramCredentials => spawn(task, asker, body, users::alter_users),
-        ApiKey::DescribeClientQuotas => spawn_encoding(task, asker, body, quotas::describe_quotas),
-        ApiKey::AlterClientQuotas => spawn(task, asker, body, quotas::alter_quotas),
-        ApiKey::DescribeAcls => spawn_encoding(task, asker, body, acls::describe_acls),
-        ApiKey::CreateAcls => spawn(task, asker, body, acls::create_acls),
-        ApiKey::DeleteAcls => spawn(task, asker, body, acls::delete_acls),
-        ApiKey::DescribeConfigs => spawn_encoding(task, asker, body, describe_configs::describe_configs),
+        ApiKey::ApiVersions => spawn(task, id, body, cluster::api_versions),
+        ApiKey::FindCoordinator => spawn(task, id, body, cluster::find_coordinator),
+        ApiKey::InitProducerId => spawn(task, id, body, transactions::init_producer_id),
+        ApiKey::AddPartitionsToTxn => spawn(task, id, body, transactions::add_partitions),
+        ApiKey::AddOffsetsToTxn => spawn(task, id, body, transactions::add_offsets),
+        ApiKey::TxnOffsetCommit => spawn(task, id, body, transactions::commit_offsets),
+        ApiKey::EndTxn => spawn(task, id, body, transactions::end_txn),
+        ApiKey::WriteTxnMarkers => spawn(task, id, body, transactions::write_markers),
+        ApiKey::DescribeProducers => spawn_encoding(task, id, body, describe_producers::describe_producers),
+        ApiKey::DescribeTransactions => spawn(task, id, body, describe_transactions::describe_transactions),
+        ApiKey::ListTransactions => spawn_encoding(task, id, body, describe_transactions::list_transactions),
+        ApiKey::OffsetFetch => spawn(task, id, body, groups::fetch_offsets),
+        ApiKey::ListGroups => spawn(task, id, body, groups::list_groups),
+        ApiKey::DescribeGroups => spawn(task, id, body, groups::describe_groups),
+        ApiKey::ConsumerGroupDescribe => spawn(task, id, body, groups::describe_consumer_groups),
+        ApiKey::DeleteGroups => spawn(task, id, body, groups::delete_groups),
+        ApiKey::Metadata => spawn_encoding(task, id, body, metadata::metadata),
+        ApiKey::CreateTopics => spawn(task, id, body, topics::create_topics),
+        ApiKey::DeleteTopics => spawn(task, id, body, topics::delete_topics),
+        ApiKey::SaslHandshake => spawn(task, id, body, users::sasl_handshake),
+        ApiKey::SaslAuthenticate => spawn(task, id, body, users::sasl_authenticate),
+        ApiKey::DescribeUserScramCredentials => spawn_encoding(task, id, body, users::describe_users),
+        ApiKey::AlterUserScramCredentials => spawn(task, id, body, users::alter_users),
+        ApiKey::DescribeClientQuotas => spawn_encoding(task, id, body, quotas::describe_quotas),
+        ApiKey::AlterClientQuotas => spawn(task, id, body, quotas::alter_quotas),
+        ApiKey::DescribeAcls => spawn_encoding(task, id, body, acls::describe_acls),
+        ApiKey::CreateAcls => spawn(task, id, body, acls::create_acls),
+        ApiKey::DeleteAcls => spawn(task, id, body, acls::delete_acls),
+        ApiKey::DescribeConfigs => spawn_encoding(task, id, body, describe_configs::describe_configs),
         ApiKey::ListConfigResources => {
-            spawn_encoding(task, asker, body, describe_configs::list_config_resources)
+            spawn_encoding(task, id, body, describe_configs::list_config_resources)
         }
-        ApiKey::AlterConfigs => spawn(task, asker, body, alter_configs::alter_configs),
-        ApiKey::IncrementalAlterConfigs => spawn(task, asker, body, alter_configs::incremental_alter_configs),
-        ApiKey::DescribeLogDirs => spawn_encoding(task, asker, body, describe_broker::describe_log_dirs),
-        ApiKey::DescribeCluster => spawn(task, asker, body, describe_broker::describe_cluster),
-        ApiKey::CreatePartitions => spawn(task, asker, body, partitions::create_partitions),
+        ApiKey::AlterConfigs => spawn(task, id, body, alter_configs::alter_configs),
+        ApiKey::IncrementalAlterConfigs => spawn(task, id, body, alter_configs::incremental_alter_configs),
+        ApiKey::DescribeLogDirs => spawn_encoding(task, id, body, describe_broker::describe_log_dirs),
+        ApiKey::DescribeCluster => spawn(task, id, body, describe_broker::describe_cluster),
+        ApiKey::CreatePartitions => spawn(task, id, body, partitions::create_partitions),
         ApiKey::DescribeTopicPartitions => {
-            spawn_encoding(task, asker, body, partitions::describe_topic_partitions)
+            spawn_encoding(task, id, body, partitions::describe_topic_partitions)
         }
-        ApiKey::ElectLeaders => spawn(task, asker, body, replicas::elect_leaders),
-        ApiKey::AlterPartitionReassignments => {
-            spawn(task, asker, body, replicas::alter_partition_reassignments)
-        }
-        ApiKey::ListPartitionReassignments => {
-            spawn(task, asker, body, replicas::list_partition_reassignments)
-        }
-        ApiKey::DescribeQuorum => spawn(task, asker, body, quorum::describe_quorum),
-        ApiKey::AddRaftVoter => spawn(task, asker, body, quorum::add_voter),
-        ApiKey::RemoveRaftVoter => spawn(task, asker, body, quorum::remove_voter),
-        ApiKey::UpdateFeatures => spawn(task, asker, body, features::update_features),
-        ApiKey::UnregisterBroker => spawn(task, asker, body, quorum::unregister_broker),
-        ApiKey::ListOffsets => spawn(task, asker, body, list_offsets::list_offsets),
-        ApiKey::DeleteRecords => spawn(task, asker, body, log_ends::delete_records),
-        ApiKey::OffsetForLeaderEpoch => spawn(task, asker, body, log_ends::offset_for_leader_epoch),
+        ApiKey::ElectLeaders => spawn(task, id, body, replicas::elect_leaders),
+        ApiKey::AlterPartitionReassignments => spawn(task, id, body, replicas::alter_partition_reassignments),
+        ApiKey::ListPartitionReassignments => spawn(task, id, body, replicas::list_partition_reassignments),
+        ApiKey::DescribeQuorum => spawn(task, id, body, quorum::describe_quorum),
+        ApiKey::AddRaftVoter => spawn(task, id, body, quorum::add_voter),
+        ApiKey::RemoveRaftVoter => spawn(task, id, body, quorum::remove_voter),
+        ApiKey::UpdateFeatures => spawn(task, id, body, features::update_features),
+        ApiKey::UnregisterBroker => spawn(task, id, body, quorum::unregister_broker),
+        ApiKey::ListOffsets => spawn(task, id, body, list_offsets::list_offsets),
+        ApiKey::DeleteRecords => spawn(task, id, body, log_ends::delete_records),
+        ApiKey::OffsetForLeaderEpoch => spawn(task, id, body, log_ends::offset_for_leader_epoch),
         key => Err(FrameError::UnknownApi(key as i16)),
     }
 }
@@ -275,11 +284,11 @@ fn decode<R: Decodable>(header: RequestHeader, mut body: Bytes) -> Result<R, Fra
 
 fn spawn<R: Decodable + 'static, Reply: Encodable + ErrorCodes>(
     task: Task,
-    asker: Asker,
+    id: RequestId,
     body: Bytes,
     handler: impl AsyncFnOnce(&Task, R) -> Reply + 'static,
 ) -> Result<Pending, FrameError> {
-    spawn_encoding(task, asker, body, async |task, request| {
+    spawn_encoding(task, id, body, async |task, request| {
         task.encoder().encode_reply(&handler(task, request).await)
     })
 }
@@ -287,16 +296,14 @@ fn spawn<R: Decodable + 'static, Reply: Encodable + ErrorCodes>(
 /// For a handler that encodes its own reply.
 fn spawn_encoding<R: Decodable + 'static>(
     task: Task,
-    asker: Asker,
+    id: RequestId,
     body: Bytes,
     handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
 ) -> Result<Pending, FrameError> {
     let request = decode(task.header, body)?;
-    task.context.clone().spawn_reply(
-        asker,
-        task.time_meter.clone(),
-        async move { handler(&task, request).await },
-    );
+    task.context
+        .clone()
+        .spawn_reply(id.reply_to(0), task.time_meter.clone(), async move { handler(&task, request).await });
     Ok(Pending::Task(None))
 }
 
@@ -305,23 +312,23 @@ impl Pending {
     /// connection is closed.
     pub fn absorb(
         &mut self,
-        asker: Asker,
+        (id, part): (RequestId, u32),
         answer: Answer,
         abandoned: bool,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> bool {
         match (&mut *self, answer) {
             (Self::Produce(produce), Answer::Appended(outcome)) => {
-                produce.appended(asker.part, outcome);
-                produce.resume(asker, resources);
+                produce.appended(part, outcome);
+                produce.resume(id, resources);
             }
             (Self::Produce(produce), Answer::Validated(outcome)) => {
-                produce.validated(asker, outcome, abandoned, resources, postman);
+                produce.validated(id, outcome, abandoned, resources, outbox);
                 return true;
             }
-            (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(asker.part, outcome),
-            (Self::Follower(session), Answer::Fed(key, fed)) => session.absorb(asker, key, fed),
+            (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(part, outcome),
+            (Self::Follower(session), Answer::Fed(key, fed)) => session.absorb((id.number, part), key, fed),
             (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
             _ => unreachable!("an answer is of its request's kind"),
         }
@@ -374,7 +381,7 @@ impl Pending {
         out: &mut Outbound,
         follower: &mut Option<Box<FollowerSession>>,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> Result<i32, String> {
         match self {
             Self::Produce(produce) => produce.reply(out, resources),
@@ -382,7 +389,7 @@ impl Pending {
                 follower.insert(session).reply(out, resources);
                 Ok(0)
             }
-            Self::Fetch(fetch) => Ok(fetch.reply(out, resources, postman)),
+            Self::Fetch(fetch) => Ok(fetch.reply(out, resources, outbox)),
             Self::Task(reply) => {
                 reply.expect("the task is ready").map(|frame| out.push_bytes(frame)).map(|()| 0)
             }

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
 use super::reach::Reach;
 use super::topics::{named_twice, split_repeated};
 use super::{Task, broker_ids, code_and_message, text};
-use crate::broker::shard::{Catalog, LocalTopic};
+use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::cluster::controller::{Change, NewPartitions, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
 use crate::protocol::{ApiError, ErrorCode};

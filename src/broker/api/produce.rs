@@ -11,10 +11,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::refusals::{Place, Refusals};
-use super::{Call, Resources, TimeMeter};
-use crate::broker::shard::{
-    Acks, Answer, Asker, Command, LocalTopic, Message, PartitionRequest, Postman, Target, Vouching, Write,
-};
+use super::{Call, RequestId, Resources, TimeMeter};
+use crate::broker::catalog::LocalTopic;
+use crate::broker::ids::Target;
+use crate::broker::reply::{Answer, Reply, ReplyTo};
+use crate::broker::shard::{Acks, Command, Message, Outbox, PartitionRequest, Vouching, Write};
 use crate::cluster::controller::is_internal_topic;
 use crate::io::Outbound;
 use crate::protocol::frame::{FrameError, RequestHeader};
@@ -60,24 +61,24 @@ struct Unchecked {
 /// A batch of a transaction goes by way of its partition's gate.
 #[inline]
 fn send(
-    (asker, batch, acks): (Asker, ValidBatch, Acks),
+    (reply_to, batch, acks): (ReplyTo, ValidBatch, Acks),
     target: Target,
     transactional_id: &Option<Arc<str>>,
     version: i16,
-    postman: &mut Postman,
+    outbox: &mut Outbox,
 ) -> Result<(), ErrorCode> {
     if !batch.header.is_transactional() {
-        postman.ask(target, PartitionRequest::Append(asker, batch, acks));
+        outbox.ask(target, PartitionRequest::Append(reply_to, batch, acks));
         return Ok(());
     }
     let (id, producer) = (
         transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?,
         batch.header.producer(),
     );
-    let write = Write::Batch(asker, batch, acks);
+    let write = Write::Batch(reply_to, batch, acks);
     let vouching =
         Vouching { id, producer, adds_partition: version >= 12, knows_abortable: version >= 11, write };
-    postman.send(target.owner, Message::Command(Command::Vouch(target.key, Box::new(vouching))));
+    outbox.send(target.owner, Message::Command(Command::Vouch(target.key, Box::new(vouching))));
     Ok(())
 }
 
@@ -89,7 +90,7 @@ impl Produce {
         body: &[u8],
         mut call: Call,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> Result<Self, FrameError> {
         let mut request = ProduceRequest::decode(&header, body)?;
         call.charge_elements(request.topics.len() + request.partitions.len());
@@ -164,9 +165,9 @@ impl Produce {
                         if batch.header.size > partition.records.len() {
                             call.lease.set(call.lease.bytes() + batch.header.size);
                         }
-                        let append = (Asker { part, ..call.asker }, batch, acks);
+                        let append = (call.id.reply_to(part), batch, acks);
                         if let Err(code) =
-                            send(append, target, &request.transactional_id, header.version, postman)
+                            send(append, target, &request.transactional_id, header.version, outbox)
                         {
                             partition.outcome = Err(code.into());
                             continue;
@@ -195,7 +196,7 @@ impl Produce {
             {
                 if let Some(place) = Place::of(&topic.name, partition.index, &body[partition.records.clone()])
                 {
-                    call.refusals.add(place, call.asker.request);
+                    call.refusals.add(place, call.id.number);
                 }
             }
         }
@@ -213,13 +214,13 @@ impl Produce {
             throttle_ms,
             time_meter,
         };
-        produce.check_next(call.asker, resources);
+        produce.check_next(call.id, resources);
         Ok(produce)
     }
 
-    fn check_next(&self, asker: Asker, resources: &Resources) {
+    fn check_next(&self, id: RequestId, resources: &Resources) {
         let Some(Unchecked { part, records, topic, .. }) = self.unchecked.front() else { return };
-        let (asker, records, topic) = (Asker { part: *part, ..asker }, records.clone(), topic.clone());
+        let (reply_to, records, topic) = (id.reply_to(*part), records.clone(), topic.clone());
         let (shared, produce_version, now) =
             (&resources.context.broker.shared, self.header.version, resources.now.wall_ms);
         let (mailboxes, time_meter) = (shared.mailboxes.clone(), self.time_meter.clone());
@@ -231,17 +232,17 @@ impl Produce {
                         Rejection::Invalid(refusal) => refusal,
                         Rejection::OverAllowance => ApiError::from(ErrorCode::MessageTooLarge).into(),
                     });
-            mailboxes.post((asker.shard, Message::Answer(asker, Answer::Validated(outcome))));
+            mailboxes.post((id.shard, Reply::Answer(reply_to, Answer::Validated(outcome))));
         });
     }
 
     pub fn validated(
         &mut self,
-        asker: Asker,
+        id: RequestId,
         outcome: Result<ValidBatch, Refusal>,
         abandoned: bool,
         resources: &Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) {
         let checked = self.unchecked.pop_front().expect("a worker had the first batch");
         // One bomb is all that a request gets to cost.
@@ -252,9 +253,9 @@ impl Produce {
             Ok(mut batch) => {
                 batch.follows_refusal = checked.follows_refusal;
                 self.grown += batch.header.size.saturating_sub(checked.records.len());
-                let id = &self.request.transactional_id;
+                let append = (id.reply_to(checked.part), batch, self.acks);
                 if let Err(code) =
-                    send((asker, batch, self.acks), checked.target, id, self.header.version, postman)
+                    send(append, checked.target, &self.request.transactional_id, self.header.version, outbox)
                 {
                     self.refuse(&checked, ApiError::from(code));
                 }
@@ -269,7 +270,7 @@ impl Produce {
             }
         }
         if self.grown <= GROWTH_BYTES {
-            self.check_next(asker, resources);
+            self.check_next(id, resources);
         }
     }
 
@@ -285,10 +286,10 @@ impl Produce {
     }
 
     /// Goes on with the batches that waited for grown ones to be written.
-    pub fn resume(&mut self, asker: Asker, resources: &Resources) {
+    pub fn resume(&mut self, id: RequestId, resources: &Resources) {
         if self.grown > GROWTH_BYTES && self.unanswered == self.unchecked.len() {
             self.grown = 0;
-            self.check_next(asker, resources);
+            self.check_next(id, resources);
         }
     }
 

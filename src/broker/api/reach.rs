@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kafka_protocol::messages::BrokerId;
 
 use super::Task;
-use crate::broker::shard::{Catalog, LocalTopic};
+use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::cluster::metadata::Image;
 use crate::protocol::ErrorCode;
 use crate::storage::Condition;

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Cache};
 
 use super::fetch_session::Sessions;
+use crate::broker::catalog::Catalog;
+use crate::broker::ids::{ConnectionId, ShardId};
 use crate::broker::network::Broker;
 use crate::broker::network::budget::Budget;
 use crate::broker::network::context::Context;
 use crate::broker::network::inbound::SCRATCH_BYTES;
-use crate::broker::shard::{Catalog, ConnectionId, Now, ShardId};
+use crate::broker::shard::Now;
 use crate::config::Settings;
 use crate::io::clock::{Duration, Instant};
 use crate::io::{Sender, machine};

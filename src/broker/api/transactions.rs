@@ -19,9 +19,12 @@ use kafka_protocol::messages::write_txn_markers_response::{
 use kafka_protocol::messages::*;
 
 use super::Task;
-use crate::broker::coordinator::group::{self, partition_of};
+use crate::broker::catalog::partition_of;
+use crate::broker::coordinator::group;
 use crate::broker::coordinator::transaction::{Answer, Enlistment, LAST_EPOCH, Reply, Request};
-use crate::broker::shard::{Call, Command, MarkerProof, PROOF_TAG, ReplyTo, Vouching, Write, encode_voucher};
+use crate::broker::shard::{
+    Call, Command, MarkerProof, PROOF_TAG, Recipient, Vouching, Write, encode_voucher,
+};
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
@@ -227,7 +230,7 @@ fn enlist(
         let mut result = AddPartitionsToTxnResult::default()
             .with_transactional_id(id)
             .with_topic_results(results.collect());
-        if let Ok(Answer::Voucher(voucher)) = reply {
+        if let Ok(Answer::Verified(voucher)) = reply {
             result.unknown_tagged_fields.insert(PROOF_TAG.into(), encode_voucher(voucher).into());
         }
         result
@@ -250,10 +253,10 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
     });
     let reply = match target {
         Ok(target) => {
-            let vouch = |ticket| {
+            let vouch = |oneshot| {
                 let write = Write::Offsets(Box::new(Call {
                     request: (commit, task.caller()),
-                    reply_to: Some(ReplyTo::Task(ticket)),
+                    reply_to: Some(Recipient::Task(oneshot)),
                 }));
                 let (adds_partition, knows_abortable) = (task.version() >= 5, task.version() >= 4);
                 Command::Vouch(

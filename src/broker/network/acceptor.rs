@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::census::Census;
 use super::connection_rates::{ConnectionRates, Pace};
 use super::{Broker, Door, Host};
-use crate::broker::shard::{Accepted, Message, Pass, Seat, ShardId};
+use crate::broker::ids::ShardId;
+use crate::broker::shard::{Accepted, Admission, ConnectionPermit, Message};
 use crate::cluster::metadata::{Address, Image};
 use crate::config::{Listener, Settings};
 use crate::io::machine;
@@ -118,7 +119,7 @@ impl Host for Usher {
         self.rates.lock().expect("a panic ends the process").charge(self.listener, peer.ip(), &self.broker)
     }
 
-    fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String> {
+    fn seat(&mut self, peer: SocketAddr) -> Result<ConnectionPermit, String> {
         self.census().seat(self.listener, peer.ip(), &self.broker.catalog.load().settings)
     }
 
@@ -126,7 +127,7 @@ impl Host for Usher {
         self.broker.catalog.load().image.clone()
     }
 
-    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass) {
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, admission: Admission) {
         // Ties go round, so that short connections do not all land on the first core.
         self.shards.rotate_left(1);
         let (shared, turn) = (&self.broker.shared, self.census());
@@ -135,7 +136,7 @@ impl Host for Usher {
         shared.metrics.shards[shard.index()].connections_opened.add(1);
         drop(turn);
         let (socket, tls) = stream.into_parts();
-        let accepted = Accepted { socket, peer, listener: self.listener, tls, pass };
+        let accepted = Accepted { socket, peer, listener: self.listener, tls, admission };
         shared.mailboxes.post((shard, Message::Connection(Box::new(accepted))));
     }
 }

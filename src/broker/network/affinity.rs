@@ -1,6 +1,6 @@
 //! Which core a connection should be on. A hop to a partition's owner doubles a small request's latency.
 
-use crate::broker::shard::ShardId;
+use crate::broker::ids::ShardId;
 use crate::io::clock::{Duration, Instant};
 
 /// A verdict goes by at least this long, and this many visits to partitions.

@@ -1,10 +1,10 @@
 //! Counts open connections against their limits. Only the listeners' threads lock it: a connection gives
-//! its place back by dropping its [`Seat`].
+//! its place back by dropping its [`ConnectionPermit`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::broker::shard::Seat;
+use crate::broker::shard::ConnectionPermit;
 use crate::config::Settings;
 use crate::io::machine;
 use crate::io::net::{IpAddr, ToSocketAddrs};
@@ -32,7 +32,12 @@ impl Census {
         Self { by_listener, by_address, prune_at: 0, per_host: Default::default(), descriptors }
     }
 
-    pub fn seat(&mut self, listener: usize, address: IpAddr, settings: &Settings) -> Result<Seat, String> {
+    pub fn seat(
+        &mut self,
+        listener: usize,
+        address: IpAddr,
+        settings: &Settings,
+    ) -> Result<ConnectionPermit, String> {
         let (limits, open) =
             (&settings.connection_limits, self.by_listener.iter().map(seated).sum::<usize>());
         // Clients must not be able to lock followers out.

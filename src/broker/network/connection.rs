@@ -8,8 +8,10 @@ use super::affinity::{self, Affinity};
 use super::budget::Lease;
 use super::inbound::{Frame, Inbound, Next, Source};
 use super::linger::Linger;
-use crate::broker::api::{self, Allowances, FollowerSession, Pending, Refusals, Resources};
-use crate::broker::shard::{Accepted, Answer, Asker, ConnectionId, Message, Pass, Postman, ShardId, millis};
+use crate::broker::api::{self, Allowances, FollowerSession, Pending, Refusals, RequestId, Resources};
+use crate::broker::ids::{ConnectionId, ShardId};
+use crate::broker::reply::{Answer, Reply};
+use crate::broker::shard::{Accepted, Admission, Outbox, millis};
 use crate::io::clock::{Duration, Instant};
 use crate::io::net::{SocketAddr, TcpStream};
 use crate::io::{Flushed, Outbound, Readiness};
@@ -55,7 +57,7 @@ pub struct Connection {
     peer: SocketAddr,
     listener: usize,
     tls: Option<Box<Tls>>,
-    pass: Pass,
+    admission: Admission,
     /// Between the requests of a new login.
     reauth: Option<Box<Exchange>>,
     /// Once its session has ended, or its new login has failed.
@@ -88,7 +90,7 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         id: ConnectionId,
-        Accepted { socket, peer, listener, tls, pass }: Accepted,
+        Accepted { socket, peer, listener, tls, admission }: Accepted,
         resources: &Resources,
     ) -> Self {
         let mut inbound = Inbound::default();
@@ -100,7 +102,7 @@ impl Connection {
             peer,
             listener,
             tls,
-            pass,
+            admission,
             reauth: None,
             linger: None,
             allowances: None,
@@ -131,18 +133,18 @@ impl Connection {
     /// Takes in an answer. Returns whether a reply may now be ready.
     pub fn absorb(
         &mut self,
-        asker: Asker,
+        (id, part): (RequestId, u32),
         answer: Answer,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> bool {
         if let Answer::Fed(key, fed) = answer {
             return match (self.in_flight.front_mut(), &mut self.follower) {
                 (Some(InFlight { pending: pending @ Pending::Follower(_), .. }), _) => {
-                    pending.absorb(asker, Answer::Fed(key, fed), false, resources, postman)
+                    pending.absorb((id, part), Answer::Fed(key, fed), false, resources, outbox)
                 }
                 (_, Some(session)) => {
-                    session.absorb(asker, key, fed);
+                    session.absorb((id.number, part), key, fed);
                     false
                 }
                 (_, None) => false,
@@ -153,13 +155,13 @@ impl Connection {
             other => other,
         };
         // A watched partition may answer once more after its fetch has been replied to.
-        let index = asker.request.checked_sub(self.first_request);
+        let index = id.number.checked_sub(self.first_request);
         let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
             return false;
         };
-        let is_ready = request.pending.absorb(asker, answer, self.socket.is_none(), resources, postman);
+        let is_ready = request.pending.absorb((id, part), answer, self.socket.is_none(), resources, outbox);
         if let Pending::Produce(produce) = &mut request.pending {
-            produce.hand_over_refusals(&mut self.refusals, asker.request);
+            produce.hand_over_refusals(&mut self.refusals, id.number);
         }
         is_ready
     }
@@ -167,7 +169,7 @@ impl Connection {
     fn absorb_reauth(&mut self, ReauthReply { exchange, frame, verdict }: ReauthReply) -> Answer {
         match verdict {
             Verdict::Continue | Verdict::AwaitKeys => self.reauth = Some(Box::new(exchange)),
-            Verdict::Admit(_, session) => self.pass.session = session,
+            Verdict::Admit(_, session) => self.admission.session = session,
             Verdict::Refuse(_) => self.finish_and_linger(),
         }
         Answer::Reply(Ok(frame))
@@ -180,10 +182,10 @@ impl Connection {
     }
 
     /// Hashes and signatures are work for the listener's thread.
-    fn start_reauth(&mut self, frame: Frame, session: Session, asker: Asker, resources: &mut Resources) {
+    fn start_reauth(&mut self, frame: Frame, session: Session, id: RequestId, resources: &mut Resources) {
         let exchange = match self.reauth.take() {
             Some(begun) => *begun,
-            None => Exchange::again(session.mechanism, self.pass.identity.user()),
+            None => Exchange::again(session.mechanism, self.admission.identity.user()),
         };
         if let Some(allowances) = &mut self.allowances {
             allowances.exempt();
@@ -193,7 +195,7 @@ impl Connection {
         let shared = &resources.context.broker.shared;
         let mailboxes = shared.mailboxes.clone();
         let answer = Box::new(move |reply| {
-            mailboxes.post((asker.shard, Message::Answer(asker, Answer::Reauth(Box::new(reply)))))
+            mailboxes.post((id.shard, Reply::Answer(id.reply_to(0), Answer::Reauth(Box::new(reply)))))
         });
         let request = ReauthRequest { exchange, frame: frame.bytes, peer: self.peer, answer };
         shared.security.listeners[self.listener].reauths.push(request);
@@ -269,16 +271,16 @@ impl Connection {
             peer: self.peer,
             listener: self.listener,
             tls: self.tls,
-            pass: self.pass,
+            admission: self.admission,
         })
     }
 
     /// Sends the replies that are ready, and starts the requests that may start.
-    pub fn serve(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
+    pub fn serve(&mut self, resources: &mut Resources, outbox: &mut Outbox) -> Wants {
         if let Some(allowances) = &mut self.allowances {
             allowances.begin_work();
         }
-        let wants = self.take_turn(resources, postman);
+        let wants = self.take_turn(resources, outbox);
         if let Some(allowances) = &mut self.allowances {
             allowances.end_work();
         }
@@ -286,13 +288,13 @@ impl Connection {
     }
 
     #[inline]
-    fn take_turn(&mut self, resources: &mut Resources, postman: &mut Postman) -> Wants {
-        self.queue_replies(resources, postman);
+    fn take_turn(&mut self, resources: &mut Resources, outbox: &mut Outbox) -> Wants {
+        self.queue_replies(resources, outbox);
         let more_to_send = self.flush(resources);
         if let Some(core) = self.better_core(resources) {
             return Wants::Move(core);
         }
-        let wants = self.start_requests(resources, postman).unwrap_or_else(|error| {
+        let wants = self.start_requests(resources, outbox).unwrap_or_else(|error| {
             self.report(error);
             self.finish();
             Wants::Event
@@ -345,13 +347,13 @@ impl Connection {
         (has_room || self.follower.is_some()).then_some(core)
     }
 
-    fn queue_replies(&mut self, resources: &mut Resources, postman: &mut Postman) {
+    fn queue_replies(&mut self, resources: &mut Resources, outbox: &mut Outbox) {
         while let Some(mut request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
             self.first_request += 1;
             request.pending.note_answered(request.timing, resources);
             self.last_progress = resources.now.instant;
             let least_ms = self.allowances.as_mut().map_or(0, |known| known.throttle(&mut request.pending));
-            let replied = request.pending.reply(&mut self.outbound, &mut self.follower, resources, postman);
+            let replied = request.pending.reply(&mut self.outbound, &mut self.follower, resources, outbox);
             match replied.map(|pause_ms| pause_ms.max(least_ms)) {
                 Ok(0) => {}
                 Ok(pause_ms) => {
@@ -426,7 +428,7 @@ impl Connection {
     fn start_requests(
         &mut self,
         resources: &mut Resources,
-        postman: &mut Postman,
+        outbox: &mut Outbox,
     ) -> Result<Wants, FrameError> {
         let (mut read_quota, mut expansion_quota) = (READ_QUOTA, EXPANSION_QUOTA);
         while self.may_start_request(resources) {
@@ -462,11 +464,11 @@ impl Connection {
                 break;
             }
             let request = self.first_request + self.in_flight.len() as u64;
-            let asker = Asker { shard: resources.context.shard, connection: self.id, request, part: 0 };
+            let id = RequestId { shard: resources.context.shard, connection: self.id, number: request };
             self.refusals.expire(request);
-            if let Some(session) = self.pass.session {
+            if let Some(session) = self.admission.session {
                 if self.is_reauth(&frame) {
-                    self.start_reauth(frame, session, asker, resources);
+                    self.start_reauth(frame, session, id, resources);
                     continue;
                 }
                 if session.end <= resources.now.instant {
@@ -477,10 +479,10 @@ impl Connection {
                 }
             }
             let call = api::Call {
-                asker,
+                id,
                 listener: self.listener,
                 host: self.peer.ip(),
-                identity: &self.pass.identity,
+                identity: &self.admission.identity,
                 allowances: &mut self.allowances,
                 lease: &mut frame.lease,
                 expansion_quota: &mut expansion_quota,
@@ -490,7 +492,7 @@ impl Connection {
                 follower: &mut self.follower,
             };
             let timing = resources.stopwatch.start_request(&frame.bytes);
-            let pending = api::start(frame.bytes, call, resources, postman)?;
+            let pending = api::start(frame.bytes, call, resources, outbox)?;
             self.in_flight.push_back(InFlight { pending, lease: frame.lease, timing });
         }
         // It is the broker that is not reading, so the client is not late.
@@ -545,7 +547,7 @@ impl Connection {
         } else if let Some(request) = self.in_flight.front_mut() {
             if !is_costly(&request.lease) {
                 // A long poll must not deliver records for long after its session.
-                let has_expired = self.pass.session.is_some_and(|session| session.end <= now);
+                let has_expired = self.admission.session.is_some_and(|session| session.end <= now);
                 if has_expired {
                     request.pending.hurry();
                 }

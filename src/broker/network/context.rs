@@ -1,7 +1,7 @@
 //! What the handlers of requests off the data path have to work with.
 //!
 //! Such a handler is a task on its connection's core. It reaches other cores, the controller and the
-//! worker threads by handing out a ticket and awaiting its answer.
+//! worker threads by handing out a oneshot and awaiting its answer.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -14,12 +14,12 @@ use std::task::{Poll, Waker};
 
 use super::Broker;
 use crate::broker::api::TimeMeter;
-use crate::broker::coordinator::group::{Caller, Reply, Request};
+use crate::broker::catalog::Catalog;
+use crate::broker::coordinator::group::{self, Caller, Request};
 use crate::broker::coordinator::transaction;
-use crate::broker::shard::{
-    Answer, Asker, Call, Catalog, Command, MarkerProof, Marking, Message, PartitionRequest, ReplyTo, ShardId,
-    Target, Ticket,
-};
+use crate::broker::ids::{ShardId, Target};
+use crate::broker::reply::{Answer, Oneshot, Reply, ReplyTo};
+use crate::broker::shard::{Call, Command, MarkerProof, Marking, Message, PartitionRequest, Recipient};
 use crate::cluster::controller::{Change, Verdict};
 use crate::cluster::membership;
 use crate::io::random::HashMap;
@@ -45,31 +45,31 @@ pub struct Context {
     pub broker: Broker,
     pub shard: ShardId,
     claims: RefCell<HashMap<u64, Claim>>,
-    tickets_made: Cell<u64>,
+    oneshots_made: Cell<u64>,
     /// What tasks have sent, for the core's loop to deliver.
     outgoing: RefCell<Vec<(ShardId, Message)>>,
     /// A task has been started or woken since the loop last yielded.
     runnable: Cell<bool>,
     /// The tasks that wait in `alone`, if one is in it.
-    line: RefCell<Option<VecDeque<Ticket<()>>>>,
+    line: RefCell<Option<VecDeque<Oneshot<()>>>>,
     /// That of the client whose task is being polled, if it has a `request_percentage`.
     time_meter: RefCell<Option<TimeMeter>>,
 }
 
 impl Context {
     pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
-        let (claims, tickets_made, outgoing, runnable, line, time_meter) = Default::default();
-        Rc::new(Self { broker, shard, claims, tickets_made, outgoing, runnable, line, time_meter })
+        let (claims, oneshots_made, outgoing, runnable, line, time_meter) = Default::default();
+        Rc::new(Self { broker, shard, claims, oneshots_made, outgoing, runnable, line, time_meter })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
         self.broker.catalog.load_full()
     }
 
-    /// Runs `task`, and answers `asker` with the reply frame that it makes.
+    /// Runs `task`, and answers `reply_to` with the reply frame that it makes.
     pub fn spawn_reply(
         self: &Rc<Self>,
-        asker: Asker,
+        reply_to: ReplyTo,
         time_meter: Option<TimeMeter>,
         task: impl Future<Output = Result<Vec<u8>, String>> + 'static,
     ) {
@@ -83,8 +83,8 @@ impl Context {
                 context.time_meter.take();
                 progress
             });
-            let reply = Message::Answer(asker, Answer::Reply(measured.await));
-            context.outgoing.borrow_mut().push((context.shard, reply));
+            let reply = Reply::Answer(reply_to, Answer::Reply(measured.await));
+            context.outgoing.borrow_mut().push((context.shard, reply.into()));
         });
     }
 
@@ -101,7 +101,7 @@ impl Context {
         self.outgoing.take()
     }
 
-    pub fn redeem(&self, number: u64, answer: Box<dyn Any + Send>) {
+    pub fn complete(&self, number: u64, answer: Box<dyn Any + Send>) {
         let claim = self.claims.borrow_mut().insert(number, Claim::Answered(answer));
         if let Some(Claim::Awaited(Some(waker))) = claim {
             self.runnable.set(true);
@@ -109,19 +109,19 @@ impl Context {
         }
     }
 
-    /// A ticket, and its answer. Every ticket is redeemed, and every answer must be awaited.
-    fn ticket<T: Send + 'static>(&self) -> (Ticket<T>, impl Future<Output = T>) {
-        let number = self.tickets_made.replace(self.tickets_made.get() + 1);
+    /// A oneshot, and its answer. Every oneshot is completed, and every answer must be awaited.
+    fn oneshot<T: Send + 'static>(&self) -> (Oneshot<T>, impl Future<Output = T>) {
+        let number = self.oneshots_made.replace(self.oneshots_made.get() + 1);
         self.claims.borrow_mut().insert(number, Claim::Awaited(None));
         let answer = std::future::poll_fn(move |task| {
             let mut claims = self.claims.borrow_mut();
             if let Some(Claim::Answered(answer)) = claims.remove(&number) {
-                return Poll::Ready(*answer.downcast().expect("a ticket has the type of its answer"));
+                return Poll::Ready(*answer.downcast().expect("a oneshot has the type of its answer"));
             }
             claims.insert(number, Claim::Awaited(Some(task.waker().clone())));
             Poll::Pending
         });
-        (Ticket::new(self.shard, number), answer)
+        (Oneshot::new(self.shard, number), answer)
     }
 
     /// Sends a request to a partition at once, so that several can be on their way.
@@ -131,19 +131,19 @@ impl Context {
         request: F,
     ) -> impl Future<Output = T> + use<'_, T, F>
     where
-        F: FnOnce(Ticket<T>) -> PartitionRequest,
+        F: FnOnce(Oneshot<T>) -> PartitionRequest,
     {
-        self.command(target.owner, move |ticket| Command::Partition(target.key, request(ticket)))
+        self.command(target.owner, move |oneshot| Command::Partition(target.key, request(oneshot)))
     }
 
     /// The same for any command.
-    pub fn command<T: Send + 'static, F: FnOnce(Ticket<T>) -> Command>(
+    pub fn command<T: Send + 'static, F: FnOnce(Oneshot<T>) -> Command>(
         &self,
         owner: ShardId,
         command: F,
     ) -> impl Future<Output = T> + use<'_, T, F> {
-        let (ticket, answer) = self.ticket();
-        self.outgoing.borrow_mut().push((owner, Message::Command(command(ticket))));
+        let (oneshot, answer) = self.oneshot();
+        self.outgoing.borrow_mut().push((owner, Message::Command(command(oneshot))));
         answer
     }
 
@@ -152,9 +152,9 @@ impl Context {
         target: Target,
         request: Request,
         caller: Caller,
-    ) -> impl Future<Output = Reply> {
-        let call = |ticket| Call { request: (request, caller), reply_to: Some(ReplyTo::Task(ticket)) };
-        self.command(target.owner, move |ticket| Command::Group(target.key, Box::new(call(ticket))))
+    ) -> impl Future<Output = group::Reply> {
+        let call = |oneshot| Call { request: (request, caller), reply_to: Some(Recipient::Task(oneshot)) };
+        self.command(target.owner, move |oneshot| Command::Group(target.key, Box::new(call(oneshot))))
     }
 
     pub fn ask_transactions(
@@ -162,8 +162,8 @@ impl Context {
         target: Target,
         request: transaction::Request,
     ) -> impl Future<Output = transaction::Reply> {
-        let call = |ticket| Call { request, reply_to: Some(ReplyTo::Task(ticket)) };
-        self.command(target.owner, move |ticket| Command::Transaction(target.key, Box::new(call(ticket))))
+        let call = |oneshot| Call { request, reply_to: Some(Recipient::Task(oneshot)) };
+        self.command(target.owner, move |oneshot| Command::Transaction(target.key, Box::new(call(oneshot))))
     }
 
     pub fn mark(
@@ -173,10 +173,10 @@ impl Context {
         proof: Option<MarkerProof>,
         bumps_epoch: bool,
     ) -> impl Future<Output = Result<(), ErrorCode>> {
-        let marking = move |ticket: Ticket<Answer>| {
-            Box::new(Marking { asker: ticket.into_asker(), marker, proof, bumps_epoch })
+        let marking = move |oneshot: Oneshot<Answer>| {
+            Box::new(Marking { reply_to: oneshot.into(), marker, proof, bumps_epoch })
         };
-        let answer = self.command(target.owner, move |ticket| Command::Mark(target.key, marking(ticket)));
+        let answer = self.command(target.owner, move |oneshot| Command::Mark(target.key, marking(oneshot)));
         async move {
             let Answer::Appended(outcome) = answer.await else {
                 unreachable!("a marker is answered as an append")
@@ -205,8 +205,8 @@ impl Context {
     /// their request, and that no budget counts until they are made.
     pub async fn alone<T>(&self, work: impl Future<Output = T>) -> T {
         let turn = self.line.borrow_mut().as_mut().map(|line| {
-            let (ticket, turn) = self.ticket();
-            line.push_back(ticket);
+            let (oneshot, turn) = self.oneshot();
+            line.push_back(oneshot);
             turn
         });
         match turn {
@@ -216,7 +216,7 @@ impl Context {
         let outcome = work.await;
         let next = self.line.borrow_mut().as_mut().and_then(VecDeque::pop_front);
         match next {
-            Some(ticket) => self.outgoing.borrow_mut().push(ticket.redeem(())),
+            Some(oneshot) => self.outgoing.borrow_mut().push((self.shard, oneshot.complete(()).1.into())),
             None => *self.line.borrow_mut() = None,
         }
         outcome
@@ -224,17 +224,17 @@ impl Context {
 
     /// Runs work that is too long for a reactor.
     pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        let ((ticket, answer), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
+        let ((oneshot, answer), mailboxes) = (self.oneshot(), self.broker.shared.mailboxes.clone());
         let time_meter = self.time_meter.borrow().clone();
         let measured = move || TimeMeter::measure(time_meter.as_ref(), work);
-        self.broker.shared.workers.compute.run(move || mailboxes.post(ticket.redeem(measured())));
+        self.broker.shared.workers.compute.run(move || mailboxes.post(oneshot.complete(measured())));
         answer.await
     }
 
     /// Asks the active controller, wherever it is.
     pub async fn control(&self, request: membership::Request) -> Result<membership::Reply, ApiError> {
-        let ((ticket, reply), mailboxes) = (self.ticket(), self.broker.shared.mailboxes.clone());
-        let answer = Box::new(move |reply| mailboxes.post(ticket.redeem(reply)));
+        let ((oneshot, reply), mailboxes) = (self.oneshot(), self.broker.shared.mailboxes.clone());
+        let answer = Box::new(move |reply| mailboxes.post(oneshot.complete(reply)));
         // The control thread lasts as long as the process.
         let _ = self.broker.controller.send(ControllerRequest { request, answer });
         reply.await

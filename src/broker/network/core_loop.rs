@@ -10,10 +10,10 @@ use std::os::fd::AsFd;
 use super::Broker;
 use super::connection::{Connection, IMPATIENCE, Wants};
 use super::spin::Spin;
-use crate::broker::api::Resources;
-use crate::broker::shard::{
-    Accepted, Command, ConnectionId, Done, LINK_TOKENS, Mailboxes, Message, Now, Shard, ShardId, millis,
-};
+use crate::broker::api::{RequestId, Resources};
+use crate::broker::ids::{ConnectionId, ShardId, Token};
+use crate::broker::reply::{Answer, Reply, ReplyTo};
+use crate::broker::shard::{Accepted, Command, Mailboxes, Message, Now, Shard, WaitGuard, millis};
 use crate::io::clock::{Duration, Instant};
 use crate::io::random::HashMap;
 use crate::io::{Poller, yield_to_tasks};
@@ -36,7 +36,7 @@ pub struct CoreLoop {
     next_memory_retry: Instant,
     next_timeout_check: Instant,
     spin: Spin,
-    draining: Option<(Option<Done>, Instant)>,
+    draining: Option<(Option<WaitGuard>, Instant)>,
     /// Kept between turns for their capacity.
     spare_messages: Vec<Message>,
     spare_ids: Vec<ConnectionId>,
@@ -76,10 +76,10 @@ impl CoreLoop {
             if self.resources.context.take_runnable() {
                 yield_to_tasks().await;
                 for (shard, message) in self.resources.context.take_outgoing() {
-                    self.shard.postman().send(shard, message);
+                    self.shard.outbox().send(shard, message);
                 }
             }
-            let delivered = self.shard.postman().deliver();
+            let delivered = self.shard.outbox().deliver();
             let now = self.resources.now.instant;
             if worked {
                 self.spin.note_work(now);
@@ -184,10 +184,10 @@ impl CoreLoop {
     }
 
     fn handle_local_messages(&mut self) -> bool {
-        let any = self.shard.postman().has_local();
-        while self.shard.postman().has_local() {
+        let any = self.shard.outbox().has_local();
+        while self.shard.outbox().has_local() {
             let mut messages = std::mem::take(&mut self.spare_messages);
-            self.shard.postman().swap_local(&mut messages);
+            self.shard.outbox().swap_local(&mut messages);
             messages.drain(..).for_each(|message| self.handle(message));
             messages.shrink_to(4096);
             self.spare_messages = messages;
@@ -203,19 +203,8 @@ impl CoreLoop {
                 }
                 self.shard.handle(command, &self.poller)
             }
-            Message::Answer(asker, answer) if asker.connection == ConnectionId::TASKS => {
-                self.resources.context.redeem(asker.request, Box::new(answer))
-            }
-            Message::Answer(asker, answer)
-                if matches!(asker.connection, ConnectionId::COORDINATORS | ConnectionId::COURIER) =>
-            {
-                self.shard.absorb(asker, answer)
-            }
-            Message::Answer(asker, answer) => self
-                .with_connection(asker.connection, |connection, resources, shard| {
-                    connection.absorb(asker, answer, resources, shard.postman())
-                }),
-            Message::Redeem(number, answer) => self.resources.context.redeem(number, answer),
+            Message::Reply(Reply::Answer(to, answer)) => self.handle_answer(to, answer),
+            Message::Reply(Reply::Oneshot(number, value)) => self.resources.context.complete(number, value),
             Message::Connection(accepted) => self.add_connection(*accepted),
             Message::Moved(accepted, session) => {
                 session.into_iter().for_each(|session| self.resources.sessions.unpack(session));
@@ -232,11 +221,27 @@ impl CoreLoop {
         }
     }
 
+    fn handle_answer(&mut self, to: ReplyTo, answer: Answer) {
+        match to {
+            ReplyTo::Connection { shard, connection, request, part } => {
+                let id = RequestId { shard, connection, number: request };
+                self.with_connection(connection, |connection, resources, shard| {
+                    connection.absorb((id, part), answer, resources, shard.outbox())
+                })
+            }
+            ReplyTo::Coordinator { key, instance, .. } => {
+                self.shard.answer_coordinator(key, instance, answer)
+            }
+            ReplyTo::MarkerChannel { request, .. } => self.shard.answer_marker_channel(request, answer),
+            ReplyTo::Task { oneshot, .. } => self.resources.context.complete(oneshot, Box::new(answer)),
+        }
+    }
+
     fn add_connection(&mut self, accepted: Accepted) {
         self.connections_made += 1;
         let id = ConnectionId(self.connections_made);
         tracing::debug!("shard {} serves the connection from {}", self.id.0, accepted.peer);
-        match self.poller.watch_socket(&accepted.socket, id.0) {
+        match self.poller.watch_socket(&accepted.socket, Token::Client(id).encode()) {
             Ok(()) => {
                 let mut connection = Box::new(Connection::new(id, accepted, &self.resources));
                 // It was between two cores when the stop began.
@@ -254,12 +259,15 @@ impl CoreLoop {
 
     fn take_readiness(&mut self) {
         for ready in self.poller.ready() {
-            let id = ConnectionId(ready.token);
-            if let Some(connection) = self.connections.get_mut(&id) {
-                connection.note_readiness(ready);
-                enqueue(&mut self.to_serve, id, connection);
-            } else if ready.token >= LINK_TOKENS {
-                self.shard.note_readiness(ready);
+            match Token::decode(ready.token) {
+                Some(Token::Client(id)) => {
+                    let Some(connection) = self.connections.get_mut(&id) else { continue };
+                    connection.note_readiness(ready);
+                    enqueue(&mut self.to_serve, id, connection);
+                }
+                Some(Token::Leader(leader)) => self.shard.note_leader_readiness(leader, ready),
+                Some(Token::MarkerChannel(number)) => self.shard.note_marker_readiness(number, ready),
+                None => {}
             }
         }
     }
@@ -314,7 +322,7 @@ impl CoreLoop {
         for id in ids.drain(..) {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
             connection.queued = false;
-            let wants = connection.serve(&mut self.resources, self.shard.postman());
+            let wants = connection.serve(&mut self.resources, self.shard.outbox());
             let is_hoarding = connection.hoarded_bytes() > 0;
             match wants {
                 Wants::Event => {}
@@ -340,7 +348,7 @@ impl CoreLoop {
         if let Some(accepted) =
             connection.into_accepted().filter(|accepted| self.poller.unwatch_socket(&accepted.socket).is_ok())
         {
-            self.shard.postman().send(core, Message::Moved(Box::new(accepted), session));
+            self.shard.outbox().send(core, Message::Moved(Box::new(accepted), session));
         }
     }
 

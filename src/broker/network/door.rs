@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::connection_rates::{Delays, Pace};
 use super::reauth::Reauthenticator;
 use super::visitor::{Outcome, Visitor};
-use crate::broker::shard::{Pass, Seat, millis};
+use crate::broker::shard::{Admission, ConnectionPermit, millis};
 use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
 use crate::io::clock::{Duration, Instant};
@@ -36,11 +36,11 @@ pub trait Host: Send + 'static {
         Pace::Accept(Duration::ZERO)
     }
     /// A place for a new connection, or why there is none.
-    fn seat(&mut self, peer: SocketAddr) -> Result<Seat, String>;
+    fn seat(&mut self, peer: SocketAddr) -> Result<ConnectionPermit, String>;
     /// It has the stored users.
     fn image(&self) -> Arc<Image>;
     /// The stream does not block.
-    fn admit(&mut self, stream: Stream, peer: SocketAddr, pass: Pass);
+    fn admit(&mut self, stream: Stream, peer: SocketAddr, admission: Admission);
 }
 
 pub struct Door {
@@ -97,7 +97,7 @@ struct Keeper<H> {
     host: H,
     poller: Poller,
     /// By the order of their arrival, each with the time at which it is closed.
-    visitors: BTreeMap<u64, (Visitor, Seat, Instant)>,
+    visitors: BTreeMap<u64, (Visitor, ConnectionPermit, Instant)>,
     deadlines: BTreeSet<(Instant, u64)>,
     visits: u64,
     delays: Delays,
@@ -209,14 +209,14 @@ impl<H: Host> Keeper<H> {
         Ok(())
     }
 
-    fn keep(&mut self, number: u64, visitor: Visitor, seat: Seat, time: Duration) {
+    fn keep(&mut self, number: u64, visitor: Visitor, seat: ConnectionPermit, time: Duration) {
         let deadline = Instant::now() + time;
         self.deadlines.insert((deadline, number));
         self.held_bytes += visitor.held_bytes();
         self.visitors.insert(number, (visitor, seat, deadline));
     }
 
-    fn take(&mut self, number: u64) -> (Visitor, Seat) {
+    fn take(&mut self, number: u64) -> (Visitor, ConnectionPermit) {
         let (visitor, seat, deadline) = self.visitors.remove(&number).expect("the caller has seen it");
         self.deadlines.remove(&(deadline, number));
         self.awaiting_keys.remove(&number);
@@ -259,12 +259,12 @@ impl<H: Host> Keeper<H> {
     fn admit(
         &mut self,
         (stream, peer): (Stream, SocketAddr),
-        seat: Seat,
+        seat: ConnectionPermit,
         user: &str,
         session: Option<Session>,
     ) {
         let identity = Arc::new(self.guard.identify(user, peer.ip()));
-        self.host.admit(stream, peer, Pass { identity, session, _seat: seat });
+        self.host.admit(stream, peer, Admission { identity, session, _permit: seat });
     }
 
     fn dismiss(&mut self, number: u64, why: &str) {

@@ -29,7 +29,8 @@ pub use context::{Answerer, ControllerRequest};
 pub use core_loop::CoreLoop;
 pub use door::{Door, Host};
 
-use crate::broker::shard::{Catalog, Shared};
+use crate::broker::catalog::Catalog;
+use crate::broker::shard::Shared;
 use crate::io::channel::Sender;
 
 /// What every core needs in order to serve.

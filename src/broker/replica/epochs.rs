@@ -1,17 +1,11 @@
 //! Which leader wrote which part of a log. It follows from the batches alone.
 
+use crate::broker::reply::EpochEnd;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub const NO_EPOCH: i32 = -1;
 /// Beyond this many the oldest is forgotten, and a follower that is still in it copies the log anew.
 const MAX_EPOCHS: usize = 10_000;
-
-/// An epoch, and the offset after its last record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct EpochEnd {
-    pub epoch: i32,
-    pub end_offset: i64,
-}
 
 /// Each epoch that has a batch, with the offset at which the one before it ends. Both ascend.
 ///

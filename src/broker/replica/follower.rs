@@ -4,8 +4,9 @@
 //! watermark trails the leader's, so cutting there would lose committed records. Nor does it cut what it knows to be
 //! committed: a leader that lacks that has lost records, and the controller has to hear of it.
 
-use super::epochs::{EpochEnd, NO_EPOCH};
+use super::epochs::NO_EPOCH;
 use super::replication::{Replication, Role, Span};
+use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::LogPoint;
 use crate::protocol::provenance::Provenance;
 

@@ -3,9 +3,9 @@
 //! A follower at the end of the log is caught up for as long as the log does not grow, so an idle
 //! partition needs neither fetches nor a timer.
 
-use super::epochs::EpochEnd;
 use super::follower::FetchPosition;
 use super::replication::{Replication, Role, Standing};
+use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::{IsrProposal, PartitionId, PartitionState};
 use crate::protocol::ErrorCode;
 

@@ -15,7 +15,7 @@ mod transactions;
 
 use std::cmp::Ordering;
 
-pub use epochs::{EpochEnd, LeaderEpochs};
+pub use epochs::LeaderEpochs;
 pub use follower::{FetchPosition, LeaderReply, Step};
 pub use leader::{FetchVerdict, FollowerFetch};
 pub use producers::{Admission, ProducerOutline, Producers, Undo};

@@ -4,9 +4,10 @@
 //! only when the log is cut below it, which takes a recorded loss.
 
 use super::check_leader_epoch;
-use super::epochs::{EpochEnd, LeaderEpochs, NO_EPOCH};
+use super::epochs::{LeaderEpochs, NO_EPOCH};
 use super::follower::Follower;
 use super::leader::Leader;
+use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::{Image, IsrProposal, LogPoint, LogReport, NO_LEADER, PartitionId, Reset};
 use crate::config::MinIsr;
 use crate::protocol::ErrorCode;

@@ -2,6 +2,7 @@ use uuid::Uuid;
 
 use super::epochs::NO_EPOCH;
 use super::*;
+use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::{
     Image, IsrProposal, PartitionId, PartitionState, Record, Registration, Topic,
 };

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::upkeep::JobDone;
-use super::{Command, Mailboxes, Message, PartitionKey, ShardId};
+use super::{Command, Mailboxes, Message};
+use crate::broker::ids::{PartitionKey, ShardId};
 use crate::config::CleanerSettings;
 use crate::io::channel::{Sender, bounded};
 use crate::io::clock::{Duration, Instant};

@@ -6,10 +6,11 @@
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 
+use super::Shard;
 use super::cleaner::{Cleaner, CleanerReport, Leash};
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use super::{PartitionKey, Shard};
+use crate::broker::ids::PartitionKey;
 use crate::io::channel::Sender;
 use crate::storage::{LogError, Swapped};
 

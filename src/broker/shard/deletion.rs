@@ -1,9 +1,10 @@
 //! DeleteRecords: moves the start of a log, and answers once a checkpoint has it and the followers that are
 //! up have moved theirs.
 
+use super::DeleteRequest;
 use super::replica::Replica;
 use super::services::Services;
-use super::{DeleteRequest, Ticket};
+use crate::broker::reply::Oneshot;
 use crate::protocol::ErrorCode;
 
 /// A request that waits.
@@ -12,7 +13,7 @@ pub(super) struct Deletion {
     start_offset: i64,
     /// When it stops waiting for followers.
     pub deadline: i64,
-    ticket: Ticket<Result<i64, ErrorCode>>,
+    oneshot: Oneshot<Result<i64, ErrorCode>>,
 }
 
 impl Replica {
@@ -35,10 +36,10 @@ impl Replica {
             return self.deletions.push(Deletion {
                 start_offset: self.log.start_offset(),
                 deadline,
-                ticket: request.ticket,
+                oneshot: request.oneshot,
             });
         };
-        services.postman.redeem(request.ticket, Err(refusal));
+        services.replies.complete(request.oneshot, Err(refusal));
     }
 
     pub(super) fn answer_deletions(&mut self, services: &mut Services) {
@@ -60,7 +61,7 @@ impl Replica {
                     continue;
                 }
             };
-            services.postman.redeem(deletion.ticket, answer);
+            services.replies.complete(deletion.oneshot, answer);
         }
     }
 }

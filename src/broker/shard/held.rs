@@ -1,8 +1,9 @@
 //! Notes in the broker's lineage what each folder holds, so that a start can tell an older copy of one.
 
+use super::Shard;
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use super::{PartitionKey, Shard};
+use crate::broker::ids::PartitionKey;
 use crate::storage::Held;
 
 /// How far the lineage may trail. Each note rewrites the whole file.

@@ -58,7 +58,8 @@ impl ImportedPartition {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::broker::shard::{PartitionKey, StoredPartition};
+    use crate::broker::ids::PartitionKey;
+    use crate::broker::shard::StoredPartition;
     use crate::protocol::compression::Codec;
     use crate::protocol::records::BatchBuilder;
 

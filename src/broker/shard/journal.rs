@@ -12,7 +12,8 @@ use std::io;
 use std::sync::Arc;
 
 use super::services::{Issuer, Services, Timer};
-use super::{Command, PartitionKey, Shard};
+use super::{Command, Shard};
+use crate::broker::ids::PartitionKey;
 use crate::io::random::HashMap;
 use crate::io::{DataFile, FileOp, WorkerPool};
 use crate::storage::journal::{self, Covered, Entry, LAP_BYTES};

@@ -4,49 +4,46 @@
 //! its connection until the answer is back.
 
 use std::any::Any;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
+use super::StoredPartition;
 use super::coordinators::{Call, GroupCall, Loaded};
 use super::journal::JournalJob;
 use super::survey::{Survey, Surveyor};
 use super::syncs::RoundEnded;
 use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
-use super::wire::Dialled;
-use super::{Catalog, PartitionKey, Postman, ShardId, StoredPartition};
-use crate::broker::coordinator::transaction::{self, Voucher};
-use crate::broker::replica::{EpochEnd, FollowerFetch, ProducerOutline};
-use crate::cluster::metadata::LogReport;
-use crate::cluster::metadata::{IsrProposal, PartitionId};
+use crate::broker::catalog::Catalog;
+use crate::broker::coordinator::transaction;
+use crate::broker::ids::PartitionKey;
+use crate::broker::peer::Dialled;
+use crate::broker::replica::{FollowerFetch, ProducerOutline};
+use crate::broker::reply::{Answer, Fed, Oneshot, Replies, Reply, ReplyTo};
+use crate::cluster::metadata::{IsrProposal, LogReport, PartitionId};
 use crate::config::TopicSettings;
 use crate::io::channel::Sender;
 use crate::io::net::{SocketAddr, TcpStream};
-use crate::protocol::marker::Aborted;
-use crate::protocol::produce::Appended;
-use crate::protocol::provenance::Provenance;
-use crate::protocol::refusal::Refusal;
+use crate::protocol::ErrorCode;
 use crate::protocol::validate::ValidBatch;
-use crate::protocol::{ApiError, ErrorCode};
-use crate::security::{Identity, ReauthReply, Session, Tls};
-use crate::storage::Checked;
-use crate::storage::{Located, TimedOffset};
+use crate::security::{Identity, Session, Tls};
+use crate::storage::{Checked, TimedOffset};
 use std::ops::Range;
 
 pub enum Message {
     /// For the core's partitions.
     Command(Command),
-    /// For one of the core's connections.
-    Answer(Asker, Answer),
-    /// For the task that holds the ticket with this number.
-    Redeem(u64, Box<dyn Any + Send>),
+    Reply(Reply),
     Connection(Box<Accepted>),
     /// A connection with nothing in flight, from another core, and its fetch session.
     Moved(Box<Accepted>, Option<Box<dyn Any + Send>>),
     /// Take no more requests, and finish those in flight.
-    Drain(Done),
+    Drain(WaitGuard),
+}
+
+impl From<Reply> for Message {
+    fn from(reply: Reply) -> Self {
+        Self::Reply(reply)
+    }
 }
 
 /// What a shard tells the node's control thread, which passes it on to the controller.
@@ -61,8 +58,8 @@ pub enum Report {
     Damaged(PartitionId, Vec<Range<i64>>),
 }
 
-/// Nothing is sent on it. Its receiver waits until every copy has been dropped.
-pub type Done = Sender<()>;
+/// Held until a command has been carried out. Nothing is sent on it: its receiver waits until every copy is dropped.
+pub type WaitGuard = Sender<()>;
 
 pub struct Accepted {
     pub socket: TcpStream,
@@ -70,18 +67,18 @@ pub struct Accepted {
     /// Its index among the listeners.
     pub listener: usize,
     pub tls: Option<Box<Tls>>,
-    pub pass: Pass,
+    pub admission: Admission,
 }
 
-/// A connection counts against the limits for its listener and its address while it holds these.
-pub type Seat = Option<[Arc<()>; 2]>;
+/// A connection counts against the quotas of its listener and its address while it holds this.
+pub type ConnectionPermit = Option<[Arc<()>; 2]>;
 
-/// What a connection has been let in as.
-pub struct Pass {
+/// The outcome of a successful handshake.
+pub struct Admission {
     pub identity: Arc<Identity>,
     /// `None` if its login holds for ever.
     pub session: Option<Session>,
-    pub _seat: Seat,
+    pub _permit: ConnectionPermit,
 }
 
 pub enum Command {
@@ -110,25 +107,25 @@ pub enum Command {
     },
     Survey(Box<Survey>, Surveyor),
     /// The catalog that is about to be published.
-    Follow(Arc<Catalog>, Done),
+    Follow(Arc<Catalog>, WaitGuard),
     /// A data directory has gone offline.
-    DiskFailed(Done),
-    Adopt(Vec<StoredPartition>, Done),
-    Configure(Vec<(PartitionKey, TopicSettings)>, Done),
+    DiskFailed(WaitGuard),
+    Adopt(Vec<StoredPartition>, WaitGuard),
+    Configure(Vec<(PartitionKey, TopicSettings)>, WaitGuard),
     /// Hand each partition back, once its I/O has finished.
     Release(Vec<PartitionKey>, Sender<StoredPartition>),
 }
 
 pub enum PartitionRequest {
-    Append(Asker, ValidBatch, Acks),
-    Read(Asker, ReadRequest),
-    Feed(Asker, FeedRequest),
+    Append(ReplyTo, ValidBatch, Acks),
+    Read(ReplyTo, ReadRequest),
+    Feed(ReplyTo, FeedRequest),
     /// Ends a read's `watch`.
-    Unwatch(Asker),
+    Unwatch(ReplyTo),
     FindOffset(OffsetRequest),
     /// Asks for the bytes in its log.
-    Size(Ticket<Option<u64>>),
-    Producers(Ticket<Result<Vec<ProducerOutline>, ErrorCode>>),
+    Size(Oneshot<Option<u64>>),
+    Producers(Oneshot<Result<Vec<ProducerOutline>, ErrorCode>>),
     DeleteRecords(DeleteRequest),
 }
 
@@ -137,42 +134,6 @@ pub enum PartitionRequest {
 pub enum Acks {
     Written,
     Committed { timeout_ms: i32 },
-}
-
-/// Unique on its core.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub u64);
-
-impl ConnectionId {
-    /// Stands for a core's coordinators, which read and append as connections do.
-    pub const COORDINATORS: Self = Self(0);
-    /// Stands for a core's courier of transactions.
-    pub const COURIER: Self = Self(u64::MAX);
-    /// Stands for a core's tasks. The request is a ticket's number.
-    pub const TASKS: Self = Self(u64::MAX - 1);
-}
-
-/// One partition of one request of one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Asker {
-    pub shard: ShardId,
-    pub connection: ConnectionId,
-    pub request: u64,
-    pub part: u32,
-}
-
-pub enum Answer {
-    Appended(Result<Appended, ApiError>),
-    /// A batch that was too much work for the reactor has been checked.
-    Validated(Result<ValidBatch, Refusal>),
-    Read(Result<ReadOutcome, ErrorCode>),
-    /// For the connection's follower session, whether or not that has a request.
-    Fed(PartitionKey, Fed),
-    Vouched(Result<Voucher, ErrorCode>),
-    /// From the listener's thread, for a frame of a new login.
-    Reauth(Box<ReauthReply>),
-    /// A whole reply frame, or why the connection has to close.
-    Reply(Result<Vec<u8>, String>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -203,40 +164,6 @@ pub struct FeedRequest {
     pub found_damage: bool,
 }
 
-pub enum Fed {
-    /// With `is_urgent`, the follower should hear of it even if there are no records.
-    Served {
-        outcome: ReadOutcome,
-        is_urgent: bool,
-        provenance: Option<Box<Provenance>>,
-    },
-    Diverging(EpochEnd, Option<Box<Provenance>>),
-    OutOfRange {
-        log_start: i64,
-    },
-    Refused(ErrorCode),
-}
-
-impl Fed {
-    pub fn is_urgent(&self) -> bool {
-        !matches!(self, Self::Served { is_urgent: false, .. })
-    }
-}
-
-#[derive(Clone)]
-pub struct ReadOutcome {
-    pub high_watermark: i64,
-    pub last_stable_offset: i64,
-    /// For a reader of what is committed: the transactions to pass over.
-    pub aborted: Vec<Aborted>,
-    pub log_start_offset: i64,
-    pub records: Option<Located>,
-    /// The same records, if they were just written and are still in memory.
-    pub recent: Option<Bytes>,
-    /// The follower that the consumer should read from.
-    pub redirect: Option<i32>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OffsetQuery {
     Earliest,
@@ -251,7 +178,7 @@ pub struct OffsetRequest {
     pub query: OffsetQuery,
     pub reads_committed: bool,
     pub leader_epoch: i32,
-    pub ticket: Ticket<Result<Option<TimedOffset>, ErrorCode>>,
+    pub oneshot: Oneshot<Result<Option<TimedOffset>, ErrorCode>>,
 }
 
 pub struct DeleteRequest {
@@ -260,44 +187,20 @@ pub struct DeleteRequest {
     /// How long to wait for the followers.
     pub timeout_ms: i32,
     /// For the log start offset.
-    pub ticket: Ticket<Result<i64, ErrorCode>>,
-}
-
-/// The claim of a task on some core to one answer.
-pub struct Ticket<T> {
-    shard: ShardId,
-    number: u64,
-    answer: PhantomData<fn(T)>,
-}
-
-impl<T: Send + 'static> Ticket<T> {
-    pub fn new(shard: ShardId, number: u64) -> Self {
-        Self { shard, number, answer: PhantomData }
-    }
-
-    /// The message that delivers `answer`, and where it goes.
-    pub fn redeem(self, answer: T) -> (ShardId, Message) {
-        (self.shard, Message::Redeem(self.number, Box::new(answer)))
-    }
-}
-
-impl Ticket<Answer> {
-    pub fn into_asker(self) -> Asker {
-        Asker { shard: self.shard, connection: ConnectionId::TASKS, request: self.number, part: 0 }
-    }
+    pub oneshot: Oneshot<Result<i64, ErrorCode>>,
 }
 
 impl PartitionRequest {
-    pub(super) fn refuse(self, key: PartitionKey, code: ErrorCode, postman: &mut Postman) {
+    pub(super) fn refuse(self, key: PartitionKey, code: ErrorCode, replies: &mut Replies) {
         match self {
-            Self::Feed(asker, _) => postman.answer(asker, Answer::Fed(key, Fed::Refused(code))),
-            Self::Append(asker, ..) => postman.answer(asker, Answer::Appended(Err(code.into()))),
-            Self::Read(asker, _) => postman.answer(asker, Answer::Read(Err(code))),
+            Self::Feed(reply_to, _) => replies.send(reply_to, Answer::Fed(key, Fed::Refused(code))),
+            Self::Append(reply_to, ..) => replies.send(reply_to, Answer::Appended(Err(code.into()))),
+            Self::Read(reply_to, _) => replies.send(reply_to, Answer::Read(Err(code))),
             Self::Unwatch(_) => {}
-            Self::FindOffset(request) => postman.redeem(request.ticket, Err(code)),
-            Self::Producers(ticket) => postman.redeem(ticket, Err(code)),
-            Self::Size(ticket) => postman.redeem(ticket, None),
-            Self::DeleteRecords(request) => postman.redeem(request.ticket, Err(code)),
+            Self::FindOffset(request) => replies.complete(request.oneshot, Err(code)),
+            Self::Producers(oneshot) => replies.complete(oneshot, Err(code)),
+            Self::Size(oneshot) => replies.complete(oneshot, None),
+            Self::DeleteRecords(request) => replies.complete(request.oneshot, Err(code)),
         }
     }
 }

@@ -5,7 +5,6 @@
 //! timer and no open file of its own.
 
 mod append;
-mod catalog;
 mod cleaner;
 mod compaction;
 mod coordinators;
@@ -17,7 +16,7 @@ mod isolation;
 mod journal;
 mod message;
 mod open_segments;
-mod postman;
+mod outbox;
 mod reads;
 mod recovery_points;
 mod repair;
@@ -29,23 +28,22 @@ mod survey;
 mod syncs;
 mod transactions;
 mod upkeep;
-mod wire;
 
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-pub use catalog::{Catalog, LocalTopic, PartitionKey, ShardId, Target};
-pub use coordinators::{Call, GroupCall, Loaded, ReplyTo};
+pub use coordinators::{Call, GroupCall, Loaded, Recipient};
 pub use imported::ImportedPartition;
 pub use message::*;
-pub use postman::{Mailboxes, Postman};
-pub use replication::LINK_TOKENS;
+pub use outbox::{Mailboxes, Outbox};
 pub use services::{Now, Shared, Workers};
 pub use stored::StoredPartition;
 pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
 pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
 
+use crate::broker::ids::{PartitionKey, ShardId};
+use crate::broker::reply::Answer;
 use crate::config::{Settings, TopicSettings};
 use crate::io::clock::{Duration, Instant};
 use crate::io::random::{HashMap, HashSet};
@@ -54,7 +52,7 @@ use crate::protocol::ErrorCode;
 use coordinators::Coordinators;
 use replica::Replica;
 use services::{Issuer, Services, Timer};
-use transactions::{Gates, LINE_TOKENS};
+use transactions::Gates;
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
 const PRODUCER_CHECK_MS: i64 = 600_000;
@@ -82,8 +80,8 @@ impl Shard {
         Ok(shard)
     }
 
-    pub fn postman(&mut self) -> &mut Postman {
-        &mut self.services.postman
+    pub fn outbox(&mut self) -> &mut Outbox {
+        self.services.outbox()
     }
 
     /// Readable when file I/O has completed.
@@ -107,13 +105,12 @@ impl Shard {
         }
     }
 
-    /// Takes in an event under one of [`LINK_TOKENS`].
-    pub fn note_readiness(&mut self, ready: Readiness) {
-        if ready.token >= LINE_TOKENS {
-            self.services.courier.note_readiness(ready)
-        } else {
-            self.services.links.note_readiness(ready)
-        }
+    pub fn note_leader_readiness(&mut self, leader: i32, ready: Readiness) {
+        self.services.links.note_readiness(leader, ready);
+    }
+
+    pub fn note_marker_readiness(&mut self, connection: u64, ready: Readiness) {
+        self.services.courier.note_readiness(connection, ready);
     }
 
     /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
@@ -151,7 +148,7 @@ impl Shard {
 
     /// Whether another turn would find work without waiting.
     pub fn has_work(&mut self) -> bool {
-        self.services.postman.has_local()
+        self.outbox().has_local()
             || self.services.ring.needs_attention()
             || !self.touched.is_empty()
             || self.services.journals.has_work()
@@ -183,14 +180,11 @@ impl Shard {
         .min()
     }
 
-    /// Takes in an answer for [`ConnectionId::COORDINATORS`] or [`ConnectionId::COURIER`].
-    pub fn absorb(&mut self, asker: Asker, answer: Answer) {
-        if asker.connection == ConnectionId::COURIER {
-            self.absorb_receipt(asker, answer);
-        } else if self.groups.has_seat(PartitionKey(asker.request)) {
-            self.groups.absorb(asker, answer, &mut self.services);
+    pub fn answer_coordinator(&mut self, key: PartitionKey, instance: u32, answer: Answer) {
+        if self.groups.has_seat(key) {
+            self.groups.absorb(key, instance, answer, &mut self.services);
         } else {
-            self.transactions.absorb(asker, answer, &mut self.services);
+            self.transactions.absorb(key, instance, answer, &mut self.services);
         }
     }
 
@@ -201,7 +195,7 @@ impl Shard {
                 replica.handle(request, &mut self.services);
                 Self::touch(&mut self.touched, replica);
             }
-            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.postman),
+            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.replies),
         }
     }
 

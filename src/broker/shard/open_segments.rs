@@ -8,9 +8,10 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use indexmap::IndexMap;
 
+use super::Shard;
 use super::replica::Replica;
 use super::services::Services;
-use super::{PartitionKey, Shard};
+use crate::broker::ids::PartitionKey;
 
 /// A lookup by time needs two segments at once.
 const LEAST_DESCRIPTORS: usize = 8;

@@ -11,8 +11,8 @@ use indexmap::IndexMap;
 use super::replica::Replica;
 use super::services::{Issuer, Services};
 use super::upkeep::JobDone;
-use super::{Answer, Asker, OffsetQuery, OffsetRequest, ReadOutcome, ReadRequest, Reader};
-use crate::broker::replica::EpochEnd;
+use super::{OffsetQuery, OffsetRequest, ReadRequest, Reader};
+use crate::broker::reply::{Answer, EpochEnd, ReadOutcome, ReplyTo};
 use crate::io::random::HashMap;
 use crate::io::{FileOp, FileRange};
 use crate::protocol::ErrorCode;
@@ -24,9 +24,9 @@ const RECENT_UP_TO: usize = 32 << 10;
 
 #[derive(Default)]
 pub(super) struct Reads {
-    watchers: HashMap<Asker, ReadRequest>,
+    watchers: HashMap<ReplyTo, ReadRequest>,
     /// In order of arrival, so that the oldest has its obstacles cleared first.
-    parked: IndexMap<Asker, ReadRequest>,
+    parked: IndexMap<ReplyTo, ReadRequest>,
     warmed: Warmed,
     parked_lookups: Vec<OffsetRequest>,
     /// An obstacle is being cleared.
@@ -36,8 +36,8 @@ pub(super) struct Reads {
 }
 
 impl Reads {
-    pub fn forget(&mut self, asker: Asker) {
-        self.watchers.remove(&asker);
+    pub fn forget(&mut self, reply_to: ReplyTo) {
+        self.watchers.remove(&reply_to);
     }
 
     /// Returns false if another obstacle is being cleared.
@@ -63,19 +63,19 @@ impl Replica {
         }
     }
 
-    pub(super) fn read(&mut self, asker: Asker, request: ReadRequest, services: &mut Services) {
+    pub(super) fn read(&mut self, reply_to: ReplyTo, request: ReadRequest, services: &mut Services) {
         if request.watch {
-            self.reads.watchers.insert(asker, request);
+            self.reads.watchers.insert(reply_to, request);
         }
-        self.try_read(asker, request, services);
+        self.try_read(reply_to, request, services);
     }
 
-    fn try_read(&mut self, asker: Asker, request: ReadRequest, services: &mut Services) {
+    fn try_read(&mut self, reply_to: ReplyTo, request: ReadRequest, services: &mut Services) {
         let Some(answer) = self.answer_for(&request, services).transpose() else {
             if request.reader == Reader::Coordinator && self.high_watermark() < self.log.end_offset() {
-                self.reads.watchers.insert(asker, request);
+                self.reads.watchers.insert(reply_to, request);
             } else {
-                self.reads.parked.insert(asker, request);
+                self.reads.parked.insert(reply_to, request);
             }
             return;
         };
@@ -84,9 +84,9 @@ impl Replica {
                 && outcome.records.as_ref().is_none_or(|records| records.available < request.max_bytes as u64)
         };
         if (request.watch || request.reader == Reader::Coordinator) && !answer.as_ref().is_ok_and(can_grow) {
-            self.reads.forget(asker);
+            self.reads.forget(reply_to);
         }
-        services.postman.answer(asker, Answer::Read(answer));
+        services.replies.send(reply_to, Answer::Read(answer));
     }
 
     /// `None` if the read has to wait.
@@ -170,17 +170,17 @@ impl Replica {
                     && self.aborted.has_none_from(request.offset))
         };
         let mut others = Vec::new();
-        for (asker, request) in &self.reads.watchers {
+        for (reply_to, request) in &self.reads.watchers {
             match &recent {
                 Some((first_offset, outcome))
                     if request.offset == *first_offset && request.watch && may_have(request, outcome) =>
                 {
-                    services.postman.answer(*asker, Answer::Read(Ok(outcome.clone())));
+                    services.replies.send(*reply_to, Answer::Read(Ok(outcome.clone())));
                 }
-                _ => others.push((*asker, *request)),
+                _ => others.push((*reply_to, *request)),
             }
         }
-        others.into_iter().for_each(|(asker, request)| self.try_read(asker, request, services));
+        others.into_iter().for_each(|(reply_to, request)| self.try_read(reply_to, request, services));
     }
 
     /// The role or the ISR may have changed, and with it what those who wait are told.
@@ -214,21 +214,21 @@ impl Replica {
         // A record that is not committed is no match, unless an earlier leader may have shown it.
         let no_match = latest.map(|_| None);
         match lookup {
-            Err(answer) => services.postman.redeem(request.ticket, answer),
-            Ok(Ok(None)) => services.postman.redeem(request.ticket, no_match),
+            Err(answer) => services.replies.complete(request.oneshot, answer),
+            Ok(Ok(None)) => services.replies.complete(request.oneshot, no_match),
             Ok(Ok(Some(lookup))) => {
-                let mailboxes = services.mailboxes.clone();
+                let replies = services.worker_replies.clone();
                 services.workers.compute.run(move || {
                     let found = lookup.run().map_err(|error| report(&error));
                     let answer = found.and_then(|found| {
                         found.filter(|found| found.offset < stable).map_or(no_match, |found| Ok(Some(found)))
                     });
-                    mailboxes.post(request.ticket.redeem(answer))
+                    replies.post(request.oneshot.complete(answer))
                 });
             }
             Ok(Err(obstacle)) => match self.clear(obstacle, services) {
                 Ok(()) => self.reads.parked_lookups.push(request),
-                Err(code) => services.postman.redeem(request.ticket, Err(code)),
+                Err(code) => services.replies.complete(request.oneshot, Err(code)),
             },
         }
     }
@@ -278,8 +278,8 @@ impl Replica {
     }
 
     pub(super) fn retry_parked(&mut self, services: &mut Services) {
-        for (asker, request) in std::mem::take(&mut self.reads.parked) {
-            self.try_read(asker, request, services);
+        for (reply_to, request) in std::mem::take(&mut self.reads.parked) {
+            self.try_read(reply_to, request, services);
         }
         for request in std::mem::take(&mut self.reads.parked_lookups) {
             self.find_offset(request, services);
@@ -296,12 +296,12 @@ impl Replica {
     }
 
     fn refuse_parked(&mut self, code: ErrorCode, services: &mut Services) {
-        for asker in std::mem::take(&mut self.reads.parked).into_keys() {
-            self.reads.forget(asker);
-            services.postman.answer(asker, Answer::Read(Err(code)));
+        for reply_to in std::mem::take(&mut self.reads.parked).into_keys() {
+            self.reads.forget(reply_to);
+            services.replies.send(reply_to, Answer::Read(Err(code)));
         }
         for request in std::mem::take(&mut self.reads.parked_lookups) {
-            services.postman.redeem(request.ticket, Err(code));
+            services.replies.complete(request.oneshot, Err(code));
         }
     }
 }

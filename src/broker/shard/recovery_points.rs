@@ -5,9 +5,10 @@
 
 use std::collections::VecDeque;
 
+use super::Shard;
 use super::replica::Replica;
 use super::services::{Services, Timer};
-use super::{PartitionKey, Shard};
+use crate::broker::ids::PartitionKey;
 use crate::storage::WORTH_A_CHECKPOINT;
 
 /// How long a partition waits for more bytes to take along.

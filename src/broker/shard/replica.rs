@@ -5,8 +5,8 @@
 
 use std::io;
 
-use super::append::Appends;
-use super::append::failed_earlier;
+use super::PartitionRequest;
+use super::append::{Appends, failed_earlier};
 use super::compaction::Compaction;
 use super::deletion::Deletion;
 use super::held::Noted;
@@ -18,14 +18,13 @@ use super::services::Services;
 use super::stored::{self, Derived, StoredPartition};
 use super::syncs::Syncs;
 use super::upkeep::Upkeep;
-use super::{PartitionKey, PartitionRequest};
+use crate::broker::ids::PartitionKey;
 use crate::broker::replica::{Producers, Replication};
 use crate::config::TopicSettings;
 use crate::io::FileOp;
 use crate::io::channel::Sender;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::storage::Held;
-use crate::storage::{AbortIndex, Condition, Log, LogError};
+use crate::storage::{AbortIndex, Condition, Held, Log, LogError};
 
 pub(super) struct Replica {
     pub key: PartitionKey,
@@ -120,15 +119,17 @@ impl Replica {
 
     pub fn handle(&mut self, request: PartitionRequest, services: &mut Services) {
         match request {
-            PartitionRequest::Append(asker, batch, acks) => self.queue_append(asker, batch, acks, services),
-            PartitionRequest::Feed(asker, request) => self.feed(asker, request, services),
-            PartitionRequest::Read(asker, request) => self.read(asker, request, services),
-            PartitionRequest::Unwatch(asker) => self.reads.forget(asker),
-            PartitionRequest::FindOffset(request) => self.find_offset(request, services),
-            PartitionRequest::Producers(ticket) => {
-                services.postman.redeem(ticket, Ok(self.producers.outlines()))
+            PartitionRequest::Append(reply_to, batch, acks) => {
+                self.queue_append(reply_to, batch, acks, services)
             }
-            PartitionRequest::Size(ticket) => services.postman.redeem(ticket, Some(self.log.size())),
+            PartitionRequest::Feed(reply_to, request) => self.feed(reply_to, request, services),
+            PartitionRequest::Read(reply_to, request) => self.read(reply_to, request, services),
+            PartitionRequest::Unwatch(reply_to) => self.reads.forget(reply_to),
+            PartitionRequest::FindOffset(request) => self.find_offset(request, services),
+            PartitionRequest::Producers(oneshot) => {
+                services.replies.complete(oneshot, Ok(self.producers.outlines()))
+            }
+            PartitionRequest::Size(oneshot) => services.replies.complete(oneshot, Some(self.log.size())),
             PartitionRequest::DeleteRecords(request) => self.delete_records(request, services),
         }
     }

@@ -16,7 +16,11 @@ use super::replication::{Links, Throttles};
 use super::syncs::Rounds;
 use super::transactions::Courier;
 use super::upkeep::JobDone;
-use super::{Catalog, Command, Mailboxes, Message, PartitionKey, Postman, Report, ShardId, millis};
+use super::{Command, Mailboxes, Message, Outbox, Report, millis};
+use crate::broker::catalog::Catalog;
+use crate::broker::ids::{PartitionKey, ShardId};
+use crate::broker::peer::{self, Dialled};
+use crate::broker::reply::{MailSender, Replies, Reply};
 use crate::config::Settings;
 use crate::io::clock::Instant;
 use crate::io::{FileRing, WorkerPool, machine, wall_clock_ms};
@@ -117,7 +121,10 @@ pub(super) struct Services {
     pub metrics: Arc<ShardMetrics>,
     pub mailboxes: Mailboxes,
     pub workers: Workers,
-    pub postman: Postman,
+    outbox: Outbox,
+    pub replies: Replies,
+    /// For a worker that answers in place of the shard.
+    pub worker_replies: MailSender<Reply>,
     pub ring: FileRing<Issuer>,
     pub journals: Journals,
     pub turns: Turns,
@@ -149,7 +156,9 @@ impl Services {
             metrics: shared.metrics.shards[id.index()].clone(),
             mailboxes: shared.mailboxes.clone(),
             workers: shared.workers.clone(),
-            postman: Postman::new(id, shared.mailboxes.clone()),
+            outbox: Outbox::new(id, shared.mailboxes.clone()),
+            replies: Replies::default(),
+            worker_replies: shared.mailboxes.sender(Message::Reply),
             ring: FileRing::new()?,
             journals: Journals::default(),
             turns: Turns::default(),
@@ -169,6 +178,24 @@ impl Services {
             timers: BTreeMap::new(),
             timers_made: 0,
         })
+    }
+
+    /// The replies so far go into it first, so that all messages leave in the order in which they were made.
+    #[inline]
+    pub fn outbox(&mut self) -> &mut Outbox {
+        self.outbox.send_replies(&mut self.replies);
+        &mut self.outbox
+    }
+
+    pub fn resolve(
+        &self,
+        name: String,
+        is_retry: bool,
+        then: impl FnOnce(io::Result<Dialled>) -> Command + Send + 'static,
+    ) {
+        let (shard, mailboxes) = (self.id, self.mailboxes.clone());
+        let answer = move |dialled| mailboxes.post((shard, Message::Command(then(dialled))));
+        peer::resolve(&self.workers.resolver, self.guard.clone(), name, is_retry, answer);
     }
 
     pub fn run_urgent(&mut self, key: PartitionKey, job: impl FnOnce() -> JobDone + Send + 'static) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::PartitionKey;
+use crate::broker::ids::PartitionKey;
 use crate::broker::replica::{LeaderEpochs, Producers};
 use crate::cluster::metadata::{LogPoint, PartitionId};
 use crate::config::TopicSettings;
@@ -11,8 +11,9 @@ use crate::io::wall_clock_ms;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::{Malformed, Reader, Writer};
-use crate::storage::{self, AbortIndex, Condition, Disk, Log, LogError, Replay};
-use crate::storage::{Held, Past, Recovered, Stop, Watermark};
+use crate::storage::{
+    self, AbortIndex, Condition, Disk, Held, Log, LogError, Past, Recovered, Replay, Stop, Watermark,
+};
 use std::ops::Range;
 
 pub struct StoredPartition {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use crossbeam::queue::ArrayQueue;
 
-use super::{PartitionKey, Shard};
+use super::Shard;
 use crate::broker::coordinator::group::{Bookmark, GroupOutline};
+use crate::broker::ids::PartitionKey;
 use crate::io::thread::Thread;
 
 /// A step is a replica or an offset.

@@ -8,10 +8,10 @@ use aws_lc_rs::digest::{SHA256, digest};
 use crossbeam::queue::ArrayQueue;
 
 use super::health::{Health, Standing};
+use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::GroupOutline;
-use crate::broker::shard::{
-    Catalog, Command, Message, PartitionKey, ReplicaOutline, SURVEY_STEPS, ShardId, Survey,
-};
+use crate::broker::ids::{PartitionKey, ShardId};
+use crate::broker::shard::{Command, Message, ReplicaOutline, SURVEY_STEPS, Survey};
 use crate::cluster::controller::OFFSETS_TOPIC;
 use crate::cluster::metadata::PartitionId;
 use crate::io::clock::{Duration, Instant};

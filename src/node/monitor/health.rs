@@ -6,7 +6,9 @@ use std::time::SystemTime;
 use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
 
-use crate::broker::shard::{Catalog, Mailboxes, ShardId, millis};
+use crate::broker::catalog::Catalog;
+use crate::broker::ids::ShardId;
+use crate::broker::shard::{Mailboxes, millis};
 use crate::cluster::membership::{Event, Node};
 use crate::cluster::metadata::{Image, NO_LEADER};
 use crate::config::Settings;

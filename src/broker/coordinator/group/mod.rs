@@ -34,12 +34,6 @@ const MAX_GROUP_BYTES: usize = 64 << 20;
 /// The most that one request may add: a member's subscription, a leader's assignments, or offsets.
 const MAX_CHANGE_BYTES: usize = 16 << 20;
 
-/// The partition that holds a group or a transactional id: Java's hash of its name, as in Kafka.
-pub fn partition_of(group: &str, partitions: usize) -> i32 {
-    let hash = group.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-    hash.checked_abs().unwrap_or(0) % partitions as i32
-}
-
 /// Whether a coordinator could load this record.
 pub fn check_record(key: &[u8], value: Option<&[u8]>) -> Result<(), crate::protocol::wire::Malformed> {
     record::decode(key, value).map(drop)
@@ -56,16 +50,4 @@ fn owned(text: &Option<kafka_protocol::protocol::StrBytes>) -> Option<String> {
 
 fn code_of<T>(outcome: &Result<T, crate::protocol::ErrorCode>) -> i16 {
     outcome.as_ref().err().map_or(0, |error| error.code())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn groups_fall_into_the_partitions_that_kafka_gives_them() {
-        // Java's hashes are 99162322, -1268878963 and i32::MIN.
-        assert_eq!(
-            ["hello", "foobar", "polygenelubricants"].map(|name| super::partition_of(name, 50)),
-            [22, 13, 0]
-        );
-    }
 }

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use super::{
-    Answer, Effects, NOBODY, Order, Partitions, Reply, Request, State, Transaction, Voucher, record,
-};
+use super::{Answer, Effects, NOBODY, Order, Partitions, Reply, Request, State, Transaction, record};
 use crate::broker::coordinator::group::{Clock, Waiter};
+use crate::broker::reply::Verified;
 use crate::cluster::metadata::Image;
 use crate::config::TransactionSettings;
 use crate::protocol::marker::Marker;
@@ -168,7 +167,7 @@ impl Coordinator {
                         .enlist(&enlistment, around.room > -SLACK_BYTES, now)
                         .map(|has_changed| (transaction.number, has_changed))
                 })?;
-                Ok(Answer::Voucher(Voucher { number, coordinator_epoch: self.epoch }))
+                Ok(Answer::Verified(Verified { number, coordinator_epoch: self.epoch }))
             }
             Request::End { id, producer, commits, bumps, spare_id } => self
                 .change(&id, around, effects, |transaction| {

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::Voucher;
 use crate::broker::replica::{Producers, Replication};
+use crate::broker::reply::Verified;
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
 
@@ -80,13 +80,13 @@ impl<T> Gate<T> {
     pub fn answered(
         &mut self,
         producer_id: i64,
-        voucher: Result<Voucher, ErrorCode>,
+        voucher: Result<Verified, ErrorCode>,
         marked_by: Option<i32>,
     ) -> Vec<Passage<T>> {
         let Some(entry) = self.producers.get_mut(&producer_id) else { return Vec::new() };
         let Some(&(asked, _)) = entry.held.front() else { return Vec::new() };
         let is_past = |number| number <= entry.closed || entry.open.is_some_and(|(_, open)| number < open);
-        let number = voucher.and_then(|Voucher { number, coordinator_epoch }| match () {
+        let number = voucher.and_then(|Verified { number, coordinator_epoch }| match () {
             // A deposed coordinator may vouch for what its successor has ended.
             _ if marked_by > Some(coordinator_epoch) => Err(ErrorCode::NotCoordinator),
             // Its marker has overtaken the answer. The producer's retry learns what has become of it.

@@ -4,7 +4,7 @@
 //! state changes as its records are made, so a reply or an [`Order`] may leave only once every record before it
 //! is committed. A new coordinator builds itself from the log, and orders the markers of what was decided.
 //!
-//! Each transaction of an id has a number. It goes to a partition with the [`Voucher`] and with the marker, so
+//! Each transaction of an id has a number. It goes to a partition with the [`Verified`] and with the marker, so
 //! that neither a late batch nor a late marker passes for part of the next transaction, even where the
 //! producer's epoch stays the same.
 
@@ -25,6 +25,7 @@ pub use gate::{Gate, Passage};
 pub use record::decode as decode_record;
 
 use crate::broker::coordinator::group::Waiter;
+use crate::broker::reply::Verified;
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::{Marker, Producer};
 
@@ -127,13 +128,6 @@ impl Request {
     }
 }
 
-/// A coordinator's word that a partition is part of the transaction with this number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Voucher {
-    pub number: i64,
-    pub coordinator_epoch: i32,
-}
-
 /// The markers that are to end a transaction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
@@ -148,7 +142,7 @@ pub enum Answer {
     Done,
     /// What the producer goes on with.
     Producer(Producer),
-    Voucher(Voucher),
+    Verified(Verified),
     Transactions(Vec<(Arc<str>, Transaction)>),
     /// For [`NOBODY`].
     Order(Box<Order>),

@@ -61,7 +61,7 @@ fn each_state_is_stored_whole_and_no_damage_panics() {
 
 #[test]
 fn a_gate_is_not_fooled_by_a_late_voucher_or_a_late_marker() {
-    let (mut gate, voucher) = (Gate::default(), |number| Ok(Voucher { number, coordinator_epoch: 1 }));
+    let (mut gate, voucher) = (Gate::default(), |number| Ok(Verified { number, coordinator_epoch: 1 }));
     assert_eq!((gate.offer(FRESH, 'a'), gate.offer(FRESH, 'b')), (Some(Passage::Ask), None));
     assert!(gate.admits_marker(FRESH.id, Some(1)));
     let overtaken = ['a', 'b'].map(|write| Passage::Refuse(write, ConcurrentTransactions));
@@ -81,7 +81,7 @@ fn a_gate_is_not_fooled_by_a_late_voucher_or_a_late_marker() {
 fn a_late_marker_does_not_take_the_place_of_one_that_has_to_be_sent_again() {
     let mut gate = Gate::default();
     gate.offer(FRESH, 'a');
-    gate.answered(FRESH.id, Ok(Voucher { number: 2, coordinator_epoch: 1 }), None);
+    gate.answered(FRESH.id, Ok(Verified { number: 2, coordinator_epoch: 1 }), None);
     assert_eq!([2, 1, 2].map(|number| gate.admits_marker(FRESH.id, Some(number))), [true, false, true]);
 }
 
@@ -91,6 +91,6 @@ fn a_write_under_a_foreign_transactional_id_takes_no_other_with_it() {
     assert_eq!((gate.offer(FRESH, 'a'), gate.offer(FRESH, 'b')), (Some(Passage::Ask), None));
     let refused = [Passage::Refuse('a', InvalidProducerIdMapping), Passage::Ask];
     assert_eq!(gate.answered(FRESH.id, Err(InvalidProducerIdMapping), None), refused);
-    let voucher = Voucher { number: 1, coordinator_epoch: 1 };
+    let voucher = Verified { number: 1, coordinator_epoch: 1 };
     assert_eq!(gate.answered(FRESH.id, Ok(voucher), None), [Passage::Pass('b')]);
 }

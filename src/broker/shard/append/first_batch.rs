@@ -4,7 +4,7 @@
 //! they were written and have been forgotten. Taking it in the first case loses them: librdkafka reports them
 //! delivered. Refusing it in the second ends a librdkafka producer for good.
 
-use crate::broker::shard::Catalog;
+use crate::broker::catalog::Catalog;
 use crate::broker::shard::replica::Replica;
 use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};

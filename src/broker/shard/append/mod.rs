@@ -14,10 +14,11 @@ mod write;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::Acks;
 use super::replica::{Replica, storage_error};
 use super::services::{Issuer, Services};
 use super::upkeep::JobDone;
-use super::{Acks, Answer, Asker};
+use crate::broker::reply::{Answer, ReplyTo};
 use crate::io::{DataFile, FileOp, FileRange};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::validate::ValidBatch;
@@ -30,7 +31,7 @@ const PREALLOCATE_FROM: usize = 256 << 10;
 const PREALLOCATE_BYTES: u64 = 16 << 20;
 
 pub(super) struct Appends {
-    queue: VecDeque<(Asker, ValidBatch, Acks)>,
+    queue: VecDeque<(ReplyTo, ValidBatch, Acks)>,
     state: State,
     /// The active segment has its blocks up to this position.
     preallocated: u64,
@@ -69,20 +70,20 @@ impl Appends {
 impl Replica {
     pub(super) fn queue_append(
         &mut self,
-        asker: Asker,
+        reply_to: ReplyTo,
         batch: ValidBatch,
         acks: Acks,
         services: &mut Services,
     ) {
         match self.replication.check_append(acks != Acks::Written) {
-            Ok(()) => self.appends.queue.push_back((asker, batch, acks)),
-            Err(code) => self.refuse_append(asker, &batch.header, code.into(), services),
+            Ok(()) => self.appends.queue.push_back((reply_to, batch, acks)),
+            Err(code) => self.refuse_append(reply_to, &batch.header, code.into(), services),
         }
     }
 
     pub(super) fn refuse_append(
         &mut self,
-        asker: Asker,
+        reply_to: ReplyTo,
         batch: &BatchHeader,
         error: ApiError,
         services: &mut Services,
@@ -91,12 +92,12 @@ impl Replica {
         if error.code.is_retriable() {
             self.appends.refused_ms = services.now.wall_ms;
         }
-        services.postman.answer(asker, Answer::Appended(Err(error)));
+        services.replies.send(reply_to, Answer::Appended(Err(error)));
     }
 
     pub(super) fn refuse_queued_appends(&mut self, error: &ApiError, services: &mut Services) {
-        for (asker, batch, _) in std::mem::take(&mut self.appends.queue) {
-            self.refuse_append(asker, &batch.header, error.clone(), services);
+        for (reply_to, batch, _) in std::mem::take(&mut self.appends.queue) {
+            self.refuse_append(reply_to, &batch.header, error.clone(), services);
         }
     }
 

@@ -9,12 +9,14 @@ use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
 use super::{State, failed_earlier};
+use crate::broker::catalog::Catalog;
 use crate::broker::replica::{Admission, Span, Undo};
+use crate::broker::reply::{Answer, ReplyTo};
+use crate::broker::shard::Acks;
 use crate::broker::shard::replica::{Replica, storage_error};
 use crate::broker::shard::services::{Issuer, Services};
 use crate::broker::shard::syncs::{Reply, Written};
 use crate::broker::shard::upkeep::JobDone;
-use crate::broker::shard::{Acks, Answer, Asker, Catalog};
 use crate::config::AppendPath;
 use crate::io::fs::{self, FileExt};
 use crate::io::{DataFile, FileOp};
@@ -34,7 +36,7 @@ const WRITE_BATCHES: usize = 500;
 
 #[derive(Default)]
 pub(super) struct Write {
-    entries: Vec<(Asker, Entry, Acks)>,
+    entries: Vec<(ReplyTo, Entry, Acks)>,
     /// A follower has these instead.
     copies: Vec<BatchHeader>,
     undo: Undo,
@@ -121,7 +123,7 @@ impl Replica {
             if self.log.must_roll_before(&header, write.len, &self.settings, now) {
                 break;
             }
-            let Some((asker, batch, acks)) = queue.pop_front() else { break };
+            let Some((reply_to, batch, acks)) = queue.pop_front() else { break };
             let mut admission = self.producers.admit(&header);
             if matches!(admission, Ok(Admission::Midway)) {
                 admission = self.check_first_batch(&batch, base_offset, catalog).and(admission);
@@ -145,7 +147,7 @@ impl Replica {
                     Entry::New(header)
                 }
             };
-            write.entries.push((asker, entry, acks));
+            write.entries.push((reply_to, entry, acks));
         }
         if queue.is_empty() && queue.capacity() > 64 {
             queue.shrink_to(0);
@@ -243,13 +245,13 @@ impl Replica {
 
     fn answer_appends(
         &mut self,
-        entries: Vec<(Asker, Entry, Acks)>,
+        entries: Vec<(ReplyTo, Entry, Acks)>,
         is_flushed: bool,
         now: i64,
         services: &mut Services,
     ) {
         let log_start_offset = self.log.start_offset();
-        for (asker, entry, acks) in entries {
+        for (reply_to, entry, acks) in entries {
             let header = match entry {
                 Entry::New(header) | Entry::Duplicate(header) => header,
                 // What is missing may have gone to a later leader. librdkafka would give up for good.
@@ -258,12 +260,12 @@ impl Replica {
                         && self.replication.may_be_deposed(now) =>
                 {
                     services
-                        .postman
-                        .answer(asker, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
+                        .replies
+                        .send(reply_to, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
                     continue;
                 }
                 Entry::Refused(error) => {
-                    services.postman.answer(asker, Answer::Appended(Err(error)));
+                    services.replies.send(reply_to, Answer::Appended(Err(error)));
                     continue;
                 }
             };
@@ -271,7 +273,7 @@ impl Replica {
                 if self.settings.log_append_time { header.max_timestamp } else { NO_TIMESTAMP };
             let appended = Appended { base_offset: header.base_offset, log_append_time, log_start_offset };
             self.reply_when_synced(
-                Reply { asker, appended, next_offset: header.next_offset(), acks },
+                Reply { reply_to, appended, next_offset: header.next_offset(), acks },
                 is_flushed,
                 services,
             );
@@ -292,11 +294,11 @@ impl Replica {
         let (file, write) = self.take_write();
         self.producers.roll_back(write.undo);
         self.appends.refused_ms = services.now.wall_ms;
-        for (asker, entry, _) in write.entries {
+        for (reply_to, entry, _) in write.entries {
             if let Entry::New(header) = entry {
                 self.producers.await_retry(&header, services.now.wall_ms);
             }
-            services.postman.answer(asker, Answer::Appended(Err(refusal.clone())));
+            services.replies.send(reply_to, Answer::Appended(Err(refusal.clone())));
         }
         self.refuse_unwritten(refusal, services);
 

@@ -2,11 +2,13 @@
 
 #![expect(private_interfaces, reason = "the trait is public only as a bound of `Call`")]
 
-use super::ReplyTo;
+use super::Recipient;
 use crate::broker::coordinator::group::{self, Caller, Effects, Surroundings, Waiter};
 use crate::broker::coordinator::transaction::{self, Around};
+use crate::broker::ids::PartitionKey;
+use crate::broker::reply::Answer;
 use crate::broker::shard::services::Services;
-use crate::broker::shard::{Answer, Command, Loaded, PartitionKey};
+use crate::broker::shard::{Command, Loaded};
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::Settings;
 use crate::io::random;
@@ -61,7 +63,7 @@ pub trait Machine: Sized + Send + 'static {
     /// Sends a reply of the seat of the partition `key`. One without an address is an order.
     fn deliver(
         reply: Self::Reply,
-        to: Option<ReplyTo<Self::Reply>>,
+        to: Option<Recipient<Self::Reply>>,
         key: PartitionKey,
         services: &mut Services,
     );
@@ -150,21 +152,21 @@ impl Machine for group::Coordinator {
 
     fn deliver(
         reply: group::Reply,
-        to: Option<ReplyTo<group::Reply>>,
+        to: Option<Recipient<group::Reply>>,
         _: PartitionKey,
         services: &mut Services,
     ) {
         match (to.expect("a request gets one reply"), reply) {
-            (ReplyTo::Connection(asker, header), reply) => {
+            (Recipient::Connection(reply_to, header), reply) => {
                 let frame =
                     reply.encode(header, |code| services.metrics.by_api.note_error(header.api.key, code));
-                services.postman.answer(asker, Answer::Reply(frame))
+                services.replies.send(reply_to, Answer::Reply(frame))
             }
-            (ReplyTo::Task(ticket), reply) => services.postman.redeem(ticket, reply),
-            (ReplyTo::Asker(asker), group::Reply::Marker(outcome)) => services
-                .postman
-                .answer(asker, Answer::Appended(outcome.map(|()| Default::default()).map_err(Into::into))),
-            (ReplyTo::Asker(_), _) => unreachable!("only markers come from there"),
+            (Recipient::Task(oneshot), reply) => services.replies.complete(oneshot, reply),
+            (Recipient::Partition(reply_to), group::Reply::Marker(outcome)) => services
+                .replies
+                .send(reply_to, Answer::Appended(outcome.map(|()| Default::default()).map_err(Into::into))),
+            (Recipient::Partition(_), _) => unreachable!("only markers come from there"),
         }
     }
 }
@@ -250,17 +252,17 @@ impl Machine for transaction::Coordinator {
 
     fn deliver(
         reply: Self::Reply,
-        to: Option<ReplyTo<Self::Reply>>,
+        to: Option<Recipient<Self::Reply>>,
         key: PartitionKey,
         services: &mut Services,
     ) {
         match (to, reply) {
-            (Some(ReplyTo::Task(ticket)), reply) => services.postman.redeem(ticket, reply),
-            (Some(ReplyTo::Asker(asker)), Ok(transaction::Answer::Voucher(voucher))) => {
-                services.postman.answer(asker, Answer::Vouched(Ok(voucher)))
+            (Some(Recipient::Task(oneshot)), reply) => services.replies.complete(oneshot, reply),
+            (Some(Recipient::Partition(reply_to)), Ok(transaction::Answer::Verified(voucher))) => {
+                services.replies.send(reply_to, Answer::Verified(Ok(voucher)))
             }
-            (Some(ReplyTo::Asker(asker)), Err(code)) => {
-                services.postman.answer(asker, Answer::Vouched(Err(code)))
+            (Some(Recipient::Partition(reply_to)), Err(code)) => {
+                services.replies.send(reply_to, Answer::Verified(Err(code)))
             }
             (None, Ok(transaction::Answer::Order(order))) => services.courier.take_order(key, *order),
             _ => {}

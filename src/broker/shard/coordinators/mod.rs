@@ -2,7 +2,7 @@
 //! it leads.
 //!
 //! A coordinator is a client of its own partition. It reads and appends through the same messages as
-//! a connection does, under [`ConnectionId::COORDINATORS`].
+//! a connection does.
 
 mod load;
 mod machines;
@@ -13,10 +13,13 @@ use std::sync::Arc;
 pub use load::Loaded;
 pub use machines::Machine;
 
+use super::millis;
 use super::replica::Replica;
 use super::services::Services;
-use super::{Answer, Asker, Catalog, ConnectionId, PartitionKey, Ticket, millis};
+use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::{self, Clock, Surroundings};
+use crate::broker::ids::PartitionKey;
+use crate::broker::reply::{Answer, Oneshot, ReplyTo};
 use crate::cluster::metadata::{Image, Topic};
 use crate::config::GroupSettings;
 use crate::io::clock::Instant;
@@ -27,17 +30,17 @@ use seat::Seat;
 
 pub struct Call<M: Machine> {
     pub request: M::Request,
-    pub reply_to: Option<ReplyTo<M::Reply>>,
+    pub reply_to: Option<Recipient<M::Reply>>,
 }
 
 pub type GroupCall = Call<group::Coordinator>;
 
-pub enum ReplyTo<R> {
+pub enum Recipient<R> {
     /// The request is a whole one, so its reply goes straight to the connection.
-    Connection(Asker, RequestHeader),
-    Task(Ticket<R>),
+    Connection(ReplyTo, RequestHeader),
+    Task(Oneshot<R>),
     /// As a partition answers.
-    Asker(Asker),
+    Partition(ReplyTo),
 }
 
 impl<M: Machine> Call<M> {
@@ -164,10 +167,8 @@ impl<M: Machine> Coordinators<M> {
     }
 
     /// Takes in what a partition answers its coordinator.
-    pub fn absorb(&mut self, asker: Asker, answer: Answer, services: &mut Services) {
-        debug_assert_eq!(asker.connection, ConnectionId::COORDINATORS);
-        let key = PartitionKey(asker.request);
-        if self.is_current(key, asker.part) {
+    pub fn absorb(&mut self, key: PartitionKey, instance: u32, answer: Answer, services: &mut Services) {
+        if self.is_current(key, instance) {
             self.with_seat(key, answer, services, Seat::absorb);
         }
     }

@@ -7,12 +7,12 @@
 use std::collections::VecDeque;
 
 use super::load::{self, Loaded};
-use super::{Call, Machine, ReplyTo};
+use super::{Call, Machine, Recipient};
 use crate::broker::coordinator::group::{Effects, Origin, Surroundings, Waiter};
+use crate::broker::ids::Target;
+use crate::broker::reply::{Answer, ReadOutcome, ReplyTo};
 use crate::broker::shard::services::Services;
-use crate::broker::shard::{
-    Acks, Answer, Asker, ConnectionId, Message, PartitionRequest, ReadOutcome, ReadRequest, Reader, Target,
-};
+use crate::broker::shard::{Acks, Message, PartitionRequest, ReadRequest, Reader};
 use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::HEADER_LEN;
@@ -76,7 +76,7 @@ pub(super) struct Seat<M: Machine> {
     phase: Phase<M>,
     /// Requests that wait for the load or the backlog. Each connection has few.
     queued: VecDeque<Call<M>>,
-    waiters: HashMap<Waiter, ReplyTo<M::Reply>>,
+    waiters: HashMap<Waiter, Recipient<M::Reply>>,
     waiters_made: u64,
     batches: VecDeque<Batch<M::Reply>>,
     /// These two are empty between steps, and kept for their capacity.
@@ -194,14 +194,10 @@ impl<M: Machine> Seat<M> {
         }
     }
 
-    fn ask(&self, request: impl FnOnce(Asker) -> PartitionRequest, services: &mut Services) {
-        let asker = Asker {
-            shard: services.id,
-            connection: ConnectionId::COORDINATORS,
-            request: self.target.key.0,
-            part: self.number,
-        };
-        services.postman.ask(self.target, request(asker));
+    fn ask(&self, request: impl FnOnce(ReplyTo) -> PartitionRequest, services: &mut Services) {
+        let reply_to =
+            ReplyTo::Coordinator { shard: services.id, key: self.target.key, instance: self.number };
+        services.outbox().ask(self.target, request(reply_to));
     }
 
     pub fn has_batch_to_write(&self) -> bool {
@@ -223,7 +219,7 @@ impl<M: Machine> Seat<M> {
         };
         first.sent = Some(batch.header.size);
         let acks = Acks::Committed { timeout_ms: COMMIT_TIMEOUT_MS };
-        self.ask(|asker| PartitionRequest::Append(asker, batch, acks), services);
+        self.ask(|reply_to| PartitionRequest::Append(reply_to, batch, acks), services);
     }
 
     fn read_from(&self, offset: i64, services: &mut Services) {
@@ -234,7 +230,7 @@ impl<M: Machine> Seat<M> {
             watch: false,
             reader: Reader::Coordinator,
         };
-        self.ask(|asker| PartitionRequest::Read(asker, read), services);
+        self.ask(|reply_to| PartitionRequest::Read(reply_to, read), services);
     }
 
     pub fn absorb(&mut self, answer: Answer, around: Surroundings, services: &mut Services) {
@@ -329,7 +325,7 @@ impl<M: Machine> Seat<M> {
 }
 
 fn send<M: Machine>(
-    waiters: &mut HashMap<Waiter, ReplyTo<M::Reply>>,
+    waiters: &mut HashMap<Waiter, Recipient<M::Reply>>,
     replies: impl Iterator<Item = (Waiter, M::Reply)>,
     target: Target,
     services: &mut Services,

@@ -2,8 +2,9 @@
 //!
 //! One thread reads for all shards, a segment at a time, at `spool.scrub.bytes.per.second`.
 
+use crate::broker::ids::PartitionKey;
 use crate::broker::shard::services::Timer;
-use crate::broker::shard::{Command, PartitionKey, Shard};
+use crate::broker::shard::{Command, Shard};
 use crate::io::clock::{Duration, Instant};
 use crate::io::thread;
 use crate::storage::Checked;

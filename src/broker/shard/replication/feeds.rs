@@ -5,16 +5,15 @@
 
 use bytes::Bytes;
 
-use crate::broker::replica::FetchVerdict;
-use crate::broker::replica::{FetchPosition, FollowerFetch};
+use crate::broker::replica::{FetchPosition, FetchVerdict, FollowerFetch};
+use crate::broker::reply::{Answer, Fed, ReplyTo};
+use crate::broker::shard::FeedRequest;
 use crate::broker::shard::replica::Replica;
 use crate::broker::shard::services::Services;
-use crate::broker::shard::{Answer, Asker, Fed, FeedRequest};
 use crate::protocol::ErrorCode;
 use crate::protocol::provenance::Provenance;
 use crate::protocol::replica_fetch::FOR_REPAIR;
-use crate::storage::Compacted;
-use crate::storage::Reach;
+use crate::storage::{Compacted, Reach};
 
 #[derive(Default)]
 pub struct Feeds {
@@ -22,7 +21,7 @@ pub struct Feeds {
 }
 
 struct Feed {
-    asker: Asker,
+    reply_to: ReplyTo,
     request: FeedRequest,
     /// The high watermark and the log start of its last answer.
     told: Option<(i64, i64)>,
@@ -44,7 +43,7 @@ impl Feeds {
 impl Replica {
     pub(in crate::broker::shard) fn feed(
         &mut self,
-        asker: Asker,
+        reply_to: ReplyTo,
         request: FeedRequest,
         services: &mut Services,
     ) {
@@ -67,19 +66,19 @@ impl Replica {
             Err(code) => Some(Fed::Refused(code)),
         };
         if let Some(last) = last {
-            return services.postman.answer(asker, Answer::Fed(key, last));
+            return services.replies.send(reply_to, Answer::Fed(key, last));
         }
         // A request of a connection that the follower has given up may come after one of the next.
         let kind = |fetch: &FollowerFetch| (fetch.follower, fetch.position.leader_epoch == FOR_REPAIR);
         for old in self.feeds.open.extract_if(.., |old| kind(&old.request.fetch) == kind(fetch)) {
-            if (old.asker.shard, old.asker.connection) != (asker.shard, asker.connection) {
+            if old.reply_to.connection() != reply_to.connection() {
                 services
-                    .postman
-                    .answer(old.asker, Answer::Fed(key, Fed::Refused(ErrorCode::FetchSessionIdNotFound)));
+                    .replies
+                    .send(old.reply_to, Answer::Fed(key, Fed::Refused(ErrorCode::FetchSessionIdNotFound)));
             }
         }
         let seen_end = fetch.position.offset;
-        self.feeds.open.push(Feed { asker, request, told: None, seen_end, throttled_until: None });
+        self.feeds.open.push(Feed { reply_to, request, told: None, seen_end, throttled_until: None });
         self.announce(None, services);
     }
 
@@ -93,7 +92,7 @@ impl Replica {
 
     pub(in crate::broker::shard) fn refuse_feeds(&mut self, code: ErrorCode, services: &mut Services) {
         for feed in self.feeds.open.drain(..) {
-            services.postman.answer(feed.asker, Answer::Fed(self.key, Fed::Refused(code)));
+            services.replies.send(feed.reply_to, Answer::Fed(self.key, Fed::Refused(code)));
         }
     }
 
@@ -107,7 +106,7 @@ impl Replica {
             let Some(fed) = self.news_for(feed, written, services) else { return true };
             let stays = matches!(&fed, Fed::Served { outcome, .. }
                 if outcome.records.as_ref().is_none_or(|records| records.available < feed.request.min_bytes));
-            services.postman.answer(feed.asker, Answer::Fed(self.key, fed));
+            services.replies.send(feed.reply_to, Answer::Fed(self.key, fed));
             stays
         });
         self.feeds.open = feeds;

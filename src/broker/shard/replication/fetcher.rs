@@ -6,9 +6,11 @@ use std::io;
 use bytes::Bytes;
 
 use super::backoff_ms;
-use super::link::{LINK_TOKENS, Link, Session, State, Successor};
-use crate::broker::shard::wire::{Dialled, Wire};
-use crate::broker::shard::{Catalog, Command, Shard};
+use super::link::{Link, Session, State, Successor};
+use crate::broker::catalog::Catalog;
+use crate::broker::ids::Token;
+use crate::broker::peer::{Dialled, PeerConnection};
+use crate::broker::shard::{Command, Shard};
 use crate::io::Poller;
 use crate::protocol::ErrorCode;
 use crate::protocol::replica_fetch::{ReplicaFetch, ReplicaReply};
@@ -191,10 +193,10 @@ impl Shard {
     }
 
     fn connect(&mut self, leader: i32, address: Dialled, poller: &Poller) -> io::Result<()> {
-        let wire = Wire::dial(
+        let wire = PeerConnection::dial(
             address,
             self.services.settings.replication.socket_receive_buffer_bytes,
-            LINK_TOKENS + leader as u64,
+            Token::Leader(leader),
             poller,
         )?;
         self.link(leader).state = State::Open(Box::new(Session::new(wire)));

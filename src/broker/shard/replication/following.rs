@@ -6,7 +6,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::backoff_ms;
-use crate::broker::replica::{EpochEnd, FetchPosition, LeaderReply, Span, Step};
+use crate::broker::replica::{FetchPosition, LeaderReply, Span, Step};
+use crate::broker::reply::EpochEnd;
 use crate::broker::shard::replica::Replica;
 use crate::broker::shard::services::Services;
 use crate::broker::shard::stored::{Derived, Recovering};
@@ -16,8 +17,7 @@ use crate::protocol::batch::{self, BatchHeader};
 use crate::protocol::provenance::Provenance;
 use crate::protocol::replica_fetch::{Asked, Told};
 use crate::protocol::wire::Malformed;
-use crate::storage::Compacted;
-use crate::storage::{Cut, LogError};
+use crate::storage::{Compacted, Cut, LogError};
 
 /// Errors that last this long are logged.
 const QUIET_MS: i64 = 5000;

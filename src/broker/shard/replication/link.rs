@@ -4,14 +4,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 
-use crate::broker::shard::PartitionKey;
-use crate::broker::shard::wire::{Dialled, Wire};
+use crate::broker::ids::PartitionKey;
+use crate::broker::peer::{Dialled, PeerConnection};
 use crate::cluster::metadata::PartitionId;
 use crate::io::Readiness;
 use crate::io::random::HashMap;
 
-/// The poller reports a link under this plus its leader's id.
-pub const LINK_TOKENS: u64 = 1 << 62;
 /// The next fetch waits this long for the writes of the last, so that it can name them all.
 const GATHER_MS: i64 = 2;
 /// Nothing is fetched while this many replies have records that are not written yet.
@@ -52,7 +50,7 @@ impl Default for State {
 }
 
 pub(super) struct Session {
-    pub wire: Wire,
+    pub wire: PeerConnection,
     /// How many requests have been made, and how many answered. A request's number is its correlation id.
     pub asked: u64,
     pub answered: u64,
@@ -105,10 +103,8 @@ impl Links {
         link.listed.push_back(key);
     }
 
-    pub fn note_readiness(&mut self, ready: Readiness) {
-        let link =
-            i32::try_from(ready.token - LINK_TOKENS).ok().and_then(|leader| self.by_leader.get_mut(&leader));
-        if let Some(Link { state: State::Open(session), .. }) = link {
+    pub fn note_readiness(&mut self, leader: i32, ready: Readiness) {
+        if let Some(Link { state: State::Open(session), .. }) = self.by_leader.get_mut(&leader) {
             session.wire.note_readiness(ready);
         }
     }
@@ -157,7 +153,7 @@ impl Link {
 }
 
 impl Session {
-    pub fn new(wire: Wire) -> Self {
+    pub fn new(wire: PeerConnection) -> Self {
         Self {
             wire,
             asked: 0,

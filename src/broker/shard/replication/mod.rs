@@ -21,7 +21,6 @@ mod throttle;
 
 pub(super) use feeds::Feeds;
 pub(super) use following::Following;
-pub use link::LINK_TOKENS;
 pub(super) use link::Links;
 pub(super) use role::Duties;
 pub(super) use throttle::Throttles;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::broker::replica::Standing;
+use crate::broker::reply::{Answer, ReplyTo};
 use crate::broker::shard::replica::Replica;
 use crate::broker::shard::services::{Services, Timer, TimerId};
 use crate::broker::shard::upkeep::JobDone;
-use crate::broker::shard::{Answer, Asker, Catalog, LocalTopic, Report, Shard};
+use crate::broker::shard::{Report, Shard};
 use crate::cluster::controller::is_internal_topic;
-use crate::cluster::metadata::NO_LEADER;
-use crate::cluster::metadata::{IsrProposal, PartitionId};
+use crate::cluster::metadata::{IsrProposal, NO_LEADER, PartitionId};
 use crate::config::throttled_sides;
 use crate::protocol::ErrorCode;
 use crate::protocol::produce::Appended;
@@ -28,7 +29,7 @@ const ABDICATE_AGAIN_MS: i64 = 30_000;
 
 /// An `acks=all` batch that is in the log.
 struct Uncommitted {
-    asker: Asker,
+    reply_to: ReplyTo,
     appended: Appended,
     next_offset: i64,
     deadline: i64,
@@ -208,7 +209,7 @@ impl Replica {
     #[inline]
     pub(in crate::broker::shard) fn await_commit(
         &mut self,
-        asker: Asker,
+        reply_to: ReplyTo,
         appended: Appended,
         next_offset: i64,
         timeout_ms: i32,
@@ -216,8 +217,8 @@ impl Replica {
     ) {
         if let Some(verdict) = self.replication.acknowledgement(next_offset) {
             return services
-                .postman
-                .answer(asker, Answer::Appended(verdict.map(|()| appended).map_err(Into::into)));
+                .replies
+                .send(reply_to, Answer::Appended(verdict.map(|()| appended).map_err(Into::into)));
         }
         let deadline = services.steady_ms() + i64::from(timeout_ms);
         self.duties.first_deadline =
@@ -229,7 +230,7 @@ impl Replica {
             }
             _ => self.duties.uncommitted.len(),
         };
-        self.duties.uncommitted.insert(place, Uncommitted { asker, appended, next_offset, deadline });
+        self.duties.uncommitted.insert(place, Uncommitted { reply_to, appended, next_offset, deadline });
     }
 
     #[inline]
@@ -238,7 +239,7 @@ impl Replica {
             && let Some(verdict) = self.replication.acknowledgement(first.next_offset)
         {
             let outcome = verdict.map(|()| first.appended).map_err(Into::into);
-            services.postman.answer(first.asker, Answer::Appended(outcome));
+            services.replies.send(first.reply_to, Answer::Appended(outcome));
             self.duties.uncommitted.pop_front();
         }
     }
@@ -247,8 +248,8 @@ impl Replica {
         self.duties.uncommitted.retain(|waiting| {
             if waiting.deadline <= now {
                 services
-                    .postman
-                    .answer(waiting.asker, Answer::Appended(Err(ErrorCode::RequestTimedOut.into())));
+                    .replies
+                    .send(waiting.reply_to, Answer::Appended(Err(ErrorCode::RequestTimedOut.into())));
             }
             waiting.deadline > now
         });

@@ -19,11 +19,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::Acks;
 use super::journal::{MAX_JOURNALLED_BYTES, Offer};
 use super::replica::{Replica, storage_error};
 use super::services::{Issuer, Services, Timer};
 use super::upkeep::JobDone;
-use super::{Acks, Answer, Asker};
+use crate::broker::reply::{Answer, ReplyTo};
 use crate::io::{DataFile, FileOp};
 use crate::protocol::ApiError;
 use crate::protocol::produce::Appended;
@@ -51,7 +52,7 @@ pub(super) struct Syncs {
 
 /// The answer to a batch that is in the log.
 pub(super) struct Reply {
-    pub asker: Asker,
+    pub reply_to: ReplyTo,
     pub appended: Appended,
     pub next_offset: i64,
     pub acks: Acks,
@@ -193,22 +194,22 @@ impl Replica {
     }
 
     #[inline]
-    fn reply(&mut self, Reply { asker, appended, next_offset, acks }: Reply, services: &mut Services) {
+    fn reply(&mut self, Reply { reply_to, appended, next_offset, acks }: Reply, services: &mut Services) {
         match acks {
             Acks::Committed { timeout_ms } => {
-                self.await_commit(asker, appended, next_offset, timeout_ms, services)
+                self.await_commit(reply_to, appended, next_offset, timeout_ms, services)
             }
             // A leader that was deposed during the write will have to cut it off.
             Acks::Written => {
                 let outcome = self.replication.check_append(false).map(|()| appended);
-                services.postman.answer(asker, Answer::Appended(outcome.map_err(Into::into)));
+                services.replies.send(reply_to, Answer::Appended(outcome.map_err(Into::into)));
             }
         }
     }
 
     pub(super) fn refuse_unsynced(&mut self, error: &ApiError, services: &mut Services) {
         for reply in std::mem::take(&mut self.syncs.waiting) {
-            services.postman.answer(reply.asker, Answer::Appended(Err(error.clone())));
+            services.replies.send(reply.reply_to, Answer::Appended(Err(error.clone())));
         }
     }
 

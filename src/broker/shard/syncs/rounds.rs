@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Covered;
+use crate::broker::ids::PartitionKey;
 use crate::broker::shard::services::{Services, Timer};
-use crate::broker::shard::{Command, PartitionKey, Shard};
+use crate::broker::shard::{Command, Shard};
 use crate::storage::{Disk, LogError, SyncJob, Synced};
 
 /// From a write to the round that syncs it. The rest of the second is the disk's.

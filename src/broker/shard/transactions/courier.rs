@@ -10,12 +10,12 @@ use std::sync::Arc;
 use super::Marking;
 use super::letters::{Letter, MarkerProof, Receipt};
 use super::lines::Lines;
-use crate::broker::coordinator::group::partition_of;
+use crate::broker::catalog::partition_of;
 use crate::broker::coordinator::transaction::{Delivery, Enlistment, Order, Request};
-use crate::broker::shard::wire::Dialled;
-use crate::broker::shard::{
-    Answer, Asker, Call, Command, ConnectionId, Message, PartitionKey, ReplyTo, Shard,
-};
+use crate::broker::ids::PartitionKey;
+use crate::broker::peer::Dialled;
+use crate::broker::reply::{Answer, ReplyTo};
+use crate::broker::shard::{Call, Command, Message, Recipient, Shard};
 use crate::cluster::controller::TRANSACTIONS_TOPIC;
 use crate::cluster::metadata::{NO_LEADER, PartitionState};
 use crate::io::{Poller, Readiness};
@@ -83,8 +83,8 @@ impl Courier {
         self.due = std::mem::take(&mut self.due).into_iter().map(|(_, number)| (0, number)).collect();
     }
 
-    pub fn note_readiness(&mut self, ready: Readiness) {
-        self.lines.note_readiness(ready);
+    pub fn note_readiness(&mut self, line: u64, ready: Readiness) {
+        self.lines.note_readiness(line, ready);
     }
 
     pub fn has_work(&self) -> bool {
@@ -187,32 +187,31 @@ impl Shard {
             .ok()
             .filter(|_| leader != NO_LEADER);
         let Some(target) = target else { return unavailable };
-        let asker = Asker { shard: services.id, connection: ConnectionId::COURIER, request: number, part: 0 };
+        let reply_to = ReplyTo::MarkerChannel { shard: services.id, request: number };
         let command = match letter {
             Letter::Marker { marker, proof, .. } => Command::Mark(
                 target.key,
-                Box::new(Marking { asker, marker: *marker, proof: Some(*proof), bumps_epoch: false }),
+                Box::new(Marking { reply_to, marker: *marker, proof: Some(*proof), bumps_epoch: false }),
             ),
             Letter::Question(enlistment) => Command::Transaction(
                 target.key,
                 Box::new(Call {
                     request: Request::Enlist(enlistment.clone()),
-                    reply_to: Some(ReplyTo::Asker(asker)),
+                    reply_to: Some(Recipient::Partition(reply_to)),
                 }),
             ),
         };
-        services.postman.send(target.owner, Message::Command(command));
+        services.outbox().send(target.owner, Message::Command(command));
         None
     }
 
-    /// Takes in an answer for [`ConnectionId::COURIER`].
-    pub(in crate::broker::shard) fn absorb_receipt(&mut self, asker: Asker, answer: Answer) {
+    pub fn answer_marker_channel(&mut self, request: u64, answer: Answer) {
         let receipt = match answer {
-            Answer::Vouched(voucher) => voucher.map(Some),
+            Answer::Verified(voucher) => voucher.map(Some),
             Answer::Appended(outcome) => outcome.map(|_| None).map_err(|error| error.code),
             _ => unreachable!("a courier only asks and marks"),
         };
-        self.take_receipt(asker.request, receipt);
+        self.take_receipt(request, receipt);
     }
 
     fn take_receipt(&mut self, number: u64, receipt: Receipt) {

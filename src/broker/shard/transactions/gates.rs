@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::letters::MarkerProof;
 use crate::broker::coordinator::group::{self, Caller};
-use crate::broker::coordinator::transaction::{Enlistment, Gate, Passage, Voucher};
-use crate::broker::shard::{
-    Acks, Answer, Asker, Call, GroupCall, PartitionKey, PartitionRequest, ReplyTo, Shard,
-};
+use crate::broker::coordinator::transaction::{Enlistment, Gate, Passage};
+use crate::broker::ids::PartitionKey;
+use crate::broker::reply::{Answer, ReplyTo, Verified};
+use crate::broker::shard::{Acks, Call, GroupCall, PartitionRequest, Recipient, Shard};
 use crate::cluster::controller::OFFSETS_TOPIC;
 use crate::io::random::HashMap;
 use crate::protocol::marker::{Marker, Producer};
@@ -31,13 +31,13 @@ pub struct Vouching {
 }
 
 pub enum Write {
-    Batch(Asker, ValidBatch, Acks),
+    Batch(ReplyTo, ValidBatch, Acks),
     Offsets(Box<GroupCall>),
 }
 
 /// It is answered as an append.
 pub struct Marking {
-    pub asker: Asker,
+    pub reply_to: ReplyTo,
     pub marker: Marker,
     /// An operator's marker has none.
     pub proof: Option<MarkerProof>,
@@ -60,7 +60,7 @@ impl Shard {
         &mut self,
         key: PartitionKey,
         producer_id: i64,
-        voucher: Result<Voucher, ErrorCode>,
+        voucher: Result<Verified, ErrorCode>,
     ) {
         let marked_by =
             self.replicas.get(&key).and_then(|replica| replica.producers.coordinator_epoch(producer_id));
@@ -77,8 +77,8 @@ impl Shard {
     fn take_passage(&mut self, key: PartitionKey, producer_id: i64, passage: Passage<Box<Vouching>>) {
         match passage {
             Passage::Pass(vouching) => match vouching.write {
-                Write::Batch(asker, batch, acks) => {
-                    self.ask_replica(key, PartitionRequest::Append(asker, batch, acks))
+                Write::Batch(reply_to, batch, acks) => {
+                    self.ask_replica(key, PartitionRequest::Append(reply_to, batch, acks))
                 }
                 Write::Offsets(call) => self.groups.handle(key, *call, &mut self.services),
             },
@@ -126,12 +126,14 @@ impl Shard {
         };
         match (vouching.write, self.replicas.get_mut(&key)) {
             // It will be sent again, and keeps its place.
-            (Write::Batch(asker, batch, _), Some(replica))
+            (Write::Batch(reply_to, batch, _), Some(replica))
                 if matches!(error.code, NotEnoughReplicas | ConcurrentTransactions | NotLeaderOrFollower) =>
             {
-                replica.refuse_append(asker, &batch.header, error, &mut self.services)
+                replica.refuse_append(reply_to, &batch.header, error, &mut self.services)
             }
-            (Write::Batch(asker, ..), _) => self.services.postman.answer(asker, Answer::Appended(Err(error))),
+            (Write::Batch(reply_to, ..), _) => {
+                self.services.replies.send(reply_to, Answer::Appended(Err(error)))
+            }
             (Write::Offsets(call), _) => call.refuse(error.code, key, &mut self.services),
         }
     }
@@ -139,13 +141,13 @@ impl Shard {
     pub(in crate::broker::shard) fn offer_marker(
         &mut self,
         key: PartitionKey,
-        Marking { asker, marker, proof, bumps_epoch }: Marking,
+        Marking { reply_to, marker, proof, bumps_epoch }: Marking,
     ) {
         let Some(replica) = self.replicas.get(&key).filter(|replica| replica.replication.is_leader()) else {
             return self
                 .services
-                .postman
-                .answer(asker, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
+                .replies
+                .send(reply_to, Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.into())));
         };
         let proof = proof.map_or((None, -1), |proof| (Some(proof.number), proof.leader_epoch));
         let gate = self.gates.entry(key).or_default();
@@ -157,17 +159,17 @@ impl Shard {
         let offsets_topic = self.services.catalog.image.topic(OFFSETS_TOPIC).map(|topic| topic.id);
         if is_due != Ok(true) {
             let outcome = is_due.map(|_| Default::default()).map_err(Into::into);
-            self.services.postman.answer(asker, Answer::Appended(outcome));
+            self.services.replies.send(reply_to, Answer::Appended(outcome));
         } else if replica.duties.id.map(|(topic, _)| topic) == offsets_topic {
             let call = Call {
                 request: (group::Request::Marker(marker), Caller::nobody()),
-                reply_to: Some(ReplyTo::Asker(asker)),
+                reply_to: Some(Recipient::Partition(reply_to)),
             };
             self.groups.handle(key, call, &mut self.services);
         } else {
             let (batch, acks) =
                 (marker.batch(self.services.now.wall_ms), Acks::Committed { timeout_ms: MARKER_TIMEOUT_MS });
-            self.ask_replica(key, PartitionRequest::Append(asker, batch, acks));
+            self.ask_replica(key, PartitionRequest::Append(reply_to, batch, acks));
         }
     }
 

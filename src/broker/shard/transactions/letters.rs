@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use crate::broker::coordinator::transaction::{Enlistment, Voucher};
+use crate::broker::coordinator::transaction::Enlistment;
+use crate::broker::reply::Verified;
 use crate::protocol::ErrorCode;
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::write_request;
@@ -27,7 +28,7 @@ impl MarkerProof {
     }
 }
 
-pub fn encode_voucher(voucher: Voucher) -> Vec<u8> {
+pub fn encode_voucher(voucher: Verified) -> Vec<u8> {
     [&voucher.number.to_be_bytes()[..], &voucher.coordinator_epoch.to_be_bytes()].concat()
 }
 
@@ -51,7 +52,7 @@ pub(super) enum Kind {
 }
 
 /// A question gets a voucher.
-pub(super) type Receipt = Result<Option<Voucher>, ErrorCode>;
+pub(super) type Receipt = Result<Option<Verified>, ErrorCode>;
 
 impl Letter {
     pub fn kind(&self) -> Kind {
@@ -130,7 +131,7 @@ impl Kind {
         reader.skip_tags().and_then(|()| reader.skip_tags())?;
         let voucher = reader
             .tag(PROOF_TAG.into())?
-            .map(|mut tag| Ok(Voucher { number: tag.i64()?, coordinator_epoch: tag.i32()? }));
+            .map(|mut tag| Ok(Verified { number: tag.i64()?, coordinator_epoch: tag.i32()? }));
         let voucher = voucher.transpose()?;
         Ok(error.map_or(Ok(voucher), Err))
     }

@@ -7,13 +7,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use super::letters::{Kind, Letter, Receipt};
-use crate::broker::shard::wire::{Dialled, Wire};
+use crate::broker::ids::Token;
+use crate::broker::peer::{Dialled, PeerConnection};
 use crate::cluster::metadata::{Address, Image};
 use crate::io::{Poller, Readiness};
 use crate::protocol::ErrorCode;
 
-/// The poller reports a line under this plus its number.
-pub const LINE_TOKENS: u64 = 3 << 61;
 const LINES_TO_A_BROKER: usize = 4;
 /// A request takes no further letter at this size, and so never waits for the other broker's memory.
 const REQUEST_BYTES: usize = 24 << 10;
@@ -27,7 +26,7 @@ struct Line {
     broker_epoch: i64,
     kind: Kind,
     /// `None` while the broker's name is looked up.
-    wire: Option<io::Result<Wire>>,
+    wire: Option<io::Result<PeerConnection>>,
     unsent: Vec<u8>,
     /// The parcels of the request in flight, and when it counts as lost.
     parcels: Vec<u64>,
@@ -50,9 +49,9 @@ impl Lines {
     }
 
     pub fn has_work(&self) -> bool {
-        self.lines
-            .values()
-            .any(|line| line.wire.as_ref().is_some_and(|wire| wire.as_ref().map_or(true, Wire::is_readable)))
+        self.lines.values().any(|line| {
+            line.wire.as_ref().is_some_and(|wire| wire.as_ref().map_or(true, PeerConnection::is_readable))
+        })
     }
 
     pub fn next_wake(&self) -> Option<i64> {
@@ -63,16 +62,17 @@ impl Lines {
         self.waiting.entry((broker, kind)).or_default().push_back(parcel);
     }
 
-    pub fn note_readiness(&mut self, ready: Readiness) {
-        if let Some(Line { wire: Some(Ok(wire)), .. }) = self.lines.get_mut(&(ready.token - LINE_TOKENS)) {
+    pub fn note_readiness(&mut self, number: u64, ready: Readiness) {
+        if let Some(Line { wire: Some(Ok(wire)), .. }) = self.lines.get_mut(&number) {
             wire.note_readiness(ready);
         }
     }
 
     pub fn resolved(&mut self, number: u64, found: io::Result<Dialled>, poller: &Poller) {
         if let Some(line) = self.lines.get_mut(&number) {
-            line.wire =
-                Some(found.and_then(|address| Wire::dial(address, None, LINE_TOKENS + number, poller)));
+            line.wire = Some(found.and_then(|address| {
+                PeerConnection::dial(address, None, Token::MarkerChannel(number), poller)
+            }));
         }
     }
 

@@ -16,4 +16,3 @@ pub(super) use courier::Courier;
 pub(super) use gates::Gates;
 pub use gates::{Marking, Vouching, Write};
 pub use letters::{MarkerProof, PROOF_TAG, encode_voucher};
-pub use lines::LINE_TOKENS;

@@ -7,32 +7,13 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
+use super::ids::Target;
 use crate::cluster::metadata::{Image, Topic};
 use crate::config::{Settings, TopicSettings};
 use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::storage::Disk;
 use crate::storage::Lineage;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ShardId(pub u16);
-
-impl ShardId {
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-}
-
-/// Names a partition within this process. A topic that is made again gets new keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PartitionKey(pub u64);
-
-/// Where a partition's requests go.
-#[derive(Clone, Copy, Debug)]
-pub struct Target {
-    pub owner: ShardId,
-    pub key: PartitionKey,
-}
 
 #[derive(Clone)]
 pub struct LocalTopic {
@@ -110,7 +91,7 @@ impl Catalog {
     /// The partition of `topic` whose core coordinates the group or the transactional id `name`.
     pub fn coordinator_of(&self, topic: &str, name: &str) -> Result<Target, ErrorCode> {
         let topic = self.by_name(topic.as_bytes()).map_err(|_| ErrorCode::NotCoordinator)?;
-        let index = crate::broker::coordinator::group::partition_of(name, topic.topic.partitions.len());
+        let index = partition_of(name, topic.topic.partitions.len());
         let is_elsewhere = topic
             .topic
             .partition(index)
@@ -159,5 +140,23 @@ impl Catalog {
     /// Whether this process has lately seen a topic of this name go.
     pub fn has_deleted(&self, name: &str) -> bool {
         self.deleted_names.iter().any(|deleted| **deleted == *name)
+    }
+}
+
+/// The partition that holds a group or a transactional id: Java's hash of its name, as in Kafka.
+pub fn partition_of(group: &str, partitions: usize) -> i32 {
+    let hash = group.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    hash.checked_abs().unwrap_or(0) % partitions as i32
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn groups_fall_into_the_partitions_that_kafka_gives_them() {
+        // Java's hashes are 99162322, -1268878963 and i32::MIN.
+        assert_eq!(
+            ["hello", "foobar", "polygenelubricants"].map(|name| super::partition_of(name, 50)),
+            [22, 13, 0]
+        );
     }
 }

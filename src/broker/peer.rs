@@ -1,15 +1,15 @@
 //! A connection from a core's own loop to another broker: finding it, dialling, and frames both ways.
 
 use std::io::{self, ErrorKind, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::services::Services;
-use super::{Command, Message};
+use super::ids::Token;
 use crate::cluster::metadata::Address;
 use crate::io::net::{self, IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
-use crate::io::{Poller, Readiness, random, thread};
+use crate::io::{Poller, Readiness, WorkerPool, random, thread};
 use crate::protocol::frame::PREFIX_LEN;
 use crate::security::{Guard, Stream, interpret};
 
@@ -19,23 +19,23 @@ const SCRATCH_BYTES: usize = 16 << 10;
 const READ_QUOTA: usize = 1 << 20;
 
 /// For each step of making a connection with TLS or SASL.
-const PATIENCE: Duration = Duration::from_secs(3);
+const STEP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// As much of a connection as has to be made off the reactor.
+/// The result of the steps of connecting that would block a reactor.
 pub enum Dialled {
     Address(SocketAddr),
     Secured(Box<Stream>),
 }
 
 impl Dialled {
-    /// If nothing has to be.
-    pub(super) fn at_once(address: &Address, guard: &Guard) -> Option<Self> {
+    /// `None` if the host has to be looked up, or the listener needs TLS or SASL.
+    pub fn at_once(address: &Address, guard: &Guard) -> Option<Self> {
         let ip = address.host.parse::<IpAddr>().ok().filter(|_| guard.dialer.is_plain())?;
         Some(Self::Address((ip, address.port).into()))
     }
 }
 
-pub(super) struct Wire {
+pub struct PeerConnection {
     stream: Stream,
     readable: bool,
     hung_up: bool,
@@ -46,46 +46,44 @@ pub(super) struct Wire {
     large: Vec<u8>,
 }
 
-impl Services {
-    /// Has a worker look a `host:port` up, and go through TLS and SASL if that is due. A retry takes any of its addresses.
-    pub fn resolve(
-        &self,
-        name: String,
-        is_retry: bool,
-        then: impl FnOnce(io::Result<Dialled>) -> Command + Send + 'static,
-    ) {
-        let (shard, mailboxes, guard) = (self.id, self.mailboxes.clone(), self.guard.clone());
-        let answer = move |dialled| mailboxes.post((shard, Message::Command(then(dialled))));
-        self.workers.resolver.run(move || {
-            let found = name.to_socket_addrs().and_then(|found| {
-                // As for a listener, a name means its IPv4 address first.
-                let mut found: Vec<_> = found.collect();
-                found.sort_by_key(SocketAddr::is_ipv6);
-                let choice = if is_retry { random::uuid().as_bytes()[0].into() } else { 0usize };
-                found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
-            });
-            let address = match found {
-                Ok(address) if !guard.dialer.is_plain() => address,
-                found => return answer(found.map(Dialled::Address)),
-            };
-            // A thread of its own, so that a broker that is gone holds up no other. It ends within seconds.
-            let (give, take) = crate::io::channel::bounded(1);
-            let thread = thread::Builder::new().name("dialer".into()).spawn(move || {
-                let secured = secure(address, &name, &guard);
-                take.recv().map(|answer: Box<dyn FnOnce(_) + Send>| answer(secured))
-            });
-            match thread {
-                Ok(_) => drop(give.send(Box::new(answer))),
-                Err(error) => answer(Err(error)),
-            }
+/// Has a worker look up a `host:port`, and go through TLS and SASL if the listener needs them. A retry takes any
+/// of the name's addresses.
+pub fn resolve(
+    resolver: &WorkerPool,
+    guard: Arc<Guard>,
+    name: String,
+    is_retry: bool,
+    answer: impl FnOnce(io::Result<Dialled>) + Send + 'static,
+) {
+    resolver.run(move || {
+        let found = name.to_socket_addrs().and_then(|found| {
+            // As for a listener, a name means its IPv4 address first.
+            let mut found: Vec<_> = found.collect();
+            found.sort_by_key(SocketAddr::is_ipv6);
+            let choice = if is_retry { random::uuid().as_bytes()[0].into() } else { 0usize };
+            found.get(choice % found.len().max(1)).copied().ok_or(io::ErrorKind::AddrNotAvailable.into())
         });
-    }
+        let address = match found {
+            Ok(address) if !guard.dialer.is_plain() => address,
+            found => return answer(found.map(Dialled::Address)),
+        };
+        // A thread of its own, so that a broker that is gone holds up no other. It ends within seconds.
+        let (give, take) = crate::io::channel::bounded(1);
+        let thread = thread::Builder::new().name("dialer".into()).spawn(move || {
+            let secured = secure(address, &name, &guard);
+            take.recv().map(|answer: Box<dyn FnOnce(_) + Send>| answer(secured))
+        });
+        match thread {
+            Ok(_) => drop(give.send(Box::new(answer))),
+            Err(error) => answer(Err(error)),
+        }
+    });
 }
 
 fn secure(address: SocketAddr, name: &str, guard: &Guard) -> io::Result<Dialled> {
-    let socket = TcpStream::connect_timeout(&address, PATIENCE)?;
+    let socket = TcpStream::connect_timeout(&address, STEP_TIMEOUT)?;
     socket.set_nodelay(true)?;
-    let stream = guard.dialer.secure(socket, name, PATIENCE).inspect_err(|error| {
+    let stream = guard.dialer.secure(socket, name, STEP_TIMEOUT).inspect_err(|error| {
         if error.kind() == ErrorKind::PermissionDenied {
             tracing::warn!(target: "spool::repeated", "cannot connect to the broker at {name}: {error}");
         }
@@ -93,12 +91,12 @@ fn secure(address: SocketAddr, name: &str, guard: &Guard) -> io::Result<Dialled>
     stream.socket().set_nonblocking(true).map(|()| Dialled::Secured(Box::new(stream)))
 }
 
-impl Wire {
+impl PeerConnection {
     /// A request can be queued at once, and leaves when the connection is made.
     pub fn dial(
         dialled: Dialled,
         receive_buffer: Option<usize>,
-        token: u64,
+        token: Token,
         poller: &Poller,
     ) -> io::Result<Self> {
         let stream = match dialled {
@@ -108,7 +106,7 @@ impl Wire {
                 *stream
             }
         };
-        poller.watch_socket(&stream, token)?;
+        poller.watch_socket(&stream, token.encode())?;
         let (unsent, buffered, large) = Default::default();
         Ok(Self { stream, readable: false, hung_up: false, writable: true, unsent, buffered, large })
     }

@@ -1,9 +1,11 @@
-//! Sends a core's messages: one batch to each other core for each turn of the loop.
+//! Sends a shard's messages: one batch to each other shard for each turn of the loop.
 
 use std::io;
 use std::sync::Arc;
 
-use super::{Answer, Asker, Command, Message, PartitionRequest, ShardId, Target, Ticket};
+use super::{Command, Message, PartitionRequest};
+use crate::broker::ids::{ShardId, Target};
+use crate::broker::reply::{MailSender, Replies};
 use crate::io::Mailbox;
 
 /// The mailbox of every shard.
@@ -24,58 +26,62 @@ impl Mailboxes {
     }
 
     /// Waits for room, so it is not for reactors.
-    pub fn post(&self, (shard, message): (ShardId, Message)) {
-        self.of(shard).post(message);
+    pub fn post(&self, (shard, message): (ShardId, impl Into<Message>)) {
+        self.of(shard).post(message.into());
+    }
+
+    /// For code that knows only its own kind of mail, which `wrap` makes a message of.
+    pub fn sender<T>(&self, wrap: impl Fn(T) -> Message + Send + Sync + 'static) -> MailSender<T> {
+        let mailboxes = self.clone();
+        MailSender::new(move |shard, mail| mailboxes.post((shard, wrap(mail))))
     }
 }
 
-pub struct Postman {
+pub struct Outbox {
     me: ShardId,
     mailboxes: Mailboxes,
     /// For each shard. This core's own never leaves it.
-    outboxes: Vec<Vec<Message>>,
+    batches: Vec<Vec<Message>>,
 }
 
-impl Postman {
+impl Outbox {
     pub fn new(me: ShardId, mailboxes: Mailboxes) -> Self {
-        Self { me, outboxes: mailboxes.shards().map(|_| Vec::new()).collect(), mailboxes }
+        Self { me, batches: mailboxes.shards().map(|_| Vec::new()).collect(), mailboxes }
     }
 
     pub fn send(&mut self, to: ShardId, message: Message) {
-        self.outboxes[to.index()].push(message);
+        self.batches[to.index()].push(message);
     }
 
     pub fn ask(&mut self, target: Target, request: PartitionRequest) {
         self.send(target.owner, Message::Command(Command::Partition(target.key, request)));
     }
 
-    pub fn answer(&mut self, asker: Asker, answer: Answer) {
-        self.send(asker.shard, Message::Answer(asker, answer));
-    }
-
-    pub fn redeem<T: Send + 'static>(&mut self, ticket: Ticket<T>, answer: T) {
-        let (shard, message) = ticket.redeem(answer);
-        self.send(shard, message);
+    #[inline]
+    pub fn send_replies(&mut self, replies: &mut Replies) {
+        if !replies.is_empty() {
+            replies.drain(|shard, reply| self.send(shard, Message::Reply(reply)));
+        }
     }
 
     pub fn has_local(&self) -> bool {
-        !self.outboxes[self.me.index()].is_empty()
+        !self.batches[self.me.index()].is_empty()
     }
 
     /// Exchanges this core's messages to itself for an empty vector.
     pub fn swap_local(&mut self, empty: &mut Vec<Message>) {
-        std::mem::swap(&mut self.outboxes[self.me.index()], empty);
+        std::mem::swap(&mut self.batches[self.me.index()], empty);
     }
 
     /// Posts the batches. Returns false if a full mailbox left one for a later turn.
     pub fn deliver(&mut self) -> bool {
         let mut all = true;
-        for (shard, outbox) in self.mailboxes.shards().zip(&mut self.outboxes) {
+        for (shard, batch) in self.mailboxes.shards().zip(&mut self.batches) {
             if shard != self.me
-                && !outbox.is_empty()
-                && let Err(refused) = self.mailboxes.of(shard).try_post(std::mem::take(outbox))
+                && !batch.is_empty()
+                && let Err(refused) = self.mailboxes.of(shard).try_post(std::mem::take(batch))
             {
-                (*outbox, all) = (refused, false);
+                (*batch, all) = (refused, false);
             }
         }
         all
