@@ -13,7 +13,7 @@ use crate::config::{Settings, TopicSettings};
 use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::storage::Disk;
-use crate::storage::Lineage;
+use crate::storage::ShutdownRecord;
 
 #[derive(Clone)]
 pub struct LocalTopic {
@@ -56,7 +56,7 @@ pub struct Catalog {
     pub settings: Arc<Settings>,
     pub directories: Vec<Arc<Disk>>,
     /// From when the logs are open.
-    pub lineage: Option<Arc<Lineage>>,
+    pub lineage: Option<Arc<ShutdownRecord>>,
     /// Data directories that have partitions, and were not found at start.
     pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,

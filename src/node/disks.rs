@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::io::channel::Sender;
 use crate::io::thread;
 use crate::metrics::{DirectoryMetrics, Metrics};
-use crate::storage::{Condition, DataDirs, Disk, Lineage};
+use crate::storage::{Condition, DataDirs, Disk, ShutdownRecord};
 
 /// How often a full disk is looked at.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -41,7 +41,7 @@ pub fn start(
         if let Err(error) = dir.disk.open_reserve(settings.disk_reserve_bytes) {
             tracing::warn!("{error}; should that disk fill up, room may have to be made by hand");
         }
-        let is_vital = dir.directory_id == dirs.home().directory_id && settings.cluster.is_open_to_peers();
+        let is_vital = dir.directory_id == dirs.primary().directory_id && settings.cluster.is_open_to_peers();
         let keeper = Keeper {
             disk: dir.disk.clone(),
             metrics: metrics.clone(),
@@ -49,9 +49,9 @@ pub fn start(
             mailboxes: mailboxes.cloned(),
             milestones: is_vital.then(|| milestones.clone()),
         };
-        let condition = keeper.announce(Condition::Sound);
+        let condition = keeper.announce(Condition::Healthy);
         let thread = spawn("disk", move || keeper.run(condition))?.thread().clone();
-        dir.disk.set_keeper(thread);
+        dir.disk.set_watcher(thread);
     }
     Ok(())
 }
@@ -59,12 +59,12 @@ pub fn start(
 impl Keeper {
     fn run(self, mut condition: Condition) {
         while condition != Condition::Offline {
-            if condition == Condition::Sound {
+            if condition == Condition::Healthy {
                 thread::park()
             } else {
                 thread::park_timeout(LOOK_EVERY)
             }
-            self.disk.tend();
+            self.disk.adjust_reserve();
             condition = self.announce(condition);
         }
         if let Some(mailboxes) = &self.mailboxes {
@@ -75,7 +75,7 @@ impl Keeper {
         }
         if let Some(milestones) = self.milestones {
             let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
-            Lineage::discard(self.disk.dir());
+            ShutdownRecord::discard(self.disk.dir());
             let _ = milestones.send(Milestone::Crippled(format!("{why}; check the disk, and restart")));
         }
     }
@@ -88,7 +88,7 @@ impl Keeper {
         gauges.is_full.set(matches!(condition, Condition::Full | Condition::Exhausted).into());
         match condition {
             _ if condition == before => {}
-            Condition::Sound => {
+            Condition::Healthy => {
                 tracing::info!(target: "spool::repeated", "{dir} has room again, and takes records")
             }
             Condition::Full => tracing::error!(

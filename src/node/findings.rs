@@ -7,7 +7,7 @@ use crate::broker::catalog::Catalog;
 use crate::broker::shard::StoredPartition;
 use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
-use crate::storage::{Held, Lineage, Past, Stop, Trust};
+use crate::storage::{LogHistory, ShutdownRecord, Stop, SyncedRange, Trust};
 
 #[derive(Default)]
 pub struct Findings {
@@ -17,12 +17,12 @@ pub struct Findings {
 }
 
 /// `held` is what the lineage has for the slot.
-pub fn past_of(slot: Slot, stop: Stop, held: Option<Held>) -> Past {
+pub fn past_of(slot: Slot, stop: Stop, held: Option<SyncedRange>) -> LogHistory {
     let state = &slot.topic.partitions[slot.index];
-    let is_given_up = |held: &Held, Reset { leader_epoch, end }| {
+    let is_given_up = |held: &SyncedRange, Reset { leader_epoch, end }| {
         held.last_epoch < leader_epoch && (held.end_offset > end.offset || held.last_epoch > end.epoch)
     };
-    Past {
+    LogHistory {
         stop,
         held: held.filter(|held| !state.losses.reset().is_some_and(|reset| is_given_up(held, reset))),
         is_replicated: state.replicas.len() > 1,
@@ -37,7 +37,7 @@ impl Findings {
     }
 
     /// The slot's folder is gone. Only after a clean stop is it known exactly how far it went.
-    pub fn note_lost(&mut self, slot: Slot, past: Past) {
+    pub fn note_lost(&mut self, slot: Slot, past: LogHistory) {
         let held = past.held.filter(|_| past.stop == Stop::Closed);
         if let Some(held) = held.filter(|held| held.last_epoch >= 0 && held.end_offset > 0) {
             self.short.insert(slot.id(), Some(LogPoint { epoch: held.last_epoch, offset: held.end_offset }));
@@ -70,7 +70,7 @@ impl Findings {
     }
 
     /// Without its profile, and the replicas that were not opened.
-    pub fn into_candidate(self, lineage: &Lineage, catalog: &Catalog) -> RegistrationRequest {
+    pub fn into_candidate(self, lineage: &ShutdownRecord, catalog: &Catalog) -> RegistrationRequest {
         let settings = &catalog.settings;
         let is_unsynced =
             |topic: &crate::config::TopicSettings| !(topic.syncs || topic.flushes_every_write());

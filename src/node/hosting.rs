@@ -24,7 +24,7 @@ use crate::cluster::metadata::{Image, PartitionId, Profile, Topic};
 use crate::config::{check_broker_overrides, check_topic_overrides};
 use crate::io::channel::{Receiver, RecvTimeoutError, unbounded};
 use crate::io::fs;
-use crate::storage::{Condition, DataDirs, Lineage, LogError, Past, Stop, journal};
+use crate::storage::{Condition, DataDirs, LogError, LogHistory, ShutdownRecord, Stop, journal};
 
 /// How soon folders that could not be made are tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub enum Order {
 
 pub struct Hosting {
     dirs: DataDirs,
-    lineage: Arc<Lineage>,
+    lineage: Arc<ShutdownRecord>,
     shared: Shared,
     published: Arc<ArcSwap<Catalog>>,
     catalog: Catalog,
@@ -56,7 +56,12 @@ pub struct Hosting {
 }
 
 impl Hosting {
-    pub fn new(dirs: DataDirs, lineage: Lineage, shared: Shared, published: Arc<ArcSwap<Catalog>>) -> Self {
+    pub fn new(
+        dirs: DataDirs,
+        lineage: ShutdownRecord,
+        shared: Shared,
+        published: Arc<ArcSwap<Catalog>>,
+    ) -> Self {
         let (load, mut catalog) =
             (vec![0; shared.mailboxes.shards().len()], Catalog::clone(&published.load()));
         catalog.directories = dirs.all().iter().map(|dir| dir.disk.clone()).collect();
@@ -170,7 +175,7 @@ impl Hosting {
         if (has_failed || partitions.iter().any(StoredPartition::has_failed))
             && self.lineage.distrust_unsynced().is_err()
         {
-            Lineage::discard(self.dirs.home().path());
+            ShutdownRecord::discard(self.dirs.primary().path());
         }
         let sound = partitions.iter().filter(|partition| !partition.has_failed());
         let held = sound.filter_map(|partition| Some((partition.id?, partition.held))).collect();
@@ -240,7 +245,7 @@ impl Hosting {
         {
             // A node that stands alone goes on without that directory, and has nobody to tell of a loss.
             Err(_)
-                if self.dirs.home().disk.condition() == Condition::Offline
+                if self.dirs.primary().disk.condition() == Condition::Offline
                     && !self.shared.settings.cluster.is_open_to_peers() =>
             {
                 Ok(places)
@@ -491,7 +496,7 @@ impl Hosting {
         &mut self,
         slots: &[Slot],
         places: Vec<Place>,
-        past: impl Fn(Slot) -> Past + Sync,
+        past: impl Fn(Slot) -> LogHistory + Sync,
         mut findings: Option<&mut Findings>,
     ) -> Result<(u64, usize), LogError> {
         let first_key = PartitionKey(self.keys_made + 1);

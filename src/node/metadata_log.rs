@@ -10,7 +10,7 @@ use crate::cluster::membership::Event;
 use crate::cluster::raft::{LogId, REJOIN_ADVICE, Store, Write};
 use crate::io::channel::{Receiver, Sender, unbounded};
 use crate::io::random;
-use crate::storage::{DataDir, Disk, FrameFile, Lineage, LogError};
+use crate::storage::{DataDir, Disk, FrameFile, LogError, ShutdownRecord};
 
 /// The quorum bounds how many wait.
 pub enum Chore {
@@ -92,7 +92,7 @@ impl MetadataLog {
                 self.disk.note(&error);
                 self.is_in_doubt |= error.is_disk_failure();
                 if let Some(milestones) = peers.as_ref().filter(|_| self.is_in_doubt) {
-                    Lineage::discard(self.disk.dir());
+                    ShutdownRecord::discard(self.disk.dir());
                     let _ = milestones.send(Milestone::Failed(format!("{error}; check the disk, and restart")));
                 }
                 Event::WriteFailed

@@ -122,7 +122,7 @@ fn run(
         watchdog,
         levels: broker.is_none().then_some(level),
     };
-    let events = control::start(start, dirs.home(), (peer_socket, security.controller.clone()), wiring)?;
+    let events = control::start(start, dirs.primary(), (peer_socket, security.controller.clone()), wiring)?;
     let Milestone::CaughtUp(image) = next(milestones)? else { unreachable!("it is the first") };
 
     let (version, cluster_id) = (env!("CARGO_PKG_VERSION"), image.cluster_id_text());

@@ -8,7 +8,7 @@ use crate::broker::ids::PartitionKey;
 use crate::broker::shard::StoredPartition;
 use crate::cluster::metadata::{PartitionId, Topic};
 use crate::config::Settings;
-use crate::storage::{DataDirs, LogError, PartitionFolder, Past};
+use crate::storage::{DataDirs, LogError, LogHistory, PartitionFolder};
 
 /// One partition of a topic.
 #[derive(Clone, Copy)]
@@ -74,7 +74,7 @@ pub fn find_at_start(
         let cause = format!("its folder was not found, and neither was {}", missing.join(", "));
         let remedy = format!(
             "Put that data directory back in log.dirs and restart; or, to go on without it, delete {} and restart",
-            dirs.roster_path().display()
+            dirs.list_path().display()
         );
         absent.iter().for_each(|slot| slot.report_offline(&cause, &remedy));
         offline.extend(absent.iter().map(|slot| slot.id()));
@@ -113,7 +113,7 @@ pub fn open(
     slots: &[Slot],
     places: &[Place],
     first_key: PartitionKey,
-    past: impl Fn(Slot) -> Past + Sync,
+    past: impl Fn(Slot) -> LogHistory + Sync,
     may_retry: bool,
 ) -> Result<(Vec<Opened>, usize), LogError> {
     let (mut queues, mut positions) = (vec![Vec::new(); dirs.all().len()], 0..);

@@ -21,7 +21,7 @@ use crate::io::net::TcpListener;
 use crate::io::thread::JoinHandle;
 use crate::metrics::Metrics;
 use crate::security::Security;
-use crate::storage::{DataDirs, Lineage};
+use crate::storage::{DataDirs, ShutdownRecord};
 
 /// Its shards run and its ports are taken. They refuse clients, who then try another broker at once.
 pub struct Prepared {
@@ -92,7 +92,7 @@ impl Prepared {
         let mut addresses: Vec<_> = broker.endpoints.iter().map(Endpoint::address).collect();
         addresses.swap(0, settings.inter_broker_listener);
         let registered = image.broker(settings.node_id).map(|broker| broker.profile.incarnation);
-        let lineage = Lineage::read(&dirs, machine::boot_id(), registered, incarnation)?;
+        let lineage = ShutdownRecord::read(&dirs, machine::boot_id(), registered, incarnation)?;
         let mut hosting = Hosting::new(dirs, lineage, broker.shared.clone(), broker.catalog.clone());
         let candidate =
             hosting.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;

@@ -176,7 +176,7 @@ mod tests {
     use crate::protocol::records::BatchBuilder;
     use crate::protocol::wire::Malformed;
     use crate::storage::recover;
-    use crate::storage::{Past, Recovered};
+    use crate::storage::{LogHistory, Recovered};
 
     /// The offset and the epoch of each batch with records.
     #[derive(Default)]
@@ -221,12 +221,12 @@ mod tests {
 
         let settings = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
         let Recovered { log, scanned, .. } =
-            recover(dir.path(), &settings, Past::default(), &mut Seen::default()).unwrap();
+            recover(dir.path(), &settings, LogHistory::default(), &mut Seen::default()).unwrap();
         assert_eq!((log.start_offset(), log.end_offset(), scanned), (11, far + 9, 0));
         std::fs::remove_file(Checkpoint::path(dir.path())).unwrap();
         let mut seen = Seen::default();
         assert_eq!(
-            recover(dir.path(), &settings, Past::default(), &mut seen).unwrap().log.end_offset(),
+            recover(dir.path(), &settings, LogHistory::default(), &mut seen).unwrap().log.end_offset(),
             far + 9
         );
         assert_eq!(seen.0, [(10, 3), (20, 3), (45, 4), (2 * REACH, 4), (far, 5)]);

@@ -43,8 +43,8 @@ impl DataDirs {
             locked.push(next);
         }
         let home = find_home(&locked)?;
-        let roster_path = locked[home].path.join(ROSTER_FILE);
-        let roster = read_roster(&roster_path)?;
+        let list_path = locked[home].path.join(ROSTER_FILE);
+        let roster = read_roster(&list_path)?;
         let is_here = |id| locked.iter().any(|dir| dir.identity.is_some_and(|(_, own)| own == id));
         let missing: Roster = roster.iter().filter(|(id, _)| !is_here(*id)).cloned().collect();
         // New partitions would go there first, and vanish under the disk when it is mounted again.
@@ -53,7 +53,7 @@ impl DataDirs {
             let why = format!(
                 "it was a data directory, and is empty now; mount its disk, or take it out of log.dirs to serve \
                  the other partitions, or delete {} to go on without its replicas",
-                roster_path.display()
+                list_path.display()
             );
             return Err(blank.refusal(&why));
         }
@@ -75,7 +75,7 @@ impl DataDirs {
     }
 
     /// The directory with the metadata log.
-    pub fn home(&self) -> &DataDir {
+    pub fn primary(&self) -> &DataDir {
         &self.dirs[self.home]
     }
 
@@ -90,8 +90,8 @@ impl DataDirs {
     }
 
     /// The file to delete in order to give the missing directories up.
-    pub fn roster_path(&self) -> PathBuf {
-        self.home().path().join(ROSTER_FILE)
+    pub fn list_path(&self) -> PathBuf {
+        self.primary().path().join(ROSTER_FILE)
     }
 
     /// The index of the directory that has the partition's folder. It is an error if two have it, or if
@@ -158,7 +158,7 @@ impl DataDirs {
 
     /// In order of id, so that another order of `log.dirs` needs no write.
     fn roster(&self) -> Roster {
-        let others = self.dirs.iter().filter(|dir| dir.directory_id != self.home().directory_id);
+        let others = self.dirs.iter().filter(|dir| dir.directory_id != self.primary().directory_id);
         let mut roster: Roster = others.map(|dir| (dir.directory_id, dir.path().into())).collect();
         roster.extend_from_slice(&self.missing);
         roster.sort();
@@ -174,7 +174,7 @@ impl DataDirs {
                 writer.string(path.as_os_str().as_bytes());
             }
         });
-        stored::replace(&self.roster_path(), &bytes)
+        stored::replace(&self.list_path(), &bytes)
     }
 }
 

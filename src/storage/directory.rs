@@ -229,7 +229,7 @@ impl DataDir {
     pub(super) fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
         let create = || {
             match self.disk.condition() {
-                Condition::Sound | Condition::Full => {}
+                Condition::Healthy | Condition::Full => {}
                 Condition::Exhausted => {
                     return Err(rustix::io::Errno::NOSPC).doing("make folders in", &self.path);
                 }

@@ -2,12 +2,12 @@
 //!
 //! | Condition | The reserve | What is written |
 //! |---|---|---|
-//! | `Sound` | is held | everything |
+//! | `Healthy` | is held | everything |
 //! | `Full` | is half given up | all but producers' records |
 //! | `Exhausted` | is given up | only metadata, checkpoints and indexes, which making room needs |
 //! | `Offline` | | nothing of any partition, until a restart |
 //!
-//! A write that finds no room moves it down a row, and [`Disk::tend`] moves it up again. The reserve is the
+//! A write that finds no room moves it down a row, and [`Disk::adjust_reserve`] moves it up again. The reserve is the
 //! blocks of an empty file, so it costs no write, and a copy of the directory does not have it.
 
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ const LEAST_INODES: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
-    Sound,
+    Healthy,
     Full,
     Exhausted,
     Offline,
@@ -61,7 +61,7 @@ struct Reserve {
 impl Reserve {
     fn share(&self, condition: Condition) -> u64 {
         match condition {
-            Sound => self.size,
+            Healthy => self.size,
             Full => self.size / 2,
             Exhausted | Offline => 0,
         }
@@ -107,7 +107,7 @@ impl Disk {
     #[inline]
     pub fn condition(&self) -> Condition {
         match self.condition.load(Relaxed) {
-            0 => Sound,
+            0 => Healthy,
             1 => Full,
             2 => Exhausted,
             _ => Offline,
@@ -115,7 +115,7 @@ impl Disk {
     }
 
     /// `keeper` is unparked whenever the condition gets worse.
-    pub fn set_keeper(&self, keeper: Thread) {
+    pub fn set_watcher(&self, keeper: Thread) {
         let _ = self.keeper.set(keeper);
     }
 
@@ -180,14 +180,14 @@ impl Disk {
         // It has to show that it has room beyond the reserve.
         self.worsen(Full);
         *self.reserve.lock().expect("a panic ends the process") = Some(reserve);
-        self.tend();
+        self.adjust_reserve();
         outcome
     }
 
     /// Gives room up if a write has found none, and takes it back once there is enough. It blocks.
-    pub fn tend(&self) {
+    pub fn adjust_reserve(&self) {
         let (before, is_short) = (self.condition(), self.is_short.swap(false, Relaxed));
-        if matches!(before, Sound | Offline) {
+        if matches!(before, Healthy | Offline) {
             return;
         }
         let mut guard = self.reserve.lock().expect("a panic ends the process");
@@ -197,8 +197,9 @@ impl Disk {
         let (size, held) = guard.as_ref().map_or((0, 0), |reserve| (reserve.size, reserve.held));
         let mut take = |condition| guard.as_mut().is_none_or(|r| r.hold(r.share(condition)).is_ok());
         let after =
-            if !is_short && has_inodes && free + held >= size + (size / 2).max(LEAST_MARGIN) && take(Sound) {
-                Sound
+            if !is_short && has_inodes && free + held >= size + (size / 2).max(LEAST_MARGIN) && take(Healthy)
+            {
+                Healthy
             } else {
                 // Writes that were in flight together fail together, and only the first of them counts.
                 let is_enough = match before {
@@ -245,9 +246,9 @@ mod tests {
             Err(failure("write", Errno::NOSPC))
         });
         assert!(outcome.is_err());
-        assert_eq!(seen, [(Sound, 2), (Full, 1), (Exhausted, 0)]);
-        disk.tend();
-        assert_eq!(state(), (Sound, 2));
+        assert_eq!(seen, [(Healthy, 2), (Full, 1), (Exhausted, 0)]);
+        disk.adjust_reserve();
+        assert_eq!(state(), (Healthy, 2));
     }
 
     #[test]
@@ -255,13 +256,13 @@ mod tests {
         for (action, errno, condition) in [
             ("write", Errno::NOSPC, Full),
             ("create", Errno::DQUOT, Full),
-            ("write", Errno::FBIG, Sound),
-            ("create", Errno::MFILE, Sound),
-            ("write", Errno::NFILE, Sound),
-            ("write", Errno::NOMEM, Sound),
-            ("create", Errno::NOENT, Sound),
-            ("read", Errno::IO, Sound),
-            ("open", Errno::ACCESS, Sound),
+            ("write", Errno::FBIG, Healthy),
+            ("create", Errno::MFILE, Healthy),
+            ("write", Errno::NFILE, Healthy),
+            ("write", Errno::NOMEM, Healthy),
+            ("create", Errno::NOENT, Healthy),
+            ("read", Errno::IO, Healthy),
+            ("open", Errno::ACCESS, Healthy),
             ("open", Errno::ROFS, Offline),
             ("write", Errno::IO, Offline),
             ("rename", Errno::ACCESS, Offline),

@@ -52,7 +52,7 @@ impl LogError {
     }
 
     /// Whether nothing is in doubt, so that the same step may be tried again later.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         self.is_shortage() || (matches!(self, Self::Io { action: "open", .. }) && !self.is_disk_failure())
     }
 
@@ -75,7 +75,7 @@ impl LogError {
 
     /// For a step that cannot be tried again, whatever stopped it.
     pub(super) fn for_good(self) -> Self {
-        if self.is_passing() { Self::Refused(self.to_string()) } else { self }
+        if self.is_transient() { Self::Refused(self.to_string()) } else { self }
     }
 
     /// Whether written data may be lost. The kernel reports that only once, so a retry proves nothing.

@@ -21,7 +21,7 @@ use crate::protocol::contents::{self, StoredRecord};
 const UNKNOWN: i64 = -1;
 /// The small checksummed files of a data directory and of a partition, besides the checkpoint.
 const OWN_FILES: [(&str, Format); 5] = [
-    (super::lineage::LINEAGE_FILE, super::lineage::LINEAGE),
+    (super::shutdown_record::LINEAGE_FILE, super::shutdown_record::LINEAGE),
     (directory::IDENTITY_FILE, directory::IDENTITY),
     (directories::ROSTER_FILE, directories::ROSTER),
     (directory::OWNER_FILE, directory::OWNER),

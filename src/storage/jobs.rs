@@ -108,7 +108,7 @@ impl Checkpointed {
     pub fn swapped(&self) -> Option<Swapped> {
         self.swap.as_ref().map(|renamed| match (&self.outcome, renamed) {
             (Ok(_), Ok(())) => Swapped::Yes,
-            (Err(error), _) if error.is_passing() => Swapped::No,
+            (Err(error), _) if error.is_transient() => Swapped::No,
             _ => Swapped::InDoubt,
         })
     }
@@ -325,7 +325,7 @@ impl CheckpointJob {
         Ok(())
     }
 
-    /// An error that [`LogError::is_passing`] leaves the stored checkpoint as it was.
+    /// An error that [`LogError::is_transient`] leaves the stored checkpoint as it was.
     fn store(&mut self) -> Result<Synced, LogError> {
         sync_segments(&self.dir, &self.unsynced)?;
         let dir = File::open(&self.dir).doing("open", &self.dir)?;

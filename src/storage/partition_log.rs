@@ -189,7 +189,7 @@ impl Log {
     }
 
     /// Remembers where `batch` lies. Call it just before [`Log::record_append`].
-    pub fn note_landmark(&mut self, batch: &BatchHeader) {
+    pub fn note_recent_write(&mut self, batch: &BatchHeader) {
         if self.recent.len() == RECENT_WRITES {
             self.recent.pop_front();
         }

@@ -18,10 +18,10 @@ use std::path::Path;
 use super::checkpoint::{Checkpoint, STILL_GROWING, StoredSegment};
 use super::error::{LogError, optional};
 use super::gaps::Compacted;
-use super::lineage::{Held, Stop};
 use super::partition_log::{Log, WORTH_A_CHECKPOINT};
 use super::scan::Scan;
 use super::segment::Segment;
+use super::shutdown_record::{Stop, SyncedRange};
 use super::survey::{Standard, survey};
 use super::watermark::Watermark;
 use super::{files, swap};
@@ -45,9 +45,9 @@ pub trait Replay {
 
 /// What is known of a log from outside its folder.
 #[derive(Clone, Copy, Default)]
-pub struct Past {
+pub struct LogHistory {
     pub stop: Stop,
-    pub held: Option<Held>,
+    pub held: Option<SyncedRange>,
     /// The partition has other replicas.
     pub is_replicated: bool,
     pub leader_epoch: Option<i32>,
@@ -66,7 +66,7 @@ pub struct Recovered {
 pub fn recover(
     dir: &Path,
     settings: &TopicSettings,
-    past: Past,
+    past: LogHistory,
     state: &mut impl Replay,
 ) -> Result<Recovered, LogError> {
     let (checkpoint, is_damaged) = match Checkpoint::read_either_copy(dir) {
@@ -160,7 +160,7 @@ fn missing(base_offset: i64, end_offset: i64) -> Segment {
 }
 
 /// The base offsets of the segments that the log has, or should have. Removes what an interrupted deletion left.
-fn list_segments(dir: &Path, checkpoint: &Checkpoint, past: Past) -> Result<Vec<i64>, LogError> {
+fn list_segments(dir: &Path, checkpoint: &Checkpoint, past: LogHistory) -> Result<Vec<i64>, LogError> {
     let start = checkpoint.segments.first().map_or(0, |first| first.summary.base_offset);
     let mut bases = BTreeSet::new();
     for name in files::list(dir)? {
@@ -195,7 +195,7 @@ struct Recovery<'a> {
     dir: &'a Path,
     settings: &'a TopicSettings,
     checkpoint: &'a Checkpoint,
-    past: Past,
+    past: LogHistory,
     /// As of the recovery point.
     epochs: Vec<(i32, i64)>,
     watermark: Option<Watermark>,

@@ -37,7 +37,7 @@ struct Model {
     settings: TopicSettings,
     batches: Vec<(BatchHeader, Vec<u8>)>,
     timestamps: Vec<i64>,
-    past: Past,
+    past: LogHistory,
 }
 
 impl Model {
@@ -49,7 +49,7 @@ impl Model {
             settings,
             batches: Vec::new(),
             timestamps: Vec::new(),
-            past: Past::default(),
+            past: LogHistory::default(),
         }
     }
 
@@ -98,7 +98,7 @@ impl Model {
         let (file, position) = log.append_target().unwrap();
         file.file().write_all_at(&bytes, position).unwrap();
         if value_len.is_multiple_of(2) {
-            log.note_landmark(&header);
+            log.note_recent_write(&header);
         }
         log.record_append(&header, &self.settings);
         if log.has_index_entries_to_write() {
@@ -110,11 +110,11 @@ impl Model {
 
     /// Also checks that the segment's summary is what a scan makes of it.
     fn truncate(&mut self, log: &mut Log, offset: i64) {
-        let cut = log.truncate_job(offset, log.is_shallow_cut(offset), &self.settings, |end| {
+        let cut = log.truncate_job(offset, log.is_shallow_truncation(offset), &self.settings, |end| {
             Ok(Count(end).snapshot())
         })()
         .unwrap();
-        log.cut(cut);
+        log.truncated(cut);
         self.batches.retain(|(header, _)| header.next_offset() <= offset);
         self.timestamps.truncate(self.batches.last().map_or(0, |(last, _)| last.next_offset() as usize));
         let scanned = scan::scan_before(self.dir.path(), log.active_base_offset(), i64::MAX, 0, |_, _| {})
@@ -278,7 +278,7 @@ proptest! {
     fn a_bad_byte_costs_one_batch_unless_a_power_cut_may_have_left_it(which: usize, at: usize, stop in 0..3usize) {
         let (mut model, log) = Model::filled();
         let stop = [Stop::Closed, Stop::Killed, Stop::Unknown][stop];
-        model.past = Past { stop, is_replicated: true, ..Past::default() };
+        model.past = LogHistory { stop, is_replicated: true, ..LogHistory::default() };
         if stop == Stop::Closed {
             model.close(log);
         }
@@ -340,9 +340,9 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
 
     // Without its checkpoint, the lineage still tells where the log starts.
     fs::remove_file(&model.files(".checkpoint")[0]).unwrap();
-    model.past = Past {
+    model.past = LogHistory {
         stop: Stop::Closed,
-        held: Some(Held { start_offset: 0, end_offset: 80, last_epoch: 0 }),
+        held: Some(SyncedRange { start_offset: 0, end_offset: 80, last_epoch: 0 }),
         ..model.past
     };
     let log = model.recover().unwrap().0;
@@ -412,7 +412,7 @@ fn a_log_starts_over_at_any_offset() {
     for offset in [0, 30, 500] {
         let (model, mut log) = Model::filled();
         let cut = log.start_over_job(offset, &model.settings, Count(offset).snapshot())().unwrap();
-        log.cut(cut);
+        log.truncated(cut);
         model.close(log);
         let (log, scanned) = model.recover().unwrap();
         assert_eq!((log.start_offset(), log.end_offset(), scanned), (offset, offset, 0));

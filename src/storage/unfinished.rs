@@ -54,8 +54,8 @@ impl UnfinishedDirs {
         self.dirs.all()
     }
 
-    pub fn home(&self) -> &DataDir {
-        self.dirs.home()
+    pub fn primary(&self) -> &DataDir {
+        self.dirs.primary()
     }
 
     /// Makes the folders in the directory with this index.
@@ -67,10 +67,10 @@ impl UnfinishedDirs {
 
     /// Stores the metadata log, and lets a broker have the directories.
     pub fn finish(mut self, frames: &[Vec<u8>]) -> Result<(), LogError> {
-        FrameFile::open(&self.home().metadata_log(), |_| Ok(()))?.replace(frames)?;
+        FrameFile::open(&self.primary().metadata_log(), |_| Ok(()))?.replace(frames)?;
         // No broker starts without the directory that has the metadata log, so that one decides.
-        let others = self.all().iter().filter(|dir| dir.directory_id != self.home().directory_id);
-        for dir in others.chain([self.home()]) {
+        let others = self.all().iter().filter(|dir| dir.directory_id != self.primary().directory_id);
+        for dir in others.chain([self.primary()]) {
             files::remove_file(&dir.path().join(UNFINISHED_FILE))?;
             files::sync(dir.path())?;
         }

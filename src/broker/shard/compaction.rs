@@ -110,7 +110,7 @@ impl Replica {
     fn may_compact(&self) -> bool {
         // A pass needs room for its copy, and must not take the reserve.
         self.settings.compact
-            && self.log.disk.condition() == crate::storage::Condition::Sound
+            && self.log.disk.condition() == crate::storage::Condition::Healthy
             && !(self.compaction.stopped
                 || self.is_damaged()
                 || self.damage.is_repairing()

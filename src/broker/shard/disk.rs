@@ -50,7 +50,7 @@ impl Replica {
     /// Consumers go on committing on a full disk, and transactions end, while its reserve lasts.
     pub(super) fn has_room_for(&self, batch: &BatchHeader) -> bool {
         match self.log.disk.condition() {
-            Condition::Sound => true,
+            Condition::Healthy => true,
             Condition::Full => self.duties.is_internal || batch.is_control(),
             Condition::Exhausted | Condition::Offline => false,
         }

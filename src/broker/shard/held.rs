@@ -4,7 +4,7 @@ use super::Shard;
 use super::replica::Replica;
 use super::services::{Services, Timer};
 use crate::broker::ids::PartitionKey;
-use crate::storage::Held;
+use crate::storage::SyncedRange;
 
 /// How far the lineage may trail. Each note rewrites the whole file.
 const NOTE_MS: i64 = 5000;
@@ -22,7 +22,7 @@ pub(super) struct Noted {
 }
 
 impl Noted {
-    pub fn new(held: Option<Held>) -> Self {
+    pub fn new(held: Option<SyncedRange>) -> Self {
         Self { offsets: held.map_or((0, 0), |held| (held.start_offset, held.end_offset)), is_due: false }
     }
 }
@@ -33,12 +33,12 @@ impl Replica {
     }
 
     /// What the folder holds, given that it is synced up to `synced`.
-    pub(super) fn held(&self, synced: i64) -> Held {
+    pub(super) fn held(&self, synced: i64) -> SyncedRange {
         let committed = self.replication.committed();
         let last = committed.and_then(|committed| self.replication.point_at(committed.offset.min(synced)));
         let start_offset = self.log.stored_start_offset();
         let (last_epoch, end_offset) = last.map_or((-1, start_offset), |last| (last.epoch, last.offset));
-        Held { start_offset, end_offset, last_epoch }
+        SyncedRange { start_offset, end_offset, last_epoch }
     }
 
     #[inline]

@@ -16,7 +16,7 @@ use super::{Command, Shard};
 use crate::broker::ids::PartitionKey;
 use crate::io::random::HashMap;
 use crate::io::{DataFile, FileOp, WorkerPool};
-use crate::storage::journal::{self, Covered, Entry, LAP_BYTES};
+use crate::storage::journal::{self, Covered, Entry, MAX_FILE_BYTES};
 use crate::storage::{Condition, Disk, LogError};
 use std::ops::Range;
 
@@ -165,7 +165,7 @@ impl Journal {
 
     /// Starts what can start. Returns the writes that have to be synced without it.
     fn advance(&mut self, index: usize, services: &mut Services) -> Vec<Receipt> {
-        let is_usable = !self.is_resting && self.disk.condition() == Condition::Sound;
+        let is_usable = !self.is_resting && self.disk.condition() == Condition::Healthy;
         if self.laps.is_empty() && is_usable && !std::mem::replace(&mut self.is_being_made, true) {
             let (disk, shard) = (self.disk.clone(), services.id.index());
             services.urgent_jobs += 1;
@@ -218,7 +218,7 @@ impl Journal {
         }
         let (file, position) = (lap.file.clone(), lap.position);
         lap.position += frame.len() as u64;
-        if lap.position + 2 * FRAME_BYTES as u64 > LAP_BYTES {
+        if lap.position + 2 * FRAME_BYTES as u64 > MAX_FILE_BYTES {
             lap.close();
         }
         self.in_flight = Some((number, keys));

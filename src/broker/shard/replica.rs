@@ -24,7 +24,7 @@ use crate::config::TopicSettings;
 use crate::io::FileOp;
 use crate::io::channel::Sender;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::storage::{AbortIndex, Condition, Held, Log, LogError};
+use crate::storage::{AbortIndex, Condition, Log, LogError, SyncedRange};
 
 pub(super) struct Replica {
     pub key: PartitionKey,
@@ -197,7 +197,7 @@ impl Replica {
         let (derived, stored_watermark) = (self.derived(), self.duties.stored_watermark);
         let high_watermark = self.duties.is_replicated.then(|| self.high_watermark());
         // Closing syncs it all.
-        let held = Some(Held { start_offset: self.log.start_offset(), ..self.held(i64::MAX) });
+        let held = Some(SyncedRange { start_offset: self.log.start_offset(), ..self.held(i64::MAX) });
         let (id, Self { key, settings, log, failed, leaving, .. }) = (self.duties.id, self);
         if let Some(to) = leaving {
             // The channel is unbounded, and its receiver waits for every partition that it asked for.

@@ -12,7 +12,8 @@ use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 use crate::storage::{
-    self, AbortIndex, Condition, Disk, Held, Log, LogError, Past, Recovered, Replay, Stop, Watermark,
+    self, AbortIndex, Condition, Disk, Log, LogError, LogHistory, Recovered, Replay, Stop, SyncedRange,
+    Watermark,
 };
 use std::ops::Range;
 
@@ -27,7 +28,7 @@ pub struct StoredPartition {
     pub(super) high_watermark: Option<i64>,
     pub(super) failed: bool,
     /// What its folder holds, for the lineage: as it was noted before the start, or will be after the close.
-    pub held: Option<Held>,
+    pub held: Option<SyncedRange>,
     /// Once it has been on a shard.
     pub id: Option<PartitionId>,
     pub shortfall: Option<Shortfall>,
@@ -141,7 +142,7 @@ impl StoredPartition {
         dir: &Path,
         key: PartitionKey,
         settings: TopicSettings,
-        past: Past,
+        past: LogHistory,
     ) -> Result<(Self, u64), LogError> {
         let mut replay = Recovering::new();
         let Recovered { mut log, watermark, scanned, has_lost_its_end, had_torn_tail } =

@@ -9,7 +9,8 @@ use super::stored::Derived;
 use super::syncs::Covered;
 use crate::storage::{Checked, Compacted};
 use crate::storage::{
-    Checkpointed, Condition, Cut, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Window,
+    Checkpointed, Condition, IndexesWritten, LogError, Opened, Page, Rolled, Swapped, Synced, Truncated,
+    Window,
 };
 
 pub enum JobDone {
@@ -22,7 +23,7 @@ pub enum JobDone {
     SyncedOnTime(Covered, Result<Synced, LogError>),
     Checkpointed(Checkpointed),
     Cleaner(CleanerReport),
-    Cut(Box<Result<Cut, LogError>>),
+    Truncated(Box<Result<Truncated, LogError>>),
     GapsAllowed(Result<Compacted, LogError>),
     Checked(Checked),
     Repair(RepairReport),
@@ -154,7 +155,7 @@ impl Replica {
                 services.turns.checkpoints -= 1;
                 if !done.deleted.is_empty() {
                     // Readers keep their files open, so the delay is only a courtesy.
-                    let has_room = self.log.disk.condition() == Condition::Sound;
+                    let has_room = self.log.disk.condition() == Condition::Healthy;
                     let delay_ms = if has_room { self.settings.file_delete_delay_ms } else { 0 };
                     services.after(delay_ms, Timer::Remove(std::mem::take(&mut done.deleted)));
                 }
@@ -173,7 +174,7 @@ impl Replica {
                 }
             }
             JobDone::Cleaner(report) => self.cleaner_reported(report, services),
-            JobDone::Cut(outcome) => self.cut_ended(*outcome, services),
+            JobDone::Truncated(outcome) => self.cut_ended(*outcome, services),
             JobDone::GapsAllowed(outcome) => {
                 let outcome = outcome.map(|compacted| self.log.gaps_allowed(compacted));
                 self.prepared(outcome, services);

@@ -34,7 +34,7 @@ const HALVES: [char; 2] = ['a', 'b'];
 /// Each frame has blocks of its own, so that a write never touches what an earlier one made durable.
 const BLOCK: usize = 4096;
 /// The most that a file holds.
-pub const LAP_BYTES: u64 = 32 << 20;
+pub const MAX_FILE_BYTES: u64 = 32 << 20;
 /// A topic id, an index, a segment, a position and a length.
 const ENTRY_HEADER_LEN: usize = 16 + 4 + 8 + 8 + 4;
 
@@ -134,7 +134,7 @@ pub fn retire(journal: &DataFile, segments: &[Covered], disk: &Disk) -> Result<(
     }
     let (file, path) = (journal.file(), journal.path());
     // A disk that is short of room gets the file's back.
-    if disk.condition() != Condition::Sound || file.write_all_at(&[0; BLOCK], 0).is_err() {
+    if disk.condition() != Condition::Healthy || file.write_all_at(&[0; BLOCK], 0).is_err() {
         disk.with_room(|| file.set_len(0).doing("truncate", path))?;
     }
     file.sync_data().doing("sync", path)

@@ -11,7 +11,9 @@ use std::sync::Weak;
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::{BLOCK, Covered, Entry, FORMAT, HALVES, LAP_BYTES, PREFIX, encode_frame, new_token, sync_all};
+use super::{
+    BLOCK, Covered, Entry, FORMAT, HALVES, MAX_FILE_BYTES, PREFIX, encode_frame, new_token, sync_all,
+};
 use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch;
 use crate::protocol::wire::{Malformed, Reader};
@@ -127,7 +129,7 @@ fn read_lap(path: &Path) -> Result<Vec<Entry>, LogError> {
     if bytes.iter().all(|byte| *byte == 0) {
         return Ok(Vec::new());
     }
-    (&file).take(LAP_BYTES).read_to_end(&mut bytes).doing("read", path)?;
+    (&file).take(MAX_FILE_BYTES).read_to_end(&mut bytes).doing("read", path)?;
     // The kind, the version and the token. They are the lap's even if the rest of its first frame is bad.
     let mark = |position: usize| bytes.get(position + 4..position + 18);
     let (mut entries, mut position, mut good_end) = (Vec::new(), 0, 0);

@@ -38,7 +38,8 @@ fn replayed(journal: &[u8], segment: &[u8]) -> Result<Vec<u8>, LogError> {
     let temporary = tempfile::tempdir().unwrap();
     let dirs = DataDirs::open(&[temporary.path().into()], 1).unwrap();
     dirs.create_folders(&[FOLDER], vec![0]).unwrap();
-    let (path, own) = (files::path(&dirs.home().folder(FOLDER), 0, files::LOG), create(temporary.path(), 5)?);
+    let (path, own) =
+        (files::path(&dirs.primary().folder(FOLDER), 0, files::LOG), create(temporary.path(), 5)?);
     fs::write(&path, segment).and_then(|()| fs::write(own[1].path(), journal)).unwrap();
     let outcome = replay(dirs.all(), &mut Default::default());
     assert!(own.iter().all(|file| file.path().exists() == outcome.is_err()));

@@ -343,7 +343,7 @@ fn raise_epochs(topics: &mut [Topic], copied: &BTreeMap<PartitionId, Copied>) {
 
 /// With the node as its only voter, as after a first start alone. Others join it as they would such a node.
 fn found_cluster(dirs: UnfinishedDirs, node_id: i32, mut records: Vec<Record>) -> Result {
-    let (raft_id, directory_id) = (Uuid::new_v4().as_u64_pair().1, dirs.home().directory_id);
+    let (raft_id, directory_id) = (Uuid::new_v4().as_u64_pair().1, dirs.primary().directory_id);
     // Otherwise the first start raises the level, unless the settings hold it.
     if let Some(level) = records.iter().map(Record::level).max().filter(|level| *level > Level::FIRST) {
         let founding = Founding { id: Uuid::new_v4(), is_from_upgrade: false };

@@ -129,7 +129,7 @@ impl Replica {
 
     pub(super) fn advance_appends(&mut self, services: &mut Services) {
         while self.appends.is_idle() && !self.is_leaving() {
-            if self.log.disk.condition() != Condition::Sound {
+            if self.log.disk.condition() != Condition::Healthy {
                 self.refuse_for_want_of_a_disk(services);
             }
             if self.failed {

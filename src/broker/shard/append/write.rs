@@ -203,7 +203,7 @@ impl Replica {
             .filter_map(|(_, entry, _)| if let Entry::New(header) = entry { Some(header) } else { None });
         let (mut batches, mut span) = (new.chain(&write.copies).peekable(), None::<Span>);
         if let Some(first) = batches.peek().filter(|_| self.duties.is_replicated) {
-            self.log.note_landmark(first);
+            self.log.note_recent_write(first);
         }
         // Only a follower's write, which commits nothing, has several epochs.
         for header in batches {
@@ -281,7 +281,7 @@ impl Replica {
     }
 
     fn abandon_write(&mut self, error: LogError, services: &mut Services) {
-        if error.is_passing() {
+        if error.is_transient() {
             self.note_failure(&error, "writes are refused while that lasts");
         } else {
             self.fail(&error);

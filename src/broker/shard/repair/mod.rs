@@ -166,7 +166,7 @@ impl Replica {
         }
         if self.log.active_has_holes() {
             self.upkeep.wants_roll = true;
-        } else if self.compaction.is_idle() && self.log.disk.condition() == Condition::Sound {
+        } else if self.compaction.is_idle() && self.log.disk.condition() == Condition::Healthy {
             self.start_repair(services);
         }
     }

@@ -17,7 +17,7 @@ use crate::protocol::batch::{self, BatchHeader};
 use crate::protocol::provenance::Provenance;
 use crate::protocol::replica_fetch::{Asked, Told};
 use crate::protocol::wire::Malformed;
-use crate::storage::{Compacted, Cut, LogError};
+use crate::storage::{Compacted, LogError, Truncated};
 
 /// Errors that last this long are logged.
 const QUIET_MS: i64 = 5000;
@@ -273,7 +273,7 @@ impl Replica {
         match self.following.cutting {
             Cutting::No => false,
             Cutting::Wanted(Step::Truncate(offset)) => {
-                !(self.log.is_shallow_cut(offset) && self.producers.can_truncate(offset))
+                !(self.log.is_shallow_truncation(offset) && self.producers.can_truncate(offset))
             }
             Cutting::Running { is_shallow } => !is_shallow,
             Cutting::Wanted(_) | Cutting::Failed => true,
@@ -325,7 +325,7 @@ impl Replica {
                     None => Ok(Vec::new()),
                 };
                 let job = self.log.truncate_job(offset, is_shallow, &self.settings, state_at);
-                self.prepare(services, move || JobDone::Cut(Box::new(job())));
+                self.prepare(services, move || JobDone::Truncated(Box::new(job())));
             }
             Step::StartOver(offset) => {
                 tracing::info!(
@@ -333,7 +333,7 @@ impl Replica {
                     "{dir}, which ends at offset {end}, starts over at its leader's offset {offset}"
                 );
                 let job = self.log.start_over_job(offset, &self.settings, Derived::default().snapshot());
-                self.prepare(services, move || JobDone::Cut(Box::new(job())));
+                self.prepare(services, move || JobDone::Truncated(Box::new(job())));
             }
             _ => unreachable!("no other step cuts"),
         }
@@ -341,20 +341,20 @@ impl Replica {
 
     pub(in crate::broker::shard) fn cut_ended(
         &mut self,
-        outcome: Result<Cut, LogError>,
+        outcome: Result<Truncated, LogError>,
         services: &mut Services,
     ) {
         // Damage is met before anything is removed.
         let is_lost = outcome
             .as_ref()
-            .is_err_and(|error| !(error.is_passing() || matches!(error, LogError::Damaged { .. })));
+            .is_err_and(|error| !(error.is_transient() || matches!(error, LogError::Damaged { .. })));
         self.following.cutting = if is_lost { Cutting::Failed } else { Cutting::No };
         self.upkeep.wants_roll = false;
 
         match outcome {
             Ok(cut) => {
                 let (starts_over, state) = (cut.starts_over(), cut.state().map(Derived::from_snapshot));
-                self.log.cut(cut);
+                self.log.truncated(cut);
                 self.syncs.cut(&self.log);
                 let end = self.log.end_offset();
                 if let Some(derived) = state.map(|state| state.expect("the cut has just made it")) {

@@ -248,7 +248,7 @@ impl Replica {
     }
 
     fn sync_failed(&mut self, error: &LogError, services: &mut Services) {
-        if error.is_passing() {
+        if error.is_transient() {
             self.note_failure(error, "trying to sync again");
             services.after(RETRY_MS, Timer::Flush(self.key));
         } else {

@@ -12,7 +12,7 @@
 //! To start over, the checkpoint is removed, and then the segments, the newest first.
 //!
 //! Both get all the room and the descriptors that they need before they remove anything, so that after an
-//! error that [`LogError::is_passing`] the log is as it was. After any other its files no longer match it.
+//! error that [`LogError::is_transient`] the log is as it was. After any other its files no longer match it.
 
 use std::path::Path;
 
@@ -30,7 +30,7 @@ use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 
 /// What a cut has left.
-pub struct Cut {
+pub struct Truncated {
     /// The new active segment.
     segment: Segment,
     /// The caller's state at its end, if that is the new recovery point.
@@ -38,7 +38,7 @@ pub struct Cut {
     starts_over: bool,
 }
 
-impl Cut {
+impl Truncated {
     /// The caller's snapshot at the new end, unless the cut was shallow.
     pub fn state(&self) -> Option<&[u8]> {
         self.state.as_deref()
@@ -51,7 +51,7 @@ impl Cut {
 
 impl Log {
     /// Whether a cut at `offset` concerns nothing that a checkpoint or a pass of compaction does.
-    pub fn is_shallow_cut(&self, offset: i64) -> bool {
+    pub fn is_shallow_truncation(&self, offset: i64) -> bool {
         offset >= self.mark.summary.end_offset && !self.active_has_holes()
     }
 
@@ -66,7 +66,7 @@ impl Log {
         is_shallow: bool,
         settings: &TopicSettings,
         state_at: F,
-    ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<F> {
+    ) -> impl FnOnce() -> Result<Truncated, LogError> + Send + use<F> {
         let index = self.segments.partition_point(|segment| segment.base_offset() <= offset).max(1) - 1;
         let earlier: Option<Vec<_>> =
             (!is_shallow).then(|| self.segments.range(..index).map(StoredSegment::from).collect());
@@ -124,7 +124,7 @@ impl Log {
             for (file, path, len) in shortened {
                 file.set_len(len).doing("truncate", &path).map_err(LogError::for_good)?;
             }
-            Ok(Cut { segment, state, starts_over: false })
+            Ok(Truncated { segment, state, starts_over: false })
         }
     }
 
@@ -135,7 +135,7 @@ impl Log {
         offset: i64,
         settings: &TopicSettings,
         state: Vec<u8>,
-    ) -> impl FnOnce() -> Result<Cut, LogError> + Send + use<> {
+    ) -> impl FnOnce() -> Result<Truncated, LogError> + Send + use<> {
         let (dir, disk, capacity) = (self.dir.clone(), self.disk.clone(), settings.segment_bytes);
         move || {
             let (folder, names) = (File::open(&dir).doing("open", &dir)?, files::list(&dir)?);
@@ -165,12 +165,12 @@ impl Log {
             };
             let mut segment = Segment::empty(offset, replace().map_err(LogError::for_good)?.1);
             segment.files = Some(open);
-            Ok(Cut { segment, state: Some(state), starts_over: true })
+            Ok(Truncated { segment, state: Some(state), starts_over: true })
         }
     }
 
     /// Takes in the result of either job.
-    pub fn cut(&mut self, Cut { segment, state, starts_over }: Cut) {
+    pub fn truncated(&mut self, Truncated { segment, state, starts_over }: Truncated) {
         let (base_offset, end) = (segment.base_offset(), segment.summary.end_offset);
         // A replay may have had to pass over holes.
         self.is_state_partial =

@@ -42,7 +42,7 @@ pub enum Stop {
 
 /// The committed records that a folder has synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Held {
+pub struct SyncedRange {
     pub start_offset: i64,
     pub end_offset: i64,
     /// That of the last of them, or -1.
@@ -57,7 +57,7 @@ pub enum Trust {
     All,
 }
 
-pub struct Lineage {
+pub struct ShutdownRecord {
     path: PathBuf,
     disk: Arc<Disk>,
     boot_id: Uuid,
@@ -77,11 +77,11 @@ struct Contents {
     /// This one is the last.
     starts: Vec<(Uuid, Trust)>,
     /// The partitions that have had a folder here. `None` if that is unknown.
-    folders: Option<BTreeMap<PartitionId, Option<Held>>>,
+    folders: Option<BTreeMap<PartitionId, Option<SyncedRange>>>,
     is_closed: bool,
 }
 
-impl Lineage {
+impl ShutdownRecord {
     /// `boot_id` is nil if it is unknown. `registered` is the last process that the cluster has heard of.
     pub fn read(
         dirs: &DataDirs,
@@ -89,7 +89,7 @@ impl Lineage {
         registered: Option<Uuid>,
         incarnation: Uuid,
     ) -> Result<Self, LogError> {
-        let home = dirs.home();
+        let home = dirs.primary();
         let folder = home.path().join(METADATA_DIR);
         let folder = fs::metadata(&folder).doing("inspect", &folder)?;
         let born =
@@ -140,7 +140,7 @@ impl Lineage {
                 (reader.u64()? == self.mounts && is_same_boot, Trust::Synced);
             starts = (0..reader.array_len()?).map(|_| read_start(reader)).collect::<Result<_, _>>()?;
             for held in folders.values_mut() {
-                let stored = Held {
+                let stored = SyncedRange {
                     start_offset: reader.i64()?,
                     end_offset: reader.i64()?,
                     last_epoch: reader.i32()?,
@@ -171,7 +171,7 @@ impl Lineage {
     }
 
     /// The partitions that have had a folder, unless that is unknown.
-    pub fn folders(&self) -> Option<BTreeMap<PartitionId, Option<Held>>> {
+    pub fn folders(&self) -> Option<BTreeMap<PartitionId, Option<SyncedRange>>> {
         self.contents().folders.clone()
     }
 
@@ -190,7 +190,10 @@ impl Lineage {
     }
 
     /// Stores what these folders hold now. A folder that was made anew holds nothing.
-    pub fn note(&self, held: impl IntoIterator<Item = (PartitionId, Option<Held>)>) -> Result<(), LogError> {
+    pub fn note(
+        &self,
+        held: impl IntoIterator<Item = (PartitionId, Option<SyncedRange>)>,
+    ) -> Result<(), LogError> {
         let mut contents = self.contents();
         if contents.is_closed {
             return Ok(());
@@ -200,7 +203,7 @@ impl Lineage {
     }
 
     /// Call it once every log has been synced, and will not be written again.
-    pub fn close(&self, held: Vec<(PartitionId, Option<Held>)>) -> Result<(), LogError> {
+    pub fn close(&self, held: Vec<(PartitionId, Option<SyncedRange>)>) -> Result<(), LogError> {
         let mut contents = self.contents();
         contents.update(held);
         contents.is_closed = true;
@@ -247,7 +250,7 @@ impl Lineage {
 }
 
 impl Contents {
-    fn update(&mut self, held: impl IntoIterator<Item = (PartitionId, Option<Held>)>) {
+    fn update(&mut self, held: impl IntoIterator<Item = (PartitionId, Option<SyncedRange>)>) {
         for (id, held) in held {
             if let Some(stored) = self.folders.as_mut().and_then(|folders| folders.get_mut(&id)) {
                 *stored = held;
@@ -262,7 +265,7 @@ impl Contents {
             writer.raw(&[trust as u8]);
         }
         for (_, held) in self.folders.iter().flatten() {
-            let held = held.unwrap_or(Held { start_offset: -1, end_offset: -1, last_epoch: -1 });
+            let held = held.unwrap_or(SyncedRange { start_offset: -1, end_offset: -1, last_epoch: -1 });
             writer.i64(held.start_offset);
             writer.i64(held.end_offset);
             writer.i32(held.last_epoch);
