@@ -3,16 +3,15 @@
 import argparse
 import contextlib
 import os
-import socket
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from comparison import KAFKA_SCRIPT, ROOT, STORAGE_AND_SOCKETS, Failure, output_of
+from comparison import STORAGE_AND_SOCKETS, output_of
+from launcher import ROOT, Failure, Server, free_ports
 
 START_TIMEOUT_SECONDS = 600
 PARTITIONS_AT_ONCE = 5000
@@ -47,61 +46,50 @@ class Contender:
     # For the floor, its arguments.
     settings: tuple[str, ...] = ()
     cores: int = 1
+    # Another spool than that of --spool.
+    binary: Path | None = None
 
 
-class Broker:
+class Broker(Server):
     """It runs from `launch` until `kill`, and may be launched again on the same data."""
 
     def __init__(self, contender: Contender, args: argparse.Namespace, directory: Path) -> None:
         self.contender, self.args, self.directory = contender, args, directory
-        self.spool: Path = args.spool
+        # The binary that makes the load and runs the console's commands, whichever broker takes them.
+        self.tools: Path = args.spool
         self.topics: set[str] = set()
-        self.port, controller_port = free_ports()
+        self.port, controller_port = free_ports(2)
         self.address = f"127.0.0.1:{self.port}"
         # Later lines win, for both brokers.
         lines = [PROPERTIES.format(port=self.port, controller_port=controller_port), STORAGE_AND_SOCKETS]
-        (directory / "server.properties").write_text("\n".join([*lines, *contender.settings, ""]))
-        if contender.kind == "kafka":
-            output_of([KAFKA_SCRIPT, "format", directory / "server.properties"], directory)
+        properties = directory / "server.properties"
+        properties.write_text("\n".join([*lines, *contender.settings, ""]))
+        spool = None if contender.kind == "kafka" else contender.binary or args.spool
+        overrides = [f"spool.cores={contender.cores}", *args.override] if spool else []
+        super().__init__(contender.name, spool, directory / "broker.log", properties, overrides, directory)
+        self.format()
 
-    def command(self) -> Sequence[str | Path]:
-        if self.contender.kind == "kafka":
-            return [KAFKA_SCRIPT, "server", "server.properties"]
+    def command(self) -> list[str]:
         if self.contender.kind == "floor":
-            return [self.yardstick("floor"), str(self.port), *self.contender.settings]
-        settings = [f"spool.cores={self.contender.cores}", *self.args.override]
-        # spool would take the caller's KAFKA_* variables for settings.
-        return ["env", "-i", self.spool, "serve", "server.properties", *(f"--override={s}" for s in settings)]
+            return [str(self.yardstick("floor")), str(self.port), *self.contender.settings]
+        return super().command()
 
     def yardstick(self, name: str) -> Path:
-        program = self.spool.with_name(name)
+        program = self.tools.with_name(name)
         if not program.is_file():
             raise Failure(f"{program} is not there; run `cargo build --release --features yardsticks`")
         return program
 
     def launch(self) -> None:
         """Returns once its port is open."""
-        command = self.command()
         # A child inherits the affinity that its parent has at that moment.
         os.sched_setaffinity(0, self.args.cpus[: self.contender.cores])
-        with (self.directory / "broker.log").open("ab") as log:
-            self.started = time.time()
-            self.process = subprocess.Popen(command, cwd=self.directory, stdout=log, stderr=log)
+        self.start()
         os.sched_setaffinity(0, self.args.cpus[-1:])
-        while self.process.poll() is None and time.time() < self.started + START_TIMEOUT_SECONDS:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
-            time.sleep(0.002)
-        raise Failure("it did not start")
-
-    def kill(self) -> None:
-        if hasattr(self, "process"):
-            self.process.kill()
-            self.process.wait()
+        self.wait_until_listening(self.port, START_TIMEOUT_SECONDS)
 
     def console(self, *words: str) -> str:
-        return output_of([self.spool, *words, "--bootstrap-server", self.address])
+        return output_of([self.tools, *words, "--bootstrap-server", self.address])
 
     def create(self, topic: str, partitions: int = 1, *settings: str) -> None:
         """Unless it has been made already. It grows in steps, since Kafka refuses 10,000 partitions at once."""
@@ -126,7 +114,7 @@ class Broker:
 
     def counter(self, file: str, name: str) -> int:
         """The number on a line of a file in /proc."""
-        lines = Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
+        lines = Path(f"/proc/{self.pid}/{file}").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
     def resident_bytes(self) -> int:
@@ -136,11 +124,11 @@ class Broker:
         return self.counter("status", "VmHWM") * 1024
 
     def descriptors(self) -> int:
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def cpu_seconds(self) -> float:
         # As clock_getcpuclockid(3) makes it.
-        return time.clock_gettime(~self.process.pid << 3 | 2)
+        return time.clock_gettime(~self.pid << 3 | 2)
 
 
 @contextlib.contextmanager
@@ -151,15 +139,9 @@ def running(contender: Contender, args: argparse.Namespace) -> Iterator[Broker]:
             broker.launch()
             yield broker
         except Failure as failure:
-            tail = (broker.directory / "broker.log").read_text(errors="replace").splitlines()[-15:]
-            raise Failure("\n".join([str(failure), f"The log of {contender.name} ends:", *tail])) from None
+            if not broker.log.exists() or broker.log_tail() in str(failure):
+                raise
+            raise Failure(f"{failure}\nThe log of {broker} ends:\n{broker.log_tail()}") from None
         finally:
             # Its data is about to be deleted, so a clean shutdown would only cost time.
             broker.kill()
-
-
-def free_ports() -> tuple[int, int]:
-    with socket.socket() as first, socket.socket() as second:
-        first.bind(("127.0.0.1", 0))
-        second.bind(("127.0.0.1", 0))
-        return first.getsockname()[1], second.getsockname()[1]

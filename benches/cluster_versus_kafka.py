@@ -23,8 +23,8 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from chaos import tasks
 from chaos.cluster import Cluster
 from chaos.network import Host, Network, go_private, is_private, loopback
-from checks import Failure
 from comparison import (
+    BEFORE,
     LARGE,
     SETTLE_SECONDS,
     SMALL,
@@ -39,9 +39,11 @@ from comparison import (
     run_main,
     say,
     say_result,
+    settings_note,
     table_head,
     table_rows,
     turns,
+    without_targets,
 )
 from pauses import Rig
 
@@ -135,7 +137,7 @@ PAUSES = {
 def cpu_samples(cluster: Cluster) -> Iterator[list[tuple[float, float]]]:
     """The time, and the CPU seconds of all nodes by then, with io_uring's workers and the JVM's own threads."""
     # As clock_getcpuclockid(3) makes them.
-    clocks = [~node.running.pid << 3 | 2 for node in cluster.nodes]
+    clocks = [~node.pid << 3 | 2 for node in cluster.nodes]
     samples: list[tuple[float, float]] = []
     done = threading.Event()
 
@@ -161,10 +163,11 @@ class Bench:
 
     @contextlib.contextmanager
     def start(self, side: str, hosts: Sequence[Host], settings: str) -> Iterator[tuple[Cluster, Path]]:
-        if side == SPOOL:
+        spool = {KAFKA: None, BEFORE: self.args.before, SPOOL: self.args.spool}[side]
+        if spool:
             settings += "\n".join([*self.args.override, ""])
         with tempfile.TemporaryDirectory(prefix="spool-versus-", dir=self.args.dir) as folder:
-            cluster = Cluster(hosts, Path(folder), self.args.spool if side == SPOOL else None, settings)
+            cluster = Cluster(hosts, Path(folder), spool, settings)
             with contextlib.closing(cluster):
                 cluster.start()
                 yield cluster, Path(folder)
@@ -221,13 +224,15 @@ class Bench:
                     self.record(key, side, repeat, PAUSES[key].trial(rigs[side]))
 
     def markdown(self) -> str:
-        lines = table_head(KAFKA)
+        baseline = BEFORE if self.args.before else KAFKA
+        lines = table_head(baseline)
         for key, by_side in self.results.items():
             row = (RATES | PAUSES)[key]
-            lines += table_rows(row.title, row.figures, by_side.get(KAFKA, []), by_side[SPOOL])
+            figures = without_targets(row.figures) if self.args.before else row.figures
+            lines += table_rows(row.title, figures, by_side.get(baseline, []), by_side[SPOOL])
         method = f"Medians of {self.args.repeats} alternating runs, with their range. "
         lines += ["", method + f"{len(os.sched_getaffinity(0))} CPUs, Linux {os.uname().release}."]
-        lines.append(f"spool ran with `{' '.join(self.args.override)}`.")
+        lines.append(settings_note(self.args))
         return "\n".join([*lines, "", *(f"- {note}" for note in self.notes)]) + "\n"
 
 
@@ -239,7 +244,8 @@ def main() -> None:
         tasks.prepare(tasks.JAVA)
     go_private()
     args.output.mkdir(parents=True, exist_ok=True)
-    bench = Bench(args, [SPOOL] if args.spool_only else [KAFKA, SPOOL], notes)
+    baselines = [BEFORE] if args.before else [] if args.spool_only else [KAFKA]
+    bench = Bench(args, [*baselines, SPOOL], notes)
     if rates:
         bench.measure_rates(rates)
     if pauses:
@@ -248,4 +254,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_main(main, Failure)
+    run_main(main)

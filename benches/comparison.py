@@ -9,15 +9,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+
+from launcher import KAFKA_SCRIPT, ROOT, Failure, back_end
 
 T = TypeVar("T")
 Result = dict[str, Any]
 
-ROOT = Path(__file__).resolve().parent.parent
-KAFKA_SCRIPT = ROOT / "scripts" / "kafka.sh"
+# The side of --before.
+BEFORE = "Before"
 # A broker deletes the last run's topic in the background, on the CPU that the next run needs.
 # This and the next run's warm-up outlast the delete delay.
 SETTLE_SECONDS = 1.2
@@ -35,10 +39,6 @@ log.initial.task.delay.ms=0
 SMALL = "produce --record-size 1KiB --batch-records 1 --in-flight 5"
 # 960 records of 1 KiB make a batch of 0.99 MB. A fetch size just under that gets exactly one.
 LARGE = "--record-size 1KiB --batch-records 960"
-
-
-class Failure(Exception):
-    """Ends the script with a message and no traceback."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,18 @@ def table_rows(
         yield "| " + " | ".join(cells if floor is None else [*cells, summary(bare)]) + " |"
 
 
+def without_targets(figures: Sequence[Figure]) -> tuple[Figure, ...]:
+    """For --before, since the targets are ratios to other baselines."""
+    return tuple(replace(figure, at_least=None, at_most=None) for figure in figures)
+
+
+def settings_note(args: argparse.Namespace) -> str:
+    note = f"spool ran with `{' '.join([*args.override, *back_end(args.spool)])}`."
+    if args.before:
+        note += f" Before is {args.before}, with `{' '.join([*args.override, *back_end(args.before)])}`."
+    return note
+
+
 def publish(args: argparse.Namespace, table: str) -> None:
     (args.output / "table.md").write_text(table)
     print(table, end="")
@@ -190,6 +202,12 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
         help="spool.sync: as Kafka does it, or spool's own default (default: background)",
     )
     add("--spool", type=Path, default=ROOT / "target/release/spool", help="the binary")
+    add(
+        "--before",
+        type=Path,
+        metavar="BINARY",
+        help="an older spool, which takes turns with --spool in Kafka's place; --spool makes the load of both",
+    )
     add("--dir", type=Path, help="where the brokers keep their data (default: $TMPDIR or /tmp)")
     add(
         "--output",
@@ -204,18 +222,21 @@ def parse_arguments(description: str, rows: Sequence[str], name: str) -> argpars
         parser.error("--repeats, --duration and --kafka-warmup must be above zero")
     if not args.spool.is_file():
         parser.error(f"{args.spool} is not there; run `cargo build --release`, or give --spool")
+    if args.before and not args.before.is_file():
+        parser.error(f"--before {args.before} is not there")
     if args.dir and not args.dir.is_dir():
         parser.error(f"--dir {args.dir} is not a directory")
     args.spool, args.output = args.spool.resolve(), args.output.resolve()
     args.dir = args.dir and args.dir.resolve()
+    args.before = args.before and args.before.resolve()
+    args.spool_only |= bool(args.before)
     return args
 
 
-def run_main(main: Callable[[], None], *failures: type[Exception]) -> None:
-    expected: tuple[type[Exception], ...] = (Failure, *failures)
+def run_main(main: Callable[[], None]) -> None:
     try:
         main()
-    except expected as error:
+    except Failure as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import trials
 from brokers import Broker, Contender, running
-from comparison import LARGE, ROOT, SMALL, Failure, number, run_main, say
+from comparison import LARGE, SMALL, number, run_main, say
+from launcher import ROOT, Failure
 from trials import Run, Trial, bench, crowd_load
 
 Costs = dict[str, float]
@@ -36,8 +37,11 @@ def timed(action: Callable[[], object]) -> float:
 def restarts(broker: Broker, partitions: int) -> Costs:
     broker.kill()
     costs = {"start after `kill -9`, s": trials.seconds_to_serve(broker, partitions)}
-    broker.process.terminate()
-    costs["stop, s"] = timed(broker.process.wait)
+    stopping = broker.require_running()
+    stopping.terminate()
+    # Without a timeout, with which Python would poll.
+    costs["stop, s"] = timed(stopping.wait)
+    broker.reap()
     costs["start, s"] = trials.seconds_to_serve(broker, partitions)
     return costs
 

@@ -6,7 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from comparison import KAFKA_SCRIPT, ROOT, Failure, Result
+from comparison import Result
+from launcher import KAFKA_SCRIPT, ROOT, Failure
 from trials import Run, Trial
 
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from brokers import Broker
-from comparison import Failure, Result, bench_load, output_of
+from comparison import Result, bench_load, output_of
+from launcher import Failure
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ FILLING_RECORDS = 128
 def bench(flags: str) -> Trial:
     def trial(run: Run) -> Result:
         broker = run.broker
-        words = [*flags.split(), "--bootstrap-server", broker.address, f"--broker-pid={broker.process.pid}"]
+        words = [*flags.split(), "--bootstrap-server", broker.address, f"--broker-pid={broker.pid}"]
         if "--duration" not in words:
             words += [f"--warmup={run.warmup}s", f"--duration={run.seconds}s"]
         if words[0] == "consume" and broker.contender.kind != "floor":
             words.append(f"--broker-log-dir={broker.directory / 'data'}")
-        return bench_load(broker.spool, words, broker.contender.name, run.output)
+        return bench_load(broker.tools, words, broker.contender.name, run.output)
 
     return trial
 
@@ -99,7 +100,7 @@ def write_keyed(broker: Broker, topic: str, size: float) -> None:
     """Records of 1 kB, with a third as many keys, so that compaction rewrites nearly every batch."""
     count, keys = int(size / 1000), random.Random(1)
     lines = b"".join(b"%09d:%0990d\n" % (keys.randrange(count // 3), number) for number in range(count))
-    command = [broker.spool, "produce", topic, "--key-separator=:", "--bootstrap-server", broker.address]
+    command = [broker.tools, "produce", topic, "--key-separator=:", "--bootstrap-server", broker.address]
     done = subprocess.run([str(word) for word in command], input=lines, capture_output=True, check=False)
     if done.returncode != 0:
         raise Failure(f"cannot fill {topic}: {done.stderr.decode(errors='replace')}")

@@ -4,6 +4,7 @@
 All start from the same properties, on the same CPU, and take the same load from another CPU. Each is warmed
 up, they take turns, and the table has medians. Build with `cargo build --release --features yardsticks` first.
 The default run takes about 75 minutes. Rows that --output has stay on its page, unless they run again.
+With --before, an older spool takes the place of each row's baseline, and Kafka and the floor do not run.
 """
 
 import argparse
@@ -15,12 +16,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import cluster_versus_kafka
 from brokers import Broker, Contender, running
 from comparison import (
+    BEFORE,
     SETTLE_SECONDS,
-    Failure,
     Result,
     disk_notes,
     find_kafka,
@@ -30,16 +32,31 @@ from comparison import (
     run_main,
     say,
     say_result,
+    settings_note,
     table_head,
     table_rows,
     turns,
+    without_targets,
 )
+from launcher import Failure
 from rows import AGAINST_ITSELF, AGAINST_KAFKA, KAFKA, ROWS, WITH_KAFKAS_TOOLS, Row
 from trials import Run, Trial
 
 # This row, and what `cluster_versus_kafka.py` calls it.
 CLUSTER, CLUSTER_ROW = "cluster", "small-spread"
 PLOTTED = ("latency", "disturbed")
+
+
+def row_of(key: str, args: argparse.Namespace) -> Row:
+    """With --before, the row's subject against the same settings on that binary."""
+    row = ROWS[key]
+    if not args.before:
+        return row
+    before = replace(row.subject, name=BEFORE, binary=args.before)
+    # A row against itself keeps only the side that its title names first.
+    return replace(
+        row, figures=without_targets(row.figures), baseline=before, baseline_trial=None, floor=None
+    )
 
 
 def trial_of(row: Row, side: Contender) -> Trial:
@@ -62,7 +79,7 @@ def warmed(side: Contender, args: argparse.Namespace) -> Iterator[Broker]:
 
 def measure(key: str, args: argparse.Namespace, kafka: Broker | None) -> None:
     """Saves each run as KEY.SIDE.NUMBER.json."""
-    row = ROWS[key]
+    row = row_of(key, args)
     sides = [side for side in (row.baseline, row.subject, row.floor) if side]
     sides = [side for side in sides if not (side.kind == "kafka" and args.spool_only)]
     for earlier in args.output.glob(f"{key}.*"):
@@ -89,6 +106,7 @@ def measure_cluster(args: argparse.Namespace) -> None:
     ]
     flags += [f"--override={setting}" for setting in args.override[1:]]
     flags += ([f"--dir={args.dir}"] if args.dir else []) + (["--spool-only"] if args.spool_only else [])
+    flags += [f"--before={args.before}"] if args.before else []
     os.sched_setaffinity(0, args.cpus)
     command = [sys.executable, cluster_versus_kafka.__file__, "--rows", CLUSTER_ROW, *flags]
     if subprocess.call([*command, f"--output={args.output / CLUSTER}"], stdout=subprocess.DEVNULL) != 0:
@@ -100,7 +118,8 @@ def saved(args: argparse.Namespace, pattern: str) -> list[Result]:
 
 
 def table(args: argparse.Namespace, rows: dict[str, Row], with_floor: bool = False) -> Iterator[str]:
-    for key, row in rows.items():
+    for key in rows:
+        row = row_of(key, args)
         baseline, subject, floor = (
             saved(args, f"{key}.{side.name}.*.json") if side else []
             for side in (row.baseline, row.subject, row.floor)
@@ -111,14 +130,18 @@ def table(args: argparse.Namespace, rows: dict[str, Row], with_floor: bool = Fal
 
 def cluster_row(args: argparse.Namespace) -> Iterator[str]:
     title = "Three nodes on the same CPUs, 3 replicas, `acks=all`: 1 KiB requests over 3 partitions"
-    kafka, spool = (saved(args, f"{CLUSTER}/{CLUSTER_ROW}-{side}-*.json") for side in ("Kafka", "spool"))
+    sides = (BEFORE if args.before else "Kafka", "spool")
+    baseline, spool = (saved(args, f"{CLUSTER}/{CLUSTER_ROW}-{side}-*.json") for side in sides)
+    figures = cluster_versus_kafka.RATES[CLUSTER_ROW].figures
     if spool:
-        yield from table_rows(title, cluster_versus_kafka.RATES[CLUSTER_ROW].figures, kafka, spool, [])
+        yield from table_rows(
+            title, without_targets(figures) if args.before else figures, baseline, spool, []
+        )
 
 
 def plot(args: argparse.Namespace, key: str) -> Iterator[str]:
     """Of each side's run with the median p99."""
-    row, medians = ROWS[key], []
+    row, medians = row_of(key, args), []
     for side in filter(None, (row.baseline, row.subject, row.floor)):
         paths = list(args.output.glob(f"{key}.{side.name}.*.json"))
         paths.sort(key=lambda path: json.loads(path.read_text())["latency"]["end_to_end"]["p99_us"])
@@ -130,18 +153,19 @@ def plot(args: argparse.Namespace, key: str) -> Iterator[str]:
 
 
 def page(args: argparse.Namespace, notes: list[str]) -> str:
-    lines = []
+    lines, peer = [], BEFORE if args.before else "Kafka"
+    first = [*table(args, AGAINST_KAFKA, True), *cluster_row(args)]
     for title, head, body in (
-        ("Against Kafka", table_head("Kafka", True), [*table(args, AGAINST_KAFKA, True), *cluster_row(args)]),
-        ("With Kafka's own tools", table_head("Kafka"), [*table(args, WITH_KAFKAS_TOOLS)]),
-        ("Against itself", table_head("Baseline"), [*table(args, AGAINST_ITSELF)]),
+        (f"Against {'the older binary' if args.before else 'Kafka'}", table_head(peer, True), first),
+        ("With Kafka's own tools", table_head(peer), [*table(args, WITH_KAFKAS_TOOLS)]),
+        ("Against itself", table_head(BEFORE if args.before else "Baseline"), [*table(args, AGAINST_ITSELF)]),
     ):
         lines += [f"## {title}", "", *head, *body, ""] if body else []
     lines.append(
         f"Medians of alternating runs, with their range. The broker is on CPU {args.cpus[0]}, a second shard on CPU "
         f"{args.cpus[1]}, and the load on CPU {args.cpus[-1]}. Linux {os.uname().release}."
     )
-    lines.append(f"spool ran with `{' '.join(args.override)}`.")
+    lines.append(settings_note(args))
     lines += [line for key in PLOTTED for line in plot(args, key)]
     for path in sorted(args.output.glob("*.json")):
         notes += [f"{path.stem}: {warning}" for warning in json.loads(path.read_text()).get("warnings", [])]

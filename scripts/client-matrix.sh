@@ -3,4 +3,4 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-exec python3 -B "$root/tests/clients/matrix/main.py" "$@"
+PYTHONPATH=$root/tests exec python3 -B "$root/tests/clients/matrix/main.py" "$@"

@@ -23,12 +23,14 @@ as_user=(env -i "PATH=$PATH")
 # try PREFIX MEMLOCK_KIB
 try() {
     local spool=$work/$1/bin/spool home=$work/$1-$2 address deadline=$((SECONDS + 60))
-    local limited=(prlimit "--memlock=$(($2 * 1024))" --nofile=1024 "${as_user[@]}" "$spool")
+    local limits=(prlimit "--memlock=$(($2 * 1024))" --nofile=1024 "${as_user[@]}")
+    local limited=("${limits[@]}" "$spool")
     chmod -R a+rX "$1"
     mkdir -m 777 "$home"
     cd "$home"
     "${limited[@]}" tune check >report || die "tune check fails:"$'\n'"$(cat report)"
-    "${limited[@]}" serve --override listeners=PLAINTEXT://127.0.0.1:0 --override spool.cores=2 &>log &
+    "$root/tests/launcher.py" serve --broker "$spool" --wrapper "${limits[*]@Q}" \
+        --override listeners=PLAINTEXT://127.0.0.1:0 --override spool.cores=2 &>log &
     broker=$!
     until grep -qsx ready log; do
         if ! kill -0 "$broker" 2>/dev/null || ((SECONDS > deadline)); then die "it did not start: $(cat log)"; fi

@@ -8,7 +8,8 @@ run_on_real_disks() {
     shift
     if ! unshare --mount true 2>/dev/null || ! losetup --find >/dev/null 2>&1; then
         echo "${0##*/} needs root, mount namespaces and loop devices$($skip && echo '; skipped')" >&2
-        "$skip"
+        "$skip" || return
+        echo "${0##*/} (needs root, mount namespaces and loop devices)" >>"${SPOOL_TEST_SKIPPED:-/dev/null}"
         return
     fi
     for tool in mkfs.ext4 mkfs.xfs; do

@@ -22,12 +22,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-TUNING = Path(__file__).resolve().parent.parent / "tuning"
+sys.dont_write_bytecode = True
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+
+from launcher import PATIENCE_SECONDS, ROOT, Failure, Server, free_ports, skip
+
+TUNING = ROOT / "tuning"
 ALLOW, ERRNO, KILL = 0x7FFF0000, 0x00050000, 0x80000000
 COMPARISONS = {"SCMP_CMP_EQ": 4, "SCMP_CMP_MASKED_EQ": 7}
 # An older libseccomp lacks these names. Their numbers are the same on every architecture.
 NEW_CALLS = {"cachestat": 451}
-PATIENCE_SECONDS = 60
 
 Rule = dict[str, Any]
 # The action for all other calls, and the rules.
@@ -83,50 +87,24 @@ def unit_rules() -> list[Rule]:
     return [{"action": "SCMP_ACT_ALLOW", "names": sorted(allowed)}]
 
 
-class Node:
+class Node(Server):
     def __init__(self, spool: Path, home: Path, filters: list[Filter], settings: list[str]) -> None:
-        self.home, self.filters = home, filters
-        self.command = [str(spool), "serve", *(f"--override={setting}" for setting in settings)]
+        def confine() -> None:
+            for default, rules in filters:
+                load(default, rules)
+
+        super().__init__(f"node {home.name}", spool, home / "log", None, settings, home, confine=confine)
         home.mkdir()
         self.start()
 
-    def start(self) -> None:
-        def confine() -> None:
-            for default, rules in self.filters:
-                load(default, rules)
-
-        with (self.home / "log").open("wb") as log:
-            self.process = subprocess.Popen(
-                self.command,
-                cwd=self.home,
-                env={},
-                stdout=log,
-                stderr=log,
-                preexec_fn=confine,  # noqa: PLW1509 - this script has one thread
-            )
-
-    def log(self) -> str:
-        return (self.home / "log").read_text()
-
-    def require(self, *statuses: int | None) -> None:
-        status = self.process.poll()
-        if status == -signal.SIGSYS:
-            sys.exit(
-                f"error: node {self.home.name} made a call that a filter lacks; `strace -f` on this shows which"
-            )
-        if status not in statuses:
-            sys.exit(f"error: node {self.home.name} has the exit status {status}:\n{self.log()}")
-
-    def end(self, how: signal.Signals = signal.SIGKILL) -> None:
-        self.process.send_signal(how)
-        self.process.wait(PATIENCE_SECONDS)
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    def require(self, status: int | None) -> None:
+        """That it runs, or else that it exits with this status."""
+        assert self.process
+        found = self.process.poll() if status is None else self.reap()
+        if found == -signal.SIGSYS:
+            raise Failure(f"{self} made a call that a filter lacks; `strace -f` on this shows which")
+        if found != status:
+            raise Failure(f"{self} has the exit status {found}:\n{self.output()}")
 
 
 def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.ExitStack) -> None:
@@ -140,7 +118,7 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
             group.initial.rebalance.delay.ms=0 log.cleaner.backoff.ms=50 log.segment.delete.delay.ms=0
             log.retention.check.interval.ms=50 log.flush.interval.messages=1"""
         nodes.append(Node(spool, work / str(node), filters, settings.split()))
-        stack.callback(nodes[-1].end)
+        stack.callback(nodes[-1].kill)
 
     def wait(what: str, holds: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -160,7 +138,7 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
                 node.require(None)
 
     def await_all() -> None:
-        wait("the nodes are ready", lambda: all("ready" in node.log().splitlines() for node in nodes))
+        wait("the nodes are ready", lambda: all(node.is_ready() for node in nodes))
 
     await_all()
     records = [f"{number:05}{'x' * 2000}" for number in range(3000)]
@@ -178,7 +156,7 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
 
     wait("the log is compacted", is_compacted)
     client("topics delete compacted")
-    nodes[1].end()
+    nodes[1].kill()
     nodes[1].start()
     await_all()
     for segment in work.glob("*/spool-data/plain-*/*.log"):
@@ -193,9 +171,8 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
             sys.exit("error: there are no metrics")
     for last in nodes:
         last.require(None)
-        last.process.terminate()
+        last.signal(signal.SIGTERM)
     for last in nodes:
-        last.process.wait(PATIENCE_SECONDS)
         last.require(0)
 
 
@@ -205,12 +182,10 @@ def refuse(spool: Path, work: Path, rules: list[Rule], stack: contextlib.ExitSta
         for code in (errno.EPERM, errno.ENOSYS):
             settings = ["listeners=PLAINTEXT://127.0.0.1:0"]
             node = Node(spool, work / f"{call}-{code}", [(ERRNO | code, without)], settings)
-            stack.callback(node.end)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                node.process.wait(PATIENCE_SECONDS)
+            stack.callback(node.kill)
             node.require(1)
-            if call not in node.log() or "tuning/seccomp.json" not in node.log():
-                sys.exit(f"error: without {call}, spool does not name the remedy:\n{node.log()}")
+            if call not in node.output() or "tuning/seccomp.json" not in node.output():
+                sys.exit(f"error: without {call}, spool does not name the remedy:\n{node.output()}")
 
 
 def main() -> None:
@@ -222,7 +197,7 @@ def main() -> None:
     if shutil.which("systemd-analyze"):
         filters["spool.service"] = (KILL, unit_rules())
     else:
-        print("skipped spool.service: systemd-analyze is not installed")
+        skip("the filter of spool.service", "systemd-analyze is not installed")
     with tempfile.TemporaryDirectory(prefix="spool-seccomp-") as work, contextlib.ExitStack() as stack:
         exercise(spool, Path(work), list(filters.values()), stack)
         print(f"ok: three nodes made no call outside {' or '.join(filters)}")
@@ -231,4 +206,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Failure as failure:
+        sys.exit(f"error: {failure}")

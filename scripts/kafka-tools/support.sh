@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 broker=${1:?give a spool binary, or --kafka}
+launcher=$root/tests/launcher.py
 work=$(mktemp -d)
 export KAFKA_OPTS="-XX:TieredStopAtLevel=1 ${KAFKA_OPTS:-}"
 
@@ -85,23 +86,27 @@ kafka_answers() {
     kcat -L -m 1 >/dev/null
 }
 
+# launch FILE [SETTING...]: becomes the broker, so run it in the background. The settings are only for spool.
+launch() {
+    local settings=(spool.cores=2 "${@:2}")
+    [[ $broker != --kafka ]] || settings=()
+    exec "$launcher" serve "$1" "--broker=$broker" "${settings[@]/#/--override=}"
+}
+
 start_kafka() {
     local port controller
-    read -r port controller < <(python3 -c 'import socket
-print(*[s.getsockname()[1] for s in [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]])')
+    read -r port controller < <("$launcher" ports 2)
     address=127.0.0.1:$port
     printf '%s\n' process.roles=broker,controller controller.listener.names=CONTROLLER \
         "controller.quorum.voters=1@127.0.0.1:$controller" offsets.topic.replication.factor=1 \
         "listeners=PLAINTEXT://$address,CONTROLLER://127.0.0.1:$controller" >>"$work/server.properties"
-    kafka format "$work/server.properties" >/dev/null
-    "$root/scripts/kafka.sh" server "$work/server.properties" &>"$work/broker.log" &
+    launch "$work/server.properties" &>"$work/broker.log" &
     broker_pid=$!
     wait_for "Kafka to start" kafka_answers
 }
 
 start_spool() {
-    env -i PATH="$PATH" "$broker" serve "$work/server.properties" --override listeners=PLAINTEXT://127.0.0.1:0 \
-        --override spool.cores=2 >"$work/banner" 2>"$work/broker.log" &
+    launch "$work/server.properties" listeners=PLAINTEXT://127.0.0.1:0 >"$work/banner" 2>"$work/broker.log" &
     broker_pid=$!
     wait_for "spool to start" grep -qsx ready "$work/banner"
     address=$(awk '/^listening on / { print $3 }' "$work/banner")
@@ -115,18 +120,14 @@ start_broker() {
 
 # start_cluster [SETTING...]: three nodes, which stop_broker stops. The address is that of node 1.
 start_cluster() {
-    local port setting flags=(--spool "$broker" --override spool.cores=2)
-    [[ $broker != --kafka ]] || flags=(--kafka)
+    local port setting flags=(--kafka)
+    if [[ $broker != --kafka ]]; then
+        flags=(--spool "$broker" --override spool.cores=2)
+        setting=$("$launcher" back-end "$broker")
+        [[ -z $setting ]] || flags+=(--override "$setting")
+    fi
     for setting; do flags+=(--override "$setting"); done
-    # Six free ports in a row, below those that outgoing connections take.
-    port=$(python3 -c 'import random, socket
-for first in random.sample(range(15000, 25000), 1000):
-    try:
-        held = [socket.create_server(("127.0.0.1", first + n)) for n in range(6)]
-    except OSError:
-        continue
-    print(first)
-    break')
+    read -r port _ < <("$launcher" ports 6)
     "$root/scripts/local-cluster.sh" --dir "$work/cluster" --port "$port" "${flags[@]}" &>"$work/broker.log" &
     broker_pid=$!
     wait_for "the cluster to start" grep -qsx ready "$work/broker.log"

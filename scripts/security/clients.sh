@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/security/support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
 
-read -r tls_port mutual_port sasl_port clear_port brief_port controller_port < <(free_ports 6)
+read -r tls_port mutual_port sasl_port clear_port brief_port controller_port < <("$launcher" ports 6)
 address=127.0.0.1:$sasl_port
 tls=("bootstrap.servers=127.0.0.1:$tls_port" security.protocol=SSL)
 mutual=("bootstrap.servers=127.0.0.1:$mutual_port" security.protocol=SSL trust:ours)
@@ -94,12 +94,7 @@ PROPERTIES
 start() {
     write_settings >"$work/server.properties"
     properties spool "${sasl[@]}" login:PLAIN:admin >"$work/admin.properties"
-    if [[ $broker == --kafka ]]; then
-        kafka format "$work/server.properties" >/dev/null
-        "$root/scripts/kafka.sh" server "$work/server.properties" &>"$work/broker.log" &
-    else
-        "$spool" serve "$work/server.properties" --override spool.cores=2 &>"$work/broker.log" &
-    fi
+    launch "$work/server.properties" &>"$work/broker.log" &
     broker_pid=$!
     wait_for "the broker to start" quietly admin acls list
 }

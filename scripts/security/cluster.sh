@@ -31,7 +31,6 @@ auto.leader.rebalance.enable=false
 group.initial.rebalance.delay.ms=0
 offsets.topic.num.partitions=3
 transaction.state.log.num.partitions=3
-spool.cores=2
 PROPERTIES
     for listener in "brokers:$2" "controller:$3"; do
         if [[ $listener == *:SSL ]]; then
@@ -45,7 +44,7 @@ PROPERTIES
 start_node() {
     local home=$work/cluster/node-$1
     : >"$home/banner"
-    "$spool" serve "$home/server.properties" >"$home/banner" 2>>"$home/log" &
+    launch "$home/server.properties" >"$home/banner" 2>>"$home/log" &
     broker_pid=$!
     echo $! >"$home/pid"
 }
@@ -82,7 +81,7 @@ knows_user() {
 # check CLIENT BROKERS CONTROLLERS
 check() {
     local client=$1 topic=t-$1-app node leader running
-    read -ra ports < <(free_ports 9)
+    read -ra ports < <("$launcher" ports 9)
     sasl=("bootstrap.servers=127.0.0.1:${ports[0]},127.0.0.1:${ports[1]},127.0.0.1:${ports[2]}" security.protocol=SASL_SSL trust:ours)
     properties spool "${sasl[@]}" login:SCRAM-SHA-512:admin >"$work/admin.properties"
     rm -rf "$work/cluster"

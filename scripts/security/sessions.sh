@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/security/support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
 
-read -r port controller_port provider_port foreign_port < <(free_ports 4)
+read -r port controller_port provider_port foreign_port < <("$launcher" ports 4)
 address=127.0.0.1:$port
 sasl=("bootstrap.servers=$address" security.protocol=SASL_SSL trust:ours)
 provider=http://127.0.0.1:$provider_port
@@ -53,13 +53,7 @@ offsets.topic.num.partitions=2
 offsets.topic.replication.factor=1
 PROPERTIES
     properties spool "${sasl[@]}" login:PLAIN:admin >"$work/admin.properties"
-    if [[ $broker == --kafka ]]; then
-        kafka format "$work/server.properties" >/dev/null
-        "$root/scripts/kafka.sh" server "$work/server.properties" &>"$work/broker.log" &
-    else
-        "$spool" serve "$work/server.properties" --override spool.cores=2 \
-            --override spool.metrics.listener=127.0.0.1:0 &>"$work/broker.log" &
-    fi
+    launch "$work/server.properties" spool.metrics.listener=127.0.0.1:0 &>"$work/broker.log" &
     broker_pid=$!
     wait_for "the broker to start" quietly admin users create alice <<<"$password"
 }

@@ -22,20 +22,6 @@ quietly() {
     "$@" >>"$work/tools.log" 2>&1
 }
 
-free_ports() {
-    # Below those that outgoing connections take.
-    python3 -c 'import random, socket, sys
-held = []
-for port in random.sample(range(15000, 25000), 1000):
-    try:
-        held.append(socket.create_server(("127.0.0.1", port)))
-    except OSError:
-        continue
-    if len(held) == int(sys.argv[1]):
-        break
-print(*[server.getsockname()[1] for server in held])' "$1"
-}
-
 # authority NAME
 authority() {
     quietly openssl req -x509 -newkey rsa:2048 -nodes -keyout "$keys/$1.key" -out "$keys/$1.crt" -subj "/CN=$1" -days 2

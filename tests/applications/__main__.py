@@ -9,9 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from broker import free_ports
-from checks import Failure, require
-from clients import ROOT
+from checks import require
+from launcher import ROOT, Failure, free_ports
 
 from .cluster import UNANSWERED, Cluster
 from .programs import APPLICATIONS, Setting

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import confluent_kafka as kafka  # type: ignore[import-not-found]
 from broker import Broker, start_brokers
-from checks import Failure, require, wait
+from checks import require, wait
 from confluent_kafka import admin
+from launcher import Failure
 from wire import Refusal, array, call, string, varint
 
 LIST_OFFSETS, LIST_TRANSACTIONS = 2, 66

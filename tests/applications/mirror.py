@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import confluent_kafka as kafka  # type: ignore[import-not-found]
-from broker import free_ports
-from checks import Failure, require
-from clients import ROOT
+from checks import require
 from confluent_kafka import admin
+from launcher import ROOT, Failure, free_ports
 
 from .cluster import UNANSWERED
 from .programs import BUILT, JAVA

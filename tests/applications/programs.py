@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from checks import require
-from clients import ROOT
+from launcher import ROOT
 
 from .cluster import OUTPUT, Cluster
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import confluent_kafka as kafka  # type: ignore[import-not-found]
-from broker import free_ports, start_brokers
+from broker import start_brokers
 from checks import require
 from confluent_kafka import admin
+from launcher import free_ports
 
 from .cluster import CLIENT_SETTINGS
 

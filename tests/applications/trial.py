@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from broker import Broker
-from checks import Failure, require
+from checks import require
+from launcher import Failure
 
 from .cluster import UNANSWERED, Cluster, Reader, Record, Unstable
 from .programs import Application

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
-from checks import Failure
+from launcher import Failure, skip
 from program import Program
 
 from . import disk_faults, harness, tasks
@@ -141,7 +141,7 @@ def main() -> None:
     except NotPermitted as refusal:
         if not args.skip_if_not_permitted:
             raise
-        print(f"skipped the chaos run: {refusal}")
+        skip(f"the chaos run of {' and '.join(args.loads)}", str(refusal))
         return
     with harness.scratch_folder("spool-chaos-", args.dir, args.keep) as folder:
         say(f"seed {args.seed}, in {folder}")

@@ -1,25 +1,22 @@
 """Nodes of spool or of Apache Kafka, from the same settings. All are brokers, and the first three also vote."""
 
 import contextlib
-import os
 import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from checks import PATIENCE_SECONDS, Failure, require
-from clients import ROOT
+from checks import require
+from launcher import PATIENCE_SECONDS, Failure, Server
 
 from . import probe, replicas
-from .network import Host, run
+from .network import Host
 from .probe import CLIENT_PORT, CONTROLLER_PORT
 
 T = TypeVar("T")
 
-KAFKA_SCRIPT = str(ROOT / "scripts" / "kafka.sh")
 PROPERTIES = """\
 process.roles={roles}
 node.id={id}
@@ -33,53 +30,14 @@ VOTERS = REPLICAS = 3
 REPLICATION = f"default.replication.factor={REPLICAS}\nmin.insync.replicas=2\n"
 
 
-class Node:
+class Node(Server):
     def __init__(self, node_id: int, host: Host, folder: Path, spool: Path | None) -> None:
         self.id = node_id
         self.host = host
-        self.spool = spool
         self.data = folder / f"node-{node_id}"
-        self.log = folder / f"node-{node_id}.log"
-        self.settings = folder / f"node-{node_id}.properties"
-        # For its next start, each as KEY=VALUE.
-        self.overrides: list[str] = []
-        # None while it is meant to be down.
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def __str__(self) -> str:
-        return f"node {self.id}"
-
-    @property
-    def running(self) -> subprocess.Popen[bytes]:
-        assert self.process, f"{self} is down"
-        status = self.process.poll()
-        if status is not None:
-            raise Failure(f"{self} exited by itself with status {status}; its log ends:\n{self.log_tail()}")
-        return self.process
-
-    def start(self) -> None:
-        assert not self.process
-        if not self.spool and not self.data.exists():
-            run(KAFKA_SCRIPT, "format", str(self.settings))
-        program = [str(self.spool), "serve"] if self.spool else [KAFKA_SCRIPT, "server"]
-        with self.log.open("ab") as log:
-            command = [*self.host.enter, *program, str(self.settings)]
-            command += [word for setting in self.overrides for word in ("--override", setting)]
-            # spool would take the caller's KAFKA_* variables for settings.
-            environment = {"PATH": os.environ["PATH"]} if self.spool else None
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-
-    def signal(self, which: signal.Signals) -> None:
-        self.running.send_signal(which)
-
-    def reap(self) -> int:
-        assert self.process
-        try:
-            status = self.process.wait(PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise Failure(f"{self} still runs {PATIENCE_SECONDS} s after its signal") from None
-        self.process = None
-        return status
+        self.settings = self.data.with_suffix(".properties")
+        log = self.data.with_suffix(".log")
+        super().__init__(f"node {node_id}", spool, log, self.settings, wrapper=host.enter)
 
     def folder(self, partition: str) -> Path:
         return replicas.folder(self.data, partition)
@@ -97,9 +55,6 @@ class Node:
                     with contextlib.suppress(OSError):
                         notes.write((thread / name).read_text())
 
-    def log_tail(self) -> str:
-        return "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
-
 
 def kill(*nodes: Node) -> None:
     for node in nodes:
@@ -113,11 +68,10 @@ def stop(*nodes: Node) -> None:
         node.signal(signal.SIGTERM)
     for node in nodes:
         status = node.reap()
-        clean = 0 if node.spool else 128 + signal.SIGTERM
         # When faults overlap it may still be starting, and then stops at once.
         was_starting = status == 1 and "stopping at once on SIGTERM" in node.log_tail()
         require(
-            status == clean or was_starting,
+            status == node.clean_status or was_starting,
             f"{node} exited with status {status} on SIGTERM:\n{node.log_tail()}",
         )
 
@@ -153,6 +107,7 @@ class Cluster:
 
     def start(self) -> None:
         for node in self.nodes:
+            node.format()
             node.start()
         self.wait(self.unwhole)
 
@@ -160,8 +115,7 @@ class Cluster:
         for node in self.nodes:
             if node.process:
                 node.note_threads()
-                node.process.kill()
-                node.reap()
+                node.kill()
 
     def others(self, node: Node) -> list[Node]:
         return [other for other in self.nodes if other is not node]
@@ -170,7 +124,9 @@ class Cluster:
         """Until `obstacle` names none. A broker that does not answer it is one; a crash ends the wait."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
-            _alive = [node.running for node in self.nodes if node.process]
+            for node in self.nodes:
+                if node.process:
+                    node.require_running()
             for watcher in self.watchers:
                 watcher()
             try:

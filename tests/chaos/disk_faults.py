@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from checks import PATIENCE_SECONDS, Failure
+from launcher import PATIENCE_SECONDS, Failure
 
 from . import damage, probe, replicas
 from .cluster import Node, kill, stop

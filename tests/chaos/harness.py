@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from checks import Failure, require
-from clients import ROOT
+from checks import require
+from launcher import ROOT, Failure
 from program import Program
 
 from . import probe, tasks

@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from checks import Failure, require
+from checks import require
+from launcher import Failure
 
 # Holds the network namespace that the program was started in.
 OUTSIDE = "SPOOL_OUTER_NETWORK"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from checks import Failure
+from launcher import Failure
 
 from . import probe, replicas
 from .cluster import Cluster

@@ -7,7 +7,8 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from checks import Failure, require
+from checks import require
+from launcher import Failure
 
 # A batch's base offset and the length of what follows.
 PREFIX = struct.Struct(">qi")

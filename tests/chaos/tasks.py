@@ -46,7 +46,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from checks import require
-from clients import BUILT, ROOT, Client, build
+from clients import BUILT, Client, build
+from launcher import ROOT
 from program import Program
 
 from .network import run

@@ -6,7 +6,7 @@ import unittest
 from itertools import islice
 from pathlib import Path
 
-from checks import Failure
+from launcher import Failure
 
 from . import replicas
 from .history import History, Record, Sighting, forgotten, problems

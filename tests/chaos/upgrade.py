@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from checks import PATIENCE_SECONDS, Failure, expect, require
-from clients import ROOT
+from checks import expect, require
+from launcher import ROOT, Failure
 
 from . import harness, tasks
 from .cluster import Cluster, Node, kill, stop
@@ -126,11 +126,6 @@ class Upgrade:
         before = contents(node.data)
         node.spool = self.old
         node.start()
-        assert node.process
-        try:
-            node.process.wait(PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise Failure(f"the old release runs on the directory of {node}:\n{node.log_tail()}") from None
         expect(f"the exit status of the old release on the directory of {node}", node.reap(), 1)
         reason = node.log_tail().splitlines()[-1]
         require(
@@ -149,11 +144,9 @@ class Upgrade:
             )
             # It goes on trying under another controller. A recovery requires that no node knows of a fifth.
             self.restart(self.cluster.controller(), self.new)
-            require("ready" not in newcomer.log.read_text().splitlines(), f"{newcomer} became ready")
+            require(not newcomer.is_ready(), f"{newcomer} became ready")
         finally:
-            assert newcomer.process
-            newcomer.process.kill()
-            newcomer.reap()
+            newcomer.kill()
         require(newcomer.id not in self.registered(), f"{newcomer} has registered")
         say("an empty node of the old release may not join")
 

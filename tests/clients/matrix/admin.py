@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from checks import PATIENCE_SECONDS, wait
+from checks import wait
+from launcher import PATIENCE_SECONDS
 from wire import Reader, Refusal, array, call, string, varint
 
 T = TypeVar("T")

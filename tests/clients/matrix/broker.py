@@ -2,17 +2,12 @@
 
 import contextlib
 import os
-import random
 import signal
-import socket
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from checks import HEARTBEAT_MS, PATIENCE_SECONDS, SESSION_MS, expect, require, wait
-from clients import ROOT
-
-KAFKA_SCRIPT = str(ROOT / "scripts" / "kafka.sh")
+from checks import HEARTBEAT_MS, SESSION_MS
+from launcher import Server
 
 PROPERTIES = """\
 process.roles=broker,controller
@@ -38,30 +33,13 @@ group.consumer.max.session.timeout.ms={session}
 """
 
 
-def free_ports(count: int) -> list[int]:
-    """Ports below the kernel's ephemeral range, which no outgoing connection takes during a restart."""
-    ports: list[int] = []
-    for port in random.sample(range(15000, 25000), 1000):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        ports.append(port)
-        if len(ports) == count:
-            break
-    require(len(ports) == count, "found no free port")
-    return ports
-
-
-class Broker:
+class Broker(Server):
     def __init__(
         self, folder: Path, spool: Path | None, node: int, port: int, controllers: list[int]
     ) -> None:
-        """Starts the given spool, or else Apache Kafka. `controllers` has the port of each node, from node 1."""
+        """Of the given spool, or else of Apache Kafka. `controllers` has the port of each node, from node 1."""
         self.node = node
         self.port = port
-        self.log = folder / f"broker-{node}.log"
         settings = folder / f"server-{node}.properties"
         settings.write_text(
             PROPERTIES.format(
@@ -78,50 +56,23 @@ class Broker:
                 session=SESSION_MS,
             )
         )
+        super().__init__(f"broker {node}", spool, folder / f"broker-{node}.log", settings)
         if spool:
             # With two shards, a group's coordinator is often on another core than its member's connection.
-            self.command = [str(spool), "serve", str(settings), "--override", "spool.cores=2"]
-            # spool would take the caller's KAFKA_* variables for settings.
-            self.environment = {"PATH": os.environ["PATH"]}
-            self.clean_exit = 0
+            self.overrides = ["spool.cores=2"]
         else:
-            subprocess.run([KAFKA_SCRIPT, "format", settings], check=True, stdout=subprocess.DEVNULL)
-            self.command = [KAFKA_SCRIPT, "server", str(settings)]
-            self.environment = {"KAFKA_OPTS": "-XX:TieredStopAtLevel=1"} | dict(os.environ)
-            self.clean_exit = 128 + signal.SIGTERM
-        self.process = self.spawn()
-
-    def spawn(self) -> subprocess.Popen[bytes]:
-        with self.log.open("ab") as log:
-            return subprocess.Popen(self.command, stdout=log, stderr=log, env=self.environment)
-
-    def wait_until_listening(self) -> None:
-        def obstacle() -> str | None:
-            self.require_running()
-            with socket.socket() as probe:
-                return "the broker does not listen" if probe.connect_ex(("127.0.0.1", self.port)) else None
-
-        wait(obstacle)
-
-    def require_running(self) -> None:
-        require(
-            self.process.poll() is None, f"broker {self.node} exited with status {self.process.returncode}"
-        )
+            self.variables = {"KAFKA_OPTS": os.environ.get("KAFKA_OPTS", "-XX:TieredStopAtLevel=1")}
 
     @contextlib.contextmanager
     def stopped(self, how: signal.Signals) -> Iterator[None]:
-        self.require_running()
-        self.process.send_signal(how)
-        status = self.process.wait(PATIENCE_SECONDS)
         if how == signal.SIGTERM:
-            expect("the broker's exit status", status, self.clean_exit)
+            self.stop()
+        else:
+            self.signal(how)
+            self.reap()
         yield
-        self.process = self.spawn()
-        self.wait_until_listening()
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self.start()
+        self.wait_until_listening(self.port)
 
 
 def start_brokers(
@@ -129,10 +80,11 @@ def start_brokers(
 ) -> list[Broker]:
     """A cluster that listens, until `stack` closes. `ports` has one for each node's clients, then the controllers'."""
     nodes = len(ports) // 2
-    brokers = [
-        stack.enter_context(contextlib.closing(Broker(folder, spool, node, port, ports[nodes:])))
-        for node, port in enumerate(ports[:nodes], 1)
-    ]
+    brokers = [Broker(folder, spool, node, port, ports[nodes:]) for node, port in enumerate(ports[:nodes], 1)]
     for broker in brokers:
-        broker.wait_until_listening()
+        stack.callback(broker.kill)
+        broker.format()
+        broker.start()
+    for broker in brokers:
+        broker.wait_until_listening(broker.port)
     return brokers

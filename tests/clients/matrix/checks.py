@@ -3,15 +3,11 @@
 import time
 from collections.abc import Callable
 
-# Only a failure ever waits this long, so it can be generous.
-PATIENCE_SECONDS = 90
+from launcher import PATIENCE_SECONDS, Failure
+
 HEARTBEAT_MS = 200
 # Longer than any wait: no session expires on a busy machine, and a departure that the broker missed is noticed.
 SESSION_MS = 300_000
-
-
-class Failure(Exception):
-    """The broker or a client did something wrong."""
 
 
 def require(holds: bool, complaint: str) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher import ROOT
+
 SOURCES = Path(__file__).resolve().parent.parent
-ROOT = SOURCES.parent.parent
 BUILT = ROOT / "target" / "clients"
 
 

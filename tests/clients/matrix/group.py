@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from admin import Admin, Description
-from checks import HEARTBEAT_MS, SESSION_MS, Failure, expect, require, wait
+from checks import HEARTBEAT_MS, SESSION_MS, expect, require, wait
+from launcher import Failure
 from ledger import Ledger
 from program import Program
 

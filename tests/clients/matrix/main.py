@@ -15,10 +15,10 @@ from pathlib import Path
 
 import clients
 from admin import Admin
-from broker import free_ports, start_brokers
-from checks import Failure
-from clients import CLIENTS, ROOT, Client
+from broker import start_brokers
+from clients import CLIENTS, Client
 from group import Group
+from launcher import ROOT, Failure, free_ports
 from program import Program
 from scenarios import CLUSTER_NODES, RESTARTS, Scenario, failover, scenarios_of
 from wire import Refusal

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import TypeVar
 
-from checks import PATIENCE_SECONDS
+from launcher import PATIENCE_SECONDS
 
 T = TypeVar("T")
 
