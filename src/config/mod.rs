@@ -78,7 +78,7 @@ pub use replication::throttled_sides;
 pub use sasl::{ClientLogin, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 pub use secret::Secret;
 pub use security::{ClientAuth, Offer, Protection, SecuritySettings};
-pub use settings::{AppendPath, FetchPath, Settings};
+pub use settings::{AppendPath, FetchPath, IoChoice, Settings};
 pub use tls::{StoreSource, TlsSettings};
 pub use topic::{Compression, MinIsr, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use transactions::TransactionSettings;

@@ -62,6 +62,7 @@ pub struct Settings {
     pub cores: Option<usize>,
     pin: Option<bool>,
     pub fetch_path: FetchPath,
+    pub io: IoChoice,
     pub append_path: AppendPath,
     pub spin_us: u64,
     pub is_spin_set: bool,
@@ -88,6 +89,14 @@ pub enum FetchPath {
     Splice,
     Mmap,
     Copy,
+}
+
+/// What runs a shard's file operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoChoice {
+    Auto,
+    Uring,
+    Threads,
 }
 
 /// How records are written to a segment.
@@ -182,6 +191,11 @@ impl Settings {
             cores: optional("spool.cores").map(|cores| cores.int()),
             pin: given.value("spool.pin").text().parse().ok(),
             fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
+            io: match given.value("spool.io").text() {
+                "uring" => IoChoice::Uring,
+                "threads" => IoChoice::Threads,
+                _ => IoChoice::Auto,
+            },
             append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),
             spin_us: given.value("spool.spin.us").int(),
             is_spin_set: optional("spool.spin.us").is_some(),

@@ -323,9 +323,12 @@ pub(super) static TABLE: &[Setting] = &[
         "The id that a new cluster gets, of up to 255 bytes. The node refuses to be in a cluster with another. Unset: a \
          random one, and any cluster."),
     optional("spool.jaas.file", Text, "A [JAAS file](security.md#jaas-files). Unset: the one that `KAFKA_OPTS` names."),
+    broker("spool.io", AnyCase(&["auto", "uring", "threads"]), "auto",
+        "What runs a shard's [file I/O](install.md#io_uring-or-threads). `auto`: io_uring, or threads where that is refused."),
     broker("spool.fetch.path", AnyCase(&["auto", "sendfile", "splice", "mmap", "copy"]), "auto",
         "How records travel from a segment to a socket."),
-    broker("spool.append.path", AnyCase(&["uring", "pwrite"]), "uring", "How records are written to a segment."),
+    broker("spool.append.path", AnyCase(&["uring", "pwrite"]), "uring",
+        "How records are written to a segment. `uring`: as `spool.io` says. `pwrite`: by the shard, which waits for the call."),
     broker("spool.spin.us", between(0, 1_000_000), "300",
         "How long a shard polls after its last work before it sleeps. Under a CPU quota it polls only if this is set."),
     optional("spool.memory.bytes", long(4 << 20),

@@ -4,23 +4,16 @@ use std::{io, mem, ptr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// glommio refuses to start with less locked memory than this.
-const LEAST_MEMLOCK: u64 = 512 << 10;
-/// A shard's rings and glommio's buffers, with room to spare.
-const MEMLOCK_PER_SHARD: u64 = 128 << 10;
+use super::uring;
 
-/// The bytes of locked memory that a broker needs.
+/// The bytes of locked memory with which every kernel grants io_uring.
 pub fn memlock_needed(shards: u64) -> u64 {
-    LEAST_MEMLOCK.max(shards * MEMLOCK_PER_SHARD)
+    shards * uring::LOCKED_PER_SHARD
 }
 
-/// Whether this process may make each of io_uring's three calls.
+/// Whether this process may use io_uring.
 pub fn try_ring() -> io::Result<()> {
-    let mut ring = io_uring::IoUring::new(2)?;
-    ring.submitter().register_probe(&mut io_uring::Probe::new())?;
-    // SAFETY: the entry points at nothing.
-    unsafe { ring.submission().push(&io_uring::opcode::Nop::new().build()) }.expect("the queue is empty");
-    ring.submit().map(drop)
+    uring::Rings::reserve(1).map(drop)
 }
 
 /// Readies the process to be a broker. Call it before any thread starts. The error has the remedy.
@@ -30,11 +23,6 @@ pub fn prepare() -> Result<(), String> {
         // Where this is refused the soft limit stands, and is judged as it is.
         let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
-    if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < LEAST_MEMLOCK) {
-        return Err(memlock_advice());
-    }
-    try_ring().map_err(|error| explain_ring_failure(&error))?;
-
     // SAFETY: these calls take plain values and a set that lives across the call.
     unsafe {
         // Only C libraries use this allocator, and each of its arenas takes 64 MiB of address space.
@@ -44,37 +32,8 @@ pub fn prepare() -> Result<(), String> {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         libc::pthread_sigmask(libc::SIG_BLOCK, &stop_signals(), ptr::null_mut());
     }
-    // The first executor would otherwise register for membarrier, which takes tens of milliseconds once
-    // there are several threads.
-    glommio::early_init();
+    uring::Executor::prepare_process();
     super::file::start_closer()
-}
-
-/// Says why a ring could not be made, and what to do about it.
-pub fn explain_ring_failure(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => format!(
-            "io_uring is forbidden or missing here ({error}); spool needs Linux 5.15 or later, \
-             `sysctl kernel.io_uring_disabled=0`, and in a container a seccomp profile that allows \
-             io_uring_setup, io_uring_enter and io_uring_register, such as tuning/seccomp.json"
-        ),
-        Some(libc::ENOMEM) => format!("io_uring cannot get memory ({error}): {}", memlock_advice()),
-        Some(libc::EMFILE) => {
-            format!("cannot start io_uring: {error}; raise `ulimit -n` or lower spool.cores")
-        }
-        _ => format!("cannot start io_uring: {error}"),
-    }
-}
-
-fn memlock_advice() -> String {
-    let limit =
-        getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |b| format!("{} KiB", b >> 10));
-    format!(
-        "the memlock limit is {limit}, and spool needs {} KiB for each core and {} KiB at least; raise it with \
-         `ulimit -l`, LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 in Docker",
-        MEMLOCK_PER_SHARD >> 10,
-        LEAST_MEMLOCK >> 10
-    )
 }
 
 fn stop_signals() -> libc::sigset_t {

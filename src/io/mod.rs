@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+mod backend;
 pub mod background;
 mod executor;
 mod file;
@@ -18,8 +19,11 @@ mod real;
 mod ring;
 mod sender;
 mod settings_host;
+mod threads;
+mod uring;
 
-pub use executor::{run_on, spawn_task, yield_to_tasks};
+pub use backend::Backend;
+pub use executor::{Tasks, run_on};
 pub use file::{DataFile, FileRange};
 pub use mailbox::Mailbox;
 pub use outbound::Outbound;

@@ -1,8 +1,7 @@
 //! A shard's pool of enlarged pipes, for splicing.
 
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 
@@ -22,20 +21,20 @@ pub struct Pipe {
     pub(super) reader: OwnedFd,
     pub(super) writer: OwnedFd,
     pub(super) capacity: usize,
-    _counted: Rc<()>,
+    _counted: Arc<()>,
 }
 
 #[derive(Default)]
 pub struct PipePool {
     empty: Vec<Pipe>,
     /// Each pipe holds a clone, so dropping one that still has bytes in it frees its place.
-    count: Rc<()>,
+    count: Arc<()>,
 }
 
 impl PipePool {
     pub fn take(&mut self) -> Option<Pipe> {
         self.empty.pop().or_else(|| {
-            if Rc::strong_count(&self.count) > most_pipes() {
+            if Arc::strong_count(&self.count) > most_pipes() {
                 return None;
             }
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).ok()?;
@@ -47,7 +46,7 @@ impl PipePool {
 
     /// Only a pipe of the full size, and only while half are left for cold reads.
     pub fn take_large(&mut self) -> Option<Pipe> {
-        if Rc::strong_count(&self.count) - self.empty.len() > most_pipes() / 2 {
+        if Arc::strong_count(&self.count) - self.empty.len() > most_pipes() / 2 {
             return None;
         }
         let pipe = self.take()?;

@@ -14,7 +14,7 @@ use rustix::pipe::{SpliceFlags, splice};
 use super::net::{SendFlags, send};
 use super::outbound::{Chunk, Outbound};
 use super::pipe::PipePool;
-use super::{FileOp, FileRange, FileRing};
+use super::{Backend, FileOp, FileRange, FileRing};
 use crate::config::FetchPath;
 use crate::metrics::ShardMetrics;
 
@@ -66,9 +66,16 @@ pub struct Sender<Token> {
 type Step = io::Result<Option<Flushed>>;
 
 impl<Token: Copy> Sender<Token> {
-    pub fn new(path: FetchPath, metrics: Arc<ShardMetrics>) -> io::Result<Self> {
+    pub fn new(backend: &Backend, path: FetchPath, metrics: Arc<ShardMetrics>) -> io::Result<Self> {
         let scratch = vec![0; SCRATCH_BYTES].into();
-        Ok(Self { path, ring: FileRing::new()?, pipes: PipePool::default(), scratch, metrics, sent: 0 })
+        Ok(Self {
+            path,
+            ring: FileRing::new(backend)?,
+            pipes: PipePool::default(),
+            scratch,
+            metrics,
+            sent: 0,
+        })
     }
 
     pub fn ring(&mut self) -> &mut FileRing<Token> {
@@ -376,7 +383,7 @@ mod tests {
         for (path, len) in [(Auto, 10), (Auto, 50_000), (Copy, 10), (Mmap, 10), (Sendfile, 10), (Splice, 10)]
         {
             let (mut out, (socket, _peer)) = (Outbound::default(), UnixStream::pair().unwrap());
-            let mut sender = Sender::new(path, Arc::default()).unwrap();
+            let mut sender = Sender::new(&Backend::Threads, path, Arc::default()).unwrap();
             out.buffer().push(1);
             out.push_file(FileRange { file: file.clone(), position: 0, len });
             assert!(sender.flush(&socket, &mut out, ()).is_err() && sender.sent() == 1, "{path}");

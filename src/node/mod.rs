@@ -147,9 +147,10 @@ fn run(
     summary.extend(scrape.map(|address| format!("metrics on {address}")));
     summary.extend(layout.iter().map(|layout| format!("cores: {layout}")));
     summary.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
-    summary.extend(
-        layout.map(|_| format!("fetch path: {}, append path: {}", settings.fetch_path, settings.append_path)),
-    );
+    if let Some(backend) = broker.as_ref().map(Prepared::backend) {
+        let (fetch, append) = (settings.fetch_path, settings.append_path);
+        summary.push(format!("file I/O: {backend}, fetch path: {fetch}, append path: {append}"));
+    }
 
     let serving = match broker {
         Some(broker) => Some(broker.serve(dirs, &image, &events, (orders, order_queue), milestones)?),

@@ -15,6 +15,7 @@ use crate::broker::shard::{Mailboxes, Message, Report, Shared, Workers};
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
 use crate::config::Settings;
+use crate::io::Backend;
 use crate::io::channel::{Receiver, Sender};
 use crate::io::machine;
 use crate::io::net::TcpListener;
@@ -52,8 +53,17 @@ impl Prepared {
             |error| format!("cannot start threads: {error}; lower spool.cores or raise the process's limits");
         let mailboxes = Mailboxes::new(layout.shards()).map_err(threads)?;
         let workers = Workers::start(layout.shards()).map_err(threads)?;
+        let backend = Backend::choose(settings.io, layout.shards())?;
         let broker = Broker {
-            shared: Shared { settings: settings.clone(), mailboxes, workers, metrics, security, reports },
+            shared: Shared {
+                settings: settings.clone(),
+                backend,
+                mailboxes,
+                workers,
+                metrics,
+                security,
+                reports,
+            },
             incarnation,
             producer_ids_made: Arc::default(),
             endpoints: endpoints.into(),
@@ -68,6 +78,10 @@ impl Prepared {
 
     pub fn mailboxes(&self) -> &Mailboxes {
         &self.broker.shared.mailboxes
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.broker.shared.backend
     }
 
     pub fn endpoints(&self) -> &[Endpoint] {

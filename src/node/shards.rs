@@ -7,7 +7,7 @@ use super::{NodeError, logger};
 use crate::broker::network::{Broker, CoreLoop};
 use crate::config::Settings;
 use crate::io::channel::bounded;
-use crate::io::{host, machine, run_on, thread};
+use crate::io::{machine, run_on, thread};
 
 pub struct Layout {
     /// For each shard. `None` if it is not pinned.
@@ -47,26 +47,27 @@ impl Layout {
         self.cpus.len()
     }
 
-    /// Returns once every shard runs.
+    /// Returns once every shard runs. They start one by one, since each locks some memory for a moment.
     pub fn start(&self, broker: &Broker) -> Result<(), NodeError> {
-        let (report, reports) = bounded(self.shards());
+        let (report, reports) = bounded(1);
         for (id, &cpu) in broker.shared.mailboxes.shards().zip(&self.cpus) {
             let (broker, report, spin) = (broker.clone(), report.clone(), self.spin);
             super::spawn(&format!("shard-{}", id.0), move || {
                 logger::never_block_this_thread();
-                let serve = async {
-                    let core = CoreLoop::new(id, broker, spin)?;
+                let backend = broker.shared.backend.clone();
+                let serve = async |tasks| {
+                    let core = CoreLoop::new(id, broker, spin, tasks)?;
                     let _ = report.send(Ok(()));
                     core.run().await;
                     Ok(())
                 };
-                let _ = report.send(run_on(cpu, serve).flatten());
+                let _ = report.send(run_on(cpu, &backend, serve).flatten());
+            })?;
+            reports.recv()?.map_err(|error| {
+                format!("cannot start shard {}: {error}; raise `ulimit -n` or lower spool.cores", id.0)
             })?;
         }
-        reports
-            .iter()
-            .take(self.shards())
-            .try_for_each(|outcome| outcome.map_err(|e| host::explain_ring_failure(&e).into()))
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::broker::network::inbound::SCRATCH_BYTES;
 use crate::broker::shard::Now;
 use crate::config::Settings;
 use crate::io::clock::{Duration, Instant};
-use crate::io::{Sender, machine};
+use crate::io::{Sender, Tasks, machine};
 use crate::metrics::{ShardMetrics, Stopwatch};
 
 /// A transfer of more than this is bulk, and the core counts as busy with bulk for a while after.
@@ -47,7 +47,7 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn new(shard: ShardId, broker: Broker) -> io::Result<Self> {
+    pub fn new(shard: ShardId, broker: Broker, tasks: Rc<Tasks>) -> io::Result<Self> {
         let (settings, now) = (broker.shared.settings.clone(), Now::read());
         let (metrics, shards) =
             (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
@@ -57,7 +57,7 @@ impl Resources {
             now,
             stopwatch: Stopwatch::new(metrics.clone(), now.instant),
             budget,
-            sender: Sender::new(settings.fetch_path, metrics.clone())?,
+            sender: Sender::new(&broker.shared.backend, settings.fetch_path, metrics.clone())?,
             scratch: vec![0; SCRATCH_BYTES].into(),
             deadlines: BTreeSet::new(),
             catalog: Cache::new(broker.catalog.clone()),
@@ -66,7 +66,7 @@ impl Resources {
             files_per_fetch: (machine::descriptor_limit() / 16).max(1),
             expanded: Vec::new(),
             bulk_until: now.instant,
-            context: Context::new(broker, shard),
+            context: Context::new(broker, shard, tasks),
             settings,
             metrics,
         })

@@ -22,8 +22,8 @@ use crate::broker::reply::{Answer, Oneshot, Reply, ReplyTo};
 use crate::broker::shard::{Call, Command, MarkerProof, Marking, Message, PartitionRequest, Recipient};
 use crate::cluster::controller::{Change, Verdict};
 use crate::cluster::membership;
+use crate::io::Tasks;
 use crate::io::random::HashMap;
-use crate::io::spawn_task;
 use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -44,6 +44,7 @@ enum Claim {
 pub struct Context {
     pub broker: Broker,
     pub shard: ShardId,
+    pub tasks: Rc<Tasks>,
     claims: RefCell<HashMap<u64, Claim>>,
     oneshots_made: Cell<u64>,
     /// What tasks have sent, for the core's loop to deliver.
@@ -57,9 +58,9 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(broker: Broker, shard: ShardId) -> Rc<Self> {
+    pub fn new(broker: Broker, shard: ShardId, tasks: Rc<Tasks>) -> Rc<Self> {
         let (claims, oneshots_made, outgoing, runnable, line, time_meter) = Default::default();
-        Rc::new(Self { broker, shard, claims, oneshots_made, outgoing, runnable, line, time_meter })
+        Rc::new(Self { broker, shard, tasks, claims, oneshots_made, outgoing, runnable, line, time_meter })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -75,7 +76,7 @@ impl Context {
     ) {
         let context = self.clone();
         self.runnable.set(true);
-        spawn_task(async move {
+        self.tasks.spawn(async move {
             let mut task = pin!(task);
             let measured = std::future::poll_fn(|waker| {
                 context.time_meter.replace(time_meter.clone());

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::rc::Rc;
 
 use super::Broker;
 use super::connection::{Connection, IMPATIENCE, Wants};
@@ -16,7 +17,7 @@ use crate::broker::reply::{Answer, Reply, ReplyTo};
 use crate::broker::shard::{Accepted, Command, Mailboxes, Message, Now, Shard, WaitGuard, millis};
 use crate::io::clock::{Duration, Instant};
 use crate::io::random::HashMap;
-use crate::io::{Poller, yield_to_tasks};
+use crate::io::{Poller, Tasks};
 
 /// How soon a connection that waits for memory, or a batch that met a full mailbox, tries again.
 const RETRY: Duration = Duration::from_millis(1);
@@ -44,9 +45,9 @@ pub struct CoreLoop {
 
 impl CoreLoop {
     /// Call it on the core's executor.
-    pub fn new(id: ShardId, broker: Broker, spin: Duration) -> io::Result<Self> {
+    pub fn new(id: ShardId, broker: Broker, spin: Duration, tasks: Rc<Tasks>) -> io::Result<Self> {
         let (mailboxes, shard) = (broker.shared.mailboxes.clone(), Shard::new(id, &broker.shared)?);
-        let (poller, mut resources) = (Poller::new()?, Resources::new(id, broker)?);
+        let (poller, mut resources) = (Poller::new()?, Resources::new(id, broker, tasks)?);
         poller.wake_on(mailboxes.of(id))?;
         poller.wake_on(shard.ring())?;
         poller.wake_on(resources.sender.ring().as_fd())?;
@@ -71,10 +72,12 @@ impl CoreLoop {
 
     /// Serves until the process ends.
     pub async fn run(mut self) {
+        let tasks = self.resources.context.tasks.clone();
         loop {
             let worked = self.turn();
-            if self.resources.context.take_runnable() {
-                yield_to_tasks().await;
+            let ran_slice = tasks.run_slice(worked).await;
+            if self.resources.context.take_runnable() || ran_slice {
+                tasks.run_woken().await;
                 for (shard, message) in self.resources.context.take_outgoing() {
                     self.shard.outbox().send(shard, message);
                 }
@@ -84,7 +87,7 @@ impl CoreLoop {
             if worked {
                 self.spin.note_work(now);
             }
-            let has_work = self.has_work();
+            let has_work = self.has_work() || tasks.wants_slice();
             if has_work || self.should_spin(now) {
                 if !has_work && !worked {
                     self.resources.stopwatch.only_polled();
@@ -94,6 +97,9 @@ impl CoreLoop {
                 continue;
             }
             let limit = if delivered { self.next_deadline().saturating_duration_since(now) } else { RETRY };
+            let limit = limit
+                .min(self.shard.ring().longest_sleep())
+                .min(self.resources.sender.ring().longest_sleep());
             let mailbox = self.mailboxes.of(self.id);
             if mailbox.prepare_to_sleep() {
                 self.resources.stopwatch.fall_asleep(Instant::now(), limit);

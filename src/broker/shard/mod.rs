@@ -30,7 +30,6 @@ mod transactions;
 mod upkeep;
 
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 pub use coordinators::{Call, GroupCall, Loaded, Recipient};
@@ -47,7 +46,7 @@ use crate::broker::reply::Answer;
 use crate::config::{Settings, TopicSettings};
 use crate::io::clock::{Duration, Instant};
 use crate::io::random::{HashMap, HashSet};
-use crate::io::{Poller, Readiness};
+use crate::io::{FileRing, Poller, Readiness};
 use crate::protocol::ErrorCode;
 use coordinators::Coordinators;
 use replica::Replica;
@@ -85,8 +84,8 @@ impl Shard {
     }
 
     /// Readable when file I/O has completed.
-    pub fn ring(&self) -> impl AsFd {
-        self.services.ring.as_fd()
+    pub fn ring(&self) -> &FileRing<impl Sized> {
+        &self.services.ring
     }
 
     /// Takes in the time, finished file I/O and timers that are due.

@@ -23,7 +23,7 @@ use crate::broker::peer::{self, Dialled};
 use crate::broker::reply::{MailSender, Replies, Reply};
 use crate::config::Settings;
 use crate::io::clock::Instant;
-use crate::io::{FileRing, WorkerPool, machine, wall_clock_ms};
+use crate::io::{Backend, FileRing, WorkerPool, machine, wall_clock_ms};
 use crate::metrics::{Metrics, ShardMetrics};
 use crate::security::{Guard, Security};
 
@@ -82,6 +82,7 @@ impl Workers {
 /// What all the shards of a process have in common.
 #[derive(Clone)]
 pub struct Shared {
+    pub backend: Backend,
     pub settings: Arc<Settings>,
     pub mailboxes: Mailboxes,
     pub workers: Workers,
@@ -159,7 +160,7 @@ impl Services {
             outbox: Outbox::new(id, shared.mailboxes.clone()),
             replies: Replies::default(),
             worker_replies: shared.mailboxes.sender(Message::Reply),
-            ring: FileRing::new()?,
+            ring: FileRing::new(&shared.backend)?,
             journals: Journals::default(),
             turns: Turns::default(),
             rounds: Rounds::default(),

@@ -18,7 +18,6 @@ use crate::broker::shard::services::{Issuer, Services};
 use crate::broker::shard::syncs::{Reply, Written};
 use crate::broker::shard::upkeep::JobDone;
 use crate::config::AppendPath;
-use crate::io::fs::{self, FileExt};
 use crate::io::{DataFile, FileOp};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::marker::{Aborted, Marker};
@@ -80,8 +79,10 @@ impl Replica {
             }
             AppendPath::Pwrite => {
                 services.metrics.appended_pwrite.add(len);
-                let outcome = write_directly(&file, position, &buffers);
-                self.written(&file, buffers, outcome, services);
+                // It blocks the reactor: it is the baseline that the ring is measured against.
+                let mut write = FileOp::Write { file, position, buffers, synced: false };
+                let outcome = write.perform();
+                self.file_op_done(write, outcome, services);
             }
         }
     }
@@ -312,22 +313,4 @@ impl Replica {
             JobDone::Trimmed(file.file().set_len(size).map_err(|e| failure(&file, e)))
         });
     }
-}
-
-/// The `pwrite` path, which blocks the reactor: it is the baseline that io_uring is measured against.
-fn write_directly(file: &DataFile, mut position: u64, buffers: &[Bytes]) -> io::Result<()> {
-    if let [only] = buffers {
-        return file.file().write_all_at(only, position);
-    }
-    let mut slices: Vec<_> = buffers.iter().map(|buffer| io::IoSlice::new(buffer)).collect();
-    let mut rest = &mut slices[..];
-    while !rest.is_empty() {
-        let written = rustix::io::retry_on_intr(|| fs::pwritev(file.file(), rest, position))?;
-        if written == 0 {
-            return Err(io::ErrorKind::WriteZero.into());
-        }
-        position += written as u64;
-        io::IoSlice::advance_slices(&mut rest, written);
-    }
-    Ok(())
 }
