@@ -10,7 +10,7 @@ use super::links::Links;
 use super::metadata_log::{self, Chore};
 use super::monitor::Watchdog;
 use super::{Milestone, NodeError, logger};
-use crate::broker::network::{Answerer, ControllerRequest};
+use crate::broker::api::{Answerer, ControllerRequest};
 use crate::broker::shard::Report;
 use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
 use crate::config::Level;

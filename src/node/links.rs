@@ -12,7 +12,7 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::NodeError;
-use crate::broker::network::{Door, Host};
+use crate::broker::network::{AcceptHandler, Acceptor};
 use crate::broker::shard::{Admission, ConnectionPermit};
 use crate::cluster::membership::{Envelope, Event, MAGIC, MAX_MEMBERS, Route};
 use crate::cluster::metadata::Image;
@@ -44,11 +44,11 @@ pub struct Links {
 /// `None` once it has overflowed or is closed, which ends the link.
 type Outbox = Option<Sender<Envelope>>;
 
-/// Stands behind the controller listener, and counts the links that it has accepted.
-struct Doorman(Links, u64);
+/// Makes a link of each connection to the controller listener, and counts them.
+struct AcceptedLinks(Links, u64);
 
-impl Host for Doorman {
-    fn seat(&mut self, _: SocketAddr) -> Result<ConnectionPermit, String> {
+impl AcceptHandler for AcceptedLinks {
+    fn permit(&mut self, _: SocketAddr) -> Result<ConnectionPermit, String> {
         // A crowd must leave descriptors for files.
         let most = MAX_LINKS.min(crate::io::machine::descriptor_limit() / 16);
         if self.0.table().len() >= most {
@@ -87,7 +87,7 @@ impl Links {
         let links = Self { open: Arc::default(), events, probes: Arc::default(), guard: guard.clone() };
         if let Some(listener) = listener {
             // It stays open as long as the process runs.
-            Door::open(listener, guard, settings, Doorman(links.clone(), 0))?;
+            Acceptor::open(listener, guard, settings, AcceptedLinks(links.clone(), 0))?;
         }
         Ok(links)
     }

@@ -20,7 +20,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use uuid::Uuid;
 
-use crate::broker::network::{self, Endpoint};
+use crate::broker::api::Endpoint;
+use crate::broker::network;
 use crate::broker::shard::WaitGuard;
 use crate::cluster::membership::{Event, Start};
 use crate::cluster::metadata::{Image, id_text};

@@ -9,8 +9,9 @@ use super::hosting::{Hosting, Order};
 use super::monitor::Shards;
 use super::shards::Layout;
 use super::{Milestone, NodeError, next, spawn, wait_for_all};
+use crate::broker::api::{BrokerHandle, ControllerRequest, Endpoint};
 use crate::broker::catalog::Catalog;
-use crate::broker::network::{self, Acceptor, Broker, ControllerRequest, Endpoint};
+use crate::broker::network::{self, Listeners};
 use crate::broker::shard::{Mailboxes, Message, Report, Shared, Workers};
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
@@ -26,13 +27,13 @@ use crate::storage::{DataDirs, ShutdownRecord};
 
 /// Its shards run and its ports are taken. They refuse clients, who then try another broker at once.
 pub struct Prepared {
-    broker: Broker,
+    broker: BrokerHandle,
     sockets: Vec<TcpListener>,
 }
 
 pub struct Serving {
     mailboxes: Mailboxes,
-    acceptor: Acceptor,
+    listeners: Listeners,
     orders: Sender<Order>,
     hosting: JoinHandle<Result<(), NodeError>>,
 }
@@ -54,7 +55,7 @@ impl Prepared {
         let mailboxes = Mailboxes::new(layout.shards()).map_err(threads)?;
         let workers = Workers::start(layout.shards()).map_err(threads)?;
         let backend = Backend::choose(settings.io, layout.shards())?;
-        let broker = Broker {
+        let broker = BrokerHandle {
             shared: Shared {
                 settings: settings.clone(),
                 backend,
@@ -118,14 +119,14 @@ impl Prepared {
         events.send(Event::Register(candidate.into())).map_err(|_| "the control thread has ended")?;
         next(milestones)?;
         let mailboxes = broker.shared.mailboxes.clone();
-        Ok(Serving { mailboxes, acceptor: Acceptor::start(sockets, &broker)?, orders, hosting })
+        Ok(Serving { mailboxes, listeners: Listeners::start(sockets, &broker)?, orders, hosting })
     }
 }
 
 impl Serving {
     pub fn stop(self) -> Result<(), NodeError> {
-        let Self { mailboxes, acceptor, orders, hosting } = self;
-        acceptor.stop();
+        let Self { mailboxes, listeners, orders, hosting } = self;
+        listeners.stop();
         wait_for_all(|done| {
             mailboxes.shards().for_each(|id| mailboxes.post((id, Message::Drain(done.clone()))))
         });

@@ -4,7 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{NodeError, logger};
-use crate::broker::network::{Broker, CoreLoop};
+use crate::broker::api::BrokerHandle;
+use crate::broker::network::EventLoop;
 use crate::config::Settings;
 use crate::io::channel::bounded;
 use crate::io::{machine, run_on, thread};
@@ -48,7 +49,7 @@ impl Layout {
     }
 
     /// Returns once every shard runs. They start one by one, since each locks some memory for a moment.
-    pub fn start(&self, broker: &Broker) -> Result<(), NodeError> {
+    pub fn start(&self, broker: &BrokerHandle) -> Result<(), NodeError> {
         let (report, reports) = bounded(1);
         for (id, &cpu) in broker.shared.mailboxes.shards().zip(&self.cpus) {
             let (broker, report, spin) = (broker.clone(), report.clone(), self.spin);
@@ -56,7 +57,7 @@ impl Layout {
                 logger::never_block_this_thread();
                 let backend = broker.shared.backend.clone();
                 let serve = async |tasks| {
-                    let core = CoreLoop::new(id, broker, spin, tasks)?;
+                    let core = EventLoop::new(id, broker, spin, tasks)?;
                     let _ = report.send(Ok(()));
                     core.run().await;
                     Ok(())

@@ -14,8 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::audit;
-use super::{Task, code_and_message, text};
+use super::{Task, audit, code_and_message, text};
 use crate::cluster::controller::{Change, MAX_ENTRIES};
 use crate::cluster::membership::Request;
 use crate::protocol::{ApiError, ErrorCode};
@@ -132,7 +131,7 @@ pub async fn create_acls(task: &Task, request: CreateAclsRequest) -> CreateAclsR
     let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked).ok_or_else(vague)));
     let acls = Vec::from_iter(acls);
     let deeds = audit::deeds(&acls, |acl| audit::acl("added", acl));
-    let verdicts = task.context.change_sound(acls, Change::CreateAcls, false).await;
+    let verdicts = task.context.change_valid(acls, Change::CreateAcls, false).await;
     audit::record(task, deeds, &verdicts);
     let results = verdicts.iter().map(|verdict| {
         let (code, message) = code_and_message(verdict);

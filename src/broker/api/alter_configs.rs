@@ -81,7 +81,7 @@ async fn alter(task: &Task, asked: Vec<Asked>, replaces_all: bool, validate_only
     };
     let (alterations, notes): (Vec<_>, Vec<_>) =
         task.context.compute(move || asked.iter().zip(parse(&asked, replaces_all)).map(admit).unzip()).await;
-    let verdicts = task.context.change_sound(alterations, Change::AlterSettings, validate_only).await;
+    let verdicts = task.context.change_valid(alterations, Change::AlterSettings, validate_only).await;
     // Releases of Sarama that speak only the older versions take any message for a failure.
     let takes_note = task.encoder().is_flexible();
     let outcomes = verdicts.into_iter().zip(notes).map(|(verdict, note)| match verdict {

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     TopicName,
 };
 
-use super::reach::Reach;
+use super::reachable::ReachableBrokers;
 use super::{Task, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::broker::shard::PartitionRequest;
@@ -57,7 +57,7 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
     };
     reply
         .with_cluster_id(text(catalog.image.cluster_id_text()))
-        .with_controller_id(Reach::new(task, &catalog).for_admin_requests())
+        .with_controller_id(ReachableBrokers::new(task, &catalog).for_admin_requests())
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)
 }

@@ -4,7 +4,7 @@
 use kafka_protocol::messages::FetchRequest;
 
 use super::fetch_session::{Plan, Session};
-use super::{Call, Pending, RequestId, Resources, follower};
+use super::{Call, HandlerContext, Pending, RequestId, follower};
 use crate::broker::catalog::LocalTopic;
 use crate::broker::ids::{ConnectionId, Target};
 use crate::broker::reply::ReadOutcome;
@@ -64,27 +64,27 @@ pub fn start(
     header: RequestHeader,
     request: FetchRequest,
     call: Call,
-    resources: &mut Resources,
+    cx: &mut HandlerContext,
     outbox: &mut Outbox,
 ) -> Pending {
     if request.replica_state.replica_id.0 >= 0
-        && call.listener == resources.settings.inter_broker_listener
-        && call.identity.check_node(resources.catalog.load().image.acls()).is_ok()
+        && call.listener == cx.settings.inter_broker_listener
+        && call.identity.check_node(cx.catalog.load().image.acls()).is_ok()
     {
         if let Some(allowances) = call.allowances {
             allowances.exempt();
         }
-        follower::start(header, &request, call, resources, outbox)
+        follower::start(header, &request, call, cx, outbox)
     } else {
         // A broker that has lost its right to follow is fed no more.
         *call.follower = None;
-        Pending::Fetch(Box::new(Fetch::start(header, request, call, resources, outbox)))
+        Pending::Fetch(Box::new(Fetch::start(header, request, call, cx, outbox)))
     }
 }
 
 /// The most bytes of records in the reply, but for its first batch.
-pub(super) fn reply_limit(request: &FetchRequest, resources: &Resources) -> usize {
-    (request.max_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes).min(MAX_REPLY_RECORDS)
+pub(super) fn reply_limit(request: &FetchRequest, cx: &HandlerContext) -> usize {
+    (request.max_bytes.max(0) as usize).min(cx.settings.fetch_max_bytes).min(MAX_REPLY_RECORDS)
 }
 
 /// An in-sync follower in the consumer's rack, unless the leader is there itself.
@@ -100,22 +100,21 @@ impl Fetch {
         header: RequestHeader,
         request: FetchRequest,
         mut call: Call,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> Self {
-        let Plan { session, wanted } =
-            resources.sessions.plan(&request, header.version, resources.now.instant);
+        let Plan { session, wanted } = cx.sessions.plan(&request, header.version, cx.now.instant);
         call.charge_elements(wanted.len());
         *call.fetch_session = session.map_or(0, |session| session.id);
-        let max_bytes = reply_limit(&request, resources);
-        let min_bytes = (request.min_bytes.max(0) as usize).min(resources.settings.fetch_max_bytes) as u64;
+        let max_bytes = reply_limit(&request, cx);
+        let min_bytes = (request.min_bytes.max(0) as usize).min(cx.settings.fetch_max_bytes) as u64;
         let may_wait =
             request.max_wait_ms > 0 && min_bytes > 0 && !wanted.is_empty() && !call.lease.has_overdraft();
-        let deadline = may_wait.then(|| resources.now.instant + millis(request.max_wait_ms.into()));
-        resources.deadlines.extend(deadline.map(|at| (at, call.id.connection)));
+        let deadline = may_wait.then(|| cx.now.instant + millis(request.max_wait_ms.into()));
+        cx.deadlines.extend(deadline.map(|at| (at, call.id.connection)));
 
         let is_follower = request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0;
-        let catalog = resources.catalog.load();
+        let catalog = cx.catalog.load();
         let may_follow = is_follower.then(|| call.identity.check_node(catalog.image.acls()).is_ok());
         let rack = Some(&*request.rack_id)
             .filter(|rack| !rack.is_empty() && catalog.settings.replication.selects_by_rack);
@@ -172,7 +171,7 @@ impl Fetch {
             available: 0,
             allowance: call.allowances.as_ref().and_then(|known| known.fetch),
             throttle_ms: 0,
-            files_left: resources.files_per_fetch,
+            files_left: cx.files_per_fetch,
         }
     }
 
@@ -212,16 +211,16 @@ impl Fetch {
     }
 
     /// Returns the throttle time.
-    pub fn reply(self, out: &mut Outbound, resources: &mut Resources, outbox: &mut Outbox) -> i32 {
+    pub fn reply(self, out: &mut Outbound, cx: &mut HandlerContext, outbox: &mut Outbox) -> i32 {
         if let Some(at) = self.deadline {
-            resources.deadlines.remove(&(at, self.id.connection));
+            cx.deadlines.remove(&(at, self.id.connection));
             for (part, target) in
                 (0..).zip(&self.parts).filter_map(|(number, part)| Some((number, part.target?)))
             {
                 outbox.ask(target, PartitionRequest::Unwatch(self.id.reply_to(part)));
             }
         }
-        let room = self.allowance.map_or(Some(usize::MAX), |allowance| resources.fetch_room(allowance));
+        let room = self.allowance.map_or(Some(usize::MAX), |allowance| cx.fetch_room(allowance));
         let mut limits =
             room.map_or(Limits { left: 0, is_first: false }, |room| Limits::new(self.max_bytes.min(room)));
         let mut records = Vec::new();
@@ -235,25 +234,24 @@ impl Fetch {
             partitions.push(fetched);
         }
         if let Ok(session) = self.session {
-            resources.sessions.record_reply(session, &mut partitions);
+            cx.sessions.record_reply(session, &mut partitions);
         }
-        let (mut hints, image) = (LeaderHints::default(), &resources.newest.image);
+        let (mut hints, image) = (LeaderHints::default(), &cx.newest.image);
         for fetched in &mut partitions {
             let Some(code) = fetched.error else { continue };
-            resources.metrics.by_api.note_error(self.header.api.key, code.code());
+            cx.metrics.by_api.note_error(self.header.api.key, code.code());
             let topic = match &fetched.topic {
                 TopicRef::Name(name) => image.topic(name),
                 TopicRef::Id(id) => image.topic_by_id(*id),
             };
             let partition = (topic.map(|topic| &**topic), fetched.index);
-            fetched.detour =
-                resources.leader_hint(code, partition, self.listener, &mut hints).map(Detour::Leader);
+            fetched.detour = cx.leader_hint(code, partition, self.listener, &mut hints).map(Detour::Leader);
         }
         let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
-        resources.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
+        cx.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
         let bytes = || partitions.iter().map(|fetched| fetched.records_len).sum();
         let throttle_ms =
-            self.allowance.map_or(0, |allowance| resources.charge(allowance, bytes())).max(self.throttle_ms);
+            self.allowance.map_or(0, |allowance| cx.charge(allowance, bytes())).max(self.throttle_ms);
         let reply = FetchReply {
             throttle_ms,
             error,
@@ -262,7 +260,7 @@ impl Fetch {
             partitions: &partitions,
             hints: &hints,
         };
-        queue_reply(&reply, &self.header, records, out, &resources.sender);
+        queue_reply(&reply, &self.header, records, out, &cx.sender);
         throttle_ms
     }
 }

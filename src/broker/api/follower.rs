@@ -8,11 +8,11 @@ use std::collections::VecDeque;
 
 use kafka_protocol::messages::FetchRequest;
 
+use super::affinity::Affinity;
+use super::budget::Lease;
 use super::fetch::{Limits, queue_reply, reply_limit};
-use super::{Call, ELEMENT_BYTES, Pending, RequestId, Resources};
+use super::{Call, ELEMENT_BYTES, HandlerContext, Pending, RequestId};
 use crate::broker::ids::{PartitionKey, Target};
-use crate::broker::network::affinity::Affinity;
-use crate::broker::network::budget::Lease;
 use crate::broker::replica::{FetchPosition, FollowerFetch};
 use crate::broker::reply::{EpochEnd, Fed};
 use crate::broker::shard::{FeedRequest, Outbox, PartitionRequest, millis};
@@ -82,11 +82,11 @@ pub fn start(
     header: RequestHeader,
     request: &FetchRequest,
     mut call: Call,
-    resources: &mut Resources,
+    cx: &mut HandlerContext,
     outbox: &mut Outbox,
 ) -> Pending {
     let found = match (request.session_epoch, call.follower.take()) {
-        (0 | -1, _) => Ok(Box::new(FollowerSession::new(resources))),
+        (0 | -1, _) => Ok(Box::new(FollowerSession::new(cx))),
         (epoch, Some(session)) if session.epoch == epoch => Ok(session),
         (_, Some(_)) => Err(ErrorCode::InvalidFetchSessionEpoch),
         (_, None) => Err(ErrorCode::FetchSessionIdNotFound),
@@ -94,11 +94,11 @@ pub fn start(
     match found {
         Ok(mut session) => {
             call.charge_elements(request.topics.iter().map(|topic| topic.partitions.len()).sum());
-            session.begin(header, request, call.id, resources, outbox);
+            session.begin(header, request, call.id, cx, outbox);
             Pending::Follower(session)
         }
         Err(code) => {
-            resources.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
+            cx.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
             let (mut frame, hints) = (Vec::new(), &Default::default());
             FetchReply {
                 throttle_ms: 0,
@@ -115,9 +115,9 @@ pub fn start(
 }
 
 impl FollowerSession {
-    fn new(resources: &Resources) -> Self {
+    fn new(cx: &HandlerContext) -> Self {
         let (entries, ready, passed_over) = Default::default();
-        let (lease, affinity) = (resources.budget.for_replies(), Affinity::new(resources.now.instant));
+        let (lease, affinity) = (cx.budget.for_replies(), Affinity::new(cx.now.instant));
         Self { epoch: 0, entries, ready, passed_over, request: None, lease, affinity }
     }
 
@@ -126,11 +126,11 @@ impl FollowerSession {
         header: RequestHeader,
         fetch: &FetchRequest,
         id: RequestId,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) {
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);
-        let (max_bytes, min_bytes) = (reply_limit(fetch, resources), fetch.min_bytes.max(0) as u64);
+        let (max_bytes, min_bytes) = (reply_limit(fetch, cx), fetch.min_bytes.max(0) as u64);
         let (mut asking, mut refused) = (Vec::new(), Vec::new());
         // One that is named again while it is in line gets a second place there.
         if self.passed_over.len() > 2 * self.entries.len() {
@@ -139,7 +139,7 @@ impl FollowerSession {
         }
         asking.extend(self.passed_over.drain(..self.passed_over.len().min(MAX_REVISITED)));
         asking.retain(|key| self.entries.get(key).is_some_and(|entry| entry.is_passed_over));
-        let catalog = resources.catalog.load();
+        let catalog = cx.catalog.load();
         let target = |(topic, index): PartitionId| catalog.by_id(topic)?.target(index);
         for topic in &fetch.topics {
             for named in &topic.partitions {
@@ -200,9 +200,9 @@ impl FollowerSession {
             && refused.is_empty()
             && self.passed_over.is_empty()
             && !has_news;
-        let deadline = waiting.then(|| resources.now.instant + millis(fetch.max_wait_ms.into()));
-        resources.deadlines.extend(deadline.map(|at| (at, id.connection)));
-        let files_left = resources.files_per_fetch;
+        let deadline = waiting.then(|| cx.now.instant + millis(fetch.max_wait_ms.into()));
+        cx.deadlines.extend(deadline.map(|at| (at, id.connection)));
+        let files_left = cx.files_per_fetch;
         self.request = Some(Request {
             header,
             id,
@@ -259,10 +259,10 @@ impl FollowerSession {
         self.lease.bytes()
     }
 
-    pub fn reply(&mut self, out: &mut Outbound, resources: &mut Resources) {
+    pub fn reply(&mut self, out: &mut Outbound, cx: &mut HandlerContext) {
         let request = self.request.take().expect("a ready session has a request");
         if let Some(at) = request.deadline {
-            resources.deadlines.remove(&(at, request.id.connection));
+            cx.deadlines.remove(&(at, request.id.connection));
         }
         // Those that were asked first go first, so that the byte limit starves none.
         self.ready.sort_by_cached_key(|key| self.entries.get(key).map(|entry| entry.asked));
@@ -285,7 +285,7 @@ impl FollowerSession {
                     if is_last {
                         self.affinity.visit(entry.target.owner);
                     }
-                    resources.metrics.replicated_out.add(fetched.records_len);
+                    cx.metrics.replicated_out.add(fetched.records_len);
                 }
                 Fed::Diverging(EpochEnd { epoch, end_offset }, provenance) => {
                     (fetched.detour, fetched.provenance) =
@@ -302,7 +302,7 @@ impl FollowerSession {
             partitions.push(fetched);
         }
         for code in partitions.iter().filter_map(|fetched| fetched.error) {
-            resources.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
+            cx.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
         }
         let hints = &Default::default();
         let reply = FetchReply {
@@ -313,7 +313,7 @@ impl FollowerSession {
             partitions: &partitions,
             hints,
         };
-        queue_reply(&reply, &request.header, records, out, &resources.sender);
+        queue_reply(&reply, &request.header, records, out, &cx.sender);
     }
 }
 

@@ -12,7 +12,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Pending, RequestId, Resources, Task};
+use super::{HandlerContext, Pending, RequestId, Task};
 use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::{Caller, Reply, Request};
 use crate::broker::ids::Target;
@@ -39,13 +39,13 @@ pub fn forward(
     caller: Caller,
     header: RequestHeader,
     id: RequestId,
-    resources: &mut Resources,
+    cx: &mut HandlerContext,
     outbox: &mut Outbox,
 ) -> Pending {
     let identity = caller.identity.as_ref().expect("a client's request has one");
-    match route(&request, identity, resources.catalog.load()) {
+    match route(&request, identity, cx.catalog.load()) {
         Err(code) => {
-            let note_error = |code| resources.metrics.by_api.note_error(header.api.key, code);
+            let note_error = |code| cx.metrics.by_api.note_error(header.api.key, code);
             Pending::Task(Some(request.refuse(code).encode(header, note_error)))
         }
         Ok(Target { owner, key }) => {

@@ -1,11 +1,11 @@
 //! Tells a client that asked the wrong broker where the leader is, which spares it a Metadata request.
 
-use super::Resources;
+use super::HandlerContext;
 use crate::cluster::metadata::Topic;
 use crate::protocol::ErrorCode;
 use crate::protocol::hint::{LeaderHint, LeaderHints, NodeEndpoint};
 
-impl Resources {
+impl HandlerContext {
     /// The hint for a partition that was refused with `code`. The leader's address on the listener with this
     /// index goes into `hints`.
     pub(super) fn leader_hint<'a>(

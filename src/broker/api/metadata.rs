@@ -8,7 +8,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
-use super::reach::Reach;
+use super::reachable::ReachableBrokers;
 use super::{Task, broker_ids, text};
 use crate::broker::catalog::LocalTopic;
 use crate::cluster::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_topic_name, is_internal_topic};
@@ -43,18 +43,18 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
         Some(described.with_host(host).with_port(port).with_rack(broker.profile.rack.as_ref().map(text)))
     });
     let brokers: Vec<_> = brokers.collect();
-    let reach = Reach::new(task, &catalog);
+    let reachable = ReachableBrokers::new(task, &catalog);
     let mut reply = MetadataResponse::default()
         .with_brokers(brokers)
         .with_cluster_id(Some(text(catalog.image.cluster_id_text())))
-        .with_controller_id(reach.for_admin_requests());
+        .with_controller_id(reachable.for_admin_requests());
     if request.include_cluster_authorized_operations {
         reply.cluster_authorized_operations = rights.operations(ResourceType::Cluster, CLUSTER);
     }
     let partitions: usize =
         found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
     let encode = move || {
-        reply.topics = found.into_iter().map(|found| describe(found, &reach, encoder.version)).collect();
+        reply.topics = found.into_iter().map(|found| describe(found, &reachable, encoder.version)).collect();
         reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
         for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
             if topic.error_code != ErrorCode::TopicAuthorizationFailed.code() {
@@ -136,7 +136,7 @@ fn name_of(topic: &MetadataRequestTopic) -> Option<&TopicName> {
     topic.name.as_ref().filter(|_| topic.topic_id.is_nil())
 }
 
-fn describe(found: Found, reach: &Reach, version: i16) -> MetadataResponseTopic {
+fn describe(found: Found, reachable: &ReachableBrokers, version: i16) -> MetadataResponseTopic {
     let local = match found {
         Ok(local) => local,
         Err((code, asked)) => {
@@ -148,7 +148,7 @@ fn describe(found: Found, reach: &Reach, version: i16) -> MetadataResponseTopic 
         }
     };
     let partitions = (0..local.targets.len()).map(|index| {
-        let (state, leader) = (&local.topic.partitions[index], reach.leader(&local, index));
+        let (state, leader) = (&local.topic.partitions[index], reachable.leader(&local, index));
         let code = leader.err().map(|code| if version < 6 { ErrorCode::LeaderNotAvailable } else { code });
         MetadataResponsePartition::default()
             .with_error_code(code.map_or(0, |code| code.code()))
@@ -157,7 +157,7 @@ fn describe(found: Found, reach: &Reach, version: i16) -> MetadataResponseTopic 
             .with_leader_epoch(state.leader_epoch)
             .with_replica_nodes(broker_ids(&state.replicas))
             .with_isr_nodes(broker_ids(&state.isr))
-            .with_offline_replicas(reach.offline_replicas(&local, index))
+            .with_offline_replicas(reachable.offline_replicas(&local, index))
     });
     MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&local.topic.name))))

@@ -4,9 +4,13 @@
 //! to its coordinator. Every other request is an `async fn` from its message to its reply, run as a task.
 
 mod acls;
+pub(super) mod affinity;
 mod alter_configs;
 mod audit;
+mod broker;
+pub(super) mod budget;
 mod cluster;
+mod context;
 mod describe_broker;
 mod describe_configs;
 mod describe_producers;
@@ -27,10 +31,10 @@ mod partitions;
 mod produce;
 mod quorum;
 mod quotas;
-mod reach;
+mod reachable;
 mod refusals;
 mod replicas;
-mod resources;
+mod task_context;
 mod throttle;
 mod topics;
 mod transactions;
@@ -44,17 +48,14 @@ use bytes::Bytes;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 
+pub use broker::{Answerer, BrokerHandle, ControllerRequest, Endpoint};
+pub use context::HandlerContext;
 pub use follower::FollowerSession;
 pub use refusals::Refusals;
-pub use resources::Resources;
 pub use throttle::{Allowances, SharedMeters, TimeMeter};
 
 use crate::broker::coordinator::group::{Caller, Request};
 use crate::broker::ids::{ConnectionId, ShardId};
-use crate::broker::network::Endpoint;
-use crate::broker::network::affinity::Affinity;
-use crate::broker::network::budget::Lease;
-use crate::broker::network::context::Context;
 use crate::broker::reply::{Answer, ReplyTo};
 use crate::broker::shard::Outbox;
 use crate::cluster::metadata::Registration;
@@ -65,6 +66,9 @@ use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::{ApiError, ErrorCode, api_versions, guard};
 use crate::security::{Identity, Rights};
+use affinity::Affinity;
+use budget::Lease;
+use task_context::TaskContext;
 
 /// What an element of a request is taken to cost once it is decoded and has its part of the reply.
 const ELEMENT_BYTES: usize = 256;
@@ -128,7 +132,7 @@ impl Call<'_> {
 
 /// What a task knows of its request, besides the message.
 struct Task {
-    context: Rc<Context>,
+    context: Rc<TaskContext>,
     header: RequestHeader,
     listener: usize,
     client_id: Bytes,
@@ -173,24 +177,24 @@ impl Task {
 pub fn start(
     frame: Bytes,
     mut call: Call,
-    resources: &mut Resources,
+    cx: &mut HandlerContext,
     outbox: &mut Outbox,
 ) -> Result<Pending, FrameError> {
-    resources.metrics.requests.add(1);
+    cx.metrics.requests.add(1);
     let (header, body) = RequestHeader::parse(&frame)?;
-    resources.find_allowances(&mut call, header, &frame);
+    cx.find_allowances(&mut call, header, &frame);
     if !header.is_served() {
-        resources.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
+        cx.metrics.by_api.note_error(header.api.key, ErrorCode::UnsupportedVersion.code());
         return Ok(Pending::Task(Some(api_versions::refusal(header))));
     }
     let check = |shape| guard::check(shape, header.version, header.is_flexible(), body);
     let elements = header.api.shape.map_or(Ok(0), check)?;
     if header.api.key == ApiKey::Produce {
-        return produce::Produce::start(header, &frame, body, call, resources, outbox).map(Pending::Produce);
+        return produce::Produce::start(header, &frame, body, call, cx, outbox).map(Pending::Produce);
     }
     let body = frame.slice_ref(body);
     if header.api.key == ApiKey::Fetch {
-        return Ok(fetch::start(header, decode(header, body)?, call, resources, outbox));
+        return Ok(fetch::start(header, decode(header, body)?, call, cx, outbox));
     }
     call.charge_elements(elements);
     let time_meter = call.time_meter();
@@ -198,10 +202,10 @@ pub fn start(
         (call, frame.slice_ref(RequestHeader::client_id(&frame)));
     if let Some(request) = for_one_group(header, &body)? {
         let caller = Caller { version: header.version, client_id, host, identity: Some(identity.clone()) };
-        return Ok(groups::forward(request, caller, header, id, resources, outbox));
+        return Ok(groups::forward(request, caller, header, id, cx, outbox));
     }
     let task = Task {
-        context: resources.context.clone(),
+        context: cx.tasks.clone(),
         header,
         listener,
         client_id,
@@ -315,16 +319,16 @@ impl Pending {
         (id, part): (RequestId, u32),
         answer: Answer,
         abandoned: bool,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> bool {
         match (&mut *self, answer) {
             (Self::Produce(produce), Answer::Appended(outcome)) => {
                 produce.appended(part, outcome);
-                produce.resume(id, resources);
+                produce.resume(id, cx);
             }
             (Self::Produce(produce), Answer::Validated(outcome)) => {
-                produce.validated(id, outcome, abandoned, resources, outbox);
+                produce.validated(id, outcome, abandoned, cx, outbox);
                 return true;
             }
             (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(part, outcome),
@@ -351,7 +355,7 @@ impl Pending {
     }
 
     /// Asks for the reply as soon as there can be one.
-    pub fn hurry(&mut self) {
+    pub fn stop_waiting(&mut self) {
         match self {
             Self::Fetch(fetch) => fetch.stop_waiting(),
             Self::Follower(session) => session.stop_waiting(),
@@ -367,11 +371,11 @@ impl Pending {
     }
 
     #[inline]
-    pub fn note_answered(&self, mut timing: Timing, resources: &Resources) {
+    pub fn note_answered(&self, mut timing: Timing, cx: &HandlerContext) {
         if let Self::Follower(_) = self {
             timing.kind = RequestKind::FOLLOWER_FETCH;
         }
-        resources.stopwatch.end_request(timing);
+        cx.stopwatch.end_request(timing);
     }
 
     /// Queues the reply of a request that is ready, and returns for how many milliseconds a quota has the
@@ -380,16 +384,16 @@ impl Pending {
         self,
         out: &mut Outbound,
         follower: &mut Option<Box<FollowerSession>>,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> Result<i32, String> {
         match self {
-            Self::Produce(produce) => produce.reply(out, resources),
+            Self::Produce(produce) => produce.reply(out, cx),
             Self::Follower(session) => {
-                follower.insert(session).reply(out, resources);
+                follower.insert(session).reply(out, cx);
                 Ok(0)
             }
-            Self::Fetch(fetch) => Ok(fetch.reply(out, resources, outbox)),
+            Self::Fetch(fetch) => Ok(fetch.reply(out, cx, outbox)),
             Self::Task(reply) => {
                 reply.expect("the task is ready").map(|frame| out.push_bytes(frame)).map(|()| 0)
             }

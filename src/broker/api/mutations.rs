@@ -8,7 +8,7 @@ use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{AppliedQuota, QuotaKind};
 
 impl Task {
-    /// As [`crate::broker::network::context::Context::change_sound`], and with the reply's throttle time.
+    /// As [`super::TaskContext::change_valid`], and with the reply's throttle time.
     pub(super) async fn mutate<T: Clone>(
         &self,
         mut items: Vec<Result<T, ApiError>>,
@@ -37,7 +37,7 @@ impl Task {
             }
             throttle_ms = admission.map_or(0, |admission| admission.throttle_ms);
         }
-        (self.context.change_sound(items, change, validate_only).await, throttle_ms)
+        (self.context.change_valid(items, change, validate_only).await, throttle_ms)
     }
 
     fn client_under_quota(&self) -> Option<MutatingClient> {

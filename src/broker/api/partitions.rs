@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
     DescribeTopicPartitionsResponse, TopicName,
 };
 
-use super::reach::Reach;
+use super::reachable::ReachableBrokers;
 use super::topics::{named_twice, split_repeated};
 use super::{Task, broker_ids, code_and_message, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
@@ -61,15 +61,15 @@ pub async fn describe_topic_partitions(
     request: DescribeTopicPartitionsRequest,
 ) -> Result<Vec<u8>, String> {
     let (catalog, encoder) = (task.context.catalog(), task.encoder());
-    let (reach, rights) = (Reach::new(task, &catalog), task.rights());
-    task.context.compute(move || encoder.encode_reply(&page(&request, &catalog, &reach, &rights))).await
+    let (reachable, rights) = (ReachableBrokers::new(task, &catalog), task.rights());
+    task.context.compute(move || encoder.encode_reply(&page(&request, &catalog, &reachable, &rights))).await
 }
 
 /// The topics in order of name from the cursor on, until the page has as many partitions as it may.
 fn page(
     request: &DescribeTopicPartitionsRequest,
     catalog: &Catalog,
-    reach: &Reach,
+    reachable: &ReachableBrokers,
     rights: &Rights,
 ) -> DescribeTopicPartitionsResponse {
     let mut names: BTreeSet<&str> = request.topics.iter().map(|topic| topic.name.as_str()).collect();
@@ -113,7 +113,7 @@ fn page(
         let start = if name == first_name { first_index as usize } else { 0 };
         let indexes = start..local.targets.len().min(start + room);
         room -= indexes.len();
-        let partitions = indexes.clone().map(|index| partition(local, index, reach)).collect();
+        let partitions = indexes.clone().map(|index| partition(local, index, reachable)).collect();
         let topic = topic.with_topic_id(local.topic.id).with_is_internal(is_internal_topic(name));
         reply.topics.push(topic.with_partitions(partitions));
         if indexes.end < local.targets.len() {
@@ -127,15 +127,19 @@ fn named(name: &str) -> DescribeTopicPartitionsResponseTopic {
     DescribeTopicPartitionsResponseTopic::default().with_name(Some(TopicName(text(name))))
 }
 
-fn partition(local: &LocalTopic, index: usize, reach: &Reach) -> DescribeTopicPartitionsResponsePartition {
+fn partition(
+    local: &LocalTopic,
+    index: usize,
+    reachable: &ReachableBrokers,
+) -> DescribeTopicPartitionsResponsePartition {
     let state = &local.topic.partitions[index];
     DescribeTopicPartitionsResponsePartition::default()
         .with_partition_index(index as i32)
-        .with_leader_id(BrokerId(reach.leader(local, index).unwrap_or(NO_LEADER)))
+        .with_leader_id(BrokerId(reachable.leader(local, index).unwrap_or(NO_LEADER)))
         .with_leader_epoch(state.leader_epoch)
         .with_replica_nodes(broker_ids(&state.replicas))
         .with_isr_nodes(broker_ids(&state.isr))
         .with_eligible_leader_replicas(Some(broker_ids(&state.eligible)))
         .with_last_known_elr(Some(broker_ids(&state.doubtful)))
-        .with_offline_replicas(reach.offline_replicas(local, index))
+        .with_offline_replicas(reachable.offline_replicas(local, index))
 }

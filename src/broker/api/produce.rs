@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::refusals::{Place, Refusals};
-use super::{Call, RequestId, Resources, TimeMeter};
+use super::{Call, HandlerContext, RequestId, TimeMeter};
 use crate::broker::catalog::LocalTopic;
 use crate::broker::ids::Target;
 use crate::broker::reply::{Answer, Reply, ReplyTo};
@@ -89,7 +89,7 @@ impl Produce {
         frame: &Bytes,
         body: &[u8],
         mut call: Call,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> Result<Self, FrameError> {
         let mut request = ProduceRequest::decode(&header, body)?;
@@ -101,8 +101,8 @@ impl Produce {
         };
         let (mut unanswered, mut unchecked) = (0, VecDeque::new());
         let allowance = call.allowances.as_ref().and_then(|known| known.produce);
-        let throttle_ms = allowance.map_or(0, |allowance| resources.charge(allowance, frame.len()));
-        let catalog = resources.catalog.load();
+        let throttle_ms = allowance.map_or(0, |allowance| cx.charge(allowance, frame.len()));
+        let catalog = cx.catalog.load();
         let (identity, image) = (call.identity, &catalog.image);
         // Without the id, each batch of a transaction is refused.
         request.transactional_id.take_if(|id| {
@@ -149,12 +149,10 @@ impl Produce {
                     let rules = Rules {
                         topic: &topic.settings,
                         produce_version: header.version,
-                        now: resources.now.wall_ms,
+                        now: cx.now.wall_ms,
                     };
-                    let expansion = Expansion::Bounded {
-                        scratch: &mut resources.expanded,
-                        allowance: call.expansion_quota,
-                    };
+                    let expansion =
+                        Expansion::Bounded { scratch: &mut cx.expanded, allowance: call.expansion_quota };
                     validate(records(), &rules, expansion)
                 } else {
                     Err(Rejection::OverAllowance)
@@ -214,15 +212,14 @@ impl Produce {
             throttle_ms,
             time_meter,
         };
-        produce.check_next(call.id, resources);
+        produce.check_next(call.id, cx);
         Ok(produce)
     }
 
-    fn check_next(&self, id: RequestId, resources: &Resources) {
+    fn check_next(&self, id: RequestId, cx: &HandlerContext) {
         let Some(Unchecked { part, records, topic, .. }) = self.unchecked.front() else { return };
         let (reply_to, records, topic) = (id.reply_to(*part), records.clone(), topic.clone());
-        let (shared, produce_version, now) =
-            (&resources.context.broker.shared, self.header.version, resources.now.wall_ms);
+        let (shared, produce_version, now) = (&cx.tasks.broker.shared, self.header.version, cx.now.wall_ms);
         let (mailboxes, time_meter) = (shared.mailboxes.clone(), self.time_meter.clone());
         shared.workers.compute.run(move || {
             let rules = Rules { topic: &topic.settings, produce_version, now };
@@ -241,7 +238,7 @@ impl Produce {
         id: RequestId,
         outcome: Result<ValidBatch, Refusal>,
         abandoned: bool,
-        resources: &Resources,
+        cx: &HandlerContext,
         outbox: &mut Outbox,
     ) {
         let checked = self.unchecked.pop_front().expect("a worker had the first batch");
@@ -270,7 +267,7 @@ impl Produce {
             }
         }
         if self.grown <= GROWTH_BYTES {
-            self.check_next(id, resources);
+            self.check_next(id, cx);
         }
     }
 
@@ -286,10 +283,10 @@ impl Produce {
     }
 
     /// Goes on with the batches that waited for grown ones to be written.
-    pub fn resume(&mut self, id: RequestId, resources: &Resources) {
+    pub fn resume(&mut self, id: RequestId, cx: &HandlerContext) {
         if self.grown > GROWTH_BYTES && self.unanswered == self.unchecked.len() {
             self.grown = 0;
-            self.check_next(id, resources);
+            self.check_next(id, cx);
         }
     }
 
@@ -323,8 +320,8 @@ impl Produce {
         self.request.partitions.iter().find_map(|partition| partition.outcome.as_ref().err())
     }
 
-    fn add_hints<'a>(&mut self, resources: &'a Resources, hints: &mut LeaderHints<'a>) {
-        let image = &resources.newest.image;
+    fn add_hints<'a>(&mut self, cx: &'a HandlerContext, hints: &mut LeaderHints<'a>) {
+        let image = &cx.newest.image;
         for topic in &self.request.topics {
             let found = match &topic.name {
                 TopicField::Name(name) => str::from_utf8(name).ok().and_then(|name| image.topic(name)),
@@ -332,7 +329,7 @@ impl Produce {
             };
             for partition in &mut self.request.partitions[topic.partitions.clone()] {
                 let Err(error) = &partition.outcome else { continue };
-                partition.leader = resources.leader_hint(
+                partition.leader = cx.leader_hint(
                     error.code,
                     (found.map(|topic| &**topic), partition.index),
                     self.listener,
@@ -342,14 +339,14 @@ impl Produce {
         }
     }
 
-    pub fn reply(mut self, out: &mut Outbound, resources: &Resources) -> Result<i32, String> {
+    pub fn reply(mut self, out: &mut Outbound, cx: &HandlerContext) -> Result<i32, String> {
         for error in self.request.partitions.iter().filter_map(|partition| partition.outcome.as_ref().err()) {
-            resources.metrics.by_api.note_error(self.header.api.key, error.code.code());
+            cx.metrics.by_api.note_error(self.header.api.key, error.code.code());
         }
         if self.request.acks != 0 {
             let mut hints = LeaderHints::default();
             if self.first_error().is_some() {
-                self.add_hints(resources, &mut hints);
+                self.add_hints(cx, &mut hints);
             }
             self.request.write_reply(&self.header, &hints, self.throttle_ms, out.buffer());
             return Ok(self.throttle_ms);

@@ -7,8 +7,7 @@ use kafka_protocol::messages::{
     alter_client_quotas_response as altered, describe_client_quotas_response as described,
 };
 
-use super::audit;
-use super::{Task, code_and_message, text};
+use super::{Task, audit, code_and_message, text};
 use crate::cluster::controller::{Change, QuotaChange};
 use crate::io::random::HashSet;
 use crate::protocol::{ApiError, ErrorCode};
@@ -95,7 +94,7 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
     });
     let changes = Vec::from_iter(changes);
     let deeds = if request.validate_only { Vec::new() } else { audit::deeds(&changes, audit::quota) };
-    let verdicts = task.context.change_sound(changes, Change::AlterQuotas, request.validate_only).await;
+    let verdicts = task.context.change_valid(changes, Change::AlterQuotas, request.validate_only).await;
     audit::record(task, deeds, &verdicts);
     let entries = request.entries.into_iter().zip(verdicts).map(|(entry, verdict)| {
         let (code, message) = code_and_message(&verdict);

@@ -83,7 +83,7 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
             Change::ElectLeaders { unclean, partitions }
         }
     };
-    let verdicts = task.context.change_sound(asked, change, false).await;
+    let verdicts = task.context.change_valid(asked, change, false).await;
     let is_news = |verdict: &Verdict| {
         !(is_for_all && verdict.as_ref().is_err_and(|error| error.code == ErrorCode::ElectionNotNeeded))
     };
@@ -132,7 +132,7 @@ pub async fn alter_partition_reassignments(
     let admitted = task.rights().check_cluster(Operation::Alter);
     let moves = moves.into_iter().map(|one| Ok(admitted.map(|()| one)?)).collect();
     let verdicts =
-        task.context.change_sound(moves, |moves| Change::Reassign { moves, may_change_factor }, false).await;
+        task.context.change_valid(moves, |moves| Change::Reassign { moves, may_change_factor }, false).await;
     let twice = || Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the partition twice"));
     let results = names.into_iter().zip(verdicts).chain(repeated.iter().map(|one| (name(one), twice()))).map(
         |((name, index), verdict)| {

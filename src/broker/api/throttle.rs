@@ -8,8 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
-use super::{Call, Pending, Resources};
-use crate::broker::network::Broker;
+use super::{BrokerHandle, Call, HandlerContext, Pending};
 use crate::io::clock::{Duration, Instant};
 use crate::protocol::apis::ApiKey;
 use crate::protocol::frame::RequestHeader;
@@ -19,7 +18,7 @@ use crate::security::{Allowance, Identity, Meters, QuotaKind, Quotas};
 /// Those of the process, which are made when the first is needed.
 pub type SharedMeters = Arc<OnceLock<Meters>>;
 
-impl Broker {
+impl BrokerHandle {
     pub fn meters(&self) -> &Meters {
         self.meters.get_or_init(|| Meters::new(self.shared.settings.quota_windows))
     }
@@ -103,7 +102,7 @@ fn whole_millis(pause: Duration) -> i32 {
     pause.as_millis().try_into().unwrap_or(i32::MAX)
 }
 
-impl Resources {
+impl HandlerContext {
     /// Brings the connection's allowances up to date for a request that starts.
     #[inline]
     pub(super) fn find_allowances(&mut self, call: &mut Call, header: RequestHeader, frame: &[u8]) {
@@ -119,7 +118,7 @@ impl Resources {
         header: RequestHeader,
         frame: &[u8],
     ) {
-        let (image, broker) = (&self.catalog.load().image, &self.context.broker);
+        let (image, broker) = (&self.catalog.load().image, &self.tasks.broker);
         let (quotas, client_id) = (image.quotas(), RequestHeader::client_id(frame));
         if let Some(mut stale) =
             known.take_if(|known| !Arc::ptr_eq(&known.quotas, quotas) || known.client_id != client_id)
@@ -159,12 +158,12 @@ impl Resources {
 
     /// Returns the milliseconds for which the connection is to pause.
     pub(super) fn charge(&self, allowance: Allowance, bytes: usize) -> i32 {
-        whole_millis(self.context.broker.meters().charge_bytes(allowance, bytes, self.now.instant))
+        whole_millis(self.tasks.broker.meters().charge_bytes(allowance, bytes, self.now.instant))
     }
 
     /// The most that a Fetch reply may have, or `None` for a client that has not sat out its pause, as
     /// by connecting anew.
     pub(super) fn fetch_room(&self, allowance: Allowance) -> Option<usize> {
-        (self.charge(allowance, 0) == 0).then(|| self.context.broker.meters().burst_bytes(allowance))
+        (self.charge(allowance, 0) == 0).then(|| self.tasks.broker.meters().burst_bytes(allowance))
     }
 }

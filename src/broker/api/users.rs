@@ -9,9 +9,8 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::audit;
 use super::topics::split_repeated;
-use super::{Task, code_and_message, text};
+use super::{Task, audit, code_and_message, text};
 use crate::cluster::controller::{Change, UserChange};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Credential, Credentials, Operation, ScramHash, scram, succeeds_against};
@@ -90,7 +89,7 @@ pub async fn alter_users(
     }
     let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
     let deeds = audit::deeds(&changes, audit::user);
-    let verdicts = task.context.change_sound(changes, Change::AlterUsers, false).await;
+    let verdicts = task.context.change_valid(changes, Change::AlterUsers, false).await;
     audit::record(task, deeds, &verdicts);
     let locked_out = locked_out_user(task, &names).await;
     let catalog = task.context.catalog();

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use super::affinity::{self, Affinity};
-use super::budget::Lease;
+use super::graceful_close::GracefulClose;
 use super::inbound::{Frame, Inbound, Next, Source};
-use super::linger::Linger;
-use crate::broker::api::{self, Allowances, FollowerSession, Pending, Refusals, RequestId, Resources};
+use crate::broker::api::affinity::{self, Affinity};
+use crate::broker::api::budget::Lease;
+use crate::broker::api::{self, Allowances, FollowerSession, HandlerContext, Pending, Refusals, RequestId};
 use crate::broker::ids::{ConnectionId, ShardId};
 use crate::broker::reply::{Answer, Reply};
 use crate::broker::shard::{Accepted, Admission, Outbox, millis};
@@ -61,7 +61,7 @@ pub struct Connection {
     /// Between the requests of a new login.
     reauth: Option<Box<Exchange>>,
     /// Once its session has ended, or its new login has failed.
-    linger: Option<Linger>,
+    linger: Option<GracefulClose>,
     allowances: Option<Box<Allowances>>,
     /// It is over a quota, and starts no request until then.
     paused_until: Option<Instant>,
@@ -91,7 +91,7 @@ impl Connection {
     pub fn new(
         id: ConnectionId,
         Accepted { socket, peer, listener, tls, admission }: Accepted,
-        resources: &Resources,
+        cx: &HandlerContext,
     ) -> Self {
         let mut inbound = Inbound::default();
         // What came with the end of the handshake has left the socket.
@@ -112,14 +112,14 @@ impl Connection {
             in_flight: VecDeque::new(),
             first_request: 0,
             follower: None,
-            affinity: Affinity::new(resources.now.instant),
+            affinity: Affinity::new(cx.now.instant),
             refusals: Refusals::default(),
             fetch_session: 0,
             outbound: Outbound::default(),
-            outbound_lease: resources.budget.for_replies(),
+            outbound_lease: cx.budget.for_replies(),
             writable: true,
             finishing: false,
-            last_progress: resources.now.instant,
+            last_progress: cx.now.instant,
             queued: false,
         }
     }
@@ -135,13 +135,13 @@ impl Connection {
         &mut self,
         (id, part): (RequestId, u32),
         answer: Answer,
-        resources: &mut Resources,
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> bool {
         if let Answer::Fed(key, fed) = answer {
             return match (self.in_flight.front_mut(), &mut self.follower) {
                 (Some(InFlight { pending: pending @ Pending::Follower(_), .. }), _) => {
-                    pending.absorb((id, part), Answer::Fed(key, fed), false, resources, outbox)
+                    pending.absorb((id, part), Answer::Fed(key, fed), false, cx, outbox)
                 }
                 (_, Some(session)) => {
                     session.absorb((id.number, part), key, fed);
@@ -159,7 +159,7 @@ impl Connection {
         let Some(request) = index.and_then(|index| self.in_flight.get_mut(index as usize)) else {
             return false;
         };
-        let is_ready = request.pending.absorb((id, part), answer, self.socket.is_none(), resources, outbox);
+        let is_ready = request.pending.absorb((id, part), answer, self.socket.is_none(), cx, outbox);
         if let Pending::Produce(produce) = &mut request.pending {
             produce.hand_over_refusals(&mut self.refusals, id.number);
         }
@@ -182,7 +182,7 @@ impl Connection {
     }
 
     /// Hashes and signatures are work for the listener's thread.
-    fn start_reauth(&mut self, frame: Frame, session: Session, id: RequestId, resources: &mut Resources) {
+    fn start_reauth(&mut self, frame: Frame, session: Session, id: RequestId, cx: &mut HandlerContext) {
         let exchange = match self.reauth.take() {
             Some(begun) => *begun,
             None => Exchange::again(session.mechanism, self.admission.identity.user()),
@@ -190,9 +190,9 @@ impl Connection {
         if let Some(allowances) = &mut self.allowances {
             allowances.exempt();
         }
-        resources.metrics.requests.add(1);
-        let timing = resources.stopwatch.start_request(&frame.bytes);
-        let shared = &resources.context.broker.shared;
+        cx.metrics.requests.add(1);
+        let timing = cx.stopwatch.start_request(&frame.bytes);
+        let shared = &cx.tasks.broker.shared;
         let mailboxes = shared.mailboxes.clone();
         let answer = Box::new(move |reply| {
             mailboxes.post((id.shard, Reply::Answer(id.reply_to(0), Answer::Reauth(Box::new(reply)))))
@@ -204,13 +204,13 @@ impl Connection {
 
     fn finish_and_linger(&mut self) {
         self.finish();
-        self.linger = Some(Linger::default());
+        self.linger = Some(GracefulClose::default());
     }
 
     /// Ends the wait of a long poll.
-    pub fn hurry(&mut self) {
+    pub fn stop_waiting(&mut self) {
         if let Some(request) = self.in_flight.front_mut() {
-            request.pending.hurry();
+            request.pending.stop_waiting();
         }
     }
 
@@ -218,7 +218,7 @@ impl Connection {
     pub fn finish(&mut self) {
         self.finishing = true;
         (self.inbound, self.held) = (Inbound::default(), None);
-        self.hurry();
+        self.stop_waiting();
         self.in_flight.iter_mut().for_each(|request| request.pending.abandon());
     }
 
@@ -276,11 +276,11 @@ impl Connection {
     }
 
     /// Sends the replies that are ready, and starts the requests that may start.
-    pub fn serve(&mut self, resources: &mut Resources, outbox: &mut Outbox) -> Wants {
+    pub fn serve(&mut self, scratch: &mut [u8], cx: &mut HandlerContext, outbox: &mut Outbox) -> Wants {
         if let Some(allowances) = &mut self.allowances {
             allowances.begin_work();
         }
-        let wants = self.take_turn(resources, outbox);
+        let wants = self.take_turn(scratch, cx, outbox);
         if let Some(allowances) = &mut self.allowances {
             allowances.end_work();
         }
@@ -288,13 +288,13 @@ impl Connection {
     }
 
     #[inline]
-    fn take_turn(&mut self, resources: &mut Resources, outbox: &mut Outbox) -> Wants {
-        self.queue_replies(resources, outbox);
-        let more_to_send = self.flush(resources);
-        if let Some(core) = self.better_core(resources) {
+    fn take_turn(&mut self, scratch: &mut [u8], cx: &mut HandlerContext, outbox: &mut Outbox) -> Wants {
+        self.queue_replies(cx, outbox);
+        let more_to_send = self.flush(cx);
+        if let Some(core) = self.better_core(cx) {
             return Wants::Move(core);
         }
-        let wants = self.start_requests(resources, outbox).unwrap_or_else(|error| {
+        let wants = self.start_requests(scratch, cx, outbox).unwrap_or_else(|error| {
             self.report(error);
             self.finish();
             Wants::Event
@@ -306,20 +306,19 @@ impl Connection {
             session.stop_waiting();
         }
         if self.inbound.hung_up {
-            self.hurry();
+            self.stop_waiting();
             if self.is_rebalancing() {
                 self.finish();
             }
         }
         if self.finishing && self.in_flight.is_empty() && self.outbound.is_empty() {
             if let (Some(linger), Some(socket)) = (&mut self.linger, &self.socket)
-                && let Some(wants) =
-                    linger.advance(socket, self.tls.take(), &mut resources.scratch, resources.now.instant)
+                && let Some(wants) = linger.advance(socket, self.tls.take(), scratch, cx.now.instant)
             {
                 return wants;
             }
             self.close();
-            self.pause_until(None, resources);
+            self.pause_until(None, cx);
             return Wants::Removal;
         }
         let reply_is_ready = self.in_flight.front().is_some_and(|request| request.pending.is_ready());
@@ -327,9 +326,9 @@ impl Connection {
     }
 
     /// Only a connection that leaves nothing behind can move.
-    fn better_core(&mut self, resources: &Resources) -> Option<ShardId> {
+    fn better_core(&mut self, cx: &HandlerContext) -> Option<ShardId> {
         let is_busy = !self.in_flight.is_empty() || !self.outbound.is_empty() || self.held.is_some();
-        let now = resources.now.instant;
+        let now = cx.now.instant;
         if is_busy
             || self.finishing
             || self.reauth.is_some()
@@ -340,25 +339,25 @@ impl Connection {
             return None;
         }
         let affinity = self.follower.as_mut().map_or(&mut self.affinity, |session| &mut session.affinity);
-        let core = affinity.better_core(resources.context.shard, now)?;
-        let cores = &resources.context.broker.shared.metrics.shards;
+        let core = affinity.better_core(cx.tasks.shard, now)?;
+        let cores = &cx.tasks.broker.shared.metrics.shards;
         let all = cores.iter().map(|core| core.connections()).sum();
         let has_room = affinity::has_room(cores[core.index()].connections(), all, cores.len());
         (has_room || self.follower.is_some()).then_some(core)
     }
 
-    fn queue_replies(&mut self, resources: &mut Resources, outbox: &mut Outbox) {
+    fn queue_replies(&mut self, cx: &mut HandlerContext, outbox: &mut Outbox) {
         while let Some(mut request) = self.in_flight.pop_front_if(|request| request.pending.is_ready()) {
             self.first_request += 1;
-            request.pending.note_answered(request.timing, resources);
-            self.last_progress = resources.now.instant;
+            request.pending.note_answered(request.timing, cx);
+            self.last_progress = cx.now.instant;
             let least_ms = self.allowances.as_mut().map_or(0, |known| known.throttle(&mut request.pending));
-            let replied = request.pending.reply(&mut self.outbound, &mut self.follower, resources, outbox);
+            let replied = request.pending.reply(&mut self.outbound, &mut self.follower, cx, outbox);
             match replied.map(|pause_ms| pause_ms.max(least_ms)) {
                 Ok(0) => {}
                 Ok(pause_ms) => {
-                    resources.context.broker.shared.metrics.security.throttled_requests.add(1);
-                    self.pause_until(Some(resources.now.instant + millis(pause_ms.into())), resources)
+                    cx.tasks.broker.shared.metrics.security.throttled_requests.add(1);
+                    self.pause_until(Some(cx.now.instant + millis(pause_ms.into())), cx)
                 }
                 Err(reason) => self.abort(reason),
             }
@@ -368,33 +367,31 @@ impl Connection {
         }
     }
 
-    fn pause_until(&mut self, end: Option<Instant>, resources: &mut Resources) {
+    fn pause_until(&mut self, end: Option<Instant>, cx: &mut HandlerContext) {
         if let Some(earlier) = std::mem::replace(&mut self.paused_until, end) {
-            resources.deadlines.remove(&(earlier, self.id));
+            cx.deadlines.remove(&(earlier, self.id));
         }
-        resources.deadlines.extend(end.map(|end| (end, self.id)));
+        cx.deadlines.extend(end.map(|end| (end, self.id)));
     }
 
     /// Returns whether there is more to send in the next turn.
-    fn flush(&mut self, resources: &mut Resources) -> bool {
+    fn flush(&mut self, cx: &mut HandlerContext) -> bool {
         let mut flushed = Flushed::Everything;
         if let Some(socket) = self.socket.as_ref().filter(|_| self.writable && !self.outbound.is_empty()) {
-            let before = resources.sender.sent();
+            let before = cx.sender.sent();
             let outcome = match &mut self.tls {
-                Some(tls) => {
-                    resources.sender.flush_encrypted(socket, &mut **tls, &mut self.outbound, self.id)
-                }
-                None => resources.sender.flush(socket, &mut self.outbound, self.id),
+                Some(tls) => cx.sender.flush_encrypted(socket, &mut **tls, &mut self.outbound, self.id),
+                None => cx.sender.flush(socket, &mut self.outbound, self.id),
             };
             match outcome {
                 Ok(outcome) => flushed = outcome,
                 Err(error) => self.send_failed(&error),
             }
             self.writable = flushed != Flushed::SocketFull;
-            if resources.sender.sent() > before {
-                self.last_progress = resources.now.instant;
-                let sent = (resources.sender.sent() - before) as usize;
-                resources.note_transfer(sent);
+            if cx.sender.sent() > before {
+                self.last_progress = cx.now.instant;
+                let sent = (cx.sender.sent() - before) as usize;
+                cx.note_transfer(sent);
                 self.affinity.note_transfer(sent);
             }
         }
@@ -409,17 +406,15 @@ impl Connection {
         }
     }
 
-    fn may_start_request(&self, resources: &Resources) -> bool {
+    fn may_start_request(&self, cx: &HandlerContext) -> bool {
         let room = match self.in_flight.back() {
             // A connection with nothing in flight always gets on, however short memory is.
             None => true,
             Some(last) => {
-                last.pending.allows_overlap()
-                    && self.in_flight.len() < MAX_IN_FLIGHT
-                    && !resources.budget.is_spent()
+                last.pending.allows_overlap() && self.in_flight.len() < MAX_IN_FLIGHT && !cx.budget.is_spent()
             }
         };
-        room && self.paused_until.is_none_or(|end| end <= resources.now.instant)
+        room && self.paused_until.is_none_or(|end| end <= cx.now.instant)
             && !self.finishing
             && !self.outbound.has_backlog()
             && self.outbound.memory() < MAX_UNSENT
@@ -427,11 +422,12 @@ impl Connection {
 
     fn start_requests(
         &mut self,
-        resources: &mut Resources,
+        scratch: &mut [u8],
+        cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> Result<Wants, FrameError> {
         let (mut read_quota, mut expansion_quota) = (READ_QUOTA, EXPANSION_QUOTA);
-        while self.may_start_request(resources) {
+        while self.may_start_request(cx) {
             if expansion_quota < EXPANSION_QUOTA / 2 {
                 return Ok(Wants::AnotherTurn);
             }
@@ -440,11 +436,11 @@ impl Connection {
                 self.finish();
                 break;
             }
-            let mut frame = match self.next_frame(resources, &mut read_quota)? {
+            let mut frame = match self.next_frame(scratch, cx, &mut read_quota)? {
                 Next::Frame(frame) => frame,
                 Next::Drained => {
                     if self.inbound.is_mid_frame() {
-                        self.inbound.waiting_since.get_or_insert(resources.now.instant);
+                        self.inbound.waiting_since.get_or_insert(cx.now.instant);
                     }
                     return Ok(Wants::Event);
                 }
@@ -464,15 +460,15 @@ impl Connection {
                 break;
             }
             let request = self.first_request + self.in_flight.len() as u64;
-            let id = RequestId { shard: resources.context.shard, connection: self.id, number: request };
+            let id = RequestId { shard: cx.tasks.shard, connection: self.id, number: request };
             self.refusals.expire(request);
             if let Some(session) = self.admission.session {
                 if self.is_reauth(&frame) {
-                    self.start_reauth(frame, session, id, resources);
+                    self.start_reauth(frame, session, id, cx);
                     continue;
                 }
-                if session.end <= resources.now.instant {
-                    resources.context.broker.shared.metrics.security.expired_sessions.add(1);
+                if session.end <= cx.now.instant {
+                    cx.tasks.broker.shared.metrics.security.expired_sessions.add(1);
                     self.report("its session has ended, and it has not logged in again");
                     self.finish_and_linger();
                     break;
@@ -491,8 +487,8 @@ impl Connection {
                 fetch_session: &mut self.fetch_session,
                 follower: &mut self.follower,
             };
-            let timing = resources.stopwatch.start_request(&frame.bytes);
-            let pending = api::start(frame.bytes, call, resources, outbox)?;
+            let timing = cx.stopwatch.start_request(&frame.bytes);
+            let pending = api::start(frame.bytes, call, cx, outbox)?;
             self.in_flight.push_back(InFlight { pending, lease: frame.lease, timing });
         }
         // It is the broker that is not reading, so the client is not late.
@@ -500,17 +496,22 @@ impl Connection {
         Ok(Wants::Event)
     }
 
-    fn next_frame(&mut self, resources: &mut Resources, quota: &mut usize) -> Result<Next, FrameError> {
+    fn next_frame(
+        &mut self,
+        scratch: &mut [u8],
+        cx: &mut HandlerContext,
+        quota: &mut usize,
+    ) -> Result<Next, FrameError> {
         if let Some(frame) = self.held.take() {
             return Ok(Next::Frame(frame));
         }
         let Some(socket) = &self.socket else { return Ok(Next::Ended) };
-        let (before, max_request_bytes) = (*quota, resources.settings.socket_request_max_bytes);
+        let (before, max_request_bytes) = (*quota, cx.settings.socket_request_max_bytes);
         let source = Source {
             socket,
             tls: self.tls.as_deref_mut(),
-            scratch: &mut resources.scratch,
-            budget: &resources.budget,
+            scratch,
+            budget: &cx.budget,
             max_request_bytes,
             quota,
         };
@@ -518,17 +519,17 @@ impl Connection {
         let next = self.inbound.next(source);
         if *quota < before {
             if stride.is_none() || stride != self.inbound.stride() {
-                self.last_progress = resources.now.instant;
+                self.last_progress = cx.now.instant;
             }
             self.affinity.note_transfer(before - *quota);
-            resources.note_transfer(self.inbound.lease().map_or(before - *quota, Lease::bytes));
+            cx.note_transfer(self.inbound.lease().map_or(before - *quota, Lease::bytes));
         }
         next
     }
 
     /// Closes the connection if its client has stalled or is idle. Returns whether it needs serving.
-    pub fn check_timeouts(&mut self, resources: &Resources, memory_is_short: bool) -> bool {
-        let (now, settings) = (resources.now.instant, &resources.settings);
+    pub fn check_timeouts(&mut self, cx: &HandlerContext, memory_is_short: bool) -> bool {
+        let (now, settings) = (cx.now.instant, &cx.settings);
         let (silence, patience) = (now - self.last_progress, millis(settings.stall_timeout_ms));
         let is_costly =
             |lease: &Lease| lease.has_overdraft() || (memory_is_short && lease.bytes() > MAX_UNSENT);
@@ -549,11 +550,11 @@ impl Connection {
                 // A long poll must not deliver records for long after its session.
                 let has_expired = self.admission.session.is_some_and(|session| session.end <= now);
                 if has_expired {
-                    request.pending.hurry();
+                    request.pending.stop_waiting();
                 }
                 return has_expired;
             }
-            request.pending.hurry();
+            request.pending.stop_waiting();
             if self.is_rebalancing() {
                 self.abort("its request waits for a rebalance, and memory is short (spool.memory.bytes)");
             }

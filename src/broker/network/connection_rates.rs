@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
-use super::Broker;
+use crate::broker::api::BrokerHandle;
 use crate::io::clock::{Duration, Instant};
 use crate::io::machine;
 use crate::io::net::{IpAddr, TcpStream};
@@ -34,7 +34,7 @@ pub struct ConnectionRates {
 }
 
 impl ConnectionRates {
-    pub fn charge(&mut self, listener: usize, address: IpAddr, broker: &Broker) -> Pace {
+    pub fn charge(&mut self, listener: usize, address: IpAddr, broker: &BrokerHandle) -> Pace {
         let (catalog, now) = (broker.catalog.load(), Instant::now());
         if !Arc::ptr_eq(&self.quotas, catalog.image.quotas()) {
             *self = Self::read(catalog.image.quotas());

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
-use super::budget::{Budget, Lease};
+use crate::broker::api::budget::{Budget, Lease};
 use crate::io::clock::Instant;
 use crate::io::net::{TcpStream, recv, recv_spare};
 use crate::protocol::frame::{self, FrameError, PREFIX_LEN};

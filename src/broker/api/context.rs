@@ -7,13 +7,11 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Cache};
 
+use super::budget::Budget;
 use super::fetch_session::Sessions;
+use super::{BrokerHandle, TaskContext};
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::{ConnectionId, ShardId};
-use crate::broker::network::Broker;
-use crate::broker::network::budget::Budget;
-use crate::broker::network::context::Context;
-use crate::broker::network::inbound::SCRATCH_BYTES;
 use crate::broker::shard::Now;
 use crate::config::Settings;
 use crate::io::clock::{Duration, Instant};
@@ -24,15 +22,14 @@ use crate::metrics::{ShardMetrics, Stopwatch};
 const BULK_BYTES: usize = 128 << 10;
 const BULK_LASTS: Duration = Duration::from_millis(2);
 
-pub struct Resources {
+pub struct HandlerContext {
     pub now: Now,
     pub stopwatch: Stopwatch,
     pub settings: Arc<Settings>,
     pub metrics: Arc<ShardMetrics>,
-    pub context: Rc<Context>,
+    pub tasks: Rc<TaskContext>,
     pub budget: Rc<Budget>,
     pub sender: Sender<ConnectionId>,
-    pub scratch: Box<[u8]>,
     /// When each long poll ends, and each pause for a quota. A connection has at most one of each.
     pub deadlines: BTreeSet<(Instant, ConnectionId)>,
     /// Costs one load of a shared word while the catalog is unchanged.
@@ -46,8 +43,8 @@ pub struct Resources {
     bulk_until: Instant,
 }
 
-impl Resources {
-    pub fn new(shard: ShardId, broker: Broker, tasks: Rc<Tasks>) -> io::Result<Self> {
+impl HandlerContext {
+    pub fn new(shard: ShardId, broker: BrokerHandle, tasks: Rc<Tasks>) -> io::Result<Self> {
         let (settings, now) = (broker.shared.settings.clone(), Now::read());
         let (metrics, shards) =
             (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
@@ -58,7 +55,6 @@ impl Resources {
             stopwatch: Stopwatch::new(metrics.clone(), now.instant),
             budget,
             sender: Sender::new(&broker.shared.backend, settings.fetch_path, metrics.clone())?,
-            scratch: vec![0; SCRATCH_BYTES].into(),
             deadlines: BTreeSet::new(),
             catalog: Cache::new(broker.catalog.clone()),
             newest: broker.catalog.load_full(),
@@ -66,7 +62,7 @@ impl Resources {
             files_per_fetch: (machine::descriptor_limit() / 16).max(1),
             expanded: Vec::new(),
             bulk_until: now.instant,
-            context: Context::new(broker, shard, tasks),
+            tasks: TaskContext::new(broker, shard, tasks),
             settings,
             metrics,
         })

@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::io::machine;
 use crate::io::net::{IpAddr, ToSocketAddrs};
 
-pub struct Census {
+pub struct ConnectionQuotas {
     by_listener: Vec<Arc<()>>,
     by_address: HashMap<IpAddr, Arc<()>>,
     /// The size at which addresses without connections are forgotten.
@@ -19,11 +19,11 @@ pub struct Census {
     descriptors: usize,
 }
 
-fn seated(count: &Arc<()>) -> usize {
+fn open_connections(count: &Arc<()>) -> usize {
     Arc::strong_count(count) - 1
 }
 
-impl Census {
+impl ConnectionQuotas {
     pub fn new(listeners: usize) -> Self {
         // Segments have half of the descriptors, and some are kept for rings, pipes and checkpoints, so
         // that a flood of connections harms nothing but later connections.
@@ -32,14 +32,14 @@ impl Census {
         Self { by_listener, by_address, prune_at: 0, per_host: Default::default(), descriptors }
     }
 
-    pub fn seat(
+    pub fn permit(
         &mut self,
         listener: usize,
         address: IpAddr,
         settings: &Settings,
     ) -> Result<ConnectionPermit, String> {
         let (limits, open) =
-            (&settings.connection_limits, self.by_listener.iter().map(seated).sum::<usize>());
+            (&settings.connection_limits, self.by_listener.iter().map(open_connections).sum::<usize>());
         // Clients must not be able to lock followers out.
         let limit = match self.by_listener.len() {
             1 => limits.in_all.min(self.descriptors),
@@ -50,7 +50,7 @@ impl Census {
             return Err(format!("{open} are open; raise max.connections or `ulimit -n`"));
         }
         let of_listener = self.by_listener[listener].clone();
-        if seated(&of_listener) > limits.per_listener[listener] {
+        if open_connections(&of_listener) > limits.per_listener[listener] {
             return Err(format!(
                 "the listener {} is at its own max.connections",
                 settings.listeners[listener].name
@@ -60,12 +60,12 @@ impl Census {
             self.per_host = (limits.per_host.clone(), limits.per_host.iter().flat_map(resolve).collect());
         }
         if self.by_address.len() >= self.prune_at {
-            self.by_address.retain(|_, count| seated(count) > 0);
+            self.by_address.retain(|_, count| open_connections(count) > 0);
             self.prune_at = 2 * self.by_address.len() + 64;
         }
         let limit = self.per_host.1.get(&address).copied().unwrap_or(limits.per_address);
         let of_address = self.by_address.entry(address).or_default().clone();
-        if seated(&of_address) > limit {
+        if open_connections(&of_address) > limit {
             return Err(format!(
                 "that address has {limit} open; raise max.connections.per.ip or its overrides"
             ));

@@ -9,7 +9,7 @@ use crate::protocol::frame::{self, FrameError, PREFIX_LEN};
 use crate::security::sasl::{Exchange, Verdict, too_large};
 use crate::security::{Guard, Session, Stream, Users, interpret};
 
-pub struct Visitor {
+pub struct Handshake {
     pub stream: Stream,
     pub peer: SocketAddr,
     exchange: Exchange,
@@ -26,7 +26,7 @@ pub enum Outcome {
     Left,
 }
 
-impl Visitor {
+impl Handshake {
     pub fn new(stream: Stream, peer: SocketAddr) -> Self {
         let (exchange, frame, unsent) = Default::default();
         Self { stream, peer, exchange, frame, unsent, verdict: Verdict::Continue }

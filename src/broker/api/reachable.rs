@@ -10,7 +10,7 @@ use crate::cluster::metadata::Image;
 use crate::protocol::ErrorCode;
 use crate::storage::Condition;
 
-pub struct Reach {
+pub struct ReachableBrokers {
     image: Arc<Image>,
     this_broker: i32,
     /// For each of its data directories.
@@ -19,7 +19,7 @@ pub struct Reach {
     brokers: Vec<i32>,
 }
 
-impl Reach {
+impl ReachableBrokers {
     pub fn new(task: &Task, catalog: &Catalog) -> Self {
         let brokers =
             catalog.image.brokers().filter(|broker| !broker.fenced && task.address_of(broker).is_some());

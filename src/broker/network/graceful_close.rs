@@ -14,12 +14,12 @@ use crate::security::Tls;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Linger {
+pub struct GracefulClose {
     /// Set once the client has been sent the end of the stream.
     until: Option<Instant>,
 }
 
-impl Linger {
+impl GracefulClose {
     pub fn is_over(&self, now: Instant) -> bool {
         self.until.is_some_and(|end| end <= now)
     }

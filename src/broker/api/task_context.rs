@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 
-use super::Broker;
-use crate::broker::api::TimeMeter;
+use super::{BrokerHandle, ControllerRequest, TimeMeter};
 use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::{self, Caller, Request};
 use crate::broker::coordinator::transaction;
@@ -27,22 +26,13 @@ use crate::io::random::HashMap;
 use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};
 
-/// A request for the active controller, which the control thread passes on.
-pub struct ControllerRequest {
-    pub request: membership::Request,
-    pub answer: Answerer,
-}
-
-/// Is called once the catalog has what the request changed.
-pub type Answerer = Box<dyn FnOnce(Result<membership::Reply, ApiError>) + Send>;
-
 enum Claim {
     Awaited(Option<Waker>),
     Answered(Box<dyn Any + Send>),
 }
 
-pub struct Context {
-    pub broker: Broker,
+pub struct TaskContext {
+    pub broker: BrokerHandle,
     pub shard: ShardId,
     pub tasks: Rc<Tasks>,
     claims: RefCell<HashMap<u64, Claim>>,
@@ -57,8 +47,8 @@ pub struct Context {
     time_meter: RefCell<Option<TimeMeter>>,
 }
 
-impl Context {
-    pub fn new(broker: Broker, shard: ShardId, tasks: Rc<Tasks>) -> Rc<Self> {
+impl TaskContext {
+    pub fn new(broker: BrokerHandle, shard: ShardId, tasks: Rc<Tasks>) -> Rc<Self> {
         let (claims, oneshots_made, outgoing, runnable, line, time_meter) = Default::default();
         Rc::new(Self { broker, shard, tasks, claims, oneshots_made, outgoing, runnable, line, time_meter })
     }
@@ -252,7 +242,7 @@ impl Context {
     }
 
     /// The same for those of the items that have not been refused already. The verdicts are for all, in order.
-    pub async fn change_sound<T>(
+    pub async fn change_valid<T>(
         &self,
         items: Vec<Result<T, ApiError>>,
         change: impl FnOnce(Vec<T>) -> Change,

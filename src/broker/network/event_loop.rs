@@ -8,10 +8,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use super::Broker;
 use super::connection::{Connection, IMPATIENCE, Wants};
+use super::inbound::SCRATCH_BYTES;
 use super::spin::Spin;
-use crate::broker::api::{RequestId, Resources};
+use crate::broker::api::{BrokerHandle, HandlerContext, RequestId};
 use crate::broker::ids::{ConnectionId, ShardId, Token};
 use crate::broker::reply::{Answer, Reply, ReplyTo};
 use crate::broker::shard::{Accepted, Command, Mailboxes, Message, Now, Shard, WaitGuard, millis};
@@ -24,12 +24,12 @@ const RETRY: Duration = Duration::from_millis(1);
 /// How long a stop waits for requests in flight, and for clients to read their replies.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
-pub struct CoreLoop {
+pub struct EventLoop {
     id: ShardId,
     mailboxes: Mailboxes,
     shard: Shard,
     poller: Poller,
-    resources: Resources,
+    cx: HandlerContext,
     connections: HashMap<ConnectionId, Box<Connection>>,
     connections_made: u64,
     to_serve: Vec<ConnectionId>,
@@ -37,20 +37,22 @@ pub struct CoreLoop {
     next_memory_retry: Instant,
     next_timeout_check: Instant,
     spin: Spin,
+    /// Small requests are read through it.
+    scratch: Box<[u8]>,
     draining: Option<(Option<WaitGuard>, Instant)>,
     /// Kept between turns for their capacity.
     spare_messages: Vec<Message>,
     spare_ids: Vec<ConnectionId>,
 }
 
-impl CoreLoop {
+impl EventLoop {
     /// Call it on the core's executor.
-    pub fn new(id: ShardId, broker: Broker, spin: Duration, tasks: Rc<Tasks>) -> io::Result<Self> {
+    pub fn new(id: ShardId, broker: BrokerHandle, spin: Duration, tasks: Rc<Tasks>) -> io::Result<Self> {
         let (mailboxes, shard) = (broker.shared.mailboxes.clone(), Shard::new(id, &broker.shared)?);
-        let (poller, mut resources) = (Poller::new()?, Resources::new(id, broker, tasks)?);
+        let (poller, mut cx) = (Poller::new()?, HandlerContext::new(id, broker, tasks)?);
         poller.wake_on(mailboxes.of(id))?;
         poller.wake_on(shard.ring())?;
-        poller.wake_on(resources.sender.ring().as_fd())?;
+        poller.wake_on(cx.sender.ring().as_fd())?;
         Ok(Self {
             id,
             mailboxes,
@@ -60,10 +62,11 @@ impl CoreLoop {
             connections_made: 0,
             to_serve: Vec::new(),
             short_of_memory: Vec::new(),
-            next_memory_retry: resources.now.instant,
-            next_timeout_check: resources.now.instant,
-            spin: Spin::new(spin, resources.now.instant),
-            resources,
+            next_memory_retry: cx.now.instant,
+            next_timeout_check: cx.now.instant,
+            spin: Spin::new(spin, cx.now.instant),
+            cx,
+            scratch: vec![0; SCRATCH_BYTES].into(),
             draining: None,
             spare_messages: Vec::new(),
             spare_ids: Vec::new(),
@@ -72,37 +75,36 @@ impl CoreLoop {
 
     /// Serves until the process ends.
     pub async fn run(mut self) {
-        let tasks = self.resources.context.tasks.clone();
+        let tasks = self.cx.tasks.tasks.clone();
         loop {
             let worked = self.turn();
             let ran_slice = tasks.run_slice(worked).await;
-            if self.resources.context.take_runnable() || ran_slice {
+            if self.cx.tasks.take_runnable() || ran_slice {
                 tasks.run_woken().await;
-                for (shard, message) in self.resources.context.take_outgoing() {
+                for (shard, message) in self.cx.tasks.take_outgoing() {
                     self.shard.outbox().send(shard, message);
                 }
             }
             let delivered = self.shard.outbox().deliver();
-            let now = self.resources.now.instant;
+            let now = self.cx.now.instant;
             if worked {
                 self.spin.note_work(now);
             }
             let has_work = self.has_work() || tasks.wants_slice();
             if has_work || self.should_spin(now) {
                 if !has_work && !worked {
-                    self.resources.stopwatch.only_polled();
+                    self.cx.stopwatch.only_polled();
                     self.spin.offer_cpu();
                 }
                 self.poller.poll();
                 continue;
             }
             let limit = if delivered { self.next_deadline().saturating_duration_since(now) } else { RETRY };
-            let limit = limit
-                .min(self.shard.ring().longest_sleep())
-                .min(self.resources.sender.ring().longest_sleep());
+            let limit =
+                limit.min(self.shard.ring().longest_sleep()).min(self.cx.sender.ring().longest_sleep());
             let mailbox = self.mailboxes.of(self.id);
             if mailbox.prepare_to_sleep() {
-                self.resources.stopwatch.fall_asleep(Instant::now(), limit);
+                self.cx.stopwatch.fall_asleep(Instant::now(), limit);
                 self.poller.sleep(limit);
             } else {
                 self.poller.poll();
@@ -113,9 +115,9 @@ impl CoreLoop {
 
     fn has_work(&mut self) -> bool {
         !self.to_serve.is_empty()
-            || self.resources.context.is_runnable()
+            || self.cx.tasks.is_runnable()
             || self.shard.has_work()
-            || self.resources.sender.ring().needs_attention()
+            || self.cx.sender.ring().needs_attention()
     }
 
     /// Polling spares the next small request the wait for a sleeping core. It would take the core
@@ -123,30 +125,26 @@ impl CoreLoop {
     fn should_spin(&mut self, now: Instant) -> bool {
         self.spin.is_due(now)
             && !self.shard.awaits_io()
-            && !self.resources.sender.ring().is_busy()
-            && !self.resources.is_in_bulk()
+            && !self.cx.sender.ring().is_busy()
+            && !self.cx.is_in_bulk()
     }
 
     fn next_deadline(&self) -> Instant {
         let deadlines = [
             self.shard.next_timer(),
-            self.resources.deadlines.first().map(|(at, _)| *at),
+            self.cx.deadlines.first().map(|(at, _)| *at),
             (!self.connections.is_empty()).then_some(self.next_timeout_check),
             (!self.short_of_memory.is_empty()).then_some(self.next_memory_retry),
             self.draining.as_ref().filter(|(done, _)| done.is_some()).map(|(_, limit)| *limit),
         ];
-        deadlines
-            .into_iter()
-            .flatten()
-            .min()
-            .unwrap_or(self.resources.now.instant + Duration::from_secs(3600))
+        deadlines.into_iter().flatten().min().unwrap_or(self.cx.now.instant + Duration::from_secs(3600))
     }
 
     /// Returns whether it did anything for a client.
     fn turn(&mut self) -> bool {
         let now = Now::read();
-        self.resources.now = now;
-        self.resources.stopwatch.begin_turn(now.instant);
+        self.cx.now = now;
+        self.cx.stopwatch.begin_turn(now.instant);
         self.shard.begin_turn(now);
         let (mailboxes, mut worked) = (self.mailboxes.clone(), self.handle_local_messages());
         for message in mailboxes.of(self.id).drain() {
@@ -162,11 +160,11 @@ impl CoreLoop {
         self.serve_connections();
         self.handle_local_messages();
         let replicated = self.shard.end_turn(&self.poller);
-        self.resources.note_transfer(replicated);
+        self.cx.note_transfer(replicated);
         worked |= replicated > 0;
-        self.resources.sender.ring().submit();
+        self.cx.sender.ring().submit();
         if worked {
-            self.resources.metrics.memory_used.set(self.resources.budget.used());
+            self.cx.metrics.memory_used.set(self.cx.budget.used());
         }
         if let Some((done, limit)) = &mut self.draining
             && (self.connections.is_empty() || now.instant >= *limit)
@@ -180,10 +178,10 @@ impl CoreLoop {
     fn with_connection(
         &mut self,
         id: ConnectionId,
-        act: impl FnOnce(&mut Connection, &mut Resources, &mut Shard) -> bool,
+        act: impl FnOnce(&mut Connection, &mut HandlerContext, &mut Shard) -> bool,
     ) {
         if let Some(connection) = self.connections.get_mut(&id)
-            && act(connection, &mut self.resources, &mut self.shard)
+            && act(connection, &mut self.cx, &mut self.shard)
         {
             enqueue(&mut self.to_serve, id, connection);
         }
@@ -205,20 +203,20 @@ impl CoreLoop {
         match message {
             Message::Command(command) => {
                 if let Command::Follow(catalog, _) = &command {
-                    self.resources.newest = catalog.clone();
+                    self.cx.newest = catalog.clone();
                 }
                 self.shard.handle(command, &self.poller)
             }
             Message::Reply(Reply::Answer(to, answer)) => self.handle_answer(to, answer),
-            Message::Reply(Reply::Oneshot(number, value)) => self.resources.context.complete(number, value),
+            Message::Reply(Reply::Oneshot(number, value)) => self.cx.tasks.complete(number, value),
             Message::Connection(accepted) => self.add_connection(*accepted),
             Message::Moved(accepted, session) => {
-                session.into_iter().for_each(|session| self.resources.sessions.unpack(session));
-                self.resources.metrics.connections_moved_in.add(1);
+                session.into_iter().for_each(|session| self.cx.sessions.unpack(session));
+                self.cx.metrics.connections_moved_in.add(1);
                 self.add_connection(*accepted);
             }
             Message::Drain(done) => {
-                self.draining = Some((Some(done), self.resources.now.instant + DRAIN_LIMIT));
+                self.draining = Some((Some(done), self.cx.now.instant + DRAIN_LIMIT));
                 for (id, connection) in &mut self.connections {
                     connection.finish();
                     enqueue(&mut self.to_serve, *id, connection);
@@ -231,15 +229,15 @@ impl CoreLoop {
         match to {
             ReplyTo::Connection { shard, connection, request, part } => {
                 let id = RequestId { shard, connection, number: request };
-                self.with_connection(connection, |connection, resources, shard| {
-                    connection.absorb((id, part), answer, resources, shard.outbox())
+                self.with_connection(connection, |connection, cx, shard| {
+                    connection.absorb((id, part), answer, cx, shard.outbox())
                 })
             }
             ReplyTo::Coordinator { key, instance, .. } => {
                 self.shard.answer_coordinator(key, instance, answer)
             }
             ReplyTo::MarkerChannel { request, .. } => self.shard.answer_marker_channel(request, answer),
-            ReplyTo::Task { oneshot, .. } => self.resources.context.complete(oneshot, Box::new(answer)),
+            ReplyTo::Task { oneshot, .. } => self.cx.tasks.complete(oneshot, Box::new(answer)),
         }
     }
 
@@ -249,7 +247,7 @@ impl CoreLoop {
         tracing::debug!("shard {} serves the connection from {}", self.id.0, accepted.peer);
         match self.poller.watch_socket(&accepted.socket, Token::Client(id).encode()) {
             Ok(()) => {
-                let mut connection = Box::new(Connection::new(id, accepted, &self.resources));
+                let mut connection = Box::new(Connection::new(id, accepted, &self.cx));
                 // It was between two cores when the stop began.
                 if self.draining.is_some() {
                     connection.finish();
@@ -258,7 +256,7 @@ impl CoreLoop {
             }
             Err(error) => {
                 tracing::warn!(target: "spool::repeated", "cannot serve the connection from {}: {error}", accepted.peer);
-                self.resources.metrics.connections_closed.add(1);
+                self.cx.metrics.connections_closed.add(1);
             }
         }
     }
@@ -279,10 +277,10 @@ impl CoreLoop {
     }
 
     fn take_loaded_ranges(&mut self) {
-        while let Some((id, loaded)) = self.resources.sender.next_loaded() {
-            self.with_connection(id, |connection, resources, _| {
+        while let Some((id, loaded)) = self.cx.sender.next_loaded() {
+            self.with_connection(id, |connection, cx, _| {
                 if connection.is_open()
-                    && let Err(error) = resources.sender.resume(&mut connection.outbound, loaded)
+                    && let Err(error) = cx.sender.resume(&mut connection.outbound, loaded)
                 {
                     connection.send_failed(&error);
                 }
@@ -292,15 +290,15 @@ impl CoreLoop {
     }
 
     fn check_deadlines(&mut self, now: Instant) {
-        while let Some(&(_, id)) = self.resources.deadlines.first().filter(|(at, _)| *at <= now) {
-            self.resources.deadlines.pop_first();
+        while let Some(&(_, id)) = self.cx.deadlines.first().filter(|(at, _)| *at <= now) {
+            self.cx.deadlines.pop_first();
             self.with_connection(id, |connection, _, _| {
-                connection.hurry();
+                connection.stop_waiting();
                 true
             });
         }
         if now >= self.next_timeout_check {
-            let settings = &self.resources.settings;
+            let settings = &self.cx.settings;
             let idle = if settings.connections_max_idle_ms < 0 {
                 i64::MAX
             } else {
@@ -308,9 +306,9 @@ impl CoreLoop {
             };
             let interval = millis(settings.stall_timeout_ms.min(idle)) / (2 * IMPATIENCE);
             self.next_timeout_check = now + interval.clamp(Duration::from_millis(10), Duration::from_secs(5));
-            let memory_is_short = !self.short_of_memory.is_empty() || self.resources.budget.is_spent();
+            let memory_is_short = !self.short_of_memory.is_empty() || self.cx.budget.is_spent();
             for (id, connection) in &mut self.connections {
-                if connection.check_timeouts(&self.resources, memory_is_short) {
+                if connection.check_timeouts(&self.cx, memory_is_short) {
                     enqueue(&mut self.to_serve, *id, connection);
                 }
             }
@@ -328,7 +326,7 @@ impl CoreLoop {
         for id in ids.drain(..) {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
             connection.queued = false;
-            let wants = connection.serve(&mut self.resources, self.shard.outbox());
+            let wants = connection.serve(&mut self.scratch, &mut self.cx, self.shard.outbox());
             let is_hoarding = connection.hoarded_bytes() > 0;
             match wants {
                 Wants::Event => {}
@@ -337,10 +335,10 @@ impl CoreLoop {
                 Wants::Move(core) => self.move_connection(id, core),
                 Wants::Removal => {
                     self.connections.remove(&id);
-                    self.resources.metrics.connections_closed.add(1);
+                    self.cx.metrics.connections_closed.add(1);
                 }
             }
-            if is_hoarding && self.resources.budget.is_overrun() {
+            if is_hoarding && self.cx.budget.is_overrun() {
                 self.shed_unread_replies();
             }
         }
@@ -348,9 +346,9 @@ impl CoreLoop {
     }
 
     fn move_connection(&mut self, id: ConnectionId, core: ShardId) {
-        self.resources.metrics.connections_closed.add(1);
+        self.cx.metrics.connections_closed.add(1);
         let Some(connection) = self.connections.remove(&id) else { return };
-        let session = self.resources.sessions.pack(connection.fetch_session);
+        let session = self.cx.sessions.pack(connection.fetch_session);
         if let Some(accepted) =
             connection.into_accepted().filter(|accepted| self.poller.unwatch_socket(&accepted.socket).is_ok())
         {
