@@ -1,6 +1,6 @@
 """The table of `versus_kafka.py`: who takes which load, what is measured, and the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import kafka_tools
 import trials
@@ -17,6 +17,8 @@ SPOOL = Contender("spool")
 QUICK_SPOOL = Contender("spool", settings=LATENCY_SETTINGS)
 SLEEPING_SPOOL = Contender("spool", settings=("spool.spin.us=0",))
 TWO_SHARDS = Contender("two shards", cores=2)
+URING = Contender("uring", settings=("spool.io=uring",))
+THREADS = Contender("threads", settings=("spool.io=threads",))
 FLOOR = Contender("floor", "floor")
 
 
@@ -216,6 +218,21 @@ AGAINST_ITSELF = {
         (PER_CPU, requests()),
         SPOOL,
         TWO_SHARDS,
+    ),
+    "threads": Row(
+        "`spool.io=threads` against `uring`: one 1 KiB record a request, 8 connections with 5 in flight",
+        bench(f"{SMALL} --connections 8"),
+        (requests(0.7), replace(PER_CPU, at_least=None)),
+        URING,
+        THREADS,
+        lead_seconds=UNTIL_FILES_GO,
+    ),
+    "threads-spread": Row(
+        "The same over 64 partitions, from 16 connections",
+        bench(f"{SMALL} --connections 16 --partitions 64"),
+        (requests(0.7), replace(PER_CPU, at_least=None)),
+        URING,
+        THREADS,
     ),
     "sendfile": Row(
         "Fetch of a cached backlog, `sendfile` against `copy`",

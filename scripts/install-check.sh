@@ -56,8 +56,8 @@ rm -rf spool-*/
 cargo install --locked --git "file://$work/repository" spool --root url "$@"
 rm -rf repository
 
-# The kernel's default limit, and the least that spool takes.
+# The kernel's default limit, and none at all.
 for prefix in archive url; do
     try "$prefix" 8192
-    try "$prefix" 512
+    try "$prefix" 0
 done

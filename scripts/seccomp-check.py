@@ -2,7 +2,8 @@
 """Proves that tuning/seccomp.json, and the filter of tuning/spool.service, allow all that spool calls.
 
 Three nodes take writes, reads, compaction, deletion and a kill under both filters, loaded by libseccomp so that
-any other system call ends the process. Then a broker without each io_uring call must name what it lacks.
+any other system call ends the process. They do so on io_uring, and again where its calls fail with EPERM, as under
+Docker's default profile, so that they fall back to threads.
 """
 
 import argparse
@@ -32,6 +33,7 @@ ALLOW, ERRNO, KILL = 0x7FFF0000, 0x00050000, 0x80000000
 COMPARISONS = {"SCMP_CMP_EQ": 4, "SCMP_CMP_MASKED_EQ": 7}
 # An older libseccomp lacks these names. Their numbers are the same on every architecture.
 NEW_CALLS = {"cachestat": 451}
+IO_URING = ["io_uring_setup", "io_uring_enter", "io_uring_register"]
 
 Rule = dict[str, Any]
 # The action for all other calls, and the rules.
@@ -107,7 +109,7 @@ class Node(Server):
             raise Failure(f"{self} has the exit status {found}:\n{self.output()}")
 
 
-def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.ExitStack) -> None:
+def exercise(spool: Path, work: Path, filters: list[Filter], back_end: str, stack: contextlib.ExitStack) -> None:
     ports, nodes = free_ports(9), []
     voters = ",".join(f"{node}@localhost:{ports[3 + node]}" for node in range(3))
     for node, (fetch, append) in enumerate([("auto", "uring"), ("mmap", "pwrite"), ("sendfile", "uring")]):
@@ -116,7 +118,7 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
             spool.metrics.listener=127.0.0.1:{ports[6 + node]} spool.cores=2 spool.fetch.path={fetch}
             spool.append.path={append} default.replication.factor=3 offsets.topic.num.partitions=1
             group.initial.rebalance.delay.ms=0 log.cleaner.backoff.ms=50 log.segment.delete.delay.ms=0
-            log.retention.check.interval.ms=50 log.flush.interval.messages=1"""
+            log.retention.check.interval.ms=50 log.flush.interval.messages=1 spool.io=auto"""
         nodes.append(Node(spool, work / str(node), filters, settings.split()))
         stack.callback(nodes[-1].kill)
 
@@ -141,6 +143,8 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
         wait("the nodes are ready", lambda: all(node.is_ready() for node in nodes))
 
     await_all()
+    if not all(f"file I/O: {back_end}" in node.output() for node in nodes):
+        sys.exit(f"error: the nodes do not run on {back_end}:\n{nodes[0].output()}")
     records = [f"{number:05}{'x' * 2000}" for number in range(3000)]
     client("topics create plain --partitions 3")
     client("topics create compacted --config cleanup.policy=compact --config segment.ms=1")
@@ -176,18 +180,6 @@ def exercise(spool: Path, work: Path, filters: list[Filter], stack: contextlib.E
         last.require(0)
 
 
-def refuse(spool: Path, work: Path, rules: list[Rule], stack: contextlib.ExitStack) -> None:
-    for call in ("io_uring_setup", "io_uring_enter", "io_uring_register"):
-        without = [rule | {"names": [name for name in rule["names"] if name != call]} for rule in rules]
-        for code in (errno.EPERM, errno.ENOSYS):
-            settings = ["listeners=PLAINTEXT://127.0.0.1:0"]
-            node = Node(spool, work / f"{call}-{code}", [(ERRNO | code, without)], settings)
-            stack.callback(node.kill)
-            node.require(1)
-            if call not in node.output() or "tuning/seccomp.json" not in node.output():
-                sys.exit(f"error: without {call}, spool does not name the remedy:\n{node.output()}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("spool", type=Path, help="the binary")
@@ -198,11 +190,11 @@ def main() -> None:
         filters["spool.service"] = (KILL, unit_rules())
     else:
         skip("the filter of spool.service", "systemd-analyze is not installed")
-    with tempfile.TemporaryDirectory(prefix="spool-seccomp-") as work, contextlib.ExitStack() as stack:
-        exercise(spool, Path(work), list(filters.values()), stack)
-        print(f"ok: three nodes made no call outside {' or '.join(filters)}")
-        refuse(spool, Path(work), rules, stack)
-        print("ok: without any one of the io_uring calls, spool stops and names the remedy")
+    refusal: Filter = (ALLOW, [{"action": "SCMP_ACT_ERRNO", "errnoRet": errno.EPERM, "names": IO_URING}])
+    for back_end, more in [("io_uring", []), ("threads", [refusal])]:
+        with tempfile.TemporaryDirectory(prefix="spool-seccomp-") as work, contextlib.ExitStack() as stack:
+            exercise(spool, Path(work), [*more, *filters.values()], back_end, stack)
+        print(f"ok: three nodes on {back_end} made no call outside {' or '.join(filters)}")
 
 
 if __name__ == "__main__":

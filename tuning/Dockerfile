@@ -1,6 +1,6 @@
 # From the root of the repository:
 #   docker build -f tuning/Dockerfile -t spool .
-#   docker run --security-opt seccomp=tuning/seccomp.json --ulimit memlock=-1 -p 127.0.0.1:9092:9092 \
+#   docker run -p 127.0.0.1:9092:9092 \
 #       -e KAFKA_ADVERTISED_LISTENERS=PLAINTEXT://localhost:9092 -v spool:/var/lib/spool spool
 
 FROM rust:1.95-bookworm AS build

@@ -20,12 +20,12 @@ x-node: &node
     context: ..
     dockerfile: tuning/Dockerfile
   security_opt:
-    - seccomp=seccomp.json
+    # For io_uring in place of threads: see docs/install.md.
+    #- seccomp=seccomp.json
     - no-new-privileges:true
   cap_drop: [ALL]
   read_only: true
   ulimits:
-    memlock: -1
     nofile: 524288
   restart: unless-stopped
   stop_grace_period: 1m

@@ -333,7 +333,7 @@ pub(super) static TABLE: &[Setting] = &[
         "How long a shard polls after its last work before it sleeps. Under a CPU quota it polls only if this is set."),
     optional("spool.memory.bytes", long(4 << 20),
         "The whole process's budget for requests, replies and caches. Unset: 64 MiB for each shard, plus room \
-         for the largest request."),
+         for the largest request, and at most a quarter of the cgroup's limit."),
     broker("spool.stall.timeout.ms", int(1), "30000",
         "How long a client may take over a half-sent request, or leave a reply unread."),
     broker("spool.authentication.timeout.ms", int(1), "10000", "How long a new connection may take over TLS and SASL."),

@@ -5,6 +5,9 @@ use std::{fmt, io};
 use super::uring::Rings;
 use crate::config::IoChoice;
 
+pub const RAISE_MEMLOCK: &str =
+    "raise `ulimit -l`, LimitMEMLOCK= in a systemd unit, or --ulimit memlock= in Docker";
+
 #[derive(Clone)]
 pub enum Backend {
     Uring(Rings),
@@ -27,6 +30,13 @@ impl Backend {
         tracing::info!("file I/O runs on threads, because {refusal}");
         Ok(Self::Threads)
     }
+
+    /// Why this process cannot have io_uring, and the remedy.
+    pub fn refusal(shards: usize) -> Option<(io::Error, &'static str)> {
+        let error = Rings::reserve(shards).err()?;
+        let remedy = remedy(&error);
+        Some((error, remedy))
+    }
 }
 
 impl fmt::Display for Backend {
@@ -35,17 +45,12 @@ impl fmt::Display for Backend {
     }
 }
 
-/// What to do about io_uring's refusal.
-pub fn remedy(error: &io::Error) -> &'static str {
+fn remedy(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
-        Some(libc::ENOMEM) => {
-            "raise the limit on locked memory with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
-             --ulimit memlock=-1 in Docker"
-        }
+        Some(libc::ENOMEM) => RAISE_MEMLOCK,
         Some(libc::EMFILE) => "raise `ulimit -n` or lower spool.cores",
         _ => {
-            "use Linux 5.15 or later with kernel.io_uring_disabled=0, and in a container a seccomp profile that \
-             allows it, such as tuning/seccomp.json"
+            "use a kernel that has it, with kernel.io_uring_disabled=0, and in a container the profile tuning/seccomp.json"
         }
     }
 }

@@ -1,26 +1,16 @@
-//! The process and the machine: CPUs, limits, signals, and whether io_uring may be used.
+//! The process: limits, signals and priorities.
 
-use std::{io, mem, ptr};
+use std::{mem, ptr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::uring;
 
-/// The bytes of locked memory with which every kernel grants io_uring.
-pub fn memlock_needed(shards: u64) -> u64 {
-    shards * uring::LOCKED_PER_SHARD
-}
-
-/// Whether this process may use io_uring.
-pub fn try_ring() -> io::Result<()> {
-    uring::Rings::reserve(1).map(drop)
-}
-
 /// Readies the process to be a broker. Call it before any thread starts. The error has the remedy.
 pub fn prepare() -> Result<(), String> {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;
-        // Where this is refused the soft limit stands, and is judged as it is.
+        // Where this is refused the soft limit stands.
         let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
     // SAFETY: these calls take plain values and a set that lives across the call.
@@ -28,6 +18,9 @@ pub fn prepare() -> Result<(), String> {
         // Only C libraries use this allocator, and each of its arenas takes 64 MiB of address space.
         #[cfg(target_env = "gnu")]
         libc::mallopt(libc::M_ARENA_MAX, 1);
+        // The allocator asks for huge pages, and spreads each thread's memory thinly over them: an idle shard would
+        // take 3 MB more.
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize);
         // A file size limit should fail the write, as a full disk does, and not end the process.
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         libc::pthread_sigmask(libc::SIG_BLOCK, &stop_signals(), ptr::null_mut());

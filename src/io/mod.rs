@@ -22,7 +22,7 @@ mod settings_host;
 mod threads;
 mod uring;
 
-pub use backend::Backend;
+pub use backend::{Backend, RAISE_MEMLOCK};
 pub use executor::{Tasks, run_on};
 pub use file::{DataFile, FileRange};
 pub use mailbox::Mailbox;
@@ -34,6 +34,7 @@ pub use real::{channel, clock, machine, net, random, thread};
 pub use ring::{FileOp, FileRing};
 pub use sender::{Cipher, Flushed, Sender};
 pub use settings_host::ThisHost;
+pub use uring::LOCKED_PER_SHARD;
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {

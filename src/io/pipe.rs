@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock};
 
-use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
 /// The most pipes that a shard has. A send that finds none free copies instead.
 pub const MAX_PIPES: usize = 32;
@@ -20,7 +20,6 @@ fn most_pipes() -> usize {
 pub struct Pipe {
     pub(super) reader: OwnedFd,
     pub(super) writer: OwnedFd,
-    pub(super) capacity: usize,
     _counted: Arc<()>,
 }
 
@@ -29,32 +28,27 @@ pub struct PipePool {
     empty: Vec<Pipe>,
     /// Each pipe holds a clone, so dropping one that still has bytes in it frees its place.
     count: Arc<()>,
+    tries_to_skip: u32,
 }
 
 impl PipePool {
+    /// A pipe that the user's limits leave smaller is closed at once, and the next few sends do without.
     pub fn take(&mut self) -> Option<Pipe> {
         self.empty.pop().or_else(|| {
-            if Arc::strong_count(&self.count) > most_pipes() {
+            self.tries_to_skip = self.tries_to_skip.saturating_sub(1);
+            if self.tries_to_skip > 0 || Arc::strong_count(&self.count) > most_pipes() {
                 return None;
             }
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).ok()?;
-            let capacity =
-                fcntl_setpipe_size(&writer, PIPE_CAPACITY).or_else(|_| fcntl_getpipe_size(&writer)).ok()?;
-            Some(Pipe { reader, writer, capacity, _counted: self.count.clone() })
+            fcntl_setpipe_size(&writer, PIPE_CAPACITY).inspect_err(|_| self.tries_to_skip = 16).ok()?;
+            Some(Pipe { reader, writer, _counted: self.count.clone() })
         })
     }
 
-    /// Only a pipe of the full size, and only while half are left for cold reads.
-    pub fn take_large(&mut self) -> Option<Pipe> {
-        if Arc::strong_count(&self.count) - self.empty.len() > most_pipes() / 2 {
-            return None;
-        }
-        let pipe = self.take()?;
-        if pipe.capacity >= PIPE_CAPACITY {
-            return Some(pipe);
-        }
-        self.put_back_empty(pipe);
-        None
+    /// Only while half are left for cold reads.
+    pub fn take_spare(&mut self) -> Option<Pipe> {
+        let in_use = Arc::strong_count(&self.count) - self.empty.len();
+        if in_use > most_pipes() / 2 { None } else { self.take() }
     }
 
     pub fn put_back_empty(&mut self, pipe: Pipe) {

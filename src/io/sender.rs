@@ -13,7 +13,7 @@ use rustix::pipe::{SpliceFlags, splice};
 
 use super::net::{SendFlags, send};
 use super::outbound::{Chunk, Outbound};
-use super::pipe::PipePool;
+use super::pipe::{PIPE_CAPACITY, PipePool};
 use super::{Backend, FileOp, FileRange, FileRing};
 use crate::config::FetchPath;
 use crate::metrics::ShardMetrics;
@@ -267,7 +267,7 @@ impl<Token: Copy> Sender<Token> {
         };
         if self.path == FetchPath::Auto
             && len >= LARGE_RANGE
-            && let Some(pipe) = self.pipes.take_large()
+            && let Some(pipe) = self.pipes.take_spare()
         {
             let (file, position) = (range.file.file(), &mut range.position.clone());
             let piped = splice(file, Some(position), &pipe.writer, None, len, SpliceFlags::NONBLOCK)?;
@@ -294,7 +294,7 @@ impl<Token: Copy> Sender<Token> {
 
     fn load_by_splicing(&mut self, range: FileRange, cold: bool, out: &mut Outbound, token: Token) -> Step {
         let pipe = self.pipes.take();
-        let len = range.len.min(pipe.as_ref().map_or(SCRATCH_BYTES, |pipe| pipe.capacity));
+        let len = range.len.min(if pipe.is_some() { PIPE_CAPACITY } else { SCRATCH_BYTES });
         self.metrics.fetched_cold.add(if cold { len } else { 0 });
         let Some(pipe) = pipe else { return self.load_by_reading(range, out, token) };
         self.load(FileOp::Splice(FileRange { len, ..range.clone() }, pipe), range, out, token)

@@ -9,18 +9,17 @@ use super::hosting::{Hosting, Order};
 use super::monitor::Shards;
 use super::shards::Layout;
 use super::{Milestone, NodeError, next, spawn, wait_for_all};
-use crate::broker::api::{BrokerHandle, ControllerRequest, Endpoint};
+use crate::broker::api::{BrokerHandle, Budget, ControllerRequest, Endpoint};
 use crate::broker::catalog::Catalog;
 use crate::broker::network::{self, Listeners};
 use crate::broker::shard::{Mailboxes, Message, Report, Shared, Workers};
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
 use crate::config::Settings;
-use crate::io::Backend;
 use crate::io::channel::{Receiver, Sender};
-use crate::io::machine;
 use crate::io::net::TcpListener;
 use crate::io::thread::JoinHandle;
+use crate::io::{Backend, machine};
 use crate::metrics::Metrics;
 use crate::security::Security;
 use crate::storage::{DataDirs, ShutdownRecord};
@@ -55,6 +54,7 @@ impl Prepared {
         let mailboxes = Mailboxes::new(layout.shards()).map_err(threads)?;
         let workers = Workers::start(layout.shards()).map_err(threads)?;
         let backend = Backend::choose(settings.io, layout.shards())?;
+        let memory_limit = machine::memory_limit().unwrap_or(usize::MAX);
         let broker = BrokerHandle {
             shared: Shared {
                 settings: settings.clone(),
@@ -70,6 +70,7 @@ impl Prepared {
             endpoints: endpoints.into(),
             catalog: Arc::new(ArcSwap::from_pointee(Catalog::new(settings.clone()))),
             controller,
+            memory_share: Budget::choose_share(settings, layout.shards(), memory_limit),
             overdraft: Arc::default(),
             meters: Arc::default(),
         };

@@ -23,6 +23,7 @@ mod fetch_sessions;
 mod first_batch;
 mod group_settings;
 mod groups;
+mod hosts;
 mod idempotence;
 mod journal;
 mod leader_epochs;

@@ -1,17 +1,14 @@
 //! What a start prints, what it refuses, and what it leaves alone.
 
+use std::fs;
 use std::net::TcpListener;
-use std::os::unix::process::CommandExt;
-use std::{fs, io};
 
 use kafka_protocol::messages::FetchRequest;
-use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set, set_no_new_privs};
 
 use crate::support::*;
 
 #[track_caller]
-fn assert_says(text: &str, words: &[&str]) {
+pub fn assert_says(text: &str, words: &[&str]) {
     assert!(words.iter().all(|word| text.contains(word)), "expected {words:?} in:\n{text}");
 }
 
@@ -172,53 +169,5 @@ fn a_taken_port_is_named_with_the_remedy() {
         assert_says(&message, &[&address.to_string(), "in use", "listeners"]);
         let message = Setup::new(&[&format!("spool.metrics.listener={address}")]).refusal();
         assert_says(&message, &[&address.to_string(), "in use", "spool.metrics.listener"]);
-    }
-}
-
-#[test]
-fn too_little_locked_memory_is_named_with_the_remedy() {
-    let confine = || {
-        // Root is exempt from the limit. Others cannot drop the capability, and do not have it.
-        let _ = remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK);
-        Ok(setrlimit(Resource::Memlock, Rlimit { current: Some(4096), maximum: Some(4096) })?)
-    };
-    match Setup::new(&[]).confined(confine).try_start() {
-        Err(message) => assert_says(&message, &["ulimit -l"]),
-        // Some kernels do not count rings as locked memory.
-        Ok(broker) => broker.client().ping(),
-    }
-}
-
-/// Makes `CALL` fail with `ERRNO`, as a container's seccomp profile does.
-fn forbid<const CALL: libc::c_long, const ERRNO: i32>() -> io::Result<()> {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, CALL as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | ERRNO as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    set_no_new_privs(true)?;
-    // SAFETY: `program` and the steps that it points to outlive the call, which copies them.
-    match unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-#[test]
-fn forbidden_io_uring_is_named_with_the_remedy() {
-    for confine in [
-        forbid::<{ libc::SYS_io_uring_setup }, { libc::EPERM }>,
-        forbid::<{ libc::SYS_io_uring_setup }, { libc::ENOSYS }>,
-        forbid::<{ libc::SYS_io_uring_enter }, { libc::EPERM }>,
-        forbid::<{ libc::SYS_io_uring_register }, { libc::EPERM }>,
-    ] {
-        assert_says(&Setup::new(&[]).confined(confine).refusal(), &["io_uring", "seccomp"]);
-        let mut check = spool_command();
-        // SAFETY: it only makes system calls, which is allowed between fork and exec.
-        let report = unsafe { check.args(["tune", "check"]).pre_exec(confine) }.output().unwrap();
-        assert_says(&String::from_utf8_lossy(&report.stdout), &["FAIL  io_uring", "seccomp.json"]);
     }
 }

@@ -1,4 +1,4 @@
-//! A moment at `ulimit -u`, in which neither the broker nor io_uring can start a thread.
+//! A moment at `ulimit -u`, in which neither the broker nor its file I/O can start a thread.
 
 use std::io;
 
@@ -11,11 +11,15 @@ use crate::support::*;
 const NOBODY: Uid = Uid::from_raw_unchecked(65534);
 
 /// The limit does not bind root, so root's broker becomes another user, and keeps only its access to files.
-fn leave_root() -> io::Result<()> {
+pub fn leave_root() -> io::Result<()> {
+    become_user(NOBODY)
+}
+
+pub fn become_user(user: Uid) -> io::Result<()> {
     if getuid().is_root() {
         let kept = CapabilitySet::DAC_OVERRIDE;
         thread::set_keep_capabilities(true)?;
-        thread::set_thread_res_uid(NOBODY, NOBODY, NOBODY)?;
+        thread::set_thread_res_uid(user, user, user)?;
         thread::set_capabilities(
             None,
             CapabilitySets { effective: kept, permitted: kept, inheritable: kept },

@@ -284,9 +284,8 @@ fn each_fault_is_named_with_its_remedy() {
     let mount = |own: &str, kind: &str| format!("proc/self/mountinfo = 1 0 0:9 / / {own} - {kind} none rw");
     for (line, code, words) in [
         ("proc/sys/kernel/osrelease = 5.4.0-1", 1, ["FAIL  io_uring", "newer kernel"]),
-        ("proc/sys/kernel/io_uring_disabled = 2", 1, ["FAIL  io_uring", "io_uring_disabled=0"]),
+        ("proc/sys/kernel/io_uring_disabled = 2", 0, ["warn  io_uring", "io_uring_disabled=0"]),
         ("proc/sys/kernel/io_uring_disabled = 1", 0, ["only root", "io_uring_group"]),
-        ("proc/self/limits = Max locked memory 65536 65536 bytes", 1, ["FAIL  memlock", "LimitMEMLOCK"]),
         ("proc/self/limits = Max locked memory 0 unlimited bytes", 0, ["ok    memlock", "skip  descriptors"]),
         ("proc/self/limits = Max open files 1024 4096 files", 0, ["beyond 1536", "LimitNOFILE"]),
         ("proc/sys/net/core/somaxconn = 16", 0, ["ask for 50", "net.core.somaxconn=50"]),
@@ -311,8 +310,22 @@ fn each_fault_is_named_with_its_remedy() {
     }
     let machine = Machine::new();
     machine.tune("check --override log.dirs=/my").says(0, &["/my is on overlay"]);
-    machine.tune("check --override spool.cores=100").says(0, &["warn  memlock"]);
     machine.tune("check --override socket.send.buffer.bytes=102400").says(0, &["fixed below", "-1"]);
+}
+
+#[test]
+fn what_io_uring_needs_is_judged_by_the_kernel_and_by_spool_io() {
+    let machine = Machine::new();
+    for (release, verdict) in [("6.13.9", "ok  "), ("6.14.0", "warn"), ("7.2.5", "warn"), ("7.3.0", "ok  ")] {
+        machine.set(&format!("proc/sys/kernel/osrelease = {release}"));
+        machine.tune("check --override spool.cores=64").says(0, &["ok    memlock"]);
+        machine.tune("check --override spool.cores=128").says(0, &[&format!("{verdict}  memlock")]);
+    }
+    machine.set("proc/sys/kernel/osrelease = 6.14.0");
+    machine.set("proc/sys/kernel/io_uring_disabled = 2");
+    machine.tune("check --override spool.io=uring").says(1, &["FAIL  io_uring", "io_uring_disabled=0"]);
+    let on_threads = "check --override spool.io=threads --override spool.cores=128";
+    machine.tune(on_threads).says(0, &["ok    io_uring", "ok    memlock"]);
 }
 
 #[test]
@@ -357,7 +370,9 @@ fn check_reads_a_running_broker_on_this_machine() {
     command.args(["tune", "check", "--pid", &broker.pid().to_string()]).current_dir(broker.setup.home());
     let report = String::from_utf8(command.output().unwrap().stdout).unwrap();
     assert!(
-        report.contains("for the broker; spool.cores=3 needs") && report.contains(" 0 failed"),
+        report.contains("for the broker")
+            && report.contains("spool.cores=3 needs")
+            && report.contains(" 0 failed"),
         "{report}"
     );
 }

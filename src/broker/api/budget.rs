@@ -37,10 +37,22 @@ enum Account {
 }
 
 impl Budget {
-    pub fn new(settings: &Settings, shards: usize, overdraft_taken: Arc<AtomicBool>) -> Rc<Self> {
-        // The overdraft is part of a budget that is given, as far as that leaves the cores half.
+    /// Each shard's share, in a cgroup that allows `limit` bytes. Unsent replies can take twice the budget, and the
+    /// page cache counts against the limit too.
+    pub fn choose_share(settings: &Settings, shards: usize, limit: usize) -> usize {
+        // The overdraft is part of the total, as far as that leaves the shards half.
         let divide = |total: usize| (total - settings.socket_request_max_bytes.min(total / 2)) / shards;
-        let share = settings.memory_bytes.map_or(DEFAULT_SHARE, divide);
+        let Some(total) = settings.memory_bytes else { return DEFAULT_SHARE.min(divide(limit / 4)) };
+        if total > limit / 2 {
+            tracing::warn!(
+                "spool.memory.bytes is {total}, and the cgroup allows {limit} bytes in all, so the kernel may kill \
+                 the broker under load; remove the setting, or raise the limit to four times it"
+            );
+        }
+        divide(total)
+    }
+
+    pub fn new(share: usize, overdraft_taken: Arc<AtomicBool>) -> Rc<Self> {
         let (requested, overdrawn, unsent) = Default::default();
         Rc::new(Self { share, requested, overdrawn, unsent, overdraft_taken })
     }
@@ -131,8 +143,8 @@ mod tests {
 
     #[test]
     fn one_lease_in_the_process_may_exceed_the_budget_without_crowding_out_others() {
-        let (settings, taken) = (crate::config::load(None, &[]).unwrap().0, Arc::default());
-        let [one, two] = [(); 2].map(|()| Budget::new(&settings, 2, Arc::clone(&taken)));
+        let taken = Arc::default();
+        let [one, two] = [(); 2].map(|()| Budget::new(DEFAULT_SHARE, Arc::clone(&taken)));
         let (mut first, mut second) = (one.charge(10), two.charge(0));
         assert!(first.try_grow_to(DEFAULT_SHARE + 1) && first.has_overdraft());
         assert!(!second.try_grow_to(DEFAULT_SHARE + 1));
@@ -144,7 +156,7 @@ mod tests {
 
     #[test]
     fn only_unsent_replies_overrun_it() {
-        let budget = Budget::new(&crate::config::load(None, &[]).unwrap().0, 1, Arc::default());
+        let budget = Budget::new(DEFAULT_SHARE, Arc::default());
         let (_long_polls, mut replies) = (budget.charge(3 * DEFAULT_SHARE), budget.for_replies());
         assert!(budget.is_spent() && !budget.is_overrun());
         replies.set(2 * DEFAULT_SHARE);

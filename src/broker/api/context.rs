@@ -48,7 +48,7 @@ impl HandlerContext {
         let (settings, now) = (broker.shared.settings.clone(), Now::read());
         let (metrics, shards) =
             (broker.shared.metrics.shards[shard.index()].clone(), broker.shared.metrics.shards.len());
-        let budget = Budget::new(&settings, shards, broker.overdraft.clone());
+        let budget = Budget::new(broker.memory_share, broker.overdraft.clone());
         metrics.memory_budget.set(budget.share());
         Ok(Self {
             now,

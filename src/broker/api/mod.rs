@@ -67,6 +67,7 @@ use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::{ApiError, ErrorCode, api_versions, guard};
 use crate::security::{Identity, Rights};
 use affinity::Affinity;
+pub use budget::Budget;
 use budget::Lease;
 use task_context::TaskContext;
 

@@ -219,7 +219,7 @@ mod tests {
                 client.write_all(rest).unwrap();
             });
 
-            let budget = Budget::new(&crate::config::load(None, &[]).unwrap().0, 1, Default::default());
+            let budget = Budget::new(64 << 20, Default::default());
             let (mut inbound, mut scratch, mut seen) = (Inbound::default(), vec![0; SCRATCH_BYTES], Vec::new());
             loop {
                 inbound.readable = true;

@@ -216,6 +216,10 @@ impl OwnBroker {
             let address = |prefix| line.strip_prefix(prefix)?.split(' ').next().map(str::to_owned);
             self.target.bootstrap.extend(address("listening on "));
             self.target.metrics = address("metrics on ").or(self.target.metrics.take());
+            // A result names the back end that the broker fell back to, as if it had been asked for.
+            if line.starts_with("file I/O: threads") {
+                self.target.settings.get_or_insert_default().insert("spool.io".into(), "threads".into());
+            }
             if line == "ready" && !self.target.bootstrap.is_empty() {
                 return Ok(());
             }

@@ -43,7 +43,7 @@ pub fn run(result: &RunResult) -> String {
     text
 }
 
-fn facts(result: &RunResult) -> [(&str, String); 6] {
+fn facts(result: &RunResult) -> [(&str, String); 7] {
     let (broker, generator) = (&result.broker, &result.generator);
     let of_a_cpu = |seconds: f64| format!("{:.0}% of a CPU", seconds * 100.0 / result.measured_seconds);
     let usage = [
@@ -59,6 +59,10 @@ fn facts(result: &RunResult) -> [(&str, String); 6] {
     [
         ("broker", usage.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ("spool.sync", broker.sync.clone().unwrap_or_default()),
+        (
+            "spool.io",
+            broker.settings.as_ref().and_then(|all| all.get("spool.io").cloned()).unwrap_or_default(),
+        ),
         ("append path", shares(&counters.append_bytes)),
         ("fetch path", shares(&counters.fetch_bytes)),
         (

@@ -85,7 +85,7 @@ pub fn pipes(host: &Host, broker: &Broker) -> Vec<Finding> {
                 size(largest),
                 size(total)
             ),
-            "without pipes of 1 MiB, large fetches cost more CPU, and cold ones are read in small pieces",
+            "without pipes of 1 MiB, large fetches cost more CPU, and cold ones are copied",
         )
     };
     or_skip(host.number("/proc/sys/fs/pipe-max-size").map(judge), "/proc/sys/fs does not show their limits")

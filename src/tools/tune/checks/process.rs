@@ -1,67 +1,72 @@
 //! What the broker's process is allowed: io_uring, locked memory and descriptors.
 
 use super::{Broker, Finding, Host, or_skip};
-use crate::io::host::{memlock_needed, try_ring};
+use crate::config::IoChoice;
+use crate::io::{Backend, LOCKED_PER_SHARD, RAISE_MEMLOCK};
 use crate::tools::tune::finding::size;
 
 /// Segments get a quarter of the limit and connections 3/8, so this leaves 25,000 and 37,500.
 const ENOUGH_DESCRIPTORS: u64 = 100_000;
+const SLOWER: &str = "without io_uring, spool does its file I/O on threads, which costs more CPU";
 
+/// Allowing io_uring is a decision about security, so `apply` leaves it to the operator.
 pub fn io_uring(host: &Host, broker: &Broker) -> Vec<Finding> {
-    const NEED: &str = "spool does its file I/O through io_uring, and does not start without it";
-    // That is a decision about security, so `apply` leaves it to the operator.
     const ALLOW: &str = "sysctl -w kernel.io_uring_disabled=0; or set it to 1, and kernel.io_uring_group to the id \
                          of the broker's group";
     let release = host.value("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let version: Vec<u32> =
-        release.split(|c: char| !c.is_ascii_digit()).take(2).map_while(|n| n.parse().ok()).collect();
     let disabled = host.number("/proc/sys/kernel/io_uring_disabled");
     let group = host.number("/proc/sys/kernel/io_uring_group");
-    let probe = (host.is_own() && !broker.is_running).then(try_ring).and_then(Result::err);
-    vec![match (disabled, group, probe) {
-        _ if version.len() == 2 && version[..] < [5, 15][..] => Finding::fail(
+    let probe =
+        || if host.is_own() && !broker.is_running { Backend::refusal(broker.shards as usize) } else { None };
+    vec![match (kernel_version(host), disabled, group) {
+        (Some(version), ..) if version < (5, 15) => Finding::fail(
             format!("Linux {release}"),
-            "spool needs the io_uring of Linux 5.15 or later",
+            "spool needs Linux 5.15 or later",
             "install a newer kernel",
         ),
-        (Some(2), ..) => Finding::fail("kernel.io_uring_disabled is 2", NEED, ALLOW),
-        (Some(1), _, Some(error)) => {
-            Finding::fail(format!("kernel.io_uring_disabled is 1, and this user gets: {error}"), NEED, ALLOW)
-        }
-        (_, _, Some(error)) => Finding::fail(
-            format!("this process cannot use a ring: {error}"),
-            NEED,
-            match error.kind() {
-                std::io::ErrorKind::OutOfMemory => "raise the memlock limit",
-                _ => {
-                    "in a container, use tuning/seccomp.json; under systemd, allow @aio in SystemCallFilter=; \
-                      otherwise, use a kernel that was built with CONFIG_IO_URING"
-                }
-            },
-        ),
-        (Some(1), None, _) => {
-            Finding::warn("kernel.io_uring_disabled is 1, so only root may use it", NEED, ALLOW)
-        }
-        (Some(1), Some(group), _) => Finding::ok(format!("allowed for group {group}, on Linux {release}")),
-        _ if version.len() < 2 => Finding::skip("/proc/sys/kernel/osrelease names no version"),
-        _ => Finding::ok(format!("allowed, on Linux {release}")),
+        _ if broker.settings.io == IoChoice::Threads => Finding::ok("not used, since spool.io is threads"),
+        (_, Some(2), _) => refused(broker, "kernel.io_uring_disabled is 2".into(), ALLOW),
+        (version, ..) => match (probe(), disabled, group) {
+            (Some((error, remedy)), ..) => {
+                refused(broker, format!("this process is refused: {error}"), remedy)
+            }
+            (_, Some(1), None) => {
+                Finding::warn("kernel.io_uring_disabled is 1, so only root may use it", SLOWER, ALLOW)
+            }
+            (_, Some(1), Some(group)) => {
+                Finding::ok(format!("allowed for group {group}, on Linux {release}"))
+            }
+            _ if version.is_none() => Finding::skip("/proc/sys/kernel/osrelease names no version"),
+            _ => Finding::ok(format!("allowed, on Linux {release}")),
+        },
     }]
 }
 
-pub fn memlock(host: &Host, broker: &Broker) -> Vec<Finding> {
-    const REMEDY: &str = "LimitMEMLOCK=infinity in a systemd unit, --ulimit memlock=-1 in Docker, or a memlock line \
-                          in /etc/security/limits.conf";
-    let judge = |limit| {
-        let needed = memlock_needed(broker.shards);
-        let (owner, shards) = (broker.owner(), broker.shards);
-        let found = format!("{} for {owner}; spool.cores={shards} needs {}", size(limit), size(needed));
-        if limit < memlock_needed(1) {
-            Finding::fail(found, "rings are locked memory, and spool does not start with less", REMEDY)
-        } else if limit < needed {
-            Finding::warn(found, "most kernels count rings against the limit, unless root makes them", REMEDY)
-        } else {
-            Finding::ok(found)
+fn refused(broker: &Broker, found: String, remedy: &str) -> Finding {
+    match broker.settings.io {
+        IoChoice::Uring => {
+            Finding::fail(found, "with spool.io=uring, spool does not start without it", remedy)
         }
+        _ => Finding::warn(found, SLOWER, remedy),
+    }
+}
+
+fn kernel_version(host: &Host) -> Option<(u32, u32)> {
+    let release = host.value("/proc/sys/kernel/osrelease")?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
+    Some((numbers.next()??, numbers.next()??))
+}
+
+pub fn memlock(host: &Host, broker: &Broker) -> Vec<Finding> {
+    let charges_rings = kernel_version(host).is_none_or(|version| ((6, 14)..=(7, 2)).contains(&version));
+    let needed = broker.shards * LOCKED_PER_SHARD;
+    let judge = |limit| {
+        let found = format!("{} for {}", size(limit), broker.owner());
+        if limit >= needed || !charges_rings || broker.settings.io == IoChoice::Threads {
+            return Finding::ok(found);
+        }
+        let found = format!("{found}; io_uring needs {} with spool.cores={}", size(needed), broker.shards);
+        Finding::warn(found, "this kernel refuses an ordinary user io_uring beyond the limit", RAISE_MEMLOCK)
     };
     or_skip(broker.limit(host, "Max locked memory").map(judge), "/proc does not show the limit")
 }
