@@ -3,7 +3,6 @@
 //! Between requests it connects anew if the broker has closed it, and logs in again before its session ends.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +14,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use rustix::event::PollFlags;
 
 use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll, text};
+use crate::io::net::{TcpStream, ToSocketAddrs};
 use crate::security::{Stream, interpret};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.

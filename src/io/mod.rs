@@ -13,9 +13,8 @@ pub mod host;
 mod mailbox;
 mod outbound;
 mod pipe;
-mod poller;
 mod pool;
-mod real;
+pub mod real;
 mod ring;
 mod sender;
 mod settings_host;
@@ -28,13 +27,17 @@ pub use file::{DataFile, FileRange};
 pub use mailbox::Mailbox;
 pub use outbound::Outbound;
 pub use pipe::{MAX_PIPES, PIPE_CAPACITY};
-pub use poller::{Poller, Readiness};
 pub use pool::WorkerPool;
-pub use real::{channel, clock, machine, net, random, thread};
+pub use real::Readiness;
+#[cfg(not(test))]
+pub use real::{Poller, channel, clock, machine, net, random, thread};
 pub use ring::{FileOp, FileRing};
 pub use sender::{Cipher, Flushed, Sender};
 pub use settings_host::ThisHost;
 pub use uring::LOCKED_PER_SHARD;
+
+#[cfg(test)]
+pub use crate::simulation::io::{Poller, channel, clock, machine, net, random, thread};
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {

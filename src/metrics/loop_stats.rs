@@ -14,8 +14,8 @@ const STALL_NS: u64 = 50_000_000;
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 #[inline]
-fn clock_ns(now: Instant) -> u64 {
-    nanos(now.saturating_duration_since(*ORIGIN))
+fn clock_ns(now: impl Into<Instant>) -> u64 {
+    nanos(now.into().saturating_duration_since(*ORIGIN))
 }
 
 #[inline]
@@ -35,7 +35,7 @@ pub struct LoopStats {
 
 impl LoopStats {
     /// For how long the shard has owed a turn. It may be asked from any thread, and never wakes the shard.
-    pub fn overdue(&self, now: Instant, has_mail: impl FnOnce() -> bool) -> Duration {
+    pub fn overdue(&self, now: impl Into<Instant>, has_mail: impl FnOnce() -> bool) -> Duration {
         let (due, now) = (self.due_ns.load(Relaxed), clock_ns(now));
         if due > now && has_mail() {
             // Mail ends a sleep. If the shard has woken meanwhile, its own word stands.
@@ -67,14 +67,14 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn new(metrics: Arc<ShardMetrics>, now: Instant) -> Self {
+    pub fn new(metrics: Arc<ShardMetrics>, now: impl Into<Instant>) -> Self {
         let mut stopwatch = Self { metrics, activity: Activity::Asleep, since_ns: 0 };
         stopwatch.begin_turn(now);
         stopwatch
     }
 
     #[inline]
-    pub fn begin_turn(&mut self, now: Instant) {
+    pub fn begin_turn(&mut self, now: impl Into<Instant>) {
         self.switch(Activity::Busy, now);
         self.metrics.loop_stats.due_ns.store(self.since_ns, Relaxed);
     }
@@ -85,13 +85,13 @@ impl Stopwatch {
         self.activity = Activity::Polling;
     }
 
-    pub fn fall_asleep(&mut self, now: Instant, limit: Duration) {
+    pub fn fall_asleep(&mut self, now: impl Into<Instant>, limit: Duration) {
         self.switch(Activity::Asleep, now);
         self.metrics.loop_stats.due_ns.store(self.since_ns.saturating_add(nanos(limit)), Relaxed);
     }
 
     #[inline]
-    fn switch(&mut self, to: Activity, now: Instant) {
+    fn switch(&mut self, to: Activity, now: impl Into<Instant>) {
         let (loop_stats, now) = (&self.metrics.loop_stats, clock_ns(now));
         let spent = now.saturating_sub(std::mem::replace(&mut self.since_ns, now));
         match std::mem::replace(&mut self.activity, to) {

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read, Write};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -19,6 +19,7 @@ use crate::cluster::metadata::Image;
 use crate::config::SecuritySettings;
 use crate::io::channel::{Receiver, Sender, bounded};
 use crate::io::net::{self, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use crate::io::thread::{Mutex, MutexGuard};
 use crate::io::{random, thread};
 use crate::security::{Guard, Half, Stream, interpret};
 

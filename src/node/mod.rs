@@ -42,7 +42,7 @@ use shards::Layout;
 pub type NodeError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What the main thread waits for, in this order.
-enum Milestone {
+pub enum Milestone {
     /// The node is in its cluster, and has its metadata.
     CaughtUp(Arc<Image>),
     /// The broker is registered, and its replicas have their roles.
@@ -81,7 +81,8 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     outcome.inspect(|()| tracing::info!("stopped cleanly"))
 }
 
-fn run(
+/// All of a node that does not concern the process as a whole.
+pub fn run(
     settings: &Arc<Settings>,
     milestone: Sender<Milestone>,
     milestones: &Receiver<Milestone>,

@@ -11,8 +11,8 @@
 //! blocks of an empty file, so it costs no write, and a copy of the directory does not have it.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
 
 use rustix::io::Errno;
 
@@ -35,7 +35,7 @@ pub enum Condition {
 }
 
 use crate::config::Level;
-use crate::io::thread::Thread;
+use crate::io::thread::{Mutex, Thread};
 use Condition::*;
 
 /// The default is for a log outside a broker: it has no reserve, and nobody tends it.

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
@@ -19,6 +19,7 @@ use super::error::{Context, LogError};
 use super::stored::{self, Format};
 use crate::config::Level;
 use crate::io::fs::{self, MetadataExt};
+use crate::io::thread::{Mutex, MutexGuard};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub(super) const LINEAGE_FILE: &str = "spool.lineage";
@@ -122,7 +123,7 @@ impl ShutdownRecord {
         let oldest_kept = contents.starts.len().saturating_sub(REMEMBERED_STARTS);
         contents.starts.extract_if(..oldest_kept, |(id, _)| Some(*id) != registered).for_each(drop);
         contents.starts.push((incarnation, Trust::All));
-        lineage.contents = contents.into();
+        lineage.contents = Mutex::new(contents);
         Ok(lineage)
     }
 

@@ -3,11 +3,16 @@
 
 pub mod machine;
 pub mod net;
+mod poller;
 
+pub use poller::{Poller, Readiness};
+
+#[cfg(not(test))]
 pub mod channel {
     pub use crossbeam::channel::*;
 }
 
+#[cfg(not(test))]
 pub mod clock {
     pub use std::time::{Duration, Instant};
 
@@ -16,6 +21,7 @@ pub mod clock {
     }
 }
 
+#[cfg(not(test))]
 pub mod random {
     /// For keys that a client could choose so that they collide.
     pub use std::hash::RandomState as KeyedState;
@@ -28,8 +34,9 @@ pub mod random {
     }
 }
 
+#[cfg(not(test))]
 pub mod thread {
-    pub use std::sync::{Condvar, Mutex};
+    pub use std::sync::{Condvar, Mutex, MutexGuard};
     pub use std::thread::*;
 
     pub use crate::io::background::run_when_idle;
