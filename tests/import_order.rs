@@ -8,7 +8,7 @@ const ORDERS: &[(&str, &str)] = &[
     ("", "config protocol metrics io security storage cluster broker node client tools simulation fuzzing"),
     ("cluster", "metadata raft controller membership"),
     ("broker", "ids catalog reply peer replica coordinator shard api network"),
-    ("tools", "bench import console tune cli"),
+    ("tools", "terminal table bench import console tune cli"),
 ];
 
 /// Names that only these modules may use.

@@ -7,7 +7,7 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
 use super::{Client, Error, Need, Needing, check, text, unanswered};
-use crate::security::{Acl, Operation, Pattern, Permission, ResourceType, Rule};
+use crate::security::{Acl, Operation, Pattern, ResourceType, Rule};
 
 const ANY: i8 = 1;
 
@@ -54,18 +54,7 @@ impl AclFilter {
 }
 
 fn read_acl(codes: [i8; 4], [name, principal, host]: [&str; 3]) -> Result<Acl, Error> {
-    let [resource, pattern, operation, permission] = codes;
-    let known = || {
-        let (operation, permission) = (Operation::from_code(operation)?, Permission::from_code(permission)?);
-        Some(Acl {
-            resource: ResourceType::from_code(resource)?,
-            pattern: Pattern::from_code(pattern)?,
-            name: name.into(),
-            principal: principal.into(),
-            rule: Rule { host: host.into(), operation, permission },
-        })
-    };
-    known()
+    Acl::from_codes(codes, name, principal, host)
         .ok_or_else(|| Error::Data(format!("an ACL for {name} is of a kind that this client does not know")))
 }
 

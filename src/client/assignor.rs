@@ -28,7 +28,7 @@ pub fn write_subscription(topic: &str) -> Vec<u8> {
 pub fn read_subscription(bytes: &[u8]) -> Result<BTreeSet<String>, Malformed> {
     let mut reader = Reader::new(bytes, false);
     reader.i16()?;
-    (0..reader.array_len()?).map(|_| read_name(&mut reader)).collect()
+    (0..reader.array_len()?).map(|_| reader.text().map(str::to_owned)).collect()
 }
 
 pub fn write_assignment(assignment: &Assignment) -> Vec<u8> {
@@ -51,17 +51,13 @@ pub fn read_assignment(bytes: &[u8]) -> Result<Assignment, Malformed> {
     if !bytes.is_empty() {
         reader.i16()?;
         for _ in 0..reader.array_len()? {
-            let partitions = assignment.entry(read_name(&mut reader)?).or_default();
+            let partitions = assignment.entry(reader.text()?.to_owned()).or_default();
             for _ in 0..reader.array_len()? {
                 partitions.insert(reader.i32()?);
             }
         }
     }
     Ok(assignment)
-}
-
-fn read_name(reader: &mut Reader) -> Result<String, Malformed> {
-    String::from_utf8(reader.string()?.to_vec()).map_err(|_| Malformed("a topic's name is not UTF-8"))
 }
 
 /// Deals each topic's `counts` partitions among its subscribers, and returns a share for each subscription.

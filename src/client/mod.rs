@@ -252,7 +252,9 @@ impl Client {
                     return Err(error);
                 }
                 Err(error) => {
-                    attempts.extend((is_hasty && error.is_timeout()).then_some((address, false)));
+                    if is_hasty && error.is_timeout() {
+                        attempts.push_back((address, false));
+                    }
                     failure = Some(error);
                 }
             }
@@ -267,11 +269,8 @@ impl Client {
 
     fn controller(&mut self) -> Result<String, Error> {
         let id = self.metadata(&[])?.controller_id;
-        self.address_of(id).ok_or_else(|| Error::Refused {
-            action: "find the controller".to_owned(),
-            code: ResponseError::NotController,
-            detail: None,
-        })
+        let (action, code) = ("find the controller".to_owned(), ResponseError::NotController);
+        self.address_of(id).ok_or(Error::Refused { action, code, detail: None })
     }
 
     fn address_of(&self, id: BrokerId) -> Option<String> {

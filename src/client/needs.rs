@@ -14,35 +14,30 @@ pub enum Need<'a> {
     Cluster(Operation),
 }
 
-impl Need<'_> {
-    fn resource(self) -> ResourceType {
+impl<'a> Need<'a> {
+    /// The operation, the type of the resource, its flag in `spool acls`, and its name.
+    fn parts(self) -> (Operation, ResourceType, &'static str, &'a str) {
         match self {
-            Self::Topic(..) => ResourceType::Topic,
-            Self::Group(..) => ResourceType::Group,
-            Self::TransactionalId(..) => ResourceType::TransactionalId,
-            Self::Cluster(_) => ResourceType::Cluster,
-        }
-    }
-
-    fn advice(self) -> String {
-        let (operation, target, flag) = match self {
-            Self::Topic(operation, name) => (operation, format!("topic {name}"), format!("topic {name}")),
-            Self::Group(operation, name) => (operation, format!("group {name}"), format!("group {name}")),
-            Self::TransactionalId(operation, name) => {
-                (operation, format!("transactional id {name}"), format!("transactional-id {name}"))
+            Self::Topic(operation, name) => (operation, ResourceType::Topic, "topic ", name),
+            Self::Group(operation, name) => (operation, ResourceType::Group, "group ", name),
+            Self::TransactionalId(operation, id) => {
+                (operation, ResourceType::TransactionalId, "transactional-id ", id)
             }
-            Self::Cluster(operation) => (operation, "the cluster".into(), "cluster".into()),
-        };
-        format!(
-            "the ACLs do not allow this user {operation} on {target}; an administrator grants that with \
-             `spool acls add --allow-principal User:NAME --operation {operation} --{flag}`"
-        )
+            Self::Cluster(operation) => (operation, ResourceType::Cluster, "cluster", ""),
+        }
     }
 
     /// If `code` is a denial, advice on the one of `needs` that it is about, or else on the first.
     pub fn explain(code: ResponseError, needs: &[Self]) -> Option<String> {
         let denied = denied_resource(code)?;
-        needs.iter().find(|need| need.resource() == denied).or(needs.first()).map(|need| need.advice())
+        let need = needs.iter().find(|need| need.parts().1 == denied).or(needs.first())?;
+        let (operation, resource, flag, name) = need.parts();
+        let kind =
+            if resource == ResourceType::Cluster { "the cluster".into() } else { flag.replace('-', " ") };
+        Some(format!(
+            "the ACLs do not allow this user {operation} on {kind}{name}; an administrator grants that with \
+             `spool acls add --allow-principal User:NAME --operation {operation} --{flag}{name}`"
+        ))
     }
 }
 

@@ -13,6 +13,7 @@ use kafka_protocol::ResponseError::{
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
+use murmur2::{KAFKA_SEED, murmur2};
 
 use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
 use crate::protocol::batch::HEADER_LEN;
@@ -51,12 +52,13 @@ pub struct Producer {
     scratch: Vec<u8>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Identity {
     id: i64,
     epoch: i16,
 }
 
+#[derive(Default)]
 struct Queue {
     identity: Identity,
     sequence: i32,
@@ -132,20 +134,15 @@ impl Producer {
         }
         let count = self.topic.partitions.len();
         let partition = partition.unwrap_or_else(|| match record.key {
-            Some(key) => ((murmur2(key) & 0x7fff_ffff) as usize % count) as i32,
+            Some(key) => ((murmur2(key, KAFKA_SEED) & 0x7fff_ffff) as usize % count) as i32,
             None => {
                 let has_leader = |turn: &usize| self.topic.leader_of((turn % count) as i32).is_some();
                 self.turn = (self.turn + 1..=self.turn + count).find(has_leader).unwrap_or(self.turn + 1);
                 (self.turn % count) as i32
             }
         });
-        let queue = self.queues.entry(partition).or_insert_with(|| Queue {
-            identity: self.identity,
-            sequence: 0,
-            fields: BytesMut::new(),
-            records: VecDeque::new(),
-            sealed: None,
-        });
+        let new = || Queue { identity: self.identity, ..Queue::default() };
+        let queue = self.queues.entry(partition).or_insert_with(new);
         self.scratch.clear();
         records::write_fields(&mut self.scratch, record.key, record.value, record.headers);
         queue.fields.extend_from_slice(&self.scratch);
@@ -302,9 +299,4 @@ fn new_identity(client: &mut Client) -> Result<Identity, Error> {
     let reply = client.call_controller(&request)?;
     check(reply.error_code, None, || "get a producer id".to_owned())?;
     Ok(Identity { id: reply.producer_id.0, epoch: reply.producer_epoch })
-}
-
-/// MurmurHash2 with the seed of Java's default partitioner.
-fn murmur2(key: &[u8]) -> u32 {
-    murmur2::murmur2(key, murmur2::KAFKA_SEED)
 }

@@ -8,7 +8,8 @@ use std::io::{self, Read, Write};
 
 use lz4_flex::frame::FrameDecoder;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Codec {
     None = 0,
     Gzip = 1,

@@ -7,7 +7,7 @@ use super::validate::ValidBatch;
 use super::wire::Reader;
 
 /// A producer id, and one of its epochs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Producer {
     pub id: i64,
     pub epoch: i16,

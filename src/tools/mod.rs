@@ -4,4 +4,6 @@ mod bench;
 pub mod cli;
 mod console;
 mod import;
+mod table;
+mod terminal;
 mod tune;

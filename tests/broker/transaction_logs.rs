@@ -63,7 +63,9 @@ pub fn abort_thousands(entry: SocketAddr, topic: &Topic, rounds: usize) -> Vec<(
                 (0, 0)
             );
             producer.go_on_as(producer.id.into(), producer.epoch + 1);
-            committed.extend(commits.then_some((offset, value)));
+            if commits {
+                committed.push((offset, value));
+            }
         }
         wait_until("its markers are written", || {
             producer.describe().transaction_state.starts_with("Complete")

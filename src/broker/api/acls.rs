@@ -18,7 +18,7 @@ use super::{Task, audit, code_and_message, text};
 use crate::cluster::controller::{Change, MAX_ENTRIES};
 use crate::cluster::membership::Request;
 use crate::protocol::{ApiError, ErrorCode};
-use crate::security::{Acl, Acls, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
+use crate::security::{Acl, Acls, Operation, Pattern, Permission, ResourceType, WILDCARD};
 
 /// In a filter, for any type, pattern, operation or permission.
 const ANY: i8 = 1;
@@ -109,15 +109,8 @@ fn describe_resource(acls: &[Acl]) -> DescribeAclsResource {
 }
 
 fn parse(asked: &AclCreation) -> Option<Acl> {
-    let (operation, permission) =
-        (Operation::from_code(asked.operation)?, Permission::from_code(asked.permission_type)?);
-    Some(Acl {
-        resource: ResourceType::from_code(asked.resource_type)?,
-        pattern: Pattern::from_code(asked.resource_pattern_type)?,
-        name: asked.resource_name.to_string(),
-        principal: asked.principal.to_string(),
-        rule: Rule { host: asked.host.to_string(), operation, permission },
-    })
+    let codes = [asked.resource_type, asked.resource_pattern_type, asked.operation, asked.permission_type];
+    Acl::from_codes(codes, &asked.resource_name, &asked.principal, &asked.host)
 }
 
 pub async fn create_acls(task: &Task, request: CreateAclsRequest) -> CreateAclsResponse {

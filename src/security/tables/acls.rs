@@ -69,6 +69,14 @@ pub struct Rule {
 }
 
 impl Acl {
+    /// From Kafka's codes for the resource type, the pattern type, the operation and the permission.
+    pub fn from_codes(codes: [i8; 4], name: &str, principal: &str, host: &str) -> Option<Self> {
+        let (operation, permission) = (Operation::from_code(codes[2])?, Permission::from_code(codes[3])?);
+        let (resource, pattern) = (ResourceType::from_code(codes[0])?, Pattern::from_code(codes[1])?);
+        let rule = Rule { host: host.into(), operation, permission };
+        Some(Self { resource, pattern, name: name.into(), principal: principal.into(), rule })
+    }
+
     /// The lowest at which every node enforces it.
     pub fn level(&self) -> Level {
         if matches!(self.rule.host.parse(), Ok(Hosts::Subnet(_))) { Level::SUBNET_ACLS } else { Level::FIRST }

@@ -108,7 +108,9 @@ impl Site {
         if site.shares_cpus() {
             site.warnings.push("the broker and the load share a CPU, so each slows the other".to_owned());
         }
-        if let Some(free) = host::free_bytes(site.dir.path()).filter(|free| free / 2 < machine.max_disk) {
+        if let Ok((_, free)) = crate::storage::disk_space(site.dir.path())
+            && free / 2 < machine.max_disk
+        {
             site.machine.max_disk = free / 2;
             let (parent, free) = (parent.display(), units::size(free));
             site.warnings
@@ -233,7 +235,7 @@ impl OwnBroker {
         let lines: Vec<&str> = log.lines().collect();
         match &lines[lines.len().saturating_sub(8)..] {
             [] => error,
-            tail => Error(format!("{error}\nthe broker's log ends:\n  {}", tail.join("\n  "))),
+            tail => Error::Failed(format!("{error}\nthe broker's log ends:\n  {}", tail.join("\n  "))),
         }
     }
 

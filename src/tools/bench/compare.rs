@@ -35,7 +35,7 @@ pub fn compare(options: &CompareOptions) -> Result<()> {
     number_namesakes(&mut runs);
     let (table, warnings) = (table(&runs), warnings(&runs));
     let loads = distinct(&runs, |run| run.load.describe());
-    print(&format!("{}\n\n{}\n", loads.join("\n"), table.text()));
+    print(&format!("{}\n\n{}\n", loads.join("\n"), table.text(report::INDENT)));
     warnings.iter().for_each(|warning| print(&format!("warning: {warning}\n")));
 
     let names: Vec<&str> = runs.iter().map(|run| run.name.as_str()).collect();
@@ -100,7 +100,7 @@ impl Rows<'_> {
             return;
         }
         if let Some(heading) = self.heading.take() {
-            self.table.heading(&heading);
+            self.table.row(&heading, []);
         }
         let mut cells = Vec::new();
         for (index, value) in values.iter().enumerate() {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::time::ClockId;
 use rustix::fs::Advice;
-use rustix::process::{Pid, Resource};
+use rustix::process::Pid;
 use rustix::thread::CpuSet;
 
 use super::result::Host;
@@ -70,21 +70,8 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     rustix::thread::sched_setaffinity(None, &set).context(|| format!("cannot move to CPUs {cpus:?}"))
 }
 
-/// Many connections need more descriptors than the usual soft limit of 1,024.
-pub fn raise_descriptor_limit() {
-    let mut limit = rustix::process::getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    // If this fails and it matters, opening a connection says so.
-    let _ = rustix::process::setrlimit(Resource::Nofile, limit);
-}
-
 pub fn is_tmpfs(path: &Path) -> bool {
-    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
-    rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC)
-}
-
-pub fn free_bytes(path: &Path) -> Option<u64> {
-    rustix::fs::statvfs(path).ok().map(|stat| stat.f_bavail.saturating_mul(stat.f_frsize))
+    rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC)
 }
 
 /// The segment files of one topic on this machine.

@@ -23,42 +23,25 @@ use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 pub use self::compare::{CompareOptions, compare};
-pub use self::options::Options;
+pub use self::options::{Options, flag_value};
 pub use self::paths::{PathsOptions, compare_paths};
 pub use self::run::run;
+use super::terminal::{Error, Result, fail, progress_bar, warn};
 use crate::client;
 use crate::protocol::wire::Malformed;
 
 /// Where results go unless a flag says otherwise.
 const RESULTS_DIR: &str = "spool-results";
 
-/// Why a command ended, in words for its user. Nothing here recovers from one.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-type Result<T, E = Error> = std::result::Result<T, E>;
-
-impl From<client::Error> for Error {
-    fn from(error: client::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
 impl From<Malformed> for Error {
     fn from(error: Malformed) -> Self {
-        Self(format!("the broker sent a malformed reply: {error}"))
+        Self::Failed(format!("the broker sent a malformed reply: {error}"))
     }
 }
-
-macro_rules! fail {
-    ($($message:tt)*) => { return Err($crate::tools::bench::Error(format!($($message)*))) };
-}
-use fail;
 
 trait Context<T> {
     /// Puts what was being done in front of an error.
@@ -67,7 +50,7 @@ trait Context<T> {
 
 impl<T, E: Display> Context<T> for Result<T, E> {
     fn context(self, doing: impl FnOnce() -> String) -> Result<T> {
-        self.map_err(|error| Error(format!("{}: {error}", doing())))
+        self.map_err(|error| Error::Failed(format!("{}: {error}", doing())))
     }
 }
 
@@ -84,7 +67,9 @@ fn check_interrupt() -> Result<()> {
 
 /// From here on a signal becomes an error, so that it takes the same way out, past every clean-up.
 fn prepare_process() -> Result<()> {
-    host::raise_descriptor_limit();
+    // Many connections need more than the usual 1,024 descriptors. If this fails and it matters, connecting says so.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let failed = || "cannot catch signals".to_owned();
     // A second Ctrl-C is for a clean-up that hangs on a broker.
     signal_hook::flag::register_conditional_default(SIGINT, Arc::clone(&INTERRUPTED)).context(failed)?;
@@ -113,20 +98,7 @@ fn retry<T>(
     }
 }
 
-/// It shows only on a terminal, and redraws seldom because it may share a CPU with the load.
-pub fn progress_bar(length: u64) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{bar:32} {percent:>3}%  {wide_msg}").expect("the template is valid");
-    ProgressBar::with_draw_target(Some(length), ProgressDrawTarget::stderr_with_hz(4))
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear)
-}
-
 /// Unlike `print!`, it survives a closed pipe, so that the results are still saved.
 fn print(text: &str) {
     let _ = io::stdout().write_all(text.as_bytes());
-}
-
-fn warn(text: &str) {
-    let _ = writeln!(io::stderr(), "warning: {text}");
 }

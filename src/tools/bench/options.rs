@@ -15,6 +15,7 @@ use super::units::{self, CpuList, parse_cpus, parse_seconds, parse_setting, pars
 use super::{Error, Result, fail, warn};
 use crate::client::{self, Profile};
 use crate::config;
+pub use crate::protocol::compression::Codec;
 
 /// Kafka's default `socket.request.max.bytes`.
 const MAX_REQUEST_BYTES: u64 = 100 << 20;
@@ -54,16 +55,6 @@ pub enum Acks {
     #[value(name = "all", alias = "-1")]
     #[serde(rename = "all")]
     All = -1,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Codec {
-    None,
-    Gzip,
-    Snappy,
-    Lz4,
-    Zstd,
 }
 
 /// The word that selects `value` on the command line.
@@ -181,14 +172,14 @@ impl Machine {
     /// How the load connects. It warns of the properties that have no effect.
     pub fn profile(&self, is_remote: bool) -> Result<Arc<Profile>> {
         let file = self.command_config.as_deref().map(client::read_properties).transpose();
-        let mut properties = file.map_err(Error)?.unwrap_or_default();
+        let mut properties = file.map_err(Error::Failed)?.unwrap_or_default();
         properties.extend(self.command_property.iter().cloned());
         if properties.remove("bootstrap.servers").is_some() && !is_remote {
             fail!(
                 "the properties have bootstrap.servers; to load that cluster, give it as --bootstrap-server"
             );
         }
-        let profile = Profile::take(&mut properties, "spool-bench").map_err(Error)?;
+        let profile = Profile::take(&mut properties, "spool-bench").map_err(Error::Failed)?;
         client::unused_properties(&properties).for_each(|warning| warn(&warning));
         Ok(Arc::new(profile))
     }

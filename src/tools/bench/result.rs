@@ -91,16 +91,6 @@ impl Measure {
             Self::Commit => "commit",
         }
     }
-
-    /// Its tag in the histogram log, the same as its key in JSON.
-    pub fn tag(self) -> &'static str {
-        match self {
-            Self::Ack => "ack",
-            Self::EndToEnd => "end_to_end",
-            Self::Fetch => "fetch",
-            Self::Commit => "commit",
-        }
-    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

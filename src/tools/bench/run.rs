@@ -1,7 +1,7 @@
 //! One run from start to end: the broker, the topic, the load, and the result that they give.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
 
@@ -182,7 +182,7 @@ fn default_name(options: &Options) -> String {
 pub fn default_output(name: &str) -> PathBuf {
     let safe: String =
         name.chars().take(60).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let now = jiff::Timestamp::now().as_second();
     let mut paths = (now..).map(|second| Path::new(RESULTS_DIR).join(format!("{safe}-{second}.json")));
     paths.find(|path| !path.exists()).expect("the range has no end")
 }

@@ -34,7 +34,7 @@ pub struct Measured {
 }
 
 impl Measured {
-    /// HdrHistogram's interval log, with a tag for each measure and values in nanoseconds.
+    /// HdrHistogram's interval log, in nanoseconds. Each measure's tag is its key in the JSON result.
     pub fn histogram_log(&self) -> Result<Vec<u8>> {
         let failed = || "cannot encode the histogram log".to_owned();
         let (mut log, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
@@ -51,7 +51,8 @@ impl Measured {
             let duration = Duration::from_nanos(if start < length { step.min(length - start) } else { step });
             for (measure, histograms) in self.tally.latencies.iter().filter(|(_, all)| !all[index].is_empty())
             {
-                let (start, tag) = (Duration::from_nanos(start), Tag::new(measure.tag()));
+                let key = serde_json::json!(measure);
+                let (start, tag) = (Duration::from_nanos(start), key.as_str().and_then(Tag::new));
                 writer.write_histogram(&histograms[index], start, duration, tag).context(failed)?;
             }
         }
@@ -106,15 +107,12 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         let sent = (produced.records + load.request_records()) as f64;
         tally.unsent == 0 && sent >= RATE_TOLERANCE * f64::from(rate) * seconds
     });
+    let started = outcome.measured_from.as_duration().unsigned_abs();
     let mut result = RunResult {
         format_version: FORMAT_VERSION,
         name: flag_value(load.kind),
         spool_version: env!("CARGO_PKG_VERSION").to_owned(),
-        started_unix_seconds: outcome
-            .measured_from
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_secs_f64(),
+        started_unix_seconds: started.as_secs_f64(),
         load: load.clone(),
         host: host::describe(),
         measured_seconds: seconds,
@@ -128,7 +126,7 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         warnings: Vec::new(),
     };
     result.warnings = warnings(&result, &outcome);
-    Ok(Measured { result, tally: outcome.tally, measured_from: outcome.measured_from })
+    Ok(Measured { result, tally: outcome.tally, measured_from: UNIX_EPOCH + started })
 }
 
 fn throughput(load: &Load, tally: &Tally, direction: Direction) -> Throughput {

@@ -75,15 +75,7 @@ pub fn nanos(seconds: f64) -> u64 {
 
 /// A whole number with its thousands marked.
 pub fn count(value: u64) -> String {
-    let digits = value.to_string();
-    let mut text = String::new();
-    for (index, digit) in digits.chars().enumerate() {
-        if index > 0 && (digits.len() - index).is_multiple_of(3) {
-            text.push(',');
-        }
-        text.push(digit);
-    }
-    text
+    indicatif::HumanCount(value).to_string()
 }
 
 /// A number to three significant digits, or whole if it has more.
@@ -118,13 +110,6 @@ pub fn size(bytes: u64) -> String {
 
 pub fn plural(number: u32, noun: &str) -> String {
     format!("{} {noun}{}", count(number.into()), if number == 1 { "" } else { "s" })
-}
-
-pub fn shorten(text: &str, most_chars: usize) -> String {
-    if text.chars().count() <= most_chars {
-        return text.to_owned();
-    }
-    text.chars().take(most_chars - 1).chain(['…']).collect()
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use crate::tools::bench;
+use crate::tools::{bench, terminal};
 
 /// What shells report for a process that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -31,7 +31,7 @@ pub fn run(args: &BenchArgs) -> ExitCode {
     })
 }
 
-pub fn exit_code(outcome: Result<(), bench::Error>) -> ExitCode {
+pub fn exit_code(outcome: terminal::Result) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) if bench::interrupted() => ExitCode::from(INTERRUPTED),

@@ -138,7 +138,7 @@ fn possible_operations(resource: ResourceType) -> &'static [Operation] {
 impl Options {
     /// A filter for all ACLs of each named resource.
     fn resources(&self) -> Vec<AclFilter> {
-        let cluster = Vec::from_iter((self.cluster || self.idempotent).then(|| CLUSTER.to_owned()));
+        let cluster = if self.cluster || self.idempotent { vec![CLUSTER.to_owned()] } else { Vec::new() };
         let named = [
             (ResourceType::Topic, &self.topic),
             (ResourceType::Group, &self.group),

@@ -115,7 +115,7 @@ pub fn run(options: &Options) -> Result {
     let mut client = options.brokers.client_with(properties)?;
     client.set_patience(plan.idle_timeout.map_or(patience, |idle| patience.min(idle.max(LEAST_TIMEOUT))));
     if member.is_some() {
-        stop_on_signals(&client)?;
+        stop_on_signals(&client.stop_flag())?;
     }
     reading::read(client, member, &plan)
 }

@@ -11,8 +11,9 @@ use serde::Serialize;
 
 use super::{Result, fail, output, remark, warn};
 use crate::config::Settings;
-use crate::tools::bench::{progress_bar, units};
+use crate::tools::bench::units;
 use crate::tools::import::{self, Observer, Report};
+use crate::tools::terminal::progress_bar;
 
 /// How often a line of progress is written where there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -21,9 +22,6 @@ const KEPT_WARNINGS: usize = 1000;
 
 #[derive(Args)]
 pub struct Options {
-    /// Kafka's data directories: every one of log.dirs and metadata.log.dir, of every node
-    #[arg(value_name = "KAFKA_DIR", required = true, value_delimiter = ',')]
-    sources: Vec<PathBuf>,
     /// The new directories, which must be empty or absent [default: log.dirs of the settings]
     #[arg(long, value_name = "DIR,...")]
     to: Option<String>,
@@ -33,21 +31,8 @@ pub struct Options {
     /// A setting that takes the place of the file's. May be repeated
     #[arg(long = "override", value_name = "key=value")]
     overrides: Vec<String>,
-    /// Topics to leave out
-    #[arg(long, value_name = "TOPIC,...", value_delimiter = ',')]
-    exclude: Vec<String>,
-    /// Take a replica that was not in sync where there is no other, and give up the records that it lacks
-    #[arg(long)]
-    unclean: bool,
-    /// Leave behind the denials, quotas and settings that cannot be carried over, and let clients do more than in Kafka
-    #[arg(long)]
-    accept_wider_access: bool,
-    /// Let retention delete records that Kafka's settings might have kept
-    #[arg(long)]
-    accept_expiry: bool,
-    /// How many partitions are copied at once
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
-    threads: u8,
+    #[command(flatten)]
+    import: import::Options,
     /// Print the outcome as JSON
     #[arg(long)]
     json: bool,
@@ -127,17 +112,8 @@ pub fn run(
 ) -> Result {
     warnings.iter().for_each(|warning| warn(warning));
     let progress = Progress { bar: progress_bar(1), seen: Mutex::default(), is_stopping: Arc::default() };
-    super::set_on_signals(&progress.is_stopping)?;
-    let wanted = import::Options {
-        sources: options.sources.clone(),
-        excluded: options.exclude.clone(),
-        unclean: options.unclean,
-        accepts_wider_access: options.accept_wider_access,
-        accepts_expiry: options.accept_expiry,
-        dirs_in_file,
-        threads: options.threads.into(),
-    };
-    let outcome = import::run(&wanted, settings, &progress);
+    super::stop_on_signals(&progress.is_stopping)?;
+    let outcome = import::run(&options.import, settings, dirs_in_file.as_deref(), &progress);
     progress.bar.finish_and_clear();
     let report = outcome.or_else(|error| fail!("nothing was imported: {error}"))?;
     let seen = progress.seen();

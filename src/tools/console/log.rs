@@ -163,7 +163,7 @@ fn write_batch(out: &mut Vec<u8>, position: u64, header: &BatchHeader, crc_match
         ("position", json!(position)),
         ("size", json!(header.size)),
         ("max_timestamp", json!(header.max_timestamp)),
-        ("codec", json!(header.codec().map(|codec| format!("{codec:?}").to_lowercase()))),
+        ("codec", json!(header.codec())),
         ("leader_epoch", json!(header.leader_epoch)),
         ("producer_id", json!(header.producer_id)),
         ("producer_epoch", json!(header.producer_epoch)),

@@ -1,4 +1,4 @@
-//! Standard output: tables, JSON, and text that cannot steer a terminal.
+//! What the console commands write to standard output: sentences, tables and JSON.
 
 use std::io::{self, Write};
 
@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use super::{Error, Result, warn};
 use crate::config::NoEffect;
+use crate::tools::table::Table;
+pub use crate::tools::terminal::printable;
 
 pub fn failed_write(error: io::Error) -> Error {
     match error.kind() {
@@ -50,19 +52,6 @@ pub fn confirm_settings(
     confirm(json, sentence, &value)
 }
 
-/// Spells out control characters, and those that turn the direction of text.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
-}
-
 /// One name a line.
 pub fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| printable(name) + "\n").collect()
@@ -70,17 +59,12 @@ pub fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
 
 /// Aligned columns. An empty cell shows as `-`, so that each line has the same number of fields.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let shown = |cell: String| if cell.is_empty() { "-".to_owned() } else { printable(&cell) };
-    let rows: Vec<_> =
-        [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(shown)).collect();
-    // One very long cell should not push every line apart.
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count().min(80)).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
-        cells.trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    let mut table = Table::new(header, &Vec::from_iter(0..N));
+    for row in rows {
+        let mut cells = row.into_iter().map(|cell| if cell.is_empty() { "-".to_owned() } else { cell });
+        table.row(&cells.next().expect("a table has columns"), cells);
+    }
+    table.text("")
 }
 
 pub fn cell(value: Option<impl ToString>) -> String {

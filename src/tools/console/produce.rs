@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use rustix::event::PollFlags;
 
 use super::flags::{self, Brokers};
@@ -16,14 +16,8 @@ use super::{Error, Result, fail, stop_on_signals};
 use crate::client::{self, Client, NewRecord, Producer, TICK};
 use crate::io::wall_clock_ms;
 use crate::protocol::compression::Codec;
+use crate::tools::bench::flag_value;
 
-const CODECS: [(&str, Codec); 5] = [
-    ("none", Codec::None),
-    ("gzip", Codec::Gzip),
-    ("snappy", Codec::Snappy),
-    ("lz4", Codec::Lz4),
-    ("zstd", Codec::Zstd),
-];
 /// Kafka's default `delivery.timeout.ms`.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
 /// How much is gathered before it is sent, while more input is ready.
@@ -49,9 +43,8 @@ pub struct Options {
     #[arg(long, value_name = "KEY=VALUE", value_parser = flags::key_value)]
     header: Vec<(String, String)>,
     /// Compress the batches; gzip if no codec is named
-    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip",
-          value_parser = CODECS.map(|(name, _)| name))]
-    compression_codec: Option<String>,
+    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip")]
+    compression_codec: Option<Codec>,
     /// Each line is a record as `consume --json` prints it
     #[arg(long, conflicts_with_all = ["key_separator", "reader_property"])]
     json: bool,
@@ -80,8 +73,8 @@ pub fn run(options: &Options) -> Result {
         false => Syntax::text(Properties::new(&options.reader_property), options.key_separator.as_deref())?,
     };
     let mut properties = options.brokers.properties(&options.command_property);
-    let flagged = CODECS.iter().find(|(name, _)| Some(*name) == options.compression_codec.as_deref());
-    let codec = flagged.map(|(_, codec)| *codec).or(properties.choice("compression.type", &CODECS)?);
+    let codecs: Vec<_> = Codec::value_variants().iter().map(|&codec| (flag_value(codec), codec)).collect();
+    let codec = options.compression_codec.or(properties.choice("compression.type", &codecs)?);
     let patience = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
     properties.allow("acks", &["all", "-1"]);
     properties.allow("enable.idempotence", &["true"]);
@@ -91,13 +84,13 @@ pub fn run(options: &Options) -> Result {
     let topic = options.topic.as_ref().or(options.name.as_ref()).expect("clap requires one");
     let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;
     options.partition.map_or(Ok(()), |partition| producer.topic().require(partition))?;
-    stop_on_signals(&client)?;
+    stop_on_signals(&client.stop_flag())?;
     let mut feed =
         Feed { options, syntax, client, producer, lines: 0, pushed: 0, blank: 0, is_at_end: false };
     let outcome = match feed.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
         Err(error @ Error::Client(_)) => Err(error),
         // The lines before a bad one are sent, so that the user knows where to take up again.
-        read => feed.flush().and(read),
+        read => feed.producer.flush(&mut feed.client).map_err(Error::from).and(read),
     };
     match outcome {
         Err(error @ Error::Client(_)) if feed.client.is_stopping() => {
@@ -129,7 +122,7 @@ impl Feed<'_> {
             let is_ready =
                 |wait| !client::poll(&[input.get_ref().as_fd()], PollFlags::IN, wait)[0].is_empty();
             if self.producer.queued_bytes() >= FLUSH_BYTES || !is_ready(Duration::ZERO) {
-                self.flush()?;
+                self.producer.flush(&mut self.client)?;
             }
             while !self.client.is_stopping() && !is_ready(TICK) {}
             if self.client.is_stopping() {
@@ -206,9 +199,5 @@ impl Feed<'_> {
             account += &format!("; any input after line {lines} was not sent");
         }
         account
-    }
-
-    fn flush(&mut self) -> Result {
-        Ok(self.producer.flush(&mut self.client)?)
     }
 }

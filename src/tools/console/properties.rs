@@ -36,12 +36,12 @@ impl Properties {
         }
     }
 
-    pub fn choice<T: Copy>(&mut self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    pub fn choice<T: Copy>(&mut self, key: &str, choices: &[(impl AsRef<str>, T)]) -> Result<Option<T>> {
         let Some(text) = self.text(key) else { return Ok(None) };
-        match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
+        match choices.iter().find(|(name, _)| name.as_ref().eq_ignore_ascii_case(text.trim())) {
             Some((_, choice)) => Ok(Some(*choice)),
             None => {
-                let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+                let names: Vec<&str> = choices.iter().map(|(name, _)| name.as_ref()).collect();
                 usage!("the property {key} takes {}, not {}", names.join(" or "), quoted(&text))
             }
         }

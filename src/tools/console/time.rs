@@ -1,48 +1,38 @@
 //! Points in time and durations, as flags give them.
 
-use std::time::UNIX_EPOCH;
+use jiff::fmt::temporal::{Pieces, SpanParser};
+use jiff::{SpanRelativeTo, civil};
 
 /// Milliseconds since the epoch, from that number or from a date and a time. Without a zone it is UTC.
-pub fn parse(text: &str) -> Result<i64, String> {
-    if let Ok(millis @ 0..) = text.parse() {
-        return Ok(millis);
-    }
-    let (local, east_ms) = split_zone(text).unwrap_or((text, 0));
-    let since_epoch =
-        humantime::parse_rfc3339_weak(local).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    since_epoch.map(|since| since.as_millis() as i64 - east_ms).ok_or_else(|| {
-        "expected a time such as 2025-01-31T12:00:00.000, with Z or +01:00 if you like, or milliseconds since 1970"
-            .into()
-    })
+pub fn parse(text: &str) -> Result<i64, &'static str> {
+    let from_date = || {
+        let pieces = Pieces::parse(text).ok().filter(|pieces| pieces.time_zone_annotation().is_none())?;
+        let east_seconds = pieces.to_numeric_offset().map_or(0, |offset| offset.seconds());
+        let local = pieces.date().to_datetime(pieces.time()?).duration_since(civil::date(1970, 1, 1).into());
+        let is_valid = east_seconds.abs() < 24 * 3_600 && !local.is_negative();
+        is_valid.then(|| local.as_millis() as i64 - i64::from(east_seconds) * 1_000)
+    };
+    text.parse().ok().filter(|millis| *millis >= 0).or_else(from_date).ok_or(
+        "expected a time such as 2025-01-31T12:00:00.000, with Z or +01:00 if you like, or milliseconds since 1970",
+    )
 }
 
 /// Milliseconds, from ISO 8601's days, hours, minutes and seconds.
-pub fn parse_duration(text: &str) -> Result<i64, String> {
-    let text = text.to_lowercase();
-    let parts = text.strip_prefix('p').map(|rest| rest.split_once('t').unwrap_or((rest, "")));
-    // Before the T, an M would be months.
-    let parts = parts.filter(|(days, _)| !days.contains('m'));
-    let duration = parts.and_then(|(days, time)| humantime::parse_duration(&format!("{days}{time}")).ok());
-    let millis = duration.and_then(|duration| duration.as_millis().try_into().ok());
-    millis.ok_or_else(|| "expected a duration such as PT15M or P1DT2H30M".into())
-}
-
-/// Takes `+01`, `+0100` or `+01:00` off the end.
-fn split_zone(text: &str) -> Option<(&str, i64)> {
-    let (local, zone) = text.split_at(text.rfind(['+', '-']).filter(|at| *at > "2025-01-31".len())?);
-    let digits = zone[1..].replacen(':', "", 1);
-    let (hours, minutes) = match (digits.len(), i64::from(digits.parse::<u16>().ok()?)) {
-        (2, hours) => (hours, 0),
-        (4, both) => (both / 100, both % 100),
-        _ => return None,
-    };
-    let sign = if zone.starts_with('-') { -1 } else { 1 };
-    (hours < 24 && minutes < 60).then_some((local, sign * (hours * 60 + minutes) * 60_000))
+pub fn parse_duration(text: &str) -> Result<i64, &'static str> {
+    let span = SpanParser::new().parse_span(text).ok().filter(|span| !span.is_negative());
+    let duration = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
+    duration.map(|all| all.as_millis() as i64).ok_or("expected a duration such as PT15M or P1DT2H30M")
 }
 
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    use super::{parse, parse_duration};
+
+    #[test]
+    fn a_duration_has_no_months_and_no_sign() {
+        assert_eq!(["P1DT2H30M", "pt0.5s"].map(parse_duration), [Ok(95_400_000), Ok(500)]);
+        assert!(["P1M", "-PT1S", "15m", "P"].iter().all(|text| parse_duration(text).is_err()));
+    }
 
     #[test]
     fn each_spelling_names_the_same_instant() {

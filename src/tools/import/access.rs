@@ -14,8 +14,7 @@ use crate::cluster::controller::{Change, Controller, QuotaChange, UserChange};
 use crate::cluster::metadata::{Image, Record};
 use crate::config::{Overrides, Settings};
 use crate::security::{
-    Acl, Acls, Credential, Operation, Pattern, Permission, QuotaEntity, ResourceType, Rule, ScramHash,
-    WILDCARD,
+    Acl, Acls, Credential, Pattern, Permission, QuotaEntity, ResourceType, ScramHash, WILDCARD,
 };
 
 /// Of what is carried over.
@@ -190,17 +189,8 @@ impl Carrier<'_> {
 }
 
 fn translate(acl: &kraft::Acl) -> Option<Acl> {
-    Some(Acl {
-        resource: ResourceType::from_code(acl.resource_type as i8)?,
-        pattern: Pattern::from_code(acl.pattern_type as i8)?,
-        name: acl.resource_name.clone(),
-        principal: acl.principal.clone(),
-        rule: Rule {
-            host: acl.host.clone(),
-            operation: Operation::from_code(acl.operation as i8)?,
-            permission: Permission::from_code(acl.permission as i8)?,
-        },
-    })
+    let codes = [acl.resource_type, acl.pattern_type, acl.operation, acl.permission];
+    Acl::from_codes(codes.map(u8::cast_signed), &acl.resource_name, &acl.principal, &acl.host)
 }
 
 /// Kafka compares an address with Java's text for the client's, which has all eight groups, in lower case.

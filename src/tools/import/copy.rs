@@ -13,7 +13,6 @@ use crate::io::wall_clock_ms;
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
-use crate::storage::LogError;
 
 /// How much is copied between two words to the observer.
 const REPORT_BYTES: u64 = 1 << 20;
@@ -38,6 +37,8 @@ pub struct Copier<'a> {
     pub folder: &'a Path,
     pub transactions: &'a Transactions,
     pub observer: &'a dyn Observer,
+    /// Whether the user has interrupted the import, or another partition's copy has failed.
+    pub is_stopping: &'a dyn Fn() -> bool,
 }
 
 impl Copier<'_> {
@@ -72,7 +73,7 @@ impl Copier<'_> {
         let mut partition = ImportedPartition::create(self.folder, start, &self.job.settings)?;
         let (mut copied, mut first_raised) = (Copied::default(), None);
         let walked = segments::walk(&replica.segments, start, |step| {
-            if self.observer.is_stopping() {
+            if (self.is_stopping)() {
                 return Err(Error::Interrupted);
             }
             let batch = match step {
@@ -146,7 +147,7 @@ impl Copier<'_> {
                 let reason = format!("the log ends at offset {end}, and Kafka had synced it to {synced}");
                 let last = replica.segments.last();
                 let (path, size) = last.map_or((&replica.folder.path, 0), |last| (&last.path, last.size));
-                return Err(Error::Unreadable(LogError::damaged(path, size, reason)));
+                return Err(super::damaged(path, size, reason));
             }
             None if end < committed => {
                 self.warn(&format!(

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use super::kraft::{Metadata, Replay};
 use super::segments::{self, Batch, SegmentFile, Step};
 use super::source::{METADATA_FOLDER, Source};
-use super::{Error, Observer, Result, names_in, refuse, visit_records};
+use super::{Observer, Result, names_in, refuse, visit_records};
 use crate::io::wall_clock_ms;
 use crate::protocol::wire::Malformed;
-use crate::storage::LogError;
 
 /// The key of the control record that ends a snapshot: a version, and its kind.
 const FOOTER: [u8; 4] = [0, 0, 0, 4];
@@ -95,11 +94,7 @@ fn read_snapshot(path: PathBuf, replay: &mut Replay) -> Result {
     });
     walked?.whole()?;
     if !has_ended {
-        return Err(Error::Unreadable(LogError::damaged(
-            &file[0].path,
-            file[0].size,
-            "the snapshot has no end",
-        )));
+        return Err(super::damaged(&file[0].path, file[0].size, "the snapshot has no end"));
     }
     Ok(())
 }

@@ -28,6 +28,7 @@ use uuid::Uuid;
 use crate::cluster::controller::{COORDINATOR_TOPICS, TRANSACTIONS_TOPIC};
 use crate::cluster::metadata::{Founding, Member, PartitionId, Record, Topic, VoterState};
 use crate::cluster::raft::{LogId, Quorum};
+use crate::config::ClusterId;
 use crate::config::{Level, Overrides, Settings};
 use crate::node::in_parallel;
 use crate::protocol::contents::{self, StoredRecord};
@@ -43,18 +44,27 @@ use transactions::Transactions;
 /// How many names a message lists.
 const NAMED: usize = 10;
 
+#[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
-    pub sources: Vec<PathBuf>,
-    pub excluded: Vec<String>,
-    /// A replica that was not in sync will do where there is no other.
-    pub unclean: bool,
-    /// What restricts clients in Kafka and cannot be carried over is left behind.
-    pub accepts_wider_access: bool,
-    /// Retention may delete what Kafka might have kept.
-    pub accepts_expiry: bool,
-    /// The `log.dirs` of the settings file, if one is given.
-    pub dirs_in_file: Option<Vec<PathBuf>>,
-    pub threads: usize,
+    /// Kafka's data directories: every one of log.dirs and metadata.log.dir, of every node
+    #[arg(value_name = "KAFKA_DIR", required = true, value_delimiter = ',')]
+    sources: Vec<PathBuf>,
+    /// Topics to leave out
+    #[arg(long, value_name = "TOPIC,...", value_delimiter = ',')]
+    exclude: Vec<String>,
+    /// Take a replica that was not in sync where there is no other, and give up the records that it lacks
+    #[arg(long)]
+    unclean: bool,
+    /// Leave behind the denials, quotas and settings that cannot be carried over, and let clients do more than in Kafka
+    #[arg(long)]
+    accept_wider_access: bool,
+    /// Let retention delete records that Kafka's settings might have kept
+    #[arg(long)]
+    accept_expiry: bool,
+    /// How many partitions are copied at once
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
+    threads: u8,
 }
 
 /// It is called from several threads.
@@ -100,14 +110,20 @@ macro_rules! refuse {
 }
 use refuse;
 
-/// Fills the `log.dirs` of `settings`.
-pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> Result<Report> {
+/// Fills the `log.dirs` of `settings`. `dirs_in_file` are those of the settings file alone, if one is given.
+pub fn run(
+    options: &Options,
+    settings: &Settings,
+    dirs_in_file: Option<&[PathBuf]>,
+    observer: &dyn Observer,
+) -> Result<Report> {
     let sources = open_sources(&options.sources)?;
     check_target(settings, &sources)?;
     let metadata_copies = metadata_log::list(&sources)?;
     let kafka = metadata_log::read_newest(&metadata_copies, observer)?;
 
-    let cluster_id = translation::cluster_id(&sources[0])?;
+    let cluster_id = ClusterId::parse(&sources[0].cluster_id)
+        .or_else(|problem| refuse!("the cluster.id in meta.properties {problem}; restore that file"))?;
     let mut records = translation::cluster_records(&cluster_id, &kafka)?;
     if let Some(held) =
         settings.cluster.held_level.filter(|held| records.iter().any(|one| one.level() > *held))
@@ -123,27 +139,22 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     let (access, mut openings) = access::carry_over(&kafka, settings, &mut records, observer);
     openings.extend(access::other_openings(&kafka, settings, [&for_all, &own]));
     records.extend(groups::settings(&kafka, settings, observer));
-    translation::warn_of_the_rest(&kafka, observer);
+    if let count @ 1.. = kafka.tokens.len() {
+        observer.warn(&format!("NOT carried over: delegation tokens, which spool lacks ({count})"));
+    }
     let jobs = plan::jobs(options, &sources, &kafka, &topics, &in_force, observer)?;
-    let retention = Retention { kafka: &kafka, settings: &in_force, defaults: defaults(options) };
+    let retention =
+        Retention { kafka: &kafka, settings: &in_force, defaults: defaults(options, dirs_in_file) };
     let mut expiries = retention.problems(&topics, &jobs, observer);
     if retention.defaults != Defaults::Kafkas {
         expiries.extend(offsets::problem(&topics, &jobs, &in_force, observer)?);
     }
-    stop_unless_accepted(
-        [
-            (
-                openings,
-                options.accepts_wider_access,
-                "--accept-wider-access to let clients do more than in Kafka",
-            ),
-            (expiries, options.accepts_expiry, "--accept-expiry to give those records up"),
-        ],
-        observer,
-    )?;
+    let access_flag = "--accept-wider-access to let clients do more than in Kafka";
+    let expiry = (expiries, options.accept_expiry, "--accept-expiry to give those records up");
+    stop_unless_accepted([(openings, options.accept_wider_access, access_flag), expiry], observer)?;
 
     let mut dirs = UnfinishedDirs::create(&settings.log_dirs, settings.node_id)?;
-    let copied = copy_all(&jobs, &mut dirs, options.threads, observer)?;
+    let copied = copy_all(&jobs, &mut dirs, options.threads.into(), observer)?;
     sources.iter().try_for_each(Source::check_still_stopped)?;
     metadata_copies.iter().try_for_each(|(folder, segments)| check_unchanged(folder, segments))?;
     for replica in jobs.iter().flat_map(|job| &job.replicas) {
@@ -155,15 +166,17 @@ pub fn run(options: &Options, settings: &Settings, observer: &dyn Observer) -> R
     raise_epochs(&mut topics, &copied);
     records.extend(topics.into_iter().map(Record::TopicCreated));
     for (node, overrides) in [(None, for_all), (Some(settings.node_id), own)] {
-        records.extend((!overrides.is_empty()).then_some(Record::BrokerSettingsChanged { node, overrides }));
+        if !overrides.is_empty() {
+            records.push(Record::BrokerSettingsChanged { node, overrides });
+        }
     }
     found_cluster(dirs, settings.node_id, records)?;
     Ok(report)
 }
 
-fn defaults(options: &Options) -> Defaults {
+fn defaults(options: &Options, dirs_in_file: Option<&[PathBuf]>) -> Defaults {
     let is_imported = |dir: &PathBuf| options.sources.iter().any(|source| resolved(source) == resolved(dir));
-    match &options.dirs_in_file {
+    match dirs_in_file {
         None => Defaults::Unknown,
         Some(dirs) if dirs.iter().any(is_imported) => Defaults::Kafkas,
         Some(_) => Defaults::Uncertain,
@@ -257,14 +270,15 @@ fn copy_all(
     // The other partitions need to know what the coordinators knew.
     let (first, rest): (Vec<_>, _) = placed().partition(|(job, _)| job.partition.topic == TRANSACTIONS_TOPIC);
     for phase in [first, rest] {
-        let observer = &Team { observer, has_failed: AtomicBool::new(false) };
+        let has_failed = AtomicBool::new(false);
+        let is_stopping = &|| has_failed.load(Ordering::Relaxed) || observer.is_stopping();
         let (outcomes, _) = in_parallel(phase, threads, |(job, place): (&Job, usize)| {
-            if observer.is_stopping() {
+            if is_stopping() {
                 return Err(Error::Interrupted);
             }
             let folder = &dirs.all()[place].folder(job.partition);
-            let outcome = Copier { job, folder, transactions: &transactions, observer }.run();
-            observer.has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+            let outcome = Copier { job, folder, transactions: &transactions, observer, is_stopping }.run();
+            has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
             outcome.map(|copied| ((job.partition.topic_id, job.partition.index), copied))
         });
         // A failure interrupts the other threads, and is the one to report.
@@ -284,30 +298,6 @@ fn copy_all(
         ));
     }
     Ok(all)
-}
-
-/// Threads that all stop once one has failed.
-struct Team<'a> {
-    observer: &'a dyn Observer,
-    has_failed: AtomicBool,
-}
-
-impl Observer for Team<'_> {
-    fn warn(&self, text: &str) {
-        self.observer.warn(text);
-    }
-
-    fn begin(&self, bytes: u64, partitions: usize) {
-        self.observer.begin(bytes, partitions);
-    }
-
-    fn advance(&self, bytes: u64, partitions: usize) {
-        self.observer.advance(bytes, partitions);
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.has_failed.load(Ordering::Relaxed) || self.observer.is_stopping()
-    }
 }
 
 fn check_unchanged(folder: &Path, before: &[SegmentFile]) -> Result {
@@ -357,6 +347,10 @@ fn found_cluster(dirs: UnfinishedDirs, node_id: i32, mut records: Vec<Record>) -
         voter_state: VoterState::Voter,
     }));
     Ok(dirs.finish(&Quorum::founding_frames(LogId { raft_id, directory_id }, records))?)
+}
+
+fn damaged(path: &Path, position: u64, reason: impl ToString) -> Error {
+    Error::Unreadable(LogError::damaged(path, position, reason))
 }
 
 fn unreadable<'a>(action: &'static str, path: &'a Path) -> impl Fn(std::io::Error) -> Error + 'a {

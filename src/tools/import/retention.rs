@@ -47,7 +47,7 @@ impl Retention<'_> {
         let (mut at_risk, mut expiring_later) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
         for job in jobs.iter().filter(|job| deletes(&job.settings) && job.bytes() > 0) {
             let (topic, overrides) = (job.partition.topic, overrides[&job.partition.topic_id]);
-            let guessed = [TIME, POLICY].map(|name| self.settings.is_topic_default(name, overrides));
+            let is_guessed = |name| self.settings.is_topic_default(name, overrides);
             for replica in &job.replicas {
                 let id = replica.source.node_id;
                 let of_broker = of_brokers.get(&id).map(|settings| settings.topic(overrides));
@@ -57,11 +57,11 @@ impl Retention<'_> {
                          or set them on the topics in Kafka"
                     ))
                 } else {
-                    self.doubt(job, replica, guessed)
+                    self.doubt(job, replica, is_guessed)
                 };
                 if let Some(reason) = reason {
                     at_risk.entry(reason).or_default().insert(topic);
-                } else if self.defaults == Defaults::Unknown && guessed.contains(&true) {
+                } else if self.defaults == Defaults::Unknown && (is_guessed(TIME) || is_guessed(POLICY)) {
                     expiring_later.insert(topic);
                 }
             }
@@ -102,8 +102,9 @@ impl Retention<'_> {
         &self,
         job: &Job,
         replica: &Replica,
-        [is_time_guessed, is_policy_guessed]: [bool; 2],
+        is_guessed: impl Fn(&'static str) -> bool,
     ) -> Option<String> {
+        let (is_time_guessed, is_policy_guessed) = (is_guessed(TIME), is_guessed(POLICY));
         let TopicSettings { retention_ms, retention_bytes, .. } = job.settings;
         let is_compacted = replica.source.cleaned.of(job.partition.topic, job.partition.index) > 0;
         // A file that has Kafka's time is taken to have its policy too.

@@ -83,7 +83,7 @@ pub struct Batch<'a> {
 
 impl Batch<'_> {
     pub fn damaged(&self, reason: impl ToString) -> Error {
-        Error::Unreadable(LogError::damaged(self.path, self.position, reason))
+        super::damaged(self.path, self.position, reason)
     }
 }
 

@@ -10,9 +10,8 @@ use rustix::io::Errno;
 use uuid::Uuid;
 
 use super::segments::MAX_OFFSET;
-use super::{Error, Result, names_in, refuse, unreadable};
+use super::{Result, names_in, refuse, unreadable};
 use crate::config::parse_id;
-use crate::storage::LogError;
 
 pub const METADATA_FOLDER: &str = "__cluster_metadata-0";
 /// Room for the offsets of 200,000 partitions with the longest names.
@@ -73,9 +72,7 @@ impl Offsets {
             }
             _ => None,
         };
-        entries
-            .map(Self)
-            .ok_or_else(|| Error::Unreadable(LogError::damaged(path, 0, "it is no list of offsets")))
+        entries.map(Self).ok_or_else(|| super::damaged(path, 0, "it is no list of offsets"))
     }
 }
 

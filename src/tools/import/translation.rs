@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::kraft::{Metadata, OF_BROKER, OF_GROUP, OF_TOPIC};
 use super::segments::MAX_EPOCH;
-use super::source::Source;
 use super::{Observer, Options, Result, refuse, some_of};
 use crate::cluster::controller::{COORDINATOR_TOPICS, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::{PartitionState, Record, Topic};
@@ -22,11 +21,11 @@ pub fn topics(
 ) -> Result<Vec<Topic>> {
     let by_name: BTreeMap<_, _> =
         kafka.topics.iter().map(|(id, topic)| (&topic.name, (*id, topic))).collect();
-    if let Some(name) = options.excluded.iter().find(|name| !by_name.contains_key(name)) {
+    if let Some(name) = options.exclude.iter().find(|name| !by_name.contains_key(name)) {
         refuse!("Kafka has no topic {name:?} to exclude");
     }
     let (mut topics, mut remarks, mut most_replicas) = (Vec::new(), BTreeMap::<_, Vec<_>>::new(), 0);
-    for (name, (id, topic)) in by_name.into_iter().filter(|(name, _)| !options.excluded.contains(name)) {
+    for (name, (id, topic)) in by_name.into_iter().filter(|(name, _)| !options.exclude.contains(name)) {
         if is_internal_topic(name) && !COORDINATOR_TOPICS.contains(&name.as_str()) {
             observer.warn(&format!("NOT carried over: {name}, since spool has no share groups"));
             continue;
@@ -115,23 +114,6 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
         observer.warn(&format!("NOT carried over: the settings {}", some_of(dropped)));
     }
     carried
-}
-
-pub fn warn_of_the_rest(kafka: &Metadata, observer: &dyn Observer) {
-    if !kafka.tokens.is_empty() {
-        observer.warn(&format!(
-            "NOT carried over: delegation tokens, which spool lacks ({})",
-            kafka.tokens.len()
-        ));
-    }
-}
-
-/// Clients go on with a cluster whose id is the same.
-pub fn cluster_id(source: &Source) -> Result<ClusterId> {
-    match ClusterId::parse(&source.cluster_id) {
-        Ok(id) => Ok(id),
-        Err(problem) => refuse!("the cluster.id in meta.properties {problem}; restore that file"),
-    }
 }
 
 /// A producer id of spool is a broker epoch and then 32 bits, so epochs start above all that Kafka gave out.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::host::{Host, cpu_list};
 use crate::config::Settings;
-use crate::tools::console::{Error, Result};
+use crate::tools::console::{Result, fail};
 
 pub struct Broker<'a> {
     pub settings: &'a Settings,
@@ -29,9 +29,9 @@ impl<'a> Broker<'a> {
             };
             let masks = Vec::from_iter(tasks.filter_map(shard).collect::<BTreeMap<_, _>>().into_values());
             if masks.is_empty() {
-                return Err(Error::Failed(format!(
+                fail!(
                     "process {pid} is no running broker; give the id of a `spool serve` that is ready, or leave out --pid"
-                )));
+                );
             }
             (masks.len(), masks.concat())
         } else {

@@ -6,7 +6,7 @@ use super::ApplyOptions;
 use super::finding::{Change, Finding, Status};
 use super::host::Host;
 use super::record::{Record, Saved};
-use crate::tools::console::{Error, Result, print, table, warn};
+use crate::tools::console::{Error, Result, fail, print, table, warn};
 
 /// Setting either of a pair makes the other 0, and setting that 0 does not bring the first back.
 const PAIRS: [[&str; 2]; 2] = [
@@ -34,7 +34,7 @@ fn confirm(question: &str) -> Result {
     if !answer.ends_with('\n') {
         show("\n".into())?;
     }
-    Err(Error::Failed(format!("nothing was changed{why}")))
+    fail!("nothing was changed{why}")
 }
 
 pub fn apply(host: &Host, findings: &[(&str, Finding)], options: &ApplyOptions) -> Result {
@@ -86,9 +86,9 @@ pub fn apply(host: &Host, findings: &[(&str, Finding)], options: &ApplyOptions) 
     ));
     match changes.len() - made {
         0 => shown,
-        failed => Err(Error::Failed(format!(
+        failed => fail!(
             "{failed} could not be changed; run this as root and outside any container, or leave checks out with --skip"
-        ))),
+        ),
     }
 }
 
@@ -134,9 +134,7 @@ pub fn revert(host: &Host, yes: bool) -> Result {
         left => {
             // The record as it stands serves the next attempt too.
             let _ = record.store();
-            Err(Error::Failed(format!(
-                "{left} could not be restored, and stay on record; run this again as root"
-            )))
+            fail!("{left} could not be restored, and stay on record; run this again as root")
         }
     }
 }

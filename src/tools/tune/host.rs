@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use crate::tools::bench::units::parse_cpus;
-use crate::tools::console::{Error, Result};
+use crate::tools::console::{Result, fail};
 
 /// The mount table of a host full of containers stays below this.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -17,12 +17,10 @@ pub struct Host {
 impl Host {
     pub fn at(root: &Path) -> Result<Self> {
         let found = fs::canonicalize(root).ok().filter(|root| root.join("proc/sys").is_dir());
-        found.map(|root| Self { root }).ok_or_else(|| {
-            Error::Failed(format!(
-                "{} has no proc/sys; mount /proc there, or give another --root",
-                root.display()
-            ))
-        })
+        let Some(root) = found else {
+            fail!("{} has no proc/sys; mount /proc there, or give another --root", root.display())
+        };
+        Ok(Self { root })
     }
 
     /// Whether this process runs on it, so that its own system calls tell of the host.

@@ -264,7 +264,9 @@ fn every_api_needs_exactly_the_rights_that_it_needs_in_kafka() {
     let mut mistakes = Vec::new();
     let mut expect = |case: &Case, rights: &[Right], is_refused: bool| {
         let (was_refused, reply) = (case.ask)(&mut alice);
-        mistakes.extend((was_refused != is_refused).then(|| format!("with {rights:?}: {reply:.700}")));
+        if was_refused != is_refused {
+            mistakes.push(format!("with {rights:?}: {reply:.700}"));
+        }
     };
     let files = || {
         let all = snapshot(&broker.setup.data()).into_iter();

@@ -37,7 +37,9 @@ impl Browser {
         let mut flags: Vec<_> = flags.split(' ').map(|flag| format!("--{flag}")).collect();
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*".into());
         flags.push(format!("--user-data-dir={}", browser.home.path().join("profile").display()));
-        flags.extend(geteuid().is_root().then(|| "--no-sandbox".into()));
+        if geteuid().is_root() {
+            flags.push("--no-sandbox".into());
+        }
         let wanted = json!({"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "ALL"}});
         let session = browser.call("POST", "", json!({"capabilities": {"alwaysMatch": wanted}}));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());

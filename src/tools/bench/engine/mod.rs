@@ -17,7 +17,7 @@ mod worker;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
 use kafka_protocol::messages::{EndTxnRequest, FetchRequest, ProduceRequest};
@@ -104,7 +104,7 @@ pub struct Outcome {
     pub tally: Tally,
     pub check: Check,
     pub backlog: Backlog,
-    pub measured_from: SystemTime,
+    pub measured_from: jiff::Timestamp,
     pub generator_cpu_seconds: Option<f64>,
     pub broker_cpu_seconds: Option<f64>,
     pub hit_disk_cap: bool,

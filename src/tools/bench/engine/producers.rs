@@ -15,7 +15,7 @@ use super::Job;
 use super::check::Stream;
 use super::requests::{BatchId, Outbox};
 use super::shared::{Clock, Routing, Shared};
-use super::socket::Socket;
+use super::socket::{Links, Socket};
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
 use crate::protocol::ErrorCode;
@@ -111,31 +111,9 @@ impl<'a> Producers<'a> {
         }
     }
 
-    /// Gives each link the partitions that its broker leads, and connects those that need it.
-    /// After an error the other brokers' links are still in order.
     pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
-        let mut outcome = Ok(());
-        for (broker, address) in routing.brokers.iter().enumerate() {
-            let mut partitions = routing.led_by(broker);
-            for producer in 0..self.ids.len() {
-                let index = broker * self.ids.len() + producer;
-                if index == self.links.len() {
-                    self.links.push(Link { producer, turn: self.ids[producer] as usize, ..Link::default() });
-                }
-                if self.links[index].socket.is_some() && !routing.live.contains(address) {
-                    self.disconnect(index, &std::io::Error::other("the cluster has fenced the broker"));
-                }
-                let link = &mut self.links[index];
-                if link.socket.is_none() && !partitions.is_empty() {
-                    match Socket::open(address, &self.shared.plan.target.profile, epoll, index as u64) {
-                        Ok(socket) => link.socket = Some(socket),
-                        Err(error) => (outcome, partitions) = (Err(error), Vec::new()),
-                    }
-                }
-                link.partitions.clone_from(&partitions);
-            }
-        }
-        outcome
+        let profile = &self.shared.plan.target.profile;
+        self.connect(self.ids.len(), routing, |address, index| Socket::open(address, profile, epoll, index))
     }
 
     pub fn is_finished(&self) -> bool {
@@ -369,23 +347,6 @@ impl<'a> Producers<'a> {
         Ok(())
     }
 
-    fn disconnect(&mut self, index: usize, cause: &std::io::Error) {
-        let (load, link) = (self.shared.plan.load, &mut self.links[index]);
-        let streams = &mut self.streams[link.producer];
-        for batch in link.batches.drain(..) {
-            let failed = batch.first_sequence..batch.first_sequence + u64::from(load.batch_records);
-            streams[batch.partition as usize].failed.push(failed);
-        }
-        if load.acks == Acks::None {
-            // Closing is how a broker refuses such a request, and it does not say which.
-            streams.iter_mut().for_each(|stream| stream.failed = std::iter::once(0..stream.sent).collect());
-        }
-        link.socket = None;
-        link.pending.clear();
-        link.outbox.clear();
-        self.shared.report_trouble(format!("producing: {cause}"));
-    }
-
     fn finish(&mut self, tally: &mut Tally) {
         if let Some(schedule) = &self.schedule {
             tally.unsent = ((tally.window.end as f64 - schedule.next_due) / schedule.nanos_per_record) as u64;
@@ -404,5 +365,32 @@ impl<'a> Producers<'a> {
         self.streams.resize(self.ids.len(), Vec::new());
         self.finished = true;
         self.shared.producing.fetch_sub(1, Release);
+    }
+}
+
+impl Links for Producers<'_> {
+    fn link(&mut self, index: usize, producer: usize) -> (&mut Option<Socket>, &mut Vec<u32>) {
+        if index == self.links.len() {
+            self.links.push(Link { producer, turn: self.ids[producer] as usize, ..Link::default() });
+        }
+        let link = &mut self.links[index];
+        (&mut link.socket, &mut link.partitions)
+    }
+
+    fn disconnect(&mut self, index: usize, cause: &std::io::Error) {
+        let (load, link) = (self.shared.plan.load, &mut self.links[index]);
+        let streams = &mut self.streams[link.producer];
+        for batch in link.batches.drain(..) {
+            let failed = batch.first_sequence..batch.first_sequence + u64::from(load.batch_records);
+            streams[batch.partition as usize].failed.push(failed);
+        }
+        if load.acks == Acks::None {
+            // Closing is how a broker refuses such a request, and it does not say which.
+            streams.iter_mut().for_each(|stream| stream.failed = std::iter::once(0..stream.sent).collect());
+        }
+        link.socket = None;
+        link.pending.clear();
+        link.outbox.clear();
+        self.shared.report_trouble(format!("producing: {cause}"));
     }
 }

@@ -11,7 +11,7 @@ use rustix::event::epoll::EventFlags;
 use super::Job;
 use super::check::Pass;
 use super::shared::{Clock, Routing, Shared};
-use super::socket::{Socket, begin_request, end_request};
+use super::socket::{Links, Socket, begin_request, end_request};
 use super::stamp::Stamp;
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
@@ -83,8 +83,6 @@ impl<'a> Readers<'a> {
         Self { shared, links: Vec::new(), cursors, settled: Check::default(), expanded: Vec::new() }
     }
 
-    /// Gives each link the partitions that its broker leads, and connects those that need it.
-    /// After an error the other brokers' links are still in order.
     pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
         for (cursor, &earliest) in
             self.cursors.iter_mut().flat_map(|all| all.iter_mut().zip(&routing.earliest))
@@ -97,33 +95,10 @@ impl<'a> Readers<'a> {
                 cursor.state = State::Ready;
             }
         }
-        let mut outcome = Ok(());
-        for (broker, address) in routing.brokers.iter().enumerate() {
-            let mut partitions = routing.led_by(broker);
-            for reader in 0..self.cursors.len() {
-                let index = broker * self.cursors.len() + reader;
-                if index == self.links.len() {
-                    self.links.push(Link { reader, ..Link::default() });
-                }
-                if self.links[index].socket.is_some() && !routing.live.contains(address) {
-                    self.disconnect(index, &std::io::Error::other("the cluster has fenced the broker"));
-                }
-                let link = &mut self.links[index];
-                if link.socket.is_none() && !partitions.is_empty() {
-                    match Socket::open(
-                        address,
-                        &self.shared.plan.target.profile,
-                        epoll,
-                        READER_TOKEN | index as u64,
-                    ) {
-                        Ok(socket) => link.socket = Some(socket),
-                        Err(error) => (outcome, partitions) = (Err(error), Vec::new()),
-                    }
-                }
-                link.partitions.clone_from(&partitions);
-            }
-        }
-        outcome
+        let profile = &self.shared.plan.target.profile;
+        self.connect(self.cursors.len(), routing, |address, index| {
+            Socket::open(address, profile, epoll, READER_TOKEN | index)
+        })
     }
 
     pub fn is_finished(&self, now: u64, tally: &Tally) -> bool {
@@ -362,6 +337,16 @@ impl<'a> Readers<'a> {
                 cursor.state = state;
             }
         }
+    }
+}
+
+impl Links for Readers<'_> {
+    fn link(&mut self, index: usize, reader: usize) -> (&mut Option<Socket>, &mut Vec<u32>) {
+        if index == self.links.len() {
+            self.links.push(Link { reader, ..Link::default() });
+        }
+        let link = &mut self.links[index];
+        (&mut link.socket, &mut link.partitions)
     }
 
     fn disconnect(&mut self, index: usize, cause: &std::io::Error) {

@@ -16,7 +16,7 @@ use crate::protocol::compression::{Codec, compress};
 use crate::protocol::marker::Producer;
 use crate::protocol::records::{BatchBuilder, records};
 use crate::protocol::wire::Writer;
-use crate::tools::bench::options::{self, Load};
+use crate::tools::bench::options::Load;
 
 /// The first version that allows zstd. Its lengths have a fixed width.
 pub const PRODUCE_VERSION: i16 = 7;
@@ -72,14 +72,15 @@ impl Template {
             |field: Option<&[u8]>| field.map_or(0, |field| field.as_ptr().addr() - batch.as_ptr().addr());
         let fields = records(&batch[HEADER_LEN..]).flatten();
         let fields = fields.map(|record| (position(record.key), position(record.value))).collect();
-        let codec = match load.compression {
-            options::Codec::None => Codec::None,
-            options::Codec::Gzip => Codec::Gzip,
-            options::Codec::Snappy => Codec::Snappy,
-            options::Codec::Lz4 => Codec::Lz4,
-            options::Codec::Zstd => Codec::Zstd,
-        };
-        Self { head, batch, header, fields, codec, keys: load.keys, partitions: load.partitions }
+        Self {
+            head,
+            batch,
+            header,
+            fields,
+            codec: load.compression,
+            keys: load.keys,
+            partitions: load.partitions,
+        }
     }
 
     fn stamp(&self, batch: &mut [u8], id: BatchId, due: u64) {

@@ -3,7 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
+
+use jiff::Timestamp;
 
 use super::check::Ledger;
 use super::requests::Template;
@@ -30,16 +32,8 @@ impl Routing {
         })
     }
 
-    pub fn set_leaders(&mut self, addresses: Vec<Option<String>>) {
-        self.leaders = addresses.into_iter().map(|address| Some(self.index_of(address?))).collect();
-    }
-
     pub fn led_by(&self, broker: usize) -> Vec<u32> {
-        (0..)
-            .zip(&self.leaders)
-            .filter(|(_, leader)| **leader == Some(broker))
-            .map(|(index, _)| index)
-            .collect()
+        (0..self.leaders.len() as u32).filter(|&index| self.leaders[index as usize] == Some(broker)).collect()
     }
 }
 
@@ -47,15 +41,14 @@ impl Routing {
 #[derive(Clone, Copy)]
 pub struct Clock {
     began: Instant,
-    pub began_at: SystemTime,
+    pub began_at: Timestamp,
     unix_millis: i64,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        let began_at = SystemTime::now();
-        let unix_millis = began_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
-        Self { began: Instant::now(), began_at, unix_millis }
+        let began_at = Timestamp::now();
+        Self { began: Instant::now(), began_at, unix_millis: began_at.as_millisecond() }
     }
 
     pub fn now(&self) -> u64 {

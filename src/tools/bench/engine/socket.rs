@@ -8,7 +8,8 @@ use std::time::Duration;
 use kafka_protocol::messages::ApiKey;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::client::{self, Profile};
+use super::shared::Routing;
+use crate::client::{self, Error, Profile};
 use crate::protocol::wire::Writer;
 use crate::security::Stream;
 
@@ -34,6 +35,41 @@ pub fn end_request(request: &mut [u8]) {
     request[..4].copy_from_slice(&length.to_be_bytes());
 }
 
+/// Producers or readers. Each has a link to every broker, and the links are ordered by broker, then by client.
+pub trait Links {
+    /// The socket and the partitions of a link, which is made if it is the next.
+    fn link(&mut self, index: usize, client: usize) -> (&mut Option<Socket>, &mut Vec<u32>);
+    fn disconnect(&mut self, index: usize, cause: &io::Error);
+
+    /// Gives each link the partitions that its broker leads, and connects those that need it.
+    /// A broker that cannot be reached does not keep the others from being connected.
+    fn connect(
+        &mut self,
+        clients: usize,
+        routing: &Routing,
+        open: impl Fn(&str, u64) -> Result<Socket, Error>,
+    ) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for (broker, address) in routing.brokers.iter().enumerate() {
+            let mut led = routing.led_by(broker);
+            for (client, index) in (0..clients).zip(broker * clients..) {
+                if self.link(index, client).0.is_some() && !routing.live.contains(address) {
+                    self.disconnect(index, &io::Error::other("the cluster has fenced the broker"));
+                }
+                let (socket, partitions) = self.link(index, client);
+                if socket.is_none() && !led.is_empty() {
+                    match open(address, index as u64) {
+                        Ok(opened) => *socket = Some(opened),
+                        Err(error) => (outcome, led) = (Err(error), Vec::new()),
+                    }
+                }
+                partitions.clone_from(&led);
+            }
+        }
+        outcome
+    }
+}
+
 pub struct Socket {
     stream: Stream,
     epoll: Arc<OwnedFd>,
@@ -46,19 +82,14 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn open(
-        address: &str,
-        profile: &Profile,
-        epoll: &Arc<OwnedFd>,
-        token: u64,
-    ) -> Result<Self, client::Error> {
+    pub fn open(address: &str, profile: &Profile, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self, Error> {
         let stream =
             client::secure(client::connect(address, CONNECT_TIMEOUT)?, address, profile, HANDSHAKE_TIMEOUT)?;
         stream
             .socket()
             .set_nonblocking(true)
             .and_then(|()| Ok(epoll::add(epoll, &stream, EventData::new_u64(token), EventFlags::IN)?))
-            .map_err(|source| client::Error::Io { address: address.to_owned(), source })?;
+            .map_err(|source| Error::Io { address: address.to_owned(), source })?;
         let input = vec![0; FIRST_BUFFER_BYTES];
         Ok(Self { stream, epoll: epoll.clone(), token, awaits_room: false, input, start: 0, end: 0 })
     }

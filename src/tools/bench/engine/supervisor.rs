@@ -47,7 +47,7 @@ pub struct Supervisor<'a> {
 pub fn refresh(routing: &mut Routing, client: &mut Client, plan: &Plan) -> Result<(), client::Error> {
     let mut leaders = client.leaders(plan.topic)?;
     leaders.resize(plan.load.partitions as usize, None);
-    routing.set_leaders(leaders);
+    routing.leaders = leaders.into_iter().map(|address| Some(routing.index_of(address?))).collect();
     routing.live = client.live_addresses().cloned().collect();
     if matches!(plan.job, Job::Transactions) {
         let find =

@@ -7,7 +7,7 @@ use crate::tools::bench::result::{Histogram, Measure, new_histogram};
 const SECOND: u64 = 1_000_000_000;
 
 /// The measured part of a run, in nanoseconds since the load began.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Window {
     pub start: u64,
     pub end: u64,
@@ -35,6 +35,7 @@ pub enum Direction {
     Consumed,
 }
 
+#[derive(Default)]
 pub struct Tally {
     pub window: Window,
     pub timeline_step: u64,
@@ -57,15 +58,8 @@ impl Tally {
         let flow = Flow { timeline: vec![0; length.div_ceil(timeline_step) as usize], ..Flow::default() };
         let histograms = || (0..length.div_ceil(histogram_step)).map(|_| new_histogram()).collect();
         let latencies = measures.iter().map(|&measure| (measure, histograms())).collect();
-        Self {
-            window,
-            timeline_step,
-            histogram_step,
-            flows: [flow.clone(), flow],
-            latencies,
-            waited: 0,
-            unsent: 0,
-        }
+        let flows = [flow.clone(), flow];
+        Self { window, timeline_step, histogram_step, flows, latencies, ..Self::default() }
     }
 
     pub fn flow(&self, direction: Direction) -> &Flow {

@@ -36,8 +36,9 @@ pub fn transactional_id(plan: &Plan, number: u32) -> String {
     format!("{}-{number}", plan.topic)
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
+    #[default]
     Init,
     Idle,
     Write,
@@ -51,6 +52,7 @@ struct Link {
     is_waiting: bool,
 }
 
+#[derive(Default)]
 struct Transactor {
     number: u32,
     id: TransactionalId,
@@ -98,15 +100,9 @@ impl<'a> Transactors<'a> {
             number,
             id: TransactionalId(StrBytes::from_string(transactional_id(shared.plan, number))),
             producer: Producer { id: -1, epoch: -1 },
-            stage: Stage::Init,
-            coordinator: 0,
-            links: Vec::new(),
-            batches: Vec::new(),
-            batch_bytes: 0,
-            began: 0,
-            send_at: 0,
             written: vec![0; shared.plan.load.partitions as usize],
             turn: number,
+            ..Transactor::default()
         };
         Self {
             shared,

@@ -73,7 +73,7 @@ fn table(scenarios: &[Scenario]) -> Table {
         ["path", "MB/s", "", "CPU s/GB", "", "CPU ratio", "p50", "p99", "p99.9", "from disk", "carried by"];
     let mut table = Table::new(header, &[0, 2, 4, 10]);
     for scenario in scenarios {
-        table.heading(&scenario.title);
+        table.row(&scenario.title, []);
         let baseline = scenario.paths[0].cpu().median();
         for path in &scenario.paths {
             let mut cells =
@@ -138,7 +138,7 @@ pub fn warnings(scenarios: &[Scenario]) -> Vec<String> {
 
 pub fn text(result: &PathsResult) -> String {
     let warnings: String = result.warnings.iter().map(|warning| format!("warning: {warning}\n")).collect();
-    format!("{}\n{LEGEND}\n{warnings}", table(&result.scenarios).text())
+    format!("{}\n{LEGEND}\n{warnings}", table(&result.scenarios).text(report::INDENT))
 }
 
 pub fn page(result: &PathsResult) -> String {

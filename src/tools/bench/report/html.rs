@@ -1,7 +1,7 @@
 //! One HTML page that needs nothing else: no script, font or image is fetched.
 
+use super::Table;
 use super::plot::{self, Series};
-use super::table::Table;
 
 const STYLE: &str = "
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1320px;
@@ -62,7 +62,18 @@ impl Page {
     }
 
     pub fn table(&mut self, table: &Table) {
-        self.0 += &table.html();
+        self.0 += "<div class=\"scroll\"><table>\n";
+        for (index, row) in table.rows().iter().enumerate() {
+            let tag = if index == 0 { "th" } else { "td" };
+            let cells =
+                row.iter().map(|cell| escape(cell)).enumerate().map(|(column, cell)| match row.len() {
+                    1 => format!("<th class=\"heading\" colspan=\"{}\">{cell}</th>", table.rows()[0].len()),
+                    _ if table.is_text(column) => format!("<{tag} class=\"words\">{cell}</{tag}>"),
+                    _ => format!("<{tag}>{cell}</{tag}>"),
+                });
+            self.0 += &format!("<tr>{}</tr>\n", cells.collect::<String>());
+        }
+        self.0 += "</table></div>\n";
     }
 
     /// The percentile curves and histograms of `series` if they have latencies, and with `timeline`

@@ -2,15 +2,17 @@
 
 mod html;
 mod plot;
-mod table;
 
 pub use self::html::Page;
 pub use self::plot::{Series, percentiles};
-pub use self::table::Table;
 use super::counters::shares;
 use super::options::Kind;
 use super::result::{Check, Host, Latency, RunResult};
 use super::units::{count, figure, latency, size};
+pub use crate::tools::table::Table;
+
+/// Before each row of a table.
+pub const INDENT: &str = "  ";
 
 /// What `spool bench` prints.
 pub fn run(result: &RunResult) -> String {
@@ -25,13 +27,13 @@ pub fn run(result: &RunResult) -> String {
         }
     }
     let mut text = format!("{}\n", result.load.describe());
-    text += &format!("measured for {} s\n\n{}\n", figure(result.measured_seconds), flows.text());
+    text += &format!("measured for {} s\n\n{}\n", figure(result.measured_seconds), flows.text(INDENT));
     if !result.latency.is_empty() {
         let mut latencies = Table::new(["latency        "].into_iter().chain(Latency::LABELS), &[0]);
         for (measure, values) in &result.latency {
             latencies.row(measure.title(), values.percentiles().map(latency));
         }
-        text += &format!("{}\n", latencies.text());
+        text += &format!("{}\n", latencies.text(INDENT));
     }
     for (label, fact) in facts(result).into_iter().filter(|(_, fact)| !fact.is_empty()) {
         text += &format!("  {label:<15}  {fact}\n");

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::html::escape;
 use crate::tools::bench::result::{Histogram, Throughput};
-use crate::tools::bench::units;
 
 /// Okabe and Ito's palette, which people with colour blindness can tell apart.
 const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
@@ -181,7 +180,7 @@ fn draw(title: &str, x: &Axis, y: &Axis, series: &[Series], lines: &[Line]) -> S
         let points: String = line.iter().map(point).collect();
         body += &format!("<polyline points=\"{points}\" {stroke} stroke-linejoin=\"round\"/>\n");
 
-        let name = units::shorten(one.name, MAX_LEGEND_CHARS);
+        let name = console::truncate_str(one.name, MAX_LEGEND_CHARS, "…");
         // An SVG cannot measure its text, so this allows a generous width for each character.
         let width = 56.0 + 8.0 * name.chars().count() as f64;
         if legend_x > LEFT && legend_x + width > WIDTH {

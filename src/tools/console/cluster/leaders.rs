@@ -58,7 +58,8 @@ pub fn hold(client: &mut Client, election: Election, due: Vec<TopicPartition>) -
     })?;
     for (at, result) in due.into_iter().zip(results) {
         match result {
-            Ok(has_changed) => outcome.elected.extend(has_changed.then_some(at)),
+            Ok(true) => outcome.elected.push(at),
+            Ok(false) => {}
             Err(error) => outcome.refused.push((at, error)),
         }
     }

@@ -10,8 +10,9 @@ use serde_json::json;
 use super::status::move_rows;
 use super::throttle;
 use crate::client::{Client, Moves, TICK, TopicPartition};
-use crate::tools::bench::{progress_bar, units};
+use crate::tools::bench::units;
 use crate::tools::console::{Result, fail, output, remark, warn};
+use crate::tools::terminal::progress_bar;
 
 /// How often the brokers are asked for sizes, and how often a line is written where there is no terminal.
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);

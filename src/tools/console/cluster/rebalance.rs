@@ -112,7 +112,7 @@ pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result 
     }
     let mut elected = Vec::new();
     if !pace.dry_run {
-        stop_on_signals(client)?;
+        stop_on_signals(&client.stop_flag())?;
         carry_out(client, &survey.moves, &steps, pace.throttle).map_err(|error| {
             Error::Failed(format!(
                 "{error}; moves that have begun go on, under their throttle; run the command again to finish, \

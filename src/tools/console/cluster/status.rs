@@ -18,7 +18,7 @@ use crate::tools::console::{Result, warn};
 /// A table is cut after this many rows. The JSON has them all.
 const MOST_ROWS: usize = 20;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Status<'a> {
     cluster_id: &'a str,
     quorum: Option<Value>,
@@ -130,19 +130,13 @@ impl<'a> Status<'a> {
         });
         let mut status = Self {
             cluster_id: &survey.cluster.id,
-            quorum: None,
             feature_level: report.map(|report| report.feature_level),
             nodes: report.map(|report| &report.nodes[..]),
-            level_held_by: None,
             brokers: brokers.collect(),
             topic_count: survey.topics.len(),
             partition_count: partitions().count(),
-            under_replicated: Vec::new(),
-            under_min_isr: Vec::new(),
-            offline: Vec::new(),
             damaged: report.map(|report| damaged(report, survey)),
-            single_copy_topics: Vec::new(),
-            moves: None,
+            ..Self::default()
         };
         let minimums = client.retry(|client| client.min_isrs(&survey.topics))?;
         let outages = report.iter().flat_map(|report| report.outages.iter().flatten());
@@ -160,8 +154,12 @@ impl<'a> Status<'a> {
             let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
             let row =
                 Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };
-            status.under_replicated.extend(health.is_under_replicated.then(|| row.clone()));
-            status.under_min_isr.extend(health.is_under_min_isr.then(|| row.clone()));
+            if health.is_under_replicated {
+                status.under_replicated.push(row.clone());
+            }
+            if health.is_under_min_isr {
+                status.under_min_isr.push(row.clone());
+            }
             let outage = outages.get(&row.at).copied();
             if partition.leader.is_none() || outage.is_some_and(|outage| outage.cause == Cause::Failed) {
                 status.offline.push(Offline {

@@ -111,7 +111,8 @@ fn spread(irqs: &[Irq], targets: &[usize], near: &[usize]) -> Vec<(u32, usize)> 
     for irq in fixed.into_iter().chain(movable) {
         match loads.get_mut(&irq.cpu) {
             Some(load) if *load < share => *load += 1,
-            _ => misplaced.extend(irq.is_movable.then_some(irq.number)),
+            _ if irq.is_movable => misplaced.push(irq.number),
+            _ => {}
         }
     }
     let place = |irq| {

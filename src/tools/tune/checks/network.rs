@@ -55,7 +55,9 @@ fn tuned_buffers(host: &Host) -> Option<Finding> {
         let (others, most) = value.rsplit_once(' ')?;
         let most = most.parse().ok()?;
         largest.push(size(most));
-        changes.extend((most < LARGE_BUFFER).then(|| Change::new(path, format!("{others} {LARGE_BUFFER}"))));
+        if most < LARGE_BUFFER {
+            changes.push(Change::new(path, format!("{others} {LARGE_BUFFER}")));
+        }
     }
     Some(Finding::unless(
         changes,
@@ -69,13 +71,17 @@ pub fn pipes(host: &Host, broker: &Broker) -> Vec<Finding> {
     // One shard's worth more, for the user's other pipes.
     let pages = (broker.shards + 1) * MAX_PIPES as u64 * capacity / page;
     let judge = |largest: u64| {
-        let mut changes =
-            Vec::from_iter((largest < capacity).then(|| Change::new("/proc/sys/fs/pipe-max-size", capacity)));
+        let mut changes = Vec::new();
+        if largest < capacity {
+            changes.push(Change::new("/proc/sys/fs/pipe-max-size", capacity));
+        }
         let mut total = u64::MAX;
         for path in ["/proc/sys/fs/pipe-user-pages-hard", "/proc/sys/fs/pipe-user-pages-soft"] {
             let Some(limit) = host.number(path).filter(|limit| *limit != 0) else { continue };
             total = total.min(limit.saturating_mul(page));
-            changes.extend((limit < pages).then(|| Change::new(path, pages)));
+            if limit < pages {
+                changes.push(Change::new(path, pages));
+            }
         }
         let (shards, needed) = (broker.shards, size(pages * page));
         Finding::unless(
