@@ -23,7 +23,7 @@ pub enum Matching {
     Prefixed = 4,
 }
 
-/// What is `None` matches anything.
+/// A filter of ACLs. A field that is `None` matches anything.
 #[derive(Clone, Default)]
 pub struct AclFilter {
     pub resource: Option<(ResourceType, String)>,
@@ -81,7 +81,7 @@ impl Client {
             .collect()
     }
 
-    /// It can be repeated. After an error, the other ACLs stand.
+    /// Safe to retry. If one ACL is refused, the others are still added.
     pub fn add_acls(&mut self, acls: &BTreeSet<Acl>) -> Result<(), Error> {
         let creations = acls.iter().map(|acl| {
             AclCreation::default()
@@ -103,7 +103,7 @@ impl Client {
         })
     }
 
-    /// Returns those that it has removed.
+    /// Returns the ACLs that were removed.
     pub fn remove_acls(&mut self, filters: &[AclFilter]) -> Result<BTreeSet<Acl>, Error> {
         let action = || "remove ACLs".to_owned();
         let request =

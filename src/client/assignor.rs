@@ -1,11 +1,11 @@
-//! What the members of a classic consumer group tell each other, and how their leader deals partitions.
+//! The subscriptions and assignments of a classic consumer group, and the range and roundrobin assignors.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub const PROTOCOL_TYPE: &str = "consumer";
-/// In order of preference. Java's and librdkafka's defaults both include the first.
+/// The assignors, in order of preference. Java's and librdkafka's defaults both include the first.
 pub const NAMES: [&str; 2] = ["range", "roundrobin"];
 
 pub type Assignment = BTreeMap<String, BTreeSet<i32>>;
@@ -24,7 +24,7 @@ pub fn write_subscription(topic: &str) -> Vec<u8> {
     bytes
 }
 
-/// Every version starts with the topics.
+/// The topics of a subscription. Every version of the format starts with them.
 pub fn read_subscription(bytes: &[u8]) -> Result<BTreeSet<String>, Malformed> {
     let mut reader = Reader::new(bytes, false);
     reader.i16()?;
@@ -45,7 +45,7 @@ pub fn write_assignment(assignment: &Assignment) -> Vec<u8> {
     bytes
 }
 
-/// No bytes at all is how a coordinator says that the leader left a member out.
+/// Empty `bytes` are an empty assignment: the coordinator sends them to a member that the leader left out.
 pub fn read_assignment(bytes: &[u8]) -> Result<Assignment, Malformed> {
     let (mut reader, mut assignment) = (Reader::new(bytes, false), Assignment::new());
     if !bytes.is_empty() {
@@ -60,7 +60,7 @@ pub fn read_assignment(bytes: &[u8]) -> Result<Assignment, Malformed> {
     Ok(assignment)
 }
 
-/// Deals each topic's `counts` partitions among its subscribers, and returns a share for each subscription.
+/// Runs the assignor `name`, and returns an assignment for each subscription. `counts` has each topic's partitions.
 pub fn assign(
     name: &str,
     subscriptions: &[BTreeSet<String>],

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::{Client, Error, Need, Needing, check, host_port, text, topic_name, unanswered};
 use crate::security::Operation;
 
-/// A node that has not been heard from for this long is taken to be down. It outlasts two heartbeats.
+/// A node that has not been heard from for this long is taken to be down. That is over two heartbeats.
 const SILENCE_MS: i64 = 5_000;
 
 pub struct Cluster {

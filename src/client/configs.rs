@@ -18,14 +18,14 @@ use crate::security::Operation;
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
-/// Kafka's number for that type of resource.
+/// The resource type of a group in DescribeConfigs and AlterConfigs.
 const GROUP: i8 = 32;
 
 #[derive(Clone)]
 pub enum Resource {
     Topic(String),
     Broker(i32),
-    /// What holds for each broker that has no value of its own.
+    /// The cluster-wide dynamic defaults, for each broker that has no value of its own.
     BrokerDefaults,
     Group(String),
 }
@@ -82,7 +82,7 @@ impl Resource {
         settings
     }
 
-    /// The source of the values that were set on this very resource.
+    /// The `config_source` of a value that was set on this resource, and not inherited.
     fn own_source(&self) -> i8 {
         match self {
             Self::Topic(_) => 1,
@@ -133,8 +133,8 @@ impl Client {
         let request = DescribeConfigsRequest::default()
             .with_resources(vec![resource.asked(None)])
             .with_include_synonyms(true);
-        let keeper = self.keeper_of(resource)?;
-        let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
+        let address = self.broker_for(resource)?;
+        let reply = self.with_broker(&address, |broker| broker.call(&request))?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
             .needing(&[resource.need(Operation::DescribeConfigs)])?;
@@ -171,13 +171,13 @@ impl Client {
         Ok(settings.filter_map(|(topic, found)| Some((topic, found.first()?.as_min_isr()?))).collect())
     }
 
-    /// Makes all of `changes` or none. One without a value removes the resource's own.
-    /// A trial only checks them. Returns the settings that the broker says have no effect.
+    /// Makes all of `changes` or none. A change without a value deletes that setting from the resource.
+    /// `validate_only` only checks them. Returns the settings that the broker says have no effect.
     pub fn alter_settings(
         &mut self,
         resource: &Resource,
         changes: &[(String, Option<String>)],
-        is_trial: bool,
+        validate_only: bool,
     ) -> Result<Vec<NoEffect>, Error> {
         let action = || format!("change the settings of {resource}");
         let changes = changes.iter().map(|(name, value)| {
@@ -193,9 +193,9 @@ impl Client {
             .with_configs(changes.collect());
         let request = IncrementalAlterConfigsRequest::default()
             .with_resources(vec![altered])
-            .with_validate_only(is_trial);
-        let keeper = self.keeper_of(resource)?;
-        let reply = self.with_broker(&keeper, |broker| broker.call(&request))?;
+            .with_validate_only(validate_only);
+        let address = self.broker_for(resource)?;
+        let reply = self.with_broker(&address, |broker| broker.call(&request))?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
             .needing(&[resource.need(Operation::AlterConfigs)])?;
@@ -211,8 +211,8 @@ impl Client {
         Ok(reply.config_resources.iter().map(|resource| resource.resource_name.to_string()).collect())
     }
 
-    /// Only a broker itself knows its settings.
-    fn keeper_of(&mut self, resource: &Resource) -> Result<String, Error> {
+    /// The broker to ask about `resource`. A broker's settings are known only to that broker.
+    fn broker_for(&mut self, resource: &Resource) -> Result<String, Error> {
         let Resource::Broker(id) = resource else { return self.controller() };
         self.metadata(&[])?;
         self.address_of(BrokerId(*id)).ok_or_else(|| Error::Absent(format!("a live broker with id {id}")))

@@ -35,14 +35,14 @@ pub fn connect(address: &str, timeout: Duration) -> Result<TcpStream, Error> {
     open().map_err(|source| Error::Connect { address: address.to_owned(), source })
 }
 
-/// Adds TLS and a login to a new socket, as `profile` asks. Each step may take `patience`.
+/// Adds TLS and a login to a new socket, as `profile` asks. Each step may take `timeout`.
 pub fn secure(
     socket: TcpStream,
     address: &str,
     profile: &Profile,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Stream, Error> {
-    profile.dialer.secure(socket, address, patience).map_err(|source| failure(address, source))
+    profile.dialer.secure(socket, address, timeout).map_err(|source| failure(address, source))
 }
 
 fn failure(address: &str, source: io::Error) -> Error {
@@ -53,7 +53,7 @@ fn failure(address: &str, source: io::Error) -> Error {
     }
 }
 
-/// Whether this client fills in `version` of `R`.
+/// Whether this client can build and read `version` of `R`.
 fn speaks<R: Request>(version: i16) -> bool {
     // Later versions name topics by id, ask about several groups at once, or serve only replicas better.
     let newest = match ApiKey::try_from(R::KEY) {
@@ -65,7 +65,7 @@ fn speaks<R: Request>(version: i16) -> bool {
         Ok(ApiKey::TxnOffsetCommit) => 5,
         _ => i16::MAX,
     };
-    // Earlier ones than the flexible lack fields that it relies on. OffsetDelete has no other.
+    // Versions before the flexible ones lack fields that this client needs. OffsetDelete has no flexible one.
     version <= newest && (R::header_version(version) >= 2 || R::KEY == ApiKey::OffsetDelete as i16)
 }
 
@@ -77,7 +77,7 @@ pub struct Connection {
     correlation_id: i32,
     timeout: Duration,
     waits: Arc<Waits>,
-    /// Until then a quota keeps the broker from reading requests.
+    /// The end of the throttle time, before which the broker reads no request from this connection.
     throttled_until: Instant,
 }
 
@@ -90,12 +90,12 @@ impl Connection {
         waits: &Arc<Waits>,
     ) -> Result<Self, Error> {
         let start = Instant::now();
-        // Short attempts and short socket timeouts, with a look at `waits` between them.
+        // Attempts and socket timeouts are short, so that a deadline or a stop in `waits` is noticed.
         let stream = loop {
             // Each handshake gets longer than the last, since the broker may only be slow.
-            let patience = start.elapsed().min(timeout / 2).max(timeout.min(LEAST_TIMEOUT));
+            let step_timeout = start.elapsed().min(timeout / 2).max(timeout.min(LEAST_TIMEOUT));
             let socket = connect(address, timeout.min(LEAST_TIMEOUT));
-            match socket.and_then(|socket| secure(socket, address, profile, patience)) {
+            match socket.and_then(|socket| secure(socket, address, profile, step_timeout)) {
                 Err(error) if error.is_timeout() && !waits.must_end(start, timeout) => {}
                 outcome => break outcome?,
             }
@@ -115,7 +115,7 @@ impl Connection {
         timeouts.map_err(|error| connection.failed(error))?;
         // Every broker answers version 0, so no second attempt is needed.
         let sent = connection.send_at(&ApiVersionsRequest::default(), 0);
-        // Under TLS 1.3 the refusal of a certificate comes only now, and may wait behind a write that has failed.
+        // Read even after a failed write: under TLS 1.3, the alert that refuses our certificate comes only now.
         connection.served = connection.receive_at::<ApiVersionsRequest>(0)?.api_keys;
         sent.map(|()| connection)
     }
@@ -145,7 +145,7 @@ impl Connection {
         self.send_at(request, self.version::<R>()?)
     }
 
-    /// On the same connection, so that records which get no reply stay in order.
+    /// Reauthenticates on the same connection, so that requests which get no reply stay in order.
     fn log_in_again(&mut self) -> io::Result<()> {
         let paused = self.throttled_until.saturating_duration_since(Instant::now());
         self.profile.dialer.log_in_again(&mut self.stream, paused + LEAST_TIMEOUT)
@@ -167,7 +167,7 @@ impl Connection {
         Instant::now() < self.throttled_until
     }
 
-    /// Whether the broker has answered more than the first request, which it takes even without a login.
+    /// Whether the broker has answered more than ApiVersions, which it answers even without a login.
     pub(super) fn has_served(&self) -> bool {
         self.correlation_id > 2
     }

@@ -43,7 +43,7 @@ impl Error {
             | Self::Absent(_)
             | Self::Deleted(_)
             | Self::Data(_) => false,
-            // The broker then reads no retry for as long as its message says, which may be minutes.
+            // The broker would not read a retry until the throttle time is over, which may be minutes.
             Self::Refused { code: ResponseError::ThrottlingQuotaExceeded, .. } => false,
             Self::Refused { code, .. } => code.is_retriable(),
         }
@@ -81,7 +81,7 @@ pub(super) fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> 
     }
 }
 
-/// Words for the codes that come without a message, where the name alone would not do.
+/// An explanation for the errors that come without a message, and whose name says too little.
 fn explain(code: ResponseError) -> Option<&'static str> {
     Some(match code {
         ResponseError::GroupIdNotFound => "the group does not exist",

@@ -1,4 +1,4 @@
-//! The calls that [only spool answers](crate::protocol::extension), and the abort of what they find.
+//! The calls that [only spool answers](crate::protocol::extension), and aborting the orphaned transactions they find.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,7 +37,7 @@ fn read<T: DeserializeOwned>(
 }
 
 impl Client {
-    /// From the first broker that gives one. `None` if those that answer are Kafka's, or of spool's first release.
+    /// The report of the first broker that gives one. `None` if those that answer are Kafka or spool 0.1.0.
     pub fn cluster_report(&mut self) -> Result<Option<ClusterReport>, Error> {
         self.metadata(&[])?;
         let request = DescribeClusterRequest::default().with_unknown_tagged_fields(extension::question());
@@ -76,7 +76,7 @@ impl Client {
         Ok(answers)
     }
 
-    /// In every partition that has a leader.
+    /// The open transactions of every partition that has a leader.
     pub fn open_transactions(&mut self) -> Result<BTreeSet<OpenTransaction>, Error> {
         let request = DescribeProducersRequest::default().with_unknown_tagged_fields(extension::question());
         let answers: Vec<Vec<_>> = self.ask_all("list the open transactions", |broker| {
@@ -120,9 +120,9 @@ impl Client {
     }
 }
 
-/// What the transaction coordinators have yet to end.
+/// The transactions for which the coordinators have yet to write markers.
 pub struct Unfinished {
-    /// Each a producer id, a topic and a partition that awaits its marker.
+    /// The producer id, topic and partition of each marker that is still to be written.
     partitions: BTreeSet<(i64, String, i32)>,
     absent_coordinators: usize,
 }

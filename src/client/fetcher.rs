@@ -2,7 +2,7 @@
 //!
 //! Each leader has a connection of its own with one fetch in flight, so a quiet leader does not hold
 //! back a busy one, and the caller is never kept waiting for a long poll. A partition that cannot be read
-//! holds back no other. Fetches name the topic by its id, so a namesake is never read in its place.
+//! blocks no other. Fetches name the topic by id, so a new topic of the same name is never read.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -16,7 +16,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use rustix::event::PollFlags;
 
 use super::{
-    Client, Connection, Error, Fetched, Isolation, MOMENT, Need, Needing, TICK, Topic, check, leaderless,
+    Client, Connection, Error, Fetched, Isolation, Need, Needing, SHORT_WAIT, TICK, Topic, check, leaderless,
     poll, topic_name,
 };
 use crate::security::Operation;
@@ -77,7 +77,7 @@ impl Fetcher {
 
     /// Whether a fetch has gone unanswered for longer than a broker holds one.
     pub fn is_overdue(&self) -> bool {
-        self.links.values().any(|link| !link.asked.is_empty() && link.sent.elapsed() > MOMENT)
+        self.links.values().any(|link| !link.asked.is_empty() && link.sent.elapsed() > SHORT_WAIT)
     }
 
     /// Whether a quota holds back some partition.
@@ -104,21 +104,21 @@ impl Fetcher {
         if by_leader.remove(&None).is_some() {
             self.refresh_at = self.refresh_at.min(Instant::now() + TICK);
         }
-        let (mut lots, mut found) = (Vec::from_iter(by_leader.into_values()), Vec::new());
-        while let Some(lot) = lots.pop() {
-            match look_up(client, &lot) {
+        let (mut groups, mut found) = (Vec::from_iter(by_leader.into_values()), Vec::new());
+        while let Some(group) = groups.pop() {
+            match look_up(client, &group) {
                 Ok(offsets) => {
                     found.push(offsets);
-                    for partition in &lot {
+                    for partition in &group {
                         self.unplaced.remove(partition);
                         self.failing.remove(partition);
                     }
                 }
                 // A refusal may be for one partition alone.
-                Err(error) if error.code().is_some() && lot.len() > 1 => {
-                    lots.extend(lot.into_iter().map(|partition| vec![partition]));
+                Err(error) if error.code().is_some() && group.len() > 1 => {
+                    groups.extend(group.into_iter().map(|partition| vec![partition]));
                 }
-                Err(error) => self.fail(client, lot, error)?,
+                Err(error) => self.fail(client, group, error)?,
             }
         }
         Ok(found)
@@ -149,7 +149,7 @@ impl Fetcher {
     }
 
     /// Waits up to a [`TICK`] for replies. A transient error is returned only once every partition has been
-    /// failing for the client's patience.
+    /// failing for the client's retry timeout.
     pub fn poll(&mut self, client: &mut Client) -> Result<Vec<Fetched>, Error> {
         let is_lost = |partition: &i32| self.topic.leader_of(*partition).is_none();
         let has_unnoticed =
@@ -161,7 +161,7 @@ impl Fetcher {
         self.send(client)?;
         let waiting = || self.links.iter().filter(|(_, link)| !link.asked.is_empty());
         let sockets: Vec<_> = waiting().map(|(_, link)| link.connection.as_fd()).collect();
-        // Each reply is read to its end, so TLS holds back nothing of the next.
+        // Each reply is read to its end, so TLS has no buffered bytes that `poll` would miss.
         let due: Vec<(String, bool)> = waiting()
             .zip(poll(&sockets, PollFlags::IN, TICK))
             .filter(|((_, link), events)| !events.is_empty() || link.sent.elapsed() > client.timeout)
@@ -171,7 +171,7 @@ impl Fetcher {
         for (address, has_answered) in due {
             let mut link = self.links.remove(&address).expect("it was listed above");
             let mut asked = std::mem::take(&mut link.asked);
-            // The caller may have moved on or let go since the fetch was sent.
+            // The caller may have changed a position, or dropped a partition, since the fetch was sent.
             asked.retain(|partition, offset| self.positions.get(partition) == Some(offset));
             let reply = if has_answered {
                 link.connection.receive::<FetchRequest>()
@@ -189,7 +189,7 @@ impl Fetcher {
                         }
                     }
                 }
-                // A broker closes a connection whose login has run out. Only a new one can show that it is down.
+                // A broker also closes a connection whose SASL session has expired, so try a new one first.
                 Err(Error::Io { .. }) if has_answered && link.connection.has_served() => {}
                 Err(error) => self.fail(client, asked.into_keys(), error)?,
             }
@@ -206,7 +206,7 @@ impl Fetcher {
         if self
             .failing
             .iter()
-            .any(|(partition, since)| since.elapsed() > MOMENT && !self.told.contains(partition))
+            .any(|(partition, since)| since.elapsed() > SHORT_WAIT && !self.told.contains(partition))
             && let Some(failure) = self.failure()
         {
             self.told.extend(self.failing.keys());
@@ -216,11 +216,11 @@ impl Fetcher {
 
     fn refresh(&mut self, client: &mut Client) -> Result<(), Error> {
         self.refresh_at = Instant::now() + METADATA_MAX_AGE;
-        if self.failing.values().any(|since| since.elapsed() > MOMENT) {
+        if self.failing.values().any(|since| since.elapsed() > SHORT_WAIT) {
             client.ask_another();
         }
         let outcome = client.same_topic(&self.topic).map(|topic| self.topic = topic);
-        // A frozen broker that has lost its partitions owes a reply that nobody needs.
+        // Drop the connections to brokers that lead none of the partitions, since one may be frozen.
         let leads =
             |address: &String| self.topic.indexes().any(|index| self.topic.leader_of(index) == Some(address));
         self.links.retain(|address, _| leads(address));
@@ -268,7 +268,7 @@ impl Fetcher {
                 .with_partition_max_bytes(PARTITION_MAX_BYTES)
         });
         let mut partitions: Vec<_> = partitions.collect();
-        // Only the first partition with data may exceed the limits, so each has to be first in turn.
+        // Only the first partition with data may exceed the byte limits, so each has to be first in turn.
         self.rounds += 1;
         partitions.rotate_left(self.rounds % positions.len());
         let topic = FetchTopic::default()
@@ -317,7 +317,7 @@ impl Fetcher {
         Ok(Some(fetched).filter(|fetched| is_out_of_range || !fetched.batches.is_empty()))
     }
 
-    /// Lets `partitions` rest until fresh metadata names their leaders.
+    /// Stops fetching `partitions` until fresh metadata names their leaders.
     fn fail(
         &mut self,
         client: &Client,
@@ -330,8 +330,9 @@ impl Fetcher {
                 described.leader_address = None;
             }
         }
-        let is_given_up =
-            |partition| self.failing.get(&partition).is_some_and(|since| since.elapsed() > client.patience);
+        let is_given_up = |partition| {
+            self.failing.get(&partition).is_some_and(|since| since.elapsed() > client.retry_timeout)
+        };
         if !error.is_transient() || (!self.is_idle() && self.wanted().all(is_given_up)) {
             return Err(error);
         }

@@ -170,7 +170,7 @@ impl Client {
         .needing(&[Need::Group(Operation::Describe, group)])
     }
 
-    /// Commits from outside the group, which the coordinator allows only while it has no members.
+    /// Commits without being a member, which the coordinator allows only while it has no members.
     pub fn commit(&mut self, group: &str, offsets: &Offsets) -> Result<(), Error> {
         self.commit_as(group, StrBytes::new(), -1, offsets)
     }
@@ -272,7 +272,7 @@ fn describe_classic_group(broker: &mut Connection, group: &str) -> Result<Option
     if described.group_state.as_str() == "Dead" {
         return Ok(None);
     }
-    // What other kinds of group assign, such as Connect's tasks, is no list of partitions.
+    // Other protocol types, such as Connect's, assign something else than partitions.
     let is_of_consumers = described.protocol_type.as_str() == assignor::PROTOCOL_TYPE;
     let members = described.members.iter().map(|member| GroupMember {
         id: member.member_id.to_string(),

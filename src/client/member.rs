@@ -44,8 +44,8 @@ pub struct Member {
     last_heartbeat: Instant,
     /// When the coordinator last confirmed the membership.
     last_confirmed: Instant,
-    /// As leader: the sizes of the group's topics when it dealt them, and when it last looked.
-    dealt: Option<(BTreeMap<String, usize>, Instant)>,
+    /// As the group's leader: each topic's partition count at the last assignment, and when it was last checked.
+    assigned: Option<(BTreeMap<String, usize>, Instant)>,
 }
 
 impl Member {
@@ -59,7 +59,7 @@ impl Member {
             is_joined: false,
             last_heartbeat: Instant::now(),
             last_confirmed: Instant::now(),
-            dealt: None,
+            assigned: None,
         }
     }
 
@@ -86,8 +86,8 @@ impl Member {
                     self.last_confirmed = self.last_heartbeat;
                     self.is_joined = !self.topics_have_changed(client);
                 }
-                Err(error) if self.is_put_out_by(&error) => {}
-                // Past the session, the partitions may have another owner.
+                Err(error) if self.needs_rejoin(&error) => {}
+                // After the session timeout, the partitions may have another owner.
                 Err(error) if error.is_transient() => {
                     self.is_joined = self.last_confirmed.elapsed() < self.timing.session;
                 }
@@ -97,7 +97,7 @@ impl Member {
         Ok(!self.is_joined)
     }
 
-    /// Waits for a share of the topic's partitions. `None` if the client was told to stop first.
+    /// Joins, and returns this member's partitions. `None` if the client was told to stop first.
     pub fn join(&mut self, client: &mut Client) -> Result<Option<BTreeSet<i32>>, Error> {
         while !client.is_stopping() {
             match client
@@ -109,14 +109,14 @@ impl Member {
                     self.is_joined = partitions.is_some();
                     return Ok(partitions);
                 }
-                Err(error) if self.is_put_out_by(&error) || client.is_stopping() => {}
+                Err(error) if self.needs_rejoin(&error) || client.is_stopping() => {}
                 Err(error) => return Err(error),
             }
         }
         Ok(None)
     }
 
-    /// One attempt. It returns `false` if the group has gone on without this member.
+    /// Tries to commit once. It returns `false` if the group has rebalanced without this member.
     pub fn commit(
         &mut self,
         client: &mut Client,
@@ -126,16 +126,16 @@ impl Member {
         if offsets.is_empty() {
             return Ok(true);
         }
-        // A commit names its topic, and would pass for one in a namesake.
+        // A commit names its topic, and would otherwise apply to a new topic of the same name.
         client.same_topic(topic)?;
         let offsets = Offsets::from([(self.topic.clone(), offsets.clone())]);
         match client.commit_as(&self.group, self.id.clone(), self.generation, &offsets) {
-            Err(error) if self.is_put_out_by(&error) => Ok(false),
+            Err(error) if self.needs_rejoin(&error) => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
 
-    /// Lets the others take over at once, and not after the session timeout.
+    /// Leaves the group, so that the others take over at once and not after the session timeout.
     pub fn leave(&mut self, client: &mut Client) -> Result<(), Error> {
         if self.id.is_empty() {
             return Ok(());
@@ -147,13 +147,13 @@ impl Member {
         match client
             .with_coordinator(&self.group, |broker| check(broker.call(&request)?.error_code, None, action))
         {
-            Err(error) if self.is_put_out_by(&error) => Ok(()),
+            Err(error) if self.needs_rejoin(&error) => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Whether `error` asks for a new join. If so, the member is ready for one.
-    fn is_put_out_by(&mut self, error: &Error) -> bool {
+    /// Whether `error` means that the member must join again. If so, it resets the member for that.
+    fn needs_rejoin(&mut self, error: &Error) -> bool {
         match error.code() {
             Some(UnknownMemberId) => self.id = StrBytes::new(),
             Some(RebalanceInProgress | IllegalGeneration | MemberIdRequired) => {}
@@ -185,8 +185,8 @@ impl Member {
             check(reply.error_code, None, action)
         })?;
         let Some(joined) = joined else { return Ok(None) };
-        (self.generation, self.dealt) = (joined.generation_id, None);
-        let assignments = if joined.leader == self.id { self.deal(client, &joined)? } else { Vec::new() };
+        (self.generation, self.assigned) = (joined.generation_id, None);
+        let assignments = if joined.leader == self.id { self.assign(client, &joined)? } else { Vec::new() };
         let request = SyncGroupRequest::default()
             .with_group_id(group_id(&group))
             .with_generation_id(self.generation)
@@ -213,7 +213,7 @@ impl Member {
         client.with_coordinator(&group, |broker| broker.send(request))?;
         loop {
             if client.is_stopping() {
-                // The reply is still owed, so the connection is of no use for leaving.
+                // Drop the connection: LeaveGroup would wait behind the reply that is still due on it.
                 let _ = client.with_coordinator(&group, |broker| Err::<(), _>(broker.timed_out()));
                 return Ok(None);
             }
@@ -230,7 +230,7 @@ impl Member {
         }
     }
 
-    fn deal(
+    fn assign(
         &mut self,
         client: &mut Client,
         joined: &JoinGroupResponse,
@@ -248,7 +248,7 @@ impl Member {
         let counts = partition_counts(client, subscriptions.iter().flatten())?;
         let shares =
             assignor::assign(joined.protocol_name.as_deref().unwrap_or_default(), &subscriptions, &counts);
-        self.dealt = Some((counts, Instant::now()));
+        self.assigned = Some((counts, Instant::now()));
         let assignments = members.iter().zip(shares).map(|(member, share)| {
             SyncGroupRequestAssignment::default()
                 .with_member_id(member.member_id.clone())
@@ -259,7 +259,7 @@ impl Member {
 
     fn topics_have_changed(&mut self, client: &mut Client) -> bool {
         let Some((counts, looked)) =
-            self.dealt.as_mut().filter(|(_, looked)| looked.elapsed() > WATCH_INTERVAL)
+            self.assigned.as_mut().filter(|(_, looked)| looked.elapsed() > WATCH_INTERVAL)
         else {
             return false;
         };
@@ -268,7 +268,7 @@ impl Member {
     }
 }
 
-/// A topic that does not exist has none.
+/// The number of partitions of each topic, which is 0 if it does not exist.
 fn partition_counts<'a>(
     client: &mut Client,
     topics: impl Iterator<Item = &'a String>,

@@ -57,11 +57,11 @@ pub use profile::{Profile, PropertyMap, read_properties, unused_properties};
 pub use replicas::{Election, Move, Moves, TopicPartition};
 pub use topics::{Health, NewTopic, Partition, Topic};
 pub use users::{Iterations, QuotaFilter, mechanism_name};
-use waits::{MOMENT, Waits};
+use waits::{SHORT_WAIT, Waits};
 
 /// How long a wait may go without a look at the clock and the stop flag.
 pub const TICK: Duration = Duration::from_millis(100);
-/// However impatient the caller, a busy broker gets this long to answer.
+/// However short the caller's timeout, a busy broker gets this long to answer.
 pub const LEAST_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Client {
@@ -69,10 +69,10 @@ pub struct Client {
     profile: Arc<Profile>,
     /// The broker that gave the latest metadata. It is asked again for as long as it answers, because another
     /// may not have heard of a change that this one has shown.
-    informant: Option<String>,
+    preferred: Option<String>,
     /// The addresses whose last use failed without an answer, the latest last.
     silent: IndexSet<String>,
-    /// The brokers in the latest metadata, which outlive the bootstrap servers.
+    /// The brokers in the latest metadata. They are asked too, in case the bootstrap servers are gone.
     brokers: Vec<(BrokerId, String)>,
     connections: HashMap<String, Connection>,
     /// The address of each group's coordinator, until a call to it fails.
@@ -80,7 +80,7 @@ pub struct Client {
     /// For one connection attempt, or one reply.
     timeout: Duration,
     /// How long retries go on.
-    patience: Duration,
+    retry_timeout: Duration,
     waits: Arc<Waits>,
 }
 
@@ -91,20 +91,21 @@ impl Client {
         Self {
             bootstrap,
             profile,
-            informant: None,
+            preferred: None,
             silent: IndexSet::new(),
             brokers: Vec::new(),
             connections: HashMap::new(),
             coordinators: HashMap::new(),
             timeout,
-            patience: timeout,
+            retry_timeout: timeout,
             waits: Arc::default(),
         }
     }
 
     /// Sets how long retries go on. No single reply is waited for much longer than that.
-    pub fn set_patience(&mut self, patience: Duration) {
-        (self.patience, self.timeout) = (patience, self.timeout.min(patience.max(LEAST_TIMEOUT)));
+    pub fn set_retry_timeout(&mut self, retry_timeout: Duration) {
+        (self.retry_timeout, self.timeout) =
+            (retry_timeout, self.timeout.min(retry_timeout.max(LEAST_TIMEOUT)));
     }
 
     /// `notice` is told, once for each outage, why the client is waiting.
@@ -133,14 +134,15 @@ impl Client {
                 outcome => return outcome,
             };
             if self.waits.are_over()
-                || first_failure.get_or_insert_with(Instant::now).elapsed() >= self.patience
+                || first_failure.get_or_insert_with(Instant::now).elapsed() >= self.retry_timeout
             {
                 return Err(error);
             }
-            if start.elapsed() >= MOMENT && !self.is_stopping() && !std::mem::replace(&mut has_told, true) {
-                self.waits.tell(&format!("retrying for up to {:?}: {error}", self.patience));
+            if start.elapsed() >= SHORT_WAIT && !self.is_stopping() && !std::mem::replace(&mut has_told, true)
+            {
+                self.waits.tell(&format!("retrying for up to {:?}: {error}", self.retry_timeout));
             }
-            if start.elapsed() >= MOMENT {
+            if start.elapsed() >= SHORT_WAIT {
                 self.ask_another();
             }
             thread::sleep(pause);
@@ -148,9 +150,9 @@ impl Client {
         }
     }
 
-    /// As [`Self::retry`], but the patience runs from now, and also ends a wait for a silent broker.
+    /// As [`Self::retry`], but the retry timeout starts now, and also ends the wait for a reply.
     fn retry_in_time<T>(&mut self, call: impl FnMut(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
-        self.within(self.patience, |client| client.retry(call))
+        self.within(self.retry_timeout, |client| client.retry(call))
     }
 
     fn within<T>(&mut self, limit: Duration, call: impl FnOnce(&mut Self) -> T) -> T {
@@ -161,13 +163,13 @@ impl Client {
         outcome
     }
 
-    /// For a call that the caller can do without. In a cluster, a silent broker holds it up for a few seconds only.
+    /// Runs an optional call. In a cluster, a broker that does not answer delays it by a few seconds at most.
     pub fn briefly<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
         if self.brokers.len() > 1 { self.within(LEAST_TIMEOUT, call) } else { call(self) }
     }
 
     /// Waits for as long as a quota keeps some broker from reading this client's requests, or until a stop.
-    fn sit_out_throttles(&self) {
+    fn wait_for_throttles(&self) {
         while self.connections.values().any(Connection::is_throttled) && !self.is_stopping() {
             thread::sleep(TICK / 10);
         }
@@ -199,12 +201,12 @@ impl Client {
         outcome
     }
 
-    /// Takes the next metadata from the next broker, since one that is cut off from the rest has only old news.
+    /// Has the next Metadata request go to another broker, since one that is cut off has stale metadata.
     fn ask_another(&mut self) {
         let addresses = || self.live_addresses();
-        let after = addresses().skip_while(|address| Some(*address) != self.informant.as_ref()).skip(1);
+        let after = addresses().skip_while(|address| Some(*address) != self.preferred.as_ref()).skip(1);
         let next = after.chain(addresses()).find(|address| !self.is_silent(address)).cloned();
-        self.informant = next;
+        self.preferred = next;
     }
 
     /// Describes the cluster and `topics`, from the first broker that answers. It creates no topic.
@@ -232,27 +234,27 @@ impl Client {
             .with_allow_auto_topic_creation(create);
         let known = self.live_addresses();
         let mut candidates: IndexSet<String> =
-            self.informant.iter().chain(&self.bootstrap).chain(known).cloned().collect();
+            self.preferred.iter().chain(&self.bootstrap).chain(known).cloned().collect();
         candidates.sort_by_key(|address| self.silent.get_index_of(address));
-        // Where there is a choice, a frozen broker should not use up the time. But all of them may only be slow.
+        // Of several brokers, each first gets a short timeout, in case it is frozen, and only then the whole one.
         let mut attempts =
             VecDeque::from_iter(candidates.iter().map(|address| (address, candidates.len() > 1)));
         let mut failure = None;
-        while let Some((address, is_hasty)) = attempts.pop_front() {
+        while let Some((address, is_brief)) = attempts.pop_front() {
             let ask = |client: &mut Self| client.with_broker(address, |broker| broker.call(&request));
-            match if is_hasty { self.within(LEAST_TIMEOUT, ask) } else { ask(self) } {
+            match if is_brief { self.within(LEAST_TIMEOUT, ask) } else { ask(self) } {
                 Ok(reply) => {
                     let brokers = reply.brokers.iter();
                     self.brokers =
                         brokers.map(|node| (node.node_id, host_port(&node.host, node.port))).collect();
-                    self.informant = Some(address.clone());
+                    self.preferred = Some(address.clone());
                     return Ok(reply);
                 }
                 Err(error) if self.waits.are_over() || matches!(error, Error::Rejected { .. }) => {
                     return Err(error);
                 }
                 Err(error) => {
-                    if is_hasty && error.is_timeout() {
+                    if is_brief && error.is_timeout() {
                         attempts.push_back((address, false));
                     }
                     failure = Some(error);

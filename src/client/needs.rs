@@ -52,7 +52,7 @@ pub(super) fn denied_resource(code: ResponseError) -> Option<ResourceType> {
 }
 
 pub trait Needing {
-    /// Says what a denial has lacked. The outermost caller, who knows the purpose, has the last word.
+    /// Adds the missing ACL to an authorization error. An outer call replaces what an inner one has added.
     fn needing(self, needs: &[Need]) -> Self;
 }
 

@@ -31,7 +31,7 @@ const CREATION_WAIT: Duration = Duration::from_secs(3);
 const ACKS_ALL: i16 = -1;
 
 pub struct NewRecord<'a> {
-    /// The caller's name for it, should it not be acknowledged.
+    /// The number by which the record is reported if it is not acknowledged.
     pub number: u64,
     pub timestamp: i64,
     pub key: Option<&'a [u8]>,
@@ -47,7 +47,7 @@ pub struct Producer {
     queues: BTreeMap<i32, Queue>,
     batch_bytes: usize,
     queued_bytes: usize,
-    /// Whose turn it is for a record without a key.
+    /// The round-robin counter, for records without a key.
     turn: usize,
     scratch: Vec<u8>,
 }
@@ -69,7 +69,7 @@ struct Queue {
     sealed: Option<Sealed>,
 }
 
-/// The first records of a queue, as a batch.
+/// The first records of a queue, encoded as the batch that every attempt sends.
 struct Sealed {
     bytes: Bytes,
     count: usize,
@@ -84,7 +84,7 @@ impl Producer {
             Err(_) if start.elapsed() > CREATION_WAIT => client.topic(topic),
             outcome => outcome,
         });
-        // Whoever may see that the topic is missing has been denied its making.
+        // If the user may see that the topic is missing, it is Create that was denied, and not Write.
         let is_denied = described.as_ref().is_err_and(Error::is_denial);
         let is_missing = is_denied && matches!(client.topic(topic), Err(Error::Absent(_)));
         let needs = [Need::Topic(if is_missing { Operation::Create } else { Operation::Write }, topic)];
@@ -96,7 +96,7 @@ impl Producer {
             queues: BTreeMap::new(),
             batch_bytes: BATCH_BYTES,
             queued_bytes: 0,
-            // Many short runs should spread evenly too.
+            // A random start, so that many short runs spread evenly over the partitions.
             turn: uuid::Uuid::new_v4().as_fields().0 as usize,
             scratch: Vec::new(),
         })
@@ -126,9 +126,9 @@ impl Producer {
         partition: Option<i32>,
         record: &NewRecord,
     ) -> Result<(), Error> {
-        // A key's partition changes with their number, and must not while its records are queued.
+        // A new partition count moves keys, so the metadata is refreshed only while no record is queued.
         if self.queued_bytes == 0 && self.described.elapsed() > METADATA_MAX_AGE {
-            client.sit_out_throttles();
+            client.wait_for_throttles();
             self.topic = client.retry_in_time(|client| client.topic(&self.topic.name))?;
             self.described = Instant::now();
         }
@@ -154,7 +154,7 @@ impl Producer {
     /// Returns once every record is acknowledged by all in-sync replicas.
     pub fn flush(&mut self, client: &mut Client) -> Result<(), Error> {
         while self.queues.values().any(|queue| !queue.records.is_empty()) {
-            client.sit_out_throttles();
+            client.wait_for_throttles();
             let mut is_retry = false;
             client.retry_in_time(|client| {
                 if std::mem::replace(&mut is_retry, true) {
@@ -168,7 +168,7 @@ impl Producer {
     }
 
     /// Sends a batch for each partition that has records, to all leaders at once. Every answer is taken
-    /// in before the gravest error is returned.
+    /// in before an error is returned, a permanent one if there is any.
     fn send_round(&mut self, client: &mut Client) -> Result<(), Error> {
         let name = self.topic.name.clone();
         let action = |partition| format!("write to {name}-{partition}");
@@ -285,7 +285,7 @@ impl Queue {
     fn acknowledge(&mut self, count: usize) {
         self.fields.advance(self.records.drain(..count).map(|(.., len)| len).sum());
         if self.records.is_empty() {
-            // Or each of many partitions would keep the memory of its largest burst.
+            // Free the buffers, or each of many partitions would keep the memory of its largest burst.
             (self.fields, self.records) = Default::default();
         }
         self.sequence = self.sequence.wrapping_add(count as i32) & i32::MAX;

@@ -30,7 +30,7 @@ pub fn unused_properties(rest: &PropertyMap) -> impl Iterator<Item = String> {
 
 pub struct Profile {
     pub dialer: Dialer,
-    /// As `security.protocol` has it.
+    /// The value of `security.protocol`.
     pub protocol: &'static str,
     pub client_id: String,
 }

@@ -63,7 +63,7 @@ pub enum Election {
     /// spool's own. It also gives up damaged records.
     AcceptLoss {
         keep: Option<i32>,
-        /// Even those that a replica outside the ISR may have.
+        /// Give up damaged records even if a replica outside the ISR may have them.
         in_sync_only: bool,
     },
 }
@@ -87,7 +87,7 @@ impl Client {
     }
 
     /// Starts to move each partition to its replicas or, given none, cancels its move. Both can be repeated.
-    /// After an error, the other partitions' changes stand.
+    /// If one partition is refused, the others are still changed.
     pub fn reassign(&mut self, targets: &[(&TopicPartition, Option<&[i32]>)]) -> Result<(), Error> {
         let mut topics: BTreeMap<&str, Vec<ReassignablePartition>> = BTreeMap::new();
         for (at, replicas) in targets {

@@ -47,7 +47,7 @@ pub struct Health {
 }
 
 impl Partition {
-    /// A replica that a move is adding is not missed, and a minimum above the replicas counts as all of them.
+    /// A replica that a move is adding does not count. `min_isr` is capped at the replication factor.
     pub fn health(&self, moving: Option<&Move>, min_isr: Option<MinIsr>) -> Health {
         let replication_factor = moving.map_or(self.replicas.len(), |moving| moving.origin().len());
         let least = min_isr.map_or(1, |setting| setting.of(replication_factor));
@@ -73,7 +73,7 @@ impl Topic {
         0..self.partitions.len() as i32
     }
 
-    /// Fails, with the range that would do, unless the topic has `partition`.
+    /// Fails unless the topic has `partition`. The error names the valid range.
     pub fn require(&self, partition: i32) -> Result<(), Error> {
         if self.indexes().contains(&partition) {
             return Ok(());
@@ -100,7 +100,7 @@ impl Client {
         })
     }
 
-    /// A fresh description of the very topic that `known` describes, and not of a namesake.
+    /// A fresh description of `known`. It fails if the topic is gone, or its name has another topic id.
     pub fn same_topic(&mut self, known: &Topic) -> Result<Topic, Error> {
         match self.topic(&known.name) {
             Ok(topic) if topic.uuid == known.uuid => Ok(topic),
@@ -146,8 +146,8 @@ impl Client {
         Ok(partitions.into_iter().map(|partition| partition.leader_address).collect())
     }
 
-    /// A trial only checks that it could. Returns the settings that the broker says have no effect.
-    pub fn create_topic(&mut self, topic: &NewTopic, is_trial: bool) -> Result<Vec<NoEffect>, Error> {
+    /// `validate_only` only checks the request. Returns the settings that the broker says have no effect.
+    pub fn create_topic(&mut self, topic: &NewTopic, validate_only: bool) -> Result<Vec<NoEffect>, Error> {
         let action = || format!("create topic {}", topic.name);
         let settings = topic.settings.iter().map(|(name, value)| {
             CreatableTopicConfig::default()
@@ -161,7 +161,7 @@ impl Client {
             .with_configs(settings.collect());
         let request = CreateTopicsRequest::default()
             .with_topics(vec![creatable])
-            .with_validate_only(is_trial)
+            .with_validate_only(validate_only)
             .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
@@ -188,8 +188,8 @@ impl Client {
             .needing(&[Need::Topic(Operation::Delete, topic)])
     }
 
-    /// Raises the number of a topic's partitions to `count`. A trial only checks that it could.
-    pub fn grow_topic(&mut self, topic: &str, count: i32, is_trial: bool) -> Result<(), Error> {
+    /// Raises the number of a topic's partitions to `count`. `validate_only` only checks the request.
+    pub fn grow_topic(&mut self, topic: &str, count: i32, validate_only: bool) -> Result<(), Error> {
         let action = || format!("add partitions to topic {topic}");
         let grown = CreatePartitionsTopic::default()
             .with_name(topic_name(topic))
@@ -197,7 +197,7 @@ impl Client {
             .with_assignments(None);
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![grown])
-            .with_validate_only(is_trial)
+            .with_validate_only(validate_only)
             .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;

@@ -28,7 +28,7 @@ pub fn mechanism_name(hash: ScramHash) -> &'static str {
     }
 }
 
-/// Which entities to describe. Where it has `None`, an entity may name anybody, or be the default.
+/// Which quota entities to describe. A part that is `None` matches every name, and the default.
 pub struct QuotaFilter {
     pub user: Option<Party>,
     pub client_id: Option<Party>,

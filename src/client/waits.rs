@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 /// How long waiting goes on once the client has been told to stop.
-const LAST_EFFORT: Duration = Duration::from_secs(4);
-/// A hitch shorter than this is not worth a notice, and a reply gets this long even past a deadline.
-pub const MOMENT: Duration = Duration::from_secs(1);
+const STOP_GRACE: Duration = Duration::from_secs(4);
+/// A delay shorter than this is not worth a notice, and a reply gets this long even past a deadline.
+pub const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Waits {
@@ -32,9 +32,9 @@ impl Waits {
         self.notice.get().inspect(|notice| notice(text));
     }
 
-    /// Only the first long pause is worth a notice.
+    /// Tells the user of a quota, but only at the first long throttle time.
     pub fn tell_of_throttle(&self, address: &str, pause: Duration) {
-        if pause >= MOMENT && self.quota_explained.set(()).is_ok() {
+        if pause >= SHORT_WAIT && self.quota_explained.set(()).is_ok() {
             self.tell(&format!(
                 "{address} holds this client to a quota; pausing for {pause:.1?}, and whenever it asks"
             ));
@@ -49,17 +49,17 @@ impl Waits {
     /// Whether to give up on a broker that has failed or is silent.
     pub fn are_over(&self) -> bool {
         let stopping = self.stopping_for();
-        if stopping >= Some(MOMENT) && self.stop_explained.set(()).is_ok() {
+        if stopping >= Some(SHORT_WAIT) && self.stop_explained.set(()).is_ok() {
             self.tell(
                 "stopping, after a few more seconds' wait for the broker; a second Ctrl-C ends it at once",
             );
         }
         let deadline = *self.deadline.lock().expect("no holder panics");
-        stopping >= Some(LAST_EFFORT) || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        stopping >= Some(STOP_GRACE) || deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
     /// Whether to end one wait, which began at `start`.
     pub fn must_end(&self, start: Instant, timeout: Duration) -> bool {
-        start.elapsed() >= if self.are_over() { timeout.min(MOMENT) } else { timeout }
+        start.elapsed() >= if self.are_over() { timeout.min(SHORT_WAIT) } else { timeout }
     }
 }

@@ -12,7 +12,7 @@ use crate::tree::Tree;
 
 pub struct Probe {
     pub address: SocketAddr,
-    /// For what sets a case up, and is not compared.
+    /// The client for requests that set a case up, and whose replies are not compared.
     pub client: Client,
     /// By request, case and version.
     pub replies: BTreeMap<(String, String, i16), Tree>,
@@ -65,7 +65,7 @@ impl Probe {
         (first..=R::VERSIONS.max).for_each(|version| _ = self.ask(case, request, version));
     }
 
-    /// Kafka answers before a change has taken effect.
+    /// Kafka answers before a change has taken effect, so a scenario must wait for it.
     #[track_caller]
     pub fn await_reply<R: Request>(&mut self, request: &R, is_done: impl Fn(R::Response) -> bool) {
         wait_until("a change takes effect", || is_done(self.client.call(request, R::VERSIONS.max)));

@@ -65,7 +65,7 @@ impl Import {
         Imported { report: serde_json::from_slice(&output.stdout).unwrap(), remarks, target: self.target }
     }
 
-    /// With an error that has each of `words`.
+    /// Expects the import to fail with an error that has each of `words`.
     #[track_caller]
     pub fn fails(self, words: &[&str]) -> Setup {
         let output = self.process.wait_with_output().unwrap();
@@ -75,7 +75,7 @@ impl Import {
         self.target
     }
 
-    /// The same, and it leaves nothing.
+    /// The same, and expects that it leaves no files behind.
     #[track_caller]
     pub fn gets_refused(self, words: &[&str]) {
         assert!(!self.fails(words).data().exists());

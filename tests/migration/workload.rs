@@ -44,7 +44,7 @@ pub struct Clients {
     pub last_batch: (Batch, i64),
     /// Each has written to `ledger-0`, and an offset for the group of its name.
     pub unended: [Transactor; 2],
-    /// The last to commit, in `ledger-1`, as it was before.
+    /// The producer that committed last, in `ledger-1`, as it was before that commit.
     pub decided: Transactor,
     pub classic: HeartbeatRequest,
     pub modern: ConsumerGroupHeartbeatRequest,

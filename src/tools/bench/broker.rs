@@ -20,7 +20,7 @@ use super::options::{Machine, Remote};
 use super::{Context, Error, Result, check_interrupt, fail, units};
 use crate::client::Profile;
 
-/// Prompt retention is what keeps a fast producer under the disk cap.
+/// The settings of the run's own broker. Frequent retention keeps a fast producer under the disk cap.
 const DEFAULT_SETTINGS: [(&str, &str); 6] = [
     ("listeners", "PLAINTEXT://127.0.0.1:0"),
     ("spool.metrics.listener", "127.0.0.1:0"),
@@ -66,7 +66,7 @@ impl Target {
         })
     }
 
-    /// Fails if the run's own broker has exited, which no wait will mend. It leaves the child unreaped.
+    /// Fails if the run's own broker has exited, so that nothing waits for it. The child is not reaped.
     pub fn check_alive(&self) -> Result<()> {
         let child =
             self.settings.as_ref().and(self.process).and_then(|process| Pid::from_raw(process.0 as i32));

@@ -32,7 +32,7 @@ pub fn compare(options: &CompareOptions) -> Result<()> {
             path.display()
         );
     }
-    number_namesakes(&mut runs);
+    number_equal_names(&mut runs);
     let (table, warnings) = (table(&runs), warnings(&runs));
     let loads = distinct(&runs, |run| run.load.describe());
     print(&format!("{}\n\n{}\n", loads.join("\n"), table.text(report::INDENT)));
@@ -72,7 +72,7 @@ fn series(runs: &[RunResult], measure: Measure) -> Vec<Series<'_>> {
     series.collect()
 }
 
-fn number_namesakes(runs: &mut [RunResult]) {
+fn number_equal_names(runs: &mut [RunResult]) {
     let names: Vec<String> = runs.iter().map(|run| run.name.clone()).collect();
     for (position, run) in (1..).zip(runs) {
         if names.iter().filter(|name| **name == run.name).count() > 1 {

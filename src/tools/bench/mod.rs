@@ -65,7 +65,7 @@ fn check_interrupt() -> Result<()> {
     if interrupted() { fail!("interrupted") } else { Ok(()) }
 }
 
-/// From here on a signal becomes an error, so that it takes the same way out, past every clean-up.
+/// Raises the descriptor limit, and turns signals into errors, so that a run cleans up after them too.
 fn prepare_process() -> Result<()> {
     // Many connections need more than the usual 1,024 descriptors. If this fails and it matters, connecting says so.
     let maximum = getrlimit(Resource::Nofile).maximum;

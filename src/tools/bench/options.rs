@@ -327,7 +327,7 @@ impl Load {
         }
     }
 
-    /// One line for a person.
+    /// The load in one line, for reports.
     pub fn describe(&self) -> String {
         let mut parts = vec![
             format!("{} records, {} in a batch", units::size(self.record_bytes), self.batch_records),

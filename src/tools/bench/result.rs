@@ -56,7 +56,7 @@ pub struct Host {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Throughput {
-    /// Or transactions, in that load.
+    /// In the `transactions` load, the number of transactions.
     pub requests: u64,
     pub records: u64,
     /// Keys and values, before compression.
@@ -192,7 +192,7 @@ pub struct Check {
     pub corrupt: u64,
     /// Deleted by retention before a reader came to them.
     pub expired: u64,
-    /// Sent in a request that failed, so the broker promised nothing.
+    /// Sent in a request that failed, so they may or may not be in the log.
     pub unacknowledged: u64,
 }
 

@@ -18,7 +18,7 @@ use crate::client::Client;
 const DEFAULT_SPIN_SECONDS: f64 = 0.001;
 
 /// A broker, and the means to put loads on it.
-pub struct Rig<'a> {
+pub struct Driver<'a> {
     pub target: &'a Target,
     pub machine: &'a Machine,
     pub client: Client,
@@ -26,7 +26,7 @@ pub struct Rig<'a> {
     bar: &'a ProgressBar,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> Driver<'a> {
     pub fn new(target: &'a Target, machine: &'a Machine, bar: &'a ProgressBar) -> Self {
         let client = Client::new(
             target.bootstrap.clone(),
@@ -144,9 +144,9 @@ fn on_running_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
     if let Some(cpus) = &options.machine.load_cpus {
         host::pin(&cpus.0)?;
     }
-    let mut rig = Rig::new(&target, &options.machine, bar);
-    rig.spin_seconds = options.spin.unwrap_or(DEFAULT_SPIN_SECONDS);
-    rig.run(&options.load)
+    let mut driver = Driver::new(&target, &options.machine, bar);
+    driver.spin_seconds = options.spin.unwrap_or(DEFAULT_SPIN_SECONDS);
+    driver.run(&options.load)
 }
 
 fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
@@ -164,9 +164,9 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
     }
     bar.set_message("starting a broker");
     let broker = site.start(&[])?;
-    let mut rig = Rig::new(&broker.target, site.machine(), bar);
-    rig.spin_seconds = options.spin.unwrap_or(if site.shares_cpus() { 0.0 } else { DEFAULT_SPIN_SECONDS });
-    let mut measured = rig.run(load).map_err(|error| broker.explain(error))?;
+    let mut driver = Driver::new(&broker.target, site.machine(), bar);
+    driver.spin_seconds = options.spin.unwrap_or(if site.shares_cpus() { 0.0 } else { DEFAULT_SPIN_SECONDS });
+    let mut measured = driver.run(load).map_err(|error| broker.explain(error))?;
     measured.result.warnings.extend(site.warnings.iter().cloned().chain(broker.complaints(site.machine())));
     Ok(measured)
 }

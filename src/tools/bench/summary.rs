@@ -19,8 +19,8 @@ use super::{Context, Result, fail};
 
 /// A thread or a process that is busy for this share of its time is saturated.
 const SATURATED: f64 = 0.9;
-/// Beside a saturated broker the generator takes the blame only from this share. It must still take it
-/// then, because a broker that polls for work also looks saturated.
+/// Beside a saturated broker, the generator counts as the limit only when it is this busy. It is not cleared
+/// altogether, because a broker that polls for work also looks saturated.
 const NEVER_WAITING: f64 = 0.97;
 /// A fixed rate counts as held from this share of it.
 const RATE_TOLERANCE: f64 = 0.98;

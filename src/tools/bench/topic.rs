@@ -35,7 +35,7 @@ impl Topic {
         client.metadata(&[])?;
         let no_effect = retry(target, Duration::from_secs_f64(machine.timeout), || {
             match client.create_topic(&request, false) {
-                // With a random name, that can only be an earlier attempt whose reply was lost.
+                // The name is random, so an earlier attempt made the topic, and its reply was lost.
                 Err(client::Error::Refused { code: ErrorCode::TopicAlreadyExists, .. }) => Ok(Vec::new()),
                 outcome => outcome,
             }

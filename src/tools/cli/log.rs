@@ -17,7 +17,7 @@ pub fn run(command: &Command) -> console::Result {
         Command::Import(options) => {
             let settings = ServeArgs { file: options.config.clone(), overrides: options.overrides() }.load();
             let (settings, warnings) = settings.map_err(|error| Error::Failed(error.to_string()))?;
-            // A file that is whole only with its overrides says nothing of whose it is.
+            // A file that is valid only with its overrides has no known log.dirs, so it does not count as Kafka's.
             let dirs_in_file = options.config.clone().map(|file| {
                 let alone = ServeArgs { file: Some(file), overrides: Vec::new() }.load();
                 alone.map_or(Vec::new(), |(settings, _)| settings.log_dirs)

@@ -120,7 +120,7 @@ fn operation(text: &str) -> Result<Operation, String> {
     known.copied().ok_or_else(|| format!("expected one of {}", output::joined(Operation::ALL)))
 }
 
-/// Beside `All`.
+/// The operations that a type of resource has, other than `All`.
 fn possible_operations(resource: ResourceType) -> &'static [Operation] {
     use Operation::*;
     match resource {
@@ -227,7 +227,7 @@ pub fn run(options: &Options) -> Result {
             ("--deny-principal", !options.deny_principal.is_empty(), &[Add, Remove]),
             ("--operation, --producer or --consumer", names_operations, &[Add, Remove]),
             ("--principal", !options.principal.is_empty(), &[List]),
-            // Scripts for Kafka's tool give it to both.
+            // Scripts that were written for Kafka's tool give --force to both.
             ("--force", options.force, &[Add, Remove]),
         ],
     )?;
@@ -249,7 +249,7 @@ pub fn run(options: &Options) -> Result {
     }
 }
 
-/// The ACL that `filter` spells out, unless it could never apply.
+/// The one ACL that `filter` describes. It fails if that ACL could never apply.
 fn checked(filter: AclFilter) -> Result<Acl> {
     let ((resource, name), (principal, rule)) =
         filter.resource.zip(filter.entry).expect("it has a principal");

@@ -209,7 +209,7 @@ impl Options {
         let mut changes: Vec<_> =
             self.delete_config.iter().map(|key| (key.trim().to_owned(), None)).collect();
         for (number, item) in (1..).zip(self.add_config.iter().flat_map(|list| items(list))) {
-            // The item may be the rest of a password.
+            // The message does not quote the item, which may be the rest of a password.
             let Ok((key, value)) = flags::key_value(item) else {
                 usage!(
                     "item {number} of --add-config is not KEY=VALUE; a value with commas goes in brackets: [a,b]"
@@ -268,18 +268,18 @@ pub fn run(options: &Options) -> Result {
         (_, Scope::EveryGroup) => {
             let mut names = BTreeSet::from_iter(client.retry(Client::groups_with_settings)?);
             names.extend(client.retry(Client::groups)?.into_iter().map(|group| group.id));
-            // The empty name can have offsets, and no settings.
+            // The group with the empty id can have offsets, but no settings.
             names.into_iter().filter(|name| !name.is_empty()).map(Resource::Group).collect()
         }
     };
     describe(client, options, &resources)
 }
 
-/// The broker's own error for a missing topic is one that clients retry.
+/// Fails at once for a missing topic. The broker's `UNKNOWN_TOPIC_OR_PARTITION` would be retried.
 fn require(client: &mut Client, resource: &Resource) -> Result {
     let Resource::Topic(name) = resource else { return Ok(()) };
     match client.retry(|client| client.topic(name)) {
-        // The ACLs for settings are enough.
+        // A user who may not describe the topic may still be allowed its settings.
         Err(error) if !error.is_denial() => Err(error.into()),
         _ => Ok(()),
     }

@@ -15,8 +15,8 @@ const ENDS: [(&str, Start); 2] =
     [("earliest", Start::End(LogEnd::Earliest)), ("latest", Start::End(LogEnd::Latest))];
 const ISOLATIONS: [(&str, Isolation); 2] =
     [("read_uncommitted", Isolation::Uncommitted), ("read_committed", Isolation::Committed)];
-/// Long enough for a broker to restart.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The default of `default.api.timeout.ms`. It is long enough for a broker to restart.
+const API_TIMEOUT: Duration = Duration::from_secs(120);
 const SESSION_TIMEOUT: Duration = Duration::from_secs(45);
 /// Shorter than Java's, so that this member never holds up a rebalance for long.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -111,9 +111,9 @@ pub fn run(options: &Options) -> Result {
     };
     let group = agree("group.id", options.group.clone(), properties.text("group.id"))?;
     let member = group.map(|group| member(&group, &plan, &mut properties)).transpose()?;
-    let patience = properties.millis("default.api.timeout.ms")?.unwrap_or(PATIENCE);
+    let timeout = properties.millis("default.api.timeout.ms")?.unwrap_or(API_TIMEOUT);
     let mut client = options.brokers.client_with(properties)?;
-    client.set_patience(plan.idle_timeout.map_or(patience, |idle| patience.min(idle.max(LEAST_TIMEOUT))));
+    client.set_retry_timeout(plan.idle_timeout.map_or(timeout, |idle| timeout.min(idle.max(LEAST_TIMEOUT))));
     if member.is_some() {
         stop_on_signals(&client.stop_flag())?;
     }
@@ -140,7 +140,7 @@ fn member(group: &str, plan: &Plan, properties: &mut Properties) -> Result<Membe
         usage!("heartbeat.interval.ms must be less than session.timeout.ms");
     }
     properties.allow("group.protocol", &["classic"]);
-    // Going on would move the offsets of a group that was only to be looked at.
+    // Ignoring the property would move the offsets of a group that the user only wants to look at.
     if properties.switch("enable.auto.commit")? == Some(false) {
         usage!("a member of a group always commits; leave out the group to read without committing");
     }

@@ -8,7 +8,7 @@ use super::properties::{self, Properties};
 use super::{Result, usage, warn};
 use crate::client::Client;
 
-/// For a connection or a reply. It is well under a group's session timeout.
+/// The timeout of a connection attempt or a reply. It is well under a group's session timeout.
 const TIMEOUT: Duration = Duration::from_secs(20);
 const DEFAULT_SERVER: &str = "127.0.0.1:9092";
 
@@ -34,7 +34,7 @@ impl Brokers {
         self.client_with(self.properties(&[]))
     }
 
-    /// Takes what a command has left of its [`Self::properties`].
+    /// A client from those of [`Self::properties`] that the command has not taken for itself.
     pub fn client_with(&self, mut properties: Properties) -> Result<Client> {
         let servers = match properties.text("bootstrap.servers") {
             _ if !self.bootstrap_server.is_empty() => self.bootstrap_server.clone(),
@@ -47,7 +47,7 @@ impl Brokers {
         Ok(Client::new(servers, profile.into(), TIMEOUT).with_notices(warn))
     }
 
-    /// Those of the file, and over them those that were `given` as flags.
+    /// The properties of `--command-config`, overridden by those `given` as flags.
     pub fn properties(&self, given: &[(String, String)]) -> Properties {
         self.command_config.clone().unwrap_or_default().with(given)
     }
@@ -56,7 +56,7 @@ impl Brokers {
 fn address(text: &str) -> Result<String, String> {
     let text = text.trim();
     let schemes = ["PLAINTEXT://", "SSL://", "SASL_PLAINTEXT://", "SASL_SSL://"];
-    // As in Java, only security.protocol decides.
+    // The scheme is ignored. As in Java, only security.protocol chooses the protocol.
     let text = schemes.iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text);
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
@@ -71,7 +71,7 @@ pub fn instead(advice: &'static str) -> impl Fn(&str) -> Result<String, &'static
     move |_| Err(advice)
 }
 
-/// The name of a topic or a group. The broker judges the rest.
+/// The name of a topic or a group. Only its length is checked here.
 pub fn name(text: &str) -> Result<String, String> {
     match text.len() {
         1..=32_767 => Ok(text.to_owned()),

@@ -85,7 +85,7 @@ pub struct Text {
 }
 
 impl Format {
-    /// `key_separator` is the flag, which stands for two properties.
+    /// `key_separator` is the flag `--key-separator`, which turns keys on and sets `key.separator`.
     pub fn text(mut properties: Properties, key_separator: Option<&str>) -> Result<Self> {
         let text = Text {
             timestamp: properties.switch("print.timestamp")?.unwrap_or(false),

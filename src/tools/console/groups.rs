@@ -92,7 +92,7 @@ pub fn run(options: &Options) -> Result {
         [options.list, options.describe, options.reset_offsets, options.delete, options.delete_offsets];
     let action = flags::action(options.action, &flagged)?;
     let mut groups: BTreeSet<String> = options.names.iter().chain(&options.group).cloned().collect();
-    // Only a listing takes states, so in `describe --state billing` the word is a group.
+    // Only `list` takes states, so in `describe --state billing` the word is a group.
     groups.extend(options.state.clone().filter(|word| action == Describe && !word.is_empty()));
     let has_topics = !options.topic.is_empty() || options.all_topics;
     flags::only_with(
@@ -166,7 +166,7 @@ fn for_each<'a, T>(
     failure.map_or(shown, Err)
 }
 
-/// Each group comes with whether it had anything to delete.
+/// Reports deletions. Each of `groups` is an id, and whether that group had anything to delete.
 fn confirm(groups: &[(&str, bool)], what: &str, options: &Options) -> Result {
     if options.json {
         let entries: Vec<Value> =

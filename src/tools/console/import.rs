@@ -17,7 +17,7 @@ use crate::tools::terminal::progress_bar;
 
 /// How often a line of progress is written where there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
-/// Later warnings are printed like the others, and left out of the JSON.
+/// The most warnings that the JSON has. Further ones are only printed.
 const KEPT_WARNINGS: usize = 1000;
 
 #[derive(Args)]
@@ -46,7 +46,7 @@ impl Options {
 
 #[derive(Default)]
 struct Seen {
-    /// Done, and in all.
+    /// How many are copied, and the total.
     bytes: (u64, u64),
     partitions: (usize, usize),
     last_line: Option<Instant>,

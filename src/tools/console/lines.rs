@@ -38,7 +38,7 @@ pub struct Text {
 }
 
 impl Syntax {
-    /// `key_separator` is the flag, which stands for two properties.
+    /// `key_separator` is the flag `--key-separator`, which turns keys on and sets `key.separator`.
     pub fn text(mut properties: Properties, key_separator: Option<&str>) -> Result<Self> {
         let has_key = properties.switch("parse.key")?.unwrap_or(key_separator.is_some());
         let has_headers = properties.switch("parse.headers")?.unwrap_or(false);

@@ -22,7 +22,7 @@ use crate::tools::bench::flag_value;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
 /// How much is gathered before it is sent, while more input is ready.
 const FLUSH_BYTES: usize = 1 << 20;
-/// Under the default `socket.request.max.bytes`, past which a broker hangs up without a word.
+/// Under the default `socket.request.max.bytes`, past which a broker closes the connection with no error.
 const MAX_LINE_BYTES: usize = 96 << 20;
 
 #[derive(Args)]
@@ -75,32 +75,32 @@ pub fn run(options: &Options) -> Result {
     let mut properties = options.brokers.properties(&options.command_property);
     let codecs: Vec<_> = Codec::value_variants().iter().map(|&codec| (flag_value(codec), codec)).collect();
     let codec = options.compression_codec.or(properties.choice("compression.type", &codecs)?);
-    let patience = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
+    let timeout = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
     properties.allow("acks", &["all", "-1"]);
     properties.allow("enable.idempotence", &["true"]);
     let mut client = options.brokers.client_with(properties)?;
-    client.set_patience(patience);
+    client.set_retry_timeout(timeout);
 
     let topic = options.topic.as_ref().or(options.name.as_ref()).expect("clap requires one");
     let producer = Producer::new(&mut client, topic, codec.unwrap_or(Codec::None))?;
     options.partition.map_or(Ok(()), |partition| producer.topic().require(partition))?;
     stop_on_signals(&client.stop_flag())?;
-    let mut feed =
-        Feed { options, syntax, client, producer, lines: 0, pushed: 0, blank: 0, is_at_end: false };
-    let outcome = match feed.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
+    let mut lines =
+        Input { options, syntax, client, producer, lines: 0, pushed: 0, blank: 0, is_at_end: false };
+    let outcome = match lines.read_all(BufReader::with_capacity(FLUSH_BYTES, io::stdin())) {
         Err(error @ Error::Client(_)) => Err(error),
         // The lines before a bad one are sent, so that the user knows where to take up again.
-        read => feed.producer.flush(&mut feed.client).map_err(Error::from).and(read),
+        read => lines.producer.flush(&mut lines.client).map_err(Error::from).and(read),
     };
     match outcome {
-        Err(error @ Error::Client(_)) if feed.client.is_stopping() => {
-            fail!("interrupted: {error}; {}", feed.account())
+        Err(error @ Error::Client(_)) if lines.client.is_stopping() => {
+            fail!("interrupted: {error}; {}", lines.account())
         }
-        outcome => outcome.or_else(|error| fail!("{error}; {}", feed.account())),
+        outcome => outcome.or_else(|error| fail!("{error}; {}", lines.account())),
     }
 }
 
-struct Feed<'a> {
+struct Input<'a> {
     options: &'a Options,
     syntax: Syntax,
     client: Client,
@@ -108,12 +108,12 @@ struct Feed<'a> {
     /// How many lines were read, and how many of them reached the producer.
     lines: u64,
     pushed: u64,
-    /// Those that were passed over, since a record of this syntax cannot be blank.
+    /// The blank lines that were skipped, since a record in this syntax cannot be blank.
     blank: u64,
     is_at_end: bool,
 }
 
-impl Feed<'_> {
+impl Input<'_> {
     fn read_all(&mut self, mut input: BufReader<Stdin>) -> Result {
         // The start of a line whose end has not come yet.
         let mut started = Vec::new();

@@ -63,12 +63,12 @@ impl Properties {
         Profile::take(&mut self.0, "spool").map_err(Error::Usage)
     }
 
-    /// Takes `key` if it asks for what happens anyway.
+    /// Accepts the property `key` without a warning if its value is one of `values`, which are in effect anyway.
     pub fn allow(&mut self, key: &str, values: &[&str]) {
         self.0.retain(|given, value| given != key || !values.contains(&value.trim()));
     }
 
-    /// For the properties of a format: going on would write or show the wrong bytes.
+    /// Fails if a property is left over. Ignoring one of a format would write or show the wrong bytes.
     pub fn refuse_rest(self) -> Result {
         match self.0.keys().next() {
             Some(key) => usage!("the property {key} is not supported; --help lists those that are"),
@@ -76,7 +76,7 @@ impl Properties {
         }
     }
 
-    /// For the properties of a client, most of which only tune Java's.
+    /// Warns of each property that is left over. Most of a client's only tune the Java client.
     pub fn warn_of_rest(self) {
         client::unused_properties(&self.0).for_each(|warning| warn(&warning));
     }

@@ -18,7 +18,7 @@ fn label(entity: &QuotaEntity) -> String {
     output::joined(parts(entity).map(|(kind, name)| format!("{kind}={}", name.unwrap_or("<default>"))))
 }
 
-/// As for a topic, with a second name for a user's client.
+/// An entity in JSON, shaped as a topic's, with `client_name` too if it is a user's client.
 fn entry(entity: &QuotaEntity, field: &str, value: Value) -> Value {
     let (kinds, names): (Vec<_>, Vec<_>) =
         parts(entity).map(|(kind, name)| (format!("{kind}s"), name)).unzip();
@@ -112,7 +112,7 @@ fn rate(key: &str, text: &str) -> Result<f64> {
         None if key.ends_with("_rate") || key.ends_with("_percentage") => {
             usage!("{key} takes a plain number, such as 50")
         }
-        // The value may be a password under a misspelt mechanism.
+        // The message does not quote the value, which may be a password under a misspelt mechanism.
         None => usage!("{key} is no SCRAM mechanism, and a quota takes a number, such as 1048576 or 10MB"),
     }
 }

@@ -1,6 +1,6 @@
 //! Sets of numbers, written short.
 
-/// `numbers` ascend. Lines that were dealt to partitions in turn come in even steps, so those fold too.
+/// Ascending `numbers` as `2-40` or `2-98 in steps of 3`. Lines that went round-robin come in such steps.
 pub fn ranges(mut numbers: &[u64]) -> String {
     let mut parts = Vec::new();
     while let [first, rest @ ..] = numbers {

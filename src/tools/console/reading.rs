@@ -113,7 +113,7 @@ impl Reading<'_> {
                 break;
             }
         }
-        // Silence from a partition that is down does not mean that it has no records.
+        // A partition that could not be read may have had records, so that is a failure.
         match self.fetcher.failure() {
             Some(failure) if self.remaining > 0 => fail!("{failure}"),
             _ => Ok(()),
@@ -134,7 +134,7 @@ impl Reading<'_> {
         }
         let is_quiet = self.backlog.is_empty()
             && self.plan.idle_timeout.is_some_and(|timeout| self.busy.elapsed() >= timeout);
-        // A fetch that is overdue has yet to show whether the log is quiet or the broker is.
+        // While a fetch is overdue, it is not known whether the log has no new records or the broker hangs.
         Ok(!is_quiet || (self.fetcher.is_overdue() && self.fetcher.failure().is_none()))
     }
 
@@ -188,7 +188,7 @@ impl Reading<'_> {
     /// Starts on the added partitions that can be reached: at the group's offsets, or else as planned.
     fn place(&mut self) -> Result {
         let (plan, committed) = (self.plan, &self.committed);
-        // All of a partition that was made under a lone reader's eyes is new.
+        // Without a group, a partition that was added during the read is read from its start.
         let first_new = if self.member.is_none() { self.first_count } else { i32::MAX };
         let found = self.fetcher.locate(&mut self.client, |client, partitions| {
             let (old, new): (Vec<i32>, Vec<i32>) = (partitions.iter())
@@ -219,7 +219,7 @@ impl Reading<'_> {
         Ok(self.client.retry(|client| look_up(client, self.plan, partitions, start))?)
     }
 
-    /// The log does not hold `offset`: retention has overtaken it, or the log was cut.
+    /// The log does not hold `offset`: retention has overtaken it, or the log was truncated.
     fn recover(&mut self, partition: i32, offset: i64) -> Result {
         let name = format!("{}-{partition}", self.plan.topic);
         let first = self.resolve(&[partition], Start::End(LogEnd::Earliest))?[&partition];

@@ -16,7 +16,7 @@ use crate::client::{TICK, poll};
 /// A pipe that is ready takes this much whole, without blocking.
 const PIPE_BUF: usize = 4096;
 
-/// Once the output has got to `end`, `partition` is written up to `next_offset`.
+/// Once `end` bytes are written, `partition` is written up to `next_offset`.
 struct Mark {
     end: usize,
     partition: i32,
@@ -77,7 +77,7 @@ impl Sink {
         ends.len() as u64
     }
 
-    /// Gives up every partition. A record that is half written is still finished, and moves no position.
+    /// Forgets the position of every partition. A record that is half written is still finished, and moves no position.
     pub fn disown(&mut self) {
         self.positions.clear();
         self.marks.iter_mut().for_each(|mark| mark.partition = -1);

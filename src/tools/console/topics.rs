@@ -156,7 +156,7 @@ fn unchanged(options: &Options, name: &str) -> Result {
     if options.json { output::print_json(&json!({"topic": name, "changed": false})) } else { Ok(()) }
 }
 
-/// An attempt that timed out may still take effect. After one, an error that `is_ours` says that it did.
+/// Retries a change. An attempt that timed out may have taken effect, so a retry's error that `is_ours` is success.
 pub(super) fn retry_change(
     client: &mut Client,
     is_ours: impl Fn(ErrorCode) -> bool,
@@ -194,7 +194,7 @@ fn create(client: &mut Client, options: &Options, name: &str) -> Result {
     if let Err(error) = client.retry(|client| client.offsets(name, LogEnd::Latest)) {
         warn(&format!("the topic is not served yet: {error}"));
     }
-    // The reply was lost. The topic's description says the same, to a user who may see it.
+    // If the reply was lost, the topic's description also names the settings without effect.
     let no_effect = no_effect.unwrap_or_else(|| {
         let settings = client.settings(&Resource::Topic(name.to_owned())).unwrap_or_default();
         own_without_effect(&settings)
@@ -212,13 +212,13 @@ fn alter(client: &mut Client, options: &Options, name: &str) -> Result {
         options.config.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
     // Partitions cannot be taken away again, so both changes are checked before either is made.
     let mut no_effect = Vec::new();
-    for &is_trial in if options.dry_run { &[true][..] } else { &[true, false] } {
+    for &validate_only in if options.dry_run { &[true][..] } else { &[true, false] } {
         if !changes.is_empty() {
-            no_effect = client.retry(|client| client.alter_settings(&resource, &changes, is_trial))?;
+            no_effect = client.retry(|client| client.alter_settings(&resource, &changes, validate_only))?;
         }
         if let Some(count) = options.partitions {
-            let is_ours = |code| !is_trial && code == ErrorCode::InvalidPartitions;
-            retry_change(client, is_ours, |client| client.grow_topic(name, count, is_trial))?;
+            let is_ours = |code| !validate_only && code == ErrorCode::InvalidPartitions;
+            retry_change(client, is_ours, |client| client.grow_topic(name, count, validate_only))?;
         }
     }
     changed(options, if options.dry_run { "Would alter" } else { "Altered" }, name, &no_effect)
@@ -264,7 +264,7 @@ struct PartitionRow<'a> {
 }
 
 fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result {
-    // Only where a replica is not in sync can a move be in progress. Without a quorum they may be unknown.
+    // A move is in progress only where a replica is not in sync. Without a quorum, moves cannot be listed.
     let is_short =
         topics.iter().flat_map(|topic| &topic.partitions).any(|one| one.isr.len() < one.replicas.len());
     let moves = if is_short { client.moves().unwrap_or_default() } else { Moves::new() };
@@ -348,7 +348,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
     })
 }
 
-/// The offsets that can be had at once. A description matters most when some broker is down.
+/// The offsets from the leaders that answer promptly, so that a description works while a broker is down.
 pub(super) fn reachable_offsets(client: &mut Client, topic: &Topic, end: LogEnd) -> BTreeMap<i32, i64> {
     let mut by_leader: BTreeMap<&str, Vec<i32>> = BTreeMap::new();
     for partition in topic.indexes() {

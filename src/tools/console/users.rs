@@ -92,7 +92,7 @@ pub(super) fn iterations(text: &str) -> Result<u32, String> {
 }
 
 pub fn run(options: &Options) -> Result {
-    // A parser's refusal would print the value.
+    // This is not left to clap, whose error would print the password.
     if options.password.is_some() {
         usage!(
             "other users can read a command line; type the password when asked, pipe it in, or use --password-file"

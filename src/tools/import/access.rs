@@ -1,7 +1,7 @@
 //! Kafka's SCRAM users, ACLs and quotas. They pass the checks that they would as requests.
 //!
-//! What is left behind and so lets a client do less than in Kafka gets a warning. What may let it do more is an
-//! opening, which stops the import.
+//! What is left behind and so lets a client do less than in Kafka gets a warning. What may give it wider access
+//! stops the import.
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
@@ -17,7 +17,7 @@ use crate::security::{
     Acl, Acls, Credential, Pattern, Permission, QuotaEntity, ResourceType, ScramHash, WILDCARD,
 };
 
-/// Of what is carried over.
+/// How many users, ACLs and quotas are carried over.
 #[derive(Default, Serialize)]
 pub struct Counts {
     pub users: usize,
@@ -25,7 +25,7 @@ pub struct Counts {
     pub quotas: usize,
 }
 
-/// Also returns the openings, each with the way on.
+/// Adds users, ACLs and quotas to `records`. Also returns each way in which access would widen, with its remedy.
 pub fn carry_over(
     kafka: &Metadata,
     settings: &Settings,
@@ -33,10 +33,10 @@ pub fn carry_over(
     observer: &dyn Observer,
 ) -> (Counts, Vec<String>) {
     let controller = Controller::new(settings.clone().into());
-    let mut carrier = Carrier { controller, settings, observer, records, openings: Vec::new() };
+    let mut carrier = Carrier { controller, settings, observer, records, wider_access: Vec::new() };
     let counts =
         Counts { users: carrier.users(kafka), acls: carrier.acls(kafka), quotas: carrier.quotas(kafka) };
-    (counts, carrier.openings)
+    (counts, carrier.wider_access)
 }
 
 struct Carrier<'a> {
@@ -44,18 +44,18 @@ struct Carrier<'a> {
     settings: &'a Settings,
     observer: &'a dyn Observer,
     records: &'a mut Vec<Record>,
-    openings: Vec<String>,
+    wider_access: Vec<String>,
 }
 
 impl Carrier<'_> {
-    /// Each item comes with what stands for it in Kafka, and may have failed its translation. Returns how many
+    /// Has the controller check `items`: each is its original in Kafka, and its translation or an error. Returns how many
     /// records they have made, and those that are left behind, with the reason.
     fn carry<K, T: Clone>(
         &mut self,
         items: impl IntoIterator<Item = (K, Result<T, String>)>,
         change: fn(Vec<T>) -> Change,
     ) -> (usize, Vec<(K, String)>) {
-        let (mut originals, mut sound, mut lost) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut originals, mut valid, mut lost) = (Vec::new(), Vec::new(), Vec::new());
         let is_held_back = |item: &T| {
             self.settings.cluster.held_level.is_some_and(|held| change(vec![item.clone()]).level() > held)
         };
@@ -66,12 +66,12 @@ impl Carrier<'_> {
                 }
                 Ok(item) => {
                     originals.push(original);
-                    sound.push(item);
+                    valid.push(item);
                 }
                 Err(why) => lost.push((original, why)),
             }
         }
-        let (made, verdicts) = self.controller.decide(&Image::default(), change(sound));
+        let (made, verdicts) = self.controller.decide(&Image::default(), change(valid));
         for (original, verdict) in originals.into_iter().zip(verdicts) {
             lost.extend(verdict.err().map(|error| (original, error.message.unwrap_or_default().into())));
         }
@@ -120,26 +120,26 @@ impl Carrier<'_> {
         if !harmless.is_empty() {
             self.observer.warn(&format!("NOT carried over, of the ACLs that allow: {}", some_of(harmless)));
         }
-        let awakened = carried.acls().iter().filter(|acl| {
+        let newly_matched = carried.acls().iter().filter(|acl| {
             acl.rule.permission == Permission::Allow && is_never_matched_in_kafka(&acl.rule.host)
         });
-        let awakened = Vec::from_iter(
-            awakened.map(|acl| format!("{:?} at {:?} on {:?}", acl.principal, acl.rule.host, acl.name)),
+        let newly_matched = Vec::from_iter(
+            newly_matched.map(|acl| format!("{:?} at {:?} on {:?}", acl.principal, acl.rule.host, acl.name)),
         );
-        if !awakened.is_empty() {
-            self.openings.push(format!(
+        if !newly_matched.is_empty() {
+            self.wider_access.push(format!(
                 "these ACLs allow an address that Kafka never matches in that spelling, and spool does: {}; write \
                  each as a subnet of one address in Kafka, or remove it",
-                some_of(awakened)
+                some_of(newly_matched)
             ));
         }
-        self.note_opening("these denials cannot be carried over", denials);
-        self.note_opening(
+        self.note_wider_access("these denials cannot be carried over", denials);
+        self.note_wider_access(
             "these ACLs cannot be carried over, and without them allow.everyone.if.no.acl.found opens their resources",
             last_guards,
         );
         if !kafka.acls.is_empty() && !security.has_authorizer {
-            self.openings.push(format!(
+            self.wider_access.push(format!(
                 "Kafka has ACLs ({}), which have no effect without authorizer.class.name; give Kafka's \
                  server.properties with --config",
                 kafka.acls.len()
@@ -159,7 +159,7 @@ impl Carrier<'_> {
         for ((parts, key), rate) in &kafka.quotas {
             let entity =
                 QuotaEntity::from_parts(parts.iter().map(|(kind, name)| (kind.as_str(), name.as_deref())));
-            // Older releases of Kafka took 0.
+            // Older releases of Kafka accepted a byte rate of 0, which spool refuses.
             let rate = if key.ends_with("_byte_rate") { rate.trunc().max(1.0) } else { *rate };
             match entity
                 .map_err(str::to_owned)
@@ -177,13 +177,13 @@ impl Carrier<'_> {
         let changes = by_entity.into_iter().map(|(parts, change)| (parts, Ok(change)));
         let (count, lost) = self.carry(changes.chain(unknown), Change::AlterQuotas);
         let lost = lost.into_iter().map(|(parts, why)| format!("{} ({why})", name(parts)));
-        self.note_opening("quotas of these cannot be carried over", lost.collect());
+        self.note_wider_access("quotas of these cannot be carried over", lost.collect());
         count
     }
 
-    fn note_opening(&mut self, what: &str, lost: Vec<String>) {
+    fn note_wider_access(&mut self, what: &str, lost: Vec<String>) {
         if !lost.is_empty() {
-            self.openings.push(format!("{what}: {}; replace or remove them in Kafka", some_of(lost)));
+            self.wider_access.push(format!("{what}: {}; replace or remove them in Kafka", some_of(lost)));
         }
     }
 }
@@ -193,7 +193,7 @@ fn translate(acl: &kraft::Acl) -> Option<Acl> {
     Acl::from_codes(codes.map(u8::cast_signed), &acl.resource_name, &acl.principal, &acl.host)
 }
 
-/// Kafka compares an address with Java's text for the client's, which has all eight groups, in lower case.
+/// Kafka compares an ACL's host with the client's IPv6 address as Java writes it: all eight groups, in lower case.
 fn is_never_matched_in_kafka(host: &str) -> bool {
     host.parse().is_ok_and(|address: Ipv6Addr| {
         address.to_ipv4_mapped().is_some()
@@ -216,10 +216,10 @@ fn stays_closed(lost: &kraft::Acl, carried: &Acls) -> bool {
         }
 }
 
-/// What else Kafka's metadata may restrict clients with. `carried` are the changed settings that spool gets: those
+/// Other ways in which the import would widen access. `carried` are the changed settings that spool gets: those
 /// of all brokers, and those of the only one.
-pub fn other_openings(kafka: &Metadata, settings: &Settings, carried: [&Overrides; 2]) -> Vec<String> {
-    let mut openings = Vec::new();
+pub fn other_wider_access(kafka: &Metadata, settings: &Settings, carried: [&Overrides; 2]) -> Vec<String> {
+    let mut wider_access = Vec::new();
     let mut lost = Vec::new();
     for ((_, owner), changed) in kafka.settings.iter().filter(|((kind, _), _)| *kind == OF_BROKER) {
         let (carried, whose) = match owner.as_str() {
@@ -227,33 +227,33 @@ pub fn other_openings(kafka: &Metadata, settings: &Settings, carried: [&Override
             id => (carried[1], format!("broker {}", id.escape_debug())),
         };
         let guards =
-            changed.iter().filter(|(key, value)| says_who_gets_in(key) && carried.get(*key) != Some(value));
-        // The value may be a secret.
+            changed.iter().filter(|(key, value)| restricts_access(key) && carried.get(*key) != Some(value));
+        // Only the key is named, since the value may be a secret.
         lost.extend(guards.map(|(key, _)| format!("{} of {whose}", key.escape_debug())));
     }
     if !lost.is_empty() {
-        openings.push(format!(
+        wider_access.push(format!(
             "these changed settings say who gets in, and cannot be carried over: {}; move them into the \
              server.properties, and delete them in Kafka",
             some_of(lost)
         ));
     }
     if !kafka.unknown.is_empty() {
-        openings.push(format!(
+        wider_access.push(format!(
             "the metadata has records that are newer than Kafka 4.4 and may restrict clients, of the types {}; copy \
              this cluster with MirrorMaker",
             some_of(&kafka.unknown)
         ));
     }
     if kafka.may_be_outdated && (settings.security.has_authorizer || !kafka.acls.is_empty()) {
-        openings
+        wider_access
             .push("a copy of the metadata cannot be read, and may have later denials; restore it".to_owned());
     }
-    openings
+    wider_access
 }
 
-/// A broker's own key proves who the broker is, and keeps nobody out.
-fn says_who_gets_in(key: &str) -> bool {
+/// Whether a setting restricts who may connect. `ssl.key*` only identifies the broker, so it does not.
+fn restricts_access(key: &str) -> bool {
     let of_listener = key.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'));
     let name = of_listener.map_or(key, |(_, name)| name);
     let starts = ["ssl.", "principal.", "listener", "max.connection"];
@@ -286,13 +286,13 @@ mod tests {
         }
     }
 
-    /// The openings and the warnings.
+    /// The messages about wider access, and the warnings.
     fn import(kafka: &Metadata, settings: &[&str]) -> (String, String) {
         let settings = Vec::from_iter(settings.iter().map(ToString::to_string));
         let (settings, warnings) = (crate::config::load(None, &settings).unwrap().0, Warnings::default());
-        let (_, mut openings) = carry_over(kafka, &settings, &mut Vec::new(), &warnings);
-        openings.extend(other_openings(kafka, &settings, [&Overrides::new(); 2]));
-        (openings.concat(), warnings.0.into_inner().unwrap())
+        let (_, mut wider_access) = carry_over(kafka, &settings, &mut Vec::new(), &warnings);
+        wider_access.extend(other_wider_access(kafka, &settings, [&Overrides::new(); 2]));
+        (wider_access.concat(), warnings.0.into_inner().unwrap())
     }
 
     /// Each is `+`, `-` or an unknown permission, a host, and a topic, of which `a..` is a prefix.
@@ -334,10 +334,10 @@ mod tests {
             (&["+ db1 t..", "+ * *"], &[AUTHORIZER, OPEN], ""),
         ];
         for (acls, settings, expected) in cases {
-            let (openings, warnings) = import(&with_acls(acls), settings);
+            let (wider_access, warnings) = import(&with_acls(acls), settings);
             assert!(
-                openings.contains(expected) && openings.is_empty() == expected.is_empty(),
-                "{acls:?}: {openings}"
+                wider_access.contains(expected) && wider_access.is_empty() == expected.is_empty(),
+                "{acls:?}: {wider_access}"
             );
             assert_eq!(
                 warnings.contains("db1"),
@@ -369,9 +369,12 @@ mod tests {
             (Metadata { unknown: [31].into(), ..Metadata::default() }, "of the types 31"),
             (Metadata { may_be_outdated: true, ..Metadata::default() }, "later denials"),
         ] {
-            let (openings, _) = import(&kafka, &[AUTHORIZER]);
-            assert!(openings.contains(expected) && openings.is_empty() == expected.is_empty(), "{openings}");
-            assert!(!openings.contains("s3cret"));
+            let (wider_access, _) = import(&kafka, &[AUTHORIZER]);
+            assert!(
+                wider_access.contains(expected) && wider_access.is_empty() == expected.is_empty(),
+                "{wider_access}"
+            );
+            assert!(!wider_access.contains("s3cret"));
         }
     }
 }

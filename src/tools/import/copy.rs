@@ -14,20 +14,20 @@ use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 
-/// How much is copied between two words to the observer.
+/// How much is copied between two reports of progress.
 const REPORT_BYTES: u64 = 1 << 20;
-/// How the key starts of the record that Kafka writes for a group of KIP-1071.
+/// The first bytes of the key of a streams group's record (KIP-1071).
 const STREAMS_GROUP_KEY: [u8; 2] = 17_i16.to_be_bytes();
 
 #[derive(Default)]
 pub struct Copied {
-    /// Without markers.
+    /// Transaction markers are not counted.
     pub records: u64,
     pub bytes: u64,
     pub leader_epoch: i32,
-    /// The highest in any marker.
+    /// The highest coordinator epoch in any transaction marker.
     pub coordinator_epoch: i32,
-    /// What a partition of `__transaction_state` says.
+    /// The transactions in it, if it is a partition of `__transaction_state`.
     pub transactions: Transactions,
     has_streams_groups: bool,
 }
@@ -90,7 +90,7 @@ impl Copier<'_> {
             }
             Ok(())
         })?;
-        self.judge_end(replica, walked)?;
+        self.check_end(replica, walked)?;
         if let Some(offset) = first_raised {
             self.warn(&format!("the leader epoch goes back at offset {offset}, and is raised from there on"));
         }
@@ -132,8 +132,8 @@ impl Copier<'_> {
         }
     }
 
-    /// Holds the end of the log against what Kafka had noted of it.
-    fn judge_end(&self, replica: &Replica, walked: Walked) -> Result {
+    /// Compares the log end offset with Kafka's checkpoints of the recovery point and the high watermark.
+    fn check_end(&self, replica: &Replica, walked: Walked) -> Result {
         let (source, partition, end) = (replica.source, self.job.partition, walked.end_offset);
         let synced = source.recovery_points.of(partition.topic, partition.index);
         let committed = source.high_watermarks.of(partition.topic, partition.index);

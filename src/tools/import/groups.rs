@@ -16,7 +16,7 @@ pub fn settings(kafka: &Metadata, settings: &Settings, observer: &dyn Observer) 
     records
 }
 
-/// Also gives each remark with the groups that it is about. A value outside the broker's bounds is kept, since spool
+/// Returns the records, and each warning with its groups. A value outside the broker's bounds is kept, since spool
 /// may yet be started with Kafka's bounds.
 fn translate(kafka: &Metadata, settings: &Settings) -> (Vec<Record>, BTreeMap<String, Vec<String>>) {
     let mut remarks = BTreeMap::<_, Vec<_>>::new();

@@ -25,10 +25,10 @@ const END: u32 = 24;
 const ABORT: u32 = 25;
 const REMOVE_TOKEN: u32 = 26;
 const CLEAR_ELIGIBLE: u32 = 28;
-/// Those about nodes, features and the move from ZooKeeper, and the one that does nothing.
-const OF_NO_USE: [u32; 10] = [0, 1, 7, 8, 12, 17, 20, 21, 27, 29];
+/// The record types that are skipped: those about nodes, features and the move from ZooKeeper, and NoOpRecord.
+const SKIPPED: [u32; 10] = [0, 1, 7, 8, 12, 17, 20, 21, 27, 29];
 
-/// Kafka's numbers for what a setting belongs to.
+/// The resource types of a ConfigRecord.
 pub const OF_TOPIC: u8 = 2;
 pub const OF_BROKER: u8 = 4;
 pub const OF_GROUP: u8 = 32;
@@ -39,7 +39,7 @@ pub struct Partition {
     pub isr: Vec<i32>,
     pub eligible: Vec<i32>,
     pub last_known_eligible: Vec<i32>,
-    /// Of each replica, in order.
+    /// The directory id of each replica, in the order of `replicas`.
     pub directories: Vec<Uuid>,
     pub leader: i32,
     pub leader_epoch: i32,
@@ -51,7 +51,7 @@ pub struct Topic {
     pub partitions: BTreeMap<i32, Partition>,
 }
 
-/// With Kafka's numbers.
+/// An ACL with Kafka's numeric codes, which spool may not know.
 #[derive(Clone)]
 pub struct Acl {
     pub resource_type: u8,
@@ -93,7 +93,7 @@ pub struct Metadata {
     pub may_be_outdated: bool,
 }
 
-/// A run of records between a begin and an end takes effect whole or not at all.
+/// Replays metadata records. Those of a metadata transaction take effect all together or not at all.
 #[derive(Default)]
 pub struct Replay {
     now: Metadata,
@@ -108,7 +108,7 @@ impl Replay {
         let newest = if matches!(kind, PARTITION | PARTITION_CHANGE) { 2 } else { 0 };
         match kind {
             _ if frame != FRAME_VERSION => return Err(Malformed("a metadata record has an unknown frame")),
-            _ if OF_NO_USE.contains(&kind) => {}
+            _ if SKIPPED.contains(&kind) => {}
             BEGIN => self.before_transaction = Some(self.now.clone()),
             END => self.before_transaction = None,
             ABORT => self.now = std::mem::take(self).finish(),
@@ -236,7 +236,7 @@ impl Partition {
         Ok(partition)
     }
 
-    /// Only what has changed is there, as tagged fields.
+    /// Applies a PartitionChangeRecord, which has only the changed fields, as tagged fields.
     fn change(&mut self, reader: &Reader) -> Result<(), Malformed> {
         update(reader, 0, Reader::i32, &mut self.isr)?;
         update(reader, 2, Reader::i32, &mut self.replicas)?;

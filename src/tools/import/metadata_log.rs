@@ -76,7 +76,7 @@ fn read(folder: &Path, segments: &[SegmentFile]) -> Result<MetadataCopy> {
     if let Some((first, last)) = late_start.map(|start| (from, start - 1)).or(walked.first_gap) {
         refuse!("{} lacks the metadata records {first} to {last}", folder.display());
     }
-    // Kafka does not note whether it closed this log, so a torn tail is always taken for one.
+    // Kafka does not note whether it closed this log, so a torn tail is never taken for damage.
     let progress = (walked.leader_epoch, walked.end_offset).max((epoch, from));
     let last_write_ms = last_write_ms.unwrap_or_else(wall_clock_ms);
     Ok(MetadataCopy { metadata: Metadata { last_write_ms, ..replay.finish() }, progress })
@@ -99,7 +99,7 @@ fn read_snapshot(path: PathBuf, replay: &mut Replay) -> Result {
     Ok(())
 }
 
-/// Control batches are Raft's own.
+/// Replays a batch from offset `from` on. Control batches belong to Raft, and are skipped.
 fn apply(batch: &Batch, from: i64, replay: &mut Replay) -> Result {
     visit_records(batch, |record| match record.value {
         _ if batch.header.is_control() || record.offset < from => Ok(()),

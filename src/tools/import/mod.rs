@@ -67,7 +67,7 @@ pub struct Options {
     threads: u8,
 }
 
-/// It is called from several threads.
+/// Takes an import's warnings and progress. It is called from several threads.
 pub trait Observer: Sync {
     fn warn(&self, text: &str);
     fn begin(&self, bytes: u64, partitions: usize);
@@ -75,7 +75,7 @@ pub trait Observer: Sync {
     fn is_stopping(&self) -> bool;
 }
 
-/// The counts leave the coordinators' topics out, except for `bytes`.
+/// What was imported. Only `bytes` includes `__consumer_offsets` and `__transaction_state`.
 #[derive(Default, Serialize)]
 pub struct Report {
     pub cluster_id: String,
@@ -91,12 +91,12 @@ pub struct Report {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Of a source, so another replica may do.
+    /// One of Kafka's files cannot be read. Another replica may be readable.
     #[error(transparent)]
     Unreadable(LogError),
     #[error(transparent)]
     Target(#[from] LogError),
-    /// The message says what to do.
+    /// The import must not go on. The message says what to do.
     #[error("{0}")]
     Refused(String),
     #[error("interrupted")]
@@ -136,8 +136,8 @@ pub fn run(
     let [for_all, own] = translation::broker_settings(&kafka, observer);
     let in_force = settings.with_overrides(&for_all, &own);
     let mut topics = translation::topics(&kafka, options, settings, observer)?;
-    let (access, mut openings) = access::carry_over(&kafka, settings, &mut records, observer);
-    openings.extend(access::other_openings(&kafka, settings, [&for_all, &own]));
+    let (access, mut wider_access) = access::carry_over(&kafka, settings, &mut records, observer);
+    wider_access.extend(access::other_wider_access(&kafka, settings, [&for_all, &own]));
     records.extend(groups::settings(&kafka, settings, observer));
     if let count @ 1.. = kafka.tokens.len() {
         observer.warn(&format!("NOT carried over: delegation tokens, which spool lacks ({count})"));
@@ -151,7 +151,7 @@ pub fn run(
     }
     let access_flag = "--accept-wider-access to let clients do more than in Kafka";
     let expiry = (expiries, options.accept_expiry, "--accept-expiry to give those records up");
-    stop_unless_accepted([(openings, options.accept_wider_access, access_flag), expiry], observer)?;
+    stop_unless_accepted([(wider_access, options.accept_wider_access, access_flag), expiry], observer)?;
 
     let mut dirs = UnfinishedDirs::create(&settings.log_dirs, settings.node_id)?;
     let copied = copy_all(&jobs, &mut dirs, options.threads.into(), observer)?;
@@ -183,7 +183,7 @@ fn defaults(options: &Options, dirs_in_file: Option<&[PathBuf]>) -> Defaults {
     }
 }
 
-/// Each kind of loss has its problems, whether the operator has accepted it, and the flag that does. One error
+/// Each of `losses` is a list of problems, whether the operator has accepted them, and the flag for that. One error
 /// names them all, so that no flag is passed for one problem and hides another.
 fn stop_unless_accepted(losses: [(Vec<String>, bool, &str); 2], observer: &dyn Observer) -> Result {
     let mut stops = Vec::new();
@@ -267,7 +267,7 @@ fn copy_all(
     }
     observer.begin(jobs.iter().map(Job::bytes).sum(), jobs.len());
     let (mut all, mut transactions) = (BTreeMap::new(), Transactions::default());
-    // The other partitions need to know what the coordinators knew.
+    // `__transaction_state` comes first, since it decides what becomes of the others' open transactions.
     let (first, rest): (Vec<_>, _) = placed().partition(|(job, _)| job.partition.topic == TRANSACTIONS_TOPIC);
     for phase in [first, rest] {
         let has_failed = AtomicBool::new(false);
@@ -302,7 +302,7 @@ fn copy_all(
 
 fn check_unchanged(folder: &Path, before: &[SegmentFile]) -> Result {
     let now = segments::list(folder)?;
-    if now.len() != before.len() || !now.iter().zip(before).all(|(now, before)| now.is_as_in(before)) {
+    if now.len() != before.len() || !now.iter().zip(before).all(|(now, before)| now.is_same_as(before)) {
         refuse!("{} has changed during the import; keep Kafka stopped, and import again", folder.display());
     }
     Ok(())
@@ -318,8 +318,8 @@ fn tally(topics: &[Topic], copied: &BTreeMap<PartitionId, Copied>) -> Report {
     report
 }
 
-/// Clients and followers refuse a leader whose epoch is older than one that they have seen, and partitions such a
-/// coordinator. The first election raises each epoch once more.
+/// Raises leader epochs to the highest in the logs, since clients and followers refuse an older leader epoch, and
+/// partitions an older coordinator epoch. The first election raises each epoch once more.
 fn raise_epochs(topics: &mut [Topic], copied: &BTreeMap<PartitionId, Copied>) {
     let coordinator_epoch = copied.values().map(|one| one.coordinator_epoch).fold(0, i32::max);
     for topic in topics {
@@ -331,7 +331,7 @@ fn raise_epochs(topics: &mut [Topic], copied: &BTreeMap<PartitionId, Copied>) {
     }
 }
 
-/// With the node as its only voter, as after a first start alone. Others join it as they would such a node.
+/// Writes the metadata log with this node as the only voter, as its first start would. Others can then join.
 fn found_cluster(dirs: UnfinishedDirs, node_id: i32, mut records: Vec<Record>) -> Result {
     let (raft_id, directory_id) = (Uuid::new_v4().as_u64_pair().1, dirs.primary().directory_id);
     // Otherwise the first start raises the level, unless the settings hold it.
@@ -357,12 +357,12 @@ fn unreadable<'a>(action: &'static str, path: &'a Path) -> impl Fn(std::io::Erro
     move |source| Error::Unreadable(LogError::Io { action, path: path.into(), source })
 }
 
-/// Sorted. Those that are not UTF-8 are not Kafka's.
+/// The names in `dir`, sorted. Those that are not UTF-8 are not Kafka's, and are left out.
 fn names_in(dir: &Path) -> Result<Vec<String>> {
     crate::storage::list_names(dir).map_err(Error::Unreadable)
 }
 
-/// Blames the batch for a record that cannot be read, or that `visit` refuses.
+/// Visits a batch's records. One that cannot be read, or that `visit` refuses, is reported as damage.
 fn visit_records(batch: &Batch, mut visit: impl FnMut(StoredRecord) -> Result<(), Malformed>) -> Result {
     let mut outcome = Ok(());
     contents::visit(&batch.header, batch.bytes, &mut Vec::new(), |record| {

@@ -21,7 +21,7 @@ use crate::protocol::wire::Malformed;
 
 const RETENTION: &str = "offsets.retention.minutes";
 
-/// It names the groups, and the way on.
+/// The message that names the groups whose offsets would expire, and the remedy. `None` if there are none.
 pub fn problem(
     topics: &[Topic],
     jobs: &[Job],
@@ -43,7 +43,7 @@ pub fn problem(
     for job in jobs.iter().filter(|job| job.partition.topic == OFFSETS_TOPIC) {
         for replica in job.ranked() {
             match load(replica, job.log_start, observer) {
-                // The copy reports it.
+                // The copy of the partition reports the damage.
                 Err(Error::Unreadable(_)) => continue,
                 loaded => at_risk.extend(losing_offsets(loaded?, around)),
             }
@@ -91,7 +91,7 @@ fn losing_offsets(mut coordinator: Coordinator, around: Surroundings) -> impl It
     before.into_iter().filter(move |(id, count)| after.get(id).unwrap_or(&0) < count).map(|(id, _)| id)
 }
 
-/// Of each group, those for topics that are imported.
+/// How many offsets each group has in the topics that are imported.
 fn count_offsets(coordinator: &Coordinator, image: &Image) -> BTreeMap<Arc<str>, usize> {
     let (mut groups, mut steps) = (Vec::new(), usize::MAX);
     coordinator.outline(Bookmark::default(), image, &mut steps, &mut groups);

@@ -27,7 +27,7 @@ pub struct Job<'a> {
     pub settings: TopicSettings,
     /// Never empty.
     pub replicas: Vec<Replica<'a>>,
-    /// As the checkpoints have it. A replica may start later.
+    /// The log start offset in Kafka's checkpoint files. A replica may start later.
     pub log_start: i64,
 }
 
@@ -36,7 +36,7 @@ impl Job<'_> {
         format!("{}-{}", self.partition.topic, self.partition.index)
     }
 
-    /// Of its largest replica.
+    /// The size of its largest replica.
     fn measure(&self, size: fn(&SegmentFile) -> u64) -> u64 {
         let bytes = |replica: &Replica| {
             segments::from_offset(&replica.segments, self.log_start).iter().map(size).sum()
@@ -48,7 +48,7 @@ impl Job<'_> {
         self.measure(|segment| segment.size)
     }
 
-    /// The best first. It reads the last segment of each, if there is a choice.
+    /// The replicas, with the most complete first. It reads the last segment of each, if there is a choice.
     pub fn ranked(&self) -> Vec<&Replica<'_>> {
         let mut replicas: Vec<_> = self.replicas.iter().collect();
         if replicas.len() > 1 {

@@ -16,9 +16,9 @@ use crate::io::wall_clock_ms;
 
 const TIME: &str = "retention.ms";
 const POLICY: &str = "cleanup.policy";
-/// Kafka looks for expired segments every five minutes, so it has kept on purpose one that expired this long ago.
+/// Kafka checks retention every five minutes. If a segment is this long overdue, Kafka's retention was longer.
 const OVERDUE_MS: i64 = 3_600_000;
-/// The broker starts some time after the import.
+/// How long after the import the broker is assumed to start.
 pub const UNTIL_START_MS: i64 = 24 * 3_600_000;
 
 /// How far the defaults of the settings that the import was given are Kafka's.
@@ -34,13 +34,13 @@ pub enum Defaults {
 
 pub struct Retention<'a> {
     pub kafka: &'a Metadata,
-    /// As they will be in force.
+    /// The settings that spool will run with.
     pub settings: &'a Settings,
     pub defaults: Defaults,
 }
 
 impl Retention<'_> {
-    /// Each names the topics, and the way on.
+    /// A message for each reason why retention would delete records, with the topics and the remedy.
     pub fn problems(&self, topics: &[Topic], jobs: &[Job], observer: &dyn Observer) -> Vec<String> {
         let overrides: BTreeMap<_, _> = topics.iter().map(|topic| (topic.id, &topic.overrides)).collect();
         let (mut problems, of_brokers) = self.of_single_brokers();
@@ -107,7 +107,7 @@ impl Retention<'_> {
         let (is_time_guessed, is_policy_guessed) = (is_guessed(TIME), is_guessed(POLICY));
         let TopicSettings { retention_ms, retention_bytes, .. } = job.settings;
         let is_compacted = replica.source.cleaned.of(job.partition.topic, job.partition.index) > 0;
-        // A file that has Kafka's time is taken to have its policy too.
+        // A settings file that gives Kafka's retention time is trusted for the cleanup policy too.
         let is_policy_in_doubt = is_policy_guessed && self.defaults == Defaults::Unknown;
         let is_expired_at = |time: i64, extent| {
             retention_ms >= 0

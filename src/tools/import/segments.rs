@@ -15,7 +15,7 @@ use crate::storage::{LogError, parse_segment_name};
 /// Each 2^31 offsets of a gap take a segment, so a damaged offset must not pass for a gap.
 const MAX_GAP: i64 = 1 << 43;
 pub const MAX_OFFSET: i64 = 1 << 62;
-/// Every election needs room above it.
+/// The highest leader epoch that is imported. It leaves room for later elections.
 pub const MAX_EPOCH: i32 = 1 << 30;
 const MAGIC_AT: usize = 16;
 /// The least that the length field of a message in format v0 says.
@@ -38,8 +38,8 @@ impl SegmentFile {
         Ok(Self { path, base_offset, size, disk_bytes: size.min(metadata.blocks() * 512), modified })
     }
 
-    /// The blocks of a file change as the kernel writes it out.
-    pub fn is_as_in(&self, other: &Self) -> bool {
+    /// Whether the file is unchanged. `disk_bytes` is not compared, since write-back changes it.
+    pub fn is_same_as(&self, other: &Self) -> bool {
         (&self.path, self.size, self.modified) == (&other.path, other.size, other.modified)
     }
 }
@@ -94,11 +94,11 @@ pub enum Step<'a> {
 
 pub struct Walked {
     pub end_offset: i64,
-    /// Of the last batch, or -1.
+    /// The leader epoch of the last batch, or -1.
     pub leader_epoch: i32,
     /// The first run of offsets that no batch has.
     pub first_gap: Option<(i64, i64)>,
-    /// The log ends in what a crash may leave of a write. It is for the caller to know whether there was one.
+    /// The log ends in what a crash may leave of a write. Only the caller knows whether Kafka crashed.
     pub torn: Option<LogError>,
 }
 

@@ -26,12 +26,12 @@ pub struct Source {
     pub is_clean: bool,
     pub folders: Vec<Folder>,
     pub log_starts: Offsets,
-    /// All before these was synced.
+    /// The offset up to which each partition was synced.
     pub recovery_points: Offsets,
     pub high_watermarks: Offsets,
     /// How far each partition has been compacted.
     pub cleaned: Offsets,
-    /// It keeps a Kafka that was killed from starting meanwhile. One that stopped cleanly has removed the file.
+    /// A lock on Kafka's `.lock`, so that Kafka cannot start meanwhile. After a clean stop there is no such file.
     _lock: Option<File>,
 }
 
@@ -139,7 +139,7 @@ fn lock(dir: &Path) -> Result<Option<File>> {
 }
 
 impl Folder {
-    /// `None` for all that is no replica, such as the folders that end in `-delete` or `-stray`.
+    /// `None` for whatever is not a replica's folder, such as the folders that end in `-delete` or `-stray`.
     fn at(dir: &Path, name: &str) -> Result<Option<Self>> {
         let future = name.strip_suffix("-future").and_then(|rest| Some(rest.rsplit_once('.')?.0));
         let parts = future.unwrap_or(name).rsplit_once('-');

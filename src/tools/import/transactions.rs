@@ -35,7 +35,7 @@ impl Transactions {
         Ok(())
     }
 
-    /// Takes in the ids of a whole partition.
+    /// Adds the transactional ids of one whole partition of `__transaction_state`.
     pub fn merge(&mut self, other: Self) {
         self.by_producer.extend(other.by_id.iter().map(|(id, one)| (one.producer.id, id.clone())));
         self.by_id.extend(other.by_id);
@@ -46,7 +46,7 @@ impl Transactions {
         self.by_id.iter().filter(|(_, one)| one.state == State::Ongoing).map(|(id, _)| id.as_str()).collect()
     }
 
-    /// Of the transaction that `producer` has open in a partition.
+    /// What becomes of the transaction that `producer` has open in a partition.
     pub fn fate(&self, producer: Producer, topic: &str, index: i32) -> Fate {
         let Some(known) = self.by_producer.get(&producer.id).map(|id| &self.by_id[id]) else {
             return Fate::Hanging;

@@ -9,10 +9,10 @@ use crate::cluster::controller::{COORDINATOR_TOPICS, check_topic_name, is_intern
 use crate::cluster::metadata::{PartitionState, Record, Topic};
 use crate::config::{ClusterId, Overrides, Settings, check_broker_overrides, check_topic_overrides};
 
-/// Without these, retention might delete what Kafka would have kept.
+/// Settings that must be carried over, or retention might delete what Kafka would have kept.
 const VITAL: [&str; 3] = ["cleanup.policy", "retention.ms", "retention.bytes"];
 
-/// In the order of their names. Each partition has its one replica on `node_id`, and no leader until that starts.
+/// The topics, by name. Each partition has its one replica on this node, and no leader until that starts.
 pub fn topics(
     kafka: &Metadata,
     options: &Options,
@@ -30,10 +30,10 @@ pub fn topics(
             observer.warn(&format!("NOT carried over: {name}, since spool has no share groups"));
             continue;
         }
-        let is_sound = check_topic_name(name).is_ok()
+        let is_valid = check_topic_name(name).is_ok()
             && topic.partitions.keys().copied().eq(0..topic.partitions.len().max(1) as i32)
             && topic.partitions.values().all(|partition| partition.leader_epoch <= MAX_EPOCH);
-        if !is_sound {
+        if !is_valid {
             refuse!("Kafka's metadata of the topic {name:?} is impossible; leave it out with --exclude");
         }
         let mut overrides = Overrides::new();
@@ -43,7 +43,7 @@ pub fn topics(
                     refuse!("topic {name}: {why}; change it in Kafka first")
                 }
                 Err(why) => vec![format!("NOT carried over: the setting {key} ({why})")],
-                // They name Kafka's brokers.
+                // Lists of throttled replicas name Kafka's brokers.
                 Ok(_) if key.ends_with(".throttled.replicas") => {
                     vec![format!("NOT carried over: the setting {key}")]
                 }
@@ -103,7 +103,7 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
                 OF_BROKER if has_effect && (owner.is_empty() || brokers.iter().eq([owner])) => {
                     carried[usize::from(!owner.is_empty())].insert(key.clone(), value.clone());
                 }
-                // The value may be a secret.
+                // Only the key is named, since the value may be a secret.
                 OF_BROKER if owner.is_empty() => _ = dropped.insert(format!("{key} of all brokers")),
                 OF_BROKER => _ = dropped.insert(format!("{key} of broker {owner}")),
                 _ => _ = dropped.insert(format!("{key} of the subscription to client metrics {owner:?}")),
@@ -116,7 +116,7 @@ pub fn broker_settings(kafka: &Metadata, observer: &dyn Observer) -> [Overrides;
     carried
 }
 
-/// A producer id of spool is a broker epoch and then 32 bits, so epochs start above all that Kafka gave out.
+/// spool's producer ids are a broker epoch and then 32 bits, so the epochs start above every id that Kafka gave out.
 pub fn cluster_records(id: &ClusterId, kafka: &Metadata) -> Result<Vec<Record>> {
     let next_broker_epoch = (kafka.next_producer_id >> 32) + 1;
     if next_broker_epoch > 1 << 30 {

@@ -23,7 +23,7 @@ impl<'a> Broker<'a> {
         let (shards, mut cpus) = if let Some(pid) = pid {
             let tasks =
                 host.list(format!("{process}/task")).into_iter().map(|id| format!("{process}/task/{id}"));
-            // By name, since the helper threads of a shard have its name too.
+            // Keyed by name, so that a shard counts once: its io_uring workers have its name too.
             let shard = |task: String| {
                 Some((host.field(format!("{task}/status"), "Name:\tshard-")?, allowed(&task)?))
             };
@@ -58,7 +58,7 @@ impl<'a> Broker<'a> {
         }
     }
 
-    /// Whose limits those are.
+    /// Whose limits [`Self::limit`] reads, in words.
     pub fn owner(&self) -> &'static str {
         if self.is_running { "the broker" } else { "this shell" }
     }

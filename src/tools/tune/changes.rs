@@ -8,7 +8,7 @@ use super::host::Host;
 use super::record::{Record, Saved};
 use crate::tools::console::{Error, Result, fail, print, table, warn};
 
-/// Setting either of a pair makes the other 0, and setting that 0 does not bring the first back.
+/// Setting either sysctl of a pair makes the other 0, and setting that 0 does not bring the first back.
 const PAIRS: [[&str; 2]; 2] = [
     ["/proc/sys/vm/dirty_bytes", "/proc/sys/vm/dirty_ratio"],
     ["/proc/sys/vm/dirty_background_bytes", "/proc/sys/vm/dirty_background_ratio"],
@@ -18,7 +18,7 @@ fn partner(path: &str) -> Option<&'static str> {
     PAIRS.iter().find(|pair| pair.contains(&path))?.iter().copied().find(|other| *other != path)
 }
 
-/// A closed pipe must not pass for success while the work is still to do.
+/// Prints, and fails if the pipe is closed, since nothing has been changed yet.
 fn show(text: String) -> Result {
     print(text).map_err(|error| Error::Failed(format!("{error}; nothing was changed")))
 }
@@ -132,7 +132,7 @@ pub fn revert(host: &Host, yes: bool) -> Result {
     match record.saved.len() {
         0 => record.store().and_then(|()| print("The old values are back.\n")),
         left => {
-            // The record as it stands serves the next attempt too.
+            // If this fails, the record that is on disk still serves the next attempt.
             let _ = record.store();
             fail!("{left} could not be restored, and stay on record; run this again as root")
         }

@@ -69,7 +69,7 @@ impl Finding {
         Self { status: Status::Fail, ..Self::warn(found, reason, remedy) }
     }
 
-    /// A warning that `apply` mends. Without changes, all is well.
+    /// A warning that `apply` fixes with `changes`, or no warning if there are none.
     pub fn unless(changes: impl IntoIterator<Item = Change>, found: impl Into<String>, reason: &str) -> Self {
         let changes: Vec<_> = changes.into_iter().collect();
         let commands: Vec<_> = changes.iter().take(2).map(Change::command).collect();

@@ -23,7 +23,7 @@ impl Host {
         Ok(Self { root })
     }
 
-    /// Whether this process runs on it, so that its own system calls tell of the host.
+    /// Whether this process runs on that host, and not beside a copy of its files.
     pub fn is_own(&self) -> bool {
         self.root == Path::new("/")
     }

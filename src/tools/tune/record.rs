@@ -12,9 +12,9 @@ const FORMAT: Format = Format { kind: *b"SPTN", version: 1 };
 
 pub struct Saved {
     pub path: String,
-    /// From before the first `apply`.
+    /// The value from before the first `apply`.
     pub old: String,
-    /// From the last.
+    /// The value that the last `apply` set.
     pub new: String,
 }
 
@@ -62,7 +62,7 @@ impl Record {
         Ok(Self { path, boot_id, saved, was_stale, _lock: lock })
     }
 
-    /// Notes that `path` is about to go from `old` to `new`. An older `old` stands.
+    /// Notes that `path` is about to go from `old` to `new`. An `old` that was noted earlier is kept.
     pub fn note(&mut self, path: &str, old: String, new: &str) {
         match self.saved.iter_mut().find(|saved| saved.path == path) {
             Some(saved) => saved.new = new.to_owned(),
@@ -70,7 +70,7 @@ impl Record {
         }
     }
 
-    /// An empty record is no file.
+    /// Writes the record, or deletes its file if it is empty.
     pub fn store(&self) -> Result {
         if self.saved.is_empty() {
             return fs::remove_file(&self.path)

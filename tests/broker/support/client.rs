@@ -67,7 +67,7 @@ impl Client {
         Self { stream, sent: 0, received: 0 }
     }
 
-    /// Frames a request whose reply is the next but those already due.
+    /// Encodes a request with its length, and expects its reply after those that are already due.
     pub fn frame<R: Request>(&mut self, request: &R, version: i16) -> Vec<u8> {
         self.sent += 1;
         framed(&encode(request, version, self.sent))

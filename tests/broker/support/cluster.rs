@@ -32,7 +32,7 @@ impl Cluster {
         cluster
     }
 
-    /// A controller 1, which these brokers cannot take with them when they fail. No node is started.
+    /// A separate controller 1, so that failures of these brokers leave the quorum alone. No node is started.
     pub fn apart(brokers: &[i32], settings: &[&str]) -> Self {
         let mut cluster = Self::new(settings);
         let voters = cluster.voters(&[1]);

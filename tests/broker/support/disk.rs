@@ -108,7 +108,7 @@ impl Backup {
         Self(path.into(), contents)
     }
 
-    /// Takes the place of what is there now.
+    /// Puts the backup in place of what is there now.
     pub fn restore(&self) {
         if self.0.is_dir() {
             fs::remove_dir_all(&self.0).unwrap();
@@ -137,7 +137,7 @@ pub fn pretend_power_cut(data: &Path) {
     fs::write(path, bytes).unwrap();
 }
 
-/// Of a killed broker, whose next start would otherwise put the last writes back into their segments.
+/// Deletes a killed broker's journals, from which its next start would restore the last writes.
 pub fn remove_journals(data: &Path) {
     let all = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
     all.filter(|path| file_name(path).starts_with("spool.journal."))

@@ -1,6 +1,6 @@
 //! Batches that try each codec's framing flag by flag, and the records' own encoding.
 //!
-//! The differential test holds each verdict to Java's decoder.
+//! The differential test checks each verdict against Java's decoder.
 
 use std::io::Write;
 

@@ -1,4 +1,4 @@
-//! Ordinary requests of consumer groups, which a test then bends, and a broker to send them to.
+//! Valid requests of consumer groups, which a test then changes, and a broker to send them to.
 
 use bytes::Bytes;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
@@ -45,7 +45,7 @@ pub fn assignment(topic: &Topic, partitions: &[i32]) -> Bytes {
     bytes.into()
 }
 
-/// With timeouts that no test waits out.
+/// A JoinGroup with timeouts that are longer than any test.
 pub fn join_request(group: &str, member: &str, topic: &Topic) -> JoinGroupRequest {
     JoinGroupRequest::default()
         .with_group_id(group_id(group))
@@ -83,7 +83,7 @@ pub fn leave_request(group: &str, member: &str, version: i16) -> LeaveGroupReque
     if version < 3 { request.with_member_id(text(member)) } else { request.with_members(vec![identity]) }
 }
 
-/// From outside the group. Each of `offsets` is a partition, its offset and its metadata.
+/// A commit by a client that is no member. Each of `offsets` is a partition, its offset and its metadata.
 pub fn commit_request(group: &str, topic: &Topic, offsets: &[(i32, i64, &str)]) -> OffsetCommitRequest {
     let partitions = offsets.iter().map(|(index, offset, metadata)| {
         let partition = OffsetCommitRequestPartition::default().with_partition_index(*index);

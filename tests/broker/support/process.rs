@@ -109,7 +109,7 @@ impl Setup {
         self.try_start().unwrap_or_else(|stderr| panic!("the broker did not start:\n{stderr}"))
     }
 
-    /// What a broker that must not start says.
+    /// The standard error of a broker that is expected to refuse to start.
     #[track_caller]
     pub fn refusal(&self) -> String {
         self.try_start().err().expect("the broker started")
@@ -208,7 +208,7 @@ impl Broker {
         freeze(self.pid());
     }
 
-    /// Limits the size of each file that it writes, which plays a full disk. `None` lifts the limit.
+    /// Limits the size of each file that it writes, to imitate a full disk. `None` lifts the limit.
     #[track_caller]
     pub fn limit_files(&self, bytes: Option<u64>) {
         prlimit(Some(self.pid()), Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap();

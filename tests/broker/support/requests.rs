@@ -1,4 +1,4 @@
-//! Ordinary requests, which a test then bends. Each names its topic both ways, so it suits every version.
+//! Valid requests, which a test then changes. Each names its topic by name and by id, so it suits every version.
 
 use std::ops::RangeInclusive;
 

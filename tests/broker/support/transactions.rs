@@ -14,8 +14,16 @@ use kafka_protocol::messages::*;
 
 use super::*;
 
-/// The errors after which a client finds the coordinator or the leader again, and repeats its request.
-const PASSING: [i16; 7] = [3, 6, 14, 15, 16, 19, code::CONCURRENT_TRANSACTIONS];
+/// The retriable errors, after which a client finds the coordinator or the leader again, and repeats its request.
+const RETRIABLE: [i16; 7] = [
+    code::UNKNOWN_TOPIC_OR_PARTITION,
+    code::NOT_LEADER_OR_FOLLOWER,
+    code::COORDINATOR_LOAD_IN_PROGRESS,
+    code::COORDINATOR_NOT_AVAILABLE,
+    code::NOT_COORDINATOR,
+    code::NOT_ENOUGH_REPLICAS,
+    code::CONCURRENT_TRANSACTIONS,
+];
 
 /// The connection to the coordinator of a group (0) or of a transactional id (1).
 pub fn coordinator(entry: SocketAddr, kind: i8, key: &str) -> Client {
@@ -29,18 +37,18 @@ pub fn coordinator(entry: SocketAddr, kind: i8, key: &str) -> Client {
     Client::connect(address.unwrap())
 }
 
-/// Repeats `request` until its error is not one that passes.
+/// Repeats `request` until it succeeds, or its error is not retriable.
 #[track_caller]
 pub fn persist(mut request: impl FnMut() -> i16) -> i16 {
     let mut code = 0;
     wait_until("a request has its final answer", || {
         code = request();
-        !PASSING.contains(&code)
+        !RETRIABLE.contains(&code)
     });
     code
 }
 
-/// A clone is the zombie of its original. Each method returns an error code.
+/// A transactional producer. A clone keeps the old epoch, and so plays a zombie. Each method returns an error code.
 #[derive(Clone)]
 pub struct Transactor {
     /// The broker that it writes to, and asks for coordinators.
@@ -155,7 +163,7 @@ impl Transactor {
         persist(|| self.coordinator().call(&request, version).error_code)
     }
 
-    /// For partition 0, from outside the group.
+    /// A transactional offset commit for partition 0, by a client that is no member.
     pub fn offset_request(&self, group: &str, topic: &Topic, offset: i64) -> TxnOffsetCommitRequest {
         let partition = TxnOffsetCommitRequestPartition::default().with_committed_offset(offset);
         let topic = TxnOffsetCommitRequestTopic::default()

@@ -32,7 +32,7 @@ fn a_clients_text_cannot_forge_a_line() {
 fn as_json_every_line_is_an_object_from_the_first_warning_to_the_last_error() {
     let parse = |line: &str| {
         let object: Value = serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}"));
-        humantime::parse_rfc3339(object["time"].as_str().unwrap()).unwrap();
+        object["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
         ["level", "message"].map(|key| object[key].as_str().unwrap().to_owned())
     };
     let log = log_with_hostile_names(&["spool.log.format=json", "spool.log.level=debug", "num.io.threads=8"]);

@@ -1,4 +1,4 @@
-//! Compares what a reader got with what the producers were promised.
+//! Compares what a reader got with what the broker acknowledged.
 //!
 //! Each producer numbers its records in each partition from zero. A reader notes only the departures
 //! from that order, so a healthy run costs one comparison for each record and no memory.
@@ -132,7 +132,7 @@ impl Pass {
             check.corrupt += u64::from(*next > stream.sent);
             *next = 0;
         }
-        // Each offset that retention took, and each unreadable record, accounts for one that is missing.
+        // A record that retention deleted, or that was unreadable, is missing without being lost.
         check.lost = missing.saturating_sub(check.expired + check.corrupt);
         check
     }

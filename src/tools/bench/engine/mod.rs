@@ -132,7 +132,7 @@ pub fn drive(plan: &Plan, client: &mut Client, bar: &ProgressBar) -> Result<Outc
     let mut tally = tallies.next().expect("a load has a thread");
     tallies.for_each(|other| tally.merge(&other));
     if plan.load.cold {
-        // One pass may take less than the duration, and the rest of it was not spent waiting.
+        // A cold read may end before the duration does. The time after it is not measured.
         tally.waited = tally.waited.saturating_sub(window.overlap(finished_at, u64::MAX));
         window.end = window.end.min(finished_at).max(window.start);
     }

@@ -1,4 +1,4 @@
-//! One thread's producers: when they send, to which partitions, and what they were promised.
+//! One thread's producers: when they send, to which partitions, and what was acknowledged.
 //!
 //! A failed request is never sent again, since without idempotence a retry could itself duplicate or
 //! reorder records. It is entered in the ledger as unacknowledged, and the producer carries on with
@@ -146,7 +146,7 @@ impl<'a> Producers<'a> {
         }
     }
 
-    /// A link whose session is ending takes no more requests, and so comes to be idle.
+    /// Reauthenticates idle links. One whose SASL session is about to expire takes no requests, so it gets idle.
     fn renew_sessions(&mut self) {
         for index in 0..self.links.len() {
             let link = &mut self.links[index];
@@ -385,7 +385,7 @@ impl Links for Producers<'_> {
             streams[batch.partition as usize].failed.push(failed);
         }
         if load.acks == Acks::None {
-            // Closing is how a broker refuses such a request, and it does not say which.
+            // With acks=0 a broker refuses a request by closing the connection, so any may have failed.
             streams.iter_mut().for_each(|stream| stream.failed = std::iter::once(0..stream.sent).collect());
         }
         link.socket = None;

@@ -38,7 +38,7 @@ enum State {
     Asked,
     /// After an error, until the routing is fresh.
     Paused,
-    /// The same, after its position was not in the log.
+    /// After `OFFSET_OUT_OF_RANGE`, until the routing is fresh.
     OutOfRange,
     Done,
 }
@@ -70,7 +70,7 @@ pub struct Readers<'a> {
     links: Vec<Link>,
     /// By reader, then by partition.
     cursors: Vec<Vec<Cursor>>,
-    /// The verdict on the passes that have ended.
+    /// The counts of the check, for the passes that have ended.
     settled: Check,
     expanded: Vec<u8>,
 }
@@ -111,7 +111,7 @@ impl<'a> Readers<'a> {
         }
     }
 
-    /// The verdict on all that was read. The ledger must be complete.
+    /// The counts of the check, for all that was read. The ledger must be complete.
     pub fn settle(&mut self) -> Check {
         let (ledger, ends) = (self.shared.ledger(), self.shared.ends.get());
         for (partition, cursor) in self.cursors.iter_mut().flat_map(|all| all.iter_mut().enumerate()) {

@@ -18,7 +18,7 @@ use crate::protocol::records::{BatchBuilder, records};
 use crate::protocol::wire::Writer;
 use crate::tools::bench::options::Load;
 
-/// The first version that allows zstd. Its lengths have a fixed width.
+/// The first version that allows zstd. It is not flexible, so its lengths have a fixed width.
 pub const PRODUCE_VERSION: i16 = 7;
 /// Requests that are ready together leave in one write of up to this size.
 const WRITE_BYTES: usize = 256 << 10;
@@ -95,7 +95,7 @@ impl Template {
         }
     }
 
-    /// The first batch of a producer's epoch.
+    /// A transactional batch. Its sequence is 0, since each transaction has a new producer epoch.
     pub fn transactional(
         &self,
         id: BatchId,
@@ -185,7 +185,7 @@ impl Outbox {
         let start = self.staged;
         let patchable = template.codec == Codec::None;
         if !patchable || self.shape != batches.len() {
-            // Slots of another shape may precede this one, so nothing can be reused until the next restart.
+            // Requests with another number of batches may come first, so reuse none until the buffer is empty.
             self.bytes.truncate(start);
             self.shape = if start == 0 { batches.len() } else { 0 };
         }

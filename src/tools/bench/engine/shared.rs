@@ -18,7 +18,7 @@ pub struct Routing {
     pub brokers: Vec<String>,
     pub leaders: Vec<Option<usize>>,
     pub earliest: Vec<i64>,
-    /// Of each transactional producer.
+    /// The transaction coordinator of each producer, as an index into `brokers`.
     pub coordinators: Vec<usize>,
     /// The brokers that the cluster has not fenced. Another may be frozen, and never answer.
     pub live: Vec<String>,
@@ -129,7 +129,7 @@ impl<'a> Shared<'a> {
         self.stale.store(true, Relaxed);
     }
 
-    /// For that long the broker will not read from the connection.
+    /// Records a reply's throttle time, for which the broker does not read from the connection.
     pub fn note_throttle(&self, millis: i32, now: u64) {
         if millis > 0 {
             self.throttled_until.fetch_max(now + millis as u64 * 1_000_000, Relaxed);

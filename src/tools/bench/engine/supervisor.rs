@@ -20,7 +20,7 @@ const TICK_NANOS: u64 = 100_000_000;
 /// Without acks=all, replication or the broker's own queue can hold them back for a moment.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 
-/// How often to look for new leaders unasked. One that is frozen or cut off causes no error.
+/// How often to refresh the leaders without an error, since a frozen or cut-off leader causes none.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The CPU time used so far.
@@ -43,7 +43,7 @@ pub struct Supervisor<'a> {
     pub hit_disk_cap: bool,
 }
 
-/// Brings `routing` up to date. After an error, the leaders may be fresh and the offsets not.
+/// Brings `routing` up to date. After an error, its leaders may be new and its log start offsets old.
 pub fn refresh(routing: &mut Routing, client: &mut Client, plan: &Plan) -> Result<(), client::Error> {
     let mut leaders = client.leaders(plan.topic)?;
     leaders.resize(plan.load.partitions as usize, None);

@@ -1,5 +1,5 @@
 //! One thread's transactional producers, in KIP-890's protocol. Each writes its batches, waits until they are
-//! acknowledged, commits, and begins again. A request that fails for a passing reason is sent again.
+//! acknowledged, commits, and begins again. A request with a retriable error is sent again.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -189,7 +189,7 @@ impl<'a> Transactors<'a> {
     }
 }
 
-/// After any trouble a coordinator may have written a marker twice.
+/// Reports an error inside a transaction, after which the coordinator may write a marker twice.
 fn report(shared: &Shared, cause: String) {
     shared.ledger().has_spare_markers = true;
     shared.report_trouble(cause);

@@ -37,11 +37,11 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    /// Connects thread `index`'s share of the producers and readers, which are dealt out in turn.
+    /// Connects thread `index`'s share of the producers and readers, which are assigned round-robin.
     pub fn connect(shared: &'a Shared<'a>, index: usize) -> Result<Self> {
         let plan = shared.plan;
-        let dealt = (0..plan.producers() + plan.readers()).skip(index).step_by(plan.threads());
-        let (producers, readers): (Vec<u32>, Vec<u32>) = dealt.partition(|&id| id < plan.producers());
+        let own = (0..plan.producers() + plan.readers()).skip(index).step_by(plan.threads());
+        let (producers, readers): (Vec<u32>, Vec<u32>) = own.partition(|&id| id < plan.producers());
         let (transactors, producers) =
             producers.into_iter().partition(|_| matches!(plan.job, Job::Transactions));
         let mut worker = Self {
@@ -117,7 +117,7 @@ impl<'a> Worker<'a> {
         next_send: Option<u64>,
         clock: &Clock,
     ) -> rustix::io::Result<()> {
-        // Looking costs time too, but it is waiting only if there was nothing to do.
+        // This first look counts as work. Only the time after it counts as waiting.
         self.collect(events, 0)?;
         let (began, spin) = (clock.now(), self.shared.plan.spin);
         if !events.is_empty() || next_send.is_some_and(|due| due <= began) {

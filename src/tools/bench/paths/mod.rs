@@ -14,12 +14,12 @@ use serde::Serialize;
 use super::broker::Site;
 use super::options::{Acks, Codec, Kind, Load, Machine};
 use super::result::{self, FORMAT_VERSION, RunResult};
-use super::run::{Rig, default_output, require_passed};
+use super::run::{Driver, default_output, require_passed};
 use super::summary::Measured;
 use super::units::{self, parse_seconds, parse_size};
 use super::{Result, fail, print, progress_bar};
 
-/// The first of each is the baseline.
+/// The values of `spool.fetch.path` and `spool.append.path`. The first of each is the baseline.
 const FETCH_PATHS: [&str; 5] = ["copy", "sendfile", "splice", "mmap", "auto"];
 const APPEND_PATHS: [&str; 2] = ["pwrite", "uring"];
 const FETCH_SETTING: &str = "spool.fetch.path";
@@ -145,20 +145,20 @@ impl Session<'_> {
     fn with_broker<T>(
         &self,
         settings: &[(&str, &str)],
-        work: impl FnOnce(&mut Rig) -> Result<T>,
+        work: impl FnOnce(&mut Driver) -> Result<T>,
     ) -> Result<T> {
         let broker = self.site.start(settings)?;
         let hidden = ProgressBar::hidden();
-        work(&mut Rig::new(&broker.target, self.site.machine(), &hidden))
+        work(&mut Driver::new(&broker.target, self.site.machine(), &hidden))
             .map_err(|error| broker.explain(error))
     }
 
     fn fetch_scenarios(&self, size: u64) -> Result<Vec<Scenario>> {
         let (load, shown_size) = (self.options.load(Kind::Consume, size), units::size(size));
         self.bar.set_message(format!("writing a backlog in batches of {shown_size}"));
-        let (topic, backlog) = self.with_broker(&[], |rig| {
-            let topic = rig.create_topic(&load)?;
-            rig.fill(&load, &topic).map(|backlog| (topic, backlog))
+        let (topic, backlog) = self.with_broker(&[], |driver| {
+            let topic = driver.create_topic(&load)?;
+            driver.fill(&load, &topic).map(|backlog| (topic, backlog))
         })?;
         let mut scenarios = Vec::new();
         for &readers in &self.options.readers {
@@ -169,21 +169,21 @@ impl Session<'_> {
             let load = Load { readers, ..load.clone() };
             for index in self.options.turns(FETCH_PATHS.len()) {
                 self.bar.set_message(format!("{title}: {}", FETCH_PATHS[index]));
-                self.with_broker(&[(FETCH_SETTING, FETCH_PATHS[index])], |rig| {
+                self.with_broker(&[(FETCH_SETTING, FETCH_PATHS[index])], |driver| {
                     // Cold comes first, because pages that the broker has mapped cannot be evicted.
                     if let Some(cold) = &mut cold {
                         cold.record(
                             index,
-                            rig.replay(&Load { cold: true, ..load.clone() }, &topic, &backlog)?,
+                            driver.replay(&Load { cold: true, ..load.clone() }, &topic, &backlog)?,
                         )?;
                     }
-                    cached.record(index, rig.replay(&load, &topic, &backlog)?)
+                    cached.record(index, driver.replay(&load, &topic, &backlog)?)
                 })?;
                 self.bar.inc(1);
             }
             scenarios.extend([cached].into_iter().chain(cold));
         }
-        self.with_broker(&[], |rig| Ok(rig.client.delete_topic(&topic.name)?))?;
+        self.with_broker(&[], |driver| Ok(driver.client.delete_topic(&topic.name)?))?;
         Ok(scenarios)
     }
 
@@ -195,7 +195,7 @@ impl Session<'_> {
         for index in self.options.turns(APPEND_PATHS.len()) {
             self.bar.set_message(format!("{}: {}", scenario.title, APPEND_PATHS[index]));
             let measured =
-                self.with_broker(&[(APPEND_SETTING, APPEND_PATHS[index])], |rig| rig.run(&load))?;
+                self.with_broker(&[(APPEND_SETTING, APPEND_PATHS[index])], |driver| driver.run(&load))?;
             scenario.record(index, measured)?;
             self.bar.inc(1);
         }

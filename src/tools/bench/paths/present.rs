@@ -101,7 +101,7 @@ fn table(scenarios: &[Scenario]) -> Table {
     table
 }
 
-/// Wherever the counters contradict what a row claims to have measured.
+/// A warning for each row whose counters show that it measured something else than its title says.
 pub fn warnings(scenarios: &[Scenario]) -> Vec<String> {
     let mut warnings = Vec::new();
     for scenario in scenarios {

@@ -1,4 +1,4 @@
-//! A cluster's report in words: who holds the feature level back, why a partition is offline, and what is damaged.
+//! A cluster report in words: which nodes keep the feature level down, why a partition is offline, and what is damaged.
 
 use std::ops::Range;
 
@@ -44,7 +44,7 @@ pub fn holders(report: &ClusterReport, quorum: &Quorum) -> Vec<Holder> {
     report.nodes.iter().filter_map(holder).collect()
 }
 
-/// Why a partition is offline, and what to do. Only spool tells the `outage`.
+/// Why a partition is offline, and what to do. Only spool reports an `outage`.
 pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> String {
     let Some(outage) = outage.filter(|outage| outage.cause != Cause::Unknown) else {
         return format!(
@@ -110,7 +110,7 @@ pub fn damaged_in_all(damage: &[DamageReport], replicas: &[i32]) -> Vec<Range<i6
     damaged_in_each(replicas.iter().map(of))
 }
 
-/// With the last offset of each range, and not the one after it.
+/// Ranges of offsets as text, each with its last offset and not the one after it.
 pub fn offsets_text(ranges: &[Range<i64>]) -> String {
     joined(ranges.iter().map(|range| format!("{}-{}", range.start, range.end.saturating_sub(1))))
 }

@@ -15,7 +15,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// What could not be done, if anything.
+    /// The error message for the elections that were refused, if there are any.
     pub fn complaint(&self) -> Option<String> {
         let ((_, first), rest) = self.refused.split_first()?;
         Some(match rest.len() {
@@ -33,11 +33,11 @@ pub fn elect(
 ) -> Result<Outcome> {
     let topics = client.retry(Client::topics)?;
     let due = topics.iter().flat_map(Topic::each_partition).filter(|(at, partition)| {
-        let is_content = match election {
+        let needs_none = match election {
             Election::Preferred => partition.leader == partition.replicas.first().copied(),
             Election::Unclean | Election::AcceptLoss { .. } => partition.leader.is_some(),
         };
-        !is_content && wanted(at)
+        !needs_none && wanted(at)
     });
     hold(client, election, due.map(|(at, _)| at).collect())
 }
@@ -49,9 +49,10 @@ pub fn hold(client: &mut Client, election: Election, due: Vec<TopicPartition>) -
     }
     let results = client.retry(|client| {
         let mut results = client.elect(election, &due)?;
-        // A controller that is missing may be reported for each partition, and is worth waiting for.
-        let is_passing = |code| matches!(code, Some(ErrorCode::RequestTimedOut | ErrorCode::NotController));
-        match results.iter().position(|result| result.as_ref().is_err_and(|error| is_passing(error.code()))) {
+        // The lack of an active controller may be reported for each partition. Retry the request then.
+        let is_transient = |code| matches!(code, Some(ErrorCode::RequestTimedOut | ErrorCode::NotController));
+        match results.iter().position(|result| result.as_ref().is_err_and(|error| is_transient(error.code())))
+        {
             Some(at) => results.swap_remove(at).map(|_| results),
             None => Ok(results),
         }

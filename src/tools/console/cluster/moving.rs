@@ -26,7 +26,7 @@ impl Sizes {
         Self(client.replica_sizes())
     }
 
-    /// The size of its largest replica.
+    /// The size of a partition's largest replica.
     pub fn of(&self, at: &TopicPartition) -> u64 {
         self.0.values().filter_map(|sizes| sizes.get(at).copied()).max().unwrap_or(0)
     }
@@ -38,7 +38,7 @@ impl Sizes {
     }
 }
 
-/// Work that has not been started yet.
+/// The moves that have not been started yet.
 #[derive(Clone, Copy, Default)]
 pub struct Backlog {
     pub partitions: usize,
@@ -48,7 +48,7 @@ pub struct Backlog {
 pub struct Progress {
     bar: ProgressBar,
     last_line: Option<Instant>,
-    /// The brokers that the user knows to be down.
+    /// The brokers that the user has been told are down.
     missed: BTreeSet<i32>,
 }
 

@@ -42,7 +42,7 @@ fn rate(text: &str) -> Result<Rate, String> {
 }
 
 pub enum Goal<'a> {
-    /// No topics means all.
+    /// Spreads the replicas of `topics`, or of all topics if it is empty.
     Even {
         topics: &'a [String],
         replicas: Option<usize>,
@@ -90,7 +90,7 @@ struct Step {
     at: TopicPartition,
     from: Vec<i32>,
     to: Vec<i32>,
-    /// For all its new replicas together.
+    /// The bytes to copy, for all its new replicas together.
     bytes: u64,
 }
 
@@ -136,7 +136,7 @@ pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result 
 
 fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
     check_names(survey, goal)?;
-    // Each topic is laid out evenly along this order, and so gives its share to any part of the moves.
+    // Interleave the topics, so that whichever partitions move, each topic has its share of them.
     let (mut ranked, mut other_loads) = (Vec::new(), BTreeMap::<i32, usize>::new());
     for topic in &survey.topics {
         for (at, partition) in topic.each_partition() {
@@ -262,7 +262,7 @@ fn carry_out(client: &mut Client, in_progress: &Moves, mut steps: &[Step], Rate(
     throttle::lift(client).map(drop)
 }
 
-/// A move that was cancelled ends too. But a broker may hear of an end a moment after the controller.
+/// Checks that the moves reached their targets, and were not cancelled. A broker's metadata may lag for a moment.
 fn check_arrival(client: &mut Client, wave: &[Step]) -> Result {
     let start = Instant::now();
     loop {

@@ -87,7 +87,7 @@ pub fn move_rows(moves: &Moves) -> Vec<MoveRow<'_>> {
 }
 
 pub fn run(client: &mut Client, json: bool) -> Result {
-    // An address that is no broker's is an error, and not one more thing that is down.
+    // Fail at once if no broker answers at the bootstrap address.
     client.retry(Client::broker_ids)?;
     let quorum = client.quorum();
     // Only the active controller lists the moves.
@@ -148,7 +148,7 @@ impl<'a> Status<'a> {
                 status.single_copy_topics.push(&topic.name);
             }
         }
-        // A table may be cut short, and the internal topics have many partitions.
+        // Users' topics come first: a table may be cut short, and the internal topics have many partitions.
         let (internal, of_users): (Vec<_>, Vec<_>) = survey.topics.iter().partition(|topic| topic.internal);
         for (at, partition) in of_users.into_iter().chain(internal).flat_map(Topic::each_partition) {
             let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
@@ -206,7 +206,7 @@ impl<'a> Status<'a> {
             self.offline.len(),
             self.moves.as_ref().map_or("unknown".to_owned(), |moves| moves.len().to_string()),
         ));
-        // Each partition once, under its gravest trouble.
+        // Each partition is listed once, under its most serious state.
         let kinds = [
             ("offline", Vec::from_iter(self.offline.iter().map(|row| &row.trouble))),
             ("under-min-isr", Vec::from_iter(&self.under_min_isr)),
@@ -266,7 +266,7 @@ fn damaged<'a>(report: &'a ClusterReport, survey: &Survey) -> Vec<Damaged<'a>> {
     rows
 }
 
-/// What stands for the rows that are not shown.
+/// The line that says how many rows are not shown.
 fn rest_of(rows: usize) -> String {
     match rows.saturating_sub(MOST_ROWS) {
         0 => String::new(),

@@ -13,7 +13,7 @@ pub struct Survey {
 
 impl Survey {
     pub fn take(client: &mut Client) -> Result<Self> {
-        // The replicas of a moving partition are not its own, so no move may be missed that ends or begins meanwhile.
+        // Metadata lists both old and new replicas of a moving partition, so list the moves before and after it.
         let earlier = client.retry(Client::moves)?;
         let mut survey = Self::with_moves(client, earlier)?;
         survey.moves.extend(client.retry(Client::moves)?);

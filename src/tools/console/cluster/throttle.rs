@@ -9,7 +9,7 @@ use crate::client::{self, Client, Moves, Resource};
 use crate::tools::console::Result;
 use crate::tools::console::output::joined;
 
-/// Each pair is for the side that sends, and then for the side that fetches.
+/// In each pair of settings, the first is the leader's and the second the follower's.
 const RATES: [&str; 2] = ["leader.replication.throttled.rate", "follower.replication.throttled.rate"];
 const REPLICAS: [&str; 2] =
     ["leader.replication.throttled.replicas", "follower.replication.throttled.replicas"];
@@ -58,7 +58,7 @@ pub fn lift(client: &mut Client) -> Result<bool> {
 
 fn alter(client: &mut Client, resource: &Resource, changes: &[(String, Option<String>)]) -> Result {
     unless_gone(client.retry(|client| {
-        // The broker's own error for a deleted topic is one that would be retried.
+        // `UNKNOWN_TOPIC_OR_PARTITION` would be retried, so check whether the topic has been deleted.
         client.alter_settings(resource, changes, false).map(drop).or_else(|error| match resource {
             Resource::Topic(name) => client.topic(name).and(Err(error)),
             _ => Err(error),

@@ -38,7 +38,7 @@ fn voter(quorum: &Quorum, id: i32) -> Option<&QuorumMember> {
     quorum.voters.iter().find(|voter| voter.id == id)
 }
 
-/// Kafka may also list an id with the directories of its earlier disks.
+/// The running observer with this id. Kafka may also list the id with the directories of its earlier disks.
 fn observer(quorum: &Quorum, id: i32) -> Option<&QuorumMember> {
     let running = quorum.observers.iter().filter(|observer| observer.id == id && observer.is_up());
     running.min_by_key(|observer| observer.silent_ms)
@@ -82,7 +82,7 @@ fn require_voter(quorum: &Quorum, id: i32) -> Result<&QuorumMember> {
 }
 
 /// Waits until node `id` observes the quorum, and has all that was committed when it was last looked at.
-/// `None` if it is a voter, as it may also become by itself.
+/// `None` if it is a voter, which it may also become by itself meanwhile.
 fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<QuorumMember>> {
     let (start, mut has_told, mut allowed_lag) = (Instant::now(), false, 0);
     let mut watermark = None;
@@ -114,11 +114,11 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<Qu
     }
 }
 
-/// Returns whether the node lacked a vote.
+/// Makes node `id` a voter. Returns `false` if it already was one.
 fn promote(client: &mut Client, id: i32, wait: &Wait) -> Result<bool> {
     let Some(newcomer) = await_newcomer(client, id, wait)? else { return Ok(false) };
     match client.retry(|client| client.add_voter(&newcomer)) {
-        // An attempt whose reply was lost has done it.
+        // An earlier attempt added the voter, and its reply was lost.
         Err(error) if error.code() == Some(ErrorCode::DuplicateVoter) => Ok(true),
         outcome => Ok(outcome.map(|()| true)?),
     }

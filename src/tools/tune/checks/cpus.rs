@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Broker, Finding, Host, or_skip};
 use crate::tools::tune::finding::Change;
 
-/// CPUs without a shard get the interrupts only if there is one for so many with. Fewer would be swamped.
+/// Interrupts move to the CPUs without a shard only if there is one for this many shards. Fewer would be swamped.
 const SHARDS_PER_SPARE: usize = 8;
 
 pub fn governor(host: &Host, broker: &Broker) -> Vec<Finding> {
@@ -73,13 +73,13 @@ pub fn irq_affinity(host: &Host, broker: &Broker) -> Vec<Finding> {
 struct Irq {
     number: u32,
     cpu: usize,
-    /// The kernel places some by itself.
+    /// False for the managed interrupts, which the kernel places by itself.
     is_movable: bool,
 }
 
 /// A card's interrupts that carry traffic.
 fn interrupts(host: &Host, device: &str) -> Vec<Irq> {
-    // A virtio card is the child of the device that has them.
+    // A virtio card's interrupts belong to its parent device.
     let names =
         [format!("{device}/msi_irqs"), format!("{device}/../msi_irqs")].map(|folder| host.list(folder));
     let read = |name: &String| {
@@ -88,7 +88,7 @@ fn interrupts(host: &Host, device: &str) -> Vec<Irq> {
             |handler: &String| ["config", "async", "mgmnt", "misc"].iter().any(|w| handler.contains(w));
         let path = format!("{folder}/smp_affinity_list");
         let allowed = host.cpus(&path).filter(|_| !host.list(&folder).iter().any(is_for_control))?;
-        // Of several that are allowed, one gets them all. A change of it shows only with the next interrupt.
+        // One of the allowed CPUs gets all interrupts. A change of that CPU shows only after the next one.
         let cpu = match allowed[..] {
             [only] => only,
             _ => *host.cpus(format!("{folder}/effective_affinity_list"))?.first()?,

@@ -43,7 +43,7 @@ fn mounts(host: &Host, broker: &Broker) -> Vec<(PathBuf, Mount)> {
         let real = dir
             .ancestors()
             .find_map(|above| Some(host.resolve(above)?.join(dir.strip_prefix(above).ok()?)))?;
-        // Of several at one place, the last hides the others.
+        // Of several mounts at one path, the last hides the others.
         let above = table.lines().filter_map(parse_mount).filter(|mount| real.starts_with(&mount.point));
         Some((dir, above.max_by_key(|mount| mount.point.as_os_str().len())?))
     };
@@ -121,7 +121,7 @@ fn find_disks(host: &Host, device: &Path, layers: usize, disks: &mut BTreeSet<Pa
 pub fn io_scheduler(host: &Host, broker: &Broker) -> Vec<Finding> {
     let mut disks = BTreeSet::new();
     for (_, mount) in mounts(host, broker) {
-        // Btrfs has a made-up number, and names its device only as the source.
+        // Btrfs has a made-up device number, and names its device only as the source.
         let by_name = || {
             Some(Path::new("/sys/class/block").join(host.resolve(&mount.source)?.strip_prefix("/dev").ok()?))
         };

@@ -1,4 +1,4 @@
-//! The checks. Each reads the host, and says what it found, why that matters and what mends it.
+//! The checks. Each reads the host, and says what it found, why that matters and what fixes it.
 
 mod cpus;
 mod disks;
@@ -10,7 +10,7 @@ use super::broker::Broker;
 use super::finding::Finding;
 use super::host::Host;
 
-/// It returns one finding or more.
+/// A check, which returns one finding or more.
 pub type Check = fn(&Host, &Broker) -> Vec<Finding>;
 
 pub const ALL: [(&str, Check); 12] = [

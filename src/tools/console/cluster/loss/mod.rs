@@ -1,7 +1,7 @@
-//! `spool cluster accept-loss`: lists what goes, has the controller record it, and aborts orphaned transactions.
+//! `spool cluster accept-loss`: lists what is lost, has the controller record it, and aborts orphaned transactions.
 //!
-//! It keeps no state of its own, so running it again finishes whatever an interruption has left. It needs no
-//! coordinator until their partitions have leaders again.
+//! It keeps no state of its own, so running it again finishes whatever an interruption has left. It needs no group
+//! or transaction coordinator, since the partitions that those keep their state in may be the offline ones.
 
 mod orphans;
 mod plan;

@@ -18,7 +18,7 @@ fn unclaimed(client: &mut Client) -> Result<(BTreeSet<OpenTransaction>, Unfinish
     Ok((open, unfinished))
 }
 
-/// Those that none of the running coordinators knows.
+/// The open transactions that none of the running coordinators knows.
 pub fn suspects(client: &mut Client) -> Result<BTreeSet<OpenTransaction>, Error> {
     Ok(unclaimed(client)?.0)
 }
@@ -31,13 +31,13 @@ pub fn consequence(open: &OpenTransaction) -> String {
     )
 }
 
-/// Adds to `aborted` as it goes. After an error it must look again, since a producer may have begun another.
+/// Aborts the orphans, and adds each to `aborted`. A retry lists them anew, since a producer may have begun another.
 pub fn abort(client: &mut Client, aborted: &mut Vec<OpenTransaction>) -> Result<(), Error> {
     let (orphans, unfinished) = unclaimed(client)?;
     let mut failure = None;
     for orphan in orphans {
         unfinished.require_all()?;
-        // A partition that takes no marker holds up no other.
+        // If one partition refuses its marker, the others still get theirs.
         match client.abort_transaction(&orphan) {
             Ok(()) => aborted.push(orphan),
             Err(error) => failure = failure.or(Some(error)),

@@ -27,9 +27,9 @@ const OF_READERS: &str = "New records reuse the lost offsets. Committed offsets 
 pub struct Loss {
     #[serde(flatten)]
     at: TopicPartition,
-    /// For a partition without a leader.
+    /// The log that is kept, if the partition has no leader.
     tail: Option<Tail>,
-    /// These go unless a running replica has them.
+    /// Damaged offsets, which are given up unless a running replica has them.
     damaged: Vec<Range<i64>>,
 }
 
@@ -60,12 +60,12 @@ pub struct Plan {
     pub rewinds: Vec<Rewind>,
     /// The partitions that stay offline, each with the reason.
     pub left: Vec<(TopicPartition, String)>,
-    /// Their damaged records stay, since a replica outside the ISR may have them.
+    /// The partitions whose damaged records are not given up, since a replica outside the ISR may have them.
     spared: Vec<TopicPartition>,
     may_lack_groups: bool,
 }
 
-/// The log to go on from, or why there is none.
+/// The replica whose log the partition continues from, or why there is none.
 fn tail(
     outage: &OutageReport,
     partition: &Partition,
@@ -140,7 +140,7 @@ impl Plan {
         self.losses.iter().map(|loss| loss.at.clone()).collect()
     }
 
-    /// Asks the group coordinators that are there, and waits for none.
+    /// Finds the groups whose offsets go back. A coordinator that does not answer promptly is left out.
     pub fn find_groups(&mut self, client: &mut Client) {
         let tails = self.losses.iter().filter_map(|loss| Some((&loss.at, loss.tail.as_ref()?.lost_from)));
         let ends: BTreeMap<_, _> = tails.collect();
@@ -163,7 +163,7 @@ impl Plan {
         }
     }
 
-    /// One sentence or paragraph each.
+    /// What the user is told of the loss, as one sentence or paragraph for each consequence.
     pub fn consequences(&self) -> Vec<String> {
         let mut lines: Vec<_> = self.losses.iter().flat_map(Loss::consequences).collect();
         lines.extend(self.rewinds.iter().map(|Rewind { group, at, offset, end_offset }| {

@@ -17,7 +17,7 @@ pub struct Layout<'a> {
     pub brokers: &'a [i32],
     /// All brokers that are not listed count as one rack.
     pub racks: &'a BTreeMap<i32, String>,
-    /// Whether to change more than what has to change, for the sake of evenness.
+    /// Whether replicas that could stay are moved too, to even out the brokers.
     pub evens_out: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct Layout<'a> {
 pub struct Wish {
     /// The first is the preferred leader.
     pub replicas: Vec<i32>,
-    /// How many it is to have: at least one, and no more than there are brokers.
+    /// How many replicas it is to have: at least one, and no more than there are brokers.
     pub count: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Spreads items evenly over places, with the fewest changes.
+//! Spreads items (partitions) evenly over places (brokers), with the fewest changes.
 //!
 //! This is a minimum-cost flow, solved by shortest paths over the places alone. It starts from a cheapest legal
 //! choice, and each step passes one unit down the cheapest chain of swaps from a fuller place to an emptier one.
@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-/// It takes `count` of the `allowed` places, in at least `span` racks. Each that it never `had` costs 1.
+/// An item takes `count` of the `allowed` places, in at least `span` racks. A place that it never `had` costs 1.
 pub struct Item<'a> {
     pub had: Vec<usize>,
     pub allowed: &'a [usize],
@@ -14,7 +14,7 @@ pub struct Item<'a> {
     pub span: usize,
 }
 
-/// `racks` has a number for each place. Unless `may_pay` is set, evenness is sought only where it is free.
+/// Returns each item's places. `racks` has each place's rack. Without `may_pay`, only swaps that cost nothing are made.
 pub fn spread(racks: &[usize], items: &[Item], may_pay: bool) -> Vec<Vec<usize>> {
     let mut state = State {
         racks,
@@ -25,7 +25,7 @@ pub fn spread(racks: &[usize], items: &[Item], may_pay: bool) -> Vec<Vec<usize>>
         may_pay,
     };
     items.iter().flat_map(|item| &item.had).for_each(|&place| state.loads[place] += 1);
-    (0..items.len()).for_each(|index| state.seat(index));
+    (0..items.len()).for_each(|index| state.place_first(index));
     while let Some(chain) = state.best_chain() {
         for (index, from, to) in chain {
             state.list_swaps(index, false);
@@ -49,7 +49,7 @@ struct State<'a> {
 }
 
 impl State<'_> {
-    /// Whether few enough of `places` repeat a rack.
+    /// Whether `places` can still be filled up to a choice with `item.span` different racks.
     fn spans(&self, item: &Item, places: &[usize]) -> bool {
         let repeats =
             |at: &usize| places[..*at].iter().any(|&one| self.racks[one] == self.racks[places[*at]]);
@@ -57,7 +57,7 @@ impl State<'_> {
     }
 
     /// The legal choices form a matroid, so taking the cheapest places first gives a cheapest one.
-    fn seat(&mut self, index: usize) {
+    fn place_first(&mut self, index: usize) {
         let item = &self.items[index];
         item.had.iter().for_each(|&place| self.loads[place] -= 1);
         let (mut candidates, mut held) = (item.allowed.to_vec(), Vec::new());
@@ -74,7 +74,7 @@ impl State<'_> {
         self.list_swaps(index, true);
     }
 
-    /// Enters the swaps that an item can make now, or takes them out.
+    /// Adds the swaps that an item can make now to `swaps`, or removes them.
     fn list_swaps(&mut self, index: usize, is_entering: bool) {
         let (item, mut trial) = (&self.items[index], self.held[index].clone());
         for (at, &from) in self.held[index].iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Plans for small clusters are held against a search of every possible one.
+//! Plans for small clusters are compared with the best of all possible plans.
 
 use std::collections::BTreeMap;
 
