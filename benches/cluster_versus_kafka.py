@@ -181,7 +181,7 @@ class Bench:
 
     def load(self, side: str, cluster: Cluster, folder: Path, flags: str) -> Result:
         command = [*flags.split(), *REPLICATED.split(), "--bootstrap-server", cluster.bootstrap]
-        cluster.wait(cluster.unwhole)
+        cluster.wait(cluster.why_degraded)
         with cpu_samples(cluster) as samples:
             result = bench_load(self.args.spool, command, side, folder / "result.json")
         inside = [

@@ -82,7 +82,7 @@ class Rig:
         with self.writing([node]) as result:
             kill(node)
         node.start()
-        self.cluster.wait(self.cluster.unwhole)
+        self.cluster.wait(self.cluster.why_degraded)
         return result
 
     def kill_controller(self) -> Result:
@@ -93,7 +93,7 @@ class Rig:
         with self.writing([node]) as result:
             node.signal(signal.SIGSTOP)
         node.signal(signal.SIGCONT)
-        self.cluster.wait(self.cluster.unwhole)
+        self.cluster.wait(self.cluster.why_degraded)
         return result
 
     def freeze_controller(self) -> Result:
@@ -106,7 +106,7 @@ class Rig:
                 node.host, [self.network.clients, *(each.host for each in self.cluster.others(node))]
             )
         self.network.heal()
-        self.cluster.wait(self.cluster.unwhole)
+        self.cluster.wait(self.cluster.why_degraded)
         return result
 
     def rolling_restart(self) -> Result:
@@ -114,7 +114,7 @@ class Rig:
             for node in self.cluster.nodes:
                 stop(node)
                 node.start()
-                self.cluster.wait(self.cluster.unwhole)
+                self.cluster.wait(self.cluster.why_degraded)
         return result
 
     def epochs(self, topic: str) -> int:

@@ -109,7 +109,9 @@ class Node(Server):
             raise Failure(f"{self} has the exit status {found}:\n{self.output()}")
 
 
-def exercise(spool: Path, work: Path, filters: list[Filter], back_end: str, stack: contextlib.ExitStack) -> None:
+def exercise(
+    spool: Path, work: Path, filters: list[Filter], back_end: str, stack: contextlib.ExitStack
+) -> None:
     ports, nodes = free_ports(9), []
     voters = ",".join(f"{node}@localhost:{ports[3 + node]}" for node in range(3))
     for node, (fetch, append) in enumerate([("auto", "uring"), ("mmap", "pwrite"), ("sendfile", "uring")]):

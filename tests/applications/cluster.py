@@ -45,13 +45,13 @@ class Cluster:
     def __init__(
         self, stack: contextlib.ExitStack, folder: Path, spool: Path | None, ports: list[int]
     ) -> None:
-        """Of the given spool, or else of Apache Kafka. `ports` has three for clients, then three for controllers."""
+        """Runs the given spool, or else Apache Kafka. `ports` has three for clients, then three for controllers."""
         self.brokers = start_brokers(stack, folder, spool, ports)
         self.bootstrap = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
         self.settings = CLIENT_SETTINGS | {"bootstrap.servers": self.bootstrap}
         self.admin = admin.AdminClient(self.settings)
         self.producer = kafka.Producer(self.settings | {"enable.idempotence": True, "message.timeout.ms": 0})
-        wait(self.unwhole)
+        wait(self.why_degraded)
         topics = [admin.NewTopic(name, len(PARTITIONS), len(self.brokers)) for name in (INPUT, OUTPUT)]
         for created in self.admin.create_topics(topics).values():
             created.result()
@@ -63,7 +63,7 @@ class Cluster:
         self.producer.produce(INPUT, line, partition=number % len(PARTITIONS), on_delivery=delivered)
         self.producer.poll(0)
 
-    def unwhole(self) -> str | None:
+    def why_degraded(self) -> str | None:
         try:
             view = self.admin.list_topics(timeout=5)
         except kafka.KafkaException as error:
@@ -77,7 +77,7 @@ class Cluster:
         return None
 
     def coordinator(self) -> Broker | None:
-        """Of some open transaction."""
+        """The broker that coordinates some open transaction."""
         state = b"Ongoing"
         body = varint(2) + varint(len(state) + 1) + state + varint(1) + b"\0"
         for broker in self.brokers:
@@ -103,7 +103,7 @@ class Cluster:
         raise Refusal(f"no broker tells the end of {OUTPUT}:{partition}")
 
     def unstable(self) -> Unstable:
-        # In this order, a write between the two questions cannot pass for an open transaction.
+        # In this order, a write between the two requests cannot be mistaken for an open transaction.
         watermarks = [self.end_offset(partition, committed=False) for partition in PARTITIONS]
         return Unstable(
             [range(self.end_offset(each, committed=True), watermarks[each]) for each in PARTITIONS]

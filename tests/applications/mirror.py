@@ -75,7 +75,7 @@ class Migration:
         work_until(self.turn, obstacle)
 
     def catch_up(self, *readers: Progress, more: int = 0) -> None:
-        """Until they have all that is written by now, and `more` records of each partition."""
+        """Waits until the readers have all that is written by now, and `more` records of each partition."""
         goal = Counter({partition: self.written[partition] + more for partition in PARTITIONS})
 
         def obstacle() -> str | None:
@@ -135,7 +135,7 @@ class Migration:
         self.wait(obstacle)
 
     def change_topics(self, source: Side, target: Side) -> None:
-        """While they are mirrored."""
+        """Changes the topics while they are mirrored."""
         count = source.topics()["profiles"][0] + 1
         source.admin.create_partitions([admin.NewPartitions("profiles", count)])["profiles"].result()
         source.alter(PLAIN, "retention.ms", f"{count}00000000")
@@ -144,7 +144,7 @@ class Migration:
         self.await_topics(source, target)
 
     def move_group(self, target: Side, audit: Reader) -> None:
-        """The producers stay behind meanwhile."""
+        """Moves the consumer group to `target`. The producers stay on the old cluster."""
         self.clients.pop("group").close()
 
         def obstacle() -> str | None:
@@ -189,7 +189,7 @@ class Migration:
         say(f"the producers have moved to {target.name}")
 
     def empty(self, side: Side) -> None:
-        """Under the same names, the way back would append every record to its original."""
+        """Deletes the topics, or mirroring back would append a second copy of every record."""
         for deleted in side.admin.delete_topics(list(side.topics())).values():
             deleted.result()
         self.wait(lambda: f"{side.name} is not empty" if side.topics() or side.committed() else None)

@@ -70,8 +70,8 @@ class Application(ABC):
     def unready(self) -> str | None:
         return None
 
-    def unripe(self) -> str | None:
-        """Why a kill should wait, beyond that it needs an open transaction."""
+    def why_not_to_kill(self) -> str | None:
+        """Why it should not be killed yet, other than for lack of an open transaction."""
         return None
 
     def unfinished(self) -> str | None:
@@ -118,7 +118,7 @@ class Streams(Application):
 
     def prepare(self) -> Mapping[str, object]:
         state = self.folder / "state"
-        # With its folder it keeps its transactional ids, and fences its former self. Without, it has new ones, and
+        # With its folder it keeps its transactional ids, and fences the killed process. Without, it has new ones, and
         # the coordinator has to time the old transactions out.
         if self.starts % 2:
             shutil.rmtree(state, ignore_errors=True)
@@ -268,7 +268,7 @@ class Flink(Application):
             settings["execution.state-recovery.path"] = checkpoint.as_uri()
         return settings
 
-    def unripe(self) -> str | None:
+    def why_not_to_kill(self) -> str | None:
         """Every other kill follows a checkpoint at once, before the sink can commit what belongs to it."""
         newest = self.newest_checkpoint()
         self.awaited_after = self.awaited_after or newest

@@ -24,7 +24,7 @@ def say(text: str) -> None:
 
 
 def work_until(turn: Callable[[], None], obstacle: Callable[[], str | None]) -> None:
-    """Takes turns until `obstacle` names none. A question that fails is one, and a turn that fails ends the wait."""
+    """Calls `turn` until `obstacle` returns None. A failed request in `obstacle` is retried, and one in `turn` is not."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         turn()
@@ -82,7 +82,7 @@ class Trial:
         work_until(self.turn, obstacle)
 
     def catch_up(self) -> None:
-        """Until all that is due by now has been committed."""
+        """Waits until all that is due by now has been committed."""
         self.turn()
         missing = set(self.due)
 
@@ -119,10 +119,10 @@ class Trial:
             self.broker_kills[victim] += 1
             self.catch_up()
         self.down = None
-        self.wait(self.cluster.unwhole)
+        self.wait(self.cluster.why_degraded)
 
     def interrupt_application(self) -> None:
-        """A commit can slip in between the aim and the kill, and such a kill proves little."""
+        """A commit can slip in between the check for an open transaction and the kill, and such a kill proves little."""
         for _ in range(ATTEMPTS):
             self.kill_application()
             if self.left_open[-1] or not self.application.exactly_once:
@@ -133,7 +133,7 @@ class Trial:
         def note_unstable() -> None:
             self.left_open.append(self.cluster.unstable())
 
-        self.wait(lambda: self.application.unripe() or self.idle())
+        self.wait(lambda: self.application.why_not_to_kill() or self.idle())
         self.application.kill()
         self.wait(note_unstable)
         say(f"killed the application, with {sum(map(len, self.left_open[-1].offsets))} offsets unstable")

@@ -1,4 +1,4 @@
-"""What the transformers say of their transactions, held against what was read. No I/O and no clock.
+"""Compares what the transformers report of their transactions with what was read. No I/O and no clock.
 
 Input record n is at offset n div 3 of partition n mod 3. A record of the output has the number of its input, and
 names its transaction as its producer.
@@ -21,7 +21,7 @@ AT_THE_END = "the last reading"
 class Transaction:
     group: str
     inputs: list[int]
-    # Its producer's last word: open, committing, committed or aborted. Only `committing` leaves a doubt.
+    # The last state that its producer reported: open, committing, committed or aborted. Only `committing` leaves a doubt.
     state: str = "open"
 
 
@@ -45,13 +45,13 @@ class Run:
     last_offsets: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def sightings(self) -> Iterator[tuple[str, str, int, Record]]:
-        """Each with its reader and its partition."""
+        """Every record that was read, with its reader and its partition."""
         for partition, each in self.outputs.items():
             for reader, seen in ((AT_THE_END, each.log), *each.consumed.items()):
                 yield from ((reader, partition, offset, record) for offset, record in seen)
 
     def effective(self) -> dict[str, Transaction]:
-        """Those whose commit was acknowledged, or of which anyone has read anything."""
+        """The transactions whose commit was acknowledged, or of which anyone has read anything."""
         read = {record.producer for *_, record in self.sightings()}
         return {
             name: each

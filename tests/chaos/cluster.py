@@ -47,7 +47,7 @@ class Node(Server):
         shutil.rmtree(self.data)
 
     def note_threads(self) -> None:
-        """What each was doing, since a node that hangs logs nothing."""
+        """Saves what each of its threads is doing, since a node that hangs logs nothing."""
         assert self.process
         with self.log.with_suffix(".threads").open("w") as notes:
             for thread in Path(f"/proc/{self.process.pid}/task").glob("*"):
@@ -85,7 +85,7 @@ class Cluster:
         settings: str,
         replication: str = REPLICATION,
     ) -> None:
-        """Of the given spool, or else of Apache Kafka."""
+        """Runs the given spool, or else Apache Kafka."""
         self.nodes = [Node(node_id, host, folder, spool) for node_id, host in enumerate(hosts, 1)]
         self.voters = self.nodes[:VOTERS]
         self.ids = frozenset(node.id for node in self.nodes)
@@ -109,7 +109,7 @@ class Cluster:
         for node in self.nodes:
             node.format()
             node.start()
-        self.wait(self.unwhole)
+        self.wait(self.why_degraded)
 
     def close(self) -> None:
         for node in self.nodes:
@@ -121,7 +121,7 @@ class Cluster:
         return [other for other in self.nodes if other is not node]
 
     def wait(self, obstacle: Callable[[], str | None]) -> None:
-        """Until `obstacle` names none. A broker that does not answer it is one; a crash ends the wait."""
+        """Waits until `obstacle` returns None, also through failed requests. A node's crash ends the wait."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             for node in self.nodes:
@@ -139,7 +139,7 @@ class Cluster:
             time.sleep(0.05)
 
     def ask(self, question: Callable[[str], T]) -> T:
-        """Of the first running node that answers."""
+        """Asks the running nodes in order, and returns the first answer."""
         answers: list[T] = []
 
         def obstacle() -> str | None:
@@ -162,11 +162,11 @@ class Cluster:
         return self.ask(probe.view).partitions[partition]
 
     def leader_address(self, partition: str) -> str:
-        """That of any node if the partition has no leader, which then refuses the question."""
+        """The address of the partition's leader. Without one, that of any node, which refuses the request."""
         return self.nodes[max(self.placement(partition).leader, 1) - 1].host.address
 
     def create_topic(self, name: str, leaders: Sequence[Node], **settings: object) -> list[str]:
-        """With a partition for each leader, on it and the next two. In a setting's name, `_` is a dot."""
+        """Makes a partition for each leader, on it and the next two. In a setting's name, `_` is a dot."""
         placed = [
             [(leader.id + step - 1) % len(self.ids) + 1 for step in range(REPLICAS)] for leader in leaders
         ]
@@ -186,7 +186,7 @@ class Cluster:
         self.wait(unknown)
         return partitions
 
-    def unwhole(self) -> str | None:
+    def why_degraded(self) -> str | None:
         """Why the cluster could not yet lose any one node with its disk."""
         for node in self.nodes:
             view = probe.view(node.host.address)

@@ -28,11 +28,11 @@ class Span:
 
     @property
     def base_offset(self) -> int:
-        """If it is a batch."""
+        """The base offset, if the span is a batch."""
         return int.from_bytes(self.data[:LENGTH_AT], "big")
 
     def is_in(self, folder: Path) -> bool:
-        """In any file of its sort, since a repair or a compaction may move it."""
+        """Whether any file of the same kind has these bytes, since a repair or a compaction may move it."""
         return any(self.data in file.read_bytes() for file in folder.glob(f"*{self.file.suffix}"))
 
 
@@ -41,7 +41,7 @@ def whole(file: Path) -> Span:
 
 
 def batches(segment: Path, before: int | None = None) -> Iterator[Span]:
-    """Those that have records, all of them before that offset."""
+    """The segment's batches that have records, all of them before that offset."""
     position = 0
     for base, batch in replicas.batches(segment.read_bytes()):
         if len(batch) > RECORDS_AT and (before is None or replicas.next_offset(base, batch) <= before):

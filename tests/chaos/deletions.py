@@ -115,7 +115,7 @@ class Deletions:
 
     def wrong(self, partition: str) -> Iterator[str]:
         def unsettled() -> None:
-            """A new leader answers this only once it shows all that is committed."""
+            """A new leader answers ListOffsets only once its high watermark covers all that is committed."""
             probe.end_offset(self.cluster.leader_address(partition), partition, stable=False)
 
         self.cluster.wait(unsettled)
@@ -129,7 +129,7 @@ class Deletions:
         return (f"{partition}: {problem}" for problem in found)
 
     def check_as_leader(self, node: Node, partition: str) -> None:
-        """Makes it the first replica, which the controller elects once it is in sync."""
+        """Makes `node` the preferred replica, which the controller elects once it is in sync."""
         order = [each.id for each in (node, *self.cluster.others(node))]
         self.cluster.ask(partial(probe.reassign, partition=partition, replicas=order))
 

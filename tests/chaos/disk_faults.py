@@ -35,13 +35,13 @@ def busy_partitions(stage: Stage) -> list[str]:
 
 
 def plain_partitions(stage: Stage) -> list[str]:
-    """Their replicas keep the same batches for ever."""
+    """The partitions without retention or compaction, whose replicas keep every batch."""
     plain = [topic for topic in stage.topics if not topic.compacted and not topic.expires]
     return [partition for topic in plain for partition in topic.partitions]
 
 
 def all_partitions(stage: Stage) -> list[str]:
-    """The busy ones, and those of the coordinators."""
+    """The partitions that the loads write to, and those of the coordinators."""
     internal = (name for name in stage.cluster.ask(probe.view).partitions if name.startswith("__"))
     return busy_partitions(stage) + sorted(internal)
 
@@ -53,7 +53,7 @@ def take_first_backups(stage: Stage) -> None:
 
 
 def pick(stage: Stage, partitions: Sequence[str]) -> str:
-    """One that may be damaged. Mostly a plain one, since retention and compaction remove damage by themselves."""
+    """Picks a partition to damage. Mostly a plain one, since retention and compaction remove damage by themselves."""
     if not stage.was_whole:
         # Waiting for an earlier repair would end the overlap.
         partitions = [each for each in partitions if each not in stage.repairs.pending()] or partitions
@@ -66,7 +66,7 @@ def pick(stage: Stage, partitions: Sequence[str]) -> str:
 
 
 def leader_and_follower(stage: Stage, partition: str) -> tuple[Node, Node]:
-    """Any two nodes, if it has no leader."""
+    """The partition's leader and a follower, or any two nodes if it has no leader."""
     leader = stage.cluster.nodes[max(stage.cluster.placement(partition).leader, 1) - 1]
     return leader, stage.dice.choice(stage.cluster.others(leader))
 
@@ -77,7 +77,7 @@ def note(stage: Stage, node: Node, partition: str, what: str, flipped: Span | No
 
 
 def persist(wanted: str, attempt: Callable[[], T | None]) -> T:
-    """A young log has no closed segment yet, and a running node may replace the one that was chosen."""
+    """Repeats `attempt`: a young log has no closed segment yet, and a running node may replace the one that was chosen."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(FileNotFoundError):
@@ -169,7 +169,7 @@ def flip_offset(stage: Stage) -> None:
 
 
 def flip_checkpoint(stage: Stage) -> None:
-    """That of a busy partition, and that of one whose first records DeleteRecords has removed."""
+    """Damages the checkpoint of a busy partition, and of one whose log start DeleteRecords has moved."""
     busy = pick(stage, busy_partitions(stage))
     stage.await_copies(TRIMMED_PARTITION)
     stage.deletions.trim()
@@ -235,7 +235,7 @@ def start_without_disk(stage: Stage) -> None:
 
 
 def remove_folder(stage: Stage) -> None:
-    """From under a node that runs on."""
+    """Removes a partition's folder while its node runs."""
     partition = pick(stage, busy_partitions(stage))
     node = stage.dice.choice(leader_and_follower(stage, partition))
     # In one step, since the node makes files there meanwhile.
@@ -313,7 +313,7 @@ def restore_leader(stage: Stage) -> None:
     partition, nodes = pick(stage, all_partitions(stage)), stage.cluster.nodes
     label = outdated_backup(stage, nodes, partition)
     leader, _ = leader_and_follower(stage, partition)
-    # It is the last to stop, so the lead does not move.
+    # It is the last to stop, so the leadership does not move.
     take_down(stage, *stage.cluster.others(leader), leader)
     restore(stage, leader, partition, label)
     for node in stage.dice.sample(nodes, len(nodes)):

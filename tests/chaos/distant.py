@@ -106,7 +106,7 @@ class DistantProducer:
         self.is_done = True
 
     def leader(self, topic: str) -> str:
-        """Asking makes the topic."""
+        """The leader's address. The Metadata request makes the topic."""
         placement = probe.view(random.choice(self.addresses), create=topic).partitions.get(f"{topic}:0")
         if not placement or placement.leader < 0:
             raise Refusal(f"{topic} has no leader")

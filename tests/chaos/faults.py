@@ -54,14 +54,14 @@ def freeze(stage: Stage) -> None:
 
 
 def isolate(stage: Stage) -> None:
-    """From its peers only, so that clients go on writing to a leader that is being replaced."""
+    """Cuts a node off from its peers only, so that clients go on writing to a leader that is being replaced."""
     node = stage.victim()
     stage.network.cut(node.host, [other.host for other in stage.cluster.others(node)])
     stage.linger()
 
 
 def unplug(stage: Stage) -> None:
-    """From its peers, and its replies to clients are lost. Their requests arrive, so retries are duplicates."""
+    """Cuts a node off from its peers, and drops its replies to clients, so that their retries are duplicates."""
     node = stage.victim()
     stage.network.cut(node.host, [other.host for other in stage.cluster.others(node)])
     stage.network.block(node.host, stage.network.clients)
@@ -122,7 +122,7 @@ def refuse(stage: Stage) -> None:
 
 def rolling_restart(stage: Stage) -> None:
     for node in stage.dice.sample(stage.cluster.nodes, len(stage.cluster.nodes)):
-        stage.cluster.wait(stage.cluster.unwhole)
+        stage.cluster.wait(stage.cluster.why_degraded)
         stage.say(str(node))
         stop(node)
         node.start()

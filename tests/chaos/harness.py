@@ -79,7 +79,7 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str, parent: Path | None, keep: bool) -> Iterator[Path]:
-    """It is kept after a failure too."""
+    """A temporary folder, which is kept if `keep` is set or the run fails."""
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
     try:
         yield folder
@@ -105,7 +105,7 @@ def running(cluster: Cluster, folder: Path) -> Iterator[dict[str, Program]]:
 
 def problems_on_disk(cluster: Cluster, topics: Sequence[Topic]) -> Iterator[str]:
     """Stops the cluster, to read its files."""
-    cluster.wait(cluster.unwhole)
+    cluster.wait(cluster.why_degraded)
     partitions = cluster.ask(probe.view).partitions
     stop(*cluster.nodes)
     for partition, placement in partitions.items():

@@ -1,4 +1,4 @@
-"""What the clients saw of a partition, held against what it holds at the end. No I/O and no clock."""
+"""Compares what the clients saw of a partition with what it holds at the end. No I/O and no clock."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Sighting(NamedTuple):
 
 @dataclass
 class History:
-    """Of one partition."""
+    """The history of one partition."""
 
     compacted: bool = False
     expires: bool = False

@@ -1,4 +1,4 @@
-"""The kinds of fault, the order in which a seed deals them, and whether a run has had them all."""
+"""The kinds of fault, the order that a seed gives them, and whether a run has had them all."""
 
 import random
 from collections import Counter
@@ -62,7 +62,7 @@ class Step:
 
 
 def plan(seed: int, kinds: Sequence[str]) -> Iterator[Step]:
-    """Deals the kinds like cards, so that even a short run has each of them."""
+    """Uses every kind once before it repeats any, so that even a short run has each of them."""
     dice = random.Random(seed)
     while True:
         for kind in dice.sample(kinds, len(kinds)):

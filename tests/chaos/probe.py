@@ -1,4 +1,4 @@
-"""Questions to one named broker, on the wire, since a client library picks its broker and caches answers."""
+"""Requests to one named broker, on the wire, since a client library picks its broker and caches answers."""
 
 import socket
 import struct
@@ -13,7 +13,7 @@ FETCH, LIST_OFFSETS, METADATA, OFFSET_FETCH, FIND_COORDINATOR = 1, 2, 3, 9, 10
 CREATE_TOPICS, DELETE_TOPICS, DELETE_RECORDS = 19, 20, 21
 ALTER_PARTITION_REASSIGNMENTS, DESCRIBE_QUORUM, LIST_TRANSACTIONS = 45, 55, 66
 UNKNOWN_TOPIC_OR_PARTITION = 3
-# What a broker that is down, cut off or not ready makes of a question.
+# The errors of a request to a broker that is down, cut off or not ready.
 UNANSWERED = (OSError, Refusal)
 
 
@@ -70,7 +70,7 @@ def int32(number: int) -> bytes:
 
 
 def view(address: str, create: str | None = None) -> View:
-    """Of all topics, or only of one that the broker makes if it is missing."""
+    """The metadata of all topics, or only of one that the broker makes if it is missing."""
     reply = call(address, METADATA, 7, array(string(create)) + b"\1" if create else int32(-1) + b"\0")
     reply.integer(4)
     brokers = reply.array(lambda: (reply.integer(4), reply.string(), reply.integer(4), reply.string())[0])
@@ -163,7 +163,7 @@ def first_batches(address: str, partition: str) -> bytes:
 
 
 def damaged_replicas(address: str) -> int:
-    """Those that the node knows of. Release 0.1.0 has no such gauge."""
+    """How many damaged replicas the node knows of. Release 0.1.0 has no such gauge."""
     with socket.create_connection((address, METRICS_PORT), 2) as connection:
         connection.sendall(b"GET /metrics HTTP/1.1\r\nHost: chaos\r\nConnection: close\r\n\r\n")
         with connection.makefile("r") as reply:

@@ -37,7 +37,7 @@ def disagreements(
 def traces(
     data: Mapping[int, Path], partition: str, topics: Iterable[Topic], harms: Iterable[Harm], end: int
 ) -> Iterator[str]:
-    """Agreement is not enough: a flipped record may be one that the other replicas have compacted away."""
+    """Equal replicas do not prove a repair: a flipped record may be one that the other replicas have compacted away."""
     for harm in harms:
         if harm.flipped and harm.flipped.is_in(replicas.folder(data[harm.node], partition)):
             yield f"node {harm.node} still has the flipped bit"
@@ -73,7 +73,7 @@ class Repairs:
         for node in self.cluster.nodes:
             if count := probe.damaged_replicas(node.host.address):
                 return f"{node} knows of {count} damaged replicas"
-        return self.cluster.unwhole()
+        return self.cluster.why_degraded()
 
     def unrepaired(self, partition: str) -> str | None:
         done = "; ".join(harm.description for harm in self.harms[partition])

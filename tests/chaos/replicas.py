@@ -45,7 +45,7 @@ def segments(folder: Path) -> list[Path]:
 
 
 def batches(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each with its base offset, up to the first that is torn."""
+    """Each batch with its base offset, up to the first that is torn."""
     position = 0
     while position + RECORDS_AT <= len(data):
         offset, length = PREFIX.unpack_from(data, position)
@@ -61,12 +61,12 @@ def next_offset(base: int, batch: bytes) -> int:
 
 
 def is_marker(batch: bytes) -> bool:
-    """One that compaction has not emptied."""
+    """Whether it is a transaction marker that compaction has not emptied."""
     return bool(batch[ATTRIBUTES_AT + 1] & CONTROL_BIT) and len(batch) > RECORDS_AT
 
 
 def read(folder: Path, end: int | None = None) -> Log:
-    """Where the segments roll is each replica's own affair. What follows the offset `end` may be half written."""
+    """Joins the segments, since replicas roll at different offsets. What follows the offset `end` may be half written."""
     log: Log = []
     for segment in segments(folder):
         data, position = segment.read_bytes(), 0
@@ -90,7 +90,7 @@ def signed_varint(stream: io.BytesIO) -> int:
 
 
 def records(log: Log) -> Iterator[Stored]:
-    """Not those of an aborted transaction."""
+    """The records, without those of aborted transactions."""
     unended: dict[int, list[Stored]] = {}
     for base, batch in log:
         (attributes,), (count,) = (
@@ -130,13 +130,13 @@ def different_bytes(logs: Mapping[int, Log], expires: bool) -> Iterator[str]:
 
 
 def live_keys(held: list[Stored]) -> dict[bytes, int]:
-    """The last offset of each. A tombstone is as good as no record, since compaction may have removed it."""
+    """The last offset of each key. A tombstone counts as no record, since compaction may have removed it."""
     last = {record.key: record for record in held}
     return {key: record.offset for key, record in last.items() if not record.is_tombstone}
 
 
 def different_records(logs: Mapping[int, Log]) -> Iterator[str]:
-    """So does compaction. What two replicas both have must be the same, as must the last of each key."""
+    """Compaction runs on each replica by itself. What two replicas both have must be the same, as must the last of each key."""
     held = {node: sorted(records(log)) for node, log in logs.items()}
     for (one, ours), (other, theirs) in pairwise(held.items()):
         at = {record.offset: record for record in ours}

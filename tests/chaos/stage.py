@@ -20,7 +20,7 @@ SHORTEST_SECONDS, LONGEST_SECONDS = 0.05, 3.0
 def recover(cluster: Cluster, loads: Sequence[Load]) -> None:
     # A write needs the nodes to agree, so after one their views are not from before the fault.
     await_writes(cluster, loads)
-    cluster.wait(cluster.unwhole)
+    cluster.wait(cluster.why_degraded)
     for load in loads:
         load.catch_up()
 
@@ -48,7 +48,7 @@ class Stage:
 
     @property
     def topics(self) -> list[Topic]:
-        """Those that are written to all the time."""
+        """The topics that are written to all the time."""
         return [topic for load in self.loads for topic in load.topics]
 
     def controller(self) -> Node:
@@ -57,7 +57,7 @@ class Stage:
         return node
 
     def leader(self) -> Node:
-        """Of a partition of the loads, or any node if that has none."""
+        """The leader of some partition of the loads, or any node if that has none."""
         topic = self.dice.choice(self.topics)
         number = self.dice.randrange(len(self.cluster.nodes))
         leader = self.cluster.placement(f"{topic.name}:{number}").leader
@@ -96,7 +96,7 @@ class Stage:
         self.was_whole, self.lacks_copies = True, False
 
     def await_copies(self, *partitions: str) -> None:
-        """Until any one replica of each may be destroyed: every acknowledged record has two intact copies.
+        """Waits until any one replica of each partition may be destroyed: every acknowledged record has two intact copies.
 
         Faults that destroy nothing leave that true, so they need not be waited out.
         """

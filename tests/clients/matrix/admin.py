@@ -1,4 +1,4 @@
-"""The broker's own account of topics and groups, to hold against what the clients report.
+"""The broker's descriptions of topics and groups, to compare with what the clients report.
 
 It asks on the wire, since a client library would answer from its caches, and is itself under test.
 """
@@ -123,7 +123,7 @@ class Admin:
         return patiently(ask)
 
     def coordinator(self, group: str) -> int:
-        """Its port. The first such request is what creates the offsets topic."""
+        """The port of the group's coordinator. The first such request is what creates the offsets topic."""
         reply = call(self.ports[1], FIND_COORDINATOR, 0, string(group))
         reply.check_error(f"the coordinator of {group}")
         return self.ports[reply.integer(4)]

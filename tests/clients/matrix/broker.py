@@ -37,7 +37,7 @@ class Broker(Server):
     def __init__(
         self, folder: Path, spool: Path | None, node: int, port: int, controllers: list[int]
     ) -> None:
-        """Of the given spool, or else of Apache Kafka. `controllers` has the port of each node, from node 1."""
+        """Runs the given spool, or else Apache Kafka. `controllers` has the port of each node, from node 1."""
         self.node = node
         self.port = port
         settings = folder / f"server-{node}.properties"

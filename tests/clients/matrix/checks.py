@@ -20,7 +20,7 @@ def expect(what: str, actual: object, expected: object) -> None:
 
 
 def wait(obstacle: Callable[[], str | None], interval: float = 0.1) -> None:
-    """Asks until `obstacle` names none. What it names last is the reason for giving up."""
+    """Waits until `obstacle` returns None. Otherwise it returns why to wait on, which a timeout reports."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while (reason := obstacle()) is not None:
         require(time.monotonic() < deadline, f"after {PATIENCE_SECONDS} s, {reason}")

@@ -148,7 +148,7 @@ class Group:
             self.wait_until_done(member)
 
     def settle(self) -> Description:
-        """Waits until the members share the partitions evenly, and the broker tells the same story."""
+        """Waits until the members share the partitions evenly, and the broker's description agrees."""
         partitions = {f"{topic}:{n}" for topic, count in self.partition_counts.items() for n in range(count)}
         described: list[Description] = []
 

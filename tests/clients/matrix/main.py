@@ -42,7 +42,7 @@ class Run:
         self.group.check_stored()
 
     def advance(self) -> None:
-        """Plays until the scenario ends, or wants the broker restarted."""
+        """Runs until the scenario ends, or wants the broker restarted."""
         started = time.monotonic()
         reason = ""
         try:
@@ -76,7 +76,7 @@ def run_all(
             runs += [Run(scenario, program, admin) for scenario in scenarios]
 
         def advance(is_failover: bool) -> bool:
-            """Plays on in the failover scenarios, or in the others. Says whether any has more to play."""
+            """Continues the failover scenarios, or the others. Returns whether any is unfinished."""
             due = [
                 run for run in runs if run.passed is None and (run.scenario.play is failover) == is_failover
             ]

@@ -1,4 +1,4 @@
-"""Just enough of Kafka's wire format for the driver's own few questions."""
+"""Just enough of Kafka's wire format for the driver's own few requests."""
 
 import io
 import socket
