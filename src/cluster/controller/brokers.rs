@@ -16,13 +16,13 @@ use crate::protocol::{ApiError, ErrorCode};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RegistrationRequest {
     pub profile: Profile,
-    /// The incarnations of whose writes it is sure to have every byte.
+    /// Its earlier processes of which it is sure to have every write.
     #[serde(rename = "lineage")]
     pub intact_incarnations: Vec<Uuid>,
-    /// Those of which it has all that was synced. They may have ended in a power cut.
+    /// Those of which it has every synced write. They may have ended in a power cut.
     #[serde(default, rename = "synced_lineage")]
     pub synced_incarnations: Vec<Uuid>,
-    /// Its lineage or its metadata log is known to be older than one that it has had.
+    /// Its clean-shutdown record or its metadata log is known to be older than one that it has had.
     #[serde(default)]
     pub is_rolled_back: bool,
     /// The topics whose committed records it does not sync.
@@ -43,10 +43,10 @@ pub struct RegistrationRequest {
     pub internal_replicas: [usize; 2],
 }
 
-/// What a candidate's start means for each of its replicas.
+/// What a broker's restart means for each of its replicas.
 struct Assessment<'a> {
     request: &'a RegistrationRequest,
-    /// The process that was registered before it.
+    /// The process that was registered before this one.
     last: Option<Uuid>,
     short: BTreeMap<PartitionId, Option<LogPoint>>,
     ends: BTreeMap<PartitionId, i64>,
@@ -65,34 +65,33 @@ impl<'a> Assessment<'a> {
     fn apply(&self, change: &mut PartitionChange, broker: i32) {
         let (request, verifies) = (self.request, change.image.verifies_logs());
         // Only an import makes a broker eligible before its first registration.
-        let is_imported = self.last.is_none() && change.state.eligible.contains(&broker);
+        let is_imported = self.last.is_none() && change.state().eligible.contains(&broker);
         let returned = change.readmit(broker, &request.synced_incarnations);
-        let has_all_of = |intact_incarnations: &[Uuid]| {
-            returned.or(self.last).is_some_and(|last| intact_incarnations.contains(&last))
-        };
+        let has_all_of = |known: &[Uuid]| returned.or(self.last).is_some_and(|last| known.contains(&last));
         let (is_intact, has_synced) =
             (has_all_of(&request.intact_incarnations), has_all_of(&request.synced_incarnations));
-        let (is_sole, is_lost) = (change.state.replicas.len() == 1, request.lost.contains(&change.id));
+        let (is_sole, is_lost) = (change.state().replicas.len() == 1, request.lost.contains(&change.id));
         // A sole replica commits what it has not synced, if the producer does not ask for more.
         let keeps_committed = verifies && !is_sole && !request.unsynced_topics.contains(&change.id.0);
         match self.short.get(&change.id) {
             _ if (is_lost || request.is_rolled_back) && !has_synced => {
                 change.await_former_disk(broker, self.last)
             }
-            // If the right folder is put back, those records tell it from others.
+            // The committed point is kept, so that the right folder is recognised if it is put back.
             Some(committed @ Some(_)) if is_sole && verifies => change.mark_unverified(broker, *committed),
             _ if is_lost => change.mark_empty(broker),
             Some(None) if is_sole => change.mark_empty(broker),
             Some(committed) => change.mark_unverified(broker, *committed),
             None if is_intact && is_sole => {}
-            // Its earlier self's requests for another ISR must come to nothing.
+            // This moves the partition's epoch, so that no ISR proposal of the previous process takes effect.
             None if is_intact || (has_synced && keeps_committed) => change.leave_isr(broker),
             None if has_synced => change.mark_doubtful(broker),
             None => change.mark_unverified(broker, None),
         }
         // No other log could be compared with a sole one, so it need not wait for its report.
-        let is_best = verifies && is_sole && change.state.doubtful == [broker];
-        if let Some(end) = self.ends.get(&change.id).filter(|_| is_best && change.state.committed.is_none()) {
+        let is_best = verifies && is_sole && change.state().doubtful == [broker];
+        if let Some(end) = self.ends.get(&change.id).filter(|_| is_best && change.state().committed.is_none())
+        {
             if !has_synced && !is_imported {
                 tracing::warn!(
                     target: "spool::changes",
@@ -131,7 +130,7 @@ impl Controller {
             state.replicas.contains(&id) || wanted_replicas(topic).is_some()
         };
         self.with_consequences(image, vec![Record::BrokerChanged(broker)], concerned, |change| {
-            if !change.state.replicas.contains(&id) {
+            if !change.state().replicas.contains(&id) {
                 return gain_replica(change, id, wanted_replicas(change.topic).unwrap_or(0));
             }
             assessment.apply(change, id)
@@ -187,7 +186,7 @@ impl Controller {
 }
 
 fn gain_replica(change: &mut PartitionChange, broker: i32, wanted: usize) {
-    let mut target = without(&change.state.replicas, &change.state.removing);
+    let mut target = without(&change.state().replicas, &change.state().removing);
     if target.len() < wanted {
         // It becomes the preferred leader of its share.
         let (index, count) = (change.id.1 as usize, target.len() + 1);

@@ -35,16 +35,16 @@ impl Controller {
                 };
                 let is_sound = !isr.is_empty()
                     && isr.iter().collect::<BTreeSet<_>>().len() == isr.len()
-                    && without(&isr, &change.state.replicas).is_empty()
-                    && without(&isr, &change.state.isr).into_iter().all(may_join);
+                    && without(&isr, &change.state().replicas).is_empty()
+                    && without(&isr, &change.state().isr).into_iter().all(may_join);
                 if is_sound {
                     change.set_isr(isr);
                 }
-                change.must_record = true;
+                change.force_record();
                 Ok(())
             });
         }
-        changes.records
+        changes.into_records()
     }
 
     pub(super) fn elect_leaders(
@@ -59,21 +59,21 @@ impl Controller {
         };
         let answers =
             partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, elect)).collect();
-        (changes.records, answers)
+        (changes.into_records(), answers)
     }
 
     /// Elects the best replica that is running, or `keep`, whatever it lacks.
     fn elect_any(&self, change: &mut PartitionChange, keep: Option<i32>) -> Result<(), ApiError> {
-        if change.state.leader != NO_LEADER {
+        if change.state().leader != NO_LEADER {
             return Err(not_needed());
         }
         change.allows_unclean = true;
         change.normalize();
-        if change.state.leader == NO_LEADER {
+        if change.state().leader == NO_LEADER {
             self.logs.elect_despite_loss(change, keep);
         }
         let why = match keep {
-            _ if change.state.leader != NO_LEADER => return Ok(()),
+            _ if change.state().leader != NO_LEADER => return Ok(()),
             Some(broker) => format!("broker {broker} has no running replica of it"),
             None => "none of its replicas is running".to_owned(),
         };
@@ -89,12 +89,12 @@ impl Controller {
         in_sync_only: bool,
     ) -> Decided<()> {
         let accept = |change: &mut PartitionChange| {
-            let has_leader = change.state.leader != NO_LEADER;
+            let has_leader = change.state().leader != NO_LEADER;
             if !has_leader {
                 self.elect_any(change, keep)?;
             }
             let sources =
-                if in_sync_only || !has_leader { &change.state.isr } else { &change.state.replicas };
+                if in_sync_only || !has_leader { &change.state().isr } else { &change.state().replicas };
             let damage_of =
                 |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(change.id)).collect();
             let damaged = damaged_in_each(sources.iter().map(damage_of));
@@ -104,13 +104,13 @@ impl Controller {
                     "it has a leader, and no damage beyond repair",
                 ));
             }
-            damaged.into_iter().for_each(|offsets| change.state.losses.give_up(offsets));
+            damaged.into_iter().for_each(|offsets| change.losses_mut().give_up(offsets));
             Ok(())
         };
         let mut changes = self.partition_changes(image);
         let answers =
             partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, accept)).collect();
-        (changes.records, answers)
+        (changes.into_records(), answers)
     }
 
     /// Gives leadership back to preferred replicas. Also returns whether there are more to move.
@@ -131,13 +131,13 @@ impl Controller {
 }
 
 fn elect_preferred(change: &mut PartitionChange) -> Result<(), ApiError> {
-    match change.state.replicas.first().copied() {
-        Some(preferred) if preferred == change.state.leader => Err(not_needed()),
+    match change.state().replicas.first().copied() {
+        Some(preferred) if preferred == change.state().leader => Err(not_needed()),
         Some(preferred) if change.is_damaged(preferred) => Err(ApiError::new(
             ErrorCode::PreferredLeaderNotAvailable,
             "the preferred replica awaits its repair",
         )),
-        Some(preferred) if change.state.isr.contains(&preferred) => {
+        Some(preferred) if change.state().isr.contains(&preferred) => {
             change.lead(preferred);
             Ok(())
         }

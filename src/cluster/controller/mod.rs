@@ -73,7 +73,7 @@ pub enum Change {
 }
 
 impl Change {
-    /// The lowest at which the active controller knows it.
+    /// The lowest feature level at which every controller understands the change.
     pub fn level(&self) -> Level {
         match self {
             Self::AcceptLoss { .. } => Level::VERIFIED_LOGS,
@@ -100,7 +100,7 @@ impl Change {
     }
 }
 
-/// An item that was created or deleted is answered with its topic.
+/// The result of one item of a [`Change`]. A topic that was created or deleted comes with its summary.
 pub type Verdict = Result<Option<TopicSummary>, ApiError>;
 
 /// The records to commit, and an answer for each item of the request.
@@ -118,34 +118,31 @@ impl Controller {
     }
 
     pub fn decide(&self, image: &Image, change: Change) -> (Vec<Record>, Vec<Verdict>) {
-        fn told<T>(
-            (records, answers): Decided<T>,
-            tell: fn(T) -> Option<TopicSummary>,
-        ) -> (Vec<Record>, Vec<Verdict>) {
-            (records, answers.into_iter().map(|answer| answer.map(tell)).collect())
+        fn convert<T>(
+            (records, results): Decided<T>,
+            to: fn(T) -> Option<TopicSummary>,
+        ) -> Decided<Option<TopicSummary>> {
+            (records, results.into_iter().map(|result| result.map(to)).collect())
         }
-        match change {
-            Change::CreateTopics(topics) => told(self.create_topics(image, topics), Some),
-            Change::DeleteTopics(topics) => told(self.delete_topics(image, &topics), Some),
-            Change::CreatePartitions(requests) => told(self.create_partitions(image, &requests), |()| None),
-            Change::AlterSettings(alterations) => told(self.alter_settings(image, alterations), |()| None),
-            Change::ElectLeaders { unclean, partitions } => {
-                told(self.elect_leaders(image, unclean, &partitions), |()| None)
-            }
+        let decided = match change {
+            Change::CreateTopics(topics) => return convert(self.create_topics(image, topics), Some),
+            Change::DeleteTopics(topics) => return convert(self.delete_topics(image, &topics), Some),
+            Change::CreatePartitions(requests) => self.create_partitions(image, &requests),
+            Change::AlterSettings(alterations) => self.alter_settings(image, alterations),
+            Change::ElectLeaders { unclean, partitions } => self.elect_leaders(image, unclean, &partitions),
             Change::AcceptLoss { partitions, keep, in_sync_only } => {
-                told(self.accept_loss(image, &partitions, keep, in_sync_only), |()| None)
+                self.accept_loss(image, &partitions, keep, in_sync_only)
             }
-            Change::Reassign { moves, may_change_factor } => {
-                told(self.reassign(image, &moves, may_change_factor), |()| None)
-            }
-            Change::CreateAcls(acls) => told(access::create_acls(image, acls), |()| None),
-            Change::DeleteAcls(acls) => told(access::delete_acls(image, acls), |()| None),
-            Change::AlterUsers(changes) => told(access::alter_users(image, changes), |()| None),
-            Change::AlterQuotas(changes) => told(access::alter_quotas(image, changes), |()| None),
+            Change::Reassign { moves, may_change_factor } => self.reassign(image, &moves, may_change_factor),
+            Change::CreateAcls(acls) => access::create_acls(image, acls),
+            Change::DeleteAcls(acls) => access::delete_acls(image, acls),
+            Change::AlterUsers(changes) => access::alter_users(image, changes),
+            Change::AlterQuotas(changes) => access::alter_quotas(image, changes),
             Change::Unregister(id) => match self.unregister(image, id) {
-                Ok(records) => (records, vec![Ok(None)]),
+                Ok(records) => (records, vec![Ok(())]),
                 Err(error) => (Vec::new(), vec![Err(error)]),
             },
-        }
+        };
+        convert(decided, |()| None)
     }
 }

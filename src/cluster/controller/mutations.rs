@@ -1,6 +1,6 @@
 //! `controller_mutation_rate` (KIP-599): a token bucket for the partitions that a client creates and deletes.
 //!
-//! The active controller has the buckets, so the rate is for the whole cluster. A new one starts with full buckets.
+//! The active controller has the buckets, so the rate is for the whole cluster. They are full after a failover.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -5,11 +5,11 @@
 //! | leaves an ISR that keeps its minimum | nowhere: the watermark moves on without it |
 //! | leaves an ISR that falls under its minimum | to `eligible`: the watermark now stands still |
 //! | may have lost its tail | from either to `doubtful`, while the ISR is under its minimum |
-//! | has lost its disk | out of all three |
+//! | has lost its disk | out of the ISR, `eligible` and `doubtful` |
 //! | has started on another disk | out of all three, and back with its own, unless there has been a leader since |
 //!
 //! A leader comes from the ISR. Where that is empty, `verification.rs` compares the replicas' logs. At the first
-//! feature level, which has no such reports, it comes from the first of the three that has anyone at all.
+//! feature level, which has no such reports, it comes from `eligible`, or from `doubtful` if that is empty.
 
 use std::collections::BTreeMap;
 
@@ -17,24 +17,24 @@ use uuid::Uuid;
 
 use super::Controller;
 use crate::cluster::metadata::{
-    FormerDisk, Image, LogPoint, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic,
+    FormerDisk, Image, LogPoint, Losses, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic,
 };
 use crate::config::{MinIsr, Settings, TopicSettings};
 use crate::protocol::{ApiError, ErrorCode};
 
-/// Makes drafts against an image that already has the decision's other records.
+/// Collects the changes to partitions of one decision, against an image that already has its other records.
 pub(super) struct PartitionChanges<'a> {
-    pub image: &'a Image,
+    image: &'a Image,
     defaults: Settings,
     settings: BTreeMap<Uuid, TopicSettings>,
-    pub records: Vec<Record>,
+    records: Vec<Record>,
 }
 
+/// Builds one partition's next state, like Kafka's PartitionChangeBuilder.
 pub(super) struct PartitionChange<'a> {
     pub id: PartitionId,
-    pub state: PartitionState,
-    /// Makes a record even if nothing else changes.
-    pub must_record: bool,
+    state: PartitionState,
+    must_record: bool,
     pub allows_unclean: bool,
     pub topic: &'a Topic,
     pub image: &'a Image,
@@ -48,7 +48,7 @@ impl Controller {
         PartitionChanges { image, defaults, settings: BTreeMap::new(), records: Vec::new() }
     }
 
-    /// Follows `records` with what they, and `edit`, mean for each partition that is `concerned`.
+    /// Returns `records`, and then the changes that they and `edit` cause in each partition that is `concerned`.
     pub(super) fn with_consequences(
         &self,
         image: &Image,
@@ -73,7 +73,11 @@ impl Controller {
 }
 
 impl<'a> PartitionChanges<'a> {
-    /// An error leaves the partition as it is. Call it at most once for each.
+    pub fn into_records(self) -> Vec<Record> {
+        self.records
+    }
+
+    /// An error leaves the partition as it is. Call it at most once for each partition.
     pub fn change(
         &mut self,
         topic: &'a Topic,
@@ -95,6 +99,10 @@ impl<'a> PartitionChanges<'a> {
         };
         edit(&mut change)?;
         change.normalize();
+        assert!(
+            change.state.isr.iter().all(|id| change.can_serve(*id)),
+            "a fenced or offline replica is in an ISR"
+        );
         let PartitionChange { id, mut state, must_record, needs_new_epoch, .. } = change;
         state.leader_epoch += i32::from(needs_new_epoch || state.leader != before.leader);
         if must_record || state != *before {
@@ -116,6 +124,10 @@ impl<'a> PartitionChanges<'a> {
 }
 
 impl PartitionChange<'_> {
+    pub fn state(&self) -> &PartitionState {
+        &self.state
+    }
+
     pub fn can_serve(&self, broker: i32) -> bool {
         self.image.can_serve(broker, self.id, &self.state)
     }
@@ -152,7 +164,7 @@ impl PartitionChange<'_> {
         state.doubtful.extend(state.eligible.extract_if(.., |id| *id == broker));
     }
 
-    /// The same for another reason than a power cut. It is known to have had `committed`.
+    /// The broker may lack records for another reason than a power cut. It is known to have had `committed`.
     pub fn mark_unverified(&mut self, broker: i32, committed: Option<LogPoint>) {
         self.mark_doubtful(broker);
         if self.image.verifies_logs() && self.state.doubtful.contains(&broker) {
@@ -166,7 +178,7 @@ impl PartitionChange<'_> {
         self.state.doubtful.retain(|id| *id != broker);
     }
 
-    /// The same for a broker that has started on another disk than the one that the process `incarnation` had.
+    /// The broker has started on another disk than its process `incarnation` had, and counts as empty meanwhile.
     pub fn await_former_disk(&mut self, broker: i32, incarnation: Option<Uuid>) {
         self.leave_isr(broker);
         let state = &mut self.state;
@@ -178,7 +190,7 @@ impl PartitionChange<'_> {
         self.mark_empty(broker);
     }
 
-    /// Undoes that if the broker's disk has seen the process among `incarnations`, and returns the process.
+    /// Undoes [`Self::await_former_disk`] if that process is among the `incarnations` of the disk, and returns it.
     pub fn readmit(&mut self, broker: i32, incarnations: &[Uuid]) -> Option<Uuid> {
         let state = &mut self.state;
         let is_back =
@@ -189,12 +201,27 @@ impl PartitionChange<'_> {
     }
 
     /// A new epoch fences the fetches of those that go, which may have deleted their logs when they return.
-    pub fn set_replicas(&mut self, replicas: Vec<i32>) {
+    fn set_replicas(&mut self, replicas: Vec<i32>) {
         let gone = without(&self.state.replicas, &replicas);
         self.state.replicas = replicas;
         self.state.on_former_disks.retain(|disk| !gone.contains(&disk.broker));
         self.needs_new_epoch |= !gone.is_empty();
         gone.into_iter().for_each(|broker| self.mark_empty(broker));
+    }
+
+    pub fn start_move(&mut self, target: Vec<i32>) {
+        let original = without(&self.state.replicas, &self.state.adding);
+        (self.state.adding, self.state.removing) = (without(&target, &original), without(&original, &target));
+        self.set_replicas([target, self.state.removing.clone()].concat());
+    }
+
+    pub fn losses_mut(&mut self) -> &mut Losses {
+        &mut self.state.losses
+    }
+
+    /// Moves the partition's epoch even if nothing else changes.
+    pub fn force_record(&mut self) {
+        self.must_record = true;
     }
 
     pub fn begin_new_epoch(&mut self) {
@@ -237,7 +264,7 @@ impl PartitionChange<'_> {
     fn elect(&mut self) {
         let state = &self.state;
         let in_sync = state.replicas.iter().copied().filter(|id| state.isr.contains(id));
-        // A damaged leader gives way only to a sound replica.
+        // A damaged leader gives way only to an undamaged replica.
         if let Some(leader) = in_sync.min_by_key(|id| (self.is_damaged(*id), *id != state.leader)) {
             return self.lead(leader);
         }
@@ -284,6 +311,13 @@ impl PartitionChange<'_> {
         }
         (self.state.isr, self.state.eligible, self.state.doubtful) = (vec![leader], Vec::new(), Vec::new());
         self.lead(leader);
+    }
+
+    /// Elects a replica that has every committed record.
+    pub fn lead_without_loss(&mut self, broker: i32) {
+        self.set_isr(vec![broker]);
+        (self.state.awaits_all, self.state.committed) = (false, None);
+        self.lead(broker);
     }
 
     /// Elects a replica that may lack committed records, from `rewind_to` on. With `end`, what others have

@@ -30,7 +30,7 @@ struct BrokerLoad<'a> {
 pub(super) struct ReplicaPlacer<'a> {
     image: &'a Image,
     brokers: Vec<BrokerLoad<'a>>,
-    /// How often the topic has each broker next in line after each leader, by their places in `brokers`.
+    /// For each pair of indexes in `brokers`: how many of the topic's partitions have them as first two replicas.
     successions: BTreeMap<(usize, usize), usize>,
     left_in_request: usize,
     max_partitions: usize,
@@ -139,7 +139,7 @@ impl<'a> ReplicaPlacer<'a> {
                 let BrokerLoad { rack, fenced, topic, total, .. } = brokers[index];
                 let in_rack =
                     chosen.iter().filter(|other| rack.is_some() && brokers[**other].rack == rack).count();
-                // One that has yet to lead will get that replica whatever it has by then.
+                // Follower replicas count first, since each broker gets its share of leaders in any case.
                 (
                     in_rack,
                     fenced,

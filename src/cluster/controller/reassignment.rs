@@ -22,15 +22,13 @@ impl Controller {
         let (mut changes, mut resized) = (self.partition_changes(image), BTreeSet::new());
         let answers = moves.iter().map(|Move { topic, index, replicas }| {
             changes.change_named(topic, *index, |change| {
-                let state = &change.state;
+                let state = change.state();
                 let Some(target) = replicas else {
                     if !state.is_moving() {
-                        return Err(ApiError::new(
-                            ErrorCode::NoReassignmentInProgress,
-                            "the partition is not moving",
-                        ));
+                        let why = "the partition is not moving";
+                        return Err(ApiError::new(ErrorCode::NoReassignmentInProgress, why));
                     }
-                    return redirect(change, without(&change.state.replicas, &change.state.adding));
+                    return redirect(change, without(&change.state().replicas, &change.state().adding));
                 };
                 check_replicas(image, target)?;
                 let factor = state.replicas.len() - state.removing.len();
@@ -47,15 +45,16 @@ impl Controller {
             })
         });
         let answers = answers.collect();
-        changes.records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
-        (changes.records, answers)
+        let mut records = changes.into_records();
+        records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
+        (records, answers)
     }
 }
 
 /// Replicas that an earlier move was adding, and that `target` lacks, go at once.
 fn redirect(change: &mut PartitionChange, target: Vec<i32>) -> Result<(), ApiError> {
-    let dropped = without(&change.state.adding, &target);
-    let complete = [&change.state.isr[..], &change.state.eligible].concat();
+    let dropped = without(&change.state().adding, &target);
+    let complete = [&change.state().isr[..], &change.state().eligible].concat();
     if !complete.is_empty() && without(&complete, &dropped).is_empty() {
         let message =
             "only replicas that this would drop have every record; wait until an earlier one is in sync";
@@ -63,14 +62,6 @@ fn redirect(change: &mut PartitionChange, target: Vec<i32>) -> Result<(), ApiErr
     }
     change.start_move(target);
     Ok(())
-}
-
-impl PartitionChange<'_> {
-    pub(super) fn start_move(&mut self, target: Vec<i32>) {
-        let original = without(&self.state.replicas, &self.state.adding);
-        (self.state.adding, self.state.removing) = (without(&target, &original), without(&original, &target));
-        self.set_replicas([target, self.state.removing.clone()].concat());
-    }
 }
 
 /// Checks the replicas that a client names for one partition.

@@ -14,7 +14,7 @@ use crate::protocol::{ApiError, ErrorCode};
 
 const MAX_GROUP_NAME_BYTES: usize = 512;
 
-/// What has settings.
+/// A config resource.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Resource {
@@ -45,7 +45,7 @@ pub struct Alteration {
 }
 
 impl Alteration {
-    /// The lowest at which every node can take it.
+    /// The lowest feature level at which every node knows its settings.
     pub fn level(&self) -> Level {
         match self.resource {
             Resource::Topic(_) => Level::FIRST,

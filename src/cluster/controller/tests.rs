@@ -56,6 +56,7 @@ impl Cluster {
     }
 
     fn apply(&mut self, records: Vec<Record>) {
+        records.iter().for_each(|record| self.image.assert_applies(record));
         records.into_iter().for_each(|record| self.image.apply(record));
     }
 

@@ -35,7 +35,7 @@ pub struct NewTopic {
 }
 
 impl NewTopic {
-    /// With everything left open.
+    /// With the defaults for everything else.
     pub fn named(name: String, id: Uuid) -> Self {
         let (assignments, overrides) = Default::default();
         Self {

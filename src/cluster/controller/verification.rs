@@ -25,7 +25,7 @@ use crate::cluster::metadata::{Image, LogPoint, LogReport, NO_LEADER, PartitionI
 const GRACE_MS: i64 = 2000;
 /// The same for one whose process is running, and may still be opening its logs.
 const STARTING_GRACE_MS: i64 = 15_000;
-/// How often the partitions that wait are looked at without news.
+/// How often the partitions without a leader are checked while no new report comes.
 const LOOK_MS: i64 = 250;
 
 /// A partition that has no leader, or one that takes no writes.
@@ -56,11 +56,11 @@ pub enum OutageCause {
 #[derive(Default)]
 pub(super) struct ReportedLogs {
     partitions: BTreeMap<PartitionId, Reports>,
-    /// The image's index and the time of the last look, unless there is news since.
+    /// The image's index and the time of the last check. `None` if a report has come since.
     looked: Option<(u64, i64)>,
 }
 
-/// Of one leader epoch.
+/// A partition's reports of one leader epoch.
 struct Reports {
     leader_epoch: i32,
     since: i64,
@@ -77,6 +77,7 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
+    /// The points that some replica knows to be committed.
     fn claims(&self) -> impl Iterator<Item = LogPoint> {
         self.logs.iter().filter_map(|(_, log)| log.committed).chain(self.state.committed)
     }
@@ -158,15 +159,15 @@ impl ReportedLogs {
 
     /// Elects `keep` or else the best that has reported, and gives up what it lacks.
     pub fn elect_despite_loss(&self, change: &mut PartitionChange, keep: Option<i32>) {
-        let comparison = self.compare(change.image, change.id, &change.state);
+        let comparison = self.compare(change.image, change.id, change.state());
         let Some(&(broker, log)) = comparison.logs.iter().find(|(id, _)| keep.is_none_or(|keep| keep == *id))
         else {
             return;
         };
-        let (end, is_sole) = (log.end, change.state.replicas.len() == 1);
+        let (end, is_sole) = (log.end, change.state().replicas.len() == 1);
         // Beyond what it knows to be committed, readers may have got other records from another leader.
         let rewind_to =
-            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(change.state.losses.kept_of(end));
+            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(change.state().losses.kept_of(end));
         tracing::warn!(
             target: "spool::changes",
             "{}-{} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
@@ -179,7 +180,7 @@ impl ReportedLogs {
 
     /// Takes the lead from a leader that lacks what a follower knows to be committed.
     fn demote_leader(&self, change: &mut PartitionChange) {
-        let comparison = self.compare(change.image, change.id, &change.state);
+        let comparison = self.compare(change.image, change.id, change.state());
         let claims = comparison.logs.iter().filter_map(|(broker, log)| Some((log.committed?, *broker)));
         let Some((committed, follower)) = claims.max() else { return };
         tracing::error!(
@@ -188,10 +189,10 @@ impl ReportedLogs {
              comparing the logs of all replicas",
             change.topic.name,
             change.id.1,
-            change.state.leader,
+            change.state().leader,
             committed.offset
         );
-        let isr = change.state.isr.clone();
+        let isr = change.state().isr.clone();
         change.set_isr(Vec::new());
         isr.into_iter().for_each(|broker| change.mark_unverified(broker, Some(committed)));
     }
@@ -203,13 +204,13 @@ impl ReportedLogs {
         waited_ms: i64,
         is_running: impl Fn(i32) -> bool,
     ) -> Result<(), OutageCause> {
-        let comparison = self.compare(change.image, change.id, &change.state);
+        let comparison = self.compare(change.image, change.id, change.state());
         let is_awaited = |id: i32| {
             let is_offline =
                 change.image.broker(id).is_some_and(|broker| broker.offline.contains(&change.id));
             waited_ms < if is_running(id) && !is_offline { STARTING_GRACE_MS } else { GRACE_MS }
         };
-        if comparison.missing(&change.state.replicas).into_iter().any(is_awaited) {
+        if comparison.missing(&change.state().replicas).into_iter().any(is_awaited) {
             return Ok(());
         }
         let (broker, log) = match comparison.verified() {
@@ -221,15 +222,13 @@ impl ReportedLogs {
             Err(cause) => return Err(cause),
         };
         let (is_complete, end, found) =
-            (comparison.extends_any_of(log, &change.state.eligible), log.end, change.state.committed);
-        let is_of_power_cut = !change.state.awaits_all && change.state.eligible.is_empty();
+            (comparison.extends_any_of(log, &change.state().eligible), log.end, change.state().committed);
+        let is_of_power_cut = !change.state().awaits_all && change.state().eligible.is_empty();
         if let Some(committed) = found {
-            change.state.losses.record_found(committed);
+            change.losses_mut().record_found(committed);
         }
         if is_complete {
-            change.set_isr(vec![broker]);
-            (change.state.awaits_all, change.state.committed) = (false, None);
-            change.lead(broker);
+            change.lead_without_loss(broker);
         } else {
             tracing::warn!(
                 target: "spool::changes",
@@ -277,7 +276,7 @@ impl Controller {
         }
     }
 
-    /// The elections that the reports allow by now. A node `is_running` before it registers.
+    /// The elections that the reports allow by now. `is_running` is true of a broker that has yet to register, too.
     pub fn verify_logs(&mut self, image: &Image, now: i64, is_running: impl Fn(i32) -> bool) -> Vec<Record> {
         let is_stale = |(index, at): (u64, i64)| index != image.index || now - at >= LOOK_MS;
         if self.logs.partitions.is_empty() || !self.logs.looked.is_none_or(is_stale) {
@@ -291,7 +290,7 @@ impl Controller {
         for (&id, reports) in &self.logs.partitions {
             let Some(topic) = image.topic_by_id(id.0) else { continue };
             let _ = changes.change(topic, id.1, |change| {
-                if change.state.leader != NO_LEADER {
+                if change.state().leader != NO_LEADER {
                     self.logs.demote_leader(change);
                 } else if let Err(cause) = self.logs.elect(change, now - reports.since, &is_running) {
                     causes.push((id, &topic.name, cause));
@@ -306,7 +305,7 @@ impl Controller {
                 *logged = Some(cause);
             }
         }
-        changes.records
+        changes.into_records()
     }
 
     /// Whether the change would choose among logs of which a running broker has yet to report.

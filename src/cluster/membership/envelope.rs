@@ -1,7 +1,7 @@
-//! What nodes say to each other. Raft's messages are binary, and all the rest is JSON.
+//! The messages between nodes. Raft's are binary, and the control messages are JSON.
 //!
-//! Any message may be lost, late or repeated. A node passes over a field that it does not know, so a new field
-//! may only inform. A new kind of message waits for its feature level.
+//! Any message may be lost, late or repeated. A node ignores a field that it does not know, so it must be safe to
+//! ignore a new one. A new kind of message may be sent only from its feature level on.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,9 @@ use uuid::Uuid;
 
 use super::Release;
 use crate::cluster::controller::{Admission, Change, MutatingClient, Outage, RegistrationRequest, Verdict};
-use crate::cluster::metadata::{Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId};
+use crate::cluster::metadata::{
+    Address, Damage, Founding, IsrProposal, LogReport, Member, PartitionId, VoterState,
+};
 use crate::cluster::raft::RaftMessage;
 use crate::config::Level;
 use crate::protocol::ApiError;
@@ -18,7 +20,7 @@ use crate::protocol::wire::{Malformed, Reader, Writer};
 
 /// Starts every message.
 pub const MAGIC: [u8; 4] = *b"SPQM";
-/// A cluster that has a [`Founding`] names it in each message, and so speaks a version that the first release refuses.
+/// A cluster that has a [`Founding`] names it in each message, in a version that release 0.1 refuses.
 const VERSION_WITHOUT_FOUNDING: i16 = 1;
 const VERSION: i16 = 2;
 const RAFT: u8 = 0;
@@ -33,13 +35,20 @@ pub struct Identity {
     pub incarnation: Uuid,
 }
 
+impl Identity {
+    pub(super) fn as_member(self, address: Option<Address>, voter_state: VoterState) -> Member {
+        let Self { raft_id, node_id, directory_id, .. } = self;
+        Member { raft_id, node_id, directory_id, address, voter_state }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Envelope {
     /// Nil from a node that is in no cluster yet.
     pub(super) cluster_id: Uuid,
     pub(super) founding: Option<Founding>,
     pub(super) sender: Identity,
-    /// The incarnation that it answers. Nil if it is for whoever listens.
+    /// The incarnation that this is a reply to, and that alone takes it. Nil if it is for any.
     pub(super) answers: Uuid,
     pub(super) body: Body,
 }
@@ -61,7 +70,8 @@ pub(super) enum ControlMessage {
     /// Takes effect only while the broker's registration has the epoch that it `replaces`.
     Register {
         replaces: Option<i64>,
-        candidate: Box<RegistrationRequest>,
+        #[serde(rename = "candidate")]
+        request: Box<RegistrationRequest>,
     },
     Heartbeat(Heartbeat),
     Propose(Vec<IsrProposal>),
@@ -70,7 +80,7 @@ pub(super) enum ControlMessage {
         number: u64,
         request: Request,
     },
-    /// It holds for an image that has the entry `index`.
+    /// The reply to an `Ask`. The client gets it once the asking node has applied the entry `index`.
     Answer {
         number: u64,
         index: u64,
@@ -91,7 +101,7 @@ pub(super) struct Hello {
 pub(super) struct HelloReply {
     /// From an empty seed: itself, and the empty seeds that it has heard from.
     pub founders: Vec<Member>,
-    /// Where the voters are, as far as it knows.
+    /// The addresses of the voters, as far as the sender knows them.
     pub voters: Vec<String>,
     /// From the active controller: its last committed entry.
     pub commit: Option<u64>,
@@ -102,7 +112,7 @@ pub(super) struct HelloReply {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Heartbeat {
     pub epoch: i64,
-    /// The last entry in its image.
+    /// The last entry that the broker has applied.
     pub applied: u64,
     pub offline: BTreeSet<PartitionId>,
     #[serde(default, skip_serializing_if = "Damage::is_empty")]
@@ -123,7 +133,7 @@ pub enum Request {
         change: Change,
         client: MutatingClient,
     },
-    /// Changes nothing, and so brings the asking broker up to date.
+    /// Changes nothing. Its reply comes once the asking broker has all the metadata that was committed before.
     Barrier,
     DescribeQuorum,
     DescribeOutages,
@@ -135,7 +145,7 @@ pub enum Request {
 }
 
 impl Request {
-    /// The lowest at which the active controller knows it.
+    /// The lowest feature level at which every controller understands the request.
     pub(super) fn level(&self) -> Level {
         match self {
             Self::Change { change, .. } => change.level(),

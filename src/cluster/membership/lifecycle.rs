@@ -1,222 +1,207 @@
-//! What a node tells the controller as a broker: its registration, its heartbeats, the ISRs that its
-//! partitions ask for, what their logs have, and that it is leaving.
+//! What a broker tells the active controller: its registration, its heartbeats, its controlled shutdown, the ISRs
+//! that its partitions ask for, and the reports of their logs. Each is repeated until the image shows its effect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::envelope::{ControlMessage, Heartbeat};
-use super::{Millis, Node};
+use super::{Context, Millis};
 use crate::cluster::controller::RegistrationRequest;
-use crate::cluster::metadata::{Damage, Image, IsrProposal, LogReport, PartitionId, Registration};
+use crate::cluster::metadata::{Damage, IsrProposal, LogReport, PartitionId};
 
-/// How soon what has had no effect is said again.
+/// How soon a message that has had no effect is sent again.
 const REPEAT_MS: Millis = 500;
 /// The same for the reports of logs, which are larger, and may have to wait for an operator.
 const REPEAT_LOGS_MS: Millis = 2000;
 const LOGS_IN_A_MESSAGE: usize = 500;
-/// The longest that a node waits to be relieved of its partitions and of the quorum.
+/// The longest that a controlled shutdown waits for others to take over the partitions and the quorum.
 const LEAVE_MS: Millis = 5000;
+
+/// At most one item for each partition, which is sent at once and then at intervals.
+struct Repeated<T> {
+    items: BTreeMap<PartitionId, T>,
+    unsent: BTreeSet<PartitionId>,
+    repeat_at: Millis,
+}
+
+impl<T> Default for Repeated<T> {
+    fn default() -> Self {
+        Self { items: BTreeMap::new(), unsent: BTreeSet::new(), repeat_at: 0 }
+    }
+}
+
+impl<T: Clone> Repeated<T> {
+    fn insert(&mut self, partition: PartitionId, item: T) {
+        self.unsent.insert(partition);
+        self.items.insert(partition, item);
+    }
+
+    fn repeat_all(&mut self) {
+        self.unsent.extend(self.items.keys());
+    }
+
+    /// The items to send now. Each repeat drops those that are not `is_open` any more.
+    fn poll(&mut self, now: Millis, interval: Millis, is_open: impl Fn(&T) -> bool) -> Vec<T> {
+        if now >= self.repeat_at {
+            self.repeat_at = now + interval;
+            self.items.retain(|_, item| is_open(item));
+            self.repeat_all();
+        }
+        std::mem::take(&mut self.unsent).iter().filter_map(|id| self.items.get(id).cloned()).collect()
+    }
+}
 
 #[derive(Default)]
 pub(super) struct BrokerLifecycle {
-    /// From when the broker has opened its logs. Its offline replicas are kept current.
-    candidate: Option<RegistrationRequest>,
-    may_do_without: bool,
-    pub is_stuck: bool,
-    /// `None`: at once.
-    report_at: Option<Millis>,
-    /// At most one for each partition.
-    proposals: BTreeMap<PartitionId, IsrProposal>,
-    unsent: BTreeSet<PartitionId>,
-    repeat_at: Millis,
-    /// At most one for each partition too.
-    logs: BTreeMap<PartitionId, LogReport>,
-    unsent_logs: BTreeSet<PartitionId>,
-    repeat_logs_at: Millis,
+    /// Set once the broker has opened its logs. Its offline and damaged replicas are kept current.
+    request: Option<RegistrationRequest>,
+    keeps_earlier_registration: bool,
+    is_stuck: bool,
+    /// When the next heartbeat or registration is due. `None`: at once.
+    heartbeat_at: Option<Millis>,
+    proposals: Repeated<IsrProposal>,
+    logs: Repeated<LogReport>,
     leaving_since: Option<Millis>,
-    handing_over_since: Option<Millis>,
+    /// When this node, as the active controller, asked another voter to take over.
+    resigned_at: Option<Millis>,
 }
 
 impl BrokerLifecycle {
-    pub fn register(&mut self, candidate: RegistrationRequest) {
-        (self.candidate, self.report_at) = (Some(candidate), None);
+    pub fn register(&mut self, request: RegistrationRequest) {
+        assert!(self.request.is_none(), "a process registers once");
+        (self.request, self.heartbeat_at) = (Some(request), None);
     }
 
     pub fn propose(&mut self, proposal: IsrProposal) {
-        self.unsent.insert(proposal.partition);
         self.proposals.insert(proposal.partition, proposal);
     }
 
     pub fn report_log(&mut self, report: LogReport) {
-        self.unsent_logs.insert(report.partition);
         self.logs.insert(report.partition, report);
     }
 
     pub fn set_damage(&mut self, partition: PartitionId, ranges: &[Range<i64>]) {
-        if let Some(candidate) = &mut self.candidate {
-            candidate.damage.set(partition, ranges);
-            self.report_at = None;
+        if let Some(request) = &mut self.request {
+            request.damage.set(partition, ranges);
+            self.heartbeat_at = None;
         }
     }
 
     pub fn set_offline(&mut self, partition: PartitionId, is_offline: bool) {
-        let Some(RegistrationRequest { offline, .. }) = &mut self.candidate else { return };
-        if if is_offline { offline.insert(partition) } else { offline.remove(&partition) } {
-            self.report_at = None;
-        }
+        let Some(RegistrationRequest { offline, .. }) = &mut self.request else { return };
+        let has_changed = if is_offline { offline.insert(partition) } else { offline.remove(&partition) };
+        self.heartbeat_at.take_if(|_| has_changed);
     }
 
     pub fn set_stuck(&mut self, is_stuck: bool) {
-        (self.is_stuck, self.report_at) = (is_stuck, None);
+        (self.is_stuck, self.heartbeat_at) = (is_stuck, None);
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck
     }
 
     pub fn leave(&mut self, now: Millis) {
-        (self.leaving_since, self.report_at) = (Some(now), None);
+        (self.leaving_since, self.heartbeat_at) = (Some(now), None);
     }
 
-    /// A node that stands alone serves under its earlier registration while it has no room for a new one.
-    pub fn do_without_registration(&mut self) {
-        self.may_do_without = true;
+    /// A single node whose disk has no room for a new registration serves under that of its previous process.
+    pub fn keep_earlier_registration(&mut self) {
+        self.keeps_earlier_registration = true;
     }
 
     pub fn repeat_all(&mut self) {
-        self.report_at = None;
-        self.unsent.extend(self.proposals.keys());
-        self.unsent_logs.extend(self.logs.keys());
+        self.heartbeat_at = None;
+        self.proposals.repeat_all();
+        self.logs.repeat_all();
     }
 
-    pub fn take_image(&mut self, image: &Image, node_id: i32) {
-        let Some(candidate) = &mut self.candidate else { return };
-        match image
-            .broker(node_id)
-            .filter(|broker| broker.profile.incarnation == candidate.profile.incarnation)
-        {
-            Some(broker) => {
-                (candidate.lost, candidate.short, candidate.ends) = Default::default();
-                let is_assigned =
-                    |id| image.partition(id).is_some_and(|state| state.replicas.contains(&node_id));
-                candidate.offline.retain(|id| is_assigned(*id));
-                candidate.damage.retain(is_assigned);
-                self.report_at = self.report_at.filter(|_| !broker.fenced);
-            }
-            None => self.report_at = None,
+    pub fn handle_image(&mut self, cx: &Context) {
+        let (Some(request), registration) = (&mut self.request, cx.registration_of(cx.me)) else { return };
+        if registration.is_some() {
+            // The controller has acted on these, and must not do so again at a later registration.
+            (request.lost, request.short, request.ends) = Default::default();
+            request.offline.retain(|id| cx.image.is_assigned(*id, cx.me.node_id));
+            request.damage.retain(|id| cx.image.is_assigned(id, cx.me.node_id));
         }
+        self.heartbeat_at.take_if(|_| registration.is_none_or(|broker| broker.fenced));
     }
-}
 
-impl Node {
-    /// The epoch under which the broker may lead and follow.
-    pub fn broker_epoch(&self) -> Option<i64> {
+    pub fn broker_epoch(&self, cx: &Context) -> Option<i64> {
         let earlier =
-            self.image.broker(self.me.node_id).filter(|_| self.lifecycle.may_do_without && self.is_alone());
-        self.lifecycle.candidate.as_ref().and(self.registration().or(earlier)).map(|broker| broker.epoch)
+            cx.image.broker(cx.me.node_id).filter(|_| self.keeps_earlier_registration && cx.is_alone());
+        self.request.as_ref().and(cx.registration_of(cx.me).or(earlier)).map(|broker| broker.epoch)
     }
 
-    /// Whether a node that is leaving has handed over all that it can.
-    pub fn has_left(&self) -> bool {
-        let Some(since) = self.lifecycle.leaving_since else { return false };
-        let is_handing_over = self.active.is_some()
-            && self.lifecycle.handing_over_since.is_some_and(|since| since > self.alive_since());
-        self.now - since >= LEAVE_MS || (self.is_relieved(since) && !is_handing_over)
+    pub fn has_left(&self, is_active_controller: bool, cx: &Context) -> bool {
+        let is_resigning = is_active_controller && self.resigned_at.is_some_and(|at| at > cx.alive_since());
+        self.leaving_since.is_some_and(|since| cx.now - since >= LEAVE_MS)
+            || (self.has_handed_over_partitions(cx) && !is_resigning)
     }
 
-    fn is_relieved(&self, leaving_since: Millis) -> bool {
+    /// An active controller that is leaving gives up that role last.
+    pub fn should_resign(&self, cx: &Context) -> bool {
+        self.resigned_at.is_none() && self.has_handed_over_partitions(cx)
+    }
+
+    pub fn note_resignation(&mut self, now: Millis) {
+        self.resigned_at = Some(now);
+    }
+
+    /// Also true if the broker is leaving and nobody could take them.
+    fn has_handed_over_partitions(&self, cx: &Context) -> bool {
+        let Some(since) = self.leaving_since else { return false };
         // An election that is under way is worth waiting for.
-        let is_hopeless = self.controller.is_none()
-            && self.alive_since() > leaving_since + self.settings.cluster.election_timeout_ms;
-        let is_sole = self.image.brokers().count() == 1;
-        is_hopeless || is_sole || self.registration().is_none_or(|broker| broker.fenced)
+        let has_no_quorum =
+            cx.controller.is_none() && cx.now > since + 2 * cx.settings.cluster.election_timeout_ms;
+        let is_sole = cx.image.brokers().count() == 1;
+        has_no_quorum || is_sole || cx.registration_of(cx.me).is_none_or(|broker| broker.fenced)
     }
 
-    fn registration(&self) -> Option<&Registration> {
-        self.image.broker(self.me.node_id).filter(|broker| broker.profile.incarnation == self.me.incarnation)
-    }
-
-    pub(super) fn report(&mut self) {
-        if self.controller.is_none() {
-            return;
-        }
-        if self.lifecycle.report_at.is_none_or(|at| at <= self.now)
-            && let Some((message, pause)) = self.next_report()
+    /// The messages that are due to the active controller.
+    pub fn poll(&mut self, cx: &Context) -> Vec<ControlMessage> {
+        let mut messages = Vec::new();
+        if self.heartbeat_at.is_none_or(|at| at <= cx.now)
+            && let Some((message, pause)) = self.next_heartbeat(cx)
         {
-            self.lifecycle.report_at = Some(self.now + pause);
-            self.tell_controller(message);
+            self.heartbeat_at = Some(cx.now + pause);
+            messages.push(message);
         }
-        self.send_proposals();
-        self.send_logs();
-        if self.lifecycle.handing_over_since.is_none()
-            && self.lifecycle.leaving_since.is_some_and(|since| self.is_relieved(since))
-        {
-            let alive_since = self.alive_since();
-            let Some(quorum) = self.quorum.as_mut().filter(|_| self.active.is_some()) else { return };
-            if quorum.transfer_leadership(|voter| self.peers.is_alive(voter, alive_since)) {
-                self.lifecycle.handing_over_since = Some(self.now);
-            }
+        let state = |partition| cx.image.partition(partition);
+        let is_open = |it: &IsrProposal| {
+            state(it.partition).is_some_and(|now| now.partition_epoch == it.partition_epoch)
+        };
+        let mut proposals = self.proposals.poll(cx.now, REPEAT_MS, is_open);
+        proposals.retain(is_open);
+        if !proposals.is_empty() {
+            messages.push(ControlMessage::Propose(proposals));
         }
+        let is_open =
+            |it: &LogReport| state(it.partition).is_some_and(|now| now.leader_epoch == it.leader_epoch);
+        let logs = self.logs.poll(cx.now, REPEAT_LOGS_MS, is_open);
+        messages.extend(logs.chunks(LOGS_IN_A_MESSAGE).map(|some| ControlMessage::Logs(some.to_vec())));
+        messages
     }
 
-    fn next_report(&self) -> Option<(ControlMessage, Millis)> {
-        let (candidate, is_leaving) =
-            (self.lifecycle.candidate.as_ref()?, self.lifecycle.leaving_since.is_some());
-        if self.lifecycle.is_stuck && !is_leaving {
+    /// A heartbeat, or the registration that must come first, with the pause until the next.
+    fn next_heartbeat(&self, cx: &Context) -> Option<(ControlMessage, Millis)> {
+        let (request, is_leaving) = (self.request.as_ref()?, self.leaving_since.is_some());
+        if self.is_stuck && !is_leaving {
             return None;
         }
-        let Some(broker) = self.registration() else {
-            let replaces = self.image.broker(self.me.node_id).map(|earlier| earlier.epoch);
-            return (!is_leaving).then(|| {
-                (ControlMessage::Register { replaces, candidate: candidate.clone().into() }, REPEAT_MS)
-            });
+        let Some(broker) = cx.registration_of(cx.me) else {
+            let replaces = cx.image.broker(cx.me.node_id).map(|earlier| earlier.epoch);
+            let register = ControlMessage::Register { replaces, request: request.clone().into() };
+            return (!is_leaving).then_some((register, REPEAT_MS));
         };
-        let interval = self.settings.cluster.heartbeat_interval_ms;
-        let damage = if self.image.verifies_logs() { candidate.damage.clone() } else { Damage::default() };
-        let is_waiting =
-            is_leaving || broker.fenced || broker.offline != candidate.offline || broker.damage != damage;
-        let heartbeat = Heartbeat {
-            epoch: broker.epoch,
-            applied: self.image.index,
-            offline: candidate.offline.clone(),
-            damage,
-            is_leaving,
-        };
+        let (offline, interval) = (request.offline.clone(), cx.settings.cluster.heartbeat_interval_ms);
+        let damage = if cx.image.verifies_logs() { request.damage.clone() } else { Damage::default() };
+        let is_waiting = is_leaving || broker.fenced || broker.offline != offline || broker.damage != damage;
+        let heartbeat =
+            Heartbeat { epoch: broker.epoch, applied: cx.image.index, offline, damage, is_leaving };
         Some((
             ControlMessage::Heartbeat(heartbeat),
             if is_waiting { interval.min(REPEAT_MS) } else { interval },
         ))
-    }
-
-    fn send_logs(&mut self) {
-        let (lifecycle, image) = (&mut self.lifecycle, &self.image);
-        if self.now >= lifecycle.repeat_logs_at {
-            lifecycle.repeat_logs_at = self.now + REPEAT_LOGS_MS;
-            lifecycle.logs.retain(|id, log| {
-                image.partition(*id).is_some_and(|state| state.leader_epoch == log.leader_epoch)
-            });
-            lifecycle.unsent_logs.extend(lifecycle.logs.keys());
-        }
-        let unsent = std::mem::take(&mut lifecycle.unsent_logs).into_iter();
-        let logs: Vec<_> = unsent.filter_map(|id| lifecycle.logs.get(&id).cloned()).collect();
-        for some in logs.chunks(LOGS_IN_A_MESSAGE) {
-            self.tell_controller(ControlMessage::Logs(some.to_vec()));
-        }
-    }
-
-    fn send_proposals(&mut self) {
-        let (lifecycle, image) = (&mut self.lifecycle, &self.image);
-        let is_open = |proposal: &IsrProposal| {
-            image
-                .partition(proposal.partition)
-                .is_some_and(|state| state.partition_epoch == proposal.partition_epoch)
-        };
-        if self.now >= lifecycle.repeat_at {
-            lifecycle.repeat_at = self.now + REPEAT_MS;
-            lifecycle.proposals.retain(|_, proposal| is_open(proposal));
-            lifecycle.unsent.extend(lifecycle.proposals.keys());
-        }
-        let unsent =
-            std::mem::take(&mut lifecycle.unsent).into_iter().filter_map(|id| lifecycle.proposals.get(&id));
-        let proposals: Vec<_> = unsent.filter(|proposal| is_open(proposal)).cloned().collect();
-        if !proposals.is_empty() {
-            self.tell_controller(ControlMessage::Propose(proposals));
-        }
     }
 }

@@ -1,6 +1,15 @@
-//! The lines of the log that tell of the cluster's nodes.
+//! Logs changes to the cluster's brokers, voters and feature level.
 
 use crate::cluster::metadata::{Image, VoterState};
+
+pub(super) fn level(before: &Image, after: &Image) {
+    let level = after.level();
+    if before.index > 0 && before.level() < level {
+        tracing::info!(
+            "the cluster's feature level is now {level}; no earlier release opens its data any more"
+        );
+    }
+}
 
 pub(super) fn changes(before: &Image, after: &Image) {
     if after.members().count() == 1 && before.members().count() == 1 {

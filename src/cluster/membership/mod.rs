@@ -1,20 +1,22 @@
 //! One node's part in its cluster: its copy of the metadata log, its registration as a broker, the admin
-//! requests that it passes on, and the work of the active controller while it is that.
+//! requests that it forwards, and the work of the active controller while it is that.
 //!
-//! Events and the time go in, and effects come out. What a node wants of the controller it says again
-//! until its image shows it done, so no message needs to arrive and no controller needs a memory.
+//! Events and the time go in, and effects come out. A node repeats each request to the controller until its image
+//! shows it done, so any message may be lost, and a new controller needs nothing from the last.
+//! Each part owns its state, and [`Node`] alone connects them.
 
 mod active;
+mod context;
 mod envelope;
 mod joining;
 mod lifecycle;
 mod logging;
+mod outbox;
 mod peers;
 mod release;
 mod requests;
 mod stored_addresses;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -30,9 +32,11 @@ use crate::cluster::raft::{ELECTION_TICKS, Output, Quorum, Store, Write};
 use crate::config::Settings;
 use crate::protocol::{ApiError, ErrorCode};
 use active::{ActiveController, View};
+use context::Context;
 use envelope::{Body, ControlMessage, Hello, HelloReply};
-use joining::Joining;
+use joining::{Joining, Parts};
 use lifecycle::BrokerLifecycle;
+use outbox::Outbox;
 use peers::Peers;
 use requests::Requests;
 use stored_addresses::StoredAddresses;
@@ -47,10 +51,11 @@ const RELOAD_MS: Millis = 1000;
 
 pub enum Event {
     Received(Route, Box<Envelope>),
-    /// Also when it could not be opened. What was sent on it may be lost.
+    /// The link has closed, or could not be opened. What was sent on it may be lost.
     Closed(Route),
-    /// The outcome of an [`Effect::Probe`] that was refused.
+    /// An [`Effect::Probe`] found the port of this incarnation closed.
     Refused(Uuid),
+    /// The metadata log's writes up to this number are durable.
     Written(u64),
     /// No later write is made before an [`Effect::Reload`].
     WriteFailed,
@@ -61,13 +66,13 @@ pub enum Event {
     Log(LogReport),
     /// The offsets that a replica cannot read.
     Damaged(PartitionId, Vec<Range<i64>>),
-    /// Whether the replica is.
+    /// A replica has gone offline (true) or come back.
     Offline(PartitionId, bool),
-    /// Its number is the caller's, and comes back in an [`Effect::Answer`].
+    /// An admin request. The caller gives each a higher number, which comes back in an [`Effect::Answer`].
     Ask(u64, Request),
-    /// Whether a shard is. The broker is silent meanwhile, and so loses its partitions.
+    /// A shard is stuck (true) or all run again. Meanwhile the broker sends no heartbeats, and so is fenced.
     Stuck(bool),
-    /// The process is about to stop.
+    /// The process is about to stop: begin the controlled shutdown.
     Leave,
 }
 
@@ -77,135 +82,148 @@ pub enum Effect {
     /// Find out whether the `host:port` of this incarnation refuses connections.
     Probe(Uuid, String),
     Write(Write),
-    /// After the writes so far, read the log again.
+    /// After the writes so far, read the metadata log again.
     Reload,
-    /// The node's image has what the request changed.
+    /// The reply to an [`Event::Ask`]. The node's image already has what the request changed.
     Answer(u64, Result<Reply, ApiError>),
     /// The node cannot go on, for this reason.
     Exit(String),
 }
 
-/// What a process brings along. Its ids are new at each start.
+/// What a node starts with. The ids are new at each start.
 pub struct Start {
     pub settings: Arc<Settings>,
-    /// Its controller listener.
+    /// The node's controller listener.
     pub address: Option<Address>,
     pub incarnation: Uuid,
-    /// For the cluster, if it comes to found one.
+    /// Used only if this node founds a cluster.
     pub cluster_id: Uuid,
 }
 
 pub struct Node {
-    settings: Arc<Settings>,
-    me: Identity,
-    release: Release,
-    address: Option<Address>,
+    cx: Context,
     /// `None` while the log cannot be written, or is being read again.
     quorum: Option<Quorum>,
     reload_at: Option<Millis>,
-    /// Never goes back, as the quorum's may when it is read again.
-    image: Arc<Image>,
-    /// The Raft id and the term of the leader, while it is heard from.
-    controller: Option<(u64, u64)>,
-    leader_heard: Millis,
+    leader_heard_at: Millis,
+    /// The Raft id of the last active controller that this process knew.
+    last_leader: Option<u64>,
+    ticked_at: Millis,
     peers: Peers,
+    addresses: StoredAddresses,
     joining: Joining,
-    stored_addresses: StoredAddresses,
     lifecycle: BrokerLifecycle,
     requests: Requests,
+    /// Present exactly while `cx.controller` is this node, unless the quorum has been given up.
     active: Option<ActiveController>,
-    /// What it has said to itself.
-    inbox: VecDeque<ControlMessage>,
-    effects: Vec<Effect>,
-    now: Millis,
-    ticked: Millis,
+    outbox: Outbox,
 }
 
 impl Node {
-    pub fn new(start: Start, store: Store, now: Millis) -> Self {
-        let (Start { settings, address, incarnation, cluster_id }, log) =
-            (start, store.id().expect("the log has started"));
+    pub fn new(
+        Start { settings, address, incarnation, cluster_id }: Start,
+        store: Store,
+        now: Millis,
+    ) -> Self {
+        let log = store.id().expect("the log has started");
+        let me = Identity {
+            raft_id: log.raft_id,
+            node_id: settings.node_id,
+            directory_id: log.directory_id,
+            incarnation,
+        };
+        let (release, joining) =
+            (Release::own(&settings.cluster), Joining::new(&settings.cluster, cluster_id, now));
+        let (image, controller, chosen_cluster) = Default::default();
         let mut node = Self {
-            me: Identity {
-                raft_id: log.raft_id,
-                node_id: settings.node_id,
-                directory_id: log.directory_id,
-                incarnation,
-            },
-            release: Release::own(&settings.cluster),
-            joining: Joining::new(&settings.cluster, cluster_id, now),
-            stored_addresses: StoredAddresses::default(),
-            settings,
-            address,
+            cx: Context { settings, me, release, address, image, controller, chosen_cluster, now },
             quorum: None,
             reload_at: None,
-            image: Arc::default(),
-            controller: None,
-            leader_heard: now,
+            leader_heard_at: now,
+            last_leader: None,
+            ticked_at: now,
             peers: Peers::default(),
+            addresses: StoredAddresses::default(),
+            joining,
             lifecycle: BrokerLifecycle::default(),
             requests: Requests::default(),
             active: None,
-            inbox: VecDeque::new(),
-            effects: Vec::new(),
-            now,
-            ticked: now,
+            outbox: Outbox::default(),
         };
         node.restore(store);
         if let Some(quorum) = &node.quorum {
-            node.stored_addresses = StoredAddresses::new(
-                &node.settings.cluster,
-                node.me.node_id,
-                node.address.as_ref(),
-                quorum.image(),
-            );
+            node.addresses = StoredAddresses::new(&node.cx, quorum.image());
         }
         node
     }
 
     pub fn image(&self) -> &Arc<Image> {
-        &self.image
+        &self.cx.image
     }
 
-    /// When [`Self::advance`] has work even without an event. A node that stands alone has none.
+    /// The node id of the active controller, while this node hears from it.
+    pub fn active_controller(&self) -> Option<i32> {
+        self.cx.image.member(self.cx.controller?.0).map(|member| member.node_id)
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.cx.is_alone()
+    }
+
+    /// Whether the image has been current at some time since the node's start.
+    pub fn is_caught_up(&self) -> bool {
+        self.joining.is_caught_up()
+    }
+
+    /// The epoch under which the broker may lead and follow.
+    pub fn broker_epoch(&self) -> Option<i64> {
+        self.lifecycle.broker_epoch(&self.cx)
+    }
+
+    /// Whether the controlled shutdown has handed over all that it can.
+    pub fn has_left(&self) -> bool {
+        self.lifecycle.has_left(self.active.is_some(), &self.cx)
+    }
+
+    /// When [`Self::advance`] has work even without an event. An idle node that stands alone has none.
     pub fn next_wake(&self) -> Option<Millis> {
         let is_at_rest = self.is_alone() && self.peers.is_empty() && self.joining.has_no_seeds();
-        (!(is_at_rest && self.active.is_some() && self.requests.is_empty()))
-            .then(|| self.ticked + self.tick_ms())
+        (!(is_at_rest && self.active.is_some() && self.requests.is_empty())).then(|| self.next_tick())
     }
 
     pub fn handle(&mut self, event: Event, now: Millis) {
-        self.now = now;
+        self.set_time(now);
         match event {
-            Event::Received(route, envelope) => self.receive(route, *envelope),
+            Event::Received(route, envelope) => {
+                self.receive(route, *envelope).unwrap_or_else(|why| self.exit(&why))
+            }
             Event::Closed(route) => self.link_closed(&route),
             Event::Refused(incarnation) => self.peers.refused(incarnation),
-            Event::Written(_) if self.joining.is_founder && self.quorum.is_none() => {
-                self.effects.push(Effect::Reload)
-            }
-            Event::Written(number) => self.quorum.iter_mut().for_each(|quorum| quorum.written(number)),
+            Event::Written(number) => match &mut self.quorum {
+                Some(quorum) => quorum.written(number),
+                None if self.joining.is_founding() => self.outbox.push(Effect::Reload),
+                None => {}
+            },
             Event::WriteFailed => self.write_failed(),
             Event::Loaded(store) => self.restore(*store),
-            Event::Register(mut candidate) => {
-                candidate.is_rolled_back |=
-                    self.quorum.as_ref().is_some_and(|quorum| quorum.was_rolled_back());
-                self.lifecycle.register(*candidate)
+            Event::Register(mut request) => {
+                request.is_rolled_back |= self.quorum.as_ref().is_some_and(Quorum::was_rolled_back);
+                self.lifecycle.register(*request)
             }
             Event::Log(report) => self.lifecycle.report_log(report),
             Event::Damaged(partition, ranges) => self.lifecycle.set_damage(partition, &ranges),
             Event::Propose(proposal) => self.lifecycle.propose(proposal),
             Event::Offline(partition, is_offline) => self.lifecycle.set_offline(partition, is_offline),
-            Event::Ask(number, request) if request.level() > self.image.level() => {
+            Event::Ask(number, request) if request.level() > self.cx.image.level() => {
+                let (needed, level) = (request.level(), self.cx.image.level());
                 let why = format!(
-                    "that needs feature level {}, and the cluster is at {}; see spool cluster status",
-                    request.level(),
-                    self.image.level()
+                    "that needs feature level {needed}, and the cluster is at {level}; see spool cluster status"
                 );
-                self.effects
+                self.outbox
                     .push(Effect::Answer(number, Err(ApiError::new(ErrorCode::UnsupportedVersion, why))));
             }
             Event::Ask(number, request) => {
-                // There may be room by now.
+                // A full disk may have room again, so the request need not wait for the next retry.
                 self.reload_at = self.reload_at.map(|_| now);
                 self.requests.add(number, request, now);
             }
@@ -216,185 +234,171 @@ impl Node {
 
     /// Does all that can be done now.
     pub fn advance(&mut self, now: Millis) -> Vec<Effect> {
-        self.now = now;
-        if now >= self.ticked + self.tick_ms() {
+        self.set_time(now);
+        if now >= self.next_tick() {
             self.tick();
         }
         if self.reload_at.take_if(|at| *at <= now).is_some() {
-            self.effects.push(Effect::Reload);
+            self.outbox.push(Effect::Reload);
         }
         loop {
             self.drive_quorum();
-            self.join();
-            self.report();
-            self.pass_requests_on();
-            while let Some(message) = self.inbox.pop_front() {
-                self.handle_message(self.me, None, message);
-            }
+            let is_controller = self.active.is_some();
+            self.with_joining(|joining, parts| joining.advance(is_controller, parts));
+            self.send_to_controller();
+            self.handle_own_messages();
             if !self.run_controller() && !self.quorum.as_ref().is_some_and(Quorum::has_work) {
-                self.answer_requests();
-                return std::mem::take(&mut self.effects);
+                self.requests.answer(&self.cx, &mut self.outbox);
+                return self.outbox.take_effects();
             }
         }
     }
 
-    /// Its node id, while it is heard from.
-    pub fn active_controller(&self) -> Option<i32> {
-        self.image.member(self.controller?.0).map(|member| member.node_id)
+    fn set_time(&mut self, now: Millis) {
+        assert!(now >= self.cx.now, "the clock has gone back");
+        self.cx.now = now;
     }
 
-    pub fn is_alone(&self) -> bool {
-        self.image.members().map(|member| member.raft_id).eq([self.me.raft_id])
+    fn next_tick(&self) -> Millis {
+        self.ticked_at + self.cx.settings.cluster.election_timeout_ms / ELECTION_TICKS as Millis
     }
 
-    fn tick_ms(&self) -> Millis {
-        self.settings.cluster.election_timeout_ms / ELECTION_TICKS as Millis
+    fn with_joining<T>(&mut self, call: impl FnOnce(&mut Joining, &mut Parts) -> T) -> T {
+        let Self { cx, quorum, peers, addresses, outbox, .. } = self;
+        call(&mut self.joining, &mut Parts { cx, quorum, peers, addresses, outbox })
     }
 
-    /// Whoever has been heard since then is taken to be running.
-    fn alive_since(&self) -> Millis {
-        self.now - self.settings.cluster.election_timeout_ms
-    }
-
-    /// Ticks that were missed are not made up for: the silence was this node's own.
+    /// Missed ticks are not made up for: a node that was paused must not take that for the silence of others.
     fn tick(&mut self) {
-        let missed = self.now - self.ticked - self.tick_ms();
-        self.ticked = self.now;
-        let alive_since = self.alive_since();
+        let (cx, missed) = (&self.cx, self.cx.now - self.next_tick());
+        self.ticked_at = cx.now;
         if let Some(quorum) = &mut self.quorum {
             quorum.tick();
             if self.active.is_some()
                 && quorum.is_stuck()
-                && quorum.transfer_leadership(|voter| self.peers.is_alive(voter, alive_since))
+                && quorum.transfer_leadership(|id| self.peers.is_alive(id, cx))
             {
                 tracing::warn!(target: "spool::repeated", "a write of the metadata log hangs, so another voter is to take over");
             }
         }
         if let Some(active) =
-            self.active.as_mut().filter(|_| missed > self.settings.cluster.election_timeout_ms / 4)
+            self.active.as_mut().filter(|_| missed > cx.settings.cluster.election_timeout_ms / 4)
         {
             active.extend_deadlines(missed);
         }
-        self.peers.prune(&self.image, self.now - self.settings.cluster.session_timeout_ms);
+        self.peers.prune(&cx.image, cx.now - cx.settings.cluster.session_timeout_ms);
     }
 
     fn restore(&mut self, store: Store) {
-        let seed = self.me.incarnation.as_u64_pair().1 ^ self.now as u64;
-        match Quorum::restore(store, self.settings.cluster.snapshot_bytes, seed) {
+        let seed = self.cx.me.incarnation.as_u64_pair().1 ^ self.cx.now as u64;
+        match Quorum::restore(store, self.cx.settings.cluster.snapshot_bytes, seed) {
             Ok(quorum) => self.quorum = Some(quorum),
-            Err(why) => self.give_up(&why),
+            Err(why) => self.exit(&why),
         }
     }
 
-    fn give_up(&mut self, why: &str) {
+    fn exit(&mut self, why: &str) {
         (self.quorum, self.active) = (None, None);
-        self.effects.push(Effect::Exit(format!("node {} cannot go on: {why}", self.me.node_id)));
+        self.outbox.push(Effect::Exit(format!("node {} cannot go on: {why}", self.cx.me.node_id)));
     }
 
     fn write_failed(&mut self) {
         // What was stored before the failure is committed, and must be answered as that.
         self.drive_quorum();
         self.run_controller();
-        while let Some(message) = self.inbox.pop_front() {
-            self.handle_message(self.me, None, message);
-        }
-        (self.quorum, self.active, self.reload_at) = (None, None, Some(self.now + RELOAD_MS));
+        self.handle_own_messages();
+        (self.quorum, self.active, self.reload_at) = (None, None, Some(self.cx.now + RELOAD_MS));
         // Writes handed out just now would come after the failure.
-        self.effects.retain(|effect| !matches!(effect, Effect::Write(_)));
+        self.outbox.cancel_writes();
         if self.is_alone() {
-            self.lifecycle.do_without_registration();
-            self.refuse_requests_for_want_of_a_disk();
+            self.lifecycle.keep_earlier_registration();
+            self.requests.refuse_with_storage_error();
         }
     }
 
     fn drive_quorum(&mut self) {
         let mut output = Output::default();
-        let Some(quorum) = &mut self.quorum else { return self.take_controller(None) };
-        let leader = quorum.leader().and_then(|leader| self.peers.get(leader));
-        if leader.is_some_and(|leader| self.peers.is_gone(leader.identity.incarnation)) {
+        let Some(quorum) = &mut self.quorum else { return self.set_controller(None) };
+        if quorum.leader().is_some_and(|leader| self.peers.has_ended(leader)) {
             quorum.forget_leader();
         }
         if let Err(why) = quorum.advance(&mut output) {
-            return self.give_up(&why);
+            return self.exit(&why);
         }
         let leader = quorum.leader().map(|leader| (leader, quorum.term()));
-        if quorum.image().index > self.image.index {
-            let before = std::mem::replace(&mut self.image, quorum.image().clone());
-            self.lifecycle.take_image(&self.image, self.me.node_id);
-            if before.index > 0 && before.level() < self.image.level() {
-                tracing::info!(
-                    "the cluster's feature level is now {}; no earlier release opens its data any more",
-                    self.image.level()
-                );
-            }
+        if quorum.image().index > self.cx.image.index {
+            let before = std::mem::replace(&mut self.cx.image, quorum.image().clone());
+            self.lifecycle.handle_image(&self.cx);
+            logging::level(&before, &self.cx.image);
             if self.is_caught_up() {
-                logging::changes(&before, &self.image);
+                logging::changes(&before, &self.cx.image);
             }
         }
-        self.effects.extend(output.writes.into_iter().map(Effect::Write));
-        output
-            .messages
-            .into_iter()
-            .for_each(|message| self.send(message.to(), Uuid::nil(), Body::Raft(message)));
-        self.take_controller(
-            leader.filter(|(id, _)| *id == self.me.raft_id || self.leader_heard > self.alive_since()),
-        );
+        output.writes.into_iter().for_each(|write| self.outbox.push(Effect::Write(write)));
+        for message in output.messages {
+            self.send(message.to(), Uuid::nil(), Body::Raft(message));
+        }
+        let is_heard = self.leader_heard_at > self.cx.alive_since();
+        self.set_controller(leader.filter(|(id, _)| *id == self.cx.me.raft_id || is_heard));
     }
 
-    fn take_controller(&mut self, controller: Option<(u64, u64)>) {
-        if std::mem::replace(&mut self.controller, controller) == controller {
+    fn set_controller(&mut self, controller: Option<(u64, u64)>) {
+        if std::mem::replace(&mut self.cx.controller, controller) == controller {
             return;
         }
         self.lifecycle.repeat_all();
         self.requests.repeat_all();
         self.active = None;
         let Some((leader, term)) = controller else { return };
-        if leader == self.me.raft_id {
-            self.active =
-                Some(ActiveController::new(self.settings.clone(), self.joining.last_leader, self.now));
+        let predecessor = self.last_leader.replace(leader);
+        self.joining.send_hellos_now();
+        let mut node_id = self.peers.get(leader).map(|peer| peer.identity.node_id);
+        if leader == self.cx.me.raft_id {
+            node_id = Some(self.cx.me.node_id);
+            self.active = Some(ActiveController::new(&self.cx, predecessor));
             self.probe_unlinked_brokers();
         }
-        self.joining.take_leader(leader);
-        let node_id = if leader == self.me.raft_id {
-            Some(self.me.node_id)
-        } else {
-            self.peers.get(leader).map(|peer| peer.identity.node_id)
-        };
         if let Some(node_id) = node_id.filter(|_| !self.is_alone()) {
             tracing::info!("node {node_id} is the active controller, in term {term}");
         }
     }
 
-    /// Returns whether the office did anything.
+    fn send_to_controller(&mut self) {
+        let Some((leader, _)) = self.cx.controller else { return };
+        for message in self.lifecycle.poll(&self.cx).into_iter().chain(self.requests.poll(self.cx.now)) {
+            self.send(leader, Uuid::nil(), Body::Control(message));
+        }
+        if self.lifecycle.should_resign(&self.cx)
+            && let (Some(_), Some(quorum)) = (&self.active, &mut self.quorum)
+            && quorum.transfer_leadership(|id| self.peers.is_alive(id, &self.cx))
+        {
+            self.lifecycle.note_resignation(self.cx.now);
+        }
+    }
+
+    /// Returns whether the active controller has sent anything.
     fn run_controller(&mut self) -> bool {
-        let alive_since = self.alive_since();
         let (Some(active), Some(quorum)) = (&mut self.active, &mut self.quorum) else { return false };
-        let corrections =
-            self.stored_addresses.corrections(quorum.image(), self.me.raft_id, self.address.as_ref());
+        let corrections = self.addresses.corrections(quorum.image(), &self.cx);
         if !corrections.is_empty() && quorum.is_active() && quorum.is_settled() {
             quorum.propose(&corrections);
         }
-        let view = View {
-            image: quorum.image().clone(),
-            peers: &self.peers,
-            me: self.me,
-            release: &self.release,
-            is_stuck: self.lifecycle.is_stuck,
-            now: self.now,
-            alive_since,
-        };
-        let outbox = active.work(quorum, &view);
-        let has_spoken = !outbox.is_empty();
-        outbox
-            .into_iter()
-            .for_each(|(to, message)| self.send(to.raft_id, to.incarnation, Body::Control(message)));
-        has_spoken
+        let (image, is_stuck) = (quorum.image().clone(), self.lifecycle.is_stuck());
+        let messages = active.advance(quorum, &View { image, peers: &self.peers, cx: &self.cx, is_stuck });
+        let has_sent = !messages.is_empty();
+        for (to, message) in messages {
+            self.send(to.raft_id, to.incarnation, Body::Control(message));
+        }
+        has_sent
     }
 
-    fn receive(&mut self, route: Route, envelope: Envelope) {
-        let is_for_this_process = envelope.answers.is_nil() || envelope.answers == self.me.incarnation;
-        if !(is_for_this_process && self.admit(&envelope, &route)) {
-            return;
+    /// An error says why the node cannot go on.
+    fn receive(&mut self, route: Route, envelope: Envelope) -> Result<(), String> {
+        let is_for_this_process = envelope.answers.is_nil() || envelope.answers == self.cx.me.incarnation;
+        if !(is_for_this_process
+            && self.with_joining(|joining, parts| joining.admit(&envelope, &route, parts))?)
+        {
+            return Ok(());
         }
         let Envelope { cluster_id, founding, sender, body, .. } = envelope;
         if let Body::Control(
@@ -404,73 +408,72 @@ impl Node {
         {
             self.peers.note_release(sender.raft_id, release);
         }
-        if let Body::Control(ControlMessage::Hello(Hello { address: Some(address), .. })) = &body {
-            self.stored_addresses.confirm(&address.host_and_port());
-        }
-        if let Some(broker) = self.image.broker(sender.node_id)
-            && broker.profile.incarnation == sender.incarnation
-        {
-            self.stored_addresses.hear_from(broker);
+        if let Some(broker) = self.cx.registration_of(sender) {
+            self.addresses.confirm_broker(broker);
         }
         match (body, &mut self.quorum) {
-            (Body::Control(message), _) => self.handle_message(sender, Some(route), message),
-            (Body::Raft(message), Some(quorum)) if message.to() == self.me.raft_id => {
-                self.joining.choose_cluster(cluster_id, founding);
-                match quorum.step(sender.raft_id, message) {
-                    Ok(()) if quorum.leader() == Some(sender.raft_id) => self.leader_heard = self.now,
-                    Ok(()) => {}
-                    Err(why) => self.give_up(&why),
+            (Body::Control(ControlMessage::HelloReply(reply)), _) => {
+                self.with_joining(|joining, parts| joining.handle_hello_reply(sender, route, reply, parts))
+            }
+            (Body::Control(ControlMessage::Hello(hello)), _) => {
+                hello.address.iter().for_each(|address| self.addresses.confirm(&address.host_and_port()));
+                self.with_joining(|joining, parts| joining.answer_hello(sender, route, parts));
+                self.handle_message(sender, ControlMessage::Hello(hello));
+            }
+            (Body::Control(message), _) => self.handle_message(sender, message),
+            (Body::Raft(message), Some(quorum)) if message.to() == self.cx.me.raft_id => {
+                if self.cx.chosen_cluster.0.is_nil() {
+                    self.cx.chosen_cluster = (cluster_id, founding);
+                }
+                quorum.step(sender.raft_id, message)?;
+                if quorum.leader() == Some(sender.raft_id) {
+                    self.leader_heard_at = self.cx.now;
                 }
             }
             (Body::Raft(_), _) => {}
         }
+        Ok(())
     }
 
-    /// Without a route, it is from this node.
-    fn handle_message(&mut self, sender: Identity, route: Option<Route>, message: ControlMessage) {
+    fn handle_own_messages(&mut self) {
+        while let Some(message) = self.outbox.next_to_self() {
+            self.handle_message(self.cx.me, message);
+        }
+    }
+
+    fn handle_message(&mut self, sender: Identity, message: ControlMessage) {
         match message {
-            ControlMessage::HelloReply(reply) => self.handle_hello_reply(sender, route, reply),
-            ControlMessage::InUse => self.told_in_use(),
-            // Its replicas would fetch from such a broker. It asks again, and that one is heard or fenced by then.
-            ControlMessage::Register { .. } if self.doubts_a_broker_but(sender.node_id) => {}
+            ControlMessage::InUse => {
+                self.joining.handle_in_use(self.cx.now).unwrap_or_else(|why| self.exit(&why))
+            }
+            // The sender's replicas could fetch from a broker of the cluster that this node was copied from. It asks
+            // again, and by then that broker has been heard from or is fenced.
+            ControlMessage::Register { .. }
+                if self.addresses.has_unconfirmed_broker(&self.cx.image, sender.node_id) => {}
             ControlMessage::Answer { number, index, mut reply } => {
-                // A controller of the first release knows of no releases.
+                // A controller of release 0.1 does not report the members' releases.
                 if let Ok(Reply::Quorum(quorum)) = &mut reply {
                     for state in quorum.members.iter_mut().filter(|state| state.release.is_none()) {
-                        let raft_id = state.member.raft_id;
-                        state.release = if raft_id == self.me.raft_id {
-                            Some(&self.release)
-                        } else {
-                            self.peers.release(raft_id)
-                        }
-                        .cloned();
+                        state.release = self.peers.release(state.member.raft_id, &self.cx).cloned();
                     }
                 }
-                self.requests.answered(number, index, reply)
+                self.requests.handle_answer(number, index, reply)
             }
             message => {
-                if let (ControlMessage::Hello(_), Some(route)) = (&message, route) {
-                    self.answer_hello(sender, route);
+                if let Some(active) = &mut self.active {
+                    active.handle_message(sender, message, &self.cx);
                 }
-                self.active
-                    .iter_mut()
-                    .for_each(|active| active.handle_message(sender, message.clone(), &self.image, self.now));
             }
         }
     }
 
-    fn doubts_a_broker_but(&self, node_id: i32) -> bool {
-        self.image.brokers().any(|broker| {
-            broker.id != node_id && !broker.fenced && self.stored_addresses.is_unconfirmed(broker)
-        })
-    }
-
     fn link_closed(&mut self, route: &Route) {
-        let members = self.image.members().map(|member| member.raft_id);
-        for member in members.filter(|id| self.route_to(*id).as_ref() == Some(route)).collect::<Vec<_>>() {
-            self.quorum.iter_mut().for_each(|quorum| quorum.link_failed(member));
-            if self.controller.is_some_and(|(leader, _)| leader == member) {
-                self.requests.repeat_later(self.now);
+        for member in self.cx.image.members().map(|member| member.raft_id) {
+            if self.route_to(member).as_ref() == Some(route) {
+                self.quorum.iter_mut().for_each(|quorum| quorum.link_failed(member));
+                if self.cx.controller.is_some_and(|(leader, _)| leader == member) {
+                    self.requests.repeat_later(self.cx.now);
+                }
             }
         }
         self.joining.link_closed(route);
@@ -479,59 +482,37 @@ impl Node {
         }
     }
 
-    /// A new controller finds out at once which brokers ended before its time.
+    /// A new controller finds out at once which brokers ended before its term.
     fn probe_unlinked_brokers(&mut self) {
-        let image = self.image.clone();
-        for broker in image
-            .brokers()
-            .filter(|broker| !broker.fenced && broker.id != self.me.node_id)
-            .collect::<Vec<_>>()
-        {
-            if self.peers.linked_as(broker, &image).is_none() {
+        let image = self.cx.image.clone();
+        for broker in image.brokers().filter(|broker| !broker.fenced) {
+            if broker.id != self.cx.me.node_id && self.peers.linked_as(broker, &image).is_none() {
                 self.probe(broker.id, broker.profile.incarnation);
             }
         }
     }
 
     fn probe(&mut self, node_id: i32, incarnation: Uuid) {
-        let as_controller =
-            self.image.member_of_node(node_id).and_then(|member| self.address_of(member.raft_id));
-        let broker =
-            self.image.broker(node_id).filter(|broker| !self.stored_addresses.is_unconfirmed(broker));
-        let as_broker = || Some(broker?.profile.addresses.first()?.host_and_port());
-        self.effects
-            .extend(as_controller.or_else(as_broker).map(|address| Effect::Probe(incarnation, address)));
-    }
-
-    /// The settings come before the image, so that they can tell of a controller that has moved.
-    fn address_of(&self, raft_id: u64) -> Option<String> {
-        let member = self.image.member(raft_id)?;
-        let seed = self.settings.cluster.seeds.iter().find(|seed| seed.node_id == Some(member.node_id));
-        seed.map(|seed| seed.address.clone()).or_else(|| self.stored_addresses.address_of(member))
+        let member = self.cx.image.member_of_node(node_id);
+        let as_controller = member.and_then(|member| self.addresses.to_dial(member, &self.cx));
+        let broker = self.cx.image.broker(node_id).filter(|broker| !self.addresses.is_unconfirmed(broker));
+        if let Some(address) =
+            as_controller.or_else(|| Some(broker?.profile.addresses.first()?.host_and_port()))
+        {
+            self.outbox.push(Effect::Probe(incarnation, address));
+        }
     }
 
     fn route_to(&self, raft_id: u64) -> Option<Route> {
         let open = self.peers.get(raft_id).and_then(|peer| peer.route.clone());
-        open.or_else(|| self.address_of(raft_id).map(Route::Dialled))
+        open.or_else(|| self.addresses.to_dial(self.cx.image.member(raft_id)?, &self.cx).map(Route::Dialled))
     }
 
     fn send(&mut self, raft_id: u64, answers: Uuid, body: Body) {
         match (body, self.route_to(raft_id)) {
-            (Body::Control(message), _) if raft_id == self.me.raft_id => self.inbox.push_back(message),
-            (body, Some(route)) => self.send_on(route, answers, body),
+            (Body::Control(message), _) if raft_id == self.cx.me.raft_id => self.outbox.send_to_self(message),
+            (body, Some(route)) => self.outbox.send(route, answers, body, &self.cx),
             (_, None) => {}
-        }
-    }
-
-    fn send_on(&mut self, route: Route, answers: Uuid, body: Body) {
-        let (cluster_id, founding) = (self.claimed_cluster_id(), self.founding());
-        let envelope = Envelope { cluster_id, founding, sender: self.me, answers, body };
-        self.effects.push(Effect::Send(route, envelope.into()));
-    }
-
-    fn tell_controller(&mut self, message: ControlMessage) {
-        if let Some((leader, _)) = self.controller {
-            self.send(leader, Uuid::nil(), Body::Control(message));
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::config::{ClusterSettings, Level};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
     pub version: String,
-    /// The highest that it supports.
+    /// The highest feature level that the node supports.
     pub level: Level,
     /// Its `spool.feature.level`.
     pub held_at: Option<Level>,
@@ -31,14 +31,14 @@ impl Release {
     }
 }
 
-/// That of a node which tells nothing.
+/// Release 0.1 does not send its release.
 impl Default for Release {
     fn default() -> Self {
         Self { version: "0.1.0".to_owned(), level: Level::FIRST, held_at: None }
     }
 }
 
-/// The level that nodes with these releases allow. One that is not running has none.
+/// The level that nodes with these releases allow. A node that is not running, `None`, allows only the first.
 pub(super) fn common_level<'a>(releases: impl Iterator<Item = Option<&'a Release>>) -> Level {
     releases.map(|release| release.map_or(Level::FIRST, Release::allows)).min().unwrap_or_default()
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::envelope::ControlMessage;
-use super::{Effect, Millis, Node, Reply, Request};
+use super::{Context, Effect, Millis, Outbox, Reply, Request};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// How long a request waits for there to be a controller, and how long in all.
@@ -14,18 +14,20 @@ const ELECTION_MS: Millis = 5000;
 const TOTAL_MS: Millis = 30_000;
 /// The pause after a link has failed.
 const REDIAL_MS: Millis = 100;
+const NO_QUORUM: &str =
+    "the metadata quorum has no leader: most of its voters are stopped, or out of this broker's reach";
 
-struct Asked {
+struct Pending {
     request: Request,
     since: Millis,
-    has_left: bool,
-    /// With the entry that it waits for.
+    was_sent: bool,
+    /// With the index that this node's image must reach before the client gets it.
     reply: Option<(u64, Result<Reply, ApiError>)>,
 }
 
 #[derive(Default)]
 pub(super) struct Requests {
-    asked: BTreeMap<u64, Asked>,
+    pending: BTreeMap<u64, Pending>,
     /// Those from this number on have yet to be sent, at `send_at` or later.
     unsent_from: u64,
     send_at: Millis,
@@ -33,17 +35,20 @@ pub(super) struct Requests {
 
 impl Requests {
     pub fn is_empty(&self) -> bool {
-        self.asked.is_empty()
+        self.pending.is_empty()
     }
 
-    /// Numbers must rise.
     pub fn add(&mut self, number: u64, request: Request, now: Millis) {
-        self.asked.insert(number, Asked { request, since: now, has_left: false, reply: None });
+        assert!(
+            number >= self.unsent_from && !self.pending.contains_key(&number),
+            "request numbers must rise"
+        );
+        self.pending.insert(number, Pending { request, since: now, was_sent: false, reply: None });
     }
 
-    pub fn answered(&mut self, number: u64, index: u64, reply: Result<Reply, ApiError>) {
-        if let Some(asked) = self.asked.get_mut(&number) {
-            asked.reply.get_or_insert((index, reply));
+    pub fn handle_answer(&mut self, number: u64, index: u64, reply: Result<Reply, ApiError>) {
+        if let Some(pending) = self.pending.get_mut(&number) {
+            pending.reply.get_or_insert((index, reply));
         }
     }
 
@@ -54,57 +59,48 @@ impl Requests {
     pub fn repeat_later(&mut self, now: Millis) {
         (self.unsent_from, self.send_at) = (0, now + REDIAL_MS);
     }
-}
 
-impl Node {
-    pub(super) fn pass_requests_on(&mut self) {
-        if self.controller.is_none() || self.now < self.requests.send_at {
-            return;
-        }
+    /// The requests that are due to the active controller.
+    pub fn poll(&mut self, now: Millis) -> Vec<ControlMessage> {
         let mut messages = Vec::new();
-        for (&number, asked) in self.requests.asked.range_mut(self.requests.unsent_from..) {
-            (self.requests.unsent_from, asked.has_left) = (number + 1, true);
-            messages.extend(
-                asked.reply.is_none().then(|| ControlMessage::Ask { number, request: asked.request.clone() }),
-            );
+        if now >= self.send_at {
+            for (&number, pending) in self.pending.range_mut(self.unsent_from..) {
+                (self.unsent_from, pending.was_sent) = (number + 1, true);
+                if pending.reply.is_none() {
+                    messages.push(ControlMessage::Ask { number, request: pending.request.clone() });
+                }
+            }
         }
-        messages.into_iter().for_each(|message| self.tell_controller(message));
+        messages
     }
 
-    pub(super) fn answer_requests(&mut self) {
-        let patience = if self.controller.is_some() { TOTAL_MS } else { ELECTION_MS };
-        let is_here =
-            |asked: &Asked| asked.reply.as_ref().is_some_and(|(index, _)| *index <= self.image.index);
-        for (number, asked) in self
-            .requests
-            .asked
-            .extract_if(.., |_, asked| is_here(asked) || self.now - asked.since >= patience)
-        {
-            let cause = match self.controller {
-                Some(_) => "the active controller has not answered",
-                None => {
-                    "the metadata quorum has no leader: most of its voters are stopped, or out of this broker's reach"
-                }
-            };
-            let may_change =
-                asked.has_left && matches!(asked.request, Request::Change { .. } | Request::SetVote { .. });
+    /// Answers the requests whose change is in the image, and those that have timed out.
+    pub fn answer(&mut self, cx: &Context, outbox: &mut Outbox) {
+        let (timeout, cause) = match cx.controller {
+            Some(_) => (TOTAL_MS, "the active controller has not answered"),
+            None => (ELECTION_MS, NO_QUORUM),
+        };
+        let is_done = |_: &u64, it: &mut Pending| {
+            it.reply.as_ref().is_some_and(|(index, _)| *index <= cx.image.index)
+                || cx.now - it.since >= timeout
+        };
+        for (number, Pending { request, was_sent, reply, .. }) in self.pending.extract_if(.., is_done) {
+            let may_change = was_sent && matches!(request, Request::Change { .. } | Request::SetVote { .. });
             let outlook = if may_change { "; the change may yet take effect" } else { "" };
             let late = || Err(ApiError::new(ErrorCode::RequestTimedOut, format!("{cause}{outlook}")));
-            self.effects.push(Effect::Answer(number, asked.reply.map_or_else(late, |(_, reply)| reply)));
+            outbox.push(Effect::Answer(number, reply.map_or_else(late, |(_, reply)| reply)));
         }
     }
 
-    /// Only for a node that stands alone, where what was not stored has not happened.
-    pub(super) fn refuse_requests_for_want_of_a_disk(&mut self) {
-        for asked in self.requests.asked.values_mut() {
-            let refusal = ApiError::new(
-                ErrorCode::KafkaStorageError,
-                "the broker cannot write its metadata; see its log",
-            );
-            asked.reply.get_or_insert((
-                0,
-                if matches!(asked.request, Request::Barrier) { Ok(Reply::Done) } else { Err(refusal) },
-            ));
+    /// Only for a single node, where a change that was not stored cannot take effect later.
+    pub fn refuse_with_storage_error(&mut self) {
+        let why = "the broker cannot write its metadata; see its log";
+        for pending in self.pending.values_mut() {
+            let reply = match pending.request {
+                Request::Barrier => Ok(Reply::Done),
+                _ => Err(ApiError::new(ErrorCode::KafkaStorageError, why)),
+            };
+            pending.reply.get_or_insert((0, reply));
         }
     }
 }

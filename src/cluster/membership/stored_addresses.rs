@@ -1,13 +1,15 @@
+//! Which of the addresses in the metadata a node may use.
+//!
 //! A node whose settings name none of its stored voters' addresses may be a copy, restored beside a cluster that
 //! still runs there. It neither dials a stored address nor passes one on until a node that it has met confirms it.
 //!
-//! As the active controller it takes the others out of the metadata, which newcomers get. A member that is running
-//! tells its address again.
+//! As the active controller it removes the unconfirmed addresses from the metadata, so that new nodes do not get
+//! them. A member that is running sends its address again.
 
 use std::collections::BTreeSet;
 
+use super::Context;
 use crate::cluster::metadata::{Address, Image, Member, Record, Registration};
-use crate::config::ClusterSettings;
 
 #[derive(Default)]
 pub(super) struct StoredAddresses {
@@ -18,20 +20,19 @@ pub(super) struct StoredAddresses {
 }
 
 impl StoredAddresses {
-    /// `image` is the one that the node starts with, and `own` its controller listener.
-    pub fn new(settings: &ClusterSettings, node_id: i32, own: Option<&Address>, image: &Image) -> Self {
-        let own = own.map(Address::host_and_port);
+    /// `image` is the one that the node starts with.
+    pub fn new(cx: &Context, image: &Image) -> Self {
+        let (settings, own) = (&cx.settings.cluster, cx.address.as_ref().map(Address::host_and_port));
         let is_named = |address: String| {
             let seeds = settings.seeds.iter().map(|seed| &seed.address);
-            seeds
-                .chain(own.iter().filter(|_| settings.is_seed))
-                .any(|named| named.eq_ignore_ascii_case(&address))
+            let mut named = seeds.chain(own.iter().filter(|_| settings.is_seed));
+            named.any(|named| named.eq_ignore_ascii_case(&address))
         };
         if image.voters().filter_map(address_of).any(is_named) {
             return Self::default();
         }
         let stored = image.members().filter_map(address_of);
-        let others = image.brokers().filter(|broker| broker.id != node_id);
+        let others = image.brokers().filter(|broker| broker.id != cx.me.node_id);
         Self {
             unconfirmed: stored.filter(|address| Some(address) != own.as_ref()).collect(),
             unheard: others.map(|broker| broker.epoch).collect(),
@@ -42,13 +43,23 @@ impl StoredAddresses {
         self.unconfirmed.remove(address);
     }
 
-    pub fn hear_from(&mut self, broker: &Registration) {
+    pub fn confirm_broker(&mut self, broker: &Registration) {
         self.unheard.remove(&broker.epoch);
     }
 
     /// The member's stored address, if that may be used.
-    pub fn address_of(&self, member: &Member) -> Option<String> {
+    pub fn confirmed(&self, member: &Member) -> Option<String> {
         address_of(member).filter(|address| !self.unconfirmed.contains(address))
+    }
+
+    /// The settings come before the metadata, so that they can name a controller that has moved.
+    pub fn to_dial(&self, member: &Member, cx: &Context) -> Option<String> {
+        let seed = cx.settings.cluster.seeds.iter().find(|seed| seed.node_id == Some(member.node_id));
+        seed.map(|seed| seed.address.clone()).or_else(|| self.confirmed(member))
+    }
+
+    pub fn has_unconfirmed_broker(&self, image: &Image, except: i32) -> bool {
+        image.brokers().any(|broker| broker.id != except && !broker.fenced && self.is_unconfirmed(broker))
     }
 
     /// Whether the broker may be running, in the cluster that this node was copied from.
@@ -56,22 +67,20 @@ impl StoredAddresses {
         self.unheard.contains(&broker.epoch)
     }
 
-    pub fn withheld_voters(&self, image: &Image) -> Vec<String> {
+    pub fn unconfirmed_voters(&self, image: &Image) -> Vec<String> {
         image.voters().filter_map(address_of).filter(|address| self.unconfirmed.contains(address)).collect()
     }
 
-    /// Replaces each unconfirmed address: that of the member `me` with `own`, and the rest with none.
-    pub fn corrections(&self, image: &Image, me: u64, own: Option<&Address>) -> Vec<Record> {
+    /// Replaces each unconfirmed address: this node's with its listener, and the rest with none.
+    pub fn corrections(&self, image: &Image, cx: &Context) -> Vec<Record> {
         if self.unconfirmed.is_empty() {
             return Vec::new();
         }
         let stale =
-            image.members().filter(|member| member.address.is_some() && self.address_of(member).is_none());
+            image.members().filter(|member| member.address.is_some() && self.confirmed(member).is_none());
         let correct = |member: &Member| {
-            Record::MemberChanged(Member {
-                address: own.filter(|_| member.raft_id == me).cloned(),
-                ..member.clone()
-            })
+            let address = cx.address.clone().filter(|_| member.raft_id == cx.me.raft_id);
+            Record::MemberChanged(Member { address, ..member.clone() })
         };
         stale.map(correct).collect()
     }

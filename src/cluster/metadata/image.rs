@@ -18,7 +18,7 @@ static NO_OVERRIDES: Overrides = Overrides::new();
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
-    /// The last Raft entry in it. 0 for the empty image of a node that has not joined a cluster yet.
+    /// The last Raft entry that is applied. 0 for the empty image of a node that has not joined a cluster yet.
     pub index: u64,
     cluster_id: Uuid,
     cluster_name: Option<Arc<str>>,
@@ -143,6 +143,32 @@ impl Image {
         }
     }
 
+    /// Panics unless the controller could have derived `record` from this image. Only for records that this node has
+    /// just made: [`Self::apply`] takes whatever a disk or a peer has.
+    pub fn assert_applies(&self, record: &Record) {
+        let applies = match record {
+            Record::LevelRaised { level } => *level > self.level,
+            Record::MemberRemoved { raft_id } => self.members.contains_key(raft_id),
+            Record::BrokerRemoved { id } => self.brokers.contains_key(id),
+            Record::BrokerChanged(new) => {
+                new.epoch == self.next_broker_epoch
+                    || self.broker(new.id).is_some_and(|old| old.epoch == new.epoch)
+            }
+            Record::TopicCreated(new) => {
+                self.topic(&new.name).is_none() && !self.topics.contains_key(&new.id)
+            }
+            Record::TopicDeleted { id }
+            | Record::TopicStoppedGrowing { id }
+            | Record::PartitionsAdded { id, .. }
+            | Record::TopicSettingsChanged { id, .. } => self.topics.contains_key(id),
+            Record::PartitionChanged { partition, state } => {
+                self.partition(*partition).is_some_and(|old| state.may_follow(old))
+            }
+            _ => true,
+        };
+        assert!(applies, "{record:?} does not apply to the metadata at entry {}", self.index);
+    }
+
     fn delete_topic(&mut self, id: Uuid) {
         if let Some(topic) = self.topics.remove(&id) {
             Arc::make_mut(&mut self.ids).remove(topic.name.as_str());
@@ -169,12 +195,12 @@ impl Image {
         self.level
     }
 
-    /// Whether its level is at least [`Level::VERIFIED_LOGS`].
+    /// Whether elections compare the replicas' logs, as they do from [`Level::VERIFIED_LOGS`] on.
     pub fn verifies_logs(&self) -> bool {
         self.level >= Level::VERIFIED_LOGS
     }
 
-    /// `None` at the first level.
+    /// `None` at the first feature level.
     pub fn founding(&self) -> Option<Founding> {
         self.founding
     }
@@ -185,7 +211,11 @@ impl Image {
         self.broker(broker).is_some_and(|broker| broker.can_serve(id) || (is_sole && !broker.fenced))
     }
 
-    /// Whether the broker has told of damage in its replica.
+    pub fn is_assigned(&self, partition: PartitionId, broker: i32) -> bool {
+        self.partition(partition).is_some_and(|state| state.replicas.contains(&broker))
+    }
+
+    /// Whether the broker has reported damage in its replica.
     pub fn is_damaged(&self, partition: PartitionId, broker: i32) -> bool {
         self.broker(broker).is_some_and(|broker| broker.damage.of(partition).next().is_some())
     }
@@ -198,7 +228,7 @@ impl Image {
         self.members.get(&raft_id).map(|member| &**member)
     }
 
-    /// A node has at most one.
+    /// A node id belongs to at most one member.
     pub fn member_of_node(&self, node_id: i32) -> Option<&Member> {
         self.members().find(|member| member.node_id == node_id)
     }

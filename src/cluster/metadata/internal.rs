@@ -7,7 +7,7 @@ pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 impl Topic {
-    /// The settings in force for it, on a node with these.
+    /// The topic's settings in force, given those of the broker.
     pub fn settings(&self, broker: &Settings) -> TopicSettings {
         let (mut settings, transactions) = (broker.topic(&self.overrides), &broker.transactions);
         // Kafka's default of 2 would stop all transactions when one of two brokers stops.

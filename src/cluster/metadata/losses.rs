@@ -82,7 +82,7 @@ impl Losses {
         self.given_up.iter().filter(|range| range.contains(&offset)).map(|range| range.end).max()
     }
 
-    /// How far a log that ends at `end` has the partition's records. Beyond, it has some that were given up.
+    /// The offset up to which a log that ends at `end` has only records that were never given up.
     pub fn kept_of(&self, end: LogPoint) -> i64 {
         if end.epoch < 0 { end.offset } else { self.rewind(end.offset, end.epoch) }
     }
@@ -96,7 +96,7 @@ impl Losses {
         }
     }
 
-    /// A log has turned up that has the records of `committed`, which were taken to be lost since.
+    /// A log has turned up that has all records up to `committed`, so later losses below that are forgotten.
     pub fn record_found(&mut self, committed: LogPoint) {
         self.tails.retain(|loss| loss.leader_epoch <= committed.epoch || loss.offset >= committed.offset);
     }

@@ -48,7 +48,7 @@ pub struct Registration {
 pub struct Damage(BTreeSet<(PartitionId, i64, i64)>);
 
 impl Damage {
-    /// The last range of a partition with more covers all the rest.
+    /// For each partition. If it has more, the last range covers all the rest.
     const MAX_RANGES: usize = 8;
 
     pub fn is_empty(&self) -> bool {
@@ -84,7 +84,7 @@ impl Damage {
 #[serde(deny_unknown_fields)]
 pub struct Founding {
     pub id: Uuid,
-    /// The cluster is older, so some of its nodes may not have heard of this yet.
+    /// It was added when an existing cluster was upgraded, so some of its nodes may not have it yet.
     pub is_from_upgrade: bool,
 }
 

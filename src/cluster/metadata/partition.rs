@@ -26,24 +26,24 @@ pub struct PartitionState {
     /// so they have every committed record (KIP-966).
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub eligible: Vec<i32>,
-    /// Would be eligible, had they not perhaps lost their tail.
+    /// Were in sync or eligible, but may have lost the end of their logs since. Kafka calls them last known ELR.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubtful: Vec<i32>,
     /// Would be eligible or doubtful, had their brokers not started on other disks. Empty while there is a leader.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub on_former_disks: Vec<FormerDisk>,
-    /// Who led last, while nobody does.
+    /// The last leader, while the partition has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_leader: Option<i32>,
-    /// The two sides of a reassignment in progress.
+    /// The replicas that a reassignment in progress adds and removes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adding: Vec<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removing: Vec<i32>,
-    /// One of the doubtful lacks records for another reason than a power cut, so any replica may have more.
+    /// A doubtful replica lacks records for another reason than a power cut, so an election waits for all replicas.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_all: bool,
-    /// What is known to have been committed, though a replica that should have it does not.
+    /// A point that is known to have been committed, and that a doubtful replica lacks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub committed: Option<LogPoint>,
     #[serde(default, skip_serializing_if = "Losses::is_empty")]
@@ -76,6 +76,17 @@ impl PartitionState {
         self.isr.len() < self.min_isr(setting) || !self.eligible.is_empty()
     }
 
+    /// Whether this can be the next state after `old`: epochs only rise, a new leader has a new epoch, the leader is
+    /// in the ISR, and the ISR is within the replicas if it was before.
+    pub(super) fn may_follow(&self, old: &Self) -> bool {
+        let is_within = |state: &Self| state.isr.iter().all(|id| state.replicas.contains(id));
+        let least_rise = i32::from(self.leader != old.leader);
+        self.partition_epoch.wrapping_sub(old.partition_epoch) == 1
+            && self.leader_epoch.wrapping_sub(old.leader_epoch) >= least_rise
+            && (self.leader == NO_LEADER || self.isr.contains(&self.leader))
+            && (is_within(self) || !is_within(old))
+    }
+
     pub(super) fn level(&self) -> Level {
         let is_plain = !self.awaits_all
             && self.committed.is_none()
@@ -84,7 +95,7 @@ impl PartitionState {
         if is_plain { Level::FIRST } else { Level::VERIFIED_LOGS }
     }
 
-    /// Whether another replica leads, and no election could rely on that of `broker`.
+    /// Whether the partition has a leader, and no election could rely on the replica of `broker`.
     pub fn does_without(&self, broker: i32) -> bool {
         let sets = [&self.isr, &self.eligible, &self.doubtful];
         self.leader != NO_LEADER && !sets.iter().any(|set| set.contains(&broker))

@@ -19,7 +19,7 @@ pub enum Record {
         id: Uuid,
         next_broker_epoch: i64,
     },
-    /// What clients are told in place of the id, which was made from it.
+    /// A cluster id that is no UUID. Clients see this name, and `Cluster` has a UUID derived from it.
     ClusterNamed {
         name: String,
     },
@@ -39,7 +39,7 @@ pub enum Record {
     TopicDeleted {
         id: Uuid,
     },
-    /// An operator has chosen its replication factor.
+    /// An operator has chosen the topic's replication factor, which ends [`Topic::grows_to`].
     TopicStoppedGrowing {
         id: Uuid,
     },
@@ -86,13 +86,13 @@ pub struct Topic {
     pub name: String,
     pub overrides: TopicOverrides,
     pub partitions: Vec<PartitionState>,
-    /// It was made with fewer replicas than this for want of brokers, and gains one on each that joins.
+    /// The topic was made with fewer replicas than this for lack of brokers, and gains one on each that joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grows_to: Option<usize>,
 }
 
 impl Record {
-    /// The lowest at which every node understands all of it.
+    /// The lowest feature level at which every node understands the whole record.
     pub fn level(&self) -> Level {
         let highest = |partitions: &[PartitionState]| partitions.iter().map(PartitionState::level).max();
         match self {

@@ -2,7 +2,7 @@
 //!
 //! Raft rules that out only while the voters keep their disks. One that is wiped or restored from a backup uses
 //! indexes and terms again, and Raft would join its entries to the node's. So a leader's entries are compared with
-//! the committed ones, and a leader that no other voter has vouched for is followed only after its snapshot has
+//! the committed ones, and a leader that no other voter has elected is followed only after its snapshot has
 //! shown all that the node has. That takes no record or message of its own, and so holds at every feature level.
 
 use raft::eraftpb::{Message, MessageType};
@@ -13,9 +13,9 @@ use crate::cluster::metadata::Image;
 
 #[derive(Default)]
 pub(super) struct DivergenceCheck {
-    /// The leader and the term that have passed.
+    /// The leader, and its term, whose log is known to extend this one.
     proven: Option<(u64, u64)>,
-    /// The member whose running process has failed, and what it lacked. Its later entries may hide that.
+    /// The leader that has failed the check, and what it lacked. It is kept, since later entries may hide that.
     diverged: Option<(u64, String)>,
 }
 
@@ -33,9 +33,9 @@ impl DivergenceCheck {
     }
 
     pub fn trusts(&self, leader: u64, term: u64, image: &Image) -> bool {
-        let is_vouched_for = image.member(leader).is_some() && image.voters().nth(1).is_some();
+        let is_elected_by_others = image.member(leader).is_some() && image.voters().nth(1).is_some();
         self.lack_of(leader).is_none()
-            && (image.index == 0 || self.proven == Some((leader, term)) || is_vouched_for)
+            && (image.index == 0 || self.proven == Some((leader, term)) || is_elected_by_others)
     }
 
     fn lack_of(&self, member: u64) -> Option<&str> {
@@ -43,8 +43,8 @@ impl DivergenceCheck {
     }
 
     /// Judges a message of the node's term or a later one. `snapshot` is the image in it, if it has one.
-    pub fn judge(&mut self, message: &Message, snapshot: Option<&Image>, store: &Store) -> Verdict<'_> {
-        let (leader, term, own) = (message.from, message.term, &*store.image);
+    pub fn check(&mut self, message: &Message, snapshot: Option<&Image>, store: &Store) -> Verdict<'_> {
+        let (leader, term, own) = (message.from, message.term, &**store.image());
         let is_trusted = self.trusts(leader, term, own);
         let missing = match (message.msg_type, snapshot) {
             // A heartbeat commits only what this node has acknowledged to that leader, so it has passed before.
@@ -79,13 +79,13 @@ impl DivergenceCheck {
 
 fn first_conflict(append: &Message, store: &Store) -> Option<u64> {
     let has_other_term = |index: u64, term: u64| {
-        index <= store.image.index
+        index <= store.image().index
             && (term > store.applied_term() || raft::Storage::term(store, index).is_ok_and(|own| own != term))
     };
     if has_other_term(append.index, append.log_term) {
         return Some(append.index);
     }
-    let mut committed = append.entries.iter().take_while(|entry| entry.index <= store.image.index);
+    let mut committed = append.entries.iter().take_while(|entry| entry.index <= store.image().index);
     let conflict = committed.find(|entry| {
         has_other_term(entry.index, entry.term)
             || store.entry(entry.index).is_some_and(|own| records_of(own) != records_of(entry))

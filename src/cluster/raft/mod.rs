@@ -4,7 +4,7 @@
 //! any other, and Raft's own configuration follows the image. A single broker is a quorum of one voter.
 //!
 //! The quorum does no I/O. It hands out writes and messages, and holds back each message until the writes
-//! that it vouches for are durable. Heartbeats vouch for nothing, so a slow disk costs no election.
+//! that it depends on are durable. Heartbeats depend on none, so a slow disk costs no election.
 
 mod divergence;
 mod frame;
@@ -24,7 +24,7 @@ pub use frame::LogId;
 pub use message::RaftMessage;
 pub use store::Store;
 
-use crate::cluster::metadata::{Image, Record, encode_records};
+use crate::cluster::metadata::{Image, Record, VoterState, encode_records};
 use divergence::{DivergenceCheck, Verdict};
 use frame::Frame;
 use rollback::Rollback;
@@ -76,7 +76,7 @@ pub struct Quorum {
     term_written_by: u64,
     /// For how many ticks the oldest write has been waiting.
     write_ticks: usize,
-    /// Each with the write that it waits for.
+    /// Messages that are held back, each with the write that it waits for.
     held: VecDeque<(u64, RaftMessage)>,
     /// For how many ticks each snapshot has been on its way.
     snapshots: BTreeMap<u64, usize>,
@@ -89,15 +89,10 @@ impl Quorum {
     /// The log is compacted after `snapshot_bytes` of entries. A lone voter stands for election at once.
     pub fn restore(mut store: Store, snapshot_bytes: usize, seed: u64) -> Result<Self, String> {
         let id = store.id().expect("the log has started").raft_id;
-        // What a lone voter has stored is committed, so a disk too full for its election still serves.
-        let is_lone = |image: &Image| image.voters().map(|voter| voter.raft_id).eq([id]);
-        while store.image.index < if is_lone(&store.image) { store.last() } else { store.hard_state.commit } {
-            store.apply_next()?;
-        }
-        store.hard_state.commit = store.image.index;
+        store.apply_committed()?;
         let config = Config {
             id,
-            applied: store.image.index,
+            applied: store.image().index,
             election_tick: ELECTION_TICKS,
             heartbeat_tick: HEARTBEAT_TICKS,
             max_size_per_msg: message::ENTRY_BYTES,
@@ -106,7 +101,7 @@ impl Quorum {
             check_quorum: true,
             ..Config::default()
         };
-        let (is_lone_voter, logger) = (is_lone(&store.image), slog::Logger::root(slog::Discard, slog::o!()));
+        let (is_lone_voter, logger) = (store.is_lone_voter(), slog::Logger::root(slog::Discard, slog::o!()));
         let node = RawNode::new(&config, store, &logger).map_err(|error| error.to_string())?;
         let mut quorum = Self {
             node,
@@ -138,24 +133,24 @@ impl Quorum {
         store.compact()
     }
 
-    /// Of all that this node knows to be committed.
+    /// The image of all entries that this node knows to be committed.
     pub fn image(&self) -> &Arc<Image> {
-        &self.node.store().image
+        self.node.store().image()
     }
 
     pub fn term(&self) -> u64 {
         self.node.raft.term
     }
 
-    /// A learner goes on naming a leader that has fallen silent. None is named before its log is known to go on
-    /// from this one.
+    /// On a learner this stays set when the leader falls silent. It is `None` until the leader's log is known to
+    /// extend this node's.
     pub fn leader(&self) -> Option<u64> {
         let is_trusted =
             |id| id == self.node.raft.id || self.divergence.trusts(id, self.term(), self.image());
         Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID && is_trusted(*id))
     }
 
-    /// Another process speaks for `member`, and may have another log.
+    /// `member` has a new process, which may have another log.
     pub fn member_restarted(&mut self, member: u64) {
         self.divergence.forget(member);
     }
@@ -187,12 +182,19 @@ impl Quorum {
         Some(Progress { matched, is_caught_up: matched > 0 && matched + 1 >= self.image().index })
     }
 
-    /// Returns the entry's index. Call it only on an active, settled quorum, and change at most one vote.
+    /// Returns the entry's index.
     pub fn propose(&mut self, records: &[Record]) -> Option<u64> {
-        let is_of_members =
-            |record| matches!(record, &Record::MemberChanged(_) | &Record::MemberRemoved { .. });
-        let outcome = if records.iter().any(is_of_members) {
-            // The mark makes Raft keep such entries apart. Its content is never applied.
+        assert!(self.is_active() && self.is_settled(), "only the leader proposes, and one entry at a time");
+        let votes = |id| self.image().voters().any(|voter| voter.raft_id == id);
+        let changes_vote = |record: &Record| match record {
+            Record::MemberChanged(new) => Some(votes(new.raft_id) != (new.voter_state == VoterState::Voter)),
+            Record::MemberRemoved { raft_id } => Some(votes(*raft_id)),
+            _ => None,
+        };
+        let members: Vec<_> = records.iter().filter_map(changes_vote).collect();
+        assert!(members.iter().filter(|changes| **changes).count() <= 1, "an entry changes at most one vote");
+        let outcome = if !members.is_empty() {
+            // A dummy `ConfChange` makes Raft treat the entry as a change of members. The records are what is applied.
             self.node
                 .propose_conf_change(encode_records(records), ConfChange { node_id: 1, ..Default::default() })
         } else {
@@ -259,7 +261,7 @@ impl Quorum {
         let (raft, last) = (&self.node.raft, self.node.raft.raft_log.last_index());
         let (is_current, backlog) = (message.term >= raft.term, self.issued - self.durable);
         let mut offered = None;
-        let is_sound = match message.msg_type {
+        let is_valid = match message.msg_type {
             _ if message.to != raft.id || from == raft.id || from == raft::INVALID_ID => false,
             // Raft takes an index that it has no term for as one of term 0.
             MessageType::MsgAppend => message.log_term > 0 && backlog < MAX_UNWRITTEN,
@@ -275,7 +277,7 @@ impl Quorum {
             }
             _ => true,
         };
-        if !is_sound {
+        if !is_valid {
             return Ok(());
         }
         message.from = from;
@@ -295,9 +297,9 @@ impl Quorum {
         if is_current && !self.follows(&message, offered.as_ref()) {
             return Ok(());
         }
-        // The only errors are for messages from strangers.
+        // The only errors are for messages from nodes that are no members.
         let _ = self.node.step(message);
-        // Rejections that arrive out of order can take it below what is known to match, for good.
+        // Rejections that arrive out of order can leave `next_idx` below what is known to match, for good.
         if let Some(progress) = self.node.raft.mut_prs().get_mut(from) {
             progress.next_idx = progress.next_idx.max(progress.matched + 1);
         }
@@ -317,7 +319,7 @@ impl Quorum {
             "metadata log ends at entry {last}, though it has acknowledged entry {acknowledged}, as if it came from a backup"
         );
         // It has committed entries of its own since its start, which no other node has.
-        if self.image().voters().map(|voter| voter.raft_id).eq([self.node.raft.id]) {
+        if self.node.store().is_lone_voter() {
             return Err(format!("its {finding} of the time when it was the only voter; {REJOIN_ADVICE}"));
         }
         if self.rollback.is_none() {
@@ -344,9 +346,9 @@ impl Quorum {
     }
 
     fn follows(&mut self, message: &Message, snapshot: Option<&Image>) -> bool {
-        match self.divergence.judge(message, snapshot, self.node.store()) {
+        match self.divergence.check(message, snapshot, self.node.store()) {
             Verdict::Follow => return true,
-            // The hint is for an empty log, and no leader has the first entry but in a snapshot.
+            // This rejection claims an empty log. Entry 1 exists only in snapshots, so the leader sends one.
             Verdict::AskForSnapshot => {
                 let (msg_type, &Message { from: to, term, index, .. }) =
                     (MessageType::MsgAppendResponse, message);
@@ -365,6 +367,7 @@ impl Quorum {
 
     /// All writes up to this one are durable.
     pub fn written(&mut self, number: u64) {
+        assert!((self.durable..=self.issued).contains(&number), "writes become durable in order");
         (self.durable, self.write_ticks) = (number, 0);
         self.node.on_persist_ready(number);
     }
@@ -374,29 +377,23 @@ impl Quorum {
         while self.node.has_ready() {
             let mut ready = self.node.ready();
             let (hard_state, number) = (self.node.raft.hard_state(), ready.number());
-            let store = self.node.mut_store();
-            if hard_state.term != store.hard_state.term {
+            let (snapshot, entries) = (ready.snapshot().clone(), ready.take_entries());
+            if self.node.mut_store().update(hard_state.clone(), &snapshot, &entries)? {
                 self.term_written_by = number;
             }
-            let (snapshot, entries) = (ready.snapshot().clone(), ready.take_entries());
-            if !snapshot.is_empty() {
-                let metadata = snapshot.get_metadata();
-                store.install(store::read_snapshot(metadata.index, &snapshot.data)?, metadata.term);
-            }
-            store.append(&entries);
-            let is_news = ready.hs().is_some() || !entries.is_empty();
-            store.hard_state = hard_state.clone();
+            let has_changed = ready.hs().is_some() || !entries.is_empty();
             let (at_once, once_written) = (ready.take_messages(), ready.take_persisted_messages());
             let committed = ready.take_committed_entries();
             self.node.advance_append_async(ready);
             for entry in committed {
+                assert_eq!(entry.index, self.image().index + 1, "entries are applied in order");
                 self.apply(entry.entry_type != EntryType::EntryNormal)?;
             }
 
             let store = self.node.mut_store();
             let replaces_all =
-                !snapshot.is_empty() || (is_news && store.appended_bytes > self.snapshot_bytes);
-            if replaces_all || is_news {
+                !snapshot.is_empty() || (has_changed && store.appended_bytes() > self.snapshot_bytes);
+            if replaces_all || has_changed {
                 let frame = || vec![Frame::Advanced { hard_state, entries }.encode()];
                 out.writes.push(Write {
                     number,
@@ -410,7 +407,8 @@ impl Quorum {
             }
             // `advance_apply_to` would refuse a snapshot that is not durable yet, and its entries are gone by now.
             self.node.raft.raft_log.applied = self.image().index;
-            // A lone voter leads before its term is stored, and must not be heard to: it could lead in it again.
+            // A lone voter leads before its term is stored, and must send nothing until then: after a crash it
+            // could lead in the same term again.
             self.held.extend(at_once.into_iter().map(|message| (self.term_written_by, RaftMessage(message))));
             for message in once_written {
                 let is_heartbeat = message.msg_type == MessageType::MsgHeartbeatResponse;

@@ -36,6 +36,6 @@ impl Rollback {
 
     /// A leader knows all that is committed only once it has committed in its own term.
     pub fn is_recovered(&self, store: &Store, term: u64) -> bool {
-        store.image.index >= self.committed && store.applied_term() == term
+        store.image().index >= self.committed && store.applied_term() == term
     }
 }

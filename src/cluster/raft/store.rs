@@ -1,4 +1,7 @@
 //! The Raft log in memory: a snapshot, the entries after it, and the image of those that are applied.
+//!
+//! The snapshot's index ≤ the applied index ≤ the last index. An applied entry is never replaced, and the term, the
+//! vote within a term and the commit index never go back.
 
 use std::sync::Arc;
 
@@ -16,13 +19,13 @@ const ENTRY_OVERHEAD: usize = 100;
 #[derive(Default)]
 pub struct Store {
     id: Option<LogId>,
-    pub(super) hard_state: HardState,
+    hard_state: HardState,
     /// The index and term of the snapshot.
     base: (u64, u64),
     entries: Vec<Entry>,
-    pub(super) image: Arc<Image>,
-    /// Of all entries since the snapshot, also those that were replaced.
-    pub(super) appended_bytes: usize,
+    image: Arc<Image>,
+    /// The size of all entries since the snapshot, also of those that were replaced.
+    appended_bytes: usize,
 }
 
 impl Store {
@@ -71,8 +74,59 @@ impl Store {
         self.entries.get(index.checked_sub(self.base.0 + 1)? as usize)
     }
 
-    pub(super) fn append(&mut self, entries: &[Entry]) {
+    pub(super) fn image(&self) -> &Arc<Image> {
+        &self.image
+    }
+
+    pub(super) fn appended_bytes(&self) -> usize {
+        self.appended_bytes
+    }
+
+    /// Applies the stored entries that are committed. All that a lone voter has stored is, so it serves even when its
+    /// disk is too full for an election.
+    pub(super) fn apply_committed(&mut self) -> Result<(), String> {
+        while self.image.index < if self.is_lone_voter() { self.last() } else { self.hard_state.commit } {
+            self.apply_next()?;
+        }
+        self.hard_state.commit = self.image.index;
+        Ok(())
+    }
+
+    pub(super) fn is_lone_voter(&self) -> bool {
+        self.image.voters().map(|voter| voter.raft_id).eq(self.id.map(|id| id.raft_id))
+    }
+
+    /// Takes in what Raft has to store. Returns whether the term has risen.
+    pub(super) fn update(
+        &mut self,
+        new: HardState,
+        snapshot: &Snapshot,
+        entries: &[Entry],
+    ) -> Result<bool, String> {
+        let old = self.hard_state.clone();
+        assert!(new.term >= old.term && new.commit >= old.commit, "{old:?} has gone back to {new:?}");
+        assert!(new.term > old.term || [0, new.vote].contains(&old.vote), "two votes in term {}", new.term);
+        if !snapshot.is_empty() {
+            let metadata = snapshot.get_metadata();
+            assert!(metadata.index >= self.image.index, "a snapshot would undo applied entries");
+            self.install(read_snapshot(metadata.index, &snapshot.data)?, metadata.term);
+        }
+        self.append(entries);
+        assert!(
+            (self.image.index..=self.last()).contains(&new.commit),
+            "applied ≤ committed ≤ last is broken"
+        );
+        self.hard_state = new;
+        Ok(self.hard_state.term > old.term)
+    }
+
+    fn append(&mut self, entries: &[Entry]) {
         let Some(first) = entries.first() else { return };
+        assert!(
+            (self.image.index + 1..=self.last() + 1).contains(&first.index),
+            "entry {} is misplaced",
+            first.index
+        );
         self.entries.truncate((first.index - self.base.0 - 1) as usize);
         self.entries.extend_from_slice(entries);
         self.appended_bytes +=
@@ -105,7 +159,7 @@ impl Store {
             Frame::Started(self.id.expect("a log in use has started")),
             Frame::Snapshot { index, term, records: encode_records(&self.image.to_records()).into() },
             Frame::Advanced { hard_state: self.hard_state.clone(), entries: self.entries.clone() },
-            // Damage to the last frame passes for a torn tail, so that one must be of no worth.
+            // A damaged last frame is taken for a torn write and dropped, so the last one must add nothing.
             Frame::Advanced { hard_state: self.hard_state.clone(), entries: Vec::new() },
         ];
         frames.iter().map(Frame::encode).collect()
@@ -181,7 +235,7 @@ impl raft::Storage for Store {
         Ok(self.last())
     }
 
-    /// Of the present image, since the stored snapshot may be from before its receiver was a member.
+    /// Takes one of the present image, since the stored snapshot may predate its receiver's membership.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
         let mut snapshot =
             Snapshot { data: encode_records(&self.image.to_records()).into(), ..Default::default() };

@@ -16,10 +16,10 @@ use crate::cluster::raft::Quorum;
 use crate::protocol::{ApiError, ErrorCode};
 
 pub(super) struct Members {
-    /// Silence counts from here.
+    /// A member's silence counts from this time at the earliest.
     listening_since: Millis,
     hellos: BTreeMap<u64, (Identity, Hello)>,
-    /// When each was last heard while it had the whole log.
+    /// When each member was last heard while it had the whole log.
     caught_up: BTreeMap<u64, Millis>,
 }
 
@@ -50,7 +50,8 @@ impl Members {
     }
 
     fn is_caught_up(&self, member: &Member, view: &View) -> bool {
-        is_alive(member, view) && self.caught_up.get(&member.raft_id).is_some_and(|at| *at > view.alive_since)
+        view.is_alive(member.raft_id)
+            && self.caught_up.get(&member.raft_id).is_some_and(|at| *at > view.cx.alive_since())
     }
 
     fn silent_since(&self, member: &Member, view: &View) -> Millis {
@@ -74,17 +75,9 @@ impl Members {
             let votes = |wants: bool| {
                 if wants && address.is_some() { VoterState::PendingVoter } else { VoterState::Learner }
             };
-            let as_member = |voter_state| {
-                Record::MemberChanged(Member {
-                    raft_id,
-                    node_id,
-                    directory_id,
-                    address: address.clone(),
-                    voter_state,
-                })
-            };
+            let as_member = |state| Record::MemberChanged(sender.as_member(address.clone(), state));
             let records = match image.member_of_node(node_id) {
-                // No other node could dial it, were it elected.
+                // A voter that has lost its controller listener could not be dialled if it were elected.
                 Some(same)
                     if same.raft_id == raft_id
                         && address.is_none()
@@ -106,19 +99,16 @@ impl Members {
                     tracing::warn!(target: "spool::repeated", "refused node {node_id}: a cluster has at most {MAX_MEMBERS} nodes");
                     continue;
                 }
-                Some(old) if is_alive(old, view) => {
+                Some(old) if view.is_alive(old.raft_id) => {
                     tracing::warn!(target: "spool::repeated", "refused a second node with the id {node_id}");
                     refused.push(sender);
                     continue;
                 }
                 Some(old) => {
-                    let is_gone = view
-                        .peers
-                        .get(old.raft_id)
-                        .is_some_and(|peer| view.peers.is_gone(peer.identity.incarnation));
+                    let is_gone = view.peers.has_ended(old.raft_id);
                     let is_serving =
                         image.broker(node_id).is_some_and(|broker| sessions.absence(broker, view).is_none());
-                    if is_serving || !(is_gone || self.silent_since(old, view) <= view.alive_since) {
+                    if is_serving || !(is_gone || self.silent_since(old, view) <= view.cx.alive_since()) {
                         continue;
                     }
                     tracing::info!(
@@ -136,10 +126,10 @@ impl Members {
             VoterState::PendingVoter if self.is_caught_up(member, view) => {
                 Some(Record::MemberChanged(Member { voter_state: VoterState::Voter, ..member.clone() }))
             }
-            // It comes back by saying hello.
+            // A silent learner that is no broker is forgotten. Its next hello makes it a member again.
             VoterState::Learner
                 if image.broker(member.node_id).is_none()
-                    && view.now - self.silent_since(member, view) > session_timeout =>
+                    && view.cx.now - self.silent_since(member, view) > session_timeout =>
             {
                 Some(Record::MemberRemoved { raft_id: member.raft_id })
             }
@@ -157,24 +147,18 @@ impl Members {
         view: &View,
     ) -> Result<Record, ApiError> {
         let refuse = |code, why: &str| Err(ApiError::new(code, format!("node {node_id} {why}")));
-        let member = view.image.member_of_node(node_id);
+        let (member, directory) = (view.image.member_of_node(node_id), id_text(directory_id));
         let member = match member.filter(|member| member.directory_id == directory_id) {
             _ if votes && member.is_some_and(|member| member.voter_state == VoterState::Voter) => {
                 return refuse(ErrorCode::DuplicateVoter, "is a voter already");
             }
             Some(member) if votes || member.voter_state != VoterState::Learner => member,
             _ if votes => {
-                let why = format!(
-                    "with directory {} is no observer of the quorum; start it first",
-                    id_text(directory_id)
-                );
+                let why = format!("with directory {directory} is no observer of the quorum; start it first");
                 return refuse(ErrorCode::InvalidRequest, &why);
             }
             _ => {
-                return refuse(
-                    ErrorCode::VoterNotFound,
-                    &format!("with directory {} is no voter", id_text(directory_id)),
-                );
+                return refuse(ErrorCode::VoterNotFound, &format!("with directory {directory} is no voter"));
             }
         };
         if votes && member.address.is_none() {
@@ -187,28 +171,26 @@ impl Members {
             return refuse(ErrorCode::RequestTimedOut, "is not running, or has not caught up yet");
         }
         let others: Vec<_> = view.image.voters().filter(|voter| voter.node_id != node_id).collect();
-        if !votes && 2 * others.iter().filter(|voter| is_alive(voter, view)).count() <= others.len() {
+        if !votes && 2 * others.iter().filter(|voter| view.is_alive(voter.raft_id)).count() <= others.len() {
             return refuse(
                 ErrorCode::InvalidRequest,
                 "is needed: without its vote, no majority of the voters would be running",
             );
         }
-        Ok(Record::MemberChanged(Member {
-            voter_state: if votes { VoterState::Voter } else { VoterState::Learner },
-            ..member.clone()
-        }))
+        let voter_state = if votes { VoterState::Voter } else { VoterState::Learner };
+        Ok(Record::MemberChanged(Member { voter_state, ..member.clone() }))
     }
 
     pub fn describe(&self, quorum: &Quorum, view: &View) -> QuorumState {
         let members = view.image.members().map(|member| MemberState {
             member: member.clone(),
             last_entry: quorum.progress(member.raft_id).map_or(0, |progress| progress.matched),
-            heard_ms_ago: heard(member.raft_id, view).map(|at| view.now - at),
-            caught_up_ms_ago: self.caught_up.get(&member.raft_id).map(|at| view.now - at),
+            heard_ms_ago: heard(member.raft_id, view).map(|at| view.cx.now - at),
+            caught_up_ms_ago: self.caught_up.get(&member.raft_id).map(|at| view.cx.now - at),
             release: view.release_of(member.raft_id).cloned(),
         });
         QuorumState {
-            leader: view.me.node_id,
+            leader: view.cx.me.node_id,
             term: quorum.term(),
             commit: view.image.index,
             members: members.collect(),
@@ -217,9 +199,9 @@ impl Members {
 }
 
 fn heard(raft_id: u64, view: &View) -> Option<Millis> {
-    if raft_id == view.me.raft_id { Some(view.now) } else { view.peers.get(raft_id).map(|peer| peer.heard) }
-}
-
-fn is_alive(member: &Member, view: &View) -> bool {
-    member.raft_id == view.me.raft_id || view.peers.is_alive(member.raft_id, view.alive_since)
+    if raft_id == view.cx.me.raft_id {
+        Some(view.cx.now)
+    } else {
+        view.peers.get(raft_id).map(|peer| peer.heard)
+    }
 }

@@ -12,56 +12,57 @@ use std::sync::Arc;
 use super::envelope::ControlMessage;
 use super::peers::Peers;
 use super::release::common_level;
-use super::{Identity, MAX_MEMBERS, Millis, Release, Reply, Request};
+use super::{Context, Identity, MAX_MEMBERS, Millis, Release, Reply, Request};
 use crate::cluster::controller::{Controller, RegistrationRequest};
 use crate::cluster::metadata::{Founding, Image, IsrProposal, PartitionId, Record};
 use crate::cluster::raft::Quorum;
-use crate::config::Settings;
+
 use crate::protocol::{ApiError, ErrorCode};
 use members::Members;
 use sessions::Sessions;
 
 /// The most admin requests of other nodes that wait.
 const MAX_QUEUED: usize = 1024;
-/// The pause between two rounds of giving leadership back, while there is more to give.
+/// The pause between two rounds of preferred leader election, while there are more leaders to move.
 const REBALANCE_ROUND_MS: Millis = 1000;
 /// How long a request that chooses among logs waits for the reports of running brokers.
 const REPORTS_MS: Millis = 3000;
 
-/// What a decision goes by.
+/// What a decision is based on.
 pub(super) struct View<'a> {
+    /// The quorum's image, which has every entry once the quorum is settled.
     pub image: Arc<Image>,
     pub peers: &'a Peers,
-    pub me: Identity,
-    pub release: &'a Release,
-    /// A shard of this node is.
+    pub cx: &'a Context,
+    /// A shard of this node is stuck.
     pub is_stuck: bool,
-    pub now: Millis,
-    /// Whoever has been heard since then is taken to be running.
-    pub alive_since: Millis,
 }
 
 impl View<'_> {
-    /// What a member runs, while it is running.
+    fn is_alive(&self, raft_id: u64) -> bool {
+        self.peers.is_alive(raft_id, self.cx)
+    }
+
+    /// The release of a member, while it is running.
     fn release_of(&self, raft_id: u64) -> Option<&Release> {
-        if raft_id == self.me.raft_id {
-            return Some(self.release);
-        }
-        self.peers.release(raft_id).filter(|_| self.peers.is_alive(raft_id, self.alive_since))
+        self.peers.release(raft_id, self.cx).filter(|_| self.is_alive(raft_id))
     }
 }
 
+/// The node that sent an admin request, and its number for it.
+type RequestId = (Identity, u64);
+
 pub(super) struct ActiveController {
-    settings: Arc<Settings>,
     controller: Controller,
     sessions: Sessions,
     members: Members,
+    /// By broker, each with the broker epoch that it replaces.
     registrations: BTreeMap<i32, (Option<i64>, RegistrationRequest)>,
     /// Each with the broker that made it.
     proposals: BTreeMap<PartitionId, (i32, IsrProposal)>,
-    queue: VecDeque<(Identity, u64, Request)>,
-    /// The answer to the request whose entry is in flight.
-    owed: Option<(Identity, u64, u64, Reply)>,
+    queue: VecDeque<(RequestId, Request)>,
+    /// The request whose entry is in flight, the index of that entry, and the reply.
+    in_flight: Option<(RequestId, u64, Reply)>,
     rebalance_at: Option<Millis>,
     /// Since when the first request has waited for reports of logs.
     waiting_since: Option<Millis>,
@@ -69,7 +70,8 @@ pub(super) struct ActiveController {
 }
 
 impl ActiveController {
-    pub fn new(settings: Arc<Settings>, predecessor: Option<u64>, now: Millis) -> Self {
+    pub fn new(cx: &Context, predecessor: Option<u64>) -> Self {
+        let (settings, now) = (&cx.settings, cx.now);
         Self {
             controller: Controller::new(settings.clone()),
             sessions: Sessions::new(settings.cluster.session_timeout_ms, predecessor),
@@ -77,36 +79,35 @@ impl ActiveController {
             registrations: BTreeMap::new(),
             proposals: BTreeMap::new(),
             queue: VecDeque::new(),
-            owed: None,
+            in_flight: None,
             waiting_since: None,
             rebalance_at: settings.cluster.rebalance_interval_ms.map(|interval| now.saturating_add(interval)),
             outbox: Vec::new(),
-            settings,
         }
     }
 
-    /// This node has not listened for so long, which is no fault of the brokers.
+    /// This node was paused for `missed`, so that much of the others' silence does not count.
     pub fn extend_deadlines(&mut self, missed: Millis) {
         self.sessions.extend(missed);
         self.members.extend_deadlines(missed);
     }
 
-    pub fn handle_message(&mut self, sender: Identity, message: ControlMessage, image: &Image, now: Millis) {
+    pub fn handle_message(&mut self, sender: Identity, message: ControlMessage, cx: &Context) {
+        let image = &cx.image;
         let is_member = image.member(sender.raft_id).is_some_and(|member| member.node_id == sender.node_id);
-        let is_registered = image
-            .broker(sender.node_id)
-            .is_some_and(|broker| broker.profile.incarnation == sender.incarnation);
+        let is_registered = cx.registration_of(sender).is_some();
         match message {
             ControlMessage::Hello(hello) => self.members.handle_message(sender, hello),
             ControlMessage::Heartbeat(heartbeat) if is_member => {
                 self.sessions.handle_message(sender, heartbeat)
             }
-            ControlMessage::Register { replaces, candidate }
+            ControlMessage::Register { replaces, request }
                 if is_member && self.registrations.len() < MAX_MEMBERS =>
             {
-                let is_sound = candidate.profile.incarnation == sender.incarnation
-                    && !candidate.profile.addresses.is_empty();
-                self.registrations.extend(is_sound.then_some((sender.node_id, (replaces, *candidate))));
+                if request.profile.incarnation == sender.incarnation && !request.profile.addresses.is_empty()
+                {
+                    self.registrations.insert(sender.node_id, (replaces, *request));
+                }
             }
             ControlMessage::Propose(proposals) if is_registered => {
                 for proposal in proposals {
@@ -118,42 +119,46 @@ impl ActiveController {
             }
             ControlMessage::Logs(logs) if is_registered => {
                 for log in logs {
-                    self.controller.handle_log_report(image, (sender.node_id, sender.incarnation), log, now);
+                    self.controller.handle_log_report(
+                        image,
+                        (sender.node_id, sender.incarnation),
+                        log,
+                        cx.now,
+                    );
                 }
             }
-            ControlMessage::Ask { number, request } => self.enqueue(sender, number, request),
+            // This node's own requests are bounded by its connections, and never repeated.
+            ControlMessage::Ask { number, request } if sender.node_id == cx.me.node_id => {
+                self.queue.push_back(((sender, number), request))
+            }
+            ControlMessage::Ask { number, request } => self.enqueue((sender, number), request),
             _ => {}
         }
     }
 
-    fn enqueue(&mut self, sender: Identity, number: u64, request: Request) {
-        // This node's own are bounded by its connections, and never repeated.
-        if sender.node_id == self.settings.node_id {
-            return self.queue.push_back((sender, number, request));
-        }
-        let mut open = self
-            .queue
-            .iter()
-            .map(|(to, number, _)| (*to, *number))
-            .chain(self.owed.iter().map(|owed| (owed.0, owed.1)));
-        if open.any(|asked| asked == (sender, number)) {
+    fn enqueue(&mut self, id: RequestId, request: Request) {
+        let mut open = self.queue.iter().map(|(id, _)| id).chain(self.in_flight.iter().map(|(id, ..)| id));
+        if open.any(|open| *open == id) {
             return;
         }
         if self.queue.len() < MAX_QUEUED {
-            return self.queue.push_back((sender, number, request));
+            return self.queue.push_back((id, request));
         }
-        let busy =
-            ApiError::new(ErrorCode::RequestTimedOut, "the active controller has too many requests waiting");
-        self.outbox.push((sender, ControlMessage::Answer { number, index: 0, reply: Err(busy) }));
+        let why = "the active controller has too many requests waiting";
+        self.answer(id, 0, Err(ApiError::new(ErrorCode::RequestTimedOut, why)));
     }
 
-    /// Proposes at most one entry. Returns what it has to say, and to whom.
-    pub fn work(&mut self, quorum: &mut Quorum, view: &View) -> Vec<(Identity, ControlMessage)> {
+    fn answer(&mut self, (to, number): RequestId, index: u64, reply: Result<Reply, ApiError>) {
+        self.outbox.push((to, ControlMessage::Answer { number, index, reply }));
+    }
+
+    /// Proposes at most one entry. Returns the messages to send, each with its receiver.
+    pub fn advance(&mut self, quorum: &mut Quorum, view: &View) -> Vec<(Identity, ControlMessage)> {
         if quorum.is_active() {
-            if let Some((to, number, index, reply)) =
-                self.owed.take_if(|(_, _, index, _)| *index <= view.image.index)
+            if let Some((id, index, reply)) =
+                self.in_flight.take_if(|(_, index, _)| *index <= view.image.index)
             {
-                self.outbox.push((to, ControlMessage::Answer { number, index, reply: Ok(reply) }));
+                self.answer(id, index, Ok(reply));
             }
             self.sessions.renew(view);
             self.members.observe(quorum, view);
@@ -165,6 +170,7 @@ impl ActiveController {
     }
 
     fn decide(&mut self, quorum: &mut Quorum, view: &View) {
+        assert!(self.in_flight.is_none(), "a settled quorum has no entry in flight");
         let steps = [
             Self::fence,
             Self::change_members,
@@ -181,29 +187,29 @@ impl ActiveController {
             return;
         }
         while !self.awaits_logs(view)
-            && let Some((to, number, request)) = self.queue.pop_front()
+            && let Some((id, request)) = self.queue.pop_front()
         {
             self.waiting_since = None;
             let reply = match self.serve(request, quorum, view) {
                 Ok(Some((records, reply))) if !records.is_empty() => {
-                    self.owed = propose(&records, quorum).map(|index| (to, number, index, reply));
+                    self.in_flight = propose(&records, quorum).map(|index| (id, index, reply));
                     return;
                 }
                 Ok(Some((_, reply))) => Ok(reply),
                 Ok(None) => return,
                 Err(error) => Err(error),
             };
-            self.outbox.push((to, ControlMessage::Answer { number, index: view.image.index, reply }));
+            self.answer(id, view.image.index, reply);
         }
     }
 
     fn awaits_logs(&mut self, view: &View) -> bool {
-        let Some((_, _, Request::Change { change, .. })) = self.queue.front() else { return false };
+        let Some((_, Request::Change { change, .. })) = self.queue.front() else { return false };
         self.controller.awaits_logs(&view.image, change)
-            && view.now - *self.waiting_since.get_or_insert(view.now) < REPORTS_MS
+            && view.cx.now - *self.waiting_since.get_or_insert(view.cx.now) < REPORTS_MS
     }
 
-    /// `None` if the next controller is to do it.
+    /// `None` if this node hands its role over, and the next active controller is to serve the request.
     fn serve(
         &mut self,
         request: Request,
@@ -220,16 +226,14 @@ impl ActiveController {
                 (if validate_only { Vec::new() } else { records }, Reply::Verdicts(verdicts))
             }
             Request::ChargeMutations { change, client } => {
-                let admission = self.controller.charge_mutations(&view.image, change, &client, view.now);
+                let admission = self.controller.charge_mutations(&view.image, change, &client, view.cx.now);
                 (Vec::new(), Reply::Admission(admission))
             }
             Request::Barrier => (Vec::new(), Reply::Done),
             Request::DescribeQuorum => (Vec::new(), Reply::Quorum(self.members.describe(quorum, view))),
             Request::SetVote { node_id, directory_id, votes } => {
                 let record = self.members.set_vote(node_id, directory_id, votes, view)?;
-                if node_id == view.me.node_id
-                    && quorum.transfer_leadership(|voter| view.peers.is_alive(voter, view.alive_since))
-                {
+                if node_id == view.cx.me.node_id && quorum.transfer_leadership(|id| view.is_alive(id)) {
                     return Ok(None);
                 }
                 (vec![record], Reply::Done)
@@ -247,14 +251,14 @@ impl ActiveController {
 
     fn change_members(&mut self, view: &View) -> Vec<Record> {
         let (records, refused) =
-            self.members.decide(view, &self.sessions, self.settings.cluster.session_timeout_ms);
+            self.members.decide(view, &self.sessions, view.cx.settings.cluster.session_timeout_ms);
         self.outbox.extend(refused.into_iter().map(|sender| (sender, ControlMessage::InUse)));
         records
     }
 
-    /// Every broker is a member too.
+    /// Raises the feature level to what every member allows. Every broker is a member too.
     fn raise_level(&mut self, view: &View) -> Vec<Record> {
-        if view.image.level() >= view.release.allows() {
+        if view.image.level() >= view.cx.release.allows() {
             return Vec::new();
         }
         let level = common_level(view.image.members().map(|member| view.release_of(member.raft_id)));
@@ -262,7 +266,7 @@ impl ActiveController {
             return Vec::new();
         }
         let founding =
-            view.image.founding().unwrap_or(Founding { id: view.me.incarnation, is_from_upgrade: true });
+            view.image.founding().unwrap_or(Founding { id: view.cx.me.incarnation, is_from_upgrade: true });
         vec![Record::LevelRaised { level }, Record::Founded(founding)]
     }
 
@@ -270,17 +274,17 @@ impl ActiveController {
         let is_running = |id| {
             view.image.member_of_node(id).is_some_and(|member| view.release_of(member.raft_id).is_some())
         };
-        self.controller.verify_logs(&view.image, view.now, is_running)
+        self.controller.verify_logs(&view.image, view.cx.now, is_running)
     }
 
     fn register(&mut self, view: &View) -> Vec<Record> {
         while !self.sessions.is_starting()
-            && let Some((id, (replaces, candidate))) = self.registrations.pop_first()
+            && let Some((id, (replaces, request))) = self.registrations.pop_first()
         {
             if view.image.broker(id).map(|broker| broker.epoch) == replaces
-                && !view.peers.is_gone(candidate.profile.incarnation)
+                && !view.peers.is_gone(request.profile.incarnation)
             {
-                return self.controller.register(&view.image, id, candidate);
+                return self.controller.register(&view.image, id, request);
             }
         }
         Vec::new()
@@ -294,13 +298,13 @@ impl ActiveController {
     }
 
     fn rebalance(&mut self, view: &View) -> Vec<Record> {
-        if self.rebalance_at.is_none_or(|at| view.now < at) {
+        if self.rebalance_at.is_none_or(|at| view.cx.now < at) {
             return Vec::new();
         }
         let (records, has_more) = self.controller.rebalance(&view.image);
         let pause =
-            if has_more { Some(REBALANCE_ROUND_MS) } else { self.settings.cluster.rebalance_interval_ms };
-        self.rebalance_at = pause.map(|pause| view.now.saturating_add(pause));
+            if has_more { Some(REBALANCE_ROUND_MS) } else { view.cx.settings.cluster.rebalance_interval_ms };
+        self.rebalance_at = pause.map(|pause| view.cx.now.saturating_add(pause));
         records
     }
 }
@@ -312,5 +316,6 @@ fn propose(records: &[Record], quorum: &mut Quorum) -> Option<u64> {
         _ => quorum.image().level(),
     };
     assert!(records.iter().all(|record| record.level() <= level), "a record would stop the older nodes");
+    records.iter().for_each(|record| quorum.image().assert_applies(record));
     quorum.propose(records)
 }

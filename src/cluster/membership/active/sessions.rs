@@ -1,7 +1,7 @@
 //! Which brokers are running, as far as the active controller can tell.
 //!
 //! A heartbeat counts only if its sender has the entries that were committed at its last one, so a
-//! broker that can speak and cannot hear is fenced too. No record's safety rests on these judgements.
+//! broker that can send but not receive is fenced too. A wrong judgement here costs availability, never records.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,9 +14,9 @@ use crate::cluster::metadata::{Damage, PartitionId, Registration};
 
 struct Session {
     epoch: i64,
-    /// `None` while it is fenced.
+    /// When the session expires. `None` while the broker is fenced.
     until: Option<Millis>,
-    /// The entry that its next heartbeat must show.
+    /// The entry that the broker must have applied for its next heartbeat to count.
     due: u64,
     is_leaving: bool,
     /// It has had a heartbeat in this term.
@@ -29,10 +29,10 @@ pub(super) struct Sessions {
     timeout: Millis,
     /// The last active controller, whose silence began before this one's term.
     predecessor: Option<u64>,
-    /// The last of each broker that has not been looked at, with its sender's incarnation.
+    /// The latest unprocessed heartbeat of each broker, with its sender's incarnation.
     heartbeats: BTreeMap<i32, (Uuid, Heartbeat)>,
     sessions: BTreeMap<i32, Session>,
-    /// This node knows of no earlier controller, and not yet of each broker whether it runs.
+    /// This node has known no earlier controller, and has yet to learn of some broker whether it runs.
     is_starting: bool,
 }
 
@@ -52,10 +52,9 @@ impl Sessions {
     }
 
     pub fn extend(&mut self, by: Millis) {
-        self.sessions
-            .values_mut()
-            .filter_map(|session| session.until.as_mut())
-            .for_each(|until| *until += by);
+        for until in self.sessions.values_mut().filter_map(|session| session.until.as_mut()) {
+            *until += by;
+        }
     }
 
     /// Gives each registration a session, and takes in the heartbeats.
@@ -68,10 +67,10 @@ impl Sessions {
             let session = self.sessions.entry(broker.id).or_insert_with(|| {
                 let heard = predecessor
                     .filter(|peer| peer.identity.node_id == broker.id)
-                    .map_or(view.now, |peer| peer.heard);
+                    .map_or(view.cx.now, |peer| peer.heard);
                 // After a long time without a quorum it gets a moment to be heard, like the rest.
-                let until =
-                    (heard + self.timeout).max(view.now + (view.now - view.alive_since).min(self.timeout));
+                let until = (heard + self.timeout)
+                    .max(view.cx.now + view.cx.settings.cluster.election_timeout_ms.min(self.timeout));
                 Session {
                     epoch: broker.epoch,
                     until: Some(until).filter(|_| !broker.fenced),
@@ -91,7 +90,7 @@ impl Sessions {
                 session.damage = heartbeat.damage;
                 session.damage.retain(|id| image.verifies_logs() && image.partition(id).is_some());
                 if heartbeat.applied >= session.due {
-                    (session.until, session.due) = (Some(view.now + self.timeout), image.index);
+                    (session.until, session.due) = (Some(view.cx.now + self.timeout), image.index);
                 }
             }
         }
@@ -102,8 +101,8 @@ impl Sessions {
         self.is_starting = self.is_starting && image.brokers().any(is_unknown);
     }
 
-    /// After a power cut of all, the brokers have to leave each ISR together, so that all of them stay eligible. One
-    /// that left first would be taken to lack what the others have committed since.
+    /// Nobody is fenced or registered while this is true. After a power cut of all nodes, the brokers have to leave
+    /// each ISR together, so that all stay eligible: one that left first would be taken to lack later records.
     pub fn is_starting(&self) -> bool {
         self.is_starting
     }
@@ -111,14 +110,17 @@ impl Sessions {
     /// Why the broker is not taken to be running, if it is not.
     pub fn absence(&self, broker: &Registration, view: &View) -> Option<&'static str> {
         let (session, incarnation) = (self.sessions.get(&broker.id)?, broker.profile.incarnation);
-        let is_this_node = broker.id == view.me.node_id;
-        let running =
-            if is_this_node { Some(view.me.incarnation) } else { view.peers.linked_as(broker, &view.image) };
+        let is_this_node = broker.id == view.cx.me.node_id;
+        let running = if is_this_node {
+            Some(view.cx.me.incarnation)
+        } else {
+            view.peers.linked_as(broker, &view.image)
+        };
         if session.is_leaving {
             Some("it is stopping")
         } else if view.peers.is_gone(incarnation) || running.is_some_and(|running| running != incarnation) {
             Some("its process has ended")
-        } else if (!is_this_node || view.is_stuck) && session.until.is_none_or(|until| until <= view.now) {
+        } else if (!is_this_node || view.is_stuck) && session.until.is_none_or(|until| until <= view.cx.now) {
             Some("it has been silent for broker.session.timeout.ms")
         } else {
             None
