@@ -6,6 +6,7 @@
 use bytes::Bytes;
 
 use super::{NOW_MS, RAW, SETTINGS, part, parts, request};
+use crate::broker::coordinator::state_machine::{StateMachine, StoredRecord};
 use crate::broker::coordinator::{group, transaction};
 use crate::config::{Compression, TopicSettings};
 use crate::protocol::batch::{self, BatchHeader, CRC_COVERS_FROM, HEADER_LEN, LENGTH_END};
@@ -83,12 +84,13 @@ fn read_back(batch: &ValidBatch) {
     let (header, stored) = (&batch.header, [&batch.header.encode(), batch.body()].concat());
     assert!(header.size == stored.len() && batch::crc_matches(header, &stored));
     let mut groups = group::Coordinator::new(0);
-    let mut transactions = transaction::Coordinator::new(SETTINGS.transactions, 0);
+    let mut transactions = transaction::Coordinator::create(&SETTINGS, 0);
     let read = contents::visit(header, &stored, &mut Vec::new(), |record| {
         assert!(record.timestamp <= header.max_timestamp);
         record.headers().for_each(drop);
-        let _ = groups.replay(record.key.unwrap_or_default(), record.value, record.timestamp);
-        let _ = transactions.replay(record.key.unwrap_or_default(), record.value);
+        let (key, value, timestamp) = (record.key.unwrap_or_default(), record.value, record.timestamp);
+        let stored = StoredRecord { key, value, timestamp, transaction: None };
+        let _ = (groups.replay(stored), transactions.replay(stored));
     });
     read.expect("what was accepted can be read");
 }

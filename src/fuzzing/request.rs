@@ -9,7 +9,10 @@ use kafka_protocol::protocol::{Decodable, Encodable};
 use uuid::Uuid;
 
 use super::{NOW_MS, SETTINGS, part, parts};
-use crate::broker::coordinator::group::{Caller, Clock, Coordinator, Effects, Request, Surroundings, Waiter};
+use crate::broker::coordinator::group::{Caller, Coordinator, Request};
+use crate::broker::coordinator::state_machine::{
+    Effects, Environment, StateMachine, StoredRecord, Time, Waiter,
+};
 use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
 use crate::protocol::apis::Api;
 use crate::protocol::frame::RequestHeader;
@@ -37,8 +40,8 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         }
         let Some(request) = of_a_group(&header, body) else { continue };
         steady_ms += 500 * i64::from(pause);
-        let now = Clock { steady_ms, wall_ms: NOW_MS + steady_ms };
-        let around = Surroundings {
+        let now = Time { steady_ms, wall_ms: NOW_MS + steady_ms };
+        let env = Environment {
             settings: &SETTINGS.groups,
             image: &IMAGE,
             image_version: 1,
@@ -46,10 +49,10 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
             room: 1 << 20,
             identity: None,
         };
-        while groups.advance(around, &mut effects) {}
+        while groups.advance(env, &mut effects) {}
         let client_id = Bytes::copy_from_slice(RequestHeader::client_id(frame));
-        let caller = Caller { version: header.version, client_id, ..Caller::nobody() };
-        groups.handle(&request, &caller, Waiter(headers.len() as u64), around, &mut effects);
+        let caller = Caller { version: header.version, client_id, ..Caller::internal() };
+        groups.handle((request, caller), Waiter(headers.len() as u64), env, &mut effects);
         headers.push(Some(header));
     }
     groups.resign(&mut effects);
@@ -60,7 +63,8 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
     assert!(headers.iter().all(Option::is_none), "a request has no reply");
     let mut reloaded = Coordinator::new(0);
     for (key, value) in &effects.records {
-        reloaded.replay(key, value.as_deref(), NOW_MS).expect("what a group stores can be loaded");
+        let stored = StoredRecord { key, value: value.as_deref(), timestamp: NOW_MS, transaction: None };
+        reloaded.replay(stored).expect("what a group stores can be loaded");
     }
     effects.records
 }

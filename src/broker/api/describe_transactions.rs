@@ -6,7 +6,7 @@ use kafka_protocol::messages::*;
 use super::transactions::ask;
 use super::{Task, text};
 use crate::broker::coordinator::group::compile_pattern;
-use crate::broker::coordinator::transaction::{Answer, Request, State, Transaction};
+use crate::broker::coordinator::transaction::{Answer, Coordinator, Request, State, Transaction};
 use crate::cluster::controller::TRANSACTIONS_TOPIC;
 use crate::io::random::HashSet;
 use crate::io::wall_clock_ms;
@@ -70,7 +70,7 @@ pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) ->
     let list = async {
         let mut all = Vec::new();
         for target in catalog.coordinators(TRANSACTIONS_TOPIC) {
-            match task.context.ask_transactions(target, Request::List).await {
+            match task.context.ask_coordinator::<Coordinator>(target, Request::List).await {
                 Ok(Answer::Transactions(found)) => all.extend(found),
                 _ => {
                     return encoder

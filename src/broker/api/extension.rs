@@ -179,7 +179,11 @@ async fn ask_coordinators(task: &Task) -> Result<Coordinated, ApiError> {
 }
 
 async fn unfinished_at(task: &Task, target: Target) -> Result<Vec<(i64, String, Vec<i32>)>, ErrorCode> {
-    let ask = async |request| match task.context.ask_transactions(target, request).await? {
+    let ask = async |request| match task
+        .context
+        .ask_coordinator::<transaction::Coordinator>(target, request)
+        .await?
+    {
         transaction::Answer::Transactions(found) => Ok(found),
         _ => Err(ErrorCode::UnknownServerError),
     };

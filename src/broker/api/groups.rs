@@ -14,9 +14,10 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{HandlerContext, Pending, RequestId, Task};
 use crate::broker::catalog::Catalog;
-use crate::broker::coordinator::group::{Caller, Reply, Request};
+use crate::broker::coordinator::group::{Caller, Coordinator, Reply, Request};
+use crate::broker::coordinator::{Call, Recipient};
 use crate::broker::ids::Target;
-use crate::broker::shard::{Command, GroupCall, Message, Outbox, Recipient};
+use crate::broker::shard::Outbox;
 use crate::cluster::controller::{Change, NewTopic, OFFSETS_TOPIC};
 use crate::io::random;
 use crate::protocol::frame::RequestHeader;
@@ -50,11 +51,9 @@ pub fn forward(
         }
         Ok(Target { owner, key }) => {
             let pending = if request.may_wait() { Pending::Rebalance } else { Pending::Task(None) };
-            let call = GroupCall {
-                request: (request, caller),
-                reply_to: Some(Recipient::Connection(id.reply_to(0), header)),
-            };
-            outbox.send(owner, Message::Command(Command::Group(key, Box::new(call))));
+            let recipient = Some(Recipient::Answer(id.reply_to(0), Some(header)));
+            let call = Call::<Coordinator> { request: (request, caller), recipient };
+            outbox.send(owner, call.into_command(key).into());
             pending
         }
     }
@@ -94,7 +93,7 @@ async fn ask_in_windows(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
     let (mut requests, mut replies) = (requests.into_iter().peekable(), Vec::new());
     while requests.peek().is_some() {
         let ask = |(target, request): Routed| match target {
-            Ok(target) => Ok(task.context.ask_coordinator(target, request, task.caller())),
+            Ok(target) => Ok(task.context.ask_coordinator::<Coordinator>(target, (request, task.caller()))),
             Err(code) => Err(Box::new(request.refuse(code))),
         };
         for asked in requests.by_ref().take(WINDOW).map(ask).collect::<Vec<_>>() {

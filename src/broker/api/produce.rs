@@ -13,9 +13,10 @@ use bytes::Bytes;
 use super::refusals::{Place, Refusals};
 use super::{Call, HandlerContext, RequestId, TimeMeter};
 use crate::broker::catalog::LocalTopic;
+use crate::broker::coordinator::{Command, TransactionalWrite, Write};
 use crate::broker::ids::Target;
 use crate::broker::reply::{Answer, Reply, ReplyTo};
-use crate::broker::shard::{Acks, Command, Message, Outbox, PartitionRequest, Vouching, Write};
+use crate::broker::shard::{Acks, Outbox, PartitionRequest};
 use crate::cluster::controller::is_internal_topic;
 use crate::io::Outbound;
 use crate::protocol::frame::{FrameError, RequestHeader};
@@ -58,7 +59,7 @@ struct Unchecked {
     follows_refusal: bool,
 }
 
-/// A batch of a transaction goes by way of its partition's gate.
+/// A batch of a transaction goes by way of transaction verification.
 #[inline]
 fn send(
     (reply_to, batch, acks): (ReplyTo, ValidBatch, Acks),
@@ -76,9 +77,14 @@ fn send(
         batch.header.producer(),
     );
     let write = Write::Batch(reply_to, batch, acks);
-    let vouching =
-        Vouching { id, producer, adds_partition: version >= 12, knows_abortable: version >= 11, write };
-    outbox.send(target.owner, Message::Command(Command::Vouch(target.key, Box::new(vouching))));
+    let write = TransactionalWrite {
+        id,
+        producer,
+        adds_partition: version >= 12,
+        knows_abortable: version >= 11,
+        write,
+    };
+    outbox.send(target.owner, Command::Write(target.key, Box::new(write)).into());
     Ok(())
 }
 

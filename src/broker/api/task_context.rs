@@ -14,11 +14,10 @@ use std::task::{Poll, Waker};
 
 use super::{BrokerHandle, ControllerRequest, TimeMeter};
 use crate::broker::catalog::Catalog;
-use crate::broker::coordinator::group::{self, Caller, Request};
-use crate::broker::coordinator::transaction;
+use crate::broker::coordinator::{self, Call, Kind, MarkerTag, MarkerWrite, Recipient};
 use crate::broker::ids::{ShardId, Target};
 use crate::broker::reply::{Answer, Oneshot, Reply, ReplyTo};
-use crate::broker::shard::{Call, Command, MarkerProof, Marking, Message, PartitionRequest, Recipient};
+use crate::broker::shard::{Command, Message, PartitionRequest};
 use crate::cluster::controller::{Change, Verdict};
 use crate::cluster::membership;
 use crate::io::Tasks;
@@ -128,46 +127,37 @@ impl TaskContext {
     }
 
     /// The same for any command.
-    pub fn command<T: Send + 'static, F: FnOnce(Oneshot<T>) -> Command>(
+    pub fn command<T: Send + 'static, C: Into<Message>, F: FnOnce(Oneshot<T>) -> C>(
         &self,
         owner: ShardId,
         command: F,
-    ) -> impl Future<Output = T> + use<'_, T, F> {
+    ) -> impl Future<Output = T> + use<'_, T, C, F> {
         let (oneshot, answer) = self.oneshot();
-        self.outgoing.borrow_mut().push((owner, Message::Command(command(oneshot))));
+        self.outgoing.borrow_mut().push((owner, command(oneshot).into()));
         answer
     }
 
-    pub fn ask_coordinator(
+    pub fn ask_coordinator<M: Kind>(
         &self,
         target: Target,
-        request: Request,
-        caller: Caller,
-    ) -> impl Future<Output = group::Reply> {
-        let call = |oneshot| Call { request: (request, caller), reply_to: Some(Recipient::Task(oneshot)) };
-        self.command(target.owner, move |oneshot| Command::Group(target.key, Box::new(call(oneshot))))
+        request: M::Request,
+    ) -> impl Future<Output = M::Reply> {
+        self.command(target.owner, move |oneshot| {
+            Call::<M> { request, recipient: Some(Recipient::Task(oneshot)) }.into_command(target.key)
+        })
     }
 
-    pub fn ask_transactions(
-        &self,
-        target: Target,
-        request: transaction::Request,
-    ) -> impl Future<Output = transaction::Reply> {
-        let call = |oneshot| Call { request, reply_to: Some(Recipient::Task(oneshot)) };
-        self.command(target.owner, move |oneshot| Command::Transaction(target.key, Box::new(call(oneshot))))
-    }
-
-    pub fn mark(
+    pub fn write_marker(
         &self,
         target: Target,
         marker: Marker,
-        proof: Option<MarkerProof>,
+        tag: Option<MarkerTag>,
         bumps_epoch: bool,
     ) -> impl Future<Output = Result<(), ErrorCode>> {
-        let marking = move |oneshot: Oneshot<Answer>| {
-            Box::new(Marking { reply_to: oneshot.into(), marker, proof, bumps_epoch })
-        };
-        let answer = self.command(target.owner, move |oneshot| Command::Mark(target.key, marking(oneshot)));
+        let answer = self.command(target.owner, move |oneshot: Oneshot<Answer>| {
+            let write = MarkerWrite { reply_to: oneshot.into(), marker, tag, bumps_epoch };
+            coordinator::Command::Marker(target.key, Box::new(write))
+        });
         async move {
             let Answer::Appended(outcome) = answer.await else {
                 unreachable!("a marker is answered as an append")

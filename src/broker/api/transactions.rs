@@ -20,10 +20,11 @@ use kafka_protocol::messages::*;
 
 use super::Task;
 use crate::broker::catalog::partition_of;
-use crate::broker::coordinator::group;
-use crate::broker::coordinator::transaction::{Answer, Enlistment, LAST_EPOCH, Reply, Request};
-use crate::broker::shard::{
-    Call, Command, MarkerProof, PROOF_TAG, Recipient, Vouching, Write, encode_voucher,
+use crate::broker::coordinator::transaction::{
+    AddPartitions, Answer, Coordinator, LAST_EPOCH, Reply, Request,
+};
+use crate::broker::coordinator::{
+    Call, Command, MarkerTag, Recipient, TRANSACTION_TAG, TransactionalWrite, Write, encode_verified, group,
 };
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::ErrorCode;
@@ -33,7 +34,7 @@ use crate::security::{Operation, ResourceType};
 /// Sends the request at once, so that several can be on their way.
 pub fn ask(task: &Task, request: Request) -> impl Future<Output = Reply> {
     let target = task.context.catalog().coordinator_of(TRANSACTIONS_TOPIC, request.id());
-    let reply = target.map(|target| task.context.ask_transactions(target, request));
+    let reply = target.map(|target| task.context.ask_coordinator::<Coordinator>(target, request));
     async move { reply?.await }
 }
 
@@ -146,7 +147,8 @@ pub async fn add_offsets(task: &Task, request: AddOffsetsToTxnRequest) -> AddOff
     {
         Some(count) => {
             let partitions = vec![(OFFSETS_TOPIC.to_owned(), partition_of(&request.group_id, count))];
-            ask(task, Request::Enlist(Enlistment { id, producer, partitions, verify_only: false })).await
+            ask(task, Request::AddPartitions(AddPartitions { id, producer, partitions, verify_only: false }))
+                .await
         }
         None => Err(ErrorCode::CoordinatorNotAvailable),
     };
@@ -157,9 +159,14 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
     if task.version() < 4 {
         let producer =
             Producer { id: request.v3_and_below_producer_id.0, epoch: request.v3_and_below_producer_epoch };
-        let result =
-            enlist(task, request.v3_and_below_transactional_id, producer, request.v3_and_below_topics, false)
-                .await;
+        let result = add_to_one(
+            task,
+            request.v3_and_below_transactional_id,
+            producer,
+            request.v3_and_below_topics,
+            false,
+        )
+        .await;
         return AddPartitionsToTxnResponse::default()
             .with_results_by_topic_v3_and_below(result.topic_results);
     }
@@ -167,7 +174,7 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
         return AddPartitionsToTxnResponse::default().with_error_code(code.code());
     }
     let asked = request.transactions.into_iter().map(|one| {
-        enlist(
+        add_to_one(
             task,
             one.transactional_id,
             Producer { id: one.producer_id.0, epoch: one.producer_epoch },
@@ -183,7 +190,7 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
 }
 
 /// All of the partitions are added, or none.
-fn enlist(
+fn add_to_one(
     task: &Task,
     id: TransactionalId,
     producer: Producer,
@@ -207,7 +214,12 @@ fn enlist(
         let partitions = each().map(|(topic, index)| (topic.to_owned(), index)).collect();
         ask(
             task,
-            Request::Enlist(Enlistment { id: Arc::from(id.as_str()), producer, partitions, verify_only }),
+            Request::AddPartitions(AddPartitions {
+                id: Arc::from(id.as_str()),
+                producer,
+                partitions,
+                verify_only,
+            }),
         )
     });
     async move {
@@ -230,8 +242,8 @@ fn enlist(
         let mut result = AddPartitionsToTxnResult::default()
             .with_transactional_id(id)
             .with_topic_results(results.collect());
-        if let Ok(Answer::Verified(voucher)) = reply {
-            result.unknown_tagged_fields.insert(PROOF_TAG.into(), encode_voucher(voucher).into());
+        if let Ok(Answer::Verified(verified)) = reply {
+            result.unknown_tagged_fields.insert(TRANSACTION_TAG.into(), encode_verified(verified).into());
         }
         result
     }
@@ -253,18 +265,18 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
     });
     let reply = match target {
         Ok(target) => {
-            let vouch = |oneshot| {
+            let write = |oneshot| {
                 let write = Write::Offsets(Box::new(Call {
                     request: (commit, task.caller()),
-                    reply_to: Some(Recipient::Task(oneshot)),
+                    recipient: Some(Recipient::Task(oneshot)),
                 }));
                 let (adds_partition, knows_abortable) = (task.version() >= 5, task.version() >= 4);
-                Command::Vouch(
+                Command::Write(
                     target.key,
-                    Box::new(Vouching { id, producer, adds_partition, knows_abortable, write }),
+                    Box::new(TransactionalWrite { id, producer, adds_partition, knows_abortable, write }),
                 )
             };
-            task.context.command(target.owner, vouch).await
+            task.context.command(target.owner, write).await
         }
         Err(code) => commit.refuse(code),
     };
@@ -318,17 +330,17 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
         let producer = Producer { id: one.producer_id.0, epoch: one.producer_epoch };
         let marker =
             Marker { producer, commits: one.transaction_result, coordinator_epoch: one.coordinator_epoch };
-        let proof = one
+        let tag = one
             .unknown_tagged_fields
-            .get(&PROOF_TAG.into())
-            .map(|bytes| MarkerProof::decode(bytes))
+            .get(&TRANSACTION_TAG.into())
+            .map(|bytes| MarkerTag::decode(bytes))
             .transpose();
         // An operator can only abort.
-        let is_coordinators = marker.commits || !matches!(proof, Ok(None));
+        let is_coordinators = marker.commits || !matches!(tag, Ok(None));
         let admitted = admitted.and_then(|()| {
             if is_coordinators { task.identity.check_node(catalog.image.acls()) } else { Ok(()) }
         });
-        let is_sound = producer.id >= 0 && producer.epoch >= 0 && proof.is_ok();
+        let is_sound = producer.id >= 0 && producer.epoch >= 0 && tag.is_ok();
         for (topic, index) in one
             .topics
             .iter()
@@ -340,10 +352,10 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
                         Err(ErrorCode::InvalidRequest)
                     }
                     target => target.map(|target| {
-                        task.context.mark(
+                        task.context.write_marker(
                             target,
                             marker,
-                            proof.unwrap_or_default(),
+                            tag.unwrap_or_default(),
                             one.transaction_version >= 2,
                         )
                     }),

@@ -7,14 +7,12 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::StoredPartition;
-use super::coordinators::{Call, GroupCall, Loaded};
 use super::journal::JournalJob;
 use super::survey::{Survey, Surveyor};
 use super::syncs::RoundEnded;
-use super::transactions::{Marking, Vouching};
 use super::upkeep::JobDone;
 use crate::broker::catalog::Catalog;
-use crate::broker::coordinator::transaction;
+use crate::broker::coordinator;
 use crate::broker::ids::PartitionKey;
 use crate::broker::peer::Dialled;
 use crate::broker::replica::{FollowerFetch, ProducerOutline};
@@ -43,6 +41,18 @@ pub enum Message {
 impl From<Reply> for Message {
     fn from(reply: Reply) -> Self {
         Self::Reply(reply)
+    }
+}
+
+impl From<Command> for Message {
+    fn from(command: Command) -> Self {
+        Self::Command(command)
+    }
+}
+
+impl From<coordinator::Command> for Message {
+    fn from(command: coordinator::Command) -> Self {
+        Self::Command(Command::Coordinator(command))
     }
 }
 
@@ -87,18 +97,7 @@ pub enum Command {
     Journal(usize, Box<JournalJob>),
     SyncRound(RoundEnded),
     Scrubbed(PartitionKey, Box<Checked>),
-    /// For the coordinator of a partition of `__consumer_offsets`.
-    Group(PartitionKey, Box<GroupCall>),
-    /// With the number of the seat that loads them.
-    GroupsLoaded(PartitionKey, u32, Box<Loaded<crate::broker::coordinator::group::Coordinator>>),
-    /// The same two for `__transaction_state`.
-    Transaction(PartitionKey, Box<Call<transaction::Coordinator>>),
-    TransactionsLoaded(PartitionKey, u32, Box<Loaded<transaction::Coordinator>>),
-    /// For the partition's gate.
-    Vouch(PartitionKey, Box<Vouching>),
-    Mark(PartitionKey, Box<Marking>),
-    /// The name of a line's broker has been looked up.
-    LineResolved(u64, std::io::Result<Dialled>),
+    Coordinator(coordinator::Command),
     /// A leader's name has been looked up.
     Resolved {
         leader: i32,

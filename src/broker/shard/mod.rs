@@ -7,7 +7,6 @@
 mod append;
 mod cleaner;
 mod compaction;
-mod coordinators;
 mod deletion;
 mod disk;
 mod held;
@@ -20,58 +19,86 @@ mod outbox;
 mod reads;
 mod recovery_points;
 mod repair;
+#[allow(private_interfaces)]
 mod replica;
 mod replication;
+#[allow(private_interfaces, private_bounds)]
 mod services;
 mod stored;
 mod survey;
 mod syncs;
-mod transactions;
 mod upkeep;
 
 use std::io;
 use std::sync::Arc;
 
-pub use coordinators::{Call, GroupCall, Loaded, Recipient};
 pub use imported::ImportedPartition;
 pub use message::*;
 pub use outbox::{Mailboxes, Outbox};
-pub use services::{Now, Shared, Workers};
+pub use replica::Replica;
+pub use services::{Now, Services, Shared, Workers};
 pub use stored::StoredPartition;
 pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
-pub use transactions::{MarkerProof, Marking, PROOF_TAG, Vouching, Write, encode_voucher};
 
+use crate::broker::coordinator::Coordinators;
 use crate::broker::ids::{PartitionKey, ShardId};
-use crate::broker::reply::Answer;
+use crate::broker::reply::{Answer, ReplyTo};
 use crate::config::{Settings, TopicSettings};
 use crate::io::clock::{Duration, Instant};
 use crate::io::random::{HashMap, HashSet};
 use crate::io::{FileRing, Poller, Readiness};
-use crate::protocol::ErrorCode;
-use coordinators::Coordinators;
-use replica::Replica;
-use services::{Issuer, Services, Timer};
-use transactions::Gates;
+use crate::protocol::batch::BatchHeader;
+use crate::protocol::{ApiError, ErrorCode};
+use services::{Issuer, Timer};
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
 const PRODUCER_CHECK_MS: i64 = 600_000;
+
+/// What the shard lends its coordinators for one call.
+pub struct Lent<'a> {
+    replicas: &'a mut HashMap<PartitionKey, Box<Replica>>,
+    touched: &'a mut Vec<PartitionKey>,
+    pub services: &'a mut Services,
+}
+
+impl Lent<'_> {
+    pub fn replica(&self, key: PartitionKey) -> Option<&Replica> {
+        self.replicas.get(&key).map(|replica| &**replica)
+    }
+
+    #[inline]
+    pub fn ask(&mut self, key: PartitionKey, request: PartitionRequest) {
+        match self.replicas.get_mut(&key) {
+            Some(replica) if !replica.is_leaving() => {
+                replica.handle(request, self.services);
+                Shard::touch(self.touched, replica);
+            }
+            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.replies),
+        }
+    }
+
+    pub fn refuse_append(&mut self, key: PartitionKey, to: ReplyTo, batch: &BatchHeader, error: ApiError) {
+        match self.replicas.get_mut(&key) {
+            Some(replica) => replica.refuse_append(to, batch, error, self.services),
+            None => self.services.replies.send(to, Answer::Appended(Err(error))),
+        }
+    }
+}
 
 pub struct Shard {
     replicas: HashMap<PartitionKey, Box<Replica>>,
     /// Partitions that may have something to start at the end of this turn.
     touched: Vec<PartitionKey>,
-    groups: Coordinators<crate::broker::coordinator::group::Coordinator>,
-    transactions: Coordinators<crate::broker::coordinator::transaction::Coordinator>,
-    gates: Gates,
+    coordinators: Coordinators,
     services: Services,
 }
 
 impl Shard {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
         let services = Services::new(id, shared)?;
-        let (groups, transactions) = (Coordinators::new(&services), Coordinators::new(&services));
-        let (replicas, touched, gates) = Default::default();
-        let mut shard = Self { replicas, touched, groups, transactions, gates, services };
+        let coordinators = Coordinators::new(shared.mailboxes.sender(Message::from));
+        let (replicas, touched) = Default::default();
+        let mut shard = Self { replicas, touched, coordinators, services };
         shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
         shard.schedule_compaction();
@@ -109,18 +136,18 @@ impl Shard {
     }
 
     pub fn note_marker_readiness(&mut self, connection: u64, ready: Readiness) {
-        self.services.courier.note_readiness(connection, ready);
+        self.coordinators.note_readiness(connection, ready);
     }
 
     /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
     /// them together. Returns how many bytes came from leaders.
     pub fn end_turn(&mut self, poller: &Poller) -> usize {
         let received = self.receive_replies();
-        if !self.services.courier.is_idle() {
-            self.collect_receipts();
+        let (coordinators, lent) = self.coordinators();
+        coordinators.end_turn(poller, lent);
+        while let Some((shard, command)) = self.coordinators.next_command() {
+            self.services.outbox().send(shard, command.into());
         }
-        self.groups.end_turn(&self.replicas, &mut self.services);
-        self.transactions.end_turn(&self.replicas, &mut self.services);
         for key in self.touched.drain(..) {
             let Some(replica) = self.replicas.get_mut(&key) else { continue };
             replica.touched = false;
@@ -132,9 +159,6 @@ impl Shard {
         }
         if !self.services.links.is_empty() {
             self.send_fetches(poller);
-        }
-        if !self.services.courier.is_idle() {
-            self.send_parcels(poller);
         }
         if self.services.journals.has_work() {
             self.advance_journals();
@@ -152,9 +176,7 @@ impl Shard {
             || !self.touched.is_empty()
             || self.services.journals.has_work()
             || self.services.links.has_work()
-            || self.services.courier.has_work()
-            || self.groups.has_work()
-            || self.transactions.has_work()
+            || self.coordinators.has_work()
     }
 
     /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
@@ -167,66 +189,48 @@ impl Shard {
     pub fn next_timer(&self) -> Option<Instant> {
         let services = &self.services;
         let links = services.links.next_wake(services.steady_ms()).map(|at| services.instant_of(at));
-        [
-            services.next_timer(),
-            self.groups.next_timer(),
-            self.transactions.next_timer(),
-            links,
-            services.courier.next_wake().map(|at| services.instant_of(at)),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        [services.next_timer(), links, self.coordinators.next_wake().map(|at| services.instant_of(at))]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn answer_coordinator(&mut self, key: PartitionKey, instance: u32, answer: Answer) {
-        if self.groups.has_seat(key) {
-            self.groups.absorb(key, instance, answer, &mut self.services);
-        } else {
-            self.transactions.absorb(key, instance, answer, &mut self.services);
-        }
+        let (coordinators, lent) = self.coordinators();
+        coordinators.answer_coordinator(key, instance, answer, lent);
+    }
+
+    pub fn answer_marker_channel(&mut self, request: u64, answer: Answer) {
+        let (coordinators, lent) = self.coordinators();
+        coordinators.answer_marker_channel(request, answer, lent);
     }
 
     #[inline]
-    fn ask_replica(&mut self, key: PartitionKey, request: PartitionRequest) {
-        match self.replicas.get_mut(&key) {
-            Some(replica) if !replica.is_leaving() => {
-                replica.handle(request, &mut self.services);
-                Self::touch(&mut self.touched, replica);
-            }
-            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.replies),
-        }
+    fn coordinators(&mut self) -> (&mut Coordinators, Lent<'_>) {
+        let Self { replicas, touched, coordinators, services } = self;
+        (coordinators, Lent { replicas, touched, services })
     }
 
     pub fn handle(&mut self, command: Command, poller: &Poller) {
         match command {
-            Command::Partition(key, request) => self.ask_replica(key, request),
-            Command::Vouch(key, write) => self.offer_write(key, write),
-            Command::Mark(key, marking) => self.offer_marker(key, *marking),
-            Command::Transaction(key, call) => self.transactions.handle(key, *call, &mut self.services),
-            Command::TransactionsLoaded(key, seat, loaded) => {
-                self.transactions.loaded(key, seat, *loaded, &mut self.services)
+            Command::Partition(key, request) => self.coordinators().1.ask(key, request),
+            Command::Coordinator(command) => {
+                let (coordinators, lent) = self.coordinators();
+                coordinators.handle(command, poller, lent);
             }
-            Command::LineResolved(line, found) => self.line_resolved(line, found, poller),
             Command::JobDone(key, job) => {
                 self.with_replica(key, |replica, services| replica.job_done(*job, services))
             }
             Command::Journal(index, job) => self.journal_job_done(index, *job),
             Command::SyncRound(ended) => self.sync_round_ended(ended),
             Command::Scrubbed(key, checked) => self.scrubbed(key, *checked),
-            Command::Group(key, call) => self.groups.handle(key, *call, &mut self.services),
-            Command::GroupsLoaded(key, seat, loaded) => {
-                self.groups.loaded(key, seat, *loaded, &mut self.services)
-            }
             Command::Survey(survey, surveyor) => self.survey(survey, surveyor),
             Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
             Command::Follow(catalog, done) => {
                 self.take_settings(catalog.settings.clone());
                 self.take_roles(catalog.clone());
-                self.close_gates_of_others();
-                self.groups.follow(&catalog, &mut self.services);
-                self.transactions.follow(&catalog, &mut self.services);
-                self.services.courier.hurry();
+                let (coordinators, lent) = self.coordinators();
+                coordinators.follow(&catalog, lent);
                 drop(done);
             }
             Command::Configure(partitions, done) => {
@@ -250,7 +254,8 @@ impl Shard {
                 for key in keys {
                     self.with_replica(key, |replica, services| replica.begin_leaving(to.clone(), services));
                 }
-                self.close_gates_of_others();
+                let (coordinators, lent) = self.coordinators();
+                coordinators.drop_former_leaders(lent);
             }
         }
     }

@@ -20,13 +20,14 @@ use super::syncs::Syncs;
 use super::upkeep::Upkeep;
 use crate::broker::ids::PartitionKey;
 use crate::broker::replica::{Producers, Replication};
+use crate::cluster::metadata::PartitionId;
 use crate::config::TopicSettings;
 use crate::io::FileOp;
 use crate::io::channel::Sender;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::storage::{AbortIndex, Condition, Log, LogError, SyncedRange};
 
-pub(super) struct Replica {
+pub struct Replica {
     pub key: PartitionKey,
     pub settings: TopicSettings,
     pub log: Log,
@@ -96,6 +97,22 @@ impl Replica {
             failure_is_reported: false,
             leaving: None,
         }
+    }
+
+    pub fn id(&self) -> Option<PartitionId> {
+        self.duties.id
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn producers(&self) -> &Producers {
+        &self.producers
+    }
+
+    pub fn replication(&self) -> &Replication {
+        &self.replication
     }
 
     pub fn high_watermark(&self) -> i64 {

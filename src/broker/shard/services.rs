@@ -14,7 +14,6 @@ use super::recovery_points::Turns;
 use super::repair::Scrub;
 use super::replication::{Links, Throttles};
 use super::syncs::Rounds;
-use super::transactions::Courier;
 use super::upkeep::JobDone;
 use super::{Command, Mailboxes, Message, Outbox, Report, millis};
 use crate::broker::catalog::Catalog;
@@ -58,7 +57,7 @@ pub struct Workers {
     pub cleaner: WorkerPool,
     pub(super) cleaner_line: Arc<Line>,
     /// Looks up the names of other brokers, one at a time for each link or line of a shard.
-    pub(super) resolver: WorkerPool,
+    pub resolver: WorkerPool,
     pub(super) throttles: Arc<Throttles>,
 }
 
@@ -116,7 +115,7 @@ pub(super) enum Issuer {
 
 pub(super) type TimerId = (Instant, u64);
 
-pub(super) struct Services {
+pub struct Services {
     pub id: ShardId,
     pub settings: Arc<Settings>,
     pub metrics: Arc<ShardMetrics>,
@@ -141,7 +140,6 @@ pub(super) struct Services {
     pub links: Links,
     /// That of the listener through which brokers reach each other.
     pub guard: Arc<Guard>,
-    pub courier: Courier,
     reports: crate::io::channel::Sender<Report>,
     /// Where the steady clock of replication starts.
     origin: Instant,
@@ -173,7 +171,6 @@ impl Services {
             catalog: Arc::new(Catalog::new(shared.settings.clone())),
             links: Links::default(),
             guard: shared.security.listeners[shared.settings.inter_broker_listener].clone(),
-            courier: Courier::default(),
             reports: shared.reports.clone(),
             origin: Instant::now(),
             timers: BTreeMap::new(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crossbeam::queue::ArrayQueue;
 
 use super::Shard;
-use crate::broker::coordinator::group::{Bookmark, GroupOutline};
+use crate::broker::coordinator::state_machine::Outlines;
 use crate::broker::ids::PartitionKey;
 use crate::io::thread::Thread;
 
@@ -20,10 +20,9 @@ const SEGMENTS_IN_A_STEP: usize = 32;
 #[derive(Default)]
 pub struct Survey {
     /// Partitions of `__consumer_offsets`. Both lists are taken from their ends.
-    pub seats: Vec<PartitionKey>,
+    pub coordinators: Vec<PartitionKey>,
     pub keys: Vec<PartitionKey>,
-    bookmark: Bookmark,
-    pub groups: Vec<GroupOutline>,
+    pub outlines: Outlines,
     pub replicas: Vec<(PartitionKey, ReplicaOutline)>,
 }
 
@@ -44,13 +43,10 @@ impl Shard {
     pub(super) fn survey(&self, mut survey: Box<Survey>, (tray, asker): Surveyor) {
         let mut steps = SURVEY_STEPS;
         while steps > 0
-            && let Some(&key) = survey.seats.last()
+            && let Some(&key) = survey.coordinators.last()
         {
-            let (from, image) = (std::mem::take(&mut survey.bookmark), &self.services.catalog.image);
-            let coordinator = self.groups.serving(key);
-            match coordinator.and_then(|it| it.outline(from, image, &mut steps, &mut survey.groups)) {
-                Some(bookmark) => survey.bookmark = bookmark,
-                None => drop(survey.seats.pop()),
+            if !self.coordinators.outline(key, &mut survey.outlines, &mut steps) {
+                survey.coordinators.pop();
             }
             steps = steps.saturating_sub(1);
         }

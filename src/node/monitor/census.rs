@@ -9,7 +9,7 @@ use crossbeam::queue::ArrayQueue;
 
 use super::health::{Health, Standing};
 use crate::broker::catalog::Catalog;
-use crate::broker::coordinator::group::GroupOutline;
+use crate::broker::coordinator::state_machine::GroupOutline;
 use crate::broker::ids::{PartitionKey, ShardId};
 use crate::broker::shard::{Command, Message, ReplicaOutline, SURVEY_STEPS, Survey};
 use crate::cluster::controller::OFFSETS_TOPIC;
@@ -81,7 +81,7 @@ impl CensusTaker {
         let Some(catalog) = catalog else { return census };
         let mut surveys: Vec<Box<Survey>> = self.trays.iter().map(|_| Box::default()).collect();
         for target in catalog.coordinators(OFFSETS_TOPIC) {
-            surveys[target.owner.index()].seats.push(target.key);
+            surveys[target.owner.index()].coordinators.push(target.key);
         }
         for target in catalog.topics().flat_map(|local| local.targets.iter().flatten()) {
             surveys[target.owner.index()].keys.push(target.key);
@@ -104,14 +104,14 @@ impl CensusTaker {
         survey.replicas.reserve(SURVEY_STEPS);
         loop {
             if census.lacks_groups() {
-                survey.seats.clear();
+                survey.coordinators.clear();
             }
-            if survey.seats.is_empty() && survey.keys.is_empty() {
+            if survey.coordinators.is_empty() && survey.keys.is_empty() {
                 return Some(());
             }
             survey = self.ask(shard, survey, deadline.min(Instant::now() + FOR_AN_ANSWER))?;
             census.replicas.extend(survey.replicas.drain(..));
-            survey.groups.drain(..).for_each(|group| census.add_group(group));
+            survey.outlines.groups.drain(..).for_each(|group| census.add_group(group));
         }
     }
 

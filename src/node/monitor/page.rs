@@ -13,7 +13,7 @@ use serde_json::json;
 use super::census::{Census, presentable};
 use super::health::Health;
 use super::http::Response;
-use crate::broker::coordinator::group::GroupOutline;
+use crate::broker::coordinator::state_machine::GroupOutline;
 use crate::metrics::{Durations, ShardMetrics};
 
 const JSON: &str = "application/json";

@@ -10,7 +10,10 @@ use super::plan::{Job, Replica};
 use super::retention::UNTIL_START_MS;
 use super::segments::{self, Step};
 use super::{Error, Observer, Result, some_of, visit_records};
-use crate::broker::coordinator::group::{Bookmark, Clock, Coordinator, Effects, Surroundings};
+use crate::broker::coordinator::group::Coordinator;
+use crate::broker::coordinator::state_machine::{
+    Effects, Environment, Outlines, StateMachine, StoredRecord, Time,
+};
 use crate::cluster::controller::OFFSETS_TOPIC;
 use crate::cluster::metadata::{Image, Record, Topic};
 use crate::config::Settings;
@@ -31,11 +34,11 @@ pub fn problem(
     if settings.describe_broker().iter().any(|setting| setting.name == RETENTION && !setting.is_default()) {
         return Ok(None);
     }
-    let around = Surroundings {
+    let env = Environment {
         settings: &settings.groups,
         image: &Image::from_records(topics.iter().cloned().map(Record::TopicCreated).collect()),
         image_version: 0,
-        now: Clock { steady_ms: 0, wall_ms: wall_clock_ms() + UNTIL_START_MS },
+        now: Time { steady_ms: 0, wall_ms: wall_clock_ms() + UNTIL_START_MS },
         room: isize::MAX,
         identity: None,
     };
@@ -45,7 +48,7 @@ pub fn problem(
             match load(replica, job.log_start, observer) {
                 // The copy of the partition reports the damage.
                 Err(Error::Unreadable(_)) => continue,
-                loaded => at_risk.extend(losing_offsets(loaded?, around)),
+                loaded => at_risk.extend(losing_offsets(loaded?, env)),
             }
             break;
         }
@@ -72,28 +75,30 @@ fn load(replica: &Replica, log_start: i64, observer: &dyn Observer) -> Result<Co
         }
         Step::Batch(batch) => visit_records(&batch, |record| {
             let key = record.key.ok_or(Malformed("a coordinator's record has no key"))?;
-            if batch.header.is_transactional() {
-                coordinator.replay_pending(batch.header.producer_id, key, record.value)
-            } else {
-                coordinator.replay(key, record.value, record.timestamp)
-            }
+            let transaction = batch.header.is_transactional().then_some(batch.header.producer_id);
+            coordinator.replay(StoredRecord {
+                key,
+                value: record.value,
+                timestamp: record.timestamp,
+                transaction,
+            })
         }),
     })?;
     Ok(coordinator)
 }
 
-fn losing_offsets(mut coordinator: Coordinator, around: Surroundings) -> impl Iterator<Item = Arc<str>> {
-    coordinator.resume(around, &mut Effects::default());
-    let before = count_offsets(&coordinator, around.image);
+fn losing_offsets(mut coordinator: Coordinator, env: Environment) -> impl Iterator<Item = Arc<str>> {
+    coordinator.resume(env, &mut Effects::default());
+    let before = count_offsets(&coordinator, env.image);
     coordinator.start_sweep();
-    while coordinator.advance(around, &mut Effects::default()) {}
-    let after = count_offsets(&coordinator, around.image);
+    while coordinator.advance(env, &mut Effects::default()) {}
+    let after = count_offsets(&coordinator, env.image);
     before.into_iter().filter(move |(id, count)| after.get(id).unwrap_or(&0) < count).map(|(id, _)| id)
 }
 
 /// How many offsets each group has in the topics that are imported.
 fn count_offsets(coordinator: &Coordinator, image: &Image) -> BTreeMap<Arc<str>, usize> {
-    let (mut groups, mut steps) = (Vec::new(), usize::MAX);
-    coordinator.outline(Bookmark::default(), image, &mut steps, &mut groups);
-    groups.into_iter().map(|group| (group.id, group.offsets.len())).collect()
+    let (mut outlines, mut steps) = (Outlines::default(), usize::MAX);
+    coordinator.outline(image, &mut outlines, &mut steps);
+    outlines.groups.into_iter().map(|group| (group.id, group.offsets.len())).collect()
 }

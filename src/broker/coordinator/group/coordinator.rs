@@ -10,9 +10,17 @@ use kafka_protocol::messages::{HeartbeatResponse, ListGroupsResponse};
 use super::classic::Classic;
 use super::consumer::Consumers;
 use super::offsets::Offsets;
+use super::outline::outline;
 use super::record::{self, Record};
 use super::step::Step;
-use super::{Caller, Effects, MAX_GROUP_BYTES, Origin, Reply, Request, Surroundings, Waiter};
+use super::{Caller, Effects, Environment, MAX_GROUP_BYTES, Reply, Request, Waiter};
+use crate::broker::coordinator::state_machine::{BatchKind, Limits, Outlines, StateMachine, StoredRecord};
+use crate::broker::reply::Answer;
+use crate::cluster::controller::OFFSETS_TOPIC;
+use crate::cluster::metadata::Image;
+use crate::config::Settings;
+use crate::metrics::{Counter, ShardMetrics};
+use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 use crate::protocol::{ApiError, ErrorCode};
@@ -43,7 +51,7 @@ impl Default for Group {
 }
 
 pub struct Coordinator {
-    pub(super) groups: BTreeMap<Arc<str>, Group>,
+    groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(i64, Arc<str>)>,
     /// The last group that the pass over all offsets has looked at, while one is under way.
     sweep: Option<Bound<Arc<str>>>,
@@ -53,27 +61,39 @@ pub struct Coordinator {
     bytes: usize,
 }
 
-impl Coordinator {
-    /// `seed` is random, and makes the ids of members.
-    pub fn new(seed: u128) -> Self {
-        Self {
-            groups: BTreeMap::new(),
-            timers: BTreeSet::new(),
-            sweep: None,
-            open: BTreeMap::new(),
-            last_id: seed,
-            bytes: 0,
-        }
+impl StateMachine for Coordinator {
+    type Request = (Request, Caller);
+    type Reply = Reply;
+    const TOPIC: &'static str = OFFSETS_TOPIC;
+
+    fn limits(Settings { groups, .. }: &Settings) -> Limits {
+        Limits { memory_bytes: groups.memory_bytes, sweep_interval_ms: groups.offsets_check_interval_ms }
     }
 
-    /// Roughly the memory that the groups take.
-    pub fn bytes(&self) -> usize {
+    fn memory_gauge(metrics: &ShardMetrics) -> &Counter {
+        &metrics.group_memory
+    }
+
+    fn create(_: &Settings, seed: u128) -> Self {
+        Self::new(seed)
+    }
+
+    fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Takes in the next record of the log. Kinds that only Kafka writes are passed over.
-    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>, timestamp: i64) -> Result<(), Malformed> {
+    /// Kinds that only Kafka writes are passed over.
+    fn replay(&mut self, stored: StoredRecord) -> Result<(), Malformed> {
+        let StoredRecord { key, value, timestamp, transaction } = stored;
         let Some((id, record)) = record::decode(key, value)? else { return Ok(()) };
+        if let Some(producer_id) = transaction {
+            if let Record::Offset(topic, partition, committed) = record {
+                let pending = &mut self.groups.entry(id.into()).or_default().offsets.pending;
+                pending.add(id, (topic.to_owned(), partition), producer_id, committed);
+                self.open.entry(producer_id).or_default().insert(id.into());
+            }
+            return Ok(());
+        }
         let group = self.groups.entry(id.into()).or_default();
         match (record, &mut group.membership) {
             (Record::Offset(topic, partition, committed), _) => {
@@ -100,36 +120,17 @@ impl Coordinator {
         Ok(())
     }
 
-    /// The same for a record of a transaction.
-    pub fn replay_pending(
-        &mut self,
-        producer_id: i64,
-        key: &[u8],
-        value: Option<&[u8]>,
-    ) -> Result<(), Malformed> {
-        if let Some((id, Record::Offset(topic, partition, committed))) = record::decode(key, value)? {
-            self.groups.entry(id.into()).or_default().offsets.pending.add(
-                id,
-                (topic.to_owned(), partition),
-                producer_id,
-                committed,
-            );
-            self.open.entry(producer_id).or_default().insert(id.into());
-        }
-        Ok(())
-    }
-
-    pub fn replay_marker(&mut self, marker: Marker) {
+    fn replay_marker(&mut self, marker: Marker) {
         for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
             self.groups.get_mut(&id).into_iter().for_each(|group| group.offsets.end_transaction(&id, marker));
         }
     }
 
-    /// Ends the replay. Every member gets a whole session timeout to be heard from.
-    pub fn resume(&mut self, around: Surroundings, effects: &mut Effects) {
+    /// Every member gets a whole session timeout to be heard from.
+    fn resume(&mut self, env: Environment, effects: &mut Effects) {
         self.bytes = self.groups.iter().map(|(id, group)| group.bytes(id)).sum();
         for id in self.groups.keys().cloned().collect::<Vec<_>>() {
-            self.step(&id, around, effects, |group, step| {
+            self.step(&id, env, effects, |group, step| {
                 match &mut group.membership {
                     Membership::Classic(classic) => classic.resume(step),
                     Membership::Consumers(consumers) => consumers.resume(step),
@@ -140,8 +141,7 @@ impl Coordinator {
         }
     }
 
-    /// Answers the requests that wait for other members, since this coordinator is about to go.
-    pub fn resign(self, effects: &mut Effects) {
+    fn resign(self, effects: &mut Effects) {
         for group in self.groups.into_values() {
             if let Membership::Classic(mut classic) = group.membership {
                 classic.dismiss_waiters(ErrorCode::NotCoordinator, effects);
@@ -149,13 +149,11 @@ impl Coordinator {
         }
     }
 
-    /// Every waiter gets one reply, in this step or a later one.
-    pub fn handle(
+    fn handle(
         &mut self,
-        request: &Request,
-        caller: &Caller,
+        (request, caller): Self::Request,
         waiter: Waiter,
-        around: Surroundings,
+        env: Environment,
         effects: &mut Effects,
     ) {
         if let Request::List = request {
@@ -164,62 +162,91 @@ impl Coordinator {
                 .replies
                 .push((waiter, Reply::List(ListGroupsResponse::default().with_groups(groups))));
         }
-        if let Request::Marker(marker) = *request {
+        if let Request::Marker(marker) = request {
             for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
-                self.step(&id, around, effects, |group, step| {
-                    group.offsets.end_transaction(step.group, marker)
-                });
+                self.step(&id, env, effects, |group, step| group.offsets.end_transaction(step.group, marker));
             }
-            effects.origin = Origin::Marker(marker);
+            effects.kind = BatchKind::Marker(marker);
             return effects.replies.push((waiter, Reply::Marker(Ok(()))));
         }
-        let (records_before, around) =
-            (effects.records.len(), Surroundings { identity: caller.identity.as_ref(), ..around });
-        self.step(request.group_id(), around, effects, |group, step| {
-            match group.handle(request, caller, waiter, step) {
+        let (records_before, env) =
+            (effects.records.len(), Environment { identity: caller.identity.as_ref(), ..env });
+        self.step(request.group_id(), env, effects, |group, step| {
+            match group.handle(&request, &caller, waiter, step) {
                 Ok(Some(reply)) => step.reply(waiter, reply),
                 Ok(None) => {}
                 Err(error) => step.reply(waiter, request.refuse(error)),
             }
         });
-        if let Request::CommitInTransaction(_, producer) = *request
+        if let Request::CommitInTransaction(_, producer) = request
             && effects.records.len() > records_before
         {
-            effects.origin = Origin::Transaction(producer);
+            effects.kind = BatchKind::Transactional(producer);
             self.open.entry(producer.id).or_default().insert(request.group_id().into());
         }
     }
 
-    /// When `advance` next has something to do.
-    pub fn next_wake(&self) -> Option<i64> {
+    fn next_wake(&self) -> Option<i64> {
         if self.sweep.is_some() { Some(i64::MIN) } else { self.timers.first().map(|(at, _)| *at) }
     }
 
-    /// Starts a pass that drops expired offsets, those of deleted topics, and groups with nothing left.
-    pub fn start_sweep(&mut self) {
+    /// The pass drops expired offsets, those of deleted topics, and groups with nothing left.
+    fn start_sweep(&mut self) {
         self.sweep = Some(Bound::Unbounded);
     }
 
-    /// Does the due work of one group. Returns false if none has any.
-    pub fn advance(&mut self, around: Surroundings, effects: &mut Effects) -> bool {
-        if let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= around.now.steady_ms).cloned() {
+    /// Does the due work of one group.
+    fn advance(&mut self, env: Environment, effects: &mut Effects) -> bool {
+        if let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= env.now.steady_ms).cloned() {
             self.timers.pop_first();
             self.groups.get_mut(&id).expect("a timer has its group").wake_at = NEVER;
-            self.step(&id, around, effects, Group::handle_timeouts);
+            self.step(&id, env, effects, Group::handle_timeouts);
             return true;
         }
         let next = self.sweep.take().and_then(|after| self.groups.range((after, Bound::Unbounded)).next());
         let Some(id) = next.map(|(id, _)| id.clone()) else { return false };
-        self.step(&id, around, effects, Group::sweep);
+        self.step(&id, env, effects, Group::sweep);
         self.sweep = Some(Bound::Excluded(id));
         true
     }
 
-    /// Runs `act` on a group, which is blank if it does not exist, and keeps the books.
+    fn outline(&self, image: &Image, out: &mut Outlines, steps: &mut usize) -> bool {
+        outline(&self.groups, image, out, steps)
+    }
+
+    fn refuse((request, _): &Self::Request, code: ErrorCode) -> Reply {
+        request.refuse(code)
+    }
+
+    fn replace(reply: Reply, code: ErrorCode) -> Reply {
+        reply.refused(code)
+    }
+
+    fn answer(reply: Reply, header: Option<RequestHeader>, metrics: &ShardMetrics) -> Answer {
+        match (reply, header) {
+            (reply, Some(header)) => {
+                Answer::Reply(reply.encode(header, |code| metrics.by_api.note_error(header.api.key, code)))
+            }
+            (Reply::Marker(outcome), None) => {
+                Answer::Appended(outcome.map(|()| Default::default()).map_err(Into::into))
+            }
+            _ => unreachable!("every request but a marker comes from a client or a task"),
+        }
+    }
+}
+
+impl Coordinator {
+    /// `seed` is random, and makes the ids of members.
+    pub fn new(seed: u128) -> Self {
+        let (groups, timers, open) = Default::default();
+        Self { groups, timers, sweep: None, open, last_id: seed, bytes: 0 }
+    }
+
+    /// Runs `act` on a group, which is blank if it does not exist, and keeps track of its memory and its timer.
     fn step(
         &mut self,
         id: &str,
-        around: Surroundings,
+        env: Environment,
         effects: &mut Effects,
         act: impl FnOnce(&mut Group, &mut Step),
     ) {
@@ -231,17 +258,17 @@ impl Coordinator {
             }
         };
         let before = group.bytes(id);
-        let around =
-            Surroundings { room: around.room.min(MAX_GROUP_BYTES as isize - before as isize), ..around };
-        let mut step =
-            Step { group: id, around, effects, last_id: &mut self.last_id, wake_at: group.wake_at };
+        let env = Environment { room: env.room.min(MAX_GROUP_BYTES as isize - before as isize), ..env };
+        let mut step = Step { group: id, env, effects, last_id: &mut self.last_id, wake_at: group.wake_at };
         act(group, &mut step);
         let is_blank = group.is_blank();
         self.bytes = self.bytes - before + if is_blank { 0 } else { group.bytes(id) };
         let wake_at = if is_blank { NEVER } else { step.wake_at };
         if wake_at != group.wake_at {
             self.timers.remove(&(std::mem::replace(&mut group.wake_at, wake_at), id.into()));
-            self.timers.extend((wake_at != NEVER).then(|| (wake_at, id.into())));
+            if wake_at != NEVER {
+                self.timers.insert((wake_at, id.into()));
+            }
         }
         if is_blank {
             self.groups.remove(id);
@@ -303,7 +330,7 @@ impl Group {
             Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step))),
             Request::ConsumerHeartbeat(request) => {
                 let mut named = request.subscribed_topic_names.iter().flatten();
-                named.try_for_each(|topic| step.around.check_topic(Operation::Describe, topic))?;
+                named.try_for_each(|topic| step.env.check_topic(Operation::Describe, topic))?;
                 let reply = self.consumer_heartbeat(request, caller, step);
                 if step.effects.records.len() > records_before {
                     self.weigh(step.group);
@@ -347,7 +374,7 @@ impl Group {
             Request::DeleteOffsets(request) => Reply::DeleteOffsets(self.delete_offsets(request, step)?),
             Request::Describe(id) => Reply::Describe(self.describe(id, version)),
             Request::DescribeConsumers(id) => {
-                Reply::DescribeConsumers(self.describe_consumers(id, step.around)?)
+                Reply::DescribeConsumers(self.describe_consumers(id, step.env)?)
             }
             _ => unreachable!("the caller has handled the others"),
         })
@@ -379,8 +406,7 @@ impl Group {
             Membership::Consumers(consumers) => consumers.changed_at,
         };
         // Other events start a sweep too, and a group that has just emptied is still worth describing.
-        let has_lingered =
-            step.around.now.wall_ms - emptied_at >= step.around.settings.offsets_check_interval_ms;
+        let has_lingered = step.env.now.wall_ms - emptied_at >= step.env.settings.offsets_check_interval_ms;
         if has_lingered && self.offsets.is_empty() && !self.has_members() {
             self.erase_membership(step);
         }

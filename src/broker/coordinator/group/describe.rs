@@ -8,7 +8,7 @@ use super::classic::{self, State};
 use super::consumer::{Assignment, Member, by_topic};
 use super::coordinator::{Group, Membership};
 use super::embedded::CONSUMER;
-use super::{Surroundings, text};
+use super::{Environment, text};
 use crate::cluster::metadata::Image;
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -62,7 +62,7 @@ impl Group {
     pub(super) fn describe_consumers(
         &self,
         id: &GroupId,
-        around: Surroundings,
+        env: Environment,
     ) -> Result<consumers::DescribedGroup, ApiError> {
         let group = match &self.membership {
             _ if id.is_empty() => return Err(ErrorCode::InvalidGroupId.into()),
@@ -75,8 +75,8 @@ impl Group {
             .members
             .values()
             .flat_map(|member| [&member.progress.assigned, &member.progress.revoking, &member.target]);
-        let mut topics = assigned.flat_map(by_topic).filter_map(|(id, _)| around.image.topic_by_id(id));
-        if !topics.all(|topic| around.sees_topic(&topic.name)) {
+        let mut topics = assigned.flat_map(by_topic).filter_map(|(id, _)| env.image.topic_by_id(id));
+        if !topics.all(|topic| env.sees_topic(&topic.name)) {
             return Err(ApiError::new(
                 ErrorCode::TopicAuthorizationFailed,
                 "the group has topics that this client may not describe",
@@ -97,9 +97,9 @@ impl Group {
                 .with_subscribed_topic_regex(Some(text(&profile.pattern)))
                 .with_assignment(describe_assignment(
                     &(&member.progress.assigned | &member.progress.revoking),
-                    around.image,
+                    env.image,
                 ))
-                .with_target_assignment(describe_assignment(&member.target, around.image))
+                .with_target_assignment(describe_assignment(&member.target, env.image))
                 .with_member_type((!member.is_classic()).into())
         };
         Ok(consumers::DescribedGroup::default()
@@ -107,7 +107,7 @@ impl Group {
             .with_group_state(text(group.state()))
             .with_group_epoch(group.epoch)
             .with_assignment_epoch(group.target_epoch)
-            .with_assignor_name(text(group.assignor(&around.settings.assignors)))
+            .with_assignor_name(text(group.assignor(&env.settings.assignors)))
             .with_members(group.members.iter().map(member).collect()))
     }
 

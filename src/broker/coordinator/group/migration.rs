@@ -29,7 +29,7 @@ impl Group {
         waiter: Waiter,
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
-        if !step.around.settings.session_timeouts_ms.contains(&request.session_timeout_ms) {
+        if !step.env.settings.session_timeouts_ms.contains(&request.session_timeout_ms) {
             return Err(ErrorCode::InvalidSessionTimeout);
         }
         let (is_blank, has_members) = (self.is_blank(), self.has_members());
@@ -46,7 +46,7 @@ impl Group {
             Membership::Consumers(_) => {
                 // The old group goes only if the join succeeds, and its tombstones must come first.
                 let (mut classic, records) = (Classic::default(), step.effects.records.len());
-                classic.changed_at = step.around.now.wall_ms;
+                classic.changed_at = step.env.now.wall_ms;
                 classic.join(request, caller, waiter, step)?;
                 let later = step.effects.records.split_off(records);
                 self.erase_membership(step);
@@ -88,13 +88,13 @@ impl Group {
         caller: &Caller,
         step: &mut Step,
     ) -> Result<ConsumerGroupHeartbeatResponse, ApiError> {
-        consumer::check_request(request, caller.version, step.around.settings)?;
+        consumer::check_request(request, caller.version, step.env.settings)?;
         if let Membership::Classic(classic) = &self.membership {
             let not_found = |why: &str| ApiError::new(ErrorCode::GroupIdNotFound, why.to_owned());
             if request.member_epoch != 0 {
                 return Err(not_found("there is no such group of the consumer protocol"));
             }
-            if !classic.is_empty() && !step.around.settings.may_upgrade {
+            if !classic.is_empty() && !step.env.settings.may_upgrade {
                 return Err(not_found(
                     "the group is classic, and group.consumer.migration.policy forbids its upgrade",
                 ));
@@ -102,7 +102,7 @@ impl Group {
             if !step.has_room(false) {
                 return Err(ErrorCode::GroupMaxSizeReached.into());
             }
-            let members = upgraded_members(classic, step.around.image)
+            let members = upgraded_members(classic, step.env.image)
                 .map_err(|why| not_found(&format!("the group is classic, and cannot be upgraded: {why}")))?;
             self.upgrade(members, step);
         }
@@ -131,7 +131,7 @@ impl Group {
     pub(super) fn downgrade_if_all_are_classic(&mut self, step: &mut Step) {
         let is_due = matches!(&self.membership, Membership::Consumers(consumers)
             if !consumers.members.is_empty() && consumers.members.values().all(consumer::Member::is_classic));
-        if !is_due || !step.around.settings.may_downgrade {
+        if !is_due || !step.env.settings.may_downgrade {
             return;
         }
         let Membership::Consumers(consumers) = self.erase_membership(step) else {
@@ -139,11 +139,11 @@ impl Group {
         };
         // Members whose generation stays valid keep their partitions through the rebalance.
         let generation = consumers.members.values().map(|member| member.progress.epoch).max().unwrap_or(0);
-        let image = step.around.image;
+        let image = step.env.image;
         let members =
             consumers.members.into_iter().map(|(id, member)| (id, downgraded_member(member, image)));
         let mut classic =
-            Classic::settled(generation, Some(CONSUMER.into()), members.collect(), step.around.now.wall_ms);
+            Classic::settled(generation, Some(CONSUMER.into()), members.collect(), step.env.now.wall_ms);
         classic.protocol = classic.elect_protocol();
         step.store_classic(Some(&classic));
         classic.resume(step);

@@ -1,8 +1,4 @@
-//! Consumer groups and their offsets: a request and the time go in, records and replies come out.
-//!
-//! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. Its state changes as
-//! its records are made, so its caller may send a reply only once every record before it is in the
-//! log, and must build a new coordinator from the log if one cannot be written.
+//! The group coordinator: the consumer groups of one partition of `__consumer_offsets`, and their offsets.
 
 mod classic;
 mod consumer;
@@ -23,9 +19,12 @@ mod step;
 
 pub use consumer::compile_pattern;
 pub use coordinator::Coordinator;
-pub use outline::{Bookmark, GroupOutline};
 pub use request::{Reply, Request};
-pub use step::{Caller, Clock, Effects, Origin, Surroundings, Waiter};
+pub use step::Caller;
+
+use super::state_machine::{self, Environment, Waiter};
+
+type Effects = state_machine::Effects<Reply>;
 
 /// The most members of one group, whatever the settings say. Some steps visit them all.
 const MAX_MEMBERS: usize = 10_000;

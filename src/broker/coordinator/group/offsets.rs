@@ -148,7 +148,7 @@ impl Offsets {
 
     /// A topic that is made again must not inherit the offsets of its namesake.
     pub fn forget_deleted_topics(&mut self, step: &mut Step) {
-        let image = step.around.image;
+        let image = step.env.image;
         self.remove_where(step, |topic, committed| !committed.is_of(topic, image));
     }
 
@@ -160,11 +160,11 @@ impl Offsets {
         producer: Option<Producer>,
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
-        let (index, around) = (partition.partition_index, step.around);
-        let topic_id = topic_id(around.image, topic, index)?;
+        let (index, env) = (partition.partition_index, step.env);
+        let topic_id = topic_id(env.image, topic, index)?;
         let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
         // Kafka counts the characters of a Java string.
-        if metadata.encode_utf16().count() > around.settings.offset_metadata_max_bytes {
+        if metadata.encode_utf16().count() > env.settings.offset_metadata_max_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
         let old = self.get(topic, index);
@@ -173,7 +173,7 @@ impl Offsets {
         {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
-        let (losses, retention_ms) = (losses_of(around.image, topic, index), request.retention_time_ms);
+        let (losses, retention_ms) = (losses_of(env.image, topic, index), request.retention_time_ms);
         let is_from_member = request.generation_id_or_member_epoch >= 0;
         let repeated = old.filter(|old| {
             is_from_member
@@ -184,8 +184,8 @@ impl Offsets {
             offset: partition.committed_offset,
             leader_epoch: repeated.map_or(partition.committed_leader_epoch, |old| old.leader_epoch),
             metadata: metadata.into(),
-            committed_at: around.now.wall_ms,
-            expires_at: (retention_ms != -1).then(|| around.now.wall_ms.saturating_add(retention_ms)),
+            committed_at: env.now.wall_ms,
+            expires_at: (retention_ms != -1).then(|| env.now.wall_ms.saturating_add(retention_ms)),
             topic_id,
             after_loss: repeated.map_or(losses.and_then(Losses::last_epoch), |old| old.after_loss),
             was_rewound: Cell::new(false),
@@ -210,7 +210,7 @@ impl Committed {
     /// The offset and the leader epoch that a fetch gets. One that was rewound has no epoch, since a consumer would
     /// check the old one against the log and report a truncation.
     fn position(&self, topic: &str, index: i32, step: &mut Step) -> (i64, i32) {
-        let Some(offset) = self.rewound(losses_of(step.around.image, topic, index)) else {
+        let Some(offset) = self.rewound(losses_of(step.env.image, topic, index)) else {
             return (self.offset, self.leader_epoch);
         };
         if !self.was_rewound.replace(true) {
@@ -232,7 +232,7 @@ impl Group {
         step: &mut Step,
     ) -> Result<OffsetCommitResponse, ErrorCode> {
         // TxnOffsetCommit has ids from version 6, and with them the errors that OffsetCommit has from version 9.
-        let (image, by_id) = (step.around.image, version >= if producer.is_some() { 6 } else { 10 });
+        let (image, by_id) = (step.env.image, version >= if producer.is_some() { 6 } else { 10 });
         let has_precise_errors = by_id || producer.is_none() && version >= 9;
         let offsets = || {
             request.topics.iter().flat_map(move |topic| {
@@ -279,7 +279,7 @@ impl Group {
         }
         let mut commit = |topic: &OffsetCommitRequestTopic, partition: &OffsetCommitRequestPartition| {
             let topic = name_of(image, &topic.name, topic.topic_id, by_id)?;
-            step.around.check_topic(Operation::Read, topic)?;
+            step.env.check_topic(Operation::Read, topic)?;
             match admitted {
                 Ok(()) => self.offsets.commit(topic, partition, request, producer, step),
                 Err(code) => topic_id(image, topic, partition.partition_index).and(Err(code)),
@@ -296,7 +296,7 @@ impl Group {
         version: i16,
         step: &mut Step,
     ) -> Result<OffsetFetchResponseGroup, ErrorCode> {
-        let (around, image) = (step.around, step.around.image);
+        let (env, image) = (step.env, step.env.image);
         if let Membership::Consumers(consumers) = &self.membership
             && (request.member_id.is_some() || request.member_epoch >= 0)
         {
@@ -308,7 +308,7 @@ impl Group {
         }
         let mut position = |topic: Result<&str, ErrorCode>, index: i32| {
             let topic = topic?;
-            around.check_topic(Operation::Describe, topic)?;
+            env.check_topic(Operation::Describe, topic)?;
             if requires_stable && self.offsets.pending.has(topic, index) {
                 return Err(ErrorCode::UnstableOffsetCommit);
             }
@@ -342,9 +342,10 @@ impl Group {
                 })
                 .collect(),
             None => {
-                let live = self.offsets.by_topic.iter().filter(|(name, all)| {
-                    around.sees_topic(name) && all.values().any(|c| c.is_of(name, image))
-                });
+                let live =
+                    self.offsets.by_topic.iter().filter(|(name, all)| {
+                        env.sees_topic(name) && all.values().any(|c| c.is_of(name, image))
+                    });
                 live.filter_map(|(name, all)| Some(topic(Ok(name), image.topic(name)?.id, &mut all.keys())))
                     .collect()
             }
@@ -367,8 +368,8 @@ impl Group {
         let subscribed = self.subscribed_topics(step);
         let topics = request.topics.iter().map(|topic| {
             let mut delete = |index| {
-                step.around.check_topic(Operation::Read, &topic.name)?;
-                topic_id(step.around.image, &topic.name, index)?;
+                step.env.check_topic(Operation::Read, &topic.name)?;
+                topic_id(step.env.image, &topic.name, index)?;
                 if subscribed.as_ref().is_none_or(|topics| topics.contains(topic.name.as_str())) {
                     return Err(ErrorCode::GroupSubscribedToTopic);
                 }
@@ -402,7 +403,7 @@ impl Group {
     /// An offset of a topic that the group does not read expires after its commit, and never sooner
     /// than that long after the group emptied.
     pub(super) fn expire_offsets(&mut self, step: &mut Step) {
-        let (now, retention) = (step.around.now.wall_ms, step.around.settings.offsets_retention_ms);
+        let (now, retention) = (step.env.now.wall_ms, step.env.settings.offsets_retention_ms);
         let (changed_at, is_rebalancing) = match &self.membership {
             Membership::Classic(classic) => {
                 (classic.changed_at, !matches!(classic.state, State::Empty | State::Stable))
@@ -411,7 +412,7 @@ impl Group {
         };
         // While members come and go, those that are in say little of what the group reads.
         if is_rebalancing
-            || (self.has_members() && now - changed_at < step.around.settings.offsets_check_interval_ms)
+            || (self.has_members() && now - changed_at < step.env.settings.offsets_check_interval_ms)
         {
             return;
         }

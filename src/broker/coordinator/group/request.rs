@@ -26,7 +26,7 @@ pub enum Request {
     Leave(LeaveGroupRequest),
     ConsumerHeartbeat(ConsumerGroupHeartbeatRequest),
     CommitOffsets(OffsetCommitRequest),
-    /// A TxnOffsetCommit, whose transaction has been vouched for. It is answered as the other kind.
+    /// A TxnOffsetCommit, whose transaction has been verified. It is answered as an OffsetCommit.
     CommitInTransaction(OffsetCommitRequest, Producer),
     /// Ends a transaction in all the groups of the coordinator.
     Marker(Marker),

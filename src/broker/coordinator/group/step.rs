@@ -1,39 +1,16 @@
-//! What one step of a group can see, and where its effects go.
+//! One step of one group: who asks, what it can see, and where its effects go.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{MAX_CHANGE_BYTES, Reply};
-use crate::cluster::metadata::Image;
-use crate::config::{ConsumerTiming, GroupSettings};
+use super::{Effects, Environment, MAX_CHANGE_BYTES, Reply, Waiter};
+use crate::config::ConsumerTiming;
 use crate::protocol::ErrorCode;
-use crate::protocol::marker::{Marker, Producer};
 use crate::security::{Identity, Operation, ResourceType};
 
-#[derive(Clone, Copy)]
-pub struct Clock {
-    /// For timeouts. It never goes back.
-    pub steady_ms: i64,
-    /// For what is stored.
-    pub wall_ms: i64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
-    pub settings: &'a GroupSettings,
-    pub image: &'a Image,
-    /// Differs whenever the image has other topics, partitions or ACLs.
-    pub image_version: u64,
-    pub now: Clock,
-    /// How much more memory groups may take. It is negative once they have taken too much.
-    pub room: isize,
-    /// Whose request this step is for. The group itself was checked on the way here, and topics are not yet.
-    pub identity: Option<&'a Arc<Identity>>,
-}
-
-impl Surroundings<'_> {
+impl Environment<'_> {
     pub(super) fn check_topic(&self, operation: Operation, topic: &str) -> Result<(), ErrorCode> {
         self.identity.map_or(Ok(()), |identity| {
             identity.check(self.image.acls(), operation, ResourceType::Topic, topic)
@@ -47,10 +24,6 @@ impl Surroundings<'_> {
     }
 }
 
-/// Names a request until it has its reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Waiter(pub u64);
-
 pub struct Caller {
     pub version: i16,
     pub client_id: bytes::Bytes,
@@ -60,7 +33,7 @@ pub struct Caller {
 
 impl Caller {
     /// For a request that is the broker's own.
-    pub fn nobody() -> Self {
+    pub fn internal() -> Self {
         Self {
             version: 0,
             client_id: bytes::Bytes::new(),
@@ -80,34 +53,9 @@ impl Caller {
     }
 }
 
-/// What kind of batch a step's records go into.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
-    #[default]
-    Coordinator,
-    Transaction(Producer),
-    /// It has no records.
-    Marker(Marker),
-}
-
-pub struct Effects<R = Reply> {
-    /// Keys and values, to be written in one batch.
-    pub records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    pub origin: Origin,
-    pub replies: Vec<(Waiter, R)>,
-    /// For the broker's log.
-    pub notes: Vec<String>,
-}
-
-impl<R> Default for Effects<R> {
-    fn default() -> Self {
-        Self { records: Vec::new(), origin: Origin::Coordinator, replies: Vec::new(), notes: Vec::new() }
-    }
-}
-
 pub(super) struct Step<'a> {
     pub group: &'a str,
-    pub around: Surroundings<'a>,
+    pub env: Environment<'a>,
     pub effects: &'a mut Effects,
     pub last_id: &'a mut u128,
     /// The earliest deadline that this step has set.
@@ -126,7 +74,7 @@ impl Step<'_> {
     /// Whether something may be added, or, if it `exists`, may grow. That may go a little beyond the
     /// limit, since a member's subscription grows with its partitions, and a refusal is fatal to it.
     pub fn has_room(&mut self, exists: bool) -> bool {
-        let has_room = self.around.room > if exists { -(MAX_CHANGE_BYTES as isize) } else { 0 };
+        let has_room = self.env.room > if exists { -(MAX_CHANGE_BYTES as isize) } else { 0 };
         if !has_room && self.effects.notes.is_empty() {
             self.note(format_args!(
                 "refused to grow, since it is at its limit or spool.group.memory.bytes is used up"
@@ -143,18 +91,18 @@ impl Step<'_> {
 
     /// It is read anew at each use, so a change holds from each member's next heartbeat.
     pub fn timing(&self) -> ConsumerTiming {
-        self.around.settings.timing(self.around.image.group_overrides(self.group))
+        self.env.settings.timing(self.env.image.group_overrides(self.group))
     }
 
     /// The time `ms` from now, by which the group will be woken.
     pub fn deadline(&mut self, ms: i32) -> i64 {
-        let at = self.around.now.steady_ms + i64::from(ms.max(0));
+        let at = self.env.now.steady_ms + i64::from(ms.max(0));
         self.wake_at = self.wake_at.min(at);
         at
     }
 
     pub fn is_past(&self, deadline: i64) -> bool {
-        deadline <= self.around.now.steady_ms
+        deadline <= self.env.now.steady_ms
     }
 
     /// An id that no member has had. The sequence starts at random, and has the full period.

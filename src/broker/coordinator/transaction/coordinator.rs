@@ -4,11 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use super::{Answer, Effects, NOBODY, Order, Partitions, Reply, Request, State, Transaction, record};
-use crate::broker::coordinator::group::{Clock, Waiter};
-use crate::broker::reply::Verified;
-use crate::cluster::metadata::Image;
-use crate::config::TransactionSettings;
+use super::{Answer, Effects, Reply, Request, State, Transaction, record};
+use crate::broker::coordinator::state_machine::{
+    Environment, Limits, Markers, Partitions, StateMachine, StoredRecord, Waiter,
+};
+use crate::broker::reply::{self, Verified};
+use crate::cluster::controller::TRANSACTIONS_TOPIC;
+use crate::config::{Settings, TransactionSettings};
+use crate::metrics::{Counter, ShardMetrics};
+use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::Malformed;
 use crate::protocol::{ErrorCode, excerpt};
@@ -24,14 +28,6 @@ const HOLD_MS: i64 = 100;
 const MAX_HELD: usize = 256;
 /// How many ids one step of a sweep looks at.
 const SWEPT_AT_ONCE: usize = 64;
-
-#[derive(Clone, Copy)]
-pub struct Around<'a> {
-    pub image: &'a Image,
-    pub now: Clock,
-    /// How much more memory ids may take. It is negative once they have taken too much.
-    pub room: isize,
-}
 
 struct Entry {
     transaction: Transaction,
@@ -57,25 +53,36 @@ fn bytes_of(id: &str, transaction: &Transaction) -> usize {
     ID_BYTES + id.len() + partitions.sum::<usize>()
 }
 
-impl Coordinator {
-    pub fn new(settings: TransactionSettings, epoch: i32) -> Self {
-        Self { settings, epoch, entries: BTreeMap::new(), timers: BTreeSet::new(), sweep: None, bytes: 0 }
+impl StateMachine for Coordinator {
+    type Request = Request;
+    type Reply = Reply;
+    const TOPIC: &'static str = TRANSACTIONS_TOPIC;
+
+    fn limits(Settings { transactions, .. }: &Settings) -> Limits {
+        Limits { memory_bytes: transactions.memory_bytes, sweep_interval_ms: transactions.expiry_interval_ms }
     }
 
-    /// Its partition has a later leader epoch, and the same log. Another broker may have led in between, unseen
-    /// by this one, and written markers that fence the old epoch.
-    pub fn take_epoch(&mut self, epoch: i32) {
+    fn memory_gauge(metrics: &ShardMetrics) -> &Counter {
+        &metrics.transaction_memory
+    }
+
+    fn create(settings: &Settings, _: u128) -> Self {
+        let (entries, timers) = Default::default();
+        Self { settings: settings.transactions, epoch: -1, entries, timers, sweep: None, bytes: 0 }
+    }
+
+    /// The epoch can rise over the same log. Another broker may have led in between, unseen by this one, and
+    /// written markers that fence the old epoch.
+    fn set_leader_epoch(&mut self, epoch: i32) {
         self.epoch = epoch;
     }
 
-    /// Roughly the memory that the ids take.
-    pub fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Takes in the next record of the log.
-    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
-        match record::decode(key, value)? {
+    fn replay(&mut self, stored: StoredRecord) -> Result<(), Malformed> {
+        match record::decode(stored.key, stored.value)? {
             Some((id, Some(transaction))) => {
                 drop(self.entries.insert(id.into(), Entry { transaction, wake_at: NEVER, held: Vec::new() }))
             }
@@ -85,49 +92,83 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Ends the replay, and takes up what an earlier coordinator left unfinished.
-    pub fn resume(&mut self, around: Around, effects: &mut Effects) {
+    fn resume(&mut self, env: Environment, effects: &mut Effects) {
         self.bytes = self.entries.iter().map(|(id, entry)| bytes_of(id, &entry.transaction)).sum();
-        let is_open = |entry: &Entry| {
-            entry.transaction.state == State::Ongoing || entry.transaction.state.is_prepared()
-        };
-        for id in self
-            .entries
-            .iter()
-            .filter(|(_, entry)| is_open(entry))
-            .map(|(id, _)| id.clone())
-            .collect::<Vec<_>>()
-        {
-            self.follow_up(&id, State::Empty, around, effects);
+
+        let open = self.entries.iter().filter(|(_, entry)| entry.transaction.state.is_open());
+        for id in open.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.follow_up(&id, State::Empty, env, effects);
         }
     }
 
-    /// Answers the requests that are held, since this coordinator is about to go.
-    pub fn resign(self, effects: &mut Effects) {
+    fn resign(self, effects: &mut Effects) {
         let held = self.entries.into_values().flat_map(|entry| entry.held);
         effects.replies.extend(held.map(|(waiter, _)| (waiter, Err(ErrorCode::NotCoordinator))));
     }
 
-    /// Every waiter gets one reply, in this step or a later one.
-    pub fn handle(&mut self, request: Request, waiter: Waiter, around: Around, effects: &mut Effects) {
-        let may_wait = matches!(request, Request::Init { .. } | Request::Enlist(_) | Request::End { .. });
+    fn handle(&mut self, request: Request, waiter: Waiter, env: Environment, effects: &mut Effects) {
+        let may_wait =
+            matches!(request, Request::Init { .. } | Request::AddPartitions(_) | Request::End { .. });
         let entry = self
             .entries
             .get_mut(request.id())
             .filter(|entry| may_wait && entry.transaction.state.is_prepared());
         let Some(entry) = entry.filter(|entry| entry.held.len() < MAX_HELD) else {
-            let reply = self.serve(request, around, effects);
+            let reply = self.serve(request, env, effects);
             return effects.replies.push((waiter, reply));
         };
         let id = (entry.held.is_empty()).then(|| request.id().into());
         entry.held.push((waiter, request));
         if let Some(id) = id {
-            self.set_timer(&id, around.now.steady_ms + HOLD_MS);
+            self.set_timer(&id, env.now.steady_ms + HOLD_MS);
         }
     }
 
-    fn serve(&mut self, request: Request, around: Around, effects: &mut Effects) -> Reply {
-        let (now, unknown) = (around.now.wall_ms, ErrorCode::InvalidProducerIdMapping);
+    fn next_wake(&self) -> Option<i64> {
+        if self.sweep.is_some() { Some(i64::MIN) } else { self.timers.first().map(|(at, _)| *at) }
+    }
+
+    fn start_sweep(&mut self) {
+        self.sweep = Some(Bound::Unbounded);
+    }
+
+    fn advance(&mut self, env: Environment, effects: &mut Effects) -> bool {
+        let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= env.now.steady_ms).cloned() else {
+            return self.sweep.take().map(|after| self.sweep_from(after, env, effects)).is_some();
+        };
+        self.set_timer(&id, NEVER);
+        let transaction = &self.entries[&id].transaction;
+        if transaction.state == State::Ongoing {
+            effects.notes.push(format!(
+                "aborting the transaction of {:?} after its timeout of {} ms",
+                excerpt(&id, 300),
+                transaction.timeout_ms
+            ));
+            let _ = self.change(&id, env, effects, |transaction| Ok((transaction.fence(), true)));
+        }
+        self.release_held(&id, env, effects);
+        true
+    }
+
+    fn refuse(_: &Request, code: ErrorCode) -> Reply {
+        Err(code)
+    }
+
+    fn replace(_: Reply, code: ErrorCode) -> Reply {
+        Err(code)
+    }
+
+    fn answer(reply: Reply, _: Option<RequestHeader>, _: &ShardMetrics) -> reply::Answer {
+        reply::Answer::Verified(reply.map(|answer| match answer {
+            Answer::Verified(verified) => verified,
+            _ => unreachable!("every request but a verification comes from a task"),
+        }))
+    }
+}
+
+impl Coordinator {
+    fn serve(&mut self, request: Request, env: Environment, effects: &mut Effects) -> Reply {
+        let (now, unknown) = (env.now.wall_ms, ErrorCode::InvalidProducerIdMapping);
         match request {
             Request::List => {
                 let outline = |(id, entry): (&Arc<str>, &Entry)| {
@@ -145,40 +186,40 @@ impl Coordinator {
             }
             Request::Init { id, timeout_ms, expected, spare_id } => {
                 if !self.entries.contains_key(&id) {
-                    self.admit(&id, spare_id, around, effects)?;
+                    self.admit(&id, spare_id, env, effects)?;
                 }
                 let init = |transaction: &mut Transaction| {
                     Ok((transaction.init(timeout_ms, expected, spare_id)?, true))
                 };
-                self.change(&id, around, effects, init)?
+                self.change(&id, env, effects, init)?
                     .map(Answer::Producer)
                     .ok_or(ErrorCode::ConcurrentTransactions)
             }
-            Request::Enlist(enlistment) => {
+            Request::AddPartitions(request) => {
                 let exists = |(topic, index): &(String, i32)| {
-                    around.image.topic(topic).is_some_and(|topic| topic.partition(*index).is_some())
+                    env.image.topic(topic).is_some_and(|topic| topic.partition(*index).is_some())
                 };
                 // A marker is not sent to a partition that the coordinator has not heard of.
-                if !enlistment.partitions.iter().all(exists) {
+                if !request.partitions.iter().all(exists) {
                     return Err(ErrorCode::UnknownTopicOrPartition);
                 }
-                let number = self.change(&enlistment.id, around, effects, |transaction| {
+                let number = self.change(&request.id, env, effects, |transaction| {
                     transaction
-                        .enlist(&enlistment, around.room > -SLACK_BYTES, now)
+                        .add_partitions(&request, env.room > -SLACK_BYTES, now)
                         .map(|has_changed| (transaction.number, has_changed))
                 })?;
                 Ok(Answer::Verified(Verified { number, coordinator_epoch: self.epoch }))
             }
             Request::End { id, producer, commits, bumps, spare_id } => self
-                .change(&id, around, effects, |transaction| {
+                .change(&id, env, effects, |transaction| {
                     transaction.end(producer, commits, bumps, spare_id, now)
                 })
                 .map(Answer::Producer),
-            Request::Marked { id, number } => {
+            Request::MarkersWritten { id, number } => {
                 let transaction = &self.entries.get(&id).ok_or(unknown)?.transaction;
                 if transaction.state.is_prepared() && transaction.number == number {
-                    self.change(&id, around, effects, |transaction| Ok((transaction.complete(), true)))?;
-                    self.release_held(&id, around, effects);
+                    self.change(&id, env, effects, |transaction| Ok((transaction.complete(), true)))?;
+                    self.release_held(&id, env, effects);
                 }
                 Ok(Answer::Done)
             }
@@ -189,10 +230,10 @@ impl Coordinator {
         &mut self,
         id: &Arc<str>,
         producer_id: i64,
-        around: Around,
+        env: Environment,
         effects: &mut Effects,
     ) -> Result<(), ErrorCode> {
-        if around.room <= 0 {
+        if env.room <= 0 {
             effects.notes.push(format!(
                 "refused the transactional id {:?}: spool.transaction.memory.bytes is used up",
                 excerpt(id, 300)
@@ -209,7 +250,7 @@ impl Coordinator {
     fn change<T>(
         &mut self,
         id: &Arc<str>,
-        around: Around,
+        env: Environment,
         effects: &mut Effects,
         act: impl FnOnce(&mut Transaction) -> Result<(T, bool), ErrorCode>,
     ) -> Result<T, ErrorCode> {
@@ -218,16 +259,21 @@ impl Coordinator {
         let (before, bytes) = (transaction.state, bytes_of(id, transaction));
         let (outcome, has_changed) = act(transaction)?;
         if has_changed {
-            transaction.updated_at = around.now.wall_ms;
+            assert!(
+                before.may_become(transaction.state),
+                "a transaction goes from {before:?} to {:?}",
+                transaction.state
+            );
+            transaction.updated_at = env.now.wall_ms;
             self.bytes = self.bytes - bytes + bytes_of(id, transaction);
             effects.records.push(record::encode(id, Some(transaction)));
-            self.follow_up(id, before, around, effects);
+            self.follow_up(id, before, env, effects);
         }
         Ok(outcome)
     }
 
-    /// Does what a new state calls for.
-    fn follow_up(&mut self, id: &Arc<str>, before: State, around: Around, effects: &mut Effects) {
+    /// Has the markers of a decided transaction written, and starts or ends the timeout.
+    fn follow_up(&mut self, id: &Arc<str>, before: State, env: Environment, effects: &mut Effects) {
         let transaction = &self.entries[id].transaction;
         if transaction.state == before {
             return;
@@ -238,72 +284,39 @@ impl Coordinator {
                 commits: transaction.state.commits(),
                 coordinator_epoch: self.epoch,
             };
-            let order = Order {
-                id: id.clone(),
-                number: transaction.number,
-                marker,
-                partitions: transaction.partitions.clone(),
-            };
-            effects.replies.push((NOBODY, Ok(Answer::Order(order.into()))));
+            let (number, partitions) = (transaction.number, transaction.partitions.clone());
+            effects.markers.push(Markers { id: id.clone(), number, marker, partitions });
         }
         // Another coordinator's clock may have been ahead of this one's.
-        let age = around.now.wall_ms.saturating_sub(transaction.started_at).max(0);
-        let deadline = around.now.steady_ms + (i64::from(transaction.timeout_ms) - age).max(0);
+        let age = env.now.wall_ms.saturating_sub(transaction.started_at).max(0);
+        let deadline = env.now.steady_ms + (i64::from(transaction.timeout_ms) - age).max(0);
         self.set_timer(id, if transaction.state == State::Ongoing { deadline } else { NEVER });
     }
 
     fn set_timer(&mut self, id: &Arc<str>, at: i64) {
         let Some(entry) = self.entries.get_mut(id).filter(|entry| entry.wake_at != at) else { return };
         self.timers.remove(&(std::mem::replace(&mut entry.wake_at, at), id.clone()));
-        self.timers.extend((at != NEVER).then(|| (at, id.clone())));
+        if at != NEVER {
+            self.timers.insert((at, id.clone()));
+        }
     }
 
-    fn release_held(&mut self, id: &Arc<str>, around: Around, effects: &mut Effects) {
+    fn release_held(&mut self, id: &Arc<str>, env: Environment, effects: &mut Effects) {
         for (waiter, request) in
             self.entries.get_mut(id).map(|entry| std::mem::take(&mut entry.held)).unwrap_or_default()
         {
-            let reply = self.serve(request, around, effects);
+            let reply = self.serve(request, env, effects);
             effects.replies.push((waiter, reply));
         }
     }
 
-    /// When `advance` next has something to do.
-    pub fn next_wake(&self) -> Option<i64> {
-        if self.sweep.is_some() { Some(i64::MIN) } else { self.timers.first().map(|(at, _)| *at) }
-    }
-
-    /// Starts a pass that drops the ids that have expired.
-    pub fn start_sweep(&mut self) {
-        self.sweep = Some(Bound::Unbounded);
-    }
-
-    /// Does some of the work that is due. Returns false if there is none.
-    pub fn advance(&mut self, around: Around, effects: &mut Effects) -> bool {
-        let Some((_, id)) = self.timers.first().filter(|(at, _)| *at <= around.now.steady_ms).cloned() else {
-            return self.sweep.take().map(|after| self.sweep_from(after, around, effects)).is_some();
-        };
-        self.set_timer(&id, NEVER);
-        let transaction = &self.entries[&id].transaction;
-        if transaction.state == State::Ongoing {
-            effects.notes.push(format!(
-                "aborting the transaction of {:?} after its timeout of {} ms",
-                excerpt(&id, 300),
-                transaction.timeout_ms
-            ));
-            let _ = self.change(&id, around, effects, |transaction| Ok((transaction.fence(), true)));
-        }
-        self.release_held(&id, around, effects);
-        true
-    }
-
-    fn sweep_from(&mut self, after: Bound<Arc<str>>, around: Around, effects: &mut Effects) {
+    fn sweep_from(&mut self, after: Bound<Arc<str>>, env: Environment, effects: &mut Effects) {
         let mut expired = Vec::new();
         for (id, Entry { transaction, .. }) in
             self.entries.range((after, Bound::Unbounded)).take(SWEPT_AT_ONCE)
         {
-            let is_at_rest = transaction.state != State::Ongoing && !transaction.state.is_prepared();
-            if is_at_rest
-                && around.now.wall_ms.saturating_sub(transaction.updated_at) >= self.settings.id_expiration_ms
+            if !transaction.state.is_open()
+                && env.now.wall_ms.saturating_sub(transaction.updated_at) >= self.settings.id_expiration_ms
             {
                 self.bytes -= bytes_of(id, transaction);
                 expired.push(id.clone());

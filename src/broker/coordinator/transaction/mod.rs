@@ -1,36 +1,25 @@
-//! Transactions: their coordinator, and the gate at which a partition checks that it is part of one.
-//!
-//! A [`Coordinator`] holds the transactional ids of one partition of `__transaction_state`. As with groups, its
-//! state changes as its records are made, so a reply or an [`Order`] may leave only once every record before it
-//! is committed. A new coordinator builds itself from the log, and orders the markers of what was decided.
+//! The transaction coordinator: the transactional ids of one partition of `__transaction_state`. One that is
+//! loaded from the log has the markers of every decided transaction written again.
 //!
 //! Each transaction of an id has a number. It goes to a partition with the [`Verified`] and with the marker, so
 //! that neither a late batch nor a late marker passes for part of the next transaction, even where the
 //! producer's epoch stays the same.
 
 mod coordinator;
-mod delivery;
-mod gate;
 mod record;
 mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use coordinator::{Around, Coordinator};
-pub use delivery::Delivery;
-pub use gate::{Gate, Passage};
+pub use coordinator::Coordinator;
 pub use record::decode as decode_record;
 
-use crate::broker::coordinator::group::Waiter;
+use super::state_machine::{self, Partitions};
 use crate::broker::reply::Verified;
 use crate::protocol::ErrorCode;
-use crate::protocol::marker::{Marker, Producer};
-
-/// By topic name, as Kafka stores them.
-pub type Partitions = BTreeMap<String, BTreeSet<i32>>;
+use crate::protocol::marker::Producer;
 
 /// In the order of Kafka's numbers for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +44,21 @@ impl State {
 
     fn is_prepared(self) -> bool {
         matches!(self, Self::PrepareCommit | Self::PrepareAbort)
+    }
+
+    /// Whether some partition may still lack its marker.
+    fn is_open(self) -> bool {
+        self == Self::Ongoing || self.is_prepared()
+    }
+
+    /// An open transaction ends only through a decision, and a decision is never changed.
+    fn may_become(self, next: Self) -> bool {
+        match self {
+            Self::PrepareCommit => next == Self::CompleteCommit,
+            Self::PrepareAbort => next == Self::CompleteAbort,
+            Self::Ongoing => next.is_open(),
+            _ => next != Self::PrepareCommit,
+        }
     }
 
     fn commits(self) -> bool {
@@ -84,7 +88,7 @@ pub struct Transaction {
 
 /// Asks that partitions be part of a transaction, or only whether they are.
 #[derive(Clone, Debug)]
-pub struct Enlistment {
+pub struct AddPartitions {
     pub id: Arc<str>,
     pub producer: Producer,
     pub partitions: Vec<(String, i32)>,
@@ -100,7 +104,7 @@ pub enum Request {
         expected: Option<Producer>,
         spare_id: i64,
     },
-    Enlist(Enlistment),
+    AddPartitions(AddPartitions),
     End {
         id: Arc<str>,
         producer: Producer,
@@ -108,8 +112,8 @@ pub enum Request {
         bumps: bool,
         spare_id: i64,
     },
-    /// Every marker of the order with this number is committed.
-    Marked {
+    /// Every marker of the transaction with this number is committed.
+    MarkersWritten {
         id: Arc<str>,
         number: i64,
     },
@@ -121,20 +125,14 @@ pub enum Request {
 impl Request {
     pub fn id(&self) -> &str {
         match self {
-            Self::Init { id, .. } | Self::End { id, .. } | Self::Marked { id, .. } | Self::Describe(id) => id,
-            Self::Enlist(enlistment) => &enlistment.id,
+            Self::Init { id, .. }
+            | Self::End { id, .. }
+            | Self::MarkersWritten { id, .. }
+            | Self::Describe(id) => id,
+            Self::AddPartitions(request) => &request.id,
             Self::List => "",
         }
     }
-}
-
-/// The markers that are to end a transaction.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Order {
-    pub id: Arc<str>,
-    pub number: i64,
-    pub marker: Marker,
-    pub partitions: Partitions,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,14 +142,10 @@ pub enum Answer {
     Producer(Producer),
     Verified(Verified),
     Transactions(Vec<(Arc<str>, Transaction)>),
-    /// For [`NOBODY`].
-    Order(Box<Order>),
 }
 
 pub type Reply = Result<Answer, ErrorCode>;
-pub type Effects = crate::broker::coordinator::group::Effects<Reply>;
+type Effects = state_machine::Effects<Reply>;
 
-/// Stands in for the waiter of a reply that answers no request.
-pub const NOBODY: Waiter = Waiter(0);
 /// A producer with this epoch gets a new id in place of the next. The last epoch is kept for markers.
 pub const LAST_EPOCH: i16 = i16::MAX - 1;

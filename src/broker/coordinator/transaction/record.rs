@@ -80,7 +80,7 @@ fn decode_value(bytes: &[u8]) -> Result<Option<Transaction>, Malformed> {
         partitions.insert(topic, (0..reader.array_len()?).map(|_| reader.i32()).collect::<Result<_, _>>()?);
         reader.skip_tags()?;
     }
-    partitions.retain(|_, _| state == State::Ongoing || state.is_prepared());
+    partitions.retain(|_, _| state.is_open());
     let (updated_at, started_at) = (reader.i64()?, reader.i64()?);
     let tag = |tag: u8| reader.clone().tag(tag.into());
     let id = |of| tag(of)?.map_or(Ok(-1), |mut field| field.i64());

@@ -1,6 +1,6 @@
 //! What each request does to one transactional id. One that is refused changes nothing.
 
-use super::{Enlistment, LAST_EPOCH, Partitions, State, Transaction};
+use super::{AddPartitions, LAST_EPOCH, Partitions, State, Transaction};
 use crate::protocol::ErrorCode;
 use crate::protocol::marker::Producer;
 
@@ -81,28 +81,28 @@ impl Transaction {
     }
 
     /// Returns whether it has changed.
-    pub(super) fn enlist(
+    pub(super) fn add_partitions(
         &mut self,
-        enlistment: &Enlistment,
+        request: &AddPartitions,
         has_room: bool,
         now: i64,
     ) -> Result<bool, ErrorCode> {
-        if self.state.is_prepared() && enlistment.producer == (Producer { id: self.next_id, epoch: 0 }) {
+        if self.state.is_prepared() && request.producer == (Producer { id: self.next_id, epoch: 0 }) {
             return Err(ErrorCode::ConcurrentTransactions);
         }
-        self.check_producer(enlistment.producer)?;
+        self.check_producer(request.producer)?;
         let has = |(topic, index): &(String, i32)| {
             self.partitions.get(topic).is_some_and(|indexes| indexes.contains(index))
         };
         match self.state {
             State::PrepareCommit | State::PrepareAbort => return Err(ErrorCode::ConcurrentTransactions),
-            State::Ongoing if enlistment.partitions.iter().all(has) => return Ok(false),
-            _ if enlistment.verify_only => return Err(ErrorCode::TransactionAbortable),
+            State::Ongoing if request.partitions.iter().all(has) => return Ok(false),
+            _ if request.verify_only => return Err(ErrorCode::TransactionAbortable),
             _ if !has_room => return Err(ErrorCode::CoordinatorNotAvailable),
             State::Ongoing => {}
             State::Empty | State::CompleteCommit | State::CompleteAbort => self.begin(now),
         }
-        for (topic, index) in &enlistment.partitions {
+        for (topic, index) in &request.partitions {
             self.partitions.entry(topic.clone()).or_default().insert(*index);
         }
         Ok(true)

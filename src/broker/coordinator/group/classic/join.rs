@@ -78,7 +78,7 @@ impl Classic {
     /// `id` is the member whose place the request takes, if there is one.
     fn check_offer(&self, request: &JoinGroupRequest, id: &str, step: &mut Step) -> Result<Offer, ErrorCode> {
         let (offer, known) = (Offer::of(request)?, self.members.get(id));
-        let is_full = self.members.len() >= step.around.settings.max_size
+        let is_full = self.members.len() >= step.env.settings.max_size
             || self.members.len() + self.pending.len() >= 2 * MAX_MEMBERS;
         if known.is_none() && (is_full || self.members.len() >= MAX_MEMBERS) {
             return Err(ErrorCode::GroupMaxSizeReached);
@@ -183,7 +183,7 @@ impl Classic {
             }
         }
         let mut wait_ms = self.rebalance_timeout_ms();
-        let delay_ms = step.around.settings.initial_rebalance_delay_ms;
+        let delay_ms = step.env.settings.initial_rebalance_delay_ms;
         if self.is_empty() && delay_ms > 0 {
             self.initial_delay =
                 Some(InitialDelay { spare_ms: (wait_ms - delay_ms).max(0), has_newcomer: false });
@@ -206,7 +206,7 @@ impl Classic {
     pub(super) fn handle_join_timeout(&mut self, step: &mut Step) {
         match self.initial_delay.take() {
             Some(InitialDelay { spare_ms: spare_ms @ 1.., has_newcomer: true }) => {
-                let delay_ms = step.around.settings.initial_rebalance_delay_ms.min(spare_ms);
+                let delay_ms = step.env.settings.initial_rebalance_delay_ms.min(spare_ms);
                 self.initial_delay =
                     Some(InitialDelay { spare_ms: spare_ms - delay_ms, has_newcomer: false });
                 self.phase_deadline = Some(step.deadline(delay_ms));

@@ -214,7 +214,7 @@ impl Classic {
     }
 
     fn enter(&mut self, state: State, step: &Step) {
-        (self.state, self.changed_at) = (state, step.around.now.wall_ms);
+        (self.state, self.changed_at) = (state, step.env.now.wall_ms);
     }
 
     /// The member, unless a newer one has its instance id.
@@ -292,7 +292,7 @@ impl Classic {
     }
 
     pub fn handle_timeouts(&mut self, step: &mut Step) {
-        let now = step.around.now.steady_ms;
+        let now = step.env.now.steady_ms;
         self.pending.retain(|_, deadline| *deadline > now);
         if let Some(id) = self.remove_where(step, |member| member.deadline().is_some_and(|at| at <= now)) {
             self.start_rebalance(format_args!("the session of {id:?} timed out"), step);

@@ -24,7 +24,7 @@ impl Consumers {
     }
 
     pub(super) fn make_targets(&mut self, step: &mut Step) {
-        let assignor = self.assignor(&step.around.settings.assignors);
+        let assignor = self.assignor(&step.env.settings.assignors);
         // A static member keeps its position, and so its range, under a new member id.
         let mut members: Vec<_> = self.members.iter_mut().collect();
         members.sort_by(|a, b| {
@@ -35,7 +35,7 @@ impl Consumers {
                 .cmp(b.1.profile.instance_id.as_ref().unwrap_or(b.0))
         });
         let classes = classes(
-            self.topics.subscriptions(members.iter().map(|(_, member)| &member.profile), step.around.image),
+            self.topics.subscriptions(members.iter().map(|(_, member)| &member.profile), step.env.image),
         );
         let targets = match assignor {
             "range" => range(&classes, members.len()),
@@ -47,7 +47,7 @@ impl Consumers {
                 member.target = target;
             }
         }
-        self.assigned_at = Some(step.around.now.steady_ms);
+        self.assigned_at = Some(step.env.now.steady_ms);
         self.target_epoch = self.epoch;
         step.store_target_epoch(Some(self.epoch));
         step.note(format_args!(

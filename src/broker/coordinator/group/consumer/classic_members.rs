@@ -39,8 +39,8 @@ impl Consumers {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
         let protocol = text(&offer.protocols[0].name);
-        let (profile, owned_partitions) = Profile::of_classic(offer, step.around.image)
-            .map_err(|_| ErrorCode::InconsistentGroupProtocol)?;
+        let (profile, owned_partitions) =
+            Profile::of_classic(offer, step.env.image).map_err(|_| ErrorCode::InconsistentGroupProtocol)?;
         let profile = Profile {
             instance_id: owned(&request.group_instance_id),
             client_id: caller.client_id(),
@@ -118,7 +118,7 @@ impl Consumers {
             .with_assignment(encode_assignment(
                 &member.progress.assigned,
                 &protocol.metadata,
-                step.around.image,
+                step.env.image,
             ));
         member.rebalance_deadline = None;
         member.renew_session(step);

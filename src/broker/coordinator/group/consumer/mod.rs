@@ -158,13 +158,8 @@ impl Member {
 impl Consumers {
     /// A group that was classic, with every member at its target.
     pub fn converted(epoch: i32, members: BTreeMap<String, Member>, step: &mut Step) -> Self {
-        let mut group = Self {
-            epoch,
-            target_epoch: epoch,
-            members,
-            changed_at: step.around.now.wall_ms,
-            ..Self::default()
-        };
+        let mut group =
+            Self { epoch, target_epoch: epoch, members, changed_at: step.env.now.wall_ms, ..Self::default() };
         step.store_epoch(Some((epoch, group.topics.hash)));
         step.store_target_epoch(Some(epoch));
         group.members.iter().for_each(|(id, member)| member.store(id, step));
@@ -250,7 +245,7 @@ impl Consumers {
     fn check_room(&self, known: Option<&str>, profile: &Profile, step: &mut Step) -> Result<(), ErrorCode> {
         let known = known.and_then(|id| self.members.get(id));
         if known.is_none()
-            && self.members.len() >= step.around.settings.consumer_max_size.min(super::MAX_MEMBERS)
+            && self.members.len() >= step.env.settings.consumer_max_size.min(super::MAX_MEMBERS)
         {
             return Err(ErrorCode::GroupMaxSizeReached);
         }
@@ -297,7 +292,7 @@ impl Consumers {
     }
 
     fn start_epoch(&mut self, step: &mut Step) {
-        (self.epoch, self.changed_at) = (self.epoch.checked_add(1).unwrap_or(1), step.around.now.wall_ms);
+        (self.epoch, self.changed_at) = (self.epoch.checked_add(1).unwrap_or(1), step.env.now.wall_ms);
         step.store_epoch(Some((self.epoch, self.topics.hash)));
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::{Consumers, Member, Profile};
-use crate::broker::coordinator::group::Surroundings;
+use crate::broker::coordinator::group::Environment;
 use crate::broker::coordinator::group::step::Step;
 use crate::cluster::metadata::{Image, Topic};
 use crate::security::Identity;
@@ -79,10 +79,10 @@ impl Topics {
         pattern.is_empty() || in_use().chain([pattern]).collect::<BTreeSet<_>>().len() <= MAX_PATTERNS
     }
 
-    fn match_patterns(&mut self, members: &BTreeMap<String, Member>, around: Surroundings) {
+    fn match_patterns(&mut self, members: &BTreeMap<String, Member>, env: Environment) {
         let is_first_view =
-            around.identity.is_some_and(|identity| self.viewer.replace(identity.clone()).is_none());
-        if self.image_version.replace(around.image_version) != Some(around.image_version) || is_first_view {
+            env.identity.is_some_and(|identity| self.viewer.replace(identity.clone()).is_none());
+        if self.image_version.replace(env.image_version) != Some(env.image_version) || is_first_view {
             (self.matches, self.is_hashed) = Default::default();
         }
         if self.is_hashed {
@@ -93,8 +93,8 @@ impl Topics {
             members.values().map(|member| &member.profile.pattern).filter(|pattern| !pattern.is_empty())
         {
             if !self.matches.contains_key(pattern) {
-                let around = Surroundings { identity: self.viewer.as_ref(), ..around };
-                let names = known.remove(pattern).unwrap_or_else(|| matching(pattern, around));
+                let env = Environment { identity: self.viewer.as_ref(), ..env };
+                let names = known.remove(pattern).unwrap_or_else(|| matching(pattern, env));
                 self.matches.insert(pattern.clone(), names);
             }
         }
@@ -104,13 +104,13 @@ impl Topics {
     /// subscribed topics differ now.
     pub fn refresh(&mut self, members: &BTreeMap<String, Member>, have_changed: bool, step: &Step) -> bool {
         self.is_hashed &= !have_changed;
-        self.match_patterns(members, step.around);
+        self.match_patterns(members, step.env);
         if std::mem::replace(&mut self.is_hashed, true) {
             return false;
         }
         let mut hasher = crc32c::Crc32cHasher::default();
         let mut partitions = 0;
-        for topic in self.names(members).into_iter().filter_map(|name| step.around.image.topic(name)) {
+        for topic in self.names(members).into_iter().filter_map(|name| step.env.image.topic(name)) {
             hasher.write(topic.id.as_bytes());
             hasher.write(&(topic.partitions.len() as u32).to_be_bytes());
             partitions += topic.partitions.len() as i64;
@@ -150,12 +150,11 @@ impl Topics {
     }
 }
 
-fn matching(pattern: &str, around: Surroundings) -> Vec<Arc<Topic>> {
+fn matching(pattern: &str, env: Environment) -> Vec<Arc<Topic>> {
     let Ok(pattern) = compile(pattern) else { return Vec::new() };
-    around
-        .image
+    env.image
         .topics()
-        .filter(|topic| pattern.is_match(topic.name.as_bytes()) && around.sees_topic(&topic.name))
+        .filter(|topic| pattern.is_match(topic.name.as_bytes()) && env.sees_topic(&topic.name))
         .cloned()
         .collect()
 }
@@ -163,7 +162,7 @@ fn matching(pattern: &str, around: Surroundings) -> Vec<Arc<Topic>> {
 impl Consumers {
     pub fn subscribed_topics(&mut self, step: &Step) -> BTreeSet<String> {
         // Whoever asks is no member, and must have no say in what the members' patterns match.
-        self.topics.match_patterns(&self.members, Surroundings { identity: None, ..step.around });
+        self.topics.match_patterns(&self.members, Environment { identity: None, ..step.env });
         self.topics.names(&self.members).into_iter().map(str::to_owned).collect()
     }
 }

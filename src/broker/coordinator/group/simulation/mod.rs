@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::consumer::Assignment;
 use super::*;
+use crate::broker::coordinator::state_machine::{StateMachine, StoredRecord, Time};
 use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
 use crate::config::GroupSettings;
 use crate::protocol::Random;
@@ -96,10 +97,10 @@ impl World {
     }
 
     /// Runs a step, writes its records, and hands out its replies. Returns those that are for no member.
-    fn step(&mut self, act: impl FnOnce(&mut Coordinator, Surroundings, &mut Effects)) -> Vec<Reply> {
-        let now = Clock { steady_ms: self.now, wall_ms: self.now };
+    fn step(&mut self, act: impl FnOnce(&mut Coordinator, Environment, &mut Effects)) -> Vec<Reply> {
+        let now = Time { steady_ms: self.now, wall_ms: self.now };
         let image_version = self.image.partition_count() as u64;
-        let around = Surroundings {
+        let env = Environment {
             identity: None,
             settings: &self.settings,
             image: &self.image,
@@ -108,7 +109,7 @@ impl World {
             room: isize::MAX,
         };
         let (mut effects, mut others) = (Effects::default(), Vec::new());
-        act(&mut self.coordinator, around, &mut effects);
+        act(&mut self.coordinator, env, &mut effects);
         // The output of a failed test tells its story.
         effects.notes.iter().for_each(|note| println!("seed {} at {} ms: {note}", self.seed, self.now));
         self.log.append(&mut effects.records);
@@ -130,10 +131,8 @@ impl World {
         self.waiting.insert(waiter.0, slot);
         let caller =
             Caller { version: 9, client_id: "c".into(), host: [127, 0, 0, 1].into(), identity: None };
-        self.step(|coordinator, around, effects| {
-            coordinator.handle(&request, &caller, waiter, around, effects)
-        })
-        .pop()
+        self.step(|coordinator, env, effects| coordinator.handle((request, caller), waiter, env, effects))
+            .pop()
     }
 
     fn compacted_log(&self) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
@@ -161,10 +160,13 @@ impl World {
             self.log = self.compacted_log();
         }
         let mut loaded = Coordinator::new(u128::from(self.seed) << 64 | self.now as u128);
-        self.log.iter().for_each(|(key, value)| loaded.replay(key, value.as_deref(), self.now).unwrap());
-        self.step(|coordinator, around, effects| {
+        for (key, value) in &self.log {
+            let (value, timestamp) = (value.as_deref(), self.now);
+            loaded.replay(StoredRecord { key, value, timestamp, transaction: None }).unwrap();
+        }
+        self.step(|coordinator, env, effects| {
             std::mem::replace(coordinator, loaded).resign(effects);
-            coordinator.resume(around, effects);
+            coordinator.resume(env, effects);
         });
         assert!(self.waiting.is_empty(), "seed {}: a request has no reply", self.seed);
         assert_eq!(self.stored_state(), before, "seed {}", self.seed);
@@ -199,7 +201,7 @@ impl World {
 
     fn tick(&mut self) {
         self.now += TICK_MS;
-        self.step(|coordinator, around, effects| while coordinator.advance(around, effects) {});
+        self.step(|coordinator, env, effects| while coordinator.advance(env, effects) {});
         assert!(self.coordinator.next_wake().is_none_or(|at| at > self.now));
         for slot in 0..self.members.len() {
             let Some(member) = &mut self.members[slot] else { continue };

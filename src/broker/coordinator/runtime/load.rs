@@ -1,6 +1,6 @@
-//! Replays a part of its partition into a coordinator. It blocks.
+//! Replays a part of a coordinator's partition into it. It blocks, and so runs on a worker.
 
-use super::Machine;
+use crate::broker::coordinator::state_machine::{StateMachine, StoredRecord};
 use crate::io::FileRange;
 use crate::io::fs::FileExt;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
@@ -13,7 +13,7 @@ use crate::protocol::wire::Malformed;
 pub type Loaded<M> = Result<(M, i64), String>;
 
 /// `range` starts with a whole batch.
-pub(super) fn replay<M: Machine>(mut coordinator: M, range: &FileRange) -> Loaded<M> {
+pub(super) fn replay<M: StateMachine>(mut coordinator: M, range: &FileRange) -> Loaded<M> {
     let path = range.file.path().display();
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(range.len).map_err(|error| format!("cannot read {path}: {error}"))?;
@@ -35,7 +35,7 @@ pub(super) fn replay<M: Machine>(mut coordinator: M, range: &FileRange) -> Loade
 }
 
 fn replay_batch(
-    coordinator: &mut impl Machine,
+    coordinator: &mut impl StateMachine,
     header: BatchHeader,
     batch: &[u8],
 ) -> Result<BatchHeader, RecordError> {
@@ -46,10 +46,12 @@ fn replay_batch(
         Marker::parse(&header, &plain).into_iter().for_each(|marker| coordinator.replay_marker(marker));
         return Ok(header);
     }
+    let transaction = header.is_transactional().then_some(header.producer_id);
     for record in records(&plain) {
         let record = record?;
         let key = record.key.ok_or(Malformed("it has no key"))?;
-        coordinator.replay(&header, key, record.value, header.record_timestamp(record.timestamp_delta))?;
+        let timestamp = header.record_timestamp(record.timestamp_delta);
+        coordinator.replay(StoredRecord { key, value: record.value, timestamp, transaction })?;
     }
     Ok(header)
 }

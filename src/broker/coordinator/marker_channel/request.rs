@@ -1,9 +1,9 @@
-//! AddPartitionsToTxn and WriteTxnMarkers as one broker sends them to another: an entry for each letter, whose
+//! AddPartitionsToTxn and WriteTxnMarkers as one broker sends them to another: an entry for each [`Request`], whose
 //! replies come in the same order. A tagged field of spool's own carries what Kafka's fields lack.
 
 use std::sync::Arc;
 
-use crate::broker::coordinator::transaction::Enlistment;
+use crate::broker::coordinator::transaction::AddPartitions;
 use crate::broker::reply::Verified;
 use crate::protocol::ErrorCode;
 use crate::protocol::apis::ApiKey;
@@ -11,52 +11,55 @@ use crate::protocol::frame::write_request;
 use crate::protocol::marker::Marker;
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
-/// Of a marker's proof and of a voucher.
-pub const PROOF_TAG: u8 = 100;
+/// The number of the tagged field that holds a [`MarkerTag`] or a [`Verified`].
+pub const TRANSACTION_TAG: u8 = 100;
+/// How long a verification is retried before the producer is told to retry.
+const VERIFY_TIMEOUT_MS: i64 = 1000;
+const MAX_BACKOFF_MS: i64 = 250;
 
 /// Says which transaction a marker ends, and which leader it is for.
 #[derive(Clone, Copy, Debug)]
-pub struct MarkerProof {
+pub struct MarkerTag {
     pub number: i64,
     pub leader_epoch: i32,
 }
 
-impl MarkerProof {
+impl MarkerTag {
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader::new(bytes, true);
         Ok(Self { number: reader.i64()?, leader_epoch: reader.i32()? })
     }
 }
 
-pub fn encode_voucher(voucher: Verified) -> Vec<u8> {
-    [&voucher.number.to_be_bytes()[..], &voucher.coordinator_epoch.to_be_bytes()].concat()
+pub fn encode_verified(verified: Verified) -> Vec<u8> {
+    [&verified.number.to_be_bytes()[..], &verified.coordinator_epoch.to_be_bytes()].concat()
 }
 
-pub(super) enum Letter {
+pub enum Request {
     /// For one partition.
-    Question(Enlistment),
+    Verify(AddPartitions),
     Marker {
         id: Arc<str>,
         marker: Marker,
-        proof: MarkerProof,
+        tag: MarkerTag,
         topic: Arc<str>,
         index: i32,
     },
 }
 
-/// A question may wait for markers, so the two never share a line.
+/// A verification may wait for markers, so the two never share a connection.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
-    Questions,
-    Markers,
+pub enum Api {
+    AddPartitionsToTxn,
+    WriteTxnMarkers,
 }
 
-/// A question gets a voucher.
-pub(super) type Receipt = Result<Option<Verified>, ErrorCode>;
+/// A marker that is written has `None`.
+pub type Outcome = Result<Option<Verified>, ErrorCode>;
 
-impl Letter {
-    pub fn kind(&self) -> Kind {
-        if let Self::Question(_) = self { Kind::Questions } else { Kind::Markers }
+impl Request {
+    pub fn api(&self) -> Api {
+        if let Self::Verify(_) = self { Api::AddPartitionsToTxn } else { Api::WriteTxnMarkers }
     }
 
     /// Appends its entry.
@@ -70,7 +73,7 @@ impl Letter {
             writer.no_tags();
         };
         match self {
-            Self::Question(Enlistment { id, producer, partitions, verify_only }) => {
+            Self::Verify(AddPartitions { id, producer, partitions, verify_only }) => {
                 writer.string(id.as_bytes());
                 writer.i64(producer.id);
                 writer.i16(producer.epoch);
@@ -78,25 +81,42 @@ impl Letter {
                 one_partition(&mut writer, &partitions[0].0, partitions[0].1);
                 writer.no_tags();
             }
-            Self::Marker { marker, proof, topic, index, .. } => {
+            Self::Marker { marker, tag, topic, index, .. } => {
                 writer.i64(marker.producer.id);
                 writer.i16(marker.producer.epoch);
                 writer.raw(&[marker.commits.into()]);
                 one_partition(&mut writer, topic, *index);
                 writer.i32(marker.coordinator_epoch);
                 writer.one_tag(
-                    PROOF_TAG,
-                    &[&proof.number.to_be_bytes()[..], &proof.leader_epoch.to_be_bytes()].concat(),
+                    TRANSACTION_TAG,
+                    &[&tag.number.to_be_bytes()[..], &tag.leader_epoch.to_be_bytes()].concat(),
                 );
             }
         }
     }
 }
 
-impl Kind {
+impl Api {
+    /// The backoff before the next try, or `None` if the error is final.
+    pub fn backoff_ms(self, code: ErrorCode, failing_for_ms: i64) -> Option<i64> {
+        use ErrorCode::*;
+        let is_final = match self {
+            // A later epoch has written there, so no transaction of this one is open.
+            Self::WriteTxnMarkers => code == InvalidProducerEpoch,
+            Self::AddPartitionsToTxn => {
+                failing_for_ms >= VERIFY_TIMEOUT_MS
+                    || matches!(
+                        code,
+                        ProducerFenced | TransactionAbortable | InvalidProducerIdMapping | InvalidRequest
+                    )
+            }
+        };
+        (!is_final).then(|| (failing_for_ms / 4).clamp(1, MAX_BACKOFF_MS))
+    }
+
     /// Appends the frame of a request with `count` entries.
     pub fn write_request(self, entries: &[u8], count: usize, out: &mut Vec<u8>) {
-        let (key, version) = if self == Self::Questions {
+        let (key, version) = if self == Self::AddPartitionsToTxn {
             (ApiKey::AddPartitionsToTxn, 5)
         } else {
             (ApiKey::WriteTxnMarkers, 1)
@@ -108,10 +128,10 @@ impl Kind {
         });
     }
 
-    pub fn read_reply(self, frame: &[u8], count: usize) -> Result<Vec<Receipt>, Malformed> {
+    pub fn read_reply(self, frame: &[u8], count: usize) -> Result<Vec<Outcome>, Malformed> {
         let mut reader = Reader::new(frame, true);
         reader.i32().and_then(|_| reader.skip_tags())?;
-        if self == Self::Questions
+        if self == Self::AddPartitionsToTxn
             && let Some(code) = reader.i32().and_then(|_| reader.i16()).map(ErrorCode::try_from_code)?
         {
             return Ok(vec![Err(code); count]);
@@ -119,20 +139,20 @@ impl Kind {
         if reader.array_len()? != count {
             return Err(Malformed("it answers another number of entries"));
         }
-        (0..count).map(|_| self.read_receipt(&mut reader)).collect()
+        (0..count).map(|_| self.read_outcome(&mut reader)).collect()
     }
 
-    fn read_receipt(self, reader: &mut Reader) -> Result<Receipt, Malformed> {
-        if self == Self::Questions { reader.string().map(drop) } else { reader.i64().map(drop) }?;
+    fn read_outcome(self, reader: &mut Reader) -> Result<Outcome, Malformed> {
+        if self == Self::AddPartitionsToTxn { reader.string().map(drop) } else { reader.i64().map(drop) }?;
         if (reader.array_len()?, reader.string().and_then(|_| reader.array_len())?) != (1, 1) {
             return Err(Malformed("it answers for other partitions"));
         }
         let error = reader.i32().and_then(|_| reader.i16()).map(ErrorCode::try_from_code)?;
         reader.skip_tags().and_then(|()| reader.skip_tags())?;
-        let voucher = reader
-            .tag(PROOF_TAG.into())?
+        let verified = reader
+            .tag(TRANSACTION_TAG.into())?
             .map(|mut tag| Ok(Verified { number: tag.i64()?, coordinator_epoch: tag.i32()? }));
-        let voucher = voucher.transpose()?;
-        Ok(error.map_or(Ok(voucher), Err))
+        let verified = verified.transpose()?;
+        Ok(error.map_or(Ok(verified), Err))
     }
 }
