@@ -10,11 +10,11 @@ mod migration;
 mod offsets;
 mod outline;
 mod pending;
+#[cfg(test)]
+mod rebalance_tests;
 mod record;
 mod request;
 mod rewind;
-#[cfg(test)]
-mod simulation;
 mod step;
 
 pub use consumer::compile_pattern;

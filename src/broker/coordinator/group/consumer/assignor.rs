@@ -184,7 +184,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::broker::coordinator::group::simulation::topic;
+    use crate::broker::coordinator::group::rebalance_tests::topic;
 
     fn classes<'a>(each_member: impl Iterator<Item = Vec<&'a Topic>>) -> Classes<'a> {
         super::classes(each_member.enumerate().map(|(member, topics)| (vec![member], topics)))
