@@ -219,8 +219,19 @@ AGAINST_ITSELF = {
         SPOOL,
         TWO_SHARDS,
     ),
+    "sendfile": Row(
+        "Fetch of a cached backlog, `sendfile` against `copy`",
+        FETCH,
+        (Figure("CPU s/GB", lambda run: run["broker"]["cpu_seconds_per_gb"], at_most=0.6),),
+        Contender("copy", settings=("spool.fetch.path=copy",)),
+        Contender("sendfile", settings=("spool.fetch.path=sendfile",)),
+    ),
+}
+
+# An older binary may have only one back end, so --before leaves these as they are.
+BACK_ENDS = {
     "threads": Row(
-        "`spool.io=threads` against `uring`: one 1 KiB record a request, 8 connections with 5 in flight",
+        "One 1 KiB record a request, 8 connections with 5 in flight",
         bench(f"{SMALL} --connections 8"),
         (requests(0.7), replace(PER_CPU, at_least=None)),
         URING,
@@ -234,13 +245,6 @@ AGAINST_ITSELF = {
         URING,
         THREADS,
     ),
-    "sendfile": Row(
-        "Fetch of a cached backlog, `sendfile` against `copy`",
-        FETCH,
-        (Figure("CPU s/GB", lambda run: run["broker"]["cpu_seconds_per_gb"], at_most=0.6),),
-        Contender("copy", settings=("spool.fetch.path=copy",)),
-        Contender("sendfile", settings=("spool.fetch.path=sendfile",)),
-    ),
 }
 
-ROWS = AGAINST_KAFKA | WITH_KAFKAS_TOOLS | AGAINST_ITSELF
+ROWS = AGAINST_KAFKA | WITH_KAFKAS_TOOLS | AGAINST_ITSELF | BACK_ENDS

@@ -5,6 +5,7 @@ All start from the same properties, on the same CPU, and take the same load from
 up, they take turns, and the table has medians. Build with `cargo build --release --features yardsticks` first.
 The default run takes about 75 minutes. Rows that --output has stay on its page, unless they run again.
 With --before, an older spool takes the place of each row's baseline, and Kafka and the floor do not run.
+The rows `threads` and `threads-spread` always compare the two values of spool.io in the binary of --spool.
 """
 
 import argparse
@@ -39,7 +40,7 @@ from comparison import (
     without_targets,
 )
 from launcher import Failure
-from rows import AGAINST_ITSELF, AGAINST_KAFKA, KAFKA, ROWS, WITH_KAFKAS_TOOLS, Row
+from rows import AGAINST_ITSELF, AGAINST_KAFKA, BACK_ENDS, KAFKA, ROWS, WITH_KAFKAS_TOOLS, Row
 from trials import Run, Trial
 
 # This row, and what `cluster_versus_kafka.py` calls it.
@@ -50,7 +51,7 @@ PLOTTED = ("latency", "disturbed")
 def row_of(key: str, args: argparse.Namespace) -> Row:
     """With --before, the row's subject against the same settings on that binary."""
     row = ROWS[key]
-    if not args.before:
+    if not args.before or key in BACK_ENDS:
         return row
     before = replace(row.subject, name=BEFORE, binary=args.before)
     # A row against itself keeps only the side that its title names first.
@@ -159,6 +160,7 @@ def page(args: argparse.Namespace, notes: list[str]) -> str:
         (f"Against {'the older binary' if args.before else 'Kafka'}", table_head(peer, True), first),
         ("With Kafka's own tools", table_head(peer), [*table(args, WITH_KAFKAS_TOOLS)]),
         ("Against itself", table_head(BEFORE if args.before else "Baseline"), [*table(args, AGAINST_ITSELF)]),
+        ("`spool.io=threads` against `uring`", table_head("uring"), [*table(args, BACK_ENDS)]),
     ):
         lines += [f"## {title}", "", *head, *body, ""] if body else []
     lines.append(
@@ -180,7 +182,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     args.output.mkdir(parents=True, exist_ok=True)
     keys, notes = [key for key in ROWS if key in args.rows], disk_notes(args)
-    if not args.spool_only and any(key not in AGAINST_ITSELF for key in args.rows):
+    if not args.spool_only and any(key not in AGAINST_ITSELF | BACK_ENDS for key in args.rows):
         notes += find_kafka(args)
     sharing = [key for key in keys if ROWS[key].baseline == KAFKA and not args.spool_only]
     if sharing:
