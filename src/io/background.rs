@@ -1,10 +1,7 @@
-//! Long work that the foreground should not notice: on idle CPU time, with its writes spread evenly,
-//! and in memory that really goes back to the system.
+//! Long work that the foreground should not notice: on idle CPU time, and in memory that goes back to the system.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::ops::{ControlFlow, Deref, DerefMut};
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, slice, thread};
 
@@ -80,26 +77,6 @@ fn ran_and_waited() -> Option<(Duration, Duration)> {
     let text = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
     let mut times = text.split(' ').map(|nanos| nanos.parse().ok().map(Duration::from_nanos));
     Some((times.next()??, times.next()??))
-}
-
-/// Waits for the write-out that the last call started, and starts it for what was written since.
-pub fn write_behind(file: &File) -> io::Result<()> {
-    sync_file_range(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE)
-}
-
-/// Starts the write-out of all that is dirty. A later sync is still told of a failure.
-pub fn start_write_out(file: &File) -> io::Result<()> {
-    sync_file_range(file, libc::SYNC_FILE_RANGE_WRITE)
-}
-
-fn sync_file_range(file: &File, flags: libc::c_uint) -> io::Result<()> {
-    // SAFETY: the call takes plain values, and the descriptor is open.
-    if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) } == 0 {
-        return Ok(());
-    }
-    // The kernel reports a failed write only once, so the final sync would not.
-    let error = io::Error::last_os_error();
-    if error.kind() == io::ErrorKind::Unsupported { Ok(()) } else { Err(error) }
 }
 
 /// Zeroed memory of its own mapping: a page costs nothing until it is written, and no allocator keeps it.

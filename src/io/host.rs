@@ -26,7 +26,7 @@ pub fn prepare() -> Result<(), String> {
         libc::pthread_sigmask(libc::SIG_BLOCK, &stop_signals(), ptr::null_mut());
     }
     uring::Executor::prepare_process();
-    super::file::start_closer()
+    super::fs::start_closer()
 }
 
 fn stop_signals() -> libc::sigset_t {

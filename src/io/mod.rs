@@ -8,7 +8,6 @@ mod backend;
 pub mod background;
 mod executor;
 mod file;
-pub mod fs;
 pub mod host;
 mod mailbox;
 mod outbound;
@@ -30,14 +29,14 @@ pub use pipe::{MAX_PIPES, PIPE_CAPACITY};
 pub use pool::WorkerPool;
 pub use real::Readiness;
 #[cfg(not(test))]
-pub use real::{Poller, channel, clock, machine, net, random, thread};
+pub use real::{Poller, channel, clock, fs, machine, net, random, thread};
 pub use ring::{FileOp, FileRing};
 pub use sender::{Cipher, Flushed, Sender};
 pub use settings_host::ThisHost;
 pub use uring::LOCKED_PER_SHARD;
 
 #[cfg(test)]
-pub use crate::simulation::io::{Poller, channel, clock, machine, net, random, thread};
+pub use crate::simulation::io::{Poller, channel, clock, fs, machine, net, random, thread};
 
 /// Milliseconds since the Unix epoch.
 pub fn wall_clock_ms() -> i64 {

@@ -9,12 +9,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::io::Errno;
-use rustix::pipe::{SpliceFlags, splice};
 
 use super::net::{SendFlags, send};
 use super::outbound::{Chunk, Outbound};
 use super::pipe::{PIPE_CAPACITY, PipePool};
-use super::{Backend, FileOp, FileRange, FileRing};
+use super::{Backend, FileOp, FileRange, FileRing, fs};
 use crate::config::FetchPath;
 use crate::metrics::ShardMetrics;
 
@@ -68,14 +67,7 @@ type Step = io::Result<Option<Flushed>>;
 impl<Token: Copy> Sender<Token> {
     pub fn new(backend: &Backend, path: FetchPath, metrics: Arc<ShardMetrics>) -> io::Result<Self> {
         let scratch = vec![0; SCRATCH_BYTES].into();
-        Ok(Self {
-            path,
-            ring: FileRing::new(backend)?,
-            pipes: PipePool::default(),
-            scratch,
-            metrics,
-            sent: 0,
-        })
+        Ok(Self { path, ring: FileRing::new(backend)?, pipes: PipePool::new(), scratch, metrics, sent: 0 })
     }
 
     pub fn ring(&mut self) -> &mut FileRing<Token> {
@@ -191,8 +183,7 @@ impl<Token: Copy> Sender<Token> {
             Chunk::File(range) if range.file.is_withdrawn() => Err(shortened()),
             Chunk::File(range) if !copies(self.path, &range) => self.send_file(socket, range, out, token),
             Chunk::Piped(pipe, len) => {
-                let sent =
-                    self.count(splice(&pipe.reader, None, socket, None, len, SpliceFlags::NONBLOCK))?;
+                let sent = self.count(fs::splice_out(&pipe.reader, socket, len))?;
                 self.metrics.fetched_splice.add(sent);
                 if sent == len {
                     self.pipes.put_back_empty(pipe);
@@ -269,8 +260,7 @@ impl<Token: Copy> Sender<Token> {
             && len >= LARGE_RANGE
             && let Some(pipe) = self.pipes.take_spare()
         {
-            let (file, position) = (range.file.file(), &mut range.position.clone());
-            let piped = splice(file, Some(position), &pipe.writer, None, len, SpliceFlags::NONBLOCK)?;
+            let piped = fs::splice_in(range.file.file(), range.position, &pipe.writer, len)?;
             if piped == 0 {
                 return Err(shortened());
             }
@@ -284,8 +274,7 @@ impl<Token: Copy> Sender<Token> {
             };
             self.count(outcome).inspect(|sent| self.metrics.fetched_mmap.add(*sent))?
         } else {
-            let outcome =
-                rustix::fs::sendfile(socket, range.file.file(), Some(&mut range.position.clone()), len);
+            let outcome = fs::sendfile(socket, range.file.file(), range.position, len);
             self.count(outcome).inspect(|sent| self.metrics.fetched_sendfile.add(*sent))?
         };
         out.put_back_after(range, sent);

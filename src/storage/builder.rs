@@ -157,7 +157,7 @@ impl<State: Replay> LogBuilder<State> {
         self.open(self.end_offset())?;
         self.seal()?;
         gaps::Compacted { gaps_before: self.gaps_before, purged_before: self.gaps_before }
-            .store(&self.dir, Level::FIRST)?;
+            .store(&self.dir, &Default::default())?;
         let checkpoint = Checkpoint {
             segments: self.sealed,
             start_offset: self.start_offset,

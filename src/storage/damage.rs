@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::checkpoint::StoredSegment;
 use super::compaction::draft::{Draft, DraftFiles};
+use super::disk::Disk;
 use super::error::{Context, LogError};
 use super::files;
 use super::gaps::Compacted;
@@ -19,7 +20,7 @@ use super::scan::check_header;
 use super::segment::{Hole, MAX_INDEX_INTERVAL, Segment, Summary};
 use super::survey::{Standard, survey};
 use super::swap::Replacement;
-use crate::config::{Level, TopicSettings};
+use crate::config::TopicSettings;
 use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 
@@ -55,7 +56,7 @@ impl Checked {
 pub struct RepairPlan {
     dir: Arc<Path>,
     settings: TopicSettings,
-    level: Level,
+    disk: Arc<Disk>,
     pub segments: Vec<SegmentToRepair>,
     pub start_offset: i64,
     pub end_offset: i64,
@@ -195,7 +196,7 @@ impl Log {
         RepairPlan {
             dir: self.dir.clone(),
             settings: *settings,
-            level: self.disk.level(),
+            disk: self.disk.clone(),
             segments: closed.map(describe).collect(),
             start_offset: self.start_offset(),
             end_offset: self.end_offset(),
@@ -341,7 +342,7 @@ impl RepairDraft<'_> {
         assert_eq!(summary.end_offset, self.original.end_offset, "a segment keeps its offsets");
         let gaps_before = if summary.has_gaps { summary.end_offset } else { 0 };
         let compacted = source.within(self.plan.end_offset).or(Compacted { gaps_before, purged_before: 0 });
-        compacted.store(&self.plan.dir, self.plan.level)?;
+        compacted.store(&self.plan.dir, &self.plan.disk)?;
         self.draft.finish().map(|(replacement, files)| (replacement, files, compacted))
     }
 }

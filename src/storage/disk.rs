@@ -49,6 +49,8 @@ pub struct Disk {
     is_short: AtomicBool,
     /// No reactor takes this lock.
     reserve: Mutex<Option<Reserve>>,
+    /// A follower may allow gaps while compaction does. No reactor takes this lock.
+    pub(super) writing_gaps: Mutex<()>,
     keeper: OnceLock<Thread>,
 }
 

@@ -4,8 +4,8 @@
 //! taken for damage.
 
 use std::path::Path;
-use std::sync::Mutex;
 
+use super::disk::Disk;
 use super::error::LogError;
 use super::partition_log::Log;
 use super::stored::{self, Format};
@@ -41,17 +41,15 @@ impl Compacted {
     }
 
     /// Raises what the file says to this, before any segment needs it.
-    pub(super) fn store(self, dir: &Path, level: Level) -> Result<(), LogError> {
-        // A follower may allow gaps while a pass does. No reactor takes this lock.
-        static WRITING: Mutex<()> = Mutex::new(());
-        let _alone = WRITING.lock().expect("a panic ends the process");
+    pub(super) fn store(self, dir: &Path, disk: &Disk) -> Result<(), LogError> {
+        let _alone = disk.writing_gaps.lock().expect("a panic ends the process");
         // A damaged file stays, since what it said may have been more.
         let before = Self::read(dir)?;
         let after = before.or(self);
         if after == before {
             return Ok(());
         }
-        let has_both = level >= Level::VERIFIED_LOGS;
+        let has_both = disk.level() >= Level::VERIFIED_LOGS;
         let bytes = FORMAT.at_version(if has_both { 2 } else { 1 }).encode(|writer| {
             writer.i64(after.gaps_before);
             if has_both {
@@ -99,8 +97,8 @@ impl Log {
         &self,
         compacted: Compacted,
     ) -> impl FnOnce() -> Result<Compacted, LogError> + Send + use<> {
-        let (dir, level) = (self.dir.clone(), self.disk.level());
-        move || compacted.store(&dir, level).map(|()| compacted)
+        let (dir, disk) = (self.dir.clone(), self.disk.clone());
+        move || compacted.store(&dir, &disk).map(|()| compacted)
     }
 
     pub fn gaps_allowed(&mut self, compacted: Compacted) {

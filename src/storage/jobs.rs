@@ -73,7 +73,7 @@ impl SyncJob {
         }
         // The syncs then share the file system's commits, and are still told of a failure.
         for log in jobs.iter().flat_map(|job| &job.unsynced).filter_map(|(_, open)| open.as_ref()) {
-            let _ = crate::io::background::start_write_out(log.file());
+            let _ = fs::start_write_out(log.file());
         }
         jobs.into_iter().map(Self::run).collect()
     }

@@ -1,8 +1,10 @@
-//! The real machine's clock, randomness, threads, channels and sockets. The simulation has items of the
+//! The real machine's files, clock, randomness, threads, channels and sockets. The simulation has items of the
 //! same names, and the parent module chooses between the two.
 
+pub mod fs;
 pub mod machine;
 pub mod net;
+mod page_cache;
 mod poller;
 
 pub use poller::{Poller, Readiness};

@@ -3,12 +3,11 @@
 use std::io::{self, IoSlice};
 
 use bytes::Bytes;
-use rustix::fs::{FallocateFlags, fallocate, fdatasync};
-use rustix::io::{Errno, ReadWriteFlags, pread, pwritev2, retry_on_intr};
-use rustix::pipe::{SpliceFlags, splice};
+use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 use smallvec::SmallVec;
 
-use crate::io::{DataFile, FileOp, fs};
+use crate::io::fs::{self, FallocateFlags, fallocate, fdatasync, pread, pwritev2};
+use crate::io::{DataFile, FileOp};
 
 impl FileOp {
     /// Runs it in the calling thread, however long that takes, and returns the number of bytes that it moved.
@@ -30,10 +29,8 @@ impl FileOp {
                 buffer.truncate(read);
                 at_least_one(read)
             }
-            // The flag concerns only the pipe: the call waits for the disk, but never for a reader.
             Self::Splice(range, pipe) => at_least_one(retry_on_intr(|| {
-                let (file, position) = (range.file.file(), &mut range.position.clone());
-                splice(file, Some(position), &pipe.writer, None, range.len, SpliceFlags::NONBLOCK)
+                fs::splice_in(range.file.file(), range.position, &pipe.writer, range.len)
             })?),
         }
     }

@@ -5,16 +5,16 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 
 use crate::io::FileOp;
+use crate::io::clock::{Duration, Instant};
+use crate::io::net::EventFd;
+use crate::io::thread::{self, Thread};
 
 /// The most threads of a lane. Further operations wait for one of them.
 pub(super) const MAX_THREADS: usize = 16;
@@ -71,13 +71,12 @@ pub(super) struct Completions {
     list: Mutex<VecDeque<Completion>>,
     /// Lets a shard that polls do so without the lock.
     has_any: AtomicBool,
-    event: OwnedFd,
+    event: EventFd,
 }
 
 impl Completions {
     pub fn new() -> io::Result<Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { list: Mutex::default(), has_any: AtomicBool::new(false), event })
+        Ok(Self { list: Mutex::default(), has_any: AtomicBool::new(false), event: EventFd::new()? })
     }
 
     pub fn has_any(&self) -> bool {
@@ -99,8 +98,7 @@ impl Completions {
 
     fn wake_shard(&self) {
         if self.has_any() {
-            // Only a count near 2^64 makes this fail. The poller waits for edges and never reads it.
-            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+            self.event.notify();
         }
     }
 }

@@ -8,11 +8,11 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::blocking::write_without_waiting;
 use super::lane::{Completion, Completions, Job, Kind, Lane, STALL};
 use crate::io::FileOp;
+use crate::io::clock::{Duration, Instant};
 
 /// Before a thread that could not start is tried again.
 const PAUSE: Duration = Duration::from_millis(50);

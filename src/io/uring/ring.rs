@@ -299,7 +299,7 @@ mod tests {
             (FileOp::SyncData(file.clone()), 0),
             (FileOp::Preallocate(range()), 0),
             (FileOp::Read(range(), Vec::new()), 3),
-            (FileOp::Splice(range(), PipePool::default().take().unwrap()), 3),
+            (FileOp::Splice(range(), PipePool::new().take().unwrap()), 3),
         ] {
             let started = Instant::now();
             ring.start(op, ());

@@ -81,6 +81,7 @@ impl Machine {
         if self.with(|state| state.boot_id.take()).is_some() {
             tcp::forget_all_on(self);
             process::kill_all_on(self);
+            self.drive().lose_power();
         }
     }
 

@@ -7,6 +7,8 @@
 
 pub mod channel;
 pub mod clock;
+pub mod disk;
+pub mod fs;
 mod log;
 pub mod machine;
 pub mod net;

@@ -20,6 +20,11 @@ pub enum Thread {
 }
 
 impl Thread {
+    /// Threads compare as their ids do.
+    pub fn id(&self) -> &Self {
+        self
+    }
+
     pub fn unpark(&self) {
         match self {
             Self::Real(thread) => thread.unpark(),
@@ -150,6 +155,11 @@ impl Builder {
 
     pub fn name(self, name: String) -> Self {
         Self { name }
+    }
+
+    /// In tests every thread has the default stack.
+    pub fn stack_size(self, _bytes: usize) -> Self {
+        self
     }
 
     pub fn spawn<T: Send + 'static>(

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use crate::config::TopicSettings;
-use crate::io::background::write_behind;
-use crate::io::fs::File;
+use crate::io::fs::{File, write_behind};
 use crate::io::random;
 use crate::protocol::batch::BatchHeader;
 use crate::storage::checkpoint::StoredSegment;

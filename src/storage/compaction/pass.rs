@@ -158,7 +158,7 @@ impl Pass {
     fn begin_draft(&mut self) -> Result<(), LogError> {
         let Plan { dir, sources, settings, .. } = &self.plan;
         if !std::mem::replace(&mut self.gaps_allowed, true) {
-            self.plan.compacted.store(dir, self.plan.level)?;
+            self.plan.compacted.store(dir, &self.plan.disk)?;
         }
         self.phase = Phase::Writing(Box::new(Draft::create(dir, sources[self.source], settings)?));
         Ok(())

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::config::Level;
 use crate::config::TopicSettings;
 use crate::storage::aborted::AbortIndex;
 use crate::storage::checkpoint::StoredSegment;
+use crate::storage::disk::Disk;
 use crate::storage::gaps::Compacted;
 use crate::storage::partition_log::Log;
 
@@ -22,7 +22,7 @@ pub struct Plan {
     pub(super) keeps_tombstones: bool,
     /// How far the pass may get.
     pub(super) compacted: Compacted,
-    pub(super) level: Level,
+    pub(super) disk: Arc<Disk>,
     /// The base offsets, in order, of batches whose header stays when their records go.
     pub(super) remembered: Vec<i64>,
     pub(super) aborted: AbortIndex,
@@ -111,7 +111,7 @@ impl Log {
         Some(Plan {
             dir: self.dir.clone(),
             compacted,
-            level: self.disk.level(),
+            disk: self.disk.clone(),
             sources,
             dirty_from: self.dirty_from(),
             settings: *settings,

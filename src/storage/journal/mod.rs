@@ -24,8 +24,8 @@ use super::disk::{Condition, Disk};
 use super::error::{Context, LogError, optional};
 use super::files;
 use super::stored::Format;
-use crate::io::fs::{File, FileExt};
-use crate::io::{DataFile, background, random};
+use crate::io::fs::{self, File, FileExt};
+use crate::io::{DataFile, random};
 
 const FORMAT: Format = Format { kind: *b"SPJL", version: 1 };
 const PREFIX: &str = "spool.journal.";
@@ -121,7 +121,7 @@ impl Covered {
 
 /// Starts every write-out before it waits for any, so that the syncs share the file system's commits.
 fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
-    segments.iter().try_for_each(|segment| segment.with_file(background::start_write_out))?;
+    segments.iter().try_for_each(|segment| segment.with_file(fs::start_write_out))?;
     segments.iter().try_for_each(|segment| segment.with_file(File::sync_data))
 }
 
