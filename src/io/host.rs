@@ -1,8 +1,10 @@
-//! The process: limits, signals and priorities.
+//! The process: limits, signals, priorities and what it uses.
 
+use std::time::Duration;
 use std::{mem, ptr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::uring;
 
@@ -46,6 +48,27 @@ pub fn wait_for_stop_signal() -> &'static str {
     // SAFETY: both pointers are to values that live across the call.
     while unsafe { libc::sigwait(&stop_signals(), &mut signal) } != 0 {}
     if signal == libc::SIGINT { "SIGINT" } else { "SIGTERM" }
+}
+
+pub fn process_cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+pub fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+pub fn resident_bytes() -> Option<usize> {
+    let pages: usize = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size())
+}
+
+/// From Linux 6.2 on the folder's size is the count, which spares a walk.
+pub fn open_descriptors() -> Option<u64> {
+    match std::fs::metadata("/proc/self/fd").ok()?.len() {
+        0 => Some(std::fs::read_dir("/proc/self/fd").ok()?.count() as u64 - 1),
+        count => Some(count),
+    }
 }
 
 /// Keeps the calling thread from preempting a shard when it wakes. Its share of CPU is unchanged.

@@ -86,7 +86,7 @@ impl Control {
     fn run(mut self, inbox: &Receiver<Event>) {
         logger::never_block_this_thread();
         loop {
-            if let Some(event) = self.wiring.watchdog.look() {
+            if let Some(event) = self.wiring.watchdog.poll() {
                 self.node.handle(event, self.now());
             }
             let effects = self.node.advance(self.now());

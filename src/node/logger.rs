@@ -229,10 +229,10 @@ fn message_of(event: &Event) -> String {
 }
 
 fn format_line(now: i64, level: Level, message: &str, as_json: bool) -> String {
-    let time = humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(now as u64));
+    let time = jiff::Timestamp::from_millisecond(now).unwrap_or_default();
     let mut line = match as_json {
-        true => format!(r#"{{"time":"{time}","level":"{level}","message":""#),
-        false => format!("{time} {:<5} ", level.as_str()),
+        true => format!(r#"{{"time":"{time:.3}","level":"{level}","message":""#),
+        false => format!("{time:.3} {:<5} ", level.as_str()),
     };
     for character in message.chars() {
         match character {

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, UNIX_EPOCH};
 
 use arc_swap::ArcSwapOption;
 use rustls::pki_types::CertificateDer;
 use rustls::{ServerConfig, ServerConnection};
 
-use super::keys::{Stores, check_replacement, expiry};
+use super::keys::{Stores, check_replacement, date, expiry};
 use super::principal::MappingRules;
 use super::sasl::Mechanisms;
 use super::subject::subject;
@@ -164,9 +163,8 @@ impl Guard {
             check_replacement(&old, new, tls)?;
         }
         let expiry = certificate.as_deref().and_then(expiry);
-        let end = expiry.map(|seconds| UNIX_EPOCH + Duration::from_secs(seconds));
-        if let Some(end) = end.filter(|end| *end < crate::io::clock::wall_now()) {
-            let problem = format!("its certificate expired at {}", humantime::format_rfc3339_seconds(end));
+        if let Some(end) = expiry.filter(|end| end.saturating_mul(1000) < crate::io::wall_clock_ms() as u64) {
+            let problem = format!("its certificate expired at {}", date(end));
             // At the start there is no better one, and the node's other listeners may work.
             if self.expiry.load(Relaxed) < u64::MAX {
                 return Err(problem);

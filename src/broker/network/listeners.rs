@@ -17,7 +17,9 @@ use crate::security::Stream;
 
 /// Takes the port, which refuses connections until [`listen`]. The error says what to do.
 pub fn bind(listener: &Listener, settings: &Settings) -> Result<(TcpListener, Endpoint), String> {
-    let bound = open_socket(listener, settings).and_then(|socket| Ok((socket.local_addr()?, socket)));
+    let (send, receive) = (settings.socket_send_buffer_bytes, settings.socket_receive_buffer_bytes);
+    let bound = open_socket(&listener.host, listener.port, send, receive)
+        .and_then(|socket| Ok((socket.local_addr()?, socket)));
     let (bound, socket) = bound
         .map_err(|error| advise(&format!("{}:{}", listener.host.escape_debug(), listener.port), &error))?;
     let host = listener.advertised_host.clone().unwrap_or_else(machine::host_name);
@@ -39,17 +41,22 @@ fn advise(address: &str, error: &io::Error) -> String {
     format!("cannot listen on {address}: {advice}")
 }
 
-fn open_socket(listener: &Listener, settings: &Settings) -> io::Result<TcpListener> {
-    let mut addresses: Vec<SocketAddr> = if listener.host.is_empty() {
-        vec![(Ipv6Addr::UNSPECIFIED, listener.port).into(), (Ipv4Addr::UNSPECIFIED, listener.port).into()]
+/// An empty `host` means every address of both families.
+pub fn open_socket(
+    host: &str,
+    port: u16,
+    send_buffer: Option<usize>,
+    receive_buffer: Option<usize>,
+) -> io::Result<TcpListener> {
+    let mut addresses: Vec<SocketAddr> = if host.is_empty() {
+        vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
     } else {
         // As in Java, a name with both kinds of address means its IPv4 one.
-        let mut resolved: Vec<_> = (listener.host.as_str(), listener.port).to_socket_addrs()?.collect();
+        let mut resolved: Vec<_> = (host, port).to_socket_addrs()?.collect();
         resolved.sort_by_key(SocketAddr::is_ipv6);
         resolved
     };
-    let bind =
-        |address| net::bind(address, settings.socket_send_buffer_bytes, settings.socket_receive_buffer_bytes);
+    let bind = |address| net::bind(address, send_buffer, receive_buffer);
     let last = addresses.pop().ok_or(io::ErrorKind::AddrNotAvailable)?;
     for address in addresses {
         match bind(address) {

@@ -17,4 +17,4 @@ mod spin;
 
 pub use acceptor::{AcceptHandler, Acceptor};
 pub use event_loop::EventLoop;
-pub use listeners::{Listeners, bind, listen};
+pub use listeners::{Listeners, bind, listen, open_socket};

@@ -1,10 +1,10 @@
 //! Whether the node is alive, and whether it is ready. Neither answer waits for another thread.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
+use jiff::Timestamp;
 
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::ShardId;
@@ -16,9 +16,9 @@ use crate::io::clock::{Duration, Instant, wall_now};
 use crate::metrics::Metrics;
 use crate::storage::Condition;
 
-/// A process that has just been thawed looks stuck until its shards have run, so the watchdog looks several times.
-const SIGHTINGS: u32 = 3;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+/// A process that was paused seems stuck until its shards have run again, so this many checks in a row must fail.
+const FAILED_CHECKS: u32 = 3;
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -27,7 +27,7 @@ pub enum Phase {
     Stopping,
 }
 
-/// The way to a broker's partitions.
+/// What it takes to ask a broker's shards about their partitions.
 pub struct Shards {
     pub mailboxes: Mailboxes,
     pub catalog: Arc<ArcSwap<Catalog>>,
@@ -35,11 +35,11 @@ pub struct Shards {
 
 /// The node's place in its cluster, as the control thread last knew it.
 #[derive(Default)]
-pub(super) struct Standing {
+pub(super) struct ClusterView {
     pub image: Arc<Image>,
     /// The active controller's node id.
     pub controller: Option<i32>,
-    /// Since when there has been none, unless the node stands alone.
+    /// Since when there has been no active controller. `None` on a single node.
     leaderless_since: Option<Instant>,
     broker_epoch: Option<i64>,
 }
@@ -49,22 +49,23 @@ pub struct Health {
     pub(super) metrics: Arc<Metrics>,
     /// `None` on a node that is no broker.
     pub(super) shards: Option<Shards>,
-    pub(super) standing: ArcSwap<Standing>,
-    pub(super) started: SystemTime,
+    pub(super) view: ArcSwap<ClusterView>,
+    pub(super) started: Timestamp,
     phase: AtomicCell<Phase>,
 }
 
 impl Health {
     pub fn new(settings: Arc<Settings>, metrics: Arc<Metrics>, shards: Option<Shards>) -> Arc<Self> {
-        let (standing, phase) = (ArcSwap::default(), Phase::Starting.into());
-        Arc::new(Self { settings, metrics, shards, standing, started: wall_now(), phase })
+        let (view, phase) = (ArcSwap::default(), Phase::Starting.into());
+        let started = wall_now().try_into().unwrap_or_default();
+        Arc::new(Self { settings, metrics, shards, view, started, phase })
     }
 
     pub fn enter(&self, phase: Phase) {
         self.phase.store(phase);
     }
 
-    /// For how long the shard has owed a turn, if that is too long.
+    /// For how long the shard has had work and made no turn, if that is over `spool.shard.timeout.ms`.
     pub(super) fn stuck_for(&self, shard: usize) -> Option<Duration> {
         let mailbox = self.shards.as_ref()?.mailboxes.of(ShardId(shard as u16));
         let overdue = self.metrics.shards[shard].loop_stats.overdue(Instant::now(), || mailbox.has_mail());
@@ -82,16 +83,16 @@ impl Health {
     }
 
     pub(super) fn check_readiness(&self) -> Result<(), String> {
-        let standing = self.standing.load();
+        let view = self.view.load();
         match self.phase.load() {
-            Phase::Starting if standing.image.index == 0 => Err("the node waits for its cluster".into()),
+            Phase::Starting if view.image.index == 0 => Err("the node waits for its cluster".into()),
             Phase::Starting => Err("the node is starting".into()),
             Phase::Stopping => Err("the node is stopping".into()),
-            Phase::Serving => self.check().and(self.check_disks()).and(standing.check(&self.settings)),
+            Phase::Serving => self.check().and(self.check_disks()).and(view.check(&self.settings)),
         }
     }
 
-    /// The metadata does not tell of a failure of the disk that it is on.
+    /// The metadata cannot record that its own disk has failed, so the disks are checked directly.
     fn check_disks(&self) -> Result<(), String> {
         let Some(catalog) = self.shards.as_ref().map(|shards| shards.catalog.load()) else { return Ok(()) };
         let failed = catalog.directories.iter().find(|disk| disk.condition() == Condition::Offline);
@@ -99,7 +100,7 @@ impl Health {
     }
 }
 
-impl Standing {
+impl ClusterView {
     fn check(&self, settings: &Settings) -> Result<(), String> {
         // A broker that is cut off is never told that it is fenced.
         let silence = self.leaderless_since.map(|since| since.elapsed());
@@ -137,29 +138,31 @@ impl Standing {
 /// The control thread's end of [`Health`].
 pub struct Watchdog {
     health: Arc<Health>,
-    next_look: Instant,
-    sightings: u32,
+    next_check: Instant,
+    failed_checks: u32,
 }
 
 impl Watchdog {
     pub fn new(health: Arc<Health>) -> Self {
-        Self { health, next_look: Instant::now(), sightings: 0 }
+        Self { health, next_check: Instant::now(), failed_checks: 0 }
     }
 
-    /// Tells when a shard has got stuck, and when all run again.
-    pub fn look(&mut self) -> Option<Event> {
+    /// Returns an event when a shard gets stuck, and when all run again.
+    pub fn poll(&mut self) -> Option<Event> {
         let now = Instant::now();
-        if now < self.next_look {
+        if now < self.next_check {
             return None;
         }
-        self.next_look = now + BETWEEN_LOOKS;
+        self.next_check = now + CHECK_INTERVAL;
         let Err(why) = self.health.check() else {
-            let was_stuck = std::mem::take(&mut self.sightings) >= SIGHTINGS;
-            was_stuck.then(|| tracing::info!("all shards run again, and heartbeats resume"))?;
+            if std::mem::take(&mut self.failed_checks) < FAILED_CHECKS {
+                return None;
+            }
+            tracing::info!("all shards run again, and heartbeats resume");
             return Some(Event::Stuck(false));
         };
-        self.sightings = self.sightings.saturating_add(1);
-        (self.sightings == SIGHTINGS).then(|| {
+        self.failed_checks = self.failed_checks.saturating_add(1);
+        (self.failed_checks == FAILED_CHECKS).then(|| {
             tracing::error!(
                 "{why}; heartbeats stop, so that other brokers take over. If it lasts, restart the node"
             );
@@ -169,14 +172,14 @@ impl Watchdog {
 
     pub fn publish(&self, node: &Node) {
         let (image, controller, broker_epoch) = (node.image(), node.active_controller(), node.broker_epoch());
-        let known = self.health.standing.load();
+        let known = self.health.view.load();
         if (known.image.index, known.controller, known.broker_epoch)
             != (image.index, controller, broker_epoch)
         {
             let leaderless_since = (controller.is_none() && !node.is_alone())
                 .then(|| known.leaderless_since.unwrap_or_else(Instant::now));
-            let standing = Standing { image: image.clone(), controller, leaderless_since, broker_epoch };
-            self.health.standing.store(standing.into());
+            let view = ClusterView { image: image.clone(), controller, leaderless_since, broker_epoch };
+            self.health.view.store(view.into());
         }
     }
 }
@@ -189,20 +192,25 @@ mod tests {
     use crate::cluster::metadata::{PartitionState, Record, Registration, Topic};
 
     /// Broker 1, with these replicas of the topic `t`.
-    fn standing(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> Standing {
+    fn view(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> ClusterView {
         let (profile, offline, overrides) = Default::default();
         let mut broker =
             Registration { damage: Default::default(), id: 1, epoch: 1, profile, fenced: false, offline };
         change(&mut broker);
         let topic = Topic { grows_to: None, id: Uuid::max(), name: "t".into(), partitions, overrides };
         let image = Image::from_records(vec![Record::BrokerChanged(broker), Record::TopicCreated(topic)]);
-        Standing { image: image.into(), controller: Some(1), leaderless_since: None, broker_epoch: Some(1) }
+        ClusterView {
+            image: image.into(),
+            controller: Some(1),
+            leaderless_since: None,
+            broker_epoch: Some(1),
+        }
     }
 
     #[test]
     fn a_broker_is_ready_when_it_is_unfenced_and_in_every_isr_that_it_can_be_in() {
         let (settings, _) = crate::config::load(None, &[]).unwrap();
-        let why = |standing: Standing| standing.check(&settings).err().unwrap_or_default();
+        let why = |view: ClusterView| view.check(&settings).err().unwrap_or_default();
         let state = |isr: &[i32]| PartitionState::new(vec![1, 2], isr.to_vec());
         let excused = vec![
             state(&[2, 1]),
@@ -210,16 +218,16 @@ mod tests {
             PartitionState { adding: vec![1], ..state(&[2]) },
             PartitionState::new(vec![2, 3], vec![2]),
         ];
-        let ready = || standing(excused.clone(), |_| {});
+        let ready = || view(excused.clone(), |_| {});
         assert_eq!(why(ready()), "");
-        assert_eq!(why(Standing { leaderless_since: Some(Instant::now()), ..ready() }), "");
+        assert_eq!(why(ClusterView { leaderless_since: Some(Instant::now()), ..ready() }), "");
         let long_ago = Instant::now().checked_sub(Duration::from_secs(10));
-        assert!(why(Standing { leaderless_since: long_ago, ..ready() }).contains("no active controller"));
-        assert_eq!(why(Standing { broker_epoch: None, ..ready() }), "the broker is not registered");
-        assert_eq!(why(standing(Vec::new(), |broker| broker.fenced = true)), "the broker is fenced");
-        let offline = standing(excused.clone(), |broker| broker.offline = [(Uuid::max(), 1)].into());
+        assert!(why(ClusterView { leaderless_since: long_ago, ..ready() }).contains("no active controller"));
+        assert_eq!(why(ClusterView { broker_epoch: None, ..ready() }), "the broker is not registered");
+        assert_eq!(why(view(Vec::new(), |broker| broker.fenced = true)), "the broker is fenced");
+        let offline = view(excused.clone(), |broker| broker.offline = [(Uuid::max(), 1)].into());
         assert_eq!(why(offline), "the replica t-1 is offline");
-        let behind = standing(vec![state(&[1]), state(&[2]), state(&[2])], |_| {});
+        let behind = view(vec![state(&[1]), state(&[2]), state(&[2])], |_| {});
         assert_eq!(why(behind), "the replica t-1 has not caught up, and 1 more are out of sync");
     }
 }

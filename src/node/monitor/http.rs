@@ -1,36 +1,47 @@
-//! A small HTTP server for GET and HEAD: one thread, one request for each connection, and no waiting for any
-//! client. When it is full, a newcomer takes the place of an old connection.
+//! The HTTP server: hyper on one tokio thread, for GET and HEAD, with one request for each connection.
+//!
+//! No client can hold up another. Each stage of a connection has a time limit, and when the server is full, a new
+//! connection takes the place of an old one.
 
 use std::borrow::Cow;
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
-use bytes::{Buf, Bytes};
-use crossbeam::channel::{Receiver, Sender, bounded};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-
-pub const OK: &str = "200 OK";
-pub const UNAVAILABLE: &str = "503 Service Unavailable";
+use bytes::Bytes;
+use futures_lite::FutureExt;
+use http_body_util::Full;
+pub use hyper::StatusCode;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::{self, JoinHandle, LocalSet};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 100;
-/// Of replies that are being read, besides the newest.
+/// Of documents that clients have yet to read, besides the newest.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
-/// The time for each state of a connection.
-const TO_ASK: Duration = Duration::from_secs(5);
-const TO_BUILD: Duration = Duration::from_secs(30);
-const TO_READ: Duration = Duration::from_secs(30);
-const TO_HANG_UP: Duration = Duration::from_secs(1);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// For building a document, and again for sending a reply.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After an error such as a lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Response {
-    pub status: &'static str,
+    pub status: StatusCode,
     pub content_type: &'static str,
     /// What the Content-Security-Policy allows. All else is forbidden.
     pub allows: Cow<'static, str>,
@@ -39,288 +50,268 @@ pub struct Response {
 
 impl Response {
     pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Self {
-        Self { status: OK, content_type, allows: "".into(), body: body.into() }
+        Self { status: StatusCode::OK, content_type, allows: "".into(), body: body.into() }
     }
 
-    pub fn text(status: &'static str, line: &str) -> Self {
+    pub fn text(status: StatusCode, line: &str) -> Self {
         Self { status, ..Self::ok("text/plain; charset=utf-8", format!("{line}\n")) }
     }
 
-    fn head(&self) -> String {
-        let Self { status, content_type, allows, body } = self;
-        format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
-             Content-Security-Policy: default-src 'none'; base-uri 'none'; form-action 'none'; \
-             frame-ancestors 'none'{allows}\r\n\
-             X-Content-Type-Options: nosniff\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n",
-            body.len()
-        )
+    fn headers(&self) -> [(&'static str, String); 7] {
+        let policy = "default-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+        [
+            ("Content-Type", self.content_type.into()),
+            ("Content-Length", self.body.len().to_string()),
+            ("Allow", "GET, HEAD".into()),
+            ("Content-Security-Policy", format!("{policy}{}", self.allows)),
+            ("X-Content-Type-Options", "nosniff".into()),
+            ("Cache-Control", "no-store".into()),
+            ("Connection", "close".into()),
+        ]
     }
 }
 
-pub enum Route<D> {
+/// A reply that takes long, and so is built on another thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Document {
+    Metrics,
+    Tables,
+}
+
+pub enum Route {
     Ready(Response),
-    /// A document that another thread builds. All who wait for it when that starts get the same.
-    Order(D),
+    Build(Document),
 }
 
-/// The builder's end of the server.
-pub struct Desk<D> {
-    orders: Receiver<D>,
-    built: Sender<Response>,
-    bell: Arc<OwnedFd>,
+/// The requests that wait for a document, the oldest first. Each open connection has at most one.
+#[derive(Default)]
+pub struct BuildQueue {
+    waiting: Mutex<Vec<(Document, oneshot::Sender<Response>)>>,
+    has_work: Condvar,
 }
 
-impl<D> Desk<D> {
-    /// Each wants one [`Self::deliver`].
-    pub fn orders(&self) -> impl Iterator<Item = D> {
-        self.orders.iter()
+impl BuildQueue {
+    fn push(&self, document: Document) -> oneshot::Receiver<Response> {
+        let ((sender, receiver), mut waiting) = (oneshot::channel(), self.waiting.lock().unwrap());
+        waiting.retain(|(_, sender)| !sender.is_closed());
+        waiting.push((document, sender));
+        self.has_work.notify_one();
+        receiver
     }
 
-    pub fn deliver(&self, response: Response) {
-        let _ = self.built.send(response);
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    /// Waits for a request, and gives one document to all that are then waiting for the same.
+    pub fn serve_next(&self, build: impl FnOnce(Document) -> Response) {
+        let mut waiting = self.has_work.wait_while(self.waiting.lock().unwrap(), |it| it.is_empty()).unwrap();
+        let document = waiting[0].0;
+        let served: Vec<_> = waiting.extract_if(.., |(wanted, _)| *wanted == document).collect();
+        drop(waiting);
+        let response = build(document);
+        served.into_iter().for_each(|(_, sender)| drop(sender.send(response.clone())));
     }
 }
 
-enum State<D> {
-    Asking(Vec<u8>),
-    Waiting(D),
-    /// The document that is being built is its own.
-    Ordered,
-    Reading {
-        head: Bytes,
-        body: Bytes,
-        sent: usize,
-    },
-    /// Closing with unread bytes would reset the connection, and could cost the client its reply.
-    HangingUp,
-    Closed,
+/// Returns the main function of the server's thread. `socket` is non-blocking, and listens.
+pub fn server(
+    socket: impl AsFd,
+    queue: Arc<BuildQueue>,
+    route: impl Fn(&str) -> Route + Send + 'static,
+) -> io::Result<impl FnOnce() + Send> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    let listener = {
+        let _context = runtime.enter();
+        TcpListener::from_std(socket.as_fd().try_clone_to_owned()?.into())?
+    };
+    Ok(move || {
+        let server = Rc::new(Server { route: Box::new(route), queue, connections: RefCell::default() });
+        LocalSet::new().block_on(&runtime, server.accept(listener))
+    })
 }
 
-struct Connection<D> {
-    socket: TcpStream,
-    state: State<D>,
-    wants_body: bool,
-    deadline: Instant,
-}
-
-pub struct Server<D> {
-    listener: TcpListener,
+struct Server {
+    route: Box<dyn Fn(&str) -> Route>,
+    queue: Arc<BuildQueue>,
     /// The oldest first.
-    connections: Vec<Connection<D>>,
-    most: usize,
-    orders: Sender<D>,
-    built: Receiver<Response>,
-    is_building: bool,
-    bell: Arc<OwnedFd>,
+    connections: RefCell<Vec<(Rc<Connection>, JoinHandle<()>)>>,
 }
 
-impl<D: Copy + Eq> Server<D> {
-    pub fn new(listener: TcpListener) -> io::Result<(Self, Desk<D>)> {
-        listener.set_nonblocking(true)?;
-        rustix::net::listen(&listener, 1024)?;
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let ((orders, to_build), (deliver, built)) = (bounded(1), bounded(1));
-        let desk = Desk { orders: to_build, built: deliver, bell: bell.clone() };
+struct Connection {
+    /// It only moves later.
+    deadline: Cell<Instant>,
+    /// From the end of its request until its reply is sent.
+    is_owed_reply: Cell<bool>,
+    /// The document that is being sent to it.
+    document: RefCell<Bytes>,
+}
+
+impl Server {
+    async fn accept(self: Rc<Self>, listener: TcpListener) {
         let most = (crate::io::machine::descriptor_limit() / 32).clamp(2, MAX_CONNECTIONS);
-        Ok((Self { listener, connections: Vec::new(), most, orders, built, is_building: false, bell }, desk))
-    }
-
-    pub fn run(mut self, route: impl Fn(&str) -> Route<D>) {
         loop {
-            let ready = self.wait();
-            for (connection, _) in self.connections.iter_mut().zip(&ready[2..]).filter(|(_, is)| **is) {
-                connection.advance(&route);
-            }
-            if ready[1] {
-                let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-                self.hand_out(&route);
-            }
-            let now = Instant::now();
-            self.connections.retain(|it| it.deadline > now && !matches!(it.state, State::Closed));
-            if ready[0] {
-                self.accept(&route);
-            }
-            self.order();
-        }
-    }
-
-    /// Returns which are ready: the listener, the bell, and each connection.
-    fn wait(&self) -> Vec<bool> {
-        let mut all =
-            vec![PollFd::new(&self.listener, PollFlags::IN), PollFd::new(&self.bell, PollFlags::IN)];
-        all.extend(self.connections.iter().map(|it| PollFd::new(&it.socket, it.interest())));
-        let limit = self.connections.iter().map(|it| it.deadline).min();
-        let limit =
-            limit.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-        if poll(&mut all, limit.as_ref()).is_err() {
-            std::thread::sleep(ACCEPT_PAUSE);
-        }
-        all.iter().map(|one| !one.revents().is_empty()).collect()
-    }
-
-    /// Takes few enough that each gets some turns before it can be the oldest.
-    fn accept(&mut self, route: &impl Fn(&str) -> Route<D>) {
-        for _ in 0..self.most.div_ceil(16) {
-            let socket = match self.listener.accept() {
+            let socket = match listener.accept().await {
                 Ok((socket, _)) => socket,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => {
                     tracing::warn!(target: "spool::repeated", "cannot accept a connection for metrics: {error}");
-                    return std::thread::sleep(ACCEPT_PAUSE);
+                    sleep(ACCEPT_PAUSE).await;
+                    continue;
                 }
             };
-            if socket.set_nonblocking(true).and(socket.set_nodelay(true)).is_err() {
+            self.make_room(most);
+            let deadline = Cell::new(Instant::now() + REQUEST_TIMEOUT);
+            let connection =
+                Rc::new(Connection { deadline, is_owed_reply: false.into(), document: RefCell::default() });
+            let task = task::spawn_local(self.clone().serve(socket, connection.clone()));
+            self.connections.borrow_mut().push((connection, task));
+            // Lets each connection run several times before it can be the oldest.
+            task::yield_now().await;
+        }
+    }
+
+    /// Closes the oldest connection of the larger group: those that are owed a reply, or those that are not. So
+    /// neither silent clients nor slow readers can push out the others.
+    fn make_room(&self, most: usize) {
+        let mut connections = self.connections.borrow_mut();
+        connections.retain(|(_, task)| !task.is_finished());
+        if connections.len() >= most {
+            let most_are_owed =
+                2 * connections.iter().filter(|(it, _)| it.is_owed_reply.get()).count() > most;
+            let oldest = connections.iter().position(|(it, _)| it.is_owed_reply.get() == most_are_owed);
+            tracing::debug!("closing a connection for metrics, since there are {most}");
+            connections.remove(oldest.unwrap_or(0)).1.abort();
+        }
+    }
+
+    /// Closes the oldest readers of documents other than `newest`, as far as those exceed [`MAX_UNREAD_BYTES`].
+    fn limit_unread(&self, newest: &Bytes) {
+        let (mut counted, mut unread) = (vec![newest.as_ptr()], 0);
+        for (connection, task) in self.connections.borrow().iter().rev() {
+            let mut document = connection.document.borrow_mut();
+            if counted.contains(&document.as_ptr()) {
                 continue;
             }
-            if self.connections.len() >= self.most {
-                self.make_room();
-            }
-            let (state, deadline) = (State::Asking(Vec::new()), Instant::now() + TO_ASK);
-            let mut connection = Connection { socket, state, wants_body: true, deadline };
-            connection.advance(route);
-            self.connections.push(connection);
-        }
-    }
-
-    /// Closes the oldest of the larger side: those that are owed a reply, or those that are not. So neither
-    /// silent clients nor slow readers can push out the others.
-    fn make_room(&mut self) {
-        let is_owed = |it: &Connection<D>| {
-            matches!(it.state, State::Waiting(_) | State::Ordered | State::Reading { .. })
-        };
-        let most_are_owed = 2 * self.connections.iter().filter(|it| is_owed(it)).count() > self.most;
-        let oldest = self.connections.iter().position(|it| is_owed(it) == most_are_owed);
-        tracing::debug!("closing a connection for metrics, since there are {}", self.most);
-        self.connections.remove(oldest.unwrap_or(0));
-    }
-
-    fn order(&mut self) {
-        let wanted =
-            |it: &Connection<D>| if let State::Waiting(document) = it.state { Some(document) } else { None };
-        let Some(document) = self.connections.iter().find_map(wanted).filter(|_| !self.is_building) else {
-            return;
-        };
-        self.is_building = self.orders.send(document).is_ok();
-        for connection in self.connections.iter_mut().filter(|it| wanted(it) == Some(document)) {
-            connection.state = State::Ordered;
-        }
-    }
-
-    fn hand_out(&mut self, route: &impl Fn(&str) -> Route<D>) {
-        let Ok(response) = self.built.try_recv() else { return };
-        self.is_building = false;
-        let (mut documents, mut unread) = (Vec::new(), 0);
-        for connection in self.connections.iter_mut().rev() {
-            match &connection.state {
-                State::Ordered => {
-                    connection.respond(response.clone());
-                    connection.advance(route);
-                }
-                State::Reading { body, .. } if documents.contains(&body.as_ptr()) => {}
-                State::Reading { body, .. } if unread + body.len() > MAX_UNREAD_BYTES => {
-                    connection.state = State::Closed
-                }
-                State::Reading { body, .. } => {
-                    documents.push(body.as_ptr());
-                    unread += body.len();
-                }
-                _ => {}
+            if unread + document.len() > MAX_UNREAD_BYTES {
+                *document = Bytes::new();
+                task.abort();
+            } else {
+                counted.push(document.as_ptr());
+                unread += document.len();
             }
         }
+    }
+
+    async fn serve(self: Rc<Self>, mut socket: TcpStream, connection: Rc<Connection>) {
+        let exchange = http1::Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            // Otherwise hyper would copy each document for each connection.
+            .writev(true)
+            .title_case_headers(true)
+            .auto_date_header(false)
+            .max_headers(MAX_HEADERS)
+            .max_header_size(MAX_REQUEST_BYTES)
+            .serve_connection(
+                TokioIo::new(Transport { socket: &mut socket, connection: &connection }),
+                hyper::service::service_fn(|request| self.respond(request, &connection)),
+            );
+        let expiry = async {
+            while Instant::now() < connection.deadline.get() {
+                sleep_until(connection.deadline.get()).await;
+            }
+            None
+        };
+        let outcome = async { Some(exchange.await) }.or(expiry).await;
+        connection.document.take();
+        connection.is_owed_reply.set(false);
+        if let Some(outcome) = outcome {
+            let _ = timeout(CLOSE_TIMEOUT, close(socket, outcome.err().filter(hyper::Error::is_parse))).await;
+        }
+    }
+
+    async fn respond(
+        &self,
+        request: Request<Incoming>,
+        connection: &Connection,
+    ) -> hyper::http::Result<hyper::Response<Full<Bytes>>> {
+        connection.is_owed_reply.set(true);
+        connection.deadline.set(Instant::now() + REPLY_TIMEOUT);
+        let route = match *request.method() {
+            Method::GET | Method::HEAD => (self.route)(request.uri().path()),
+            _ => Route::Ready(Response::text(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "All here is read-only: use GET.",
+            )),
+        };
+        let response = match route {
+            Route::Ready(response) => response,
+            Route::Build(document) => {
+                let response = self.queue.push(document).await.expect("the builder answers every request");
+                connection.deadline.set(Instant::now() + REPLY_TIMEOUT);
+                connection.document.replace(response.body.clone());
+                self.limit_unread(&response.body);
+                response
+            }
+        };
+        let (head, headers) = (hyper::Response::builder().status(response.status), response.headers());
+        headers
+            .into_iter()
+            .fold(head, |head, (name, value)| head.header(name, value))
+            .body(response.body.into())
     }
 }
 
-impl<D> Connection<D> {
-    fn interest(&self) -> PollFlags {
-        match self.state {
-            State::Asking(_) | State::HangingUp => PollFlags::IN,
-            State::Reading { .. } => PollFlags::OUT,
-            State::Waiting(_) | State::Ordered | State::Closed => PollFlags::empty(),
-        }
+/// Answers a `malformed` request, and waits for the client to close. Closing with unread bytes would reset the
+/// connection, and could cost the client its reply.
+async fn close(socket: TcpStream, malformed: Option<hyper::Error>) -> io::Result<()> {
+    if let Some(error) = malformed {
+        tracing::debug!("refused a request for metrics: {error}");
+        let response = if error.is_parse_too_large() {
+            let limits = "A request may have 16 KiB, and 100 headers.";
+            Response::text(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, limits)
+        } else {
+            Response::text(StatusCode::BAD_REQUEST, &format!("This port speaks plain HTTP/1: {error}."))
+        };
+        let headers = response.headers().map(|(name, value)| format!("{name}: {value}\r\n")).concat();
+        let head = format!("HTTP/1.1 {}\r\n{headers}\r\n", response.status);
+        socket.writable().await?;
+        socket.try_write(&[head.as_bytes(), &response.body].concat())?;
     }
-
-    fn enter(&mut self, state: State<D>, time: Duration) {
-        (self.state, self.deadline) = (state, Instant::now() + time);
-    }
-
-    fn respond(&mut self, response: Response) {
-        let (head, body) =
-            (response.head().into(), if self.wants_body { response.body } else { Bytes::new() });
-        self.enter(State::Reading { head, body, sent: 0 }, TO_READ);
-    }
-
-    /// Makes at most one read and one write.
-    fn advance(&mut self, route: &impl Fn(&str) -> Route<D>) {
-        match self.read(route).and_then(|()| self.write()) {
-            Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                self.state = State::Closed
-            }
+    rustix::net::shutdown(&socket, rustix::net::Shutdown::Write)?;
+    loop {
+        task::coop::consume_budget().await;
+        socket.readable().await?;
+        match socket.try_read(&mut [0; 4096]) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => {}
         }
     }
+}
 
-    fn read(&mut self, route: &impl Fn(&str) -> Route<D>) -> io::Result<()> {
-        let mut buffer = [0; 4096];
-        let len = match self.state {
-            State::Reading { .. } => return Ok(()),
-            State::Asking(_) | State::HangingUp => self.socket.read(&mut buffer)?,
-            // It had no interest, so its socket has failed.
-            State::Waiting(_) | State::Ordered | State::Closed => 0,
-        };
-        if len == 0 {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-        let State::Asking(bytes) = &mut self.state else { return Ok(()) };
-        bytes.extend_from_slice(&buffer[..len]);
-        let routed = match parse(bytes) {
-            Ok(None) => return Ok(()),
-            Ok(Some((path, wants_body))) => {
-                self.wants_body = wants_body;
-                route(path)
-            }
-            Err(refusal) => Route::Ready(refusal),
-        };
-        match routed {
-            Route::Ready(response) => self.respond(response),
-            Route::Order(document) => self.enter(State::Waiting(document), TO_BUILD),
-        }
-        Ok(())
-    }
+/// The socket as hyper sees it. It drops hyper's own reply to a malformed request, which gives no reason, and leaves
+/// the shutdown to [`close`].
+struct Transport<'a> {
+    socket: &'a mut TcpStream,
+    connection: &'a Connection,
+}
 
-    fn write(&mut self) -> io::Result<()> {
-        let State::Reading { head, body, sent } = &mut self.state else { return Ok(()) };
-        let written = self.socket.write_vectored(&[IoSlice::new(head), IoSlice::new(&body[*sent..])])?;
-        *sent += written.saturating_sub(head.len());
-        head.advance(written.min(head.len()));
-        if head.is_empty() && *sent == body.len() {
-            self.enter(State::HangingUp, TO_HANG_UP);
-            self.socket.shutdown(Shutdown::Write)?;
-        }
-        Ok(())
+impl AsyncRead for Transport<'_> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_read(cx, into)
     }
 }
 
-/// The path and whether a body is wanted, once the whole request is there.
-fn parse(bytes: &[u8]) -> Result<Option<(&str, bool)>, Response> {
-    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut request = httparse::Request::new(&mut headers);
-    match request.parse(&bytes[..bytes.len().min(MAX_REQUEST_BYTES)]) {
-        Ok(httparse::Status::Complete(_)) => match request.method.zip(request.path) {
-            Some((method @ ("GET" | "HEAD"), target)) => {
-                Ok(Some((target.split_once('?').map_or(target, |(path, _)| path), method == "GET")))
-            }
-            _ => Err(Response::text("405 Method Not Allowed", "All here is read-only: use GET.")),
-        },
-        Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => Ok(None),
-        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => Err(Response::text(
-            "431 Request Header Fields Too Large",
-            "A request may have 16 KiB, and 100 headers.",
-        )),
-        Err(error) => {
-            tracing::debug!("refused a request for metrics: {error}");
-            Err(Response::text("400 Bad Request", &format!("This port speaks plain HTTP/1: {error}.")))
+impl AsyncWrite for Transport<'_> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if !self.connection.is_owed_reply.get() {
+            return Poll::Ready(Ok(bytes.len()));
         }
+        Pin::new(&mut self.socket).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 }

@@ -3,21 +3,22 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::json;
 
-use super::census::{Census, presentable};
 use super::health::Health;
 use super::http::Response;
+use super::snapshot::{Snapshot, presentable};
 use crate::broker::coordinator::state_machine::GroupOutline;
+use crate::io::clock::Instant;
+use crate::io::thread;
 use crate::metrics::{Durations, ShardMetrics};
 
 const JSON: &str = "application/json";
-/// A shard that wants the builder's CPU waits for no more than this many rows.
+/// The builder yields its CPU after this many rows, in case a shard is waiting for it.
 const STRIDE_ROWS: usize = 256;
 
 pub fn page() -> Response {
@@ -35,7 +36,7 @@ pub fn page() -> Response {
 /// Counters, whose differences the page turns into rates and percentiles.
 pub fn live(health: &Health) -> Response {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let (shards, standing) = (&health.metrics.shards, health.standing.load());
+    let (shards, view) = (&health.metrics.shards, health.view.load());
     let sum = |read: fn(&ShardMetrics) -> u64| shards.iter().map(|shard| read(shard)).sum::<u64>();
     let cores = shards.iter().enumerate().map(|(index, shard)| {
         json!({
@@ -54,11 +55,11 @@ pub fn live(health: &Health) -> Response {
     });
     let document = json!({
         "seconds": ORIGIN.elapsed().as_secs_f64(),
-        "started": humantime::format_rfc3339_nanos(health.started).to_string(),
+        "started": format!("{:.9}", health.started),
         "version": env!("CARGO_PKG_VERSION"),
         "node": health.settings.node_id,
-        "cluster": standing.image.cluster_id_text(),
-        "controller": standing.controller,
+        "cluster": view.image.cluster_id_text(),
+        "controller": view.controller,
         "unhealthy": health.check().err(),
         "unready": health.check_readiness().err(),
         "requests": sum(|it| it.requests.get()),
@@ -85,12 +86,12 @@ struct GroupRow<'a> {
     topics: BTreeMap<&'a str, (i64, usize)>,
 }
 
-fn group_row<'a>(group: &'a GroupOutline, census: &'a Census) -> GroupRow<'a> {
+fn group_row<'a>(group: &'a GroupOutline, snapshot: &'a Snapshot) -> GroupRow<'a> {
     let mut topics = BTreeMap::<_, (i64, usize)>::new();
     for &(partition, offset) in group.offsets.iter().filter(|(_, offset)| *offset >= 0) {
-        let Some(topic) = census.topic_name(partition) else { continue };
+        let Some(topic) = snapshot.topic_name(partition) else { continue };
         let (lag, unknown) = topics.entry(topic).or_default();
-        match census.lag(partition, offset) {
+        match snapshot.lag(partition, offset) {
             Some(more) => *lag = lag.saturating_add(more),
             None => *unknown += 1,
         }
@@ -100,21 +101,22 @@ fn group_row<'a>(group: &'a GroupOutline, census: &'a Census) -> GroupRow<'a> {
 }
 
 /// The cluster's partitions, and this broker's groups and disks.
-pub fn tables(census: &Census) -> Response {
-    let image = &census.standing.image;
+pub fn tables(snapshot: &Snapshot) -> Response {
+    let image = &snapshot.view.image;
     let partitions = image.topics().flat_map(|topic| {
         (0..).zip(&topic.partitions).map(move |(index, state)| {
-            let here = census.replica((topic.id, index)).map(|it| (it.log_end, it.high_watermark, it.bytes));
+            let here =
+                snapshot.replica((topic.id, index)).map(|it| (it.log_end, it.high_watermark, it.bytes));
             let damaged =
                 Vec::from_iter(state.replicas.iter().filter(|id| image.is_damaged((topic.id, index), **id)));
             (&topic.name, index, state.leader, &state.replicas, &state.isr, here, damaged)
         })
     });
-    let is_complete = !(census.lacks_a_shard || census.lacks_groups());
+    let is_complete = !(snapshot.lacks_a_shard || snapshot.lacks_groups());
     let mut out = format!(r#"{{"complete":{is_complete}"#).into_bytes();
-    list(&mut out, "disks", census.disks.iter());
+    list(&mut out, "disks", snapshot.disks.iter());
     list(&mut out, "partitions", partitions);
-    list(&mut out, "groups", census.groups.iter().map(|group| group_row(group, census)));
+    list(&mut out, "groups", snapshot.groups.iter().map(|group| group_row(group, snapshot)));
     out.push(b'}');
     Response::ok(JSON, out)
 }
@@ -124,7 +126,7 @@ fn list(out: &mut Vec<u8>, name: &str, rows: impl Iterator<Item = impl Serialize
     out.extend(format!(r#","{name}":"#).bytes());
     let rows = rows.zip(1usize..).map(|(row, count)| {
         if count.is_multiple_of(STRIDE_ROWS) {
-            std::thread::yield_now();
+            thread::yield_now();
         }
         row
     });

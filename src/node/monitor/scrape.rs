@@ -1,30 +1,26 @@
-//! `/metrics`: the shards' counters, and then what the node, its replicas and its groups have to say.
+//! `/metrics`: the shards' counters, and then the state of the node, its replicas and its groups.
 
-use std::time::{Duration, UNIX_EPOCH};
-
-use rustix::time::{ClockId, clock_gettime};
-
-use super::census::{Census, Disk, presentable};
 use super::health::Health;
 use super::http::Response;
+use super::snapshot::{Disk, Snapshot, presentable};
 use crate::broker::shard::ReplicaOutline;
 use crate::cluster::metadata::{NO_LEADER, PartitionState};
-use crate::io::machine;
+use crate::io::{host, machine};
 use crate::metrics::Exposition;
 
-pub fn render(health: &Health, census: &Census) -> Response {
+pub fn render(health: &Health, snapshot: &Snapshot) -> Response {
     let mut out = Exposition::default();
     health.metrics.render(&mut out);
-    node(health, census, &mut out);
-    cluster(health, census, &mut out);
+    node(health, snapshot, &mut out);
+    cluster(health, snapshot, &mut out);
     process(health, &mut out);
-    replicas(census, &mut out);
-    groups(census, &mut out);
+    replicas(snapshot, &mut out);
+    groups(snapshot, &mut out);
     Response::ok("text/plain; version=0.0.4; charset=utf-8", out.finish())
 }
 
-fn node(health: &Health, census: &Census, out: &mut Exposition) {
-    let (version, cluster) = (env!("CARGO_PKG_VERSION"), census.standing.image.cluster_id_text());
+fn node(health: &Health, snapshot: &Snapshot, out: &mut Exposition) {
+    let (version, cluster) = (env!("CARGO_PKG_VERSION"), snapshot.view.image.cluster_id_text());
     out.family("spool_node_info", "The node's version and ids.");
     out.sample(&[("version", &version), ("node", &health.settings.node_id), ("cluster_id", &cluster)], 1);
     out.single("spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));
@@ -33,20 +29,19 @@ fn node(health: &Health, census: &Census, out: &mut Exposition) {
         out.sample(&[("shard", &shard)], u8::from(health.stuck_for(shard).is_some()));
     }
     out.family("spool_scrape_incomplete", "Whether this scrape lacks replicas or groups.");
-    out.sample(&[("reason", &"silent_shard")], u8::from(census.lacks_a_shard));
-    out.sample(&[("reason", &"too_many_offsets")], u8::from(census.lacks_groups()));
+    out.sample(&[("reason", &"silent_shard")], u8::from(snapshot.lacks_a_shard));
+    out.sample(&[("reason", &"too_many_offsets")], u8::from(snapshot.lacks_groups()));
 
     let mut family = |name, help, read: fn(&Disk) -> u64| {
         out.family(name, help);
-        census.disks.iter().for_each(|disk| out.sample(&[("directory", &disk.directory)], read(disk)));
+        snapshot.disks.iter().for_each(|disk| out.sample(&[("directory", &disk.directory)], read(disk)));
     };
     family("spool_disk_size_bytes", "The size of a data directory's file system.", |disk| disk.size);
     family("spool_disk_free_bytes", "What an ordinary user may still write there.", |disk| disk.free);
 }
 
-fn cluster(health: &Health, census: &Census, out: &mut Exposition) {
-    let (image, controller, me) =
-        (&census.standing.image, census.standing.controller, health.settings.node_id);
+fn cluster(health: &Health, snapshot: &Snapshot, out: &mut Exposition) {
+    let (image, controller, me) = (&snapshot.view.image, snapshot.view.controller, health.settings.node_id);
     let is_active = u8::from(controller == Some(me));
     out.single("spool_active_controller", "Whether this node is the active controller.", is_active);
     out.single("spool_controller_id", "The active controller's node id, or -1.", controller.unwrap_or(-1));
@@ -62,37 +57,29 @@ fn cluster(health: &Health, census: &Census, out: &mut Exposition) {
 
 /// Under the names that Prometheus's client libraries give these.
 fn process(health: &Health, out: &mut Exposition) {
-    let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-    out.single("process_cpu_seconds_total", "CPU time of all threads.", cpu.as_secs_f64());
-    let started = health.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    out.single(
+        "process_cpu_seconds_total",
+        "CPU time of all threads.",
+        host::process_cpu_time().as_secs_f64(),
+    );
+    let started = health.started.as_second();
     out.single("process_start_time_seconds", "When the process started, since 1970.", started);
-    if let Some(bytes) = resident_bytes() {
+    if let Some(bytes) = host::resident_bytes() {
         out.single("process_resident_memory_bytes", "Resident memory, mapped segments included.", bytes);
     }
-    if let Some(count) = open_descriptors() {
+    if let Some(count) = host::open_descriptors() {
         out.single("process_open_fds", "Open descriptors.", count);
     }
     out.single("process_max_fds", "The limit on descriptors.", machine::descriptor_limit());
 }
 
-fn resident_bytes() -> Option<usize> {
-    let pages: usize = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * rustix::param::page_size())
-}
-
-/// From Linux 6.2 on the folder's size is the count, which spares a walk.
-fn open_descriptors() -> Option<u64> {
-    match std::fs::metadata("/proc/self/fd").ok()?.len() {
-        0 => Some(std::fs::read_dir("/proc/self/fd").ok()?.count() as u64 - 1),
-        count => Some(count),
-    }
-}
-
-fn replicas(census: &Census, out: &mut Exposition) {
+fn replicas(snapshot: &Snapshot, out: &mut Exposition) {
     let mut all = Vec::new();
-    for topic in census.standing.image.topics() {
+    for topic in snapshot.view.image.topics() {
         for (index, state) in (0..).zip(&topic.partitions) {
-            all.extend(census.replica((topic.id, index)).map(|replica| (&topic.name, index, replica, state)));
+            all.extend(
+                snapshot.replica((topic.id, index)).map(|replica| (&topic.name, index, replica, state)),
+            );
         }
     }
     let mut family = |name, help, read: fn(&ReplicaOutline, &PartitionState) -> Option<i64>| {
@@ -113,8 +100,8 @@ fn replicas(census: &Census, out: &mut Exposition) {
     });
 }
 
-fn groups(census: &Census, out: &mut Exposition) {
-    let named: Vec<_> = census.groups.iter().map(|group| (presentable(&group.id), group)).collect();
+fn groups(snapshot: &Snapshot, out: &mut Exposition) {
+    let named: Vec<_> = snapshot.groups.iter().map(|group| (presentable(&group.id), group)).collect();
     out.family("spool_group_members", "The members of a group that this broker coordinates.");
     named.iter().for_each(|(name, group)| out.sample(&[("group", name)], group.members));
     for (family, help, is_lag) in [
@@ -124,8 +111,8 @@ fn groups(census: &Census, out: &mut Exposition) {
         out.family(family, help);
         for (name, group) in &named {
             for &(partition, offset) in group.offsets.iter().filter(|(_, offset)| *offset >= 0) {
-                let value = if is_lag { census.lag(partition, offset) } else { Some(offset) };
-                let Some((topic, value)) = census.topic_name(partition).zip(value) else { continue };
+                let value = if is_lag { snapshot.lag(partition, offset) } else { Some(offset) };
+                let Some((topic, value)) = snapshot.topic_name(partition).zip(value) else { continue };
                 out.sample(&[("group", name), ("topic", &topic), ("partition", &partition.1)], value);
             }
         }

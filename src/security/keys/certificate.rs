@@ -1,6 +1,6 @@
 //! What one certificate says of itself. Each problem is the rest of a sentence that starts with the certificate.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use rustls::pki_types::UnixTime;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
@@ -41,10 +41,12 @@ fn seconds(time: ASN1Time) -> u64 {
     time.timestamp().try_into().unwrap_or(0)
 }
 
-fn date(time: UnixTime) -> String {
-    // The end of the year 9999, beyond which the formatter fails.
-    let seconds = time.as_secs().min(253_402_300_799);
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+/// Formats seconds since 1970. A certificate may end on 9999-12-31, which is beyond a `jiff::Timestamp`.
+pub fn date(seconds: u64) -> String {
+    format!(
+        "{:.0}Z",
+        jiff::civil::datetime(1970, 1, 1, 0, 0, 0, 0).saturating_add(Duration::from_secs(seconds))
+    )
 }
 
 pub(super) fn is_self_issued(certificate: &X509Certificate) -> bool {
@@ -81,10 +83,10 @@ pub(super) fn check_dates(certificate: &X509Certificate, now: UnixTime) -> Resul
     let time = |time| UnixTime::since_unix_epoch(Duration::from_secs(seconds(time)));
     let (start, end) = (time(certificate.validity().not_before), time(certificate.validity().not_after));
     if now < start {
-        return Err(format!("is not valid before {}; check the clocks", date(start)));
+        return Err(format!("is not valid before {}; check the clocks", date(start.as_secs())));
     }
     if now > end {
-        return Err(format!("expired at {}", date(end)));
+        return Err(format!("expired at {}", date(end.as_secs())));
     }
     Ok(())
 }

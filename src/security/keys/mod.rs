@@ -28,7 +28,7 @@ use rustls::{
 };
 
 use self::certificate::Role;
-pub(super) use self::certificate::{check_replacement, expiry};
+pub(super) use self::certificate::{check_replacement, date, expiry};
 use self::own::OwnKeys;
 use self::store::{Store, Truststore};
 use self::trust::{ClientVerifier, ServerVerifier, Trust};

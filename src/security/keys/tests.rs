@@ -83,3 +83,9 @@ fn a_restated_certificate_is_refused_once_any_byte_of_it_is_changed() {
         assert!(is_trusted(whole));
     }
 }
+
+#[test]
+fn every_date_of_a_certificate_can_be_printed() {
+    assert_eq!(date(86_401), "1970-01-02T00:00:01Z");
+    assert_eq!([253_402_300_799, u64::MAX].map(date), ["9999-12-31T23:59:59Z"; 2]);
+}

@@ -42,6 +42,24 @@ fn a_wrong_request_is_told_what_is_wrong() {
 }
 
 #[test]
+fn without_a_host_it_listens_in_both_address_families() {
+    let broker = Broker::start(&["spool.metrics.listener=:0"]);
+    for host in if has_ipv6() { &["127.0.0.1", "::1"][..] } else { &["127.0.0.1"] } {
+        let address = SocketAddr::new(host.parse().unwrap(), broker.metrics_address().port());
+        assert_eq!(exchange(address, &request_for("/healthz")).unwrap().body, "ok\n");
+    }
+}
+
+#[test]
+fn a_client_that_closes_its_sending_side_gets_its_reply() {
+    let broker = Broker::start(&[]);
+    let mut stream = connect(broker.metrics_address()).unwrap();
+    stream.write_all(&request_for("/metrics")).unwrap();
+    stream.shutdown(std::net::Shutdown::Write).unwrap();
+    assert!(read_reply(&stream).unwrap().body.contains("spool_ready 1"));
+}
+
+#[test]
 fn silent_clients_hold_up_nobody_and_are_closed() {
     let broker = Broker::start(&[]);
     let before = Scrape::of(&broker).sum("process_open_fds");

@@ -1,4 +1,4 @@
-//! Gathers the state of replicas and groups from the shards, a slice at a time.
+//! A metrics snapshot: gathers the state of replicas and groups from the shards, a slice at a time.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use crossbeam::queue::ArrayQueue;
 
-use super::health::{Health, Standing};
+use super::health::{ClusterView, Health};
 use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::state_machine::GroupOutline;
 use crate::broker::ids::{PartitionKey, ShardId};
@@ -20,21 +20,21 @@ use crate::io::thread;
 use crate::protocol::{excerpt, is_unprintable};
 use crate::storage::disk_space;
 
-/// How long one answer, and all, may take. Prometheus gives a scrape 10 s.
-const FOR_AN_ANSWER: Duration = Duration::from_secs(2);
-const FOR_ALL: Duration = Duration::from_secs(6);
-/// Groups are left out once they come to this much. A group, and each offset, counts its names and a line.
+/// How long a shard may take for one slice, and all shards together. Prometheus gives a scrape 10 s.
+const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(6);
+/// Groups are left out once they take this much. Each group and each offset counts as its names and `LINE_BYTES`.
 const MAX_GROUP_BYTES: usize = 16 << 20;
 const LINE_BYTES: usize = 64;
 const MAX_NAME_BYTES: usize = 255;
 /// Comes before the hash that ends an altered name.
 const ALTERED: &str = "…#";
 
-pub struct Census {
-    pub standing: Arc<Standing>,
+pub struct Snapshot {
+    pub view: Arc<ClusterView>,
     catalog: Option<Arc<Catalog>>,
     replicas: HashMap<PartitionKey, ReplicaOutline>,
-    /// Those that this broker coordinates.
+    /// The groups that this broker coordinates.
     pub groups: Vec<GroupOutline>,
     group_bytes: usize,
     pub disks: Vec<Disk>,
@@ -49,28 +49,28 @@ pub struct Disk {
     pub free: u64,
 }
 
-pub struct CensusTaker {
+pub struct Collector {
     health: Arc<Health>,
-    /// For each shard: where it answers, and whether it has yet to.
-    trays: Vec<Arc<ArrayQueue<Box<Survey>>>>,
-    is_owing: Vec<bool>,
+    /// For each shard: the queue for its reply, and whether a reply is outstanding.
+    replies: Vec<Arc<ArrayQueue<Box<Survey>>>>,
+    is_pending: Vec<bool>,
 }
 
-impl CensusTaker {
+impl Collector {
     pub fn new(health: Arc<Health>) -> Self {
         let shards = health.metrics.shards.len();
-        let trays = (0..shards).map(|_| Arc::new(ArrayQueue::new(1))).collect();
-        Self { health, trays, is_owing: vec![false; shards] }
+        let replies = (0..shards).map(|_| Arc::new(ArrayQueue::new(1))).collect();
+        Self { health, replies, is_pending: vec![false; shards] }
     }
 
-    pub fn take(&mut self) -> Census {
+    pub fn collect(&mut self) -> Snapshot {
         let catalog = self.health.shards.as_ref().map(|shards| shards.catalog.load_full());
         let disks = match catalog.as_ref().map(|it| &it.directories).filter(|known| !known.is_empty()) {
             Some(known) => known.iter().filter_map(|one| disk(one.dir())).collect(),
             None => self.health.settings.log_dirs.iter().filter_map(|path| disk(path)).collect(),
         };
-        let mut census = Census {
-            standing: self.health.standing.load_full(),
+        let mut snapshot = Snapshot {
+            view: self.health.view.load_full(),
             disks,
             catalog: catalog.clone(),
             replicas: HashMap::default(),
@@ -78,20 +78,20 @@ impl CensusTaker {
             group_bytes: 0,
             lacks_a_shard: false,
         };
-        let Some(catalog) = catalog else { return census };
-        let mut surveys: Vec<Box<Survey>> = self.trays.iter().map(|_| Box::default()).collect();
+        let Some(catalog) = catalog else { return snapshot };
+        let mut surveys: Vec<Box<Survey>> = self.replies.iter().map(|_| Box::default()).collect();
         for target in catalog.coordinators(OFFSETS_TOPIC) {
             surveys[target.owner.index()].coordinators.push(target.key);
         }
         for target in catalog.topics().flat_map(|local| local.targets.iter().flatten()) {
             surveys[target.owner.index()].keys.push(target.key);
         }
-        census.replicas.reserve(surveys.iter().map(|survey| survey.keys.len()).sum());
-        let deadline = Instant::now() + FOR_ALL;
+        snapshot.replicas.reserve(surveys.iter().map(|survey| survey.keys.len()).sum());
+        let deadline = Instant::now() + TOTAL_TIMEOUT;
         for (shard, survey) in surveys.into_iter().enumerate() {
-            census.lacks_a_shard |= self.complete(shard, survey, deadline, &mut census).is_none();
+            snapshot.lacks_a_shard |= self.complete(shard, survey, deadline, &mut snapshot).is_none();
         }
-        census
+        snapshot
     }
 
     fn complete(
@@ -99,35 +99,35 @@ impl CensusTaker {
         shard: usize,
         mut survey: Box<Survey>,
         deadline: Instant,
-        census: &mut Census,
+        snapshot: &mut Snapshot,
     ) -> Option<()> {
         survey.replicas.reserve(SURVEY_STEPS);
         loop {
-            if census.lacks_groups() {
+            if snapshot.lacks_groups() {
                 survey.coordinators.clear();
             }
             if survey.coordinators.is_empty() && survey.keys.is_empty() {
                 return Some(());
             }
-            survey = self.ask(shard, survey, deadline.min(Instant::now() + FOR_AN_ANSWER))?;
-            census.replicas.extend(survey.replicas.drain(..));
-            survey.outlines.groups.drain(..).for_each(|group| census.add_group(group));
+            survey = self.ask(shard, survey, deadline.min(Instant::now() + SHARD_TIMEOUT))?;
+            snapshot.replicas.extend(survey.replicas.drain(..));
+            survey.outlines.groups.drain(..).for_each(|group| snapshot.add_group(group));
         }
     }
 
-    /// A shard that owes an answer is not asked again, so questions cannot pile up in its mailbox.
+    /// A shard whose reply is outstanding is not asked again, so requests cannot pile up in its mailbox.
     fn ask(&mut self, shard: usize, survey: Box<Survey>, deadline: Instant) -> Option<Box<Survey>> {
-        let (tray, is_owing) = (&self.trays[shard], &mut self.is_owing[shard]);
-        *is_owing &= tray.pop().is_none();
-        if *is_owing || Instant::now() >= deadline {
+        let (reply, is_pending) = (&self.replies[shard], &mut self.is_pending[shard]);
+        *is_pending &= reply.pop().is_none();
+        if *is_pending || Instant::now() >= deadline {
             return None;
         }
-        let question = Message::Command(Command::Survey(survey, (tray.clone(), thread::current())));
-        self.health.shards.as_ref()?.mailboxes.of(ShardId(shard as u16)).try_post(vec![question]).ok()?;
-        *is_owing = true;
+        let request = Message::Command(Command::Survey(survey, (reply.clone(), thread::current())));
+        self.health.shards.as_ref()?.mailboxes.of(ShardId(shard as u16)).try_post(vec![request]).ok()?;
+        *is_pending = true;
         loop {
-            if let Some(answer) = tray.pop() {
-                *is_owing = false;
+            if let Some(answer) = reply.pop() {
+                *is_pending = false;
                 return Some(answer);
             }
             thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
@@ -135,19 +135,19 @@ impl CensusTaker {
     }
 }
 
-impl Census {
+impl Snapshot {
     pub fn replica(&self, (topic, index): PartitionId) -> Option<&ReplicaOutline> {
         self.replicas.get(&self.catalog.as_ref()?.by_id(topic).ok()?.target(index).ok()?.key)
     }
 
-    /// Known where this broker has an in-sync replica.
+    /// How far `offset` is behind the high watermark, if this broker has an in-sync replica.
     pub fn lag(&self, partition: PartitionId, offset: i64) -> Option<i64> {
         let replica = self.replica(partition).filter(|replica| replica.is_in_sync && offset >= 0)?;
         Some((replica.high_watermark - offset).max(0))
     }
 
     pub fn topic_name(&self, (topic, _): PartitionId) -> Option<&str> {
-        self.standing.image.topic_by_id(topic).map(|topic| topic.name.as_str())
+        self.view.image.topic_by_id(topic).map(|topic| topic.name.as_str())
     }
 
     pub fn lacks_groups(&self) -> bool {
