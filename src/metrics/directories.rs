@@ -2,7 +2,7 @@
 
 use super::{Counter, Exposition};
 
-/// Written by the thread that keeps the directory.
+/// Written by the directory's monitor thread.
 #[derive(Default)]
 pub struct DirectoryMetrics {
     pub path: String,

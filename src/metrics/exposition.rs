@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-/// A shard that wants the writer's CPU waits for no more than this much text.
+/// The writer yields its CPU after this much text, in case a shard is waiting for it.
 const STRIDE_BYTES: usize = 8 << 10;
 
 pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];

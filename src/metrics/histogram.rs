@@ -5,13 +5,13 @@ use super::Counter;
 /// The last one has no upper bound.
 pub const BUCKETS: usize = 101;
 
-/// It has one writer.
+/// Only one thread may record into it.
 pub struct Histogram {
     buckets: [Counter; BUCKETS],
     sum_ns: Counter,
 }
 
-/// What some histograms held when they were read.
+/// The sum of some histograms at one time.
 #[derive(Clone)]
 pub struct Durations {
     pub buckets: [u64; BUCKETS],

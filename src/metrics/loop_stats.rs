@@ -1,6 +1,6 @@
-//! What a shard's loop spends its time on, and whether it still turns.
+//! What a shard's loop spends its time on, and whether it is stuck.
 //!
-//! It all goes by the one reading of the clock that each turn starts with, and one more before a sleep.
+//! All figures come from one reading of the clock at the start of each turn, and one more before a sleep.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -29,16 +29,16 @@ pub struct LoopStats {
     pub polling_ns: Counter,
     pub stalls: Counter,
     pub stalled_ns: Counter,
-    /// From when the shard owes another turn: the start of this one, or the end of its sleep.
+    /// When the next turn became due: the start of this one, or the end of its sleep.
     due_ns: AtomicU64,
 }
 
 impl LoopStats {
-    /// For how long the shard has owed a turn. It may be asked from any thread, and never wakes the shard.
+    /// For how long the shard's next turn has been due. Any thread may call it, and it never wakes the shard.
     pub fn overdue(&self, now: impl Into<Instant>, has_mail: impl FnOnce() -> bool) -> Duration {
         let (due, now) = (self.due_ns.load(Relaxed), clock_ns(now));
         if due > now && has_mail() {
-            // Mail ends a sleep. If the shard has woken meanwhile, its own word stands.
+            // Mail ends a sleep. If the shard has woken meanwhile, the time that it stored stays.
             let _ = self.due_ns.compare_exchange(due, now, Relaxed, Relaxed);
         }
         Duration::from_nanos(now.saturating_sub(due))
@@ -59,7 +59,7 @@ pub struct Timing {
     started_ns: u64,
 }
 
-/// The loop's end of its [`LoopStats`].
+/// How a shard's loop writes its [`LoopStats`].
 pub struct Stopwatch {
     metrics: Arc<ShardMetrics>,
     activity: Activity,
@@ -105,7 +105,7 @@ impl Stopwatch {
         }
     }
 
-    /// `frame` is the request's, less its prefix.
+    /// `frame` is the request without its size prefix.
     #[inline]
     pub fn start_request(&self, frame: &[u8]) -> Timing {
         Timing { kind: RequestKind::of_frame(frame), started_ns: self.since_ns }
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn a_turn_is_owed_while_awake_after_a_timer_and_from_the_first_sight_of_mail() {
+    fn a_turn_is_due_while_awake_after_a_timer_and_from_the_first_sight_of_mail() {
         let metrics = Arc::<ShardMetrics>::default();
         let overdue = |ms, has_mail| metrics.loop_stats.overdue(at(ms), || has_mail).as_millis();
         let mut stopwatch = Stopwatch::new(metrics.clone(), at(10));

@@ -78,9 +78,9 @@ pub struct ShardMetrics {
     pub cleaner_read_bytes: Counter,
     pub cleaner_written_bytes: Counter,
     pub cleaner_removed_records: Counter,
-    /// Written by the listeners' threads, under the lock of their census.
+    /// Written by the listeners' threads, under the lock of the connection quotas.
     pub connections_opened: Counter,
-    /// Those that came from another core. There they count as closed.
+    /// Connections that came from another shard, where they count as closed.
     pub connections_moved_in: Counter,
     pub connections_closed: Counter,
 }
@@ -217,7 +217,7 @@ const FAMILIES: &[(&str, &str, &[Series])] = &[
     ),
     (
         "spool_truncations_total",
-        "Times that a follower cut its log or started it over.",
+        "Times that a follower truncated its log or started it over.",
         &[(None, |m| m.truncations.get())],
     ),
     (

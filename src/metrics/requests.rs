@@ -10,7 +10,7 @@ use super::{Exposition, Metrics, seconds};
 use crate::protocol::ErrorCode;
 use crate::protocol::apis::ApiKey;
 
-/// Both are above all of Kafka's.
+/// Above all of Kafka's API keys and error codes.
 const KINDS: usize = 128;
 const CODES: usize = 192;
 
@@ -21,7 +21,7 @@ pub struct RequestKind(u8);
 impl RequestKind {
     pub const FOLLOWER_FETCH: Self = Self(KINDS as u8 - 1);
 
-    /// That of a request frame, less its prefix, if the broker goes on to serve it.
+    /// `frame` is a request without its size prefix. The result is valid only if the broker serves that API.
     #[inline]
     pub fn of_frame(frame: &[u8]) -> Self {
         Self(frame.get(1).copied().unwrap_or(0))
@@ -44,7 +44,7 @@ struct Tally {
     errors: [AtomicU64; CODES],
 }
 
-/// One shard's.
+/// One shard's durations and errors, by kind of request.
 pub struct Requests([OnceLock<Box<Tally>>; KINDS]);
 
 impl Default for Requests {
@@ -130,7 +130,9 @@ fn error_name(code: i16) -> String {
     let error = ErrorCode::try_from_code(code).filter(|error| !matches!(error, ErrorCode::Unknown(_)));
     let mut name = String::new();
     for letter in format!("{:?}", error.unwrap_or(ErrorCode::UnknownServerError)).chars() {
-        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
+        if letter.is_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
         name.push(letter.to_ascii_uppercase());
     }
     name

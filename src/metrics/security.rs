@@ -1,5 +1,5 @@
-//! How often clients are turned away, and for how long the certificates last.
-//! Any thread may count, which is never on a request's quick way.
+//! How often clients are refused, and for how long the certificates last.
+//! Any thread may count, with an atomic instruction: none of these is on the hot path.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 

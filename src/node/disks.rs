@@ -1,9 +1,9 @@
-//! A thread for each data directory, which acts on the condition of its disk. It sleeps while that is sound.
+//! A thread for each data directory, which acts on the condition of its disk. It sleeps while the disk is healthy.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Milestone, NodeError, spawn, wait_for_all};
+use super::{Milestone, NodeError, broadcast, spawn};
 use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::Settings;
 use crate::io::channel::Sender;
@@ -11,15 +11,15 @@ use crate::io::thread;
 use crate::metrics::{DirectoryMetrics, Metrics};
 use crate::storage::{Condition, DataDirs, Disk, ShutdownRecord};
 
-/// How often a full disk is looked at.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// How often a full disk is checked.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-struct Keeper {
+struct DiskMonitor {
     disk: Arc<Disk>,
     metrics: Arc<Metrics>,
     index: usize,
     mailboxes: Option<Mailboxes>,
-    /// Where to say that the node has to stop with this disk.
+    /// Set if the node has to stop when this disk fails.
     milestones: Option<Sender<Milestone>>,
 }
 
@@ -41,49 +41,47 @@ pub fn start(
         if let Err(error) = dir.disk.open_reserve(settings.disk_reserve_bytes) {
             tracing::warn!("{error}; should that disk fill up, room may have to be made by hand");
         }
-        let is_vital = dir.directory_id == dirs.primary().directory_id && settings.cluster.is_open_to_peers();
-        let keeper = Keeper {
+        let stops_node =
+            dir.directory_id == dirs.primary().directory_id && settings.cluster.is_open_to_peers();
+        let monitor = DiskMonitor {
             disk: dir.disk.clone(),
             metrics: metrics.clone(),
             index,
             mailboxes: mailboxes.cloned(),
-            milestones: is_vital.then(|| milestones.clone()),
+            milestones: stops_node.then(|| milestones.clone()),
         };
-        let condition = keeper.announce(Condition::Healthy);
-        let thread = spawn("disk", move || keeper.run(condition))?.thread().clone();
+        let condition = monitor.announce(Condition::Healthy);
+        let thread = spawn("disk", move || monitor.run(condition))?.thread().clone();
         dir.disk.set_watcher(thread);
     }
     Ok(())
 }
 
-impl Keeper {
+impl DiskMonitor {
     fn run(self, mut condition: Condition) {
         while condition != Condition::Offline {
             if condition == Condition::Healthy {
                 thread::park()
             } else {
-                thread::park_timeout(LOOK_EVERY)
+                thread::park_timeout(CHECK_INTERVAL)
             }
             self.disk.adjust_reserve();
             condition = self.announce(condition);
         }
         if let Some(mailboxes) = &self.mailboxes {
-            wait_for_all(|done| {
-                let command = || Message::Command(Command::DiskFailed(done.clone()));
-                mailboxes.shards().for_each(|shard| mailboxes.post((shard, command())));
-            });
+            broadcast(mailboxes, |done| Message::Command(Command::DiskFailed(done)));
         }
         if let Some(milestones) = self.milestones {
             let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
             ShutdownRecord::discard(self.disk.dir());
-            let _ = milestones.send(Milestone::Crippled(format!("{why}; check the disk, and restart")));
+            let _ = milestones.send(Milestone::DiskFailed(format!("{why}; check the disk, and restart")));
         }
     }
 
-    /// Returns the present condition.
+    /// Sets the gauges, logs a change, and returns the present condition.
     fn announce(&self, before: Condition) -> Condition {
         let (condition, dir) = (self.disk.condition(), self.disk.dir().display());
-        let gauges = &self.metrics.directories.get().expect("they are set before any keeper")[self.index];
+        let gauges = &self.metrics.directories.get().expect("they are set before any monitor")[self.index];
         gauges.is_offline.set((condition == Condition::Offline).into());
         gauges.is_full.set(matches!(condition, Condition::Full | Condition::Exhausted).into());
         match condition {

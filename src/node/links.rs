@@ -30,7 +30,7 @@ const MAX_LINKS: usize = 2 * MAX_MEMBERS;
 const MAX_PROBES: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// For a new link's first message, and for the peer's kernel to acknowledge what was sent.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LINK_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_PAUSES_MS: [u64; 10] = [0, 2, 5, 15, 40, 100, 300, 1000, 2000, 4000];
 
 #[derive(Clone)]
@@ -50,7 +50,7 @@ struct AcceptedLinks(Links, u64);
 
 impl AcceptHandler for AcceptedLinks {
     fn permit(&mut self, _: SocketAddr) -> Result<ConnectionPermit, String> {
-        // A crowd must leave descriptors for files.
+        // Many connections must still leave descriptors for files.
         let most = MAX_LINKS.min(crate::io::machine::descriptor_limit() / 16);
         if self.0.table().len() >= most {
             return Err(format!("the controller listener has {most} connections"));
@@ -73,7 +73,7 @@ impl AcceptHandler for AcceptedLinks {
         self.1 += 1;
         self.0.open_link(Route::Accepted(self.1), move || {
             let socket = stream.socket();
-            socket.set_nonblocking(false).and(socket.set_read_timeout(Some(PATIENCE))).map(|()| stream)
+            socket.set_nonblocking(false).and(socket.set_read_timeout(Some(LINK_TIMEOUT))).map(|()| stream)
         });
     }
 }
@@ -104,7 +104,7 @@ impl Links {
         {
             let (address, guard) = (address.clone(), self.guard.clone());
             self.open_link(route.clone(), move || {
-                guard.dialer.secure(connect(&address)?, &address, PATIENCE)
+                guard.dialer.secure(connect(&address)?, &address, LINK_TIMEOUT)
             });
         }
         if let Some(outbox) = self.table().get_mut(&route) {
@@ -142,7 +142,7 @@ impl Links {
                     (error, _) => tracing::debug!("the link {its_route:?} has ended: {error}"),
                 }
             }
-            // In this order, so that the news cannot be taken for that of the route's next link.
+            // In this order, so that the event cannot be mistaken for the end of the route's next link.
             let _ = links.events.send(Event::Closed(its_route.clone()));
             links.table().remove(&its_route);
         });
@@ -157,7 +157,7 @@ impl Links {
     fn serve(&self, route: &Route, stream: Stream, queue: Receiver<Envelope>) -> io::Result<()> {
         let socket = stream.socket();
         socket.set_nodelay(true)?;
-        net::set_silence_limit(socket, PATIENCE)?;
+        net::set_silence_limit(socket, LINK_TIMEOUT)?;
         let (peer, (mut reading, mut writing)) = (socket.peer_addr()?, stream.split());
         super::spawn("peer-writer", move || {
             let _ = write_all(&mut writing, &queue);
@@ -210,7 +210,8 @@ fn write_all(socket: &mut Half, queue: &Receiver<Envelope>) -> io::Result<()> {
     Ok(())
 }
 
-/// Nothing but a refusal settles it. A process that is ending closes its sockets one by one, so its listener
+/// Whether a port refuses connections within a few seconds, which alone proves that its process has ended.
+/// A process that is ending closes its sockets one by one, so its listener
 /// may outlast its links, and an attempt that meets the listener as it closes is reset or gets no answer.
 fn comes_to_refuse(mut attempt: impl FnMut() -> io::Result<()>) -> bool {
     PROBE_PAUSES_MS.into_iter().any(|pause| {
@@ -250,7 +251,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_probe_outlasts_all_that_a_closing_listener_does() {
+    fn a_probe_goes_on_until_the_port_refuses() {
         let mut outcomes = [None, Some(ConnectionReset), Some(TimedOut), Some(ConnectionRefused)].into_iter();
         assert!(comes_to_refuse(|| outcomes.next().unwrap().map_or(Ok(()), |kind| Err(kind.into()))));
         assert!(outcomes.next().is_none());

@@ -29,7 +29,7 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 const REPEATS: u64 = 20;
 const CHANGES: u64 = 1000;
 const WINDOW: Duration = Duration::from_secs(5);
-/// More than the source has. Any beyond would share the last.
+/// More than the source has rate-limited call sites. Any beyond would share the last counter.
 const SITES: usize = 256;
 
 enum Queued {
@@ -44,7 +44,7 @@ struct Excess {
     site: &'static Site,
     level: Level,
     first: String,
-    tell_at: Instant,
+    report_at: Instant,
 }
 
 static QUEUE: LazyLock<(Sender<Queued>, Receiver<Queued>)> = LazyLock::new(|| bounded(QUEUED_LINES));
@@ -64,8 +64,8 @@ pub fn install(settings: LogSettings) {
     let _ = tracing::subscriber::set_global_default(Logger { level: settings.level });
 }
 
-/// Says why the process ends.
-pub fn last_words(error: &dyn fmt::Display) {
+/// Logs why the process ends.
+pub fn log_fatal(error: &dyn fmt::Display) {
     if is_json() { write_now(Level::ERROR, &error.to_string()) } else { eprintln!("error: {error}") }
 }
 
@@ -84,21 +84,21 @@ pub(super) fn expect_clients() {
 
 pub(super) struct Relay;
 
-/// Starts the thread that writes the queued lines, and tells of those that were left out.
+/// Starts the thread that writes the queued lines, and reports those that were left out.
 pub(super) fn start_relay() -> Result<Relay, NodeError> {
     super::spawn("logger", || {
         // At most one for each call site, the earliest first.
-        let mut untold = Vec::<Excess>::new();
+        let mut unreported = Vec::<Excess>::new();
         loop {
-            let next = match untold.first() {
-                Some(first) => QUEUE.1.recv_deadline(first.tell_at).ok(),
+            let next = match unreported.first() {
+                Some(first) => QUEUE.1.recv_deadline(first.report_at).ok(),
                 None => QUEUE.1.recv().ok(),
             };
             let (now, is_last) = (Instant::now(), matches!(next, Some(Queued::Marker(_))));
-            untold.extract_if(.., |excess| is_last || excess.tell_at <= now).for_each(Excess::tell);
+            unreported.extract_if(.., |excess| is_last || excess.report_at <= now).for_each(Excess::report);
             match next {
                 Some(Queued::Line(line)) => write_line(&line),
-                Some(Queued::Excess(excess)) => untold.push(excess),
+                Some(Queued::Excess(excess)) => unreported.push(excess),
                 Some(Queued::Marker(_)) | None => {}
             }
             if QUEUE.1.is_empty()
@@ -122,7 +122,7 @@ impl Relay {
 }
 
 impl Excess {
-    fn tell(self) {
+    fn report(self) {
         let (count, first) = (self.site.left_out.swap(0, Relaxed), self.first);
         write_now(self.level, &format!("left out {count} lines that came too fast, starting with: {first}"));
     }
@@ -169,7 +169,7 @@ impl Site {
     fn leave_out(&'static self, event: &Event) {
         if self.left_out.fetch_add(1, Relaxed) == 0 {
             let (level, first) = (*event.metadata().level(), message_of(event));
-            let excess = Excess { site: self, level, first, tell_at: Instant::now() + WINDOW };
+            let excess = Excess { site: self, level, first, report_at: Instant::now() + WINDOW };
             if QUEUE.0.try_send(Queued::Excess(excess)).is_err() {
                 DROPPED.fetch_add(self.left_out.swap(0, Relaxed), Relaxed);
             }

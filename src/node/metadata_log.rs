@@ -12,8 +12,8 @@ use crate::io::channel::{Receiver, Sender, unbounded};
 use crate::io::random;
 use crate::storage::{DataDir, Disk, FrameFile, LogError, ShutdownRecord};
 
-/// The quorum bounds how many wait.
-pub enum Chore {
+/// The quorum limits how many writes wait.
+pub enum LogJob {
     Write(Write),
     Reload,
 }
@@ -30,14 +30,14 @@ struct MetadataLog {
 
 /// A node with `peers` stops after a failure of the disk, so that the others take over.
 pub fn start(
-    home: &DataDir,
+    primary: &DataDir,
     events: Sender<Event>,
     peers: Option<Sender<Milestone>>,
-) -> Result<(Store, Sender<Chore>), NodeError> {
+) -> Result<(Store, Sender<LogJob>), NodeError> {
     let mut log = MetadataLog {
-        path: home.metadata_log(),
-        disk: home.disk.clone(),
-        directory_id: home.directory_id,
+        path: primary.metadata_log(),
+        disk: primary.disk.clone(),
+        directory_id: primary.directory_id,
         file: None,
         is_in_doubt: false,
     };
@@ -45,9 +45,9 @@ pub fn start(
         LogError::Damaged { .. } => format!("cannot open the metadata log: {error}. Or, {REJOIN_ADVICE}"),
         _ => format!("cannot open the metadata log: {error}"),
     })?;
-    let (chores, queue) = unbounded();
+    let (jobs, queue) = unbounded();
     super::spawn("metadata", move || log.run(&queue, &events, peers))?;
-    Ok((store, chores))
+    Ok((store, jobs))
 }
 
 impl MetadataLog {
@@ -73,15 +73,15 @@ impl MetadataLog {
         Ok(store)
     }
 
-    fn run(mut self, chores: &Receiver<Chore>, events: &Sender<Event>, peers: Option<Sender<Milestone>>) {
-        for chore in chores {
-            let outcome = match (chore, &mut self.file) {
-                (Chore::Reload, _) => self.load().map(|store| Event::Loaded(store.into())),
-                (Chore::Write(_), None) => continue,
-                (Chore::Write(Write { number, frames, replaces_all: true }), Some(file)) => {
+    fn run(mut self, jobs: &Receiver<LogJob>, events: &Sender<Event>, peers: Option<Sender<Milestone>>) {
+        for job in jobs {
+            let outcome = match (job, &mut self.file) {
+                (LogJob::Reload, _) => self.load().map(|store| Event::Loaded(store.into())),
+                (LogJob::Write(_), None) => continue,
+                (LogJob::Write(Write { number, frames, replaces_all: true }), Some(file)) => {
                     self.disk.with_room(|| file.replace(&frames)).map(|()| Event::Written(number))
                 }
-                (Chore::Write(Write { number, frames, .. }), Some(file)) => {
+                (LogJob::Write(Write { number, frames, .. }), Some(file)) => {
                     let append = |frame: &Vec<u8>| self.disk.with_room(|| file.append(frame));
                     frames.iter().try_for_each(append).map(|()| Event::Written(number))
                 }

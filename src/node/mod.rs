@@ -2,16 +2,13 @@
 
 mod control;
 mod disks;
-mod findings;
-mod hosting;
 mod links;
 pub mod logger;
 mod metadata_log;
 mod monitor;
-mod opening;
 mod parallel;
+mod replica_manager;
 mod serving;
-mod settings_log;
 mod shards;
 
 use std::io::Write;
@@ -22,7 +19,7 @@ use uuid::Uuid;
 
 use crate::broker::api::Endpoint;
 use crate::broker::network;
-use crate::broker::shard::WaitGuard;
+use crate::broker::shard::{Mailboxes, Message, WaitGuard};
 use crate::cluster::membership::{Event, Start};
 use crate::cluster::metadata::{Image, id_text};
 use crate::config::{Level, Settings};
@@ -50,15 +47,15 @@ pub enum Milestone {
     Signal(&'static str),
     /// Other nodes have taken over what they can.
     Left,
-    /// At any time.
+    /// The node must stop at once. It may come at any time.
     Failed(String),
-    /// The same, but a node that serves hands over first.
-    Crippled(String),
+    /// The metadata log's disk has failed. A node that serves does a controlled shutdown first.
+    DiskFailed(String),
 }
 
 fn next(milestones: &Receiver<Milestone>) -> Result<Milestone, NodeError> {
     match milestones.recv()? {
-        Milestone::Failed(why) | Milestone::Crippled(why) => Err(why.into()),
+        Milestone::Failed(why) | Milestone::DiskFailed(why) => Err(why.into()),
         milestone => Ok(milestone),
     }
 }
@@ -92,10 +89,10 @@ pub fn run(
     let layout = settings.cluster.is_broker.then(|| Layout::choose(settings)).transpose()?;
     let metrics = Arc::new(Metrics::new(layout.as_ref().map_or(0, Layout::shards)));
     let security = start_security(settings, &metrics)?;
-    let ((errand, errands), (report, reports), (orders, order_queue)) =
+    let ((request, requests), (report, reports), (updates, update_queue)) =
         (unbounded(), unbounded(), unbounded());
     let broker = layout.as_ref().map(|layout| {
-        Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, errand, report)
+        Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, request, report)
     });
     let broker = broker.transpose()?;
     disks::start(&dirs, settings, &metrics, broker.as_ref().map(Prepared::mailboxes), &milestone)?;
@@ -117,9 +114,9 @@ pub fn run(
     let watchdog = Watchdog::new(health.clone());
     let (level, levels) = unbounded();
     let wiring = Wiring {
-        errands,
+        requests,
         reports,
-        orders: orders.clone(),
+        updates: updates.clone(),
         milestones: milestone,
         watchdog,
         levels: broker.is_none().then_some(level),
@@ -155,11 +152,11 @@ pub fn run(
     }
 
     let serving = match broker {
-        Some(broker) => Some(broker.serve(dirs, &image, &events, (orders, order_queue), milestones)?),
+        Some(broker) => Some(broker.serve(dirs, &image, &events, (updates, update_queue), milestones)?),
         // The thread keeps the directories, and with them their locks.
         None => {
             raise_level(&dirs, image.level());
-            spawn("hosting", move || levels.iter().for_each(|level| raise_level(&dirs, level)))
+            spawn("feature-level", move || levels.iter().for_each(|level| raise_level(&dirs, level)))
                 .map(|_| None)?
         }
     };
@@ -170,7 +167,7 @@ pub fn run(
 
     let (cause, outcome) = match milestones.recv()? {
         Milestone::Signal(signal) => (signal, Ok(())),
-        Milestone::Crippled(why) => ("the failure of its disk", Err(why.into())),
+        Milestone::DiskFailed(why) => ("the failure of its disk", Err(why.into())),
         Milestone::Failed(why) => return Err(why.into()),
         _ => unreachable!("the others come earlier or later"),
     };
@@ -183,14 +180,14 @@ pub fn run(
     outcome.and(serving.map_or(Ok(()), serving::Serving::stop))
 }
 
-/// A directory for which that fails goes on with the earlier formats.
+/// Records the feature level in each directory. One where that fails goes on with the earlier formats.
 fn raise_level(dirs: &DataDirs, level: Level) {
     for dir in dirs.all().iter().filter(|dir| dir.disk.condition() != Condition::Offline) {
         dir.raise_level(level).unwrap_or_else(|error| tracing::warn!(target: "spool::repeated", "{error}"));
     }
 }
 
-/// Files are compared by their contents, which also notices a link that is pointed elsewhere.
+/// Keystores are reloaded when their contents change, which also covers a symbolic link that gets a new target.
 fn start_security(settings: &Settings, metrics: &Metrics) -> Result<Arc<Security>, NodeError> {
     let security = Arc::new(Security::new(settings, &metrics.security)?);
     if security.has_tls() {
@@ -209,7 +206,7 @@ fn start_security(settings: &Settings, metrics: &Metrics) -> Result<Arc<Security
 fn new_cluster_id() -> Uuid {
     std::iter::repeat_with(random::uuid)
         .find(|id| !id_text(*id).starts_with('-'))
-        .expect("there is no end to them")
+        .expect("the iterator is endless")
 }
 
 fn spawn<T: Send + 'static>(
@@ -226,6 +223,11 @@ fn wait_for_all(hand_out: impl FnOnce(&WaitGuard)) {
     hand_out(&done);
     drop(done);
     let _ = all_done.recv();
+}
+
+/// Sends each shard a message, and waits until all have carried it out.
+fn broadcast(mailboxes: &Mailboxes, message: impl Fn(WaitGuard) -> Message) {
+    wait_for_all(|done| mailboxes.shards().for_each(|shard| mailboxes.post((shard, message(done.clone())))));
 }
 
 /// The first signal to a ready broker stops it cleanly. Any other ends the process at once, which is
@@ -247,7 +249,7 @@ fn stop_the_process_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         if logger::is_json() {
-            logger::last_words(panic)
+            logger::log_fatal(panic)
         } else {
             report(panic)
         }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use uuid::Uuid;
 
-use super::hosting::{Hosting, Order};
 use super::monitor::Shards;
+use super::replica_manager::{ReplicaManager, Update};
 use super::shards::Layout;
-use super::{Milestone, NodeError, next, spawn, wait_for_all};
+use super::{Milestone, NodeError, broadcast, next, spawn};
 use crate::broker::api::{BrokerHandle, Budget, ControllerRequest, Endpoint};
 use crate::broker::catalog::Catalog;
 use crate::broker::network::{self, Listeners};
@@ -24,7 +24,7 @@ use crate::metrics::Metrics;
 use crate::security::Security;
 use crate::storage::{DataDirs, ShutdownRecord};
 
-/// Its shards run and its ports are taken. They refuse clients, who then try another broker at once.
+/// A broker whose shards run and whose ports are bound. The ports refuse clients, who then try another broker at once.
 pub struct Prepared {
     broker: BrokerHandle,
     sockets: Vec<TcpListener>,
@@ -33,8 +33,8 @@ pub struct Prepared {
 pub struct Serving {
     mailboxes: Mailboxes,
     listeners: Listeners,
-    orders: Sender<Order>,
-    hosting: JoinHandle<Result<(), NodeError>>,
+    updates: Sender<Update>,
+    manager: JoinHandle<Result<(), NodeError>>,
 }
 
 impl Prepared {
@@ -100,7 +100,7 @@ impl Prepared {
         dirs: DataDirs,
         image: &Arc<Image>,
         events: &Sender<Event>,
-        (orders, order_queue): (Sender<Order>, Receiver<Order>),
+        (updates, update_queue): (Sender<Update>, Receiver<Update>),
         milestones: &Receiver<Milestone>,
     ) -> Result<Serving, NodeError> {
         let Self { broker, sockets } = self;
@@ -108,30 +108,28 @@ impl Prepared {
         let mut addresses: Vec<_> = broker.endpoints.iter().map(Endpoint::address).collect();
         addresses.swap(0, settings.inter_broker_listener);
         let registered = image.broker(settings.node_id).map(|broker| broker.profile.incarnation);
-        let lineage = ShutdownRecord::read(&dirs, machine::boot_id(), registered, incarnation)?;
-        let mut hosting = Hosting::new(dirs, lineage, broker.shared.clone(), broker.catalog.clone());
-        let candidate =
-            hosting.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;
-        let hosting = spawn("hosting", move || hosting.run(&order_queue))?;
+        let record = ShutdownRecord::read(&dirs, machine::boot_id(), registered, incarnation)?;
+        let mut manager = ReplicaManager::new(dirs, record, &broker.shared, broker.catalog.clone());
+        let request =
+            manager.recover(image, Profile { incarnation, rack: settings.rack.clone(), addresses })?;
+        let manager = spawn("replica-manager", move || manager.run(&update_queue))?;
         // From its registration on, a refused connection means that the process is gone.
         for (socket, endpoint) in sockets.iter().zip(broker.endpoints.iter()) {
             network::listen(socket, endpoint, &settings)?;
         }
-        events.send(Event::Register(candidate.into())).map_err(|_| "the control thread has ended")?;
+        events.send(Event::Register(request.into())).map_err(|_| "the control thread has ended")?;
         next(milestones)?;
         let mailboxes = broker.shared.mailboxes.clone();
-        Ok(Serving { mailboxes, listeners: Listeners::start(sockets, &broker)?, orders, hosting })
+        Ok(Serving { mailboxes, listeners: Listeners::start(sockets, &broker)?, updates, manager })
     }
 }
 
 impl Serving {
     pub fn stop(self) -> Result<(), NodeError> {
-        let Self { mailboxes, listeners, orders, hosting } = self;
+        let Self { mailboxes, listeners, updates, manager } = self;
         listeners.stop();
-        wait_for_all(|done| {
-            mailboxes.shards().for_each(|id| mailboxes.post((id, Message::Drain(done.clone()))))
-        });
-        orders.send(Order::Stop).map_err(|_| "the partitions' thread has ended")?;
-        hosting.join().map_err(|_| "the partitions' thread has failed")?
+        broadcast(&mailboxes, Message::Drain);
+        updates.send(Update::Stop).map_err(|_| "the replica manager has ended")?;
+        manager.join().map_err(|_| "the replica manager has failed")?
     }
 }

@@ -30,14 +30,14 @@ impl Layout {
             );
             spin = Duration::ZERO;
         }
-        // A quota is a share of CPUs that others have too: all who pinned would choose the same first few.
+        // Under a quota the CPUs are shared, and every process that pinned would choose the same first few.
         // And polling would use the quota up, whereupon the kernel stops every thread for a while.
-        let is_rationed = usable < allowed.len();
-        if is_rationed {
+        let has_quota = usable < allowed.len();
+        if has_quota {
             tracing::info!("a cgroup quota allows {usable} of the {} CPUs", allowed.len());
             spin = if settings.is_spin_set { spin } else { Duration::ZERO };
         }
-        let pins = settings.pins(is_rationed);
+        let pins = settings.pins(has_quota);
         Ok(Self {
             cpus: allowed.into_iter().cycle().take(shards).map(|cpu| pins.then_some(cpu)).collect(),
             spin,

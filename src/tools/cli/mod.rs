@@ -60,7 +60,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => match serve::run(&args) {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
-                crate::node::logger::last_words(&error);
+                crate::node::logger::log_fatal(&error);
                 ExitCode::FAILURE
             }
         },

@@ -1,8 +1,8 @@
-//! What a start finds out about the broker's logs, as the controller has to hear it.
+//! What a start finds out about the broker's logs, for its registration.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::opening::Slot;
+use super::opening::Assigned;
 use crate::broker::catalog::Catalog;
 use crate::broker::shard::StoredPartition;
 use crate::cluster::controller::RegistrationRequest;
@@ -10,15 +10,16 @@ use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
 use crate::storage::{LogHistory, ShutdownRecord, Stop, SyncedRange, Trust};
 
 #[derive(Default)]
-pub struct Findings {
+pub struct RecoveryReport {
+    /// The logs that end too soon, each with what it is known to have had of the committed records.
     short: BTreeMap<PartitionId, Option<LogPoint>>,
     ends: Vec<(PartitionId, i64)>,
     damage: Damage,
 }
 
-/// `held` is what the lineage has for the slot.
-pub fn past_of(slot: Slot, stop: Stop, held: Option<SyncedRange>) -> LogHistory {
-    let state = &slot.topic.partitions[slot.index];
+/// What a log is checked against when it is opened. `held` is its range in the clean-shutdown record.
+pub fn history_of(replica: Assigned, stop: Stop, held: Option<SyncedRange>) -> LogHistory {
+    let state = replica.state();
     let is_given_up = |held: &SyncedRange, Reset { leader_epoch, end }| {
         held.last_epoch < leader_epoch && (held.end_offset > end.offset || held.last_epoch > end.epoch)
     };
@@ -30,36 +31,35 @@ pub fn past_of(slot: Slot, stop: Stop, held: Option<SyncedRange>) -> LogHistory 
     }
 }
 
-impl Findings {
+impl RecoveryReport {
     /// The journals have shown these replicas to be `short`.
     pub fn new(short: BTreeSet<PartitionId>) -> Self {
         Self { short: short.into_iter().map(|id| (id, None)).collect(), ..Self::default() }
     }
 
-    /// The slot's folder is gone. Only after a clean stop is it known exactly how far it went.
-    pub fn note_lost(&mut self, slot: Slot, past: LogHistory) {
-        let held = past.held.filter(|_| past.stop == Stop::Closed);
+    /// The replica's folder is gone. Only after a clean stop is it known exactly how far it went.
+    pub fn note_lost(&mut self, replica: Assigned, history: LogHistory) {
+        let held = history.held.filter(|_| history.stop == Stop::Closed);
         if let Some(held) = held.filter(|held| held.last_epoch >= 0 && held.end_offset > 0) {
-            self.short.insert(slot.id(), Some(LogPoint { epoch: held.last_epoch, offset: held.end_offset }));
+            self.short
+                .insert(replica.id(), Some(LogPoint { epoch: held.last_epoch, offset: held.end_offset }));
         }
     }
 
-    pub fn note(&mut self, slot: Slot, partition: &StoredPartition) {
-        let (id, end) = (slot.id(), partition.end_offset());
+    pub fn note(&mut self, replica: Assigned, partition: &StoredPartition) {
+        let (id, end) = (replica.id(), partition.end_offset());
         if let Some(shortfall) = partition.shortfall {
             let had = shortfall
                 .committed
                 .map_or("more".to_owned(), |committed| format!("records up to offset {}", committed.offset));
             tracing::error!(
                 target: "spool::changes",
-                "the log of {}-{} ends at offset {end}, and has had {had}; it does not lead until the other replicas \
-                 are compared with it, or the loss is accepted",
-                slot.topic.name,
-                slot.index
+                "the log of {replica} ends at offset {end}, and has had {had}; it does not lead until the other replicas \
+                 are compared with it, or the loss is accepted"
             );
             self.short.insert(id, shortfall.committed);
         }
-        if slot.topic.partitions[slot.index].replicas.len() == 1 {
+        if replica.state().replicas.len() == 1 {
             self.ends.push((id, end));
         }
         self.damage.set(id, &partition.damaged_offsets());
@@ -69,16 +69,16 @@ impl Findings {
         self.short.keys().copied()
     }
 
-    /// Without its profile, and the replicas that were not opened.
-    pub fn into_candidate(self, lineage: &ShutdownRecord, catalog: &Catalog) -> RegistrationRequest {
+    /// The caller adds the profile, and the replicas that are lost or offline.
+    pub fn into_request(self, record: &ShutdownRecord, catalog: &Catalog) -> RegistrationRequest {
         let settings = &catalog.settings;
         let is_unsynced =
             |topic: &crate::config::TopicSettings| !(topic.syncs || topic.flushes_every_write());
         RegistrationRequest {
-            intact_incarnations: lineage.incarnations(Trust::All),
-            synced_incarnations: lineage.incarnations(Trust::Synced),
-            // A node that stands alone has its metadata from the same time, so its last start only failed to write.
-            is_rolled_back: lineage.is_rolled_back && catalog.image.members().count() > 1,
+            intact_incarnations: record.incarnations(Trust::All),
+            synced_incarnations: record.incarnations(Trust::Synced),
+            // A single node's metadata is as old as the record, so there it only means that a start could not write it.
+            is_rolled_back: record.is_rolled_back && catalog.image.members().count() > 1,
             unsynced_topics: catalog
                 .topics()
                 .filter(|local| is_unsynced(&local.settings))

@@ -1,4 +1,4 @@
-//! The lines of a broker's log that tell of topics and of changed settings.
+//! Logs the creation and deletion of topics, and changes of settings.
 
 use std::sync::Arc;
 
