@@ -24,17 +24,17 @@ const PURE: &str =
 const PURE_IO: &str = "random::HashMap random::HashSet random::FastState random::KeyedState";
 
 /// These run in the simulation, and so reach the machine only through `io`.
-const SIMULATED: &str = "security storage cluster broker node";
-/// The parts of them that no simulation runs, and that may bypass `io`: the logger, HTTP, and the reading of keys
-/// and the fetching of tokens.
-const UNSIMULATED: &str = "node::logger node::monitor::http security::keys security::oauth";
+const SIMULATED: &str = "security storage cluster broker node node::monitor::health";
+/// The parts of them that no simulation runs, and that may bypass `io`: the logger, the metrics listener, the reading
+/// of keys and the fetching of tokens. Of the two lists, the one that names a module more closely counts.
+const UNSIMULATED: &str = "node::logger node::monitor security::keys security::oauth";
 
-/// Paths to files, sockets, clocks, threads, channels and randomness.
+/// Paths to files, sockets, clocks, threads, locks, channels and randomness.
 const MACHINE: &str = "std::fs std::os::unix::fs tempfile \
     std::net::TcpStream std::net::TcpListener std::net::UdpSocket std::net::ToSocketAddrs std::os::unix::net ureq::Agent \
     std::time::Instant SystemTime::now Timestamp::now Zoned::now \
-    std::thread std::sync::mpsc std::sync::Condvar std::sync::Barrier crossbeam::channel crossbeam::sync \
-    Uuid::new_v4 aws_lc_rs::rand";
+    std::thread std::sync::mpsc std::sync::Mutex std::sync::RwLock std::sync::Condvar std::sync::Barrier \
+    crossbeam::channel crossbeam::sync Uuid::new_v4 aws_lc_rs::rand";
 /// Methods of `Path` that look at the file system.
 const PATH_METHODS: &str =
     "exists try_exists read_dir read_link canonicalize symlink_metadata is_dir is_file";
@@ -148,7 +148,7 @@ fn mentions<'a>(module: &[&'a str], tokens: &[&'a str]) -> Vec<Mention<'a>> {
             }
             // `Metadata` and `FileType` have methods of the same names as `Path`.
             (".", [method, "(", ")", ..])
-                if !before.iter().rev().take(8).any(|it| is_under(&[it], FILE_FACTS)) =>
+                if !before.iter().rev().take(12).any(|it| is_under(&[it], FILE_FACTS)) =>
             {
                 paths.push(vec![".", method]);
                 after
@@ -193,6 +193,13 @@ fn segments(path: &str) -> Segments<'_> {
 /// Whether `path` is one of the space-separated `list`, or below one.
 fn is_under(path: &[&str], list: &str) -> bool {
     list.split_whitespace().any(|item| path.starts_with(&segments(item)))
+}
+
+fn is_simulated(module: &[&str]) -> bool {
+    let closest = |list: &str| {
+        list.split_whitespace().map(segments).filter(|item| module.starts_with(item)).map(|it| it.len()).max()
+    };
+    closest(SIMULATED) > closest(UNSIMULATED)
 }
 
 /// Whether an item of `list` occurs in `path`, or `path` imports its parent module whole or by a glob.
@@ -250,9 +257,8 @@ fn violations(module: &[&str], source: &str, is_test: bool) -> Vec<String> {
             _ if is_under(module, PURE) && reaches_machine(&path) => {
                 Some("but does no I/O and reads no clock".to_owned())
             }
-            _ if is_under(module, SIMULATED) && !is_under(module, UNSIMULATED) => (reaches_machine(&path)
-                || reaches(&path, RANDOM_ORDER))
-            .then(|| "and must go through io".to_owned()),
+            _ if is_simulated(module) => (reaches_machine(&path) || reaches(&path, RANDOM_ORDER))
+                .then(|| "and must go through io".to_owned()),
             _ => None,
         };
         if let Some(why) = why {
@@ -364,6 +370,8 @@ fn the_check_sees_each_kind_of_violation() {
         ("storage", "UNIX_EPOCH.elapsed()"),
         ("broker::api", "use std::collections::{BTreeMap, HashMap};"),
         ("node", "#[cfg(test)] mod tests { fn f() {} } fn g() { uuid::Uuid::new_v4() }"),
+        ("node::monitor::health", "use std::time::Instant;"),
+        ("security::stream", "use std::sync::{Arc, Mutex};"),
         ("helpers", ""),
         ("broker::helpers", ""),
     ] {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwapOption;
 use rustls::pki_types::CertificateDer;
@@ -16,7 +16,7 @@ use super::subject::subject;
 use super::{ANONYMOUS, Credentials, Dialer, Identity, ReauthQueue, Stream, Tls, Users, succeeds_against};
 use crate::config::{ClientAuth, Login, Protection, Settings};
 use crate::io::net::{IpAddr, SocketAddr, TcpStream};
-use crate::io::thread;
+use crate::io::thread::{self, Mutex};
 use crate::metrics::SecurityMetrics;
 
 /// The guards of a process.

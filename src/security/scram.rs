@@ -3,7 +3,6 @@
 
 use std::num::NonZeroU32;
 
-use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use aws_lc_rs::{digest, hmac, pbkdf2};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -52,7 +51,7 @@ fn xor(a: &[u8], b: &[u8]) -> Vec<u8> {
 /// For a salt, a nonce or a key.
 pub fn random_bytes() -> Vec<u8> {
     let mut bytes = vec![0; 24];
-    SystemRandom::new().fill(&mut bytes).expect("the kernel has random numbers");
+    crate::io::random::fill_secret(&mut bytes);
     bytes
 }
 

@@ -2,12 +2,13 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::Tls;
 use crate::io::Cipher;
 use crate::io::clock::Instant;
 use crate::io::net::{SendFlags, TcpStream, recv_spare, send};
+use crate::io::thread::Mutex;
 
 /// The most that one write encrypts.
 const WRITE_BYTES: usize = 256 << 10;

@@ -1,13 +1,13 @@
 //! Counts open connections against their limits. Only the listeners' threads lock it: a connection gives
 //! its place back by dropping its [`ConnectionPermit`].
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::broker::shard::ConnectionPermit;
 use crate::config::Settings;
 use crate::io::machine;
 use crate::io::net::{IpAddr, ToSocketAddrs};
+use crate::io::random::HashMap;
 
 pub struct ConnectionQuotas {
     by_listener: Vec<Arc<()>>,
@@ -28,7 +28,8 @@ impl ConnectionQuotas {
         // Segments have half of the descriptors, and some are kept for rings, pipes and checkpoints, so
         // that a flood of connections harms nothing but later connections.
         let descriptors = machine::descriptor_limit() / 8 * 3;
-        let (by_listener, by_address) = ((0..listeners).map(|_| Arc::default()).collect(), HashMap::new());
+        let (by_listener, by_address) =
+            ((0..listeners).map(|_| Arc::default()).collect(), HashMap::default());
         Self { by_listener, by_address, prune_at: 0, per_host: Default::default(), descriptors }
     }
 

@@ -3,7 +3,7 @@
 //! Beyond the rate of the broker or of a listener, that listener accepts nothing for a while, and clients wait in
 //! its backlog. A connection beyond the quota of its address is closed, after a delay that slows its client's retries.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use crate::broker::api::BrokerHandle;
 use crate::io::clock::{Duration, Instant};
 use crate::io::machine;
 use crate::io::net::{IpAddr, TcpStream};
+use crate::io::random::HashMap;
 use crate::security::{Party, QuotaKind, Quotas};
 
 /// The most connections of one listener that wait to be closed. The one that is due first gives way.

@@ -1,7 +1,7 @@
 //! Binds the listeners, and hands each new connection to the core that has the fewest.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use super::connection_quotas::ConnectionQuotas;
 use super::connection_rates::{ConnectionRates, Pace};
@@ -13,6 +13,7 @@ use crate::cluster::metadata::Image;
 use crate::config::{Listener, Settings};
 use crate::io::machine;
 use crate::io::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use crate::io::thread::{Mutex, MutexGuard};
 use crate::security::Stream;
 
 /// Takes the port, which refuses connections until [`listen`]. The error says what to do.

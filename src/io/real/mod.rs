@@ -34,6 +34,10 @@ pub mod random {
     pub fn uuid() -> uuid::Uuid {
         uuid::Uuid::new_v4()
     }
+
+    pub fn fill_secret(bytes: &mut [u8]) {
+        aws_lc_rs::rand::fill(bytes).expect("the kernel has random numbers");
+    }
 }
 
 #[cfg(not(test))]

@@ -47,6 +47,10 @@ pub fn uuid() -> Uuid {
     uuid::Builder::from_random_bytes(bytes).into_uuid()
 }
 
+pub fn fill_secret(bytes: &mut [u8]) {
+    bytes.fill_with(|| u64() as u8);
+}
+
 /// Each map has an order of its own, as in production, but the seed decides it.
 #[derive(Clone, Debug)]
 pub struct FastState(FixedState);
