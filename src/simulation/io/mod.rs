@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod allocator;
 pub mod channel;
 pub mod clock;
 pub mod disk;

@@ -91,9 +91,14 @@ impl ProcessId {
         }
     }
 
-    /// The youngest thread goes first, since it may borrow from an older one.
-    pub fn unwind(self) {
-        self.with(|state| state.threads.clone()).into_iter().rev().for_each(scheduler::end);
+    /// The youngest thread goes first, since it may borrow from an older one. Those that give way go on in the next
+    /// round, and each round ends at least one.
+    fn unwind(self) {
+        let threads = || self.with(|state| state.threads.clone());
+        for _ in 0..=threads().len() {
+            threads().into_iter().rev().for_each(scheduler::end);
+        }
+        assert!(threads().is_empty(), "the destructors of a killed process wait for each other");
         let remains =
             self.with(|state| (std::mem::take(&mut state.timers), std::mem::take(&mut state.locals)));
         scheduler::outside_threads(|| self.enter(|| drop(remains)));

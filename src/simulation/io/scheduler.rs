@@ -30,6 +30,7 @@ thread_local! {
     static CURRENT: Cell<Option<ThreadId>> = const { Cell::new(None) };
     static FAILURE: RefCell<Option<String>> = const { RefCell::new(None) };
     static LAST_PANIC: RefCell<String> = const { RefCell::new(String::new()) };
+    static SEED: Cell<u64> = const { Cell::new(0) };
     static HASH: Cell<u64> = const { Cell::new(0) };
     /// They outlast a simulation, since mapping a stack costs more than most threads do.
     static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
@@ -70,17 +71,19 @@ pub fn run<T: 'static>(options: Options, main: impl FnOnce() -> T + 'static) -> 
     random::start(options.seed);
     clock::begin_turn(0);
     log::start(options.log_level);
+    SEED.set(options.seed);
     HASH.set(0);
     SCHEDULER.set(Scheduler { delays: Delays::draw(), ..Scheduler::default() });
     network::start();
 
     let operator = Machine::new("operator", 1).spawn("main", main);
+    set_stalls(true);
     while operator.is_running() && FAILURE.with_borrow(Option::is_none) {
         match next_event() {
             _ if clock::now() > options.time_limit => fail("the time limit has passed".into()),
             None => fail("every thread waits, and nothing is due".into()),
             Some(Event::Turn(thread)) => give_turn(thread),
-            Some(Event::Call(call)) => catch_failure("a timer", call),
+            Some(Event::Call(call)) => catch_failure(call),
         }
     }
     let (value, hash, elapsed) = (operator.take_result(), HASH.get(), clock::now());
@@ -116,6 +119,10 @@ fn record_panics() {
             if is_simulated() {
                 LAST_PANIC.set(panic.to_string().replace('\n', " "));
             }
+            // A panic in a destructor of a killed process aborts, and so has no other report.
+            if process::is_killed() {
+                eprintln!("seed {}:", SEED.get());
+            }
             if !is_simulated() || process::is_killed() || std::env::var_os("RUST_BACKTRACE").is_some() {
                 report(panic);
             }
@@ -126,11 +133,16 @@ fn record_panics() {
 /// What a thread unwinds with when it is ended from outside.
 struct Ended;
 
-fn catch_failure(name: &str, work: impl FnOnce()) {
+fn catch_failure(work: impl FnOnce()) {
     if panic::catch_unwind(AssertUnwindSafe(work)).is_err_and(|payload| !payload.is::<Ended>()) {
-        let machine = this_machine().map(Machine::name).unwrap_or_default();
-        fail(format!("{name} on {machine} {}", LAST_PANIC.take()));
+        fail_on_panic();
     }
+}
+
+fn fail_on_panic() {
+    let name = CURRENT.get().map_or("a timer".into(), |id| with_thread(id, |thread| thread.name.clone()));
+    let machine = this_machine().map(Machine::name).unwrap_or_default();
+    fail(format!("{name} on {machine} {}", LAST_PANIC.take()));
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,6 +166,7 @@ struct Scheduler {
 }
 
 struct Thread {
+    name: String,
     process: ProcessId,
     /// `None` during its turn, and once it has ended.
     coroutine: Option<Coroutine<(), (), ()>>,
@@ -190,7 +203,7 @@ impl Delays {
             stall_chance: random::one_of(&[0.0, 0.0, 0.0001, 0.001]),
             slow_thread_chance: random::one_of(&[0.0, 0.0, 0.1]),
             preemption_chance: random::one_of(&[0.0, 0.05, 0.5]),
-            may_stall: true,
+            may_stall: false,
         }
     }
 
@@ -253,12 +266,13 @@ pub(super) fn spawn(process: ProcessId, name: String, main: impl FnOnce() + 'sta
             thread.must_end
         });
         if !must_end {
-            catch_failure(&name, main);
+            catch_failure(main);
         }
     });
     let id = SCHEDULER.with_borrow_mut(|scheduler| {
         let id = ThreadId(scheduler.threads.len());
         scheduler.threads.push(Thread {
+            name,
             process,
             coroutine: Some(coroutine),
             yielder: None,
@@ -313,7 +327,7 @@ fn resume(id: ThreadId) {
     process.note_end_of(id);
 }
 
-/// Unwinds a thread at once. If it is the caller, that happens when it next waits.
+/// Unwinds a thread at once, up to its end or to [`give_way`].
 pub(super) fn end(id: ThreadId) {
     SCHEDULER.with_borrow_mut(|scheduler| {
         scheduler.cancel_turn(id);
@@ -321,6 +335,17 @@ pub(super) fn end(id: ThreadId) {
         (thread.must_end, thread.is_waiting) = (true, false);
     });
     resume(id);
+}
+
+/// For a thread that is being unwound and needs another of its process to end first. That one may be the holder of
+/// a lock, or borrow from the caller's stack. If the cause is a panic, the seed fails now, and all threads end.
+pub(super) fn give_way() {
+    let (yielder, must_end) = with_thread(current(), |thread| (thread.yielder, thread.must_end));
+    if !must_end {
+        fail_on_panic();
+    }
+    // SAFETY: the yielder is the current coroutine's, and lives as long as that does.
+    unsafe { yielder.expect("the thread has begun").as_ref() }.suspend(());
 }
 
 pub(super) fn current() -> ThreadId {

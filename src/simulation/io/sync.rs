@@ -5,7 +5,6 @@ use std::sync::{self, LockResult, PoisonError, TryLockError};
 use std::time::Duration;
 
 use super::is_simulated;
-use super::process::ProcessId;
 use super::scheduler::{self, ThreadId, deadline_in};
 
 #[derive(Debug, Default)]
@@ -57,7 +56,7 @@ impl<T> Mutex<T> {
                 Err(_) if !is_simulated() => break self.inner.lock().unwrap_or_else(PoisonError::into_inner),
                 Err(_) if self.waiters.wait(None) => {}
                 // The process is ending, and the holder has yet to.
-                Err(_) => ProcessId::calling().unwind(),
+                Err(_) => scheduler::give_way(),
             }
         };
         Ok(MutexGuard { inner, release: Release(self) })

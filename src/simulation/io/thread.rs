@@ -209,11 +209,11 @@ pub fn scope<'env, T>(body: impl FnOnce(&Scope<'env>) -> T) -> T {
     for mut thread in scope.threads.take() {
         match thread.thread {
             Thread::Real(_) => drop(thread.wait()),
-            Thread::Simulated(id) => scheduler::end(id),
-        }
-        // A thread that is ending this one from a destructor still borrows from it.
-        if matches!(thread.thread, Thread::Simulated(id) if !scheduler::has_ended(id)) {
-            std::process::abort();
+            Thread::Simulated(id) => {
+                while !scheduler::has_ended(id) {
+                    scheduler::give_way();
+                }
+            }
         }
     }
     outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
