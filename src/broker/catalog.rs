@@ -19,7 +19,7 @@ use crate::storage::ShutdownRecord;
 pub struct LocalTopic {
     pub topic: Arc<Topic>,
     pub settings: TopicSettings,
-    /// For each partition but those that were added and have no folders yet. `None` if this broker has no
+    /// One for each partition, except new ones that have no folders yet. `None` if this broker has no
     /// replica of it, or that replica is offline.
     pub targets: Vec<Option<Target>>,
     /// For each of the targets, the index of the data directory that has its folder.
@@ -50,12 +50,12 @@ const DELETED_NAMES: usize = 1000;
 pub struct Catalog {
     /// The metadata that it was last brought in step with.
     pub image: Arc<Image>,
-    /// That of this process's registration. Without one, its replicas neither lead nor follow.
+    /// The epoch of this process's registration. Without one, its replicas neither lead nor follow.
     pub broker_epoch: Option<i64>,
-    /// The broker's settings in force: those of its start, under those in the metadata.
+    /// The broker's settings in force: those of its start, overridden by those in the metadata.
     pub settings: Arc<Settings>,
     pub directories: Vec<Arc<Disk>>,
-    /// From when the logs are open.
+    /// `None` until the logs are open.
     pub lineage: Option<Arc<ShutdownRecord>>,
     /// Data directories that have partitions, and were not found at start.
     pub missing_directories: Vec<PathBuf>,
@@ -86,6 +86,11 @@ impl Catalog {
 
     pub fn by_id(&self, id: Uuid) -> Result<&Arc<LocalTopic>, ErrorCode> {
         self.by_id.get(&id).ok_or(ErrorCode::UnknownTopicId)
+    }
+
+    /// This broker's replica of a partition, whether or not it leads.
+    pub fn target(&self, topic: &str, index: i32) -> Result<Target, ErrorCode> {
+        self.by_name(topic.as_bytes())?.target(index)
     }
 
     /// The partition of `topic` whose core coordinates the group or the transactional id `name`.

@@ -46,8 +46,8 @@ pub struct PeerConnection {
     large: Vec<u8>,
 }
 
-/// Has a worker look up a `host:port`, and go through TLS and SASL if the listener needs them. A retry takes any
-/// of the name's addresses.
+/// Has a worker look up a `host:port`, and do the TLS and SASL handshakes if the listener needs them. A retry picks
+/// one of the name's addresses at random.
 pub fn resolve(
     resolver: &WorkerPool,
     guard: Arc<Guard>,
@@ -121,7 +121,7 @@ impl PeerConnection {
         self.readable
     }
 
-    /// Whether its session is about to end. A login is no work for a reactor, so a new connection takes over.
+    /// Whether its session is about to end. Logging in again would block the reactor, so a new connection replaces it.
     pub fn is_expiring(&self) -> bool {
         self.stream.is_expiring()
     }

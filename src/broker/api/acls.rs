@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Task, audit, code_and_message, text};
+use super::{Task, audit, text};
 use crate::cluster::controller::{Change, MAX_ENTRIES};
 use crate::cluster::membership::Request;
 use crate::protocol::{ApiError, ErrorCode};
@@ -24,7 +24,7 @@ use crate::security::{Acl, Acls, Operation, Pattern, Permission, ResourceType, W
 const ANY: i8 = 1;
 /// The pattern of a filter for all the ACLs that bear on a name.
 const MATCH: i8 = 2;
-/// Each is held against every ACL.
+/// Each filter is compared with every ACL.
 const MAX_FILTERS: usize = 1000;
 
 fn admit(task: &Task, operation: Operation) -> Result<(), ApiError> {
@@ -78,8 +78,7 @@ pub async fn describe_acls(task: &Task, request: DescribeAclsRequest) -> Result<
         .with_operation(request.operation)
         .with_permission_type(request.permission_type);
     let (outcome, encoder) = (admit(task, Operation::Describe).and(check_filter(&filter)), task.encoder());
-    let (code, message) = code_and_message(&outcome);
-    let reply = DescribeAclsResponse::default().with_error_code(code).with_error_message(message);
+    let reply = reply_for!(DescribeAclsResponse, &outcome);
     if outcome.is_err() {
         return encoder.encode_reply(&reply);
     }
@@ -114,22 +113,19 @@ fn parse(asked: &AclCreation) -> Option<Acl> {
 }
 
 pub async fn create_acls(task: &Task, request: CreateAclsRequest) -> CreateAclsResponse {
-    let vague = || {
+    let invalid = || {
         ApiError::new(
             ErrorCode::InvalidRequest,
             "an ACL has one known type, pattern, operation and permission",
         )
     };
     let admitted = admit(task, Operation::Alter);
-    let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked).ok_or_else(vague)));
+    let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked).ok_or_else(invalid)));
     let acls = Vec::from_iter(acls);
-    let deeds = audit::deeds(&acls, |acl| audit::acl("added", acl));
+    let lines = audit::lines(&acls, |acl| audit::acl("added", acl));
     let verdicts = task.context.change_valid(acls, Change::CreateAcls, false).await;
-    audit::record(task, deeds, &verdicts);
-    let results = verdicts.iter().map(|verdict| {
-        let (code, message) = code_and_message(verdict);
-        AclCreationResult::default().with_error_code(code).with_error_message(message)
-    });
+    audit::record(task, lines, &verdicts);
+    let results = verdicts.iter().map(|verdict| reply_for!(AclCreationResult, verdict));
     CreateAclsResponse::default().with_results(results.collect())
 }
 
@@ -137,11 +133,7 @@ pub async fn delete_acls(task: &Task, request: DeleteAclsRequest) -> DeleteAclsR
     let count = request.filters.len();
     let results = delete(task, request.filters).await.unwrap_or_else(|error| vec![Err(error); count]);
     let results = results.into_iter().map(|result| {
-        let (code, message) = code_and_message(&result);
-        DeleteAclsFilterResult::default()
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_matching_acls(result.unwrap_or_default())
+        reply_for!(DeleteAclsFilterResult, &result).with_matching_acls(result.unwrap_or_default())
     });
     DeleteAclsResponse::default().with_filter_results(results.collect())
 }
@@ -160,14 +152,12 @@ async fn delete(
     }
     task.context.control(Request::Barrier).await?;
     let acls = task.context.catalog().image.acls().clone();
-    let (doomed, found) = task.context.compute(move || select(&acls, &filters)).await;
-    let verdicts = task.context.change(Change::DeleteAcls(doomed.iter().cloned().collect()), false).await;
-    audit::record(task, doomed.iter().map(|acl| audit::acl("removed", acl)).collect(), &verdicts);
+    let (selected, found) = task.context.compute(move || select(&acls, &filters)).await;
+    let verdicts = task.context.change(Change::DeleteAcls(selected.iter().cloned().collect()), false).await;
+    audit::record(task, selected.iter().map(|acl| audit::acl("removed", acl)).collect(), &verdicts);
     let describe = |position: usize| {
-        let (acl, (code, message)) = (&doomed[position], code_and_message(&verdicts[position]));
-        DeleteAclsMatchingAcl::default()
-            .with_error_code(code)
-            .with_error_message(message)
+        let acl = &selected[position];
+        reply_for!(DeleteAclsMatchingAcl, &verdicts[position])
             .with_resource_type(acl.resource as i8)
             .with_resource_name(text(&acl.name))
             .with_pattern_type(acl.pattern as i8)
@@ -184,15 +174,15 @@ fn select(
     acls: &Acls,
     filters: &[DeleteAclsFilter],
 ) -> (IndexSet<Acl>, Vec<Result<BTreeSet<usize>, ApiError>>) {
-    let (all, mut doomed, mut room) = (acls.iter().collect::<Vec<_>>(), IndexSet::new(), MAX_ENTRIES);
+    let (all, mut selected, mut room) = (acls.iter().collect::<Vec<_>>(), IndexSet::new(), MAX_ENTRIES);
     let found = filters.iter().map(|filter| {
         check_filter(filter)?;
         let found: Vec<_> = all.iter().filter(|acl| passes(filter, acl)).collect();
         room = room
             .checked_sub(found.len())
             .ok_or(ApiError::new(ErrorCode::PolicyViolation, "the reply is full; use fewer filters"))?;
-        Ok(found.into_iter().map(|acl| doomed.insert_full(acl.clone()).0).collect())
+        Ok(found.into_iter().map(|acl| selected.insert_full(acl.clone()).0).collect())
     });
     let found = found.collect();
-    (doomed, found)
+    (selected, found)
 }

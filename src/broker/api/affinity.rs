@@ -3,7 +3,7 @@
 use crate::broker::ids::ShardId;
 use crate::io::clock::{Duration, Instant};
 
-/// A verdict goes by at least this long, and this many visits to partitions.
+/// A decision needs at least this much time, and this many requests to partitions.
 const LEAST_TIME: Duration = Duration::from_secs(1);
 const LEAST_VISITS: u64 = 100;
 /// With more bytes than this for each visit, a hop costs little, and the copying is better spread over cores.
@@ -12,7 +12,7 @@ const BULK_BYTES: u64 = 32 << 10;
 /// A majority vote among the owners, which takes no memory for each core.
 pub struct Affinity {
     favourite: ShardId,
-    /// The favourite's visits, less the others', since it became that.
+    /// The favourite's visits less those of all other shards, since it became the favourite.
     lead: u64,
     visits: u64,
     bytes: u64,

@@ -5,15 +5,15 @@ use crate::cluster::controller::{QuotaChange, UserChange};
 use crate::protocol::{ApiError, excerpt};
 use crate::security::Acl;
 
-/// `deeds` are in the order of `verdicts`. What was refused is left out.
-pub fn record<T>(task: &Task, deeds: Vec<String>, verdicts: &[Result<T, ApiError>]) {
+/// `lines` are in the order of `verdicts`. What was refused is left out.
+pub fn record<T>(task: &Task, lines: Vec<String>, verdicts: &[Result<T, ApiError>]) {
     let who = excerpt(task.identity.principal(), 249);
-    for (deed, _) in deeds.iter().zip(verdicts).filter(|(_, verdict)| verdict.is_ok()) {
-        tracing::info!(target: "spool::changes", "{who:?} has {deed}");
+    for (line, _) in lines.iter().zip(verdicts).filter(|(_, verdict)| verdict.is_ok()) {
+        tracing::info!(target: "spool::changes", "{who:?} has {line}");
     }
 }
 
-pub fn deeds<T>(changes: &[Result<T, ApiError>], describe: impl Fn(&T) -> String) -> Vec<String> {
+pub fn lines<T>(changes: &[Result<T, ApiError>], describe: impl Fn(&T) -> String) -> Vec<String> {
     changes.iter().map(|change| change.as_ref().map(&describe).unwrap_or_default()).collect()
 }
 

@@ -27,7 +27,7 @@ pub struct BrokerHandle {
     pub catalog: Arc<ArcSwap<Catalog>>,
     /// Each connection has at most one request in it.
     pub controller: Sender<ControllerRequest>,
-    /// Of the memory budget, for each shard.
+    /// Each shard's part of the memory budget.
     pub memory_share: usize,
     /// Whether some core has the one request that may exceed the memory budget.
     pub overdraft: Arc<AtomicBool>,

@@ -76,7 +76,7 @@ impl Budget {
         self.within_share() >= self.share
     }
 
-    /// Unread replies have taken so much that connections have to go.
+    /// Unread replies have taken so much that connections have to be closed.
     pub fn is_overrun(&self) -> bool {
         self.unsent.get() / 2 >= self.share
     }

@@ -5,7 +5,7 @@ use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
 };
 
-use super::{Task, code_and_message, text};
+use super::{Task, text};
 use crate::broker::catalog::partition_of;
 use crate::cluster::controller::COORDINATOR_TOPICS;
 use crate::protocol::{ApiError, ErrorCode, api_versions};
@@ -49,7 +49,7 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
     let keys =
         if task.version() < 4 { std::slice::from_ref(&request.key) } else { &request.coordinator_keys };
     let topic = match COORDINATOR_TOPICS.get(request.key_type as usize) {
-        // A client that may find nothing makes no topic.
+        // The topic is not created for a client that may describe none of the keys.
         Some(topic) if !keys.iter().any(|key| rights.may(Operation::Describe, resource, key)) => Ok(topic),
         Some(topic) => super::groups::ensure_internal_topic(task, topic).await.map(|()| topic),
         None => Err(ApiError::new(
@@ -68,10 +68,8 @@ pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> F
             rights.check(Operation::Describe, resource, key)?;
             locate(topic, key).ok_or(ErrorCode::CoordinatorNotAvailable.into())
         });
-        let (error_code, error_message) = code_and_message(&found);
+        let coordinator = reply_for!(Coordinator, &found);
         let (id, host, port) = found.unwrap_or((-1, text(""), -1));
-        let coordinator =
-            Coordinator::default().with_error_code(error_code).with_error_message(error_message);
         coordinator.with_node_id(id.into()).with_host(host).with_port(port)
     };
     if task.version() < 4 {

@@ -34,7 +34,7 @@ pub struct HandlerContext {
     pub deadlines: BTreeSet<(Instant, ConnectionId)>,
     /// Costs one load of a shared word while the catalog is unchanged.
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
-    /// The one that this core's partitions have their roles from. It is published only afterwards.
+    /// The catalog from which this shard's replicas have their roles. It may be newer than the published one.
     pub newest: Arc<Catalog>,
     pub sessions: Sessions,
     /// The most partitions with records in one Fetch reply, each of which holds a descriptor.

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
 };
 
 use super::reachable::ReachableBrokers;
-use super::{Task, text};
+use super::{Task, in_windows, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::broker::shard::PartitionRequest;
 use crate::protocol::{ErrorCode, extension};
@@ -65,29 +65,19 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
 pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
     let (catalog, encoder) = (task.context.catalog(), task.encoder());
     if let Err(code) = task.rights().check_cluster(Operation::Describe) {
-        return encoder.encode_reply(
-            &DescribeLogDirsResponse::default().with_error_code(if encoder.version >= 3 {
-                code.code()
-            } else {
-                0
-            }),
-        );
+        let code = if encoder.version >= 3 { code.code() } else { 0 };
+        return encoder.encode_reply(&DescribeLogDirsResponse::default().with_error_code(code));
     }
     let its_catalog = catalog.clone();
     let wanted = task.context.compute(move || select(&its_catalog, request.topics)).await;
-    let mut sizes = Vec::with_capacity(wanted.len());
-    for window in wanted.chunks(WINDOW) {
-        let ask = |(local, index): &(Arc<LocalTopic>, i32)| {
-            local.target(*index).ok().map(|target| task.context.ask(target, PartitionRequest::Size))
-        };
-        for asked in window.iter().map(ask).collect::<Vec<_>>() {
-            sizes.push(if let Some(size) = asked { size.await } else { None });
-        }
-    }
+    let ask = |target| task.context.ask(target, PartitionRequest::Size);
+    let sizes = in_windows(WINDOW, wanted.iter().map(|(local, index)| local.target(*index).map(ask))).await;
     let encode = move || {
         let mut contents = vec![BTreeMap::<&str, Vec<_>>::new(); catalog.directories.len()];
         for ((local, index), size) in wanted.iter().zip(sizes) {
-            let Some((size, directory)) = size.zip(local.directories[*index as usize]) else { continue };
+            let (Ok(Some(size)), Some(directory)) = (size, local.directories[*index as usize]) else {
+                continue;
+            };
             contents[directory].entry(&local.topic.name).or_default().push(
                 DescribeLogDirsPartition::default()
                     .with_partition_index(*index)

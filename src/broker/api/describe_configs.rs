@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::Encodable;
 
 use super::encoder::Encoder;
-use super::{Task, code_and_message, text};
+use super::{Task, text};
 use crate::broker::catalog::Catalog;
 use crate::cluster::controller::{DEFAULT_REPLICAS, Resource, check_group_name, check_topic_name};
 use crate::cluster::metadata::Topic;
@@ -29,7 +29,7 @@ const BROKER_LOGGER: i8 = 8;
 const CLIENT_METRICS: i8 = 16;
 const GROUP: i8 = 32;
 
-/// A few bytes of a request ask for kilobytes, so the resources past this much reply are refused.
+/// A few bytes of a request can ask for kilobytes. Once the reply is this large, further resources are refused.
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
 pub const MIN_ISR: &str = "min.insync.replicas";
@@ -121,11 +121,9 @@ fn write_results(
             ..MAX_REPLY_BYTES => describe(asked),
             _ => Err(ApiError::new(ErrorCode::PolicyViolation, "the reply is full; ask for less")),
         };
-        let (code, message) = code_and_message(&outcome);
-        encoder.note_error(code);
-        DescribeConfigsResult::default()
-            .with_error_code(code)
-            .with_error_message(message)
+        let result = reply_for!(DescribeConfigsResult, &outcome);
+        encoder.note_error(result.error_code);
+        result
             .with_resource_type(asked.resource_type)
             .with_resource_name(asked.resource_name.clone())
             .with_configs(outcome.unwrap_or_default())

@@ -36,15 +36,14 @@ pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) 
                     if count < MAX_PRODUCERS { local.target(index) } else { Err(ErrorCode::PolicyViolation) }
                 });
                 let reply = PartitionResponse::default().with_partition_index(index).with_error_message(None);
-                partitions.push(
-                    match async { task.context.ask(target?, PartitionRequest::Producers).await }.await {
-                        Ok(producers) => {
-                            count += producers.len();
-                            reply.with_active_producers(producers.into_iter().map(describe).collect())
-                        }
-                        Err(code) => reply.with_error_code(code.code()),
-                    },
-                );
+                let asked = async { task.context.ask(target?, PartitionRequest::Producers).await };
+                partitions.push(match asked.await {
+                    Ok(producers) => {
+                        count += producers.len();
+                        reply.with_active_producers(producers.into_iter().map(describe).collect())
+                    }
+                    Err(code) => reply.with_error_code(code.code()),
+                });
             }
             topics.push(TopicResponse::default().with_name(topic.name).with_partitions(partitions));
         }

@@ -14,7 +14,7 @@ use crate::protocol::{ErrorCode, extension};
 use crate::security::{Operation, ResourceType, Rights};
 
 /// Kafka knows these states too. No id is ever seen in them.
-const PASSING_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
+const UNUSED_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
 
 fn name_of(state: State) -> String {
     format!("{state:?}")
@@ -90,17 +90,13 @@ fn select(
     rights: &Rights,
 ) -> ListTransactionsResponse {
     let reply = ListTransactionsResponse::default();
-    let Ok(pattern) = request
-        .transactional_id_pattern
-        .filter(|pattern| !pattern.is_empty())
-        .map(|pattern| compile_pattern(&pattern))
-        .transpose()
-    else {
+    let pattern = request.transactional_id_pattern.filter(|pattern| !pattern.is_empty());
+    let Ok(pattern) = pattern.map(|pattern| compile_pattern(&pattern)).transpose() else {
         return reply.with_error_code(ErrorCode::InvalidRegularExpression.code());
     };
     let filters: HashSet<_> = request.state_filters.iter().map(|name| name.as_str()).collect();
     let is_known = |name: &str| {
-        PASSING_STATES.contains(&name) || State::ALL.into_iter().any(|state| name_of(state) == name)
+        UNUSED_STATES.contains(&name) || State::ALL.into_iter().any(|state| name_of(state) == name)
     };
     let producers: HashSet<_> = request.producer_id_filters.iter().map(|id| id.0).collect();
     let now = wall_clock_ms();
@@ -118,9 +114,6 @@ fn select(
             .with_producer_id(transaction.producer.id.into())
             .with_transaction_state(text(name_of(transaction.state)))
     });
-    reply
-        .with_unknown_state_filters(
-            filters.iter().filter(|name| !is_known(name)).map(|name| text(*name)).collect(),
-        )
-        .with_transaction_states(listed.collect())
+    let unknown = filters.iter().filter(|name| !is_known(name)).map(|name| text(*name));
+    reply.with_unknown_state_filters(unknown.collect()).with_transaction_states(listed.collect())
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::Task;
-use crate::broker::coordinator::transaction::{self, State};
+use crate::broker::coordinator::transaction::{self, Coordinator};
 use crate::broker::ids::Target;
 use crate::broker::shard::PartitionRequest;
 use crate::cluster::controller::{Outage, OutageCause, TRANSACTIONS_TOPIC};
@@ -179,17 +179,14 @@ async fn ask_coordinators(task: &Task) -> Result<Coordinated, ApiError> {
 }
 
 async fn unfinished_at(task: &Task, target: Target) -> Result<Vec<(i64, String, Vec<i32>)>, ErrorCode> {
-    let ask = async |request| match task
-        .context
-        .ask_coordinator::<transaction::Coordinator>(target, request)
-        .await?
-    {
+    let ask = |request| task.context.ask_coordinator::<Coordinator>(target, request);
+    let ask = async |request| match ask(request).await? {
         transaction::Answer::Transactions(found) => Ok(found),
         _ => Err(ErrorCode::UnknownServerError),
     };
     let mut unfinished = Vec::new();
     for (id, listed) in ask(transaction::Request::List).await? {
-        if !matches!(listed.state, State::Ongoing | State::PrepareCommit | State::PrepareAbort) {
+        if !listed.state.is_open() {
             continue;
         }
         // A list leaves the partitions out.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
-use super::{Task, code_and_message};
+use super::Task;
 use crate::cluster::membership::Request;
 use crate::protocol::{ApiError, features};
 use crate::security::Operation;
@@ -30,12 +30,8 @@ pub async fn update_features(task: &Task, request: UpdateFeaturesRequest) -> Upd
         })
     }
     .await;
-    let (code, message) = code_and_message(&outcome);
     let updated = updates.into_keys().filter(|_| outcome.is_ok());
     let results = updated
         .map(|name| UpdatableFeatureResult::default().with_feature(name.clone()).with_error_message(None));
-    UpdateFeaturesResponse::default()
-        .with_error_code(code)
-        .with_error_message(message)
-        .with_results(results.collect())
+    reply_for!(UpdateFeaturesResponse, &outcome).with_results(results.collect())
 }

@@ -33,13 +33,13 @@ pub struct Fetch {
     /// When the wait ends, if the request may wait at all.
     deadline: Option<Instant>,
     unanswered: usize,
-    /// The bytes that the answers so far have on offer.
+    /// The bytes of records that the answers so far make available.
     available: u64,
     /// How many more partitions may keep a file open.
     files_left: usize,
     waiting: bool,
     allowance: Option<Allowance>,
-    /// For request time.
+    /// The pause that its `request_percentage` calls for.
     throttle_ms: i32,
 }
 
@@ -76,7 +76,7 @@ pub fn start(
         }
         follower::start(header, &request, call, cx, outbox)
     } else {
-        // A broker that has lost its right to follow is fed no more.
+        // A broker that may no longer fetch as a follower loses its session.
         *call.follower = None;
         Pending::Fetch(Box::new(Fetch::start(header, request, call, cx, outbox)))
     }
@@ -287,7 +287,7 @@ pub(super) fn queue_reply(
 /// Spends the request's byte limit on its partitions, in order.
 pub(super) struct Limits {
     left: usize,
-    /// The first batch of a reply is sent whatever its size, so that a consumer can always get on.
+    /// The first batch of a reply is sent whatever its size, so that a consumer can always make progress.
     is_first: bool,
 }
 

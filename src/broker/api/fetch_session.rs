@@ -1,5 +1,5 @@
 //! Fetch sessions (KIP-227): a client names only the partitions that changed, and hears only of
-//! those with news.
+//! those with records, an error or new offsets.
 //!
 //! A session lives on the core of the connection that made it, and moves with it. A client that reconnects to another
 //! core is told that its session is gone, and makes a new one.
@@ -111,7 +111,7 @@ impl Sessions {
         Some(Box::new((id, self.remove(id)?)))
     }
 
-    /// Without room for it, its client makes a new one.
+    /// Takes in the session of a connection from another shard. If there is no room, its client makes a new one.
     pub fn unpack(&mut self, packed: Box<dyn Any + Send>) {
         let (id, cached): (i32, Cached) = *packed.downcast().expect("it comes from `pack`");
         if !self.by_id.contains_key(&id) {
@@ -157,7 +157,7 @@ impl Sessions {
         Plan { session: Ok(session), wanted }
     }
 
-    /// Notes what a reply tells the client, and takes out of an incremental one what is no news.
+    /// Notes what a reply tells the client, and leaves unchanged partitions out of an incremental one.
     /// `partitions` are in the order of the plan.
     pub fn record_reply(&mut self, session: Session, partitions: &mut Vec<FetchedPartition>) {
         let Some(cached) = self.by_id.get_mut(&session.id).filter(|cached| cached.epoch == session.epoch)

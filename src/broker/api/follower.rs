@@ -1,8 +1,8 @@
 //! A follower's fetch session, which belongs to its connection.
 //!
 //! A partition that a request names keeps that fetch open, across requests, until it has records or an error.
-//! After those it is silent until it is named again. So the work for a request is for the partitions with
-//! news only, where a consumer's session asks every partition each time.
+//! Then it is left out of replies until it is named again. So a request costs work only for the partitions that
+//! have changed, where a consumer's session asks every partition each time.
 
 use std::collections::VecDeque;
 
@@ -35,13 +35,13 @@ pub struct FollowerSession {
     /// What the next request must carry.
     epoch: i32,
     entries: HashMap<PartitionKey, Entry>,
-    /// The entries with news.
+    /// The entries with an answer that the follower has not been sent.
     ready: Vec<PartitionKey>,
     /// Entries whose records were not sent. None are kept, since that would keep their files open.
     passed_over: VecDeque<PartitionKey>,
     request: Option<Request>,
     lease: Lease,
-    /// By its answers with records. After a move the follower has to name all its partitions again.
+    /// Counts only answers with records. After a move the follower has to name all its partitions again.
     pub affinity: Affinity,
 }
 
@@ -64,7 +64,7 @@ struct Request {
     deadline: Option<Instant>,
     waiting: bool,
     unanswered: usize,
-    /// The bytes that the answers so far have on offer.
+    /// The bytes of records that the answers so far make available.
     available: u64,
     /// How many more partitions may keep a file open.
     files_left: usize,
@@ -132,7 +132,7 @@ impl FollowerSession {
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);
         let (max_bytes, min_bytes) = (reply_limit(fetch, cx), fetch.min_bytes.max(0) as u64);
         let (mut asking, mut refused) = (Vec::new(), Vec::new());
-        // One that is named again while it is in line gets a second place there.
+        // A partition that is passed over again is queued a second time, so the duplicates are dropped now and then.
         if self.passed_over.len() > 2 * self.entries.len() {
             let mut seen = crate::io::random::HashSet::default();
             self.passed_over.retain(|key| self.entries.contains_key(key) && seen.insert(*key));
@@ -225,7 +225,7 @@ impl FollowerSession {
         let mut has_room = after == 0;
         if let Some(request) = &mut self.request {
             request.unanswered -= usize::from(std::mem::take(&mut entry.is_unanswered));
-            // An answer without records leaves those of the one before on offer.
+            // An answer without records keeps the records of the answer before it.
             if let (Some(Fed::Served { outcome: old, .. }), Fed::Served { outcome, is_urgent, .. }, 1.., 0) =
                 (&mut entry.news, &fed, before, after)
             {

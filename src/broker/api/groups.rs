@@ -12,14 +12,14 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{HandlerContext, Pending, RequestId, Task};
+use super::{HandlerContext, Pending, RequestId, Task, in_windows};
 use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::group::{Caller, Coordinator, Reply, Request};
 use crate::broker::coordinator::{Call, Recipient};
 use crate::broker::ids::Target;
 use crate::broker::shard::Outbox;
 use crate::cluster::controller::{Change, NewTopic, OFFSETS_TOPIC};
-use crate::io::random;
+use crate::io::random::{self, HashSet};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Identity, Operation, ResourceType, Rights};
@@ -85,37 +85,21 @@ async fn ask_all(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
         }
         _ => false,
     };
-    let replies = ask_in_windows(task, requests);
-    if is_small { replies.await } else { task.context.alone(replies).await }
-}
-
-async fn ask_in_windows(task: &Task, requests: Vec<Routed>) -> Vec<Reply> {
-    let (mut requests, mut replies) = (requests.into_iter().peekable(), Vec::new());
-    while requests.peek().is_some() {
-        let ask = |(target, request): Routed| match target {
-            Ok(target) => Ok(task.context.ask_coordinator::<Coordinator>(target, (request, task.caller()))),
-            Err(code) => Err(Box::new(request.refuse(code))),
-        };
-        for asked in requests.by_ref().take(WINDOW).map(ask).collect::<Vec<_>>() {
-            replies.push(match asked {
-                Ok(reply) => reply.await,
-                Err(refusal) => *refusal,
-            });
-        }
-    }
-    replies
+    let asked = requests.into_iter().map(|(target, request)| match target {
+        Ok(target) => Ok(task.context.ask_coordinator::<Coordinator>(target, (request, task.caller()))),
+        Err(code) => Err(Box::new(request.refuse(code))),
+    });
+    let replies = in_windows(WINDOW, asked);
+    let replies = if is_small { replies.await } else { task.context.alone(replies).await };
+    replies.into_iter().map(|reply| reply.unwrap_or_else(|refusal| *refusal)).collect()
 }
 
 async fn ask_each_group(task: &Task, requests: impl Iterator<Item = Request>) -> impl Iterator<Item = Reply> {
     let mut by_group = IndexMap::new();
     requests.for_each(|request| _ = by_group.entry(request.group_id().to_owned()).or_insert(request));
     let catalog = task.context.catalog();
-    ask_all(
-        task,
-        by_group.into_values().map(|request| (route(&request, &task.identity, &catalog), request)).collect(),
-    )
-    .await
-    .into_iter()
+    let routed = by_group.into_values().map(|request| (route(&request, &task.identity, &catalog), request));
+    ask_all(task, routed.collect()).await.into_iter()
 }
 
 fn operations(rights: &Rights, group: &str, is_asked: bool, error_code: i16) -> i32 {
@@ -138,16 +122,15 @@ pub async fn describe_consumer_groups(
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
     let rights = task.rights();
-    let groups = ask_each_group(task, request.group_ids.into_iter().map(Request::DescribeConsumers))
-        .await
-        .map(|reply| {
-            let Reply::DescribeConsumers(mut group) = reply else {
-                unreachable!("a reply is of its request's kind")
-            };
-            group.authorized_operations =
-                operations(&rights, &group.group_id, request.include_authorized_operations, group.error_code);
-            group
-        });
+    let replies = ask_each_group(task, request.group_ids.into_iter().map(Request::DescribeConsumers)).await;
+    let groups = replies.map(|reply| {
+        let Reply::DescribeConsumers(mut group) = reply else {
+            unreachable!("a reply is of its request's kind")
+        };
+        group.authorized_operations =
+            operations(&rights, &group.group_id, request.include_authorized_operations, group.error_code);
+        group
+    });
     ConsumerGroupDescribeResponse::default().with_groups(groups.collect())
 }
 
@@ -165,13 +148,10 @@ pub async fn delete_groups(task: &Task, request: DeleteGroupsRequest) -> DeleteG
 pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsResponse {
     let catalog = task.context.catalog();
     let targets = catalog.coordinators(OFFSETS_TOPIC);
-    let filter = |names: &[StrBytes]| {
-        names.iter().map(|name| name.trim().to_lowercase()).collect::<crate::io::random::HashSet<_>>()
-    };
+    let filter = |names: &[StrBytes]| HashSet::from_iter(names.iter().map(|name| name.trim().to_lowercase()));
     let (states, types) = (filter(&request.states_filter), filter(&request.types_filter));
-    let passes = |filter: &crate::io::random::HashSet<String>, name: &str| {
-        filter.is_empty() || filter.contains(&name.to_lowercase())
-    };
+    let passes =
+        |filter: &HashSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_lowercase());
     let (mut groups, rights) = (Vec::new(), task.rights());
     let sees_all = rights.may_on_cluster(Operation::Describe);
     for reply in ask_all(task, targets.map(|target| (Ok(target), Request::List)).collect()).await {
@@ -179,14 +159,11 @@ pub async fn list_groups(task: &Task, request: ListGroupsRequest) -> ListGroupsR
         if list.error_code != 0 {
             return list;
         }
-        groups.extend(
-            list.groups
-                .into_iter()
-                .filter(|group| {
-                    sees_all || rights.may(Operation::Describe, ResourceType::Group, &group.group_id)
-                })
-                .filter(|group| passes(&states, &group.group_state) && passes(&types, &group.group_type)),
-        );
+        groups.extend(list.groups.into_iter().filter(|group| {
+            passes(&states, &group.group_state)
+                && passes(&types, &group.group_type)
+                && (sees_all || rights.may(Operation::Describe, ResourceType::Group, &group.group_id))
+        }));
     }
     ListGroupsResponse::default().with_groups(groups)
 }

@@ -5,8 +5,8 @@ use kafka_protocol::messages::list_offsets_response::{
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
-use super::Task;
-use crate::broker::shard::{OffsetQuery, OffsetRequest, PartitionRequest};
+use super::{Task, in_windows};
+use crate::broker::shard::OffsetQuery;
 use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::security::Operation;
@@ -14,7 +14,7 @@ use crate::security::Operation;
 /// How many of a request's lookups are on their way at once.
 const WINDOW: usize = 64;
 
-/// `None` asks about tiered storage, in which there is nothing.
+/// `None` for a question about tiered storage, which holds no records.
 fn query(timestamp: i64, version: i16) -> Result<Option<OffsetQuery>, ErrorCode> {
     match (timestamp, version) {
         (0.., _) => Ok(Some(OffsetQuery::AtOrAfter(timestamp))),
@@ -39,44 +39,30 @@ pub async fn list_offsets(task: &Task, mut request: ListOffsetsRequest) -> ListO
     let (catalog, rights, mut topics) = (task.context.catalog(), task.rights(), Vec::new());
     for topic in &request.topics {
         let (mut partitions, admitted) = (Vec::new(), rights.check_topic(Operation::Describe, &topic.name));
-        for window in topic.partitions.chunks(WINDOW) {
-            let ask = |partition: &kafka_protocol::messages::list_offsets_request::ListOffsetsPartition| {
-                admitted?;
-                if mentions[&(topic.name.clone(), partition.partition_index)] > 1 {
-                    return Err(ErrorCode::InvalidRequest);
-                }
-                let query = query(partition.timestamp, task.version())?;
-                let target = catalog.by_name(topic.name.as_bytes())?.target(partition.partition_index)?;
-                let (leader_epoch, reads_committed) =
-                    (partition.current_leader_epoch, request.isolation_level == 1);
-                let request = |query| {
-                    move |oneshot| {
-                        PartitionRequest::FindOffset(OffsetRequest {
-                            query,
-                            reads_committed,
-                            leader_epoch,
-                            oneshot,
-                        })
-                    }
-                };
-                Ok(query.map(|query| task.context.ask(target, request(query))))
-            };
-            for (partition, asked) in window.iter().zip(window.iter().map(ask).collect::<Vec<_>>()) {
-                let found = match asked {
-                    Ok(Some(answer)) => answer.await,
-                    other => other.map(|_| None),
-                };
-                let reply =
-                    ListOffsetsPartitionResponse::default().with_partition_index(partition.partition_index);
-                partitions.push(match found {
-                    Err(code) => reply.with_error_code(code.code()),
-                    Ok(None) => reply,
-                    Ok(Some(found)) => reply
-                        .with_timestamp(found.timestamp)
-                        .with_offset(found.offset)
-                        .with_leader_epoch(if task.version() >= 4 { found.leader_epoch } else { -1 }),
-                });
+        let asked = topic.partitions.iter().map(|partition| {
+            admitted?;
+            if mentions[&(topic.name.clone(), partition.partition_index)] > 1 {
+                return Err(ErrorCode::InvalidRequest);
             }
+            let query = query(partition.timestamp, task.version())?;
+            let target = catalog.target(&topic.name, partition.partition_index)?;
+            let (leader_epoch, reads_committed) =
+                (partition.current_leader_epoch, request.isolation_level == 1);
+            let answer =
+                query.map(|query| task.context.find_offset(target, query, leader_epoch, reads_committed));
+            Ok(async { if let Some(answer) = answer { answer.await } else { Ok(None) } })
+        });
+        for (partition, found) in topic.partitions.iter().zip(in_windows(WINDOW, asked).await) {
+            let reply =
+                ListOffsetsPartitionResponse::default().with_partition_index(partition.partition_index);
+            partitions.push(match found.flatten() {
+                Err(code) => reply.with_error_code(code.code()),
+                Ok(None) => reply,
+                Ok(Some(found)) => reply
+                    .with_timestamp(found.timestamp)
+                    .with_offset(found.offset)
+                    .with_leader_epoch(if task.version() >= 4 { found.leader_epoch } else { -1 }),
+            });
         }
         topics.push(
             ListOffsetsTopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions),

@@ -11,8 +11,8 @@ use kafka_protocol::messages::{
     DeleteRecordsRequest, DeleteRecordsResponse, OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
 };
 
-use super::Task;
-use crate::broker::shard::{DeleteRequest, OffsetQuery, OffsetRequest, PartitionRequest};
+use super::{Task, in_windows};
+use crate::broker::shard::{DeleteRequest, OffsetQuery, PartitionRequest};
 use crate::cluster::controller::is_internal_topic;
 use crate::protocol::ErrorCode;
 use crate::security::Operation;
@@ -30,27 +30,24 @@ pub async fn delete_records(task: &Task, request: DeleteRecordsRequest) -> Delet
     }
     let (catalog, rights, wanted) = (task.context.catalog(), task.rights(), Vec::from_iter(wanted));
     let (mut topics, timeout_ms) = (IndexMap::<_, Vec<_>>::new(), request.timeout_ms);
-    for window in wanted.chunks(WINDOW) {
-        let mut asked = Vec::new();
-        for &((name, index), offset) in window {
-            let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
-            let request =
-                move |oneshot| PartitionRequest::DeleteRecords(DeleteRequest { before, timeout_ms, oneshot });
-            let local = rights.check_topic(Operation::Delete, name).and(catalog.by_name(name.as_bytes()));
-            asked.push(local.and_then(|local| match local.target(index)? {
-                _ if is_internal_topic(name) => Err(ErrorCode::InvalidTopicException),
-                target => Ok(task.context.ask(target, request)),
-            }));
+    let asked = wanted.iter().map(|&((name, index), offset)| {
+        rights.check_topic(Operation::Delete, name)?;
+        let target = catalog.target(name, index)?;
+        if is_internal_topic(name) {
+            return Err(ErrorCode::InvalidTopicException);
         }
-        for (&((name, index), _), asked) in window.iter().zip(asked) {
-            let outcome = async { asked?.await }.await;
-            topics.entry(name).or_default().push(
-                DeleteRecordsPartitionResult::default()
-                    .with_partition_index(index)
-                    .with_low_watermark(outcome.unwrap_or(-1))
-                    .with_error_code(outcome.err().map_or(0, |code| code.code())),
-            );
-        }
+        let before = Some(offset).filter(|offset| *offset != HIGH_WATERMARK);
+        let request = move |oneshot| DeleteRequest { before, timeout_ms, oneshot };
+        Ok(task.context.ask(target, move |oneshot| PartitionRequest::DeleteRecords(request(oneshot))))
+    });
+    for (&((name, index), _), outcome) in wanted.iter().zip(in_windows(WINDOW, asked).await) {
+        let outcome = outcome.flatten();
+        topics.entry(name).or_default().push(
+            DeleteRecordsPartitionResult::default()
+                .with_partition_index(index)
+                .with_low_watermark(outcome.unwrap_or(-1))
+                .with_error_code(outcome.err().map_or(0, |code| code.code())),
+        );
     }
     let topics = topics.into_iter().map(|(name, partitions)| {
         DeleteRecordsTopicResult::default().with_name(name.clone()).with_partitions(partitions)
@@ -68,21 +65,11 @@ pub async fn offset_for_leader_epoch(
         let mut partitions = Vec::new();
         let admitted = if is_broker { Ok(()) } else { rights.check_topic(Operation::Describe, &topic.topic) };
         for partition in &topic.partitions {
-            let target = admitted
-                .and(catalog.by_name(topic.topic.as_bytes()))
-                .and_then(|local| local.target(partition.partition));
+            let target = admitted.and(catalog.target(&topic.topic, partition.partition));
             let reply = EpochEndOffset::default().with_partition(partition.partition);
-            let (query, leader_epoch) =
-                (OffsetQuery::EndOfEpoch(partition.leader_epoch), partition.current_leader_epoch);
-            let request = |oneshot| {
-                PartitionRequest::FindOffset(OffsetRequest {
-                    query,
-                    reads_committed: false,
-                    leader_epoch,
-                    oneshot,
-                })
-            };
-            partitions.push(match async { task.context.ask(target?, request).await }.await {
+            let query = OffsetQuery::EndOfEpoch(partition.leader_epoch);
+            let ask = |target| task.context.find_offset(target, query, partition.current_leader_epoch, false);
+            partitions.push(match async { ask(target?).await }.await {
                 Ok(Some(end)) => reply.with_leader_epoch(end.leader_epoch).with_end_offset(end.offset),
                 Ok(None) => reply,
                 Err(code) => reply.with_error_code(code.code()),

@@ -1,4 +1,4 @@
-//! Metadata, which also creates the topics that a client may ask into being.
+//! Metadata, which also creates missing topics, if `auto.create.topics.enable` and the client allow it.
 
 use std::sync::Arc;
 
@@ -99,7 +99,7 @@ async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_
             if let Some(error) = answer.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists) {
                 let reason = error.message.unwrap_or_default();
                 tracing::warn!(target: "spool::repeated", "cannot create the topic {} on demand: {reason}", name.as_str());
-                // These pass, and the client is to ask again.
+                // These errors are temporary, and the client is to ask again.
                 if !matches!(
                     error.code,
                     ErrorCode::RequestTimedOut

@@ -3,6 +3,14 @@
 //! Produce and Fetch are state machines that the core's loop drives, and a request for one group goes
 //! to its coordinator. Every other request is an `async fn` from its message to its reply, run as a task.
 
+/// A `$reply` with the error code and the message of `$outcome`.
+macro_rules! reply_for {
+    ($reply:ty, $outcome:expr) => {{
+        let (code, message) = $crate::broker::api::code_and_message($outcome);
+        <$reply>::default().with_error_code(code).with_error_message(message)
+    }};
+}
+
 mod acls;
 pub(super) mod affinity;
 mod alter_configs;
@@ -69,7 +77,7 @@ use crate::security::{Identity, Rights};
 use affinity::Affinity;
 pub use budget::Budget;
 use budget::Lease;
-use task_context::TaskContext;
+use task_context::{TaskContext, in_windows};
 
 /// What an element of a request is taken to cost once it is decoded and has its part of the reply.
 const ELEMENT_BYTES: usize = 256;
@@ -313,7 +321,7 @@ fn spawn_encoding<R: Decodable + 'static>(
 }
 
 impl Pending {
-    /// Takes in an answer, and returns whether the connection can get on. With `abandoned`, the
+    /// Takes in an answer, and returns whether the connection should be served. With `abandoned`, the
     /// connection is closed.
     pub fn absorb(
         &mut self,
@@ -364,7 +372,7 @@ impl Pending {
         }
     }
 
-    /// Nobody is left to read the reply of a rebalance, so the connection need not last until it.
+    /// The client has gone, so the connection need not wait for the end of a rebalance.
     pub fn abandon(&mut self) {
         if let Self::Rebalance = self {
             *self = Self::Task(Some(Ok(Vec::new())));

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 
 use super::reachable::ReachableBrokers;
 use super::topics::{named_twice, split_repeated};
-use super::{Task, broker_ids, code_and_message, text};
+use super::{Task, broker_ids, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::cluster::controller::{Change, NewPartitions, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
@@ -39,13 +39,9 @@ pub async fn create_partitions(task: &Task, request: CreatePartitionsRequest) ->
         (name, answer.and(if is_served || request.validate_only { Ok(()) } else { Err(pending) }))
     });
     let refused = repeated.into_iter().map(|topic| (topic.name, named_twice()));
-    let results = answers.chain(refused).map(|(name, answer)| {
-        let (code, message) = code_and_message(&answer);
-        CreatePartitionsTopicResult::default()
-            .with_name(name)
-            .with_error_code(code)
-            .with_error_message(message)
-    });
+    let results = answers
+        .chain(refused)
+        .map(|(name, answer)| reply_for!(CreatePartitionsTopicResult, &answer).with_name(name));
     CreatePartitionsResponse::default().with_throttle_time_ms(throttle_ms).with_results(results.collect())
 }
 

@@ -43,10 +43,10 @@ pub struct Produce {
     unchecked: VecDeque<Unchecked>,
     /// What workers have added to batches that may be unwritten.
     grown: usize,
-    /// What was refused after the request had started, until the connection has taken note.
+    /// Batches that were refused after the request had started, until the connection's `Refusals` has them.
     refused_later: Vec<Place>,
     throttle_ms: i32,
-    /// For what workers spend on it.
+    /// Is charged with the time that workers spend on the request.
     time_meter: Option<TimeMeter>,
 }
 
@@ -72,18 +72,10 @@ fn send(
         outbox.ask(target, PartitionRequest::Append(reply_to, batch, acks));
         return Ok(());
     }
-    let (id, producer) = (
-        transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?,
-        batch.header.producer(),
-    );
-    let write = Write::Batch(reply_to, batch, acks);
-    let write = TransactionalWrite {
-        id,
-        producer,
-        adds_partition: version >= 12,
-        knows_abortable: version >= 11,
-        write,
-    };
+    let id = transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+    let (producer, write) = (batch.header.producer(), Write::Batch(reply_to, batch, acks));
+    let (adds_partition, knows_abortable) = (version >= 12, version >= 11);
+    let write = TransactionalWrite { id, producer, adds_partition, knows_abortable, write };
     outbox.send(target.owner, Command::Write(target.key, Box::new(write)).into());
     Ok(())
 }
@@ -124,7 +116,7 @@ impl Produce {
                 |name: &str| identity.check(image.acls(), Operation::Write, ResourceType::Topic, name);
             let local = match (local, &topic.name) {
                 (Ok(local), _) => check(&local.topic.name).map(|()| local),
-                // Whether a topic exists is not for everyone to know.
+                // A client that may not write the topic must not learn whether it exists.
                 (Err(code), TopicField::Name(name)) => check(&String::from_utf8_lossy(name)).and(Err(code)),
                 (unknown, TopicField::Id(_)) => unknown,
             };
@@ -248,8 +240,8 @@ impl Produce {
         outbox: &mut Outbox,
     ) {
         let checked = self.unchecked.pop_front().expect("a worker had the first batch");
-        // One bomb is all that a request gets to cost.
-        let spoils_the_rest =
+        // After a batch that expands too far the others are not checked, which bounds what one request can cost.
+        let expands_too_far =
             outcome.as_ref().is_err_and(|refusal| refusal.error.code == ErrorCode::MessageTooLarge)
                 && checked.records.len() <= checked.topic.settings.max_message_bytes;
         match outcome {
@@ -265,7 +257,7 @@ impl Produce {
             }
             Err(refusal) => self.refuse(&checked, refusal),
         }
-        if abandoned || spoils_the_rest {
+        if abandoned || expands_too_far {
             let error =
                 ApiError::new(ErrorCode::RequestTimedOut, "an earlier batch of the request expands too far");
             for skipped in std::mem::take(&mut self.unchecked) {
@@ -301,7 +293,7 @@ impl Produce {
         self.unanswered -= 1;
     }
 
-    /// Whether every batch is on its way to its partition, in memory that the request has paid for.
+    /// Whether every batch is on its way to its partition, and its memory is counted in the request's lease.
     pub fn is_dispatched(&self) -> bool {
         // A refusal under `acks=0` closes the connection, and nothing behind it should be written.
         self.unchecked.is_empty()

@@ -7,7 +7,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::{Task, code_and_message, text};
+use super::{Task, text};
 use crate::cluster::controller::Change;
 use crate::cluster::membership::{MemberState, Reply, Request};
 use crate::cluster::metadata::VoterState;
@@ -42,9 +42,8 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
     let state = match task.context.control(Request::DescribeQuorum).await {
         Ok(Reply::Quorum(state)) => state,
         outcome => {
-            let (code, message) =
-                code_and_message(&outcome.and::<()>(Err(ErrorCode::UnknownServerError.into())));
-            return reply.with_error_code(code).with_error_message(message);
+            let error = outcome.err().unwrap_or(ErrorCode::UnknownServerError.into());
+            return reply_for!(DescribeQuorumResponse, &Err::<(), _>(error));
         }
     };
     let (now, is_detailed) = (wall_clock_ms(), task.version() >= 2);
@@ -90,15 +89,13 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
 pub async fn add_voter(task: &Task, request: AddRaftVoterRequest) -> AddRaftVoterResponse {
     let outcome =
         set_vote(task, request.cluster_id, request.voter_id, request.voter_directory_id, true).await;
-    let (code, message) = code_and_message(&outcome);
-    AddRaftVoterResponse::default().with_error_code(code).with_error_message(message)
+    reply_for!(AddRaftVoterResponse, &outcome)
 }
 
 pub async fn remove_voter(task: &Task, request: RemoveRaftVoterRequest) -> RemoveRaftVoterResponse {
     let outcome =
         set_vote(task, request.cluster_id, request.voter_id, request.voter_directory_id, false).await;
-    let (code, message) = code_and_message(&outcome);
-    RemoveRaftVoterResponse::default().with_error_code(code).with_error_message(message)
+    reply_for!(RemoveRaftVoterResponse, &outcome)
 }
 
 async fn set_vote(
@@ -121,6 +118,5 @@ pub async fn unregister_broker(task: &Task, request: UnregisterBrokerRequest) ->
         Ok(()) => task.context.change(Change::Unregister(request.broker_id.0), false).await.remove(0),
         Err(code) => Err(code.into()),
     };
-    let (code, message) = code_and_message(&verdict);
-    UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
+    reply_for!(UnregisterBrokerResponse, &verdict)
 }

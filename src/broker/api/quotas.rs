@@ -7,7 +7,7 @@ use kafka_protocol::messages::{
     alter_client_quotas_response as altered, describe_client_quotas_response as described,
 };
 
-use super::{Task, audit, code_and_message, text};
+use super::{Task, audit, text};
 use crate::cluster::controller::{Change, QuotaChange};
 use crate::io::random::HashSet;
 use crate::protocol::{ApiError, ErrorCode};
@@ -57,8 +57,7 @@ pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) 
     let (catalog, rights, encoder) = (task.context.catalog(), task.rights(), task.encoder());
     let admitted = rights.check_cluster(Operation::DescribeConfigs).map_err(ApiError::from);
     let outcome = admitted.and_then(|()| check_filter(&request.components));
-    let (code, message) = code_and_message(&outcome);
-    let reply = DescribeClientQuotasResponse::default().with_error_code(code).with_error_message(message);
+    let reply = reply_for!(DescribeClientQuotasResponse, &outcome);
     if outcome.is_err() {
         return encoder.encode_reply(&reply.with_entries(None));
     }
@@ -93,18 +92,14 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
         }
     });
     let changes = Vec::from_iter(changes);
-    let deeds = if request.validate_only { Vec::new() } else { audit::deeds(&changes, audit::quota) };
+    let lines = if request.validate_only { Vec::new() } else { audit::lines(&changes, audit::quota) };
     let verdicts = task.context.change_valid(changes, Change::AlterQuotas, request.validate_only).await;
-    audit::record(task, deeds, &verdicts);
+    audit::record(task, lines, &verdicts);
     let entries = request.entries.into_iter().zip(verdicts).map(|(entry, verdict)| {
-        let (code, message) = code_and_message(&verdict);
         let entity = entry.entity.into_iter().map(|one| {
             altered::EntityData::default().with_entity_type(one.entity_type).with_entity_name(one.entity_name)
         });
-        altered::EntryData::default()
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_entity(entity.collect())
+        reply_for!(altered::EntryData, &verdict).with_entity(entity.collect())
     });
     AlterClientQuotasResponse::default().with_entries(entries.collect())
 }

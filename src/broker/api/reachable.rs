@@ -33,7 +33,7 @@ impl ReachableBrokers {
         self.brokers.binary_search(&broker).is_ok()
     }
 
-    /// What a client is told is the controller. Any broker takes admin requests, and the one that it has
+    /// The broker that a client is told is the controller. Any broker takes admin requests, and the one that it has
     /// asked will show it its own changes.
     pub fn for_admin_requests(&self) -> BrokerId {
         let own = Some(self.this_broker).filter(|id| self.has(*id));

@@ -1,7 +1,7 @@
 //! The batches of idempotent producers that a connection has refused before any partition saw them.
 //!
 //! A partition that knows nothing of their producer would take the next batch, which the client may have sent
-//! before it heard of the refusal. So that one goes to the partition with a mark.
+//! before it heard of the refusal. So that batch goes to the partition with `follows_refusal` set.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;

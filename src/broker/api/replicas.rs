@@ -12,7 +12,7 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 use kafka_protocol::messages::*;
 
 use super::topics::split_repeated;
-use super::{Task, broker_ids, code_and_message, text};
+use super::{Task, broker_ids, text};
 use crate::cluster::controller::{Change, Move, Verdict};
 use crate::cluster::membership::Request;
 use crate::cluster::metadata::{Image, NO_LEADER, PartitionState};
@@ -84,21 +84,13 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
         }
     };
     let verdicts = task.context.change_valid(asked, change, false).await;
-    let is_news = |verdict: &Verdict| {
+    let is_reported = |verdict: &Verdict| {
         !(is_for_all && verdict.as_ref().is_err_and(|error| error.code == ErrorCode::ElectionNotNeeded))
     };
-    let results = partitions.into_iter().zip(verdicts).filter(|(_, verdict)| is_news(verdict)).map(
-        |((name, index), verdict)| {
-            let (code, message) = code_and_message(&verdict);
-            (
-                name,
-                PartitionResult::default()
-                    .with_partition_id(index)
-                    .with_error_code(code)
-                    .with_error_message(message),
-            )
-        },
-    );
+    let results = partitions.into_iter().zip(verdicts).filter(|(_, verdict)| is_reported(verdict));
+    let results = results.map(|((name, index), verdict)| {
+        (name, reply_for!(PartitionResult, &verdict).with_partition_id(index))
+    });
     let mut results: BTreeMap<_, _> = by_topic(results).collect();
     if is_for_all {
         let image = task.context.catalog().image.clone();
@@ -134,18 +126,10 @@ pub async fn alter_partition_reassignments(
     let verdicts =
         task.context.change_valid(moves, |moves| Change::Reassign { moves, may_change_factor }, false).await;
     let twice = || Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the partition twice"));
-    let results = names.into_iter().zip(verdicts).chain(repeated.iter().map(|one| (name(one), twice()))).map(
-        |((name, index), verdict)| {
-            let (code, message) = code_and_message(&verdict);
-            (
-                name,
-                ReassignablePartitionResponse::default()
-                    .with_partition_index(index)
-                    .with_error_code(code)
-                    .with_error_message(message),
-            )
-        },
-    );
+    let results = names.into_iter().zip(verdicts).chain(repeated.iter().map(|one| (name(one), twice())));
+    let results = results.map(|((name, index), verdict)| {
+        (name, reply_for!(ReassignablePartitionResponse, &verdict).with_partition_index(index))
+    });
     let topics = by_topic(results)
         .map(|(name, results)| ReassignableTopicResponse::default().with_name(name).with_partitions(results));
     AlterPartitionReassignmentsResponse::default()
@@ -164,9 +148,7 @@ pub async fn list_partition_reassignments(
         Ok(()) => task.context.control(Request::Barrier).await,
         Err(code) => Err(code.into()),
     };
-    let (code, message) = code_and_message(&outcome);
-    let reply =
-        ListPartitionReassignmentsResponse::default().with_error_code(code).with_error_message(message);
+    let reply = reply_for!(ListPartitionReassignmentsResponse, &outcome);
     if outcome.is_err() {
         return reply;
     }

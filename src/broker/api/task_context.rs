@@ -1,7 +1,7 @@
 //! What the handlers of requests off the data path have to work with.
 //!
 //! Such a handler is a task on its connection's core. It reaches other cores, the controller and the
-//! worker threads by handing out a oneshot and awaiting its answer.
+//! worker threads by sending a oneshot and awaiting its answer.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -17,15 +17,16 @@ use crate::broker::catalog::Catalog;
 use crate::broker::coordinator::{self, Call, Kind, MarkerTag, MarkerWrite, Recipient};
 use crate::broker::ids::{ShardId, Target};
 use crate::broker::reply::{Answer, Oneshot, Reply, ReplyTo};
-use crate::broker::shard::{Command, Message, PartitionRequest};
+use crate::broker::shard::{Command, Message, OffsetQuery, OffsetRequest, PartitionRequest};
 use crate::cluster::controller::{Change, Verdict};
 use crate::cluster::membership;
 use crate::io::Tasks;
 use crate::io::random::HashMap;
 use crate::protocol::marker::Marker;
 use crate::protocol::{ApiError, ErrorCode};
+use crate::storage::TimedOffset;
 
-enum Claim {
+enum Slot {
     Awaited(Option<Waker>),
     Answered(Box<dyn Any + Send>),
 }
@@ -34,22 +35,39 @@ pub struct TaskContext {
     pub broker: BrokerHandle,
     pub shard: ShardId,
     pub tasks: Rc<Tasks>,
-    claims: RefCell<HashMap<u64, Claim>>,
+    slots: RefCell<HashMap<u64, Slot>>,
     oneshots_made: Cell<u64>,
     /// What tasks have sent, for the core's loop to deliver.
     outgoing: RefCell<Vec<(ShardId, Message)>>,
     /// A task has been started or woken since the loop last yielded.
     runnable: Cell<bool>,
-    /// The tasks that wait in `alone`, if one is in it.
-    line: RefCell<Option<VecDeque<Oneshot<()>>>>,
+    /// The tasks that wait to enter `alone`. `None` while no task is inside.
+    queue: RefCell<Option<VecDeque<Oneshot<()>>>>,
     /// That of the client whose task is being polled, if it has a `request_percentage`.
     time_meter: RefCell<Option<TimeMeter>>,
 }
 
+/// The outcomes of `asked`, in order. Taking an item from it sends a request, and `window` are taken at a time.
+pub async fn in_windows<T, E>(
+    window: usize,
+    mut asked: impl Iterator<Item = Result<impl Future<Output = T>, E>>,
+) -> Vec<Result<T, E>> {
+    let mut outcomes = Vec::new();
+    loop {
+        let sent: Vec<_> = asked.by_ref().take(window).collect();
+        if sent.is_empty() {
+            return outcomes;
+        }
+        for answer in sent {
+            outcomes.push(async { Ok(answer?.await) }.await);
+        }
+    }
+}
+
 impl TaskContext {
     pub fn new(broker: BrokerHandle, shard: ShardId, tasks: Rc<Tasks>) -> Rc<Self> {
-        let (claims, oneshots_made, outgoing, runnable, line, time_meter) = Default::default();
-        Rc::new(Self { broker, shard, tasks, claims, oneshots_made, outgoing, runnable, line, time_meter })
+        let (slots, oneshots_made, outgoing, runnable, queue, time_meter) = Default::default();
+        Rc::new(Self { broker, shard, tasks, slots, oneshots_made, outgoing, runnable, queue, time_meter })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -92,8 +110,8 @@ impl TaskContext {
     }
 
     pub fn complete(&self, number: u64, answer: Box<dyn Any + Send>) {
-        let claim = self.claims.borrow_mut().insert(number, Claim::Answered(answer));
-        if let Some(Claim::Awaited(Some(waker))) = claim {
+        let slot = self.slots.borrow_mut().insert(number, Slot::Answered(answer));
+        if let Some(Slot::Awaited(Some(waker))) = slot {
             self.runnable.set(true);
             waker.wake();
         }
@@ -102,13 +120,13 @@ impl TaskContext {
     /// A oneshot, and its answer. Every oneshot is completed, and every answer must be awaited.
     fn oneshot<T: Send + 'static>(&self) -> (Oneshot<T>, impl Future<Output = T>) {
         let number = self.oneshots_made.replace(self.oneshots_made.get() + 1);
-        self.claims.borrow_mut().insert(number, Claim::Awaited(None));
+        self.slots.borrow_mut().insert(number, Slot::Awaited(None));
         let answer = std::future::poll_fn(move |task| {
-            let mut claims = self.claims.borrow_mut();
-            if let Some(Claim::Answered(answer)) = claims.remove(&number) {
+            let mut slots = self.slots.borrow_mut();
+            if let Some(Slot::Answered(answer)) = slots.remove(&number) {
                 return Poll::Ready(*answer.downcast().expect("a oneshot has the type of its answer"));
             }
-            claims.insert(number, Claim::Awaited(Some(task.waker().clone())));
+            slots.insert(number, Slot::Awaited(Some(task.waker().clone())));
             Poll::Pending
         });
         (Oneshot::new(self.shard, number), answer)
@@ -126,7 +144,18 @@ impl TaskContext {
         self.command(target.owner, move |oneshot| Command::Partition(target.key, request(oneshot)))
     }
 
-    /// The same for any command.
+    pub fn find_offset(
+        &self,
+        target: Target,
+        query: OffsetQuery,
+        leader_epoch: i32,
+        reads_committed: bool,
+    ) -> impl Future<Output = Result<Option<TimedOffset>, ErrorCode>> {
+        let request = move |oneshot| OffsetRequest { query, reads_committed, leader_epoch, oneshot };
+        self.ask(target, move |oneshot| PartitionRequest::FindOffset(request(oneshot)))
+    }
+
+    /// Sends a command to a shard at once.
     pub fn command<T: Send + 'static, C: Into<Message>, F: FnOnce(Oneshot<T>) -> C>(
         &self,
         owner: ShardId,
@@ -166,7 +195,7 @@ impl TaskContext {
         }
     }
 
-    /// The broker's epoch, which no other registration in the cluster has, and then a count. So an id costs no
+    /// A producer id is the broker's epoch, which is unique in the cluster, followed by a count. So it costs no
     /// write, and needs no quorum.
     pub fn new_producer_id(&self) -> Result<i64, ErrorCode> {
         let (broker, catalog) = (&self.broker, self.catalog());
@@ -182,23 +211,23 @@ impl TaskContext {
         Ok(epoch << 32 | i64::from(count))
     }
 
-    /// Runs `work` when no other task of this core does. It is for replies that may be far larger than
+    /// Runs `work` once no other task of this shard is inside `alone`. It is for replies that may be far larger than
     /// their request, and that no budget counts until they are made.
     pub async fn alone<T>(&self, work: impl Future<Output = T>) -> T {
-        let turn = self.line.borrow_mut().as_mut().map(|line| {
+        let turn = self.queue.borrow_mut().as_mut().map(|queue| {
             let (oneshot, turn) = self.oneshot();
-            line.push_back(oneshot);
+            queue.push_back(oneshot);
             turn
         });
         match turn {
             Some(turn) => turn.await,
-            None => *self.line.borrow_mut() = Some(VecDeque::new()),
+            None => *self.queue.borrow_mut() = Some(VecDeque::new()),
         }
         let outcome = work.await;
-        let next = self.line.borrow_mut().as_mut().and_then(VecDeque::pop_front);
+        let next = self.queue.borrow_mut().as_mut().and_then(VecDeque::pop_front);
         match next {
             Some(oneshot) => self.outgoing.borrow_mut().push((self.shard, oneshot.complete(()).1.into())),
-            None => *self.line.borrow_mut() = None,
+            None => *self.queue.borrow_mut() = None,
         }
         outcome
     }
@@ -238,11 +267,11 @@ impl TaskContext {
         change: impl FnOnce(Vec<T>) -> Change,
         validate_only: bool,
     ) -> Vec<Verdict> {
-        let mut sound = Vec::new();
+        let mut valid = Vec::new();
         let refusals: Vec<_> =
-            items.into_iter().map(|item| item.map(|item| sound.push(item)).err()).collect();
+            items.into_iter().map(|item| item.map(|item| valid.push(item)).err()).collect();
         let verdicts =
-            if sound.is_empty() { Vec::new() } else { self.change(change(sound), validate_only).await };
+            if valid.is_empty() { Vec::new() } else { self.change(change(valid), validate_only).await };
         let mut verdicts = verdicts.into_iter();
         refusals.into_iter().filter_map(|refusal| refusal.map(Err).or_else(|| verdicts.next())).collect()
     }

@@ -15,7 +15,7 @@ use crate::protocol::frame::RequestHeader;
 use crate::protocol::throttle::raise_throttle_time;
 use crate::security::{Allowance, Identity, Meters, QuotaKind, Quotas};
 
-/// Those of the process, which are made when the first is needed.
+/// The quota meters of the process. They are made at first use.
 pub type SharedMeters = Arc<OnceLock<Meters>>;
 
 impl BrokerHandle {
@@ -42,7 +42,7 @@ impl TimeMeter {
 
     /// Returns for how long the client is to pause.
     fn charge(&self, start: Instant, end: Instant) -> Duration {
-        let meters = self.meters.get().expect("they have made the allowance");
+        let meters = self.meters.get().expect("an allowance comes from the meters");
         meters.charge_time(self.allowance, end - start, end)
     }
 }
@@ -54,7 +54,7 @@ pub struct Allowances {
     pub(super) produce: Option<Allowance>,
     pub(super) fetch: Option<Allowance>,
     request_time: Option<TimeMeter>,
-    /// That of the last request, unless it is exempt from `request_percentage`. Any other request than Produce is
+    /// The header of the last request, unless it is exempt from `request_percentage`. Any other request than Produce is
     /// alone in flight.
     timed: Option<RequestHeader>,
     /// Since when the core has been working for the connection without charging it.
@@ -71,7 +71,7 @@ impl Allowances {
         (self.timed, self.working_since) = (None, None);
     }
 
-    /// The core turns to the connection.
+    /// Call it when the shard begins to serve the connection.
     pub fn begin_work(&mut self) {
         if self.time_meter().is_some() {
             self.working_since.get_or_insert_with(Instant::now);
@@ -161,7 +161,7 @@ impl HandlerContext {
         whole_millis(self.tasks.broker.meters().charge_bytes(allowance, bytes, self.now.instant))
     }
 
-    /// The most that a Fetch reply may have, or `None` for a client that has not sat out its pause, as
+    /// The most that a Fetch reply may have, or `None` for a client that has not waited out its pause, for example
     /// by connecting anew.
     pub(super) fn fetch_room(&self, allowance: Allowance) -> Option<usize> {
         (self.charge(allowance, 0) == 0).then(|| self.tasks.broker.meters().burst_bytes(allowance))

@@ -167,8 +167,10 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
     let (answers, throttle_ms) = task.mutate(selectors.collect(), Change::DeleteTopics, false).await;
     let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
         let (code, message) = match code_and_message(&answer) {
-            // The code is newer than these versions.
-            (73, message) if task.version() < 3 => (ErrorCode::InvalidRequest.code(), message),
+            // These versions do not know TOPIC_DELETION_DISABLED.
+            (code, message) if code == ErrorCode::TopicDeletionDisabled.code() && task.version() < 3 => {
+                (ErrorCode::InvalidRequest.code(), message)
+            }
             other => other,
         };
         let (name, id) = answer

@@ -1,8 +1,6 @@
 //! The requests of transactional producers, on their way to the core that coordinates each id, and the two
 //! that brokers send each other for them.
 
-use std::sync::Arc;
-
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnResult, AddPartitionsToTxnTopicResult,
@@ -18,7 +16,7 @@ use kafka_protocol::messages::write_txn_markers_response::{
 };
 use kafka_protocol::messages::*;
 
-use super::Task;
+use super::{Task, in_windows};
 use crate::broker::catalog::partition_of;
 use crate::broker::coordinator::transaction::{
     AddPartitions, Answer, Coordinator, LAST_EPOCH, Reply, Request,
@@ -54,7 +52,7 @@ async fn check_idempotence(task: &Task) -> Result<(), ErrorCode> {
     rights.check_cluster(operation)
 }
 
-/// `PRODUCER_FENCED` is newer than the versions before `since`.
+/// Versions before `since` do not know `PRODUCER_FENCED`.
 fn code_of<T>(outcome: &Result<T, ErrorCode>, task: &Task, since: i16) -> i16 {
     match outcome {
         Ok(_) => 0,
@@ -63,16 +61,17 @@ fn code_of<T>(outcome: &Result<T, ErrorCode>, task: &Task, since: i16) -> i16 {
     }
 }
 
+fn producer(id: ProducerId, epoch: i16) -> Producer {
+    Producer { id: id.0, epoch }
+}
+
 fn producer_of(reply: &Reply) -> Producer {
     if let Ok(Answer::Producer(producer)) = reply { *producer } else { Producer { id: -1, epoch: -1 } }
 }
 
 /// A producer without a transactional id gets a new producer id each time, whatever it had before.
 pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let (expected, timeout_ms) = (
-        Producer { id: request.producer_id.0, epoch: request.producer_epoch },
-        request.transaction_timeout_ms,
-    );
+    let expected = producer(request.producer_id, request.producer_epoch);
     let admitted = match &request.transactional_id {
         Some(id) => check_id(task, id),
         None => check_idempotence(task).await,
@@ -84,16 +83,9 @@ pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> In
         (_, Err(code)) => Err(code),
         (None, Ok(id)) => Ok(Answer::Producer(Producer { id, epoch: 0 })),
         (Some(id), Ok(spare_id)) => {
-            ask(
-                task,
-                Request::Init {
-                    id: id.as_str().into(),
-                    timeout_ms,
-                    expected: Some(expected).filter(|producer| producer.id != -1),
-                    spare_id,
-                },
-            )
-            .await
+            let (id, timeout_ms) = (id.as_str().into(), request.transaction_timeout_ms);
+            let expected = Some(expected).filter(|producer| producer.id != -1);
+            ask(task, Request::Init { id, timeout_ms, expected, spare_id }).await
         }
     };
     let Producer { id, epoch } = producer_of(&reply);
@@ -104,25 +96,12 @@ pub async fn init_producer_id(task: &Task, request: InitProducerIdRequest) -> In
 }
 
 pub async fn end_txn(task: &Task, request: EndTxnRequest) -> EndTxnResponse {
-    let (id, producer) = (
-        request.transactional_id.as_str().into(),
-        Producer { id: request.producer_id.0, epoch: request.producer_epoch },
-    );
+    let id = request.transactional_id.as_str().into();
+    let producer = producer(request.producer_id, request.producer_epoch);
+    let (commits, bumps) = (request.committed, task.version() >= 5);
     let spare_id = |()| if producer.epoch == LAST_EPOCH { task.context.new_producer_id() } else { Ok(-1) };
     let reply = match check_id(task, &request.transactional_id).and_then(spare_id) {
-        Ok(spare_id) => {
-            ask(
-                task,
-                Request::End {
-                    id,
-                    producer,
-                    commits: request.committed,
-                    bumps: task.version() >= 5,
-                    spare_id,
-                },
-            )
-            .await
-        }
+        Ok(spare_id) => ask(task, Request::End { id, producer, commits, bumps, spare_id }).await,
         Err(code) => Err(code),
     };
     let Producer { id, epoch } = producer_of(&reply);
@@ -133,10 +112,8 @@ pub async fn end_txn(task: &Task, request: EndTxnRequest) -> EndTxnResponse {
 }
 
 pub async fn add_offsets(task: &Task, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
-    let (id, producer) = (
-        request.transactional_id.as_str().into(),
-        Producer { id: request.producer_id.0, epoch: request.producer_epoch },
-    );
+    let id = request.transactional_id.as_str().into();
+    let producer = producer(request.producer_id, request.producer_epoch);
     let check_group = |()| task.rights().check(Operation::Read, ResourceType::Group, &request.group_id);
     if let Err(code) = check_id(task, &request.transactional_id).and_then(check_group) {
         return AddOffsetsToTxnResponse::default().with_error_code(code.code());
@@ -157,16 +134,9 @@ pub async fn add_offsets(task: &Task, request: AddOffsetsToTxnRequest) -> AddOff
 
 pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> AddPartitionsToTxnResponse {
     if task.version() < 4 {
-        let producer =
-            Producer { id: request.v3_and_below_producer_id.0, epoch: request.v3_and_below_producer_epoch };
-        let result = add_to_one(
-            task,
-            request.v3_and_below_transactional_id,
-            producer,
-            request.v3_and_below_topics,
-            false,
-        )
-        .await;
+        let producer = producer(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
+        let (id, topics) = (request.v3_and_below_transactional_id, request.v3_and_below_topics);
+        let result = add_to_one(task, id, producer, topics, false).await;
         return AddPartitionsToTxnResponse::default()
             .with_results_by_topic_v3_and_below(result.topic_results);
     }
@@ -174,13 +144,8 @@ pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> 
         return AddPartitionsToTxnResponse::default().with_error_code(code.code());
     }
     let asked = request.transactions.into_iter().map(|one| {
-        add_to_one(
-            task,
-            one.transactional_id,
-            Producer { id: one.producer_id.0, epoch: one.producer_epoch },
-            one.topics,
-            one.verify_only,
-        )
+        let producer = producer(one.producer_id, one.producer_epoch);
+        add_to_one(task, one.transactional_id, producer, one.topics, one.verify_only)
     });
     let mut results = Vec::new();
     for result in asked.collect::<Vec<_>>() {
@@ -212,15 +177,8 @@ fn add_to_one(
         || topics.iter().flat_map(|topic| topic.partitions.iter().map(|index| (topic.name.as_str(), *index)));
     let reply = (admitted.is_ok() && each().all(|(topic, index)| check(topic, index).is_ok())).then(|| {
         let partitions = each().map(|(topic, index)| (topic.to_owned(), index)).collect();
-        ask(
-            task,
-            Request::AddPartitions(AddPartitions {
-                id: Arc::from(id.as_str()),
-                producer,
-                partitions,
-                verify_only,
-            }),
-        )
+        let request = AddPartitions { id: id.as_str().into(), producer, partitions, verify_only };
+        ask(task, Request::AddPartitions(request))
     });
     async move {
         let reply = match reply {
@@ -250,10 +208,8 @@ fn add_to_one(
 }
 
 pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse {
-    let (id, producer) = (
-        request.transactional_id.as_str().into(),
-        Producer { id: request.producer_id.0, epoch: request.producer_epoch },
-    );
+    let id = request.transactional_id.as_str().into();
+    let producer = producer(request.producer_id, request.producer_epoch);
     let admitted = check_id(task, &request.transactional_id);
     let commit = group::Request::CommitInTransaction(as_plain_commit(request), producer);
     let target = admitted.and_then(|()| {
@@ -266,15 +222,12 @@ pub async fn commit_offsets(task: &Task, request: TxnOffsetCommitRequest) -> Txn
     let reply = match target {
         Ok(target) => {
             let write = |oneshot| {
-                let write = Write::Offsets(Box::new(Call {
-                    request: (commit, task.caller()),
-                    recipient: Some(Recipient::Task(oneshot)),
-                }));
+                let call =
+                    Call { request: (commit, task.caller()), recipient: Some(Recipient::Task(oneshot)) };
                 let (adds_partition, knows_abortable) = (task.version() >= 5, task.version() >= 4);
-                Command::Write(
-                    target.key,
-                    Box::new(TransactionalWrite { id, producer, adds_partition, knows_abortable, write }),
-                )
+                let write = Write::Offsets(Box::new(call));
+                let write = TransactionalWrite { id, producer, adds_partition, knows_abortable, write };
+                Command::Write(target.key, Box::new(write))
             };
             task.context.command(target.owner, write).await
         }
@@ -327,47 +280,30 @@ pub async fn write_markers(task: &Task, request: WriteTxnMarkersRequest) -> Writ
         rights.check_cluster(Operation::ClusterAction)
     };
     for one in &request.markers {
-        let producer = Producer { id: one.producer_id.0, epoch: one.producer_epoch };
+        let producer = producer(one.producer_id, one.producer_epoch);
         let marker =
             Marker { producer, commits: one.transaction_result, coordinator_epoch: one.coordinator_epoch };
-        let tag = one
-            .unknown_tagged_fields
-            .get(&TRANSACTION_TAG.into())
-            .map(|bytes| MarkerTag::decode(bytes))
-            .transpose();
+        let tag = one.unknown_tagged_fields.get(&TRANSACTION_TAG.into());
+        let tag = tag.map(|bytes| MarkerTag::decode(bytes)).transpose();
         // An operator can only abort.
-        let is_coordinators = marker.commits || !matches!(tag, Ok(None));
+        let is_from_coordinator = marker.commits || !matches!(tag, Ok(None));
         let admitted = admitted.and_then(|()| {
-            if is_coordinators { task.identity.check_node(catalog.image.acls()) } else { Ok(()) }
+            if is_from_coordinator { task.identity.check_node(catalog.image.acls()) } else { Ok(()) }
         });
-        let is_sound = producer.id >= 0 && producer.epoch >= 0 && tag.is_ok();
-        for (topic, index) in one
-            .topics
-            .iter()
-            .flat_map(|topic| topic.partition_indexes.iter().map(|index| (&topic.name, *index)))
-        {
-            asked.push(
-                match admitted.and(catalog.by_name(topic.as_bytes())).and_then(|local| local.target(index)) {
-                    Ok(_) if !is_sound || topic.as_str() == TRANSACTIONS_TOPIC => {
-                        Err(ErrorCode::InvalidRequest)
-                    }
-                    target => target.map(|target| {
-                        task.context.write_marker(
-                            target,
-                            marker,
-                            tag.unwrap_or_default(),
-                            one.transaction_version >= 2,
-                        )
-                    }),
-                },
-            );
+        let is_valid = producer.id >= 0 && producer.epoch >= 0 && tag.is_ok();
+        let write = |target| {
+            task.context.write_marker(target, marker, tag.unwrap_or_default(), one.transaction_version >= 2)
+        };
+        for topic in &one.topics {
+            let is_valid = is_valid && topic.name.as_str() != TRANSACTIONS_TOPIC;
+            asked.extend(topic.partition_indexes.iter().map(|index| {
+                let target = admitted.and(catalog.target(&topic.name, *index))?;
+                if is_valid { Ok(write(target)) } else { Err(ErrorCode::InvalidRequest) }
+            }));
         }
     }
-    let mut codes = Vec::new();
-    for outcome in asked {
-        codes.push(code_of(&async { outcome?.await }.await, task, 0));
-    }
-    let mut codes = codes.into_iter();
+    let outcomes = in_windows(usize::MAX, asked.into_iter()).await;
+    let mut codes = outcomes.into_iter().map(|outcome| code_of(&outcome.flatten(), task, 0));
     let markers = request.markers.into_iter().map(|one| {
         let topics = one.topics.into_iter().map(|topic| {
             let partitions = topic.partition_indexes.into_iter().zip(codes.by_ref());

@@ -1,4 +1,4 @@
-//! DescribeUserScramCredentials and AlterUserScramCredentials, and SASL's own requests when they come too late.
+//! DescribeUserScramCredentials and AlterUserScramCredentials, and SASL's requests on a connection that cannot log in.
 
 use indexmap::IndexMap;
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
@@ -59,13 +59,11 @@ pub async fn describe_users(
 }
 
 fn describe(user: StrBytes, found: Result<&Credentials, ApiError>) -> DescribeUserScramCredentialsResult {
-    let (code, message) = code_and_message(&found);
+    let result = reply_for!(DescribeUserScramCredentialsResult, &found).with_user(user);
     let infos = found.into_iter().flatten().map(|(hash, credential)| {
         CredentialInfo::default().with_mechanism(*hash as i8).with_iterations(credential.iterations as i32)
     });
-    let result =
-        DescribeUserScramCredentialsResult::default().with_user(user).with_credential_infos(infos.collect());
-    result.with_error_code(code).with_error_message(message)
+    result.with_credential_infos(infos.collect())
 }
 
 fn twice() -> ApiError {
@@ -88,9 +86,9 @@ pub async fn alter_users(
         }
     }
     let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
-    let deeds = audit::deeds(&changes, audit::user);
+    let lines = audit::lines(&changes, audit::user);
     let verdicts = task.context.change_valid(changes, Change::AlterUsers, false).await;
-    audit::record(task, deeds, &verdicts);
+    audit::record(task, lines, &verdicts);
     let locked_out = locked_out_user(task, &names).await;
     let catalog = task.context.catalog();
     let is_only_in_settings =

@@ -89,7 +89,7 @@ macro_rules! kinds {
     };
 }
 
-// A new kind of coordinator implements `StateMachine`, and gets a line here.
+// A new kind of coordinator implements `StateMachine`, and gets a line here. Its handlers then reach it with a `Call`.
 kinds! {
     groups: Group(group::Coordinator),
     transactions: Transaction(transaction::Coordinator),

@@ -1,7 +1,7 @@
-//! A listener's thread: it accepts connections, and sees them through TLS and SASL.
+//! A listener's thread: it accepts connections, and does their TLS and SASL handshakes.
 //!
 //! Signatures and password hashes take milliseconds, so they are done here and not on a reactor. A flood at
-//! one listener holds up only that listener's newcomers, and those who log in again there.
+//! one listener delays only the handshakes and re-authentications of that listener.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -20,24 +20,24 @@ use crate::io::thread::{self, JoinHandle};
 use crate::io::{Poller, machine};
 use crate::security::{Guard, Session, Stream};
 
-/// The most connections of one listener that have yet to prove who they are. The oldest gives way.
-const MAX_VISITORS: usize = 1024;
-/// For the frames of all of them, which a token can make large. The largest gives way.
+/// The most unfinished handshakes of one listener. Beyond it the oldest is closed.
+const MAX_HANDSHAKES: usize = 1024;
+/// The most memory for their frames, which a token can make large. Beyond it the largest is closed.
 const MAX_HELD_BYTES: usize = 32 << 20;
 /// How soon a stored password that locks this node out is noticed.
 const OWN_LOGIN_INTERVAL: Duration = Duration::from_secs(1);
-/// Then the visitors have their turn.
+/// After this many accepts, the handshakes have their turn.
 const ACCEPTS_AT_ONCE: usize = 32;
 
-/// What is behind a door.
+/// Decides which connections a listener takes, and receives them after their handshake.
 pub trait AcceptHandler: Send + 'static {
     /// Counts a new connection against the rates at which they may come.
     fn pace(&mut self, _: SocketAddr) -> Pace {
         Pace::Accept(Duration::ZERO)
     }
-    /// A place for a new connection, or why there is none.
+    /// Counts a new connection against the connection quotas, or says which one it exceeds.
     fn permit(&mut self, peer: SocketAddr) -> Result<ConnectionPermit, String>;
-    /// It has the stored users.
+    /// The metadata, for its stored users.
     fn image(&self) -> Arc<Image>;
     /// The stream does not block.
     fn admit(&mut self, stream: Stream, peer: SocketAddr, admission: Admission);
@@ -55,30 +55,31 @@ impl Acceptor {
         socket: TcpListener,
         guard: Arc<Guard>,
         settings: &SecuritySettings,
-        host: impl AcceptHandler,
+        handler: impl AcceptHandler,
     ) -> io::Result<Self> {
         let (socket, stopping, poller) = (Arc::new(socket), Arc::<AtomicBool>::default(), Poller::new()?);
         poller.wake_on(&socket)?;
         poller.wake_on(&guard.reauths)?;
-        let (patience, delay) = (millis(settings.login_timeout_ms), millis(settings.failure_delay_ms));
-        let (visitors, deadlines, visits) = Default::default();
-        let keeper = AcceptLoop {
+        let (login_timeout, failure_delay) =
+            (millis(settings.login_timeout_ms), millis(settings.failure_delay_ms));
+        let (handshakes, deadlines, handshakes_made) = Default::default();
+        let accept_loop = AcceptLoop {
             socket: socket.clone(),
             guard,
-            host,
+            handler,
             poller,
-            visitors,
+            handshakes,
             deadlines,
-            visits,
+            handshakes_made,
             delays: Delays::default(),
             held_bytes: 0,
             awaiting_keys: BTreeSet::new(),
-            patience,
-            delay,
+            login_timeout,
+            failure_delay,
         };
         let its_stopping = stopping.clone();
         let thread =
-            thread::Builder::new().name("acceptor".into()).spawn(move || keeper.run(&its_stopping))?;
+            thread::Builder::new().name("acceptor".into()).spawn(move || accept_loop.run(&its_stopping))?;
         Ok(Self { socket, stopping, thread })
     }
 
@@ -94,18 +95,18 @@ impl Acceptor {
 struct AcceptLoop<H> {
     socket: Arc<TcpListener>,
     guard: Arc<Guard>,
-    host: H,
+    handler: H,
     poller: Poller,
     /// By the order of their arrival, each with the time at which it is closed.
-    visitors: BTreeMap<u64, (Handshake, ConnectionPermit, Instant)>,
+    handshakes: BTreeMap<u64, (Handshake, ConnectionPermit, Instant)>,
     deadlines: BTreeSet<(Instant, u64)>,
-    visits: u64,
+    handshakes_made: u64,
     delays: Delays,
-    /// The sum over the visitors.
+    /// The sum over the handshakes.
     held_bytes: usize,
     awaiting_keys: BTreeSet<u64>,
-    patience: Duration,
-    delay: Duration,
+    login_timeout: Duration,
+    failure_delay: Duration,
 }
 
 impl<H: AcceptHandler> AcceptLoop<H> {
@@ -115,13 +116,8 @@ impl<H: AcceptHandler> AcceptLoop<H> {
         let longest_sleep =
             if self.guard.own_password().is_some() { OWN_LOGIN_INTERVAL } else { Duration::MAX };
         loop {
-            let next = self
-                .deadlines
-                .first()
-                .map(|(at, _)| *at)
-                .into_iter()
-                .chain(self.delays.next_deadline())
-                .min();
+            let first = self.deadlines.first().map(|(at, _)| *at);
+            let next = first.into_iter().chain(self.delays.next_deadline()).min();
             let next = next.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
             let has_work = has_reauths || (may_accept && !self.delays.is_paused());
             self.poller.sleep(if has_work { Duration::ZERO } else { next.min(longest_sleep) });
@@ -134,26 +130,26 @@ impl<H: AcceptHandler> AcceptLoop<H> {
                     may_accept = true;
                     std::mem::take(&mut self.awaiting_keys)
                         .into_iter()
-                        .for_each(|number| self.attend(number));
+                        .for_each(|number| self.advance_handshake(number));
                 }
-                self.attend(ready.token);
+                self.advance_handshake(ready.token);
             }
             if let Some(mechanisms) = &self.guard.mechanisms {
-                let image = self.host.image();
+                let image = self.handler.image();
                 has_reauths = reauthenticator.work(&self.guard, mechanisms, image.users());
                 self.guard.check_own_login(image.users(), &mut own_credentials);
             }
             self.delays.expire(Instant::now());
             may_accept = may_accept && (0..ACCEPTS_AT_ONCE).all(|_| self.delays.is_paused() || self.accept());
             while let Some(&(_, number)) = self.deadlines.first().filter(|(at, _)| *at <= Instant::now()) {
-                self.dismiss(number, "it has taken longer than spool.authentication.timeout.ms");
+                self.close_handshake(number, "it has taken longer than spool.authentication.timeout.ms");
             }
         }
     }
 
     /// Returns whether more may be waiting.
     fn accept(&mut self) -> bool {
-        match self.socket.accept().and_then(|(socket, peer)| self.greet(socket, peer)) {
+        match self.socket.accept().and_then(|(socket, peer)| self.begin_handshake(socket, peer)) {
             // A listener that is being closed is invalid.
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidInput) => {
                 return false;
@@ -167,9 +163,9 @@ impl<H: AcceptHandler> AcceptLoop<H> {
         true
     }
 
-    fn greet(&mut self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
+    fn begin_handshake(&mut self, socket: TcpStream, peer: SocketAddr) -> io::Result<()> {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        match self.host.pace(peer) {
+        match self.handler.pace(peer) {
             Pace::Accept(Duration::ZERO) => {}
             Pace::Accept(pause) => {
                 self.guard.metrics.throttled_connections.add(1);
@@ -182,7 +178,7 @@ impl<H: AcceptHandler> AcceptLoop<H> {
                 return Ok(());
             }
         }
-        let permit = match self.host.permit(peer) {
+        let permit = match self.handler.permit(peer) {
             Ok(permit) => permit,
             Err(why) => {
                 self.guard.metrics.refused_connections.add(1);
@@ -197,52 +193,57 @@ impl<H: AcceptHandler> AcceptLoop<H> {
             self.admit((stream, peer), permit, &user, None);
             return Ok(());
         }
-        // Without a permit nothing else keeps a crowd from the descriptors that files need.
-        let most =
-            if permit.is_some() { MAX_VISITORS } else { MAX_VISITORS.min(machine::descriptor_limit() / 16) };
-        if let Some((&oldest, _)) = self.visitors.first_key_value().filter(|_| self.visitors.len() >= most) {
-            self.dismiss(oldest, "it is the oldest of too many that have not logged in");
+        // Without a permit, only this limit keeps connections from taking the descriptors that files need.
+        let most = if permit.is_some() {
+            MAX_HANDSHAKES
+        } else {
+            MAX_HANDSHAKES.min(machine::descriptor_limit() / 16)
+        };
+        if let Some((&oldest, _)) =
+            self.handshakes.first_key_value().filter(|_| self.handshakes.len() >= most)
+        {
+            self.close_handshake(oldest, "it is the oldest of too many that have not logged in");
         }
-        self.visits += 1;
-        self.poller.watch_socket(&stream, self.visits)?;
-        self.keep(self.visits, Handshake::new(stream, peer), permit, self.patience);
+        self.handshakes_made += 1;
+        self.poller.watch_socket(&stream, self.handshakes_made)?;
+        self.keep(self.handshakes_made, Handshake::new(stream, peer), permit, self.login_timeout);
         Ok(())
     }
 
-    fn keep(&mut self, number: u64, visitor: Handshake, permit: ConnectionPermit, time: Duration) {
+    fn keep(&mut self, number: u64, handshake: Handshake, permit: ConnectionPermit, time: Duration) {
         let deadline = Instant::now() + time;
         self.deadlines.insert((deadline, number));
-        self.held_bytes += visitor.held_bytes();
-        self.visitors.insert(number, (visitor, permit, deadline));
+        self.held_bytes += handshake.held_bytes();
+        self.handshakes.insert(number, (handshake, permit, deadline));
     }
 
     fn take(&mut self, number: u64) -> (Handshake, ConnectionPermit) {
-        let (visitor, permit, deadline) = self.visitors.remove(&number).expect("the caller has seen it");
+        let (handshake, permit, deadline) = self.handshakes.remove(&number).expect("the caller has seen it");
         self.deadlines.remove(&(deadline, number));
         self.awaiting_keys.remove(&number);
-        self.held_bytes -= visitor.held_bytes();
-        (visitor, permit)
+        self.held_bytes -= handshake.held_bytes();
+        (handshake, permit)
     }
 
-    fn attend(&mut self, number: u64) {
-        let Some((visitor, ..)) = self.visitors.get_mut(&number) else { return };
-        self.held_bytes -= visitor.held_bytes();
-        let outcome = visitor.advance(&self.guard, self.host.image().users());
-        self.held_bytes += visitor.held_bytes();
-        if visitor.awaits_keys() {
+    fn advance_handshake(&mut self, number: u64) {
+        let Some((handshake, ..)) = self.handshakes.get_mut(&number) else { return };
+        self.held_bytes -= handshake.held_bytes();
+        let outcome = handshake.advance(&self.guard, self.handler.image().users());
+        self.held_bytes += handshake.held_bytes();
+        if handshake.awaits_keys() {
             self.awaiting_keys.insert(number);
         }
         let Some(outcome) = outcome else { return self.bound_memory() };
-        let (visitor, permit) = self.take(number);
+        let (handshake, permit) = self.take(number);
         match outcome {
-            Outcome::Left => {}
+            Outcome::Disconnected => {}
             Outcome::Refused(why) => {
-                self.guard.note_failure(visitor.peer, &why);
-                self.keep(number, visitor, permit, self.delay);
+                self.guard.note_failure(handshake.peer, &why);
+                self.keep(number, handshake, permit, self.failure_delay);
             }
             Outcome::Admitted(user, session) => {
-                if self.poller.unwatch_socket(&visitor.stream).is_ok() {
-                    self.admit((visitor.stream, visitor.peer), permit, &user, session);
+                if self.poller.unwatch_socket(&handshake.stream).is_ok() {
+                    self.admit((handshake.stream, handshake.peer), permit, &user, session);
                 }
             }
         }
@@ -250,9 +251,10 @@ impl<H: AcceptHandler> AcceptLoop<H> {
 
     fn bound_memory(&mut self) {
         while self.held_bytes > MAX_HELD_BYTES {
-            let largest = self.visitors.iter().rev().max_by_key(|(_, (visitor, ..))| visitor.held_bytes());
-            let (&largest, _) = largest.expect("the bytes are some visitor's");
-            self.dismiss(largest, "its request is the largest of too many that have not logged in");
+            let largest =
+                self.handshakes.iter().rev().max_by_key(|(_, (handshake, ..))| handshake.held_bytes());
+            let (&largest, _) = largest.expect("the bytes are some handshake's");
+            self.close_handshake(largest, "its request is the largest of too many that have not logged in");
         }
     }
 
@@ -264,14 +266,14 @@ impl<H: AcceptHandler> AcceptLoop<H> {
         session: Option<Session>,
     ) {
         let identity = Arc::new(self.guard.identify(user, peer.ip()));
-        self.host.admit(stream, peer, Admission { identity, session, _permit: permit });
+        self.handler.admit(stream, peer, Admission { identity, session, _permit: permit });
     }
 
-    fn dismiss(&mut self, number: u64, why: &str) {
-        let (visitor, _) = self.take(number);
-        if !visitor.is_refused() {
-            self.guard.note_failure(visitor.peer, why);
+    fn close_handshake(&mut self, number: u64, why: &str) {
+        let (handshake, _) = self.take(number);
+        if !handshake.is_refused() {
+            self.guard.note_failure(handshake.peer, why);
         }
-        visitor.close();
+        handshake.close();
     }
 }

@@ -28,8 +28,8 @@ const MAX_UNSENT: usize = 64 << 10;
 /// What one connection may read, and decompress, before the others have their turn.
 const READ_QUOTA: usize = 1 << 20;
 const EXPANSION_QUOTA: usize = 4 << 20;
-/// When memory is short, a client that makes no progress has this fraction of `spool.stall.timeout.ms`.
-pub const IMPATIENCE: u32 = 10;
+/// When memory is short, a client that makes no progress gets `spool.stall.timeout.ms` divided by this.
+pub const SHORT_STALL_DIVISOR: u32 = 10;
 
 struct InFlight {
     pending: Pending,
@@ -58,9 +58,9 @@ pub struct Connection {
     listener: usize,
     tls: Option<Box<Tls>>,
     admission: Admission,
-    /// Between the requests of a new login.
+    /// The state of a re-authentication, between its requests.
     reauth: Option<Box<Exchange>>,
-    /// Once its session has ended, or its new login has failed.
+    /// Set once its session has ended, or its re-authentication has failed.
     linger: Option<GracefulClose>,
     allowances: Option<Box<Allowances>>,
     /// It is over a quota, and starts no request until then.
@@ -71,7 +71,7 @@ pub struct Connection {
     in_flight: VecDeque<InFlight>,
     /// The number of the first request in flight.
     first_request: u64,
-    /// Between a follower's requests. During one it is in flight.
+    /// A follower's session. During one of its requests, `in_flight` has it instead.
     follower: Option<Box<FollowerSession>>,
     affinity: Affinity,
     refusals: Refusals,
@@ -81,7 +81,7 @@ pub struct Connection {
     writable: bool,
     /// It takes no more requests, and closes when the earlier ones are answered.
     finishing: bool,
-    /// When bytes last moved, either way. Of a large frame, only a whole stride counts.
+    /// When bytes last moved, either way. A large frame makes progress only with each twentieth of it.
     last_progress: Instant,
     /// It is on the core's list of connections to serve.
     pub queued: bool,
@@ -175,7 +175,7 @@ impl Connection {
         Answer::Reply(Ok(frame))
     }
 
-    /// Whether a request is part of a new login.
+    /// Whether a request is part of a re-authentication.
     fn is_reauth(&self, frame: &Frame) -> bool {
         is_request(frame, ApiKey::SaslHandshake)
             || (self.reauth.is_some() && is_request(frame, ApiKey::SaslAuthenticate))
@@ -255,7 +255,7 @@ impl Connection {
 
     /// The memory of replies that the client is not reading, beyond what every connection may have, and
     /// that of a follower's session.
-    pub fn hoarded_bytes(&self) -> usize {
+    pub fn excess_bytes(&self) -> usize {
         let unread = if self.writable { 0 } else { self.outbound_lease.bytes() };
         let session = match self.in_flight.front() {
             Some(InFlight { pending: Pending::Follower(session), .. }) => Some(session),
@@ -408,7 +408,7 @@ impl Connection {
 
     fn may_start_request(&self, cx: &HandlerContext) -> bool {
         let room = match self.in_flight.back() {
-            // A connection with nothing in flight always gets on, however short memory is.
+            // A connection with nothing in flight may always start a request, however short memory is.
             None => true,
             Some(last) => {
                 last.pending.allows_overlap() && self.in_flight.len() < MAX_IN_FLIGHT && !cx.budget.is_spent()
@@ -515,10 +515,10 @@ impl Connection {
             max_request_bytes,
             quota,
         };
-        let stride = self.inbound.stride();
+        let twentieth = self.inbound.twentieth();
         let next = self.inbound.next(source);
         if *quota < before {
-            if stride.is_none() || stride != self.inbound.stride() {
+            if twentieth.is_none() || twentieth != self.inbound.twentieth() {
                 self.last_progress = cx.now.instant;
             }
             self.affinity.note_transfer(before - *quota);
@@ -530,11 +530,12 @@ impl Connection {
     /// Closes the connection if its client has stalled or is idle. Returns whether it needs serving.
     pub fn check_timeouts(&mut self, cx: &HandlerContext, memory_is_short: bool) -> bool {
         let (now, settings) = (cx.now.instant, &cx.settings);
-        let (silence, patience) = (now - self.last_progress, millis(settings.stall_timeout_ms));
+        let (silence, timeout) = (now - self.last_progress, millis(settings.stall_timeout_ms));
         let is_costly =
             |lease: &Lease| lease.has_overdraft() || (memory_is_short && lease.bytes() > MAX_UNSENT);
         let has_stalled = |waited: Duration, lease: Option<&Lease>| {
-            waited > patience || (silence.min(waited) > patience / IMPATIENCE && lease.is_some_and(is_costly))
+            waited > timeout
+                || (silence.min(waited) > timeout / SHORT_STALL_DIVISOR && lease.is_some_and(is_costly))
         };
         if self.inbound.waiting_since.is_some_and(|since| has_stalled(now - since, self.inbound.lease())) {
             self.abort("it stalled in the middle of a request (spool.stall.timeout.ms)");

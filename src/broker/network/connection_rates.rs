@@ -14,21 +14,21 @@ use crate::io::net::{IpAddr, TcpStream};
 use crate::io::random::HashMap;
 use crate::security::{Party, QuotaKind, Quotas};
 
-/// The most connections of one listener that wait to be closed. The one that is due first gives way.
+/// The most connections of one listener that wait to be closed. Beyond it, the one that is due first is closed early.
 const MAX_REFUSED: usize = 1024;
 
 /// What the rates say of a new connection.
 pub enum Pace {
-    /// It is taken, and the next only after so long.
+    /// It is accepted, and the listener then pauses for this long.
     Accept(Duration),
-    /// It is closed after so long.
+    /// It is closed after this long.
     Refuse(Duration),
 }
 
-/// The rates of all listeners. Their threads take turns with it.
+/// The rates of all listeners. Their threads share it under a lock.
 #[derive(Default)]
 pub struct ConnectionRates {
-    /// Those that the next two were read from.
+    /// The quotas that the next two fields were read from.
     quotas: Arc<Quotas>,
     by_address: HashMap<IpAddr, f64>,
     by_default: Option<f64>,

@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use super::connection::{Connection, IMPATIENCE, Wants};
+use super::connection::{Connection, SHORT_STALL_DIVISOR, Wants};
 use super::inbound::SCRATCH_BYTES;
 use super::spin::Spin;
 use crate::broker::api::{BrokerHandle, HandlerContext, RequestId};
@@ -304,7 +304,7 @@ impl EventLoop {
             } else {
                 settings.connections_max_idle_ms
             };
-            let interval = millis(settings.stall_timeout_ms.min(idle)) / (2 * IMPATIENCE);
+            let interval = millis(settings.stall_timeout_ms.min(idle)) / (2 * SHORT_STALL_DIVISOR);
             self.next_timeout_check = now + interval.clamp(Duration::from_millis(10), Duration::from_secs(5));
             let memory_is_short = !self.short_of_memory.is_empty() || self.cx.budget.is_spent();
             for (id, connection) in &mut self.connections {
@@ -327,7 +327,7 @@ impl EventLoop {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
             connection.queued = false;
             let wants = connection.serve(&mut self.scratch, &mut self.cx, self.shard.outbox());
-            let is_hoarding = connection.hoarded_bytes() > 0;
+            let has_excess = connection.excess_bytes() > 0;
             match wants {
                 Wants::Event => {}
                 Wants::AnotherTurn => enqueue(&mut self.to_serve, id, connection),
@@ -338,7 +338,7 @@ impl EventLoop {
                     self.cx.metrics.connections_closed.add(1);
                 }
             }
-            if is_hoarding && self.cx.budget.is_overrun() {
+            if has_excess && self.cx.budget.is_overrun() {
                 self.shed_unread_replies();
             }
         }
@@ -356,10 +356,11 @@ impl EventLoop {
         }
     }
 
-    /// A reply's size is known only once it is made, so this is what bounds their sum.
+    /// Closes the connection with the most unsent replies. A reply's size is known only once it is made, so nothing
+    /// else bounds their sum.
     fn shed_unread_replies(&mut self) {
-        let hoarder = self.connections.iter_mut().max_by_key(|(_, connection)| connection.hoarded_bytes());
-        if let Some((id, connection)) = hoarder {
+        let largest = self.connections.iter_mut().max_by_key(|(_, connection)| connection.excess_bytes());
+        if let Some((id, connection)) = largest {
             connection.abort("it does not read its replies, and memory is short (spool.memory.bytes)");
             enqueue(&mut self.to_serve, *id, connection);
         }

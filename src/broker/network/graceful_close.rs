@@ -11,7 +11,7 @@ use crate::io::net::{Shutdown, TcpStream};
 use crate::security::Tls;
 
 /// How long the client gets to read its last replies, and to close its own end.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct GracefulClose {
@@ -36,7 +36,7 @@ impl GracefulClose {
         if self.until.is_none() {
             let _ = tls.map(|mut tls| socket.write(&tls.farewell()));
             socket.shutdown(Shutdown::Write).ok()?;
-            self.until = Some(now + PATIENCE);
+            self.until = Some(now + LINGER_TIMEOUT);
         }
         match socket.read(scratch) {
             _ if self.is_over(now) => None,

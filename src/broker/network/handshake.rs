@@ -1,4 +1,4 @@
-//! A connection on its way through TLS and SASL. Nothing is read beyond the frame at hand, so whatever the
+//! A connection on its way through TLS and SASL. Nothing is read beyond the current frame, so whatever the
 //! client sends after its login is there for the shard.
 
 use std::io::{self, ErrorKind, Read, Write};
@@ -21,9 +21,9 @@ pub struct Handshake {
 pub enum Outcome {
     /// With the user.
     Admitted(String, Option<Session>),
-    /// The client hears of it when it is closed.
+    /// With the reason. The reply that tells the client is sent by [`Handshake::close`].
     Refused(String),
-    Left,
+    Disconnected,
 }
 
 impl Handshake {
@@ -40,7 +40,7 @@ impl Handshake {
         matches!(self.verdict, Verdict::AwaitKeys)
     }
 
-    /// The memory of the frame at hand.
+    /// The memory of the frame that is being read.
     pub fn held_bytes(&self) -> usize {
         self.frame.capacity()
     }
@@ -50,10 +50,10 @@ impl Handshake {
         if self.is_refused() {
             return None;
         }
-        match self.prove(guard, users) {
+        match self.authenticate(guard, users) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
-            Err(error) if error.kind() != ErrorKind::InvalidData => return Some(Outcome::Left),
+            Err(error) if error.kind() != ErrorKind::InvalidData => return Some(Outcome::Disconnected),
             Err(error) => self.verdict = Verdict::Refuse(interpret(error, "the login").to_string()),
         }
         match &self.verdict {
@@ -63,7 +63,7 @@ impl Handshake {
         }
     }
 
-    fn prove(&mut self, guard: &Guard, users: &Users) -> io::Result<()> {
+    fn authenticate(&mut self, guard: &Guard, users: &Users) -> io::Result<()> {
         self.stream.shake_hands()?;
         let Some(mechanisms) = &guard.mechanisms else {
             self.verdict = guard

@@ -60,13 +60,13 @@ pub struct Source<'a> {
 pub struct Inbound {
     /// The socket may have bytes.
     pub readable: bool,
-    /// The end of the stream is behind them, and will bring no event of its own.
+    /// The stream ends after those bytes, and the poller will not report that again.
     pub hung_up: bool,
     /// Since when the rest of a frame has been awaited.
     pub waiting_since: Option<Instant>,
     buffered: Bytes,
     large: Option<LargeFrame>,
-    /// The largest frame that has arrived whole, which earns the next one its buffer at once.
+    /// The largest frame that has arrived whole. A frame of up to twice that size gets its buffer at once.
     largest: usize,
     last_was_large: bool,
 }
@@ -81,8 +81,8 @@ impl Inbound {
         self.large.as_ref().map(|large| &large.lease)
     }
 
-    /// Which twentieth of a large frame is arriving. A trickle stays in one for long.
-    pub fn stride(&self) -> Option<usize> {
+    /// Which twentieth of a large frame is arriving. A client that sends slowly stays in one for long.
+    pub fn twentieth(&self) -> Option<usize> {
         self.large.as_ref().map(|large| large.bytes.len() / (large.size / 20))
     }
 

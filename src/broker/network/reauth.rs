@@ -1,16 +1,16 @@
-//! The listener's thread's part in logging in again: it judges the frames that shards hand it.
+//! Re-authentication (KIP-368) on the acceptor's thread: it handles the SASL frames that shards pass to it.
 
 use std::collections::VecDeque;
 
 use crate::security::sasl::{Mechanisms, Verdict};
 use crate::security::{Guard, ReauthReply, ReauthRequest, Users};
 
-/// Then new connections have their turn.
+/// After this many frames, new connections have their turn.
 const FRAMES_AT_ONCE: usize = 32;
 
 #[derive(Default)]
 pub struct Reauthenticator {
-    /// In the order of their arrival, and so of the fetches that they wait for.
+    /// In the order of their arrival, and so of the JWKS fetches that they wait for.
     awaiting_keys: VecDeque<ReauthRequest>,
 }
 

@@ -9,10 +9,10 @@ use crate::io::thread;
 
 /// An offer that takes this long has been taken by more than a kernel worker that was about to sleep.
 const TAKEN_AFTER: Duration = Duration::from_micros(25);
-/// Each offer that is taken adds this to the score, and each spell of polling takes one off.
+/// Each offer that is taken adds this to the score, and each period of polling takes one off.
 const PENALTY: u32 = 8;
-const CROWDED: u32 = 4 * PENALTY;
-/// The pause doubles while the CPU stays crowded.
+const CONTENDED: u32 = 4 * PENALTY;
+/// The pause doubles while the CPU stays contended.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// Requests wait while an offer is taken, so the pause is also this many times as long as the last one took.
@@ -60,8 +60,8 @@ impl Spin {
         if until - from < TAKEN_AFTER {
             return;
         }
-        self.score = CROWDED.min(self.score + PENALTY);
-        if self.score == CROWDED {
+        self.score = CONTENDED.min(self.score + PENALTY);
+        if self.score == CONTENDED {
             self.paused_until = until + self.pause.max((until - from) * PAUSE_PER_LOSS).min(LONGEST_PAUSE);
             self.pause = LONGEST_PAUSE.min(2 * self.pause);
         }

@@ -136,7 +136,7 @@ impl StateMachine for Coordinator {
                     Membership::Consumers(consumers) => consumers.resume(step),
                 }
                 group.offsets.forget_deleted_topics(step);
-                group.weigh(step.group);
+                group.count_bytes(step.group);
             });
         }
     }
@@ -294,7 +294,7 @@ impl Group {
         GROUP_BYTES + 2 * id.len() + self.membership_bytes + self.offsets.bytes()
     }
 
-    fn weigh(&mut self, id: &str) {
+    fn count_bytes(&mut self, id: &str) {
         self.membership_bytes = match &self.membership {
             Membership::Classic(classic) => classic.bytes(),
             Membership::Consumers(consumers) => consumers.bytes(id),
@@ -333,7 +333,7 @@ impl Group {
                 named.try_for_each(|topic| step.env.check_topic(Operation::Describe, topic))?;
                 let reply = self.consumer_heartbeat(request, caller, step);
                 if step.effects.records.len() > records_before {
-                    self.weigh(step.group);
+                    self.count_bytes(step.group);
                 }
                 return Ok(Some(Reply::ConsumerHeartbeat(reply?)));
             }
@@ -343,11 +343,11 @@ impl Group {
             }
             other => return self.handle_without_new_members(other, caller.version, step).map(Some),
         };
-        self.weigh(step.group);
+        self.count_bytes(step.group);
         Ok(reply)
     }
 
-    /// These are the frequent requests, and none of them visits every member to weigh the group.
+    /// These are the frequent requests, and none of them visits every member to count the group's memory.
     fn handle_without_new_members(
         &mut self,
         request: &Request,
@@ -394,7 +394,7 @@ impl Group {
             Membership::Consumers(consumers) => consumers.next_deadline(),
         };
         step.wake_at = next.unwrap_or(NEVER);
-        self.weigh(step.group);
+        self.count_bytes(step.group);
     }
 
     fn sweep(&mut self, step: &mut Step) {

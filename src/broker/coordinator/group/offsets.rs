@@ -132,21 +132,23 @@ impl Offsets {
         self.set(step.group, topic, partition, committed);
     }
 
-    /// A tombstone takes with it all that is pending for its partition, so that waits unless it is doomed too.
-    pub fn remove_where(&mut self, step: &mut Step, doomed: impl Fn(&str, &Committed) -> bool) {
+    /// A tombstone also deletes its partition's pending offsets, so a partition is kept while one of those must stay.
+    pub fn remove_where(&mut self, step: &mut Step, is_removed: impl Fn(&str, &Committed) -> bool) {
         let settled = self.by_topic.iter().flat_map(|(topic, partitions)| {
             partitions.iter().map(move |(index, c)| (topic.as_str(), *index, c))
         });
-        let all = settled.chain(self.pending.live()).filter(|(topic, _, committed)| doomed(topic, committed));
+        let all =
+            settled.chain(self.pending.live()).filter(|(topic, _, committed)| is_removed(topic, committed));
         let mut keys: BTreeSet<_> = all.map(|(topic, index, _)| (topic.to_owned(), index)).collect();
-        for (topic, index, _) in self.pending.live().filter(|(topic, _, committed)| !doomed(topic, committed))
+        for (topic, index, _) in
+            self.pending.live().filter(|(topic, _, committed)| !is_removed(topic, committed))
         {
             keys.remove(&(topic.to_owned(), index));
         }
         keys.into_iter().for_each(|(topic, partition)| self.store(&topic, partition, None, step));
     }
 
-    /// A topic that is made again must not inherit the offsets of its namesake.
+    /// A topic that is made again must not inherit the offsets of the deleted one.
     pub fn forget_deleted_topics(&mut self, step: &mut Step) {
         let image = step.env.image;
         self.remove_where(step, |topic, committed| !committed.is_of(topic, image));
@@ -410,7 +412,7 @@ impl Group {
             }
             Membership::Consumers(consumers) => (consumers.changed_at, false),
         };
-        // While members come and go, those that are in say little of what the group reads.
+        // While members come and go, the present ones may not cover all the topics that the group reads.
         if is_rebalancing
             || (self.has_members() && now - changed_at < step.env.settings.offsets_check_interval_ms)
         {

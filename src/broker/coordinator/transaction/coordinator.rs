@@ -94,7 +94,6 @@ impl StateMachine for Coordinator {
 
     fn resume(&mut self, env: Environment, effects: &mut Effects) {
         self.bytes = self.entries.iter().map(|(id, entry)| bytes_of(id, &entry.transaction)).sum();
-
         let open = self.entries.iter().filter(|(_, entry)| entry.transaction.state.is_open());
         for id in open.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
             self.follow_up(&id, State::Empty, env, effects);

@@ -47,7 +47,7 @@ impl State {
     }
 
     /// Whether some partition may still lack its marker.
-    fn is_open(self) -> bool {
+    pub fn is_open(self) -> bool {
         self == Self::Ongoing || self.is_prepared()
     }
 

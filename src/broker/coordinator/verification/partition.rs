@@ -33,7 +33,7 @@ pub struct PartitionVerifier<T> {
 pub enum Decision<T> {
     Accept(T),
     Refuse(T, ErrorCode),
-    /// Verify the coordinator about [`PartitionVerifier::first_held`].
+    /// Ask the coordinator about [`PartitionVerifier::first_held`].
     Verify,
 }
 

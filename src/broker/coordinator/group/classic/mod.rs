@@ -72,7 +72,7 @@ pub(super) struct Presence {
 
 /// The wait of a group's first rebalance for more members.
 struct InitialDelay {
-    /// How much longer it may be made.
+    /// By how much the wait may still be extended.
     spare_ms: i32,
     has_newcomer: bool,
 }
@@ -93,7 +93,7 @@ pub(super) struct Classic {
     /// When the members that have not joined, or not synced, are given up.
     phase_deadline: Option<i64>,
     initial_delay: Option<InitialDelay>,
-    /// A static member has an id that is not in the log, where an older one would fence it.
+    /// A static member's id is not in the log yet. After a reload, the older id that is there would fence it.
     has_unstored_instance: bool,
 }
 
@@ -283,10 +283,10 @@ impl Classic {
         }
     }
 
-    /// Returns the first that it removed.
-    fn remove_where(&mut self, step: &mut Step, doomed: impl Fn(&Member) -> bool) -> Option<String> {
+    /// Returns the id of the first member that it removed.
+    fn remove_where(&mut self, step: &mut Step, is_removed: impl Fn(&Member) -> bool) -> Option<String> {
         let ids: Vec<_> =
-            self.members.iter().filter(|(_, member)| doomed(member)).map(|(id, _)| id.clone()).collect();
+            self.members.iter().filter(|(_, member)| is_removed(member)).map(|(id, _)| id.clone()).collect();
         ids.iter().for_each(|id| self.remove(id, step));
         ids.into_iter().next()
     }

@@ -122,7 +122,7 @@ fn uniform(classes: &Classes, previous: &[&Assignment]) -> Vec<Assignment> {
         pool.free.reverse();
         pools.push(pool);
     }
-    // Partitions with few takers go first, so that the others can even things out.
+    // Partitions with few subscribers go first, so that the others can even things out.
     pools.sort_by_key(|pool| pool.shares.len());
     pools.iter_mut().for_each(|pool| pool.deal(&mut loads));
     for _ in 0..MAX_PASSES {

@@ -86,7 +86,7 @@ pub(super) struct Member {
     pub target: Assignment,
     /// The epoch at which it got each partition that it holds. It is not stored: without an entry, it is the member's.
     held_since: BTreeMap<(Uuid, i32), i32>,
-    /// What `profile` weighs.
+    /// The memory that `profile` takes.
     profile_bytes: usize,
     /// It has not reported owning the assignment that it was last sent, so the reply may have been lost.
     is_unconfirmed: bool,
@@ -257,7 +257,7 @@ impl Consumers {
         step.check_room(profile.bytes(), known.map_or(0, |member| member.profile_bytes))
     }
 
-    /// Gives a static member's place, with its partitions, to its successor.
+    /// Moves a static member, with its partitions, to the member id under which it has come back.
     fn rename(&mut self, old_id: &str, id: &str, step: &mut Step) {
         let mut member = self.members.remove(old_id).expect("an instance is a member");
         store_member_tombstones(old_id, step);

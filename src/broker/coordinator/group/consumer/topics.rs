@@ -28,7 +28,7 @@ pub(super) struct Topics {
     /// The version of the image that `matches` is for.
     image_version: Option<u64>,
     is_hashed: bool,
-    /// As in Kafka, a pattern matches what the member whose request has it looked at may describe.
+    /// The member whose request last matched the patterns. As in Kafka, they match only topics that it may describe.
     viewer: Option<Arc<Identity>>,
 }
 

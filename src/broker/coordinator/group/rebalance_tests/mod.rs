@@ -110,7 +110,7 @@ impl World {
         };
         let (mut effects, mut others) = (Effects::default(), Vec::new());
         act(&mut self.coordinator, env, &mut effects);
-        // The output of a failed test tells its story.
+        // A failed test shows these.
         effects.notes.iter().for_each(|note| println!("seed {} at {} ms: {note}", self.seed, self.now));
         self.log.append(&mut effects.records);
         for (waiter, reply) in effects.replies {
