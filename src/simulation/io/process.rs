@@ -185,10 +185,8 @@ impl<T: 'static> Process<T> {
         });
         let result = Rc::new(RefCell::new(None));
         let its_result = result.clone();
-        let first_thread = scheduler::spawn(id, name.into(), move || {
-            let value = main();
-            its_result.replace(Some(value));
-        });
+        let main = move || drop(its_result.replace(Some(main())));
+        let first_thread = scheduler::spawn(id, name.into(), Box::new(main));
         Self { id, first_thread, result }
     }
 

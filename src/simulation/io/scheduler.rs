@@ -257,7 +257,7 @@ pub(super) fn call_at(at_ns: u64, call: impl FnOnce() + 'static) {
     SCHEDULER.with_borrow_mut(|scheduler| scheduler.add(at_ns, Event::Call(Box::new(call))));
 }
 
-pub(super) fn spawn(process: ProcessId, name: String, main: impl FnOnce() + 'static) -> ThreadId {
+pub(super) fn spawn(process: ProcessId, name: String, main: Box<dyn FnOnce()>) -> ThreadId {
     let stack = SPARE_STACKS.with_borrow_mut(Vec::pop);
     let stack = stack.unwrap_or_else(|| DefaultStack::new(STACK_BYTES).expect("there is address space"));
     let coroutine = Coroutine::with_stack(stack, move |yielder: &Yielder<(), ()>, ()| {

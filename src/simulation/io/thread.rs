@@ -133,7 +133,7 @@ pub fn spawn<T: Send + 'static>(main: impl FnOnce() -> T + Send + 'static) -> Jo
 /// Only for a simulation, where threads can share an `Rc`.
 pub fn spawn_local<T: 'static>(name: &str, main: impl FnOnce() -> T + 'static) -> JoinHandle<T> {
     let result = Arc::new(std::sync::Mutex::new(None));
-    let id = scheduler::spawn(ProcessId::calling(), name.into(), storing_in(result.clone(), main));
+    let id = scheduler::spawn(ProcessId::calling(), name.into(), Box::new(storing_in(result.clone(), main)));
     JoinHandle { thread: Thread::Simulated(id), real: None, result }
 }
 

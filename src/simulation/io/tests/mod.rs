@@ -1,6 +1,7 @@
 //! Tests of the simulated machine itself, and of production nodes on it.
 
 mod network;
+mod nodes;
 mod processes;
 mod threads;
 
