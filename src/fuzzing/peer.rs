@@ -78,7 +78,7 @@ impl Machine {
             incarnation: incarnation(id),
             cluster_id: Uuid::max(),
         };
-        let (node, sent) = (Node::new(start, load(&frames)?, 0), VecDeque::new());
+        let (node, sent) = (Node::new(start, load(&frames)?), VecDeque::new());
         Some(Self { id, node, frames, now: 0, is_registered: false, has_exited: false, sent })
     }
 

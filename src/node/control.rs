@@ -62,7 +62,7 @@ pub fn start(
         metadata_log::start(primary, events.clone(), is_open_to_peers.then(|| wiring.milestones.clone()))?;
     let links = Links::start(listener, guard, &start.settings.security, events.clone())?;
     let control = Control {
-        node: Node::new(start, store, 0),
+        node: Node::new(start, store),
         started: Instant::now(),
         links,
         disk,

@@ -60,6 +60,11 @@ impl Cluster {
         records.into_iter().for_each(|record| self.image.apply(record));
     }
 
+    /// As if another controller had committed it.
+    fn set_state(&mut self, state: PartitionState) {
+        self.image.apply(Record::PartitionChanged { partition: PARTITION, state });
+    }
+
     fn change(&mut self, change: Change) -> Result<(), ErrorCode> {
         let (records, mut verdicts) = self.controller.decide(&self.image, change);
         self.apply(records);
@@ -225,10 +230,7 @@ fn a_move_is_not_cancelled_while_only_its_new_replicas_have_everything() {
     let mut cluster = Cluster::new(&[("min.insync.replicas", "1")]);
     cluster.fence(&[1, 2]);
     cluster.reassign(Some(&[3, 1])).unwrap();
-    cluster.apply(vec![Record::PartitionChanged {
-        partition: PARTITION,
-        state: PartitionState { leader: 3, isr: vec![3], ..cluster.state().clone() },
-    }]);
+    cluster.set_state(PartitionState { leader: 3, isr: vec![3], ..cluster.state().clone() });
     assert_eq!(cluster.reassign(None), Err(ErrorCode::InvalidReplicaAssignment));
 }
 
@@ -264,6 +266,32 @@ proptest! {
             all.extend(states);
         }
         prop_assert!(spread((0..names.len() as i32).map(|id| all.iter().filter(|state| state.leader == id).count())) <= 2);
+    }
+
+    #[test]
+    fn no_stored_state_reaches_an_assertion(
+        sets in prop::array::uniform6(prop::sample::subsequence(vec![0, 1, 2, 3, 4], 0..4)),
+        (leader, verifies) in (-1..5i32, any::<bool>()),
+        steps in prop::collection::vec((0..8u8, 0..4i32), 1..20),
+    ) {
+        let mut cluster = if verifies { without_isr(&[]) } else { Cluster::new(&[]) };
+        let [replicas, isr, eligible, doubtful, adding, removing] = sets;
+        let [adding, removing] = [adding, removing].map(|ids| ids.into_iter().filter(|id| replicas.contains(id)).collect());
+        let state = PartitionState { leader, eligible, doubtful, adding, removing, ..PartitionState::new(replicas, isr) };
+        prop_assume!(Record::PartitionChanged { partition: PARTITION, state: state.clone() }.is_valid());
+        cluster.set_state(state);
+        for (kind, id) in steps {
+            match kind {
+                0 => cluster.fence(&[id]),
+                1 => cluster.update(id, |broker| broker.offline = [PARTITION].into()),
+                2 => cluster.restart(id, [Return::Whole, Return::AfterPowerCut, Return::Wiped][id as usize % 3]),
+                3 => drop(cluster.reassign(Some(&[id, 3][..]).filter(|_| id > 0))),
+                4 => drop(cluster.change(Change::ElectLeaders { unclean: id > 0, partitions: vec![("t".into(), 0)] })),
+                5 => cluster.submit(cluster.proposal(&[id])),
+                6 => cluster.report(id, &[(0, 8)], 5),
+                _ => drop(cluster.verify(60_000)),
+            }
+        }
     }
 
     #[test]
@@ -384,8 +412,7 @@ fn the_minimum_rises_only_once_the_third_replica_is_in_sync() {
 #[test]
 fn a_later_epoch_does_not_outrank_what_an_eligible_replica_may_have_committed_since() {
     let mut cluster = without_isr(&[]);
-    let state = PartitionState { eligible: vec![1, 2], ..cluster.state().clone() };
-    cluster.apply(vec![Record::PartitionChanged { partition: PARTITION, state }]);
+    cluster.set_state(PartitionState { eligible: vec![1, 2], ..cluster.state().clone() });
     (0..3).for_each(|id| cluster.restart(id, Return::Whole));
     cluster.report(0, &[(1, 50), (3, 60)], 50);
     [1, 2].into_iter().for_each(|id| cluster.report(id, &[(1, 100)], 50));

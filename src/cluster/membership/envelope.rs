@@ -28,7 +28,7 @@ const CONTROL: u8 = 1;
 
 /// One process, and its copy of the metadata log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub(super) struct Identity {
     pub raft_id: u64,
     pub node_id: i32,
     pub directory_id: Uuid,
@@ -36,7 +36,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub(super) fn as_member(self, address: Option<Address>, voter_state: VoterState) -> Member {
+    pub fn as_member(self, address: Option<Address>, voter_state: VoterState) -> Member {
         let Self { raft_id, node_id, directory_id, .. } = self;
         Member { raft_id, node_id, directory_id, address, voter_state }
     }

@@ -48,7 +48,6 @@ pub(super) struct Joining {
     hints: Vec<String>,
     /// The addresses that have answered a hello on a link that is still open.
     linked: BTreeSet<String>,
-    started: Millis,
     hello_at: Millis,
     warn_at: Millis,
     /// The commit index of the active controller at some time after this node's start.
@@ -61,14 +60,12 @@ pub(super) struct Joining {
 }
 
 impl Joining {
-    pub fn new(settings: &ClusterSettings, fresh_id: Uuid, now: Millis) -> Self {
+    pub fn new(settings: &ClusterSettings, fresh_id: Uuid) -> Self {
         Self {
             seeds: settings.seeds.iter().map(|seed| (seed.address.clone(), Vec::new())).collect(),
             is_seed: settings.is_seed,
             fresh_id,
-            started: now,
-            hello_at: now,
-            warn_at: now + WARNING_MS,
+            warn_at: WARNING_MS,
             ..Self::default()
         }
     }
@@ -87,7 +84,7 @@ impl Joining {
     }
 
     pub fn send_hellos_now(&mut self) {
-        self.hello_at = self.started;
+        self.hello_at = 0;
     }
 
     pub fn link_closed(&mut self, route: &Route) {
@@ -128,12 +125,8 @@ impl Joining {
         // Two running processes with one Raft id: one of them runs on a copy of the other's directory.
         if sender.raft_id == cx.me.raft_id || (is_new_process && parts.peers.is_alive(sender.raft_id, cx)) {
             if is_hello {
-                parts.outbox.send(
-                    route.clone(),
-                    sender.incarnation,
-                    Body::Control(ControlMessage::InUse),
-                    cx,
-                );
+                let in_use = Body::Control(ControlMessage::InUse);
+                parts.outbox.send(route.clone(), sender.incarnation, in_use, cx);
             }
             if matches!(body, Body::Control(ControlMessage::InUse)) && !self.is_caught_up {
                 self.handle_in_use(cx.now)?;
@@ -330,7 +323,7 @@ impl Joining {
         }
         // A single node that has been given seeds first looks whether they belong to another cluster.
         let is_caught_up = if cx.is_alone() {
-            let has_looked = self.other_cluster_since.is_none() && cx.now - self.started >= 2 * HELLO_MS;
+            let has_looked = self.other_cluster_since.is_none() && cx.now >= 2 * HELLO_MS;
             self.seeds.is_empty() || self.has_met_own_cluster || has_looked
         } else {
             self.target.is_some_and(|target| cx.image.index >= target)

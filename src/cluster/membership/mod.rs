@@ -22,18 +22,18 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-pub use envelope::{Envelope, Identity, MAGIC, MemberState, Reply, Request};
+pub use envelope::{Envelope, MAGIC, MemberState, Reply, Request};
 pub use peers::Route;
 pub use release::Release;
 
 use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Address, Image, IsrProposal, LogReport, PartitionId};
-use crate::cluster::raft::{ELECTION_TICKS, Output, Quorum, Store, Write};
+use crate::cluster::raft::{ELECTION_TICKS, LogId, Quorum, Store, Write};
 use crate::config::Settings;
 use crate::protocol::{ApiError, ErrorCode};
 use active::{ActiveController, View};
 use context::Context;
-use envelope::{Body, ControlMessage, Hello, HelloReply};
+use envelope::{Body, ControlMessage, Hello, HelloReply, Identity};
 use joining::{Joining, Parts};
 use lifecycle::BrokerLifecycle;
 use outbox::Outbox;
@@ -41,7 +41,7 @@ use peers::Peers;
 use requests::Requests;
 use stored_addresses::StoredAddresses;
 
-/// On a clock that never goes back.
+/// Since the node's start, on a clock that never goes back.
 pub type Millis = i64;
 
 /// The most nodes in a cluster.
@@ -120,21 +120,12 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(
-        Start { settings, address, incarnation, cluster_id }: Start,
-        store: Store,
-        now: Millis,
-    ) -> Self {
-        let log = store.id().expect("the log has started");
-        let me = Identity {
-            raft_id: log.raft_id,
-            node_id: settings.node_id,
-            directory_id: log.directory_id,
-            incarnation,
-        };
+    pub fn new(Start { settings, address, incarnation, cluster_id }: Start, store: Store) -> Self {
+        let LogId { raft_id, directory_id } = store.id().expect("the log has started");
+        let me = Identity { raft_id, node_id: settings.node_id, directory_id, incarnation };
         let (release, joining) =
-            (Release::own(&settings.cluster), Joining::new(&settings.cluster, cluster_id, now));
-        let (image, controller, chosen_cluster) = Default::default();
+            (Release::own(&settings.cluster), Joining::new(&settings.cluster, cluster_id));
+        let (image, controller, chosen_cluster, now) = Default::default();
         let mut node = Self {
             cx: Context { settings, me, release, address, image, controller, chosen_cluster, now },
             quorum: None,
@@ -317,14 +308,14 @@ impl Node {
     }
 
     fn drive_quorum(&mut self) {
-        let mut output = Output::default();
         let Some(quorum) = &mut self.quorum else { return self.set_controller(None) };
         if quorum.leader().is_some_and(|leader| self.peers.has_ended(leader)) {
             quorum.forget_leader();
         }
-        if let Err(why) = quorum.advance(&mut output) {
-            return self.exit(&why);
-        }
+        let output = match quorum.advance() {
+            Ok(output) => output,
+            Err(why) => return self.exit(&why),
+        };
         let leader = quorum.leader().map(|leader| (leader, quorum.term()));
         if quorum.image().index > self.cx.image.index {
             let before = std::mem::replace(&mut self.cx.image, quorum.image().clone());

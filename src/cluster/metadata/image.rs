@@ -81,7 +81,7 @@ impl Image {
                 (self.cluster_id, self.next_broker_epoch) = (id, next_broker_epoch)
             }
             Record::ClusterNamed { name } => self.cluster_name = Some(name.into()),
-            Record::LevelRaised { level } => self.level = level,
+            Record::LevelRaised { level } => self.level = self.level.max(level),
             Record::Founded(founding) => self.founding = Some(founding),
             Record::TopicStoppedGrowing { id } => {
                 if let Some(topic) = self.topics.get_mut(&id) {
@@ -144,7 +144,7 @@ impl Image {
     }
 
     /// Panics unless the controller could have derived `record` from this image. Only for records that this node has
-    /// just made: [`Self::apply`] takes whatever a disk or a peer has.
+    /// just made: [`Self::apply`] takes any record, since a disk or a peer may have sent it.
     pub fn assert_applies(&self, record: &Record) {
         let applies = match record {
             Record::LevelRaised { level } => *level > self.level,
@@ -166,7 +166,11 @@ impl Image {
             }
             _ => true,
         };
-        assert!(applies, "{record:?} does not apply to the metadata at entry {}", self.index);
+        assert!(
+            applies && record.is_valid(),
+            "{record:?} does not apply to the metadata at entry {}",
+            self.index
+        );
     }
 
     fn delete_topic(&mut self, id: Uuid) {

@@ -1,9 +1,10 @@
 //! Where a partition's replicas are, and which of them have every committed record.
 
-use super::{LogPoint, Losses};
-use crate::config::{Level, MinIsr};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+use super::{LogPoint, Losses};
+use crate::config::{Level, MinIsr};
 
 pub const NO_LEADER: i32 = -1;
 
@@ -70,8 +71,8 @@ impl PartitionState {
         setting.of(self.replicas.len().saturating_sub(self.adding.len()))
     }
 
-    /// Whether the high watermark must stand still, and `acks=all` be refused. Eligible replicas count by
-    /// themselves, since the controller may go by a higher setting than the leader does.
+    /// Whether the high watermark must stand still, and `acks=all` be refused. That is also so while any replica
+    /// is eligible, since the controller may have a higher setting than the leader.
     pub fn is_under_min_isr(&self, setting: MinIsr) -> bool {
         self.isr.len() < self.min_isr(setting) || !self.eligible.is_empty()
     }
@@ -85,6 +86,15 @@ impl PartitionState {
             && self.leader_epoch.wrapping_sub(old.leader_epoch) >= least_rise
             && (self.leader == NO_LEADER || self.isr.contains(&self.leader))
             && (is_within(self) || !is_within(old))
+    }
+
+    /// Whether it has a replica both before its reassignment and after it, and names none twice.
+    pub(super) fn has_replicas(&self) -> bool {
+        let is_proper_part = |part: &[i32]| {
+            part.len() < self.replicas.len() && part.iter().all(|id| self.replicas.contains(id))
+        };
+        let is_distinct = self.replicas.iter().enumerate().all(|(at, id)| !self.replicas[..at].contains(id));
+        is_distinct && is_proper_part(&self.adding) && is_proper_part(&self.removing)
     }
 
     pub(super) fn level(&self) -> Level {
@@ -108,8 +118,8 @@ impl PartitionState {
 
 /// A leader's request for another ISR, or a follower's to leave it.
 ///
-/// It has no reply. It is sent again until the partition's epoch has moved, which the controller sees to
-/// also when it refuses. Until then it may yet take effect, and afterwards it never can.
+/// It has no reply, and is sent again until the partition's epoch has moved. The controller moves the epoch
+/// even when it refuses. Until then the proposal may yet take effect, and afterwards it never can.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub partition: PartitionId,

@@ -111,6 +111,18 @@ impl Record {
             _ => Level::FIRST,
         }
     }
+
+    /// Whether a new topic has partitions, and each partition [has replicas](PartitionState::has_replicas).
+    pub fn is_valid(&self) -> bool {
+        match self {
+            Self::TopicCreated(topic) if topic.partitions.is_empty() => false,
+            Self::TopicCreated(Topic { partitions, .. }) | Self::PartitionsAdded { partitions, .. } => {
+                partitions.iter().all(PartitionState::has_replicas)
+            }
+            Self::PartitionChanged { state, .. } => state.has_replicas(),
+            _ => true,
+        }
+    }
 }
 
 impl Topic {

@@ -7,7 +7,7 @@ use raft::eraftpb::{Message, MessageType};
 use super::frame::{read_bytes, read_entries, write_entries};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
-const TYPES: [MessageType; 10] = [
+pub(super) const TYPES: [MessageType; 10] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
     MessageType::MsgRequestVote,

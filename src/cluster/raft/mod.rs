@@ -14,7 +14,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use raft::eraftpb::{ConfChange, ConfChangeType, EntryType, Message, MessageType};
@@ -36,7 +36,7 @@ const HEARTBEAT_TICKS: usize = 2;
 const SNAPSHOT_TICKS: usize = 5 * ELECTION_TICKS;
 /// A leader whose disk has finished no write for this many ticks can decide nothing, and should hand over.
 const STUCK_TICKS: usize = 5 * ELECTION_TICKS;
-/// Past this many writes that wait for the disk, entries are turned away, and the leader sends them again.
+/// While this many writes wait for the disk, new entries are dropped, and the leader sends them again.
 const MAX_UNWRITTEN: u64 = 256;
 
 /// How a node gets a new copy of the log. The file stays, since a directory without it is refused.
@@ -70,14 +70,16 @@ pub struct Quorum {
     random: u64,
     /// In ticks.
     election_timeout: usize,
-    /// The numbers of the last write handed out, the last durable one, and the last with a new term.
+    /// The numbers of the last write handed out, the last durable one, the last with a new term, and the last with
+    /// entries or a snapshot.
     issued: u64,
     durable: u64,
     term_written_by: u64,
+    log_written_by: u64,
     /// For how many ticks the oldest write has been waiting.
     write_ticks: usize,
     /// Messages that are held back, each with the write that it waits for.
-    held: VecDeque<(u64, RaftMessage)>,
+    held: Vec<(u64, RaftMessage)>,
     /// For how many ticks each snapshot has been on its way.
     snapshots: BTreeMap<u64, usize>,
     divergence: DivergenceCheck,
@@ -86,7 +88,7 @@ pub struct Quorum {
 }
 
 impl Quorum {
-    /// The log is compacted after `snapshot_bytes` of entries. A lone voter stands for election at once.
+    /// The log is compacted after `snapshot_bytes` of entries. A lone voter campaigns at once.
     pub fn restore(mut store: Store, snapshot_bytes: usize, seed: u64) -> Result<Self, String> {
         let id = store.id().expect("the log has started").raft_id;
         store.apply_committed()?;
@@ -111,8 +113,9 @@ impl Quorum {
             issued: 0,
             durable: 0,
             term_written_by: 0,
+            log_written_by: 0,
             write_ticks: 0,
-            held: VecDeque::new(),
+            held: Vec::new(),
             snapshots: BTreeMap::new(),
             divergence: DivergenceCheck::default(),
             rollback: None,
@@ -203,14 +206,25 @@ impl Quorum {
         outcome.ok().map(|()| self.node.raft.raft_log.last_index())
     }
 
+    /// The `raft` crate panics if a node wins an election before its own log is durable. Vote requests wait for that,
+    /// so this matters only to a lone voter, and for votes that the node has not asked for.
+    fn may_win(&self) -> bool {
+        let unstable = &self.node.raft.raft_log.unstable;
+        self.log_written_by <= self.durable && unstable.entries.is_empty() && unstable.snapshot.is_none()
+    }
+
     pub fn campaign(&mut self) {
-        if self.node.raft.promotable() {
+        if self.node.raft.promotable() && self.may_win() {
             let _ = self.node.campaign();
         }
     }
 
-    /// Asks the running voter with the longest log to take over. Returns whether there is one.
+    /// Asks the running voter with the longest log to take over. Returns whether this node leads and there is one.
     pub fn transfer_leadership(&mut self, is_running: impl Fn(u64) -> bool) -> bool {
+        // A follower would forward the request, in a message that nodes do not exchange.
+        if self.node.raft.state != StateRole::Leader {
+            return false;
+        }
         let others = self
             .image()
             .voters()
@@ -220,7 +234,7 @@ impl Quorum {
         successor.map(|id| self.node.transfer_leader(id)).is_some()
     }
 
-    /// The leader's process is known to be gone, so its lease need not run out. Voters stand in the order of
+    /// The leader's process is known to be gone, so its lease need not run out. Voters campaign in the order of
     /// their ids, which spares them a split vote.
     pub fn forget_leader(&mut self) {
         let (me, gone) = (self.node.raft.id, self.node.raft.leader_id);
@@ -239,7 +253,10 @@ impl Quorum {
             self.election_timeout = ELECTION_TICKS + (self.random >> 33) as usize % (ELECTION_TICKS / 2);
         }
         self.node.raft.set_randomized_election_timeout(self.election_timeout);
-        self.node.tick();
+        let is_lone_voter = self.node.raft.prs().is_singleton();
+        if self.node.raft.state == StateRole::Leader || !is_lone_voter || self.may_win() {
+            self.node.tick();
+        }
         self.write_ticks += usize::from(self.durable < self.issued);
         let sending =
             self.node.raft.prs().iter().filter(|(_, progress)| progress.state == ProgressState::Snapshot);
@@ -268,12 +285,14 @@ impl Quorum {
             MessageType::MsgAppendResponse => {
                 message.index <= last || message.reject || message.term != raft.term
             }
+            MessageType::MsgRequestVoteResponse => message.reject || self.may_win(),
+            MessageType::MsgTimeoutNow => self.may_win(),
             MessageType::MsgSnapshot => {
-                let snapshot = message.mut_snapshot();
+                let (term, snapshot) = (message.term, message.mut_snapshot());
                 let image = store::read_snapshot(snapshot.get_metadata().index, &snapshot.data)?;
                 snapshot.mut_metadata().set_conf_state(store::conf_state(&image));
                 offered = Some(image);
-                snapshot.get_metadata().term > 0 && backlog < MAX_UNWRITTEN
+                (1..=term).contains(&snapshot.get_metadata().term) && backlog < MAX_UNWRITTEN
             }
             _ => true,
         };
@@ -329,8 +348,7 @@ impl Quorum {
             (self.rollback, self.was_rolled_back) = (Some(Rollback::shown_by(heartbeat)), true);
         }
         let (msg_type, &Message { from: to, term, .. }) = (MessageType::MsgHeartbeatResponse, heartbeat);
-        self.held
-            .push_back((0, RaftMessage(Message { msg_type, to, term, reject: true, ..Default::default() })));
+        self.held.push((0, RaftMessage(Message { msg_type, to, term, reject: true, ..Default::default() })));
         Ok(())
     }
 
@@ -353,7 +371,7 @@ impl Quorum {
                 let (msg_type, &Message { from: to, term, index, .. }) =
                     (MessageType::MsgAppendResponse, message);
                 let rejection = Message { msg_type, to, term, index, reject: true, ..Default::default() };
-                self.held.push_back((0, RaftMessage(rejection)));
+                self.held.push((0, RaftMessage(rejection)));
             }
             Verdict::Refuse(missing) => tracing::error!(
                 target: "spool::repeated",
@@ -373,13 +391,17 @@ impl Quorum {
     }
 
     /// Does all that can be done now. An error is as for [`Self::step`].
-    pub fn advance(&mut self, out: &mut Output) -> Result<(), String> {
+    pub fn advance(&mut self) -> Result<Output, String> {
+        let mut writes = Vec::new();
         while self.node.has_ready() {
             let mut ready = self.node.ready();
             let (hard_state, number) = (self.node.raft.hard_state(), ready.number());
             let (snapshot, entries) = (ready.snapshot().clone(), ready.take_entries());
             if self.node.mut_store().update(hard_state.clone(), &snapshot, &entries)? {
                 self.term_written_by = number;
+            }
+            if !(snapshot.is_empty() && entries.is_empty()) {
+                self.log_written_by = number;
             }
             let has_changed = ready.hs().is_some() || !entries.is_empty();
             let (at_once, once_written) = (ready.take_messages(), ready.take_persisted_messages());
@@ -395,11 +417,8 @@ impl Quorum {
                 !snapshot.is_empty() || (has_changed && store.appended_bytes() > self.snapshot_bytes);
             if replaces_all || has_changed {
                 let frame = || vec![Frame::Advanced { hard_state, entries }.encode()];
-                out.writes.push(Write {
-                    number,
-                    frames: if replaces_all { store.compact() } else { frame() },
-                    replaces_all,
-                });
+                let frames = if replaces_all { store.compact() } else { frame() };
+                writes.push(Write { number, frames, replaces_all });
                 self.issued = number;
             } else if self.durable == self.issued {
                 self.issued = number;
@@ -412,22 +431,18 @@ impl Quorum {
             self.held.extend(at_once.into_iter().map(|message| (self.term_written_by, RaftMessage(message))));
             for message in once_written {
                 let is_heartbeat = message.msg_type == MessageType::MsgHeartbeatResponse;
-                self.held.push_back((
-                    if is_heartbeat { self.term_written_by } else { self.issued },
-                    RaftMessage(message),
-                ));
+                let write = if is_heartbeat { self.term_written_by } else { self.issued };
+                self.held.push((write, RaftMessage(message)));
             }
         }
         let (store, term) = (self.node.store(), self.node.raft.term);
         if self.rollback.take_if(|rollback| rollback.is_recovered(store, term)).is_some() {
             tracing::info!("this node's metadata log has all that it had acknowledged again");
         }
-        let (leaving, staying): (VecDeque<_>, _) =
-            self.held.drain(..).partition(|(write, _)| *write <= self.durable);
-        self.held = staying;
+        let released = self.held.extract_if(.., |(write, _)| *write <= self.durable);
+        let messages = released.map(|(_, message)| message).collect();
         self.held.truncate(16 * MAX_UNWRITTEN as usize);
-        out.messages.extend(leaving.into_iter().map(|(_, message)| message));
-        Ok(())
+        Ok(Output { writes, messages })
     }
 
     fn apply(&mut self, changes_members: bool) -> Result<(), String> {

@@ -10,7 +10,7 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::frame::{Frame, LogId, records_of};
 use super::message::LARGEST_NUMBER;
-use crate::cluster::metadata::{Image, VoterState, decode_records, encode_records};
+use crate::cluster::metadata::{Image, Record, VoterState, decode_records, encode_records};
 use crate::config::Level;
 
 /// What an entry is taken to cost besides its records.
@@ -33,13 +33,16 @@ impl Store {
     pub fn replay(&mut self, frame: &[u8]) -> Result<(), String> {
         match (Frame::decode(frame).map_err(|error| error.to_string())?, self.id) {
             (Frame::Started(id), None) if id.raft_id != 0 => self.id = Some(id),
-            (Frame::Snapshot { index, term, records }, Some(_)) => {
+            (Frame::Snapshot { index, term, records }, Some(_)) if (1..LARGEST_NUMBER).contains(&term) => {
                 self.install(read_snapshot(index, &records)?, term)
             }
             (Frame::Advanced { hard_state, entries }, Some(_)) => {
                 for entry in entries {
                     if !(self.base.0 + 1..=self.last() + 1).contains(&entry.index) {
                         return Err(format!("the entries before entry {} are missing", entry.index));
+                    }
+                    if !(1..=hard_state.term).contains(&entry.term) {
+                        return Err(format!("entry {} has the impossible term {}", entry.index, entry.term));
                     }
                     self.append(&[entry]);
                 }
@@ -145,9 +148,8 @@ impl Store {
         let bytes = records_of(self.entry(self.image.index + 1).expect("a committed entry is in the log"));
         let records = if bytes.is_empty() { Vec::new() } else { decode_records(bytes)? };
         let image = Arc::make_mut(&mut self.image);
-        records.into_iter().for_each(|record| image.apply(record));
         image.index += 1;
-        check_image(image)
+        apply_checked(image, records)
     }
 
     /// Drops the applied entries, and returns the frames of a file that starts from the image.
@@ -171,15 +173,25 @@ impl Store {
 }
 
 pub(super) fn read_snapshot(index: u64, records: &[u8]) -> Result<Image, String> {
-    let mut image = Image::from_records(decode_records(records)?);
+    let mut image = Image::default();
     image.index = index;
+    apply_checked(&mut image, decode_records(records)?)?;
     if !(1..LARGEST_NUMBER).contains(&index) || image.cluster_id().is_nil() {
         return Err("a snapshot of the metadata has no cluster".to_owned());
     }
-    check_image(&image).map(|()| image)
+    Ok(image)
 }
 
-fn check_image(image: &Image) -> Result<(), String> {
+/// Applies records from a disk or a peer. It refuses what no controller writes, so that the assertions on the
+/// controller's own decisions cannot be reached from there.
+fn apply_checked(image: &mut Image, records: Vec<Record>) -> Result<(), String> {
+    // Release 0.1 took any text as the host of an ACL.
+    let needed = records.iter().filter(|it| !matches!(it, Record::AclAdded(_))).map(Record::level).max();
+    let are_valid = records.iter().all(Record::is_valid);
+    records.into_iter().for_each(|record| image.apply(record));
+    if !are_valid || needed > Some(image.level()) {
+        return Err(format!("entry {} of the metadata has a record that no controller writes", image.index));
+    }
     if image.level() > Level::LATEST {
         return Err(format!(
             "the cluster is at feature level {}, and this release supports up to {}; upgrade this node",

@@ -16,7 +16,6 @@ use super::{Context, Identity, MAX_MEMBERS, Millis, Release, Reply, Request};
 use crate::cluster::controller::{Controller, RegistrationRequest};
 use crate::cluster::metadata::{Founding, Image, IsrProposal, PartitionId, Record};
 use crate::cluster::raft::Quorum;
-
 use crate::protocol::{ApiError, ErrorCode};
 use members::Members;
 use sessions::Sessions;
@@ -119,16 +118,12 @@ impl ActiveController {
             }
             ControlMessage::Logs(logs) if is_registered => {
                 for log in logs {
-                    self.controller.handle_log_report(
-                        image,
-                        (sender.node_id, sender.incarnation),
-                        log,
-                        cx.now,
-                    );
+                    let broker = (sender.node_id, sender.incarnation);
+                    self.controller.handle_log_report(image, broker, log, cx.now);
                 }
             }
             // This node's own requests are bounded by its connections, and never repeated.
-            ControlMessage::Ask { number, request } if sender.node_id == cx.me.node_id => {
+            ControlMessage::Ask { number, request } if sender == cx.me => {
                 self.queue.push_back(((sender, number), request))
             }
             ControlMessage::Ask { number, request } => self.enqueue((sender, number), request),
