@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Write};
 /// The writer yields its CPU after this much text, in case a shard is waiting for it.
 const STRIDE_BYTES: usize = 8 << 10;
 
-pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
+type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 
 #[derive(Default)]
 pub struct Exposition {
@@ -25,6 +25,18 @@ impl Exposition {
     pub fn single(&mut self, name: &'static str, help: &str, value: impl Display) {
         self.family(name, help);
         self.sample(&[], value);
+    }
+
+    /// A family with a sample for each value of one label.
+    pub fn by_label(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        label: &str,
+        samples: impl Iterator<Item = (impl Display, impl Display)>,
+    ) {
+        self.family(name, help);
+        samples.for_each(|(key, value)| self.sample(&[(label, &key)], value));
     }
 
     pub fn histogram(&mut self, name: &'static str, help: &str) {

@@ -120,10 +120,7 @@ impl Stopwatch {
 impl Metrics {
     pub(super) fn render_load(&self, out: &mut Exposition) {
         let mut family = |name, help, read: fn(&LoopStats) -> f64| {
-            out.family(name, help);
-            for (index, shard) in self.shards.iter().enumerate() {
-                out.sample(&[("shard", &index)], read(&shard.loop_stats));
-            }
+            out.by_label(name, help, "shard", self.shards.iter().map(|it| read(&it.loop_stats)).enumerate())
         };
         family("spool_shard_busy_seconds_total", "Time in turns with work.", |p| seconds(p.busy_ns.get()));
         family("spool_shard_polling_seconds_total", "Time awake without work.", |p| {

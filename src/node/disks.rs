@@ -8,7 +8,6 @@ use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::Settings;
 use crate::io::channel::Sender;
 use crate::io::thread;
-use crate::metrics::{DirectoryMetrics, Metrics};
 use crate::storage::{Condition, DataDirs, Disk, ShutdownRecord};
 
 /// How often a full disk is checked.
@@ -16,8 +15,6 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 struct DiskMonitor {
     disk: Arc<Disk>,
-    metrics: Arc<Metrics>,
-    index: usize,
     mailboxes: Option<Mailboxes>,
     /// Set if the node has to stop when this disk fails.
     milestones: Option<Sender<Milestone>>,
@@ -26,18 +23,10 @@ struct DiskMonitor {
 pub fn start(
     dirs: &DataDirs,
     settings: &Settings,
-    metrics: &Arc<Metrics>,
     mailboxes: Option<&Mailboxes>,
     milestones: &Sender<Milestone>,
 ) -> Result<(), NodeError> {
-    let paths = dirs.all().iter().map(|dir| dir.path().to_owned()).chain(dirs.missing());
-    let gauges = metrics.directories.get_or_init(|| {
-        paths
-            .map(|path| DirectoryMetrics { path: path.display().to_string(), ..Default::default() })
-            .collect()
-    });
-    gauges[dirs.all().len()..].iter().for_each(|missing| missing.is_offline.set(1));
-    for (index, dir) in dirs.all().iter().enumerate() {
+    for dir in dirs.all() {
         if let Err(error) = dir.disk.open_reserve(settings.disk_reserve_bytes) {
             tracing::warn!("{error}; should that disk fill up, room may have to be made by hand");
         }
@@ -45,8 +34,6 @@ pub fn start(
             dir.directory_id == dirs.primary().directory_id && settings.cluster.is_open_to_peers();
         let monitor = DiskMonitor {
             disk: dir.disk.clone(),
-            metrics: metrics.clone(),
-            index,
             mailboxes: mailboxes.cloned(),
             milestones: stops_node.then(|| milestones.clone()),
         };
@@ -78,12 +65,9 @@ impl DiskMonitor {
         }
     }
 
-    /// Sets the gauges, logs a change, and returns the present condition.
+    /// Logs a change, and returns the present condition.
     fn announce(&self, before: Condition) -> Condition {
         let (condition, dir) = (self.disk.condition(), self.disk.dir().display());
-        let gauges = &self.metrics.directories.get().expect("they are set before any monitor")[self.index];
-        gauges.is_offline.set((condition == Condition::Offline).into());
-        gauges.is_full.set(matches!(condition, Condition::Full | Condition::Exhausted).into());
         match condition {
             _ if condition == before => {}
             Condition::Healthy => {

@@ -95,8 +95,8 @@ pub fn run(
         Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, request, report)
     });
     let broker = broker.transpose()?;
-    disks::start(&dirs, settings, &metrics, broker.as_ref().map(Prepared::mailboxes), &milestone)?;
-    let health = Health::new(settings.clone(), metrics, broker.as_ref().map(Prepared::shards));
+    disks::start(&dirs, settings, broker.as_ref().map(Prepared::mailboxes), &milestone)?;
+    let health = Health::new(settings.clone(), metrics, &dirs, broker.as_ref().map(Prepared::shards));
     let scrape = settings
         .metrics_listener
         .as_ref()

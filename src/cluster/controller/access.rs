@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Decided;
+use super::{Decided, decide_each};
 use crate::cluster::metadata::{Image, Record};
 use crate::config::Level;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
@@ -19,7 +19,7 @@ pub const MAX_ENTRIES: usize = 100_000;
 const MAX_NAME_BYTES: usize = 512;
 const ITERATIONS: std::ops::RangeInclusive<u32> = 4096..=16_384;
 
-/// It gets all of its edits or none. An edit without a credential deletes one.
+/// The user gets all of the edits or none. An edit without a credential deletes one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UserChange {
     pub user: String,
@@ -58,15 +58,6 @@ impl QuotaChange {
     pub(super) fn level(&self) -> Level {
         self.entity.level(self.edits.iter().map(|(kind, _)| *kind))
     }
-}
-
-fn decide_each<T>(
-    items: Vec<T>,
-    mut decide: impl FnMut(T) -> Result<Option<Record>, ApiError>,
-) -> Decided<()> {
-    let mut records = Vec::new();
-    let answers = items.into_iter().map(|item| decide(item).map(|record| records.extend(record))).collect();
-    (records, answers)
 }
 
 pub(super) fn count_entry(count: &mut usize, what: &str) -> Result<(), ApiError> {

@@ -16,10 +16,10 @@ use crate::protocol::{ApiError, ErrorCode};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RegistrationRequest {
     pub profile: Profile,
-    /// Its earlier processes of which it is sure to have every write.
+    /// The broker's earlier processes whose every write its disks are sure to have.
     #[serde(rename = "lineage")]
     pub intact_incarnations: Vec<Uuid>,
-    /// Those of which it has every synced write. They may have ended in a power cut.
+    /// Those whose every synced write they have. These may have ended in a power cut.
     #[serde(default, rename = "synced_lineage")]
     pub synced_incarnations: Vec<Uuid>,
     /// Its clean-shutdown record or its metadata log is known to be older than one that it has had.
@@ -33,7 +33,7 @@ pub struct RegistrationRequest {
     /// Replicas that end too soon or are lost, each with what it is known to have had of the committed records.
     #[serde(default)]
     pub short: Vec<(PartitionId, Option<LogPoint>)>,
-    /// Where the logs end of which it has the only replica.
+    /// The log end offsets of the partitions whose only replica it has.
     #[serde(default)]
     pub ends: Vec<(PartitionId, i64)>,
     pub offline: BTreeSet<PartitionId>,
@@ -152,7 +152,7 @@ impl Controller {
             records,
             |_, state| state.replicas.iter().any(|id| ids.contains(id)),
             |change| {
-                // Its folder may be new, so what it fetched before must not get it into the ISR.
+                // The replica's folder may be new, so its earlier fetches must not get it into the ISR.
                 if reopened.contains(&change.id) && image.verifies_logs() {
                     change.begin_new_epoch();
                 }
@@ -177,7 +177,7 @@ impl Controller {
             image,
             records,
             |_, state| state.replicas.contains(&id),
-            // It may yet return with its disk, but is not waited for.
+            // The broker may yet return with its disk, but no election waits for it.
             |change| {
                 if image.verifies_logs() { change.mark_unverified(id, None) } else { change.mark_empty(id) }
             },
@@ -188,7 +188,7 @@ impl Controller {
 fn gain_replica(change: &mut PartitionChange, broker: i32, wanted: usize) {
     let mut target = without(&change.state().replicas, &change.state().removing);
     if target.len() < wanted {
-        // It becomes the preferred leader of its share.
+        // The new broker becomes the preferred leader of an even share of the partitions.
         let (index, count) = (change.id.1 as usize, target.len() + 1);
         target.insert(if index % count == count - 1 { 0 } else { count - 1 }, broker);
         change.start_move(target);

@@ -33,11 +33,11 @@ impl Controller {
                     change.can_serve(id)
                         && image.broker(id).is_some_and(|broker| joining.contains(&(id, broker.epoch)))
                 };
-                let is_sound = !isr.is_empty()
+                let is_valid = !isr.is_empty()
                     && isr.iter().collect::<BTreeSet<_>>().len() == isr.len()
                     && without(&isr, &change.state().replicas).is_empty()
                     && without(&isr, &change.state().isr).into_iter().all(may_join);
-                if is_sound {
+                if is_valid {
                     change.set_isr(isr);
                 }
                 change.force_record();
@@ -53,13 +53,9 @@ impl Controller {
         unclean: bool,
         partitions: &[(String, i32)],
     ) -> Decided<()> {
-        let mut changes = self.partition_changes(image);
-        let elect = |change: &mut PartitionChange| {
+        self.partition_changes(image).change_each(named(partitions), |_, change| {
             if unclean { self.elect_any(change, None) } else { elect_preferred(change) }
-        };
-        let answers =
-            partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, elect)).collect();
-        (changes.into_records(), answers)
+        })
     }
 
     /// Elects the best replica that is running, or `keep`, whatever it lacks.
@@ -88,7 +84,7 @@ impl Controller {
         keep: Option<i32>,
         in_sync_only: bool,
     ) -> Decided<()> {
-        let accept = |change: &mut PartitionChange| {
+        self.partition_changes(image).change_each(named(partitions), |_, change| {
             let has_leader = change.state().leader != NO_LEADER;
             if !has_leader {
                 self.elect_any(change, keep)?;
@@ -106,11 +102,7 @@ impl Controller {
             }
             damaged.into_iter().for_each(|offsets| change.losses_mut().give_up(offsets));
             Ok(())
-        };
-        let mut changes = self.partition_changes(image);
-        let answers =
-            partitions.iter().map(|(topic, index)| changes.change_named(topic, *index, accept)).collect();
-        (changes.into_records(), answers)
+        })
     }
 
     /// Gives leadership back to preferred replicas. Also returns whether there are more to move.
@@ -145,6 +137,10 @@ fn elect_preferred(change: &mut PartitionChange) -> Result<(), ApiError> {
             Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "the preferred replica is not in sync"))
         }
     }
+}
+
+fn named(partitions: &[(String, i32)]) -> impl Iterator<Item = (&String, i32)> {
+    partitions.iter().map(|(topic, index)| (topic, *index))
 }
 
 fn not_needed() -> ApiError {

@@ -31,13 +31,12 @@ pub use topics::{
     COORDINATOR_TOPICS, DEFAULT_REPLICAS, NewTopic, TopicSelector, TopicSummary, check_topic_name,
     is_internal_topic,
 };
-
 pub use verification::{Outage, OutageCause};
 
 use crate::cluster::metadata::{Image, Record};
 pub use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{Level, Settings};
-use crate::protocol::ApiError;
+use crate::protocol::{ApiError, ErrorCode};
 use crate::security::Acl;
 use mutations::TokenBuckets;
 use verification::ReportedLogs;
@@ -105,6 +104,20 @@ pub type Verdict = Result<Option<TopicSummary>, ApiError>;
 
 /// The records to commit, and an answer for each item of the request.
 type Decided<T> = (Vec<Record>, Vec<Result<T, ApiError>>);
+
+/// Decides each item by itself, with at most one record.
+fn decide_each<T>(
+    items: impl IntoIterator<Item = T>,
+    mut decide: impl FnMut(T) -> Result<Option<Record>, ApiError>,
+) -> Decided<()> {
+    let mut records = Vec::new();
+    let answers = items.into_iter().map(|item| decide(item).map(|record| records.extend(record))).collect();
+    (records, answers)
+}
+
+fn unknown_topic() -> ApiError {
+    ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic")
+}
 
 pub struct Controller {
     settings: Arc<Settings>,

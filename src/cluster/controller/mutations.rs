@@ -21,7 +21,7 @@ const MAX_NAME_BYTES: usize = 512;
 pub struct MutatingClient {
     pub user: String,
     pub client_id: String,
-    /// It knows THROTTLING_QUOTA_EXCEEDED. An older one gets all that it asks for, and then pauses.
+    /// The client knows THROTTLING_QUOTA_EXCEEDED. An older one gets all that it asks for, and then pauses.
     pub is_strict: bool,
 }
 
@@ -148,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_shares_one_bucket_and_full_ones_are_forgotten() {
+    fn clients_beyond_the_limit_share_one_bucket_and_full_ones_are_forgotten() {
         let buckets = &mut TokenBuckets::default();
         let passed =
             (0..2 * MAX_BUCKETS).filter(|user| take(buckets, &user.to_string(), &[11], true, 0).1 == 0);

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-use super::Controller;
+use super::{Controller, Decided, unknown_topic};
 use crate::cluster::metadata::{
     FormerDisk, Image, LogPoint, Losses, NO_LEADER, PartitionId, PartitionState, Record, Reset, Topic,
 };
@@ -112,14 +112,18 @@ impl<'a> PartitionChanges<'a> {
         Ok(())
     }
 
-    pub fn change_named(
-        &mut self,
-        topic: &str,
-        index: i32,
-        edit: impl FnOnce(&mut PartitionChange) -> Result<(), ApiError>,
-    ) -> Result<(), ApiError> {
-        let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic");
-        self.change(self.image.topic(topic).ok_or_else(missing)?, index, edit)
+    /// Changes each of the partitions, which a client names, and answers for each. `edit` gets its position.
+    pub fn change_each<'b>(
+        mut self,
+        partitions: impl IntoIterator<Item = (&'b String, i32)>,
+        mut edit: impl FnMut(usize, &mut PartitionChange) -> Result<(), ApiError>,
+    ) -> Decided<()> {
+        let answers = partitions.into_iter().enumerate().map(|(position, (topic, index))| {
+            let topic = self.image.topic(topic).ok_or_else(unknown_topic)?;
+            self.change(topic, index, |change| edit(position, change))
+        });
+        let answers = answers.collect();
+        (self.records, answers)
     }
 }
 
@@ -200,7 +204,7 @@ impl PartitionChange<'_> {
         Some(disk.incarnation)
     }
 
-    /// A new epoch fences the fetches of those that go, which may have deleted their logs when they return.
+    /// A new leader epoch fences the fetches of removed replicas, which may have deleted their logs if they return.
     fn set_replicas(&mut self, replicas: Vec<i32>) {
         let gone = without(&self.state.replicas, &replicas);
         self.state.replicas = replicas;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::placement::ReplicaPlacer;
 use super::topics::is_internal_topic;
-use super::{Controller, Decided};
+use super::{Controller, Decided, decide_each, unknown_topic};
 use crate::cluster::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -19,40 +19,31 @@ pub struct NewPartitions {
 
 impl Controller {
     pub(super) fn create_partitions(&self, image: &Image, requests: &[NewPartitions]) -> Decided<()> {
-        let (mut records, mut placer) = (Vec::new(), ReplicaPlacer::new(image, self.settings.max_partitions));
-        let grow = |request| self.grow(image, request, &mut placer).map(|record| records.push(record));
-        let answers = requests.iter().map(grow).collect();
-        (records, answers)
+        let mut placer = ReplicaPlacer::new(image, self.settings.max_partitions);
+        decide_each(requests, |request| grow(image, request, &mut placer).map(Some))
     }
+}
 
-    fn grow(
-        &self,
-        image: &Image,
-        request: &NewPartitions,
-        placer: &mut ReplicaPlacer,
-    ) -> Result<Record, ApiError> {
-        let topic = image
-            .topic(&request.topic)
-            .ok_or_else(|| ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic"))?;
-        if is_internal_topic(&topic.name) {
-            let message = format!("{} cannot grow: a key's partition follows from their number", topic.name);
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
-        }
-        let (present, count) = (topic.partitions.len(), request.count);
-        let added = usize::try_from(count).unwrap_or(0).saturating_sub(present);
-        if added == 0 {
-            let message = format!("the topic has {present} partitions, so {count} is no increase");
-            return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
-        }
-        let factor = topic.partitions.first().map_or(1, |first| first.replicas.len() - first.removing.len());
-        let partitions = match &request.assignments {
-            Some(assignments) if assignments.len() != added => {
-                let message = format!("{added} partitions are added, and {} are assigned", assignments.len());
-                return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
-            }
-            Some(assignments) => placer.take(assignments, factor)?,
-            None => placer.place(&topic.partitions, added, factor)?,
-        };
-        Ok(Record::PartitionsAdded { id: topic.id, partitions })
+fn grow(image: &Image, request: &NewPartitions, placer: &mut ReplicaPlacer) -> Result<Record, ApiError> {
+    let topic = image.topic(&request.topic).ok_or_else(unknown_topic)?;
+    if is_internal_topic(&topic.name) {
+        let message = format!("{} cannot grow: a key's partition follows from their number", topic.name);
+        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
     }
+    let (present, count) = (topic.partitions.len(), request.count);
+    let added = usize::try_from(count).unwrap_or(0).saturating_sub(present);
+    if added == 0 {
+        let message = format!("the topic has {present} partitions, so {count} is no increase");
+        return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
+    }
+    let factor = topic.partitions.first().map_or(1, |first| first.replicas.len() - first.removing.len());
+    let partitions = match &request.assignments {
+        Some(assignments) if assignments.len() != added => {
+            let message = format!("{added} partitions are added, and {} are assigned", assignments.len());
+            return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+        }
+        Some(assignments) => placer.take(assignments, factor)?,
+        None => placer.place(&topic.partitions, added, factor)?,
+    };
+    Ok(Record::PartitionsAdded { id: topic.id, partitions })
 }

@@ -19,11 +19,11 @@ pub struct Move {
 
 impl Controller {
     pub(super) fn reassign(&self, image: &Image, moves: &[Move], may_change_factor: bool) -> Decided<()> {
-        let (mut changes, mut resized) = (self.partition_changes(image), BTreeSet::new());
-        let answers = moves.iter().map(|Move { topic, index, replicas }| {
-            changes.change_named(topic, *index, |change| {
+        let (partitions, mut resized) = (moves.iter().map(|it| (&it.topic, it.index)), BTreeSet::new());
+        let (mut records, answers) =
+            self.partition_changes(image).change_each(partitions, |position, change| {
                 let state = change.state();
-                let Some(target) = replicas else {
+                let Some(target) = &moves[position].replicas else {
                     if !state.is_moving() {
                         let why = "the partition is not moving";
                         return Err(ApiError::new(ErrorCode::NoReassignmentInProgress, why));
@@ -42,10 +42,7 @@ impl Controller {
                     resized.insert(change.id.0);
                 }
                 Ok(())
-            })
-        });
-        let answers = answers.collect();
-        let mut records = changes.into_records();
+            });
         records.extend(resized.into_iter().map(|id| Record::TopicStoppedGrowing { id }));
         (records, answers)
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::access::count_entry;
 use super::topics::check_topic_name;
-use super::{Controller, Decided};
+use super::{Controller, Decided, decide_each, unknown_topic};
 use crate::cluster::metadata::{Image, NO_LEADER, PartitionState, Record};
 use crate::config::{
     Edit, Level, Overrides, check_broker_overrides, check_group_overrides, check_topic_overrides,
@@ -74,9 +74,8 @@ impl Alteration {
 
 impl Controller {
     pub(super) fn alter_settings(&self, image: &Image, alterations: Vec<Alteration>) -> Decided<()> {
-        let (mut records, mut groups) = (Vec::new(), image.groups_with_overrides().len());
-        let alter = |alteration| alter(image, alteration, &mut groups).map(|record| records.extend(record));
-        let answers = alterations.into_iter().map(alter).collect();
+        let mut groups = image.groups_with_overrides().len();
+        let (records, answers) = decide_each(alterations, |alteration| alter(image, alteration, &mut groups));
         // A lower minimum ISR ends the eligibility of former members, and an unclean election may now be allowed.
         let concerned = |_: &_, state: &PartitionState| {
             state.leader == NO_LEADER
@@ -110,8 +109,7 @@ fn alter(image: &Image, alteration: Alteration, groups: &mut usize) -> Result<Op
     let record = match alteration.resource {
         Resource::Topic(name) => {
             check_topic_overrides(&overrides).map_err(invalid)?;
-            let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic");
-            Record::TopicSettingsChanged { id: image.topic(&name).ok_or_else(missing)?.id, overrides }
+            Record::TopicSettingsChanged { id: image.topic(&name).ok_or_else(unknown_topic)?.id, overrides }
         }
         Resource::Broker(node) => {
             check_broker_overrides(&overrides).map_err(bad_request)?;

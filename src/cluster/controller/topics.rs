@@ -77,7 +77,7 @@ impl NewTopic {
         };
         if !own.is_empty() {
             self.takes_fewer_replicas = self.replication_factor == -1;
-            // Retention must never take a coordinator's state unasked.
+            // Retention must not delete a coordinator's state, unless the creator asks for that.
             let own = own.into_iter().chain([("cleanup.policy", "compact".into())]);
             self.overrides.splice(..0, own.map(|(name, value)| (name.into(), Some(value))));
         }

@@ -26,7 +26,7 @@ const GRACE_MS: i64 = 2000;
 /// The same for one whose process is running, and may still be opening its logs.
 const STARTING_GRACE_MS: i64 = 15_000;
 /// How often the partitions without a leader are checked while no new report comes.
-const LOOK_MS: i64 = 250;
+const CHECK_MS: i64 = 250;
 
 /// A partition that has no leader, or one that takes no writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ pub enum OutageCause {
 pub(super) struct ReportedLogs {
     partitions: BTreeMap<PartitionId, Reports>,
     /// The image's index and the time of the last check. `None` if a report has come since.
-    looked: Option<(u64, i64)>,
+    checked: Option<(u64, i64)>,
 }
 
 /// A partition's reports of one leader epoch.
@@ -272,17 +272,17 @@ impl Controller {
         let report = (incarnation, log);
         if reports.by_broker.get(&broker) != Some(&report) {
             reports.by_broker.insert(broker, report);
-            self.logs.looked = None;
+            self.logs.checked = None;
         }
     }
 
     /// The elections that the reports allow by now. `is_running` is true of a broker that has yet to register, too.
     pub fn verify_logs(&mut self, image: &Image, now: i64, is_running: impl Fn(i32) -> bool) -> Vec<Record> {
-        let is_stale = |(index, at): (u64, i64)| index != image.index || now - at >= LOOK_MS;
-        if self.logs.partitions.is_empty() || !self.logs.looked.is_none_or(is_stale) {
+        let is_stale = |(index, at): (u64, i64)| index != image.index || now - at >= CHECK_MS;
+        if self.logs.partitions.is_empty() || !self.logs.checked.is_none_or(is_stale) {
             return Vec::new();
         }
-        self.logs.looked = Some((image.index, now));
+        self.logs.checked = Some((image.index, now));
         self.logs.partitions.retain(|id, reports| {
             image.partition(*id).is_some_and(|state| state.leader_epoch == reports.leader_epoch)
         });
@@ -299,7 +299,7 @@ impl Controller {
             });
         }
         for (id, topic, cause) in causes {
-            let logged = &mut self.logs.partitions.get_mut(&id).expect("it was just looked at").logged;
+            let logged = &mut self.logs.partitions.get_mut(&id).expect("the cause came from it").logged;
             if logged.as_ref() != Some(&cause) {
                 tracing::error!(target: "spool::changes", "partition {topic}-{} is offline: {cause}", id.1);
                 *logged = Some(cause);

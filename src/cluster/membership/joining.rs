@@ -78,7 +78,7 @@ impl Joining {
         self.is_caught_up
     }
 
-    /// Whether this node is writing the first image of a cluster, and has yet to stand for election.
+    /// Whether this node is writing the first image of a cluster, and has yet to campaign.
     pub fn is_founding(&self) -> bool {
         self.is_founding
     }

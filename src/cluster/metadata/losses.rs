@@ -34,7 +34,7 @@ pub struct Reset {
     pub end: LogPoint,
 }
 
-/// The offsets that are in the damage of each replica.
+/// The offsets that are damaged in every one of the replicas.
 pub fn damaged_in_each(replicas: impl Iterator<Item = Vec<Range<i64>>>) -> Vec<Range<i64>> {
     let common = |left: Vec<Range<i64>>, right: Vec<Range<i64>>| {
         let pairs = left.iter().flat_map(|a| right.iter().map(|b| a.start.max(b.start)..a.end.min(b.end)));
@@ -63,7 +63,7 @@ impl Losses {
         self.tails.last().map(|loss| loss.leader_epoch)
     }
 
-    /// Where a reader has to go on that had reached `offset` by the time of `leader_epoch`.
+    /// The offset at which a reader must resume, if it had reached `offset` in `leader_epoch`.
     pub fn rewind(&self, offset: i64, leader_epoch: i32) -> i64 {
         let first_since = self.tails.iter().find(|loss| loss.leader_epoch > leader_epoch);
         first_since.map_or(offset, |loss| loss.offset.min(offset))
@@ -77,7 +77,7 @@ impl Losses {
         self.given_up.iter().any(|range| range.start <= offsets.start && offsets.end <= range.end)
     }
 
-    /// Where the records end that are given up from `offset` on, if any are.
+    /// The end of the given-up range that has `offset`, if there is one.
     pub fn given_up_end(&self, offset: i64) -> Option<i64> {
         self.given_up.iter().filter(|range| range.contains(&offset)).map(|range| range.end).max()
     }

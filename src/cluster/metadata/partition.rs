@@ -30,7 +30,8 @@ pub struct PartitionState {
     /// Were in sync or eligible, but may have lost the end of their logs since. Kafka calls them last known ELR.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubtful: Vec<i32>,
-    /// Would be eligible or doubtful, had their brokers not started on other disks. Empty while there is a leader.
+    /// Replicas that would be eligible or doubtful, had their brokers not started on other disks.
+    /// Empty while there is a leader.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub on_former_disks: Vec<FormerDisk>,
     /// The last leader, while the partition has none.

@@ -1,7 +1,7 @@
 //! What a node does once a leader has shown that its log lacks entries which it had acknowledged, as after a restore.
 //!
 //! Those entries may have been committed on the strength of its acknowledgement, so its vote could elect a node
-//! that lacks them. Until it has them again it does not stand, and votes only for that leader, which has them all.
+//! that lacks them. Until it has them again it does not campaign, and votes only for that leader, which has them all.
 
 use raft::eraftpb::{Message, MessageType};
 

@@ -1,5 +1,6 @@
 //! Whether the node is alive, and whether it is ready. Neither answer waits for another thread.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -14,7 +15,7 @@ use crate::cluster::metadata::{Image, NO_LEADER};
 use crate::config::Settings;
 use crate::io::clock::{Duration, Instant, wall_now};
 use crate::metrics::Metrics;
-use crate::storage::Condition;
+use crate::storage::{Condition, DataDirs, Disk};
 
 /// A process that was paused seems stuck until its shards have run again, so this many checks in a row must fail.
 const FAILED_CHECKS: u32 = 3;
@@ -47,6 +48,9 @@ pub(super) struct ClusterView {
 pub struct Health {
     pub(super) settings: Arc<Settings>,
     pub(super) metrics: Arc<Metrics>,
+    pub(super) disks: Vec<Arc<Disk>>,
+    /// The data directories that were not found at the start.
+    pub(super) missing_dirs: Vec<PathBuf>,
     /// `None` on a node that is no broker.
     pub(super) shards: Option<Shards>,
     pub(super) view: ArcSwap<ClusterView>,
@@ -55,10 +59,16 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(settings: Arc<Settings>, metrics: Arc<Metrics>, shards: Option<Shards>) -> Arc<Self> {
+    pub fn new(
+        settings: Arc<Settings>,
+        metrics: Arc<Metrics>,
+        dirs: &DataDirs,
+        shards: Option<Shards>,
+    ) -> Arc<Self> {
         let (view, phase) = (ArcSwap::default(), Phase::Starting.into());
         let started = wall_now().try_into().unwrap_or_default();
-        Arc::new(Self { settings, metrics, shards, view, started, phase })
+        let (disks, missing_dirs) = (dirs.all().iter().map(|dir| dir.disk.clone()).collect(), dirs.missing());
+        Arc::new(Self { settings, metrics, disks, missing_dirs, shards, view, started, phase })
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -94,8 +104,8 @@ impl Health {
 
     /// The metadata cannot record that its own disk has failed, so the disks are checked directly.
     fn check_disks(&self) -> Result<(), String> {
-        let Some(catalog) = self.shards.as_ref().map(|shards| shards.catalog.load()) else { return Ok(()) };
-        let failed = catalog.directories.iter().find(|disk| disk.condition() == Condition::Offline);
+        let failed =
+            self.disks.iter().find(|disk| self.shards.is_some() && disk.condition() == Condition::Offline);
         failed.map_or(Ok(()), |disk| Err(format!("the data directory {} is offline", disk.dir().display())))
     }
 }

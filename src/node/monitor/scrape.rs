@@ -2,15 +2,17 @@
 
 use super::health::Health;
 use super::http::Response;
-use super::snapshot::{Disk, Snapshot, presentable};
+use super::snapshot::{DiskSpace, Snapshot, presentable};
 use crate::broker::shard::ReplicaOutline;
 use crate::cluster::metadata::{NO_LEADER, PartitionState};
 use crate::io::{host, machine};
 use crate::metrics::Exposition;
+use crate::storage::Condition;
 
 pub fn render(health: &Health, snapshot: &Snapshot) -> Response {
     let mut out = Exposition::default();
     health.metrics.render(&mut out);
+    disks(health, snapshot, &mut out);
     node(health, snapshot, &mut out);
     cluster(health, snapshot, &mut out);
     process(health, &mut out);
@@ -24,17 +26,28 @@ fn node(health: &Health, snapshot: &Snapshot, out: &mut Exposition) {
     out.family("spool_node_info", "The node's version and ids.");
     out.sample(&[("version", &version), ("node", &health.settings.node_id), ("cluster_id", &cluster)], 1);
     out.single("spool_ready", "Whether /readyz passes.", u8::from(health.check_readiness().is_ok()));
-    out.family("spool_shard_stuck", "Whether the shard has work and makes no turn, which fails /healthz.");
-    for shard in 0..health.metrics.shards.len() {
-        out.sample(&[("shard", &shard)], u8::from(health.stuck_for(shard).is_some()));
-    }
+    let stuck =
+        (0..health.metrics.shards.len()).map(|shard| (shard, u8::from(health.stuck_for(shard).is_some())));
+    let help = "Whether the shard has work and makes no turn, which fails /healthz.";
+    out.by_label("spool_shard_stuck", help, "shard", stuck);
     out.family("spool_scrape_incomplete", "Whether this scrape lacks replicas or groups.");
     out.sample(&[("reason", &"silent_shard")], u8::from(snapshot.lacks_a_shard));
     out.sample(&[("reason", &"too_many_offsets")], u8::from(snapshot.lacks_groups()));
+}
 
-    let mut family = |name, help, read: fn(&Disk) -> u64| {
-        out.family(name, help);
-        snapshot.disks.iter().for_each(|disk| out.sample(&[("directory", &disk.directory)], read(disk)));
+fn disks(health: &Health, snapshot: &Snapshot, out: &mut Exposition) {
+    let mut family = |name, help, conditions: &[Condition]| {
+        let found = health.disks.iter().map(|disk| (disk.dir(), disk.condition()));
+        let all = found.chain(health.missing_dirs.iter().map(|path| (path.as_path(), Condition::Offline)));
+        let samples =
+            all.map(|(path, condition)| (path.display(), u8::from(conditions.contains(&condition))));
+        out.by_label(name, help, "directory", samples)
+    };
+    family("spool_log_directory_offline", "1 if the data directory has failed.", &[Condition::Offline]);
+    let full = [Condition::Full, Condition::Exhausted];
+    family("spool_log_directory_full", "1 while the data directory has no room.", &full);
+    let mut family = |name, help, read: fn(&DiskSpace) -> u64| {
+        out.by_label(name, help, "directory", snapshot.disks.iter().map(|disk| (&disk.directory, read(disk))))
     };
     family("spool_disk_size_bytes", "The size of a data directory's file system.", |disk| disk.size);
     family("spool_disk_free_bytes", "What an ordinary user may still write there.", |disk| disk.free);

@@ -37,13 +37,13 @@ pub struct Snapshot {
     /// The groups that this broker coordinates.
     pub groups: Vec<GroupOutline>,
     group_bytes: usize,
-    pub disks: Vec<Disk>,
+    pub disks: Vec<DiskSpace>,
     /// A shard has not answered in time.
     pub lacks_a_shard: bool,
 }
 
 #[derive(serde::Serialize)]
-pub struct Disk {
+pub struct DiskSpace {
     pub directory: String,
     pub size: u64,
     pub free: u64,
@@ -65,13 +65,9 @@ impl Collector {
 
     pub fn collect(&mut self) -> Snapshot {
         let catalog = self.health.shards.as_ref().map(|shards| shards.catalog.load_full());
-        let disks = match catalog.as_ref().map(|it| &it.directories).filter(|known| !known.is_empty()) {
-            Some(known) => known.iter().filter_map(|one| disk(one.dir())).collect(),
-            None => self.health.settings.log_dirs.iter().filter_map(|path| disk(path)).collect(),
-        };
         let mut snapshot = Snapshot {
             view: self.health.view.load_full(),
-            disks,
+            disks: self.health.disks.iter().filter_map(|it| disk(it.dir())).collect(),
             catalog: catalog.clone(),
             replicas: HashMap::default(),
             groups: Vec::new(),
@@ -167,9 +163,9 @@ impl Snapshot {
     }
 }
 
-fn disk(path: &Path) -> Option<Disk> {
+fn disk(path: &Path) -> Option<DiskSpace> {
     let (size, free) = disk_space(path).ok()?;
-    Some(Disk { directory: path.display().to_string(), size, free })
+    Some(DiskSpace { directory: path.display().to_string(), size, free })
 }
 
 /// A name that a client chose. One that is too long or would not print is altered, and ends in a hash of itself,

@@ -10,7 +10,8 @@ fn a_wrong_request_is_told_what_is_wrong() {
     for (request, status) in [
         (b"GET /healthz?verbose HTTP/1.0\n\n".to_vec(), 200),
         (request_for("/../etc/passwd"), 404),
-        (request_for("/<script>"), 404),
+        (request_for("/%3Cscript%3E"), 404),
+        (request_for("/<script>"), 400),
         (post, 405),
         (b"GET /metrics HTTP/9.9\r\n\r\n".to_vec(), 400),
         (b"\x16\x03\x01\x02\x00\x01".to_vec(), 400),
