@@ -153,7 +153,7 @@ impl AbortIndex {
         self.pages.push(page);
     }
 
-    /// The log has been cut, after every marker that is in a file.
+    /// The log has been truncated, after every marker that is in a file.
     pub fn truncate(&mut self, log_end: i64) {
         self.latest.truncate(self.latest.partition_point(|one| one.marker_offset < log_end));
     }
@@ -173,7 +173,7 @@ impl AbortIndex {
             && self.pages.iter().all(|page| page.path(dir) != path)
     }
 
-    /// Removes the files that a crash or a cut has left behind. It blocks.
+    /// Removes the files that a crash or a truncation has left behind. It blocks.
     pub fn remove_strays(&self, dir: &Path) -> Result<(), LogError> {
         let own: std::collections::BTreeSet<_> = self.pages.iter().map(|page| page.path(dir)).collect();
         let all =

@@ -18,7 +18,7 @@ use super::partition_log::Log;
 use super::recovery::Replay;
 use super::scan::check_header;
 use super::segment::{Hole, MAX_INDEX_INTERVAL, Segment, Summary};
-use super::survey::{Standard, survey};
+use super::segment_check::{Expected, check_segment};
 use super::swap::Replacement;
 use crate::config::TopicSettings;
 use crate::io::fs::{self, File, FileExt};
@@ -140,21 +140,22 @@ impl Log {
                     holes: Err(LogError::Io { action: FIND_FOLDER, path: dir.to_path_buf(), source }),
                 };
             }
-            let standard = Standard::of_whole(summary, &epochs, MAX_INDEX_INTERVAL);
-            let scan =
-                survey(&dir, Segment::empty(summary.base_offset, 0), standard, |batch, _| pace(batch.size));
+            let expected = Expected::of_whole(summary, &epochs, MAX_INDEX_INTERVAL);
+            let scan = check_segment(&dir, Segment::empty(summary.base_offset, 0), expected, |batch, _| {
+                pace(batch.size)
+            });
             Checked { summary, edits, holes: scan.map(|scan| scan.segment.holes) }
         })
     }
 
-    /// Takes in the result while no cut is running. Returns an error for each hole that is new.
+    /// Takes in the result while no truncation is running. Returns an error for each hole that is new.
     pub fn checked(&mut self, Checked { summary, edits, holes }: Checked) -> Vec<LogError> {
         let (dir, base_offset) = (self.dir.clone(), summary.base_offset);
         let is_current = edits == self.edits && !self.is_swapping(base_offset);
         let Some(segment) = self.segment_mut(base_offset).filter(|_| is_current) else { return Vec::new() };
         let mut holes = match holes {
             Ok(holes) => holes,
-            // Only the disk's own word counts as damage.
+            // Of the errors of a read, only `EIO` is damage.
             Err(ref error @ LogError::Io { ref source, .. }) if source.raw_os_error() == Some(libc::EIO) => {
                 vec![Hole {
                     offsets: base_offset..summary.end_offset,
@@ -229,9 +230,10 @@ impl Log {
                         state.replay(batch, marker)
                     }
                 };
-                let standard = Standard::of_whole(summary, &[], MAX_INDEX_INTERVAL);
-                let found =
-                    survey(&dir, Segment::empty(summary.base_offset, 0), standard, replay)?.segment.holes;
+                let expected = Expected::of_whole(summary, &[], MAX_INDEX_INTERVAL);
+                let found = check_segment(&dir, Segment::empty(summary.base_offset, 0), expected, replay)?
+                    .segment
+                    .holes;
                 if let Some(hole) = found.get(known_holes) {
                     return Err(hole.error(&dir, summary.base_offset));
                 }
@@ -241,7 +243,7 @@ impl Log {
     }
 }
 
-impl<'a> Standard<'a> {
+impl<'a> Expected<'a> {
     /// For a segment that is known to its end.
     pub(super) fn of_whole(summary: Summary, epochs: &'a [(i32, i64)], index_interval: u64) -> Self {
         Self {

@@ -1,6 +1,6 @@
 //! All the data directories of a broker. Every call blocks.
 //!
-//! One of them holds the metadata log, and beside it a roster of the others. A directory is on the roster
+//! One of them holds the metadata log, and beside it a list of the others. A directory is on the list
 //! before it gets a partition, so the loss of one never passes for partitions that were not made yet.
 
 use std::collections::BTreeMap;
@@ -16,19 +16,19 @@ use super::mounts::Mounts;
 use super::stored::{self, Format};
 use crate::io::fs;
 
-pub(super) const ROSTER_FILE: &str = "spool.directories";
-pub(super) const ROSTER: Format = Format { kind: *b"SPDR", version: 1 };
+pub(super) const LIST_FILE: &str = "spool.directories";
+pub(super) const LIST: Format = Format { kind: *b"SPDR", version: 1 };
 
 /// Each directory's id, and where it was last seen.
-type Roster = Vec<(Uuid, PathBuf)>;
+type DirList = Vec<(Uuid, PathBuf)>;
 
 pub struct DataDirs {
     /// In the order of `log.dirs`.
     dirs: Vec<DataDir>,
     /// Which of them has the metadata log.
     home: usize,
-    /// On the roster, and not among `dirs`.
-    missing: Roster,
+    /// On the list, and not among `dirs`.
+    missing: DirList,
 }
 
 impl DataDirs {
@@ -43,10 +43,10 @@ impl DataDirs {
             locked.push(next);
         }
         let home = find_home(&locked)?;
-        let list_path = locked[home].path.join(ROSTER_FILE);
-        let roster = read_roster(&list_path)?;
+        let list_path = locked[home].path.join(LIST_FILE);
+        let list = read_list(&list_path)?;
         let is_here = |id| locked.iter().any(|dir| dir.identity.is_some_and(|(_, own)| own == id));
-        let missing: Roster = roster.iter().filter(|(id, _)| !is_here(*id)).cloned().collect();
+        let missing: DirList = list.iter().filter(|(id, _)| !is_here(*id)).cloned().collect();
         // New partitions would go there first, and vanish under the disk when it is mounted again.
         let was_used = |dir: &&Locked| missing.iter().any(|(_, path)| *path == dir.path);
         if let Some(blank) = locked.iter().filter(|dir| dir.identity.is_none()).find(was_used) {
@@ -64,8 +64,8 @@ impl DataDirs {
         let mut dirs = locked.into_iter().map(join).collect::<Result<Vec<_>, _>>()?;
         dirs.insert(home, first);
         let opened = Self { dirs, home, missing };
-        if opened.roster() != roster {
-            opened.store_roster()?;
+        if opened.list() != list {
+            opened.store_list()?;
         }
         Ok(opened)
     }
@@ -86,12 +86,12 @@ impl DataDirs {
 
     /// For when no partition is without its folder, so that the missing directories held nothing of use.
     pub fn forget_missing(&mut self) -> Result<(), LogError> {
-        if std::mem::take(&mut self.missing).is_empty() { Ok(()) } else { self.store_roster() }
+        if std::mem::take(&mut self.missing).is_empty() { Ok(()) } else { self.store_list() }
     }
 
     /// The file to delete in order to give the missing directories up.
     pub fn list_path(&self) -> PathBuf {
-        self.primary().path().join(ROSTER_FILE)
+        self.primary().path().join(LIST_FILE)
     }
 
     /// The index of the directory that has the partition's folder. It is an error if two have it, or if
@@ -127,10 +127,10 @@ impl DataDirs {
     ) -> Result<Vec<usize>, LogError> {
         let (mut counts, mut places): (BTreeMap<_, _>, _) =
             (counts.into_iter().enumerate().collect(), vec![0; partitions.len()]);
-        let mut homeless: Vec<_> = (0..partitions.len()).collect();
-        while !homeless.is_empty() {
+        let mut unplaced: Vec<_> = (0..partitions.len()).collect();
+        while !unplaced.is_empty() {
             let mut shares = vec![Vec::new(); self.dirs.len()];
-            for position in homeless.drain(..) {
+            for position in unplaced.drain(..) {
                 let rank = |index: usize, count| (self.dirs[index].disk.condition(), count);
                 let best = counts.iter_mut().min_by_key(|(index, count)| rank(**index, **count));
                 let (&fewest, count) = best.expect("there is a directory");
@@ -150,26 +150,26 @@ impl DataDirs {
                     return Err(error);
                 }
                 tracing::error!(target: "spool::repeated", "{error}; using another data directory");
-                homeless.extend(share);
+                unplaced.extend(share);
             }
         }
         Ok(places)
     }
 
     /// In order of id, so that another order of `log.dirs` needs no write.
-    fn roster(&self) -> Roster {
+    fn list(&self) -> DirList {
         let others = self.dirs.iter().filter(|dir| dir.directory_id != self.primary().directory_id);
-        let mut roster: Roster = others.map(|dir| (dir.directory_id, dir.path().into())).collect();
-        roster.extend_from_slice(&self.missing);
-        roster.sort();
-        roster
+        let mut list: DirList = others.map(|dir| (dir.directory_id, dir.path().into())).collect();
+        list.extend_from_slice(&self.missing);
+        list.sort();
+        list
     }
 
-    fn store_roster(&self) -> Result<(), LogError> {
-        let roster = self.roster();
-        let bytes = ROSTER.encode(|writer| {
-            writer.array_len(roster.len());
-            for (id, path) in &roster {
+    fn store_list(&self) -> Result<(), LogError> {
+        let list = self.list();
+        let bytes = LIST.encode(|writer| {
+            writer.array_len(list.len());
+            for (id, path) in &list {
                 writer.uuid(*id);
                 writer.string(path.as_os_str().as_bytes());
             }
@@ -178,13 +178,13 @@ impl DataDirs {
     }
 }
 
-fn read_roster(path: &Path) -> Result<Roster, LogError> {
-    let roster = ROSTER.read(path, |reader| {
+fn read_list(path: &Path) -> Result<DirList, LogError> {
+    let list = LIST.read(path, |reader| {
         (0..reader.array_len()?)
             .map(|_| Ok((reader.uuid()?, OsStr::from_bytes(reader.string()?).into())))
             .collect()
     });
-    roster.map(Option::unwrap_or_default)
+    list.map(Option::unwrap_or_default)
 }
 
 /// A node that started there would look wiped, and what it wrote would vanish under the disk once that is mounted.

@@ -90,7 +90,7 @@ impl Locked {
         Ok(dir)
     }
 
-    /// Completes the lock, which may be the first write. Call it once nothing speaks against the directory.
+    /// Completes the lock, which may be the first write. Call it once the directory has passed every check.
     pub fn lock_for_other_hosts(&mut self, node_id: i32) -> Result<(), LogError> {
         match self.lock.create_file() {
             // A broker must start on such a disk, to make room or to serve its other directories.
@@ -228,14 +228,9 @@ impl DataDir {
     /// Makes empty folders, each of which appears whole or not at all.
     pub(super) fn create_folders(&self, partitions: &[PartitionFolder]) -> Result<(), LogError> {
         let create = || {
-            match self.disk.condition() {
-                Condition::Healthy | Condition::Full => {}
-                Condition::Exhausted => {
-                    return Err(rustix::io::Errno::NOSPC).doing("make folders in", &self.path);
-                }
-                Condition::Offline => {
-                    return Err(LogError::Refused(format!("{} is offline", self.path.display())));
-                }
+            self.disk.check_online()?;
+            if self.disk.condition() == Condition::Exhausted {
+                return Err(rustix::io::Errno::NOSPC).doing("make folders in", &self.path);
             }
             // An earlier attempt may have got some into place.
             let missing =
@@ -274,13 +269,13 @@ impl DataDir {
 
     fn move_aside(&self, folder: &Path) -> Result<(), LogError> {
         if let (Ok(_), Some(name)) = (fs::symlink_metadata(folder), folder.file_name()) {
-            let shelter = self.path.join(STRAY_DIR).join(random::uuid().to_string());
-            fs::create_dir_all(&shelter).doing("create", &shelter)?;
-            fs::rename(folder, shelter.join(name)).doing("move", folder)?;
+            let aside = self.path.join(STRAY_DIR).join(random::uuid().to_string());
+            fs::create_dir_all(&aside).doing("create", &aside)?;
+            fs::rename(folder, aside.join(name)).doing("move", folder)?;
             tracing::warn!(
                 "moved {}, which a new partition needs, into {}",
                 folder.display(),
-                shelter.display()
+                aside.display()
             );
         }
         Ok(())

@@ -17,7 +17,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed};
 use rustix::io::Errno;
 
 use super::error::{Context, LogError};
+use crate::config::Level;
 use crate::io::fs::{self, FallocateFlags, File, fallocate, statvfs};
+use crate::io::thread::{Mutex, Thread};
 
 const RESERVE_FILE: &str = "spool.reserve";
 /// The reserve is at most one part in this many of its file system.
@@ -34,24 +36,22 @@ pub enum Condition {
     Offline,
 }
 
-use crate::config::Level;
-use crate::io::thread::{Mutex, Thread};
 use Condition::*;
 
-/// The default is for a log outside a broker: it has no reserve, and nobody tends it.
+/// The default is for a log outside a broker: it has no reserve, and nobody watches it.
 #[derive(Default)]
 pub struct Disk {
     dir: PathBuf,
     condition: AtomicU8,
     /// The feature level whose formats its files may have.
     level: AtomicU16,
-    /// A reactor has found no room since the last `tend`.
+    /// A reactor has found no room since the last `adjust_reserve`.
     is_short: AtomicBool,
     /// No reactor takes this lock.
     reserve: Mutex<Option<Reserve>>,
     /// A follower may allow gaps while compaction does. No reactor takes this lock.
     pub(super) writing_gaps: Mutex<()>,
-    keeper: OnceLock<Thread>,
+    watcher: OnceLock<Thread>,
 }
 
 struct Reserve {
@@ -116,16 +116,21 @@ impl Disk {
         }
     }
 
-    /// `keeper` is unparked whenever the condition gets worse.
-    pub fn set_watcher(&self, keeper: Thread) {
-        let _ = self.keeper.set(keeper);
+    pub(super) fn check_online(&self) -> Result<(), LogError> {
+        let offline = || LogError::Refused(format!("{} is offline", self.dir.display()));
+        if self.condition() == Offline { Err(offline()) } else { Ok(()) }
     }
 
-    /// Returns whether that is news.
+    /// `watcher` is unparked whenever the condition gets worse.
+    pub fn set_watcher(&self, watcher: Thread) {
+        let _ = self.watcher.set(watcher);
+    }
+
+    /// Returns whether the condition has changed.
     fn worsen(&self, condition: Condition) -> bool {
-        let is_news = self.condition.fetch_max(condition as u8, Relaxed) < condition as u8;
-        self.keeper.get().into_iter().for_each(Thread::unpark);
-        is_news
+        let has_changed = self.condition.fetch_max(condition as u8, Relaxed) < condition as u8;
+        self.watcher.get().into_iter().for_each(Thread::unpark);
+        has_changed
     }
 
     /// Takes in the failure of a write. It does not block.

@@ -59,6 +59,11 @@ pub fn open_for_writing(path: &Path) -> Result<File, LogError> {
     File::options().read(true).write(true).open(path).doing("open", path)
 }
 
+/// For writing. What the file has stays.
+pub fn open_or_create(path: &Path) -> Result<File, LogError> {
+    File::options().write(true).create(true).truncate(false).open(path).doing("create", path)
+}
+
 /// Makes a segment's files, empty, and returns the log's modification time.
 pub fn create(dir: &Path, base_offset: i64) -> Result<i64, LogError> {
     for path in ALL.map(|extension| path(dir, base_offset, extension)) {
@@ -87,7 +92,7 @@ pub fn now() -> i64 {
     crate::io::wall_clock_ms().saturating_mul(1_000_000)
 }
 
-/// Cuts a log file to `size`, which also frees blocks reserved beyond it. Returns its modification time.
+/// Truncates a log file to `size`, which also frees blocks reserved beyond it. Returns its modification time.
 pub fn trim(path: &Path, size: u64) -> Result<i64, LogError> {
     open_for_writing(path)?.set_len(size).doing("truncate", path)?;
     Ok(stat(path)?.1)
@@ -95,5 +100,11 @@ pub fn trim(path: &Path, size: u64) -> Result<i64, LogError> {
 
 /// Syncs a file or a directory.
 pub fn sync(path: &Path) -> Result<(), LogError> {
-    File::open(path).doing("open", path)?.sync_all().doing("sync", path)
+    open_to_sync(path)?()
+}
+
+/// For a caller that must not run out of descriptors between a change and its sync.
+pub fn open_to_sync(path: &Path) -> Result<impl Fn() -> Result<(), LogError>, LogError> {
+    let file = File::open(path).doing("open", path)?;
+    Ok(move || file.sync_all().doing("sync", path))
 }

@@ -21,7 +21,7 @@ pub struct FrameFile {
 }
 
 impl FrameFile {
-    /// Shows each frame to `visit`, in order, and cuts a torn tail.
+    /// Shows each frame to `visit`, in order, and truncates a torn tail.
     pub fn open(path: &Path, visit: impl FnMut(&[u8]) -> Result<(), String>) -> Result<Self, LogError> {
         let mut file = files::open_for_writing(path)?;
         let mut bytes = Vec::new();
@@ -29,7 +29,7 @@ impl FrameFile {
         let position = walk(&bytes, path, visit)?;
         if position < bytes.len() {
             tracing::warn!(
-                "cut a torn tail of {} bytes from {} at position {position}",
+                "truncated a torn tail of {} bytes from {} at position {position}",
                 bytes.len() - position,
                 path.display()
             );
@@ -45,7 +45,7 @@ impl FrameFile {
     pub fn append(&mut self, contents: &[u8]) -> Result<(), LogError> {
         let frame = frame_of(contents);
         if let Err(error) = self.file.write_all_at(&frame, self.size) {
-            // If this fails too, the next frame overwrites the remains, or the next start cuts them.
+            // If this fails too, the next frame overwrites the remains, or the next start truncates them.
             let _ = self.file.set_len(self.size);
             return Err(error).doing("write", &self.path);
         }

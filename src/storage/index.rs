@@ -95,6 +95,7 @@ impl Index {
 
     /// Takes note that the file now holds `stored`.
     pub fn written(&mut self, stored: Extent) {
+        assert!((self.stored.len..=self.len()).contains(&stored.len), "only pending entries are written");
         self.pending = self.pending.split_off((stored.len - self.stored.len) as usize);
         self.stored = stored;
     }

@@ -21,9 +21,9 @@ use crate::protocol::contents::{self, StoredRecord};
 const UNKNOWN: i64 = -1;
 /// The small checksummed files of a data directory and of a partition, besides the checkpoint.
 const OWN_FILES: [(&str, Format); 5] = [
-    (super::shutdown_record::LINEAGE_FILE, super::shutdown_record::LINEAGE),
+    (super::shutdown_record::FILE, super::shutdown_record::FORMAT),
     (directory::IDENTITY_FILE, directory::IDENTITY),
-    (directories::ROSTER_FILE, directories::ROSTER),
+    (directories::LIST_FILE, directories::LIST),
     (directory::OWNER_FILE, directory::OWNER),
     (gaps::FILE, gaps::FORMAT),
 ];
@@ -49,7 +49,7 @@ pub enum Event<'a> {
     Fault(LogError),
     /// No damage: a broker builds it at its next start.
     MissingIndex(&'a Path),
-    /// The metadata log's last frame is bad, as after a crash. A broker cuts it at its next start.
+    /// The metadata log's last frame is bad, as after a crash. A broker truncates it at its next start.
     TornTail {
         path: &'a Path,
         position: u64,
@@ -311,7 +311,7 @@ impl Walk<'_> {
         .map_err(|error| error.to_string())
     }
 
-    /// The CRC does not cover the base offset, so its neighbours and the segment's bounds vouch for it.
+    /// The CRC does not cover the base offset, so its neighbours and the segment's bounds have to confirm it.
     fn check_offsets(
         &mut self,
         header: &BatchHeader,

@@ -15,7 +15,7 @@ use super::files::{self, OpenFiles};
 use super::index::{Extent, Index, PAGE_LEN};
 use super::partition_log::Log;
 use super::segment::Segment;
-use super::survey::{Standard, survey};
+use super::segment_check::{Expected, check_segment};
 use super::swap::{self, Swapped};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
@@ -188,7 +188,7 @@ impl Log {
         active.times.written(times);
     }
 
-    /// Cuts off whatever lies beyond the completed writes, and returns the file's modification time.
+    /// Truncates whatever lies beyond the completed writes, and returns the file's modification time.
     fn trim_job(&self) -> impl FnOnce() -> Result<i64, LogError> + Send + use<> {
         let (path, size) =
             (files::path(&self.dir, self.active_base_offset(), files::LOG), self.active().summary.size);
@@ -221,6 +221,7 @@ impl Log {
 
     /// `state` is the caller's snapshot at the end of the log.
     pub fn rolled(&mut self, rolled: Rolled, state: Vec<u8>) {
+        assert_eq!(rolled.next.base_offset(), self.end_offset(), "nothing is written during a roll");
         self.indexes_written(rolled.indexes);
         self.active_mut().summary.modified = rolled.modified;
         (self.mark, self.mark_state) = ((&rolled.next).into(), state.into());
@@ -260,6 +261,8 @@ impl Log {
             swap: self.swap.as_ref().map(|swap| swap.token),
             state: if self.is_state_partial { Arc::default() } else { self.mark_state.clone() },
         };
+        let follows = |pair: &[StoredSegment]| pair[0].summary.end_offset == pair[1].summary.base_offset;
+        assert!(checkpoint.segments.windows(2).all(follows), "each segment begins where the last one ends");
         // A power cut must not leave the log ending before its start.
         let mark = self.mark.summary;
         let needs_active = mark.size > 0 || checkpoint.start_offset > mark.base_offset;
@@ -328,10 +331,10 @@ impl CheckpointJob {
     /// An error that [`LogError::is_transient`] leaves the stored checkpoint as it was.
     fn store(&mut self) -> Result<Synced, LogError> {
         sync_segments(&self.dir, &self.unsynced)?;
-        let dir = File::open(&self.dir).doing("open", &self.dir)?;
-        dir.sync_all().doing("sync", &self.dir)?;
+        let sync_dir = files::open_to_sync(&self.dir)?;
+        sync_dir()?;
         match self.checkpoint.write(&self.dir, self.disk.level()) {
-            // Retention has to work on a full disk, where its own order of steps cannot.
+            // Retention has to work on a full disk, where no checkpoint can be stored before the files go.
             Err(error) if error.is_full_disk() => {
                 self.dropped.iter().try_for_each(|base_offset| files::remove(&self.dir, *base_offset))?;
                 self.dropped.clear();
@@ -339,7 +342,7 @@ impl CheckpointJob {
             }
             outcome => outcome?,
         }
-        dir.sync_all().doing("sync", &self.dir)?;
+        sync_dir()?;
         Ok(Synced { settled: self.checkpoint.segments.last().map_or(-1, |last| last.summary.base_offset) })
     }
 }
@@ -357,8 +360,9 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
         return Ok(segment);
     }
     let (summary, path) = (segment.summary, files::path(dir, segment.base_offset(), files::LOG));
-    let standard = Standard::of_whole(summary, &[], interval);
-    let mut rebuilt = survey(dir, Segment::empty(summary.base_offset, 0), standard, |_, _| {})?.segment;
+    let expected = Expected::of_whole(summary, &[], interval);
+    let mut rebuilt =
+        check_segment(dir, Segment::empty(summary.base_offset, 0), expected, |_, _| {})?.segment;
     rebuilt.write_rebuilt_indexes(dir)?;
     tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());
     rebuilt.holes.iter().for_each(|hole| tracing::error!("{}", hole.error(dir, summary.base_offset)));

@@ -29,9 +29,9 @@ mod read;
 mod recovery;
 mod scan;
 mod segment;
+mod segment_check;
 mod shutdown_record;
 pub mod stored;
-mod survey;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -42,7 +42,6 @@ mod watermark;
 
 pub use aborted::{AbortIndex, Page, Window};
 pub use builder::LogBuilder;
-
 pub use compaction::{Pass, Plan, Step, Work};
 pub use damage::{Checked, RepairDraft, RepairPlan, SegmentToRepair};
 pub use directories::DataDirs;
@@ -57,9 +56,8 @@ pub use partition_log::{Log, WORTH_A_CHECKPOINT};
 pub use read::{Located, Obstacle, Reach, Warmed};
 pub use recovery::{LogHistory, Recovered, Replay, recover};
 pub use shutdown_record::{ShutdownRecord, Stop, SyncedRange, Trust};
-pub use truncation::Truncated;
-
 pub use swap::{Replacement, Swapped};
 pub use time_lookup::TimedOffset;
+pub use truncation::Truncated;
 pub use unfinished::UnfinishedDirs;
 pub use watermark::Watermark;

@@ -22,7 +22,7 @@ pub const WORTH_A_CHECKPOINT: u64 = 1 << 20;
 
 /// The first batch of a write to the active segment.
 #[derive(Clone, Copy)]
-pub(super) struct Landmark {
+pub(super) struct RecentWrite {
     pub base_offset: i64,
     pub position: u32,
     pub size: u32,
@@ -52,14 +52,13 @@ pub struct Log {
     /// From [`Log::begin_swap`] until its checkpoint job has ended.
     pub(super) swap: Option<Box<Replacement>>,
     /// In order. Followers fetch from these, and the high watermark stops at them.
-    pub(super) recent: VecDeque<Landmark>,
+    pub(super) recent: VecDeque<RecentWrite>,
     pub(super) compacted: Compacted,
     /// What its file is known to say of that.
     pub(super) stored_compacted: Compacted,
-
     pub(super) has_holes: bool,
     pub(super) is_state_partial: bool,
-    /// How many cuts and swaps there have been, each of which outdates what was read of the files before.
+    /// How many truncations and swaps there have been, each of which outdates what was read of the files before.
     pub(super) edits: u64,
     /// The records before this offset are synced, as far as checkpoints tell.
     pub(super) recovery_point: i64,
@@ -194,11 +193,9 @@ impl Log {
             self.recent.pop_front();
         }
         let (position, size) = (self.active_size() as u32, batch.size as u32);
-        self.recent.extend((batch.record_count > 0).then_some(Landmark {
-            base_offset: batch.base_offset,
-            position,
-            size,
-        }));
+        if batch.record_count > 0 {
+            self.recent.push_back(RecentWrite { base_offset: batch.base_offset, position, size });
+        }
     }
 
     /// How much of the active segment a start would scan after a crash, once it has been written to.
@@ -254,7 +251,7 @@ impl Log {
     /// Drops the oldest segments that retention no longer keeps. Returns whether the active one is
     /// among them, and so has to roll before it can go. Nothing from `stable` on goes.
     pub fn apply_retention(&mut self, settings: &TopicSettings, stable: i64, now: i64) -> bool {
-        let mut size: u64 = self.segments.iter().map(|segment| segment.summary.size).sum();
+        let mut size = self.size();
         loop {
             let oldest = self.segments[0].summary;
             size -= oldest.size;

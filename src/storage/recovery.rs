@@ -7,9 +7,9 @@
 //! | in the checkpoint, with its size, time and index lengths | trusted, and not read |
 //! | the last in the checkpoint, and was still growing | scanned from the recovery point on |
 //! | otherwise changed, or after the recovery point | scanned, and its indexes are rebuilt |
-//! | bad where it may not have been synced before a power cut | cut there, since that leaves holes anywhere |
-//! | bad at the end of the log, after the recovery point | cut there, unless it is a whole batch that no other replica has |
-//! | bad, short or missing anywhere else | given a hole, and nothing is cut |
+//! | bad where it may not have been synced before a power cut | truncated there, since that leaves holes anywhere |
+//! | bad at the end of the log, after the recovery point | truncated there, unless it is a whole batch that no other replica has |
+//! | bad, short or missing anywhere else | given a hole, and nothing is truncated |
 //! | the oldest, missing, and without another replica | left out: the log starts after it |
 
 use std::collections::{BTreeSet, VecDeque};
@@ -21,8 +21,8 @@ use super::gaps::Compacted;
 use super::partition_log::{Log, WORTH_A_CHECKPOINT};
 use super::scan::Scan;
 use super::segment::Segment;
+use super::segment_check::{Expected, check_segment};
 use super::shutdown_record::{Stop, SyncedRange};
-use super::survey::{Standard, survey};
 use super::watermark::Watermark;
 use super::{files, swap};
 use crate::config::TopicSettings;
@@ -136,7 +136,7 @@ pub fn recover(
     let never_written = checkpoint.segments.is_empty() && segments[0].summary.end_offset == 0;
     let checkpoint_due = is_damaged || !(unchanged || never_written);
     let mut log = Log::new(dir, segments, state.snapshot().into(), settled, checkpoint_due);
-    // A second crash may be near.
+    // Otherwise a second crash would have all of it scanned again.
     if log.checkpoint_due && log.active_size() >= WORTH_A_CHECKPOINT {
         log.mark_end(state.snapshot());
     }
@@ -174,7 +174,7 @@ fn list_segments(dir: &Path, checkpoint: &Checkpoint, past: LogHistory) -> Resul
             _ => {}
         }
     }
-    // Operators, and retention on a full disk, remove the oldest segments behind the checkpoint's back.
+    // Operators, and retention on a full disk, remove the oldest segments before a checkpoint says so.
     let first = bases.first().copied().unwrap_or(0);
     for summary in checkpoint.segments.iter().map(|stored| stored.summary) {
         if summary.base_offset < first && !past.is_replicated {
@@ -218,17 +218,16 @@ impl Recovery<'_> {
         let log_end = self.segments.back().map_or(base_offset, |previous| previous.summary.end_offset);
         if base_offset != log_end {
             if stored.is_some() || (size > 0 && base_offset < self.durable_before) {
-                return Err(LogError::damaged(
-                    &path,
-                    0,
-                    format!("the segment before it ends at offset {log_end}"),
-                ));
+                let why = format!("the segment before it ends at offset {log_end}");
+                return Err(LogError::damaged(&path, 0, why));
             }
-            tracing::warn!(
-                "cut all {size} bytes of {} at position 0: the log ends at offset {log_end}",
-                path.display()
-            );
-            return files::remove(self.dir, base_offset);
+            tracing::warn!("removed {}, of {size} bytes: the log ends at offset {log_end}", path.display());
+            // It must not come back behind the records that are written in its place.
+            return files::remove(self.dir, base_offset).and_then(|()| files::sync(self.dir));
+        }
+        // No power cut takes a file that a checkpoint names, so the segments after it are no torn tail.
+        if let (None, Some(_), Some(next)) = (found, stored, next) {
+            self.durable_before = self.durable_before.max(next);
         }
         if let Some(segment) = self.unchanged(stored, found, next.is_none())? {
             return self.push(segment, next, None);
@@ -236,7 +235,7 @@ impl Recovery<'_> {
         let start =
             self.trusted_start(stored, size)?.unwrap_or_else(|| Segment::empty(base_offset, modified));
         let unknown = size - start.summary.size;
-        let standard = Standard {
+        let expected = Expected {
             stored: stored.map(|stored| stored.summary),
             reads_on: true,
             durable_before: self.durable_before,
@@ -254,7 +253,7 @@ impl Recovery<'_> {
                 state.replay(batch, marker);
             }
         };
-        let Scan { mut segment, fault } = survey(self.dir, start, standard, replay)?;
+        let Scan { mut segment, fault } = check_segment(self.dir, start, expected, replay)?;
         self.scanned += unknown;
         let is_short = found.is_none() || stored.is_some_and(|stored| size < stored.summary.size);
         self.has_lost_its_end |= is_short && next.is_none() && self.past.stop != Stop::Closed;
@@ -285,7 +284,7 @@ impl Recovery<'_> {
             (Some((size, reason)), None) => {
                 let good = summary.size;
                 tracing::warn!(
-                    "cut a torn tail of {} bytes from {} at position {good}: {reason}",
+                    "truncated a torn tail of {} bytes from {} at position {good}: {reason}",
                     size - good,
                     path.display()
                 );
@@ -324,7 +323,7 @@ impl Recovery<'_> {
     }
 
     /// A segment that was still growing, up to the recovery point, if its indexes are right that far. What
-    /// they have beyond it is cut off.
+    /// they have beyond it is truncated.
     fn trusted_start(&self, stored: Option<&StoredSegment>, size: u64) -> Result<Option<Segment>, LogError> {
         let is_growing =
             |stored: &&StoredSegment| stored.summary.modified == STILL_GROWING && stored.summary.size <= size;

@@ -54,7 +54,7 @@ pub fn scan_on(
         let due = Due { position, offset, segment: segment.base_offset(), gaps_before, file_size };
         match next_batch(&mut reader, due).doing("read", &path)? {
             Ok((batch, _)) if batch.next_offset() > end_offset => break,
-            // A power cut can bring back what a follower had cut off, behind what it wrote in its place.
+            // A power cut can bring back what a follower had truncated, behind what it wrote in its place.
             Ok((batch, _)) if batch.leader_epoch < epoch => {
                 return Ok(Scan { segment, fault: Some("the batch's leader epoch goes back".into()) });
             }
@@ -93,7 +93,7 @@ pub(super) fn next_batch(
         Ok(batch) => batch,
         Err(fault) => return Ok(Err(fault.into())),
     };
-    // The CRC does not cover the base offset, so the sequence of offsets has to vouch for it.
+    // The CRC does not cover the base offset, so that has to follow from the batch before.
     // Where compaction has been, the offsets only ascend, and the checkpoint has their sum.
 
     if batch.base_offset != expected && !(expected..gaps_before).contains(&batch.base_offset) {

@@ -1,5 +1,6 @@
 //! What a shard knows of one segment, and how a batch changes that.
 
+use std::ops::Range;
 use std::path::Path;
 
 use super::error::LogError;
@@ -7,7 +8,6 @@ use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, PAGE_LEN, TIME_ENTRY_LEN};
 use crate::config::TopicSettings;
 use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
-use std::ops::Range;
 
 /// A larger `index.interval.bytes` counts as this, which bounds the scan after an index lookup.
 pub const MAX_INDEX_INTERVAL: u64 = 64 << 10;
@@ -25,7 +25,7 @@ pub struct Summary {
     pub modified: i64,
     /// The end of the last batch that has records. Compaction may leave one without after it.
     pub records_end: i64,
-    /// Compaction has removed batches, so the sequence of offsets no longer vouches for each.
+    /// Compaction has removed batches, so a batch's offset no longer follows from the one before.
     pub has_gaps: bool,
     /// The wrapping sum of the batches' base offsets, which their CRCs do not cover.
     pub offset_sum: i64,

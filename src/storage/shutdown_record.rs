@@ -22,9 +22,9 @@ use crate::io::fs::{self, MetadataExt};
 use crate::io::thread::{Mutex, MutexGuard};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
-pub(super) const LINEAGE_FILE: &str = "spool.lineage";
+pub(super) const FILE: &str = "spool.lineage";
 /// Version 2 goes on where version 1 ends: the mounts, every start with its trust, and what each folder holds.
-pub(super) const LINEAGE: Format = Format { kind: *b"SPLN", version: 2 };
+pub(super) const FORMAT: Format = Format { kind: *b"SPLN", version: 2 };
 /// Only the last process that registered matters, and starts may fail before they do.
 const REMEMBERED_STARTS: usize = 32;
 
@@ -95,8 +95,8 @@ impl ShutdownRecord {
         let folder = fs::metadata(&folder).doing("inspect", &folder)?;
         let born =
             folder.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-        let mut lineage = Self {
-            path: home.path().join(LINEAGE_FILE),
+        let mut record = Self {
+            path: home.path().join(FILE),
             disk: home.disk.clone(),
             boot_id,
             original: folder.ino() ^ born.as_nanos() as u64,
@@ -105,26 +105,26 @@ impl ShutdownRecord {
             is_rolled_back: false,
             contents: Mutex::default(),
         };
-        let mut contents =
-            match LINEAGE.read(&lineage.path.clone(), |reader| lineage.parse(reader, registered)) {
-                Err(error @ LogError::Damaged { .. }) => {
-                    tracing::warn!(
-                        "{error}; the broker's replicas count as perhaps incomplete until they have caught up"
-                    );
-                    Contents::default()
-                }
-                stored => stored?.unwrap_or_default(),
-            };
+        let mut contents = match FORMAT.read(&record.path.clone(), |reader| record.parse(reader, registered))
+        {
+            Err(error @ LogError::Damaged { .. }) => {
+                tracing::warn!(
+                    "{error}; the broker's replicas count as perhaps incomplete until they have caught up"
+                );
+                Contents::default()
+            }
+            stored => stored?.unwrap_or_default(),
+        };
         if let Some(last) = registered
-            .filter(|last| !lineage.is_rolled_back && contents.starts.iter().all(|(id, _)| id != last))
+            .filter(|last| !record.is_rolled_back && contents.starts.iter().all(|(id, _)| id != last))
         {
             contents.starts.insert(0, (last, Trust::Nothing));
         }
         let oldest_kept = contents.starts.len().saturating_sub(REMEMBERED_STARTS);
         contents.starts.extract_if(..oldest_kept, |(id, _)| Some(*id) != registered).for_each(drop);
         contents.starts.push((incarnation, Trust::All));
-        lineage.contents = Mutex::new(contents);
-        Ok(lineage)
+        record.contents = Mutex::new(contents);
+        Ok(record)
     }
 
     fn parse(&mut self, reader: &mut Reader, registered: Option<Uuid>) -> Result<Contents, Malformed> {
@@ -221,15 +221,13 @@ impl ShutdownRecord {
     /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.
     pub fn discard(home: &Path) {
         // If this fails too, the disk has to be mounted again, and the next start notices that.
-        let _ = fs::remove_file(home.join(LINEAGE_FILE));
+        let _ = fs::remove_file(home.join(FILE));
     }
 
     fn store(&self, contents: &Contents) -> Result<(), LogError> {
-        if self.disk.condition() == super::Condition::Offline {
-            return Err(LogError::Refused(format!("{} is offline", self.disk.dir().display())));
-        }
+        self.disk.check_online()?;
         let has_all = self.disk.level() >= Level::VERIFIED_LOGS;
-        let bytes = LINEAGE.at_version(if has_all { 2 } else { 1 }).encode(|writer| {
+        let bytes = FORMAT.at_version(if has_all { 2 } else { 1 }).encode(|writer| {
             writer.uuid(self.boot_id);
             writer.u64(self.original);
             writer.raw(&[contents.is_closed.into()]);

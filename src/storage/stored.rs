@@ -1,8 +1,7 @@
 //! Small files of spool's own: a four-byte kind, a format version, the contents, and a CRC-32C of
 //! all that precedes it. Numbers are big-endian.
 
-use std::io::Read;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use super::error::{Context, LogError, optional};
@@ -80,11 +79,9 @@ pub fn read(path: &Path) -> Result<Option<Vec<u8>>, LogError> {
 
 /// Puts `bytes` at `path` so that a power cut leaves the old contents or the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), LogError> {
-    // Opened first, so that a shortage of descriptors changes nothing.
-    let parent = path.parent().unwrap_or(path);
-    let dir = File::open(parent).doing("open", parent)?;
+    let sync_dir = files::open_to_sync(path.parent().unwrap_or(path))?;
     put(path, bytes)?;
-    dir.sync_all().doing("sync", parent)
+    sync_dir()
 }
 
 /// As [`replace`], but a power cut may undo it until the directory has been synced.

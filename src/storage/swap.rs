@@ -111,6 +111,8 @@ impl Log {
         segment.damage = failure.map(LogError::to_string);
         self.edits += 1;
         let first = self.segments.partition_point(|other| other.base_offset() < sources[0]);
+        let replaced = self.segments.range(first..self.segments.len() - 1).take(sources.len());
+        assert!(replaced.map(Segment::base_offset).eq(sources.clone()), "a swap replaces sealed segments");
         self.segments.drain(first + 1..first + sources.len());
         self.segments[first] = segment;
         self.recount_holes();

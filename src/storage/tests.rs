@@ -16,7 +16,7 @@ use crate::protocol::wire::{Malformed, Reader};
 
 /// Counts records, so that a batch replayed twice or not at all shows.
 #[derive(Default)]
-struct Count(i64);
+pub struct Count(i64);
 
 impl Replay for Count {
     fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
@@ -29,6 +29,27 @@ impl Replay for Count {
 
     fn snapshot(&self) -> Vec<u8> {
         self.0.to_be_bytes().to_vec()
+    }
+}
+
+pub fn open(log: &mut Log, settings: &TopicSettings, base_offset: i64) -> Result<(), LogError> {
+    log.opened(log.open_job(base_offset, settings)()).map(drop)
+}
+
+pub fn despite_obstacles<T>(
+    log: &mut Log,
+    settings: &TopicSettings,
+    read: impl Fn(&Log) -> Result<T, Obstacle>,
+) -> Result<T, LogError> {
+    loop {
+        match read(log) {
+            Ok(found) => return Ok(found),
+            Err(Obstacle::Closed(base_offset)) => open(log, settings, base_offset)?,
+            Err(Obstacle::Cold(range)) => {
+                drop(range.file.file().read_at(&mut vec![0; range.len], range.position))
+            }
+            Err(Obstacle::Failed(error)) => return Err(error),
+        }
     }
 }
 
@@ -66,7 +87,7 @@ impl Model {
             let read = |log: &Log| {
                 log.locate(header.base_offset, Reach::Before(log.end_offset()), 1 << 20, &Warmed::default())
             };
-            let located = self.despite_obstacles(log, read);
+            let located = despite_obstacles(log, &self.settings, read);
             assert_eq!(located.is_err(), hole.contains(&header.base_offset));
             let Ok(Some(Located { range, .. })) = located else { continue };
             let stored = &fs::read(range.file.path()).unwrap()[range.position as usize..][..range.len];
@@ -75,11 +96,6 @@ impl Model {
             assert!(all.iter().all(|batch| !hole.contains(&batch.base_offset)));
             assert_eq!(all.iter().map(|batch| batch.size).sum::<usize>(), stored.len());
         }
-    }
-
-    fn open(&self, log: &mut Log, base_offset: i64) -> Result<(), LogError> {
-        let opened = log.open_job(base_offset, &self.settings)();
-        log.opened(opened).map(drop)
     }
 
     fn append(&mut self, log: &mut Log, timestamps: &[i64], value_len: usize) {
@@ -93,7 +109,7 @@ impl Model {
             log.rolled(rolled, Count(log.end_offset()).snapshot());
         }
         if log.append_target().is_none() {
-            self.open(log, log.active_base_offset()).unwrap();
+            open(log, &self.settings, log.active_base_offset()).unwrap();
         }
         let (file, position) = log.append_target().unwrap();
         file.file().write_all_at(&bytes, position).unwrap();
@@ -141,41 +157,20 @@ impl Model {
         log.close(state).unwrap();
     }
 
-    fn despite_obstacles<T>(
-        &self,
-        log: &mut Log,
-        read: impl Fn(&Log) -> Result<T, Obstacle>,
-    ) -> Result<T, LogError> {
-        loop {
-            match read(log) {
-                Ok(found) => return Ok(found),
-                Err(Obstacle::Closed(base_offset)) => self.open(log, base_offset)?,
-                Err(Obstacle::Cold(range)) => {
-                    drop(range.file.file().read_at(&mut vec![0; range.len], range.position))
-                }
-                Err(Obstacle::Failed(error)) => return Err(error),
-            }
-        }
-    }
-
     fn check(&self, log: &mut Log) {
         assert_eq!(log.end_offset(), self.timestamps.len() as i64);
         for (header, bytes) in &self.batches {
             for offset in [header.base_offset, header.last_offset()] {
-                let range = self
-                    .despite_obstacles(log, |log| {
-                        log.locate(offset, Reach::Before(log.end_offset()), 1, &Warmed::default())
-                            .map(Option::unwrap)
-                    })
-                    .unwrap()
-                    .range;
+                let read =
+                    |log: &Log| log.locate(offset, Reach::Before(log.end_offset()), 1, &Warmed::default());
+                let range = despite_obstacles(log, &self.settings, read).unwrap().unwrap().range;
                 let mut read = vec![0; range.len];
                 range.file.file().read_exact_at(&mut read, range.position).unwrap();
                 assert_eq!(&read, bytes, "offset {offset}");
             }
         }
         for target in (0..1100).step_by(37) {
-            let lookup = self.despite_obstacles(log, |log| log.time_lookup(target)).unwrap();
+            let lookup = despite_obstacles(log, &self.settings, |log| log.time_lookup(target)).unwrap();
             let found = lookup.and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset as usize);
             assert_eq!(found, self.timestamps.iter().position(|time| *time >= target), "time {target}");
         }
@@ -285,7 +280,7 @@ proptest! {
         let logs = model.files(".log");
         let path = &logs[which % logs.len()];
         let size = model.batches[0].1.len();
-        // Nothing vouches for the leader epoch, in bytes 12 to 15.
+        // No checksum covers the leader epoch, in bytes 12 to 15.
         let at = Some(at % fs::metadata(path).unwrap().len() as usize).filter(|at| !(12..16).contains(&(at % size)));
         let at = at.unwrap_or(0);
         flip(path, at);
@@ -312,12 +307,11 @@ fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
     let (mut log, _) = model.recover().unwrap();
     (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
     model.check(&mut log);
-    let range = model
-        .despite_obstacles(&mut log, |log| {
-            log.locate(5, Reach::Before(log.end_offset()), 100_000, &Warmed::default()).map(Option::unwrap)
-        })
-        .unwrap()
-        .range;
+    let range = despite_obstacles(&mut log, &model.settings, |log| {
+        log.locate(5, Reach::Before(log.end_offset()), 100_000, &Warmed::default()).map(Option::unwrap)
+    })
+    .unwrap()
+    .range;
     let size = model.batches[0].1.len();
     assert_eq!(range.len, 100_000 / size * size, "a large range ends with a whole batch");
     model.close(log);
@@ -338,7 +332,7 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
     let log = model.recover().unwrap().0;
     assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (0, &offsets[..]));
 
-    // Without its checkpoint, the lineage still tells where the log starts.
+    // Without its checkpoint, the shutdown record still tells where the log starts.
     fs::remove_file(&model.files(".checkpoint")[0]).unwrap();
     model.past = LogHistory {
         stop: Stop::Closed,
@@ -353,7 +347,18 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
 }
 
 #[test]
-fn a_damaged_checkpoint_costs_a_scan_and_permits_no_cut_of_a_rolled_segment() {
+fn the_loss_of_the_segment_with_the_recovery_point_costs_no_later_one() {
+    let mut model = Model::new(1500, 200);
+    let (mut log, _) = model.recover().unwrap();
+    model.mark_end(&mut log, true);
+    (0..40).for_each(|n| model.append(&mut log, &[n], 30));
+    fs::remove_file(&model.files(".log")[0]).unwrap();
+    model.past.is_replicated = true;
+    assert_eq!(model.recover().unwrap().0.end_offset(), 40);
+}
+
+#[test]
+fn a_damaged_checkpoint_costs_a_scan_and_permits_no_truncation_of_a_rolled_segment() {
     let (model, log) = Model::filled();
     let first = log.segments[1].base_offset();
     model.close(log);
@@ -426,7 +431,7 @@ fn neither_reads_nor_retention_go_past_the_stable_offset() {
     let size = model.batches[0].1.len();
     for (offset, stable, batches) in [(0, 4, 2), (76, 78, 1), (76, 77, 0), (76, 80, 2)] {
         let read = |log: &Log| log.locate(offset, Reach::Before(stable), 1 << 20, &Warmed::default());
-        let located = model.despite_obstacles(&mut log, read).unwrap();
+        let located = despite_obstacles(&mut log, &model.settings, read).unwrap();
         assert_eq!(located.map_or(0, |located| located.range.len), batches * size);
     }
     model.settings.retention_bytes = 0;

@@ -2,11 +2,11 @@
 //!
 //! | Step of a truncation | After a crash there, the next start finds |
 //! |---|---|
-//! | 1. If the recovery point lies beyond the cut, a checkpoint at the cut is stored | the whole log, and scans its end |
+//! | 1. If the recovery point lies beyond the new end, a checkpoint there is stored | the whole log, and scans its end |
 //! | 2. Later segments are removed, the newest first | a longer part of the same log |
 //! | 3. The segment and its indexes are shortened | the log as it should be |
 //!
-//! A follower that finds too much is told again where to cut. The usual cut lies in the active segment,
+//! A follower that finds too much is told again where to truncate. The usual truncation lies in the active segment,
 //! after the recovery point. It reads only what it removes and syncs nothing, since producers wait for it.
 //!
 //! To start over, the checkpoint is removed, and then the segments, the newest first.
@@ -23,13 +23,13 @@ use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTR
 use super::partition_log::Log;
 use super::scan::{check_header, scan_before};
 use super::segment::{Hole, Segment, Summary};
-use super::survey::{Standard, survey};
+use super::segment_check::{Expected, check_segment};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
 use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 
-/// What a cut has left.
+/// What a truncation has left.
 pub struct Truncated {
     /// The new active segment.
     segment: Segment,
@@ -39,7 +39,7 @@ pub struct Truncated {
 }
 
 impl Truncated {
-    /// The caller's snapshot at the new end, unless the cut was shallow.
+    /// The caller's snapshot at the new end, unless the truncation was shallow.
     pub fn state(&self) -> Option<&[u8]> {
         self.state.as_deref()
     }
@@ -50,15 +50,15 @@ impl Truncated {
 }
 
 impl Log {
-    /// Whether a cut at `offset` concerns nothing that a checkpoint or a pass of compaction does.
+    /// Whether a truncation at `offset` concerns nothing that a checkpoint or a pass of compaction does.
     pub fn is_shallow_truncation(&self, offset: i64) -> bool {
         offset >= self.mark.summary.end_offset && !self.active_has_holes()
     }
 
-    /// Removes every batch, and every hole, that ends after `offset`, which must be in the log. `state_at` makes the caller's
-    /// snapshot for the offset at which the log then ends.
+    /// Removes every batch, and every hole, that ends after `offset`, which must be in the log. `state_at` makes the
+    /// caller's snapshot for the offset at which the log then ends.
     ///
-    /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow cut goes
+    /// Meanwhile nothing may be read or written, and no other job may run, except that a shallow one runs
     /// beside syncs, checkpoints and compaction.
     pub fn truncate_job<F: FnOnce(i64) -> Result<Vec<u8>, LogError> + Send>(
         &mut self,
@@ -71,6 +71,7 @@ impl Log {
         let earlier: Option<Vec<_>> =
             (!is_shallow).then(|| self.segments.range(..index).map(StoredSegment::from).collect());
         let later: Vec<_> = self.segments.range(index + 1..).map(Segment::base_offset).collect();
+        assert!(!is_shallow || later.is_empty(), "a shallow truncation stays in the active segment");
         let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
         let (disk, is_state_partial) = (self.disk.clone(), self.is_state_partial || self.has_holes());
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
@@ -95,8 +96,7 @@ impl Log {
             let mut shortened = vec![(files::open_for_writing(&path)?, path, segment.summary.size)];
             for (index, kind) in indexes {
                 let path = files::path(&dir, base_offset, kind);
-                let file = File::options().write(true).create(true).truncate(false).open(&path);
-                shortened.push((file.doing("create", &path)?, path, index.stored.len));
+                shortened.push((files::open_or_create(&path)?, path, index.stored.len));
             }
             segment.files =
                 Some(OpenFiles::open(&dir, base_offset, settings.segment_bytes.max(summary.size), false)?);
@@ -107,8 +107,7 @@ impl Log {
                 {
                     optional(files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG)))?;
                 }
-                let folder = File::open(&dir).doing("open", &dir)?;
-                let sync = || folder.sync_all().doing("sync", &dir);
+                let sync = files::open_to_sync(&dir)?;
                 sync()?;
                 let (start_offset, clean_offset) = (start_offset.min(end), clean_offset.min(end));
                 let state = if is_state_partial { &[][..] } else { state };
@@ -138,7 +137,7 @@ impl Log {
     ) -> impl FnOnce() -> Result<Truncated, LogError> + Send + use<> {
         let (dir, disk, capacity) = (self.dir.clone(), self.disk.clone(), settings.segment_bytes);
         move || {
-            let (folder, names) = (File::open(&dir).doing("open", &dir)?, files::list(&dir)?);
+            let (sync, names) = (files::open_to_sync(&dir)?, files::list(&dir)?);
             // A start removes files of such names.
             let draft = |kind| files::path(&dir, offset, &format!("{kind}.new.{}", files::DELETED));
             let create = |kind| {
@@ -151,13 +150,13 @@ impl Log {
             create(files::TIME_INDEX)?;
             let replace = || {
                 files::remove_file(&Checkpoint::path(&dir))?;
-                folder.sync_all().doing("sync", &dir)?;
+                sync()?;
                 for name in names.iter().rev() {
                     if let Some((base_offset, files::LOG)) = files::parse_name(name) {
                         files::remove(&dir, base_offset)?;
                     }
                 }
-                folder.sync_all().doing("sync", &dir)?;
+                sync()?;
                 for kind in files::ALL {
                     fs::rename(draft(kind), files::path(&dir, offset, kind)).doing("rename", &draft(kind))?;
                 }
@@ -213,7 +212,7 @@ fn rescan(dir: &Path, base_offset: i64, offset: i64, interval: u64) -> Result<Se
     }
 }
 
-/// The same for a segment with holes. Those before the cut stay, and so do the good batches between them.
+/// The same for a segment with holes. Those before the new end stay, and so do the good batches between them.
 fn shorten_damaged(
     dir: &Path,
     summary: Summary,
@@ -237,8 +236,8 @@ fn shorten_damaged(
         }
         (kept.size, kept.end_offset) = (kept.size + batch.size as u64, batch.next_offset());
     }
-    let standard = Standard::of_whole(kept, &[], interval);
-    let mut segment = survey(dir, Segment::empty(base_offset, 0), standard, |_, _| {})?.segment;
+    let expected = Expected::of_whole(kept, &[], interval);
+    let mut segment = check_segment(dir, Segment::empty(base_offset, 0), expected, |_, _| {})?.segment;
     (segment.summary, segment.holes) = (Summary { records_end: kept.end_offset, ..kept }, holes);
     Ok(segment)
 }

@@ -1,15 +1,16 @@
 //! A replica's stored high watermark.
 //!
 //! It is written in place and never synced. An old value, or none, only hides committed records until the
-//! replicas have met again.
+//! followers have fetched again.
 
 use std::path::Path;
 
 use super::error::{Context, LogError};
+use super::files;
 use super::partition_log::Log;
 use super::stored::Format;
 use crate::config::Level;
-use crate::io::fs::{File, FileExt};
+use crate::io::fs::FileExt;
 
 const FILE: &str = "spool.watermark";
 /// Version 1 has no epoch.
@@ -48,8 +49,7 @@ impl Log {
                     writer.i32(epoch.unwrap_or(-1));
                 }
             });
-            let file = File::options().write(true).create(true).truncate(false).open(&path);
-            file.and_then(|file| file.write_all_at(&bytes, 0)).doing("write", &path).map(|()| offset)
+            files::open_or_create(&path)?.write_all_at(&bytes, 0).doing("write", &path).map(|()| offset)
         }
     }
 }

@@ -152,7 +152,7 @@ fn a_torn_tail_is_cut_and_logged() {
 
         let broker = setup.start();
         let position = kept * batch_bytes();
-        broker.expect_log(&["cut", "t-0", file_name(&segment), &position.to_string()]);
+        broker.expect_log(&["truncated", "t-0", file_name(&segment), &position.to_string()]);
         assert_eq!(fs::metadata(&segment).unwrap().len(), position as u64, "{what}");
         sent.truncate(kept);
         sent.extend(broker.client().fill(&topic, 0, 5, 300));

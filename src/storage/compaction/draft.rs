@@ -11,8 +11,7 @@ use crate::protocol::batch::BatchHeader;
 use crate::storage::checkpoint::StoredSegment;
 use crate::storage::error::{Context, LogError};
 use crate::storage::files;
-use crate::storage::segment::Segment;
-use crate::storage::segment::Summary;
+use crate::storage::segment::{Segment, Summary};
 use crate::storage::swap::{self, Replacement};
 
 /// The disk gets a draft in pieces of this size, so that no sync of the foreground waits behind much.

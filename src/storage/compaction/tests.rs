@@ -13,24 +13,10 @@ use crate::config::TopicSettings;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::{Codec, decompress};
 use crate::protocol::records::{BatchBuilder, records};
-use crate::protocol::wire::Malformed;
-use crate::storage::{Log, LogError, Obstacle, Pass, Reach, Replay, Step, Swapped, Warmed, files, recover};
+use crate::storage::tests::{Count, despite_obstacles, open};
+use crate::storage::{Log, LogError, Pass, Reach, Step, Swapped, Warmed, files, recover};
 
 const DELETE_RETENTION_MS: i64 = 1000;
-
-struct Stateless;
-
-impl Replay for Stateless {
-    fn restore(&mut self, _: &[u8]) -> Result<(), Malformed> {
-        Ok(())
-    }
-
-    fn replay(&mut self, _: &BatchHeader, _: Option<crate::protocol::marker::Marker>) {}
-
-    fn snapshot(&self) -> Vec<u8> {
-        vec![0]
-    }
-}
 
 /// A timestamp, a key and a value.
 type Sample = (i64, u8, Option<u8>);
@@ -88,12 +74,7 @@ impl Model {
     }
 
     fn recover(&self, dir: &Path) -> Result<Log, LogError> {
-        recover(dir, &self.settings, Default::default(), &mut Stateless).map(|recovered| recovered.log)
-    }
-
-    fn open(&self, log: &mut Log, base_offset: i64) {
-        let opened = log.open_job(base_offset, &self.settings)();
-        log.opened(opened).unwrap();
+        recover(dir, &self.settings, Default::default(), &mut Count::default()).map(|recovered| recovered.log)
     }
 
     fn roll(&self, log: &mut Log) {
@@ -114,36 +95,20 @@ impl Model {
         if log.must_roll_before(&header, 0, &self.settings, 0) {
             self.roll(log);
         }
-        self.open(log, log.active_base_offset());
+        open(log, &self.settings, log.active_base_offset()).unwrap();
         let (file, position) = log.append_target().unwrap();
         file.file().write_all_at(&bytes, position).unwrap();
         log.record_append(&header, &self.settings);
         self.written.extend(samples);
     }
 
-    fn despite_obstacles<T>(&self, log: &mut Log, read: impl Fn(&Log) -> Result<T, Obstacle>) -> T {
-        loop {
-            match read(log) {
-                Ok(found) => return found,
-                Err(Obstacle::Closed(base_offset)) => self.open(log, base_offset),
-                Err(Obstacle::Cold(range)) => {
-                    drop(range.file.file().read_at(&mut vec![0; range.len], range.position))
-                }
-                Err(Obstacle::Failed(error)) => panic!("{error}"),
-            }
-        }
-    }
-
     /// Reads the log as a consumer does.
     fn consume(&self, log: &mut Log) -> BTreeMap<usize, Sample> {
         let (mut next, mut found) = (log.start_offset(), BTreeMap::new());
         while next < log.end_offset() {
-            let range = self
-                .despite_obstacles(log, |log| {
-                    log.locate(next, Reach::Before(log.end_offset()), 1000, &Warmed::default())
-                        .map(Option::unwrap)
-                })
-                .range;
+            let read =
+                |log: &Log| log.locate(next, Reach::Before(log.end_offset()), 1000, &Warmed::default());
+            let range = despite_obstacles(log, &self.settings, read).unwrap().unwrap().range;
             let (mut bytes, mut plain) = (vec![0; range.len], Vec::new());
             range.file.file().read_exact_at(&mut bytes, range.position).unwrap();
             for (header, bytes) in batch::batches(&bytes).map(Result::unwrap) {
@@ -177,7 +142,7 @@ impl Model {
             assert!(found.contains_key(&offset) || is_gone, "offset {offset} is lost");
         }
         for time in [0, 20, 50, 90] {
-            let lookup = self.despite_obstacles(log, |log| log.time_lookup(time));
+            let lookup = despite_obstacles(log, &self.settings, |log| log.time_lookup(time)).unwrap();
             let first = lookup.and_then(|lookup| lookup.run().unwrap()).map(|record| record.offset as usize);
             assert_eq!(first, found.iter().find(|(_, sample)| sample.0 >= time).map(|(offset, _)| *offset));
         }
@@ -359,12 +324,12 @@ fn a_swap_whose_checkpoint_has_no_room_changes_nothing() {
 #[test]
 fn a_range_in_flight_and_a_lookup_keep_the_old_segment() {
     let (mut model, mut log) = Model::filled();
-    let range = model
-        .despite_obstacles(&mut log, |log| {
-            log.locate(0, Reach::Before(log.end_offset()), 1000, &Warmed::default()).map(Option::unwrap)
-        })
-        .range;
-    let lookup = model.despite_obstacles(&mut log, |log| log.time_lookup(4)).unwrap();
+    let range = despite_obstacles(&mut log, &model.settings, |log| {
+        log.locate(0, Reach::Before(log.end_offset()), 1000, &Warmed::default()).map(Option::unwrap)
+    })
+    .unwrap()
+    .range;
+    let lookup = despite_obstacles(&mut log, &model.settings, |log| log.time_lookup(4)).unwrap().unwrap();
     let (old, mut read) = (fs::read(range.file.path()).unwrap(), vec![0; range.len]);
     model.compact_fully(&mut log);
     range.file.file().read_exact_at(&mut read, 0).unwrap();

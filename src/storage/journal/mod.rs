@@ -1,9 +1,9 @@
 //! The files of a journal: copies of writes to many partitions, which one sync makes durable together.
 //!
-//! A file is written in laps. A lap is a run of frames from position 0, each on a block boundary and with the
-//! lap's random token, so that nothing of an earlier lap passes for a frame. A lap ends by retirement: the
-//! segments that it has entries for are synced, and its first block is wiped. Later laps overwrite blocks that
-//! the file already has, which spares each sync a commit of the file system's own journal.
+//! A file is reused. Each generation of it is a run of frames from position 0, each on a block boundary and with the
+//! generation's random token, so that no earlier frame passes for a current one. A generation ends by retirement: the
+//! segments that it has entries for are synced, and its first sector is zeroed. Later generations overwrite blocks
+//! that the file already has, which spares each sync a commit of the file system's own journal.
 //!
 //! A frame is its length and a [stored](super::stored) value: the token, and then entries.
 
@@ -33,6 +33,8 @@ const PREFIX: &str = "spool.journal.";
 const HALVES: [char; 2] = ['a', 'b'];
 /// Each frame has blocks of its own, so that a write never touches what an earlier one made durable.
 const BLOCK: usize = 4096;
+/// A power cut cannot tear a write of this size.
+const SECTOR: usize = 512;
 /// The most that a file holds.
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 /// A topic id, an index, a segment, a position and a length.
@@ -83,18 +85,17 @@ pub fn encode_frame<'a>(token: u64, entries: impl Iterator<Item = &'a Entry> + C
     frame
 }
 
-/// Makes the two files that a shard's journal takes turns with. It blocks.
+/// Makes the two files that a shard's journal writes in turn. It blocks.
 pub fn create(dir: &Path, shard: usize) -> Result<[Arc<DataFile>; 2], LogError> {
     let create = |half| {
         let path = dir.join(format!("{PREFIX}{shard}{half}"));
-        let file = File::options().write(true).create(true).truncate(false).open(&path);
-        Ok::<_, LogError>(DataFile::new(file.doing("create", &path)?, path, 0))
+        files::open_or_create(&path).map(|file| DataFile::new(file, path, 0))
     };
     let both = [create(HALVES[0])?, create(HALVES[1])?];
     files::sync(dir).map(|()| both)
 }
 
-/// A segment that a lap has entries for. It does not keep the file open.
+/// A segment that a journal file has entries for. It does not keep the file open.
 #[derive(Clone)]
 pub struct Covered(Weak<DataFile>, PathBuf);
 
@@ -125,16 +126,14 @@ fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
     segments.iter().try_for_each(|segment| segment.with_file(File::sync_data))
 }
 
-/// Ends a lap. It blocks.
+/// Ends the file's generation. It blocks.
 pub fn retire(journal: &DataFile, segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
     sync_all(segments)?;
     // Another sync may have been told of a failure in place of these.
-    if disk.condition() == Condition::Offline {
-        return Err(LogError::Refused(format!("{} is offline", disk.dir().display())));
-    }
+    disk.check_online()?;
     let (file, path) = (journal.file(), journal.path());
-    // A disk that is short of room gets the file's back.
-    if disk.condition() != Condition::Healthy || file.write_all_at(&[0; BLOCK], 0).is_err() {
+    // On a disk that is short of room, the file gives its blocks up.
+    if disk.condition() != Condition::Healthy || file.write_all_at(&[0; SECTOR], 0).is_err() {
         disk.with_room(|| file.set_len(0).doing("truncate", path))?;
     }
     file.sync_data().doing("sync", path)

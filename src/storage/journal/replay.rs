@@ -12,7 +12,7 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::{
-    BLOCK, Covered, Entry, FORMAT, HALVES, MAX_FILE_BYTES, PREFIX, encode_frame, new_token, sync_all,
+    BLOCK, Covered, Entry, FORMAT, HALVES, MAX_FILE_BYTES, PREFIX, SECTOR, encode_frame, new_token, sync_all,
 };
 use crate::io::fs::{self, File, FileExt};
 use crate::protocol::batch;
@@ -74,9 +74,9 @@ pub fn replay(
 
 impl Replay<'_> {
     fn pair(&mut self, paths: &[PathBuf], dir: &DataDir) -> Result<(), LogError> {
-        let laps = paths.iter().map(|path| read_lap(path)).collect::<Result<Vec<_>, _>>()?;
+        let halves = paths.iter().map(|path| read_entries(path)).collect::<Result<Vec<_>, _>>()?;
         let mut by_segment = BTreeMap::<_, Writes>::new();
-        for Entry { partition, segment, position, buffers } in laps.iter().flatten() {
+        for Entry { partition, segment, position, buffers } in halves.iter().flatten() {
             by_segment.entry((*partition, *segment)).or_default().insert(*position, buffers[0].clone());
         }
         if self.folders.is_none() && !by_segment.is_empty() {
@@ -109,8 +109,8 @@ impl Replay<'_> {
         }
         sync_all(&restored)?;
         let token = new_token();
-        for (lap, half) in laps.iter().zip(HALVES) {
-            let kept = lap.iter().filter(|entry| self.offline.contains(&entry.partition));
+        for (entries, half) in halves.iter().zip(HALVES) {
+            let kept = entries.iter().filter(|entry| self.offline.contains(&entry.partition));
             if kept.clone().next().is_some() {
                 let (path, frame) =
                     (dir.path().join(format!("{PREFIX}{token}{half}")), encode_frame(token, kept));
@@ -122,15 +122,15 @@ impl Replay<'_> {
     }
 }
 
-/// The entries of the file's present lap, each with one buffer.
-fn read_lap(path: &Path) -> Result<Vec<Entry>, LogError> {
+/// The entries of the file's present generation, each with one buffer.
+fn read_entries(path: &Path) -> Result<Vec<Entry>, LogError> {
     let (file, mut bytes) = (File::open(path).doing("open", path)?, Vec::new());
-    (&file).take(BLOCK as u64).read_to_end(&mut bytes).doing("read", path)?;
+    (&file).take(SECTOR as u64).read_to_end(&mut bytes).doing("read", path)?;
     if bytes.iter().all(|byte| *byte == 0) {
         return Ok(Vec::new());
     }
     (&file).take(MAX_FILE_BYTES).read_to_end(&mut bytes).doing("read", path)?;
-    // The kind, the version and the token. They are the lap's even if the rest of its first frame is bad.
+    // The kind, the version and the token. They are valid even if the rest of the first frame is bad.
     let mark = |position: usize| bytes.get(position + 4..position + 18);
     let (mut entries, mut position, mut good_end) = (Vec::new(), 0, 0);
     let mut spans = Vec::new();
@@ -203,7 +203,7 @@ fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<bool, LogErro
     let good = scan_on(folder, start, i64::MAX, MAX_INDEX_INTERVAL, |batch, _| epoch = batch.leader_epoch)?
         .segment
         .summary;
-    let (mut size, mut end_offset, mut is_stranded) = (good.size, good.end_offset, false);
+    let (mut size, mut end_offset, mut has_gap) = (good.size, good.end_offset, false);
     for (mut position, bytes) in writes.iter().map(|(position, bytes)| (*position, bytes)) {
         for (header, bytes) in batch::batches(bytes).map_while(Result::ok) {
             let is_missing = header.base_offset >= end_offset && header.leader_epoch >= epoch;
@@ -212,7 +212,7 @@ fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<bool, LogErro
                 (size, end_offset, epoch) =
                     (size + bytes.len() as u64, header.next_offset(), header.leader_epoch);
             } else {
-                is_stranded |= is_missing && !has(bytes, position);
+                has_gap |= is_missing && !has(bytes, position);
             }
             position += bytes.len() as u64;
         }
@@ -220,9 +220,9 @@ fn restore(folder: &Path, segment: i64, writes: &Writes) -> Result<bool, LogErro
     if size > good.size {
         tracing::info!("put {} bytes of {} back from its journal", size - good.size, path.display());
     }
-    if is_stranded {
+    if has_gap {
         let error = LogError::damaged(&path, size, "what its journal has does not follow on");
         tracing::error!("{error}; this replica has lost records after offset {end_offset}");
     }
-    Ok(!is_stranded)
+    Ok(!has_gap)
 }

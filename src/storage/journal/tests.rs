@@ -23,7 +23,7 @@ fn batch(base_offset: i64, leader_epoch: i32, value_len: usize) -> Vec<u8> {
 }
 
 /// A frame for each batch, which lie end to end from position 0.
-fn lap(token: u64, batches: &[Vec<u8>]) -> Vec<u8> {
+fn frames(token: u64, batches: &[Vec<u8>]) -> Vec<u8> {
     let (partition, mut position, mut frames) = ((FOLDER.topic_id, 0), 0, Vec::new());
     for batch in batches {
         let entry = Entry { partition, segment: 0, position, buffers: [batch.clone().into()].into() };
@@ -50,17 +50,17 @@ proptest! {
     #![proptest_config(crate::protocol::seeded_cases(24))]
 
     #[test]
-    fn a_segment_gets_back_every_whole_frame_and_nothing_of_an_earlier_lap(
+    fn a_segment_gets_back_every_whole_frame_and_nothing_of_an_earlier_frames(
         sizes in vec(0..6000usize, 2..8),
         (torn, hole, kept) in any::<(prop::sample::Index, prop::sample::Index, prop::sample::Index)>(),
     ) {
         let batches: Vec<_> = (0..).zip(sizes).map(|(offset, size)| batch(offset, 3, size)).collect();
         let durable = &batches[..batches.len() - 1];
-        let (whole, mut journal) = (durable.concat(), lap(1, &batches));
-        let (new, last) = (lap(2, &batches), lap(2, durable).len());
+        let (whole, mut journal) = (durable.concat(), frames(1, &batches));
+        let (new, last) = (frames(2, &batches), frames(2, durable).len());
         let end = last + torn.index(batches[durable.len()].len());
         journal[..end].copy_from_slice(&new[..end]);
-        // The two laps differ only in their tokens and checksums.
+        // The two generations differ only in their tokens and checksums.
         let mut segment = whole[..kept.index(whole.len() + 1)].to_vec();
         let hole = hole.index(segment.len() + 1);
         segment[hole..].iter_mut().take(512).for_each(|byte| *byte = 0xFF);
@@ -73,7 +73,7 @@ proptest! {
         flips in vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         let batches: Vec<_> = (0..4).map(|offset| batch(offset, 0, 3900)).collect();
-        let mut journal = lap(1, &batches);
+        let mut journal = frames(1, &batches);
         for (position, byte) in flips {
             *position.get_mut(&mut journal) = byte;
         }
@@ -83,7 +83,7 @@ proptest! {
 
 #[test]
 fn an_entry_replaces_no_batch_and_takes_no_offset_or_epoch_back() {
-    let journal = lap(1, &[batch(0, 1, 100), batch(1, 1, 100), batch(2, 1, 100)]);
+    let journal = frames(1, &[batch(0, 1, 100), batch(1, 1, 100), batch(2, 1, 100)]);
     let longer = [batch(0, 1, 150)].concat();
     let later_epoch = [batch(0, 2, 100)].concat();
     let other_records = [batch(0, 1, 100), batch(1, 1, 20), batch(2, 1, 200)].concat();
@@ -95,10 +95,10 @@ fn an_entry_replaces_no_batch_and_takes_no_offset_or_epoch_back() {
 }
 
 #[test]
-fn a_retired_lap_is_not_replayed() {
+fn a_retired_file_is_not_replayed() {
     let temporary = tempfile::tempdir().unwrap();
     let [file, _] = create(temporary.path(), 0).unwrap();
-    fs::write(file.path(), lap(1, &[batch(0, 0, 9000), batch(1, 0, 10)])).unwrap();
+    fs::write(file.path(), frames(1, &[batch(0, 0, 9000), batch(1, 0, 10)])).unwrap();
     retire(&file, &[], &Disk::default()).unwrap();
     assert!(replayed(&fs::read(file.path()).unwrap(), &[]).unwrap().is_empty());
 }

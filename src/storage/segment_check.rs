@@ -17,14 +17,14 @@ use crate::protocol::marker::Marker;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// What a segment is held to.
+/// What a segment is checked against.
 #[derive(Clone, Copy)]
-pub(super) struct Standard<'a> {
+pub(super) struct Expected<'a> {
     /// The segment as far as it is known to have been good.
     pub stored: Option<Summary>,
     /// Whether the file is read beyond that.
     pub reads_on: bool,
-    /// Beyond that, a fault before this offset is damage too. Any other is a torn tail, and ends the survey.
+    /// Beyond that, a fault before this offset is damage too. Any other is a torn tail, and ends the check.
     pub durable_before: i64,
     /// Each leader epoch with its first offset, for what `stored` covers. No CRC covers a batch's own.
     pub epochs: &'a [(i32, i64)],
@@ -38,8 +38,8 @@ pub(super) struct Standard<'a> {
     pub index_interval: u64,
 }
 
-struct Survey<'a, V> {
-    standard: Standard<'a>,
+struct SegmentCheck<'a, V> {
+    expected: Expected<'a>,
     reader: BufReader<File>,
     file_size: u64,
     segment: Segment,
@@ -49,27 +49,27 @@ struct Survey<'a, V> {
 }
 
 /// Takes in what follows `segment` in its file. The scan's fault is that of a torn tail.
-pub(super) fn survey(
+pub(super) fn check_segment(
     dir: &Path,
     mut segment: Segment,
-    standard: Standard,
+    expected: Expected,
     visit: impl FnMut(&BatchHeader, Option<Marker>),
 ) -> Result<Scan, LogError> {
     let path = files::path(dir, segment.base_offset(), files::LOG);
-    let stored = standard.stored.filter(|stored| stored.size > 0 || stored.end_offset > stored.base_offset);
+    let stored = expected.stored.filter(|stored| stored.size > 0 || stored.end_offset > stored.base_offset);
     let Some(file) = optional(File::open(&path).doing("open", &path))? else {
         let mut segment = stored.map_or(segment, |stored| unreadable(stored, "the file is missing"));
         segment.summary.modified = files::now();
         return Ok(Scan { segment, fault: None });
     };
     let (size, modified) = files::stat(&path)?;
-    let file_size = stored.filter(|_| !standard.reads_on).map_or(size, |stored| stored.size.min(size));
+    let file_size = stored.filter(|_| !expected.reads_on).map_or(size, |stored| stored.size.min(size));
     segment.summary.modified = modified;
     let reader = BufReader::with_capacity(file_size.clamp(1, BUFFER_BYTES as u64) as usize, file);
-    let standard = Standard { stored, ..standard };
-    let mut survey = Survey { standard, reader, file_size, segment, epoch: i32::MIN, visit };
-    let fault = survey.run().doing("read", &path)?;
-    let mut segment = survey.segment;
+    let expected = Expected { stored, ..expected };
+    let mut check = SegmentCheck { expected, reader, file_size, segment, epoch: i32::MIN, visit };
+    let fault = check.run().doing("read", &path)?;
+    let mut segment = check.segment;
     if let Some(stored) = stored.filter(|stored| stored.size == segment.summary.size) {
         if segment.holes.is_empty() && stored.has_other_offsets_than(&segment.summary) {
             segment = unreadable(stored, "the offset of a batch has changed");
@@ -89,18 +89,18 @@ fn unreadable(stored: Summary, reason: &str) -> Segment {
     segment
 }
 
-impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
+impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
     fn run(&mut self) -> io::Result<Option<String>> {
         loop {
             let fault = self.take_good_batches()?;
             let Summary { size, end_offset, .. } = self.segment.summary;
-            let stored = self.standard.stored.filter(|stored| end_offset < stored.end_offset);
+            let stored = self.expected.stored.filter(|stored| end_offset < stored.end_offset);
             let Some((last_bad, reason)) =
                 fault.or_else(|| stored.map(|_| (size, "the file ends too soon".into())))
             else {
                 return Ok(None);
             };
-            if stored.is_none() && end_offset >= self.standard.durable_before {
+            if stored.is_none() && end_offset >= self.expected.durable_before {
                 return Ok(Some(reason));
             }
             match (self.next_good_batch(last_bad)?, stored) {
@@ -123,19 +123,19 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
                 && batch.last_offset_delta >= 0
                 && end_offset - base_offset + i64::from(batch.last_offset_delta) <= i32::MAX.into()
         };
-        let batch = self.header_at(size)?.filter(|batch| self.standard.keeps_last_batch && fits(batch));
+        let batch = self.header_at(size)?.filter(|batch| self.expected.keeps_last_batch && fits(batch));
         Ok(batch.map(|batch| BatchHeader { base_offset: end_offset, ..batch }))
     }
 
     fn due(&self, position: u64, offset: i64) -> Due {
         let is_dense =
-            self.standard.stored.is_some_and(|stored| offset < stored.end_offset && !stored.has_gaps);
-        let gaps_before = if is_dense { 0 } else { self.standard.gaps_before };
+            self.expected.stored.is_some_and(|stored| offset < stored.end_offset && !stored.has_gaps);
+        let gaps_before = if is_dense { 0 } else { self.expected.gaps_before };
         Due { position, offset, segment: self.segment.base_offset(), gaps_before, file_size: self.file_size }
     }
 
     fn known_epoch(&self, batch: &BatchHeader) -> Option<i32> {
-        let Standard { stored, epochs, watermark, .. } = self.standard;
+        let Expected { stored, epochs, watermark, .. } = self.expected;
         let begun = epochs.partition_point(|(_, start)| *start <= batch.base_offset);
         let is_stored = stored.is_some_and(|stored| batch.base_offset < stored.end_offset);
         let from_table = epochs[..begun].last().filter(|_| is_stored).map(|(epoch, _)| *epoch);
@@ -164,10 +164,10 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
                     Some(known) if known != batch.leader_epoch => {
                         Err("the batch's leader epoch has changed".to_owned())
                     }
-                    // A power cut can also bring back what a follower had cut off, behind what it wrote in its place.
+                    // A power cut can also bring back what a follower had truncated, behind what it wrote in its place.
                     None if batch.leader_epoch < before => {
                         raising.take_if(|_| {
-                            batch.leader_epoch >= self.epoch && offset < self.standard.durable_before
+                            batch.leader_epoch >= self.epoch && offset < self.expected.durable_before
                         });
                         Err("the batch's leader epoch goes back".to_owned())
                     }
@@ -187,7 +187,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
             (position, offset) = (position + batch.size as u64, batch.next_offset());
         }
         match raising {
-            Some((last, _)) if last.leader_epoch > self.standard.last_epoch => {
+            Some((last, _)) if last.leader_epoch > self.expected.last_epoch => {
                 return Ok(Some((
                     self.segment.summary.size,
                     "the batch's leader epoch is yet to come".into(),
@@ -202,7 +202,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
     fn take(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
         self.epoch = batch.leader_epoch;
         (self.visit)(batch, marker);
-        self.segment.record(batch, self.standard.index_interval);
+        self.segment.record(batch, self.expected.index_interval);
     }
 
     fn header_at(&self, position: u64) -> io::Result<Option<BatchHeader>> {
@@ -220,7 +220,7 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> Survey<'_, V> {
         if batch.base_offset <= self.segment.summary.end_offset
             || !self.known_epoch(batch).map_or(epoch >= self.epoch, |known| known == epoch)
             || self
-                .standard
+                .expected
                 .stored
                 .is_some_and(|stored| (position < stored.size) != (batch.base_offset < stored.end_offset))
         {
