@@ -8,6 +8,7 @@
 //! | `faults` | What goes wrong, and what the `operator` does |
 //! | `history` | All that the clients were told, and what the `audit` finds in every replica at the end |
 //! | `checks` | The rules |
+//! | `storage` | Tests of storage alone, with a power cut at each of its steps |
 
 mod audit;
 mod checks;
@@ -19,6 +20,7 @@ pub mod io;
 mod operator;
 mod plan;
 mod seeds;
+mod storage;
 mod world;
 
 use std::env;

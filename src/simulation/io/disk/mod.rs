@@ -12,6 +12,8 @@
 mod device;
 pub(super) mod kernel;
 mod pages;
+#[cfg(test)]
+mod tests;
 mod volume;
 
 use std::cell::RefCell;
@@ -243,6 +245,7 @@ impl Drive {
     /// Makes the disk what a power cut at the moment of the snapshot would have left. No file may be open.
     pub fn roll_back(self, snapshot: &Snapshot) {
         self.with(|state| state.volume = snapshot.0.clone());
+        self.unfill();
         self.lose_power();
     }
 

@@ -189,8 +189,13 @@ impl FileData {
         if len <= self.cached.len {
             self.reserved = self.reserved.min(len.div_ceil(PAGE));
         }
-        self.note_change(len, now, len < self.cached.len);
+        let is_truncation = len < self.cached.len;
+        self.note_change(len, now, is_truncation);
         self.cached.set_len(len);
+        // The rest of the last page is zeroed in place, which may reach the disk before the new size does.
+        if let Some(page) = self.cached.pages.get(&(len / PAGE)).filter(|_| is_truncation) {
+            self.dirty.entry(len / PAGE).or_default().push((self.last_change, page.clone()));
+        }
         self.unwritten.split_off(&len.div_ceil(PAGE));
         self.evicted.split_off(&len.div_ceil(PAGE));
     }
@@ -266,16 +271,25 @@ impl FileData {
                 let all = self.resizes.len();
                 self.commit_resizes(if chance(0.5) { all } else { up_to(all) });
                 for (index, versions) in std::mem::take(&mut self.dirty) {
-                    let stored = self.durable.pages.remove(&index).unwrap_or_default();
-                    let states: Vec<_> =
-                        [stored].into_iter().chain(versions.into_iter().map(|(_, page)| page)).collect();
-                    self.durable.pages.insert(index, surviving_page(&states));
+                    self.write_out_partly(index, versions);
                 }
             }
         }
         self.durable.set_len(self.durable.len);
         *self = Self { reserved: self.reserved, ..Self::durable(std::mem::take(&mut self.durable)) };
         self.evict();
+    }
+
+    /// What was written beyond a truncation that is lost went to new blocks, and is lost with it.
+    fn write_out_partly(&mut self, index: u64, mut versions: Vec<(u64, Page)>) {
+        let mut may_tear = true;
+        for lost in self.resizes.iter().filter(|resize| resize.is_truncation) {
+            versions.retain(|(made_by, _)| *made_by < lost.change || index * PAGE < lost.len);
+            may_tear &= index != lost.len / PAGE;
+        }
+        let stored = self.durable.pages.remove(&index).unwrap_or_default();
+        let states: Vec<_> = [stored].into_iter().chain(versions.into_iter().map(|(_, page)| page)).collect();
+        self.durable.pages.insert(index, surviving_page(&states, may_tear));
     }
 
     /// Drops the clean pages from the cache.
@@ -319,12 +333,12 @@ impl FileData {
 }
 
 /// One of a page's `states`, the oldest of which is on the disk, or sectors of several.
-fn surviving_page(states: &[Page]) -> Page {
+fn surviving_page(states: &[Page], may_tear: bool) -> Page {
     let newest = states.len() - 1;
     match below(8) {
         0 => states[0].clone(),
         1 => states[up_to(newest)].clone(),
-        2 | 3 => {
+        2 | 3 if may_tear => {
             let mut torn = vec![0; PAGE as usize];
             for (number, sector) in torn.chunks_mut(SECTOR).enumerate() {
                 let state = &states[if chance(0.5) { newest } else { up_to(newest) }];
