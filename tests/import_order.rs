@@ -8,6 +8,16 @@ const ORDERS: &[(&str, &str)] = &[
     ("", "config protocol metrics io security storage cluster broker node client tools simulation fuzzing"),
     ("cluster", "metadata raft controller membership"),
     ("broker", "ids catalog reply peer replica coordinator shard api network"),
+    (
+        "broker::replica",
+        "rules request stored imported cleaner repair clock backoff throttle broker effect jobs journal aborts truncation \
+         state appends syncs delayed_produce reads following role watermark checkpoints deletions compaction damage \
+         context partition replicas",
+    ),
+    (
+        "broker::shard",
+        "timer survey message outbox fetcher sync_rounds synced_ranges recovery_points open_segments compactions scrub",
+    ),
     ("tools", "terminal table bench import console tune cli"),
 ];
 
@@ -19,8 +29,7 @@ const CONFINED: &[(&str, &str)] = &[
 ];
 
 /// These do no I/O and read no clock. Of `io` they may name only what [`PURE_IO`] lists.
-const PURE: &str =
-    "config protocol security::tables cluster broker::coordinator::group broker::coordinator::transaction";
+const PURE: &str = "config protocol security::tables cluster broker::replica::rules broker::coordinator::group broker::coordinator::transaction";
 const PURE_IO: &str = "random::HashMap random::HashSet random::FastState random::KeyedState";
 
 /// These run in the simulation, and so reach the machine only through `io`.
@@ -354,6 +363,8 @@ fn the_check_sees_each_kind_of_violation() {
         ("broker::replica", "use crate::broker::{catalog::Catalog, shard::{self}};"),
         ("broker::replica", "use crate::broker as wing;"),
         ("broker::replica", "use super::ReexportedShard;"),
+        ("broker::replica::reads", "use super::partition::Replica;"),
+        ("broker::shard::scrub", "use super::Shard;"),
         ("cluster::raft", "use crate::cluster::controller::Controller;"),
         ("tools::bench", "use crate::tools::cli;"),
         ("io::threads", "use glommio::spawn_local;"),
@@ -385,7 +396,7 @@ fn the_check_sees_each_kind_of_violation() {
         ),
         ("storage", "entry.file_type()?.is_dir()"),
         ("storage", "pub(crate) mod tests { use super::*; }"),
-        ("broker::shard::reads", "use super::super::replica::Replica;"),
+        ("broker::shard::scrub", "use super::super::replica::Replica;"),
         ("io::uring::ring", "unsafe { io_uring::setup() }"),
         ("node::logger", "std::thread::spawn(f)"),
         ("cluster::raft", "use crate::io::random::HashMap;"),

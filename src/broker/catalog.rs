@@ -56,7 +56,7 @@ pub struct Catalog {
     pub settings: Arc<Settings>,
     pub directories: Vec<Arc<Disk>>,
     /// `None` until the logs are open.
-    pub lineage: Option<Arc<ShutdownRecord>>,
+    pub shutdown_record: Option<Arc<ShutdownRecord>>,
     /// Data directories that have partitions, and were not found at start.
     pub missing_directories: Vec<PathBuf>,
     by_name: HashMap<Arc<[u8]>, Arc<LocalTopic>>,
@@ -70,7 +70,7 @@ impl Catalog {
         Self {
             image,
             broker_epoch: None,
-            lineage: None,
+            shutdown_record: None,
             settings,
             directories,
             missing_directories,

@@ -129,7 +129,7 @@ pub enum Answer {
     Validated(Result<ValidBatch, Refusal>),
     Read(Result<ReadOutcome, ErrorCode>),
     /// For the connection's follower session, whether or not that has a request.
-    Fed(PartitionKey, Fed),
+    Follower(PartitionKey, FollowerAnswer),
     Verified(Result<Verified, ErrorCode>),
     /// From the listener's thread, for a frame of a re-authentication.
     Reauth(Box<ReauthReply>),
@@ -137,7 +137,8 @@ pub enum Answer {
     Reply(Result<Vec<u8>, String>),
 }
 
-pub enum Fed {
+/// What a leader has for a follower's fetch of one partition.
+pub enum FollowerAnswer {
     /// With `is_urgent`, the follower should hear of it even if there are no records.
     Served {
         outcome: ReadOutcome,
@@ -151,7 +152,7 @@ pub enum Fed {
     Refused(ErrorCode),
 }
 
-impl Fed {
+impl FollowerAnswer {
     pub fn is_urgent(&self) -> bool {
         !matches!(self, Self::Served { is_urgent: false, .. })
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::{NOW_MS, RAW, SETTINGS, batch::sealed, part, parts};
 use crate::broker::ids::PartitionKey;
-use crate::broker::shard::StoredPartition;
+use crate::broker::replica::StoredPartition;
 use crate::config::TopicSettings;
 use crate::protocol::batch::{self, BatchHeader};
 use crate::protocol::compression::Codec;

@@ -11,7 +11,7 @@ use super::monitor::Watchdog;
 use super::replica_manager::Update;
 use super::{Milestone, NodeError, logger};
 use crate::broker::api::{Answerer, ControllerRequest};
-use crate::broker::shard::Report;
+use crate::broker::replica::Report;
 use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
 use crate::config::Level;
 use crate::io::channel::{Receiver, Sender, bounded, never, select_biased};
@@ -96,7 +96,7 @@ impl Control {
             let mut wait = self
                 .node
                 .next_wake()
-                .map_or(Duration::MAX, |at| crate::broker::shard::millis(at - self.now()));
+                .map_or(Duration::MAX, |at| crate::broker::replica::millis(at - self.now()));
             // Queued events are handled before the next tick, which would otherwise take their senders for silent.
             for _ in 0..4 * QUEUED_EVENTS {
                 let Some(event) = self.next_event(inbox, std::mem::take(&mut wait)) else { break };

@@ -12,7 +12,8 @@ use super::{Milestone, NodeError, broadcast, next, spawn};
 use crate::broker::api::{BrokerHandle, Budget, ControllerRequest, Endpoint};
 use crate::broker::catalog::Catalog;
 use crate::broker::network::{self, Listeners};
-use crate::broker::shard::{Mailboxes, Message, Report, Shared, Workers};
+use crate::broker::replica::{Report, Workers};
+use crate::broker::shard::{Mailboxes, Message, Shared};
 use crate::cluster::membership::Event;
 use crate::cluster::metadata::{Image, Profile};
 use crate::config::Settings;
@@ -61,6 +62,7 @@ impl Prepared {
                 backend,
                 mailboxes,
                 workers,
+                throttles: Arc::default(),
                 metrics,
                 security,
                 reports,

@@ -80,7 +80,7 @@ fn a_followers_connection_moves_to_the_core_with_the_traffic_and_replicates_on()
 }
 
 #[test]
-fn a_deposed_leader_cuts_what_only_it_has_and_forgets_those_batches() {
+fn a_deposed_leader_truncates_what_only_it_has_and_forgets_those_batches() {
     for (segment_bytes, stops_cleanly) in [(1 << 20, false), (1500, false), (1 << 20, true)] {
         let mut cluster = patient(&[2, 3], &["log.index.interval.bytes=300"]);
         let topic = cluster.create("t", &[&[2, 3]], &[&format!("segment.bytes={segment_bytes}")]);
@@ -106,7 +106,7 @@ fn a_deposed_leader_cuts_what_only_it_has_and_forgets_those_batches() {
         cluster.start_nodes(&[2]);
         cluster.await_isr(&topic, 0, &[2, 3]);
         assert_eq!(stored(&cluster, 2, &topic, 0), stored(&cluster, 3, &topic, 0));
-        cluster.node(2).expect_log(&["cutting", "from offset 42 back to 21"]);
+        cluster.node(2).expect_log(&["truncating", "from offset 42 to 21"]);
 
         cluster.kill(3);
         cluster.await_isr(&topic, 0, &[2]);

@@ -12,7 +12,7 @@ use super::fetch_session::Sessions;
 use super::{BrokerHandle, TaskContext};
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::{ConnectionId, ShardId};
-use crate::broker::shard::Now;
+use crate::broker::replica::Now;
 use crate::config::Settings;
 use crate::io::clock::{Duration, Instant};
 use crate::io::{Sender, Tasks, machine};

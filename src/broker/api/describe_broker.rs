@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
 use super::reachable::ReachableBrokers;
 use super::{Task, in_windows, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
-use crate::broker::shard::PartitionRequest;
+use crate::broker::replica::PartitionRequest;
 use crate::protocol::{ErrorCode, extension};
 use crate::security::{CLUSTER, Operation, ResourceType};
 use crate::storage::{Condition, Disk, disk_space};

@@ -8,8 +8,7 @@ use kafka_protocol::messages::describe_producers_response::{
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
 use super::Task;
-use crate::broker::replica::ProducerOutline;
-use crate::broker::shard::PartitionRequest;
+use crate::broker::replica::{PartitionRequest, ProducerOutline};
 use crate::cluster::controller::check_topic_name;
 use crate::protocol::{ErrorCode, extension};
 use crate::security::Operation;

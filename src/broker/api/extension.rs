@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Task;
 use crate::broker::coordinator::transaction::{self, Coordinator};
 use crate::broker::ids::Target;
-use crate::broker::shard::PartitionRequest;
+use crate::broker::replica::PartitionRequest;
 use crate::cluster::controller::{Outage, OutageCause, TRANSACTIONS_TOPIC};
 use crate::cluster::membership::{MemberState, Reply, Request};
 use crate::cluster::metadata::Image;

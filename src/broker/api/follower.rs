@@ -13,9 +13,9 @@ use super::budget::Lease;
 use super::fetch::{Limits, queue_reply, reply_limit};
 use super::{Call, ELEMENT_BYTES, HandlerContext, Pending, RequestId};
 use crate::broker::ids::{PartitionKey, Target};
-use crate::broker::replica::{FetchPosition, FollowerFetch};
-use crate::broker::reply::{EpochEnd, Fed};
-use crate::broker::shard::{FeedRequest, Outbox, PartitionRequest, millis};
+use crate::broker::replica::{FetchPosition, FollowerFetch, FollowerRequest, PartitionRequest, millis};
+use crate::broker::reply::{EpochEnd, FollowerAnswer};
+use crate::broker::shard::Outbox;
 use crate::cluster::metadata::PartitionId;
 use crate::io::Outbound;
 use crate::io::clock::Instant;
@@ -48,12 +48,12 @@ pub struct FollowerSession {
 struct Entry {
     partition: PartitionId,
     target: Target,
-    feed: FeedRequest,
+    wanted: FollowerRequest,
     /// The request and the part under which it was last asked. Answers to others are out of date.
     asked: (u64, u32),
     is_unanswered: bool,
     is_passed_over: bool,
-    news: Option<Fed>,
+    news: Option<FollowerAnswer>,
 }
 
 struct Request {
@@ -72,8 +72,8 @@ struct Request {
     refused: Vec<FetchedPartition>,
 }
 
-fn offered(fed: Option<&Fed>) -> u64 {
-    let Some(Fed::Served { outcome, .. }) = fed else { return 0 };
+fn offered(news: Option<&FollowerAnswer>) -> u64 {
+    let Some(FollowerAnswer::Served { outcome, .. }) = news else { return 0 };
     outcome.records.as_ref().map_or(0, |records| records.available)
 }
 
@@ -153,7 +153,7 @@ impl FollowerSession {
                     (fetch.replica_state.replica_id.0, fetch.replica_state.replica_epoch);
                 let fetch =
                     FollowerFetch { follower, broker_epoch, position, log_start: named.log_start_offset };
-                let feed = FeedRequest {
+                let wanted = FollowerRequest {
                     fetch,
                     found_damage: named.unknown_tagged_fields.contains_key(&(FOUND_DAMAGE_TAG as i32)),
                     min_bytes,
@@ -164,7 +164,7 @@ impl FollowerSession {
                         let entry = Entry {
                             partition,
                             target,
-                            feed,
+                            wanted,
                             asked: (0, 0),
                             is_unanswered: false,
                             is_passed_over: false,
@@ -188,13 +188,15 @@ impl FollowerSession {
                 continue;
             };
             (entry.asked, entry.is_unanswered, entry.is_passed_over) = ((id.number, part), true, false);
-            outbox.ask(entry.target, PartitionRequest::Feed(id.reply_to(part), entry.feed));
+            outbox.ask(entry.target, PartitionRequest::FollowerFetch(id.reply_to(part), entry.wanted));
             unanswered += 1;
         }
         self.lease.set(self.entries.capacity() * ELEMENT_BYTES);
         self.ready.retain(|key| self.entries.get(key).is_some_and(|entry| entry.news.is_some()));
-        let has_news =
-            self.ready.iter().any(|key| self.entries[key].news.as_ref().is_some_and(Fed::is_urgent));
+        let has_news = self
+            .ready
+            .iter()
+            .any(|key| self.entries[key].news.as_ref().is_some_and(FollowerAnswer::is_urgent));
         let waiting = fetch.max_wait_ms > 0
             && min_bytes > 0
             && refused.is_empty()
@@ -218,16 +220,20 @@ impl FollowerSession {
     }
 
     /// Takes in a partition's answer, which may come between two requests.
-    pub fn absorb(&mut self, asked: (u64, u32), key: PartitionKey, fed: Fed) {
+    pub fn absorb(&mut self, asked: (u64, u32), key: PartitionKey, news: FollowerAnswer) {
         let entry = self.entries.get_mut(&key).filter(|entry| entry.asked == asked);
         let Some(entry) = entry.filter(|entry| !entry.is_passed_over) else { return };
-        let (before, after) = (offered(entry.news.as_ref()), offered(Some(&fed)));
+        let (before, after) = (offered(entry.news.as_ref()), offered(Some(&news)));
         let mut has_room = after == 0;
         if let Some(request) = &mut self.request {
             request.unanswered -= usize::from(std::mem::take(&mut entry.is_unanswered));
             // An answer without records keeps the records of the answer before it.
-            if let (Some(Fed::Served { outcome: old, .. }), Fed::Served { outcome, is_urgent, .. }, 1.., 0) =
-                (&mut entry.news, &fed, before, after)
+            if let (
+                Some(FollowerAnswer::Served { outcome: old, .. }),
+                FollowerAnswer::Served { outcome, is_urgent, .. },
+                1..,
+                0,
+            ) = (&mut entry.news, &news, before, after)
             {
                 (old.high_watermark, old.log_start_offset) =
                     (outcome.high_watermark, outcome.log_start_offset);
@@ -237,12 +243,12 @@ impl FollowerSession {
             has_room |= before > 0 || request.files_left > 0;
             request.files_left -= usize::from(has_room && before == 0 && after > 0);
             request.available = request.available - before + if has_room { after } else { 0 };
-            request.waiting &= has_room && !fed.is_urgent() && request.available < request.min_bytes;
+            request.waiting &= has_room && !news.is_urgent() && request.available < request.min_bytes;
         }
         if !has_room {
             (entry.is_passed_over, entry.news) = (true, None);
             self.passed_over.push_back(key);
-        } else if entry.news.replace(fed).is_none() {
+        } else if entry.news.replace(news).is_none() {
             self.ready.push(key);
         }
     }
@@ -273,10 +279,10 @@ impl FollowerSession {
             let Some(news) = entry.news.take() else { continue };
             let (mut fetched, mut is_last) = (blank(entry.partition), true);
             match news {
-                Fed::Served { outcome, provenance, .. } => {
+                FollowerAnswer::Served { outcome, provenance, .. } => {
                     fetched.provenance = provenance;
                     is_last = outcome.records.is_some();
-                    records.extend(limits.apply(&mut fetched, outcome, entry.feed.max_bytes));
+                    records.extend(limits.apply(&mut fetched, outcome, entry.wanted.max_bytes));
                     if is_last && fetched.records_len == 0 {
                         entry.is_passed_over = true;
                         self.passed_over.push_back(key);
@@ -287,14 +293,14 @@ impl FollowerSession {
                     }
                     cx.metrics.replicated_out.add(fetched.records_len);
                 }
-                Fed::Diverging(EpochEnd { epoch, end_offset }, provenance) => {
+                FollowerAnswer::Diverging(EpochEnd { epoch, end_offset }, provenance) => {
                     (fetched.detour, fetched.provenance) =
                         (Some(Detour::Diverging { epoch, end_offset }), provenance)
                 }
-                Fed::OutOfRange { log_start } => {
+                FollowerAnswer::OutOfRange { log_start } => {
                     (fetched.error, fetched.log_start_offset) = (Some(ErrorCode::OffsetOutOfRange), log_start)
                 }
-                Fed::Refused(code) => fetched.error = Some(code),
+                FollowerAnswer::Refused(code) => fetched.error = Some(code),
             }
             if is_last {
                 self.entries.remove(&key);

@@ -6,7 +6,7 @@ use kafka_protocol::messages::list_offsets_response::{
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::{Task, in_windows};
-use crate::broker::shard::OffsetQuery;
+use crate::broker::replica::OffsetQuery;
 use crate::io::random::HashMap;
 use crate::protocol::ErrorCode;
 use crate::security::Operation;

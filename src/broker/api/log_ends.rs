@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{Task, in_windows};
-use crate::broker::shard::{DeleteRequest, OffsetQuery, PartitionRequest};
+use crate::broker::replica::{DeleteRequest, OffsetQuery, PartitionRequest};
 use crate::cluster::controller::is_internal_topic;
 use crate::protocol::ErrorCode;
 use crate::security::Operation;

@@ -341,7 +341,9 @@ impl Pending {
                 return true;
             }
             (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(part, outcome),
-            (Self::Follower(session), Answer::Fed(key, fed)) => session.absorb((id.number, part), key, fed),
+            (Self::Follower(session), Answer::Follower(key, news)) => {
+                session.absorb((id.number, part), key, news)
+            }
             (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
             _ => unreachable!("an answer is of its request's kind"),
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::state_machine::{Markers, Time};
 use super::transaction::AddPartitions;
-use super::{Call, Command, group};
+use super::{Call, Command, Lent, group};
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::{PartitionKey, ShardId};
 use crate::broker::peer::{self, Dialled};
-use crate::broker::reply::{MailSender, Replies, ReplyTo, Verified};
-use crate::broker::shard::{Lent, PartitionRequest, Replica};
+use crate::broker::replica::{self, PartitionRequest, Replica, Replicas};
+use crate::broker::reply::{Answer, MailSender, Replies, ReplyTo, Verified};
 use crate::cluster::metadata::Address;
 use crate::config::Settings;
 use crate::metrics::ShardMetrics;
@@ -50,37 +50,39 @@ impl Outputs {
 }
 
 pub struct Context<'a> {
-    shard: Lent<'a>,
+    replicas: &'a mut Replicas,
+    shard: &'a mut replica::Context,
     outputs: &'a mut Outputs,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(shard: Lent<'a>, outputs: &'a mut Outputs) -> Self {
-        Self { shard, outputs }
+    pub fn new((replicas, shard): Lent<'a>, outputs: &'a mut Outputs) -> Self {
+        Self { replicas, shard, outputs }
     }
 
     pub fn shard_id(&self) -> ShardId {
-        self.shard.services.id
+        self.shard.jobs.shard()
     }
 
     pub fn now(&self) -> Time {
-        Time { steady_ms: self.shard.services.steady_ms(), wall_ms: self.shard.services.now.wall_ms }
+        let clock = &self.shard.broker.clock;
+        Time { steady_ms: clock.steady_ms(), wall_ms: clock.wall_ms() }
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.shard.services.settings
+        &self.shard.broker.settings
     }
 
     pub fn catalog(&self) -> &Catalog {
-        &self.shard.services.catalog
+        &self.shard.broker.catalog
     }
 
     pub fn metrics(&self) -> &ShardMetrics {
-        &self.shard.services.metrics
+        &self.shard.broker.metrics
     }
 
     pub fn replica(&self, key: PartitionKey) -> Option<&Replica> {
-        self.shard.replica(key)
+        self.replicas.get(key)
     }
 
     /// The replica, if it leads.
@@ -90,16 +92,19 @@ impl<'a> Context<'a> {
 
     /// Hands a request to a replica of this shard. Its answer comes as a message.
     pub fn ask(&mut self, key: PartitionKey, request: PartitionRequest) {
-        self.shard.ask(key, request);
+        self.replicas.handle(key, request, self.shard);
     }
 
     /// Refuses a batch that its producer will send again, so that the replica lets no later one overtake it.
     pub fn refuse_append(&mut self, key: PartitionKey, to: ReplyTo, batch: &BatchHeader, error: ApiError) {
-        self.shard.refuse_append(key, to, batch, error);
+        match self.replicas.get_mut(key) {
+            Some(replica) => replica.refuse_append(to, batch, error, self.shard),
+            None => self.replies().send(to, Answer::Appended(Err(error))),
+        }
     }
 
     pub fn replies(&mut self) -> &mut Replies {
-        &mut self.shard.services.replies
+        &mut self.shard.replies
     }
 
     pub fn emit(&mut self, event: Event) {
@@ -117,18 +122,18 @@ impl<'a> Context<'a> {
     /// Runs `job` on a worker. Its command comes back to this shard.
     pub fn compute(&self, job: impl FnOnce() -> Command + Send + 'static) {
         let (shard, mail) = (self.shard_id(), self.outputs.mail.clone());
-        self.shard.services.workers.compute.run(move || mail.post((shard, job())));
+        self.shard.jobs.workers().compute.run(move || mail.post((shard, job())));
     }
 
     /// Prepares the marker channel's connection with this number. `None` if a worker has to, whose result comes as
     /// a [`Command::Resolved`].
     pub fn dial(&self, connection: u64, address: &Address, is_retry: bool) -> Option<Dialled> {
-        let guard = &self.shard.services.guard;
+        let guard = &self.shard.broker.guard;
         let dialled = Dialled::at_once(address, guard);
         if dialled.is_none() {
             let (shard, mail) = (self.shard_id(), self.outputs.mail.clone());
             let answer = move |found| mail.post((shard, Command::Resolved(connection, found)));
-            let resolver = &self.shard.services.workers.resolver;
+            let resolver = &self.shard.jobs.workers().resolver;
             peer::resolve(resolver, guard.clone(), address.host_and_port(), is_retry, answer);
         }
         dialled

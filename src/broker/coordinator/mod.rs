@@ -26,8 +26,8 @@ pub use verification::{MarkerWrite, TransactionalWrite, Write};
 use super::catalog::Catalog;
 use super::ids::{PartitionKey, ShardId};
 use super::peer::Dialled;
+use super::replica::{self, Replicas};
 use super::reply::{Answer, MailSender};
-use super::shard::Lent;
 use crate::io::{Poller, Readiness};
 use context::{Context, Event, Outputs};
 use marker_channel::{Api, MarkerChannel};
@@ -116,6 +116,9 @@ struct Parts {
     verification: Verification,
     channel: MarkerChannel,
 }
+
+/// What the shard lends its coordinators for one call.
+pub type Lent<'a> = (&'a mut Replicas, &'a mut replica::Context);
 
 impl Coordinators {
     /// Workers post their results with `mail`.

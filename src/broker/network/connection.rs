@@ -10,8 +10,9 @@ use crate::broker::api::affinity::{self, Affinity};
 use crate::broker::api::budget::Lease;
 use crate::broker::api::{self, Allowances, FollowerSession, HandlerContext, Pending, Refusals, RequestId};
 use crate::broker::ids::{ConnectionId, ShardId};
+use crate::broker::replica::millis;
 use crate::broker::reply::{Answer, Reply};
-use crate::broker::shard::{Accepted, Admission, Outbox, millis};
+use crate::broker::shard::{Accepted, Admission, Outbox};
 use crate::io::clock::{Duration, Instant};
 use crate::io::net::{SocketAddr, TcpStream};
 use crate::io::{Flushed, Outbound, Readiness};
@@ -138,13 +139,13 @@ impl Connection {
         cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> bool {
-        if let Answer::Fed(key, fed) = answer {
+        if let Answer::Follower(key, news) = answer {
             return match (self.in_flight.front_mut(), &mut self.follower) {
                 (Some(InFlight { pending: pending @ Pending::Follower(_), .. }), _) => {
-                    pending.absorb((id, part), Answer::Fed(key, fed), false, cx, outbox)
+                    pending.absorb((id, part), Answer::Follower(key, news), false, cx, outbox)
                 }
                 (_, Some(session)) => {
-                    session.absorb((id.number, part), key, fed);
+                    session.absorb((id.number, part), key, news);
                     false
                 }
                 (_, None) => false,

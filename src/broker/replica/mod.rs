@@ -1,33 +1,65 @@
-//! The rules of a partition that need no I/O: replication, leader epochs and producer state.
+//! The replicas of one shard. A [`Replica`] is made of parts, and it alone connects them.
 //!
-//! [`Replication`] is one replica's part in the protocol. Its owner tells it of each image, each completed
-//! write or cut of the log, and each fetch or reply. Times are milliseconds of any steady clock.
+//! A part keeps its fields private, and takes an event with only what it needs of the replica and the shard. It
+//! never calls another part: it returns what has happened, and the replica passes that on. What a replica needs
+//! from its shard goes out as an [`Effect`].
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `partition.rs`, `replicas.rs` | The replica, and the table that hands events to a shard's replicas |
+//! | `appends/`, `syncs.rs`, `journal.rs`, `delayed_produce.rs` | The write path: write, make durable, acknowledge |
+//! | `reads/` | Fetches of consumers and followers, and offset lookups |
+//! | `role.rs`, `following.rs`, `truncation.rs`, `watermark.rs` | Replication |
+//! | `aborts.rs` | Aborted transactions, for `read_committed` |
+//! | `checkpoints.rs`, `deletions.rs` | Index files, the recovery point, retention and DeleteRecords |
+//! | `compaction.rs`, `damage.rs` | When to compact and to repair. `cleaner.rs` and `repair/` do it, on worker threads |
+//! | `state.rs`, `rules/` | The log with what follows from it, and the rules that need no I/O |
+//! | `context.rs`, `broker.rs`, `clock.rs`, `jobs.rs`, `effect.rs` | What the shard lends its replicas |
+//! | `stored.rs`, `imported.rs` | A partition that is on no shard |
 
-mod epochs;
-mod follower;
-mod forgotten;
-mod leader;
-mod producers;
-mod replication;
-#[cfg(test)]
-mod tests;
-mod transactions;
+mod aborts;
+mod appends;
+mod backoff;
+mod broker;
+mod checkpoints;
+mod cleaner;
+mod clock;
+mod compaction;
+mod context;
+mod damage;
+mod delayed_produce;
+mod deletions;
+mod effect;
+mod following;
+mod imported;
+mod jobs;
+mod journal;
+mod partition;
+mod reads;
+mod repair;
+mod replicas;
+mod request;
+mod role;
+mod rules;
+mod state;
+mod stored;
+mod syncs;
+mod throttle;
+mod truncation;
+mod watermark;
 
-use std::cmp::Ordering;
-
-pub use epochs::LeaderEpochs;
-pub use follower::{FetchPosition, LeaderReply, Step};
-pub use leader::{FetchVerdict, FollowerFetch};
-pub use producers::{Admission, ProducerOutline, Producers, Undo};
-pub use replication::{Replication, Span, Standing};
-
-use crate::protocol::ErrorCode;
-
-/// Fences a request that was made under another leader epoch. A negative one asks for no check.
-pub fn check_leader_epoch(requested: i32, current: i32) -> Result<(), ErrorCode> {
-    match requested.cmp(&current) {
-        Ordering::Less if requested >= 0 => Err(ErrorCode::FencedLeaderEpoch),
-        Ordering::Greater => Err(ErrorCode::UnknownLeaderEpoch),
-        _ => Ok(()),
-    }
-}
+pub use backoff::Backoff;
+pub use broker::{Broker, Report};
+pub use cleaner::PassHandle;
+pub use clock::{Clock, Now, Timers, millis};
+pub use context::Context;
+pub use effect::Effect;
+pub use following::FetchReply;
+pub use imported::ImportedPartition;
+pub use jobs::{Completion, Jobs, Workers};
+pub use partition::Replica;
+pub use replicas::Replicas;
+pub use request::*;
+pub use rules::{Covered, FetchPosition, FollowerFetch, ProducerOutline};
+pub use stored::StoredPartition;
+pub use throttle::Throttles;

@@ -1,138 +1,141 @@
-//! One core's partitions.
+//! One core's partitions: its replicas and coordinators, and the work that it does for many replicas at once.
 //!
 //! A [`Shard`] is driven by its core's loop: commands and finished I/O go in, and answers go out as
 //! messages. Nothing else touches its partitions, so there are no locks. An idle partition has no
 //! timer and no open file of its own.
 
-mod append;
-mod cleaner;
-mod compaction;
-mod deletion;
-mod disk;
-mod held;
-mod imported;
-mod isolation;
-mod journal;
+mod compactions;
+mod fetcher;
 mod message;
 mod open_segments;
 mod outbox;
-mod reads;
 mod recovery_points;
-mod repair;
-#[allow(private_interfaces)]
-mod replica;
-mod replication;
-#[allow(private_interfaces, private_bounds)]
-mod services;
-mod stored;
+mod scrub;
 mod survey;
-mod syncs;
-mod upkeep;
+mod sync_rounds;
+mod synced_ranges;
+mod timer;
 
 use std::io;
 use std::sync::Arc;
 
-pub use imported::ImportedPartition;
 pub use message::*;
 pub use outbox::{Mailboxes, Outbox};
-pub use replica::Replica;
-pub use services::{Now, Services, Shared, Workers};
-pub use stored::StoredPartition;
 pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
 
-use crate::broker::coordinator::Coordinators;
-use crate::broker::ids::{PartitionKey, ShardId};
-use crate::broker::reply::{Answer, ReplyTo};
-use crate::config::{Settings, TopicSettings};
-use crate::io::clock::{Duration, Instant};
-use crate::io::random::{HashMap, HashSet};
-use crate::io::{FileRing, Poller, Readiness};
-use crate::protocol::batch::BatchHeader;
-use crate::protocol::{ApiError, ErrorCode};
-use services::{Issuer, Timer};
+use super::catalog::{Catalog, LocalTopic};
+use super::coordinator::Coordinators;
+use super::ids::{PartitionKey, ShardId};
+use super::replica::{
+    Broker, Clock, Context, Effect, Jobs, Now, Replica, Replicas, Report, Throttles, Timers, Workers,
+};
+use super::reply::Answer;
+use crate::config::Settings;
+use crate::io::channel::Sender;
+use crate::io::clock::Instant;
+use crate::io::{Backend, FileRing, Poller, Readiness, machine};
+use crate::metrics::Metrics;
+use crate::security::Security;
+use compactions::Compactions;
+use fetcher::Fetcher;
+use open_segments::OpenSegments;
+use recovery_points::RecoveryPoints;
+use scrub::Scrub;
+use sync_rounds::SyncRounds;
+use synced_ranges::SyncedRanges;
+use timer::Timer;
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
 const PRODUCER_CHECK_MS: i64 = 600_000;
 
-/// What the shard lends its coordinators for one call.
-pub struct Lent<'a> {
-    replicas: &'a mut HashMap<PartitionKey, Box<Replica>>,
-    touched: &'a mut Vec<PartitionKey>,
-    pub services: &'a mut Services,
-}
-
-impl Lent<'_> {
-    pub fn replica(&self, key: PartitionKey) -> Option<&Replica> {
-        self.replicas.get(&key).map(|replica| &**replica)
-    }
-
-    #[inline]
-    pub fn ask(&mut self, key: PartitionKey, request: PartitionRequest) {
-        match self.replicas.get_mut(&key) {
-            Some(replica) if !replica.is_leaving() => {
-                replica.handle(request, self.services);
-                Shard::touch(self.touched, replica);
-            }
-            _ => request.refuse(key, ErrorCode::UnknownTopicOrPartition, &mut self.services.replies),
-        }
-    }
-
-    pub fn refuse_append(&mut self, key: PartitionKey, to: ReplyTo, batch: &BatchHeader, error: ApiError) {
-        match self.replicas.get_mut(&key) {
-            Some(replica) => replica.refuse_append(to, batch, error, self.services),
-            None => self.services.replies.send(to, Answer::Appended(Err(error))),
-        }
-    }
+/// What all the shards of a process have in common.
+#[derive(Clone)]
+pub struct Shared {
+    pub backend: Backend,
+    pub settings: Arc<Settings>,
+    pub mailboxes: Mailboxes,
+    pub workers: Workers,
+    pub throttles: Arc<Throttles>,
+    pub metrics: Arc<Metrics>,
+    pub security: Arc<Security>,
+    pub reports: Sender<Report>,
 }
 
 pub struct Shard {
-    replicas: HashMap<PartitionKey, Box<Replica>>,
-    /// Partitions that may have something to start at the end of this turn.
-    touched: Vec<PartitionKey>,
+    replicas: Replicas,
+    cx: Context,
     coordinators: Coordinators,
-    services: Services,
+    outbox: Outbox,
+    timers: Timers<Timer>,
+    fetcher: Fetcher,
+    sync_rounds: SyncRounds,
+    synced_ranges: SyncedRanges,
+    recovery_points: RecoveryPoints,
+    open_segments: OpenSegments,
+    compactions: Compactions,
+    scrub: Scrub,
 }
 
 impl Shard {
     pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
-        let services = Services::new(id, shared)?;
-        let coordinators = Coordinators::new(shared.mailboxes.sender(Message::from));
-        let (replicas, touched) = Default::default();
-        let mut shard = Self { replicas, touched, coordinators, services };
-        shard.services.after(shard.services.settings.retention_check_interval_ms, Timer::Retention);
+        let (Shared { settings, mailboxes, .. }, now) = (shared, Now::read());
+        let broker = Broker {
+            clock: Clock::starting(now),
+            settings: settings.clone(),
+            catalog: Arc::new(Catalog::new(settings.clone())),
+            metrics: shared.metrics.shards[id.index()].clone(),
+            guard: shared.security.listeners[settings.inter_broker_listener].clone(),
+            throttles: shared.throttles.clone(),
+            reports: shared.reports.clone(),
+        };
+        let completions = mailboxes.sender(|completion| Command::Completion(completion).into());
+        let jobs = Jobs::new(id, shared.workers.clone(), completions, mailboxes.sender(Message::Reply));
+        let mut shard = Self {
+            replicas: Replicas::default(),
+            cx: Context::new(broker, jobs, FileRing::new(&shared.backend)?),
+            coordinators: Coordinators::new(mailboxes.sender(Message::from)),
+            outbox: Outbox::new(id, mailboxes.clone()),
+            timers: Timers::new(now.instant),
+            fetcher: Fetcher::default(),
+            sync_rounds: SyncRounds::default(),
+            synced_ranges: SyncedRanges::default(),
+            recovery_points: RecoveryPoints::default(),
+            open_segments: OpenSegments::new(machine::descriptor_limit(), mailboxes.shards().len()),
+            compactions: Compactions::default(),
+            scrub: Scrub::default(),
+        };
+        shard.timers.after(settings.retention_check_interval_ms, Timer::Retention);
         shard.schedule_producer_expiry();
-        shard.schedule_compaction();
-        shard.schedule_scrub(0);
+        Compactions::schedule(&shard.cx.broker, &mut shard.timers);
+        Scrub::schedule(0, &shard.cx.broker, &mut shard.timers);
         Ok(shard)
     }
 
+    /// The replies so far go into it first, so that all messages leave in the order in which they were made.
+    #[inline]
     pub fn outbox(&mut self) -> &mut Outbox {
-        self.services.outbox()
+        self.outbox.send_replies(&mut self.cx.replies);
+        &mut self.outbox
     }
 
     /// Readable when file I/O has completed.
     pub fn ring(&self) -> &FileRing<impl Sized> {
-        &self.services.ring
+        &self.cx.ring
     }
 
     /// Takes in the time, finished file I/O and timers that are due.
     pub fn begin_turn(&mut self, now: Now) {
-        self.services.now = now;
-        while let Some((issuer, op, outcome)) = self.services.ring.next_completion() {
-            match issuer {
-                Issuer::Replica(key) => {
-                    self.with_replica(key, |replica, services| replica.file_op_done(op, outcome, services))
-                }
-                Issuer::Journal(index) => self.frame_written(index, outcome),
-            }
-        }
-        while let Some(timer) = self.services.next_due_timer() {
+        self.cx.set_time(now);
+        self.timers.set_time(now.instant);
+        self.replicas.begin_turn(&mut self.cx);
+        self.apply_effects();
+        while let Some(timer) = self.timers.next_due() {
             self.fire(timer);
         }
     }
 
     pub fn note_leader_readiness(&mut self, leader: i32, ready: Readiness) {
-        self.services.links.note_readiness(leader, ready);
+        self.fetcher.note_readiness(leader, ready);
     }
 
     pub fn note_marker_readiness(&mut self, connection: u64, ready: Readiness) {
@@ -142,206 +145,192 @@ impl Shard {
     /// Takes in what leaders have sent. Starts one write for each partition that has appends, and submits
     /// them together. Returns how many bytes came from leaders.
     pub fn end_turn(&mut self, poller: &Poller) -> usize {
-        let received = self.receive_replies();
-        let (coordinators, lent) = self.coordinators();
-        coordinators.end_turn(poller, lent);
+        let received = self.fetcher.receive(&mut self.replicas, &self.cx.broker);
+        self.coordinators.end_turn(poller, (&mut self.replicas, &mut self.cx));
         while let Some((shard, command)) = self.coordinators.next_command() {
-            self.services.outbox().send(shard, command.into());
+            self.outbox().send(shard, command.into());
         }
-        for key in self.touched.drain(..) {
-            let Some(replica) = self.replicas.get_mut(&key) else { continue };
-            replica.touched = false;
-            replica.advance(&mut self.services);
-            if replica.is_ready_to_leave(&mut self.services) {
-                self.replicas.remove(&key).expect("it was just found").leave();
-                self.services.metrics.partitions.set(self.replicas.len());
-            }
+        self.replicas.advance(&mut self.cx);
+        self.apply_effects();
+        if !self.fetcher.is_empty() {
+            self.fetcher.send(&mut self.replicas, &self.cx, &self.outbox, poller);
         }
-        if !self.services.links.is_empty() {
-            self.send_fetches(poller);
-        }
-        if self.services.journals.has_work() {
-            self.advance_journals();
-        }
-        self.services.ring.submit();
-        self.start_compaction();
-        self.close_surplus_segments();
+        self.replicas.submit(&mut self.cx);
+        self.compactions.start_next(&mut self.replicas, &self.cx);
+        self.open_segments.close_surplus(&mut self.replicas);
         received
     }
 
     /// Whether another turn would find work without waiting.
     pub fn has_work(&mut self) -> bool {
         self.outbox().has_local()
-            || self.services.ring.needs_attention()
-            || !self.touched.is_empty()
-            || self.services.journals.has_work()
-            || self.services.links.has_work()
+            || self.cx.has_work()
+            || self.replicas.has_work()
+            || self.fetcher.has_work()
             || self.coordinators.has_work()
     }
 
     /// Whether a client waits on another thread, which may need this core, or the cleaner could use it.
     pub fn awaits_io(&self) -> bool {
-        self.services.ring.is_busy()
-            || self.services.urgent_jobs > 0
-            || self.services.compactions.is_running()
+        self.cx.ring.is_busy() || self.cx.jobs.has_urgent() || self.compactions.is_running()
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        let services = &self.services;
-        let links = services.links.next_wake(services.steady_ms()).map(|at| services.instant_of(at));
-        [services.next_timer(), links, self.coordinators.next_wake().map(|at| services.instant_of(at))]
-            .into_iter()
-            .flatten()
-            .min()
+        let clock = &self.cx.broker.clock;
+        let steady = [self.fetcher.next_wake(clock.steady_ms()), self.coordinators.next_wake()];
+        let steady = steady.into_iter().flatten().map(|at| clock.instant_of(at));
+        steady.chain(self.cx.next_wake()).chain(self.timers.next_wake()).min()
     }
 
     pub fn answer_coordinator(&mut self, key: PartitionKey, instance: u32, answer: Answer) {
-        let (coordinators, lent) = self.coordinators();
-        coordinators.answer_coordinator(key, instance, answer, lent);
+        self.coordinators.answer_coordinator(key, instance, answer, (&mut self.replicas, &mut self.cx));
     }
 
     pub fn answer_marker_channel(&mut self, request: u64, answer: Answer) {
-        let (coordinators, lent) = self.coordinators();
-        coordinators.answer_marker_channel(request, answer, lent);
+        self.coordinators.answer_marker_channel(request, answer, (&mut self.replicas, &mut self.cx));
+    }
+
+    /// A command's `WaitGuard` is dropped when this returns.
+    pub fn handle(&mut self, command: Command, poller: &Poller) {
+        let Self { replicas, cx, coordinators, .. } = self;
+        match command {
+            Command::Partition(key, request) => replicas.handle(key, request, cx),
+            Command::Coordinator(command) => coordinators.handle(command, poller, (replicas, cx)),
+            Command::Completion(completion) => replicas.complete(completion, cx),
+            Command::SyncRound(outcomes) => self.sync_rounds.ended(outcomes, replicas, cx, &self.outbox),
+            Command::Scrubbed(key, checked) => {
+                self.scrub.segment_read(&checked);
+                replicas.with(key, |replica| replica.checked(*checked, &cx.broker));
+                self.scrub.advance(replicas, cx, &self.outbox, &mut self.timers);
+            }
+            Command::Survey(survey, surveyor) => survey.answer(surveyor, replicas, coordinators),
+            Command::Resolved { leader, dial, found } => {
+                self.fetcher.resolved(leader, dial, found, &cx.broker, poller)
+            }
+            Command::Follow(catalog, _done) => {
+                self.take_settings(catalog.settings.clone());
+                self.take_roles(&catalog);
+                self.coordinators.follow(&catalog, (&mut self.replicas, &mut self.cx));
+            }
+            Command::Configure(partitions, _done) => replicas.configure(&partitions, cx),
+            Command::DiskFailed(_done) => replicas.for_each(|replica| replica.fail_if_offline(cx)),
+            Command::Adopt(partitions, _done) => replicas.adopt(partitions, cx),
+            Command::Release(keys, to) => {
+                keys.into_iter().for_each(|key| replicas.release(key, &to, cx));
+                coordinators.drop_former_leaders((replicas, cx));
+            }
+        }
+        self.apply_effects();
     }
 
     #[inline]
-    fn coordinators(&mut self) -> (&mut Coordinators, Lent<'_>) {
-        let Self { replicas, touched, coordinators, services } = self;
-        (coordinators, Lent { replicas, touched, services })
-    }
-
-    pub fn handle(&mut self, command: Command, poller: &Poller) {
-        match command {
-            Command::Partition(key, request) => self.coordinators().1.ask(key, request),
-            Command::Coordinator(command) => {
-                let (coordinators, lent) = self.coordinators();
-                coordinators.handle(command, poller, lent);
-            }
-            Command::JobDone(key, job) => {
-                self.with_replica(key, |replica, services| replica.job_done(*job, services))
-            }
-            Command::Journal(index, job) => self.journal_job_done(index, *job),
-            Command::SyncRound(ended) => self.sync_round_ended(ended),
-            Command::Scrubbed(key, checked) => self.scrubbed(key, *checked),
-            Command::Survey(survey, surveyor) => self.survey(survey, surveyor),
-            Command::Resolved { leader, dial, found } => self.resolved(leader, dial, found, poller),
-            Command::Follow(catalog, done) => {
-                self.take_settings(catalog.settings.clone());
-                self.take_roles(catalog.clone());
-                let (coordinators, lent) = self.coordinators();
-                coordinators.follow(&catalog, lent);
-                drop(done);
-            }
-            Command::Configure(partitions, done) => {
-                self.configure(partitions);
-                drop(done);
-            }
-            Command::DiskFailed(done) => {
-                self.fail_replicas_of_offline_disks();
-                drop(done);
-            }
-            Command::Adopt(partitions, done) => {
-                for partition in partitions {
-                    let mut replica = Box::new(Replica::new(partition));
-                    Self::touch(&mut self.touched, &mut replica);
-                    self.replicas.insert(replica.key, replica);
+    fn apply_effects(&mut self) {
+        while let Some((key, effect)) = self.cx.next_effect() {
+            let (broker, timers) = (&self.cx.broker, &mut self.timers);
+            match effect {
+                Effect::SyncInNextRound => self.sync_rounds.add(key, timers),
+                Effect::QueueForRecoveryPoint => {
+                    self.recovery_points.add(key, broker.clock.steady_ms(), timers)
                 }
-                self.services.metrics.partitions.set(self.replicas.len());
-                drop(done);
-            }
-            Command::Release(keys, to) => {
-                for key in keys {
-                    self.with_replica(key, |replica, services| replica.begin_leaving(to.clone(), services));
+                Effect::NoteSyncedRange => self.synced_ranges.add(key, timers),
+                Effect::SegmentOpened(base_offset) => {
+                    self.open_segments.opened(key, base_offset, &self.replicas)
                 }
-                let (coordinators, lent) = self.coordinators();
-                coordinators.drop_former_leaders(lent);
+                Effect::CompactionEnded { has_more } => self.compactions.pass_ended(key, has_more, broker),
+                Effect::StartFollowing(leader, id) => self.fetcher.add(leader, id, key),
+                Effect::StopFollowing(leader, id) => self.fetcher.remove(leader, id, key),
+                Effect::FetchFrom(leader) => self.fetcher.list(leader, key),
             }
         }
     }
 
     fn take_settings(&mut self, settings: Arc<Settings>) {
-        let before = std::mem::replace(&mut self.services.settings, settings);
-        if before.cleaner != self.services.settings.cleaner {
-            self.restart_compaction();
+        let before = std::mem::replace(&mut self.cx.broker.settings, settings.clone());
+        if before.cleaner != settings.cleaner {
+            self.compactions.restart(&mut self.replicas, &mut self.cx, &mut self.timers);
         }
-        if before.producer_id_expiration_ms != self.services.settings.producer_id_expiration_ms {
-            self.services.cancel_timers(|timer| matches!(timer, Timer::ProducerExpiry));
+        if before.producer_id_expiration_ms != settings.producer_id_expiration_ms {
+            self.timers.cancel_all(|timer| *timer == Timer::ProducerExpiry);
             self.schedule_producer_expiry();
         }
     }
 
-    fn configure(&mut self, partitions: Vec<(PartitionKey, TopicSettings)>) {
-        let (mut retimed, keys) =
-            (HashSet::default(), Vec::from_iter(partitions.iter().map(|(key, _)| *key)));
-        for (key, settings) in partitions {
-            self.with_replica(key, |replica, services| {
-                if replica.settings != settings {
-                    replica.cancel_pass(services);
-                }
-                // What is unsynced must not wait out the old interval, which may be for ever.
-                if std::mem::replace(&mut replica.settings, settings).flush_ms != settings.flush_ms {
-                    replica.flush_timer_fired(services);
-                    retimed.insert(key);
-                }
-            });
+    /// Gives new roles to the replicas of the topics that have changed, or to all if a broker has.
+    fn take_roles(&mut self, catalog: &Arc<Catalog>) {
+        let before = std::mem::replace(&mut self.cx.broker.catalog, catalog.clone());
+        let (old, new) = (&before.settings.replication, &catalog.settings.replication);
+        if old.leader_throttled_rate != new.leader_throttled_rate {
+            self.cx.broker.throttles.leader.reset();
         }
-        self.services.cancel_timers(|timer| matches!(timer, Timer::Flush(key) if retimed.contains(key)));
-        keys.into_iter().for_each(|key| self.with_replica(key, Replica::sync_what_is_owed));
-    }
-
-    fn touch(touched: &mut Vec<PartitionKey>, replica: &mut Replica) {
-        if !std::mem::replace(&mut replica.touched, true) {
-            touched.push(replica.key);
+        if old.follower_throttled_rate != new.follower_throttled_rate {
+            self.cx.broker.throttles.follower.reset();
         }
-    }
-
-    fn with_replica(&mut self, key: PartitionKey, act: impl FnOnce(&mut Replica, &mut Services)) {
-        if let Some(replica) = self.replicas.get_mut(&key) {
-            act(replica, &mut self.services);
-            Self::touch(&mut self.touched, replica);
+        let concerns_all = before.broker_epoch != catalog.broker_epoch
+            || old != new
+            || before.image.level() != catalog.image.level()
+            || before
+                .image
+                .brokers()
+                .map(std::ptr::from_ref)
+                .ne(catalog.image.brokers().map(std::ptr::from_ref));
+        let has_changed = |local: &&Arc<LocalTopic>| {
+            let topic = |catalog: &Catalog| catalog.image.topic_by_id(local.topic.id).map(Arc::as_ptr);
+            concerns_all
+                || topic(&before) != topic(catalog)
+                || !before.by_id(local.topic.id).is_ok_and(|old| Arc::ptr_eq(old, local))
+        };
+        for local in catalog.topics().filter(has_changed) {
+            for (index, target) in (0..).zip(&local.targets) {
+                let Some(target) = target.filter(|target| target.owner == self.cx.jobs.shard()) else {
+                    continue;
+                };
+                self.replicas.with(target.key, |replica| replica.assign(local, index, &mut self.cx));
+                self.apply_effects();
+            }
+        }
+        if concerns_all {
+            self.fetcher.redial_changed_leaders(&before, catalog, &mut self.replicas);
         }
     }
 
     fn fire(&mut self, timer: Timer) {
-        let now = self.services.now.wall_ms;
+        let Self { replicas, cx, timers, .. } = self;
+        let (Broker { clock, settings, catalog, .. }, jobs) = (&cx.broker, &cx.jobs);
         match timer {
-            Timer::Flush(key) => self.with_replica(key, Replica::flush_timer_fired),
-            Timer::SyncRound => self.start_sync_round(),
-            Timer::Notes => self.store_notes(),
-            Timer::Scrub => self.begin_scrub(),
-            Timer::Check(key) => self.with_replica(key, Replica::check_timer_fired),
-            Timer::Repair(key) => self.with_replica(key, Replica::repair_timer_fired),
-            Timer::Journal(index) => self.journal_has_rested(index),
-            Timer::RecoveryPoints => self.give_recovery_point_a_turn(),
-            Timer::Replication(key) => self.with_replica(key, Replica::replication_timer_fired),
-            Timer::Remove(paths) => {
-                self.services.workers.background.run(move || crate::storage::remove_deleted(&paths))
+            Timer::SyncRound => self.sync_rounds.start(replicas, jobs, &self.outbox),
+            Timer::SyncedRanges => self.synced_ranges.store(replicas, catalog, jobs),
+            Timer::Compaction => self.compactions.timer_fired(replicas, &cx.broker, timers),
+            Timer::Scrub => {
+                self.scrub = Scrub::begin_pass(replicas, clock.steady_ms());
+                self.scrub.advance(replicas, cx, &self.outbox, timers);
+            }
+            Timer::RecoveryPoints => {
+                if let Some(key) =
+                    self.recovery_points.timer_fired(jobs.has_checkpoint(), clock.steady_ms(), timers)
+                {
+                    replicas.with(key, Replica::give_recovery_point_turn);
+                }
             }
             Timer::Retention => {
-                for replica in self.replicas.values_mut() {
-                    replica.check_retention(now);
-                    Self::touch(&mut self.touched, replica);
-                }
-                self.services.after(self.services.settings.retention_check_interval_ms, Timer::Retention);
+                replicas.for_each(|replica| {
+                    replica.check_retention(clock.wall_ms());
+                    true
+                });
+                timers.after(settings.retention_check_interval_ms, Timer::Retention);
             }
-            Timer::Compaction => self.line_up_compactions(),
             Timer::ProducerExpiry => {
-                let oldest_kept = now.saturating_sub(self.services.settings.producer_id_expiration_ms);
-                self.replicas.values_mut().for_each(|replica| replica.producers.expire_before(oldest_kept));
+                replicas.for_each(|replica| {
+                    replica
+                        .expire_producers(clock.wall_ms().saturating_sub(settings.producer_id_expiration_ms));
+                    false
+                });
                 self.schedule_producer_expiry();
             }
         }
     }
 
     fn schedule_producer_expiry(&mut self) {
-        let interval = self.services.settings.producer_id_expiration_ms.clamp(100, PRODUCER_CHECK_MS);
-        self.services.after(interval, Timer::ProducerExpiry);
+        let interval = self.cx.broker.settings.producer_id_expiration_ms.clamp(100, PRODUCER_CHECK_MS);
+        self.timers.after(interval, Timer::ProducerExpiry);
     }
-}
-
-/// A setting in milliseconds as a duration that can be added to any instant.
-pub fn millis(ms: i64) -> Duration {
-    const CENTURY_MS: i64 = 100 * 365 * 86_400_000;
-    Duration::from_millis(ms.clamp(0, CENTURY_MS) as u64)
 }

@@ -8,10 +8,8 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use indexmap::IndexMap;
 
-use super::Shard;
-use super::replica::Replica;
-use super::services::Services;
 use crate::broker::ids::PartitionKey;
+use crate::broker::replica::Replicas;
 
 /// A lookup by time needs two segments at once.
 const LEAST_DESCRIPTORS: usize = 8;
@@ -19,12 +17,16 @@ const MOST_DESCRIPTORS: usize = 32_768;
 /// How many tries there are to find a segment that has been dropped.
 const PICKS: usize = 8;
 
-pub(super) struct OpenSegments {
+pub struct OpenSegments {
     /// How many each holds, by its base offset. Some may have been dropped since.
     descriptors: IndexMap<(PartitionKey, i64), usize, FixedState>,
     total: usize,
     share: usize,
     picks: u64,
+}
+
+fn descriptors(replicas: &Replicas, key: PartitionKey, base_offset: i64) -> usize {
+    replicas.get(key).map_or(0, |replica| replica.log().descriptors(base_offset))
 }
 
 impl OpenSegments {
@@ -33,6 +35,21 @@ impl OpenSegments {
         let share = (limit / 2).saturating_sub(32 + 16 * shards) / shards;
         let share = share.clamp(LEAST_DESCRIPTORS, MOST_DESCRIPTORS);
         Self { descriptors: IndexMap::default(), total: 0, share, picks: 0 }
+    }
+
+    /// Call it whenever a segment has been given files.
+    pub fn opened(&mut self, key: PartitionKey, base_offset: i64, replicas: &Replicas) {
+        self.note((key, base_offset), descriptors(replicas, key, base_offset));
+    }
+
+    pub fn close_surplus(&mut self, replicas: &mut Replicas) {
+        while let Some((key, base_offset)) =
+            self.next_to_close(|key, base_offset| descriptors(replicas, key, base_offset) > 0)
+        {
+            if let Some(replica) = replicas.get_mut(key) {
+                replica.close_segment(base_offset);
+            }
+        }
     }
 
     fn note(&mut self, segment: (PartitionKey, i64), descriptors: usize) {
@@ -57,25 +74,6 @@ impl OpenSegments {
         let (segment, descriptors) = self.descriptors.swap_remove_index(pick)?;
         self.total -= descriptors;
         Some(segment)
-    }
-}
-
-impl Shard {
-    pub(super) fn close_surplus_segments(&mut self) {
-        while let Some((key, base_offset)) = self.services.open_segments.next_to_close(|key, base_offset| {
-            self.replicas.get(&key).is_some_and(|replica| replica.log.descriptors(base_offset) > 0)
-        }) {
-            if let Some(replica) = self.replicas.get_mut(&key) {
-                replica.log.close_segment(base_offset);
-            }
-        }
-    }
-}
-
-impl Replica {
-    /// Call it whenever a segment has been given files.
-    pub(super) fn note_open(&self, base_offset: i64, services: &mut Services) {
-        services.open_segments.note((self.key, base_offset), self.log.descriptors(base_offset));
     }
 }
 

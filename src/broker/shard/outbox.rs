@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Command, Message, PartitionRequest};
+use super::message::{Command, Message};
 use crate::broker::ids::{ShardId, Target};
+use crate::broker::replica::PartitionRequest;
 use crate::broker::reply::{MailSender, Replies};
 use crate::io::Mailbox;
 
@@ -62,6 +63,12 @@ impl Outbox {
         if !replies.is_empty() {
             replies.drain(|shard, reply| self.send(shard, Message::Reply(reply)));
         }
+    }
+
+    /// For a worker to post the result of its job to this shard.
+    pub(super) fn return_address(&self) -> impl FnOnce(Command) + Send + use<> {
+        let (me, mailboxes) = (self.me, self.mailboxes.clone());
+        move |command| mailboxes.post((me, command))
     }
 
     pub fn has_local(&self) -> bool {

@@ -1,15 +1,16 @@
 //! Answers a thread that asks for the state of replicas and groups.
 //!
-//! An answer takes a bounded number of steps, and the asker waits for it before it asks for more. So a turn
+//! An answer takes a bounded number of steps, and the thread waits for it before it asks for more. So a turn
 //! gains that much work at most, however many partitions there are. Handing it over takes no lock.
 
 use std::sync::Arc;
 
 use crossbeam::queue::ArrayQueue;
 
-use super::Shard;
+use crate::broker::coordinator::Coordinators;
 use crate::broker::coordinator::state_machine::Outlines;
 use crate::broker::ids::PartitionKey;
+use crate::broker::replica::Replicas;
 use crate::io::thread::Thread;
 
 /// A step is a replica or an offset.
@@ -39,35 +40,40 @@ pub struct ReplicaOutline {
     pub is_in_sync: bool,
 }
 
-impl Shard {
-    pub(super) fn survey(&self, mut survey: Box<Survey>, (tray, asker): Surveyor) {
+impl Survey {
+    pub(super) fn answer(
+        mut self: Box<Self>,
+        (answers, waiting): Surveyor,
+        replicas: &Replicas,
+        coordinators: &Coordinators,
+    ) {
         let mut steps = SURVEY_STEPS;
         while steps > 0
-            && let Some(&key) = survey.coordinators.last()
+            && let Some(&key) = self.coordinators.last()
         {
-            if !self.coordinators.outline(key, &mut survey.outlines, &mut steps) {
-                survey.coordinators.pop();
+            if !coordinators.outline(key, &mut self.outlines, &mut steps) {
+                self.coordinators.pop();
             }
             steps = steps.saturating_sub(1);
         }
         while steps > 0
-            && let Some(key) = survey.keys.pop()
+            && let Some(key) = self.keys.pop()
         {
             steps -= 1;
-            let Some(replica) = self.replicas.get(&key) else { continue };
-            let (log, is_leader) = (&replica.log, replica.replication.is_leader());
+            let Some(replica) = replicas.get(key) else { continue };
+            let (log, replication) = (replica.log(), replica.replication());
             steps = steps.saturating_sub(log.segment_count() / SEGMENTS_IN_A_STEP);
             let outline = ReplicaOutline {
                 log_start: log.start_offset(),
                 log_end: log.end_offset(),
-                high_watermark: replica.high_watermark(),
+                high_watermark: replication.high_watermark(),
                 bytes: log.size(),
-                is_leader,
-                is_in_sync: is_leader || replica.replication.follows_in_sync(),
+                is_leader: replication.is_leader(),
+                is_in_sync: replication.is_leader() || replication.follows_in_sync(),
             };
-            survey.replicas.push((key, outline));
+            self.replicas.push((key, outline));
         }
-        tray.force_push(survey);
-        asker.unpark();
+        answers.force_push(self);
+        waiting.unpark();
     }
 }

@@ -9,7 +9,8 @@ use jiff::Timestamp;
 
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::ShardId;
-use crate::broker::shard::{Mailboxes, millis};
+use crate::broker::replica::millis;
+use crate::broker::shard::Mailboxes;
 use crate::cluster::membership::{Event, Node};
 use crate::cluster::metadata::{Image, NO_LEADER};
 use crate::config::Settings;

@@ -40,7 +40,7 @@ impl CatalogWriter {
         let mut catalog = Catalog::clone(&published.load());
         assert_eq!(catalog.image.index, 0, "the catalog has one writer");
         catalog.directories = dirs.all().iter().map(|dir| dir.disk.clone()).collect();
-        catalog.lineage = Some(record);
+        catalog.shutdown_record = Some(record);
         Self { settings: catalog.settings.clone(), catalog, published }
     }
 

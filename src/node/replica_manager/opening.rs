@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::broker::ids::PartitionKey;
-use crate::broker::shard::StoredPartition;
+use crate::broker::replica::StoredPartition;
 use crate::cluster::metadata::{PartitionId, PartitionState, Topic};
 use crate::config::Settings;
 use crate::node::in_parallel;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::opening::Assigned;
 use crate::broker::catalog::Catalog;
-use crate::broker::shard::StoredPartition;
+use crate::broker::replica::StoredPartition;
 use crate::cluster::controller::RegistrationRequest;
 use crate::cluster::metadata::{Damage, LogPoint, PartitionId, Reset};
 use crate::storage::{LogHistory, ShutdownRecord, Stop, SyncedRange, Trust};

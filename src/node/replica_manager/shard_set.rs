@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::{PartitionKey, ShardId, Target};
-use crate::broker::shard::{Command, Mailboxes, Message, StoredPartition};
+use crate::broker::replica::StoredPartition;
+use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::TopicSettings;
 use crate::io::channel::unbounded;
 use crate::node::{broadcast, wait_for_all};

@@ -7,7 +7,7 @@ use super::segments::{self, Batch, Step, Walked};
 use super::transactions::{Fate, Transactions};
 use super::{Error, Observer, Result, refuse, visit_records};
 use crate::broker::coordinator::group;
-use crate::broker::shard::ImportedPartition;
+use crate::broker::replica::ImportedPartition;
 use crate::cluster::controller::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::io::wall_clock_ms;
 use crate::protocol::batch::HEADER_LEN;

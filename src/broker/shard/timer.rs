@@ -1,0 +1,12 @@
+//! The timers of the shard's own parts. Those of replicas and journals are in their context.
+
+#[derive(PartialEq, Eq)]
+pub enum Timer {
+    Retention,
+    ProducerExpiry,
+    Compaction,
+    SyncRound,
+    SyncedRanges,
+    RecoveryPoints,
+    Scrub,
+}
