@@ -38,7 +38,7 @@ impl LoopStats {
     pub fn overdue(&self, now: impl Into<Instant>, has_mail: impl FnOnce() -> bool) -> Duration {
         let (due, now) = (self.due_ns.load(Relaxed), clock_ns(now));
         if due > now && has_mail() {
-            // Mail ends a sleep. If the shard has woken meanwhile, the time that it stored stays.
+            // A message in its mailbox ends a sleep. If the shard has woken meanwhile, the time that it stored stays.
             let _ = self.due_ns.compare_exchange(due, now, Relaxed, Relaxed);
         }
         Duration::from_nanos(now.saturating_sub(due))

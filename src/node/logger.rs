@@ -82,10 +82,8 @@ pub(super) fn expect_clients() {
     IS_SERVING.store(true, Relaxed);
 }
 
-pub(super) struct Relay;
-
 /// Starts the thread that writes the queued lines, and reports those that were left out.
-pub(super) fn start_relay() -> Result<Relay, NodeError> {
+pub(super) fn start_relay() -> Result<(), NodeError> {
     super::spawn("logger", || {
         // At most one for each call site, the earliest first.
         let mut unreported = Vec::<Excess>::new();
@@ -108,16 +106,14 @@ pub(super) fn start_relay() -> Result<Relay, NodeError> {
             }
         }
     })?;
-    Ok(Relay)
+    Ok(())
 }
 
-impl Relay {
-    /// Waits a little for the queued lines to be written.
-    pub fn flush(self) {
-        let (marker, dropped) = bounded(0);
-        if QUEUE.0.try_send(Queued::Marker(marker)).is_ok() {
-            let _ = dropped.recv_timeout(Duration::from_secs(1));
-        }
+/// Waits a little for the queued lines to be written.
+pub(super) fn flush() {
+    let (marker, dropped) = bounded(0);
+    if QUEUE.0.try_send(Queued::Marker(marker)).is_ok() {
+        let _ = dropped.recv_timeout(Duration::from_secs(1));
     }
 }
 

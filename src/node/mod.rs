@@ -67,14 +67,14 @@ pub fn serve(settings: Settings) -> Result<(), NodeError> {
     stop_the_process_on_panic();
     let (is_ready, (milestone, milestones)) = (Arc::new(AtomicBool::new(false)), unbounded());
     watch_signals(is_ready.clone(), milestone.clone())?;
-    let logger = logger::start_relay()?;
+    logger::start_relay()?;
     let outcome = run(&Arc::new(settings), milestone, &milestones, |summary| {
         is_ready.store(true, Ordering::SeqCst);
         tracing::info!("started in {} ms", started.elapsed().as_millis());
         // Nobody may be reading standard output, which is no reason to stop.
         let _ = writeln!(std::io::stdout(), "{}\nready", summary.join("\n"));
     });
-    logger.flush();
+    logger::flush();
     outcome.inspect(|()| tracing::info!("stopped cleanly"))
 }
 
@@ -95,13 +95,11 @@ pub fn run(
         Prepared::new(settings, layout, (metrics.clone(), security.clone()), incarnation, request, report)
     });
     let broker = broker.transpose()?;
-    disks::start(&dirs, settings, broker.as_ref().map(Prepared::mailboxes), &milestone)?;
-    let health = Health::new(settings.clone(), metrics, &dirs, broker.as_ref().map(Prepared::shards));
-    let scrape = settings
-        .metrics_listener
-        .as_ref()
-        .map(|address| monitor::start(address, health.clone()))
-        .transpose()?;
+    let handle = broker.as_ref().map(Prepared::handle);
+    disks::start(&dirs, settings, handle.map(|it| &it.shared.mailboxes), &milestone)?;
+    let health = Health::new(settings.clone(), metrics, &dirs, handle);
+    let scrape =
+        settings.metrics_listener.as_ref().map(|it| monitor::start(it, health.clone())).transpose()?;
     let for_peers = settings.cluster.listener.as_ref().map(|listener| {
         network::bind(listener, settings)
             .and_then(|bound| network::listen(&bound.0, &bound.1, settings).map(|()| bound))
@@ -139,14 +137,14 @@ pub fn run(
     }
     let mut summary = vec![format!("spool {version}, node {} of cluster {cluster_id}", settings.node_id)];
     for Endpoint { name, bound, host, port } in
-        broker.iter().flat_map(Prepared::endpoints).chain(&peer_endpoint)
+        handle.iter().flat_map(|it| it.endpoints.iter()).chain(&peer_endpoint)
     {
         summary.push(format!("listening on {bound} ({name}, advertised as {host}:{port})"));
     }
     summary.extend(scrape.map(|address| format!("metrics on {address}")));
     summary.extend(layout.iter().map(|layout| format!("cores: {layout}")));
     summary.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
-    if let Some(backend) = broker.as_ref().map(Prepared::backend) {
+    if let Some(backend) = handle.map(|it| &it.shared.backend) {
         let (fetch, append) = (settings.fetch_path, settings.append_path);
         summary.push(format!("file I/O: {backend}, fetch path: {fetch}, append path: {append}"));
     }

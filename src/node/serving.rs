@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use uuid::Uuid;
 
-use super::monitor::Shards;
 use super::replica_manager::{ReplicaManager, Update};
 use super::shards::Layout;
 use super::{Milestone, NodeError, broadcast, next, spawn};
@@ -80,20 +79,8 @@ impl Prepared {
         Ok(Self { broker, sockets })
     }
 
-    pub fn mailboxes(&self) -> &Mailboxes {
-        &self.broker.shared.mailboxes
-    }
-
-    pub fn backend(&self) -> &Backend {
-        &self.broker.shared.backend
-    }
-
-    pub fn endpoints(&self) -> &[Endpoint] {
-        &self.broker.endpoints
-    }
-
-    pub fn shards(&self) -> Shards {
-        Shards { mailboxes: self.broker.shared.mailboxes.clone(), catalog: self.broker.catalog.clone() }
+    pub fn handle(&self) -> &BrokerHandle {
+        &self.broker
     }
 
     /// Opens the logs, registers, and then takes connections.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Decided, decide_each};
+use super::{Decided, decide_each, invalid_request};
 use crate::cluster::metadata::{Image, Record};
 use crate::config::Level;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
@@ -87,7 +87,7 @@ fn check_acl(acl: &Acl) -> Result<(), ApiError> {
     } else {
         return Ok(());
     };
-    Err(ApiError::new(ErrorCode::InvalidRequest, problem))
+    Err(invalid_request(problem))
 }
 
 pub(super) fn create_acls(image: &Image, acls: Vec<Acl>) -> Decided<()> {
@@ -144,11 +144,11 @@ pub(super) fn alter_quotas(image: &Image, changes: Vec<QuotaChange>) -> Decided<
             |party: &Party| matches!(party, Party::Named(name) if !name.is_empty() && !is_name(name));
         if is_bad(&entity.user) || is_bad(&entity.client_id) {
             let message = "a name has at most 512 bytes, and no control characters";
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+            return Err(invalid_request(message));
         }
         if matches!(&entity.ip, Party::Named(name) if name.parse::<IpAddr>().is_err()) {
             let message = "an ip is one IP address, and neither a name nor a subnet";
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+            return Err(invalid_request(message));
         }
         let before = image.quotas().get(&entity).map(|before| (**before).clone()).unwrap_or_default();
         let mut quota = before.clone();

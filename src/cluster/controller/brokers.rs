@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::partition_change::{PartitionChange, without};
-use super::{COORDINATOR_TOPICS, Controller};
+use super::{COORDINATOR_TOPICS, Controller, invalid_request};
 use crate::cluster::metadata::{
     Damage, Image, LogPoint, PartitionId, PartitionState, Profile, Record, Registration, Topic, VoterState,
 };
@@ -164,10 +164,7 @@ impl Controller {
         let unknown =
             || ApiError::new(ErrorCode::BrokerIdNotRegistered, format!("broker {id} is not registered"));
         if !image.broker(id).ok_or_else(unknown)?.fenced {
-            return Err(ApiError::new(
-                ErrorCode::InvalidRequest,
-                format!("broker {id} is running; stop it first"),
-            ));
+            return Err(invalid_request(format!("broker {id} is running; stop it first")));
         }
         let members =
             image.members().filter(|member| member.node_id == id && member.voter_state != VoterState::Voter);

@@ -17,6 +17,7 @@ mod tests;
 mod topics;
 mod verification;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -113,6 +114,10 @@ fn decide_each<T>(
     let mut records = Vec::new();
     let answers = items.into_iter().map(|item| decide(item).map(|record| records.extend(record))).collect();
     (records, answers)
+}
+
+fn invalid_request(message: impl Into<Cow<'static, str>>) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, message)
 }
 
 fn unknown_topic() -> ApiError {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::placement::ReplicaPlacer;
 use super::topics::is_internal_topic;
-use super::{Controller, Decided, decide_each, unknown_topic};
+use super::{Controller, Decided, decide_each, invalid_request, unknown_topic};
 use crate::cluster::metadata::{Image, Record};
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -28,7 +28,7 @@ fn grow(image: &Image, request: &NewPartitions, placer: &mut ReplicaPlacer) -> R
     let topic = image.topic(&request.topic).ok_or_else(unknown_topic)?;
     if is_internal_topic(&topic.name) {
         let message = format!("{} cannot grow: a key's partition follows from their number", topic.name);
-        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+        return Err(invalid_request(message));
     }
     let (present, count) = (topic.partitions.len(), request.count);
     let added = usize::try_from(count).unwrap_or(0).saturating_sub(present);

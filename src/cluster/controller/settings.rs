@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::access::count_entry;
 use super::topics::check_topic_name;
-use super::{Controller, Decided, decide_each, unknown_topic};
+use super::{Controller, Decided, decide_each, invalid_request, unknown_topic};
 use crate::cluster::metadata::{Image, NO_LEADER, PartitionState, Record};
 use crate::config::{
     Edit, Level, Overrides, check_broker_overrides, check_group_overrides, check_topic_overrides,
@@ -89,16 +89,13 @@ impl Controller {
 /// No record if nothing changes, since tools set the same values over and over. `groups` counts those with settings.
 fn alter(image: &Image, alteration: Alteration, groups: &mut usize) -> Result<Option<Record>, ApiError> {
     let invalid = |message| ApiError::new(ErrorCode::InvalidConfig, message);
-    let bad_request = |message| ApiError::new(ErrorCode::InvalidRequest, message);
     match &alteration.resource {
         Resource::Topic(name) if name.is_empty() => {
-            return Err(bad_request(
-                "name a topic; the defaults for topics are settings of the brokers".into(),
-            ));
+            return Err(invalid_request("name a topic; the defaults for topics are settings of the brokers"));
         }
         Resource::Topic(name) => check_topic_name(name)?,
         Resource::Broker(Some(id)) if image.broker(*id).is_none() => {
-            return Err(bad_request(format!("broker {id} is not registered")));
+            return Err(invalid_request(format!("broker {id} is not registered")));
         }
         Resource::Broker(_) => {}
         Resource::Group(name) => check_group_name(name)?,
@@ -112,7 +109,7 @@ fn alter(image: &Image, alteration: Alteration, groups: &mut usize) -> Result<Op
             Record::TopicSettingsChanged { id: image.topic(&name).ok_or_else(unknown_topic)?.id, overrides }
         }
         Resource::Broker(node) => {
-            check_broker_overrides(&overrides).map_err(bad_request)?;
+            check_broker_overrides(&overrides).map_err(invalid_request)?;
             Record::BrokerSettingsChanged { node, overrides }
         }
         Resource::Group(group) => {
@@ -132,7 +129,7 @@ pub fn check_group_name(name: &str) -> Result<(), ApiError> {
         1..=MAX_GROUP_NAME_BYTES => return Ok(()),
         _ => format!("only a group whose name has at most {MAX_GROUP_NAME_BYTES} bytes can have settings"),
     };
-    Err(ApiError::new(ErrorCode::InvalidRequest, message))
+    Err(invalid_request(message))
 }
 
 #[cfg(test)]

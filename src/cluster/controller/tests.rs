@@ -3,7 +3,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::cluster::metadata::{
-    IsrProposal, LogPoint, LogReport, NO_LEADER, PartitionId, PartitionState, Profile, Registration,
+    IsrProposal, LogPoint, LogReport, NO_LEADER, PartitionId, PartitionState, Registration,
 };
 use crate::config::MinIsr;
 use crate::protocol::{ErrorCode, seeded_cases};
@@ -28,15 +28,9 @@ impl Cluster {
         let controller = Controller::new(Arc::new(crate::config::load(None, &[]).unwrap().0));
         let mut cluster = Self { controller, image: Image::default() };
         for (id, rack) in (0..).zip(racks) {
-            let profile = Profile {
-                rack: Some(rack.to_string()).filter(|rack| !rack.is_empty()),
-                ..Profile::default()
-            };
-            cluster.apply(cluster.controller.register(
-                &cluster.image,
-                id,
-                RegistrationRequest { profile, ..RegistrationRequest::default() },
-            ));
+            let mut request = RegistrationRequest::default();
+            request.profile.rack = Some(rack.to_string()).filter(|rack| !rack.is_empty());
+            cluster.register(id, request);
         }
         cluster
     }
@@ -98,26 +92,21 @@ impl Cluster {
     fn restart(&mut self, id: i32, how: Return) {
         let intact_incarnations = (how == Return::Whole).then(Uuid::nil).into_iter().collect();
         let lost = (how == Return::Wiped).then_some(PARTITION).into_iter().collect();
-        self.apply(self.controller.register(
-            &self.image,
+        self.register(
             id,
             RegistrationRequest { intact_incarnations, lost, ..RegistrationRequest::default() },
-        ));
+        );
+    }
+
+    fn register(&mut self, id: i32, request: RegistrationRequest) {
+        self.apply(self.controller.register(&self.image, id, request));
     }
 
     /// As the leader would, with each newcomer under its present epoch.
     fn proposal(&self, isr: &[i32]) -> (i32, IsrProposal) {
         let joining = isr.iter().filter_map(|id| Some((*id, self.image.broker(*id)?.epoch))).collect();
-        let state = self.state();
-        (
-            state.leader,
-            IsrProposal {
-                partition: PARTITION,
-                partition_epoch: state.partition_epoch,
-                isr: isr.to_vec(),
-                joining,
-            },
-        )
+        let &PartitionState { leader, partition_epoch, .. } = self.state();
+        (leader, IsrProposal { partition: PARTITION, partition_epoch, isr: isr.to_vec(), joining })
     }
 
     fn submit(&mut self, proposal: (i32, IsrProposal)) {
@@ -176,13 +165,8 @@ fn allowing_unclean_elections_elects_at_once() {
     cluster.restart(2, Return::Whole);
     assert_eq!(cluster.state().leader, NO_LEADER);
     let edits = vec![("unclean.leader.election.enable".into(), crate::config::Edit::Set("true".into()))];
-    cluster
-        .change(Change::AlterSettings(vec![Alteration {
-            resource: Resource::Topic("t".into()),
-            replaces_all: false,
-            edits,
-        }]))
-        .unwrap();
+    let alteration = Alteration { resource: Resource::Topic("t".into()), replaces_all: false, edits };
+    cluster.change(Change::AlterSettings(vec![alteration])).unwrap();
     assert_eq!((cluster.state().leader, &cluster.state().eligible), (2, &vec![]));
 }
 

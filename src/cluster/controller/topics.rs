@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::placement::ReplicaPlacer;
-use super::{Controller, Decided};
-use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
-use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use super::{Controller, Decided, invalid_request};
+use crate::cluster::metadata::{Image, OFFSETS_TOPIC, PartitionState, Record, TRANSACTIONS_TOPIC, Topic};
 use crate::config::{Settings, TopicOverrides, check_topic_overrides};
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
@@ -19,7 +18,7 @@ pub const DEFAULT_REPLICAS: i16 = 3;
 /// The topics in which coordinators keep their state.
 pub const COORDINATOR_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
     /// The id that the topic gets if it is created.
@@ -37,16 +36,7 @@ pub struct NewTopic {
 impl NewTopic {
     /// With the defaults for everything else.
     pub fn named(name: String, id: Uuid) -> Self {
-        let (assignments, overrides) = Default::default();
-        Self {
-            name,
-            id,
-            partitions: -1,
-            replication_factor: -1,
-            takes_fewer_replicas: false,
-            assignments,
-            overrides,
-        }
+        Self { name, id, partitions: -1, replication_factor: -1, ..Self::default() }
     }
 
     /// Fills in what the creator left open, from the settings of the broker that it asked.
@@ -189,7 +179,7 @@ impl Controller {
             };
             let topic = topic.map_err(|code| ApiError::new(code, "there is no such topic"))?;
             if !deleted.insert(topic.id) {
-                return Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"));
+                return Err(invalid_request("the request names the topic twice"));
             }
             Ok(TopicSummary::from(&**topic))
         };
@@ -214,7 +204,7 @@ fn place(new: &NewTopic, placer: &mut ReplicaPlacer) -> Result<Vec<PartitionStat
 fn assign(new: &NewTopic, placer: &mut ReplicaPlacer) -> Result<Vec<PartitionState>, ApiError> {
     if new.partitions != -1 || new.replication_factor != -1 {
         let message = "with a replica assignment, the partitions and the replication factor must be -1";
-        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+        return Err(invalid_request(message));
     }
     let by_index: BTreeMap<i32, Vec<i32>> = new.assignments.iter().cloned().collect();
     if !by_index.keys().copied().eq(0..new.assignments.len() as i32) {
@@ -231,10 +221,7 @@ fn check_new_name(name: &str, image: &Image, taken: &BTreeMap<String, String>) -
         return Err(ApiError::new(ErrorCode::TopicAlreadyExists, format!("Topic '{name}' already exists.")));
     }
     if is_internal_topic(name) && !COORDINATOR_TOPICS.contains(&name) {
-        return Err(ApiError::new(
-            ErrorCode::InvalidRequest,
-            format!("the name {name} is kept for the broker's own use"),
-        ));
+        return Err(invalid_request(format!("the name {name} is kept for the broker's own use")));
     }
     match taken.get(&collision_key(name)) {
         Some(other) => {

@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
 use jiff::Timestamp;
 
+use crate::broker::api::BrokerHandle;
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::ShardId;
 use crate::broker::replica::millis;
@@ -30,7 +31,7 @@ pub enum Phase {
 }
 
 /// What it takes to ask a broker's shards about their partitions.
-pub struct Shards {
+pub(super) struct Shards {
     pub mailboxes: Mailboxes,
     pub catalog: Arc<ArcSwap<Catalog>>,
 }
@@ -64,9 +65,11 @@ impl Health {
         settings: Arc<Settings>,
         metrics: Arc<Metrics>,
         dirs: &DataDirs,
-        shards: Option<Shards>,
+        broker: Option<&BrokerHandle>,
     ) -> Arc<Self> {
         let (view, phase) = (ArcSwap::default(), Phase::Starting.into());
+        let shards =
+            broker.map(|it| Shards { mailboxes: it.shared.mailboxes.clone(), catalog: it.catalog.clone() });
         let started = wall_now().try_into().unwrap_or_default();
         let (disks, missing_dirs) = (dirs.all().iter().map(|dir| dir.disk.clone()).collect(), dirs.missing());
         Arc::new(Self { settings, metrics, disks, missing_dirs, shards, view, started, phase })

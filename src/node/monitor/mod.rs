@@ -12,7 +12,7 @@ mod snapshot;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use health::{Health, Phase, Shards, Watchdog};
+pub use health::{Health, Phase, Watchdog};
 
 use super::{NodeError, logger};
 use crate::broker::network;

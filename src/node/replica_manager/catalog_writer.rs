@@ -59,12 +59,9 @@ impl CatalogWriter {
         self.catalog.missing_directories = missing;
     }
 
-    pub fn set_broker_epoch(&mut self, broker_epoch: Option<i64>) {
-        self.catalog.broker_epoch = broker_epoch;
-    }
-
     /// Leaves the topics as they are. Returns whether the broker's settings have changed.
-    pub fn set_image(&mut self, image: &Arc<Image>) -> bool {
+    pub fn set_image(&mut self, image: &Arc<Image>, broker_epoch: Option<i64>) -> bool {
+        self.catalog.broker_epoch = broker_epoch;
         let before = std::mem::replace(&mut self.catalog.image, image.clone());
         assert!(image.index >= before.index, "the metadata has gone back");
         if before.index > 0 {

@@ -18,8 +18,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
-use super::NodeError;
-use super::parallel::in_parallel;
+use super::{NodeError, in_parallel, raise_level};
 use crate::broker::catalog::Catalog;
 use crate::broker::replica::StoredPartition;
 use crate::broker::shard::Shared;
@@ -75,7 +74,8 @@ impl ReplicaManager {
     /// Finishes what a crash interrupted, and opens every replica that has a folder. It makes none: the
     /// controller must first hear which are lost.
     pub fn recover(&mut self, image: &Arc<Image>, profile: Profile) -> Result<RegistrationRequest, LogError> {
-        self.set_image(image);
+        raise_level(self.folders.dirs(), image.level());
+        self.catalog.set_image(image, None);
         let (present, record) = (self.folders.scan(image)?, self.folders.shutdown_record().clone());
         let (replicas, mut offline) = (self.catalog.unopened(image, &self.offline), BTreeSet::new());
         let held = record.folders().unwrap_or_else(|| replicas.iter().map(|it| (it.id(), None)).collect());
@@ -176,8 +176,8 @@ impl ReplicaManager {
         if (current.image.index, current.broker_epoch) == (image.index, broker_epoch) {
             return;
         }
-        self.catalog.set_broker_epoch(broker_epoch);
-        let defaults_changed = self.set_image(image);
+        raise_level(self.folders.dirs(), image.level());
+        let defaults_changed = self.catalog.set_image(image, broker_epoch);
         let unreported = self.offline.check_registration(image.broker(self.node_id));
         self.shards.release(unreported.into_iter().filter_map(|id| self.catalog.take_target(id)));
         let removed = self.catalog.remove_unassigned();
@@ -188,12 +188,6 @@ impl ReplicaManager {
         self.delete(removed, image);
         self.folders.clear_strays(image);
         self.close_vanished(image);
-    }
-
-    /// Returns whether the broker's settings have changed.
-    fn set_image(&mut self, image: &Arc<Image>) -> bool {
-        super::raise_level(self.folders.dirs(), image.level());
-        self.catalog.set_image(image)
     }
 
     /// Makes the folders of the replicas that are new here, and opens them. A shortage leaves them all for the next

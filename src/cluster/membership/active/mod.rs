@@ -101,12 +101,12 @@ impl ActiveController {
                 self.sessions.handle_message(sender, heartbeat)
             }
             ControlMessage::Register { replaces, request }
-                if is_member && self.registrations.len() < MAX_MEMBERS =>
+                if is_member
+                    && self.registrations.len() < MAX_MEMBERS
+                    && request.profile.incarnation == sender.incarnation
+                    && !request.profile.addresses.is_empty() =>
             {
-                if request.profile.incarnation == sender.incarnation && !request.profile.addresses.is_empty()
-                {
-                    self.registrations.insert(sender.node_id, (replaces, *request));
-                }
+                self.registrations.insert(sender.node_id, (replaces, *request));
             }
             ControlMessage::Propose(proposals) if is_registered => {
                 for proposal in proposals {
