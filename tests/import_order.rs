@@ -18,7 +18,7 @@ const ORDERS: &[(&str, &str)] = &[
         "broker::shard",
         "timer survey message outbox fetcher sync_rounds synced_ranges recovery_points open_segments compactions scrub",
     ),
-    ("tools", "terminal table bench import console tune cli"),
+    ("tools", "terminal table serve bench import console tune cli"),
 ];
 
 /// Names that only these modules may use.

@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
+use kafka_protocol::messages::{ConsumerProtocolAssignment, ConsumerProtocolSubscription};
+use kafka_protocol::protocol::Encodable;
+
+use super::{text, topic_name};
+use crate::protocol::wire::{Malformed, Reader};
 
 pub const PROTOCOL_TYPE: &str = "consumer";
 /// The assignors, in order of preference. Java's and librdkafka's defaults both include the first.
@@ -10,18 +15,15 @@ pub const NAMES: [&str; 2] = ["range", "roundrobin"];
 
 pub type Assignment = BTreeMap<String, BTreeSet<i32>>;
 
-/// A subscription at version 3, from a member that gives up its partitions before it joins.
-pub fn write_subscription(topic: &str) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let mut writer = Writer::new(&mut bytes, false);
-    writer.i16(3);
-    writer.array_len(1);
-    writer.string(topic.as_bytes());
-    writer.nullable_len(None); // user data
-    writer.array_len(0); // owned partitions
-    writer.i32(-1); // generation
-    writer.nullable_string(None); // rack
+fn with_version(version: i16, message: impl Encodable) -> Vec<u8> {
+    let mut bytes = version.to_be_bytes().to_vec();
+    message.encode(&mut bytes, version).expect("no topic's name is too long for a string");
     bytes
+}
+
+/// From a member that gives up its partitions before it joins.
+pub fn write_subscription(topic: &str) -> Vec<u8> {
+    with_version(3, ConsumerProtocolSubscription::default().with_topics(vec![text(topic)]))
 }
 
 /// The topics of a subscription. Every version of the format starts with them.
@@ -32,17 +34,12 @@ pub fn read_subscription(bytes: &[u8]) -> Result<BTreeSet<String>, Malformed> {
 }
 
 pub fn write_assignment(assignment: &Assignment) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let mut writer = Writer::new(&mut bytes, false);
-    writer.i16(0);
-    writer.array_len(assignment.len());
-    for (topic, partitions) in assignment {
-        writer.string(topic.as_bytes());
-        writer.array_len(partitions.len());
-        partitions.iter().for_each(|&partition| writer.i32(partition));
-    }
-    writer.nullable_len(None); // user data
-    bytes
+    let topics = assignment.iter().map(|(topic, partitions)| {
+        TopicPartition::default()
+            .with_topic(topic_name(topic))
+            .with_partitions(partitions.iter().copied().collect())
+    });
+    with_version(0, ConsumerProtocolAssignment::default().with_assigned_partitions(topics.collect()))
 }
 
 /// Empty `bytes` are an empty assignment: the coordinator sends them to a member that the leader left out.

@@ -51,7 +51,7 @@ pub struct QuorumMember {
 
 impl QuorumMember {
     pub fn endpoint(&self) -> Option<String> {
-        self.listeners.first().map(|(_, host, port)| host_port(host, (*port).into()))
+        self.listeners.first().map(|(_, host, port)| host_port(host, port))
     }
 
     pub fn is_up(&self) -> bool {

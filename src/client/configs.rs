@@ -5,7 +5,9 @@ use std::fmt;
 
 use kafka_protocol::ResponseError::UnknownTopicOrPartition;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult,
+};
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::{
     BrokerId, DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
@@ -56,7 +58,13 @@ impl Resource {
             .with_configuration_keys(names)
     }
 
-    fn read(&self, result: &DescribeConfigsResult) -> Vec<Setting> {
+    fn describing(&self) -> String {
+        format!("describe the settings of {self}")
+    }
+
+    fn read(&self, result: &DescribeConfigsResult) -> Result<Vec<Setting>, Error> {
+        check(result.error_code, result.error_message.as_ref(), || self.describing())
+            .needing(&[self.need(Operation::DescribeConfigs)])?;
         let settings = result.configs.iter().map(|config| Setting {
             name: config.name.to_string(),
             value: config.value.as_ref().map(StrBytes::to_string),
@@ -70,16 +78,11 @@ impl Resource {
                 _ => "unknown",
             },
             is_own: config.config_source == self.own_source(),
-            no_effect: config.synonyms.last().filter(|last| last.name.as_str() == NoEffect::SYNONYM).map(
-                |last| NoEffect {
-                    name: config.name.to_string(),
-                    reason: last.value.as_deref().unwrap_or_default().to_owned(),
-                },
-            ),
+            no_effect: no_effect(config),
         });
         let mut settings: Vec<Setting> = settings.collect();
         settings.sort_by(|a, b| a.name.cmp(&b.name));
-        settings
+        Ok(settings)
     }
 
     /// The `config_source` of a value that was set on this resource, and not inherited.
@@ -91,6 +94,11 @@ impl Resource {
             Self::Group(_) => 8,
         }
     }
+}
+
+fn no_effect(config: &DescribeConfigsResourceResult) -> Option<NoEffect> {
+    let mark = config.synonyms.last().filter(|last| last.name.as_str() == NoEffect::SYNONYM)?;
+    Some(NoEffect { name: config.name.to_string(), reason: mark.value.as_deref().unwrap_or_default().into() })
 }
 
 impl fmt::Display for Resource {
@@ -129,16 +137,12 @@ impl Setting {
 impl Client {
     /// Every setting of `resource`, by name.
     pub fn settings(&mut self, resource: &Resource) -> Result<Vec<Setting>, Error> {
-        let action = || format!("describe the settings of {resource}");
         let request = DescribeConfigsRequest::default()
             .with_resources(vec![resource.asked(None)])
             .with_include_synonyms(true);
         let address = self.broker_for(resource)?;
-        let reply = self.with_broker(&address, |broker| broker.call(&request))?;
-        let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[resource.need(Operation::DescribeConfigs)])?;
-        Ok(resource.read(result))
+        let reply = self.call(&address, &request)?;
+        resource.read(reply.results.first().ok_or_else(|| unanswered(resource.describing()))?)
     }
 
     /// The settings with these `names`, by topic. A topic that has been deleted is left out.
@@ -154,15 +158,8 @@ impl Client {
             self.call_controller(&DescribeConfigsRequest::default().with_resources(asked.collect()))?;
         let results =
             reply.results.iter().filter(|result| result.error_code != UnknownTopicOrPartition.code());
-        let read = |result: &DescribeConfigsResult| {
-            let topic = Resource::Topic(result.resource_name.to_string());
-            check(result.error_code, result.error_message.as_ref(), || {
-                format!("describe the settings of {topic}")
-            })
-            .needing(&[topic.need(Operation::DescribeConfigs)])?;
-            Ok((result.resource_name.to_string(), topic.read(result)))
-        };
-        results.map(read).collect()
+        let named = results.map(|result| (result.resource_name.to_string(), result));
+        named.map(|(name, result)| Ok((name.clone(), Resource::Topic(name).read(result)?))).collect()
     }
 
     /// `min.insync.replicas`, by topic.
@@ -195,7 +192,7 @@ impl Client {
             .with_resources(vec![altered])
             .with_validate_only(validate_only);
         let address = self.broker_for(resource)?;
-        let reply = self.with_broker(&address, |broker| broker.call(&request))?;
+        let reply = self.call(&address, &request)?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
         check(result.error_code, result.error_message.as_ref(), action)
             .needing(&[resource.need(Operation::AlterConfigs)])?;

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::protocol::Request;
 use rustix::event::PollFlags;
 
-use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll, text};
+use super::{Error, LEAST_TIMEOUT, Profile, TICK, Waits, poll};
 use crate::io::net::{TcpStream, ToSocketAddrs};
+use crate::protocol::frame::{decode_reply, encode_request};
 use crate::security::{Stream, interpret};
 
 /// A longer reply means that the peer speaks another protocol: `HTTP` read as a length is 1.2 GB.
@@ -183,29 +184,16 @@ impl Connection {
 
     fn send_at<R: Request>(&mut self, request: &R, version: i16) -> Result<(), Error> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
-        let mut frame = vec![0; 4];
-        RequestHeader::default()
-            .with_request_api_key(R::KEY)
-            .with_request_api_version(version)
-            .with_correlation_id(self.correlation_id)
-            .with_client_id(Some(text(&self.profile.client_id)))
-            .encode(&mut frame, R::header_version(version))
-            .and_then(|()| request.encode(&mut frame, version))
+        let mut frame = Vec::new();
+        encode_request(request, version, self.correlation_id, &self.profile.client_id, &mut frame)
             .map_err(|_| self.unsupported(R::KEY))?;
-        let length = frame.len() as u32 - 4;
-        frame[..4].copy_from_slice(&length.to_be_bytes());
         self.transfer(frame.len(), |stream, done| stream.write(&frame[done..]))?;
         self.transfer(1, |stream, _| stream.flush().map(|()| 1))
     }
 
     fn receive_at<R: Request>(&mut self, version: i16) -> Result<R::Response, Error> {
-        let mut frame = self.read_frame()?;
-        let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version));
-        if !header.is_ok_and(|header| header.correlation_id == self.correlation_id) {
-            return Err(self.malformed("a reply to no request".to_owned()));
-        }
-        R::Response::decode(&mut frame, version)
-            .map_err(|error| self.malformed(format!("a reply that does not decode ({error})")))
+        decode_reply::<R>(self.read_frame()?, version, self.correlation_id)
+            .map_err(|what| self.malformed(what))
     }
 
     fn read_frame(&mut self) -> Result<Bytes, Error> {

@@ -37,16 +37,15 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Connect { .. } | Self::Io { .. } => true,
-            Self::Rejected { .. }
-            | Self::Malformed { .. }
-            | Self::Unsupported { .. }
-            | Self::Absent(_)
-            | Self::Deleted(_)
-            | Self::Data(_) => false,
             // The broker would not read a retry until the throttle time is over, which may be minutes.
             Self::Refused { code: ResponseError::ThrottlingQuotaExceeded, .. } => false,
             Self::Refused { code, .. } => code.is_retriable(),
+            _ => false,
         }
+    }
+
+    pub(super) fn refused(action: impl Into<String>, code: ResponseError, detail: Option<&str>) -> Self {
+        Self::Refused { action: action.into(), code, detail: detail.map(str::to_owned) }
     }
 
     pub(super) fn is_timeout(&self) -> bool {
@@ -68,17 +67,12 @@ impl Error {
 }
 
 pub(super) fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> String) -> Result<(), Error> {
-    match ResponseError::try_from_code(code) {
-        None => Ok(()),
-        Some(code) => {
-            let given = message.map(|text| text.as_str()).filter(|text| !text.is_empty());
-            // A broker's message for these only repeats the name.
-            let given = given.filter(|_| {
-                !matches!(code, ResponseError::LeaderNotAvailable | ResponseError::CoordinatorNotAvailable)
-            });
-            Err(Error::Refused { action: action(), code, detail: given.or(explain(code)).map(str::to_owned) })
-        }
-    }
+    let Some(code) = ResponseError::try_from_code(code) else { return Ok(()) };
+    // A broker's message for these only repeats the name.
+    let says_nothing =
+        matches!(code, ResponseError::LeaderNotAvailable | ResponseError::CoordinatorNotAvailable);
+    let given = message.map(|text| text.as_str()).filter(|text| !text.is_empty() && !says_nothing);
+    Err(Error::refused(action(), code, given.or(explain(code))))
 }
 
 /// An explanation for the errors that come without a message, and whose name says too little.
@@ -111,11 +105,9 @@ fn explain(code: ResponseError) -> Option<&'static str> {
 }
 
 pub(super) fn leaderless(action: String) -> Error {
-    let code = ResponseError::LeaderNotAvailable;
-    Error::Refused { action, code, detail: explain(code).map(str::to_owned) }
+    Error::refused(action, ResponseError::LeaderNotAvailable, explain(ResponseError::LeaderNotAvailable))
 }
 
 pub(super) fn unanswered(action: String) -> Error {
-    let detail = Some("the reply leaves out what was asked".to_owned());
-    Error::Refused { action, code: ResponseError::UnknownServerError, detail }
+    Error::refused(action, ResponseError::UnknownServerError, Some("the reply leaves out what was asked"))
 }

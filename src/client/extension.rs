@@ -9,6 +9,7 @@ use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeProducersRequest, ListTransactionsRequest,
     WriteTxnMarkersRequest,
 };
+use kafka_protocol::protocol::Request;
 use serde::de::DeserializeOwned;
 
 use super::{Client, Error, Need, Needing, check, leaderless, topic_name, unanswered};
@@ -21,19 +22,11 @@ fn read<T: DeserializeOwned>(
     address: &str,
     action: &str,
 ) -> Result<Option<T>, Error> {
-    match extension::read_answer(tags) {
-        None => Ok(None),
-        Some(Ok(Ok(answer))) => Ok(Some(answer)),
-        Some(Ok(Err(refusal))) => Err(Error::Refused {
-            action: action.to_owned(),
-            code: refusal.code,
-            detail: refusal.message.map(Into::into),
-        }),
-        Some(Err(error)) => Err(Error::Malformed {
-            address: address.to_owned(),
-            what: format!("an answer that cannot be read ({error})"),
-        }),
-    }
+    let Some(answer) = extension::read_answer(tags) else { return Ok(None) };
+    let what = |error| format!("an answer that cannot be read ({error})");
+    let answer =
+        answer.map_err(|error| Error::Malformed { address: address.to_owned(), what: what(error) })?;
+    answer.map(Some).map_err(|refusal| Error::refused(action, refusal.code, refusal.message.as_deref()))
 }
 
 impl Client {
@@ -45,7 +38,7 @@ impl Client {
         addresses.sort_by_key(|address| self.is_silent(address));
         let (mut failure, mut has_answer) = (None, false);
         for address in addresses {
-            match self.briefly(|client| client.with_broker(&address, |broker| broker.call(&request))) {
+            match self.briefly(|client| client.call(&address, &request)) {
                 Ok(reply) => {
                     has_answer = true;
                     let report = read(&reply.unknown_tagged_fields, &address, "describe the cluster")
@@ -60,36 +53,34 @@ impl Client {
         failure.filter(|_| !has_answer).map_or(Ok(None), Err)
     }
 
-    /// The answer of each live broker.
-    fn ask_all<T: DeserializeOwned>(
+    /// The answer of each live broker, which is in the `tags` of its reply.
+    fn ask_all<R: Request, T: DeserializeOwned>(
         &mut self,
         action: &str,
-        call: impl Fn(&mut super::Connection) -> Result<BTreeMap<i32, Bytes>, Error>,
+        request: R,
+        tags: fn(R::Response) -> BTreeMap<i32, Bytes>,
     ) -> Result<Vec<T>, Error> {
         self.metadata(&[])?;
-        let mut answers = Vec::new();
-        for (_, address) in self.brokers.clone() {
-            let tags = self.with_broker(&address, &call)?;
-            let answer = read(&tags, &address, action).needing(&[Need::Cluster(Operation::Alter)])?;
-            answers.push(answer.ok_or_else(|| unanswered(action.to_owned()))?);
-        }
-        Ok(answers)
+        let brokers = self.brokers.clone();
+        let ask = |(_, address): (_, String)| {
+            let answer = read(&tags(self.call(&address, &request)?), &address, action);
+            answer.needing(&[Need::Cluster(Operation::Alter)])?.ok_or_else(|| unanswered(action.to_owned()))
+        };
+        brokers.into_iter().map(ask).collect()
     }
 
     /// The open transactions of every partition that has a leader.
     pub fn open_transactions(&mut self) -> Result<BTreeSet<OpenTransaction>, Error> {
         let request = DescribeProducersRequest::default().with_unknown_tagged_fields(extension::question());
-        let answers: Vec<Vec<_>> = self.ask_all("list the open transactions", |broker| {
-            Ok(broker.call(&request)?.unknown_tagged_fields)
-        })?;
+        let answers: Vec<Vec<_>> =
+            self.ask_all("list the open transactions", request, |reply| reply.unknown_tagged_fields)?;
         Ok(answers.into_iter().flatten().collect())
     }
 
     pub fn unfinished_transactions(&mut self) -> Result<Unfinished, Error> {
         let request = ListTransactionsRequest::default().with_unknown_tagged_fields(extension::question());
-        let answers: Vec<Coordinated> = self.ask_all("ask the transaction coordinators", |broker| {
-            Ok(broker.call(&request)?.unknown_tagged_fields)
-        })?;
+        let answers: Vec<Coordinated> =
+            self.ask_all("ask the transaction coordinators", request, |reply| reply.unknown_tagged_fields)?;
         let count = answers.iter().map(|answer| answer.partition_count).max().unwrap_or(0);
         let answered: BTreeSet<_> = answers.iter().flat_map(|answer| &answer.partitions).collect();
         let mut partitions = BTreeSet::new();
@@ -113,7 +104,7 @@ impl Client {
             .with_topics(vec![at]);
         let request = WriteTxnMarkersRequest::default().with_markers(vec![marker]);
         let leader = self.address_of(BrokerId(open.leader)).ok_or_else(|| leaderless(action()))?;
-        let reply = self.with_broker(&leader, |broker| broker.call(&request))?;
+        let reply = self.call(&leader, &request)?;
         let answer = reply.markers.iter().flat_map(|one| &one.topics).flat_map(|one| &one.partitions).next();
         check(answer.ok_or_else(|| unanswered(action()))?.error_code, None, action)
             .needing(&[Need::Cluster(Operation::Alter)])
@@ -137,14 +128,12 @@ impl Unfinished {
         if self.absent_coordinators == 0 {
             return Ok(());
         }
-        Err(Error::Refused {
-            action: "tell which open transactions are orphaned".to_owned(),
-            code: ResponseError::CoordinatorNotAvailable,
-            detail: Some(format!(
-                "{} of the partitions of __transaction_state are offline or cannot be read; bring them back or \
-                 accept their loss, and run this command again",
-                self.absent_coordinators
-            )),
-        })
+        let detail = format!(
+            "{} of the partitions of __transaction_state are offline or cannot be read; bring them back or \
+             accept their loss, and run this command again",
+            self.absent_coordinators
+        );
+        let action = "tell which open transactions are orphaned";
+        Err(Error::refused(action, ResponseError::CoordinatorNotAvailable, Some(&detail)))
     }
 }

@@ -97,10 +97,7 @@ impl Fetcher {
         client: &mut Client,
         mut look_up: impl FnMut(&mut Client, &[i32]) -> Result<T, Error>,
     ) -> Result<Vec<T>, Error> {
-        let mut by_leader: BTreeMap<Option<&str>, Vec<i32>> = BTreeMap::new();
-        for &partition in &self.unplaced {
-            by_leader.entry(self.topic.leader_of(partition)).or_default().push(partition);
-        }
+        let mut by_leader = self.topic.by_leader(self.unplaced.iter().copied());
         if by_leader.remove(&None).is_some() {
             self.refresh_at = self.refresh_at.min(Instant::now() + TICK);
         }
@@ -151,9 +148,7 @@ impl Fetcher {
     /// Waits up to a [`TICK`] for replies. A transient error is returned only once every partition has been
     /// failing for the client's retry timeout.
     pub fn poll(&mut self, client: &mut Client) -> Result<Vec<Fetched>, Error> {
-        let is_lost = |partition: &i32| self.topic.leader_of(*partition).is_none();
-        let has_unnoticed =
-            self.wanted().filter(is_lost).any(|partition| !self.failing.contains_key(&partition));
+        let has_unnoticed = self.without_leader().any(|partition| !self.failing.contains_key(&partition));
         if has_unnoticed || Instant::now() >= self.refresh_at {
             self.refresh(client)?;
         }
@@ -201,6 +196,10 @@ impl Fetcher {
         self.positions.keys().chain(&self.unplaced).copied()
     }
 
+    fn without_leader(&self) -> impl Iterator<Item = i32> {
+        self.wanted().filter(|&partition| self.topic.leader_of(partition).is_none())
+    }
+
     fn tell_of_failures(&mut self, client: &Client) {
         self.told.retain(|partition| self.failing.contains_key(partition));
         if self
@@ -224,8 +223,7 @@ impl Fetcher {
         let leads =
             |address: &String| self.topic.indexes().any(|index| self.topic.leader_of(index) == Some(address));
         self.links.retain(|address, _| leads(address));
-        let lost: Vec<i32> =
-            self.wanted().filter(|&partition| self.topic.leader_of(partition).is_none()).collect();
+        let lost: Vec<i32> = self.without_leader().collect();
         match (outcome, lost.first()) {
             (Err(error), _) => self.fail(client, lost, error),
             (Ok(()), Some(first)) => {
@@ -237,30 +235,26 @@ impl Fetcher {
     }
 
     fn send(&mut self, client: &Client) -> Result<(), Error> {
-        let mut by_leader: HashMap<String, BTreeMap<i32, i64>> = HashMap::new();
-        for (&partition, &offset) in &self.positions {
-            match self.topic.leader_of(partition) {
-                Some(leader) => {
-                    by_leader.entry(leader.to_owned()).or_default().insert(partition, offset);
-                }
-                None => self.refresh_at = self.refresh_at.min(Instant::now() + TICK),
-            }
-        }
-        for (leader, positions) in by_leader {
-            if self
-                .links
-                .get(&leader)
-                .is_none_or(|link| link.asked.is_empty() && !link.connection.is_throttled())
-                && let Err(error) = self.ask(client, &leader, &positions)
+        let by_leader = self.topic.by_leader(self.positions.keys().copied()).into_iter();
+        for (leader, led) in Vec::from_iter(by_leader.map(|(leader, led)| (leader.map(str::to_owned), led))) {
+            let Some(leader) = leader else {
+                self.refresh_at = self.refresh_at.min(Instant::now() + TICK);
+                continue;
+            };
+            let is_free = |link: &Link| link.asked.is_empty() && !link.connection.is_throttled();
+            if self.links.get(&leader).is_none_or(is_free)
+                && let Err(error) = self.ask(client, &leader, &led)
             {
                 self.links.remove(&leader);
-                self.fail(client, positions.into_keys(), error)?;
+                self.fail(client, led, error)?;
             }
         }
         Ok(())
     }
 
-    fn ask(&mut self, client: &Client, leader: &str, positions: &BTreeMap<i32, i64>) -> Result<(), Error> {
+    fn ask(&mut self, client: &Client, leader: &str, led: &[i32]) -> Result<(), Error> {
+        let positions =
+            BTreeMap::from_iter(led.iter().map(|partition| (*partition, self.positions[partition])));
         let partitions = positions.iter().map(|(&partition, &offset)| {
             FetchPartition::default()
                 .with_partition(partition)
@@ -288,7 +282,7 @@ impl Fetcher {
                 entry.insert(Link { connection, asked: BTreeMap::new(), sent: Instant::now() })
             }
         };
-        (link.asked, link.sent) = (positions.clone(), Instant::now());
+        (link.asked, link.sent) = (positions, Instant::now());
         link.connection.send(&request)
     }
 

@@ -14,9 +14,11 @@ use kafka_protocol::messages::{
     GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
 };
 use kafka_protocol::protocol::StrBytes;
+use serde::Serialize;
 
 use super::{
-    Client, Connection, Error, Need, Needing, assignor, check, host_port, text, topic_name, unanswered,
+    Client, Connection, Error, Isolation, Need, Needing, assignor, check, host_port, text, topic_name,
+    unanswered,
 };
 use crate::security::Operation;
 
@@ -31,6 +33,7 @@ pub struct ListedGroup {
     pub is_of_consumers: bool,
 }
 
+#[derive(Serialize)]
 pub struct Group {
     pub protocol: &'static str,
     pub state: String,
@@ -39,7 +42,9 @@ pub struct Group {
     pub members: Vec<GroupMember>,
 }
 
+#[derive(Serialize)]
 pub struct GroupMember {
+    #[serde(rename = "member_id")]
     pub id: String,
     pub instance_id: Option<String>,
     pub client_id: String,
@@ -96,7 +101,7 @@ impl Client {
         self.metadata(&[])?;
         let mut groups = BTreeMap::new();
         for (id, address) in self.brokers.clone() {
-            let reply = self.with_broker(&address, |broker| broker.call(&ListGroupsRequest::default()))?;
+            let reply = self.call(&address, &ListGroupsRequest::default())?;
             check(reply.error_code, None, || format!("list the groups of broker {}", id.0))?;
             groups.extend(reply.groups.into_iter().map(|group| (group.group_id.to_string(), group)));
         }
@@ -138,21 +143,13 @@ impl Client {
         .needing(&[Need::Group(Operation::Delete, group)])
     }
 
-    pub fn committed(&mut self, group: &str) -> Result<Offsets, Error> {
-        self.fetch_offsets(group, true)
-    }
-
-    /// As [`Self::committed`], even if an open transaction may yet change them.
-    pub fn committed_so_far(&mut self, group: &str) -> Result<Offsets, Error> {
-        self.fetch_offsets(group, false)
-    }
-
-    fn fetch_offsets(&mut self, group: &str, requires_stable: bool) -> Result<Offsets, Error> {
+    /// With `Isolation::Committed`, it fails while an open transaction may yet change them.
+    pub fn committed(&mut self, group: &str, isolation: Isolation) -> Result<Offsets, Error> {
         let action = || format!("read the offsets of group {group}");
         let request = OffsetFetchRequest::default()
             .with_group_id(group_id(group))
             .with_topics(None)
-            .with_require_stable(requires_stable);
+            .with_require_stable(isolation == Isolation::Committed);
         self.with_coordinator(group, |broker| {
             let (reply, mut offsets) = (broker.call(&request)?, Offsets::new());
             check(reply.error_code, None, action)?;

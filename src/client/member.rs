@@ -76,12 +76,10 @@ impl Member {
                 .with_generation_id(self.generation)
                 .with_member_id(self.id.clone());
             let action = || format!("stay in group {}", self.group);
-            match client
-                .with_coordinator(&self.group, |broker| {
-                    check(broker.call(&request)?.error_code, None, action)
-                })
-                .needing(&[Need::Group(Operation::Read, &self.group)])
-            {
+            let outcome = client.with_coordinator(&self.group, |broker| {
+                check(broker.call(&request)?.error_code, None, action)
+            });
+            match outcome.needing(&[Need::Group(Operation::Read, &self.group)]) {
                 Ok(()) => {
                     self.last_confirmed = self.last_heartbeat;
                     self.is_joined = !self.topics_have_changed(client);

@@ -51,13 +51,15 @@ pub use fetcher::Fetcher;
 pub use groups::{Group, GroupMember, Offsets};
 pub use member::{Member, Timing};
 pub use needs::{Need, Needing};
-pub use offsets::{Isolation, LogEnd};
+pub use offsets::{Isolation, LogEnd, Position};
 pub use producer::{NewRecord, Producer};
 pub use profile::{Profile, PropertyMap, read_properties, unused_properties};
 pub use replicas::{Election, Move, Moves, TopicPartition};
 pub use topics::{Health, NewTopic, Partition, Topic};
 pub use users::{Iterations, QuotaFilter, mechanism_name};
 use waits::{SHORT_WAIT, Waits};
+
+use crate::config::join_host_port as host_port;
 
 /// How long a wait may go without a look at the clock and the stop flag.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -138,11 +140,10 @@ impl Client {
             {
                 return Err(error);
             }
-            if start.elapsed() >= SHORT_WAIT && !self.is_stopping() && !std::mem::replace(&mut has_told, true)
-            {
-                self.waits.tell(&format!("retrying for up to {:?}: {error}", self.retry_timeout));
-            }
             if start.elapsed() >= SHORT_WAIT {
+                if !self.is_stopping() && !std::mem::replace(&mut has_told, true) {
+                    self.waits.tell(&format!("retrying for up to {:?}: {error}", self.retry_timeout));
+                }
                 self.ask_another();
             }
             thread::sleep(pause);
@@ -241,7 +242,7 @@ impl Client {
             VecDeque::from_iter(candidates.iter().map(|address| (address, candidates.len() > 1)));
         let mut failure = None;
         while let Some((address, is_brief)) = attempts.pop_front() {
-            let ask = |client: &mut Self| client.with_broker(address, |broker| broker.call(&request));
+            let ask = |client: &mut Self| client.call(address, &request);
             match if is_brief { self.within(LEAST_TIMEOUT, ask) } else { ask(self) } {
                 Ok(reply) => {
                     let brokers = reply.brokers.iter();
@@ -264,15 +265,18 @@ impl Client {
         Err(failure.expect("there is a bootstrap server"))
     }
 
+    fn call<R: Request>(&mut self, address: &str, request: &R) -> Result<R::Response, Error> {
+        self.with_broker(address, |broker| broker.call(request))
+    }
+
     fn call_controller<R: Request>(&mut self, request: &R) -> Result<R::Response, Error> {
         let controller = self.controller()?;
-        self.with_broker(&controller, |broker| broker.call(request))
+        self.call(&controller, request)
     }
 
     fn controller(&mut self) -> Result<String, Error> {
         let id = self.metadata(&[])?.controller_id;
-        let (action, code) = ("find the controller".to_owned(), ResponseError::NotController);
-        self.address_of(id).ok_or(Error::Refused { action, code, detail: None })
+        self.address_of(id).ok_or(Error::refused("find the controller", ResponseError::NotController, None))
     }
 
     fn address_of(&self, id: BrokerId) -> Option<String> {
@@ -303,8 +307,4 @@ fn topic_name(name: &str) -> TopicName {
 
 fn ids(brokers: &[BrokerId]) -> Vec<i32> {
     brokers.iter().map(|id| id.0).collect()
-}
-
-fn host_port(host: &str, port: i32) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

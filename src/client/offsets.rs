@@ -15,6 +15,15 @@ pub enum LogEnd {
     Latest = -1,
 }
 
+/// A place in a partition's log.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Position {
+    End(LogEnd),
+    Offset(i64),
+    /// The first record from this time on, or else the log's end.
+    Time(i64),
+}
+
 /// Whether a reader sees the records of open and aborted transactions.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
@@ -27,37 +36,31 @@ impl Client {
     pub fn offsets(&mut self, topic: &str, end: LogEnd) -> Result<Vec<i64>, Error> {
         let topic = self.ask_topic(topic, false)?;
         let partitions: Vec<i32> = topic.indexes().collect();
-        Ok(self
-            .list_offsets(&topic, &partitions, end as i64, Isolation::Uncommitted)?
-            .into_values()
-            .collect())
+        let offsets = self.list_offsets(&topic, &partitions, end as i64, Isolation::Uncommitted)?;
+        Ok(offsets.into_values().collect())
     }
 
-    /// The offset at one end of each of `partitions`.
-    pub fn offsets_at_end(
+    /// The offset in each of `partitions` that `position` stands for.
+    pub fn offsets_at(
         &mut self,
         topic: &str,
         partitions: &[i32],
-        end: LogEnd,
+        position: Position,
         isolation: Isolation,
     ) -> Result<BTreeMap<i32, i64>, Error> {
-        let topic = self.topic(topic)?;
-        self.list_offsets(&topic, partitions, end as i64, isolation)
-    }
-
-    /// In each of `partitions`, the offset of the first record from `time` on, or else the log's end.
-    pub fn offsets_at_time(
-        &mut self,
-        topic: &str,
-        partitions: &[i32],
-        time: i64,
-        isolation: Isolation,
-    ) -> Result<BTreeMap<i32, i64>, Error> {
+        let (end, time) = match position {
+            _ if partitions.is_empty() => return Ok(BTreeMap::new()),
+            Position::Offset(offset) => return Ok(partitions.iter().map(|&index| (index, offset)).collect()),
+            Position::End(end) => (end, None),
+            Position::Time(time) => (LogEnd::Latest, Some(time.max(0))),
+        };
         let topic = self.topic(topic)?;
         // The ends come first, so that a record that arrives between the two calls is not passed over.
-        let mut offsets = self.list_offsets(&topic, partitions, LogEnd::Latest as i64, isolation)?;
-        let found = self.list_offsets(&topic, partitions, time.max(0), isolation)?;
-        offsets.extend(found.into_iter().filter(|(_, offset)| *offset >= 0));
+        let mut offsets = self.list_offsets(&topic, partitions, end as i64, isolation)?;
+        if let Some(time) = time {
+            let found = self.list_offsets(&topic, partitions, time, isolation)?;
+            offsets.extend(found.into_iter().filter(|(_, offset)| *offset >= 0));
+        }
         Ok(offsets)
     }
 
@@ -70,22 +73,18 @@ impl Client {
         isolation: Isolation,
     ) -> Result<BTreeMap<i32, i64>, Error> {
         let action = |partition| format!("list the offsets of {}-{partition}", topic.name);
-        let mut by_leader: HashMap<&str, Vec<ListOffsetsPartition>> = HashMap::new();
-        for &index in partitions {
-            let leader = topic.leader_of(index).ok_or_else(|| leaderless(action(index)))?;
-            let partition =
-                ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
-            by_leader.entry(leader).or_default().push(partition);
-        }
+        let partition =
+            |index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
         let mut offsets = HashMap::new();
-        for (leader, partitions) in by_leader {
-            let asked =
-                ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(partitions);
+        for (leader, led) in topic.by_leader(partitions.iter().copied()) {
+            let leader = leader.ok_or_else(|| leaderless(action(led[0])))?;
+            let led = led.into_iter().map(partition).collect();
+            let asked = ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(led);
             let request = ListOffsetsRequest::default()
                 .with_replica_id(BrokerId(-1))
                 .with_isolation_level(isolation as i8)
                 .with_topics(vec![asked]);
-            let reply = self.with_broker(leader, |broker| broker.call(&request))?;
+            let reply = self.call(leader, &request)?;
             for partition in reply.topics.iter().flat_map(|topic| &topic.partitions) {
                 check(partition.error_code, None, || action(partition.partition_index))
                     .needing(&[Need::Topic(Operation::Describe, &topic.name)])?;

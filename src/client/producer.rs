@@ -18,6 +18,7 @@ use murmur2::{KAFKA_SEED, murmur2};
 use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
+use crate::protocol::marker::Producer as Identity;
 use crate::protocol::records::{self, BatchBuilder, Header};
 use crate::security::Operation;
 
@@ -50,12 +51,6 @@ pub struct Producer {
     /// The round-robin counter, for records without a key.
     turn: usize,
     scratch: Vec<u8>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Identity {
-    id: i64,
-    epoch: i16,
 }
 
 #[derive(Default)]

@@ -167,7 +167,7 @@ impl Client {
         let request = DescribeLogDirsRequest::default().with_topics(None);
         let mut sizes = BTreeMap::new();
         for (id, address) in self.brokers.clone() {
-            let asked = self.briefly(|client| client.with_broker(&address, |broker| broker.call(&request)));
+            let asked = self.briefly(|client| client.call(&address, &request));
             let Ok(reply) = asked else { continue };
             let of_broker: &mut BTreeMap<_, _> = sizes.entry(id.0).or_default();
             for topic in reply.results.iter().flat_map(|directory| &directory.topics) {

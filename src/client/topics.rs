@@ -1,5 +1,7 @@
 //! Describing, making, growing and deleting topics.
 
+use std::collections::BTreeMap;
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
@@ -8,7 +10,7 @@ use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
-use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, topic_name, unanswered};
+use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, text, topic_name, unanswered};
 use crate::cluster::metadata::id_text;
 use crate::config::{MinIsr, NoEffect};
 use crate::security::Operation;
@@ -67,6 +69,15 @@ impl Topic {
 
     pub fn leader_of(&self, partition: i32) -> Option<&str> {
         self.partitions.get(usize::try_from(partition).ok()?)?.leader_address.as_deref()
+    }
+
+    /// `partitions` by the address of their leader. Those without one come first.
+    pub fn by_leader(&self, partitions: impl IntoIterator<Item = i32>) -> BTreeMap<Option<&str>, Vec<i32>> {
+        let mut by_leader: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        partitions
+            .into_iter()
+            .for_each(|index| by_leader.entry(self.leader_of(index)).or_default().push(index));
+        by_leader
     }
 
     pub fn indexes(&self) -> std::ops::Range<i32> {
@@ -150,9 +161,7 @@ impl Client {
     pub fn create_topic(&mut self, topic: &NewTopic, validate_only: bool) -> Result<Vec<NoEffect>, Error> {
         let action = || format!("create topic {}", topic.name);
         let settings = topic.settings.iter().map(|(name, value)| {
-            CreatableTopicConfig::default()
-                .with_name(name.clone().into())
-                .with_value(Some(value.clone().into()))
+            CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(value)))
         });
         let creatable = CreatableTopic::default()
             .with_name(topic_name(&topic.name))

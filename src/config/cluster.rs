@@ -86,12 +86,9 @@ impl ClusterSettings {
             _ => None,
         };
         if let Some(problem) = problem {
-            let roles = given.get("process.roles").filter(|_| problem.starts_with("process.roles"));
-            return Err(roles
-                .map(|(_, origin)| origin)
-                .or(origin)
-                .unwrap_or(&Origin::Override)
-                .error(problem));
+            let blamed: &[_] =
+                if problem.starts_with("process.roles") { &["process.roles", name] } else { &[name] };
+            return Err(given.blame(blamed).error(problem));
         }
         if let Some(origin) = origin.filter(|_| seeds.len() + usize::from(own.is_some()) == 2 && has_ids) {
             warnings.push(format!(
@@ -104,10 +101,11 @@ impl ClusterSettings {
         }
         let (heartbeat_interval_ms, session_timeout_ms) =
             given.ordered("broker.heartbeat.interval.ms", "broker.session.timeout.ms", 1)?;
+        let held_level = given.get("spool.feature.level").map(|(level, _)| Level(level.int()));
         let rebalances = given.value("auto.leader.rebalance.enable").bool();
         Ok(Self {
-            id: cluster_id(given)?,
-            held_level: given.get("spool.feature.level").map(|(level, _)| Level(level.int())),
+            id: cluster_id(given, held_level)?,
+            held_level,
             is_broker: is_broker(given),
             is_controller,
             listener,
@@ -128,20 +126,16 @@ impl ClusterSettings {
     }
 }
 
-fn cluster_id(given: &Given) -> Result<Option<ClusterId>, ConfigError> {
-    let Some((value, origin)) = given.get("spool.cluster.id").filter(|(id, _)| !id.text().is_empty()) else {
-        return Ok(None);
-    };
-    let held_level = given.get("spool.feature.level").map(|(level, _)| Level(level.int()));
+fn cluster_id(given: &Given, held_level: Option<Level>) -> Result<Option<ClusterId>, ConfigError> {
+    let Some((text, origin)) = given.text("spool.cluster.id") else { return Ok(None) };
     let id = match held_level.filter(|level| *level < Level::NAMED_CLUSTERS) {
-        Some(level) if parse_id(value.text()).is_none() => {
+        Some(level) if parse_id(text).is_none() => {
             Err(format!("must be 16 bytes in base64 while spool.feature.level is {level}"))
         }
-        _ => ClusterId::parse(value.text()),
+        _ => ClusterId::parse(text),
     };
-    id.map(Some).map_err(|problem| {
-        origin.error(format!("spool.cluster.id is {}, but {problem}", quoted(value.text())))
-    })
+    id.map(Some)
+        .map_err(|problem| origin.error(format!("spool.cluster.id is {}, but {problem}", quoted(text))))
 }
 
 fn has_role(given: &Given, role: &str) -> Option<bool> {

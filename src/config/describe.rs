@@ -28,6 +28,12 @@ pub struct Synonym {
     pub source: Source,
 }
 
+impl Synonym {
+    fn new(name: impl Into<Cow<'static, str>>, value: impl ToString, source: Source) -> Self {
+        Self { name: name.into(), value: value.to_string(), source }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Described {
     pub name: Cow<'static, str>,
@@ -48,8 +54,7 @@ impl Described {
     /// For a setting whose default depends on the cluster. `value` is in force, whatever has been stored.
     pub fn with_default_in_force(mut self, value: usize) -> Self {
         (self.value, self.source) = (Some(value.to_string()), Source::Default);
-        self.synonyms =
-            vec![Synonym { name: self.name.clone(), value: value.to_string(), source: self.source }];
+        self.synonyms = vec![Synonym::new(self.name.clone(), value, self.source)];
         self
     }
 
@@ -61,7 +66,7 @@ impl Described {
     /// does not know, so this has the lowest one.
     pub fn no_effect_mark(&self) -> Option<Synonym> {
         let reason = self.no_effect.filter(|_| !self.is_default())?;
-        Some(Synonym { name: NoEffect::SYNONYM.into(), value: reason.to_owned(), source: Source::Default })
+        Some(Synonym::new(NoEffect::SYNONYM, reason, Source::Default))
     }
 
     fn new(name: Cow<'static, str>, setting: &Setting, synonyms: Vec<Synonym>) -> Self {
@@ -155,38 +160,27 @@ impl Settings {
     /// Every setting of a group that has these overrides. The group need not exist.
     pub fn describe_group(&self, overrides: &Overrides) -> Vec<Described> {
         let describe = |GroupSetting { setting, inherits, is_internal, .. }: &GroupSetting| {
-            let synonym = |name: &'static str, value: &Value, source| Synonym {
-                name: name.into(),
-                value: value.to_string(),
-                source,
-            };
             let own = overrides.get(setting.name).and_then(|text| setting.kind.parse(text).ok());
-            let mut synonyms = Vec::from_iter(own.map(|value| synonym(setting.name, &value, Source::Group)));
+            let mut synonyms =
+                Vec::from_iter(own.map(|value| Synonym::new(setting.name, value, Source::Group)));
             if let Some(name) = *inherits {
-                synonyms.extend(self.given.layers(name).map(|(value, source)| synonym(name, value, source)));
+                synonyms
+                    .extend(self.given.layers(name).map(|(value, source)| Synonym::new(name, value, source)));
             }
             if *is_internal && synonyms.is_empty() {
                 return None;
             }
-            synonyms.push(synonym(
-                inherits.unwrap_or(setting.name),
-                &setting.default_value()?,
-                Source::Default,
-            ));
+            let default = setting.default_value()?;
+            synonyms.push(Synonym::new(inherits.unwrap_or(setting.name), default, Source::Default));
             Some(Described::new(setting.name.into(), setting, synonyms))
         };
         GROUP_TABLE.iter().filter_map(describe).collect()
     }
 
     fn describe_changed(&self, name: &str, is_wanted: impl Fn(Source) -> bool) -> Option<Described> {
-        let synonym = |(value, source): (&Value, Source)| {
-            is_wanted(source).then(|| Synonym {
-                name: name.to_owned().into(),
-                value: value.to_string(),
-                source,
-            })
-        };
-        let synonyms: Vec<_> = self.given.layers(name).filter_map(synonym).collect();
+        let layers = self.given.layers(name).filter(|(_, source)| is_wanted(*source));
+        let synonyms: Vec<_> =
+            layers.map(|(value, source)| Synonym::new(name.to_owned(), value, source)).collect();
         let setting = self.changeable_here(name).filter(|_| !synonyms.is_empty())?;
         Some(Described::new(name.to_owned().into(), &setting, synonyms))
     }
@@ -197,7 +191,7 @@ impl Settings {
         let (family, mut synonyms) = (family(setting), Vec::new());
         let mut add = |row: &Setting, value: &Value, source| {
             if row.name == setting.name || !synonyms.is_empty() {
-                synonyms.push(Synonym { name: row.name.into(), value: value.to_string(), source });
+                synonyms.push(Synonym::new(row.name, value, source));
             }
         };
         for (row, _) in &family {
@@ -228,7 +222,7 @@ pub fn describe_topic(default: &Described, overrides: &Overrides) -> Described {
     let mut described = default.clone();
     let own = overrides.get(&*default.name);
     if let Some(value) = own.and_then(|text| table::for_topic(&default.name)?.kind.parse(text).ok()) {
-        let own = Synonym { name: default.name.clone(), value: value.to_string(), source: Source::Topic };
+        let own = Synonym::new(default.name.clone(), value, Source::Topic);
         (described.value, described.source) = (Some(own.value.clone()), own.source);
         described.synonyms.insert(0, own);
     }

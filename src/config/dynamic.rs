@@ -177,10 +177,11 @@ impl Settings {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::tests::{overrides, read};
 
     #[test]
     fn every_changeable_number_is_put_in_force_at_both_ends() {
-        let settings = crate::config::load(None, &[]).unwrap().0;
+        let settings = read("").0;
         let listed = CHANGEABLE.iter().flat_map(|(_, names)| names.split_whitespace());
         for name in listed.chain(TABLE.iter().filter_map(Setting::broker_name)) {
             let Some(Setting { kind: Kind::Int { min, max }, .. }) = changeable(name) else { continue };
@@ -202,12 +203,13 @@ mod tests {
 
     #[test]
     fn a_change_that_conflicts_with_another_layer_is_the_only_one_left_out() {
-        let cluster =
-            [("log.retention.ms", "-1"), (connections::PER_IP, "0"), (connections::OVERRIDES, "a:1")];
-        let cluster = cluster.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
-        let own =
-            [(connections::OVERRIDES.into(), String::new()), ("max.connections".into(), "7".into())].into();
-        let at_start = crate::config::load(None, &[]).unwrap().0;
+        let cluster = overrides(&[
+            ("log.retention.ms", "-1"),
+            (connections::PER_IP, "0"),
+            (connections::OVERRIDES, "a:1"),
+        ]);
+        let own = overrides(&[(connections::OVERRIDES, ""), ("max.connections", "7")]);
+        let at_start = read("").0;
         let (changed, reasons) = at_start.with_overrides_or_reasons(&cluster, &own);
         assert_eq!(changed.given.value("log.retention.ms").int::<i64>(), -1);
         let limits = changed.connection_limits;
@@ -218,9 +220,8 @@ mod tests {
 
     #[test]
     fn a_stored_setting_that_is_not_understood_is_left_out() {
-        let own = [("max.connections", "7"), ("message.max.bytes", "many"), ("node.id", "9")];
-        let own = own.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
-        let changed = crate::config::load(None, &[]).unwrap().0.with_overrides(&Overrides::new(), &own);
+        let own = overrides(&[("max.connections", "7"), ("message.max.bytes", "many"), ("node.id", "9")]);
+        let changed = read("").0.with_overrides(&Overrides::new(), &own);
         assert_eq!((changed.connection_limits.in_all, changed.node_id), (7, 1));
         assert_eq!(changed.topic(&Overrides::new()).max_message_bytes, 1_048_588);
     }

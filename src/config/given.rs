@@ -17,7 +17,7 @@ use super::{refusals, security};
 pub(super) type Layer = BTreeMap<String, (Value, Origin)>;
 
 /// Checked values by their names in the table. Those of one listener have its prefix.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Given {
     at_start: Layer,
     /// Changed since, for every broker and for this one. These may have names that the table lacks.
@@ -65,13 +65,7 @@ impl Given {
             }
             values.insert(key, (value, origin));
         }
-        Ok(Self {
-            at_start: values,
-            cluster: Layer::new(),
-            own: Layer::new(),
-            logins: logins.into(),
-            resolved: resolved.into(),
-        })
+        Ok(Self { at_start: values, logins: logins.into(), resolved: resolved.into(), ..Self::default() })
     }
 
     pub(super) fn with_changes(&self, cluster: Layer, own: Layer) -> Self {
@@ -127,7 +121,7 @@ impl Given {
     }
 
     /// The value that the operator set, under this name or one that stands in for it, and that name.
-    pub(super) fn resolve(&self, name: &'static str) -> Option<(Value, &'static str, &Origin)> {
+    pub(super) fn resolve<'a>(&self, name: &'a str) -> Option<(Value, &'a str, &Origin)> {
         if let Some((value, origin)) = self.get(name) {
             return Some((value.clone(), name, origin));
         }
@@ -142,13 +136,20 @@ impl Given {
     }
 
     /// The value in force for a setting that has a default.
-    pub(super) fn value(&self, name: &'static str) -> Value {
-        match self.resolve(name) {
-            Some((value, ..)) => value,
-            None => {
-                table::for_broker(name).and_then(Setting::default_value).expect("the table has a default")
-            }
-        }
+    pub(super) fn value(&self, name: &str) -> Value {
+        let default =
+            || table::for_broker(name).and_then(Setting::default_value).expect("the table has a default");
+        self.resolve(name).map_or_else(default, |(value, ..)| value)
+    }
+
+    /// The value of a text without a default; `None` if it is empty.
+    pub(super) fn text(&self, name: &str) -> Option<(&str, &Origin)> {
+        self.get(name).map(|(value, origin)| (value.text(), origin)).filter(|(text, _)| !text.is_empty())
+    }
+
+    /// Where the first of `names` that is set comes from, for an error that involves them all.
+    pub(super) fn blame(&self, names: &[&str]) -> &Origin {
+        names.iter().find_map(|name| self.get(name)).map_or(&Origin::Override, |(_, origin)| origin)
     }
 
     /// The items of a list without a default; `None` if there are none.
@@ -157,19 +158,13 @@ impl Given {
     }
 
     /// Two values, of which the first must be at least `gap` below the second.
-    pub(super) fn ordered(
-        &self,
-        low: &'static str,
-        high: &'static str,
-        gap: i32,
-    ) -> Result<(i32, i32), ConfigError> {
+    pub(super) fn ordered(&self, low: &str, high: &str, gap: i32) -> Result<(i32, i32), ConfigError> {
         let (first, second): (i32, i32) = (self.value(low).int(), self.value(high).int());
-        match self.get(low).or(self.get(high)).filter(|_| first > second - gap) {
-            Some((_, origin)) => {
-                Err(origin.error(format!("{low} is {first}, which is too high for {high} of {second}")))
-            }
-            None => Ok((first, second)),
+        if first > second - gap {
+            let problem = format!("{low} is {first}, which is too high for {high} of {second}");
+            return Err(self.blame(&[low, high]).error(problem));
         }
+        Ok((first, second))
     }
 }
 

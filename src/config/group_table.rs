@@ -1,6 +1,6 @@
 //! The settings that a single group may have, with Kafka's names, types and defaults.
 
-use super::table::{NO_OFFLOAD, Scope, Setting, int, long};
+use super::table::{NO_OFFLOAD, Scope, Setting, Str, broker, int, long};
 use super::value::Kind::{self, Bool, List, OffsetReset, OneOf, Text};
 
 pub(super) const SESSION_TIMEOUT: &str = "consumer.session.timeout.ms";
@@ -21,14 +21,11 @@ pub(super) fn find(name: &str) -> Option<&'static GroupSetting> {
     GROUP_TABLE.iter().find(|row| row.setting.name == name)
 }
 
-type Str = &'static str;
-
 const SHARE: &str = "spool lacks share groups";
 const STREAMS: &str = "spool lacks streams groups";
 
 const fn honoured(name: Str, kind: Kind, default: Str, meaning: Str) -> GroupSetting {
-    let setting =
-        Setting { name, scope: Scope::Group, kind, default: Some(default), meaning, honoured: true };
+    let setting = Setting { scope: Scope::Group, ..broker(name, kind, default, meaning) };
     GroupSetting { setting, inherits: None, bounds: None, is_internal: false }
 }
 

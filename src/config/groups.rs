@@ -33,15 +33,12 @@ impl GroupSettings {
         let (least, most) =
             given.ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms", 0)?;
         given.ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms", 1)?;
-        if let Some((_, origin)) =
-            given.get("group.consumer.assignors").filter(|(value, _)| value.list().is_empty())
-        {
-            return Err(
-                origin.error("group.consumer.assignors is empty; name uniform, range or both".to_owned())
-            );
+        let assignors = given.value("group.consumer.assignors");
+        if assignors.list().is_empty() {
+            let problem = "group.consumer.assignors is empty; name uniform, range or both";
+            return Err(given.blame(&["group.consumer.assignors"]).error(problem));
         }
         let policy = given.value("group.consumer.migration.policy");
-        let assignors = given.value("group.consumer.assignors");
         Ok(Self {
             initial_rebalance_delay_ms: given.value("group.initial.rebalance.delay.ms").int(),
             session_timeouts_ms: least..=most,

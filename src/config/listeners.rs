@@ -1,12 +1,16 @@
 //! Where the node listens and what it advertises, from `listeners` and the settings around it.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::net::{IpAddr, Ipv6Addr};
+
+use clap::ValueEnum;
 
 use super::given::Given;
 use super::message::{ConfigError, Origin, quoted};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
 pub(super) enum Protocol {
     Plaintext,
     Ssl,
@@ -18,13 +22,7 @@ impl Protocol {
     pub const CHOICES: &str = "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
 
     pub fn parse(name: &str) -> Option<Self> {
-        match name.trim().to_ascii_uppercase().as_str() {
-            "PLAINTEXT" => Some(Self::Plaintext),
-            "SSL" => Some(Self::Ssl),
-            "SASL_PLAINTEXT" => Some(Self::SaslPlaintext),
-            "SASL_SSL" => Some(Self::SaslSsl),
-            _ => None,
-        }
+        Self::from_str(name.trim(), true).ok()
     }
 
     pub fn has_tls(self) -> bool {
@@ -87,8 +85,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
             .is_some_and(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(&listener.name)))
     };
     // The default listener can be at fault only through another setting, which then takes the blame.
-    let blame =
-        |other: &str| origin.or(given.get(other).map(|(_, origin)| origin)).unwrap_or(&Origin::Override);
+    let blame = |other| given.blame(&["listeners", other]);
 
     let protocols = protocol_map(given)?;
     // A controller listener in plain text beside secured ones would more likely be an oversight than a choice.
@@ -126,10 +123,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
         }
         let problem =
             "process.roles lacks broker, so listeners must have only what controller.listener.names names";
-        return Err(given
-            .get("process.roles")
-            .map_or(&Origin::Override, |(_, origin)| origin)
-            .error(problem));
+        return Err(given.blame(&["process.roles"]).error(problem));
     }
     let Some(first) = clients.first_mut() else {
         let problem = "listeners has none for clients; add one, such as PLAINTEXT://127.0.0.1:9092";
@@ -155,7 +149,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
 
 /// Kafka stops if both settings are there. Here the name wins, unless that costs protection.
 fn check_protocol_between_brokers(given: &Given, listeners: &Listeners) -> Result<(), ConfigError> {
-    let is_named = given.get("inter.broker.listener.name").is_some_and(|(name, _)| !name.text().is_empty());
+    let is_named = given.text("inter.broker.listener.name").is_some();
     let Some((asked, origin)) = given.get("security.inter.broker.protocol").filter(|_| is_named) else {
         return Ok(());
     };
@@ -173,19 +167,16 @@ fn check_protocol_between_brokers(given: &Given, listeners: &Listeners) -> Resul
 
 fn for_followers(given: &Given, clients: &[Listener]) -> Result<usize, ConfigError> {
     let find = |name: &str| clients.iter().position(|listener| listener.name.eq_ignore_ascii_case(name));
-    let named = |setting| {
-        given.get(setting).filter(|(name, _)| !name.text().is_empty()).map(|found| (setting, found))
-    };
+    let named = |setting| Some((setting, given.text(setting)?));
     match named("inter.broker.listener.name").or(named("security.inter.broker.protocol")) {
-        Some((setting, (name, origin))) => find(name.text()).ok_or_else(|| {
-            let name = quoted(name.text());
-            origin.error(format!("{setting} is {name}, but listeners has no such one for clients"))
+        Some((setting, (name, origin))) => find(name).ok_or_else(|| {
+            origin.error(format!("{setting} is {}, but listeners has no such one for clients", quoted(name)))
         }),
         None => Ok(find("PLAINTEXT").unwrap_or(0)),
     }
 }
 
-pub fn join_host_port(host: &str, port: u16) -> String {
+pub fn join_host_port(host: &str, port: impl Display) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
@@ -278,21 +269,16 @@ fn protocol_map(given: &Given) -> Result<BTreeMap<String, Protocol>, ConfigError
     let mut map = BTreeMap::new();
     let Some((items, origin)) = given.list("listener.security.protocol.map") else { return Ok(map) };
     for item in items {
-        let pair = item.split_once(':').and_then(|(name, protocol)| {
-            Some((name.trim().to_ascii_uppercase(), Protocol::parse(protocol)?))
-        });
-        let problem = match pair {
-            Some((name, protocol)) => match map.insert(name, protocol) {
-                Some(earlier) if earlier != protocol => {
-                    "that listener already has another protocol".to_owned()
-                }
-                _ => continue,
-            },
-            None => format!("each item must be NAME:PROTOCOL, with {}", Protocol::CHOICES),
-        };
-        return Err(
+        let fault = |problem: &str| {
             origin.error(format!("listener.security.protocol.map has {}, but {problem}", quoted(item)))
-        );
+        };
+        let pair = item.split_once(':').and_then(|(name, protocol)| Some((name, Protocol::parse(protocol)?)));
+        let Some((name, protocol)) = pair else {
+            return Err(fault(&format!("each item must be NAME:PROTOCOL, with {}", Protocol::CHOICES)));
+        };
+        if *map.entry(name.trim().to_ascii_uppercase()).or_insert(protocol) != protocol {
+            return Err(fault("that listener already has another protocol"));
+        }
     }
     Ok(map)
 }

@@ -82,7 +82,7 @@ pub use settings::{AppendPath, FetchPath, IoChoice, Settings};
 pub use tls::{StoreSource, TlsSettings};
 pub use topic::{Compression, MinIsr, TopicOverrides, TopicSettings, check_topic_overrides};
 pub use transactions::TransactionSettings;
-pub use value::Overrides;
+pub use value::{Overrides, choice_name};
 
 /// As [`load_all`], without an environment.
 #[cfg(any(test, fuzzing))]
@@ -111,10 +111,9 @@ pub fn load_all(
     for text in overrides {
         entries.push(properties::parse_override(text)?);
     }
-    let mut providers = providers::Providers::take(&mut entries, host, &mut warnings)?;
-    providers.resolve(&mut entries, given::has_effect)?;
-    let resolved = providers.into_resolved();
-    let build = || {
+    let providers = providers::Providers::take(&mut entries, host, &mut warnings)?;
+    let resolved = providers.resolve(&mut entries, given::has_effect)?;
+    let mut build = || {
         let added =
             images::start_script(&variables, file.map(|(_, bytes)| bytes), &entries, host, &mut warnings)?;
         entries.extend(added.entries);
@@ -123,10 +122,9 @@ pub fn load_all(
             file: jaas_file.map(|entry| logins::JaasFile::read(&entry.value, host)),
             image: added.users,
         };
-        let ignored_peers = alone::IgnoredPeers::find(&entries);
-        let given = given::Given::check(entries, logins, resolved.clone(), &mut warnings)?;
+        let given = given::Given::check(entries.clone(), logins, resolved.clone(), &mut warnings)?;
         let settings = Settings::build(given, &mut warnings)?;
-        ignored_peers.check(&settings, &mut warnings).map(|()| settings)
+        alone::check(&entries, &settings, &mut warnings).map(|()| settings)
     };
     let settings = build().map_err(|error| error.rewritten(|problem| resolved.hide(problem)))?;
     Ok((settings, warnings.iter().map(|warning| resolved.hide(warning)).collect()))
@@ -138,12 +136,9 @@ pub fn read_properties(
     bytes: &[u8],
     host: &dyn Host,
 ) -> Result<BTreeMap<String, String>, ConfigError> {
+    const PREFIXES: [&str; 6] = ["security.", "ssl.", "sasl.", "bootstrap.", "client.", "group."];
     let mut entries = properties::parse(name, bytes)?;
-    let has_effect = |key: &str| {
-        ["security.", "ssl.", "sasl.", "bootstrap.", "client.", "group."]
-            .iter()
-            .any(|start| key.starts_with(start))
-    };
+    let has_effect = |key: &str| PREFIXES.iter().any(|start| key.starts_with(start));
     providers::Providers::take(&mut entries, host, &mut Vec::new())?.resolve(&mut entries, has_effect)?;
     entries.retain(|entry| entry.key != "config.providers");
     Ok(entries.into_iter().map(|entry| (entry.key, entry.value)).collect())

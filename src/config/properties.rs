@@ -127,7 +127,6 @@ fn unescape(text: &str) -> Option<String> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::tests::seeded;
     use super::*;
 
     fn pairs(bytes: &[u8]) -> Vec<(String, String)> {
@@ -201,7 +200,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(crate::config::tests::seeded())]
 
         #[test]
         fn escaped_text_comes_back(

@@ -42,7 +42,6 @@ enum Provider {
 pub(super) struct Providers<'a> {
     host: &'a dyn Host,
     by_name: BTreeMap<String, Provider>,
-    resolved: Resolved,
 }
 
 /// What came from providers, and so is secret.
@@ -78,17 +77,9 @@ impl<'a> Providers<'a> {
                 // A variable's name cannot have both capitals and small letters.
                 let is_its = |key: &str| key.starts_with(&prefix) || key.starts_with(&prefix.to_lowercase());
                 let settings = own.extract_if(.., |entry| is_its(&entry.key));
-                let settings = settings.map(|entry| {
-                    (
-                        entry
-                            .key
-                            .splitn(prefix.split('.').count(), '.')
-                            .last()
-                            .unwrap_or_default()
-                            .to_owned(),
-                        entry,
-                    )
-                });
+                let words = prefix.split('.').count();
+                let suffix = |key: &str| key.splitn(words, '.').last().unwrap_or_default().to_owned();
+                let settings = settings.map(|entry| (suffix(&entry.key), entry));
                 by_name.insert(name.to_owned(), Provider::new(name, list, settings.collect(), host)?);
             }
         }
@@ -98,25 +89,25 @@ impl<'a> Providers<'a> {
                 quoted_name(&key)
             ));
         }
-        Ok(Self { host, by_name, resolved: Resolved::default() })
+        Ok(Self { host, by_name })
     }
 
     /// Resolves the last entry of each key. A fault counts only in an entry whose key `has_effect`.
     pub fn resolve(
-        &mut self,
+        &self,
         entries: &mut [Entry],
         has_effect: fn(&str) -> bool,
-    ) -> Result<(), ConfigError> {
-        let mut seen = BTreeSet::new();
+    ) -> Result<Resolved, ConfigError> {
+        let (mut resolved, mut seen) = (Resolved::default(), BTreeSet::new());
         for entry in entries.iter_mut().rev().filter(|entry| seen.insert(entry.key.clone())) {
             match self.substitute(&entry.key, &entry.value) {
                 Ok(Some(Substituted { value, pieces })) => {
                     entry.value = value.trim().to_owned();
-                    self.resolved.names.insert(entry.key.to_ascii_lowercase());
+                    resolved.names.insert(entry.key.to_ascii_lowercase());
                     // No message has a password. To hide a word that happens to equal one would give it away.
                     if given::row(&entry.key).is_some_and(|row| !matches!(row.kind, Kind::Password)) {
-                        self.resolved.values.push(Secret::new(value));
-                        self.resolved.pieces.extend(pieces);
+                        resolved.values.push(Secret::new(value));
+                        resolved.pieces.extend(pieces);
                     }
                 }
                 Err(problem) if has_effect(&entry.key) => {
@@ -125,11 +116,7 @@ impl<'a> Providers<'a> {
                 _ => {}
             }
         }
-        Ok(())
-    }
-
-    pub fn into_resolved(self) -> Resolved {
-        self.resolved
+        Ok(resolved)
     }
 
     /// `None` if the value has no placeholder. The error completes a sentence that starts with the key.

@@ -12,8 +12,10 @@ pub struct QuotaWindows {
 }
 
 impl QuotaWindows {
-    pub(super) fn read(given: &Given, count: &'static str, seconds: &'static str) -> Self {
-        Self { count: given.value(count).int(), length: Duration::from_secs(given.value(seconds).int()) }
+    /// From the settings `PREFIX.num` and `PREFIX.size.seconds`.
+    pub(super) fn read(given: &Given, prefix: &str) -> Self {
+        let [count, seconds] = ["num", "size.seconds"].map(|name| given.value(&format!("{prefix}.{name}")));
+        Self { count: count.int(), length: Duration::from_secs(seconds.int()) }
     }
 
     pub fn all(self) -> Duration {

@@ -36,14 +36,8 @@ impl ReplicationSettings {
             fetch_response_max_bytes: given.value("replica.fetch.response.max.bytes").int(),
             fetch_backoff_ms: given.value("replica.fetch.backoff.ms").int(),
             socket_timeout_ms: given.value("replica.socket.timeout.ms").int(),
-            socket_receive_buffer_bytes: given
-                .value("replica.socket.receive.buffer.bytes")
-                .int::<i64>()
-                .try_into()
-                .ok(),
-            selects_by_rack: given
-                .get("replica.selector.class")
-                .is_some_and(|(class, _)| !class.text().is_empty()),
+            socket_receive_buffer_bytes: given.value("replica.socket.receive.buffer.bytes").unless_negative(),
+            selects_by_rack: given.text("replica.selector.class").is_some(),
             leader_throttled_rate: given.value("leader.replication.throttled.rate").int(),
             follower_throttled_rate: given.value("follower.replication.throttled.rate").int(),
         })

@@ -18,6 +18,7 @@ use super::sasl::{ClientLogin, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use super::secret::Secret;
 use super::table::{self, Setting};
 use super::tls::{Fault, TlsSettings};
+use super::value::{list_items, variant};
 
 const PREFIX: &str = "listener.name.";
 const JAAS: &str = "sasl.jaas.config";
@@ -60,7 +61,7 @@ pub struct Protection {
     pub login: Option<ClientLogin>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum ClientAuth {
     #[default]
     None,
@@ -170,11 +171,8 @@ impl<'a> Reader<'a> {
         // As in Kafka, a listener with SASL asks for certificates only if it is told to by its own name.
         let applies =
             !protocol.has_sasl() || self.find(CLIENT_AUTH).is_some_and(|(key, ..)| key != CLIENT_AUTH);
-        protection.client_auth = match applies.then(|| self.text(CLIENT_AUTH)).flatten().as_deref() {
-            Some("required") => ClientAuth::Required,
-            Some("requested") => ClientAuth::Requested,
-            _ => ClientAuth::None,
-        };
+        let client_auth = applies.then(|| self.text(CLIENT_AUTH)).flatten();
+        protection.client_auth = client_auth.map_or(ClientAuth::None, |text| variant(&text));
         protection.principal_rules = self.text("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into());
         if is_opened && tls.keystore.is_none() {
             return Err((
@@ -220,7 +218,7 @@ impl<'a> Reader<'a> {
         dials_with: Option<&'static str>,
     ) -> Result<(), Fault> {
         let listed = self.text(MECHANISMS).unwrap_or_default();
-        let enabled = super::value::list_items(&listed).map(Mechanism::parse).collect::<Result<Vec<_>, _>>();
+        let enabled = list_items(&listed).map(Mechanism::parse).collect::<Result<Vec<_>, _>>();
         let mut enabled = enabled.map_err(|problem| (MECHANISMS, problem))?;
         if is_opened && enabled.is_empty() {
             return Err((MECHANISMS, format!("must name {}", Mechanism::CHOICES)));
@@ -329,9 +327,7 @@ impl SecuritySettings {
         cluster: &ClusterSettings,
         warnings: &mut Vec<String>,
     ) -> Result<Self, ConfigError> {
-        let named =
-            ["listeners", "listener.security.protocol.map"].into_iter().find_map(|name| given.get(name));
-        let origin = named.map_or(&Origin::Override, |(_, origin)| origin);
+        let origin = given.blame(&["listeners", "listener.security.protocol.map"]);
         let (used, listener, prefixes) = Default::default();
         let mut reader = Reader { given, listeners: origin, used, listener, prefixes };
         let is_alone = !cluster.is_open_to_peers();
@@ -415,8 +411,8 @@ fn check_listener_exists(key: &str, given: &Given, listeners: &Listeners) -> Res
 }
 
 fn has_authorizer(given: &Given) -> Result<bool, ConfigError> {
-    match given.get("authorizer.class.name").map(|(name, origin)| (name.text(), origin)) {
-        None | Some(("", _)) => Ok(false),
+    match given.text("authorizer.class.name") {
+        None => Ok(false),
         Some((name, _)) if AUTHORIZERS.contains(&name) => Ok(true),
         Some((name, origin)) => Err(origin.error(format!(
             "authorizer.class.name is {}, but spool runs no plug-ins; for Kafka's ACLs set it to {}",

@@ -1,7 +1,8 @@
 //! The broker's settings as typed fields, and the checks that involve more than one entry.
 
-use std::fmt;
 use std::path::PathBuf;
+
+use clap::ValueEnum;
 
 use super::cleaner::CleanerSettings;
 use super::cluster::ClusterSettings;
@@ -16,6 +17,7 @@ use super::replication::ReplicationSettings;
 use super::security::SecuritySettings;
 use super::topic::TopicDefaults;
 use super::transactions::TransactionSettings;
+use super::value::variant;
 
 /// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
 /// `docs/settings.md` gives the meanings.
@@ -82,7 +84,7 @@ pub struct Settings {
 }
 
 /// How records travel from a segment to a socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum FetchPath {
     Auto,
     Sendfile,
@@ -92,7 +94,7 @@ pub enum FetchPath {
 }
 
 /// What runs a shard's file operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum IoChoice {
     Auto,
     Uring,
@@ -100,31 +102,10 @@ pub enum IoChoice {
 }
 
 /// How records are written to a segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum AppendPath {
     Uring,
     Pwrite,
-}
-
-impl fmt::Display for FetchPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Sendfile => "sendfile",
-            Self::Splice => "splice",
-            Self::Mmap => "mmap",
-            Self::Copy => "copy",
-        })
-    }
-}
-
-impl fmt::Display for AppendPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Uring => "uring",
-            Self::Pwrite => "pwrite",
-        })
-    }
 }
 
 impl Settings {
@@ -144,19 +125,17 @@ impl Settings {
     }
 
     pub(super) fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
-        use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
-
         let node_id = node_id(&given)?;
         let listeners = listeners::build(&given, warnings)?;
         let cluster = ClusterSettings::build(&given, node_id, &listeners, warnings)?;
         let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
         let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
         check_retention(&given)?;
-        let buffer = |name| usize::try_from(given.value(name).int::<i64>()).ok();
+        let buffer = |name| given.value(name).unless_negative();
         let optional = |name| given.get(name).map(|(value, _)| value);
         Ok(Self {
             node_id,
-            rack: optional("broker.rack").map(ToString::to_string).filter(|rack| !rack.is_empty()),
+            rack: given.text("broker.rack").map(|(rack, _)| rack.to_owned()),
             listeners: listeners.clients,
             inter_broker_listener: listeners.for_followers,
             cluster,
@@ -173,12 +152,8 @@ impl Settings {
             connections_max_idle_ms: given.value("connections.max.idle.ms").int(),
             connection_limits,
             security,
-            quota_windows: QuotaWindows::read(&given, "quota.window.num", "quota.window.size.seconds"),
-            controller_quota_windows: QuotaWindows::read(
-                &given,
-                "controller.quota.window.num",
-                "controller.quota.window.size.seconds",
-            ),
+            quota_windows: QuotaWindows::read(&given, "quota.window"),
+            controller_quota_windows: QuotaWindows::read(&given, "controller.quota.window"),
             fetch_max_bytes: given.value("fetch.max.bytes").int(),
             fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
             max_described_partitions: given.value("max.request.partition.size.limit").int(),
@@ -190,13 +165,9 @@ impl Settings {
             transactions: TransactionSettings::build(&given),
             cores: optional("spool.cores").map(|cores| cores.int()),
             pin: given.value("spool.pin").text().parse().ok(),
-            fetch_path: choice(&given, "spool.fetch.path", [Auto, Sendfile, Splice, Mmap, Copy]),
-            io: match given.value("spool.io").text() {
-                "uring" => IoChoice::Uring,
-                "threads" => IoChoice::Threads,
-                _ => IoChoice::Auto,
-            },
-            append_path: choice(&given, "spool.append.path", [AppendPath::Uring, AppendPath::Pwrite]),
+            fetch_path: variant(given.value("spool.fetch.path").text()),
+            io: variant(given.value("spool.io").text()),
+            append_path: variant(given.value("spool.append.path").text()),
             spin_us: given.value("spool.spin.us").int(),
             is_spin_set: optional("spool.spin.us").is_some(),
             memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
@@ -211,14 +182,6 @@ impl Settings {
             given,
         })
     }
-}
-
-fn choice<T: fmt::Display, const N: usize>(given: &Given, name: &'static str, variants: [T; N]) -> T {
-    let value = given.value(name);
-    variants
-        .into_iter()
-        .find(|variant| variant.to_string() == value.text())
-        .expect("each choice has a variant")
 }
 
 fn node_id(given: &Given) -> Result<i32, ConfigError> {
@@ -253,8 +216,8 @@ fn log_dirs(given: &Given, warnings: &mut Vec<String>) -> Result<Vec<PathBuf>, C
 }
 
 fn metrics_listener(given: &Given) -> Result<Option<(String, u16)>, ConfigError> {
-    match given.get("spool.metrics.listener").map(|(value, origin)| (value.text(), origin)) {
-        None | Some(("" | "off", _)) => Ok(None),
+    match given.text("spool.metrics.listener") {
+        None | Some(("off", _)) => Ok(None),
         Some((text, origin)) => listeners::split_host_port(text).map(Some).ok_or_else(|| {
             origin.error(format!("spool.metrics.listener is {}, but must be host:port", quoted(text)))
         }),

@@ -83,9 +83,9 @@ pub(super) const fn long(min: i64) -> Kind {
     between(min, i64::MAX)
 }
 
-type Str = &'static str;
+pub(super) type Str = &'static str;
 
-const fn broker(name: Str, kind: Kind, default: Str, meaning: Str) -> Setting {
+pub(super) const fn broker(name: Str, kind: Kind, default: Str, meaning: Str) -> Setting {
     Setting { default: Some(default), ..optional(name, kind, meaning) }
 }
 

@@ -4,17 +4,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::table::{Setting, TABLE};
 use super::value::Kind;
 use super::*;
 
-pub(super) fn seeded() -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(9092), failure_persistence: None, ..ProptestConfig::default() }
-}
-
-fn read(text: &str) -> (Settings, Vec<String>) {
+pub(super) fn read(text: &str) -> (Settings, Vec<String>) {
     load(Some(("s.properties", text.as_bytes())), &[]).unwrap_or_else(|error| panic!("{text}: {error}"))
 }
 
@@ -22,7 +17,7 @@ fn refusal(text: &str) -> String {
     load(Some(("s.properties", text.as_bytes())), &[]).expect_err(text).to_string()
 }
 
-fn overrides(pairs: &[(&str, &str)]) -> TopicOverrides {
+pub(super) fn overrides(pairs: &[(&str, &str)]) -> Overrides {
     pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
@@ -328,6 +323,14 @@ fn assert_printable(bytes: &[u8]) {
         Err(error) => vec![error.to_string()],
     };
     assert!(!messages.iter().any(|message| message.contains(char::is_control)), "{messages:?}");
+}
+
+pub(super) fn seeded() -> ProptestConfig {
+    ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(9092),
+        failure_persistence: None,
+        ..Default::default()
+    }
 }
 
 proptest! {

@@ -62,18 +62,16 @@ impl Kind {
     fn try_parse(self, text: &str) -> Option<Value> {
         let items = || list_items(text);
         let list = || Value::List(items().map(str::to_owned).collect());
+        let text_if = |is_valid: bool| is_valid.then(|| Value::Text(text.to_owned()));
         match self {
             Self::Bool => text.to_ascii_lowercase().parse().ok().map(Value::Bool),
             Self::Int { min, max } => text.parse().ok().filter(|n| (min..=max).contains(n)).map(Value::Int),
-            Self::Ratio => text
-                .parse()
-                .is_ok_and(|n: f64| (0.0..=1.0).contains(&n))
-                .then(|| Value::Text(text.to_owned())),
-            Self::Number => text.parse().is_ok_and(|n: f64| n > 0.0).then(|| Value::Text(text.to_owned())),
-            Self::Text => Some(Value::Text(text.to_owned())),
+            Self::Ratio => text_if(text.parse().is_ok_and(|n: f64| (0.0..=1.0).contains(&n))),
+            Self::Number => text_if(text.parse().is_ok_and(|n: f64| n > 0.0)),
+            Self::Text => text_if(true),
             Self::Password => Some(Value::Secret(Secret::new(text))),
             Self::List => Some(list()),
-            Self::OneOf(choices) => choices.contains(&text).then(|| Value::Text(text.to_owned())),
+            Self::OneOf(choices) => text_if(choices.contains(&text)),
             Self::AnyCase(choices) => choices
                 .iter()
                 .find(|one| one.eq_ignore_ascii_case(text))
@@ -86,11 +84,8 @@ impl Kind {
                 let pair = |item: &str| item.split_once(':').is_some_and(|(a, b)| number(a) && number(b));
                 (text == "*" || items().all(pair)).then(list)
             }
-            Self::OffsetReset => {
-                let is_valid = matches!(text, "earliest" | "latest")
-                    || text.strip_prefix("by_duration:").is_some_and(is_duration);
-                is_valid.then(|| Value::Text(text.to_owned()))
-            }
+            Self::OffsetReset if matches!(text, "earliest" | "latest") => text_if(true),
+            Self::OffsetReset => text_if(text.strip_prefix("by_duration:").is_some_and(is_duration)),
         }
     }
 }
@@ -104,6 +99,16 @@ fn is_duration(text: &str) -> bool {
 
 pub(super) fn list_items(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// The variant for a choice that the table has passed.
+pub(super) fn variant<T: clap::ValueEnum>(choice: &str) -> T {
+    T::from_str(choice, false).expect("each choice has a variant")
+}
+
+/// The word that chooses `variant` in a setting or a flag.
+pub fn choice_name(variant: impl clap::ValueEnum) -> String {
+    variant.to_possible_value().expect("no variant is hidden").get_name().to_owned()
 }
 
 impl fmt::Display for Kind {
@@ -137,6 +142,10 @@ impl Value {
         let Self::Int(value) = self else { panic!("{self:?} is not an integer") };
         T::try_from(*value)
             .unwrap_or_else(|_| panic!("the table allows {value}, which does not fit its field"))
+    }
+
+    pub(super) fn unless_negative(&self) -> Option<usize> {
+        self.int::<i64>().try_into().ok()
     }
 
     pub(super) fn number(&self) -> f64 {

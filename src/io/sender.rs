@@ -375,7 +375,7 @@ mod tests {
             let mut sender = Sender::new(&Backend::Threads, path, Arc::default()).unwrap();
             out.buffer().push(1);
             out.push_file(FileRange { file: file.clone(), position: 0, len });
-            assert!(sender.flush(&socket, &mut out, ()).is_err() && sender.sent() == 1, "{path}");
+            assert!(sender.flush(&socket, &mut out, ()).is_err() && sender.sent() == 1, "{path:?}");
         }
     }
 }

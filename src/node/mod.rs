@@ -22,7 +22,7 @@ use crate::broker::network;
 use crate::broker::shard::{Mailboxes, Message, WaitGuard};
 use crate::cluster::membership::{Event, Start};
 use crate::cluster::metadata::{Image, id_text};
-use crate::config::{Level, Settings};
+use crate::config::{Level, Settings, choice_name};
 use crate::io::channel::{Receiver, Sender, bounded, unbounded};
 use crate::io::clock::{Duration, Instant};
 use crate::io::{host, random, thread};
@@ -145,7 +145,7 @@ pub fn run(
     summary.extend(layout.iter().map(|layout| format!("cores: {layout}")));
     summary.extend(dirs.all().iter().map(|dir| format!("data directory: {}", dir.path().display())));
     if let Some(backend) = handle.map(|it| &it.shared.backend) {
-        let (fetch, append) = (settings.fetch_path, settings.append_path);
+        let (fetch, append) = (choice_name(settings.fetch_path), choice_name(settings.append_path));
         summary.push(format!("file I/O: {backend}, fetch path: {fetch}, append path: {append}"));
     }
 

@@ -123,23 +123,14 @@ impl BatchHeader {
         self.attributes &= !DELETE_HORIZON;
     }
 
+    /// With neither a leader epoch nor a producer.
+    pub fn blank() -> Self {
+        Self { leader_epoch: -1, producer_id: -1, producer_epoch: -1, base_sequence: -1, ..Self::default() }
+    }
+
     /// A whole batch without records, which only takes a log to `next_offset` in that epoch.
     pub fn filler(next_offset: i64, leader_epoch: i32) -> Self {
-        let blank = Self {
-            base_offset: next_offset - 1,
-            size: HEADER_LEN,
-            leader_epoch,
-            crc: 0,
-            attributes: 0,
-            last_offset_delta: 0,
-            base_timestamp: NO_TIMESTAMP,
-            max_timestamp: NO_TIMESTAMP,
-            producer_id: -1,
-            producer_epoch: -1,
-            base_sequence: -1,
-            record_count: 0,
-        };
-        blank.emptied()
+        Self { base_offset: next_offset - 1, leader_epoch, ..Self::blank() }.emptied()
     }
 
     /// A whole batch with this one's offsets and producer, and neither records nor times.

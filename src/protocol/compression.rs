@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 
 use lz4_flex::frame::FrameDecoder;
 
@@ -59,18 +59,8 @@ impl From<io::Error> for ExpandError {
 pub fn compress(codec: Codec, data: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     match codec {
         Codec::None => out.extend_from_slice(data),
-        Codec::Gzip => {
-            let mut encoder = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-            encoder.write_all(data)?;
-            encoder.finish()?;
-        }
+        Codec::Gzip | Codec::Lz4 => super::recompress::pack(codec, None, data, out, usize::MAX)?,
         Codec::Snappy => out.extend(snap::raw::Encoder::new().compress_vec(data)?),
-        Codec::Lz4 => {
-            let blocks = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max64KB);
-            let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(blocks, out);
-            encoder.write_all(data)?;
-            encoder.finish()?;
-        }
         Codec::Zstd => out.extend(zstd::bulk::compress(data, 3)?),
     }
     Ok(())
@@ -221,7 +211,9 @@ impl Read for Snappy<'_> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
@@ -241,6 +233,12 @@ mod tests {
 
     #[test]
     fn no_codec_takes_a_stream_that_is_cut_short_or_has_more_after_it() {
+        assert_only_whole_streams_pass(decompress);
+    }
+
+    pub fn assert_only_whole_streams_pass(
+        decompress: impl Fn(Codec, &[u8], &mut Vec<u8>, usize) -> Result<(), ExpandError>,
+    ) {
         for codec in (1..5).filter_map(Codec::from_id) {
             let mut packed = Vec::new();
             compress(codec, b"spool", &mut packed).unwrap();

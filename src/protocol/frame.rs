@@ -1,6 +1,8 @@
 //! Frames: a 32-bit size, a header, and a body.
 
-use kafka_protocol::protocol::Encodable;
+use bytes::Bytes;
+use kafka_protocol::messages::ResponseHeader;
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 
 use super::apis::{Api, ApiKey};
 use super::wire::{Malformed, Reader, Writer};
@@ -113,18 +115,57 @@ pub fn write_request(
     out: &mut Vec<u8>,
     body: impl FnOnce(&mut Writer),
 ) {
+    let start = begin_request(key as i16, version, correlation_id, "spool", true, out);
+    body(&mut Writer::new(out, true));
+    set_size(&mut out[start..]);
+}
+
+/// Appends the frame of a request that the `kafka-protocol` crate encodes.
+pub fn encode_request<R: Request>(
+    request: &R,
+    version: i16,
+    correlation_id: i32,
+    client_id: &str,
+    out: &mut Vec<u8>,
+) -> Result<(), String> {
+    let is_flexible = R::header_version(version) >= 2;
+    let start = begin_request(R::KEY, version, correlation_id, client_id, is_flexible, out);
+    request.encode(out, version).map_err(|error| error.to_string())?;
+    set_size(&mut out[start..]);
+    Ok(())
+}
+
+/// Decodes a frame, less its prefix, that answers such a request. The error says what the frame is instead.
+pub fn decode_reply<R: Request>(
+    mut frame: Bytes,
+    version: i16,
+    correlation_id: i32,
+) -> Result<R::Response, String> {
+    let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version));
+    if !header.is_ok_and(|header| header.correlation_id == correlation_id) {
+        return Err("a reply to no request".to_owned());
+    }
+    R::Response::decode(&mut frame, version)
+        .map_err(|error| format!("a reply that does not decode ({error})"))
+}
+
+/// Appends room for the size, and the header. Returns where the frame starts.
+fn begin_request(key: i16, version: i16, id: i32, client: &str, flexible: bool, out: &mut Vec<u8>) -> usize {
     let start = out.len();
     let mut header = Writer::new(out, false);
     header.i32(0);
-    header.i16(key as i16);
+    header.i16(key);
     header.i16(version);
-    header.i32(correlation_id);
-    header.string(b"spool");
-    let mut writer = Writer::new(out, true);
-    writer.no_tags();
-    body(&mut writer);
-    let size = (out.len() - start - PREFIX_LEN) as i32;
-    out[start..start + PREFIX_LEN].copy_from_slice(&size.to_be_bytes());
+    header.i32(id);
+    header.string(client.as_bytes());
+    Writer::new(out, flexible).no_tags();
+    start
+}
+
+/// Fills in the prefix of a whole frame.
+pub fn set_size(frame: &mut [u8]) {
+    let size = (frame.len() - PREFIX_LEN) as i32;
+    frame[..PREFIX_LEN].copy_from_slice(&size.to_be_bytes());
 }
 
 #[cfg(test)]

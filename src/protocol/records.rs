@@ -213,18 +213,13 @@ impl BatchBuilder {
         out.resize(start + HEADER_LEN, 0);
         compression::compress(codec, &self.plain, out)?;
         let mut header = BatchHeader {
-            base_offset: 0,
             size: out.len() - start,
-            leader_epoch: -1,
-            crc: 0,
             attributes: codec as i16,
             last_offset_delta: self.count - 1,
             base_timestamp: self.base_timestamp,
             max_timestamp: self.max_timestamp,
-            producer_id: -1,
-            producer_epoch: -1,
-            base_sequence: -1,
             record_count: self.count,
+            ..BatchHeader::blank()
         };
         header.crc = header.checksum(&out[start + HEADER_LEN..]);
         out[start..start + HEADER_LEN].copy_from_slice(&header.encode());

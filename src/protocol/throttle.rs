@@ -44,18 +44,20 @@ fn position(header: RequestHeader, frame: &[u8]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::*;
+    use kafka_protocol::protocol::Request;
 
     use super::*;
     use crate::protocol::apis::{Api, SERVED};
     use crate::protocol::frame::RequestHeader;
 
     macro_rules! check {
-        ($($key:ident $reply:ident)*) => {
+        ($($request:ident)*) => {
             [$({
-                let api = Api::find(ApiKey::$key as i16).unwrap();
+                let api = Api::find($request::KEY).unwrap();
+                let reply = <$request as Request>::Response::default;
                 for version in api.versions.clone() {
                     let header = RequestHeader { api, version, correlation_id: 7 };
-                    let encode = |ms| header.encode_reply(&$reply::default().with_throttle_time_ms(ms)).unwrap();
+                    let encode = |ms| header.encode_reply(&reply().with_throttle_time_ms(ms)).unwrap();
                     let mut frame = encode(5);
                     assert_eq!(raise_throttle_time(header, &mut frame, 900), 900);
                     raise_throttle_time(header, &mut frame, 6);
@@ -69,32 +71,20 @@ mod tests {
     #[test]
     fn the_field_is_where_the_codec_has_it_in_every_reply() {
         let checked = check! {
-            Fetch FetchResponse ListOffsets ListOffsetsResponse Metadata MetadataResponse
-            FindCoordinator FindCoordinatorResponse OffsetCommit OffsetCommitResponse
-            OffsetFetch OffsetFetchResponse JoinGroup JoinGroupResponse Heartbeat HeartbeatResponse
-            LeaveGroup LeaveGroupResponse SyncGroup SyncGroupResponse DescribeGroups DescribeGroupsResponse
-            ListGroups ListGroupsResponse DescribeAcls DescribeAclsResponse CreateAcls CreateAclsResponse
-            DeleteAcls DeleteAclsResponse DescribeUserScramCredentials DescribeUserScramCredentialsResponse
-            AlterUserScramCredentials AlterUserScramCredentialsResponse
-            DescribeClientQuotas DescribeClientQuotasResponse AlterClientQuotas AlterClientQuotasResponse
-            DescribeConfigs DescribeConfigsResponse AlterConfigs AlterConfigsResponse
-            DescribeLogDirs DescribeLogDirsResponse CreatePartitions CreatePartitionsResponse
-            DeleteGroups DeleteGroupsResponse IncrementalAlterConfigs IncrementalAlterConfigsResponse
-            ElectLeaders ElectLeadersResponse AlterPartitionReassignments AlterPartitionReassignmentsResponse
-            ListPartitionReassignments ListPartitionReassignmentsResponse
-            UnregisterBroker UnregisterBrokerResponse AddRaftVoter AddRaftVoterResponse
-            UpdateFeatures UpdateFeaturesResponse
-            RemoveRaftVoter RemoveRaftVoterResponse OffsetDelete OffsetDeleteResponse
-            DescribeCluster DescribeClusterResponse ConsumerGroupHeartbeat ConsumerGroupHeartbeatResponse
-            ConsumerGroupDescribe ConsumerGroupDescribeResponse ApiVersions ApiVersionsResponse
-            CreateTopics CreateTopicsResponse DeleteTopics DeleteTopicsResponse
-            InitProducerId InitProducerIdResponse AddPartitionsToTxn AddPartitionsToTxnResponse
-            AddOffsetsToTxn AddOffsetsToTxnResponse EndTxn EndTxnResponse
-            TxnOffsetCommit TxnOffsetCommitResponse DescribeProducers DescribeProducersResponse
-            DescribeTransactions DescribeTransactionsResponse ListTransactions ListTransactionsResponse
-            ListConfigResources ListConfigResourcesResponse
-            DescribeTopicPartitions DescribeTopicPartitionsResponse DeleteRecords DeleteRecordsResponse
-            OffsetForLeaderEpoch OffsetForLeaderEpochResponse
+            AddOffsetsToTxnRequest AddPartitionsToTxnRequest AddRaftVoterRequest AlterClientQuotasRequest
+            AlterConfigsRequest AlterPartitionReassignmentsRequest AlterUserScramCredentialsRequest
+            ApiVersionsRequest ConsumerGroupDescribeRequest ConsumerGroupHeartbeatRequest CreateAclsRequest
+            CreatePartitionsRequest CreateTopicsRequest DeleteAclsRequest DeleteGroupsRequest
+            DeleteRecordsRequest DeleteTopicsRequest DescribeAclsRequest DescribeClientQuotasRequest
+            DescribeClusterRequest DescribeConfigsRequest DescribeGroupsRequest DescribeLogDirsRequest
+            DescribeProducersRequest DescribeTopicPartitionsRequest DescribeTransactionsRequest
+            DescribeUserScramCredentialsRequest ElectLeadersRequest EndTxnRequest FetchRequest
+            FindCoordinatorRequest HeartbeatRequest IncrementalAlterConfigsRequest InitProducerIdRequest
+            JoinGroupRequest LeaveGroupRequest ListConfigResourcesRequest ListGroupsRequest
+            ListOffsetsRequest ListPartitionReassignmentsRequest ListTransactionsRequest MetadataRequest
+            OffsetCommitRequest OffsetDeleteRequest OffsetFetchRequest OffsetForLeaderEpochRequest
+            RemoveRaftVoterRequest SyncGroupRequest TxnOffsetCommitRequest UnregisterBrokerRequest
+            UpdateFeaturesRequest
         };
         for api in SERVED.iter().filter(|api| !checked.contains(&api.key)) {
             let header = RequestHeader { api, version: *api.versions.end(), correlation_id: 7 };

@@ -4,6 +4,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use kafka_protocol::protocol::Request;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 
@@ -15,9 +17,8 @@ use super::{Stream, Tls};
 use crate::config::{ClientLogin, ClientSecurity, Login, MAX_LOGIN_FRAME_BYTES, Mechanism};
 use crate::io::clock::{Duration, Instant};
 use crate::io::net::TcpStream;
-use crate::protocol::apis::ApiKey;
 use crate::protocol::excerpt;
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::frame::{decode_reply, encode_request};
 
 /// The default does neither.
 #[derive(Default)]
@@ -110,7 +111,8 @@ fn limit(socket: &TcpStream, time: Option<Duration>) -> io::Result<()> {
     socket.set_read_timeout(time).and(socket.set_write_timeout(time))
 }
 
-fn refused(why: impl Into<String>) -> io::Error {
+/// An error that another attempt would meet too.
+pub(super) fn refused(why: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::PermissionDenied, why.into())
 }
 
@@ -136,12 +138,11 @@ pub fn interpret(error: io::Error, during: &str) -> io::Error {
 }
 
 fn choose(stream: &mut Stream, mechanism: Mechanism) -> io::Result<()> {
-    let reply = call(stream, ApiKey::SaslHandshake, |writer| writer.string(mechanism.name().as_bytes()))?;
-    let mut reader = Reader::new(&reply, false);
-    if reader.i16().map_err(garbled)? != 0 {
-        let offered = (0..reader.array_len().map_err(garbled)?.min(10))
-            .map(|_| reader.text().map(|name| excerpt(name, 40).escape_debug().to_string()));
-        return Err(refused(match offered.collect::<Result<Vec<_>, _>>().map_err(garbled)?.join(", ") {
+    let reply = call(stream, &SaslHandshakeRequest::default().with_mechanism(mechanism.name().into()))?;
+    if reply.error_code != 0 {
+        let offered =
+            reply.mechanisms.iter().take(10).map(|name| excerpt(name, 40).escape_debug().to_string());
+        return Err(refused(match offered.collect::<Vec<_>>().join(", ") {
             none if none.is_empty() => "that listener has no SASL; check security.protocol".into(),
             offered => format!("that listener does not offer {mechanism}, but {offered}"),
         }));
@@ -175,38 +176,30 @@ fn show_password(stream: &mut Stream, Login { mechanism, user, password }: &Logi
 fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
     // The session cannot begin before this.
     let asked = Instant::now();
-    let reply = call(stream, ApiKey::SaslAuthenticate, |writer| writer.bytes(token.as_bytes()))?;
-    let mut reader = Reader::new(&reply, false);
-    let (code, message) = (reader.i16().map_err(garbled)?, reader.nullable_text().map_err(garbled)?);
-    if code != 0 {
-        return Err(refused(
-            excerpt(message.unwrap_or("the login is refused"), 300).escape_debug().to_string(),
-        ));
+    let reply = call(stream, &SaslAuthenticateRequest::default().with_auth_bytes(token.to_owned().into()))?;
+    if reply.error_code != 0 {
+        let message = reply.error_message.as_deref().unwrap_or("the login is refused");
+        return Err(refused(excerpt(message, 300).escape_debug().to_string()));
     }
-    let token = reader.nullable_bytes().map_err(garbled)?.unwrap_or_default();
-    let lifetime_ms = u64::try_from(reader.i64().map_err(garbled)?).ok().filter(|ms| *ms > 0);
+    let lifetime_ms = u64::try_from(reply.session_lifetime_ms).ok().filter(|ms| *ms > 0);
     stream.renew_at = lifetime_ms.and_then(|ms| asked.checked_add(Duration::from_millis(ms / 3 * 2)));
-    Ok(String::from_utf8_lossy(token).into_owned())
+    Ok(String::from_utf8_lossy(&reply.auth_bytes).into_owned())
 }
 
-fn garbled(why: Malformed) -> io::Error {
+fn garbled(why: &str) -> io::Error {
     refused(format!("the other end's answer to SASL is malformed: {why}; its listener may want TLS"))
 }
 
-/// At version 1, which every Kafka since 2.2 has. Returns the reply's body.
-fn call(stream: &mut Stream, key: ApiKey, body: impl FnOnce(&mut Writer)) -> io::Result<Vec<u8>> {
-    let mut request = Vec::new();
-    let mut writer = Writer::new(&mut request, false);
-    writer.i16(key as i16);
-    writer.i16(1);
-    writer.i32(0);
-    writer.string(b"spool");
-    body(&mut writer);
-    stream.write_all(&[&(request.len() as u32).to_be_bytes()[..], &request].concat())?;
+/// At version 1, which every Kafka since 2.2 has. It blocks.
+fn call<R: Request>(stream: &mut Stream, request: &R) -> io::Result<R::Response> {
+    let mut frame = Vec::new();
+    encode_request(request, 1, 0, "spool", &mut frame).map_err(io::Error::other)?;
+    stream.write_all(&frame)?;
     let mut size = [0; 4];
     stream.flush().and_then(|()| stream.read_exact(&mut size))?;
     let size =
         Some(u32::from_be_bytes(size) as usize).filter(|size| (4..=MAX_LOGIN_FRAME_BYTES).contains(size));
-    let mut reply = vec![0; size.ok_or_else(|| garbled(Malformed("it has no possible size")))?];
-    stream.read_exact(&mut reply).map(|()| reply.split_off(4))
+    let mut reply = vec![0; size.ok_or_else(|| garbled("it has no possible size"))?];
+    stream.read_exact(&mut reply)?;
+    decode_reply::<R>(reply.into(), 1, 0).map_err(|what| garbled(&format!("it is {what}")))
 }

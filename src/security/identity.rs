@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Operation::{
-    self, All, Alter, AlterConfigs, ClusterAction, Create, Delete, Describe, DescribeConfigs,
-    IdempotentWrite, Read, Write,
+    self, All, Alter, AlterConfigs, ClusterAction, Delete, Describe, DescribeConfigs, Read, Write,
 };
 use super::{Acls, CLUSTER, EVERY_USER, Hosts, Pattern, Permission, ResourceType, Rule, Rules, WILDCARD};
 use crate::metrics::SecurityMetrics;
@@ -185,19 +184,11 @@ impl Rights {
 
     /// What may be done with a resource, with a bit for each operation, as replies have it.
     pub fn operations(&self, resource: ResourceType, name: &str) -> i32 {
-        let possible: &[Operation] = match resource {
-            ResourceType::Topic => {
-                &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs]
-            }
-            ResourceType::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
-            _ if !self.may_on_cluster(Describe) => &[],
-            _ => &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite],
-        };
-        possible
-            .iter()
-            .filter(|operation| self.may(**operation, resource, name))
-            .map(|operation| 1 << *operation as i32)
-            .sum()
+        if resource == ResourceType::Cluster && !self.may_on_cluster(Describe) {
+            return 0;
+        }
+        let allowed = resource.operations().iter().filter(|operation| self.may(**operation, resource, name));
+        allowed.map(|operation| 1 << *operation as i32).sum()
     }
 }
 

@@ -4,6 +4,7 @@ mod bench;
 pub mod cli;
 mod console;
 mod import;
+mod serve;
 mod table;
 mod terminal;
 mod tune;

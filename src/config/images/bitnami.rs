@@ -70,16 +70,11 @@ pub struct ImageUsers {
 
 /// `name` is without `KAFKA_`.
 fn get(script: &Script, name: &str) -> Result<Option<(String, Origin)>, ConfigError> {
-    match script.variables.for_script(&format!("KAFKA_{name}_FILE")) {
-        Some((path, origin)) => {
-            let value = script.host.read_value(path.as_ref()).map_err(|problem| origin.error(problem))?;
-            Ok(Some((value, origin)))
-        }
-        None => Ok(script
-            .variables
-            .for_script(&format!("KAFKA_{name}"))
-            .map(|(value, origin)| (value.into(), origin))),
-    }
+    let Some((path, origin)) = script.variables.for_script(&format!("{name}_FILE")) else {
+        return Ok(script.variables.for_script(name).map(|(value, origin)| (value.into(), origin)));
+    };
+    let value = script.host.read_value(path.as_ref()).map_err(|problem| origin.error(problem))?;
+    Ok(Some((value, origin)))
 }
 
 fn mounted_folder(script: &Script) -> Result<PathBuf, ConfigError> {
@@ -101,8 +96,7 @@ pub(super) fn apply(
     if let Some((id, origin)) = get(script, "CLUSTER_ID")?.or(get(script, "KRAFT_CLUSTER_ID")?) {
         script.set("spool.cluster.id", id, &origin);
     }
-    for variable in script.variables.names_for_scripts() {
-        let name = &variable["KAFKA_".len()..];
+    for (variable, name) in script.variables.names_for_scripts() {
         let is_for_tls = is_among(name, &FOR_TLS) || client_auth_variable(name).is_some();
         if (is_for_tls && !script.has_tls()) || (is_among(name, &FOR_SASL) && !script.has_sasl()) {
             let lacking = if is_for_tls { "TLS" } else { "SASL" };
@@ -138,7 +132,7 @@ fn check_not_open(script: &Script, name: &str, lacking: &str) -> Result<(), Conf
         *protocol == Protocol::Plaintext
             && !list_items(controllers).any(|it| it.eq_ignore_ascii_case(listener))
     };
-    let Some((value, origin)) = script.variables.for_script(&format!("KAFKA_{name}")) else { return Ok(()) };
+    let Some((value, origin)) = script.variables.for_script(name) else { return Ok(()) };
     let keeps_out = is_among(name, &["CLIENT_USERS", "CLIENT_PASSWORDS", "BROKER_USER", "BROKER_PASSWORD"])
         || (client_auth_variable(name).is_some() && value.eq_ignore_ascii_case("required"));
     if keeps_out && (!script.has_any(&["listeners"]) || script.listeners.iter().any(is_open)) {
@@ -186,8 +180,7 @@ fn check_plain_text(script: &Script) -> Result<(), ConfigError> {
 }
 
 fn client_auth(script: &mut Script) -> Result<(), ConfigError> {
-    for variable in script.variables.names_for_scripts() {
-        let name = &variable["KAFKA_".len()..];
+    for (_, name) in script.variables.names_for_scripts() {
         let Some(listener) = client_auth_variable(name) else { continue };
         let Some((value, origin)) = get(script, name.strip_suffix("_FILE").unwrap_or(name))? else {
             continue;
@@ -270,21 +263,16 @@ fn logins(
     if let Some(file) = &jaas_file {
         script.set_default(JAAS_FILE, file.to_string_lossy(), &Origin::ImageDefault("KAFKA_OPTS"));
     }
-    let (names, passwords) =
-        match script.variables.names_for_scripts().any(|name| name.starts_with("KAFKA_BROKER_")) {
-            true => ("BROKER_USER", "BROKER_PASSWORD"),
-            false => ("CLIENT_USERS", "CLIENT_PASSWORDS"),
-        };
-    let is_replaced = |name: &&str| names == "BROKER_USER" && name.starts_with("KAFKA_CLIENT_");
-    for variable in script.variables.names_for_scripts().filter(is_replaced) {
-        warnings.push(format!(
-            "{variable} is ignored: KAFKA_BROKER_USER and KAFKA_BROKER_PASSWORD take its place"
-        ));
+    let has = |start| script.variables.names_for_scripts().filter(move |(_, name)| name.starts_with(start));
+    let (mut names, mut passwords) = ("CLIENT_USERS", "CLIENT_PASSWORDS");
+    if has("BROKER_").next().is_some() {
+        (names, passwords) = ("BROKER_USER", "BROKER_PASSWORD");
+        let why = "KAFKA_BROKER_USER and KAFKA_BROKER_PASSWORD take its place";
+        warnings.extend(has("CLIENT_").map(|(variable, _)| format!("{variable} is ignored: {why}")));
     }
     let clients = users(script, [names, passwords], "user", true)?.into_iter().collect();
     if let Some(file) = jaas_file.as_deref().or(mounted) {
-        for variable in script.variables.names_for_scripts() {
-            let name = &variable["KAFKA_".len()..];
+        for (variable, name) in script.variables.names_for_scripts() {
             if is_among(name, &[names, passwords]) {
                 warnings.push(format!(
                     "{variable} counts only for SCRAM: as in Bitnami's image, PLAIN goes by {file:?}"

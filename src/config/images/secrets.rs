@@ -29,7 +29,7 @@ fn is_exported(script: &Script, key: &str) -> bool {
 
 pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
     for (name, key) in VARIABLES {
-        let Some((file, origin)) = script.variables.for_script(&format!("KAFKA_{name}")) else { continue };
+        let Some((file, origin)) = script.variables.for_script(name) else { continue };
         let path = Path::new(FOLDER).join(file);
         let replaces = is_exported(script, key)
             && script.find(key).is_some_and(|entry| matches!(entry.origin, Origin::Variable(_)))

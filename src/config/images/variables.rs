@@ -82,12 +82,15 @@ impl Variables {
         self.settings.first().map(|entry| entry.origin.clone()).or(for_script)
     }
 
+    /// `name` is without `KAFKA_`.
     pub(super) fn for_script(&self, name: &str) -> Option<(&str, Origin)> {
-        self.for_scripts.get(name).map(|value| (value.as_str(), Origin::Variable(name.into())))
+        let name = format!("{PREFIX}{name}");
+        self.for_scripts.get(&name).map(|value| (value.as_str(), Origin::Variable(name.into())))
     }
 
-    pub(super) fn names_for_scripts(&self) -> impl Iterator<Item = &str> {
-        self.for_scripts.keys().map(String::as_str)
+    /// Each with `KAFKA_`, and without.
+    pub(super) fn names_for_scripts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.for_scripts.keys().map(|name| (name.as_str(), &name[PREFIX.len()..]))
     }
 }
 

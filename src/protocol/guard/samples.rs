@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::Decodable;
+use kafka_protocol::protocol::{Decodable, Request};
 
 use super::*;
 use crate::protocol::apis::{Api, SERVED};
@@ -10,68 +10,33 @@ use crate::protocol::wire::Writer;
 
 /// The bytes that the real decoder leaves over, if it accepts the body.
 pub fn decoder_leaves(key: ApiKey, version: i16, body: &[u8]) -> Option<usize> {
-    fn run<T: Decodable>(version: i16, body: &[u8]) -> Option<usize> {
-        let mut body = Bytes::copy_from_slice(body);
-        T::decode(&mut body, version).ok().map(|_| body.len())
+    let mut body = Bytes::copy_from_slice(body);
+    macro_rules! decode_as_one_of {
+        ($($request:ident)*) => {
+            match key as i16 {
+                $($request::KEY => $request::decode(&mut body, version).is_ok(),)*
+                _ => panic!("{key:?} has a shape and no decoder here"),
+            }
+        };
     }
-    match key {
-        ApiKey::Fetch => run::<FetchRequest>(version, body),
-        ApiKey::ListOffsets => run::<ListOffsetsRequest>(version, body),
-        ApiKey::DeleteRecords => run::<DeleteRecordsRequest>(version, body),
-        ApiKey::OffsetForLeaderEpoch => run::<OffsetForLeaderEpochRequest>(version, body),
-        ApiKey::Metadata => run::<MetadataRequest>(version, body),
-        ApiKey::FindCoordinator => run::<FindCoordinatorRequest>(version, body),
-        ApiKey::OffsetCommit => run::<OffsetCommitRequest>(version, body),
-        ApiKey::OffsetFetch => run::<OffsetFetchRequest>(version, body),
-        ApiKey::JoinGroup => run::<JoinGroupRequest>(version, body),
-        ApiKey::Heartbeat => run::<HeartbeatRequest>(version, body),
-        ApiKey::LeaveGroup => run::<LeaveGroupRequest>(version, body),
-        ApiKey::SyncGroup => run::<SyncGroupRequest>(version, body),
-        ApiKey::DescribeGroups => run::<DescribeGroupsRequest>(version, body),
-        ApiKey::ListGroups => run::<ListGroupsRequest>(version, body),
-        ApiKey::DeleteGroups => run::<DeleteGroupsRequest>(version, body),
-        ApiKey::OffsetDelete => run::<OffsetDeleteRequest>(version, body),
-        ApiKey::ConsumerGroupHeartbeat => run::<ConsumerGroupHeartbeatRequest>(version, body),
-        ApiKey::ConsumerGroupDescribe => run::<ConsumerGroupDescribeRequest>(version, body),
-        ApiKey::ApiVersions => run::<ApiVersionsRequest>(version, body),
-        ApiKey::CreateTopics => run::<CreateTopicsRequest>(version, body),
-        ApiKey::DeleteTopics => run::<DeleteTopicsRequest>(version, body),
-        ApiKey::InitProducerId => run::<InitProducerIdRequest>(version, body),
-        ApiKey::DescribeAcls => run::<DescribeAclsRequest>(version, body),
-        ApiKey::CreateAcls => run::<CreateAclsRequest>(version, body),
-        ApiKey::DeleteAcls => run::<DeleteAclsRequest>(version, body),
-        ApiKey::SaslHandshake => run::<SaslHandshakeRequest>(version, body),
-        ApiKey::SaslAuthenticate => run::<SaslAuthenticateRequest>(version, body),
-        ApiKey::DescribeUserScramCredentials => run::<DescribeUserScramCredentialsRequest>(version, body),
-        ApiKey::AlterUserScramCredentials => run::<AlterUserScramCredentialsRequest>(version, body),
-        ApiKey::DescribeClientQuotas => run::<DescribeClientQuotasRequest>(version, body),
-        ApiKey::AlterClientQuotas => run::<AlterClientQuotasRequest>(version, body),
-        ApiKey::DescribeConfigs => run::<DescribeConfigsRequest>(version, body),
-        ApiKey::AlterConfigs => run::<AlterConfigsRequest>(version, body),
-        ApiKey::DescribeLogDirs => run::<DescribeLogDirsRequest>(version, body),
-        ApiKey::CreatePartitions => run::<CreatePartitionsRequest>(version, body),
-        ApiKey::IncrementalAlterConfigs => run::<IncrementalAlterConfigsRequest>(version, body),
-        ApiKey::ListPartitionReassignments => run::<ListPartitionReassignmentsRequest>(version, body),
-        ApiKey::ElectLeaders => run::<ElectLeadersRequest>(version, body),
-        ApiKey::AlterPartitionReassignments => run::<AlterPartitionReassignmentsRequest>(version, body),
-        ApiKey::DescribeQuorum => run::<DescribeQuorumRequest>(version, body),
-        ApiKey::UpdateFeatures => run::<UpdateFeaturesRequest>(version, body),
-        ApiKey::UnregisterBroker => run::<UnregisterBrokerRequest>(version, body),
-        ApiKey::AddRaftVoter => run::<AddRaftVoterRequest>(version, body),
-        ApiKey::RemoveRaftVoter => run::<RemoveRaftVoterRequest>(version, body),
-        ApiKey::AddPartitionsToTxn => run::<AddPartitionsToTxnRequest>(version, body),
-        ApiKey::AddOffsetsToTxn => run::<AddOffsetsToTxnRequest>(version, body),
-        ApiKey::EndTxn => run::<EndTxnRequest>(version, body),
-        ApiKey::WriteTxnMarkers => run::<WriteTxnMarkersRequest>(version, body),
-        ApiKey::TxnOffsetCommit => run::<TxnOffsetCommitRequest>(version, body),
-        ApiKey::DescribeTransactions => run::<DescribeTransactionsRequest>(version, body),
-        ApiKey::ListTransactions => run::<ListTransactionsRequest>(version, body),
-        ApiKey::DescribeProducers => run::<DescribeProducersRequest>(version, body),
-        ApiKey::DescribeCluster => run::<DescribeClusterRequest>(version, body),
-        ApiKey::ListConfigResources => run::<ListConfigResourcesRequest>(version, body),
-        ApiKey::DescribeTopicPartitions => run::<DescribeTopicPartitionsRequest>(version, body),
-        other => panic!("{other:?} has a shape and no decoder here"),
-    }
+    let is_decoded = decode_as_one_of! {
+        AddOffsetsToTxnRequest AddPartitionsToTxnRequest AddRaftVoterRequest AlterClientQuotasRequest
+        AlterConfigsRequest AlterPartitionReassignmentsRequest AlterUserScramCredentialsRequest
+        ApiVersionsRequest ConsumerGroupDescribeRequest ConsumerGroupHeartbeatRequest CreateAclsRequest
+        CreatePartitionsRequest CreateTopicsRequest DeleteAclsRequest DeleteGroupsRequest
+        DeleteRecordsRequest DeleteTopicsRequest DescribeAclsRequest DescribeClientQuotasRequest
+        DescribeClusterRequest DescribeConfigsRequest DescribeGroupsRequest DescribeLogDirsRequest
+        DescribeProducersRequest DescribeQuorumRequest DescribeTopicPartitionsRequest
+        DescribeTransactionsRequest DescribeUserScramCredentialsRequest ElectLeadersRequest EndTxnRequest
+        FetchRequest FindCoordinatorRequest HeartbeatRequest IncrementalAlterConfigsRequest
+        InitProducerIdRequest JoinGroupRequest LeaveGroupRequest ListConfigResourcesRequest
+        ListGroupsRequest ListOffsetsRequest ListPartitionReassignmentsRequest ListTransactionsRequest
+        MetadataRequest OffsetCommitRequest OffsetDeleteRequest OffsetFetchRequest
+        OffsetForLeaderEpochRequest RemoveRaftVoterRequest SaslAuthenticateRequest SaslHandshakeRequest
+        SyncGroupRequest TxnOffsetCommitRequest UnregisterBrokerRequest UpdateFeaturesRequest
+        WriteTxnMarkersRequest
+    };
+    is_decoded.then_some(body.len())
 }
 
 /// Writes a value with every field present. Its filler is no valid length, so a shape that is

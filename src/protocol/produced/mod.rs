@@ -46,14 +46,7 @@ mod tests {
 
     #[test]
     fn no_codec_takes_a_stream_that_is_cut_short_or_has_more_after_it() {
-        for codec in (1..5).filter_map(Codec::from_id) {
-            let mut packed = Vec::new();
-            compression::compress(codec, b"spool", &mut packed).unwrap();
-            let cut = (1..packed.len()).map(|len| packed[..len].to_vec());
-            for wrong in cut.chain([[&packed[..], &[0]].concat()]) {
-                assert!(decompress(codec, &wrong, &mut Vec::new(), 100).is_err(), "{codec:?}: {wrong:?}");
-            }
-        }
+        compression::tests::assert_only_whole_streams_pass(decompress);
     }
 
     proptest! {

@@ -18,6 +18,7 @@ use ureq::unversioned::transport::{
 use ureq::{Agent, Error, http};
 
 use crate::config::HttpEndpoint;
+use crate::security::dialer::refused;
 use crate::security::keys::{Stores, explain};
 
 /// Of a set of keys, or of a reply with a token.
@@ -48,9 +49,8 @@ pub fn call(
     body: impl ureq::AsSendBody,
     timeout: Duration,
 ) -> io::Result<Reply> {
-    let lasting = |why: String| io::Error::new(io::ErrorKind::PermissionDenied, why);
     let tls = endpoint.tls.as_ref().map(|tls| Stores::read(tls, true)?.client(tls));
-    let connector = ().chain(TcpConnector::default()).chain(TlsConnector(tls.transpose().map_err(lasting)?));
+    let connector = ().chain(TcpConnector::default()).chain(TlsConnector(tls.transpose().map_err(refused)?));
     let config = Agent::config_builder()
         .timeout_global(Some(timeout))
         .max_redirects(0)
@@ -60,9 +60,9 @@ pub fn call(
     let request = request.uri(endpoint.url.reveal()).header("Accept", "application/json").body(body);
     let outcome = request.map_err(Error::Http).and_then(|request| agent.run(request));
     let reply = outcome.map_err(|error| match error {
-        Error::Http(_) | Error::BadUri(_) => lasting("it is no URL".into()),
+        Error::Http(_) | Error::BadUri(_) => refused("it is no URL"),
         Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(breach) => lasting(format!(
+            Some(breach) => refused(format!(
                 "TLS has failed: {} (the truststore for it is the option ssl.truststore.location in \
                  sasl.jaas.config, or else -Djavax.net.ssl.trustStore in KAFKA_OPTS, or else the system's)",
                 explain(breach)

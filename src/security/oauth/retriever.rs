@@ -1,7 +1,7 @@
 //! Gets a client's tokens: from a file at each login, or from a token endpoint once half of the last has run out,
 //! or a broker has refused it.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -15,6 +15,7 @@ use serde_json::Value;
 use super::{Message, http};
 use crate::config::{ClientCredentials, Secret, TOKEN_URL, TokenLogin, TokenSource};
 use crate::protocol::excerpt;
+use crate::security::dialer::refused;
 
 const FORM_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'*');
 /// An endpoint that has failed, or whose token is refused, is left alone for this long.
@@ -47,7 +48,7 @@ impl Retriever {
     /// The error is `PermissionDenied` if another attempt would meet it too.
     pub fn token(&self) -> io::Result<Secret> {
         let token = match &self.login.source {
-            TokenSource::File(path) => http::read_file(path).map_err(lasting).and_then(|bytes| {
+            TokenSource::File(path) => http::read_file(path).map_err(refused).and_then(|bytes| {
                 sound(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim())
             }),
             TokenSource::ClientCredentials(credentials) => self.current(credentials),
@@ -100,16 +101,12 @@ impl Retriever {
     }
 }
 
-fn lasting(why: impl Into<String>) -> io::Error {
-    io::Error::new(ErrorKind::PermissionDenied, why.into())
-}
-
 /// What RFC 6750 lets a bearer token be.
 fn sound(token: &str) -> io::Result<Secret> {
     if token.is_empty()
         || !token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte))
     {
-        return Err(lasting("what is there is not one token and nothing else"));
+        return Err(refused("what is there is not one token and nothing else"));
     }
     Ok(Secret::new(token))
 }
@@ -136,10 +133,10 @@ fn fetch(credentials: &ClientCredentials) -> io::Result<Token> {
             reply["error"].as_str().map(|code| format!(", {:?}", excerpt(code, 80))).unwrap_or_default();
         let may_pass = status.is_server_error() || matches!(status.as_u16(), 408 | 429);
         let why = format!("it answers {status}{code}");
-        return Err(if may_pass { io::Error::other(why) } else { lasting(why) });
+        return Err(if may_pass { io::Error::other(why) } else { refused(why) });
     }
     let token = reply["access_token"].as_str().or(reply["id_token"].as_str());
-    let token = token.ok_or_else(|| lasting("its reply has no access_token"))?;
+    let token = token.ok_or_else(|| refused("its reply has no access_token"))?;
     let seconds = |value: &Value| Duration::try_from_secs_f64(value.as_f64()?).ok();
     let claimed = || {
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;

@@ -39,6 +39,8 @@ macro_rules! coded {
     };
 }
 
+pub(super) use coded;
+
 coded!(ResourceType { Topic = 2, Group = 3, Cluster = 4, TransactionalId = 5, DelegationToken = 6, User = 7 });
 coded!(Pattern { Literal = 3, Prefixed = 4 });
 coded!(Permission { Deny = 2, Allow = 3 });
@@ -66,6 +68,23 @@ pub struct Rule {
     pub host: String,
     pub operation: Operation,
     pub permission: Permission,
+}
+
+impl ResourceType {
+    /// The operations that it has, other than `All`.
+    pub fn operations(self) -> &'static [Operation] {
+        use Operation::*;
+        match self {
+            Self::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
+            Self::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
+            Self::Cluster => {
+                &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite]
+            }
+            Self::TransactionalId => &[Write, Describe, TwoPhaseCommit],
+            Self::DelegationToken => &[Describe],
+            Self::User => &[CreateTokens, DescribeTokens],
+        }
+    }
 }
 
 impl Acl {

@@ -6,21 +6,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// With Kafka's numbers for the two SCRAM mechanisms.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ScramHash {
-    Sha256 = 1,
-    Sha512 = 2,
-}
+use super::acls::coded;
 
-impl ScramHash {
-    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
-
-    pub fn from_code(code: i8) -> Option<Self> {
-        Self::ALL.into_iter().find(|hash| *hash as i8 == code)
-    }
-}
+coded!(ScramHash { Sha256 = 1, Sha512 = 2 });
 
 /// RFC 5802's record of a password. Nobody can log in with it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

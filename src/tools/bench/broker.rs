@@ -164,9 +164,7 @@ impl Site {
         };
         let mut broker = OwnBroker { child, log, target };
         host::pin(&self.load_cpus)?;
-        broker
-            .await_ready(Duration::from_secs_f64(self.machine.timeout))
-            .map_err(|error| broker.explain(error))?;
+        broker.await_ready(self.machine.timeout).map_err(|error| broker.explain(error))?;
         Ok(broker)
     }
 }
@@ -265,21 +263,14 @@ impl Drop for OwnBroker {
 
 #[cfg(test)]
 mod tests {
+    use clap::Parser;
+
     use super::*;
     use crate::tools::bench::units::CpuList;
 
     #[test]
     fn the_broker_and_the_load_get_different_cpus_when_there_are_two() {
-        let mut machine = Machine {
-            dir: None,
-            overrides: Vec::new(),
-            broker_cpus: None,
-            load_cpus: None,
-            max_disk: 1,
-            timeout: 1.0,
-            command_config: None,
-            command_property: Vec::new(),
-        };
+        let mut machine = Machine::parse_from(["bench"]);
         assert_eq!(share_cpus(&machine, 1, vec![3]), (vec![3], vec![3]));
         assert_eq!(share_cpus(&machine, 4, vec![0, 1]), (vec![0], vec![1]));
         assert_eq!(share_cpus(&machine, 1, vec![0, 1, 2, 3]), (vec![0, 1, 2], vec![3]));

@@ -100,25 +100,19 @@ impl Segments {
 
     /// Drops these files, and no others, from the page cache. Only clean pages can go, hence the sync.
     pub fn evict(&self) -> Result<()> {
-        self.each("evict", |file| {
-            file.sync_all()?;
-            Ok(rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?)
-        })
+        self.sync_each("evict", |file| Ok(rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?))
     }
 
     /// Brings them into the page cache, and leaves no write-back to disturb a measurement.
     pub fn cache(&self) -> Result<()> {
-        self.each("read", |mut file| {
-            file.sync_all()?;
-            io::copy(&mut io::BufReader::with_capacity(1 << 20, &mut file), &mut io::sink()).map(drop)
-        })
+        let read = |file: &File| io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut io::sink());
+        self.sync_each("read", |file| read(file).map(drop))
     }
 
-    fn each(&self, verb: &str, action: impl Fn(&File) -> io::Result<()>) -> Result<()> {
+    fn sync_each(&self, verb: &str, then: impl Fn(&File) -> io::Result<()>) -> Result<()> {
         self.0.iter().try_for_each(|path| {
-            File::open(path)
-                .and_then(|file| action(&file))
-                .context(|| format!("cannot {verb} {}", path.display()))
+            let outcome = File::open(path).and_then(|file| file.sync_all().and_then(|()| then(&file)));
+            outcome.context(|| format!("cannot {verb} {}", path.display()))
         })
     }
 }

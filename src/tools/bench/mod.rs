@@ -3,6 +3,7 @@
 //! `docs/load-generator.md` describes the loads, the method and the result format.
 
 mod broker;
+mod command;
 mod compare;
 mod counters;
 mod engine;
@@ -26,10 +27,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+pub use self::command::{BenchArgs, exit_code};
 pub use self::compare::{CompareOptions, compare};
-pub use self::options::{Options, flag_value};
-pub use self::paths::{PathsOptions, compare_paths};
-pub use self::run::run;
 use super::terminal::{Error, Result, fail, progress_bar, warn};
 use crate::client;
 use crate::protocol::wire::Malformed;
@@ -57,7 +56,7 @@ impl<T, E: Display> Context<T> for Result<T, E> {
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// Whether a signal asked the run to stop. Any error after that is only its consequence.
-pub fn interrupted() -> bool {
+fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 

@@ -5,16 +5,17 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::builder::RangedI64ValueParser;
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, Parser, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{MAX_STREAMS, STAMP_BYTES};
-use super::units::{self, CpuList, parse_cpus, parse_seconds, parse_setting, parse_size};
+use super::units::{self, CpuList, parse_cpus, parse_duration, parse_seconds, parse_setting, parse_size};
 use super::{Error, Result, fail, warn};
 use crate::client::{self, Profile};
-use crate::config;
+use crate::config::{self, choice_name};
 pub use crate::protocol::compression::Codec;
 
 /// Kafka's default `socket.request.max.bytes`.
@@ -57,17 +58,12 @@ pub enum Acks {
     All = -1,
 }
 
-/// The word that selects `value` on the command line.
-pub fn flag_value(value: impl ValueEnum) -> String {
-    value.to_possible_value().expect("no value is hidden").get_name().to_owned()
-}
-
 /// A setting's value as it may be printed and saved.
 pub fn shown_value<'a>(key: &str, value: &'a str) -> &'a str {
     if config::may_be_secret(key) { "[hidden]" } else { value }
 }
 
-#[derive(Clone, Debug, Args, Serialize, Deserialize)]
+#[derive(Clone, Debug, Parser, Serialize, Deserialize)]
 #[command(next_help_heading = "Load")]
 pub struct Load {
     /// The kind of load
@@ -138,7 +134,7 @@ pub struct Load {
 }
 
 /// Where the broker and the load run, and what they may use.
-#[derive(Clone, Debug, Args)]
+#[derive(Clone, Debug, Parser)]
 #[command(next_help_heading = "Machine")]
 pub struct Machine {
     /// Where to make the broker's temporary data directory [default: $TMPDIR or /tmp]
@@ -157,8 +153,8 @@ pub struct Machine {
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
     pub max_disk: u64,
     /// Give up after this long without progress
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_seconds)]
-    pub timeout: f64,
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    pub timeout: Duration,
     /// A file of Kafka's client properties, for security.protocol, ssl.*, sasl.* and client.id
     #[arg(long, aliases = ["producer.config", "consumer.config"], value_name = "FILE")]
     pub command_config: Option<String>,
@@ -212,8 +208,8 @@ pub struct Options {
     pub output: Option<PathBuf>,
     /// With --rate: poll, and do not sleep, this long before a send is due
     /// [default: 1ms, or 0 when the load shares a CPU with its own broker]
-    #[arg(long, value_name = "TIME", requires = "rate", value_parser = parse_seconds)]
-    pub spin: Option<f64>,
+    #[arg(long, value_name = "TIME", requires = "rate", value_parser = parse_duration)]
+    pub spin: Option<Duration>,
     #[command(flatten)]
     pub load: Load,
     #[command(flatten)]
@@ -274,7 +270,7 @@ impl Load {
                 self.threads
             );
         }
-        if self.duration_seconds < 0.001 || machine.timeout < 0.001 {
+        if self.duration_seconds < 0.001 || machine.timeout < Duration::from_millis(1) {
             fail!("--duration and --timeout must be at least 1ms");
         }
         if self.cold && self.kind != Kind::Consume {
@@ -331,33 +327,33 @@ impl Load {
     pub fn describe(&self) -> String {
         let mut parts = vec![
             format!("{} records, {} in a batch", units::size(self.record_bytes), self.batch_records),
-            units::plural(self.partitions, "partition"),
+            units::plural(self.partitions as usize, "partition"),
         ];
         if self.compression != Codec::None {
-            parts.push(flag_value(self.compression));
+            parts.push(choice_name(self.compression));
         }
         if self.kind == Kind::Consume {
             let cache = if self.cold { "cold" } else { "cached" };
             parts.push(format!("{cache} backlog of {}", units::size(self.backlog_bytes)));
         } else if self.kind == Kind::Transactions {
-            parts.push(format!("{} in each", units::plural(self.request_records() as u32, "record")));
-            parts.push(units::plural(self.connections, "producer"));
+            parts.push(format!("{} in each", units::plural(self.request_records() as usize, "record")));
+            parts.push(units::plural(self.connections as usize, "producer"));
         } else {
             parts.push(format!(
                 "{} with {} in flight",
-                units::plural(self.connections, "connection"),
+                units::plural(self.connections as usize, "connection"),
                 self.in_flight
             ));
-            parts.push(format!("acks={}", flag_value(self.acks)));
+            parts.push(format!("acks={}", choice_name(self.acks)));
             parts.push(
                 self.rate
                     .map_or("flat out".into(), |rate| format!("{} records/s", units::count(rate.into()))),
             );
         }
         if self.kind.reads() {
-            parts.push(units::plural(self.readers, "reader"));
+            parts.push(units::plural(self.readers as usize, "reader"));
         }
-        format!("{}: {}", flag_value(self.kind), parts.join(", "))
+        format!("{}: {}", choice_name(self.kind), parts.join(", "))
     }
 }
 

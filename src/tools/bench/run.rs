@@ -8,32 +8,29 @@ use indicatif::ProgressBar;
 use super::broker::{self, Site, Target};
 use super::engine::{self, Backlog, Job, Plan};
 use super::host::{self, Process, Segments};
-use super::options::{Kind, Load, Machine, Options, flag_value, shown_value};
+use super::options::{Kind, Load, Machine, Options, shown_value};
 use super::result::{self, Counters, RunResult};
 use super::summary::{self, Measured};
 use super::topic::Topic;
-use super::{RESULTS_DIR, Result, fail, print, progress_bar, report, units, warn};
+use super::{RESULTS_DIR, Result, fail, print, progress_bar, report, warn};
 use crate::client::Client;
+use crate::config::choice_name;
 
-const DEFAULT_SPIN_SECONDS: f64 = 0.001;
+const DEFAULT_SPIN: Duration = Duration::from_millis(1);
 
 /// A broker, and the means to put loads on it.
 pub struct Driver<'a> {
     pub target: &'a Target,
     pub machine: &'a Machine,
     pub client: Client,
-    pub spin_seconds: f64,
+    spin: Duration,
     bar: &'a ProgressBar,
 }
 
 impl<'a> Driver<'a> {
     pub fn new(target: &'a Target, machine: &'a Machine, bar: &'a ProgressBar) -> Self {
-        let client = Client::new(
-            target.bootstrap.clone(),
-            target.profile.clone(),
-            Duration::from_secs_f64(machine.timeout),
-        );
-        Self { target, machine, client, spin_seconds: 0.0, bar }
+        let client = Client::new(target.bootstrap.clone(), target.profile.clone(), machine.timeout);
+        Self { target, machine, client, spin: Duration::ZERO, bar }
     }
 
     pub fn create_topic(&mut self, load: &Load) -> Result<Topic> {
@@ -94,8 +91,8 @@ impl<'a> Driver<'a> {
             target: self.target,
             topic: &topic.name,
             disk_bytes: if capped { self.machine.max_disk / u64::from(load.replicas) } else { u64::MAX / 2 },
-            spin: units::nanos(self.spin_seconds),
-            timeout: Duration::from_secs_f64(self.machine.timeout),
+            spin: self.spin.as_nanos() as u64,
+            timeout: self.machine.timeout,
         };
         engine::drive(&plan, &mut self.client, self.bar)
     }
@@ -105,10 +102,7 @@ impl<'a> Driver<'a> {
 pub fn run(options: &Options) -> Result<()> {
     options.load.validate(&options.machine)?;
     let name = options.name.clone().unwrap_or_else(|| default_name(options));
-    let output = options.output.clone().unwrap_or_else(|| default_output(&name));
-    if output.extension().is_none_or(|extension| extension != "json") {
-        fail!("--output must end in .json, since the histogram log goes beside it as .hlog");
-    }
+    let output = output_path(options.output.as_ref(), &name, "the histogram log goes beside it as .hlog")?;
     result::make_parent(&output)?;
     super::prepare_process()?;
 
@@ -145,7 +139,7 @@ fn on_running_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
         host::pin(&cpus.0)?;
     }
     let mut driver = Driver::new(&target, &options.machine, bar);
-    driver.spin_seconds = options.spin.unwrap_or(DEFAULT_SPIN_SECONDS);
+    driver.spin = options.spin.unwrap_or(DEFAULT_SPIN);
     driver.run(&options.load)
 }
 
@@ -165,7 +159,7 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
     bar.set_message("starting a broker");
     let broker = site.start(&[])?;
     let mut driver = Driver::new(&broker.target, site.machine(), bar);
-    driver.spin_seconds = options.spin.unwrap_or(if site.shares_cpus() { 0.0 } else { DEFAULT_SPIN_SECONDS });
+    driver.spin = options.spin.unwrap_or(if site.shares_cpus() { Duration::ZERO } else { DEFAULT_SPIN });
     let mut measured = driver.run(load).map_err(|error| broker.explain(error))?;
     measured.result.warnings.extend(site.warnings.iter().cloned().chain(broker.complaints(site.machine())));
     Ok(measured)
@@ -175,14 +169,21 @@ fn default_name(options: &Options) -> String {
     let overrides =
         options.machine.overrides.iter().map(|(key, value)| format!("{key}={}", shown_value(key, value)));
     let name = overrides.collect::<Vec<_>>().join(" ");
-    if name.is_empty() { flag_value(options.load.kind) } else { name }
+    if name.is_empty() { choice_name(options.load.kind) } else { name }
 }
 
-/// A path in the results folder that no earlier run has taken.
-pub fn default_output(name: &str) -> PathBuf {
+/// The path of `--output`, or else one in the results folder that no earlier run has taken.
+pub fn output_path(given: Option<&PathBuf>, name: &str, beside: &str) -> Result<PathBuf> {
+    match given {
+        Some(path) if path.extension().is_some_and(|extension| extension == "json") => {
+            return Ok(path.clone());
+        }
+        Some(_) => fail!("--output must end in .json, since {beside}"),
+        None => {}
+    }
     let safe: String =
         name.chars().take(60).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
     let now = jiff::Timestamp::now().as_second();
     let mut paths = (now..).map(|second| Path::new(RESULTS_DIR).join(format!("{safe}-{second}.json")));
-    paths.find(|path| !path.exists()).expect("the range has no end")
+    Ok(paths.find(|path| !path.exists()).expect("the range has no end"))
 }

@@ -9,13 +9,12 @@ use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use super::broker::Target;
 use super::engine::{DISK_REMEDY, Direction, Outcome, Tally};
 use super::host::{self, Process};
-use super::options::{Kind, Load, flag_value, shown_value};
-use super::result::{
-    BrokerReport, FORMAT_VERSION, GeneratorReport, Latency, RunResult, Throughput, new_histogram,
-};
+use super::options::{Kind, Load, shown_value};
+use super::result::{BrokerReport, FORMAT_VERSION, GeneratorReport, Latency, RunResult, Throughput};
 use super::topic::Topic;
 use super::units::{count, figure, size};
 use super::{Context, Result, fail};
+use crate::config::choice_name;
 
 /// A thread or a process that is busy for this share of its time is saturated.
 const SATURATED: f64 = 0.9;
@@ -110,7 +109,7 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
     let started = outcome.measured_from.as_duration().unsigned_abs();
     let mut result = RunResult {
         format_version: FORMAT_VERSION,
-        name: flag_value(load.kind),
+        name: choice_name(load.kind),
         spool_version: env!("CARGO_PKG_VERSION").to_owned(),
         started_unix_seconds: started.as_secs_f64(),
         load: load.clone(),
@@ -147,11 +146,8 @@ fn throughput(load: &Load, tally: &Tally, direction: Direction) -> Throughput {
 }
 
 fn latencies(tally: &Tally) -> BTreeMap<super::result::Measure, Latency> {
-    let merged = tally.latencies.iter().map(|(measure, steps)| {
-        let mut whole = new_histogram();
-        steps.iter().for_each(|step| whole += step);
-        (*measure, Latency::new(whole))
-    });
+    let merged =
+        tally.latencies.iter().map(|(measure, steps)| (*measure, Latency::new(steps.iter().cloned().sum())));
     merged.filter(|(_, latency)| latency.count > 0).collect()
 }
 

@@ -1,7 +1,6 @@
 //! The topic of a run. It has a fresh random name, so deleting it can harm nothing else.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::broker::Target;
 use super::options::{Kind, Load, Machine};
@@ -33,7 +32,7 @@ impl Topic {
         };
         // A wrong address should fail at once, and only then is it worth waiting for a controller.
         client.metadata(&[])?;
-        let no_effect = retry(target, Duration::from_secs_f64(machine.timeout), || {
+        let no_effect = retry(target, machine.timeout, || {
             match client.create_topic(&request, false) {
                 // The name is random, so an earlier attempt made the topic, and its reply was lost.
                 Err(client::Error::Refused { code: ErrorCode::TopicAlreadyExists, .. }) => Ok(Vec::new()),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use rustix::thread::CpuSet;
 
 fn split_unit(text: &str) -> Option<(f64, &str)> {
@@ -28,20 +29,20 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "write a size above zero, such as 100, 16KiB, 1MB or 2GiB".into())
 }
 
-/// Parses a duration into seconds.
-pub fn parse_seconds(text: &str) -> Result<f64, String> {
-    const YEAR: f64 = 365.0 * 86_400.0;
-    let seconds = split_unit(text).and_then(|(number, unit)| match unit {
-        "us" | "µs" => Some(number / 1e6),
-        "ms" => Some(number / 1e3),
-        "" | "s" => Some(number),
-        "m" => Some(number * 60.0),
-        "h" => Some(number * 3_600.0),
-        _ => None,
+/// A number with one unit, which is seconds if it is left out.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
+    let duration = split_unit(text).and_then(|(number, unit)| {
+        let unit = if unit.is_empty() { "s" } else { unit };
+        // jiff takes no number such as `.5`, and none with more than nine decimals.
+        let duration: SignedDuration = format!("{:.9}{unit}", number.abs()).parse().ok()?;
+        duration.try_into().ok().filter(|_| duration <= YEAR)
     });
-    seconds
-        .filter(|seconds| *seconds <= YEAR)
-        .ok_or_else(|| "write a duration such as 500ms, 10s or 2m".into())
+    duration.ok_or_else(|| "write a duration such as 500ms, 10s or 2m".into())
+}
+
+pub fn parse_seconds(text: &str) -> Result<f64, String> {
+    parse_duration(text).map(|duration| duration.as_secs_f64())
 }
 
 pub fn parse_setting(text: &str) -> Result<(String, String), String> {
@@ -108,8 +109,8 @@ pub fn size(bytes: u64) -> String {
     format!("{bytes} B")
 }
 
-pub fn plural(number: u32, noun: &str) -> String {
-    format!("{} {noun}{}", count(number.into()), if number == 1 { "" } else { "s" })
+pub fn plural(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", count(number as u64), if number == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]
@@ -127,6 +128,10 @@ mod tests {
     #[test]
     fn durations_are_seconds_unless_they_say_otherwise() {
         assert_eq!(["0", "3", "250ms", "2m"].map(parse_seconds), [0.0, 3.0, 0.25, 120.0].map(Ok));
+        assert_eq!(
+            [".5", "2. s", "50µs", "50us", "1.5h"].map(parse_seconds),
+            [0.5, 2.0, 5e-5, 5e-5, 5400.0].map(Ok)
+        );
         assert!(parse_seconds("NaN").is_err() && parse_seconds("-1s").is_err());
     }
 

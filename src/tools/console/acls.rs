@@ -12,11 +12,13 @@ use super::{Result, fail, output, usage, warn};
 use crate::client::{AclFilter, Client, Matching, Need, Needing};
 use crate::security::{Acl, CLUSTER, Hosts, Operation, Pattern, Permission, ResourceType, Rule, WILDCARD};
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Action {
-    List,
-    Add,
-    Remove,
+flags::actions! {
+    /// Show the ACLs of the named resources, or all
+    List list,
+    /// Add an ACL for each resource, principal, operation and host
+    Add add,
+    /// Remove exactly those ACLs or, without a principal, all ACLs of the resources
+    Remove remove,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -33,17 +35,8 @@ enum PatternType {
 
 #[derive(Args)]
 pub struct Options {
-    /// What to do; the same as the flag of that name
-    action: Option<Action>,
-    /// Show the ACLs of the named resources, or all
-    #[arg(long)]
-    list: bool,
-    /// Add an ACL for each resource, principal, operation and host
-    #[arg(long)]
-    add: bool,
-    /// Remove exactly those ACLs or, without a principal, all ACLs of the resources
-    #[arg(long)]
-    remove: bool,
+    #[command(flatten)]
+    action: GivenAction,
     /// A topic; like every resource, principal, operation and host, it may be repeated
     #[arg(long, short, value_parser = flags::name)]
     topic: Vec<String>,
@@ -118,21 +111,6 @@ fn operation(text: &str) -> Result<Operation, String> {
     let name = text.trim().replace(['_', '-'], "");
     let known = Operation::ALL.iter().find(|known| known.to_string().eq_ignore_ascii_case(&name));
     known.copied().ok_or_else(|| format!("expected one of {}", output::joined(Operation::ALL)))
-}
-
-/// The operations that a type of resource has, other than `All`.
-fn possible_operations(resource: ResourceType) -> &'static [Operation] {
-    use Operation::*;
-    match resource {
-        ResourceType::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
-        ResourceType::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
-        ResourceType::Cluster => {
-            &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite]
-        }
-        ResourceType::TransactionalId => &[Write, Describe, TwoPhaseCommit],
-        ResourceType::DelegationToken => &[Describe],
-        ResourceType::User => &[CreateTokens, DescribeTokens],
-    }
 }
 
 impl Options {
@@ -218,7 +196,7 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result {
-    let action = flags::action(options.action, &[options.list, options.add, options.remove])?;
+    let action = options.action.one()?;
     let names_operations = !options.operation.is_empty() || options.producer || options.consumer;
     flags::only_with(
         action,
@@ -258,7 +236,7 @@ fn checked(filter: AclFilter) -> Result<Acl> {
         Matching::Prefixed => Pattern::Prefixed,
         _ => usage!("--add takes the --resource-pattern-type literal or prefixed"),
     };
-    let possible = possible_operations(resource);
+    let possible = resource.operations();
     if rule.operation != Operation::All && !possible.contains(&rule.operation) {
         usage!("a {resource} has no operation {}, only {} and All", rule.operation, output::joined(possible));
     }

@@ -11,10 +11,11 @@ use super::{Result, quotas, usage};
 use crate::client::{Client, QuotaFilter, Resource, Setting};
 use crate::security::{Party, QuotaEntity};
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Action {
-    Describe,
-    Alter,
+flags::actions! {
+    /// Show the settings that were made on a topic, a broker, a group, a user, a client or an IP address, or on each
+    Describe describe,
+    /// Change settings, all or none
+    Alter alter,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -36,14 +37,8 @@ enum EntityType {
 #[derive(Args)]
 #[command(group = ArgGroup::new("short").multiple(true))]
 pub struct Options {
-    /// What to do; the same as the flag of that name
-    action: Option<Action>,
-    /// Show the settings that were made on a topic, a broker, a group, a user, a client or an IP address, or on each
-    #[arg(long)]
-    describe: bool,
-    /// Change settings, all or none
-    #[arg(long)]
-    alter: bool,
+    #[command(flatten)]
+    action: GivenAction,
     /// Whose settings; give users and clients for the quotas of a user's client
     #[arg(long, conflicts_with = "short")]
     entity_type: Vec<EntityType>,
@@ -227,7 +222,7 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result {
-    let action = flags::action(options.action, &[options.describe, options.alter])?;
+    let action = options.action.one()?;
     flags::only_with(
         action,
         &[

@@ -7,12 +7,12 @@ use clap::{Args, value_parser};
 use super::flags::{self, Brokers};
 use super::format::Format;
 use super::properties::Properties;
-use super::reading::{self, Plan, Start};
+use super::reading::{self, Plan};
 use super::{Result, stop_on_signals, time, usage};
-use crate::client::{Isolation, LEAST_TIMEOUT, LogEnd, Member, Timing};
+use crate::client::{Isolation, LEAST_TIMEOUT, LogEnd, Member, Position, Timing};
 
-const ENDS: [(&str, Start); 2] =
-    [("earliest", Start::End(LogEnd::Earliest)), ("latest", Start::End(LogEnd::Latest))];
+const ENDS: [(&str, Position); 2] =
+    [("earliest", Position::End(LogEnd::Earliest)), ("latest", Position::End(LogEnd::Latest))];
 const ISOLATIONS: [(&str, Isolation); 2] =
     [("read_uncommitted", Isolation::Uncommitted), ("read_committed", Isolation::Committed)];
 /// The default of `default.api.timeout.ms`. It is long enough for a broker to restart.
@@ -40,7 +40,7 @@ pub struct Options {
     from_beginning: bool,
     /// Start at this offset, or at earliest or latest
     #[arg(long, group = "start", value_parser = offset)]
-    offset: Option<Start>,
+    offset: Option<Position>,
     /// Start at the first record from this time on, as in 2025-01-31T12:00:00.000 (UTC)
     #[arg(long, group = "start", value_name = "TIME", value_parser = time::parse)]
     from_datetime: Option<i64>,
@@ -78,8 +78,8 @@ pub struct Options {
     brokers: Brokers,
 }
 
-fn offset(text: &str) -> Result<Start, String> {
-    let number = text.parse().ok().filter(|offset| *offset >= 0).map(Start::Offset);
+fn offset(text: &str) -> Result<Position, String> {
+    let number = text.parse().ok().filter(|offset| *offset >= 0).map(Position::Offset);
     let end = ENDS.iter().find(|(name, _)| *name == text).map(|(_, start)| *start);
     number.or(end).ok_or_else(|| "expected an offset, earliest or latest".into())
 }
@@ -92,16 +92,16 @@ pub fn run(options: &Options) -> Result {
         }
     };
     let mut properties = options.brokers.properties(&options.command_property);
-    let start = (options.from_beginning.then_some(Start::End(LogEnd::Earliest)))
+    let start = (options.from_beginning.then_some(Position::End(LogEnd::Earliest)))
         .or(options.offset)
-        .or(options.from_datetime.map(Start::Time));
+        .or(options.from_datetime.map(Position::Time));
     let isolation = ISOLATIONS.iter().find(|(name, _)| Some(*name) == options.isolation_level.as_deref());
     let isolation = isolation.map(|(_, isolation)| *isolation);
     let plan = Plan {
         topic: options.topic.clone().or(options.name.clone()).expect("clap requires one"),
         partition: options.partition,
         start: agree("auto.offset.reset", start, properties.choice("auto.offset.reset", &ENDS)?)?
-            .unwrap_or(Start::End(LogEnd::Latest)),
+            .unwrap_or(Position::End(LogEnd::Latest)),
         isolation: agree("isolation.level", isolation, properties.choice("isolation.level", &ISOLATIONS)?)?
             .unwrap_or(Isolation::Uncommitted),
         max_messages: options.max_messages.unwrap_or(u64::MAX),
@@ -128,7 +128,7 @@ fn agree<T: PartialEq>(key: &str, flag: Option<T>, property: Option<T>) -> Resul
 }
 
 fn member(group: &str, plan: &Plan, properties: &mut Properties) -> Result<Member> {
-    if plan.partition.is_some() || matches!(plan.start, Start::Offset(_)) {
+    if plan.partition.is_some() || matches!(plan.start, Position::Offset(_)) {
         usage!(
             "a group chooses the partitions and the offsets; to move it, use spool groups --reset-offsets"
         );

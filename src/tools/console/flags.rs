@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 use super::properties::{self, Properties};
 use super::{Result, usage, warn};
 use crate::client::Client;
+use crate::config::choice_name;
 
 /// The timeout of a connection attempt or a reply. It is well under a group's session timeout.
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -86,29 +87,45 @@ pub fn key_value(text: &str) -> Result<(String, String), String> {
     }
 }
 
-fn spelling(action: &impl ValueEnum) -> String {
-    action.to_possible_value().map(|value| format!("--{}", value.get_name())).unwrap_or_default()
+fn spelt(actions: &[impl ValueEnum], separator: &str) -> String {
+    Vec::from_iter(actions.iter().map(|action| format!("--{}", choice_name(action.clone())))).join(separator)
 }
 
-/// The one action that was asked for, as a word or as a flag. `flags` is in the order of the variants.
-pub fn action<A: ValueEnum + Copy>(word: Option<A>, flags: &[bool]) -> Result<A> {
-    let flagged =
-        A::value_variants().iter().zip(flags).filter(|(_, given)| **given).map(|(action, _)| *action);
-    match word.into_iter().chain(flagged).collect::<Vec<A>>()[..] {
+/// Declares `Action`, and the arguments `GivenAction`, which take each action as a word or as the flag of that name.
+macro_rules! actions {
+    ($($(#[$help:meta])* $variant:ident $flag:ident $(or $alias:literal)?,)+) => {
+        #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+        enum Action {
+            $($(#[value(alias = $alias)])? $variant,)+
+        }
+
+        #[derive(clap::Args)]
+        struct GivenAction {
+            /// What to do; the same as the flag of that name
+            action: Option<Action>,
+            $($(#[$help])* #[arg(long $(, visible_alias = $alias)?)] $flag: bool,)+
+        }
+
+        impl GivenAction {
+            fn one(&self) -> Result<Action> {
+                flags::exactly_one([self.action, $(self.$flag.then_some(Action::$variant)),+])
+            }
+        }
+    };
+}
+pub(super) use actions;
+
+pub fn exactly_one<A: ValueEnum + Copy>(given: impl IntoIterator<Item = Option<A>>) -> Result<A> {
+    match Vec::from_iter(given.into_iter().flatten())[..] {
         [action] => Ok(action),
-        _ => usage!(
-            "give exactly one of {}",
-            A::value_variants().iter().map(spelling).collect::<Vec<_>>().join(", ")
-        ),
+        _ => usage!("give exactly one of {}", spelt(A::value_variants(), ", ")),
     }
 }
 
 /// Refuses a flag that `action` would ignore. A rule is a flag, whether it was given, and its actions.
 pub fn only_with<A: ValueEnum + PartialEq>(action: A, rules: &[(&str, bool, &[A])]) -> Result {
     match rules.iter().find(|(_, given, actions)| *given && !actions.contains(&action)) {
-        Some((flag, _, actions)) => {
-            usage!("{flag} goes only with {}", actions.iter().map(spelling).collect::<Vec<_>>().join(" or "))
-        }
+        Some((flag, _, actions)) => usage!("{flag} goes only with {}", spelt(actions, " or ")),
         None => Ok(()),
     }
 }

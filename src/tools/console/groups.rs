@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -11,42 +11,31 @@ use super::output::{self, cell, joined};
 use super::reset::{self, Selection};
 use super::topics::reachable_offsets;
 use super::{Error, Result, fail, remark, usage};
-use crate::client::{self, Client, Group, GroupMember, LogEnd};
+use crate::client::{self, Client, Group, GroupMember, Isolation, LogEnd};
 
 const STATES: [&str; 7] =
     ["Stable", "Empty", "PreparingRebalance", "CompletingRebalance", "Assigning", "Reconciling", "Dead"];
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Action {
-    List,
-    Describe,
-    ResetOffsets,
-    Delete,
-    DeleteOffsets,
+flags::actions! {
+    /// Print the ids of the consumer groups
+    List list,
+    /// Show each partition's offset, lag and owner
+    Describe describe,
+    /// Move the offsets of a group that has no members; a dry run unless --execute is given
+    ResetOffsets reset_offsets,
+    /// Delete a group that has no members, and its offsets
+    Delete delete,
+    /// Delete a group's offsets in a topic
+    DeleteOffsets delete_offsets,
 }
 
 #[derive(Args)]
 pub struct Options {
-    /// What to do; the same as the flag of that name
-    action: Option<Action>,
+    #[command(flatten)]
+    action: GivenAction,
     /// The same as --group
     #[arg(value_name = "GROUP", value_parser = flags::name, conflicts_with = "all_groups")]
     names: Vec<String>,
-    /// Print the ids of the consumer groups
-    #[arg(long)]
-    list: bool,
-    /// Show each partition's offset, lag and owner
-    #[arg(long)]
-    describe: bool,
-    /// Move the offsets of a group that has no members; a dry run unless --execute is given
-    #[arg(long)]
-    reset_offsets: bool,
-    /// Delete a group that has no members, and its offsets
-    #[arg(long)]
-    delete: bool,
-    /// Delete a group's offsets in a topic
-    #[arg(long)]
-    delete_offsets: bool,
     /// The group's id; may be repeated
     #[arg(long, short, value_parser = flags::name, conflicts_with = "all_groups")]
     group: Vec<String>,
@@ -88,9 +77,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     use Action::{Delete, DeleteOffsets, Describe, List, ResetOffsets};
-    let flagged =
-        [options.list, options.describe, options.reset_offsets, options.delete, options.delete_offsets];
-    let action = flags::action(options.action, &flagged)?;
+    let action = options.action.one()?;
     let mut groups: BTreeSet<String> = options.names.iter().chain(&options.group).cloned().collect();
     // Only `list` takes states, so in `describe --state billing` the word is a group.
     groups.extend(options.state.clone().filter(|word| action == Describe && !word.is_empty()));
@@ -203,8 +190,11 @@ fn list(client: &mut Client, options: &Options) -> Result {
     }
 }
 
+#[derive(Serialize)]
 struct Description<'a> {
+    #[serde(rename = "group")]
     id: &'a str,
+    #[serde(flatten)]
     group: Group,
     offsets: Vec<OffsetRow>,
 }
@@ -224,7 +214,7 @@ fn describe<'a>(client: &mut Client, id: &'a str) -> Result<Description<'a>> {
     // A partition is listed if it has an offset or an owner.
     type Facts<'a> = (Option<i64>, Option<&'a GroupMember>);
     let mut known: BTreeMap<String, BTreeMap<i32, Facts>> = BTreeMap::new();
-    for (topic, offsets) in client.retry(|client| client.committed(id))? {
+    for (topic, offsets) in client.retry(|client| client.committed(id, Isolation::Committed))? {
         known.insert(
             topic,
             offsets.into_iter().map(|(partition, offset)| (partition, (Some(offset), None))).collect(),
@@ -256,7 +246,7 @@ fn describe<'a>(client: &mut Client, id: &'a str) -> Result<Description<'a>> {
 
 fn show(all: &[Description], options: &Options) -> Result {
     if options.json {
-        return output::print_json(&all.iter().map(as_json).collect::<Vec<_>>());
+        return output::print_json(&json!(all));
     }
     output::print(if options.state.is_some() {
         let rows = all.iter().map(|Description { id, group, .. }| {
@@ -306,25 +296,4 @@ fn offset_row(of: &Description, row: &OffsetRow) -> [String; 9] {
         cell(owner.map(|member| &member.host)),
         cell(owner.map(|member| &member.client_id)),
     ]
-}
-
-fn as_json(Description { id, group, offsets }: &Description) -> Value {
-    let members = group.members.iter().map(|member| {
-        json!({
-            "member_id": member.id,
-            "instance_id": member.instance_id,
-            "client_id": member.client_id,
-            "host": member.host,
-            "assignment": member.assignment,
-        })
-    });
-    json!({
-        "group": id,
-        "protocol": group.protocol,
-        "state": group.state,
-        "assignor": group.assignor,
-        "coordinator": group.coordinator,
-        "members": members.collect::<Vec<_>>(),
-        "offsets": offsets,
-    })
 }

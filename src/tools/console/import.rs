@@ -13,6 +13,7 @@ use super::{Result, fail, output, remark, warn};
 use crate::config::Settings;
 use crate::tools::bench::units;
 use crate::tools::import::{self, Observer, Report};
+use crate::tools::serve::ServeArgs;
 use crate::tools::terminal::progress_bar;
 
 /// How often a line of progress is written where there is no terminal.
@@ -27,7 +28,7 @@ pub struct Options {
     to: Option<String>,
     /// The settings that spool will be started with, best Kafka's own: for node.id, the authorizer and retention
     #[arg(long, value_name = "server.properties")]
-    pub config: Option<PathBuf>,
+    config: Option<PathBuf>,
     /// A setting that takes the place of the file's. May be repeated
     #[arg(long = "override", value_name = "key=value")]
     overrides: Vec<String>,
@@ -36,12 +37,6 @@ pub struct Options {
     /// Print the outcome as JSON
     #[arg(long)]
     json: bool,
-}
-
-impl Options {
-    pub fn overrides(&self) -> Vec<String> {
-        self.overrides.iter().cloned().chain(self.to.iter().map(|dirs| format!("log.dirs={dirs}"))).collect()
-    }
 }
 
 #[derive(Default)]
@@ -103,14 +98,15 @@ impl Observer for Progress {
     }
 }
 
-/// `warnings` are those about the settings, and `dirs_in_file` the `log.dirs` of `--config` itself.
-pub fn run(
-    options: &Options,
-    settings: &Settings,
-    warnings: &[String],
-    dirs_in_file: Option<Vec<PathBuf>>,
-) -> Result {
-    warnings.iter().for_each(|warning| warn(warning));
+pub fn run(options: &Options) -> Result {
+    let targets = options.to.iter().map(|dirs| format!("log.dirs={dirs}"));
+    let overrides = options.overrides.iter().cloned().chain(targets).collect();
+    let settings = &ServeArgs { file: options.config.clone(), overrides }.load_and_warn()?;
+    // A file that is valid only with its overrides has no known log.dirs, so it does not count as Kafka's.
+    let dirs_in_file = options.config.clone().map(|file| {
+        let alone = ServeArgs { file: Some(file), overrides: Vec::new() }.load();
+        alone.map_or(Vec::new(), |(settings, _)| settings.log_dirs)
+    });
     let progress = Progress { bar: progress_bar(1), seen: Mutex::default(), is_stopping: Arc::default() };
     super::stop_on_signals(&progress.is_stopping)?;
     let outcome = import::run(&options.import, settings, dirs_in_file.as_deref(), &progress);

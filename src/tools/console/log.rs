@@ -1,4 +1,4 @@
-//! `spool log dump` and `spool log verify`.
+//! `spool log`: its subcommands, and the work of `dump` and `verify`.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::format::JsonRecord;
 use super::output::{self, printable};
-use super::{Error, Result, fail, flags, remark, warn};
+use super::{Error, Result, fail, flags, import, remark, warn};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::contents::StoredRecord;
 use crate::storage::LogError;
@@ -34,6 +34,8 @@ pub enum Command {
     },
     /// Check CRCs, records, the order of offsets, the indexes and spool's own files
     Verify(Source),
+    /// Copy the data directories of a stopped Kafka into new ones for spool
+    Import(import::Options),
 }
 
 #[derive(Args)]
@@ -65,6 +67,7 @@ pub fn run(command: &Command) -> Result {
             walk(source, &mut tally, |out, event| dump(out, event, source.json, *records))
         }
         Command::Verify(source) => verify(source, &mut tally),
+        Command::Import(options) => import::run(options),
     };
     match outcome {
         Ok(()) | Err(Error::Closed) if tally.faults > 0 => {

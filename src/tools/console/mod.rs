@@ -11,7 +11,7 @@ pub mod consume;
 mod flags;
 mod format;
 pub mod groups;
-pub mod import;
+mod import;
 mod lines;
 pub mod log;
 mod output;

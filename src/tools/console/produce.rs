@@ -14,9 +14,9 @@ use super::properties::Properties;
 use super::ranges::ranges;
 use super::{Error, Result, fail, stop_on_signals};
 use crate::client::{self, Client, NewRecord, Producer, TICK};
+use crate::config::choice_name;
 use crate::io::wall_clock_ms;
 use crate::protocol::compression::Codec;
-use crate::tools::bench::flag_value;
 
 /// Kafka's default `delivery.timeout.ms`.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result {
         false => Syntax::text(Properties::new(&options.reader_property), options.key_separator.as_deref())?,
     };
     let mut properties = options.brokers.properties(&options.command_property);
-    let codecs: Vec<_> = Codec::value_variants().iter().map(|&codec| (flag_value(codec), codec)).collect();
+    let codecs: Vec<_> = Codec::value_variants().iter().map(|&codec| (choice_name(codec), codec)).collect();
     let codec = options.compression_codec.or(properties.choice("compression.type", &codecs)?);
     let timeout = properties.millis("delivery.timeout.ms")?.unwrap_or(DELIVERY_TIMEOUT);
     properties.allow("acks", &["all", "-1"]);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::format::Format;
 use super::sink::Sink;
 use super::{Error, Result, fail, warn};
-use crate::client::{self, Client, Fetched, Fetcher, Isolation, LogEnd, Member, Need, Needing};
+use crate::client::{Client, Fetched, Fetcher, Isolation, LogEnd, Member, Need, Needing, Position};
 use crate::security::Operation;
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,17 +18,10 @@ const AHEAD_BYTES: usize = 256 << 10;
 /// How long a stop waits for the reader to take the rest of a record.
 const LAST_WRITE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Start {
-    End(LogEnd),
-    Offset(i64),
-    Time(i64),
-}
-
 pub struct Plan {
     pub topic: String,
     pub partition: Option<i32>,
-    pub start: Start,
+    pub start: Position,
     pub isolation: Isolation,
     pub max_messages: u64,
     pub idle_timeout: Option<Duration>,
@@ -194,11 +187,12 @@ impl Reading<'_> {
             let (old, new): (Vec<i32>, Vec<i32>) = (partitions.iter())
                 .filter(|partition| !committed.contains_key(partition))
                 .partition(|partition| **partition < first_new);
-            let mut offsets = look_up(client, plan, &old, plan.start)?;
-            offsets.extend(look_up(client, plan, &new, Start::End(LogEnd::Earliest))?);
+            let mut look_up = |some: &[i32], at| client.offsets_at(&plan.topic, some, at, plan.isolation);
+            let mut offsets = look_up(&old, plan.start)?;
+            offsets.extend(look_up(&new, Position::End(LogEnd::Earliest))?);
             offsets.extend(committed.iter().filter(|(partition, _)| partitions.contains(partition)));
             let ending = if plan.exit_at_end { partitions } else { &[] };
-            Ok((offsets, look_up(client, plan, ending, Start::End(LogEnd::Latest))?))
+            Ok((offsets, look_up(ending, Position::End(LogEnd::Latest))?))
         })?;
         for (offsets, ends) in found {
             self.ends.extend(ends);
@@ -215,21 +209,22 @@ impl Reading<'_> {
         Ok(())
     }
 
-    fn resolve(&mut self, partitions: &[i32], start: Start) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.client.retry(|client| look_up(client, self.plan, partitions, start))?)
+    fn resolve(&mut self, partition: i32, at: Position) -> Result<i64> {
+        let Plan { topic, isolation, .. } = self.plan;
+        Ok(self.client.retry(|client| client.offsets_at(topic, &[partition], at, *isolation))?[&partition])
     }
 
     /// The log does not hold `offset`: retention has overtaken it, or the log was truncated.
     fn recover(&mut self, partition: i32, offset: i64) -> Result {
         let name = format!("{}-{partition}", self.plan.topic);
-        let first = self.resolve(&[partition], Start::End(LogEnd::Earliest))?[&partition];
+        let first = self.resolve(partition, Position::End(LogEnd::Earliest))?;
         let resumed = match self.plan.start {
             _ if offset < first => first,
-            Start::Offset(_) => {
-                let end = self.resolve(&[partition], Start::End(LogEnd::Latest))?[&partition];
+            Position::Offset(_) => {
+                let end = self.resolve(partition, Position::End(LogEnd::Latest))?;
                 fail!("{name} has no offset {offset}; it runs from {first} to {end}")
             }
-            start => self.resolve(&[partition], start)?[&partition],
+            start => self.resolve(partition, start)?,
         };
         warn(&format!("{name} has no offset {offset}; going on from {resumed}"));
         self.sink.push(partition, resumed, |_| ());
@@ -265,7 +260,8 @@ impl Reading<'_> {
         self.sink.disown();
         let member = self.member.as_mut().expect("only a member joins");
         let Some(partitions) = member.join(&mut self.client)? else { return Ok(()) };
-        let mut committed = self.client.retry(|client| client.committed(member.group()))?;
+        let mut committed =
+            self.client.retry(|client| client.committed(member.group(), Isolation::Committed))?;
         self.committed = committed.remove(&self.plan.topic).unwrap_or_default();
         self.begin(partitions)
     }
@@ -294,21 +290,6 @@ impl Reading<'_> {
             fail!("the group went on without this member, so its last records are not committed");
         }
         Ok(())
-    }
-}
-
-/// The offset in each of `partitions` that `start` stands for.
-fn look_up(
-    client: &mut Client,
-    plan: &Plan,
-    partitions: &[i32],
-    start: Start,
-) -> Result<BTreeMap<i32, i64>, client::Error> {
-    match start {
-        _ if partitions.is_empty() => Ok(BTreeMap::new()),
-        Start::End(end) => client.offsets_at_end(&plan.topic, partitions, end, plan.isolation),
-        Start::Time(time) => client.offsets_at_time(&plan.topic, partitions, time, plan.isolation),
-        Start::Offset(offset) => Ok(partitions.iter().map(|&partition| (partition, offset)).collect()),
     }
 }
 

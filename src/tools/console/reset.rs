@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::output::{self, cell};
 use super::{Result, fail, flags, time, warn};
-use crate::client::{self, Client, Isolation, LogEnd, Offsets};
+use crate::client::{Client, Isolation, LogEnd, Offsets, Position};
 use crate::io::wall_clock_ms;
 
 #[derive(Args)]
@@ -109,18 +109,15 @@ pub fn reset<'a>(
             active.state
         );
     }
-    let committed = client.retry(|client| client.committed(group))?;
+    let committed = client.retry(|client| client.committed(group, Isolation::Committed))?;
     let time = target.to_datetime.or(target.by_duration.map(|ago| wall_clock_ms() - ago));
     let (mut moves, mut offsets) = (Vec::new(), Offsets::new());
     for (topic, partitions) in select(client, selections, &committed)? {
-        let mut at = |end| {
-            client.retry(|client| client.offsets_at_end(&topic, &partitions, end, Isolation::Uncommitted))
+        let mut at = |position| {
+            client.retry(|client| client.offsets_at(&topic, &partitions, position, Isolation::Uncommitted))
         };
-        let (starts, ends) = (at(LogEnd::Earliest)?, at(LogEnd::Latest)?);
-        let find = |time| {
-            client.retry(|client| client.offsets_at_time(&topic, &partitions, time, Isolation::Uncommitted))
-        };
-        let timed = time.map(find).transpose()?;
+        let (starts, ends) = (at(Position::End(LogEnd::Earliest))?, at(Position::End(LogEnd::Latest))?);
+        let timed = time.map(|time| at(Position::Time(time))).transpose()?;
         for partition in partitions {
             let (start, end) = (starts[&partition], ends[&partition]);
             let old_offset = committed.get(&topic).and_then(|offsets| offsets.get(&partition)).copied();
@@ -174,9 +171,9 @@ pub fn show(resets: &[Reset], json: bool, is_dry_by_default: bool) -> Result {
 /// Returns whether there was any offset to delete.
 pub fn delete(client: &mut Client, group: &str, selections: &[Selection]) -> Result<bool> {
     if client.retry(|client| client.group(group))?.is_none() {
-        return Err(client::Error::Absent(format!("group {group}")).into());
+        fail!("group {group} does not exist");
     }
-    let committed = client.retry(|client| client.committed(group))?;
+    let committed = client.retry(|client| client.committed(group, Isolation::Committed))?;
     let mut had_any = false;
     for (topic, partitions) in select(client, selections, &committed)? {
         client.retry(|client| client.delete_offsets(group, &topic, &partitions))?;

@@ -2,48 +2,38 @@
 
 use std::collections::BTreeMap;
 
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, value_parser};
 use serde::Serialize;
 use serde_json::json;
 
 use super::flags::{self, Brokers};
 use super::output::{self, cell, joined, printable};
 use super::{Result, fail, usage, warn};
+use crate::client::Position::End;
 use crate::client::{self, Client, Health, Isolation, LogEnd, Moves, NewTopic, Resource, Setting, Topic};
 use crate::config::NoEffect;
 use crate::protocol::ErrorCode;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Action {
-    Create,
-    List,
-    Describe,
-    Alter,
-    Delete,
+flags::actions! {
+    /// Make a topic
+    Create create,
+    /// Print the names of the topics
+    List list,
+    /// Show the settings, leaders, replicas and offsets of one topic, or of all
+    Describe describe,
+    /// Add partitions, or change settings
+    Alter alter,
+    /// Delete a topic and its records
+    Delete delete,
 }
 
 #[derive(Args)]
 pub struct Options {
-    /// What to do; the same as the flag of that name
-    action: Option<Action>,
+    #[command(flatten)]
+    action: GivenAction,
     /// The same as --topic
     #[arg(value_name = "TOPIC", conflicts_with = "topic", value_parser = flags::name)]
     name: Option<String>,
-    /// Make a topic
-    #[arg(long)]
-    create: bool,
-    /// Print the names of the topics
-    #[arg(long)]
-    list: bool,
-    /// Show the settings, leaders, replicas and offsets of one topic, or of all
-    #[arg(long)]
-    describe: bool,
-    /// Add partitions, or change settings
-    #[arg(long)]
-    alter: bool,
-    /// Delete a topic and its records
-    #[arg(long)]
-    delete: bool,
     /// The topic's exact name
     #[arg(long, short, value_parser = flags::name)]
     topic: Option<String>,
@@ -95,8 +85,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result {
     use Action::{Alter, Create, Delete, Describe, List};
-    let flagged = [options.create, options.list, options.describe, options.alter, options.delete];
-    let action = flags::action(options.action, &flagged)?;
+    let action = options.action.one()?;
     flags::only_with(
         action,
         &[
@@ -271,23 +260,16 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
     let mut described =
         topics.iter().map(|topic| description(client, topic, &moves)).collect::<Result<Vec<_>>>()?;
     described.retain(|topic| !(options.topics_with_overrides && topic.configs.is_empty()));
-    let filters = [
-        options.under_replicated_partitions,
-        options.under_min_isr_partitions,
-        options.at_min_isr_partitions,
-        options.unavailable_partitions,
+    type Filter = fn(&PartitionRow) -> bool;
+    let filters: [(bool, Filter); 4] = [
+        (options.under_replicated_partitions, |row| row.health.is_under_replicated),
+        (options.under_min_isr_partitions, |row| row.health.is_under_min_isr),
+        (options.at_min_isr_partitions, |row| row.health.is_at_min_isr),
+        (options.unavailable_partitions, |row| row.leader.is_none()),
     ];
-    if filters.contains(&true) {
+    if filters.iter().any(|(is_asked, _)| *is_asked) {
         for topic in &mut described {
-            topic.partitions.retain(|PartitionRow { health, leader, .. }| {
-                let facts = [
-                    health.is_under_replicated,
-                    health.is_under_min_isr,
-                    health.is_at_min_isr,
-                    leader.is_none(),
-                ];
-                filters.iter().zip(facts).any(|(is_asked, holds)| *is_asked && holds)
-            });
+            topic.partitions.retain(|row| filters.iter().any(|(is_asked, holds)| *is_asked && holds(row)));
         }
         described.retain(|topic| !topic.partitions.is_empty());
     }
@@ -350,18 +332,11 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
 
 /// The offsets from the leaders that answer promptly, so that a description works while a broker is down.
 pub(super) fn reachable_offsets(client: &mut Client, topic: &Topic, end: LogEnd) -> BTreeMap<i32, i64> {
-    let mut by_leader: BTreeMap<&str, Vec<i32>> = BTreeMap::new();
-    for partition in topic.indexes() {
-        if let Some(leader) = topic.leader_of(partition) {
-            by_leader.entry(leader).or_default().push(partition);
-        }
-    }
-    let mut offsets = BTreeMap::new();
-    by_leader.retain(|leader, _| !client.is_silent(leader));
-    for partitions in by_leader.values() {
-        match client
-            .briefly(|client| client.offsets_at_end(&topic.name, partitions, end, Isolation::Uncommitted))
-        {
+    let (mut by_leader, mut offsets) = (topic.by_leader(topic.indexes()), BTreeMap::new());
+    by_leader.retain(|leader, _| leader.is_some_and(|leader| !client.is_silent(leader)));
+    for led in by_leader.values() {
+        let ask = |client: &mut Client| client.offsets_at(&topic.name, led, End(end), Isolation::Uncommitted);
+        match client.briefly(ask) {
             Ok(found) => offsets.extend(found),
             Err(error) => warn(&error.to_string()),
         }

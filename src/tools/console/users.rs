@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::PathBuf;
 
 use ::console::Term;
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde_json::{Value, json};
 
 use self::Action::{Alter, Create, Delete, Describe, List};
@@ -21,38 +21,26 @@ use crate::security::scram::DEFAULT_ITERATIONS;
 const MAX_ITERATIONS: u32 = 16_384;
 const MAX_PASSWORD_BYTES: u64 = 4096;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Action {
-    List,
-    Describe,
-    Create,
-    #[value(alias = "set-password")]
-    Alter,
-    Delete,
+flags::actions! {
+    /// Show the names of the users
+    List list,
+    /// Show the mechanisms of one user, or of all
+    Describe describe,
+    /// Make a user. The password is asked for, or is the first line of standard input
+    Create create,
+    /// Give a user a new password, in the same way
+    Alter alter or "set-password",
+    /// Delete a user, or only its password for --mechanism. Its ACLs and quotas stay
+    Delete delete,
 }
 
 #[derive(Args)]
 pub struct Options {
-    /// What to do; the same as the flag of that name
-    action: Option<Action>,
+    #[command(flatten)]
+    action: GivenAction,
     /// The same as --user
     #[arg(value_name = "USER", value_parser = flags::name, conflicts_with = "user")]
     name: Option<String>,
-    /// Show the names of the users
-    #[arg(long)]
-    list: bool,
-    /// Show the mechanisms of one user, or of all
-    #[arg(long)]
-    describe: bool,
-    /// Make a user. The password is asked for, or is the first line of standard input
-    #[arg(long)]
-    create: bool,
-    /// Give a user a new password, in the same way
-    #[arg(long, visible_alias = "set-password")]
-    alter: bool,
-    /// Delete a user, or only its password for --mechanism. Its ACLs and quotas stay
-    #[arg(long)]
-    delete: bool,
     /// The user's name, without "User:"
     #[arg(long, short, value_parser = flags::name)]
     user: Option<String>,
@@ -81,7 +69,7 @@ pub struct Options {
 }
 
 pub(super) fn mechanism(name: &str) -> Result<ScramHash, &'static str> {
-    let known = ScramHash::ALL.into_iter().find(|hash| mechanism_name(*hash).eq_ignore_ascii_case(name));
+    let known = ScramHash::ALL.iter().copied().find(|hash| mechanism_name(*hash).eq_ignore_ascii_case(name));
     known.ok_or("expected SCRAM-SHA-256 or SCRAM-SHA-512")
 }
 
@@ -98,8 +86,7 @@ pub fn run(options: &Options) -> Result {
             "other users can read a command line; type the password when asked, pipe it in, or use --password-file"
         );
     }
-    let flagged = [options.list, options.describe, options.create, options.alter, options.delete];
-    let action = flags::action(options.action, &flagged)?;
+    let action = options.action.one()?;
     flags::only_with(
         action,
         &[
@@ -155,7 +142,7 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
         (_, true) => own.contains_key(hash),
         (_, false) => options.mechanism.contains(hash) && (action != Delete || own.contains_key(hash)),
     };
-    let hashes: Vec<ScramHash> = ScramHash::ALL.into_iter().filter(is_asked).collect();
+    let hashes: Vec<ScramHash> = ScramHash::ALL.iter().copied().filter(is_asked).collect();
     if own.is_empty() != (action == Create) || hashes.is_empty() {
         match action {
             Create if !options.if_not_exists => {

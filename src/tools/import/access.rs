@@ -9,13 +9,11 @@ use std::net::Ipv6Addr;
 use serde::Serialize;
 
 use super::kraft::{self, Metadata, OF_BROKER};
-use super::{Observer, some_of};
+use super::some_of;
 use crate::cluster::controller::{Change, Controller, QuotaChange, UserChange};
 use crate::cluster::metadata::{Image, Record};
 use crate::config::{Overrides, Settings};
-use crate::security::{
-    Acl, Acls, Credential, Pattern, Permission, QuotaEntity, ResourceType, ScramHash, WILDCARD,
-};
+use crate::security::{Acl, Acls, Pattern, Permission, QuotaEntity, ResourceType, ScramHash, WILDCARD};
 
 /// How many users, ACLs and quotas are carried over.
 #[derive(Default, Serialize)]
@@ -30,10 +28,10 @@ pub fn carry_over(
     kafka: &Metadata,
     settings: &Settings,
     records: &mut Vec<Record>,
-    observer: &dyn Observer,
+    warn: &mut dyn FnMut(&str),
 ) -> (Counts, Vec<String>) {
     let controller = Controller::new(settings.clone().into());
-    let mut carrier = Carrier { controller, settings, observer, records, wider_access: Vec::new() };
+    let mut carrier = Carrier { controller, settings, warn, records, wider_access: Vec::new() };
     let counts =
         Counts { users: carrier.users(kafka), acls: carrier.acls(kafka), quotas: carrier.quotas(kafka) };
     (counts, carrier.wider_access)
@@ -42,7 +40,7 @@ pub fn carry_over(
 struct Carrier<'a> {
     controller: Controller,
     settings: &'a Settings,
-    observer: &'a dyn Observer,
+    warn: &'a mut dyn FnMut(&str),
     records: &'a mut Vec<Record>,
     wider_access: Vec<String>,
 }
@@ -83,11 +81,8 @@ impl Carrier<'_> {
     fn users(&mut self, kafka: &Metadata) -> usize {
         let (mut users, mut unknown) = (BTreeMap::<&String, Vec<_>>::new(), Vec::new());
         for ((user, mechanism), stored) in &kafka.credentials {
-            let kraft::Credential { salt, stored_key, server_key, iterations } = stored.clone();
-            let credential =
-                Credential { iterations: iterations.max(0) as u32, salt, stored_key, server_key };
             match ScramHash::from_code(*mechanism as i8) {
-                Some(hash) => users.entry(user).or_default().push((hash, Some(credential))),
+                Some(hash) => users.entry(user).or_default().push((hash, Some(stored.clone()))),
                 None => unknown.push((user, Err("its mechanism is unknown".to_owned()))),
             }
         }
@@ -96,19 +91,22 @@ impl Carrier<'_> {
         let (count, lost) = self.carry(changes.chain(unknown), Change::AlterUsers);
         if !lost.is_empty() {
             let lost = lost.iter().map(|(user, why)| format!("{user:?} ({why})"));
-            self.observer.warn(&format!("NOT carried over, of the SCRAM users: {}", some_of(lost)));
+            (self.warn)(&format!("NOT carried over, of the SCRAM users: {}", some_of(lost)));
         }
         count
     }
 
     fn acls(&mut self, kafka: &Metadata) -> usize {
         let unknown = || "its type, pattern, operation or permission is unknown".to_owned();
+        let translate =
+            |acl: &kraft::Acl| Acl::from_codes(acl.codes, &acl.resource_name, &acl.principal, &acl.host);
         let translated = kafka.acls.values().map(|acl| (acl, translate(acl).ok_or_else(unknown)));
         let (count, lost) = self.carry(translated, Change::CreateAcls);
         let (carried, security) = (Image::from_records(self.records.clone()), &self.settings.security);
         let (mut denials, mut last_guards, mut harmless) = (Vec::new(), Vec::new(), Vec::new());
         for (acl, why) in lost {
-            let list = if acl.permission != Permission::Allow as u8 {
+            let [.., permission] = acl.codes;
+            let list = if permission != Permission::Allow as i8 {
                 &mut denials
             } else if security.allows_all_without_acls && !stays_closed(acl, carried.acls()) {
                 &mut last_guards
@@ -118,7 +116,7 @@ impl Carrier<'_> {
             list.push(format!("{:?} at {:?} on {:?} ({why})", acl.principal, acl.host, acl.resource_name));
         }
         if !harmless.is_empty() {
-            self.observer.warn(&format!("NOT carried over, of the ACLs that allow: {}", some_of(harmless)));
+            (self.warn)(&format!("NOT carried over, of the ACLs that allow: {}", some_of(harmless)));
         }
         let newly_matched = carried.acls().iter().filter(|acl| {
             acl.rule.permission == Permission::Allow && is_never_matched_in_kafka(&acl.rule.host)
@@ -188,11 +186,6 @@ impl Carrier<'_> {
     }
 }
 
-fn translate(acl: &kraft::Acl) -> Option<Acl> {
-    let codes = [acl.resource_type, acl.pattern_type, acl.operation, acl.permission];
-    Acl::from_codes(codes.map(u8::cast_signed), &acl.resource_name, &acl.principal, &acl.host)
-}
-
 /// Kafka compares an ACL's host with the client's IPv6 address as Java writes it: all eight groups, in lower case.
 fn is_never_matched_in_kafka(host: &str) -> bool {
     host.parse().is_ok_and(|address: Ipv6Addr| {
@@ -203,11 +196,12 @@ fn is_never_matched_in_kafka(host: &str) -> bool {
 
 /// Whether every resource that `lost` names is named by one of `carried` too.
 fn stays_closed(lost: &kraft::Acl, carried: &Acls) -> bool {
-    let Some(resource) = ResourceType::from_code(lost.resource_type as i8) else { return false };
+    let [resource_type, pattern_type, ..] = lost.codes;
+    let Some(resource) = ResourceType::from_code(resource_type) else { return false };
     let has_literal = |name| carried.rules(resource, Pattern::Literal, name).is_some();
     let has_prefix = || carried.for_prefixes(resource, &lost.resource_name).next().is_some();
     has_literal(WILDCARD)
-        || match Pattern::from_code(lost.pattern_type as i8) {
+        || match Pattern::from_code(pattern_type) {
             Some(Pattern::Literal) => {
                 lost.resource_name != WILDCARD && (has_literal(&lost.resource_name) || has_prefix())
             }
@@ -263,8 +257,6 @@ fn restricts_access(key: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Mutex;
-
     use uuid::Uuid;
 
     use super::*;
@@ -272,43 +264,27 @@ mod tests {
     const AUTHORIZER: &str = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer";
     const OPEN: &str = "allow.everyone.if.no.acl.found=true";
 
-    #[derive(Default)]
-    struct Warnings(Mutex<String>);
-
-    impl Observer for Warnings {
-        fn warn(&self, text: &str) {
-            self.0.lock().unwrap().push_str(text);
-        }
-        fn begin(&self, _: u64, _: usize) {}
-        fn advance(&self, _: u64, _: usize) {}
-        fn is_stopping(&self) -> bool {
-            false
-        }
-    }
-
     /// The messages about wider access, and the warnings.
     fn import(kafka: &Metadata, settings: &[&str]) -> (String, String) {
         let settings = Vec::from_iter(settings.iter().map(ToString::to_string));
-        let (settings, warnings) = (crate::config::load(None, &settings).unwrap().0, Warnings::default());
-        let (_, mut wider_access) = carry_over(kafka, &settings, &mut Vec::new(), &warnings);
+        let (settings, mut warnings) = (crate::config::load(None, &settings).unwrap().0, String::new());
+        let (_, mut wider_access) =
+            carry_over(kafka, &settings, &mut Vec::new(), &mut |text| warnings += text);
         wider_access.extend(other_wider_access(kafka, &settings, [&Overrides::new(); 2]));
-        (wider_access.concat(), warnings.0.into_inner().unwrap())
+        (wider_access.concat(), warnings)
     }
 
     /// Each is `+`, `-` or an unknown permission, a host, and a topic, of which `a..` is a prefix.
     fn with_acls(acls: &[&str]) -> Metadata {
         let acl = |text: &&str| {
             let [sign, host, name] = text.split(' ').collect::<Vec<_>>()[..] else { panic!("{text}") };
-            let acl = kraft::Acl {
-                resource_type: 2,
-                resource_name: name.trim_end_matches("..").into(),
-                pattern_type: if name.ends_with("..") { 4 } else { 3 },
-                principal: "User:a".into(),
-                host: host.into(),
-                operation: 3,
-                permission: ["-", "+", "?"].iter().position(|known| *known == sign).unwrap() as u8 + 2,
-            };
-            (Uuid::new_v4(), acl)
+            let permission = ["-", "+", "?"].iter().position(|known| *known == sign).unwrap() as i8 + 2;
+            let codes = [2, if name.ends_with("..") { 4 } else { 3 }, 3, permission];
+            let resource_name = name.trim_end_matches("..").into();
+            (
+                Uuid::new_v4(),
+                kraft::Acl { codes, resource_name, principal: "User:a".into(), host: host.into() },
+            )
         };
         Metadata { acls: acls.iter().map(acl).collect(), ..Metadata::default() }
     }

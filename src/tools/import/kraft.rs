@@ -6,6 +6,7 @@ use uuid::Uuid;
 
 use crate::config::Overrides;
 use crate::protocol::wire::{Malformed, Reader};
+use crate::security::Credential;
 
 const FRAME_VERSION: u32 = 1;
 const TOPIC: u32 = 2;
@@ -51,24 +52,13 @@ pub struct Topic {
     pub partitions: BTreeMap<i32, Partition>,
 }
 
-/// An ACL with Kafka's numeric codes, which spool may not know.
 #[derive(Clone)]
 pub struct Acl {
-    pub resource_type: u8,
+    /// Kafka's numbers for the resource type, the pattern type, the operation and the permission. spool may not know them.
+    pub codes: [i8; 4],
     pub resource_name: String,
-    pub pattern_type: u8,
     pub principal: String,
     pub host: String,
-    pub operation: u8,
-    pub permission: u8,
-}
-
-#[derive(Clone)]
-pub struct Credential {
-    pub salt: Vec<u8>,
-    pub stored_key: Vec<u8>,
-    pub server_key: Vec<u8>,
-    pub iterations: i32,
 }
 
 /// Each kind of entity, with its name unless it is the default.
@@ -180,24 +170,17 @@ impl Metadata {
         let bytes = |reader: &mut Reader| Ok(reader.nullable_bytes()?.unwrap_or_default().to_vec());
         match kind {
             ACL => {
-                let id = reader.uuid()?;
-                let acl = Acl {
-                    resource_type: reader.u8()?,
-                    resource_name: text(reader)?,
-                    pattern_type: reader.u8()?,
-                    principal: text(reader)?,
-                    host: text(reader)?,
-                    operation: reader.u8()?,
-                    permission: reader.u8()?,
-                };
-                self.acls.insert(id, acl);
+                let (id, resource_type, resource_name) = (reader.uuid()?, reader.u8()?, text(reader)?);
+                let (pattern_type, principal, host) = (reader.u8()?, text(reader)?, text(reader)?);
+                let codes = [resource_type, pattern_type, reader.u8()?, reader.u8()?].map(u8::cast_signed);
+                self.acls.insert(id, Acl { codes, resource_name, principal, host });
             }
             REMOVE_ACL => drop(self.acls.remove(&reader.uuid()?)),
             CREDENTIAL => {
                 let key = (text(reader)?, reader.u8()?);
                 let (salt, stored_key, server_key) = (bytes(reader)?, bytes(reader)?, bytes(reader)?);
-                self.credentials
-                    .insert(key, Credential { salt, stored_key, server_key, iterations: reader.i32()? });
+                let iterations = reader.i32()?.max(0) as u32;
+                self.credentials.insert(key, Credential { salt, stored_key, server_key, iterations });
             }
             REMOVE_CREDENTIAL => drop(self.credentials.remove(&(text(reader)?, reader.u8()?))),
             QUOTA => {

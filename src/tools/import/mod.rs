@@ -136,7 +136,8 @@ pub fn run(
     let [for_all, own] = translation::broker_settings(&kafka, observer);
     let in_force = settings.with_overrides(&for_all, &own);
     let mut topics = translation::topics(&kafka, options, settings, observer)?;
-    let (access, mut wider_access) = access::carry_over(&kafka, settings, &mut records, observer);
+    let (access, mut wider_access) =
+        access::carry_over(&kafka, settings, &mut records, &mut |text| observer.warn(text));
     wider_access.extend(access::other_wider_access(&kafka, settings, [&for_all, &own]));
     records.extend(groups::settings(&kafka, settings, observer));
     if let count @ 1.. = kafka.tokens.len() {

@@ -4,7 +4,6 @@
 //! operator says of retention is a guess, and a guess must not delete anything.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::UNIX_EPOCH;
 
 use super::kraft::{Metadata, OF_BROKER};
 use super::plan::{Job, Replica};
@@ -171,7 +170,7 @@ fn starts_before(replica: &Replica, log_start: i64, time: i64, extent: Extent) -
     for segment in
         segments::from_offset(&replica.segments, log_start).iter().filter(|segment| segment.size > 0)
     {
-        let modified = segment.modified.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64);
+        let modified = jiff::Timestamp::try_from(segment.modified).map_or(0, |time| time.as_millisecond());
         let _ = segments::walk(std::slice::from_ref(segment), log_start, |step| {
             let Step::Batch(batch) = step else { return Ok(()) };
             let newest = if batch.header.max_timestamp < 0 { modified } else { batch.header.max_timestamp };

@@ -12,11 +12,27 @@ mod record;
 
 use std::path::PathBuf;
 
-use crate::config::Settings;
-use crate::tools::console::{Error, Result, print, print_json};
+use crate::tools::console::{Result, fail, print, print_json};
+use crate::tools::serve::ServeArgs;
 use broker::Broker;
 use finding::{Finding, Status};
 use host::Host;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Report what would slow or stop a broker with these settings, with the reason and the remedy
+    Check(CheckOptions),
+    /// Show the changes to /proc and /sys that mend the warnings, ask, record the old values, and make them
+    Apply(ApplyOptions),
+    /// Restore the values from before the first apply
+    Revert {
+        #[command(flatten)]
+        place: Place,
+        /// Do not ask about values that something else has changed since
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
 
 #[derive(clap::Args)]
 pub struct Place {
@@ -26,7 +42,9 @@ pub struct Place {
 }
 
 #[derive(clap::Args)]
-pub struct Subject {
+struct Subject {
+    #[command(flatten)]
+    settings: ServeArgs,
     /// A running broker, whose limits and CPUs count in place of this command's own
     #[arg(long)]
     pid: Option<u32>,
@@ -61,46 +79,42 @@ pub struct ApplyOptions {
     skip: Vec<String>,
 }
 
-#[derive(clap::Args)]
-pub struct RevertOptions {
-    #[command(flatten)]
-    place: Place,
-    /// Do not ask about values that something else has changed since
-    #[arg(long, short)]
-    yes: bool,
+pub fn run(command: &Command) -> Result {
+    match command {
+        Command::Check(options) => check(options),
+        Command::Apply(options) => apply(options),
+        Command::Revert { place, yes } => changes::revert(&Host::at(&place.root)?, *yes),
+    }
 }
 
-fn survey(subject: &Subject, settings: &Settings) -> Result<(Host, Vec<(&'static str, Finding)>)> {
+fn run_checks(subject: &Subject) -> Result<(Host, Vec<(&'static str, Finding)>)> {
+    let settings = subject.settings.load_and_warn()?;
     let host = Host::at(&subject.place.root)?;
-    let broker = Broker::find(&host, subject.pid, settings)?;
+    let broker = Broker::find(&host, subject.pid, &settings)?;
     let run =
         |(name, check): (_, checks::Check)| check(&host, &broker).into_iter().map(move |found| (name, found));
     let findings = checks::ALL.into_iter().flat_map(run).collect();
     Ok((host, findings))
 }
 
-pub fn check(options: &CheckOptions, settings: &Settings) -> Result {
-    let (_, findings) = survey(&options.subject, settings)?;
+fn check(options: &CheckOptions) -> Result {
+    let (_, findings) = run_checks(&options.subject)?;
     let shown = match options.json {
         true => print_json(&finding::json(&findings)),
         false => print(finding::text(&findings)),
     };
     let has = |status| findings.iter().any(|(_, finding)| finding.status == status);
     if has(Status::Fail) {
-        Err(Error::Failed("a broker cannot run here until the failures are mended".into()))
-    } else if options.strict && has(Status::Warn) {
-        Err(Error::Failed("there are warnings, and --strict allows none".into()))
-    } else {
-        shown
+        fail!("a broker cannot run here until the failures are mended");
     }
+    if options.strict && has(Status::Warn) {
+        fail!("there are warnings, and --strict allows none");
+    }
+    shown
 }
 
-pub fn apply(options: &ApplyOptions, settings: &Settings) -> Result {
-    let (host, mut findings) = survey(&options.subject, settings)?;
+fn apply(options: &ApplyOptions) -> Result {
+    let (host, mut findings) = run_checks(&options.subject)?;
     findings.retain(|(name, _)| !options.skip.iter().any(|skipped| skipped == name));
     changes::apply(&host, &findings, options)
-}
-
-pub fn revert(options: &RevertOptions) -> Result {
-    changes::revert(&Host::at(&options.place.root)?, options.yes)
 }

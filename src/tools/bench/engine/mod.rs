@@ -76,6 +76,10 @@ impl Plan<'_> {
         }
     }
 
+    fn timeout_ms(&self) -> i32 {
+        i32::try_from(self.timeout.as_millis()).unwrap_or(i32::MAX)
+    }
+
     fn producers(&self) -> u32 {
         if matches!(self.job, Job::Replay(_)) { 0 } else { self.load.connections }
     }

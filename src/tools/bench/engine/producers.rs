@@ -9,8 +9,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use rustix::event::epoll::EventFlags;
-
 use super::Job;
 use super::check::Stream;
 use super::requests::{BatchId, Outbox};
@@ -246,6 +244,40 @@ impl<'a> Producers<'a> {
         Ok(())
     }
 
+    fn finish(&mut self, tally: &mut Tally) {
+        if let Some(schedule) = &self.schedule {
+            tally.unsent = ((tally.window.end as f64 - schedule.next_due) / schedule.nanos_per_record) as u64;
+        }
+        let mut ledger = self.shared.ledger();
+        for (&id, streams) in self.ids.iter().zip(self.streams.drain(..)) {
+            ledger
+                .streams
+                .iter_mut()
+                .zip(streams)
+                .for_each(|(partition, stream)| partition[id as usize] = stream);
+        }
+        for (end, own) in ledger.acknowledged_ends.iter_mut().zip(&self.acknowledged_ends) {
+            *end = (*end).max(*own);
+        }
+        self.streams.resize(self.ids.len(), Vec::new());
+        self.finished = true;
+        self.shared.producing.fetch_sub(1, Release);
+    }
+}
+
+impl Links for Producers<'_> {
+    fn link(&mut self, index: usize, producer: usize) -> (&mut Option<Socket>, &mut Vec<u32>) {
+        if index == self.links.len() {
+            self.links.push(Link { producer, turn: self.ids[producer] as usize, ..Link::default() });
+        }
+        let link = &mut self.links[index];
+        (&mut link.socket, &mut link.partitions)
+    }
+
+    fn socket(&mut self, index: usize) -> &mut Option<Socket> {
+        &mut self.links[index].socket
+    }
+
     fn flush(&mut self, index: usize) {
         let link = &mut self.links[index];
         if link.has_unsent()
@@ -258,33 +290,7 @@ impl<'a> Producers<'a> {
         }
     }
 
-    pub fn handle(
-        &mut self,
-        index: usize,
-        events: EventFlags,
-        clock: &Clock,
-        tally: &mut Tally,
-    ) -> Result<()> {
-        if events.contains(EventFlags::OUT) {
-            self.flush(index);
-        }
-        if events == EventFlags::OUT {
-            return Ok(());
-        }
-        let Some(mut socket) = self.links[index].socket.take() else { return Ok(()) };
-        if let Err(error) = socket.receive() {
-            self.disconnect(index, &error);
-            return Ok(());
-        }
-        let now = clock.now();
-        while let Some(reply) = socket.next_frame() {
-            self.acknowledge(index, reply, now, tally)?;
-        }
-        self.links[index].socket = Some(socket);
-        Ok(())
-    }
-
-    fn acknowledge(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()> {
+    fn take_reply(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()> {
         let link = &mut self.links[index];
         let batch_records = u64::from(self.shared.plan.load.batch_records);
         let mut reply = Reader::new(reply, false);
@@ -345,36 +351,6 @@ impl<'a> Producers<'a> {
             self.shared.progress.fetch_add(records, Relaxed);
         }
         Ok(())
-    }
-
-    fn finish(&mut self, tally: &mut Tally) {
-        if let Some(schedule) = &self.schedule {
-            tally.unsent = ((tally.window.end as f64 - schedule.next_due) / schedule.nanos_per_record) as u64;
-        }
-        let mut ledger = self.shared.ledger();
-        for (&id, streams) in self.ids.iter().zip(self.streams.drain(..)) {
-            ledger
-                .streams
-                .iter_mut()
-                .zip(streams)
-                .for_each(|(partition, stream)| partition[id as usize] = stream);
-        }
-        for (end, own) in ledger.acknowledged_ends.iter_mut().zip(&self.acknowledged_ends) {
-            *end = (*end).max(*own);
-        }
-        self.streams.resize(self.ids.len(), Vec::new());
-        self.finished = true;
-        self.shared.producing.fetch_sub(1, Release);
-    }
-}
-
-impl Links for Producers<'_> {
-    fn link(&mut self, index: usize, producer: usize) -> (&mut Option<Socket>, &mut Vec<u32>) {
-        if index == self.links.len() {
-            self.links.push(Link { producer, turn: self.ids[producer] as usize, ..Link::default() });
-        }
-        let link = &mut self.links[index];
-        (&mut link.socket, &mut link.partitions)
     }
 
     fn disconnect(&mut self, index: usize, cause: &std::io::Error) {

@@ -5,21 +5,22 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use kafka_protocol::messages::ApiKey;
-use rustix::event::epoll::EventFlags;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
 use super::Job;
 use super::check::Pass;
 use super::shared::{Clock, Routing, Shared};
-use super::socket::{Links, Socket, begin_request, end_request};
+use super::socket::{Links, Socket};
 use super::stamp::Stamp;
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, batches, crc_matches};
 use crate::protocol::compression::{Codec, MAX_EXPANDED_BYTES, decompress};
+use crate::protocol::frame::encode_request;
 use crate::protocol::records::records;
-use crate::protocol::wire::{Reader, Writer};
+use crate::protocol::wire::Reader;
 use crate::security::Operation;
 use crate::tools::bench::result::{Check, Measure};
 use crate::tools::bench::{Result, fail};
@@ -147,111 +148,24 @@ impl<'a> Readers<'a> {
         let turn = link.correlation_id as usize % link.asked.len();
         link.asked.rotate_left(turn);
 
-        let fetch_bytes = plan.load.fetch_bytes;
-        link.request.clear();
-        begin_request(
-            &mut link.request,
-            ApiKey::Fetch,
-            FETCH_VERSION,
-            link.correlation_id,
-            &plan.target.profile.client_id,
-        );
-        let mut writer = Writer::new(&mut link.request, false);
-        let (replica_id, min_bytes, read_uncommitted, no_session, no_epoch) = (-1, 1, 0, 0, -1);
-        writer.i32(replica_id);
-        writer.i32(MAX_WAIT_MS);
-        writer.i32(min_bytes);
-        writer.i32(MAX_REPLY_BYTES.max(fetch_bytes) as i32);
-        writer.raw(&[read_uncommitted]);
-        writer.i32(no_session);
-        writer.i32(no_epoch);
-        writer.array_len(1);
-        writer.string(plan.topic.as_bytes());
-        writer.array_len(link.asked.len());
-        for &partition in &link.asked {
-            let (cursor, no_log_start) = (&mut cursors[partition as usize], -1);
+        let partitions = link.asked.iter().map(|&partition| {
+            let cursor = &mut cursors[partition as usize];
             cursor.state = State::Asked;
-            writer.u32(partition);
-            writer.i32(no_epoch);
-            writer.i64(cursor.position);
-            writer.i64(no_log_start);
-            writer.i32(fetch_bytes as i32);
-        }
-        writer.array_len(0);
-        end_request(&mut link.request);
+            let asked = FetchPartition::default().with_partition(partition as i32);
+            asked.with_fetch_offset(cursor.position).with_partition_max_bytes(plan.load.fetch_bytes as i32)
+        });
+        let topic = FetchTopic::default().with_topic(self.shared.topic.clone());
+        let request = FetchRequest::default()
+            .with_max_wait_ms(MAX_WAIT_MS)
+            .with_min_bytes(1)
+            .with_max_bytes(MAX_REPLY_BYTES.max(plan.load.fetch_bytes) as i32)
+            .with_topics(vec![topic.with_partitions(partitions.collect())]);
+        link.request.clear();
+        let client_id = &plan.target.profile.client_id;
+        encode_request(&request, FETCH_VERSION, link.correlation_id, client_id, &mut link.request)
+            .expect("the version has every field that is set");
         (link.written, link.asked_at) = (0, clock.now());
         self.flush(index);
-    }
-
-    fn flush(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        match link.socket.as_mut().map(|socket| socket.send(&link.request[link.written..])) {
-            Some(Ok(written)) => link.written += written,
-            Some(Err(error)) => self.disconnect(index, &error),
-            None => {}
-        }
-    }
-
-    pub fn handle(
-        &mut self,
-        index: usize,
-        events: EventFlags,
-        clock: &Clock,
-        tally: &mut Tally,
-    ) -> Result<()> {
-        if events.contains(EventFlags::OUT) {
-            self.flush(index);
-        }
-        let Some(mut socket) = self.links[index].socket.take() else { return Ok(()) };
-        if let Err(error) = socket.receive() {
-            self.disconnect(index, &error);
-            return Ok(());
-        }
-        while let Some(reply) = socket.next_frame() {
-            self.take_reply(index, reply, clock.now(), tally)?;
-        }
-        self.links[index].socket = Some(socket);
-        Ok(())
-    }
-
-    fn take_reply(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()> {
-        let Link { reader, asked_at, correlation_id, .. } = self.links[index];
-        let mut reply = Reader::new(reply, false);
-        if reply.i32()? != correlation_id || self.links[index].asked.is_empty() {
-            fail!("the broker answered a Fetch request out of turn");
-        }
-        let (throttle_ms, code, _session) = (reply.i32()?, reply.i16()?, reply.i32()?);
-        self.shared.note_throttle(throttle_ms, now);
-        if let Some(error) = ErrorCode::try_from_code(code) {
-            fail!("the broker refused a Fetch request with {error}");
-        }
-        let (mut records, mut batch_bytes) = (0, 0);
-        for _ in 0..reply.array_len()? {
-            reply.string()?;
-            for _ in 0..reply.array_len()? {
-                let (partition, code, _watermarks) = (reply.u32()?, reply.i16()?, reply.take(24)?);
-                let aborted_transactions = reply.nullable_array_len()?.unwrap_or(0);
-                reply.take(aborted_transactions * 16)?;
-                let data = reply.nullable_bytes()?.unwrap_or_default();
-                if !self.accept(reader, partition, code)? {
-                    continue;
-                }
-                for batch in batches(data) {
-                    let (header, batch) = batch?;
-                    let read = self.take_batch(reader, partition, &header, batch, now, tally);
-                    records += read;
-                    batch_bytes += if read > 0 { batch.len() as u64 } else { 0 };
-                }
-                self.end_pass_if_complete(reader, partition as usize);
-            }
-        }
-        self.release(index, State::Ready);
-        if records > 0 {
-            tally.complete(Direction::Consumed, now, records, batch_bytes);
-            tally.time(Measure::Fetch, asked_at, now, 1);
-            self.shared.progress.fetch_add(records, Relaxed);
-        }
-        Ok(())
     }
 
     /// Acts on a partition's error code, and returns whether its records can be read.
@@ -347,6 +261,59 @@ impl Links for Readers<'_> {
         }
         let link = &mut self.links[index];
         (&mut link.socket, &mut link.partitions)
+    }
+
+    fn socket(&mut self, index: usize) -> &mut Option<Socket> {
+        &mut self.links[index].socket
+    }
+
+    fn flush(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        match link.socket.as_mut().map(|socket| socket.send(&link.request[link.written..])) {
+            Some(Ok(written)) => link.written += written,
+            Some(Err(error)) => self.disconnect(index, &error),
+            None => {}
+        }
+    }
+
+    fn take_reply(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()> {
+        let Link { reader, asked_at, correlation_id, .. } = self.links[index];
+        let mut reply = Reader::new(reply, false);
+        if reply.i32()? != correlation_id || self.links[index].asked.is_empty() {
+            fail!("the broker answered a Fetch request out of turn");
+        }
+        let (throttle_ms, code, _session) = (reply.i32()?, reply.i16()?, reply.i32()?);
+        self.shared.note_throttle(throttle_ms, now);
+        if let Some(error) = ErrorCode::try_from_code(code) {
+            fail!("the broker refused a Fetch request with {error}");
+        }
+        let (mut records, mut batch_bytes) = (0, 0);
+        for _ in 0..reply.array_len()? {
+            reply.string()?;
+            for _ in 0..reply.array_len()? {
+                let (partition, code, _watermarks) = (reply.u32()?, reply.i16()?, reply.take(24)?);
+                let aborted_transactions = reply.nullable_array_len()?.unwrap_or(0);
+                reply.take(aborted_transactions * 16)?;
+                let data = reply.nullable_bytes()?.unwrap_or_default();
+                if !self.accept(reader, partition, code)? {
+                    continue;
+                }
+                for batch in batches(data) {
+                    let (header, batch) = batch?;
+                    let read = self.take_batch(reader, partition, &header, batch, now, tally);
+                    records += read;
+                    batch_bytes += if read > 0 { batch.len() as u64 } else { 0 };
+                }
+                self.end_pass_if_complete(reader, partition as usize);
+            }
+        }
+        self.release(index, State::Ready);
+        if records > 0 {
+            tally.complete(Direction::Consumed, now, records, batch_bytes);
+            tally.time(Measure::Fetch, asked_at, now, 1);
+            self.shared.progress.fetch_add(records, Relaxed);
+        }
+        Ok(())
     }
 
     fn disconnect(&mut self, index: usize, cause: &std::io::Error) {

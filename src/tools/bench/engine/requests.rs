@@ -7,12 +7,13 @@
 use std::io;
 
 use bytes::Bytes;
-use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::produce_request::TopicProduceData;
+use kafka_protocol::messages::{ProduceRequest, TopicName};
 
-use super::socket::{begin_request, end_request};
 use super::stamp::{STAMP_BYTES, Stamp};
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::protocol::compression::{Codec, compress};
+use crate::protocol::frame::{encode_request, set_size};
 use crate::protocol::marker::Producer;
 use crate::protocol::records::{BatchBuilder, records};
 use crate::protocol::wire::Writer;
@@ -50,14 +51,12 @@ pub struct Template {
 
 impl Template {
     pub fn new(load: &Load, topic: &str, client_id: &str, timeout_ms: i32) -> Self {
+        let topic = TopicProduceData::default().with_name(TopicName(topic.to_owned().into()));
+        let request = ProduceRequest::default().with_acks(load.acks as i16).with_timeout_ms(timeout_ms);
         let mut head = Vec::new();
-        begin_request(&mut head, ApiKey::Produce, PRODUCE_VERSION, 0, client_id);
-        let mut writer = Writer::new(&mut head, false);
-        writer.nullable_string(None);
-        writer.i16(load.acks as i16);
-        writer.i32(timeout_ms);
-        writer.array_len(1);
-        writer.string(topic.as_bytes());
+        encode_request(&request.with_topic_data(vec![topic]), PRODUCE_VERSION, 0, client_id, &mut head)
+            .expect("the version has every field that is set");
+        head.truncate(head.len() - size_of::<i32>());
 
         let mut builder = BatchBuilder::default();
         let mut value = vec![0; load.record_bytes as usize];
@@ -217,7 +216,7 @@ impl Outbox {
             template.seal(&mut self.bytes[entry..end], &template.header, id.partition, unix_millis);
         }
         self.bytes[start + 8..start + 12].copy_from_slice(&correlation_id.to_be_bytes());
-        end_request(&mut self.bytes[start..end]);
+        set_size(&mut self.bytes[start..end]);
         self.staged = end;
         Ok(end - first_entry - PARTITION_PREFIX * batches.len())
     }
@@ -226,8 +225,8 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use bytes::{Buf, Bytes};
-    use clap::{Args, Command, FromArgMatches};
-    use kafka_protocol::messages::{ProduceRequest, RequestHeader};
+    use clap::Parser;
+    use kafka_protocol::messages::RequestHeader;
     use kafka_protocol::protocol::Decodable;
 
     use super::*;
@@ -235,9 +234,7 @@ mod tests {
     use crate::protocol::compression::decompress;
 
     fn load(flags: &str) -> Load {
-        let matches =
-            Load::augment_args(Command::new("bench").no_binary_name(true)).get_matches_from(flags.split(' '));
-        Load::from_arg_matches(&matches).unwrap()
+        Load::parse_from(["bench"].into_iter().chain(flags.split(' ')))
     }
 
     /// Decodes one request with the independent codec, and returns each record's partition, key and stamp.

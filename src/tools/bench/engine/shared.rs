@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 use jiff::Timestamp;
+use kafka_protocol::messages::TopicName;
 
 use super::check::Ledger;
 use super::requests::Template;
@@ -62,6 +63,7 @@ impl Clock {
 
 pub struct Shared<'a> {
     pub plan: &'a Plan<'a>,
+    pub topic: TopicName,
     pub template: Template,
     routing: Mutex<Routing>,
     /// Counts the changes to `routing`.
@@ -94,10 +96,10 @@ impl<'a> Shared<'a> {
             Job::Replay(backlog) => (backlog.ledger.clone(), OnceLock::from(backlog.ends.clone())),
             _ => (Ledger::new(load.connections, load.partitions), OnceLock::new()),
         };
-        let timeout_ms = i32::try_from(plan.timeout.as_millis()).unwrap_or(i32::MAX);
         Self {
             plan,
-            template: Template::new(load, plan.topic, &plan.target.profile.client_id, timeout_ms),
+            topic: TopicName(plan.topic.to_owned().into()),
+            template: Template::new(load, plan.topic, &plan.target.profile.client_id, plan.timeout_ms()),
             routing: Mutex::new(routing),
             generation: AtomicU64::new(0),
             stale: AtomicBool::new(false),

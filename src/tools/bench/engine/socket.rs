@@ -5,13 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kafka_protocol::messages::ApiKey;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::shared::Routing;
+use super::shared::{Clock, Routing};
+use super::tally::Tally;
 use crate::client::{self, Error, Profile};
-use crate::protocol::wire::Writer;
 use crate::security::Stream;
+use crate::tools::bench::Result;
 
 /// Connecting blocks the thread, so it must not take long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -20,26 +20,33 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
 const MAX_FRAME_BYTES: usize = 512 << 20;
 
-/// Appends room for a request's length, and its header.
-pub fn begin_request(out: &mut Vec<u8>, api: ApiKey, version: i16, correlation_id: i32, client_id: &str) {
-    let mut writer = Writer::new(out, false);
-    writer.i32(0);
-    writer.i16(api as i16);
-    writer.i16(version);
-    writer.i32(correlation_id);
-    writer.string(client_id.as_bytes());
-}
-
-pub fn end_request(request: &mut [u8]) {
-    let length = request.len() as u32 - 4;
-    request[..4].copy_from_slice(&length.to_be_bytes());
-}
-
 /// Producers or readers. Each has a link to every broker, and the links are ordered by broker, then by client.
 pub trait Links {
     /// The socket and the partitions of a link, which is made if it is the next.
     fn link(&mut self, index: usize, client: usize) -> (&mut Option<Socket>, &mut Vec<u32>);
+    fn socket(&mut self, index: usize) -> &mut Option<Socket>;
+    fn flush(&mut self, index: usize);
+    fn take_reply(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()>;
     fn disconnect(&mut self, index: usize, cause: &io::Error);
+
+    fn handle(&mut self, index: usize, events: EventFlags, clock: &Clock, tally: &mut Tally) -> Result<()> {
+        if events.contains(EventFlags::OUT) {
+            self.flush(index);
+        }
+        let Some(mut socket) = self.socket(index).take_if(|_| events != EventFlags::OUT) else {
+            return Ok(());
+        };
+        if let Err(error) = socket.receive() {
+            self.disconnect(index, &error);
+            return Ok(());
+        }
+        let now = clock.now();
+        while let Some(reply) = socket.next_frame() {
+            self.take_reply(index, reply, now, tally)?;
+        }
+        *self.socket(index) = Some(socket);
+        Ok(())
+    }
 
     /// Gives each link the partitions that its broker leads, and connects those that need it.
     /// A broker that cannot be reached does not keep the others from being connected.

@@ -8,16 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Decodable, Request, StrBytes};
+use kafka_protocol::protocol::{Request, StrBytes};
 use rustix::event::epoll::EventFlags;
 
 use super::Plan;
 use super::requests::BatchId;
 use super::shared::{Clock, Routing, Shared};
-use super::socket::{Socket, begin_request, end_request};
+use super::socket::Socket;
 use super::tally::{Direction, Tally};
 use crate::client::{self, Need};
 use crate::protocol::ErrorCode;
+use crate::protocol::frame::{decode_reply, encode_request};
 use crate::protocol::marker::Producer;
 use crate::security::Operation;
 use crate::tools::bench::result::Measure;
@@ -78,20 +79,8 @@ pub struct Transactors<'a> {
     finished: bool,
 }
 
-fn frame<R: Request>(out: &mut Vec<u8>, request: &R, version: i16, client_id: &str) -> Result<()> {
-    let api = ApiKey::try_from(R::KEY).expect("it is one of Kafka's");
-    begin_request(out, api, version, 0, client_id);
-    // The header has no tagged fields.
-    out.push(0);
-    request.encode(out, version).context(|| format!("cannot encode {api:?}"))?;
-    end_request(out);
-    Ok(())
-}
-
-fn decode<R: Request>(mut frame: Bytes, version: i16) -> Result<R::Response> {
-    ResponseHeader::decode(&mut frame, 1)
-        .and_then(|_| R::Response::decode(&mut frame, version))
-        .context(|| "the broker sent a malformed reply".into())
+fn decode<R: Request>(frame: Bytes, version: i16) -> Result<R::Response> {
+    decode_reply::<R>(frame, version, 0).or_else(|what| fail!("the broker sent {what}"))
 }
 
 impl<'a> Transactors<'a> {
@@ -219,7 +208,8 @@ impl Link {
             self.close(shared, &error);
             return Ok(());
         }
-        frame(&mut self.unsent, request, version, &shared.plan.target.profile.client_id)?;
+        encode_request(request, version, 0, &shared.plan.target.profile.client_id, &mut self.unsent)
+            .context(|| "cannot encode a request".into())?;
         self.is_waiting = true;
         self.flush(shared);
         Ok(())
@@ -278,10 +268,8 @@ impl Transactor {
                 let request = ProduceRequest::default()
                     .with_transactional_id(Some(self.id.clone()))
                     .with_acks(-1)
-                    .with_timeout_ms(i32::try_from(shared.plan.timeout.as_millis()).unwrap_or(i32::MAX))
-                    .with_topic_data(vec![
-                        topic.with_name(TopicName(StrBytes::from_string(shared.plan.topic.into()))),
-                    ]);
+                    .with_timeout_ms(shared.plan.timeout_ms())
+                    .with_topic_data(vec![topic.with_name(shared.topic.clone())]);
                 link.call(shared, &request, PRODUCE_VERSION)?;
             }
         }

@@ -18,6 +18,7 @@ use super::Job;
 use super::producers::Producers;
 use super::readers::{READER_TOKEN, Readers};
 use super::shared::{Clock, Shared};
+use super::socket::Links;
 use super::tally::Tally;
 use super::transactors::{TRANSACTOR_TOKEN, Transactors};
 use crate::client;

@@ -7,14 +7,14 @@ mod present;
 
 use std::path::PathBuf;
 
-use clap::{Args, value_parser};
+use clap::{Args, Parser, value_parser};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::broker::Site;
-use super::options::{Acks, Codec, Kind, Load, Machine};
+use super::options::{Kind, Load, Machine};
 use super::result::{self, FORMAT_VERSION, RunResult};
-use super::run::{Driver, default_output, require_passed};
+use super::run::{Driver, output_path, require_passed};
 use super::summary::Measured;
 use super::units::{self, parse_seconds, parse_size};
 use super::{Result, fail, print, progress_bar};
@@ -95,25 +95,13 @@ impl PathsOptions {
             kind,
             record_bytes,
             batch_records: u32::try_from(size / record_bytes).unwrap_or(u32::MAX),
-            request_batches: 1,
-            partitions: 1,
-            replicas: 1,
-            topic_config: Vec::new(),
-            threads: 1,
             connections: 8,
-            in_flight: 5,
-            acks: Acks::All,
-            keys: None,
-            compression: Codec::None,
-            compressible_percent: 50,
-            rate: None,
-            readers: 1,
             // Less than a batch with its framing, so that a reply is exactly one batch.
             fetch_bytes: size,
             backlog_bytes: self.backlog,
-            cold: false,
             warmup_seconds: self.warmup,
             duration_seconds: self.duration,
+            ..Load::parse_from(["bench"])
         }
     }
 
@@ -162,7 +150,7 @@ impl Session<'_> {
         })?;
         let mut scenarios = Vec::new();
         for &readers in &self.options.readers {
-            let title = format!("fetch {shown_size}, {}", units::plural(readers, "reader"));
+            let title = format!("fetch {shown_size}, {}", units::plural(readers as usize, "reader"));
             let mut cached = Scenario::new(format!("{title}, cached"), &FETCH_PATHS);
             let mut cold =
                 (!self.site.on_tmpfs()).then(|| Scenario::new(format!("{title}, cold"), &FETCH_PATHS));
@@ -189,8 +177,11 @@ impl Session<'_> {
 
     fn append_scenario(&self, size: u64) -> Result<Scenario> {
         let load = self.options.load(Kind::Produce, size);
-        let title =
-            format!("append {}, {}", units::size(size), units::plural(load.connections, "connection"));
+        let title = format!(
+            "append {}, {}",
+            units::size(size),
+            units::plural(load.connections as usize, "connection")
+        );
         let mut scenario = Scenario::new(title, &APPEND_PATHS);
         for index in self.options.turns(APPEND_PATHS.len()) {
             self.bar.set_message(format!("{}: {}", scenario.title, APPEND_PATHS[index]));
@@ -204,10 +195,7 @@ impl Session<'_> {
 }
 
 pub fn compare_paths(options: &PathsOptions) -> Result<()> {
-    let output = options.output.clone().unwrap_or_else(|| default_output("paths"));
-    if output.extension().is_none_or(|extension| extension != "json") {
-        fail!("--output must end in .json, since the page goes beside it as .html");
-    }
+    let output = output_path(options.output.as_ref(), "paths", "the page goes beside it as .html")?;
     super::prepare_process()?;
     let site = Site::prepare(&options.machine, 1)?;
     options.validate(site.machine())?;

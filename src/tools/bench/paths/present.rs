@@ -6,7 +6,7 @@ use super::{PathRuns, PathsResult, Scenario};
 use crate::tools::bench::counters::shares;
 use crate::tools::bench::options::Kind;
 use crate::tools::bench::report::{self, Page, Series, Table};
-use crate::tools::bench::result::{Histogram, RunResult, new_histogram};
+use crate::tools::bench::result::{Histogram, RunResult};
 use crate::tools::bench::summary::{COLD_SHARE, share_from_disk};
 use crate::tools::bench::units;
 
@@ -47,12 +47,7 @@ impl PathRuns {
     }
 
     fn histogram(&self) -> Histogram {
-        let mut merged = new_histogram();
-        self.runs
-            .iter()
-            .flat_map(|run| run.latency.values())
-            .for_each(|latency| merged += &latency.histogram);
-        merged
+        self.runs.iter().flat_map(|run| run.latency.values()).map(|one| one.histogram.clone()).sum()
     }
 
     /// The bytes that the broker counted for each path, over all repeats.
@@ -145,7 +140,7 @@ pub fn page(result: &PathsResult) -> String {
     let mut page = Page::new("spool's fetch and append paths");
     let first = &result.scenarios[0].paths[0].runs;
     page.paragraph(&report::host(&first[0].host));
-    let (repeats, seconds) = (units::plural(first.len() as u32, "repeat"), first[0].load.duration_seconds);
+    let (repeats, seconds) = (units::plural(first.len(), "repeat"), first[0].load.duration_seconds);
     page.paragraph(&format!("{repeats} of {seconds} s. {LEGEND}"));
     result.warnings.iter().for_each(|warning| page.warning(warning));
     page.table(&table(&result.scenarios));

@@ -20,20 +20,10 @@ svg { width: 100%; max-width: 720px; height: auto }
 ";
 
 pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            '&' => escaped += "&amp;",
-            '<' => escaped += "&lt;",
-            '>' => escaped += "&gt;",
-            '"' => escaped += "&quot;",
-            '\'' => escaped += "&#39;",
-            // XML has no way to write most of these.
-            _ if character.is_control() => escaped.push(' '),
-            _ => escaped.push(character),
-        }
-    }
-    escaped
+    let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&quot;"), ("'", "&#39;")];
+    // XML has no way to write most control characters.
+    let text = text.replace(char::is_control, " ");
+    entities.iter().fold(text, |text, (plain, entity)| text.replace(plain, entity))
 }
 
 /// Every method escapes the text that it is given.

@@ -20,7 +20,7 @@ impl Outcome {
         let ((_, first), rest) = self.refused.split_first()?;
         Some(match rest.len() {
             0 => first.to_string(),
-            more => format!("{first}; nor of {}", units::plural(more as u32, "more partition")),
+            more => format!("{first}; nor of {}", units::plural(more, "more partition")),
         })
     }
 }
@@ -75,7 +75,7 @@ pub fn run(client: &mut Client, selections: &[Selection], is_unclean: bool, json
     })?;
     let sentence = match outcome.elected.len() {
         0 => "No leader has changed.".to_owned(),
-        count => format!("Elected the leaders of {}.", units::plural(count as u32, "partition")),
+        count => format!("Elected the leaders of {}.", units::plural(count, "partition")),
     };
     let failed = Vec::from_iter(outcome.refused.iter().map(|(at, _)| at));
     output::confirm(json, &sentence, &json!({"elected": outcome.elected, "failed": failed}))?;

@@ -87,7 +87,7 @@ impl Progress {
         self.missed = down;
 
         let bytes = Sizes::measure(client).left_to_copy(moves) + later.bytes;
-        let partitions = units::plural((moves.len() + later.partitions) as u32, "partition");
+        let partitions = units::plural(moves.len() + later.partitions, "partition");
         let text = format!("{partitions} and {} to go", units::size(bytes));
         let total = self.bar.length().unwrap_or(1).max(bytes);
         self.bar.set_length(total);
@@ -110,7 +110,7 @@ pub fn cancel(client: &mut Client, json: bool) -> Result {
     let was_throttled = throttle::lift(client)?;
     let mut sentence = match moves.len() {
         0 => "No move is in progress.".to_owned(),
-        count => format!("Cancelled the moves of {}.", units::plural(count as u32, "partition")),
+        count => format!("Cancelled the moves of {}.", units::plural(count, "partition")),
     };
     sentence += if was_throttled { " Removed the throttle." } else { "" };
     output::confirm(

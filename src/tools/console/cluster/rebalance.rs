@@ -77,7 +77,7 @@ impl Goal<'_> {
             Self::Drain { reduces: false, .. } if has > room => fail!(
                 "topic {topic} has {has} replicas, and only {} would be left; start another broker, or give \
                  --reduce-replicas",
-                plural(room as u32, "live broker")
+                plural(room, "live broker")
             ),
             Self::Drain { .. } => Ok(has.min(room)),
         }
@@ -129,7 +129,7 @@ pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result 
     let sentence = match (pace.dry_run, changed) {
         (true, _) => "Nothing was changed, as this is a dry run.".to_owned(),
         (_, false) => "Nothing was changed.".to_owned(),
-        (_, true) => format!("Done. The final election changed {}.", plural(elected.len() as u32, "leader")),
+        (_, true) => format!("Done. The final election changed {}.", plural(elected.len(), "leader")),
     };
     output::confirm(json, &sentence, &json!({"moves": steps, "elected": elected, "changed": changed}))
 }
@@ -212,7 +212,7 @@ fn check_names(survey: &Survey, goal: &Goal) -> Result {
 fn describe(steps: &[Step], survey: &Survey, pace: &Pace) -> String {
     let earlier = match survey.moves.len() {
         0 => String::new(),
-        count => format!("The moves in progress, of {}, come first.\n", plural(count as u32, "partition")),
+        count => format!("The moves in progress, of {}, come first.\n", plural(count, "partition")),
     };
     if steps.is_empty() {
         return earlier + "No replica needs a new place.\n";
@@ -225,8 +225,8 @@ fn describe(steps: &[Step], survey: &Survey, pace: &Pace) -> String {
     format!(
         "{earlier}{}\nThe plan changes {} and copies {} of {} in all, {}.\n",
         output::table(["PARTITION", "FROM", "TO", "COPY"], rows),
-        plural(steps.len() as u32, "partition"),
-        plural(copies as u32, "replica"),
+        plural(steps.len(), "partition"),
+        plural(copies, "replica"),
         units::size(steps.iter().map(|step| step.bytes).sum()),
         pace.throttle
             .0

@@ -9,7 +9,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::survey::Survey;
-use crate::client::{Client, Quorum, QuorumMember, TICK};
+use crate::client::{Client, Error, Quorum, QuorumMember, TICK};
 use crate::protocol::ErrorCode;
 use crate::tools::bench::units;
 use crate::tools::console::output::{self, joined};
@@ -21,8 +21,8 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 #[derive(Args)]
 pub struct Wait {
     /// How long to wait for the node to join and to catch up
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::parse_seconds)]
-    timeout: f64,
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::parse_duration)]
+    timeout: Duration,
 }
 
 pub fn warn_of_two(quorum: &Quorum) {
@@ -61,7 +61,7 @@ pub fn remove(client: &mut Client, id: i32, json: bool) -> Result {
     if quorum.voters.len() == 1 {
         fail!("node {id} is the only voter; add another first");
     }
-    demote(client, leaving)?;
+    change(client, ErrorCode::VoterNotFound, |client| client.remove_voter(leaving))?;
     report(client, json, true, &format!("Removed voter {id}."))
 }
 
@@ -72,7 +72,7 @@ pub fn replace(client: &mut Client, old: i32, new: i32, wait: &Wait, json: bool)
     let quorum = client.retry(Client::quorum)?;
     let leaving = require_voter(&quorum, old)?;
     promote(client, new, wait)?;
-    demote(client, leaving)?;
+    change(client, ErrorCode::VoterNotFound, |client| client.remove_voter(leaving))?;
     report(client, json, true, &format!("Replaced voter {old} with node {new}."))
 }
 
@@ -104,11 +104,11 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<Qu
                  controller.quorum.bootstrap.servers"
             ),
         };
-        if start.elapsed().as_secs_f64() >= wait.timeout {
+        if start.elapsed() >= wait.timeout {
             fail!("{obstacle}; nothing was changed");
         }
         if start.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut has_told, true) {
-            warn(&format!("waiting for up to {}s: {obstacle}", wait.timeout));
+            warn(&format!("waiting for up to {}s: {obstacle}", wait.timeout.as_secs_f64()));
         }
         thread::sleep(TICK);
     }
@@ -117,17 +117,18 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<Qu
 /// Makes node `id` a voter. Returns `false` if it already was one.
 fn promote(client: &mut Client, id: i32, wait: &Wait) -> Result<bool> {
     let Some(newcomer) = await_newcomer(client, id, wait)? else { return Ok(false) };
-    match client.retry(|client| client.add_voter(&newcomer)) {
-        // An earlier attempt added the voter, and its reply was lost.
-        Err(error) if error.code() == Some(ErrorCode::DuplicateVoter) => Ok(true),
-        outcome => Ok(outcome.map(|()| true)?),
-    }
+    change(client, ErrorCode::DuplicateVoter, |client| client.add_voter(&newcomer)).map(|()| true)
 }
 
-fn demote(client: &mut Client, leaving: &QuorumMember) -> Result {
-    match client.retry(|client| client.remove_voter(leaving)) {
-        Err(error) if error.code() == Some(ErrorCode::VoterNotFound) => Ok(()),
-        outcome => Ok(outcome?),
+/// Retries `call`. The error `done` means that an earlier attempt took effect, and its reply was lost.
+fn change(
+    client: &mut Client,
+    done: ErrorCode,
+    call: impl FnMut(&mut Client) -> Result<(), Error>,
+) -> Result {
+    match client.retry(call) {
+        Err(error) if error.code() != Some(done) => Err(error.into()),
+        _ => Ok(()),
     }
 }
 
@@ -146,16 +147,13 @@ pub fn unregister(client: &mut Client, id: i32, json: bool) -> Result {
         fail!("there is no broker {id}; the brokers are {}", joined(survey.cluster.brokers.keys()));
     }
     if let count @ 1.. = survey.replicas_on(id) {
-        let replicas = units::plural(count as u32, "replica");
+        let replicas = units::plural(count, "replica");
         fail!("broker {id} still has {replicas}; run `spool cluster drain {id}` first");
     }
     if survey.is_live(id) {
         fail!("broker {id} is running, or has not been fenced yet; stop it first");
     }
-    match client.retry(|client| client.unregister_broker(id)) {
-        Err(error) if error.code() == Some(ErrorCode::BrokerIdNotRegistered) => {}
-        outcome => outcome?,
-    }
+    change(client, ErrorCode::BrokerIdNotRegistered, |client| client.unregister_broker(id))?;
     output::confirm(json, &format!("Unregistered broker {id}."), &json!({"broker": id, "changed": true}))?;
     if client.quorum().is_ok_and(|quorum| voter(&quorum, id).is_some()) {
         warn(&format!("node {id} is still a voter; run `spool cluster remove-voter {id}`, or replace it"));

@@ -70,8 +70,8 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
         (_, false) => "Nothing was given up.".to_owned(),
         (_, true) => format!(
             "Accepted the loss in {}, and aborted {}.",
-            units::plural(outcome.elected.len() as u32, "partition"),
-            units::plural(aborted.len() as u32, "orphaned transaction")
+            units::plural(outcome.elected.len(), "partition"),
+            units::plural(aborted.len(), "orphaned transaction")
         ),
     };
     let refused = outcome.refused.iter().map(|(at, _)| at);

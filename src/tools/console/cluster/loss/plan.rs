@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::client::{Client, Partition, Topic, TopicPartition};
+use crate::client::{Client, Isolation, Partition, Topic, TopicPartition};
 use crate::cluster::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::protocol::extension::{Cause, ClusterReport, OutageReport};
 use crate::tools::bench::units;
@@ -150,7 +150,7 @@ impl Plan {
         let groups = client.briefly(Client::groups);
         self.may_lack_groups = groups.is_err();
         for group in groups.unwrap_or_default() {
-            let offsets = client.briefly(|client| client.committed_so_far(&group.id));
+            let offsets = client.briefly(|client| client.committed(&group.id, Isolation::Uncommitted));
             self.may_lack_groups |= offsets.is_err();
             for (topic, partitions) in offsets.unwrap_or_default() {
                 for (partition, offset) in partitions {
@@ -188,13 +188,9 @@ impl Plan {
 
     pub fn complaint(&self) -> Option<String> {
         let ((at, why), rest) = self.left.split_first()?;
-        Some(match rest.len() {
-            0 => format!("{at} stays offline: {why}"),
-            more => format!(
-                "{at} stays offline: {why}; `spool cluster status` explains {}",
-                units::plural(more as u32, "more partition")
-            ),
-        })
+        let more =
+            format!("; `spool cluster status` explains {}", units::plural(rest.len(), "more partition"));
+        Some(format!("{at} stays offline: {why}{}", if rest.is_empty() { "" } else { &more }))
     }
 }
 

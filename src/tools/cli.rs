@@ -1,16 +1,11 @@
 //! The subcommands. This module only wires arguments to the modules that do the work.
 
-mod bench;
-mod log;
-mod serve;
-mod tune;
-
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::tools::console;
+use super::{bench, console, serve, tune};
 
 /// A thread-per-core, io_uring message broker that speaks the Apache Kafka protocol.
 #[derive(Parser)]
@@ -42,14 +37,14 @@ enum Command {
     Acls(console::acls::Options),
     /// Read and check log files, or import Kafka's, without a broker
     #[command(subcommand)]
-    Log(log::Command),
+    Log(console::log::Command),
     /// Check the host for a broker, tune its kernel, and undo that
     #[command(subcommand)]
     Tune(tune::Command),
     /// Put a load on a broker of its own, or on any Kafka broker, and measure it
     Bench(Box<bench::BenchArgs>),
     /// Show saved results side by side, and plot them
-    Compare(crate::tools::bench::CompareOptions),
+    Compare(bench::CompareOptions),
     /// Print the script that completes spool's commands and flags in a shell
     Completions { shell: Shell },
 }
@@ -72,7 +67,7 @@ pub fn run() -> ExitCode {
         Command::Cluster(options) => console::exit_code(console::cluster::run(&options)),
         Command::Users(options) => console::exit_code(console::users::run(&options)),
         Command::Acls(options) => console::exit_code(console::acls::run(&options)),
-        Command::Log(command) => console::exit_code(log::run(&command)),
+        Command::Log(command) => console::exit_code(console::log::run(&command)),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, as a closed pipe does.
             let mut script = Vec::new();
@@ -80,7 +75,7 @@ pub fn run() -> ExitCode {
             console::exit_code(console::print(script))
         }
         Command::Tune(command) => console::exit_code(tune::run(&command)),
-        Command::Bench(args) => bench::run(&args),
-        Command::Compare(options) => bench::exit_code(crate::tools::bench::compare(&options)),
+        Command::Bench(args) => bench::exit_code(args.run()),
+        Command::Compare(options) => bench::exit_code(bench::compare(&options)),
     }
 }

@@ -1,7 +1,8 @@
-//! `spool serve`.
+//! `spool serve`, and the arguments by which other commands take a broker's settings too.
 
 use std::path::{Path, PathBuf};
 
+use super::terminal::{self, warn};
 use crate::config::{self, Host};
 use crate::io::ThisHost;
 use crate::node::{self, NodeError};
@@ -23,6 +24,13 @@ impl ServeArgs {
         let file = file.transpose()?;
         let file = file.as_ref().map(|(name, bytes)| (&**name, &bytes[..]));
         Ok(config::load_all(file, &ThisHost, &self.overrides)?)
+    }
+
+    /// The same for a command other than `serve`. It prints the warnings.
+    pub fn load_and_warn(&self) -> terminal::Result<config::Settings> {
+        let (settings, warnings) = self.load().map_err(|error| terminal::Error::Failed(error.to_string()))?;
+        warnings.iter().for_each(|warning| warn(warning));
+        Ok(settings)
     }
 }
 

@@ -1,10 +1,12 @@
-//! `spool bench` and `spool compare`.
+//! The arguments and the exit code of `spool bench`.
 
 use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use crate::tools::{bench, terminal};
+use super::Result;
+use super::options::Options;
+use super::paths::{PathsOptions, compare_paths};
 
 /// What shells report for a process that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -15,26 +17,28 @@ pub struct BenchArgs {
     #[command(subcommand)]
     suite: Option<Suite>,
     #[command(flatten)]
-    options: bench::Options,
+    options: Options,
 }
 
 #[derive(Subcommand)]
 enum Suite {
     /// Compare every fetch path on the same data, and both append paths
-    Paths(bench::PathsOptions),
+    Paths(PathsOptions),
 }
 
-pub fn run(args: &BenchArgs) -> ExitCode {
-    exit_code(match &args.suite {
-        Some(Suite::Paths(options)) => bench::compare_paths(options),
-        None => bench::run(&args.options),
-    })
+impl BenchArgs {
+    pub fn run(&self) -> Result {
+        match &self.suite {
+            Some(Suite::Paths(options)) => compare_paths(options),
+            None => super::run::run(&self.options),
+        }
+    }
 }
 
-pub fn exit_code(outcome: terminal::Result) -> ExitCode {
+pub fn exit_code(outcome: Result) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(_) if bench::interrupted() => ExitCode::from(INTERRUPTED),
+        Err(_) if super::interrupted() => ExitCode::from(INTERRUPTED),
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
