@@ -136,13 +136,9 @@ impl Fetcher {
     /// What cannot be read at present, if anything, and the latest reason.
     pub fn failure(&self) -> Option<String> {
         let error = self.last_failure.as_ref().filter(|_| !self.failing.is_empty())?;
-        let partitions: Vec<String> = self.failing.keys().map(i32::to_string).collect();
-        let noun = if partitions.len() == 1 { "partition" } else { "partitions" };
-        Some(format!(
-            "{noun} {} of topic {} could not be read: {error}",
-            partitions.join(","),
-            self.topic.name
-        ))
+        let partitions = Vec::from_iter(self.failing.keys().map(i32::to_string)).join(",");
+        let noun = if self.failing.len() == 1 { "partition" } else { "partitions" };
+        Some(format!("{noun} {partitions} of topic {} could not be read: {error}", self.topic.name))
     }
 
     /// Waits up to a [`TICK`] for replies. A transient error is returned only once every partition has been
@@ -202,10 +198,10 @@ impl Fetcher {
 
     fn tell_of_failures(&mut self, client: &Client) {
         self.told.retain(|partition| self.failing.contains_key(partition));
-        if self
-            .failing
-            .iter()
-            .any(|(partition, since)| since.elapsed() > SHORT_WAIT && !self.told.contains(partition))
+        let is_untold = |(partition, since): (_, &Instant)| {
+            since.elapsed() > SHORT_WAIT && !self.told.contains(partition)
+        };
+        if self.failing.iter().any(is_untold)
             && let Some(failure) = self.failure()
         {
             self.told.extend(self.failing.keys());

@@ -105,13 +105,10 @@ impl Client {
             check(reply.error_code, None, || format!("list the groups of broker {}", id.0))?;
             groups.extend(reply.groups.into_iter().map(|group| (group.group_id.to_string(), group)));
         }
+        let protocol = |kind: &str| if kind.is_empty() { "classic".into() } else { kind.to_lowercase() };
         let listed = groups.into_iter().map(|(id, group)| ListedGroup {
             id,
-            protocol: if group.group_type.is_empty() {
-                "classic".into()
-            } else {
-                group.group_type.to_lowercase()
-            },
+            protocol: protocol(&group.group_type),
             state: group.group_state.to_string(),
             is_of_consumers: matches!(group.protocol_type.as_str(), "" | assignor::PROTOCOL_TYPE),
         });
@@ -197,10 +194,9 @@ impl Client {
             let reply = broker.call(&request)?;
             for topic in &reply.topics {
                 let needs = [Need::Group(Operation::Read, group), Need::Topic(Operation::Read, &topic.name)];
-                let mut answers = topic.partitions.iter();
-                answers
-                    .try_for_each(|partition| check(partition.error_code, None, action))
-                    .needing(&needs)?;
+                for partition in &topic.partitions {
+                    check(partition.error_code, None, action).needing(&needs)?;
+                }
             }
             let asked: usize = offsets.values().map(BTreeMap::len).sum();
             let answered: usize = reply.topics.iter().map(|topic| topic.partitions.len()).sum();
@@ -210,12 +206,10 @@ impl Client {
 
     pub fn delete_offsets(&mut self, group: &str, topic: &str, partitions: &[i32]) -> Result<(), Error> {
         let action = || format!("delete the offsets of group {group} in topic {topic}");
-        let partitions = partitions
-            .iter()
-            .map(|&index| OffsetDeleteRequestPartition::default().with_partition_index(index));
-        let asked = OffsetDeleteRequestTopic::default()
-            .with_name(topic_name(topic))
-            .with_partitions(partitions.collect());
+        let partition = |&index| OffsetDeleteRequestPartition::default().with_partition_index(index);
+        let partitions = partitions.iter().map(partition).collect();
+        let asked =
+            OffsetDeleteRequestTopic::default().with_name(topic_name(topic)).with_partitions(partitions);
         let request = OffsetDeleteRequest::default().with_group_id(group_id(group)).with_topics(vec![asked]);
         self.with_coordinator(group, |broker| {
             let reply = broker.call(&request)?;

@@ -98,10 +98,8 @@ impl Member {
     /// Joins, and returns this member's partitions. `None` if the client was told to stop first.
     pub fn join(&mut self, client: &mut Client) -> Result<Option<BTreeSet<i32>>, Error> {
         while !client.is_stopping() {
-            match client
-                .retry(|client| self.join_once(client))
-                .needing(&[Need::Group(Operation::Read, &self.group)])
-            {
+            let outcome = client.retry(|client| self.join_once(client));
+            match outcome.needing(&[Need::Group(Operation::Read, &self.group)]) {
                 Ok(partitions) => {
                     (self.last_heartbeat, self.last_confirmed) = (Instant::now(), Instant::now());
                     self.is_joined = partitions.is_some();
@@ -142,9 +140,8 @@ impl Member {
         let request =
             LeaveGroupRequest::default().with_group_id(group_id(&self.group)).with_members(vec![member]);
         let action = || format!("leave group {}", self.group);
-        match client
-            .with_coordinator(&self.group, |broker| check(broker.call(&request)?.error_code, None, action))
-        {
+        let leave = |broker: &mut Connection| check(broker.call(&request)?.error_code, None, action);
+        match client.with_coordinator(&self.group, leave) {
             Err(error) if self.needs_rejoin(&error) => Ok(()),
             outcome => outcome,
         }

@@ -144,19 +144,17 @@ impl Client {
             .needing(&[Need::Cluster(Operation::Alter)])?;
         let mut answers = BTreeMap::new();
         for topic in &reply.replica_election_results {
-            answers.extend(
-                topic.partition_result.iter().map(|one| ((topic.topic.as_str(), one.partition_id), one)),
-            );
+            let name = topic.topic.as_str();
+            answers.extend(topic.partition_result.iter().map(|one| ((name, one.partition_id), one)));
         }
         let outcome = |at: &TopicPartition| {
             let action = || format!("elect a leader of {at}");
-            match answers.get(&(at.topic.as_str(), at.partition)) {
-                None => Err(unanswered(action())),
-                Some(answer) if answer.error_code == ElectionNotNeeded.code() => Ok(false),
-                Some(answer) => {
-                    check(answer.error_code, answer.error_message.as_ref(), action).map(|()| true)
-                }
+            let answer =
+                answers.get(&(at.topic.as_str(), at.partition)).ok_or_else(|| unanswered(action()))?;
+            if answer.error_code == ElectionNotNeeded.code() {
+                return Ok(false);
             }
+            check(answer.error_code, answer.error_message.as_ref(), action).map(|()| true)
         };
         Ok(partitions.iter().map(outcome).collect())
     }

@@ -106,22 +106,13 @@ impl Client {
                 Some(Party::Default) => (1, None),
                 None => (2, None),
             };
-            Some(
-                ComponentData::default()
-                    .with_entity_type(kind.into())
-                    .with_match_type(match_type)
-                    .with_match(name),
-            )
+            let component = ComponentData::default().with_entity_type(kind.into());
+            Some(component.with_match_type(match_type).with_match(name))
         };
-        let components = [
-            (QuotaEntity::USER, &filter.user),
-            (QuotaEntity::CLIENT_ID, &filter.client_id),
-            (QuotaEntity::IP, &filter.ip),
-        ]
-        .into_iter()
-        .filter_map(component);
-        let request =
-            DescribeClientQuotasRequest::default().with_components(components.collect()).with_strict(true);
+        let kinds = [QuotaEntity::USER, QuotaEntity::CLIENT_ID, QuotaEntity::IP];
+        let parts = kinds.into_iter().zip([&filter.user, &filter.client_id, &filter.ip]);
+        let components = parts.filter_map(component).collect();
+        let request = DescribeClientQuotasRequest::default().with_components(components).with_strict(true);
         let reply = self.call_controller(&request)?;
         check(reply.error_code, reply.error_message.as_ref(), || "describe quotas".to_owned())
             .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;

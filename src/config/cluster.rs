@@ -171,13 +171,11 @@ fn seeds<'a>(
         let form = if name == VOTERS { "id@host:port" } else { "host:port" };
         let malformed = || origin.error(format!("{name} has {}, but each item must be {form}", quoted(item)));
         let seed = parse(item).ok_or_else(malformed)?;
-        if seeds
-            .iter()
-            .any(|other| other.address == seed.address || (name == VOTERS && other.node_id == seed.node_id))
-        {
-            return Err(
-                origin.error(format!("{name} has {}, whose id or address it has twice", quoted(item)))
-            );
+        let is_same =
+            |other: &Seed| other.address == seed.address || (name == VOTERS && other.node_id == seed.node_id);
+        if seeds.iter().any(is_same) {
+            let problem = format!("{name} has {}, whose id or address it has twice", quoted(item));
+            return Err(origin.error(problem));
         }
         seeds.push(seed);
     }

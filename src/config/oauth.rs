@@ -262,34 +262,23 @@ mod tests {
         };
         let cluster = "controller.quorum.voters=1@127.0.0.1:1,2@127.0.0.1:2 process.roles=broker node.id=3 \
                        controller.listener.names=C listener.security.protocol.map=C:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT";
+        let unsecured = format!("{PACKAGE}.internals.unsecured.OAuthBearerUnsecuredValidatorCallbackHandler");
+        let strimzi = "io.strimzi.kafka.oauth.server.JaasServerOauthValidatorCallbackHandler";
+        let secured = "listener.security.protocol.map=C:SASL_PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT";
         for (settings, cause) in [
             (format!("{JWKS_URL}="), "unsigned tokens"),
             (format!("{JWKS_URL}=/keys.json"), "file:"),
             (format!("listener.name.sasl_plaintext.{AUDIENCE}="), "any other service"),
             (class(ISSUER, ""), "any other issuer"),
             (class(SERVER_CLASS, "com.example.Validator"), "no plug-ins"),
-            (
-                class(
-                    SERVER_CLASS,
-                    &format!("{PACKAGE}.internals.unsecured.OAuthBearerUnsecuredValidatorCallbackHandler"),
-                ),
-                "no plug-ins",
-            ),
-            (
-                class(SERVER_CLASS, "io.strimzi.kafka.oauth.server.JaasServerOauthValidatorCallbackHandler"),
-                JWKS_URL,
-            ),
+            (class(SERVER_CLASS, &unsecured), "no plug-ins"),
+            (class(SERVER_CLASS, strimzi), JWKS_URL),
             (class(VALIDATOR_CLASS, &format!("{PACKAGE}.ClientJwtValidator")), "no plug-ins"),
             (class(LOGIN_CLASS, "com.example.Login"), "no plug-ins"),
             ("sasl.login.class=com.example.Login".into(), "no plug-ins"),
             ("sasl.client.callback.handler.class=com.example.Vault".into(), "no plug-ins"),
             (cluster.into(), "nodes log in to each other there"),
-            (
-                format!(
-                    "{cluster} {TOKEN_URL}=file:t listener.security.protocol.map=C:SASL_PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT"
-                ),
-                "takes no OAUTHBEARER",
-            ),
+            (format!("{cluster} {TOKEN_URL}=file:t {secured}"), "takes no OAUTHBEARER"),
         ] {
             let error = broker(&Vec::from_iter(settings.split_whitespace())).expect_err(&settings);
             assert!(error.contains(cause), "{settings}: {error}");
@@ -316,24 +305,15 @@ mod tests {
     #[test]
     fn a_client_is_told_what_it_lacks() {
         let url = "sasl.oauthbearer.token.endpoint.url=http://example.com/token";
+        let strimzi = "io.strimzi.kafka.oauth.client.JaasClientOauthLoginCallbackHandler";
+        let reserved = "sasl.jaas.config=OAuthBearerLoginModule required extension_auth=a;";
         for (properties, cause) in [
             (&[][..], "no unsigned ones"),
             (&[url], "clientId"),
             (&[url, "sasl.oauthbearer.assertion.file=a"], "client's secret"),
             (&[url, &format!("{RETRIEVER_CLASS}={PACKAGE}.JwtBearerJwtRetriever")], "cannot be honoured"),
-            (
-                &[&format!(
-                    "{LOGIN_CLASS}=io.strimzi.kafka.oauth.client.JaasClientOauthLoginCallbackHandler"
-                )],
-                TOKEN_URL,
-            ),
-            (
-                &[
-                    &format!("{TOKEN_URL}=file:t"),
-                    "sasl.jaas.config=OAuthBearerLoginModule required extension_auth=a;",
-                ],
-                "extension",
-            ),
+            (&[&format!("{LOGIN_CLASS}={strimzi}")], TOKEN_URL),
+            (&[&format!("{TOKEN_URL}=file:t"), reserved], "extension"),
         ] {
             let error = client(properties).unwrap_err();
             assert!(error.contains(cause), "{properties:?}: {error}");

@@ -89,12 +89,9 @@ pub struct Offer {
 pub(super) fn for_listener(key: &str) -> Option<&'static Setting> {
     let (_, name) = key.strip_prefix(PREFIX)?.split_once('.')?;
     let of_mechanism = name.split_once('.').filter(|(mechanism, _)| Mechanism::parse(mechanism).is_ok());
-    let goes_by_mechanism = |name: &&str| {
-        [JAAS, REAUTH].contains(name)
-            || ["sasl.oauthbearer.", "sasl.server.", "sasl.login."]
-                .iter()
-                .any(|start| name.starts_with(start))
-    };
+    let starts = ["sasl.oauthbearer.", "sasl.server.", "sasl.login."];
+    let goes_by_mechanism =
+        |name: &&str| [JAAS, REAUTH].contains(name) || starts.iter().any(|start| name.starts_with(start));
     let name = of_mechanism.map(|(_, name)| name).filter(goes_by_mechanism).unwrap_or(name);
     table::for_broker(name).filter(|_| {
         name.starts_with("ssl.")
@@ -175,16 +172,13 @@ impl<'a> Reader<'a> {
         protection.client_auth = client_auth.map_or(ClientAuth::None, |text| variant(&text));
         protection.principal_rules = self.text("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into());
         if is_opened && tls.keystore.is_none() {
-            return Err((
-                "ssl.keystore.location",
-                "must name a JKS, PKCS12 or PEM file with a private key and its certificate".into(),
-            ));
+            let problem = "must name a JKS, PKCS12 or PEM file with a private key and its certificate";
+            return Err(("ssl.keystore.location", problem.into()));
         }
         if is_opened && protection.client_auth != ClientAuth::None && tls.truststore.is_none() {
-            return Err((
-                "ssl.truststore.location",
-                "must name a JKS, PKCS12 or PEM file with the authorities that vouch for clients".into(),
-            ));
+            let problem =
+                "must name a JKS, PKCS12 or PEM file with the authorities that sign clients' certificates";
+            return Err(("ssl.truststore.location", problem.into()));
         }
         protection.tls = Some(tls);
         Ok(())
@@ -264,16 +258,9 @@ impl<'a> Reader<'a> {
             // As in Kafka, where PLAIN knows no stored users, a list of names keeps all others out.
             let admits_stored_users = !has_tokens && (has_scram || users.is_empty());
             if own == Some(mechanism) && has_tokens {
-                let login = TokenLogin::read(&mut |name| self.text(name), jaas.as_ref()).map_err(
-                    |(name, problem)| {
-                        (
-                            name,
-                            format!(
-                                "{problem} (nodes log in to each other there; see inter.broker.listener.name)"
-                            ),
-                        )
-                    },
-                )?;
+                let why = "nodes log in to each other there; see inter.broker.listener.name";
+                let login = TokenLogin::read(&mut |name| self.text(name), jaas.as_ref());
+                let login = login.map_err(|(name, problem)| (name, format!("{problem} ({why})")))?;
                 protection.login = Some(ClientLogin::Token(Box::new(login)));
             } else if own == Some(mechanism) {
                 let problem = format!(
@@ -315,10 +302,8 @@ impl SecuritySettings {
 
     /// Whether a JAAS entry of a listener for clients has a password for this user.
     pub fn names_user(&self, user: &str) -> bool {
-        self.listeners
-            .iter()
-            .flat_map(|listener| &listener.offers)
-            .any(|offer| offer.users.contains_key(user))
+        let mut offers = self.listeners.iter().flat_map(|listener| &listener.offers);
+        offers.any(|offer| offer.users.contains_key(user))
     }
 
     pub(super) fn build(
@@ -426,13 +411,13 @@ fn has_authorizer(given: &Given) -> Result<bool, ConfigError> {
 fn super_users(given: &Given) -> Result<BTreeSet<String>, ConfigError> {
     let Some((text, origin)) = given.get("super.users") else { return Ok(BTreeSet::new()) };
     let principals = text.text().split(';').map(str::trim).filter(|one| !one.is_empty());
-    let check =
-        |one: &str| match one.strip_prefix("User:") {
-            Some(name) if !name.contains("User:") => Ok(one.to_owned()),
-            _ => Err(origin
-                .error(format!("super.users has {}, but has the form User:alice;User:bob", quoted(one)))),
-        };
-    principals.map(check).collect()
+    let is_user = |one: &&str| one.strip_prefix("User:").is_some_and(|name| !name.contains("User:"));
+    match principals.clone().find(|one| !is_user(one)).map(quoted) {
+        Some(one) => {
+            Err(origin.error(format!("super.users has {one}, but has the form User:alice;User:bob")))
+        }
+        None => Ok(principals.map(Into::into).collect()),
+    }
 }
 
 fn has_keys_in_the_clear(tokens: &TokenValidation) -> bool {
@@ -443,13 +428,14 @@ fn has_keys_in_the_clear(tokens: &TokenValidation) -> bool {
 
 /// What is wrong with leaving this listener open to a network.
 fn exposure(listener: &Listener, protection: &Protection) -> Option<String> {
+    let in_clear = |mechanism| {
+        protection.tls.is_none() && protection.offers.iter().any(|one| one.mechanism == mechanism)
+    };
     let risk = if protection.offers.is_empty() && protection.client_auth != ClientAuth::Required {
         "without authentication; use SASL_SSL, or SSL with ssl.client.auth=required, unless that network is trusted"
-    } else if protection.tls.is_none()
-        && protection.offers.iter().any(|one| one.mechanism == Mechanism::Plain)
-    {
+    } else if in_clear(Mechanism::Plain) {
         "and PLAIN sends passwords there in the clear; use SASL_SSL"
-    } else if protection.tls.is_none() && protection.offers.iter().any(|one| one.tokens.is_some()) {
+    } else if in_clear(Mechanism::OAuthBearer) {
         "and OAUTHBEARER sends tokens there in the clear; use SASL_SSL"
     } else {
         return None;

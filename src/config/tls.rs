@@ -80,15 +80,12 @@ impl TlsSettings {
         for (name, _) in JAVA_PARTS {
             check_java_part(name, &get(name).unwrap_or_default()).map_err(|problem| (name, problem))?;
         }
-        let inline = match (get("ssl.keystore.key"), get("ssl.keystore.certificate.chain")) {
+        let (key, chain) = ("ssl.keystore.key", "ssl.keystore.certificate.chain");
+        let inline = match (get(key), get(chain)) {
             (Some(key), Some(chain)) => Some(format!("{key}\n{chain}")),
             (None, None) => None,
-            (Some(_), None) => {
-                return Err(("ssl.keystore.key", "needs ssl.keystore.certificate.chain".into()));
-            }
-            (None, Some(_)) => {
-                return Err(("ssl.keystore.certificate.chain", "needs ssl.keystore.key".into()));
-            }
+            (Some(_), None) => return Err((key, format!("needs {chain}"))),
+            (None, Some(_)) => return Err((chain, format!("needs {key}"))),
         };
         let keystore = store(get, ["ssl.keystore.type", "ssl.keystore.location"], inline)?;
         let inline = get("ssl.truststore.certificates");
@@ -102,10 +99,8 @@ impl TlsSettings {
         let prefers_tls12 = match get("ssl.protocol") {
             Some(name) if name.eq_ignore_ascii_case("TLSv1.2") => true,
             Some(name) if !["TLSv1.3", "TLS", "SSL"].iter().any(|one| one.eq_ignore_ascii_case(&name)) => {
-                return Err((
-                    "ssl.protocol",
-                    format!("is {}, but must be TLSv1.3 or TLSv1.2", quoted(&name)),
-                ));
+                let problem = format!("is {}, but must be TLSv1.3 or TLSv1.2", quoted(&name));
+                return Err(("ssl.protocol", problem));
             }
             _ => false,
         };

@@ -144,8 +144,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::apis::Api;
-    use crate::protocol::frame::PREFIX_LEN;
-    use crate::protocol::frame::RequestHeader;
+    use crate::protocol::frame::{PREFIX_LEN, RequestHeader};
 
     const ID: Uuid = Uuid::from_u128(7);
 
@@ -160,18 +159,16 @@ mod tests {
             log_start: 5,
         };
         let (mut frame, partitions) = (Vec::new(), &[asked(0), asked(1)]);
-        let (correlation_id, replica_id, broker_epoch, session_id, session_epoch) = (1, 2, 3, 4, 5);
-        let (max_wait_ms, min_bytes, max_bytes, partition_max_bytes) = (6, 7, 8, 9);
         ReplicaFetch {
-            correlation_id,
-            replica_id,
-            broker_epoch,
-            max_wait_ms,
-            min_bytes,
-            max_bytes,
-            partition_max_bytes,
-            session_id,
-            session_epoch,
+            correlation_id: 1,
+            replica_id: 2,
+            broker_epoch: 3,
+            session_id: 4,
+            session_epoch: 5,
+            max_wait_ms: 6,
+            min_bytes: 7,
+            max_bytes: 8,
+            partition_max_bytes: 9,
             partitions,
         }
         .write(&mut frame);
@@ -210,12 +207,11 @@ mod tests {
         let (frame, mut seen) = (reply(), Vec::new());
         let reply = ReplicaReply::parse(&frame).unwrap();
         assert_eq!((reply.correlation_id, reply.error_code, reply.session_id), (6, 0, 4));
-        reply
-            .each_partition(|t| {
-                seen.push((t.partition, t.high_watermark, t.log_start, t.diverging, t.records))
-            })
-            .unwrap();
-        assert_eq!(seen, [((ID, 0), 9, 2, Some((3, 8)), &b"batch"[..])]);
+        let note = |t: Told| {
+            seen.push((t.partition, t.high_watermark, t.log_start, t.diverging, t.records.to_vec()))
+        };
+        reply.each_partition(note).unwrap();
+        assert_eq!(seen, [((ID, 0), 9, 2, Some((3, 8)), b"batch".to_vec())]);
     }
 
     proptest! {

@@ -200,10 +200,8 @@ fn check_fits_segment(size: usize, topic: &TopicSettings) -> Result<(), Rejectio
 /// Returns the records' largest timestamp.
 fn check_records(mut source: impl Source, header: &BatchHeader, rules: &Rules) -> Result<i64, Rejection> {
     let topic = rules.topic;
-    let (earliest, latest) = (
-        rules.now.saturating_sub(topic.timestamp_before_max_ms),
-        rules.now.saturating_add(topic.timestamp_after_max_ms),
-    );
+    let earliest = rules.now.saturating_sub(topic.timestamp_before_max_ms);
+    let latest = rules.now.saturating_add(topic.timestamp_after_max_ms);
     let (mut max_timestamp, mut bad) = (NO_TIMESTAMP, BadRecords::default());
     for index in 0..header.record_count {
         let record = source.record().map_err(unreadable)?;

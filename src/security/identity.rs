@@ -172,14 +172,10 @@ impl Rights {
             self.identity.permissions(rules, Write).any(|one| one == Permission::Allow)
         });
         // No ACL names anything with a control character, so this stands for the names that none singles out.
+        let example =
+            |pattern, name| format!("{name}{}", if pattern == Pattern::Prefixed { "\0" } else { "" });
         self.may(Write, topic, "\0")
-            || allowed.any(|(pattern, (name, _))| {
-                self.may(
-                    Write,
-                    topic,
-                    &format!("{name}{}", if pattern == Pattern::Prefixed { "\0" } else { "" }),
-                )
-            })
+            || allowed.any(|(pattern, (name, _))| self.may(Write, topic, &example(pattern, name)))
     }
 
     /// What may be done with a resource, with a bit for each operation, as replies have it.
@@ -250,11 +246,8 @@ mod tests {
             (&["+ me * Read abc", "- me * Describe abc"], Read, true),
         ];
         for (acls, operation, expected) in cases {
-            assert_eq!(
-                rights(acls, false).may(operation, ResourceType::Topic, "abc"),
-                expected,
-                "{acls:?} {operation}"
-            );
+            let is_allowed = rights(acls, false).may(operation, ResourceType::Topic, "abc");
+            assert_eq!(is_allowed, expected, "{acls:?} {operation}");
         }
     }
 

@@ -280,11 +280,8 @@ impl Exchange {
         if user == earlier {
             return step;
         }
-        let logged = format!(
-            "it has logged in as {:?}, and now does as {:?}",
-            excerpt(earlier, 80),
-            excerpt(user, 80)
-        );
+        let (earlier, user) = (excerpt(earlier, 80), excerpt(user, 80));
+        let logged = format!("it has logged in as {earlier:?}, and now does as {user:?}");
         match mechanism {
             Mechanism::OAuthBearer => Step::Refuse { told: logged.clone(), logged },
             _ => Step::wrong_password(mechanism, logged),

@@ -169,20 +169,16 @@ impl Claim {
         let (parts, hash) = (&mut challenge.split(','), self.hash);
         let nonce = attribute(parts, 'r').filter(|nonce| nonce.starts_with(&self.nonce))?;
         let salt = STANDARD.decode(attribute(parts, 's')?).ok()?;
-        let iterations = attribute(parts, 'i')?
-            .parse()
-            .ok()
-            .filter(|n| (DEFAULT_ITERATIONS..=MAX_ITERATIONS).contains(n))?;
+        let allowed = DEFAULT_ITERATIONS..=MAX_ITERATIONS;
+        let iterations = attribute(parts, 'i')?.parse().ok().filter(|count| allowed.contains(count))?;
         let salted = salted_password(hash, password, &salt, iterations);
         let Credential { stored_key, server_key, .. } = credential(hash, &salted, salt, iterations);
         let unsigned = format!("c=biws,r={nonce}");
         let transcript = format!("{},{challenge},{unsigned}", self.bare);
         let proof = xor(&sign(hash, &salted, b"Client Key"), &sign(hash, &stored_key, transcript.as_bytes()));
         let signature = sign(hash, &server_key, transcript.as_bytes());
-        Some((
-            format!("{unsigned},p={}", STANDARD.encode(proof)),
-            format!("v={}", STANDARD.encode(signature)),
-        ))
+        let (proof, signature) = (STANDARD.encode(proof), STANDARD.encode(signature));
+        Some((format!("{unsigned},p={proof}"), format!("v={signature}")))
     }
 }
 

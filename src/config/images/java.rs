@@ -66,11 +66,8 @@ pub(super) fn apply(script: &mut Script, warnings: &mut Vec<String>) -> Result<(
     if !script.has_tls() {
         return Ok(());
     }
-    if let Some((_, origin)) = properties
-        .0
-        .get("com.sun.net.ssl.checkRevocation")
-        .filter(|(value, _)| value.eq_ignore_ascii_case("true"))
-    {
+    let revocation = properties.0.get("com.sun.net.ssl.checkRevocation");
+    if let Some((_, origin)) = revocation.filter(|(value, _)| value.eq_ignore_ascii_case("true")) {
         return Err(origin.error(
             "com.sun.net.ssl.checkRevocation cannot be honoured: spool reads no lists of revoked certificates, so \
              it would admit their holders; remove the option to run without",

@@ -29,10 +29,8 @@ pub(super) fn keys(bytes: &[u8], password: &str, key_password: &str) -> Result<V
 
 /// As in Java, the digest is checked only if there is a password.
 pub(super) fn trusted(bytes: &[u8], password: Option<&str>) -> Result<Vec<CertificateDer<'static>>, Fault> {
-    Ok(entries(bytes, password)?
-        .into_iter()
-        .filter_map(|entry| entry.certificates.into_iter().next())
-        .collect())
+    let entries = entries(bytes, password)?.into_iter();
+    Ok(entries.filter_map(|entry| entry.certificates.into_iter().next()).collect())
 }
 
 fn damaged() -> Fault {

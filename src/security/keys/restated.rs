@@ -59,10 +59,8 @@ impl<'a> Restated<'a> {
         }
         if let Some(host) = host {
             let names = element(Tag::Sequence, &[&names.concat(), &element(DNS_NAME, &[host.as_bytes()])?])?;
-            extensions.extend(element(
-                Tag::Sequence,
-                &[ALTERNATIVE_NAMES, &element(Tag::OctetString, &[&names])?],
-            )?);
+            let value = element(Tag::OctetString, &[&names])?;
+            extensions.extend(element(Tag::Sequence, &[ALTERNATIVE_NAMES, &value])?);
         }
         let extensions = element(explicit(3), &[&element(Tag::Sequence, &[&extensions])?])?;
         let copied_body = element(Tag::Sequence, &[&fields.concat(), &extensions])?;

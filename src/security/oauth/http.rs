@@ -95,13 +95,10 @@ impl<In: Transport> Connector<In> for TlsConnector {
             ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(io::Error::other)?;
         let session = ClientConnection::new(config.clone(), name).map_err(io::Error::other)?;
         let socket: Box<dyn Transport> = Box::new(socket);
-        Ok(Some(Either::B(TlsTransport {
-            buffers: LazyBuffers::new(
-                details.config.input_buffer_size(),
-                details.config.output_buffer_size(),
-            ),
-            stream: StreamOwned::new(session, TransportAdapter::new(socket, details.current_time.clone())),
-        })))
+        let buffers =
+            LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
+        let stream = StreamOwned::new(session, TransportAdapter::new(socket, details.current_time.clone()));
+        Ok(Some(Either::B(TlsTransport { buffers, stream })))
     }
 }
 

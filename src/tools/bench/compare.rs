@@ -106,10 +106,8 @@ impl Rows<'_> {
         for (index, value) in values.iter().enumerate() {
             cells.push(value.map_or("-".to_owned(), show));
             if index > 0 {
-                let ratio = value
-                    .zip(values[0])
-                    .map(|(value, first)| value / first)
-                    .filter(|ratio| ratio.is_finite());
+                let ratio = value.zip(values[0]).map(|(value, first)| value / first);
+                let ratio = ratio.filter(|ratio| ratio.is_finite());
                 cells.push(ratio.map_or(String::new(), |ratio| format!("{ratio:.2}x")));
             }
         }
@@ -140,11 +138,8 @@ fn table(runs: &[RunResult]) -> Table {
     rows.heading = Some("broker".to_owned());
     rows.add("CPU s/GB", units::figure, |run| run.broker.cpu_seconds_per_gb);
     rows.add("CPU", percent, |run| Some(run.broker.cpu_seconds? / run.measured_seconds));
-    rows.add(
-        "peak memory",
-        |bytes| units::size(bytes as u64),
-        |run| Some(run.broker.peak_memory_bytes? as f64),
-    );
+    let size = |bytes: f64| units::size(bytes as u64);
+    rows.add("peak memory", size, |run| Some(run.broker.peak_memory_bytes? as f64));
     rows.heading = Some("generator".to_owned());
     rows.add("busiest thread", percent, |run| Some(run.generator.busy));
     rows.table
@@ -161,12 +156,8 @@ fn warnings(runs: &[RunResult]) -> Vec<String> {
             .map(|(key, value)| format!("{key} is {value} against {}", first_load[key]))
             .collect();
         if !differences.is_empty() {
-            warnings.push(format!(
-                "the loads of {} and {} differ: {}",
-                run.name,
-                first.name,
-                differences.join(", ")
-            ));
+            let differences = differences.join(", ");
+            warnings.push(format!("the loads of {} and {} differ: {differences}", run.name, first.name));
         }
         if report::host(&run.host) != report::host(&first.host) {
             warnings.push(format!("{} and {} ran on different hosts", run.name, first.name));

@@ -53,12 +53,9 @@ impl Counters {
     /// What was counted after `earlier`, without the paths that carried nothing.
     pub fn since(&self, earlier: &Self) -> Self {
         let subtract = |now: &BTreeMap<String, u64>, then: &BTreeMap<String, u64>| {
-            now.iter()
-                .map(|(path, bytes)| {
-                    (path.clone(), bytes.saturating_sub(then.get(path).copied().unwrap_or(0)))
-                })
-                .filter(|(_, bytes)| *bytes > 0)
-                .collect()
+            let earlier = |path| then.get(path).copied().unwrap_or(0);
+            let changes = now.iter().map(|(path, bytes)| (path.clone(), bytes.saturating_sub(earlier(path))));
+            changes.filter(|(_, bytes)| *bytes > 0).collect()
         };
         Self {
             fetch_bytes: subtract(&self.fetch_bytes, &earlier.fetch_bytes),

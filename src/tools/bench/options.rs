@@ -339,16 +339,11 @@ impl Load {
             parts.push(format!("{} in each", units::plural(self.request_records() as usize, "record")));
             parts.push(units::plural(self.connections as usize, "producer"));
         } else {
-            parts.push(format!(
-                "{} with {} in flight",
-                units::plural(self.connections as usize, "connection"),
-                self.in_flight
-            ));
+            let connections = units::plural(self.connections as usize, "connection");
+            parts.push(format!("{connections} with {} in flight", self.in_flight));
             parts.push(format!("acks={}", choice_name(self.acks)));
-            parts.push(
-                self.rate
-                    .map_or("flat out".into(), |rate| format!("{} records/s", units::count(rate.into()))),
-            );
+            let rate = self.rate.map(|rate| format!("{} records/s", units::count(rate.into())));
+            parts.push(rate.unwrap_or("flat out".into()));
         }
         if self.kind.reads() {
             parts.push(units::plural(self.readers as usize, "reader"));

@@ -192,18 +192,12 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
     if check.unacknowledged > 0 {
         warnings.push(format!("{} records were in requests that failed", count(check.unacknowledged)));
     }
-    match share_from_disk(result).zip(result.broker.disk_read_bytes) {
+    match share_from_disk(result).zip(result.broker.disk_read_bytes.map(size)) {
         Some((share, read)) if load.cold && share < COLD_SHARE => {
-            warnings.push(format!(
-                "the backlog was not all cold: the broker read only {} from the disk",
-                size(read)
-            ));
+            warnings.push(format!("the backlog was not all cold: the broker read only {read} from the disk"));
         }
         Some((share, read)) if load.kind == Kind::Consume && !load.cold && share > 1.0 - COLD_SHARE => {
-            warnings.push(format!(
-                "the backlog was not all cached: the broker read {} from the disk",
-                size(read)
-            ));
+            warnings.push(format!("the backlog was not all cached: the broker read {read} from the disk"));
         }
         None if load.cold => {
             warnings.push("nothing proves that the backlog was cold; give --broker-pid".to_owned())

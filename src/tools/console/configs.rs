@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use serde_json::{Value, json};
 
+use self::Action::{Alter, Describe};
 use super::flags::{self, Brokers};
 use super::output::{self, cell};
 use super::{Result, quotas, usage};
@@ -159,12 +160,10 @@ impl Options {
 
     fn scope(&self) -> Result<Scope> {
         use EntityType::{Brokers, Clients, Groups, Ips, Topics, Users};
-        let clients = |user: &Option<Party>, client_id: &Option<Party>| {
-            Scope::Clients(QuotaFilter {
-                user: user.clone(),
-                client_id: client_id.clone(),
-                ip: Some(Party::Unnamed),
-            })
+        const NOBODY: &Option<Party> = &Some(Party::Unnamed);
+        let quotas = |parties: [&Option<Party>; 3]| {
+            let [user, client_id, ip] = parties.map(Clone::clone);
+            Scope::Clients(QuotaFilter { user, client_id, ip })
         };
         Ok(match &self.entities()?[..] {
             [] => usage!(
@@ -186,13 +185,10 @@ impl Options {
             [(Groups, Some(_))] => {
                 usage!("groups take their defaults from the brokers; use --broker-defaults")
             }
-            [(Users, user)] => clients(user, &Some(Party::Unnamed)),
-            [(Clients, client)] => clients(&Some(Party::Unnamed), client),
-            [(Users, user), (Clients, client)] | [(Clients, client), (Users, user)] => clients(user, client),
-            [(Ips, ip)] => {
-                let nobody = Some(Party::Unnamed);
-                Scope::Clients(QuotaFilter { user: nobody.clone(), client_id: nobody, ip: ip.clone() })
-            }
+            [(Users, user)] => quotas([user, NOBODY, NOBODY]),
+            [(Clients, id)] => quotas([NOBODY, id, NOBODY]),
+            [(Users, user), (Clients, id)] | [(Clients, id), (Users, user)] => quotas([user, id, NOBODY]),
+            [(Ips, ip)] => quotas([NOBODY, NOBODY, ip]),
             _ => usage!(
                 "name one topic, broker, group or IP address, or a user, a client, or a user and a client"
             ),
@@ -226,30 +222,26 @@ pub fn run(options: &Options) -> Result {
     flags::only_with(
         action,
         &[
-            ("--add-config", !options.add_config.is_empty(), &[Action::Alter]),
-            ("--delete-config", !options.delete_config.is_empty(), &[Action::Alter]),
-            ("--dry-run", options.dry_run, &[Action::Alter]),
-            ("--all", options.all, &[Action::Describe]),
+            ("--add-config", !options.add_config.is_empty(), &[Alter]),
+            ("--delete-config", !options.delete_config.is_empty(), &[Alter]),
+            ("--dry-run", options.dry_run, &[Alter]),
+            ("--all", options.all, &[Describe]),
         ],
     )?;
     let client = &mut options.brokers.client()?;
     let resources = match (action, options.scope()?) {
-        (Action::Alter, Scope::One(resource)) => return alter(client, options, &resource),
-        (Action::Alter, _) if options.dry_run => {
+        (Alter, Scope::One(resource)) => return alter(client, options, &resource),
+        (Alter, _) if options.dry_run => {
             usage!("--dry-run goes only with one topic, broker or group")
         }
         (
-            Action::Alter,
+            Alter,
             Scope::Clients(QuotaFilter { user: Some(user), client_id: Some(client_id), ip: Some(ip) }),
         ) => {
-            return quotas::alter(
-                client,
-                &QuotaEntity { user, client_id, ip },
-                options.changes()?,
-                options.json,
-            );
+            let entity = QuotaEntity { user, client_id, ip };
+            return quotas::alter(client, &entity, options.changes()?, options.json);
         }
-        (Action::Alter, _) => usage!("--alter needs --entity-name or --entity-default"),
+        (Alter, _) => usage!("--alter needs --entity-name or --entity-default"),
         (_, Scope::Clients(_)) if options.all => usage!("--all goes only with topics, brokers and groups"),
         (_, Scope::Clients(filter)) => return quotas::describe(client, &filter, options.json),
         (_, Scope::One(resource)) => vec![require(client, &resource).map(|()| resource)?],

@@ -143,11 +143,8 @@ impl Text {
         if self.headers {
             let pairs: Vec<_> =
                 record.headers().map(|(key, value)| [key, b":", value.unwrap_or(null)].concat()).collect();
-            field(&if pairs.is_empty() {
-                b"NO_HEADERS".to_vec()
-            } else {
-                pairs.join(self.header_separator.as_bytes())
-            });
+            let joined = pairs.join(self.header_separator.as_bytes());
+            field(if pairs.is_empty() { b"NO_HEADERS" } else { &joined });
         }
         if self.key {
             field(record.key.unwrap_or(null));

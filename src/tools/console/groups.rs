@@ -161,11 +161,8 @@ fn confirm(groups: &[(&str, bool)], what: &str, options: &Options) -> Result {
         return output::print_json(&entries);
     }
     let sentence = |&(group, changed): &(&str, bool)| {
-        format!(
-            "{} {}.\n",
-            if changed { what } else { "No offsets to delete in group" },
-            output::printable(group)
-        )
+        let what = if changed { what } else { "No offsets to delete in group" };
+        format!("{what} {}.\n", output::printable(group))
     };
     output::print(groups.iter().map(sentence).collect::<String>())
 }
@@ -215,10 +212,8 @@ fn describe<'a>(client: &mut Client, id: &'a str) -> Result<Description<'a>> {
     type Facts<'a> = (Option<i64>, Option<&'a GroupMember>);
     let mut known: BTreeMap<String, BTreeMap<i32, Facts>> = BTreeMap::new();
     for (topic, offsets) in client.retry(|client| client.committed(id, Isolation::Committed))? {
-        known.insert(
-            topic,
-            offsets.into_iter().map(|(partition, offset)| (partition, (Some(offset), None))).collect(),
-        );
+        let facts = offsets.into_iter().map(|(partition, offset)| (partition, (Some(offset), None)));
+        known.insert(topic, facts.collect());
     }
     for member in &group.members {
         for (topic, partitions) in &member.assignment {

@@ -76,12 +76,11 @@ impl Text {
             while let Some(pairs) = list {
                 let (mut pair, more) =
                     split(pairs, &self.header_separator).map_or((pairs, None), |(a, b)| (a, Some(b)));
-                parsed.headers.push(
-                    match self.cut(&mut pair, &self.header_key_separator, "header's key")? {
-                        Some(key) => (key.into(), self.field(pair)),
-                        None => (pair.into(), None),
-                    },
-                );
+                let header = match self.cut(&mut pair, &self.header_key_separator, "header's key")? {
+                    Some(key) => (key.into(), self.field(pair)),
+                    None => (pair.into(), None),
+                };
+                parsed.headers.push(header);
                 list = more;
             }
         }

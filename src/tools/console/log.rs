@@ -200,10 +200,6 @@ fn write_record(out: &mut Vec<u8>, record: &StoredRecord, json: bool) {
     };
     let headers =
         output::joined(record.headers().map(|(key, value)| format!("{}={}", shown(Some(key)), shown(value))));
-    let (StoredRecord { offset, timestamp, .. }, key, value) =
-        (record, shown(record.key), shown(record.value));
-    write_line(
-        out,
-        &format!("| offset: {offset} timestamp: {timestamp} headers: [{headers}] key: {key} value: {value}"),
-    );
+    let fields = format!("headers: [{headers}] key: {} value: {}", shown(record.key), shown(record.value));
+    write_line(out, &format!("| offset: {} timestamp: {} {fields}", record.offset, record.timestamp));
 }

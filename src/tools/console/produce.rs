@@ -184,10 +184,8 @@ impl Input<'_> {
     fn account(&self) -> String {
         let (lines, mut missing) = (self.lines, self.producer.unacknowledged());
         missing.extend(self.pushed + 1..=lines);
-        let mut account = format!(
-            "{} of the {lines} lines read were acknowledged",
-            lines - self.blank - missing.len() as u64
-        );
+        let acknowledged = lines - self.blank - missing.len() as u64;
+        let mut account = format!("{acknowledged} of the {lines} lines read were acknowledged");
         if self.blank > 0 {
             account += &format!(", and {} blank", self.blank);
         }

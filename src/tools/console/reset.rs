@@ -101,13 +101,9 @@ pub fn reset<'a>(
     target: &Target,
     execute: bool,
 ) -> Result<Reset<'a>> {
-    if let Some(active) =
-        client.retry(|client| client.group(group))?.filter(|group| !group.members.is_empty())
-    {
-        fail!(
-            "group {group} is {}, and its members would overwrite the offsets; stop them first",
-            active.state
-        );
+    let active = client.retry(|client| client.group(group))?.filter(|group| !group.members.is_empty());
+    if let Some(state) = active.map(|active| active.state) {
+        fail!("group {group} is {state}, and its members would overwrite the offsets; stop them first");
     }
     let committed = client.retry(|client| client.committed(group, Isolation::Committed))?;
     let time = target.to_datetime.or(target.by_duration.map(|ago| wall_clock_ms() - ago));
@@ -156,13 +152,8 @@ pub fn show(resets: &[Reset], json: bool, is_dry_by_default: bool) -> Result {
     }
     let rows = resets.iter().flat_map(|reset| {
         reset.offsets.iter().map(|Move { topic, partition, old_offset, new_offset }| {
-            [
-                reset.group.to_owned(),
-                topic.clone(),
-                partition.to_string(),
-                cell(*old_offset),
-                new_offset.to_string(),
-            ]
+            let (old, new) = (cell(*old_offset), new_offset.to_string());
+            [reset.group.to_owned(), topic.clone(), partition.to_string(), old, new]
         })
     });
     output::print(output::table(["GROUP", "TOPIC", "PARTITION", "OLD-OFFSET", "NEW-OFFSET"], rows))

@@ -159,15 +159,11 @@ impl Carrier<'_> {
                 QuotaEntity::from_parts(parts.iter().map(|(kind, name)| (kind.as_str(), name.as_deref())));
             // Older releases of Kafka accepted a byte rate of 0, which spool refuses.
             let rate = if key.ends_with("_byte_rate") { rate.trunc().max(1.0) } else { *rate };
-            match entity
-                .map_err(str::to_owned)
-                .and_then(|entity| QuotaChange::parse(entity, [(&**key, Some(rate))]))
-            {
+            let parse = |entity| QuotaChange::parse(entity, [(&**key, Some(rate))]);
+            match entity.map_err(str::to_owned).and_then(parse) {
                 Ok(change) => {
-                    by_entity
-                        .entry(parts)
-                        .and_modify(|all| all.edits.extend(&change.edits))
-                        .or_insert(change);
+                    let all = by_entity.entry(parts).and_modify(|all| all.edits.extend(&change.edits));
+                    all.or_insert(change);
                 }
                 Err(why) => unknown.push((parts, Err(why))),
             }
@@ -274,6 +270,11 @@ mod tests {
         (wider_access.concat(), warnings)
     }
 
+    /// With nothing `expected`, it must say nothing.
+    fn says(text: &str, expected: &str) -> bool {
+        text.contains(expected) && text.is_empty() == expected.is_empty()
+    }
+
     /// Each is `+`, `-` or an unknown permission, a host, and a topic, of which `a..` is a prefix.
     fn with_acls(acls: &[&str]) -> Metadata {
         let acl = |text: &&str| {
@@ -311,15 +312,9 @@ mod tests {
         ];
         for (acls, settings, expected) in cases {
             let (wider_access, warnings) = import(&with_acls(acls), settings);
-            assert!(
-                wider_access.contains(expected) && wider_access.is_empty() == expected.is_empty(),
-                "{acls:?}: {wider_access}"
-            );
-            assert_eq!(
-                warnings.contains("db1"),
-                acls[0].starts_with("+ db1") && expected.is_empty(),
-                "{acls:?}"
-            );
+            assert!(says(&wider_access, expected), "{acls:?}: {wider_access}");
+            let is_harmless = acls[0].starts_with("+ db1") && expected.is_empty();
+            assert_eq!(warnings.contains("db1"), is_harmless, "{acls:?}");
         }
     }
 
@@ -346,11 +341,7 @@ mod tests {
             (Metadata { may_be_outdated: true, ..Metadata::default() }, "later denials"),
         ] {
             let (wider_access, _) = import(&kafka, &[AUTHORIZER]);
-            assert!(
-                wider_access.contains(expected) && wider_access.is_empty() == expected.is_empty(),
-                "{wider_access}"
-            );
-            assert!(!wider_access.contains("s3cret"));
+            assert!(says(&wider_access, expected) && !wider_access.contains("s3cret"), "{wider_access}");
         }
     }
 }

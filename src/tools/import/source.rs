@@ -57,11 +57,9 @@ impl Offsets {
     /// The lines are a version, a count, and that many entries.
     fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?.unwrap_or_default();
+        let parse = |offset: &str| offset.parse().ok().filter(|offset| *offset <= MAX_OFFSET);
         let entry = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [topic, index, offset] => Some((
-                format!("{topic}-{index}"),
-                offset.parse().ok().filter(|offset| *offset <= MAX_OFFSET)?,
-            )),
+            [topic, index, offset] => Some((format!("{topic}-{index}"), parse(offset)?)),
             _ => None,
         };
         let mut lines = text.lines();

@@ -60,23 +60,16 @@ pub fn topics(
             let leader_epoch = partition.leader_epoch.max(0);
             PartitionState { leader_epoch, eligible: own.clone(), ..PartitionState::new(own, Vec::new()) }
         });
-        topics.push(Topic {
-            grows_to: None,
-            id,
-            name: name.clone(),
-            overrides,
-            partitions: partitions.collect(),
-        });
+        let partitions = partitions.collect();
+        topics.push(Topic { grows_to: None, id, name: name.clone(), overrides, partitions });
     }
     for (remark, names) in remarks {
         observer.warn(&format!("{remark}; it is set on {}", some_of(names)));
     }
     let count: usize = topics.iter().map(|topic| topic.partitions.len()).sum();
-    if count > settings.max_partitions {
-        refuse!(
-            "Kafka has {count} partitions; raise spool.max.partitions, which is {}",
-            settings.max_partitions
-        );
+    let most = settings.max_partitions;
+    if count > most {
+        refuse!("Kafka has {count} partitions; raise spool.max.partitions, which is {most}");
     }
     if most_replicas > 1 {
         observer.warn(&format!(

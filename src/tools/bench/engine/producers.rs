@@ -218,13 +218,8 @@ impl<'a> Producers<'a> {
             *sent += u64::from(load.batch_records);
         }
         link.correlation_id = link.correlation_id.wrapping_add(1);
-        let staged = link.outbox.stage(
-            &shared.template,
-            link.correlation_id,
-            &self.scratch,
-            due,
-            clock.unix_millis(due),
-        );
+        let time = clock.unix_millis(due);
+        let staged = link.outbox.stage(&shared.template, link.correlation_id, &self.scratch, due, time);
         let batch_bytes = staged.context(|| "cannot compress a batch".into())? as u64;
         let (batches, correlation_id) = (self.scratch.len(), link.correlation_id);
         let records = batches as u64 * u64::from(load.batch_records);
@@ -250,11 +245,9 @@ impl<'a> Producers<'a> {
         }
         let mut ledger = self.shared.ledger();
         for (&id, streams) in self.ids.iter().zip(self.streams.drain(..)) {
-            ledger
-                .streams
-                .iter_mut()
-                .zip(streams)
-                .for_each(|(partition, stream)| partition[id as usize] = stream);
+            for (partition, stream) in ledger.streams.iter_mut().zip(streams) {
+                partition[id as usize] = stream;
+            }
         }
         for (end, own) in ledger.acknowledged_ends.iter_mut().zip(&self.acknowledged_ends) {
             *end = (*end).max(*own);
@@ -341,12 +334,8 @@ impl Links for Producers<'_> {
         self.shared.note_throttle(reply.i32()?, now);
         if acknowledged > 0 {
             let records = acknowledged * batch_records;
-            tally.complete(
-                Direction::Produced,
-                now,
-                records,
-                request.batch_bytes * acknowledged / batches as u64,
-            );
+            let batch_bytes = request.batch_bytes * acknowledged / batches as u64;
+            tally.complete(Direction::Produced, now, records, batch_bytes);
             tally.time(Measure::Ack, request.due, now, records);
             self.shared.progress.fetch_add(records, Relaxed);
         }

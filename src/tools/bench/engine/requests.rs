@@ -71,15 +71,8 @@ impl Template {
             |field: Option<&[u8]>| field.map_or(0, |field| field.as_ptr().addr() - batch.as_ptr().addr());
         let fields = records(&batch[HEADER_LEN..]).flatten();
         let fields = fields.map(|record| (position(record.key), position(record.value))).collect();
-        Self {
-            head,
-            batch,
-            header,
-            fields,
-            codec: load.compression,
-            keys: load.keys,
-            partitions: load.partitions,
-        }
+        let Load { compression: codec, keys, partitions, .. } = *load;
+        Self { head, batch, header, fields, codec, keys, partitions }
     }
 
     fn stamp(&self, batch: &mut [u8], id: BatchId, due: u64) {
@@ -280,10 +273,8 @@ mod tests {
                     let found = decode(&mut frames, correlation_id);
                     assert_eq!(found.len(), shape as usize * 3);
                     for (index, (partition, key, stamp)) in (0..).zip(found) {
-                        assert_eq!(
-                            stamp,
-                            Stamp { stream: partition + 8, sequence: first + index % 3, due: first * 7 }
-                        );
+                        let sequence = first + index % 3;
+                        assert_eq!(stamp, Stamp { stream: partition + 8, sequence, due: first * 7 });
                         assert!(key < 10 && key % 4 == u64::from(partition));
                     }
                 }

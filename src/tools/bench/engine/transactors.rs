@@ -93,12 +93,8 @@ impl<'a> Transactors<'a> {
             turn: number,
             ..Transactor::default()
         };
-        Self {
-            shared,
-            finished: numbers.is_empty(),
-            all: numbers.into_iter().map(new).collect(),
-            leaders: Vec::new(),
-        }
+        let all: Vec<_> = numbers.into_iter().map(new).collect();
+        Self { shared, finished: all.is_empty(), all, leaders: Vec::new() }
     }
 
     pub fn route(&mut self, routing: &Routing, epoll: &Arc<OwnedFd>) -> Result<(), client::Error> {
@@ -111,12 +107,8 @@ impl<'a> Transactors<'a> {
                 if !routing.live.contains(address) {
                     *link = Link::default();
                 } else if link.socket.is_none() {
-                    match Socket::open(
-                        address,
-                        &self.shared.plan.target.profile,
-                        epoll,
-                        TRANSACTOR_TOKEN | (broker << 32 | index) as u64,
-                    ) {
+                    let token = TRANSACTOR_TOKEN | (broker << 32 | index) as u64;
+                    match Socket::open(address, &self.shared.plan.target.profile, epoll, token) {
                         Ok(socket) => link.socket = Some(socket),
                         Err(error) => outcome = Err(error),
                     }
@@ -150,11 +142,9 @@ impl<'a> Transactors<'a> {
         if now >= tally.window.end && self.all.iter().all(|one| one.stage == Stage::Idle) {
             let mut ledger = shared.ledger();
             for one in &self.all {
-                ledger
-                    .streams
-                    .iter_mut()
-                    .zip(&one.written)
-                    .for_each(|(streams, written)| streams[one.number as usize].sent = *written);
+                for (streams, written) in ledger.streams.iter_mut().zip(&one.written) {
+                    streams[one.number as usize].sent = *written;
+                }
             }
             self.finished = true;
         }
@@ -223,11 +213,8 @@ impl Transactor {
         for _ in 0..load.request_batches {
             self.turn = (self.turn + 1) % load.partitions;
             let (partition, written) = (self.turn, &mut self.written[self.turn as usize]);
-            let id = BatchId {
-                partition,
-                stream: self.number * load.partitions + partition,
-                first_sequence: *written,
-            };
+            let stream = self.number * load.partitions + partition;
+            let id = BatchId { partition, stream, first_sequence: *written };
             let batch =
                 shared.template.transactional(id, self.producer, self.began, clock.unix_millis(self.began));
             let batch = batch.context(|| "cannot compress a batch".into())?;

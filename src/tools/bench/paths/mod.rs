@@ -160,10 +160,8 @@ impl Session<'_> {
                 self.with_broker(&[(FETCH_SETTING, FETCH_PATHS[index])], |driver| {
                     // Cold comes first, because pages that the broker has mapped cannot be evicted.
                     if let Some(cold) = &mut cold {
-                        cold.record(
-                            index,
-                            driver.replay(&Load { cold: true, ..load.clone() }, &topic, &backlog)?,
-                        )?;
+                        let load = Load { cold: true, ..load.clone() };
+                        cold.record(index, driver.replay(&load, &topic, &backlog)?)?;
                     }
                     cached.record(index, driver.replay(&load, &topic, &backlog)?)
                 })?;

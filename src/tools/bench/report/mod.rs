@@ -20,10 +20,8 @@ pub fn run(result: &RunResult) -> String {
     let mut flows = Table::new(["throughput     ", "records/s", "MB/s", unit], &[0]);
     for (label, flow) in [("produced", &result.produced), ("consumed", &result.consumed)] {
         if let Some(flow) = flow {
-            flows.row(
-                label,
-                [flow.records_per_second, flow.megabytes_per_second, flow.requests_per_second].map(figure),
-            );
+            let rates = [flow.records_per_second, flow.megabytes_per_second, flow.requests_per_second];
+            flows.row(label, rates.map(figure));
         }
     }
     let mut text = format!("{}\n", result.load.describe());
@@ -48,33 +46,23 @@ pub fn run(result: &RunResult) -> String {
 fn facts(result: &RunResult) -> [(&str, String); 7] {
     let (broker, generator) = (&result.broker, &result.generator);
     let of_a_cpu = |seconds: f64| format!("{:.0}% of a CPU", seconds * 100.0 / result.measured_seconds);
+    let cold_reads = broker.disk_read_bytes.filter(|_| result.load.cold);
     let usage = [
         broker.cpu_seconds_per_gb.map(|cost| format!("{} CPU s/GB", figure(cost))),
         broker.cpu_seconds.map(of_a_cpu),
         broker.peak_memory_bytes.map(|bytes| format!("peak memory {}", size(bytes))),
-        broker
-            .disk_read_bytes
-            .filter(|_| result.load.cold)
-            .map(|bytes| format!("read {} from disk", size(bytes))),
+        cold_reads.map(|bytes| format!("read {} from disk", size(bytes))),
     ];
     let counters = broker.counters.clone().unwrap_or_default();
+    let back_end = broker.settings.as_ref().and_then(|all| all.get("spool.io").cloned());
+    let busiest = format!("busiest thread {:.0}% busy", generator.busy * 100.0);
     [
         ("broker", usage.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ("spool.sync", broker.sync.clone().unwrap_or_default()),
-        (
-            "spool.io",
-            broker.settings.as_ref().and_then(|all| all.get("spool.io").cloned()).unwrap_or_default(),
-        ),
+        ("spool.io", back_end.unwrap_or_default()),
         ("append path", shares(&counters.append_bytes)),
         ("fetch path", shares(&counters.fetch_bytes)),
-        (
-            "generator",
-            format!(
-                "{}, busiest thread {:.0}% busy",
-                of_a_cpu(generator.cpu_seconds),
-                generator.busy * 100.0
-            ),
-        ),
+        ("generator", format!("{}, {busiest}", of_a_cpu(generator.cpu_seconds))),
         ("check", verdict(result)),
     ]
 }

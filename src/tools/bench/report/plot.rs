@@ -99,13 +99,8 @@ pub fn percentiles(measure: &str, series: &[Series]) -> String {
     ticks.truncate(xs(&lines).fold(1.0, f64::max).ceil() as usize + 1);
     ticks.insert(1, (2_f64.log10(), "50%".to_owned()));
     ticks[0].1.clear();
-    draw(
-        &format!("Latency by percentile: {measure}"),
-        &Axis(ticks),
-        &Axis::latency(ys(&lines)),
-        series,
-        &lines,
-    )
+    let (x, y) = (Axis(ticks), Axis::latency(ys(&lines)));
+    draw(&format!("Latency by percentile: {measure}"), &x, &y, series, &lines)
 }
 
 /// The share of the samples in bins that are equally wide on a logarithmic axis.
@@ -144,13 +139,8 @@ pub fn throughput(series: &[Series]) -> String {
     };
     let lines: Vec<Line> =
         series.iter().map(|one| one.throughput.map(timeline).unwrap_or_default()).collect();
-    draw(
-        "Records a second over time",
-        &Axis::linear(xs(&lines), " s"),
-        &Axis::linear(ys(&lines), ""),
-        series,
-        &lines,
-    )
+    let (x, y) = (Axis::linear(xs(&lines), " s"), Axis::linear(ys(&lines), ""));
+    draw("Records a second over time", &x, &y, series, &lines)
 }
 
 fn draw(title: &str, x: &Axis, y: &Axis, series: &[Series], lines: &[Line]) -> String {

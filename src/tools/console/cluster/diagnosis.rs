@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::client::{Partition, Quorum, TopicPartition};
 use crate::cluster::metadata::damaged_in_each;
-use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, OutageReport};
+use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, OutageReport, ReplicaLog};
 use crate::tools::console::output::joined;
 
 #[derive(Serialize)]
@@ -72,11 +72,8 @@ pub fn outage_advice(partition: &Partition, outage: Option<&OutageReport>) -> St
                 .to_owned()
         }
         Cause::Diverged => {
-            let logs = outage.logs.iter().map(|log| {
-                format!(
-                    "broker {} ends at offset {} in epoch {}",
-                    log.broker, log.end_offset, log.leader_epoch
-                )
+            let logs = outage.logs.iter().map(|ReplicaLog { broker, end_offset, leader_epoch, .. }| {
+                format!("broker {broker} ends at offset {end_offset} in epoch {leader_epoch}")
             });
             format!(
                 "its replicas have different committed records at the same offsets ({}); choose one with \

@@ -113,9 +113,6 @@ pub fn cancel(client: &mut Client, json: bool) -> Result {
         count => format!("Cancelled the moves of {}.", units::plural(count, "partition")),
     };
     sentence += if was_throttled { " Removed the throttle." } else { "" };
-    output::confirm(
-        json,
-        &sentence,
-        &json!({"cancelled": move_rows(&moves), "throttle_removed": was_throttled}),
-    )
+    let document = json!({"cancelled": move_rows(&moves), "throttle_removed": was_throttled});
+    output::confirm(json, &sentence, &document)
 }

@@ -169,10 +169,8 @@ fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
                 joined(replicas)
             );
         }
-        wishes.push(Wish {
-            replicas: replicas.clone(),
-            count: goal.count(&at.topic, replicas.len(), brokers.len())?,
-        });
+        let count = goal.count(&at.topic, replicas.len(), brokers.len())?;
+        wishes.push(Wish { replicas: replicas.clone(), count });
     }
     let layout =
         Layout { brokers: &brokers, racks: &survey.racks(), evens_out: matches!(goal, Goal::Even { .. }) };
@@ -194,10 +192,8 @@ fn check_names(survey: &Survey, goal: &Goal) -> Result {
     match goal {
         Goal::Even { topics, .. } => {
             let known: BTreeSet<&String> = survey.topics.iter().map(|topic| &topic.name).collect();
-            topics
-                .iter()
-                .find(|name| !known.contains(name))
-                .map_or(Ok(()), |name| fail!("topic {name} does not exist"))
+            let unknown = topics.iter().find(|name| !known.contains(name));
+            unknown.map_or(Ok(()), |name| fail!("topic {name} does not exist"))
         }
         Goal::Drain { brokers, .. } => {
             let known = &survey.cluster.brokers;
@@ -248,11 +244,8 @@ fn carry_out(client: &mut Client, in_progress: &Moves, mut steps: &[Step], Rate(
             fail!("interrupted");
         }
         if let Some(rate) = rate {
-            throttle::apply(
-                client,
-                &wave.iter().map(|step| (step.at.clone(), step.as_move())).collect(),
-                rate,
-            )?;
+            let moves = wave.iter().map(|step| (step.at.clone(), step.as_move())).collect();
+            throttle::apply(client, &moves, rate)?;
         }
         let targets = Vec::from_iter(wave.iter().map(|step| (&step.at, Some(&step.to[..]))));
         client.retry(|client| client.reassign(&targets))?;

@@ -89,29 +89,23 @@ pub fn move_rows(moves: &Moves) -> Vec<MoveRow<'_>> {
 pub fn run(client: &mut Client, json: bool) -> Result {
     // Fail at once if no broker answers at the bootstrap address.
     client.retry(Client::broker_ids)?;
-    let quorum = client.quorum();
+    let outcome = client.quorum();
+    let quorum = outcome.as_ref().ok();
     // Only the active controller lists the moves.
     let survey =
-        if quorum.is_ok() { Survey::take(client) } else { Survey::with_moves(client, Moves::new()) }?;
-    let report = match quorum.is_ok().then(|| client.cluster_report()) {
-        Some(Err(error)) => {
-            warn(&format!("versions, damage and the causes of outages are not shown: {error}"));
-            None
-        }
-        Some(Ok(report)) => report,
-        None => None,
-    };
-    let report = report.as_ref();
+        if quorum.is_some() { Survey::take(client) } else { Survey::with_moves(client, Moves::new()) }?;
+    let report = quorum.map_or(Ok(None), |_| client.cluster_report()).unwrap_or_else(|error| {
+        warn(&format!("versions, damage and the causes of outages are not shown: {error}"));
+        None
+    });
     let status = Status {
-        level_held_by: report
-            .zip(quorum.as_ref().ok())
-            .map(|(report, quorum)| diagnosis::holders(report, quorum)),
-        quorum: quorum.as_ref().ok().map(quorum_json),
-        moves: quorum.is_ok().then(|| move_rows(&survey.moves)),
-        ..Status::of(client, &survey, report)?
+        level_held_by: report.as_ref().zip(quorum).map(|(report, quorum)| diagnosis::holders(report, quorum)),
+        quorum: quorum.map(quorum_json),
+        moves: quorum.map(|_| move_rows(&survey.moves)),
+        ..Status::of(client, &survey, report.as_ref())?
     };
-    if json { output::print_json(&status) } else { output::print(status.text(quorum.as_ref().ok())) }?;
-    voters::warn_of_two(&quorum?);
+    if json { output::print_json(&status) } else { output::print(status.text(quorum)) }?;
+    voters::warn_of_two(&outcome?);
     Ok(())
 }
 
@@ -177,10 +171,8 @@ impl<'a> Status<'a> {
     fn text(&self, quorum: Option<&Quorum>) -> String {
         let controller = quorum.map_or("unknown".to_owned(), |q| format!("{} (epoch {})", q.leader, q.epoch));
         let level = self.feature_level.map(|level| format!("  Feature level: {level}")).unwrap_or_default();
-        let mut parts = vec![format!(
-            "Cluster: {}  Active controller: {controller}{level}\n",
-            printable(self.cluster_id)
-        )];
+        let id = printable(self.cluster_id);
+        let mut parts = vec![format!("Cluster: {id}  Active controller: {controller}{level}\n")];
         parts.extend(quorum.map(|quorum| quorum_table(quorum, self.nodes.unwrap_or_default())));
         let holders = self.level_held_by.iter().flatten();
         let holders =
@@ -193,10 +185,8 @@ impl<'a> Status<'a> {
                 (row.id.to_string(), row.leaders.to_string(), row.replicas.to_string());
             [id, row.address.to_owned(), cell(row.rack), state.to_owned(), leaders, replicas, size]
         });
-        parts.push(output::table(
-            ["BROKER", "ADDRESS", "RACK", "STATE", "LEADERS", "REPLICAS", "SIZE"],
-            brokers,
-        ));
+        let header = ["BROKER", "ADDRESS", "RACK", "STATE", "LEADERS", "REPLICAS", "SIZE"];
+        parts.push(output::table(header, brokers));
         parts.push(format!(
             "Topics: {}  Partitions: {}  Under-replicated: {}  Under min ISR: {}  Offline: {}  Moving: {}\n",
             self.topic_count,
@@ -231,10 +221,8 @@ impl<'a> Status<'a> {
                 ..2 => "",
                 _ => "`spool cluster rebalance --replication-factor N` gives them more.\n",
             };
-            parts.push(format!(
-                "Topics with one copy: {}\n{advice}",
-                printable(&self.single_copy_topics.join(", "))
-            ));
+            let topics = printable(&self.single_copy_topics.join(", "));
+            parts.push(format!("Topics with one copy: {topics}\n{advice}"));
         }
         let moves = self.moves.iter().flatten().map(|MoveRow { at, moving }| {
             [at.to_string(), joined(moving.target()), joined(&moving.adding), joined(&moving.removing)]

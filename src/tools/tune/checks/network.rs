@@ -83,16 +83,10 @@ pub fn pipes(host: &Host, broker: &Broker) -> Vec<Finding> {
                 changes.push(Change::new(path, pages));
             }
         }
-        let (shards, needed) = (broker.shards, size(pages * page));
-        Finding::unless(
-            changes,
-            format!(
-                "{} each and {} for a user; spool.cores={shards} needs {needed}",
-                size(largest),
-                size(total)
-            ),
-            "without pipes of 1 MiB, large fetches cost more CPU, and cold ones are copied",
-        )
+        let needs = format!("spool.cores={} needs {}", broker.shards, size(pages * page));
+        let found = format!("{} each and {} for a user; {needs}", size(largest), size(total));
+        let reason = "without pipes of 1 MiB, large fetches cost more CPU, and cold ones are copied";
+        Finding::unless(changes, found, reason)
     };
     or_skip(host.number("/proc/sys/fs/pipe-max-size").map(judge), "/proc/sys/fs does not show their limits")
 }

@@ -77,18 +77,14 @@ pub fn descriptors(host: &Host, broker: &Broker) -> Vec<Finding> {
         if limit >= ENOUGH_DESCRIPTORS {
             return Finding::ok(found);
         }
-        Finding::warn(
-            found,
-            format!(
-                "spool refuses connections beyond {}, and keeps closing and opening segments beyond {} of their files",
-                limit * 3 / 8,
-                limit / 2
-            ),
-            format!(
-                "{ENOUGH_DESCRIPTORS} or more: LimitNOFILE= in a systemd unit, --ulimit nofile= in Docker, or a nofile \
-                 line in /etc/security/limits.conf"
-            ),
-        )
+        let (connections, files) = (limit * 3 / 8, limit / 2);
+        let reason = format!(
+            "spool refuses connections beyond {connections}, and keeps closing and opening segments beyond {files} of \
+             their files"
+        );
+        let means = "LimitNOFILE= in a systemd unit, --ulimit nofile= in Docker, or a nofile line in \
+                     /etc/security/limits.conf";
+        Finding::warn(found, reason, format!("{ENOUGH_DESCRIPTORS} or more: {means}"))
     };
     or_skip(broker.limit(host, "Max open files").map(judge), "/proc does not show the limit")
 }
