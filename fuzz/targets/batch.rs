@@ -2,4 +2,4 @@
 
 use spool::fuzzing::BATCH;
 
-libfuzzer_sys::fuzz_target!(init: BATCH.sow(), |input: &[u8]| (BATCH.run)(input));
+libfuzzer_sys::fuzz_target!(init: BATCH.write_seeds(), |input: &[u8]| (BATCH.run)(input));

@@ -2,4 +2,4 @@
 
 use spool::fuzzing::PEER;
 
-libfuzzer_sys::fuzz_target!(init: PEER.sow(), |input: &[u8]| (PEER.run)(input));
+libfuzzer_sys::fuzz_target!(init: PEER.write_seeds(), |input: &[u8]| (PEER.run)(input));

@@ -2,4 +2,4 @@
 
 use spool::fuzzing::REQUEST;
 
-libfuzzer_sys::fuzz_target!(init: REQUEST.sow(), |input: &[u8]| (REQUEST.run)(input));
+libfuzzer_sys::fuzz_target!(init: REQUEST.write_seeds(), |input: &[u8]| (REQUEST.run)(input));

@@ -2,4 +2,4 @@
 
 use spool::fuzzing::SASL;
 
-libfuzzer_sys::fuzz_target!(init: SASL.sow(), |input: &[u8]| (SASL.run)(input));
+libfuzzer_sys::fuzz_target!(init: SASL.write_seeds(), |input: &[u8]| (SASL.run)(input));

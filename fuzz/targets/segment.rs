@@ -2,4 +2,4 @@
 
 use spool::fuzzing::SEGMENT;
 
-libfuzzer_sys::fuzz_target!(init: SEGMENT.sow(), |input: &[u8]| (SEGMENT.run)(input));
+libfuzzer_sys::fuzz_target!(init: SEGMENT.write_seeds(), |input: &[u8]| (SEGMENT.run)(input));

@@ -30,7 +30,7 @@ make_keys() {
     cat "$keys/v1.key" "$keys/v1.crt" >"$keys/v1.pem"
 }
 
-# The broker's serve the listener TLS and vouch for the clients of MUTUAL. The client's has keytool's own EC key.
+# The broker's serve the listener TLS and sign for the clients of MUTUAL. The client's has keytool's own EC key.
 make_stores() {
     local keytool=(quietly keytool -J-XX:TieredStopAtLevel=1 -noprompt)
     quietly openssl pkcs12 -export -in "$keys/migrated.pem" -certfile "$keys/ours.crt" -name broker \

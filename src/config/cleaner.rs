@@ -8,7 +8,7 @@ pub struct CleanerSettings {
     /// Zero if compaction is off.
     pub threads: usize,
     pub backoff_ms: i64,
-    /// For all threads together, as is the pace.
+    /// For all threads together, as is the rate limit.
     pub map_bytes: usize,
     pub bytes_per_second: f64,
 }

@@ -86,9 +86,9 @@ impl ClusterSettings {
             _ => None,
         };
         if let Some(problem) = problem {
-            let blamed: &[_] =
+            let causes: &[_] =
                 if problem.starts_with("process.roles") { &["process.roles", name] } else { &[name] };
-            return Err(given.blame(blamed).error(problem));
+            return Err(given.origin_of(causes).error(problem));
         }
         if let Some(origin) = origin.filter(|_| seeds.len() + usize::from(own.is_some()) == 2 && has_ids) {
             warnings.push(format!(
@@ -182,7 +182,7 @@ fn seeds<'a>(
     Ok((seeds, Some(origin)))
 }
 
-/// Names cannot be resolved here. A node that is named in another way finds that out by greeting itself.
+/// Names cannot be resolved here. A node that is named in another way finds that out when it connects to itself.
 fn is_reached_at(listener: &Listener, address: &str) -> bool {
     let port = listener.advertised_port.unwrap_or(listener.port);
     let advertised = listener.advertised_host.as_ref().map(|host| join_host_port(host, port));

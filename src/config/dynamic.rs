@@ -9,8 +9,8 @@ use super::table::{self, Scope, Setting, TABLE, int, long};
 use super::value::{Kind, Overrides, Value};
 use super::{connections, ignored, security};
 
-/// What Kafka lets change besides the defaults for topics. The table has the last word on a name that it
-/// knows; the others do nothing here.
+/// What Kafka lets change besides the defaults for topics. The table decides for a name that it has; the other names
+/// have no effect here.
 #[rustfmt::skip]
 const CHANGEABLE: &[(Kind, &str)] = &[
     (int(0), "max.connections max.connections.per.ip max.connection.creation.rate log.cleaner.threads \
@@ -37,7 +37,7 @@ const CHANGEABLE: &[(Kind, &str)] = &[
 /// Release 0.1.0 refuses these, and with one of them stored it refuses every other change too.
 const OFFLOAD: &str = "group.consumer.assignor.offload.enable group.share.assignor.offload.enable group.streams.assignor.offload.enable";
 
-/// The lowest at which a change to the setting may be stored.
+/// The lowest feature level at which a change to the setting may be stored.
 pub fn level_of_broker_setting(name: &str) -> Level {
     if OFFLOAD.split(' ').any(|listed| listed == name) { Level::GROUP_SETTINGS } else { Level::FIRST }
 }
@@ -45,8 +45,8 @@ pub fn level_of_broker_setting(name: &str) -> Level {
 /// What may follow `listener.name.<name>.`. The rest of what Kafka takes there is TLS and SASL, which is fixed.
 const FOR_A_LISTENER: [&str; 3] = ["max.connections", "max.connection.creation.rate", "num.network.threads"];
 
-/// The most settings that one broker, or the cluster, may have changed. Only those of listeners have
-/// names without end.
+/// The most settings that one broker, or the cluster, may have changed. Only listeners' settings have an unbounded
+/// number of names.
 const MAX_CHANGED: usize = 256;
 
 /// A broker setting that may change, as a row of the table.
@@ -122,8 +122,7 @@ fn why_fixed(name: &str) -> String {
     format!("there is no broker setting {shown}{hint}")
 }
 
-/// One that another release stored and this one cannot take is left out, which beats a broker that
-/// cannot start.
+/// One that another release stored and this one cannot take is left out, so that the broker can still start.
 fn layer(overrides: &Overrides) -> Layer {
     let read = |(name, text): (&String, &String)| {
         Some((name.clone(), (check_override(name, text).ok()?.1, Origin::Metadata)))

@@ -148,7 +148,7 @@ impl Given {
     }
 
     /// Where the first of `names` that is set comes from, for an error that involves them all.
-    pub(super) fn blame(&self, names: &[&str]) -> &Origin {
+    pub(super) fn origin_of(&self, names: &[&str]) -> &Origin {
         names.iter().find_map(|name| self.get(name)).map_or(&Origin::Override, |(_, origin)| origin)
     }
 
@@ -162,7 +162,7 @@ impl Given {
         let (first, second): (i32, i32) = (self.value(low).int(), self.value(high).int());
         if first > second - gap {
             let problem = format!("{low} is {first}, which is too high for {high} of {second}");
-            return Err(self.blame(&[low, high]).error(problem));
+            return Err(self.origin_of(&[low, high]).error(problem));
         }
         Ok((first, second))
     }

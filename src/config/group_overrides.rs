@@ -68,7 +68,8 @@ impl GroupSettings {
             .map(|name| self.number(name, overrides));
         ConsumerTiming {
             session_timeout_ms: session,
-            // The broker's values may have changed under the group's, and members that obeyed would never stay.
+            // The broker's values may have changed since. Members with a heartbeat interval above the session timeout
+            // would be expelled.
             heartbeat_interval_ms: if heartbeat < session { heartbeat } else { session / 3 },
             assignment_interval_ms: assignment,
         }

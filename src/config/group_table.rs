@@ -29,7 +29,7 @@ const fn honoured(name: Str, kind: Kind, default: Str, meaning: Str) -> GroupSet
     GroupSetting { setting, inherits: None, bounds: None, is_internal: false }
 }
 
-const fn idle(name: Str, kind: Kind, default: Str, why: Str) -> GroupSetting {
+const fn unused(name: Str, kind: Kind, default: Str, why: Str) -> GroupSetting {
     let row = honoured(name, kind, default, why);
     GroupSetting { setting: Setting { honoured: false, ..row.setting }, ..row }
 }
@@ -61,31 +61,31 @@ pub(super) static GROUP_TABLE: &[GroupSetting] = &[
     honoured(ASSIGNMENT_INTERVAL, int(0), "1000", "The least time between two runs of the group's assignor.")
         .inherits("group.consumer.assignment.interval.ms")
         .between("group.consumer.min.assignment.interval.ms", "group.consumer.max.assignment.interval.ms"),
-    idle("consumer.assignor.offload.enable", Bool, "true", NO_OFFLOAD)
+    unused("consumer.assignor.offload.enable", Bool, "true", NO_OFFLOAD)
         .inherits("group.consumer.assignor.offload.enable").internal(),
 
-    idle("share.session.timeout.ms", int(1), "45000", SHARE).inherits("group.share.session.timeout.ms"),
-    idle("share.heartbeat.interval.ms", int(1), "5000", SHARE).inherits("group.share.heartbeat.interval.ms"),
-    idle("share.assignment.interval.ms", int(0), "1000", SHARE).inherits("group.share.assignment.interval.ms"),
-    idle("share.assignor.offload.enable", Bool, "true", SHARE).inherits("group.share.assignor.offload.enable").internal(),
-    idle("share.record.lock.duration.ms", int(1000), "30000", SHARE).inherits("group.share.record.lock.duration.ms"),
-    idle("share.delivery.count.limit", int(2), "5", SHARE).inherits("group.share.delivery.count.limit"),
-    idle("share.partition.max.record.locks", int(100), "2000", SHARE).inherits("group.share.partition.max.record.locks"),
-    idle("share.auto.offset.reset", OffsetReset, "latest", SHARE),
-    idle("share.isolation.level", OneOf(&["read_committed", "read_uncommitted"]), "read_uncommitted", SHARE),
-    idle("share.renew.acknowledge.enable", Bool, "true", SHARE),
-    idle("errors.deadletterqueue.topic.name", Text, "", SHARE),
-    idle("errors.deadletterqueue.copy.record.enable", Bool, "false", SHARE),
+    unused("share.session.timeout.ms", int(1), "45000", SHARE).inherits("group.share.session.timeout.ms"),
+    unused("share.heartbeat.interval.ms", int(1), "5000", SHARE).inherits("group.share.heartbeat.interval.ms"),
+    unused("share.assignment.interval.ms", int(0), "1000", SHARE).inherits("group.share.assignment.interval.ms"),
+    unused("share.assignor.offload.enable", Bool, "true", SHARE).inherits("group.share.assignor.offload.enable").internal(),
+    unused("share.record.lock.duration.ms", int(1000), "30000", SHARE).inherits("group.share.record.lock.duration.ms"),
+    unused("share.delivery.count.limit", int(2), "5", SHARE).inherits("group.share.delivery.count.limit"),
+    unused("share.partition.max.record.locks", int(100), "2000", SHARE).inherits("group.share.partition.max.record.locks"),
+    unused("share.auto.offset.reset", OffsetReset, "latest", SHARE),
+    unused("share.isolation.level", OneOf(&["read_committed", "read_uncommitted"]), "read_uncommitted", SHARE),
+    unused("share.renew.acknowledge.enable", Bool, "true", SHARE),
+    unused("errors.deadletterqueue.topic.name", Text, "", SHARE),
+    unused("errors.deadletterqueue.copy.record.enable", Bool, "false", SHARE),
 
-    idle("streams.session.timeout.ms", int(1), "45000", STREAMS).inherits("group.streams.session.timeout.ms"),
-    idle("streams.heartbeat.interval.ms", int(1), "5000", STREAMS).inherits("group.streams.heartbeat.interval.ms"),
-    idle("streams.assignment.interval.ms", int(0), "1000", STREAMS).inherits("group.streams.assignment.interval.ms"),
-    idle("streams.assignor.name", Text, "sticky", STREAMS).inherits("group.streams.assignors"),
-    idle("streams.assignor.offload.enable", Bool, "true", STREAMS).inherits("group.streams.assignor.offload.enable").internal(),
-    idle("streams.initial.rebalance.delay.ms", int(0), "3000", STREAMS).inherits("group.streams.initial.rebalance.delay.ms"),
-    idle("streams.num.standby.replicas", int(0), "0", STREAMS).inherits("group.streams.num.standby.replicas"),
-    idle("streams.num.warmup.replicas", int(0), "2", STREAMS).inherits("group.streams.num.warmup.replicas").internal(),
-    idle("streams.rack.aware.assignment.tags", List, "", STREAMS).inherits("group.streams.rack.aware.assignment.tags"),
-    idle("streams.task.offset.interval.ms", int(1), "60000", STREAMS).inherits("group.streams.task.offset.interval.ms").internal(),
-    idle("streams.acceptable.recovery.lag", long(0), "10000", STREAMS).inherits("group.streams.acceptable.recovery.lag").internal(),
+    unused("streams.session.timeout.ms", int(1), "45000", STREAMS).inherits("group.streams.session.timeout.ms"),
+    unused("streams.heartbeat.interval.ms", int(1), "5000", STREAMS).inherits("group.streams.heartbeat.interval.ms"),
+    unused("streams.assignment.interval.ms", int(0), "1000", STREAMS).inherits("group.streams.assignment.interval.ms"),
+    unused("streams.assignor.name", Text, "sticky", STREAMS).inherits("group.streams.assignors"),
+    unused("streams.assignor.offload.enable", Bool, "true", STREAMS).inherits("group.streams.assignor.offload.enable").internal(),
+    unused("streams.initial.rebalance.delay.ms", int(0), "3000", STREAMS).inherits("group.streams.initial.rebalance.delay.ms"),
+    unused("streams.num.standby.replicas", int(0), "0", STREAMS).inherits("group.streams.num.standby.replicas"),
+    unused("streams.num.warmup.replicas", int(0), "2", STREAMS).inherits("group.streams.num.warmup.replicas").internal(),
+    unused("streams.rack.aware.assignment.tags", List, "", STREAMS).inherits("group.streams.rack.aware.assignment.tags"),
+    unused("streams.task.offset.interval.ms", int(1), "60000", STREAMS).inherits("group.streams.task.offset.interval.ms").internal(),
+    unused("streams.acceptable.recovery.lag", long(0), "10000", STREAMS).inherits("group.streams.acceptable.recovery.lag").internal(),
 ];

@@ -36,7 +36,7 @@ impl GroupSettings {
         let assignors = given.value("group.consumer.assignors");
         if assignors.list().is_empty() {
             let problem = "group.consumer.assignors is empty; name uniform, range or both";
-            return Err(given.blame(&["group.consumer.assignors"]).error(problem));
+            return Err(given.origin_of(&["group.consumer.assignors"]).error(problem));
         }
         let policy = given.value("group.consumer.migration.policy");
         Ok(Self {

@@ -84,8 +84,8 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
         controller_names
             .is_some_and(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(&listener.name)))
     };
-    // The default listener can be at fault only through another setting, which then takes the blame.
-    let blame = |other| given.blame(&["listeners", other]);
+    // The default listener can be at fault only through another setting, so the error names that one.
+    let origin_with = |other| given.origin_of(&["listeners", other]);
 
     let protocols = protocol_map(given)?;
     // A controller listener in plain text beside secured ones would more likely be an oversight than a choice.
@@ -99,7 +99,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
     let mut names = (opened.map(|listener| ("listeners", listener.name.clone())))
         .chain(dialled.map(|name| ("controller.listener.names", name.to_ascii_uppercase())));
     if let Some((setting, name)) = names.find(|(_, name)| protocol_of(name).is_none()) {
-        return Err(blame("listener.security.protocol.map").error(format!(
+        return Err(origin_with("listener.security.protocol.map").error(format!(
             "{setting} has {name}, which has no protocol; add {name}:PROTOCOL to listener.security.protocol.map, with {}",
             Protocol::CHOICES
         )));
@@ -123,11 +123,11 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
         }
         let problem =
             "process.roles lacks broker, so listeners must have only what controller.listener.names names";
-        return Err(given.blame(&["process.roles"]).error(problem));
+        return Err(given.origin_of(&["process.roles"]).error(problem));
     }
     let Some(first) = clients.first_mut() else {
         let problem = "listeners has none for clients; add one, such as PLAINTEXT://127.0.0.1:9092";
-        return Err(blame("controller.listener.names").error(problem));
+        return Err(origin_with("controller.listener.names").error(problem));
     };
     if advertised.is_none() {
         advertise_legacy(given, first)?;
@@ -147,7 +147,7 @@ pub(super) fn build(given: &Given, warnings: &mut Vec<String>) -> Result<Listene
     check_protocol_between_brokers(given, &listeners).map(|()| listeners)
 }
 
-/// Kafka stops if both settings are there. Here the name wins, unless that costs protection.
+/// Kafka stops if both settings are there. Here the listener's name wins, unless that would be less secure.
 fn check_protocol_between_brokers(given: &Given, listeners: &Listeners) -> Result<(), ConfigError> {
     let is_named = given.text("inter.broker.listener.name").is_some();
     let Some((asked, origin)) = given.get("security.inter.broker.protocol").filter(|_| is_named) else {

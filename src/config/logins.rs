@@ -109,7 +109,7 @@ impl JaasFile {
         if entries.iter().any(|entry| entry.module == Module::Other) {
             return Err(fault(LACKING_MODULE));
         }
-        // The first entry with an option has the say. A name and its password may be in another mechanism's entry.
+        // The first entry with an option wins. A name and its password may be in another mechanism's entry.
         let of_module =
             entries.iter().filter(|entry| entry.module == module).flat_map(|entry| &entry.options);
         let login =

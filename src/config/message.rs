@@ -76,7 +76,7 @@ pub(super) fn quoted_name(text: &str) -> String {
     }
 }
 
-/// The known name that `name` is most likely a slip for. Capitals, `_` or `-` for `.`, and the `KAFKA_`
+/// The known name that `name` is most likely a misspelling of. Capitals, `_` or `-` for `.`, and the `KAFKA_`
 /// of container images' variables cost nothing.
 pub(super) fn closest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     if name.len() > QUOTE_LIMIT {

@@ -47,7 +47,7 @@ pub struct TokenValidation {
     pub subject_claim: String,
 }
 
-/// How a client comes by a token, and what it sends with it.
+/// How a client gets a token, and what it sends with it.
 #[derive(Clone, Debug)]
 pub struct TokenLogin {
     pub source: TokenSource,

@@ -22,7 +22,7 @@ impl QuotaWindows {
         self.length * self.count
     }
 
-    /// For how long's worth a client may run ahead of its rate.
+    /// The burst that a client is allowed, as a time at its full rate.
     pub fn burst(self) -> Duration {
         self.all() - self.length
     }

@@ -57,7 +57,7 @@ pub struct Protection {
     pub offers: Vec<Offer>,
     /// Whether other nodes dial it, and so this node dials theirs.
     pub is_for_nodes: bool,
-    /// What this node then says under SASL.
+    /// The SASL login with which this node then dials them.
     pub login: Option<ClientLogin>,
 }
 
@@ -81,7 +81,7 @@ pub struct Offer {
     pub tokens: Option<TokenValidation>,
     /// 0 if a login lasts as long as its connection, or its token.
     pub session_ms: i64,
-    /// Of a client that has chosen it.
+    /// The largest login frame of a client that has chosen this mechanism.
     pub max_frame_bytes: usize,
 }
 
@@ -108,7 +108,7 @@ pub(super) fn prefixed(listener: &str, name: &str) -> String {
 /// Looks settings up for one listener after another, and remembers which have had an effect.
 struct Reader<'a> {
     given: &'a Given,
-    /// Takes the blame for what is missing.
+    /// The origin that an error about a missing setting names.
     listeners: &'a Origin,
     used: BTreeSet<String>,
     /// The listener at hand, and the prefixes that apply to it, the one that wins first.
@@ -130,7 +130,7 @@ impl<'a> Reader<'a> {
         Some(text)
     }
 
-    fn blame(&self, (name, problem): Fault) -> ConfigError {
+    fn error(&self, (name, problem): Fault) -> ConfigError {
         match self.find(name) {
             Some((key, _, origin)) => origin.error(format!("{key} {problem}")),
             None => {
@@ -150,10 +150,10 @@ impl<'a> Reader<'a> {
         let mut protection =
             Protection { name: name.to_owned(), is_for_nodes: dials_with.is_some(), ..Protection::default() };
         if protocol.has_tls() {
-            self.read_tls(&mut protection, protocol, is_opened).map_err(|fault| self.blame(fault))?;
+            self.read_tls(&mut protection, protocol, is_opened).map_err(|fault| self.error(fault))?;
         }
         if protocol.has_sasl() {
-            self.read_sasl(&mut protection, is_opened, dials_with).map_err(|fault| self.blame(fault))?;
+            self.read_sasl(&mut protection, is_opened, dials_with).map_err(|fault| self.error(fault))?;
         }
         Ok(protection)
     }
@@ -185,7 +185,7 @@ impl<'a> Reader<'a> {
     }
 
     /// As in Kafka, an entry for this listener and mechanism wins over a JAAS file.
-    /// One that lacks either name, which Kafka passes over, counts only if there is nothing else.
+    /// Kafka ignores an entry that lacks the listener's or the mechanism's name. Here it is the last resort.
     fn jaas(&mut self, mechanism: Mechanism, role: Role) -> Result<Option<Jaas>, Fault> {
         // SCRAM would take an empty password, which is what a variable that nobody has set leaves behind.
         let check = |setting, entry: Jaas| match entry.option_with_empty_password() {
@@ -295,7 +295,7 @@ impl<'a> Reader<'a> {
 }
 
 impl SecuritySettings {
-    /// That with which this node logs in to other brokers, unless it does so in another way.
+    /// The password with which this node logs in to other brokers, if it uses one.
     pub fn password_between_brokers(&self) -> Option<&Login> {
         self.listeners.iter().find_map(|listener| listener.login.as_ref()?.by_password())
     }
@@ -312,7 +312,7 @@ impl SecuritySettings {
         cluster: &ClusterSettings,
         warnings: &mut Vec<String>,
     ) -> Result<Self, ConfigError> {
-        let origin = given.blame(&["listeners", "listener.security.protocol.map"]);
+        let origin = given.origin_of(&["listeners", "listener.security.protocol.map"]);
         let (used, listener, prefixes) = Default::default();
         let mut reader = Reader { given, listeners: origin, used, listener, prefixes };
         let is_alone = !cluster.is_open_to_peers();
@@ -407,7 +407,7 @@ fn has_authorizer(given: &Given) -> Result<bool, ConfigError> {
     }
 }
 
-/// Semicolons part them, since a certificate's name has commas.
+/// The principals are separated by semicolons, since a certificate's subject has commas.
 fn super_users(given: &Given) -> Result<BTreeSet<String>, ConfigError> {
     let Some((text, origin)) = given.get("super.users") else { return Ok(BTreeSet::new()) };
     let principals = text.text().split(';').map(str::trim).filter(|one| !one.is_empty());

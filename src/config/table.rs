@@ -101,7 +101,7 @@ const fn inherited(name: Str, topic: Str, kind: Kind, default: Str, meaning: Str
     Setting { scope: Scope::Inherited(topic), ..broker(name, kind, default, meaning) }
 }
 
-const fn idle(name: Str, topic: Str, kind: Kind, default: Str, why: Str) -> Setting {
+const fn unused(name: Str, topic: Str, kind: Kind, default: Str, why: Str) -> Setting {
     Setting { honoured: false, ..inherited(name, topic, kind, default, why) }
 }
 
@@ -109,7 +109,7 @@ const fn of_topic(name: Str, kind: Kind, default: Str, meaning: Str) -> Setting 
     Setting { scope: Scope::Topic, ..broker(name, kind, default, meaning) }
 }
 
-const fn idle_topic(name: Str, kind: Kind, default: Str, why: Str) -> Setting {
+const fn unused_topic(name: Str, kind: Kind, default: Str, why: Str) -> Setting {
     Setting { honoured: false, ..of_topic(name, kind, default, why) }
 }
 
@@ -123,13 +123,13 @@ pub(super) static TABLE: &[Setting] = &[
     optional("controller.quorum.voters", List,
         "The controllers, each as `id@host:port`. They [found the cluster](cluster.md) if all are empty."),
     optional("controller.quorum.bootstrap.servers", List, "The same as `host:port`, if `controller.quorum.voters` is unset."),
-    optional("controller.listener.names", List, "The listener on which a controller hears the other nodes."),
+    optional("controller.listener.names", List, "The listener on which a controller accepts connections from the other nodes."),
     broker("controller.quorum.auto.join.enable", Bool, "false",
         "Whether a controller that joins a running cluster becomes a voter without `spool cluster add-voter`."),
     broker("controller.quorum.election.timeout.ms", int(100), "1000",
-        "Voters elect a new controller after one to one and a half times this much silence."),
+        "Voters elect a new controller after 1 to 1.5 times this long without hearing from the active one."),
     broker("metadata.log.max.record.bytes.between.snapshots", long(1), "20971520",
-        "After this much the metadata log is replaced by a snapshot."),
+        "After this many bytes the metadata log is replaced by a snapshot."),
     broker("broker.heartbeat.interval.ms", int(1), "2000", "How often a broker reports to the controller."),
     broker("broker.session.timeout.ms", int(1), "9000", "How long a broker may be silent before the controller fences it."),
     broker("controlled.shutdown.enable", Bool, "true", "Whether SIGTERM hands the broker's partitions over first."),
@@ -138,9 +138,9 @@ pub(super) static TABLE: &[Setting] = &[
     optional("inter.broker.listener.name", Text, "The listener that followers fetch from. Unset: `PLAINTEXT`, or else the first."),
     broker("replica.lag.time.max.ms", int(1), "30000", "A follower that has not caught up for this long leaves the ISR."),
     broker("replica.fetch.wait.max.ms", int(0), "500", "The longest that a follower's fetch waits for records."),
-    broker("replica.fetch.min.bytes", int(0), "1", "The bytes that it waits for."),
-    broker("replica.fetch.max.bytes", int(0), "1048576", "The most that it asks of one partition. A larger first batch still comes."),
-    broker("replica.fetch.response.max.bytes", int(0), "10485760", "The most that it asks of all its partitions."),
+    broker("replica.fetch.min.bytes", int(0), "1", "The bytes that a follower's fetch waits for."),
+    broker("replica.fetch.max.bytes", int(0), "1048576", "The most bytes that a follower fetches of one partition. A larger first batch still comes."),
+    broker("replica.fetch.response.max.bytes", int(0), "10485760", "The most bytes that a follower fetches in one request."),
     broker("replica.fetch.backoff.ms", int(0), "1000", "The longest pause of a follower after errors. The first pauses are shorter."),
     broker("replica.socket.timeout.ms", int(1), "30000", "How long a follower waits for a silent leader before it connects again."),
     broker("replica.socket.receive.buffer.bytes", int(-1), "65536", "`SO_RCVBUF` of a follower's sockets. -1 lets the kernel tune it."),
@@ -169,7 +169,7 @@ pub(super) static TABLE: &[Setting] = &[
     optional("ssl.key.password", Password, "Opens a key in encrypted PKCS #8, or one whose password is not its keystore's."),
     broker("ssl.truststore.type", Text, "JKS", "As `ssl.keystore.type`."),
     optional("ssl.truststore.location", Text,
-        "A file with the authorities that vouch for clients and other nodes. It is read again when it changes."),
+        "A file with the authorities that sign the certificates of clients and other nodes. It is read again when it changes."),
     optional("ssl.truststore.password", Password, "Opens a truststore in PKCS12. One in JKS opens without, but is then not checked for damage."),
     optional("ssl.truststore.certificates", Password, "The authorities as PEM text, in place of the file."),
     broker("ssl.client.auth", AnyCase(&["none", "requested", "required"]), "none", "Whether clients show a certificate."),
@@ -201,12 +201,12 @@ pub(super) static TABLE: &[Setting] = &[
     broker("sasl.oauthbearer.clock.skew.seconds", between(0, 86_400), "30", "By how much a token may be early or late."),
     broker("sasl.oauthbearer.sub.claim.name", Text, "sub", "The claim of a token that names its user."),
     optional("sasl.oauthbearer.token.endpoint.url", Text, "Where this node gets its own tokens, if [brokers log in](security.md#between-nodes) by OAUTHBEARER."),
-    optional("sasl.oauthbearer.client.credentials.client.id", Text, "Its id there. Unset: `clientId` of the JAAS entry."),
-    optional("sasl.oauthbearer.client.credentials.client.secret", Password, "Its secret there. Unset: `clientSecret` of the JAAS entry."),
+    optional("sasl.oauthbearer.client.credentials.client.id", Text, "Its client id at the token endpoint. Unset: `clientId` of the JAAS entry."),
+    optional("sasl.oauthbearer.client.credentials.client.secret", Password, "Its client secret at the token endpoint. Unset: `clientSecret` of the JAAS entry."),
     optional("sasl.oauthbearer.scope", Text, "The scope that it asks for. Unset: `scope` of the JAAS entry."),
-    broker("sasl.oauthbearer.header.urlencode", Bool, "false", "Whether those three are URL-encoded."),
-    broker("sasl.login.connect.timeout.ms", int(1), "10000", "With the next, how long a request for a token may take."),
-    broker("sasl.login.read.timeout.ms", int(1), "10000", "It is added to the one before."),
+    broker("sasl.oauthbearer.header.urlencode", Bool, "false", "Whether the client id, the secret and the scope are URL-encoded."),
+    broker("sasl.login.connect.timeout.ms", int(1), "10000", "With `sasl.login.read.timeout.ms`, how long a request for a token may take."),
+    broker("sasl.login.read.timeout.ms", int(1), "10000", "It is added to `sasl.login.connect.timeout.ms`."),
     optional("sasl.login.callback.handler.class", Text, "Only Kafka's `OAuthBearerLoginCallbackHandler`, whose work spool does."),
     optional("sasl.oauthbearer.jwt.retriever.class", Text,
         "Only Kafka's `DefaultJwtRetriever`, `ClientCredentialsJwtRetriever` or `FileJwtRetriever`, whose work spool does."),
@@ -269,7 +269,7 @@ pub(super) static TABLE: &[Setting] = &[
          and gains the others as brokers join."),
 
     broker("group.initial.rebalance.delay.ms", int(0), "3000",
-        "How long an empty classic group waits for more members before it assigns. Each newcomer renews the wait."),
+        "How long an empty classic group waits for more members before it assigns. Each new member renews the wait."),
     broker("group.min.session.timeout.ms", int(0), "6000", "The shortest session that a classic member may ask for."),
     broker("group.max.session.timeout.ms", int(0), "1800000", "The longest session that a classic member may ask for."),
     broker("group.max.size", int(1), "2147483647", "The most members of a classic group. More than 10,000 never join."),
@@ -348,8 +348,8 @@ pub(super) static TABLE: &[Setting] = &[
     broker("spool.max.partitions", int(1), "100000", "The most partitions that all topics together may have."),
     optional("spool.metrics.listener", Text, "The `host:port` that serves [metrics, health checks and a page](operations.md). Unset: off."),
     broker("spool.shard.timeout.ms", int(100), "10000",
-        "How long a shard with work may make no turn before `/healthz` fails and the broker's heartbeats stop."),
-    broker("spool.log.level", AnyCase(&["error", "warn", "info", "debug"]), "info", "The least grave lines in the broker's own log."),
+        "How long the event loop of a shard with work may stall before `/healthz` fails and the broker's heartbeats stop."),
+    broker("spool.log.level", AnyCase(&["error", "warn", "info", "debug"]), "info", "The lowest severity that the broker logs."),
     broker("spool.log.format", AnyCase(&["text", "json"]), "text", "Whether each line of that log is text or a JSON object."),
 
     inherited("log.segment.bytes", "segment.bytes", int(1024), "1073741824", "The size at which a segment is rolled."),
@@ -413,19 +413,19 @@ pub(super) static TABLE: &[Setting] = &[
     inherited("log.cleaner.min.cleanable.ratio", "min.cleanable.dirty.ratio", Ratio, "0.5",
         "A log is compacted once more than this share of its cleanable bytes is new since the last time."),
 
-    idle("compression.lz4.level", "compression.lz4.level", between(1, 17), "9",
+    unused("compression.lz4.level", "compression.lz4.level", between(1, 17), "9",
         "spool's lz4 library has one level, which is the fast one"),
-    idle("max.decompressed.message.bytes", "max.decompressed.message.bytes", between(1, 2_147_483_639), "2147483639",
+    unused("max.decompressed.message.bytes", "max.decompressed.message.bytes", between(1, 2_147_483_639), "2147483639",
         "it does not apply, since a batch may always expand to 128 MiB"),
-    idle("log.preallocate", "preallocate", Bool, "false", "it does not apply, since a segment is as long as its records"),
-    idle("log.local.retention.bytes", "local.retention.bytes", long(-2), "-2", TIERING),
-    idle("log.local.retention.ms", "local.retention.ms", long(-2), "-2", TIERING),
-    idle("log.remote.copy.lag.bytes", "remote.copy.lag.bytes", long(-1), "-1", TIERING),
-    idle("log.remote.copy.lag.ms", "remote.copy.lag.ms", long(-1), "0", TIERING),
-    idle_topic("remote.log.copy.disable", Bool, "false", TIERING),
-    idle_topic("remote.log.delete.on.disable", Bool, "false", TIERING),
-    idle_topic("remote.storage.enable", Bool, "false", TIERING),
-    idle_topic("errors.deadletterqueue.group.enable", Bool, "false", "spool lacks share groups"),
-    Setting { default: None, ..idle_topic("internal.segment.bytes", int(1), "",
+    unused("log.preallocate", "preallocate", Bool, "false", "it does not apply, since a segment is as long as its records"),
+    unused("log.local.retention.bytes", "local.retention.bytes", long(-2), "-2", TIERING),
+    unused("log.local.retention.ms", "local.retention.ms", long(-2), "-2", TIERING),
+    unused("log.remote.copy.lag.bytes", "remote.copy.lag.bytes", long(-1), "-1", TIERING),
+    unused("log.remote.copy.lag.ms", "remote.copy.lag.ms", long(-1), "0", TIERING),
+    unused_topic("remote.log.copy.disable", Bool, "false", TIERING),
+    unused_topic("remote.log.delete.on.disable", Bool, "false", TIERING),
+    unused_topic("remote.storage.enable", Bool, "false", TIERING),
+    unused_topic("errors.deadletterqueue.group.enable", Bool, "false", "spool lacks share groups"),
+    Setting { default: None, ..unused_topic("internal.segment.bytes", int(1), "",
         "it does not apply, since segment.bytes itself may be as small as 1024") },
 ];

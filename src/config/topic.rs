@@ -110,7 +110,7 @@ impl TopicDefaults {
     }
 
     /// Overrides were checked when they were stored. One that another release stored and this one cannot
-    /// read leaves the default in force, which beats a broker that cannot start.
+    /// read leaves the default in force, so that the broker can still start.
     pub(super) fn resolve(&self, name: &str, overrides: &TopicOverrides) -> (Value, Source) {
         let (setting, default, source) = &self.0[name];
         match overrides.get(name).and_then(|text| setting.kind.parse(text).ok()) {

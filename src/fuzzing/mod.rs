@@ -29,7 +29,7 @@ pub const SASL: Target = Target { name: "sasl", run: sasl::run, seeds: sasl::see
 
 impl Target {
     /// Writes the seeds into the folder that `SPOOL_FUZZ_SEEDS` names, if it is set.
-    pub fn sow(&self) {
+    pub fn write_seeds(&self) {
         let Some(folder) = std::env::var_os("SPOOL_FUZZ_SEEDS") else { return };
         for (number, seed) in (self.seeds)().iter().enumerate() {
             let path = Path::new(&folder).join(format!("{}-{number}", self.name));

@@ -47,7 +47,7 @@ static MECHANISMS: LazyLock<Mechanisms> = LazyLock::new(|| {
         session_ms: 1000,
         max_frame_bytes: MAX_LOGIN_FRAME_BYTES,
     });
-    Mechanisms::new(&offers).expect("the key is sound")
+    Mechanisms::new(&offers).expect("the key is valid")
 });
 
 pub fn run(bytes: &[u8]) {

@@ -100,7 +100,7 @@ pub fn stream<'a>(codec: Codec, data: &'a [u8], block_limit: usize) -> io::Resul
         Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(data)),
         Codec::Snappy => Box::new(Snappy::new(data, block_limit)),
         Codec::Lz4 => {
-            Box::new(Lz4 { decoder: FrameDecoder::new(Unending(data)), has_ended: data.is_empty() })
+            Box::new(Lz4 { decoder: FrameDecoder::new(EofIsError(data)), has_ended: data.is_empty() })
         }
         Codec::Zstd => {
             let mut decoder = zstd::stream::read::Decoder::with_buffer(io::Cursor::new(widen_windows(data)))?;
@@ -131,14 +131,14 @@ fn widen_windows(data: &[u8]) -> Cow<'_, [u8]> {
 /// Exactly one whole frame. The decoder alone takes one that is cut short or has bytes after it, which some
 /// consumers cannot read.
 struct Lz4<'a> {
-    decoder: FrameDecoder<Unending<'a>>,
+    decoder: FrameDecoder<EofIsError<'a>>,
     has_ended: bool,
 }
 
-/// Its end is an error that the decoder does not take for the end of a frame.
-struct Unending<'a>(&'a [u8]);
+/// Input whose end is an error, so that the decoder cannot take a truncated frame for a whole one.
+struct EofIsError<'a>(&'a [u8]);
 
-impl Read for Unending<'_> {
+impl Read for EofIsError<'_> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
         if self.0.is_empty() && !buf.is_empty() {
             return Err(io::Error::other("the lz4 frame is cut short"));

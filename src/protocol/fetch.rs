@@ -45,15 +45,15 @@ pub struct FetchedPartition {
     /// Those that its records may belong to.
     pub aborted: Vec<Aborted>,
     pub records_len: usize,
-    pub detour: Option<Detour>,
+    pub redirect: Option<Redirect>,
     /// Only for another replica.
     pub provenance: Option<Box<Provenance>>,
 }
 
-/// Why a partition has no records for a client that should turn elsewhere.
+/// Why a partition has no records in the reply, and where the client should fetch instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Detour {
-    /// The follower's log leaves the leader's no later than where this epoch ends.
+pub enum Redirect {
+    /// The follower's log diverges from the leader's no later than the end of this epoch.
     Diverging {
         epoch: i32,
         end_offset: i64,
@@ -64,7 +64,7 @@ pub enum Detour {
 }
 
 impl FetchedPartition {
-    /// One of which nothing is known yet.
+    /// A partition with no offsets, records or error filled in yet.
     pub fn new(topic: TopicRef, index: i32) -> Self {
         Self {
             topic,
@@ -75,21 +75,21 @@ impl FetchedPartition {
             aborted: Vec::new(),
             log_start_offset: -1,
             records_len: 0,
-            detour: None,
+            redirect: None,
             provenance: None,
         }
     }
 
     fn write_tags(&self, version: i16, writer: &mut Writer) {
-        let detour = match self.detour.filter(|_| version >= TAGS_FROM) {
-            Some(Detour::Diverging { epoch, end_offset }) => {
+        let redirect = match self.redirect.filter(|_| version >= TAGS_FROM) {
+            Some(Redirect::Diverging { epoch, end_offset }) => {
                 Some((0, [&epoch.to_be_bytes()[..], &end_offset.to_be_bytes(), &[0]].concat()))
             }
-            Some(Detour::Leader(leader)) => Some((1, leader.encode().to_vec())),
-            Some(Detour::Replica(_)) | None => None,
+            Some(Redirect::Leader(leader)) => Some((1, leader.encode().to_vec())),
+            Some(Redirect::Replica(_)) | None => None,
         };
         let provenance = self.provenance.as_ref().map(|provenance| (provenance::TAG, provenance.encode()));
-        writer.tags([detour, provenance].iter().flatten().map(|(tag, contents)| (*tag, &contents[..])));
+        writer.tags([redirect, provenance].iter().flatten().map(|(tag, contents)| (*tag, &contents[..])));
     }
 }
 
@@ -151,7 +151,7 @@ impl FetchReply<'_> {
             writer.no_tags();
         }
         if version >= FOLLOWER_READS_FROM {
-            writer.i32(if let Some(Detour::Replica(id)) = partition.detour { id } else { -1 });
+            writer.i32(if let Some(Redirect::Replica(id)) = partition.redirect { id } else { -1 });
         }
         writer.nullable_len(Some(partition.records_len));
     }
@@ -187,10 +187,10 @@ mod tests {
                 aborted: vec![Aborted { producer_id: 6, first_offset: 9, marker_offset: 12 }],
                 log_start_offset: 2,
                 records_len: records.len(),
-                detour: Some(match records.len() {
-                    0 => Detour::Leader(LeaderHint { id: 2, epoch: 7 }),
-                    5 => Detour::Replica(3),
-                    _ => Detour::Diverging { epoch: 4, end_offset: 30 },
+                redirect: Some(match records.len() {
+                    0 => Redirect::Leader(LeaderHint { id: 2, epoch: 7 }),
+                    5 => Redirect::Replica(3),
+                    _ => Redirect::Diverging { epoch: 4, end_offset: 30 },
                 }),
             });
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());

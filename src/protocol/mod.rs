@@ -73,7 +73,7 @@ pub fn excerpt(text: &str, most_bytes: usize) -> &str {
     &text[..text.floor_char_boundary(most_bytes)]
 }
 
-/// Whether a character in a client's text could end a line, steer a terminal, or reorder the text around it.
+/// Whether a character in a client's text could end a line, control a terminal, or reorder the text around it.
 pub fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -1,4 +1,4 @@
-//! Why a produced batch is refused, and which of its records are to blame.
+//! Why a produced batch is refused, and which of its records are the cause.
 //!
 //! Clients tell an application that the other records may be sent again.
 

@@ -26,10 +26,10 @@ pub struct ReplicaFetch<'a> {
     pub session_id: i32,
     pub session_epoch: i32,
     /// Neighbours with the same topic are listed under it once.
-    pub partitions: &'a [Asked],
+    pub partitions: &'a [PartitionFetch],
 }
 
-pub struct Asked {
+pub struct PartitionFetch {
     pub partition: (Uuid, i32),
     pub leader_epoch: i32,
     pub offset: i64,
@@ -83,7 +83,7 @@ pub struct ReplicaReply<'a> {
     reader: Reader<'a>,
 }
 
-pub struct Told<'a> {
+pub struct PartitionReply<'a> {
     pub partition: (Uuid, i32),
     pub error_code: i16,
     pub high_watermark: i64,
@@ -104,7 +104,7 @@ impl<'a> ReplicaReply<'a> {
         Ok(Self { correlation_id, error_code: reader.i16()?, session_id: reader.i32()?, reader })
     }
 
-    pub fn each_partition(self, mut visit: impl FnMut(Told<'a>)) -> Result<(), Malformed> {
+    pub fn each_partition(self, mut visit: impl FnMut(PartitionReply<'a>)) -> Result<(), Malformed> {
         let mut reader = self.reader;
         for _ in 0..reader.array_len()? {
             let topic = reader.uuid()?;
@@ -119,7 +119,7 @@ impl<'a> ReplicaReply<'a> {
                 let provenance = reader.clone().tag(provenance::TAG)?.map(Provenance::decode).transpose()?;
                 let diverging =
                     reader.tag(0)?.map(|mut field| Ok((field.i32()?, field.i64()?))).transpose()?;
-                visit(Told {
+                visit(PartitionReply {
                     partition: (topic, index),
                     error_code,
                     high_watermark,
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn the_codec_reads_the_request() {
-        let asked = |index| Asked {
+        let asked = |index| PartitionFetch {
             found_damage: false,
             partition: (ID, index),
             leader_epoch: 3,
@@ -207,7 +207,7 @@ mod tests {
         let (frame, mut seen) = (reply(), Vec::new());
         let reply = ReplicaReply::parse(&frame).unwrap();
         assert_eq!((reply.correlation_id, reply.error_code, reply.session_id), (6, 0, 4));
-        let note = |t: Told| {
+        let note = |t: PartitionReply| {
             seen.push((t.partition, t.high_watermark, t.log_start, t.diverging, t.records.to_vec()))
         };
         reply.each_partition(note).unwrap();

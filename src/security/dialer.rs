@@ -66,13 +66,13 @@ impl Dialer {
         self.tls.is_none() && self.login.is_none()
     }
 
-    /// Secures a new connection to `address`, which is `host:port`. Each step may take `patience`. An error
-    /// that another attempt would meet too is `PermissionDenied`.
-    pub fn secure(&self, socket: TcpStream, address: &str, patience: Duration) -> io::Result<Stream> {
+    /// Secures a new connection to `address`, which is `host:port`. Each step may take `timeout`. A permanent error
+    /// is `PermissionDenied`.
+    pub fn secure(&self, socket: TcpStream, address: &str, timeout: Duration) -> io::Result<Stream> {
         if self.is_plain() {
             return Ok(Stream::new(socket, None));
         }
-        limit(&socket, Some(patience))?;
+        limit(&socket, Some(timeout))?;
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let tls = self.tls.as_ref().map(|config| {
             let name = ServerName::try_from(host.to_owned())
@@ -80,15 +80,15 @@ impl Dialer {
             ClientConnection::new(config.load_full(), name).map(Tls::new).map_err(io::Error::other)
         });
         let mut stream = Stream::new(socket, tls.transpose()?);
-        stream.shake_hands().map_err(|error| interpret(error, "TLS"))?;
+        stream.advance_handshake().map_err(|error| interpret(error, "TLS"))?;
         self.log_in(&mut stream)?;
         limit(stream.socket(), None).map(|()| stream)
     }
 
     /// Renews the session of a stream that blocks, and has no request unanswered. After an error it is of no use.
-    pub fn log_in_again(&self, stream: &mut Stream, patience: Duration) -> io::Result<()> {
+    pub fn log_in_again(&self, stream: &mut Stream, timeout: Duration) -> io::Result<()> {
         let usual = stream.socket().read_timeout()?;
-        limit(stream.socket(), Some(patience))?;
+        limit(stream.socket(), Some(timeout))?;
         self.log_in(stream)?;
         limit(stream.socket(), usual)
     }
@@ -111,15 +111,15 @@ fn limit(socket: &TcpStream, time: Option<Duration>) -> io::Result<()> {
     socket.set_read_timeout(time).and(socket.set_write_timeout(time))
 }
 
-/// An error that another attempt would meet too.
+/// A permanent error, which a retry would not cure.
 pub(super) fn refused(why: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::PermissionDenied, why.into())
 }
 
 /// Puts an error of a [`Stream`] into words. `during` is what it interrupted.
 pub fn interpret(error: io::Error, during: &str) -> io::Error {
-    if let Some(breach) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        return refused(format!("TLS has failed: {}", explain(breach)));
+    if let Some(tls_error) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        return refused(format!("TLS has failed: {}", explain(tls_error)));
     }
     match error.kind() {
         ErrorKind::WouldBlock => {
@@ -186,7 +186,7 @@ fn authenticate(stream: &mut Stream, token: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&reply.auth_bytes).into_owned())
 }
 
-fn garbled(why: &str) -> io::Error {
+fn malformed_reply(why: &str) -> io::Error {
     refused(format!("the other end's answer to SASL is malformed: {why}; its listener may want TLS"))
 }
 
@@ -199,7 +199,7 @@ fn call<R: Request>(stream: &mut Stream, request: &R) -> io::Result<R::Response>
     stream.flush().and_then(|()| stream.read_exact(&mut size))?;
     let size =
         Some(u32::from_be_bytes(size) as usize).filter(|size| (4..=MAX_LOGIN_FRAME_BYTES).contains(size));
-    let mut reply = vec![0; size.ok_or_else(|| garbled("it has no possible size"))?];
+    let mut reply = vec![0; size.ok_or_else(|| malformed_reply("it has no possible size"))?];
     stream.read_exact(&mut reply)?;
-    decode_reply::<R>(reply.into(), 1, 0).map_err(|what| garbled(&format!("it is {what}")))
+    decode_reply::<R>(reply.into(), 1, 0).map_err(|what| malformed_reply(&format!("it is {what}")))
 }

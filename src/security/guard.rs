@@ -1,4 +1,4 @@
-//! What stands before each listener: its keys, its mechanisms, and who counts as a node there.
+//! Each listener's authentication: its TLS keys, its SASL mechanisms, and which users count as nodes there.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -76,7 +76,7 @@ impl Security {
         self.listeners.iter().chain([&self.controller])
     }
 
-    /// Those who pass for a node by their login.
+    /// The users whose login makes them count as a node.
     pub fn users_of_nodes(&self) -> Vec<String> {
         let with_login = self.listeners.iter().filter(|guard| guard.protection.login.is_some());
         let own = with_login.filter_map(|guard| Some(guard.own_user.load_full()?.to_string()));
@@ -165,7 +165,7 @@ impl Guard {
         let expiry = certificate.as_deref().and_then(expiry);
         if let Some(end) = expiry.filter(|end| end.saturating_mul(1000) < crate::io::wall_clock_ms() as u64) {
             let problem = format!("its certificate expired at {}", date(end));
-            // At the start there is no better one, and the node's other listeners may work.
+            // At the start there is no earlier certificate to keep, and the node's other listeners may work.
             if self.expiry.load(Relaxed) < u64::MAX {
                 return Err(problem);
             }
@@ -232,7 +232,7 @@ impl Guard {
 
     pub fn note_failure(&self, peer: SocketAddr, why: &str) {
         self.metrics.failed_logins.add(1);
-        tracing::warn!(target: "spool::repeated", "{peer} is not let in at the listener {}: {why}", self.name());
+        tracing::warn!(target: "spool::repeated", "{peer} is refused at the listener {}: {why}", self.name());
     }
 
     fn warn_unless_super(&self) {
@@ -249,7 +249,7 @@ impl Guard {
         &self.protection.name
     }
 
-    /// Whether a connection has nothing to prove.
+    /// Whether a connection needs neither TLS nor SASL.
     pub fn is_open(&self) -> bool {
         self.protection.tls.is_none() && self.mechanisms.is_none()
     }

@@ -15,7 +15,7 @@ pub struct Identity {
     /// As `User:alice`.
     pub(super) principal: String,
     pub(super) host: IpAddr,
-    /// Whether it passes for another node of the cluster where no ACL can say.
+    /// Whether it counts as another node of the cluster when there is no authorizer to decide.
     pub(super) is_node: bool,
     pub(super) has_authorizer: bool,
     /// There is an authorizer, and this is no super user.

@@ -1,6 +1,6 @@
 //! Rates of bytes, of request time and of connections, counted across cores without a lock.
 //!
-//! A meter is one number: the time at which all that was charged to it will have been paid for. A client
+//! A meter is one number: the time at which its rate will have allowed all that was charged to it. A client
 //! whose meter is more than a burst ahead of the clock pauses for the excess, which is Kafka's throttle time.
 
 use crate::io::clock::{Duration, Instant};
@@ -40,7 +40,7 @@ impl Meters {
         Self { slots, hasher: KeyedState::default(), origin: Instant::now(), windows }
     }
 
-    /// With the rate in its meter's name, a new quota does not inherit the debts of the old one.
+    /// With the rate in its meter's name, a new quota does not inherit what was charged under the old one.
     pub fn allowance(&self, owner: impl Hash, per_second: f64) -> Allowance {
         Allowance { per_second, meter: self.hasher.hash_one((owner, per_second.to_bits())) }
     }
@@ -87,8 +87,8 @@ impl Meters {
         Duration::from_nanos(ahead.saturating_sub(burst))
     }
 
-    /// Charges one unit, unless that would overdraw the meter: then it says when to try again, within a window.
-    /// It is for callers that take turns.
+    /// Charges one unit, unless that would exceed the burst: then it says when to try again, within a window.
+    /// Callers must not race on one meter.
     pub fn try_charge(&self, allowance: Allowance, now: Instant) -> Result<(), Duration> {
         let now = nanos(now.saturating_duration_since(self.origin));
         let time = self.find(allowance.meter, now);
@@ -103,7 +103,7 @@ impl Meters {
         }
     }
 
-    /// A meter that is paid up holds nothing, so another may take its slot.
+    /// A meter whose time has passed has no state, so another may take its slot.
     fn find(&self, meter: u64, now: u64) -> &AtomicU64 {
         let slots = || (0..PROBES).map(|probe| &self.slots[(meter as usize).wrapping_add(probe) % SLOTS]);
         let claims = |[owner, time]: &&[AtomicU64; 2]| {

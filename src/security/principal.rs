@@ -167,7 +167,7 @@ fn pieces(replacement: &str, pattern: &JavaPattern) -> Result<Vec<Piece>, String
 mod tests {
     use super::*;
 
-    /// `scripts/security/principals.sh` holds Kafka to the same table.
+    /// `scripts/security/principals.sh` checks Kafka against the same table.
     #[test]
     fn rules_name_the_users_that_kafka_names() {
         let table = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/principal_rules.tsv");

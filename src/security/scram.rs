@@ -12,7 +12,7 @@ use crate::config::Mechanism;
 
 /// The fewest that Kafka takes.
 pub const DEFAULT_ITERATIONS: u32 = 4096;
-/// A client does no more for whoever answers at a broker's address.
+/// The most that a client computes, whatever the server asks for.
 const MAX_ITERATIONS: u32 = 1 << 20;
 
 pub fn hash_of(mechanism: Mechanism) -> Option<ScramHash> {
@@ -38,7 +38,7 @@ fn digest(hash: ScramHash, bytes: &[u8]) -> Vec<u8> {
     digest::digest(algorithms(hash).0.digest_algorithm(), bytes).as_ref().to_vec()
 }
 
-/// It takes as long wherever the two differ.
+/// Compares in constant time.
 pub(super) fn are_equal(a: &[u8], b: &[u8]) -> bool {
     let key = hmac::Key::new(hmac::HMAC_SHA256, &[]);
     hmac::verify(&key, a, hmac::sign(&key, b).as_ref()).is_ok()

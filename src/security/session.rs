@@ -1,4 +1,4 @@
-//! A login that runs out, and the way by which a shard has it renewed on the same connection (KIP-368).
+//! SASL sessions that expire, and reauthentication on the same connection (KIP-368).
 //!
 //! The shard hands each frame of the new login to its listener's thread, and gets the reply and the verdict back.
 
@@ -56,7 +56,7 @@ impl ReauthQueue {
         self.requests.pop()
     }
 
-    /// Ends the sleep of the listener's thread.
+    /// Wakes the listener's thread.
     pub(super) fn wake(&self) {
         self.event.notify();
     }

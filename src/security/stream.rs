@@ -20,7 +20,7 @@ pub struct Stream {
     /// Encrypted, and from `sent` on not yet in the socket.
     outgoing: Vec<u8>,
     sent: usize,
-    /// When a client had better log in again, if the broker has said that its login runs out.
+    /// When a client should log in again, if the broker has given its session a lifetime.
     pub(super) renew_at: Option<Instant>,
 }
 
@@ -46,7 +46,7 @@ impl Stream {
         (self.socket, self.tls)
     }
 
-    /// Whether a read can get on although the socket is not readable.
+    /// Whether a read can make progress although the socket is not readable.
     pub fn has_buffered(&self) -> bool {
         self.tls().is_some_and(Tls::has_buffered)
     }
@@ -57,7 +57,7 @@ impl Stream {
     }
 
     /// Takes the handshake of TLS, if there is one, as far as the socket lets it.
-    pub fn shake_hands(&mut self) -> io::Result<()> {
+    pub fn advance_handshake(&mut self) -> io::Result<()> {
         while self.tls().is_some_and(|tls| tls.session().is_handshaking()) {
             self.flush()?;
             let tls = self.tls.as_mut().expect("it was just seen");

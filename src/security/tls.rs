@@ -18,7 +18,7 @@ pub struct Tls {
     incoming: Vec<u8>,
     taken: usize,
     socket_has_more: bool,
-    /// The session may hold decrypted bytes, or the news that the peer has closed it.
+    /// The session may hold decrypted bytes, or the peer's close_notify.
     has_plain_text: bool,
     handshake_bytes: usize,
 }
@@ -42,7 +42,7 @@ impl Tls {
         &self.session
     }
 
-    /// Whether [`Self::receive`] can get on without a look at the socket.
+    /// Whether [`Self::receive`] can make progress without reading the socket.
     pub fn has_buffered(&self) -> bool {
         !self.incoming.is_empty() || self.has_plain_text
     }
@@ -53,7 +53,7 @@ impl Tls {
     }
 
     /// Gives `sink` up to `room` bytes, and reads the socket at most once. 0 means that no record is whole
-    /// yet. The end of the stream is `UnexpectedEof`, and a breach of the protocol `InvalidData`.
+    /// yet. The end of the stream is `UnexpectedEof`, and a protocol error `InvalidData`.
     pub fn receive(
         &mut self,
         socket: impl AsFd,
@@ -128,7 +128,7 @@ impl Tls {
     }
 
     /// The record that tells the peer that nothing more follows.
-    pub fn farewell(&mut self) -> Vec<u8> {
+    pub fn close_notify(&mut self) -> Vec<u8> {
         let mut record = Vec::new();
         self.session.send_close_notify();
         let _ = self.encrypt(&[], &mut record);

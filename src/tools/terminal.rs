@@ -1,4 +1,4 @@
-//! What the commands tell their user: errors, warnings and progress, in text that cannot steer a terminal.
+//! What the commands tell their user: errors, warnings and progress, with terminal control characters escaped.
 
 use std::io::{self, Write};
 
@@ -10,7 +10,7 @@ use crate::storage::LogError;
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Whoever read the output has had enough, which is no failure.
+    /// The reader has closed the output, which is no failure.
     #[error("the output is closed")]
     Closed,
     /// The flags make no sense together. Nothing was done.

@@ -14,7 +14,7 @@ use crate::cluster::metadata::Image;
 use crate::io::clock::Instant;
 use crate::io::{Outbound, Sender};
 use crate::protocol::ErrorCode;
-use crate::protocol::fetch::{Detour, FOLLOWER_READS_FROM, FetchReply, FetchedPartition, TopicRef};
+use crate::protocol::fetch::{FOLLOWER_READS_FROM, FetchReply, FetchedPartition, Redirect, TopicRef};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::hint::LeaderHints;
 use crate::security::{Allowance, Operation, ResourceType};
@@ -246,7 +246,8 @@ impl Fetch {
                 TopicRef::Id(id) => image.topic_by_id(*id),
             };
             let partition = (topic.map(|topic| &**topic), fetched.index);
-            fetched.detour = cx.leader_hint(code, partition, self.listener, &mut hints).map(Detour::Leader);
+            fetched.redirect =
+                cx.leader_hint(code, partition, self.listener, &mut hints).map(Redirect::Leader);
         }
         let (error, session_id) = (self.session.err(), self.session.map_or(0, |session| session.id));
         cx.metrics.by_api.note_error(self.header.api.key, error.map_or(0, |code| code.code()));
@@ -309,7 +310,7 @@ impl Limits {
         (fetched.high_watermark, fetched.log_start_offset) =
             (outcome.high_watermark, outcome.log_start_offset);
         fetched.last_stable_offset = outcome.last_stable_offset;
-        fetched.detour = outcome.redirect.map(Detour::Replica);
+        fetched.redirect = outcome.redirect.map(Redirect::Replica);
         let limit = max_bytes.min(self.left);
         let mut located =
             outcome.records.filter(|located| self.is_first || located.first_batch_len <= limit)?;

@@ -174,7 +174,7 @@ impl Sessions {
             ]);
             let is_news = std::mem::replace(&mut want.told, state) != state || state.is_none();
             served.push(partition.records_len > 0);
-            is_news || partition.records_len > 0 || partition.detour.is_some() || !session.is_incremental
+            is_news || partition.records_len > 0 || partition.redirect.is_some() || !session.is_incremental
         });
         // Partitions that were served go to the back, so that the byte limit starves none.
         if !served.is_sorted() {

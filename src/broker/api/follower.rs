@@ -22,7 +22,7 @@ use crate::io::clock::Instant;
 use crate::io::random::HashMap;
 use crate::metrics::RequestKind;
 use crate::protocol::ErrorCode;
-use crate::protocol::fetch::{Detour, FetchReply, FetchedPartition, TopicRef};
+use crate::protocol::fetch::{FetchReply, FetchedPartition, Redirect, TopicRef};
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::replica_fetch::FOUND_DAMAGE_TAG;
 
@@ -294,8 +294,8 @@ impl FollowerSession {
                     cx.metrics.replicated_out.add(fetched.records_len);
                 }
                 FollowerAnswer::Diverging(EpochEnd { epoch, end_offset }, provenance) => {
-                    (fetched.detour, fetched.provenance) =
-                        (Some(Detour::Diverging { epoch, end_offset }), provenance)
+                    (fetched.redirect, fetched.provenance) =
+                        (Some(Redirect::Diverging { epoch, end_offset }), provenance)
                 }
                 FollowerAnswer::OutOfRange { log_start } => {
                     (fetched.error, fetched.log_start_offset) = (Some(ErrorCode::OffsetOutOfRange), log_start)

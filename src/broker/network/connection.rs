@@ -240,7 +240,7 @@ impl Connection {
         if let (Some(mut socket), Some(mut tls), true) =
             (self.socket.take(), self.tls.take(), self.outbound.is_empty())
         {
-            let _ = socket.write(&tls.farewell());
+            let _ = socket.write(&tls.close_notify());
         }
         self.outbound = Outbound::default();
         self.outbound_lease.set(0);

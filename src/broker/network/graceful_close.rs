@@ -34,7 +34,7 @@ impl GracefulClose {
         now: Instant,
     ) -> Option<Wants> {
         if self.until.is_none() {
-            let _ = tls.map(|mut tls| socket.write(&tls.farewell()));
+            let _ = tls.map(|mut tls| socket.write(&tls.close_notify()));
             socket.shutdown(Shutdown::Write).ok()?;
             self.until = Some(now + LINGER_TIMEOUT);
         }

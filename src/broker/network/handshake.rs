@@ -64,7 +64,7 @@ impl Handshake {
     }
 
     fn authenticate(&mut self, guard: &Guard, users: &Users) -> io::Result<()> {
-        self.stream.shake_hands()?;
+        self.stream.advance_handshake()?;
         let Some(mechanisms) = &guard.mechanisms else {
             self.verdict = guard
                 .certified_user(&self.stream)

@@ -17,7 +17,7 @@ use super::state::{Assignment, State};
 use crate::broker::reply::EpochEnd;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
-use crate::protocol::replica_fetch::{Asked, Told};
+use crate::protocol::replica_fetch::{PartitionFetch, PartitionReply};
 use crate::storage::{Compacted, Log};
 
 /// Errors that last this long are logged.
@@ -128,7 +128,7 @@ impl Following {
     }
 
     /// What to name in the request with this number, if it still waits for a fetch from that leader.
-    pub fn next_fetch(&mut self, leader: i32, request: u64, state: &State) -> Option<Asked> {
+    pub fn next_fetch(&mut self, leader: i32, request: u64, state: &State) -> Option<PartitionFetch> {
         if self.leader != Some(leader) || !matches!(self.phase, Phase::Listed) {
             return None;
         }
@@ -137,16 +137,22 @@ impl Following {
         let (partition, log_start) = (state.assignment.id?, state.log.stored_start_offset());
         (self.phase, self.reported_start) = (Phase::Asked { request, position }, log_start);
         let found_damage = std::mem::take(&mut self.found_damage);
-        Some(Asked { partition, leader_epoch, offset, last_epoch, log_start, found_damage })
+        Some(PartitionFetch { partition, leader_epoch, offset, last_epoch, log_start, found_damage })
     }
 
     /// Takes in its part of a reply. Returns the step if the replica has to truncate its log or to report it.
-    pub fn handle_reply(&mut self, part: Told, reply: &FetchReply, cx: &mut FollowerContext) -> Option<Step> {
+    pub fn handle_reply(
+        &mut self,
+        part: PartitionReply,
+        reply: &FetchReply,
+        cx: &mut FollowerContext,
+    ) -> Option<Step> {
         let position = match self.phase {
             Phase::Asked { request, position } if request <= reply.request => position,
             _ => return None,
         };
-        let (Told { high_watermark, log_start, .. }, provenance) = (&part, part.provenance.as_ref());
+        let (PartitionReply { high_watermark, log_start, .. }, provenance) =
+            (&part, part.provenance.as_ref());
         let (high_watermark, log_start) = (*high_watermark, *log_start);
         let answer = match (ErrorCode::try_from_code(part.error_code), part.diverging) {
             (Some(ErrorCode::OffsetOutOfRange), _) => LeaderReply::OutOfRange { log_start },
@@ -194,7 +200,7 @@ impl Following {
     }
 
     /// A leader that sends its provenance can also check its segments, and is asked to.
-    fn refuse_reply(&mut self, why: impl Display, part: &Told, cx: &FollowerContext) {
+    fn refuse_reply(&mut self, why: impl Display, part: &PartitionReply, cx: &FollowerContext) {
         self.found_damage = part.provenance.is_some();
         self.back_off(why, cx.log, cx.broker);
     }

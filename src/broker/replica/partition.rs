@@ -42,7 +42,7 @@ use crate::cluster::metadata::PartitionId;
 use crate::config::{TopicSettings, throttled_sides};
 use crate::io::{DataFile, FileOp};
 use crate::protocol::batch::BatchHeader;
-use crate::protocol::replica_fetch::{Asked, FOR_REPAIR, Told};
+use crate::protocol::replica_fetch::{FOR_REPAIR, PartitionFetch, PartitionReply};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::storage::{
     Checked, Checkpointed, Condition, Log, LogError, Opened, Rolled, Swapped, SyncJob, Synced, SyncedRange,
@@ -705,7 +705,7 @@ impl Replica {
     }
 
     /// What to name in the request with this number, if it still waits for a fetch from that leader.
-    pub fn next_fetch(&mut self, leader: i32, request: u64) -> Option<Asked> {
+    pub fn next_fetch(&mut self, leader: i32, request: u64) -> Option<PartitionFetch> {
         self.following.next_fetch(leader, request, &self.state)
     }
 
@@ -721,7 +721,7 @@ impl Replica {
     }
 
     /// Takes in its `part` of a leader's reply.
-    pub fn handle_fetch_reply(&mut self, part: Told, reply: &FetchReply, broker: &Broker) {
+    pub fn handle_fetch_reply(&mut self, part: PartitionReply, reply: &FetchReply, broker: &Broker) {
         let State { assignment, log, replication, has_failed: false, .. } = &mut self.state else { return };
         let cx =
             &mut FollowerContext { assignment, log, replication, fetched: self.appends.fetched(), broker };

@@ -125,7 +125,7 @@ pub(super) fn apply(
     Ok(())
 }
 
-/// The image would start open. Whoever set such a variable may think that it does not.
+/// The image would start without authentication. Whoever set such a variable may think that it does not.
 fn check_not_open(script: &Script, name: &str, lacking: &str) -> Result<(), ConfigError> {
     let controllers = script.find("controller.listener.names").map_or("", |entry| &entry.value);
     let is_open = |(listener, protocol): &(String, Protocol)| {
@@ -144,7 +144,7 @@ fn check_not_open(script: &Script, name: &str, lacking: &str) -> Result<(), Conf
     Ok(())
 }
 
-/// A variable that has lain idle in the image may admit more than the file does, or may be what is meant now.
+/// The image ignores the variable here. It may admit more than the file does, or be what the operator now wants.
 fn check_agreement(script: &Script, mounted: &Path) -> Result<(), ConfigError> {
     let in_force =
         script.given.iter().chain(&script.added.entries).filter_map(|entry| script.find(&entry.key));

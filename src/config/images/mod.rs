@@ -114,7 +114,7 @@ impl Script<'_> {
     }
 }
 
-/// Only a first look. `listeners::build` finds the faults.
+/// This reads the listeners leniently. `listeners::build` reports the errors.
 fn listeners(entries: &[Entry]) -> Vec<(String, Protocol)> {
     let items = |key| last(entries, key).into_iter().flat_map(|entry| list_items(&entry.value));
     let addressed = items("listeners").chain(items("advertised.listeners"));

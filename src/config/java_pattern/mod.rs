@@ -1,4 +1,4 @@
-//! Rewrites a pattern of `java.util.regex` for `fancy-regex`, which reads many of the same marks in another way.
+//! Rewrites a pattern of `java.util.regex` for `fancy-regex`, which reads much of the same syntax differently.
 //!
 //! Nothing is passed through: the result has no flags, no shorthands and no names, and spells each character as its
 //! number. What this module does not know is an error, which is the end of a sentence "the rule has ...".
@@ -48,7 +48,7 @@ impl Part {
 struct Group {
     /// Unknown until it is closed.
     may_be_empty: Option<bool>,
-    /// A match may pass it by.
+    /// A match may skip this group.
     is_optional: bool,
     /// It is within a part that is not backtracked into. If the match then goes another way, Java keeps its text.
     is_committed: bool,

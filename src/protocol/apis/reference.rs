@@ -1,4 +1,4 @@
-//! Holds the table of `docs/api.md` to what is served. `UPDATE_DOCS=1 cargo test` rewrites it.
+//! Checks that the table of `docs/api.md` lists what is served. `UPDATE_DOCS=1 cargo test` rewrites it.
 
 use super::{Api, ApiKey};
 

@@ -14,7 +14,7 @@ use crate::protocol::compression;
 const MAX_WINDOW_BYTES: u64 = 1 << 27;
 
 struct Windows {
-    /// The least of those that may be smaller than their frame's contents.
+    /// The smallest window among the frames whose contents may exceed their window.
     least: usize,
     /// Some frame says that it is larger than its window.
     is_exceeded: bool,

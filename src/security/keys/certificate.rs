@@ -53,7 +53,7 @@ pub(super) fn is_self_issued(certificate: &X509Certificate) -> bool {
     certificate.subject().as_raw() == certificate.issuer().as_raw()
 }
 
-/// Whether, in a truststore, it may vouch for others. Version 1 cannot say so itself. Java then lets it; here it
+/// Whether, in a truststore, it may sign other certificates. Version 1 cannot say so itself. Java then lets it; here it
 /// must be a root, so that no client's or broker's can.
 pub(super) fn is_authority(certificate: &X509Certificate) -> bool {
     if certificate.version() == X509Version::V1 {
@@ -184,7 +184,7 @@ pub(super) fn alternative_names<'a>(certificate: &'a X509Certificate) -> &'a [Ge
     certificate.subject_alternative_name().ok().flatten().map_or(&[], |names| &names.value.general_names)
 }
 
-/// Holds a new certificate to `ssl.allow.dn.changes` and `ssl.allow.san.changes`.
+/// Checks a new certificate against `ssl.allow.dn.changes` and `ssl.allow.san.changes`.
 pub fn check_replacement(old: &[u8], new: &[u8], settings: &TlsSettings) -> Result<(), String> {
     let (old, new) = (parse(old)?, parse(new)?);
     if !settings.allows_dn_changes && distinguished_name(old.subject()) != distinguished_name(new.subject()) {

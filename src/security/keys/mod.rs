@@ -119,7 +119,7 @@ impl Keys<'_> {
             .ok_or_else(|| format!("{} has no certificate that can be read", store.name()))
     }
 
-    /// Sessions are never resumed, so each connection is judged by the truststore of its time.
+    /// Sessions are never resumed, so each new connection is checked against the current truststore.
     pub fn server(&self, client_auth: ClientAuth) -> Result<Arc<ServerConfig>, String> {
         let own = self.own.as_ref().ok_or("there is no keystore")?;
         let versions = versions(self.settings.allows_tls12, self.settings.allows_tls13);

@@ -64,9 +64,10 @@ fn certify(entry: KeyEntry, provider: &CryptoProvider) -> Result<CertifiedKey, S
     let parsed = entry.certificates.iter().map(|der| certificate::parse(der));
     let mut rest =
         parsed.collect::<Result<Vec<_>, _>>().map_err(|problem| format!("a certificate {problem}"))?;
-    let blame = |certificate: &X509Certificate, problem| format!("its {} {problem}", named(certificate));
+    let describe = |certificate: &X509Certificate, problem| format!("its {} {problem}", named(certificate));
     let Ok(key) = provider.key_provider.load_private_key(entry.key) else {
-        rest.iter().try_for_each(|one| certificate::check_key(one).map_err(|problem| blame(one, problem)))?;
+        rest.iter()
+            .try_for_each(|one| certificate::check_key(one).map_err(|problem| describe(one, problem)))?;
         return Err("its key is damaged, or of a kind that spool lacks".into());
     };
     let public = key.public_key();
@@ -79,7 +80,7 @@ fn certify(entry: KeyEntry, provider: &CryptoProvider) -> Result<CertifiedKey, S
         chain.push(rest.remove(issuer));
     }
     // A peer may trust any of the authorities directly, and then checks no signature on it.
-    certificate::check_signature_hash(&chain[0]).map_err(|problem| blame(&chain[0], problem))?;
+    certificate::check_signature_hash(&chain[0]).map_err(|problem| describe(&chain[0], problem))?;
     let chain = chain.iter().map(|one| one.as_raw().to_vec().into()).collect();
     Ok(CertifiedKey::new(chain, key.clone()))
 }

@@ -27,7 +27,7 @@ const MAX_EXPLAINED: usize = 10;
 #[derive(Debug)]
 pub(super) struct Trust {
     certificates: HashSet<CertificateDer<'static>>,
-    /// Those among them that may vouch for others.
+    /// Those among them that may sign other certificates.
     authorities: Vec<TrustAnchor<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -68,13 +68,13 @@ impl Trust {
     ) -> Result<(), Error> {
         let parsed =
             certificate::parse(own).map_err(|problem| refusal(format!("its certificate {problem}")))?;
-        let blame = |problem| refusal(format!("its {} {problem}", named(&parsed)));
-        certificate::check_key(&parsed).map_err(blame)?;
-        certificate::check_dates(&parsed, now).map_err(blame)?;
-        certificate::check_usage(&parsed, role).map_err(blame)?;
+        let refuse = |problem| refusal(format!("its {} {problem}", named(&parsed)));
+        certificate::check_key(&parsed).map_err(refuse)?;
+        certificate::check_dates(&parsed, now).map_err(refuse)?;
+        certificate::check_usage(&parsed, role).map_err(refuse)?;
         let in_subject = host_in_subject(&parsed).filter(|_| matches!(host, Some(ServerName::DnsName(_))));
         let restated = restate(own, in_subject)?;
-        let copy = EndEntityCert::try_from(restated.copy()).map_err(|error| blame(in_words(&error)))?;
+        let copy = EndEntityCert::try_from(restated.copy()).map_err(|error| refuse(in_words(&error)))?;
         if !self.certificates.contains(own) {
             let algorithms: Vec<_> = self.for_certificates().map(|inner| restated.algorithm(inner)).collect();
             let algorithms: Vec<_> =
@@ -93,7 +93,7 @@ impl Trust {
         }
         let Some(host) = host else { return Ok(()) };
         copy.verify_is_valid_for_subject_name(host).map_err(|_| {
-            blame(format!(
+            refuse(format!(
                 "is not for the host {:?}, which must be among its subject alternative names, or be its CN if it has \
                  no DNS name there, unless ssl.endpoint.identification.algorithm is empty",
                 excerpt(&host.to_str(), 253)
@@ -158,7 +158,7 @@ fn in_words(error: &webpki::Error) -> String {
         InvalidSignatureForPublicKey | UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
             "has a signature that is not that of the truststore's authority of the same name".into()
         }
-        NameConstraintViolation => "has a name for which its authority may not vouch".into(),
+        NameConstraintViolation => "has a name that its authority may not sign".into(),
         PathLenConstraintViolated => "has a longer chain than its authority allows".into(),
         RequiredEkuNotFoundContext(_) => {
             "has an authority whose extended key usages leave this use out".into()

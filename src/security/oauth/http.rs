@@ -42,7 +42,7 @@ fn read_all(source: impl Read) -> io::Result<Vec<u8>> {
 }
 
 /// A redirection is not followed, since it could lead away from TLS. As in Java, no variable sets a proxy.
-/// The error is `PermissionDenied` if another attempt would meet it too.
+/// A permanent error is `PermissionDenied`.
 pub fn call(
     endpoint: &HttpEndpoint,
     request: http::request::Builder,
@@ -62,10 +62,10 @@ pub fn call(
     let reply = outcome.map_err(|error| match error {
         Error::Http(_) | Error::BadUri(_) => refused("it is no URL"),
         Error::Io(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(breach) => refused(format!(
+            Some(tls_error) => refused(format!(
                 "TLS has failed: {} (the truststore for it is the option ssl.truststore.location in \
                  sasl.jaas.config, or else -Djavax.net.ssl.trustStore in KAFKA_OPTS, or else the system's)",
-                explain(breach)
+                explain(tls_error)
             )),
             None => io::Error::other(error.to_string()),
         },

@@ -26,7 +26,7 @@ const MIN_PAUSE: Duration = Duration::from_secs(1);
 pub struct Key {
     pub id: Option<String>,
     pub public: DecodingKey,
-    /// The only one that it is for, if it says.
+    /// The only algorithm that the key is for, if it names one.
     algorithm: Option<String>,
 }
 
@@ -36,7 +36,7 @@ pub struct Jwks {
     /// Counts of fetches, successful or not.
     begun: AtomicU64,
     ended: AtomicU64,
-    /// Holds one wish for a fetch.
+    /// Holds one pending request for a fetch.
     refresh_requests: (Sender<()>, Receiver<()>),
 }
 
@@ -119,7 +119,7 @@ impl Jwks {
     /// Returns the number of a fetch that will begin after this call.
     pub fn ask_for_fetch(&self) -> u64 {
         let next = self.begun.load(SeqCst) + 1;
-        // If it is full, the wish is there already.
+        // If the channel is full, a fetch has been requested already.
         let _ = self.refresh_requests.0.try_send(());
         next
     }

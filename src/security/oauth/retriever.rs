@@ -45,11 +45,11 @@ impl Retriever {
         Ok(Message::write(self.token()?.reveal(), &self.login.extensions))
     }
 
-    /// The error is `PermissionDenied` if another attempt would meet it too.
+    /// A permanent error is `PermissionDenied`.
     pub fn token(&self) -> io::Result<Secret> {
         let token = match &self.login.source {
             TokenSource::File(path) => http::read_file(path).map_err(refused).and_then(|bytes| {
-                sound(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim())
+                checked_token(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim())
             }),
             TokenSource::ClientCredentials(credentials) => self.current(credentials),
         };
@@ -102,7 +102,7 @@ impl Retriever {
 }
 
 /// What RFC 6750 lets a bearer token be.
-fn sound(token: &str) -> io::Result<Secret> {
+fn checked_token(token: &str) -> io::Result<Secret> {
     if token.is_empty()
         || !token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte))
     {
@@ -144,5 +144,5 @@ fn fetch(credentials: &ClientCredentials) -> io::Result<Token> {
     };
     // A broker goes by the claim, and a provider may hand the same token out again with its first `expires_in`.
     let lifetime = claimed().into_iter().chain(seconds(&reply["expires_in"])).min().unwrap_or_default();
-    Ok(Token { text: sound(token)?, fetched, lifetime, is_refused: false.into() })
+    Ok(Token { text: checked_token(token)?, fetched, lifetime, is_refused: false.into() })
 }

@@ -1,4 +1,4 @@
-//! Decides whose a token is, and for how long.
+//! Validates a token, and gives its user and its remaining lifetime.
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -96,7 +96,7 @@ impl Acl {
         Some(Self { resource, pattern, name: name.into(), principal: principal.into(), rule })
     }
 
-    /// The lowest at which every node enforces it.
+    /// The lowest feature level at which every node enforces it.
     pub fn level(&self) -> Level {
         if matches!(self.rule.host.parse(), Ok(Hosts::Subnet(_))) { Level::SUBNET_ACLS } else { Level::FIRST }
     }

@@ -13,12 +13,12 @@ use super::WILDCARD;
 pub enum Hosts {
     All,
     Address(IpAddr),
-    /// The bits behind its prefix do not count.
+    /// The bits after its prefix do not count.
     Subnet(IpNet),
 }
 
 impl Hosts {
-    /// A client of IPv4 is one also at a listener of IPv6, so no subnet of IPv6 has it, not even `::/0`.
+    /// An IPv4 client stays IPv4 on an IPv6 listener, so no IPv6 subnet contains it, not even `::/0`.
     pub fn contains(self, client: IpAddr) -> bool {
         match self {
             Self::All => true,
@@ -36,7 +36,7 @@ impl FromStr for Hosts {
             return Ok(Self::All);
         }
         if !text.contains('/') {
-            // Kafka stores a name, and a denial for it then keeps nobody out.
+            // Kafka accepts a host name here, and a denial for it then matches no client.
             let advice = "a host is *, an IP address, or a subnet such as 10.0.0.0/8";
             return text.parse().map(Self::Address).map_err(|_| advice);
         }

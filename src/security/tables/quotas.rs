@@ -75,7 +75,7 @@ impl QuotaEntity {
         })
     }
 
-    /// The lowest at which every node can read it with these quotas.
+    /// The lowest feature level at which every node can read it with these quotas.
     pub fn level(&self, kinds: impl IntoIterator<Item = QuotaKind>) -> Level {
         let has_only_bytes =
             kinds.into_iter().all(|kind| matches!(kind, QuotaKind::Produce | QuotaKind::Fetch));

@@ -1,6 +1,6 @@
 //! The broker under load: one that is already running, or this binary started in a temporary directory.
 //!
-//! Dropping an [`OwnBroker`] stops its process, and dropping its [`Site`] deletes the directory.
+//! Dropping an [`OwnBroker`] stops its process, and dropping its [`Workspace`] deletes the directory.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -79,7 +79,7 @@ impl Target {
 }
 
 /// The directory and CPUs of the run's own broker, which outlast its restarts.
-pub struct Site {
+pub struct Workspace {
     dir: TempDir,
     broker_cpus: Vec<usize>,
     load_cpus: Vec<usize>,
@@ -88,7 +88,7 @@ pub struct Site {
     pub warnings: Vec<String>,
 }
 
-impl Site {
+impl Workspace {
     pub fn prepare(machine: &Machine, threads: u32) -> Result<Self> {
         if machine.overrides.iter().any(|(key, _)| key == "log.dirs" || key == "log.dir") {
             fail!("the run's broker keeps its data in a temporary directory; choose where with --dir");
@@ -99,24 +99,29 @@ impl Site {
         let dir = tempfile::Builder::new().prefix("spool-bench-").tempdir_in(&parent).context(|| {
             format!("cannot make a directory in {}; choose another with --dir", parent.display())
         })?;
-        let mut site =
+        let mut workspace =
             Self { dir, broker_cpus, load_cpus, machine: machine.clone(), profile, warnings: Vec::new() };
-        if site.on_tmpfs() {
+        if workspace.on_tmpfs() {
             let parent = parent.display();
-            site.warnings.push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));
+            workspace
+                .warnings
+                .push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));
         }
-        if site.shares_cpus() {
-            site.warnings.push("the broker and the load share a CPU, so each slows the other".to_owned());
+        if workspace.shares_cpus() {
+            workspace
+                .warnings
+                .push("the broker and the load share a CPU, so each slows the other".to_owned());
         }
-        if let Ok((_, free)) = crate::storage::disk_space(site.dir.path())
+        if let Ok((_, free)) = crate::storage::disk_space(workspace.dir.path())
             && free / 2 < machine.max_disk
         {
-            site.machine.max_disk = free / 2;
+            workspace.machine.max_disk = free / 2;
             let (parent, free) = (parent.display(), units::size(free));
-            site.warnings
+            workspace
+                .warnings
                 .push(format!("{parent} has only {free} free, so --max-disk is lowered to half of that"));
         }
-        Ok(site)
+        Ok(workspace)
     }
 
     /// The flags, with the disk cap lowered to what the file system can spare.
@@ -237,8 +242,8 @@ impl OwnBroker {
         }
     }
 
-    /// The broker's complaints about the settings that it was given, such as a misspelt key.
-    pub fn complaints(&self, machine: &Machine) -> Vec<String> {
+    /// The broker's warnings about the settings that it was given, such as a misspelt key.
+    pub fn setting_warnings(&self, machine: &Machine) -> Vec<String> {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let about_override = |line: &&str| {
             line.to_lowercase().contains("warn")

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 
-use super::broker::{self, Site, Target};
+use super::broker::{self, Target, Workspace};
 use super::engine::{self, Backlog, Job, Plan};
 use super::host::{self, Process, Segments};
 use super::options::{Kind, Load, Machine, Options, shown_value};
@@ -151,17 +151,20 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
             load.replicas
         );
     }
-    let site = Site::prepare(&options.machine, load.threads)?;
-    load.validate(site.machine())?;
-    if load.cold && site.on_tmpfs() {
+    let workspace = Workspace::prepare(&options.machine, load.threads)?;
+    load.validate(workspace.machine())?;
+    if load.cold && workspace.on_tmpfs() {
         fail!("data on a tmpfs cannot be cold; choose a directory on a disk with --dir");
     }
     bar.set_message("starting a broker");
-    let broker = site.start(&[])?;
-    let mut driver = Driver::new(&broker.target, site.machine(), bar);
-    driver.spin = options.spin.unwrap_or(if site.shares_cpus() { Duration::ZERO } else { DEFAULT_SPIN });
+    let broker = workspace.start(&[])?;
+    let mut driver = Driver::new(&broker.target, workspace.machine(), bar);
+    driver.spin = options.spin.unwrap_or(if workspace.shares_cpus() { Duration::ZERO } else { DEFAULT_SPIN });
     let mut measured = driver.run(load).map_err(|error| broker.explain(error))?;
-    measured.result.warnings.extend(site.warnings.iter().cloned().chain(broker.complaints(site.machine())));
+    measured
+        .result
+        .warnings
+        .extend(workspace.warnings.iter().cloned().chain(broker.setting_warnings(workspace.machine())));
     Ok(measured)
 }
 

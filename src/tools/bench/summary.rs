@@ -18,7 +18,7 @@ use crate::config::choice_name;
 
 /// A thread or a process that is busy for this share of its time is saturated.
 const SATURATED: f64 = 0.9;
-/// Beside a saturated broker, the generator counts as the limit only when it is this busy. It is not cleared
+/// Beside a saturated broker, the generator counts as the limit only when it is this busy. It is not ruled out
 /// altogether, because a broker that polls for work also looks saturated.
 const NEVER_WAITING: f64 = 0.97;
 /// A fixed rate counts as held from this share of it.

@@ -126,7 +126,7 @@ impl Input<'_> {
             }
             while !self.client.is_stopping() && !is_ready(TICK) {}
             if self.client.is_stopping() {
-                // Ctrl-C is how someone who types says that they are done.
+                // At a terminal, Ctrl-C is the normal way to end the input.
                 if input.get_ref().is_terminal() && started.is_empty() && !is_ready(Duration::ZERO) {
                     return Ok(());
                 }

@@ -257,7 +257,7 @@ impl Reading<'_> {
         if !self.commit()? {
             warn("the group went on without this member, so its last records will be read again");
         }
-        self.sink.disown();
+        self.sink.forget_positions();
         let member = self.member.as_mut().expect("only a member joins");
         let Some(partitions) = member.join(&mut self.client)? else { return Ok(()) };
         let mut committed =

@@ -78,7 +78,7 @@ impl Sink {
     }
 
     /// Forgets the position of every partition. A record that is half written is still finished, and moves no position.
-    pub fn disown(&mut self) {
+    pub fn forget_positions(&mut self) {
         self.positions.clear();
         self.marks.iter_mut().for_each(|mark| mark.partition = -1);
     }

@@ -31,13 +31,16 @@ pub fn carry_over(
     warn: &mut dyn FnMut(&str),
 ) -> (Counts, Vec<String>) {
     let controller = Controller::new(settings.clone().into());
-    let mut carrier = Carrier { controller, settings, warn, records, wider_access: Vec::new() };
-    let counts =
-        Counts { users: carrier.users(kafka), acls: carrier.acls(kafka), quotas: carrier.quotas(kafka) };
-    (counts, carrier.wider_access)
+    let mut translator = Translator { controller, settings, warn, records, wider_access: Vec::new() };
+    let counts = Counts {
+        users: translator.users(kafka),
+        acls: translator.acls(kafka),
+        quotas: translator.quotas(kafka),
+    };
+    (counts, translator.wider_access)
 }
 
-struct Carrier<'a> {
+struct Translator<'a> {
     controller: Controller,
     settings: &'a Settings,
     warn: &'a mut dyn FnMut(&str),
@@ -45,7 +48,7 @@ struct Carrier<'a> {
     wider_access: Vec<String>,
 }
 
-impl Carrier<'_> {
+impl Translator<'_> {
     /// Has the controller check `items`: each is its original in Kafka, and its translation or an error. Returns how many
     /// records they have made, and those that are left behind, with the reason.
     fn carry<K, T: Clone>(

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::plan::{Job, Replica};
 use super::segments::{self, Batch, Step, Walked};
-use super::transactions::{Fate, Transactions};
+use super::transactions::{Resolution, Transactions};
 use super::{Error, Observer, Result, refuse, visit_records};
 use crate::broker::coordinator::group;
 use crate::broker::replica::ImportedPartition;
@@ -168,13 +168,14 @@ impl Copier<'_> {
 
     fn end_hanging_transactions(&self, partition: &mut ImportedPartition) -> Result {
         for (producer, first_offset) in partition.open_transactions() {
-            let fate = self.transactions.fate(producer, self.job.partition.topic, self.job.partition.index);
-            let why = match fate {
-                Fate::LeftToCoordinator => continue,
-                Fate::Committed => "lacks the marker of its commit, and gets one",
-                Fate::Hanging => "is known to no coordinator, and is aborted",
+            let resolution =
+                self.transactions.resolution(producer, self.job.partition.topic, self.job.partition.index);
+            let why = match resolution {
+                Resolution::LeftToCoordinator => continue,
+                Resolution::Committed => "lacks the marker of its commit, and gets one",
+                Resolution::Hanging => "is known to no coordinator, and is aborted",
             };
-            partition.end_transaction(producer, fate == Fate::Committed, wall_clock_ms())?;
+            partition.end_transaction(producer, resolution == Resolution::Committed, wall_clock_ms())?;
             self.warn(&format!(
                 "the transaction of producer {} from offset {first_offset} {why}",
                 producer.id

@@ -82,16 +82,16 @@ mod tests {
 
     #[test]
     fn a_setting_that_cannot_be_carried_over_is_named_and_takes_no_other_with_it() {
-        let sound = ("consumer.session.timeout.ms", "50000");
-        let (keys, remarks) = carried("g", &[sound, ("of.a.later.kafka", "1")], &[]);
-        assert_eq!((keys, remarks.len()), (vec![sound.0.to_owned()], 1));
+        let valid = ("consumer.session.timeout.ms", "50000");
+        let (keys, remarks) = carried("g", &[valid, ("of.a.later.kafka", "1")], &[]);
+        assert_eq!((keys, remarks.len()), (vec![valid.0.to_owned()], 1));
         assert!(remarks[0].starts_with("NOT carried over: the setting of.a.later.kafka"));
 
         for (group, settings, why) in [
             ("g".repeat(513), vec![], "512 bytes"),
             ("g".into(), vec!["spool.feature.level=1".into()], "too low"),
         ] {
-            let (keys, remarks) = carried(&group, &[sound], &settings);
+            let (keys, remarks) = carried(&group, &[valid], &settings);
             assert!(
                 keys.is_empty() && remarks[0].starts_with("NOT") && remarks[0].contains(why),
                 "{remarks:?}"

@@ -56,7 +56,7 @@ impl Retention<'_> {
                          or set them on the topics in Kafka"
                     ))
                 } else {
-                    self.doubt(job, replica, is_guessed)
+                    self.risk(job, replica, is_guessed)
                 };
                 if let Some(reason) = reason {
                     at_risk.entry(reason).or_default().insert(topic);
@@ -96,8 +96,8 @@ impl Retention<'_> {
         (problems, settings)
     }
 
-    /// Why a guess at the time or at the policy may cost records of this replica.
-    fn doubt(
+    /// Why a guessed retention time or cleanup policy may delete records of this replica.
+    fn risk(
         &self,
         job: &Job,
         replica: &Replica,

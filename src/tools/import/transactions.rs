@@ -11,7 +11,7 @@ use crate::protocol::marker::Producer;
 use crate::protocol::wire::Malformed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Resolution {
     LeftToCoordinator,
     /// The coordinator has completed its commit, so the marker was lost with the tail of the log.
     Committed,
@@ -47,19 +47,21 @@ impl Transactions {
     }
 
     /// What becomes of the transaction that `producer` has open in a partition.
-    pub fn fate(&self, producer: Producer, topic: &str, index: i32) -> Fate {
+    pub fn resolution(&self, producer: Producer, topic: &str, index: i32) -> Resolution {
         let Some(known) = self.by_producer.get(&producer.id).map(|id| &self.by_id[id]) else {
-            return Fate::Hanging;
+            return Resolution::Hanging;
         };
         let has_partition = known.partitions.get(topic).is_some_and(|indexes| indexes.contains(&index));
         match (known.state, i32::from(known.producer.epoch) - i32::from(producer.epoch)) {
-            (State::Ongoing, 0) | (State::PrepareAbort, 0..) if has_partition => Fate::LeftToCoordinator,
+            (State::Ongoing, 0) | (State::PrepareAbort, 0..) if has_partition => {
+                Resolution::LeftToCoordinator
+            }
             (State::PrepareCommit, bumps) if has_partition && bumps == i32::from(known.bumps) => {
-                Fate::LeftToCoordinator
+                Resolution::LeftToCoordinator
             }
             // Only where each transaction has an epoch of its own is it certain which one was committed.
-            (State::CompleteCommit, 1) if known.bumps => Fate::Committed,
-            _ => Fate::Hanging,
+            (State::CompleteCommit, 1) if known.bumps => Resolution::Committed,
+            _ => Resolution::Hanging,
         }
     }
 }

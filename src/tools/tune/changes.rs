@@ -14,7 +14,7 @@ const PAIRS: [[&str; 2]; 2] = [
     ["/proc/sys/vm/dirty_background_bytes", "/proc/sys/vm/dirty_background_ratio"],
 ];
 
-fn partner(path: &str) -> Option<&'static str> {
+fn paired_sysctl(path: &str) -> Option<&'static str> {
     PAIRS.iter().find(|pair| pair.contains(&path))?.iter().copied().find(|other| *other != path)
 }
 
@@ -70,7 +70,9 @@ pub fn apply(host: &Host, findings: &[(&str, Finding)], options: &ApplyOptions) 
 
     let mut record = Record::open(host)?;
     for (_, Change { path, value }) in &changes {
-        for (path, new) in [(&**path, &**value)].into_iter().chain(partner(path).map(|other| (other, "0"))) {
+        for (path, new) in
+            [(&**path, &**value)].into_iter().chain(paired_sysctl(path).map(|other| (other, "0")))
+        {
             let unreadable = || Error::Failed(format!("cannot read {path}; nothing was changed"));
             record.note(path, host.value(path).ok_or_else(unreadable)?, new);
         }

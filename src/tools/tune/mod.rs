@@ -22,7 +22,7 @@ use host::Host;
 pub enum Command {
     /// Report what would slow or stop a broker with these settings, with the reason and the remedy
     Check(CheckOptions),
-    /// Show the changes to /proc and /sys that mend the warnings, ask, record the old values, and make them
+    /// Show the changes to /proc and /sys that fix the warnings, ask, record the old values, and make them
     Apply(ApplyOptions),
     /// Restore the values from before the first apply
     Revert {

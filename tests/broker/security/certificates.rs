@@ -149,7 +149,7 @@ fn the_host_may_be_the_cn_only_as_in_java() {
         ("first", "localhost", "is not for the host"),
         ("last", "localhost", ""),
         ("inside", "localhost", ""),
-        ("outside", "localhost", "a name for which its authority may not vouch"),
+        ("outside", "localhost", "a name that its authority may not sign"),
     ] {
         let broker = with_ssl(&setup, &format!("keystore.location={keystore}.pem")).start();
         let outcome = dial_as(&broker, host, "keystore.location=v1.pem truststore.location=both.crt");

@@ -464,7 +464,7 @@ fn a_follower_whose_token_is_refused_gets_a_new_one() {
         .with_broker_ids(vec![BrokerId(1), BrokerId(2)]);
     let request = create_request([new_topic("t", -1, &[]).with_assignments(vec![replicas])]);
     let topic = Topic { name: "t".into(), id: alice.call(&request, CREATE_TOPICS).topics[0].topic_id };
-    cluster.node(1).expect_log(&["is not let in", "key is not among"]);
+    cluster.node(1).expect_log(&["is refused at the listener", "key is not among"]);
     alice.produce(&topic, 0, &Batch::of(["replicated"]));
 }
 

@@ -10,7 +10,9 @@ use crate::cluster::metadata::PartitionId;
 use crate::io::net::{TcpStream, ToSocketAddrs};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
-use crate::protocol::replica_fetch::{Asked, FOR_REPAIR, ReplicaFetch, ReplicaReply, Told};
+use crate::protocol::replica_fetch::{
+    FOR_REPAIR, PartitionFetch, PartitionReply, ReplicaFetch, ReplicaReply,
+};
 use crate::security::{Guard, Stream};
 use crate::storage::Compacted;
 
@@ -97,7 +99,7 @@ impl Peers {
         let mut found = None;
         let reply =
             ReplicaReply::parse(&frame).and_then(|reply| reply.each_partition(|told| found = Some(told)));
-        let Told { error_code, high_watermark, log_start, provenance, records, .. } = reply
+        let PartitionReply { error_code, high_watermark, log_start, provenance, records, .. } = reply
             .map(|()| found)
             .map_err(|why| failed(&why))?
             .ok_or_else(|| failed(&"it does not answer for the partition"))?;
@@ -149,7 +151,7 @@ impl Peers {
             partition_max_bytes: FETCH_BYTES,
             session_id: 0,
             session_epoch: 0,
-            partitions: &[Asked {
+            partitions: &[PartitionFetch {
                 partition,
                 leader_epoch: FOR_REPAIR,
                 offset,

@@ -8,7 +8,7 @@ use crate::broker::peer::PeerConnection;
 use crate::broker::replica::Broker;
 use crate::config::Settings;
 use crate::protocol::ErrorCode;
-use crate::protocol::replica_fetch::{Asked, ReplicaFetch, ReplicaReply};
+use crate::protocol::replica_fetch::{PartitionFetch, ReplicaFetch, ReplicaReply};
 
 /// What a reply may have beyond `replica.fetch.response.max.bytes` and the largest request: a first batch
 /// that a coordinator or `compression.type` has made, and the partitions' headers.
@@ -67,7 +67,7 @@ impl Session {
     }
 
     /// Without `is_last`, more partitions wait to be named.
-    pub fn queue_fetch(&mut self, partitions: &[Asked], is_last: bool, broker: &Broker) {
+    pub fn queue_fetch(&mut self, partitions: &[PartitionFetch], is_last: bool, broker: &Broker) {
         assert!(self.sent - self.answered < 2, "a session has at most two requests in flight");
         let (settings, now) = (&broker.settings.replication, broker.clock.steady_ms());
         ReplicaFetch {

@@ -298,8 +298,8 @@ fn every_fetch_path_sends_cold_and_cached_ranges() {
             });
             let mut received = Vec::new();
             listener.accept().unwrap().0.read_to_end(&mut received).unwrap();
-            assert!(received == bytes[5..].repeat(2), "{path}");
-            assert_eq!(broker.join().unwrap(), [true, matches!(path, Mmap | Splice)], "{path}");
+            assert!(received == bytes[5..].repeat(2), "{path:?}");
+            assert_eq!(broker.join().unwrap(), [true, matches!(path, Mmap | Splice)], "{path:?}");
         };
         with_seed(seed, test);
     }

@@ -68,7 +68,7 @@ pub struct Shared<'a> {
     routing: Mutex<Routing>,
     /// Counts the changes to `routing`.
     pub generation: AtomicU64,
-    /// A worker met an error that fresh routing may cure.
+    /// A worker met an error that fresh routing may fix.
     pub stale: AtomicBool,
     last_trouble: Mutex<Option<String>>,
     /// The end of the measured window. The disk cap can bring it forward.

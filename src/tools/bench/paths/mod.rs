@@ -1,7 +1,7 @@
 //! `spool bench paths`: every fetch path on the same data, and both append paths.
 //!
 //! A path is a setting of the broker, so the broker restarts on the same directory for each one. The
-//! order of the paths rotates from one repeat to the next, so that none always pays for going first.
+//! order of the paths rotates from one repeat to the next, so that none always has the disadvantage of going first.
 
 mod present;
 
@@ -11,7 +11,7 @@ use clap::{Args, Parser, value_parser};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::broker::Site;
+use super::broker::Workspace;
 use super::options::{Kind, Load, Machine};
 use super::result::{self, FORMAT_VERSION, RunResult};
 use super::run::{Driver, output_path, require_passed};
@@ -125,7 +125,7 @@ impl PathsOptions {
 
 struct Session<'a> {
     options: &'a PathsOptions,
-    site: Site,
+    workspace: Workspace,
     bar: ProgressBar,
 }
 
@@ -135,9 +135,9 @@ impl Session<'_> {
         settings: &[(&str, &str)],
         work: impl FnOnce(&mut Driver) -> Result<T>,
     ) -> Result<T> {
-        let broker = self.site.start(settings)?;
+        let broker = self.workspace.start(settings)?;
         let hidden = ProgressBar::hidden();
-        work(&mut Driver::new(&broker.target, self.site.machine(), &hidden))
+        work(&mut Driver::new(&broker.target, self.workspace.machine(), &hidden))
             .map_err(|error| broker.explain(error))
     }
 
@@ -153,7 +153,7 @@ impl Session<'_> {
             let title = format!("fetch {shown_size}, {}", units::plural(readers as usize, "reader"));
             let mut cached = Scenario::new(format!("{title}, cached"), &FETCH_PATHS);
             let mut cold =
-                (!self.site.on_tmpfs()).then(|| Scenario::new(format!("{title}, cold"), &FETCH_PATHS));
+                (!self.workspace.on_tmpfs()).then(|| Scenario::new(format!("{title}, cold"), &FETCH_PATHS));
             let load = Load { readers, ..load.clone() };
             for index in self.options.turns(FETCH_PATHS.len()) {
                 self.bar.set_message(format!("{title}: {}", FETCH_PATHS[index]));
@@ -195,15 +195,16 @@ impl Session<'_> {
 pub fn compare_paths(options: &PathsOptions) -> Result<()> {
     let output = output_path(options.output.as_ref(), "paths", "the page goes beside it as .html")?;
     super::prepare_process()?;
-    let site = Site::prepare(&options.machine, 1)?;
-    options.validate(site.machine())?;
+    let workspace = Workspace::prepare(&options.machine, 1)?;
+    options.validate(workspace.machine())?;
     result::make_parent(&output)?;
-    let mut warnings = site.warnings.clone();
-    if site.on_tmpfs() {
+    let mut warnings = workspace.warnings.clone();
+    if workspace.on_tmpfs() {
         warnings.push("data on a tmpfs cannot be cold, so the cold loads are left out".to_owned());
     }
     let starts = options.sizes.len() * (options.readers.len() * FETCH_PATHS.len() + APPEND_PATHS.len());
-    let session = Session { options, site, bar: progress_bar(starts as u64 * u64::from(options.repeats)) };
+    let session =
+        Session { options, workspace, bar: progress_bar(starts as u64 * u64::from(options.repeats)) };
     let mut scenarios = Vec::new();
     for &size in &options.sizes {
         scenarios.extend(session.fetch_scenarios(size)?);

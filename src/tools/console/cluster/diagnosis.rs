@@ -10,14 +10,14 @@ use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport,
 use crate::tools::console::output::joined;
 
 #[derive(Serialize)]
-pub struct Holder {
+pub struct LevelBlocker {
     pub node: i32,
     reason: &'static str,
     pub advice: String,
 }
 
 /// The nodes that keep the cluster below the highest level that any of them supports.
-pub fn holders(report: &ClusterReport, quorum: &Quorum) -> Vec<Holder> {
+pub fn level_blockers(report: &ClusterReport, quorum: &Quorum) -> Vec<LevelBlocker> {
     let level = report.feature_level;
     if report.nodes.iter().all(|node| node.supported_level.is_none_or(|supported| supported <= level)) {
         return Vec::new();
@@ -39,7 +39,7 @@ pub fn holders(report: &ClusterReport, quorum: &Quorum) -> Vec<Holder> {
                 ("not_running", "is not running; start it, or remove it from the cluster".to_owned())
             }
         };
-        Some(Holder { node: node.id, reason, advice })
+        Some(LevelBlocker { node: node.id, reason, advice })
     };
     report.nodes.iter().filter_map(holder).collect()
 }

@@ -16,7 +16,7 @@ pub struct Outcome {
 
 impl Outcome {
     /// The error message for the elections that were refused, if there are any.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn error_message(&self) -> Option<String> {
         let ((_, first), rest) = self.refused.split_first()?;
         Some(match rest.len() {
             0 => first.to_string(),
@@ -82,5 +82,5 @@ pub fn run(client: &mut Client, selections: &[Selection], is_unclean: bool, json
     if is_unclean && !outcome.elected.is_empty() {
         warn("any records that the new leaders lack are lost");
     }
-    outcome.complaint().map_or(Ok(()), |complaint| fail!("{complaint}"))
+    outcome.error_message().map_or(Ok(()), |error_message| fail!("{error_message}"))
 }

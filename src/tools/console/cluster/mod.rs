@@ -6,8 +6,8 @@ mod loss;
 mod moving;
 mod planner;
 mod rebalance;
+mod snapshot;
 mod status;
-mod survey;
 mod throttle;
 mod voters;
 
@@ -66,7 +66,7 @@ enum Command {
         #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
         replication_factor: Option<u16>,
         #[command(flatten)]
-        pace: rebalance::Pace,
+        pace: rebalance::MoveOptions,
     },
     /// Move every replica off some brokers, running or not, and move nothing else
     Drain {
@@ -77,7 +77,7 @@ enum Command {
         #[arg(long)]
         reduce_replicas: bool,
         #[command(flatten)]
-        pace: rebalance::Pace,
+        pace: rebalance::MoveOptions,
     },
     /// Undo the moves in progress, and remove their throttle
     Cancel,

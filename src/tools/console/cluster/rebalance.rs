@@ -12,8 +12,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::moving::{Backlog, Progress, Sizes};
-use super::planner::{Layout, Wish};
-use super::survey::Survey;
+use super::planner::{Layout, Requirement};
+use super::snapshot::Snapshot;
 use super::{leaders, throttle};
 use crate::client::{Client, Election, LEAST_TIMEOUT, Move, Moves, TICK, TopicPartition};
 use crate::tools::bench::units::{self, plural};
@@ -24,7 +24,7 @@ use crate::tools::console::{Error, Result, fail, stop_on_signals, warn};
 const WAVE: usize = 500;
 
 #[derive(Args)]
-pub struct Pace {
+pub struct MoveOptions {
     /// Only show the plan
     #[arg(long)]
     dry_run: bool,
@@ -104,29 +104,29 @@ impl Step {
     }
 }
 
-pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result {
-    let survey = Survey::take(client)?;
-    let steps = plan(&survey, &Sizes::measure(client), goal)?;
+pub fn run(client: &mut Client, goal: &Goal, options: &MoveOptions, json: bool) -> Result {
+    let snapshot = Snapshot::take(client)?;
+    let steps = plan(&snapshot, &Sizes::measure(client), goal)?;
     if !json {
-        output::print(describe(&steps, &survey, pace))?;
+        output::print(describe(&steps, &snapshot, options))?;
     }
     let mut elected = Vec::new();
-    if !pace.dry_run {
+    if !options.dry_run {
         stop_on_signals(&client.stop_flag())?;
-        carry_out(client, &survey.moves, &steps, pace.throttle).map_err(|error| {
+        carry_out(client, &snapshot.moves, &steps, options.throttle).map_err(|error| {
             Error::Failed(format!(
                 "{error}; moves that have begun go on, under their throttle; run the command again to finish, \
                  or `spool cluster cancel` to undo them"
             ))
         })?;
         let outcome = leaders::elect(client, Election::Preferred, |at| goal.covers(&at.topic))?;
-        if let Some(complaint) = outcome.complaint() {
-            warn(&format!("{complaint}; run `spool cluster elect` once the replicas are in sync"));
+        if let Some(error_message) = outcome.error_message() {
+            warn(&format!("{error_message}; run `spool cluster elect` once the replicas are in sync"));
         }
         elected = outcome.elected;
     }
-    let changed = !pace.dry_run && steps.len() + survey.moves.len() + elected.len() > 0;
-    let sentence = match (pace.dry_run, changed) {
+    let changed = !options.dry_run && steps.len() + snapshot.moves.len() + elected.len() > 0;
+    let sentence = match (options.dry_run, changed) {
         (true, _) => "Nothing was changed, as this is a dry run.".to_owned(),
         (_, false) => "Nothing was changed.".to_owned(),
         (_, true) => format!("Done. The final election changed {}.", plural(elected.len(), "leader")),
@@ -134,13 +134,13 @@ pub fn run(client: &mut Client, goal: &Goal, pace: &Pace, json: bool) -> Result 
     output::confirm(json, &sentence, &json!({"moves": steps, "elected": elected, "changed": changed}))
 }
 
-fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
-    check_names(survey, goal)?;
+fn plan(snapshot: &Snapshot, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
+    check_names(snapshot, goal)?;
     // Interleave the topics, so that whichever partitions move, each topic has its share of them.
     let (mut ranked, mut other_loads) = (Vec::new(), BTreeMap::<i32, usize>::new());
-    for topic in &survey.topics {
+    for topic in &snapshot.topics {
         for (at, partition) in topic.each_partition() {
-            let replicas = survey.target(&at, partition);
+            let replicas = snapshot.target(&at, partition);
             if goal.covers(&topic.name) {
                 let rank = (f64::from(at.partition) + 0.5) / topic.partitions.len() as f64;
                 ranked.push((rank, at, replicas, partition.leader));
@@ -150,13 +150,13 @@ fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
         }
     }
     ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let mut brokers: Vec<i32> = survey.cluster.brokers.keys().copied().collect();
-    brokers.retain(|&id| survey.is_live(id) && !goal.drains(id));
+    let mut brokers: Vec<i32> = snapshot.cluster.brokers.keys().copied().collect();
+    brokers.retain(|&id| snapshot.is_live(id) && !goal.drains(id));
     brokers.sort_by_key(|id| other_loads.get(id));
 
-    let mut wishes = Vec::new();
+    let mut requirements = Vec::new();
     for (_, at, replicas, leader) in &ranked {
-        if let Some(down) = replicas.iter().find(|&&id| !survey.is_live(id) && !goal.drains(id)) {
+        if let Some(down) = replicas.iter().find(|&&id| !snapshot.is_live(id) && !goal.drains(id)) {
             fail!(
                 "broker {down} is down, and has a replica of {at}; start it or, if it is gone for good, name it \
                  to `spool cluster drain`"
@@ -170,11 +170,12 @@ fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
             );
         }
         let count = goal.count(&at.topic, replicas.len(), brokers.len())?;
-        wishes.push(Wish { replicas: replicas.clone(), count });
+        requirements.push(Requirement { replicas: replicas.clone(), count });
     }
     let layout =
-        Layout { brokers: &brokers, racks: &survey.racks(), evens_out: matches!(goal, Goal::Even { .. }) };
-    let planned = ranked.into_iter().zip(layout.plan(&wishes)).filter(|((_, _, from, _), to)| from != to);
+        Layout { brokers: &brokers, racks: &snapshot.racks(), evens_out: matches!(goal, Goal::Even { .. }) };
+    let planned =
+        ranked.into_iter().zip(layout.plan(&requirements)).filter(|((_, _, from, _), to)| from != to);
     let mut steps = Vec::from_iter(planned.map(|((_, at, from, _), to)| {
         let bytes = sizes.of(&at) * to.iter().filter(|id| !from.contains(id)).count() as u64;
         Step { at, from, to, bytes }
@@ -183,21 +184,21 @@ fn plan(survey: &Survey, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-fn check_names(survey: &Survey, goal: &Goal) -> Result {
-    for (at, moving) in &survey.moves {
-        if let Some(down) = moving.adding.iter().find(|&&id| !survey.is_live(id)) {
+fn check_names(snapshot: &Snapshot, goal: &Goal) -> Result {
+    for (at, moving) in &snapshot.moves {
+        if let Some(down) = moving.adding.iter().find(|&&id| !snapshot.is_live(id)) {
             fail!("{at} is moving to broker {down}, which is down; start it, or run `spool cluster cancel`");
         }
     }
     match goal {
         Goal::Even { topics, .. } => {
-            let known: BTreeSet<&String> = survey.topics.iter().map(|topic| &topic.name).collect();
+            let known: BTreeSet<&String> = snapshot.topics.iter().map(|topic| &topic.name).collect();
             let unknown = topics.iter().find(|name| !known.contains(name));
             unknown.map_or(Ok(()), |name| fail!("topic {name} does not exist"))
         }
         Goal::Drain { brokers, .. } => {
-            let known = &survey.cluster.brokers;
-            match brokers.iter().find(|&&id| !known.contains_key(&id) && survey.replicas_on(id) == 0) {
+            let known = &snapshot.cluster.brokers;
+            match brokers.iter().find(|&&id| !known.contains_key(&id) && snapshot.replicas_on(id) == 0) {
                 Some(id) => fail!("there is no broker {id}; the brokers are {}", joined(known.keys())),
                 None => Ok(()),
             }
@@ -205,8 +206,8 @@ fn check_names(survey: &Survey, goal: &Goal) -> Result {
     }
 }
 
-fn describe(steps: &[Step], survey: &Survey, pace: &Pace) -> String {
-    let earlier = match survey.moves.len() {
+fn describe(steps: &[Step], snapshot: &Snapshot, options: &MoveOptions) -> String {
+    let earlier = match snapshot.moves.len() {
         0 => String::new(),
         count => format!("The moves in progress, of {}, come first.\n", plural(count, "partition")),
     };
@@ -224,7 +225,8 @@ fn describe(steps: &[Step], survey: &Survey, pace: &Pace) -> String {
         plural(steps.len(), "partition"),
         plural(copies, "replica"),
         units::size(steps.iter().map(|step| step.bytes).sum()),
-        pace.throttle
+        options
+            .throttle
             .0
             .map_or("with no throttle".to_owned(), |rate| format!("at {}/s a broker", units::size(rate))),
     )
@@ -259,11 +261,11 @@ fn carry_out(client: &mut Client, in_progress: &Moves, mut steps: &[Step], Rate(
 fn check_arrival(client: &mut Client, wave: &[Step]) -> Result {
     let start = Instant::now();
     loop {
-        let survey = Survey::take(client)?;
-        let found: BTreeMap<_, _> = survey.partitions().collect();
-        let is_astray =
-            |step: &&Step| found.get(&step.at).is_some_and(|now| survey.target(&step.at, now) != step.to);
-        let Some(step) = wave.iter().find(is_astray) else { return Ok(()) };
+        let snapshot = Snapshot::take(client)?;
+        let found: BTreeMap<_, _> = snapshot.partitions().collect();
+        let is_off_target =
+            |step: &&Step| found.get(&step.at).is_some_and(|now| snapshot.target(&step.at, now) != step.to);
+        let Some(step) = wave.iter().find(is_off_target) else { return Ok(()) };
         if start.elapsed() > LEAST_TIMEOUT {
             fail!("the move of {} was cancelled or changed by another command", step.at);
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::diagnosis::{self, Holder};
-use super::survey::Survey;
+use super::diagnosis::{self, LevelBlocker};
+use super::snapshot::Snapshot;
 use super::voters;
 use crate::client::{Client, Move, Moves, Quorum, QuorumMember, Topic, TopicPartition};
 use crate::cluster::metadata::id_text;
@@ -15,7 +15,7 @@ use crate::tools::bench::units;
 use crate::tools::console::output::{self, cell, joined, printable};
 use crate::tools::console::{Result, warn};
 
-/// A table is cut after this many rows. The JSON has them all.
+/// A table is truncated after this many rows. The JSON has them all.
 const MOST_ROWS: usize = 20;
 
 #[derive(Default, Serialize)]
@@ -24,12 +24,12 @@ struct Status<'a> {
     quorum: Option<Value>,
     feature_level: Option<u16>,
     nodes: Option<&'a [NodeReport]>,
-    level_held_by: Option<Vec<Holder>>,
+    level_held_by: Option<Vec<LevelBlocker>>,
     brokers: Vec<BrokerRow<'a>>,
     topic_count: usize,
     partition_count: usize,
-    under_replicated: Vec<Trouble<'a>>,
-    under_min_isr: Vec<Trouble<'a>>,
+    under_replicated: Vec<PartitionState<'a>>,
+    under_min_isr: Vec<PartitionState<'a>>,
     offline: Vec<Offline<'a>>,
     damaged: Option<Vec<Damaged<'a>>>,
     /// The topics of which some partition has one replica.
@@ -49,7 +49,7 @@ struct BrokerRow<'a> {
 }
 
 #[derive(Clone, Serialize)]
-struct Trouble<'a> {
+struct PartitionState<'a> {
     #[serde(flatten)]
     at: TopicPartition,
     leader: Option<i32>,
@@ -60,7 +60,7 @@ struct Trouble<'a> {
 #[derive(Serialize)]
 struct Offline<'a> {
     #[serde(flatten)]
-    trouble: Trouble<'a>,
+    state: PartitionState<'a>,
     cause: Option<Cause>,
     awaited: Option<&'a [i32]>,
     logs: Option<&'a [ReplicaLog]>,
@@ -92,17 +92,20 @@ pub fn run(client: &mut Client, json: bool) -> Result {
     let outcome = client.quorum();
     let quorum = outcome.as_ref().ok();
     // Only the active controller lists the moves.
-    let survey =
-        if quorum.is_some() { Survey::take(client) } else { Survey::with_moves(client, Moves::new()) }?;
+    let snapshot =
+        if quorum.is_some() { Snapshot::take(client) } else { Snapshot::with_moves(client, Moves::new()) }?;
     let report = quorum.map_or(Ok(None), |_| client.cluster_report()).unwrap_or_else(|error| {
         warn(&format!("versions, damage and the causes of outages are not shown: {error}"));
         None
     });
     let status = Status {
-        level_held_by: report.as_ref().zip(quorum).map(|(report, quorum)| diagnosis::holders(report, quorum)),
+        level_held_by: report
+            .as_ref()
+            .zip(quorum)
+            .map(|(report, quorum)| diagnosis::level_blockers(report, quorum)),
         quorum: quorum.map(quorum_json),
-        moves: quorum.map(|_| move_rows(&survey.moves)),
-        ..Status::of(client, &survey, report.as_ref())?
+        moves: quorum.map(|_| move_rows(&snapshot.moves)),
+        ..Status::of(client, &snapshot, report.as_ref())?
     };
     if json { output::print_json(&status) } else { output::print(status.text(quorum)) }?;
     voters::warn_of_two(&outcome?);
@@ -110,44 +113,49 @@ pub fn run(client: &mut Client, json: bool) -> Result {
 }
 
 impl<'a> Status<'a> {
-    fn of(client: &mut Client, survey: &'a Survey, report: Option<&'a ClusterReport>) -> Result<Self> {
+    fn of(client: &mut Client, snapshot: &'a Snapshot, report: Option<&'a ClusterReport>) -> Result<Self> {
         let sizes = client.replica_sizes();
-        let partitions = || survey.topics.iter().flat_map(|topic| &topic.partitions);
-        let brokers = survey.cluster.brokers.iter().map(|(&id, broker)| BrokerRow {
+        let partitions = || snapshot.topics.iter().flat_map(|topic| &topic.partitions);
+        let brokers = snapshot.cluster.brokers.iter().map(|(&id, broker)| BrokerRow {
             id,
             address: &broker.address,
             rack: broker.rack.as_deref(),
             fenced: broker.is_fenced,
             leaders: partitions().filter(|partition| partition.leader == Some(id)).count(),
-            replicas: survey.replicas_on(id),
+            replicas: snapshot.replicas_on(id),
             bytes: sizes.get(&id).map(|sizes| sizes.values().sum()),
         });
         let mut status = Self {
-            cluster_id: &survey.cluster.id,
+            cluster_id: &snapshot.cluster.id,
             feature_level: report.map(|report| report.feature_level),
             nodes: report.map(|report| &report.nodes[..]),
             brokers: brokers.collect(),
-            topic_count: survey.topics.len(),
+            topic_count: snapshot.topics.len(),
             partition_count: partitions().count(),
-            damaged: report.map(|report| damaged(report, survey)),
+            damaged: report.map(|report| damaged(report, snapshot)),
             ..Self::default()
         };
-        let minimums = client.retry(|client| client.min_isrs(&survey.topics))?;
+        let minimums = client.retry(|client| client.min_isrs(&snapshot.topics))?;
         let outages = report.iter().flat_map(|report| report.outages.iter().flatten());
         let outages: BTreeMap<_, _> =
             outages.map(|one| (TopicPartition::new(&one.topic, one.partition), one)).collect();
-        for topic in &survey.topics {
-            let mut health = topic.each_partition().map(|(at, one)| one.health(survey.moves.get(&at), None));
+        for topic in &snapshot.topics {
+            let mut health =
+                topic.each_partition().map(|(at, one)| one.health(snapshot.moves.get(&at), None));
             if health.any(|health| health.replication_factor == 1) {
                 status.single_copy_topics.push(&topic.name);
             }
         }
         // Users' topics come first: a table may be cut short, and the internal topics have many partitions.
-        let (internal, of_users): (Vec<_>, Vec<_>) = survey.topics.iter().partition(|topic| topic.internal);
+        let (internal, of_users): (Vec<_>, Vec<_>) = snapshot.topics.iter().partition(|topic| topic.internal);
         for (at, partition) in of_users.into_iter().chain(internal).flat_map(Topic::each_partition) {
-            let health = partition.health(survey.moves.get(&at), minimums.get(&at.topic).copied());
-            let row =
-                Trouble { at, leader: partition.leader, replicas: &partition.replicas, isr: &partition.isr };
+            let health = partition.health(snapshot.moves.get(&at), minimums.get(&at.topic).copied());
+            let row = PartitionState {
+                at,
+                leader: partition.leader,
+                replicas: &partition.replicas,
+                isr: &partition.isr,
+            };
             if health.is_under_replicated {
                 status.under_replicated.push(row.clone());
             }
@@ -157,7 +165,7 @@ impl<'a> Status<'a> {
             let outage = outages.get(&row.at).copied();
             if partition.leader.is_none() || outage.is_some_and(|outage| outage.cause == Cause::Failed) {
                 status.offline.push(Offline {
-                    trouble: row,
+                    state: row,
                     cause: outage.map(|outage| outage.cause),
                     awaited: outage.map(|outage| &outage.awaited[..]),
                     logs: outage.map(|outage| &outage.logs[..]),
@@ -174,10 +182,10 @@ impl<'a> Status<'a> {
         let id = printable(self.cluster_id);
         let mut parts = vec![format!("Cluster: {id}  Active controller: {controller}{level}\n")];
         parts.extend(quorum.map(|quorum| quorum_table(quorum, self.nodes.unwrap_or_default())));
-        let holders = self.level_held_by.iter().flatten();
-        let holders =
-            holders.map(|one| format!("Node {} holds the feature level back: it {}", one.node, one.advice));
-        parts.extend(cut_lines(holders.collect()));
+        let level_blockers = self.level_held_by.iter().flatten();
+        let level_blockers = level_blockers
+            .map(|one| format!("Node {} holds the feature level back: it {}", one.node, one.advice));
+        parts.extend(cut_lines(level_blockers.collect()));
         let brokers = self.brokers.iter().map(|row| {
             let (state, size) =
                 (if row.fenced { "fenced" } else { "live" }, cell(row.bytes.map(units::size)));
@@ -198,7 +206,7 @@ impl<'a> Status<'a> {
         ));
         // Each partition is listed once, under its most serious state.
         let kinds = [
-            ("offline", Vec::from_iter(self.offline.iter().map(|row| &row.trouble))),
+            ("offline", Vec::from_iter(self.offline.iter().map(|row| &row.state))),
             ("under-min-isr", Vec::from_iter(&self.under_min_isr)),
             ("under-replicated", Vec::from_iter(&self.under_replicated)),
         ];
@@ -208,7 +216,7 @@ impl<'a> Status<'a> {
             [row.at.to_string(), kind.to_string(), cell(row.leader), joined(row.replicas), joined(row.isr)]
         });
         parts.extend(cut_table(["PARTITION", "TROUBLE", "LEADER", "REPLICAS", "ISR"], troubles.collect()));
-        let offline = self.offline.iter().map(|row| format!("{} is offline: {}", row.trouble.at, row.advice));
+        let offline = self.offline.iter().map(|row| format!("{} is offline: {}", row.state.at, row.advice));
         parts.extend(cut_lines(offline.collect()));
         let damaged = self.damaged.iter().flatten().map(|Damaged { report, advice }| {
             let DamageReport { topic, partition, broker, .. } = report;
@@ -232,9 +240,9 @@ impl<'a> Status<'a> {
     }
 }
 
-fn damaged<'a>(report: &'a ClusterReport, survey: &Survey) -> Vec<Damaged<'a>> {
+fn damaged<'a>(report: &'a ClusterReport, snapshot: &Snapshot) -> Vec<Damaged<'a>> {
     let mut rows = Vec::new();
-    for (at, partition) in survey.partitions() {
+    for (at, partition) in snapshot.partitions() {
         let damage = diagnosis::damage_of(report, &at);
         let is_in_all = |replicas| !diagnosis::damaged_in_all(damage, replicas).is_empty();
         rows.extend(damage.iter().map(|report| {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::json;
 
-use super::survey::Survey;
+use super::snapshot::Snapshot;
 use crate::client::{Client, Error, Quorum, QuorumMember, TICK};
 use crate::protocol::ErrorCode;
 use crate::tools::bench::units;
@@ -142,15 +142,15 @@ fn report(client: &mut Client, json: bool, changed: bool, sentence: &str) -> Res
 }
 
 pub fn unregister(client: &mut Client, id: i32, json: bool) -> Result {
-    let survey = Survey::take(client)?;
-    if !survey.cluster.brokers.contains_key(&id) {
-        fail!("there is no broker {id}; the brokers are {}", joined(survey.cluster.brokers.keys()));
+    let snapshot = Snapshot::take(client)?;
+    if !snapshot.cluster.brokers.contains_key(&id) {
+        fail!("there is no broker {id}; the brokers are {}", joined(snapshot.cluster.brokers.keys()));
     }
-    if let count @ 1.. = survey.replicas_on(id) {
+    if let count @ 1.. = snapshot.replicas_on(id) {
         let replicas = units::plural(count, "replica");
         fail!("broker {id} still has {replicas}; run `spool cluster drain {id}` first");
     }
-    if survey.is_live(id) {
+    if snapshot.is_live(id) {
         fail!("broker {id} is running, or has not been fenced yet; stop it first");
     }
     change(client, ErrorCode::BrokerIdNotRegistered, |client| client.unregister_broker(id))?;

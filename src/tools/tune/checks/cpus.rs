@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Broker, Finding, Host, or_skip};
 use crate::tools::tune::finding::Change;
 
-/// Interrupts move to the CPUs without a shard only if there is one for this many shards. Fewer would be swamped.
+/// Interrupts move to the CPUs without a shard only if there is one for this many shards. Fewer would be overloaded.
 const SHARDS_PER_SPARE: usize = 8;
 
 pub fn governor(host: &Host, broker: &Broker) -> Vec<Finding> {

@@ -132,7 +132,7 @@ pub fn io_scheduler(host: &Host, broker: &Broker) -> Vec<Finding> {
     let judge = |disk: &PathBuf| {
         let (name, path) = (disk.file_name()?.display(), disk.join("queue/scheduler"));
         let (now, spins) = (host.value(&path)?, host.number(disk.join("queue/rotational")) == Some(1));
-        // Virtual disks claim to spin, so `none` passes for any.
+        // Virtual disks report themselves as rotational, so `none` is accepted for any disk.
         let (fitting, reason): (&[&str], _) = match spins {
             true => (&["mq-deadline", "none"], "it holds requests back for fairness, which delays syncs"),
             false => (

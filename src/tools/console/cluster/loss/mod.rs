@@ -45,8 +45,8 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
     let is_named = options.all_topics || !selected.is_empty();
     let mut plan = Plan::new(&report, &topics, is_selected, is_named, options.keep);
     plan.find_groups(client);
-    let suspects = match client.briefly(orphans::suspects) {
-        Ok(suspects) => suspects,
+    let candidates = match client.briefly(orphans::candidates) {
+        Ok(candidates) => candidates,
         Err(error) if error.is_denial() => return Err(error.into()),
         Err(error) => {
             warn(&format!("orphaned transactions are not listed beforehand: {error}"));
@@ -55,7 +55,7 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
     };
     let say = |text: &str| if json { Ok(()) } else { output::print(printable(text) + "\n") };
     let consequences =
-        [plan.consequences(), Vec::from_iter(suspects.iter().map(orphans::consequence))].concat();
+        [plan.consequences(), Vec::from_iter(candidates.iter().map(orphans::consequence))].concat();
     consequences.iter().try_for_each(|line| say(line))?;
 
     let (mut outcome, mut aborted, mut failure) = (leaders::Outcome::default(), Vec::new(), None);
@@ -86,9 +86,9 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
         "changed": changed,
     });
     output::confirm(json, &sentence, &document)?;
-    let complaints = [outcome.complaint(), plan.complaint(), failure.map(|error| error.to_string())];
-    let complaints: Vec<_> = complaints.into_iter().flatten().collect();
-    if complaints.is_empty() { Ok(()) } else { fail!("{}", complaints.join("; and ")) }
+    let messages = [outcome.error_message(), plan.error_message(), failure.map(|error| error.to_string())];
+    let messages: Vec<_> = messages.into_iter().flatten().collect();
+    if messages.is_empty() { Ok(()) } else { fail!("{}", messages.join("; and ")) }
 }
 
 fn report(client: &mut Client) -> Result<ClusterReport> {

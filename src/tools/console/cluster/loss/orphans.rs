@@ -1,6 +1,7 @@
 //! Transactions that are open in a partition, and that no coordinator is going to end.
 //!
-//! One is an orphan if it is open both before and after every coordinator has said that it owes no marker for it.
+//! One is an orphan if it is open both before and after every coordinator has said that it has no marker to send for
+//! it.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +20,7 @@ fn unclaimed(client: &mut Client) -> Result<(BTreeSet<OpenTransaction>, Unfinish
 }
 
 /// The open transactions that none of the running coordinators knows.
-pub fn suspects(client: &mut Client) -> Result<BTreeSet<OpenTransaction>, Error> {
+pub fn candidates(client: &mut Client) -> Result<BTreeSet<OpenTransaction>, Error> {
     Ok(unclaimed(client)?.0)
 }
 

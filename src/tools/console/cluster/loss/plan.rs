@@ -186,7 +186,7 @@ impl Plan {
         lines
     }
 
-    pub fn complaint(&self) -> Option<String> {
+    pub fn error_message(&self) -> Option<String> {
         let ((at, why), rest) = self.left.split_first()?;
         let more =
             format!("; `spool cluster status` explains {}", units::plural(rest.len(), "more partition"));

@@ -22,7 +22,7 @@ pub struct Layout<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Wish {
+pub struct Requirement {
     /// The first is the preferred leader.
     pub replicas: Vec<i32>,
     /// How many replicas it is to have: at least one, and no more than there are brokers.
@@ -31,32 +31,37 @@ pub struct Wish {
 
 impl Layout<'_> {
     /// The replicas of each partition. Where it makes no difference, the earlier partition moves.
-    pub fn plan(&self, wishes: &[Wish]) -> Vec<Vec<i32>> {
+    pub fn plan(&self, requirements: &[Requirement]) -> Vec<Vec<i32>> {
         let rack = |broker: &i32| self.racks.get(broker);
         let first_of_rack = |broker| self.brokers.iter().position(|other| rack(other) == rack(broker));
         let racks: Vec<usize> = self.brokers.iter().filter_map(first_of_rack).collect();
         let everywhere: Vec<usize> = (0..self.brokers.len()).collect();
         let available = self.spanned(self.brokers);
-        let replicas = wishes.iter().map(|wish| {
-            let added = wish.count.saturating_sub(wish.replicas.len());
-            let span = (self.spanned(&wish.replicas) + added).min(available).min(wish.count);
-            Item { had: self.places(&wish.replicas), allowed: &everywhere, count: wish.count, span }
+        let replicas = requirements.iter().map(|requirement| {
+            let added = requirement.count.saturating_sub(requirement.replicas.len());
+            let span = (self.spanned(&requirement.replicas) + added).min(available).min(requirement.count);
+            Item {
+                had: self.places(&requirement.replicas),
+                allowed: &everywhere,
+                count: requirement.count,
+                span,
+            }
         });
         let placed = spread(&racks, &replicas.collect::<Vec<_>>(), self.evens_out);
 
-        let leaders = wishes.iter().zip(&placed).map(|(wish, allowed)| {
-            let had = self.places(wish.replicas.iter().take(1));
+        let leaders = requirements.iter().zip(&placed).map(|(requirement, allowed)| {
+            let had = self.places(requirement.replicas.iter().take(1));
             Item { had, allowed, count: 1, span: 1 }
         });
         let leaders = spread(&racks, &leaders.collect::<Vec<_>>(), self.evens_out);
 
-        let in_order = |((wish, places), leader): ((&Wish, &Vec<usize>), Vec<usize>)| {
+        let in_order = |((requirement, places), leader): ((&Requirement, &Vec<usize>), Vec<usize>)| {
             let mut replicas: Vec<i32> = places.iter().map(|&place| self.brokers[place]).collect();
-            let old_rank = |broker: &i32| wish.replicas.iter().position(|old| old == broker);
+            let old_rank = |broker: &i32| requirement.replicas.iter().position(|old| old == broker);
             replicas.sort_by_key(|id| (*id != self.brokers[leader[0]], old_rank(id).unwrap_or(usize::MAX)));
             replicas
         };
-        wishes.iter().zip(&placed).zip(leaders).map(in_order).collect()
+        requirements.iter().zip(&placed).zip(leaders).map(in_order).collect()
     }
 
     fn spanned(&self, replicas: &[i32]) -> usize {

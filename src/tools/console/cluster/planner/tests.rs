@@ -6,13 +6,13 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::subsequence;
 
-use super::{Layout, Wish};
+use super::{Layout, Requirement};
 
 #[derive(Debug)]
 struct Case {
     brokers: Vec<i32>,
     racks: BTreeMap<i32, String>,
-    wishes: Vec<Wish>,
+    requirements: Vec<Requirement>,
     evens_out: bool,
 }
 
@@ -21,9 +21,11 @@ impl Case {
         Layout { brokers: &self.brokers, racks: &self.racks, evens_out: self.evens_out }
     }
 
-    fn keeps_its_racks(&self, wish: &Wish, replicas: &[i32]) -> bool {
-        let (layout, added) = (self.layout(), wish.count.saturating_sub(wish.replicas.len()));
-        let due = (layout.spanned(&wish.replicas) + added).min(layout.spanned(&self.brokers)).min(wish.count);
+    fn keeps_its_racks(&self, requirement: &Requirement, replicas: &[i32]) -> bool {
+        let (layout, added) = (self.layout(), requirement.count.saturating_sub(requirement.replicas.len()));
+        let due = (layout.spanned(&requirement.replicas) + added)
+            .min(layout.spanned(&self.brokers))
+            .min(requirement.count);
         layout.spanned(replicas) >= due
     }
 
@@ -54,22 +56,24 @@ impl Case {
 fn case(most: i32, partitions: usize) -> impl Strategy<Value = Case> {
     let some = move |up_to: usize| subsequence(Vec::from_iter(0..=most), 1..=up_to).prop_shuffle();
     let racks = vec(proptest::option::weighted(0.9, 0..3u8), most as usize + 1);
-    let wishes = vec((some(3), proptest::option::weighted(0.2, 1..5usize)), 1..=partitions);
-    (some(most as usize + 1), racks, wishes, any::<bool>()).prop_map(|(brokers, racks, wishes, evens_out)| {
-        let wish = |(replicas, count): (Vec<i32>, Option<usize>)| Wish {
-            count: count.unwrap_or(replicas.len()).min(brokers.len()),
-            replicas,
-        };
-        Case {
-            racks: (0..)
-                .zip(racks)
-                .filter_map(|(id, rack): (i32, Option<u8>)| Some((id, rack?.to_string())))
-                .collect(),
-            wishes: wishes.into_iter().map(wish).collect(),
-            brokers,
-            evens_out,
-        }
-    })
+    let requirements = vec((some(3), proptest::option::weighted(0.2, 1..5usize)), 1..=partitions);
+    (some(most as usize + 1), racks, requirements, any::<bool>()).prop_map(
+        |(brokers, racks, requirements, evens_out)| {
+            let requirement = |(replicas, count): (Vec<i32>, Option<usize>)| Requirement {
+                count: count.unwrap_or(replicas.len()).min(brokers.len()),
+                replicas,
+            };
+            Case {
+                racks: (0..)
+                    .zip(racks)
+                    .filter_map(|(id, rack): (i32, Option<u8>)| Some((id, rack?.to_string())))
+                    .collect(),
+                requirements: requirements.into_iter().map(requirement).collect(),
+                brokers,
+                evens_out,
+            }
+        },
+    )
 }
 
 fn subsets(of: &[i32], size: usize) -> impl Iterator<Item = Vec<i32>> {
@@ -86,10 +90,10 @@ proptest! {
 
     #[test]
     fn no_plan_is_more_even_or_as_even_with_fewer_moves(case in case(4, 7)) {
-        let plan = case.layout().plan(&case.wishes);
-        let had: Vec<&[i32]> = case.wishes.iter().map(|wish| &wish.replicas[..]).collect();
-        let legal = |wish: &Wish| subsets(&case.brokers, wish.count).filter(|set| case.keeps_its_racks(wish, set)).collect();
-        let choices: Vec<_> = case.wishes.iter().map(legal).collect();
+        let plan = case.layout().plan(&case.requirements);
+        let had: Vec<&[i32]> = case.requirements.iter().map(|requirement| &requirement.replicas[..]).collect();
+        let legal = |requirement: &Requirement| subsets(&case.brokers, requirement.count).filter(|set| case.keeps_its_racks(requirement, set)).collect();
+        let choices: Vec<_> = case.requirements.iter().map(legal).collect();
         assert_eq!(case.best(&had, &only(plan.iter().map(|set| &set[..]))), case.best(&had, &choices));
 
         let had: Vec<&[i32]> = had.iter().map(|replicas| &replicas[..1]).collect();
@@ -99,22 +103,24 @@ proptest! {
 
     #[test]
     fn a_plan_is_legal_and_leaves_nothing_to_do(case in case(8, 40)) {
-        let plan = case.layout().plan(&case.wishes);
-        for (wish, replicas) in case.wishes.iter().zip(&plan) {
-            assert_eq!(replicas.len(), wish.count);
-            assert_eq!(case.brokers.iter().filter(|id| replicas.contains(id)).count(), wish.count);
-            assert!(case.keeps_its_racks(wish, replicas));
+        let plan = case.layout().plan(&case.requirements);
+        for (requirement, replicas) in case.requirements.iter().zip(&plan) {
+            assert_eq!(replicas.len(), requirement.count);
+            assert_eq!(case.brokers.iter().filter(|id| replicas.contains(id)).count(), requirement.count);
+            assert!(case.keeps_its_racks(requirement, replicas));
         }
-        let again: Vec<_> = plan.iter().map(|set| Wish { replicas: set.clone(), count: set.len() }).collect();
+        let again: Vec<_> = plan.iter().map(|set| Requirement { replicas: set.clone(), count: set.len() }).collect();
         assert_eq!(case.layout().plan(&again), plan);
     }
 }
 
 #[test]
 fn a_fourth_broker_takes_a_quarter_of_the_replicas_and_of_the_leaders() {
-    let wish = |index: i32| Wish { replicas: (0..3).map(|next| (index + next) % 3).collect(), count: 3 };
-    let wishes: Vec<Wish> = (0..12_000).map(wish).collect();
-    let plan = Layout { brokers: &[0, 1, 2, 3], racks: &BTreeMap::new(), evens_out: true }.plan(&wishes);
+    let requirement =
+        |index: i32| Requirement { replicas: (0..3).map(|next| (index + next) % 3).collect(), count: 3 };
+    let requirements: Vec<Requirement> = (0..12_000).map(requirement).collect();
+    let plan =
+        Layout { brokers: &[0, 1, 2, 3], racks: &BTreeMap::new(), evens_out: true }.plan(&requirements);
     for broker in 0..4 {
         assert_eq!(plan.iter().filter(|replicas| replicas.contains(&broker)).count(), 9_000);
         assert_eq!(plan.iter().filter(|replicas| replicas[0] == broker).count(), 3_000);

@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use crate::client::{Client, Cluster, Moves, Partition, Topic, TopicPartition};
 use crate::tools::console::Result;
 
-pub struct Survey {
+pub struct Snapshot {
     pub cluster: Cluster,
     pub topics: Vec<Topic>,
     pub moves: Moves,
 }
 
-impl Survey {
+impl Snapshot {
     pub fn take(client: &mut Client) -> Result<Self> {
         // Metadata lists both old and new replicas of a moving partition, so list the moves before and after it.
         let earlier = client.retry(Client::moves)?;
-        let mut survey = Self::with_moves(client, earlier)?;
-        survey.moves.extend(client.retry(Client::moves)?);
-        Ok(survey)
+        let mut snapshot = Self::with_moves(client, earlier)?;
+        snapshot.moves.extend(client.retry(Client::moves)?);
+        Ok(snapshot)
     }
 
     pub fn with_moves(client: &mut Client, moves: Moves) -> Result<Self> {
