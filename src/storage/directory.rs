@@ -167,7 +167,7 @@ impl Locked {
         };
         let scratch = path.join(SCRATCH_DIR);
         for name in optional(files::list(&scratch))?.unwrap_or_default() {
-            fs::remove_dir_all(scratch.join(name)).doing("empty", &scratch)?;
+            remove_scratch(&path, &scratch.join(name))?;
         }
         fs::create_dir_all(&scratch).doing("create", &scratch)?;
         let level = Level(IDENTITY.version_of(&path.join(IDENTITY_FILE))?);
@@ -281,19 +281,31 @@ impl DataDir {
         Ok(())
     }
 
-    /// Takes a folder of the topic `topic_id` out of the way. Returns where it now waits to be removed.
-    pub fn discard_folder(&self, folder: &Path, topic_id: Uuid) -> Result<Option<PathBuf>, LogError> {
+    /// Takes a folder of the topic `topic_id` out of the way. Returns the job that removes it.
+    pub fn discard_folder(
+        &self,
+        folder: &Path,
+        topic_id: Uuid,
+    ) -> Result<Option<impl FnOnce() + use<>>, LogError> {
         if read_owner(folder)?.is_none_or(|(owner, _)| owner != topic_id) {
             return Ok(None);
         }
         let discarded = self.scratch_name();
         self.disk.with_room(|| fs::rename(folder, &discarded).doing("delete", folder))?;
-        Ok(Some(discarded))
+        let disk = self.disk.clone();
+        // Whatever stays is removed at the next start.
+        Ok(Some(move || drop(remove_scratch(disk.dir(), &discarded))))
     }
 
     fn scratch_name(&self) -> PathBuf {
         self.path.join(SCRATCH_DIR).join(random::uuid().to_string())
     }
+}
+
+/// The sync comes first, so that no power cut puts the folder back into `dir` without some of its files.
+fn remove_scratch(dir: &Path, folder: &Path) -> Result<(), LogError> {
+    files::sync(dir)?;
+    fs::remove_dir_all(folder).doing("remove", folder)
 }
 
 fn create_metadata_log(path: &Path) -> Result<(), LogError> {

@@ -87,6 +87,13 @@ pub fn stat(path: &Path) -> Result<(u64, i64), LogError> {
     Ok((metadata.len(), metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec())))
 }
 
+/// The inode's number, and its birth time in nanoseconds. That is 0 where the file system keeps none.
+pub fn identity(path: &Path) -> Result<(u64, i64), LogError> {
+    let metadata = fs::metadata(path).doing("inspect", path)?;
+    let born = metadata.created().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
+    Ok((metadata.ino(), born.unwrap_or_default().as_nanos() as i64))
+}
+
 /// As the modification time of a file that is missing, so that retention leaves it to its repair.
 pub fn now() -> i64 {
     crate::io::wall_clock_ms().saturating_mul(1_000_000)

@@ -8,17 +8,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
 
 use super::directories::DataDirs;
 use super::directory::METADATA_DIR;
 use super::disk::Disk;
-use super::error::{Context, LogError};
+use super::error::LogError;
+use super::files;
 use super::stored::{self, Format};
 use crate::config::Level;
-use crate::io::fs::{self, MetadataExt};
+use crate::io::fs;
 use crate::io::thread::{Mutex, MutexGuard};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
@@ -27,6 +27,7 @@ pub(super) const FILE: &str = "spool.lineage";
 pub(super) const FORMAT: Format = Format { kind: *b"SPLN", version: 2 };
 /// Only the last process that registered matters, and starts may fail before they do.
 const REMEMBERED_STARTS: usize = 32;
+const INCOMPLETE: &str = "the broker's replicas count as perhaps incomplete until they have caught up";
 
 type PartitionId = (Uuid, i32);
 
@@ -91,30 +92,25 @@ impl ShutdownRecord {
         incarnation: Uuid,
     ) -> Result<Self, LogError> {
         let home = dirs.primary();
-        let folder = home.path().join(METADATA_DIR);
-        let folder = fs::metadata(&folder).doing("inspect", &folder)?;
-        let born =
-            folder.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        let (inode, born) = files::identity(&home.path().join(METADATA_DIR))?;
         let mut record = Self {
             path: home.path().join(FILE),
             disk: home.disk.clone(),
             boot_id,
-            original: folder.ino() ^ born.as_nanos() as u64,
+            original: inode ^ born as u64,
             mounts: dirs.all().iter().map(|dir| fs::mount_id(dir.path())).fold(0, u64::wrapping_add),
             stop: Stop::Unknown,
             is_rolled_back: false,
             contents: Mutex::default(),
         };
-        let mut contents = match FORMAT.read(&record.path.clone(), |reader| record.parse(reader, registered))
-        {
-            Err(error @ LogError::Damaged { .. }) => {
-                tracing::warn!(
-                    "{error}; the broker's replicas count as perhaps incomplete until they have caught up"
-                );
-                Contents::default()
-            }
-            stored => stored?.unwrap_or_default(),
-        };
+        let mut contents =
+            match FORMAT.read(&record.path.clone(), |reader| record.parse(reader, dirs, registered)) {
+                Err(error @ LogError::Damaged { .. }) => {
+                    tracing::warn!("{error}; {INCOMPLETE}");
+                    Contents::default()
+                }
+                stored => stored?.unwrap_or_default(),
+            };
         if let Some(last) = registered
             .filter(|last| !record.is_rolled_back && contents.starts.iter().all(|(id, _)| id != last))
         {
@@ -127,7 +123,12 @@ impl ShutdownRecord {
         Ok(record)
     }
 
-    fn parse(&mut self, reader: &mut Reader, registered: Option<Uuid>) -> Result<Contents, Malformed> {
+    fn parse(
+        &mut self,
+        reader: &mut Reader,
+        dirs: &DataDirs,
+        registered: Option<Uuid>,
+    ) -> Result<Contents, Malformed> {
         let is_same_boot = reader.uuid()? == self.boot_id && !self.boot_id.is_nil();
         let (is_original, was_closed) = (reader.u64()? == self.original, reader.u8()? == 1);
         let whole = (0..reader.array_len()?).map(|_| Ok((reader.uuid()?, Trust::All)));
@@ -152,6 +153,7 @@ impl ShutdownRecord {
         }
         let most = match (is_original, was_closed, is_still_cached) {
             (false, ..) => Trust::Nothing,
+            (true, false, _) if self.has_replaced_folder(dirs, &folders) => Trust::Nothing,
             (true, false, false) => after_power_cut,
             (true, ..) => Trust::All,
         };
@@ -160,6 +162,20 @@ impl ShutdownRecord {
             self.stop = if was_closed { Stop::Closed } else { Stop::Killed };
         }
         Ok(Contents { starts, folders: Some(folders), is_closed: false })
+    }
+
+    /// A folder is made before the record lists it, so one that is younger than the record is a copy. Without a clean
+    /// stop nothing tells whether that has the last records. A birth in the future shows only a clock that was set back.
+    fn has_replaced_folder<T>(&self, dirs: &DataDirs, listed: &BTreeMap<PartitionId, T>) -> bool {
+        let Ok((_, written)) = files::stat(&self.path) else { return true };
+        let since = written + 1..files::now() + 1_000_000;
+        let is_new = |folder: &Path| files::identity(folder).is_ok_and(|(_, born)| since.contains(&born));
+        let mut claims = dirs.all().iter().flat_map(|dir| dir.claimed_folders().unwrap_or_default());
+        let Some((folder, _)) = claims.find(|(folder, id)| listed.contains_key(id) && is_new(folder)) else {
+            return false;
+        };
+        tracing::warn!("{} is a copy, and the last stop was not clean; {INCOMPLETE}", folder.display());
+        true
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {

@@ -13,7 +13,7 @@ use super::opening::{Assigned, Place};
 use crate::broker::catalog::Catalog;
 use crate::broker::shard::Shared;
 use crate::cluster::metadata::{Image, PartitionId};
-use crate::io::{WorkerPool, fs};
+use crate::io::WorkerPool;
 use crate::storage::{Condition, DataDirs, LogError, ShutdownRecord};
 
 pub struct Folders {
@@ -168,8 +168,7 @@ impl Folders {
 
     fn discard(&self, directory: usize, folder: &Path, topic_id: Uuid) {
         match self.dirs.all()[directory].discard_folder(folder, topic_id) {
-            // Whatever stays is removed at the next start.
-            Ok(Some(discarded)) => self.background.run(|| drop(fs::remove_dir_all(discarded))),
+            Ok(Some(remove)) => self.background.run(remove),
             Ok(None) => {}
             Err(error) => {
                 self.dirs.all()[directory].disk.note(&error);

@@ -4,6 +4,7 @@
 //! second machine gets what a power cut would leave, and starts from that. Now and then the first machine really is
 //! killed, loses its power or meets a fault, so that starts are interrupted too and build on each other.
 
+mod folders;
 mod frames;
 mod history;
 mod partition;
@@ -131,7 +132,12 @@ impl Fault {
 
 #[test]
 fn a_partition_keeps_its_promises_wherever_the_power_is_cut() {
-    check_seeds::<history::History>(4);
+    check_seeds::<history::History>(8);
+}
+
+#[test]
+fn a_folder_is_whole_or_gone_wherever_the_power_is_cut() {
+    check_seeds::<folders::Folders>(4);
 }
 
 #[test]
