@@ -36,7 +36,6 @@ pub enum FileOp {
 }
 
 /// `Token` tells the caller which operation has completed. The descriptor becomes readable when one has.
-#[expect(clippy::large_enum_variant, reason = "a shard has two, and they never move")]
 pub enum FileRing<Token> {
     Uring(KernelRing<Token>),
     Threads(ThreadRing<Token>),
