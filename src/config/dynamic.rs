@@ -151,6 +151,9 @@ impl Settings {
     /// itself, so a change can still conflict with another layer. The rest must hold all the same: falling
     /// back to a shorter retention would delete records.
     pub fn with_overrides_or_reasons(&self, cluster: &Overrides, own: &Overrides) -> (Self, Vec<NoEffect>) {
+        if cluster.is_empty() && own.is_empty() && self.given.changed_names().next().is_none() {
+            return (self.clone(), Vec::new());
+        }
         let build =
             |[cluster, own]: [Layer; 2]| Self::build(self.given.with_changes(cluster, own), &mut Vec::new());
         let wanted = [layer(cluster), layer(own)];
