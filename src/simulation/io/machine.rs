@@ -12,6 +12,9 @@ use super::process::{self, ProcessId};
 use super::{Process, random, tcp};
 use crate::io::real::machine as real;
 
+/// Nodes size their caches by it. It is not enforced.
+const DESCRIPTOR_LIMIT: usize = 65_536;
+
 thread_local! {
     static MACHINES: RefCell<Vec<State>> = const { RefCell::new(Vec::new()) };
 }
@@ -22,7 +25,6 @@ pub struct Machine(usize);
 struct State {
     name: String,
     cpus: usize,
-    descriptor_limit: usize,
     /// `None` while it has no power.
     boot_id: Option<Uuid>,
     clock_offset_ms: i64,
@@ -36,7 +38,6 @@ impl Machine {
             all.push(State {
                 name: name.into(),
                 cpus,
-                descriptor_limit: 65_536,
                 boot_id: Some(random::uuid()),
                 clock_offset_ms: 0,
                 locals: Vec::new(),
@@ -99,11 +100,6 @@ impl Machine {
         self.with(|state| state.clock_offset_ms = offset_ms);
     }
 
-    /// Nodes size their caches by it. It is not enforced.
-    pub fn set_descriptor_limit(self, limit: usize) {
-        self.with(|state| state.descriptor_limit = limit);
-    }
-
     /// Its one value of this type, which outlasts its processes and its power.
     pub fn local<T: Default + 'static>(self) -> Rc<T> {
         let found = self.with(|state| state.locals.iter().find_map(|local| local.clone().downcast().ok()));
@@ -124,10 +120,6 @@ pub fn this_machine() -> Option<Machine> {
     ProcessId::current().map(ProcessId::machine)
 }
 
-pub fn machine_local<T: Default + 'static>() -> Rc<T> {
-    ProcessId::calling().machine().local()
-}
-
 pub fn allowed_cpus() -> io::Result<Vec<usize>> {
     this_machine()
         .map_or_else(real::allowed_cpus, |machine| Ok(machine.with(|state| 0..state.cpus).collect()))
@@ -143,7 +135,7 @@ pub fn boot_id() -> Uuid {
 }
 
 pub fn descriptor_limit() -> usize {
-    this_machine().map_or_else(real::descriptor_limit, |machine| machine.with(|state| state.descriptor_limit))
+    if this_machine().is_some() { DESCRIPTOR_LIMIT } else { real::descriptor_limit() }
 }
 
 pub fn memory_limit() -> Option<usize> {

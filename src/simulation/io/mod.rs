@@ -27,7 +27,7 @@ pub mod thread;
 
 pub use clock::now;
 pub use log::{LogLine, note, with_log};
-pub use machine::{Machine, machine_local, this_machine};
+pub use machine::{Machine, this_machine};
 pub use node::{Exit, Node};
 pub use poller::Poller;
 pub use process::{Process, after, is_dead, process_local};

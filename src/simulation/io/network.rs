@@ -34,6 +34,10 @@ pub(super) fn start() {
     NETWORK.set(Network { latency_ns, paths: BTreeMap::new() });
 }
 
+pub(super) fn finish() {
+    NETWORK.take();
+}
+
 /// In one direction.
 pub fn cut(from: Machine, to: Machine) {
     with_path(from, to, |path| path.is_cut = true);

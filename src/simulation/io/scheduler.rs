@@ -6,7 +6,6 @@
 //! No borrow of the scheduler lasts while other code runs, destructors included.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Once;
@@ -80,10 +79,12 @@ pub fn run<T: 'static>(options: Options, main: impl FnOnce() -> T + 'static) -> 
     set_stalls(true);
     while operator.is_running() && FAILURE.with_borrow(Option::is_none) {
         match next_event() {
-            _ if clock::now() > options.time_limit => fail("the time limit has passed".into()),
             None => fail("every thread waits, and nothing is due".into()),
             Some(Event::Turn(thread)) => give_turn(thread),
             Some(Event::Call(call)) => catch_failure(call),
+        }
+        if clock::now() > options.time_limit {
+            fail("the time limit has passed".into());
         }
     }
     let (value, hash, elapsed) = (operator.take_result(), HASH.get(), clock::now());
@@ -92,6 +93,7 @@ pub fn run<T: 'static>(options: Options, main: impl FnOnce() -> T + 'static) -> 
     machine::finish();
     process::finish();
     tcp::finish();
+    network::finish();
     IS_SIMULATED.set(false);
     let result = FAILURE.take().map_or_else(|| value.ok_or("the operator was killed".into()), Err);
     Outcome { result, log: log::finish(), hash, elapsed, turns }
@@ -115,6 +117,7 @@ fn record_panics() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let report = panic::take_hook();
+        let wants_backtrace = std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0");
         panic::set_hook(Box::new(move |panic| {
             if is_simulated() {
                 LAST_PANIC.set(panic.to_string().replace('\n', " "));
@@ -123,7 +126,7 @@ fn record_panics() {
             if process::is_killed() {
                 eprintln!("seed {}:", SEED.get());
             }
-            if !is_simulated() || process::is_killed() || std::env::var_os("RUST_BACKTRACE").is_some() {
+            if !is_simulated() || process::is_killed() || wants_backtrace {
                 report(panic);
             }
         }));
@@ -158,7 +161,8 @@ enum Event {
 
 #[derive(Default)]
 struct Scheduler {
-    events: BTreeMap<Place, Event>,
+    /// The latest first. They are few, and most that are added are due soon.
+    events: Vec<(Place, Event)>,
     events_made: u64,
     threads: Vec<Thread>,
     delays: Delays,
@@ -223,13 +227,18 @@ impl Delays {
 impl Scheduler {
     fn add(&mut self, at_ns: u64, event: Event) -> Place {
         self.events_made += 1;
-        self.events.insert((at_ns, self.events_made), event);
-        (at_ns, self.events_made)
+        let place = (at_ns, self.events_made);
+        self.events.insert(self.position_of(place), (place, event));
+        place
+    }
+
+    fn position_of(&self, place: Place) -> usize {
+        self.events.partition_point(|(other, _)| *other > place)
     }
 
     fn cancel_turn(&mut self, id: ThreadId) {
         if let Some(place) = self.threads[id.0].next_turn.take() {
-            self.events.remove(&place);
+            self.events.remove(self.position_of(place));
         }
     }
 
@@ -247,7 +256,7 @@ fn with_thread<T>(id: ThreadId, act: impl FnOnce(&mut Thread) -> T) -> T {
 }
 
 fn next_event() -> Option<Event> {
-    let ((at_ns, _), event) = SCHEDULER.with_borrow_mut(|scheduler| scheduler.events.pop_first())?;
+    let ((at_ns, _), event) = SCHEDULER.with_borrow_mut(|scheduler| scheduler.events.pop())?;
     clock::begin_turn(at_ns.max(now_ns()));
     Some(event)
 }
