@@ -6,7 +6,7 @@ use super::clock::{Now, Timers};
 use super::effect::{Effect, Effects};
 use super::jobs::{Issuer, Jobs, Timer};
 use super::journal::Journals;
-use super::reads::ReadContext;
+use super::reads::{Loader, ReadContext};
 use super::state::State;
 use super::syncs::SyncContext;
 use crate::broker::ids::PartitionKey;
@@ -73,8 +73,8 @@ impl Context {
     }
 
     #[inline]
-    pub(super) fn for_reads<'a>(&'a mut self, state: &'a State) -> ReadContext<'a> {
+    pub(super) fn for_reads<'a>(&'a mut self, state: &'a State, loader: &'a mut Loader) -> ReadContext<'a> {
         let Self { broker, jobs, ring, replies, .. } = self;
-        ReadContext { state, broker, jobs, ring, replies }
+        ReadContext { state, loader, broker, jobs, ring, replies }
     }
 }

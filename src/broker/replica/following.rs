@@ -1,6 +1,6 @@
 //! A follower between two fetches: when it may fetch, and what it makes of its part of a reply.
 //!
-//! It is named in a fetch only while its log is at rest and synced, since the fetch tells the leader that it has all
+//! It is named in a fetch only while its log is idle and synced, since the fetch tells the leader that it has all
 //! before the offset.
 
 use std::fmt::Display;
@@ -42,7 +42,7 @@ pub struct FollowerContext<'a> {
 
 #[derive(Default)]
 enum Phase {
-    /// To be named in a fetch, once its log is at rest.
+    /// To be named in a fetch, once its log is idle.
     #[default]
     Ready,
     /// On the fetcher's list for the next fetch.
@@ -107,7 +107,7 @@ impl Following {
         }
     }
 
-    /// Call it while the log is at rest. Returns the leader if the next fetch from it is to name this partition.
+    /// Call it while the log is idle. Returns the leader if the next fetch from it is to name this partition.
     pub fn advance(&mut self, is_synced: bool, now: i64, state: &State, broker: &Broker) -> Option<i32> {
         let leader = self.leader?;
         match self.phase {
@@ -151,9 +151,8 @@ impl Following {
             Phase::Asked { request, position } if request <= reply.request => position,
             _ => return None,
         };
-        let (PartitionReply { high_watermark, log_start, .. }, provenance) =
-            (&part, part.provenance.as_ref());
-        let (high_watermark, log_start) = (*high_watermark, *log_start);
+        let PartitionReply { high_watermark, log_start, .. } = part;
+        let provenance = part.provenance.as_ref();
         let answer = match (ErrorCode::try_from_code(part.error_code), part.diverging) {
             (Some(ErrorCode::OffsetOutOfRange), _) => LeaderReply::OutOfRange { log_start },
             (Some(code), _) => {

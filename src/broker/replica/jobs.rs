@@ -116,6 +116,10 @@ pub enum JournalJob {
     Retired(usize, Result<(), LogError>),
 }
 
+pub trait Job<T>: FnOnce() -> T + Send + 'static {}
+
+impl<T, F: FnOnce() -> T + Send + 'static> Job<T> for F {}
+
 /// Starts one shard's jobs. A replica has one of each kind at a time, which bounds the workers' queues.
 pub struct Jobs {
     shard: ShardId,
@@ -155,12 +159,7 @@ impl Jobs {
     }
 
     /// `guard` is dropped before the shard hears of the job's end.
-    fn run(
-        &self,
-        pool: &WorkerPool,
-        guard: Option<Arc<()>>,
-        job: impl FnOnce() -> Completion + Send + 'static,
-    ) {
+    fn run(&self, pool: &WorkerPool, guard: Option<Arc<()>>, job: impl Job<Completion>) {
         let (shard, completions) = (self.shard, self.completions.clone());
         pool.run(move || {
             let completion = job();
@@ -169,37 +168,24 @@ impl Jobs {
         });
     }
 
-    pub(super) fn run_urgent(&self, key: PartitionKey, job: impl FnOnce() -> JobDone + Send + 'static) {
+    pub fn run_urgent(&self, key: PartitionKey, job: impl Job<JobDone>) {
         self.run(&self.workers.urgent, Some(self.urgent.clone()), move || job().of(key));
     }
 
-    pub(super) fn run_in_background(
-        &self,
-        key: PartitionKey,
-        job: impl FnOnce() -> JobDone + Send + 'static,
-    ) {
+    pub fn run_in_background(&self, key: PartitionKey, job: impl Job<JobDone>) {
         self.run(&self.workers.background, None, move || job().of(key));
     }
 
-    pub(super) fn run_checkpoint(
-        &self,
-        key: PartitionKey,
-        job: impl FnOnce() -> Checkpointed + Send + 'static,
-    ) {
+    pub fn run_checkpoint(&self, key: PartitionKey, job: impl Job<Checkpointed>) {
         let job = move || JobDone::Checkpointed(job()).of(key);
         self.run(&self.workers.background, Some(self.checkpoints.clone()), job);
     }
 
-    pub(super) fn run_check(&self, key: PartitionKey, job: impl FnOnce() -> Checked + Send + 'static) {
+    pub fn run_check(&self, key: PartitionKey, job: impl Job<Checked>) {
         self.run(&self.workers.repair, None, move || JobDone::Checked(job()).of(key));
     }
 
-    pub(super) fn run_for_journal(
-        &self,
-        index: usize,
-        is_urgent: bool,
-        job: impl FnOnce() -> JournalJob + Send + 'static,
-    ) {
+    pub fn run_for_journal(&self, index: usize, is_urgent: bool, job: impl Job<JournalJob>) {
         let pool = if is_urgent { &self.workers.urgent } else { &self.workers.background };
         self.run(pool, is_urgent.then(|| self.urgent.clone()), move || {
             Completion::Journal(index, Box::new(job()))
@@ -207,17 +193,13 @@ impl Jobs {
     }
 
     /// The worker answers in place of the shard.
-    pub(super) fn compute<T: Send + 'static>(
-        &self,
-        oneshot: Oneshot<T>,
-        job: impl FnOnce() -> T + Send + 'static,
-    ) {
+    pub fn compute<T: Send + 'static>(&self, oneshot: Oneshot<T>, job: impl Job<T>) {
         let replies = self.replies.clone();
         self.workers.compute.run(move || replies.post(oneshot.complete(job())));
     }
 
     /// For a job that reports more than once.
-    pub(super) fn reporter<T: 'static>(
+    pub fn reporter<T: 'static>(
         &self,
         key: PartitionKey,
         wrap: fn(T) -> JobDone,

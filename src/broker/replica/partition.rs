@@ -145,11 +145,11 @@ impl Replica {
             }
             PartitionRequest::FollowerFetch(to, request) => self.handle_follower_fetch(to, request, cx),
             PartitionRequest::Read(to, request) => {
-                consumers.read(to, request, loader, &mut cx.for_reads(state))
+                consumers.read(to, request, &mut cx.for_reads(state, loader))
             }
             PartitionRequest::Unwatch(to) => consumers.unwatch(to),
             PartitionRequest::FindOffset(request) => {
-                consumers.find_offset(request, loader, &mut cx.for_reads(state))
+                consumers.find_offset(request, &mut cx.for_reads(state, loader))
             }
             PartitionRequest::Producers(oneshot) => {
                 cx.replies.complete(oneshot, Ok(state.producers.outlines()))
@@ -554,13 +554,13 @@ impl Replica {
     fn announce(&mut self, written: Option<(i64, Bytes)>, cx: &mut Context) {
         let Self { state, loader, .. } = self;
         if !self.followers.is_empty() {
-            self.followers.serve(written.as_ref(), loader, &mut cx.for_reads(state));
+            self.followers.serve(written.as_ref(), &mut cx.for_reads(state, loader));
         }
         let high_watermark = state.high_watermark();
         if self.watermarks.announce(high_watermark) {
             state.producers.committed_to(high_watermark);
             let written = written.filter(|_| high_watermark == state.log.end_offset());
-            self.consumers.notify_watchers(written, loader, &mut cx.for_reads(state));
+            self.consumers.notify_watchers(written, &mut cx.for_reads(state, loader));
             self.delayed_produce.answer_decided(&state.replication, &mut cx.replies);
         }
     }
@@ -581,7 +581,7 @@ impl Replica {
                 cx.broker.clock.steady_ms(),
             ),
         };
-        if self.followers.open(to, request, verdict, &mut cx.for_reads(&self.state)) {
+        if self.followers.open(to, request, verdict, &mut cx.for_reads(&self.state, &mut self.loader)) {
             self.announce(None, cx);
         }
     }
@@ -589,15 +589,15 @@ impl Replica {
     fn load_ended(&mut self, outcome: Result<Loaded, LogError>, cx: &mut Context) {
         if let Err(code) = self.loader.load_ended(outcome, &self.state) {
             self.consumers.refuse_parked(code, &mut cx.replies);
-            self.followers.refuse_all(code, &mut cx.for_reads(&self.state));
+            self.followers.refuse_all(code, &mut cx.for_reads(&self.state, &mut self.loader));
         }
         self.retry_parked_reads(cx);
     }
 
     fn retry_parked_reads(&mut self, cx: &mut Context) {
-        let cx = &mut cx.for_reads(&self.state);
-        self.consumers.retry_parked(&mut self.loader, cx);
-        self.followers.serve(None, &mut self.loader, cx);
+        let cx = &mut cx.for_reads(&self.state, &mut self.loader);
+        self.consumers.retry_parked(cx);
+        self.followers.serve(None, cx);
         if !self.consumers.has_parked() {
             self.loader.forget_warmed();
         }
@@ -635,7 +635,7 @@ impl Replica {
             self.role_changed(led, code, cx);
         }
         self.delayed_produce.answer_decided(&self.state.replication, &mut cx.replies);
-        self.consumers.notify_watchers(None, &mut self.loader, &mut cx.for_reads(&self.state));
+        self.consumers.notify_watchers(None, &mut cx.for_reads(&self.state, &mut self.loader));
         self.announce(None, cx);
         // The watermark may stay where it is for long, and through a restart.
         if self.state.replication.is_under_min_isr() && !was_under_min_isr {
@@ -647,7 +647,7 @@ impl Replica {
     fn role_changed(&mut self, led: bool, code: ErrorCode, cx: &mut Context) {
         let leads = self.state.replication.is_leader();
         let for_followers = if leads { ErrorCode::FencedLeaderEpoch } else { code };
-        self.followers.refuse_all(for_followers, &mut cx.for_reads(&self.state));
+        self.followers.refuse_all(for_followers, &mut cx.for_reads(&self.state, &mut self.loader));
         *self.appends.fetched() = Fetched::default();
         self.state.truncation.cancel();
         self.following.restart(&self.state, &mut cx.effects);

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::timer::Timer;
+use super::timer::{Timer, Timers};
 use crate::broker::ids::PartitionKey;
-use crate::broker::replica::{Broker, Context, PassHandle, Replicas, Timers};
+use crate::broker::replica::{Broker, Context, PassHandle, Replicas};
 
 /// A shorter `log.cleaner.backoff.ms` counts as this, since each look walks all partitions.
 const LEAST_BACKOFF_MS: i64 = 10;
@@ -24,7 +24,7 @@ impl Compactions {
         self.pass.as_ref().is_some_and(PassHandle::is_running)
     }
 
-    pub fn schedule(broker: &Broker, timers: &mut Timers<Timer>) {
+    pub fn schedule(broker: &Broker, timers: &mut Timers) {
         let cleaner = broker.settings.cleaner;
         if cleaner.threads > 0 {
             timers.after(cleaner.backoff_ms.max(LEAST_BACKOFF_MS), Timer::Compaction);
@@ -32,7 +32,7 @@ impl Compactions {
     }
 
     /// Starts afresh with the cleaner's new settings, which a pass reads only when it begins.
-    pub fn restart(&mut self, replicas: &mut Replicas, cx: &mut Context, timers: &mut Timers<Timer>) {
+    pub fn restart(&mut self, replicas: &mut Replicas, cx: &mut Context, timers: &mut Timers) {
         replicas.for_each(|replica| {
             replica.cancel_compaction(cx);
             false
@@ -42,7 +42,7 @@ impl Compactions {
         Self::schedule(&cx.broker, timers);
     }
 
-    pub fn timer_fired(&mut self, replicas: &mut Replicas, broker: &Broker, timers: &mut Timers<Timer>) {
+    pub fn timer_fired(&mut self, replicas: &mut Replicas, broker: &Broker, timers: &mut Timers) {
         let (mut due, mut stopped) = (Vec::new(), 0);
         replicas.for_each(|replica| {
             stopped += usize::from(replica.is_compaction_stopped());

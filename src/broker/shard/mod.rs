@@ -27,7 +27,7 @@ use super::catalog::{Catalog, LocalTopic};
 use super::coordinator::Coordinators;
 use super::ids::{PartitionKey, ShardId};
 use super::replica::{
-    Broker, Clock, Context, Effect, Jobs, Now, Replica, Replicas, Report, Throttles, Timers, Workers,
+    Broker, Clock, Context, Effect, Jobs, Now, Replica, Replicas, Report, Throttles, Workers,
 };
 use super::reply::Answer;
 use crate::config::Settings;
@@ -43,7 +43,7 @@ use recovery_points::RecoveryPoints;
 use scrub::Scrub;
 use sync_rounds::SyncRounds;
 use synced_ranges::SyncedRanges;
-use timer::Timer;
+use timer::{Timer, Timers};
 
 /// How often producers are checked for expiry, unless they expire sooner than this.
 const PRODUCER_CHECK_MS: i64 = 600_000;
@@ -66,7 +66,7 @@ pub struct Shard {
     cx: Context,
     coordinators: Coordinators,
     outbox: Outbox,
-    timers: Timers<Timer>,
+    timers: Timers,
     fetcher: Fetcher,
     sync_rounds: SyncRounds,
     synced_ranges: SyncedRanges,
@@ -190,7 +190,7 @@ impl Shard {
         self.coordinators.answer_marker_channel(request, answer, (&mut self.replicas, &mut self.cx));
     }
 
-    /// A command's `WaitGuard` is dropped when this returns.
+    /// A command's `WaitGuard` is dropped once it has been carried out.
     pub fn handle(&mut self, command: Command, poller: &Poller) {
         let Self { replicas, cx, coordinators, .. } = self;
         match command {

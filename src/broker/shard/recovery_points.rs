@@ -5,9 +5,8 @@
 
 use std::collections::VecDeque;
 
-use super::timer::Timer;
+use super::timer::{Timer, Timers};
 use crate::broker::ids::PartitionKey;
-use crate::broker::replica::Timers;
 
 /// How long a partition waits for more bytes to take along.
 const DELAY_MS: i64 = 5000;
@@ -19,7 +18,7 @@ const PAUSE_MS: i64 = 5;
 pub struct RecoveryPoints(VecDeque<(i64, PartitionKey)>);
 
 impl RecoveryPoints {
-    pub fn add(&mut self, key: PartitionKey, now: i64, timers: &mut Timers<Timer>) {
+    pub fn add(&mut self, key: PartitionKey, now: i64, timers: &mut Timers) {
         if self.0.is_empty() {
             timers.after(DELAY_MS, Timer::RecoveryPoints);
         }
@@ -31,7 +30,7 @@ impl RecoveryPoints {
         &mut self,
         has_checkpoint: bool,
         now: i64,
-        timers: &mut Timers<Timer>,
+        timers: &mut Timers,
     ) -> Option<PartitionKey> {
         let next = self.0.pop_front_if(|(due, _)| !has_checkpoint && *due <= now);
         if let Some(&(due, _)) = self.0.front() {

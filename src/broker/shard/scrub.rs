@@ -4,9 +4,9 @@
 
 use super::message::Command;
 use super::outbox::Outbox;
-use super::timer::Timer;
+use super::timer::{Timer, Timers};
 use crate::broker::ids::PartitionKey;
-use crate::broker::replica::{Broker, Context, Replica, Replicas, Timers};
+use crate::broker::replica::{Broker, Context, Replica, Replicas};
 use crate::io::clock::{Duration, Instant};
 use crate::io::thread;
 use crate::storage::Checked;
@@ -41,7 +41,7 @@ fn pace(rate: u64) -> impl FnMut(usize) + Send {
 }
 
 impl Scrub {
-    pub fn schedule(last_pass_ms: i64, broker: &Broker, timers: &mut Timers<Timer>) {
+    pub fn schedule(last_pass_ms: i64, broker: &Broker, timers: &mut Timers) {
         if broker.settings.scrub_bytes_per_second > 0 {
             timers.after((last_pass_ms * PAUSE_FACTOR).clamp(LEAST_PAUSE_MS, MOST_PAUSE_MS), Timer::Scrub);
         }
@@ -56,13 +56,7 @@ impl Scrub {
     }
 
     /// Starts to read the next segment, or schedules the next pass.
-    pub fn advance(
-        &mut self,
-        replicas: &Replicas,
-        cx: &Context,
-        outbox: &Outbox,
-        timers: &mut Timers<Timer>,
-    ) {
+    pub fn advance(&mut self, replicas: &Replicas, cx: &Context, outbox: &Outbox, timers: &mut Timers) {
         let rate = cx.broker.settings.scrub_bytes_per_second;
         while let Some(&key) = self.left.last() {
             if let Some(job) =

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::message::{Command, RoundEnded};
 use super::outbox::Outbox;
-use super::timer::Timer;
+use super::timer::{Timer, Timers};
 use crate::broker::ids::PartitionKey;
-use crate::broker::replica::{Context, Jobs, Replicas, Timers};
+use crate::broker::replica::{Context, Jobs, Replicas};
 use crate::storage::{Disk, SyncJob};
 
-/// From a write to the round that syncs it. The rest of the second is the disk's.
+/// From a write to the round that syncs it. That leaves the disk 600 ms.
 const DELAY_MS: i64 = 400;
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct SyncRounds {
 }
 
 impl SyncRounds {
-    pub fn add(&mut self, key: PartitionKey, timers: &mut Timers<Timer>) {
+    pub fn add(&mut self, key: PartitionKey, timers: &mut Timers) {
         if self.next.is_empty() {
             timers.after(DELAY_MS, Timer::SyncRound);
         }

@@ -1,9 +1,9 @@
 //! Notes in the broker's clean-shutdown record what each folder holds, so that a start can tell an older copy of one.
 
-use super::timer::Timer;
+use super::timer::{Timer, Timers};
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::PartitionKey;
-use crate::broker::replica::{Jobs, Replicas, Timers};
+use crate::broker::replica::{Jobs, Replicas};
 
 /// How far the record may trail. Each update rewrites the whole file.
 const DELAY_MS: i64 = 5000;
@@ -13,7 +13,7 @@ const DELAY_MS: i64 = 5000;
 pub struct SyncedRanges(Vec<PartitionKey>);
 
 impl SyncedRanges {
-    pub fn add(&mut self, key: PartitionKey, timers: &mut Timers<Timer>) {
+    pub fn add(&mut self, key: PartitionKey, timers: &mut Timers) {
         if self.0.is_empty() {
             timers.after(DELAY_MS, Timer::SyncedRanges);
         }

@@ -10,3 +10,5 @@ pub enum Timer {
     RecoveryPoints,
     Scrub,
 }
+
+pub type Timers = crate::broker::replica::Timers<Timer>;

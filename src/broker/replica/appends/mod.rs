@@ -16,7 +16,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::broker::Broker;
-use super::jobs::{Issuer, JobDone, Jobs};
+use super::jobs::{Issuer, Job, JobDone, Jobs};
 use super::request::Acks;
 use super::rules::{Producers, Replication};
 use super::state::Assignment;
@@ -50,6 +50,8 @@ pub struct AppendContext<'a> {
 
 /// Each batch holds memory on the core of its connection, which bounds their number.
 type Queue = VecDeque<(ReplyTo, ValidBatch, Acks)>;
+/// A write that needed no operation of the ring, and its outcome.
+type Ended = (FileOp, io::Result<usize>);
 
 #[derive(Default)]
 pub struct Appends {
@@ -152,11 +154,7 @@ impl Appends {
 
     /// Starts the next write, or what has to come before it. Returns a write that has already ended.
     #[inline]
-    pub fn start_next(
-        &mut self,
-        may_roll: bool,
-        cx: &mut AppendContext,
-    ) -> Option<(FileOp, io::Result<usize>)> {
+    pub fn start_next(&mut self, may_roll: bool, cx: &mut AppendContext) -> Option<Ended> {
         assert!(self.is_idle(), "a partition has one write at a time");
         let (end, now) = (cx.log.end_offset(), cx.broker.clock.wall_ms());
         let next = self.queue.front().map(|(_, batch, _)| BatchHeader { base_offset: end, ..batch.header });
@@ -186,12 +184,7 @@ impl Appends {
     }
 
     /// Runs a job that needs the log to stay as it is. Writes wait until [`Self::prepared`].
-    pub fn prepare(
-        &mut self,
-        key: PartitionKey,
-        jobs: &Jobs,
-        job: impl FnOnce() -> JobDone + Send + 'static,
-    ) {
+    pub fn prepare(&mut self, key: PartitionKey, jobs: &Jobs, job: impl Job<JobDone>) {
         assert!(self.is_idle(), "no write is in flight while the log is prepared");
         self.phase = Phase::Preparing;
         jobs.run_urgent(key, job);
@@ -232,12 +225,7 @@ impl Appends {
         self.phase = Phase::Idle;
     }
 
-    fn start_write(
-        &mut self,
-        file: Arc<DataFile>,
-        position: u64,
-        cx: &mut AppendContext,
-    ) -> Option<(FileOp, io::Result<usize>)> {
+    fn start_write(&mut self, file: Arc<DataFile>, position: u64, cx: &mut AppendContext) -> Option<Ended> {
         let (write, buffers) = if self.fetched.is_empty() {
             Write::of_queued(&mut self.queue, self.refused_ms, cx)
         } else {

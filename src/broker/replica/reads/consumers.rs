@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use indexmap::IndexMap;
 
-use super::loader::{Loader, log_failure};
+use super::loader::log_failure;
 use super::{ReadContext, locate_recent, outcome};
 use crate::broker::replica::request::{OffsetQuery, OffsetRequest, ReadRequest, Reader};
 use crate::broker::replica::state::State;
@@ -32,27 +32,15 @@ impl ConsumerReads {
         self.watchers.remove(&reply_to);
     }
 
-    pub fn read(
-        &mut self,
-        reply_to: ReplyTo,
-        request: ReadRequest,
-        loader: &mut Loader,
-        cx: &mut ReadContext,
-    ) {
+    pub fn read(&mut self, reply_to: ReplyTo, request: ReadRequest, cx: &mut ReadContext) {
         if request.watch {
             self.watchers.insert(reply_to, request);
         }
-        self.try_read(reply_to, request, loader, cx);
+        self.try_read(reply_to, request, cx);
     }
 
-    fn try_read(
-        &mut self,
-        reply_to: ReplyTo,
-        request: ReadRequest,
-        loader: &mut Loader,
-        cx: &mut ReadContext,
-    ) {
-        let Some(answer) = answer_for(&request, loader, cx).transpose() else {
+    fn try_read(&mut self, reply_to: ReplyTo, request: ReadRequest, cx: &mut ReadContext) {
+        let Some(answer) = answer_for(&request, cx).transpose() else {
             if request.reader == Reader::Coordinator && cx.state.high_watermark() < cx.state.log.end_offset()
             {
                 self.watchers.insert(reply_to, request);
@@ -73,12 +61,7 @@ impl ConsumerReads {
 
     /// The watermark, the role or the ISR has changed. `written` is the write that the watermark has moved past, with
     /// its first offset, if its bytes are still in memory.
-    pub fn notify_watchers(
-        &mut self,
-        written: Option<(i64, Bytes)>,
-        loader: &mut Loader,
-        cx: &mut ReadContext,
-    ) {
+    pub fn notify_watchers(&mut self, written: Option<(i64, Bytes)>, cx: &mut ReadContext) {
         if self.watchers.is_empty() {
             return;
         }
@@ -103,10 +86,10 @@ impl ConsumerReads {
                 _ => others.push((*reply_to, *request)),
             }
         }
-        others.into_iter().for_each(|(reply_to, request)| self.try_read(reply_to, request, loader, cx));
+        others.into_iter().for_each(|(reply_to, request)| self.try_read(reply_to, request, cx));
     }
 
-    pub fn find_offset(&mut self, request: OffsetRequest, loader: &mut Loader, cx: &mut ReadContext) {
+    pub fn find_offset(&mut self, request: OffsetRequest, cx: &mut ReadContext) {
         let untimed =
             |offset, leader_epoch| Some(TimedOffset { timestamp: NO_TIMESTAMP, offset, leader_epoch });
         let state @ State { log, replication, .. } = cx.state;
@@ -142,19 +125,19 @@ impl ConsumerReads {
                 let found = lookup.run().map_err(|error| log_failure(&error))?;
                 found.filter(|found| found.offset < stable).map_or(no_match, |found| Ok(Some(found)))
             }),
-            Err(obstacle) => match loader.clear(obstacle, cx) {
+            Err(obstacle) => match cx.clear(obstacle) {
                 Ok(()) => self.parked_lookups.push(request),
                 Err(code) => cx.replies.complete(request.oneshot, Err(code)),
             },
         }
     }
 
-    pub fn retry_parked(&mut self, loader: &mut Loader, cx: &mut ReadContext) {
+    pub fn retry_parked(&mut self, cx: &mut ReadContext) {
         for (reply_to, request) in std::mem::take(&mut self.parked) {
-            self.try_read(reply_to, request, loader, cx);
+            self.try_read(reply_to, request, cx);
         }
         for request in std::mem::take(&mut self.parked_lookups) {
-            self.find_offset(request, loader, cx);
+            self.find_offset(request, cx);
         }
     }
 
@@ -175,11 +158,7 @@ impl ConsumerReads {
 }
 
 /// `None` if the read has to wait.
-fn answer_for(
-    request: &ReadRequest,
-    loader: &mut Loader,
-    cx: &mut ReadContext,
-) -> Result<Option<ReadOutcome>, ErrorCode> {
+fn answer_for(request: &ReadRequest, cx: &mut ReadContext) -> Result<Option<ReadOutcome>, ErrorCode> {
     let state @ State { log, replication, .. } = cx.state;
     let reads_committed = matches!(request.reader, Reader::Consumer { reads_committed: true, .. });
     let stable = if reads_committed { state.last_stable_offset() } else { state.high_watermark() };
@@ -205,10 +184,9 @@ fn answer_for(
         _ if offset >= stable => return Ok(Some(outcome(state, None, None))),
         _ => {}
     }
-    let reach =
-        if reads_committed { loader.aborted_from(offset, stable, cx) } else { Some((stable, Vec::new())) };
+    let reach = if reads_committed { cx.aborted_from(offset, stable) } else { Some((stable, Vec::new())) };
     let Some((end, aborted)) = reach else { return Ok(None) };
-    let mut located = loader.locate(offset, Reach::Before(end), request.max_bytes, cx)?;
+    let mut located = cx.locate(offset, Reach::Before(end), request.max_bytes)?;
     // There is more than it may have now, so it has no reason to wait.
     if let Some(Some(located)) = located.as_mut().filter(|_| end < stable) {
         located.available = located.available.max(request.max_bytes as u64);

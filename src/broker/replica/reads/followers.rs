@@ -5,7 +5,6 @@
 
 use bytes::Bytes;
 
-use super::loader::Loader;
 use super::{ReadContext, locate_recent, outcome};
 use crate::broker::replica::request::FollowerRequest;
 use crate::broker::replica::rules::{FetchVerdict, FollowerFetch};
@@ -92,9 +91,9 @@ impl FollowerFetches {
     }
 
     /// Answers those for which there is news. `written` is the write that has just completed, with its first offset.
-    pub fn serve(&mut self, written: Option<&(i64, Bytes)>, loader: &mut Loader, cx: &mut ReadContext) {
+    pub fn serve(&mut self, written: Option<&(i64, Bytes)>, cx: &mut ReadContext) {
         self.open.retain_mut(|fetch| {
-            let Some(answer) = fetch.news(written, loader, cx) else { return true };
+            let Some(answer) = fetch.news(written, cx) else { return true };
             let stays = matches!(&answer, FollowerAnswer::Served { outcome, .. }
                 if outcome.records.as_ref().is_none_or(|records| records.available < fetch.request.min_bytes));
             send(fetch.reply_to, answer, cx);
@@ -104,12 +103,7 @@ impl FollowerFetches {
 }
 
 impl OpenFetch {
-    fn news(
-        &mut self,
-        written: Option<&(i64, Bytes)>,
-        loader: &mut Loader,
-        cx: &mut ReadContext,
-    ) -> Option<FollowerAnswer> {
+    fn news(&mut self, written: Option<&(i64, Bytes)>, cx: &mut ReadContext) -> Option<FollowerAnswer> {
         let (state @ State { log, .. }, broker) = (cx.state, cx.broker);
         let FollowerRequest { fetch, mut max_bytes, .. } = self.request;
         let (offset, log_start) = (fetch.position.offset, log.start_offset());
@@ -135,7 +129,7 @@ impl OpenFetch {
                 (records, recent) =
                     match written.and_then(|(_, bytes)| Some((locate_recent(log, bytes)?, bytes))) {
                         Some((located, bytes)) => (Some(located), Some(bytes.clone())),
-                        None => match loader.locate(offset, Reach::Everything, max_bytes, cx) {
+                        None => match cx.locate(offset, Reach::Everything, max_bytes) {
                             Ok(located) => (located?, None),
                             Err(code) => return Some(FollowerAnswer::Refused(code)),
                         },

@@ -64,64 +64,6 @@ impl Loader {
         self.windows.clear();
     }
 
-    /// `None` while an obstacle is being cleared.
-    #[inline]
-    pub(super) fn locate(
-        &mut self,
-        offset: i64,
-        reach: Reach,
-        max_bytes: usize,
-        cx: &mut ReadContext,
-    ) -> Result<Option<Option<Located>>, ErrorCode> {
-        match cx.state.log.locate(offset, reach, max_bytes, &self.warmed) {
-            Ok(located) => Ok(Some(located)),
-            Err(obstacle) => self.clear(obstacle, cx).map(|()| None),
-        }
-    }
-
-    /// How far a reader at `offset` may go now, and what it has to skip. `None` while that is being read.
-    pub(super) fn aborted_from(
-        &mut self,
-        offset: i64,
-        stable: i64,
-        cx: &ReadContext,
-    ) -> Option<(i64, Vec<Aborted>)> {
-        let (log, index) = (&cx.state.log, cx.state.aborts.index());
-        let from = offset.max(aborts::floor(log));
-        if index.has_none_from(from) {
-            return Some((stable, Vec::new()));
-        }
-        let covers = |window: &&Window| window.from <= from && (from < window.to || stable <= window.to);
-        let cached = || self.windows.iter().find(covers).map(|window| window.narrowed(from, PER_FETCH));
-        if let Some(window) = index.window(from, stable, PER_FETCH).or_else(cached) {
-            return Some((window.to.min(stable), window.aborted));
-        }
-        if !std::mem::replace(&mut self.is_loading, true) {
-            let job = index.window_job(log.dir(), from, stable, PER_WINDOW);
-            cx.jobs.run_urgent(cx.state.key, move || JobDone::AbortsRead(job()));
-        }
-        None
-    }
-
-    /// Sees to it that parked reads will be tried again, unless the obstacle is final.
-    pub(super) fn clear(&mut self, obstacle: Obstacle, cx: &mut ReadContext) -> Result<(), ErrorCode> {
-        let State { key, log, settings, .. } = cx.state;
-        match obstacle {
-            Obstacle::Failed(error) => return Err(self.failed(&error, cx.state)),
-            _ if self.is_loading => {}
-            // The end of the swap tries them again.
-            Obstacle::Closed(base_offset) if log.is_swapping(base_offset) => return Ok(()),
-            Obstacle::Cold(range) => cx.ring.start(FileOp::Read(range, Vec::new()), Issuer::Replica(*key)),
-            Obstacle::Closed(base_offset) => {
-                self.opening = Some(base_offset);
-                let job = log.open_job(base_offset, settings);
-                cx.jobs.run_urgent(*key, move || JobDone::OpenedForRead(job()));
-            }
-        }
-        self.is_loading = true;
-        Ok(())
-    }
-
     /// Returns the error for the reads that wait, if the load has failed.
     pub fn load_ended(&mut self, outcome: Result<Loaded, LogError>, state: &State) -> Result<(), ErrorCode> {
         assert!(std::mem::take(&mut self.is_loading), "a load ends once");
@@ -143,5 +85,60 @@ impl Loader {
             self.suspect = self.suspect.or(state.offset_named_by(error));
         }
         log_failure(error)
+    }
+}
+
+impl ReadContext<'_> {
+    /// `None` while an obstacle is being cleared.
+    #[inline]
+    pub(super) fn locate(
+        &mut self,
+        offset: i64,
+        reach: Reach,
+        max_bytes: usize,
+    ) -> Result<Option<Option<Located>>, ErrorCode> {
+        match self.state.log.locate(offset, reach, max_bytes, &self.loader.warmed) {
+            Ok(located) => Ok(Some(located)),
+            Err(obstacle) => self.clear(obstacle).map(|()| None),
+        }
+    }
+
+    /// How far a reader at `offset` may go now, and what it has to skip. `None` while that is being read.
+    pub(super) fn aborted_from(&mut self, offset: i64, stable: i64) -> Option<(i64, Vec<Aborted>)> {
+        let (log, index) = (&self.state.log, self.state.aborts.index());
+        let from = offset.max(aborts::floor(log));
+        if index.has_none_from(from) {
+            return Some((stable, Vec::new()));
+        }
+        let covers = |window: &&Window| window.from <= from && (from < window.to || stable <= window.to);
+        let cached =
+            || self.loader.windows.iter().find(covers).map(|window| window.narrowed(from, PER_FETCH));
+        if let Some(window) = index.window(from, stable, PER_FETCH).or_else(cached) {
+            return Some((window.to.min(stable), window.aborted));
+        }
+        if !std::mem::replace(&mut self.loader.is_loading, true) {
+            let job = index.window_job(log.dir(), from, stable, PER_WINDOW);
+            self.jobs.run_urgent(self.state.key, move || JobDone::AbortsRead(job()));
+        }
+        None
+    }
+
+    /// Sees to it that parked reads will be tried again, unless the obstacle is final.
+    pub(super) fn clear(&mut self, obstacle: Obstacle) -> Result<(), ErrorCode> {
+        let State { key, log, settings, .. } = self.state;
+        match obstacle {
+            Obstacle::Failed(error) => return Err(self.loader.failed(&error, self.state)),
+            _ if self.loader.is_loading => {}
+            // The end of the swap tries them again.
+            Obstacle::Closed(base_offset) if log.is_swapping(base_offset) => return Ok(()),
+            Obstacle::Cold(range) => self.ring.start(FileOp::Read(range, Vec::new()), Issuer::Replica(*key)),
+            Obstacle::Closed(base_offset) => {
+                self.loader.opening = Some(base_offset);
+                let job = log.open_job(base_offset, settings);
+                self.jobs.run_urgent(*key, move || JobDone::OpenedForRead(job()));
+            }
+        }
+        self.loader.is_loading = true;
+        Ok(())
     }
 }

@@ -25,6 +25,7 @@ const RECENT_UP_TO: usize = 32 << 10;
 
 pub struct ReadContext<'a> {
     pub state: &'a State,
+    pub loader: &'a mut Loader,
     pub broker: &'a Broker,
     pub jobs: &'a Jobs,
     pub ring: &'a mut FileRing<Issuer>,

@@ -16,7 +16,7 @@ use crate::protocol::replica_fetch::{
 use crate::security::{Guard, Stream};
 use crate::storage::Compacted;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const FETCH_BYTES: i32 = 4 << 20;
 
 pub struct Peers {
@@ -182,9 +182,9 @@ impl Peers {
 fn connect(name: &str, guard: &Guard) -> io::Result<Stream> {
     let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in name.to_socket_addrs()? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, TIMEOUT));
     }
-    let stream = guard.dialer.secure(outcome?, name, PATIENCE)?;
-    stream.socket().set_read_timeout(Some(PATIENCE))?;
-    stream.socket().set_write_timeout(Some(PATIENCE)).map(|()| stream)
+    let stream = guard.dialer.secure(outcome?, name, TIMEOUT)?;
+    stream.socket().set_read_timeout(Some(TIMEOUT))?;
+    stream.socket().set_write_timeout(Some(TIMEOUT)).map(|()| stream)
 }

@@ -85,7 +85,7 @@ impl Replication {
         self.follower().is_some_and(|follower| follower.is_in_sync)
     }
 
-    /// Whether it follows, and with its log ending there lacks committed records. Nothing rests on that log then.
+    /// Whether it follows, and with its log ending there lacks committed records. Nothing depends on that log then.
     #[inline]
     pub fn lacks_committed_at(&self, log_end: i64) -> bool {
         self.follower().is_some_and(|follower| !follower.is_complete && log_end < follower.leader_watermark)
