@@ -169,9 +169,15 @@ impl Replication {
     fn truncation_for(&self, shared: EpochEnd, provenance: Option<&Provenance>, log_start: i64) -> Step {
         let offset = shared.end_offset.min(self.epochs.end_of(shared.epoch, self.log_end).end_offset);
         // Where the leader has compacted, its epochs may seem to end too early.
+        let lacks = |leader: &Provenance, committed: &LogPoint| {
+            offset.max(leader.compacted_before).max(log_start) < committed.offset
+        };
+        // All that this log has deleted was committed, so its offsets must not be used again.
+        let ends_before_start = |leader: &Provenance| {
+            shared.end_offset < log_start && leader.epochs.iter().all(|(epoch, _)| *epoch <= shared.epoch)
+        };
         let is_disputed = |committed: &LogPoint| {
-            provenance
-                .is_some_and(|leader| offset.max(leader.compacted_before).max(log_start) < committed.offset)
+            provenance.is_some_and(|leader| lacks(leader, committed) || ends_before_start(leader))
         };
         if !(0..self.log_end).contains(&offset) || shared.epoch < 0 {
             Step::Refuse("it names a divergence outside the log")

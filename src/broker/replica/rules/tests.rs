@@ -6,6 +6,7 @@ use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::{
     Image, IsrProposal, PartitionId, PartitionState, Record, Registration, Topic,
 };
+use crate::protocol::provenance::Provenance;
 
 const ID: PartitionId = (Uuid::from_u128(1), 0);
 const LAG: i64 = 30_000;
@@ -219,6 +220,18 @@ fn a_follower_cuts_its_log_where_the_epochs_diverge() {
     assert_eq!(reconcile(&[], &[(0, 5)], [0, 0]), [StartOver(0)]);
     assert_eq!(reconcile(&[(0, 50)], &[(0, 5)], [20, 0]), [StartOver(20)]);
     assert_eq!(reconcile(&[(0, 10)], &[(0, 50)], [0, 30]), [StartOver(10)]);
+}
+
+#[test]
+fn a_follower_that_retention_has_emptied_disputes_a_leader_whose_log_ends_before_its_start() {
+    let mut epochs = LeaderEpochs::default();
+    epochs.record(0, 0);
+    let mut follower = Replication::new(epochs, 22, 22);
+    follower.follow(standing(2, &image(1, [1, 1], &[1])), 0);
+    let leader = Provenance { compacted_before: 0, purged_before: 0, epochs: [(0, 0)].into() };
+    let (asked, reply) =
+        (follower.fetch_position(), LeaderReply::Diverging(EpochEnd { epoch: 0, end_offset: 4 }));
+    assert_eq!(follower.handle_fetch_reply(asked, reply, Some(&leader), [], 22), Step::Dispute(22));
 }
 
 #[test]
