@@ -113,7 +113,8 @@ pub fn recover(
         had_torn_tail: false,
     };
     // Only retention and DeleteRecords may move the start of a log that others copy.
-    if past.is_replicated && past.held.is_some() && checkpoint.segments.is_empty() {
+    let is_start_known = past.held.is_some() || !is_damaged;
+    if past.is_replicated && is_start_known && checkpoint.segments.is_empty() {
         recovery.segments.extend(
             bases.first().filter(|first| **first > held_start).map(|first| missing(held_start, *first)),
         );

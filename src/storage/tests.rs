@@ -347,6 +347,18 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
 }
 
 #[test]
+fn a_replicated_log_that_has_yet_to_store_a_checkpoint_starts_at_0() {
+    let mut model = Model::new(1500, 200);
+    let (mut log, _) = model.recover().unwrap();
+    (0..40).for_each(|n| model.append(&mut log, &[n], 30));
+    model.files(".checkpoint").iter().for_each(|path| fs::remove_file(path).unwrap());
+    fs::remove_file(&model.files(".log")[0]).unwrap();
+    model.past = LogHistory { stop: Stop::Killed, is_replicated: true, ..LogHistory::default() };
+    let (first, log) = (0..log.segments[1].base_offset(), model.recover().unwrap().0);
+    assert_eq!((log.start_offset(), log.damaged_offsets()), (0, vec![first]));
+}
+
+#[test]
 fn the_loss_of_the_segment_with_the_recovery_point_costs_no_later_one() {
     let mut model = Model::new(1500, 200);
     let (mut log, _) = model.recover().unwrap();
