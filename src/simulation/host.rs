@@ -22,6 +22,11 @@ pub fn folder(topic: &str, index: i32) -> PathBuf {
     Path::new(DATA).join(format!("{topic}-{index}"))
 }
 
+pub fn any_latency() -> Latency {
+    let (typical, worst) = pick(&[(100, 1000), (100, 1000), (1000, 5000), (3000, 15_000)]);
+    Latency { typical: Duration::from_micros(typical), worst: Duration::from_micros(worst) }
+}
+
 pub struct Host {
     pub id: NodeId,
     pub name: String,
@@ -50,11 +55,7 @@ impl Host {
         let name = format!("{prefix}{id}");
         let machine = Machine::new(&name, 4);
         let drive = machine.drive();
-        let (typical, worst) = pick(&[(100, 1000), (100, 1000), (1000, 5000), (3000, 15_000)]);
-        drive.set_latency(Latency {
-            typical: Duration::from_micros(typical),
-            worst: Duration::from_micros(worst),
-        });
+        drive.set_latency(any_latency());
         drive.set_cold_reads(pick(&[0, 0, 20]));
         drive.set_loss(pick(&[Loss::Random, Loss::Everything]));
         Self {

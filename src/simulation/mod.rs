@@ -30,7 +30,7 @@ use tracing::Level;
 use seeds::{Summary, run_seed};
 
 /// They aim at every kind of fault at least twice.
-const USUAL_SEEDS: std::ops::Range<u64> = 0..110;
+const USUAL_SEEDS: std::ops::Range<u64> = 0..112;
 
 /// What the clients must have met in the usual seeds, besides every fault and every load.
 const EVENTS: [&str; 10] = [

@@ -18,7 +18,7 @@ use crate::protocol::extension::{Cause, OutageReport};
 pub struct DamagedFile {
     pub node: NodeId,
     pub path: PathBuf,
-    /// Its bytes up to the flipped bit, or `None` if it was deleted.
+    /// Its bytes up to the end of the batch with the flipped bit, or `None` if it was deleted.
     pub bad_start: Option<Vec<u8>>,
 }
 

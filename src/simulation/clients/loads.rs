@@ -107,7 +107,9 @@ impl Clients {
             Load::FreshTopics => self.spawn("topic maker", make_and_delete_topics),
             Load::Transactions => {
                 for _ in 0..=random::below(2) {
-                    self.spawn("transactional producer", |client| TransactionalProducer::new(client).run());
+                    self.spawn("transactional producer", |client| {
+                        TransactionalProducer::new(client, one_in(2)).run()
+                    });
                 }
             }
             Load::Groups => self.spawn("committer", commit_and_delete),

@@ -15,3 +15,4 @@ pub use client::{Client, Coordinator, Placement};
 pub use groups::READING_GROUP;
 pub use loads::{Clients, Load, write_once};
 pub use producer::Producer;
+pub use transactions::TransactionalProducer;

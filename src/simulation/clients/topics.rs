@@ -104,19 +104,15 @@ impl Client {
 
     pub fn delete_topic(&mut self, id: Uuid) {
         let world = self.world.clone();
-        let was_created =
-            world.history().topics.insert(id, TopicState::DeletionSent) == Some(TopicState::Created);
+        world.history().topics.insert(id, TopicState::DeletionSent);
         let doomed = DeleteTopicState::default().with_name(None).with_topic_id(id);
         let request = DeleteTopicsRequest::default().with_topics(vec![doomed]).with_timeout_ms(TIMEOUT_MS);
-        let mut is_first_attempt = was_created;
+
         let deleted = self.persist(|client| {
-            let (node, is_first) = (client.any_broker(), std::mem::take(&mut is_first_attempt));
+            let node = client.any_broker();
             match outcome(client.call(node, &request, 6)?.responses[0].error_code) {
                 Ok(()) => Ok(Some(node)),
-                Err(ErrorCode::UnknownTopicId) if is_first => {
-                    broken(Rule::TopicsSurvive, format!("{id} is unknown"))
-                }
-                // An earlier attempt has deleted it.
+                // Either an earlier attempt has deleted it, or this broker has yet to hear of it.
                 Err(ErrorCode::UnknownTopicId) => Ok(None),
                 Err(code) => Err(code),
             }
@@ -138,6 +134,9 @@ impl Client {
             let _ = self.persist(|client| {
                 let has_it = world.host(broker).is_running()
                     && client.metadata(broker)?.iter().any(|it| it.is_of(partition));
+                if has_it && world.history().topics[&partition.topic_id] == TopicState::DeletionSent {
+                    client.delete_topic(partition.topic_id);
+                }
                 if has_it { Err(ErrorCode::RequestTimedOut) } else { Ok(()) }
             });
         }

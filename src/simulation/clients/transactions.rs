@@ -1,6 +1,8 @@
 //! A transactional producer of either protocol. Its transactions commit, abort, time out, and are fenced by another
 //! producer with the same transactional id.
 
+use std::rc::Rc;
+
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::txn_offset_commit_request::{
     TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
@@ -19,6 +21,7 @@ use crate::simulation::checks::{Rule, broken};
 use crate::simulation::history::{Acks, Ending, Partition, Topic, Transaction, TransactionId};
 use crate::simulation::io::{random, thread};
 use crate::simulation::plan::{one_in, pick, up_to};
+use crate::simulation::world::World;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -32,13 +35,25 @@ pub struct TransactionalProducer {
 }
 
 impl TransactionalProducer {
-    pub fn new(client: Client) -> Self {
-        let bumps_epoch = one_in(2);
+    pub fn new(client: Client, bumps_epoch: bool) -> Self {
         let producer = match bumps_epoch {
             true => Producer::new(client, Acks::All, 12).pipelining_first_batches(),
             false => Producer::new(client, Acks::All, 10),
         };
         Self { producer, name: format!("transactions-{}", random::below(3)), bumps_epoch, has_retried: false }
+    }
+
+    /// One transaction of a new producer, which is aborted.
+    pub fn begin_with_second_batch(world: &Rc<World>, partition: Partition) {
+        let mut this = Self {
+            name: format!("transactions-for-{}", partition.topic_id),
+            ..Self::new(Client::new(world), true)
+        };
+        // After an error the coordinator aborts it.
+        let _ = this.begin().and_then(|(identity, _)| {
+            this.overtake_first_batch(identity, partition)?;
+            this.end(identity, false)
+        });
     }
 
     pub fn run(mut self) {
@@ -68,12 +83,17 @@ impl TransactionalProducer {
         }
     }
 
-    fn transact(&mut self) -> Result<(), ErrorCode> {
+    fn begin(&mut self) -> Result<(marker::Producer, TransactionId), ErrorCode> {
         let world = self.producer.client.world.clone();
         let identity = self.producer.identity().map_or_else(|| self.init(), Ok)?;
         let id = TransactionId(world.history().transactions.len());
         world.history().transactions.push(Transaction { ending: Ending::NeverCommitted, group: None });
         self.producer.begin(&self.name, id);
+        Ok((identity, id))
+    }
+
+    fn transact(&mut self) -> Result<(), ErrorCode> {
+        let (world, (identity, id)) = (self.producer.client.world.clone(), self.begin()?);
         let partitions = world.partitions_of(&[Topic::Plain, Topic::Compacted]);
         for _ in 0..=random::below(2) {
             self.write(identity, pick(&partitions))?;
@@ -179,9 +199,18 @@ impl TransactionalProducer {
                 reply.results_by_topic_v3_and_below[0].results_by_partition[0].partition_error_code
             })?;
         }
-        if !(self.bumps_epoch && self.producer.is_new_to(partition) && one_in(3)) {
-            return self.producer.deliver(partition, &Message::batches(2));
+        if self.bumps_epoch && self.producer.is_new_to(partition) && one_in(3) {
+            self.overtake_first_batch(identity, partition)
+        } else {
+            self.producer.deliver(partition, &Message::batches(2))
         }
+    }
+
+    fn overtake_first_batch(
+        &mut self,
+        identity: marker::Producer,
+        partition: Partition,
+    ) -> Result<(), ErrorCode> {
         if self.producer.overtake_first_batch(partition)? {
             broken(
                 Rule::ProducerOrder,

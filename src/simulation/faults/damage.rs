@@ -69,7 +69,7 @@ fn flip_bit(
     note(format!("flips bit {bit} of byte {position} in {} on node {node}", path.display()));
     drive.flip_bit(&path, position as u64, bit);
     bytes[position] ^= 1 << bit;
-    bytes.truncate(position + 1);
+    bytes.truncate(sizes[..=chosen].iter().sum());
     operator.note_damage(DamagedFile { node, path, bad_start: Some(bytes) });
     Some(())
 }
@@ -132,12 +132,18 @@ fn delete_first_segment(operator: &mut Operator) -> Option<()> {
     Some(())
 }
 
-/// Each replica has the damage in another batch of its first segment.
+/// Each replica has the damage in another batch of its first segment. The files get a new time, so each start finds it,
+/// and no replica is repaired before the others are known to be damaged.
 fn damage_every_replica(operator: &mut Operator) -> Option<()> {
     let (world, (_, placement)) = (operator.world.clone(), with_old_segment(operator, Topic::Plain)?);
-    for (place, node) in placement.replicas.iter().enumerate() {
-        let path = old_segments(world.host(*node), &placement).first()?.clone();
-        flip_bit(operator, *node, path, |_| place)?;
+    let hosts = Vec::from_iter(placement.replicas.iter().map(|id| world.host(*id)));
+
+    hosts.iter().for_each(|host| host.kill());
+    hosts.iter().for_each(|host| host.start_in(up_to(300)));
+    for (place, host) in hosts.iter().enumerate() {
+        let path = old_segments(host, &placement).first()?.clone();
+        flip_bit(operator, host.id, path.clone(), |_| place)?;
+        host.drive.write(&path, &host.drive.read(&path)?);
     }
     Some(())
 }

@@ -1,17 +1,20 @@
-//! Faults that leave no replica which is known to have every record, so that only a command may end the outage.
+//! Faults that take records, or may have: those that no promise covers, and those that only a command may give up.
 
 use super::Fault;
 use super::ordinary::cut_power;
 use super::replicas::wipe_disk;
+use crate::io::clock::Duration;
 use crate::protocol::extension::Cause;
 use crate::simulation::audit::audit_partition;
-use crate::simulation::checks::{Rule, eventually};
-use crate::simulation::clients::{Load, Placement, write_once};
+use crate::simulation::checks::{Rule, broken, eventually};
+use crate::simulation::clients::{Load, Placement, TransactionalProducer, write_once};
 use crate::simulation::history::{Partition, Topic};
-use crate::simulation::host::folder;
+use crate::simulation::host::{any_latency, folder};
+use crate::simulation::io::disk::Latency;
 use crate::simulation::io::{note, now, thread};
 use crate::simulation::operator::Operator;
 use crate::simulation::plan::{NodeId, Plan, Roles, one_in, pick, up_to};
+use crate::simulation::world::World;
 
 pub const FAULTS: &[Fault] = &[
     Fault::new("wiped broker of a sole replica", is_synced_cluster, wipe_sole_replica)
@@ -22,6 +25,11 @@ pub const FAULTS: &[Fault] = &[
         .needing(&[Load::SoleReplica]),
     Fault::new("power cut of all nodes with spool.sync=background", is_synced_cluster, cut_power_of_unsynced)
         .needing(&[Load::BackgroundSync]),
+    Fault::new(
+        "power cut of all nodes when a topic has been made",
+        |plan| plan.syncs,
+        cut_power_after_creation,
+    ),
     Fault::new("election of a replica that is behind", is_synced_cluster, elect_unclean),
     Fault::new("diverged logs", |plan| plan.syncs && plan.count(Roles::Broker) > 0, diverge),
 ];
@@ -81,14 +89,41 @@ fn restore_sole_folder(operator: &mut Operator) -> Option<()> {
     Some(())
 }
 
-/// The cut takes records that a group has read, and the replica has had the time to sync older ones.
+/// The cut takes records that a group has read. Or it comes after a quiet second, and must take none.
 fn cut_power_of_sole_replica(operator: &mut Operator) -> Option<()> {
     let (world, (_, node)) = (operator.world.clone(), sole_replica(operator)?);
-    thread::sleep(up_to(2500));
-    world.at_next_acknowledgement(move |world, _| {
+    let cut = move |world: &World, _| {
         cut_power(world, world.host(node));
         world.host(node).start_in(up_to(300));
-    });
+    };
+    thread::sleep(up_to(1500));
+    if one_in(3) {
+        world.with_loads_idle(|| {
+            thread::sleep(Duration::from_millis(1100));
+            cut(&world, node);
+        });
+    } else {
+        world.at_next_acknowledgement(cut);
+    }
+    Some(())
+}
+
+fn cut_power_after_creation(operator: &mut Operator) -> Option<()> {
+    operator.await_whole();
+    let world = operator.world.clone();
+    // A reply that did not wait for the metadata log would come well before its sync.
+    let slow = Latency { typical: Duration::from_millis(20), worst: Duration::from_millis(30) };
+    world.hosts().iter().filter(|host| host.is_controller()).for_each(|host| host.drive.set_latency(slow));
+    let partition = operator.client.create_topic_on(Topic::Scratch, &[pick(&world.brokers())]);
+    for host in world.hosts() {
+        cut_power(&world, host);
+        host.drive.set_latency(any_latency());
+        host.start_in(up_to(300));
+    }
+    if !operator.await_whole().iter().any(|placement| placement.is_of(partition)) {
+        broken(Rule::TopicsSurvive, format!("{partition} is gone"));
+    }
+    operator.delete_scratch(partition);
     Some(())
 }
 
@@ -147,9 +182,10 @@ fn diverge(operator: &mut Operator) -> Option<()> {
     finish(operator, partition)
 }
 
-/// Audits both replicas, and deletes the topic.
+/// Audits both replicas, and deletes the topic. After its loss, only KIP-890 tells it that a producer is new.
 fn finish(operator: &mut Operator, partition: Partition) -> Option<()> {
     let mut placement: Placement = operator.await_whole().into_iter().find(|it| it.is_of(partition))?;
+    TransactionalProducer::begin_with_second_batch(&operator.world, partition);
     for _ in 0..2 {
         placement.replicas.rotate_left(1);
         operator.lead_with_first(std::slice::from_ref(&placement));

@@ -19,6 +19,7 @@ pub const FAULTS: &[Fault] = &[
     Fault::new("power cut of all nodes", |plan| plan.syncs, cut_power_of_all),
     Fault::new("power cut in the middle of a change to the disk", |plan| plan.syncs, cut_power_midway),
     Fault::new("frozen process", always, freeze),
+    Fault::new("kill -9 of a leader whose successor is frozen", has_peers, kill_and_freeze),
     Fault::new("network partition", has_peers, cut_links).needing(&[Load::Transactions]),
     Fault::new("slow link", always, slow_link),
     Fault::new("lost connections", always, reset_connections),
@@ -116,6 +117,17 @@ fn cut_power_midway(operator: &mut Operator) -> Option<()> {
 
 fn freeze(operator: &mut Operator) -> Option<()> {
     any_host(&operator.world).freeze(duration());
+    Some(())
+}
+
+/// The controller may elect the frozen one, whose followers then wait in vain.
+fn kill_and_freeze(operator: &mut Operator) -> Option<()> {
+    operator.world.at_next_acknowledgement(|world, node| {
+        world.host(node).kill();
+        world.host(node).start_in(Duration::from_secs(3));
+        world.host(pick(&world.brokers())).freeze(Duration::from_secs(3));
+    });
+    thread::sleep(duration());
     Some(())
 }
 
