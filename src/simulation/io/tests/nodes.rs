@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
     CreateTopicsRequest, FetchRequest, ProduceRequest, RequestHeader, ResponseHeader, TopicName,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use tracing::Level;
 
 use super::*;
 use crate::io::net::{SocketAddr, TcpStream};
@@ -19,6 +20,7 @@ use crate::protocol::batch::{HEADER_LEN, batches};
 use crate::protocol::compression::Codec;
 use crate::protocol::records::{BatchBuilder, records};
 use crate::simulation::io::{Exit, Machine, Node, Outcome, allocator};
+use crate::simulation::seeds::run_seed;
 
 const TOPIC: TopicName = TopicName(StrBytes::from_static_str("events"));
 
@@ -151,7 +153,7 @@ fn a_seed_replays_bit_for_bit_after_other_seeds_and_beside_them() {
     assert!(alone[0].0 != alone[1].0 && !alone[0].2.is_empty());
     let beside = [0, 1, 2, 3].map(|seed| std::thread::spawn(move || history(seed)));
     assert!(beside.map(|thread| thread.join().unwrap()) == alone);
-    for log_level in [None, Some(tracing::Level::TRACE)] {
+    for log_level in [None, Some(Level::TRACE)] {
         assert_eq!(passing(Options { log_level, ..Options::new(3) }).hash, alone[3].0);
     }
 }
@@ -164,6 +166,12 @@ fn a_seed_leaves_no_memory_behind() {
         allocator::bytes_held()
     };
     assert_eq!(round(), round());
+}
+
+#[test]
+fn seeds_with_loads_and_faults_replay_and_leave_no_memory_behind() {
+    let round = |level| ([0, 1, 2, 3].map(|seed| run_seed(seed, level).hash), allocator::bytes_held());
+    assert_eq!(round(Level::DEBUG), round(Level::INFO));
 }
 
 #[test]
