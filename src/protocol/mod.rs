@@ -24,6 +24,7 @@ pub mod recompress;
 pub mod records;
 pub mod refusal;
 pub mod replica_fetch;
+pub mod steps;
 pub mod throttle;
 pub mod validate;
 pub mod wire;

@@ -119,6 +119,11 @@ impl<'a> Expanding<'a> {
         Self { reader: BufReader::with_capacity(64 << 10, stream), allowance: limit }
     }
 
+    /// Allows `limit` bytes from here on. Returns how many of the last such allowance were used.
+    pub fn renew_allowance(&mut self, limit: usize) -> usize {
+        limit - std::mem::replace(&mut self.allowance, limit)
+    }
+
     fn buffered(&mut self) -> Result<&[u8], RecordError> {
         Ok(self.reader.fill_buf().map_err(ExpandError::from)?)
     }

@@ -1,13 +1,21 @@
 //! The checks that a produced batch must pass before it may enter a log.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::batch::{self, BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use super::compression::{Codec, ExpandError, MAX_EXPANDED_BYTES};
 use super::records::{Expanding, RecordError, Source};
 use super::refusal::{BadRecord, BadRecords, Fault, Refusal};
+use super::steps::pause;
 use super::{ApiError, ErrorCode, produced, recompress};
 use crate::config::TopicSettings;
+
+/// The most that one step checks: the CRC of a whole batch, or a few records.
+const STEP_BYTES: usize = 1 << 20;
+/// How far such a batch may expand, which also bounds its decoder's memory.
+const STEPPED_BYTES: usize = 32 << 20;
 
 /// A checked batch. `header` is the one to store: it may correct the one inside `bytes`.
 #[derive(Clone, Debug)]
@@ -47,7 +55,7 @@ pub enum Expansion<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejection {
     Invalid(Refusal),
-    /// [`Expansion::Bounded`] ran out. Check the batch again with [`Expansion::Streaming`].
+    /// [`Expansion::Bounded`] ran out, or the check cannot be done in steps. Check the batch again with [`Expansion::Streaming`].
     OverAllowance,
 }
 
@@ -79,7 +87,7 @@ fn unreadable(error: impl Into<RecordError>) -> Rejection {
 /// Checks the records of one partition of a Produce request. If the topic asks for it, stamps the
 /// broker's time on them and compresses them anew.
 pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result<ValidBatch, Rejection> {
-    let (mut header, codec) = check_header(&bytes, rules)?;
+    let (header, codec) = check_header(&bytes, rules)?;
     let body = &bytes[HEADER_LEN..];
     let max_timestamp = match (codec, &mut expansion) {
         (Codec::None, _) => check_records(body, &header, rules),
@@ -101,6 +109,42 @@ pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result
             check_records(Expanding::of(stream.map_err(unreadable)?, MAX_EXPANDED_BYTES), &header, rules)
         }
     }?;
+    let batch = stamp(header, bytes, max_timestamp, rules);
+    match recompress::target(rules.topic.compression) {
+        Some(target) if target.0 != codec => convert(&batch, codec, target, rules.topic, expansion),
+        _ => Ok(batch),
+    }
+}
+
+/// The same, with a [`pause`] after every few records. It does not take what would need one long call of a codec: a
+/// batch to compress anew, or snappy, whose blocks have no limit.
+pub async fn validate_in_steps(bytes: Bytes, rules: &Rules<'_>) -> Result<ValidBatch, Rejection> {
+    let codec = BatchHeader::parse(&bytes).ok().and_then(|header| header.codec());
+    let is_converted = recompress::target(rules.topic.compression).is_some_and(|(to, _)| Some(to) != codec);
+    if bytes.len() > STEP_BYTES || is_converted || codec == Some(Codec::Snappy) {
+        return Err(Rejection::OverAllowance);
+    }
+    let (header, codec) = check_header(&bytes, rules)?;
+    let stream = produced::stream(codec, &bytes[HEADER_LEN..], MAX_EXPANDED_BYTES).map_err(ExpandError::from);
+    let mut source = Expanding::of(stream.map_err(unreadable)?, STEP_BYTES);
+    let (mut check, mut expanded) = (RecordCheck::new(), 0);
+    for first in (0..header.record_count).step_by(8) {
+        let indexes = first..first.saturating_add(8).min(header.record_count);
+        let outcome = check.read(&mut source, indexes, &header, rules);
+        expanded += source.renew_allowance(STEP_BYTES);
+        if expanded > STEPPED_BYTES || matches!(outcome, Err(RecordError::Expand(ExpandError::TooLarge))) {
+            return Err(Rejection::OverAllowance);
+        }
+        outcome.map_err(unreadable)?;
+        pause().await;
+    }
+    Ok(stamp(header, bytes.clone(), check.finish(source)?, rules))
+}
+
+/// Gives the header the broker's time, or the records' largest timestamp.
+#[inline]
+fn stamp(mut header: BatchHeader, bytes: Bytes, max_timestamp: i64, rules: &Rules) -> ValidBatch {
+    let body = &bytes[HEADER_LEN..];
     if rules.topic.log_append_time {
         header.set_log_append_time(rules.now);
         header.crc = header.checksum(body);
@@ -109,11 +153,7 @@ pub fn validate(bytes: Bytes, rules: &Rules, mut expansion: Expansion) -> Result
         header.max_timestamp = max_timestamp;
         header.crc = header.checksum(body);
     }
-    let batch = ValidBatch { header, produce_version: rules.produce_version, follows_refusal: false, bytes };
-    match recompress::target(rules.topic.compression) {
-        Some(target) if target.0 != codec => convert(&batch, codec, target, rules.topic, expansion),
-        _ => Ok(batch),
-    }
+    ValidBatch { header, produce_version: rules.produce_version, follows_refusal: false, bytes }
 }
 
 /// Compresses a batch that has just been checked with `expansion` in the topic's codec.
@@ -199,35 +239,63 @@ fn check_fits_segment(size: usize, topic: &TopicSettings) -> Result<(), Rejectio
 
 /// Returns the records' largest timestamp.
 fn check_records(mut source: impl Source, header: &BatchHeader, rules: &Rules) -> Result<i64, Rejection> {
-    let topic = rules.topic;
-    let earliest = rules.now.saturating_sub(topic.timestamp_before_max_ms);
-    let latest = rules.now.saturating_add(topic.timestamp_after_max_ms);
-    let (mut max_timestamp, mut bad) = (NO_TIMESTAMP, BadRecords::default());
-    for index in 0..header.record_count {
-        let record = source.record().map_err(unreadable)?;
-        let timestamp = header.record_timestamp(record.timestamp_delta);
-        max_timestamp = max_timestamp.max(timestamp);
-        let fault = if record.offset_delta != index {
-            Fault::OffsetDelta(record.offset_delta)
-        } else if topic.compact && record.key.is_none() {
-            Fault::NoKey
-        } else if topic.log_append_time {
-            continue;
-        } else if header.has_log_append_time() {
-            Fault::LogAppendTime
-        } else if timestamp > latest {
-            Fault::TooLate { timestamp, latest }
-        } else if timestamp < earliest && timestamp != NO_TIMESTAMP {
-            Fault::TooEarly { timestamp, earliest }
-        } else {
-            continue;
-        };
-        bad.add(BadRecord { index, fault });
+    let mut check = RecordCheck::new();
+    check.read(&mut source, 0..header.record_count, header, rules).map_err(unreadable)?;
+    check.finish(source)
+}
+
+/// What a batch's records have shown so far.
+struct RecordCheck {
+    max_timestamp: i64,
+    bad: BadRecords,
+}
+
+impl RecordCheck {
+    fn new() -> Self {
+        Self { max_timestamp: NO_TIMESTAMP, bad: BadRecords::default() }
     }
-    if !source.is_finished().map_err(unreadable)? {
-        return Err(invalid("the batch holds more than its count of records"));
+
+    #[inline(always)]
+    fn read(
+        &mut self,
+        source: &mut impl Source,
+        indexes: Range<i32>,
+        header: &BatchHeader,
+        rules: &Rules,
+    ) -> Result<(), RecordError> {
+        let topic = rules.topic;
+        let earliest = rules.now.saturating_sub(topic.timestamp_before_max_ms);
+        let latest = rules.now.saturating_add(topic.timestamp_after_max_ms);
+        for index in indexes {
+            let record = source.record().map_err(Into::into)?;
+            let timestamp = header.record_timestamp(record.timestamp_delta);
+            self.max_timestamp = self.max_timestamp.max(timestamp);
+            let fault = if record.offset_delta != index {
+                Fault::OffsetDelta(record.offset_delta)
+            } else if topic.compact && record.key.is_none() {
+                Fault::NoKey
+            } else if topic.log_append_time {
+                continue;
+            } else if header.has_log_append_time() {
+                Fault::LogAppendTime
+            } else if timestamp > latest {
+                Fault::TooLate { timestamp, latest }
+            } else if timestamp < earliest && timestamp != NO_TIMESTAMP {
+                Fault::TooEarly { timestamp, earliest }
+            } else {
+                continue;
+            };
+            self.bad.add(BadRecord { index, fault });
+        }
+        Ok(())
     }
-    bad.into_refusal().map_or(Ok(max_timestamp), |refusal| Err(Rejection::Invalid(refusal)))
+
+    fn finish(self, mut source: impl Source) -> Result<i64, Rejection> {
+        if !source.is_finished().map_err(unreadable)? {
+            return Err(invalid("the batch holds more than its count of records"));
+        }
+        self.bad.into_refusal().map_or(Ok(self.max_timestamp), |refusal| Err(Rejection::Invalid(refusal)))
+    }
 }
 
 #[cfg(test)]
@@ -237,6 +305,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::records::{BatchBuilder, records};
+    use crate::protocol::steps::run_to_end;
 
     type Sample = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
 
@@ -262,7 +331,11 @@ mod tests {
             Some(_) => Expansion::Bounded { scratch: &mut scratch, allowance: &mut left },
             None => Expansion::Streaming,
         };
-        validate(Bytes::copy_from_slice(bytes), &rules, expansion).map(|batch| batch.header)
+        let outcome = validate(Bytes::copy_from_slice(bytes), &rules, expansion).map(|batch| batch.header);
+        let stepped =
+            run_to_end(validate_in_steps(Bytes::copy_from_slice(bytes), &rules)).map(|batch| batch.header);
+        assert!(allowance.is_some() || stepped == outcome || stepped == Err(Rejection::OverAllowance));
+        outcome
     }
 
     proptest! {
@@ -311,6 +384,18 @@ mod tests {
         let bytes = build(&[(5, None, Some(vec![0; 100_000]))], Codec::Gzip as i16);
         assert_eq!(check(&bytes, Some(50_000)), Err(Rejection::OverAllowance));
         assert!(check(&bytes, None).is_ok());
+    }
+
+    #[test]
+    fn only_a_batch_of_small_records_is_checked_in_steps() {
+        let topic = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
+        let rules = Rules { topic: &topic, produce_version: 9, now: 5 };
+        for (records, size, is_taken) in [(500, 10_000, true), (1, STEP_BYTES, false), (400, 100_000, false)]
+        {
+            let bytes = build(&vec![(5, None, Some(vec![0; size])); records], Codec::Zstd as i16);
+            let rejection = run_to_end(validate_in_steps(bytes.into(), &rules)).err();
+            assert_eq!(rejection, (!is_taken).then_some(Rejection::OverAllowance));
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Metadata, which also creates missing topics, if `auto.create.topics.enable` and the client allow it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -7,7 +8,9 @@ use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+use kafka_protocol::protocol::Encodable;
 
+use super::encoder::Encoder;
 use super::reachable::ReachableBrokers;
 use super::{Task, broker_ids, text};
 use crate::broker::catalog::LocalTopic;
@@ -15,10 +18,15 @@ use crate::cluster::controller::{COORDINATOR_TOPICS, Change, NewTopic, check_top
 use crate::cluster::metadata::NO_LEADER;
 use crate::io::random::{self, HashMap, HashSet};
 use crate::protocol::ErrorCode;
-use crate::security::{CLUSTER, Operation, ResourceType};
+use crate::protocol::frame::PREFIX_LEN;
+use crate::protocol::steps::{pause, run_to_end};
+use crate::protocol::wire::Writer;
+use crate::security::{CLUSTER, Operation, ResourceType, Rights};
 
-/// A reply with more partitions than this is made off the reactor.
+/// A reply with more partitions than this is made in slices.
 const INLINE_PARTITIONS: usize = 500;
+/// A topic is encoded in one call, so a reply with a topic of more partitions than this is made on a worker.
+const STEP_PARTITIONS: usize = 4000;
 
 type Found = Result<Arc<LocalTopic>, (ErrorCode, MetadataRequestTopic)>;
 
@@ -51,20 +59,61 @@ pub async fn metadata(task: &Task, mut request: MetadataRequest) -> Result<Vec<u
     if request.include_cluster_authorized_operations {
         reply.cluster_authorized_operations = rights.operations(ResourceType::Cluster, CLUSTER);
     }
-    let partitions: usize =
-        found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len())).sum();
-    let encode = move || {
-        reply.topics = found.into_iter().map(|found| describe(found, &reachable, encoder.version)).collect();
-        reply.topics.sort_by(|a, b| a.name.cmp(&b.name));
-        for topic in reply.topics.iter_mut().filter(|_| request.include_topic_authorized_operations) {
-            if topic.error_code != ErrorCode::TopicAuthorizationFailed.code() {
-                let name = topic.name.as_deref().map_or("", |name| name);
-                topic.topic_authorized_operations = rights.operations(ResourceType::Topic, name);
-            }
+    let sizes = || found.iter().map(|found| found.as_ref().map_or(1, |topic| topic.targets.len()));
+    let (partitions, largest): (usize, _) = (sizes().sum(), sizes().max().unwrap_or(0));
+    let rights = request.include_topic_authorized_operations.then_some(rights);
+    let encode = encode(reply, found, reachable, rights, encoder);
+    match (partitions, largest) {
+        (..=INLINE_PARTITIONS, _) => run_to_end(encode),
+        (_, ..=STEP_PARTITIONS) => task.context.in_slices(encode).await,
+        _ => task.context.compute(move || run_to_end(encode)).await,
+    }
+}
+
+/// Encodes `reply`, which has no topics, and puts them in one at a time. With `rights` each lists what they allow.
+async fn encode(
+    reply: MetadataResponse,
+    found: Vec<Found>,
+    reachable: ReachableBrokers,
+    rights: Option<Rights>,
+    encoder: Encoder,
+) -> Result<Vec<u8>, String> {
+    let (version, is_flexible, mut by_name) = (encoder.version, encoder.is_flexible(), BTreeMap::new());
+    for (position, found) in found.into_iter().enumerate() {
+        let mut topic = describe(found, &reachable, version);
+        if let Some(rights) =
+            rights.as_ref().filter(|_| topic.error_code != ErrorCode::TopicAuthorizationFailed.code())
+        {
+            let name = topic.name.as_deref().map_or("", |name| name);
+            topic.topic_authorized_operations = rights.operations(ResourceType::Topic, name);
         }
-        encoder.encode_reply(&reply)
+        encoder.note_error(topic.error_code);
+        topic.partitions.iter().for_each(|partition| encoder.note_error(partition.error_code));
+        let mut bytes = Vec::with_capacity(64 + 48 * topic.partitions.len());
+        topic
+            .encode(&mut bytes, version)
+            .map_err(|error| format!("its Metadata reply cannot be encoded: {error}"))?;
+        by_name.insert((topic.name, position), bytes);
+        pause().await;
+    }
+    let mut out = encoder.encode_reply(&reply)?;
+    // After the topics come the cluster's operations or an error code, and then the count of tagged fields.
+    let last_field = match version {
+        8..=10 => 4,
+        13.. => 2,
+        _ => 0,
     };
-    if partitions > INLINE_PARTITIONS { task.context.compute(encode).await } else { encode() }
+    let tail = out.split_off(out.len() - last_field - usize::from(is_flexible));
+    out.truncate(out.len() - if is_flexible { 1 } else { 4 });
+    Writer::new(&mut out, is_flexible).array_len(by_name.len());
+    out.reserve(by_name.values().map(Vec::len).sum::<usize>() + tail.len());
+    for bytes in by_name.into_values().chain([tail]) {
+        out.extend_from_slice(&bytes);
+        pause().await;
+    }
+    let size = (out.len() - PREFIX_LEN) as i32;
+    out[..PREFIX_LEN].copy_from_slice(&size.to_be_bytes());
+    Ok(out)
 }
 
 async fn find_or_create(task: &Task, mut topics: Vec<MetadataRequestTopic>, may_create: bool) -> Vec<Found> {

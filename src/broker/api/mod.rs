@@ -314,9 +314,8 @@ fn spawn_encoding<R: Decodable + 'static>(
     handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
 ) -> Result<Pending, FrameError> {
     let request = decode(task.header, body)?;
-    task.context
-        .clone()
-        .spawn_reply(id.reply_to(0), task.time_meter.clone(), async move { handler(&task, request).await });
+    let (context, time_meter) = (task.context.clone(), task.time_meter.clone());
+    context.spawn(id.reply_to(0), time_meter, async move { Answer::Reply(handler(&task, request).await) });
     Ok(Pending::Task(None))
 }
 

@@ -1,9 +1,9 @@
 //! Produce. The connection's core checks each batch while it is in its cache, and sends it to the
 //! partition's owner.
 //!
-//! Batches that would take the reactor too long are checked on a worker thread, one at a time so
-//! that connections share the workers. The connection starts nothing else meanwhile, which keeps
-//! its batches in order.
+//! Batches that would take too long for one turn are checked in slices, or on a worker if their check cannot pause.
+//! A request has one checked at a time, and its connection starts nothing else meanwhile, which keeps its batches in
+//! order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::broker::catalog::LocalTopic;
 use crate::broker::coordinator::{Command, TransactionalWrite, Write};
 use crate::broker::ids::Target;
 use crate::broker::replica::{Acks, PartitionRequest};
-use crate::broker::reply::{Answer, Reply, ReplyTo};
+use crate::broker::reply::{Answer, ReplyTo};
 use crate::broker::shard::Outbox;
 use crate::cluster::controller::is_internal_topic;
 use crate::io::Outbound;
@@ -24,7 +24,7 @@ use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::hint::LeaderHints;
 use crate::protocol::produce::{Appended, ProduceRequest, TopicField};
 use crate::protocol::refusal::Refusal;
-use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate};
+use crate::protocol::validate::{Expansion, Rejection, Rules, ValidBatch, validate, validate_in_steps};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Operation, ResourceType};
 
@@ -40,14 +40,14 @@ pub struct Produce {
     acks: Acks,
     listener: usize,
     unanswered: usize,
-    /// The first of these is with a worker, unless `grown` is over its limit.
+    /// The first of these is being checked, unless `grown` is over its limit.
     unchecked: VecDeque<Unchecked>,
     /// What workers have added to batches that may be unwritten.
     grown: usize,
     /// Batches that were refused after the request had started, until the connection's `Refusals` has them.
     refused_later: Vec<Place>,
     throttle_ms: i32,
-    /// Is charged with the time that workers spend on the request.
+    /// Is charged with the time that the checks of `unchecked` take.
     time_meter: Option<TimeMeter>,
 }
 
@@ -217,18 +217,23 @@ impl Produce {
 
     fn check_next(&self, id: RequestId, cx: &HandlerContext) {
         let Some(Unchecked { part, records, topic, .. }) = self.unchecked.front() else { return };
-        let (reply_to, records, topic) = (id.reply_to(*part), records.clone(), topic.clone());
-        let (shared, produce_version, now) = (&cx.tasks.broker.shared, self.header.version, cx.now.wall_ms);
-        let (mailboxes, time_meter) = (shared.mailboxes.clone(), self.time_meter.clone());
-        shared.workers.compute.run(move || {
-            let rules = Rules { topic: &topic.settings, produce_version, now };
-            let outcome =
-                TimeMeter::measure(time_meter.as_ref(), || validate(records, &rules, Expansion::Streaming))
-                    .map_err(|rejection| match rejection {
-                        Rejection::Invalid(refusal) => refusal,
-                        Rejection::OverAllowance => ApiError::from(ErrorCode::MessageTooLarge).into(),
-                    });
-            mailboxes.post((id.shard, Reply::Answer(reply_to, Answer::Validated(outcome))));
+        let (records, topic, context) = (records.clone(), topic.settings, cx.tasks.clone());
+        let (produce_version, now) = (self.header.version, cx.now.wall_ms);
+        cx.tasks.spawn(id.reply_to(*part), self.time_meter.clone(), async move {
+            let batch = records.clone();
+            let sliced =
+                async move { validate_in_steps(batch, &Rules { topic: &topic, produce_version, now }).await };
+            let whole = move || {
+                validate(records, &Rules { topic: &topic, produce_version, now }, Expansion::Streaming)
+            };
+            let outcome = match context.in_slices(sliced).await {
+                Err(Rejection::OverAllowance) => context.compute(whole).await,
+                outcome => outcome,
+            };
+            Answer::Validated(outcome.map_err(|rejection| match rejection {
+                Rejection::Invalid(refusal) => refusal,
+                Rejection::OverAllowance => ApiError::from(ErrorCode::MessageTooLarge).into(),
+            }))
         });
     }
 
@@ -240,7 +245,7 @@ impl Produce {
         cx: &HandlerContext,
         outbox: &mut Outbox,
     ) {
-        let checked = self.unchecked.pop_front().expect("a worker had the first batch");
+        let checked = self.unchecked.pop_front().expect("the first batch was being checked");
         // After a batch that expands too far the others are not checked, which bounds what one request can cost.
         let expands_too_far =
             outcome.as_ref().is_err_and(|refusal| refusal.error.code == ErrorCode::MessageTooLarge)

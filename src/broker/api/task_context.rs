@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -75,24 +76,24 @@ impl TaskContext {
         self.broker.catalog.load_full()
     }
 
-    /// Runs `task`, and answers `reply_to` with the reply frame that it makes.
-    pub fn spawn_reply(
+    /// Runs `task`, and sends its answer to `reply_to`.
+    pub fn spawn(
         self: &Rc<Self>,
         reply_to: ReplyTo,
         time_meter: Option<TimeMeter>,
-        task: impl Future<Output = Result<Vec<u8>, String>> + 'static,
+        task: impl Future<Output = Answer> + 'static,
     ) {
         let context = self.clone();
         self.runnable.set(true);
         self.tasks.spawn(async move {
             let mut task = pin!(task);
-            let measured = std::future::poll_fn(|waker| {
+            let measured = poll_fn(|waker| {
                 context.time_meter.replace(time_meter.clone());
                 let progress = TimeMeter::measure(time_meter.as_ref(), || task.as_mut().poll(waker));
                 context.time_meter.take();
                 progress
             });
-            let reply = Reply::Answer(reply_to, Answer::Reply(measured.await));
+            let reply = Reply::Answer(reply_to, measured.await);
             context.outgoing.borrow_mut().push((context.shard, reply.into()));
         });
     }
@@ -122,7 +123,7 @@ impl TaskContext {
     fn oneshot<T: Send + 'static>(&self) -> (Oneshot<T>, impl Future<Output = T>) {
         let number = self.oneshots_made.replace(self.oneshots_made.get() + 1);
         self.slots.borrow_mut().insert(number, Slot::Awaited(None));
-        let answer = std::future::poll_fn(move |task| {
+        let answer = poll_fn(move |task| {
             let mut slots = self.slots.borrow_mut();
             if let Some(Slot::Answered(answer)) = slots.remove(&number) {
                 return Poll::Ready(*answer.downcast().expect("a oneshot has the type of its answer"));
@@ -233,7 +234,24 @@ impl TaskContext {
         outcome
     }
 
-    /// Runs work that is too long for a reactor.
+    /// Runs long work on this shard, at a lower priority. It must [pause](crate::protocol::steps) often.
+    pub async fn in_slices<T: Send + 'static>(self: &Rc<Self>, work: impl Future<Output = T> + 'static) -> T {
+        let ((oneshot, answer), context) = (self.oneshot(), Rc::downgrade(self));
+        let time_meter = self.time_meter.borrow().clone();
+        self.tasks.spawn_sliced(Box::pin(async move {
+            let mut work = pin!(work);
+            let outcome =
+                poll_fn(|job| TimeMeter::measure(time_meter.as_ref(), || work.as_mut().poll(job))).await;
+            if let (Some(context), (_, Reply::Oneshot(number, value))) =
+                (context.upgrade(), oneshot.complete(outcome))
+            {
+                context.complete(number, value);
+            }
+        }));
+        answer.await
+    }
+
+    /// Runs long work that cannot pause, on a worker.
     pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let ((oneshot, answer), mailboxes) = (self.oneshot(), self.broker.shared.mailboxes.clone());
         let time_meter = self.time_meter.borrow().clone();

@@ -1,6 +1,7 @@
 //! All that the parts of the coordinators can see and do outside themselves.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::state_machine::{Markers, Time};
@@ -13,8 +14,10 @@ use crate::broker::replica::{self, PartitionRequest, Replica, Replicas};
 use crate::broker::reply::{Answer, MailSender, Replies, ReplyTo, Verified};
 use crate::cluster::metadata::Address;
 use crate::config::Settings;
+use crate::io::Tasks;
 use crate::metrics::ShardMetrics;
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::steps::Job;
 use crate::protocol::{ApiError, ErrorCode};
 
 /// From one part to another. The key is that of the partition that is written to, or that stores the coordinator.
@@ -37,11 +40,12 @@ pub struct Outputs {
     events: VecDeque<Event>,
     commands: VecDeque<(ShardId, Command)>,
     mail: MailSender<Command>,
+    tasks: Rc<Tasks>,
 }
 
 impl Outputs {
-    pub fn new(mail: MailSender<Command>) -> Self {
-        Self { events: VecDeque::new(), commands: VecDeque::new(), mail }
+    pub fn new(mail: MailSender<Command>, tasks: Rc<Tasks>) -> Self {
+        Self { events: VecDeque::new(), commands: VecDeque::new(), mail, tasks }
     }
 
     pub fn next_command(&mut self) -> Option<(ShardId, Command)> {
@@ -117,6 +121,10 @@ impl<'a> Context<'a> {
 
     pub fn send(&mut self, to: ShardId, command: Command) {
         self.outputs.commands.push_back((to, command));
+    }
+
+    pub fn spawn_sliced(&self, job: Job) {
+        self.outputs.tasks.spawn_sliced(job);
     }
 
     /// Runs `job` on a worker. Its command comes back to this shard.

@@ -18,6 +18,7 @@ pub mod transaction;
 mod verification;
 
 use std::io;
+use std::rc::Rc;
 
 pub use marker_channel::{MarkerTag, TRANSACTION_TAG, encode_verified};
 pub use runtime::{Call, Kind, Recipient};
@@ -28,7 +29,7 @@ use super::ids::{PartitionKey, ShardId};
 use super::peer::Dialled;
 use super::replica::{self, Replicas};
 use super::reply::{Answer, MailSender};
-use crate::io::{Poller, Readiness};
+use crate::io::{Poller, Readiness, Tasks};
 use context::{Context, Event, Outputs};
 use marker_channel::{Api, MarkerChannel};
 use runtime::{Input, Runtime};
@@ -122,8 +123,8 @@ pub type Lent<'a> = (&'a mut Replicas, &'a mut replica::Context);
 
 impl Coordinators {
     /// Workers post their results with `mail`.
-    pub fn new(mail: MailSender<Command>) -> Self {
-        Self { parts: Parts::default(), outputs: Outputs::new(mail) }
+    pub fn new(mail: MailSender<Command>, tasks: Rc<Tasks>) -> Self {
+        Self { parts: Parts::default(), outputs: Outputs::new(mail, tasks) }
     }
 
     /// Runs `act`, and then hands each event that has come of it to its part.

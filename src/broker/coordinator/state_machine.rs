@@ -13,6 +13,7 @@ use crate::metrics::{Counter, ShardMetrics};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::{Marker, Producer};
+use crate::protocol::steps::Job;
 use crate::protocol::wire::Malformed;
 use crate::security::Identity;
 
@@ -137,14 +138,16 @@ pub struct Effects<R> {
     pub kind: BatchKind,
     pub replies: Vec<(Waiter, R)>,
     pub markers: Vec<Markers>,
+    /// Long work, which the shard runs in slices. A later step picks up its result.
+    pub jobs: Vec<Job>,
     /// For the broker's log.
     pub notes: Vec<String>,
 }
 
 impl<R> Default for Effects<R> {
     fn default() -> Self {
-        let (records, kind, replies, markers, notes) = Default::default();
-        Self { records, kind, replies, markers, notes }
+        let (records, kind, replies, markers, jobs, notes) = Default::default();
+        Self { records, kind, replies, markers, jobs, notes }
     }
 }
 

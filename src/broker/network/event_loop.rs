@@ -49,7 +49,8 @@ pub struct EventLoop {
 impl EventLoop {
     /// Call it on the core's executor.
     pub fn new(id: ShardId, broker: BrokerHandle, spin: Duration, tasks: Rc<Tasks>) -> io::Result<Self> {
-        let (mailboxes, shard) = (broker.shared.mailboxes.clone(), Shard::new(id, &broker.shared)?);
+        let (mailboxes, shard) =
+            (broker.shared.mailboxes.clone(), Shard::new(id, &broker.shared, tasks.clone())?);
         let (poller, mut cx) = (Poller::new()?, HandlerContext::new(id, broker, tasks)?);
         poller.wake_on(mailboxes.of(id))?;
         poller.wake_on(shard.ring())?;
@@ -79,8 +80,8 @@ impl EventLoop {
         let tasks = self.cx.tasks.tasks.clone();
         loop {
             let worked = self.turn();
-            let ran_slice = tasks.run_slice(worked).await;
-            if self.cx.tasks.take_runnable() || ran_slice {
+            tasks.run_slice(worked);
+            if self.cx.tasks.take_runnable() {
                 tasks.run_woken().await;
                 for (shard, message) in self.cx.tasks.take_outgoing() {
                     self.shard.outbox().send(shard, message);

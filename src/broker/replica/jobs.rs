@@ -29,7 +29,7 @@ pub struct Workers {
     pub scrub: WorkerPool,
     /// Repairs, and the checks of segments that are under suspicion.
     pub(super) repair: WorkerPool,
-    /// Large batches, lookups by time and large replies.
+    /// Long work that cannot be cut into slices: recompression, lookups by time, and replies encoded in one call.
     pub compute: WorkerPool,
     /// Passes of compaction, of which each shard has one at a time.
     pub(super) cleaner: WorkerPool,

@@ -17,6 +17,7 @@ mod synced_ranges;
 mod timer;
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 
 pub use message::*;
@@ -33,7 +34,7 @@ use super::reply::Answer;
 use crate::config::Settings;
 use crate::io::channel::Sender;
 use crate::io::clock::Instant;
-use crate::io::{Backend, FileRing, Poller, Readiness, machine};
+use crate::io::{Backend, FileRing, Poller, Readiness, Tasks, machine};
 use crate::metrics::Metrics;
 use crate::security::Security;
 use compactions::Compactions;
@@ -77,7 +78,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub fn new(id: ShardId, shared: &Shared) -> io::Result<Self> {
+    pub fn new(id: ShardId, shared: &Shared, tasks: Rc<Tasks>) -> io::Result<Self> {
         let (Shared { settings, mailboxes, .. }, now) = (shared, Now::read());
         let broker = Broker {
             clock: Clock::starting(now),
@@ -93,7 +94,7 @@ impl Shard {
         let mut shard = Self {
             replicas: Replicas::default(),
             cx: Context::new(broker, jobs, FileRing::new(&shared.backend)?),
-            coordinators: Coordinators::new(mailboxes.sender(Message::from)),
+            coordinators: Coordinators::new(mailboxes.sender(Message::from), tasks),
             outbox: Outbox::new(id, mailboxes.clone()),
             timers: Timers::new(now.instant),
             fetcher: Fetcher::default(),

@@ -169,6 +169,7 @@ impl<M: Kind> Instance<M> {
     fn take_effects(&mut self, env: Environment, cx: &mut Context) {
         let effects = &mut self.effects;
         effects.notes.drain(..).for_each(|note| tracing::info!(target: "spool::repeated", "{note}"));
+        effects.jobs.drain(..).for_each(|job| cx.spawn_sliced(job));
         let kind = std::mem::take(&mut effects.kind);
         let is_marker = matches!(kind, BatchKind::Marker(_));
         assert!(!is_marker || effects.records.is_empty(), "a marker's batch cannot hold records");

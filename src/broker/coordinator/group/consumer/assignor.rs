@@ -1,18 +1,33 @@
 //! The assignors: they share out the subscribed partitions as the members' targets.
+//!
+//! Those of a large group run in slices, on a copy of what they need. The first heartbeat after that stores the result.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::{repeat, repeat_n};
+use std::sync::{Arc, OnceLock};
 
 use uuid::Uuid;
 
 use super::{Assignment, Consumers};
 use crate::broker::coordinator::group::step::Step;
 use crate::cluster::metadata::Topic;
+use crate::protocol::steps::{pause, pause_at_times, run_to_end};
 
 /// Members with different subscriptions settle within a few passes. This bounds the rare rest.
 const MAX_PASSES: usize = 16;
 
-/// Topics that have the same subscribers, by the subscribers' positions.
-type Classes<'a> = BTreeMap<Vec<usize>, Vec<&'a Topic>>;
+/// A group with more partitions than this is assigned in slices. Tests have few partitions.
+const INLINE_PARTITIONS: usize = if cfg!(test) { 10 } else { 2000 };
+
+/// The ids and partition counts of topics that have the same subscribers, by the subscribers' positions.
+type Classes = BTreeMap<Vec<usize>, Vec<(Uuid, usize)>>;
+
+/// A run of the assignor whose result is not stored yet.
+pub(super) struct Run {
+    epoch: i32,
+    /// By each member's position, its target if that has changed. The job holds the other reference.
+    targets: Arc<OnceLock<Vec<Option<Assignment>>>>,
+}
 
 impl Consumers {
     /// The one that most members ask for, or else the first that is configured.
@@ -23,43 +38,73 @@ impl Consumers {
         configured.iter().rev().max_by_key(votes).map_or("uniform", String::as_str)
     }
 
-    pub(super) fn make_targets(&mut self, step: &mut Step) {
-        let assignor = self.assignor(&step.env.settings.assignors);
+    pub(super) fn start_assignor(&mut self, step: &mut Step) {
+        let is_range = self.assignor(&step.env.settings.assignors) == "range";
         // A static member keeps its position, and so its range, under a new member id.
         let mut members: Vec<_> = self.members.iter_mut().collect();
-        members.sort_by(|a, b| {
-            a.1.profile
-                .instance_id
-                .as_ref()
-                .unwrap_or(a.0)
-                .cmp(b.1.profile.instance_id.as_ref().unwrap_or(b.0))
-        });
+        members.sort_by_cached_key(|(id, member)| member.profile.instance_id.as_ref().unwrap_or(id).clone());
         let classes = classes(
             self.topics.subscriptions(members.iter().map(|(_, member)| &member.profile), step.env.image),
         );
-        let targets = match assignor {
-            "range" => range(&classes, members.len()),
-            _ => uniform(&classes, &members.iter().map(|(_, member)| &member.target).collect::<Vec<_>>()),
+        let mut previous = Vec::new();
+        for (position, (_, member)) in members.into_iter().enumerate() {
+            member.position = Some(position);
+            previous.push(Vec::from_iter(member.target.iter().copied()));
+        }
+        let partitions: usize = classes.values().flatten().map(|(_, count)| count).sum();
+        let targets = Arc::<OnceLock<_>>::default();
+        self.run = Some(Run { epoch: self.epoch, targets: targets.clone() });
+        self.assigned_at = Some(step.env.now.steady_ms);
+        let job = async move {
+            // The group may have gone while the job waited.
+            if Arc::strong_count(&targets) > 1 {
+                _ = targets.set(changed_targets(is_range, &classes, &previous).await);
+            }
         };
-        for ((id, member), target) in members.into_iter().zip(targets) {
-            if member.target != target {
+        // A sole member would wait a heartbeat interval for the result, and no member may be given epoch 0.
+        if partitions > INLINE_PARTITIONS && self.members.len() > 1 && self.target_epoch > 0 {
+            step.effects.jobs.push(Box::pin(job));
+        } else {
+            run_to_end(job);
+            self.store_targets(step);
+        }
+    }
+
+    /// Does nothing unless a run has ended. A member that joined during the run gets its target from the next.
+    pub(super) fn store_targets(&mut self, step: &mut Step) {
+        let Some(Run { epoch, targets }) = &mut self.run else { return };
+        let Some(mut targets) = Arc::get_mut(targets).and_then(OnceLock::take) else { return };
+        (self.target_epoch, self.run) = (*epoch, None);
+        for (id, member) in &mut self.members {
+            if let Some(target) = member.position.take().and_then(|position| targets[position].take()) {
                 step.store_target(id, Some(&target));
                 member.target = target;
             }
         }
-        self.assigned_at = Some(step.env.now.steady_ms);
-        self.target_epoch = self.epoch;
-        step.store_target_epoch(Some(self.epoch));
-        step.note(format_args!(
-            "epoch {} has {} members, assigned by {assignor}",
-            self.epoch,
-            self.members.len()
-        ));
+        step.store_target_epoch(Some(self.target_epoch));
+        let (epoch, assignor) = (self.target_epoch, self.assignor(&step.env.settings.assignors));
+        step.note(format_args!("epoch {epoch} has {} members, assigned by {assignor}", targets.len()));
     }
 }
 
+/// `previous` has each member's target, in order.
+async fn changed_targets(
+    is_range: bool,
+    classes: &Classes,
+    previous: &[Vec<(Uuid, i32)>],
+) -> Vec<Option<Assignment>> {
+    let targets =
+        if is_range { range(classes, previous.len()).await } else { uniform(classes, previous).await };
+    let mut changed = Vec::new();
+    for (target, before) in targets.into_iter().zip(previous) {
+        changed.push(target.iter().ne(before).then_some(target));
+        pause().await;
+    }
+    changed
+}
+
 /// Each subscription is its members and its topics.
-fn classes<'a>(subscriptions: impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)>) -> Classes<'a> {
+fn classes<'a>(subscriptions: impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)>) -> Classes {
     let (mut members, mut by_topic) = (Vec::new(), BTreeMap::<Uuid, (&Topic, Vec<usize>)>::new());
     for (subscribers, topics) in subscriptions {
         topics
@@ -68,9 +113,9 @@ fn classes<'a>(subscriptions: impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)>
         members.push(subscribers);
     }
     let mut by_subscriptions = Classes::new();
-    by_topic
-        .into_values()
-        .for_each(|(topic, subscriptions)| by_subscriptions.entry(subscriptions).or_default().push(topic));
+    by_topic.into_values().for_each(|(topic, subscriptions)| {
+        by_subscriptions.entry(subscriptions).or_default().push((topic.id, topic.partitions.len()))
+    });
     let members_of = |subscriptions: Vec<usize>| {
         let mut all: Vec<_> = subscriptions.into_iter().flat_map(|index| &members[index]).copied().collect();
         all.sort_unstable();
@@ -80,37 +125,40 @@ fn classes<'a>(subscriptions: impl Iterator<Item = (Vec<usize>, Vec<&'a Topic>)>
 }
 
 /// Each topic in runs of neighbouring partitions, so that equal topics are shared out alike.
-fn range(classes: &Classes, members: usize) -> Vec<Assignment> {
+async fn range(classes: &Classes, members: usize) -> Vec<Assignment> {
     let mut targets = vec![Assignment::new(); members];
     for (subscribers, topics) in classes {
-        for topic in topics {
-            let (count, mut indexes) = (topic.partitions.len(), 0..);
-            for (rank, member) in subscribers.iter().enumerate().take(count) {
-                let share = count / subscribers.len() + usize::from(rank < count % subscribers.len());
-                targets[*member].extend(indexes.by_ref().take(share).map(|index| (topic.id, index)));
+        for &(topic, count) in topics {
+            let share = |rank| count / subscribers.len() + usize::from(rank < count % subscribers.len());
+            let owners =
+                subscribers.iter().enumerate().flat_map(|(rank, member)| repeat_n(*member, share(rank)));
+            for (index, owner) in owners.take(count).enumerate() {
+                targets[owner].insert((topic, index as i32));
+                pause_at_times(index).await;
             }
+            pause().await;
         }
     }
     targets
 }
 
 /// As even as the subscriptions allow, and with as few moves as that takes.
-fn uniform(classes: &Classes, previous: &[&Assignment]) -> Vec<Assignment> {
-    let owners: BTreeMap<_, _> = previous
-        .iter()
-        .enumerate()
-        .flat_map(|(member, target)| target.iter().map(move |partition| (partition, member)))
-        .collect();
+async fn uniform(classes: &Classes, previous: &[Vec<(Uuid, i32)>]) -> Vec<Assignment> {
+    let mut owners = BTreeMap::new();
+    for (member, target) in previous.iter().enumerate() {
+        for partition in target {
+            owners.insert(partition, member);
+            pause_at_times(owners.len()).await;
+        }
+    }
     let mut loads = vec![0; previous.len()];
     let mut pools: Vec<Pool> = Vec::new();
     for (subscribers, topics) in classes {
-        let mut pool = Pool {
-            shares: subscribers.iter().map(|member| (*member, Vec::new())).collect(),
-            free: Vec::new(),
-        };
-        for partition in
-            topics.iter().flat_map(|topic| (0..topic.partitions.len() as i32).map(|index| (topic.id, index)))
-        {
+        let shares = subscribers.iter().map(|member| (*member, Vec::new())).collect();
+        let mut pool = Pool { shares, free: Vec::new() };
+        let partitions =
+            topics.iter().flat_map(|&(id, count)| (0..count as i32).map(move |index| (id, index)));
+        for (round, partition) in partitions.enumerate() {
             match owners.get(&partition).and_then(|owner| Some((owner, pool.shares.get_mut(owner)?))) {
                 Some((owner, share)) => {
                     share.push(partition);
@@ -118,20 +166,34 @@ fn uniform(classes: &Classes, previous: &[&Assignment]) -> Vec<Assignment> {
                 }
                 None => pool.free.push(partition),
             }
+            pause_at_times(round).await;
         }
         pool.free.reverse();
         pools.push(pool);
+        pause().await;
     }
     // Partitions with few subscribers go first, so that the others can even things out.
     pools.sort_by_key(|pool| pool.shares.len());
-    pools.iter_mut().for_each(|pool| pool.deal(&mut loads));
+    for pool in &mut pools {
+        pool.deal(&mut loads).await;
+    }
     for _ in 0..MAX_PASSES {
-        if pools.iter_mut().map(|pool| pool.even_out(&mut loads)).sum::<usize>() == 0 {
+        let mut moves = 0;
+        for pool in &mut pools {
+            moves += pool.even_out(&mut loads).await;
+        }
+        if moves == 0 {
             break;
         }
     }
     let mut targets = vec![Assignment::new(); previous.len()];
-    pools.into_iter().flat_map(|pool| pool.shares).for_each(|(member, share)| targets[member].extend(share));
+    let shares = pools.into_iter().flat_map(|pool| pool.shares);
+    for (round, (member, partition)) in
+        shares.flat_map(|(member, share)| repeat(member).zip(share)).enumerate()
+    {
+        targets[member].insert(partition);
+        pause_at_times(round).await;
+    }
     targets
 }
 
@@ -153,15 +215,18 @@ impl Pool {
         by_load.insert((load + 1, member));
     }
 
-    fn deal(&mut self, loads: &mut [usize]) {
+    async fn deal(&mut self, loads: &mut [usize]) {
+        pause().await;
         let mut by_load = self.by_load(loads);
         while let Some(partition) = self.free.pop() {
             self.give(partition, &mut by_load, loads);
+            pause_at_times(self.free.len()).await;
         }
     }
 
     /// Moves partitions from the busiest members to the idlest. Returns how many it moved.
-    fn even_out(&mut self, loads: &mut [usize]) -> usize {
+    async fn even_out(&mut self, loads: &mut [usize]) -> usize {
+        pause().await;
         let (mut by_load, mut moves) = (self.by_load(loads), 0);
         while let Some((most, busiest)) = by_load.pop_last()
             && by_load.first().is_some_and(|(least, _)| least + 2 <= most)
@@ -172,6 +237,7 @@ impl Pool {
                 loads[busiest] = most - 1;
                 by_load.insert((most - 1, busiest));
                 moves += 1;
+                pause_at_times(moves).await;
             }
         }
         moves
@@ -186,14 +252,19 @@ mod tests {
     use super::*;
     use crate::broker::coordinator::group::rebalance_tests::topic;
 
-    fn classes<'a>(each_member: impl Iterator<Item = Vec<&'a Topic>>) -> Classes<'a> {
+    fn classes<'a>(each_member: impl Iterator<Item = Vec<&'a Topic>>) -> Classes {
         super::classes(each_member.enumerate().map(|(member, topics)| (vec![member], topics)))
+    }
+
+    fn uniform(classes: &Classes, previous: &[&Assignment]) -> Vec<Assignment> {
+        let previous = Vec::from_iter(previous.iter().map(|target| target.iter().copied().collect()));
+        run_to_end(super::uniform(classes, &previous))
     }
 
     #[test]
     fn range_gives_equal_topics_the_same_runs() {
         let topics = [topic(1, 5), topic(2, 5)];
-        let targets = range(&classes([(); 2].map(|()| topics.iter().collect()).into_iter()), 2);
+        let targets = run_to_end(range(&classes([(); 2].map(|()| topics.iter().collect()).into_iter()), 2));
         let runs: Vec<Vec<_>> =
             targets.iter().map(|t| super::super::by_topic(t).map(|(_, run)| run).collect()).collect();
         assert_eq!(runs, [[vec![0, 1, 2], vec![0, 1, 2]], [vec![3, 4], vec![3, 4]]]);
@@ -208,7 +279,7 @@ mod tests {
             let subscribed = |mask: &usize| (0..4).filter(|bit| mask >> bit & 1 == 1).map(|bit| &topics[bit]).collect::<Vec<_>>();
             let (classes, nothing) = (classes(masks.iter().map(subscribed)), Assignment::new());
             let targets = uniform(&classes, &vec![&nothing; masks.len()]);
-            let total: usize = classes.values().flatten().map(|topic| topic.partitions.len()).sum();
+            let total: usize = classes.values().flatten().map(|(_, count)| count).sum();
             prop_assert_eq!(targets.iter().flatten().count(), total);
             prop_assert_eq!(targets.iter().flatten().collect::<BTreeSet<_>>().len(), total);
             for (target, mask) in targets.iter().zip(&masks) {

@@ -86,6 +86,8 @@ pub(super) struct Member {
     pub target: Assignment,
     /// The epoch at which it got each partition that it holds. It is not stored: without an entry, it is the member's.
     held_since: BTreeMap<(Uuid, i32), i32>,
+    /// Its place in the assignor's run, if it is part of one.
+    position: Option<usize>,
     /// The memory that `profile` takes.
     profile_bytes: usize,
     /// It has not reported owning the assignment that it was last sent, so the reply may have been lost.
@@ -109,6 +111,7 @@ pub(super) struct Consumers {
     topics: topics::Topics,
     /// No targets are made for an interval after this, so that many joins share one run of the assignor.
     assigned_at: Option<i64>,
+    run: Option<assignor::Run>,
 }
 
 impl Profile {
@@ -285,9 +288,10 @@ impl Consumers {
         if self.topics.refresh(&self.members, is_changed, step) || is_changed {
             self.start_epoch(step);
         }
+        self.store_targets(step);
         let is_due = |last| step.is_past(last + i64::from(step.timing().assignment_interval_ms));
-        if self.target_epoch != self.epoch && self.assigned_at.is_none_or(is_due) {
-            self.make_targets(step);
+        if self.target_epoch != self.epoch && self.run.is_none() && self.assigned_at.is_none_or(is_due) {
+            self.start_assignor(step);
         }
     }
 
@@ -306,7 +310,7 @@ impl Consumers {
         self.start_epoch(step);
         if self.members.is_empty() {
             self.target_epoch = self.epoch;
-            self.assigned_at = None;
+            (self.assigned_at, self.run) = (None, None);
             step.store_target_epoch(Some(self.epoch));
         }
     }

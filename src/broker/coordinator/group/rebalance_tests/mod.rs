@@ -18,6 +18,7 @@ use crate::broker::coordinator::state_machine::{StateMachine, StoredRecord, Time
 use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
 use crate::config::GroupSettings;
 use crate::protocol::Random;
+use crate::protocol::steps::{Job, run_to_end};
 use member::{Kind, Member};
 
 const TICK_MS: i64 = 100;
@@ -50,6 +51,8 @@ struct World {
     now: i64,
     coordinator: Coordinator,
     log: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    /// Runs of the assignor, which end some ticks later.
+    jobs: Vec<Job>,
     members: Vec<Option<Member>>,
     /// The member behind each request without a reply. A dead one's is `None`.
     waiting: BTreeMap<u64, Option<usize>>,
@@ -78,6 +81,7 @@ impl World {
             now: 0,
             coordinator: Coordinator::new(seed.into()),
             log: Vec::new(),
+            jobs: Vec::new(),
             members: (0..6).map(|_| None).collect(),
             waiting: BTreeMap::new(),
             requests_made: 0,
@@ -112,6 +116,7 @@ impl World {
         act(&mut self.coordinator, env, &mut effects);
         // A failed test shows these.
         effects.notes.iter().for_each(|note| println!("seed {} at {} ms: {note}", self.seed, self.now));
+        self.jobs.append(&mut effects.jobs);
         self.log.append(&mut effects.records);
         for (waiter, reply) in effects.replies {
             match self.waiting.remove(&waiter.0).expect("a request gets one reply") {
@@ -201,6 +206,9 @@ impl World {
 
     fn tick(&mut self) {
         self.now += TICK_MS;
+        if self.random.one_in(8) {
+            self.jobs.drain(..).for_each(run_to_end);
+        }
         self.step(|coordinator, env, effects| while coordinator.advance(env, effects) {});
         assert!(self.coordinator.next_wake().is_none_or(|at| at > self.now));
         for slot in 0..self.members.len() {
