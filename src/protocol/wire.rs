@@ -9,6 +9,24 @@ pub struct Malformed(pub &'static str);
 
 pub const TRUNCATED: Malformed = Malformed("it ends in the middle of a field");
 
+/// Gives a struct `write` and `read`: its fields in this order, each coded by the method of that name.
+macro_rules! layout {
+    ($name:ident { $($field:ident: $method:ident),* $(,)? }) => {
+        impl $name {
+            pub fn write(&self, writer: &mut $crate::protocol::wire::Writer) {
+                $(writer.$method(self.$field);)*
+            }
+
+            pub fn read(
+                reader: &mut $crate::protocol::wire::Reader,
+            ) -> Result<Self, $crate::protocol::wire::Malformed> {
+                Ok(Self { $($field: reader.$method()?),* })
+            }
+        }
+    };
+}
+pub(crate) use layout;
+
 /// Reads fields off the front of a slice, without allocating.
 #[derive(Clone)]
 pub struct Reader<'a> {
@@ -44,6 +62,10 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn u8(&mut self) -> Result<u8, Malformed> {
         self.fixed().map(u8::from_be_bytes)
+    }
+
+    pub fn bool(&mut self) -> Result<bool, Malformed> {
+        Ok(self.u8()? != 0)
     }
 
     pub fn i16(&mut self) -> Result<i16, Malformed> {
@@ -125,6 +147,13 @@ impl<'a> Reader<'a> {
         self.nullable_array_len()?.ok_or(Malformed("a required array is null"))
     }
 
+    pub fn array<T, All: FromIterator<T>>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<All, Malformed> {
+        (0..self.array_len()?).map(|_| item(self)).collect()
+    }
+
     /// Passes over the tagged fields that end a flexible structure.
     pub fn skip_tags(&mut self) -> Result<(), Malformed> {
         self.tag(0).map(drop)
@@ -193,6 +222,10 @@ impl<'a> Writer<'a> {
         self.out.extend_from_slice(bytes);
     }
 
+    pub fn bool(&mut self, value: bool) {
+        self.raw(&[value.into()]);
+    }
+
     pub fn i16(&mut self, value: i16) {
         self.raw(&value.to_be_bytes());
     }
@@ -228,6 +261,11 @@ impl<'a> Writer<'a> {
 
     pub fn array_len(&mut self, len: usize) {
         self.nullable_len(Some(len));
+    }
+
+    pub fn array<T>(&mut self, items: impl ExactSizeIterator<Item = T>, mut item: impl FnMut(T, &mut Self)) {
+        self.array_len(items.len());
+        items.for_each(|each| item(each, self));
     }
 
     pub fn nullable_string(&mut self, text: Option<&[u8]>) {

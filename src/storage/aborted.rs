@@ -9,7 +9,7 @@ use super::error::LogError;
 use super::files;
 use super::stored::{self, Format};
 use crate::protocol::marker::Aborted;
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::wire::{Malformed, Reader, Writer, layout};
 
 pub(super) const FORMAT: Format = Format { kind: *b"SPAB", version: 1 };
 pub(super) const PREFIX: &str = "spool.aborted.";
@@ -24,9 +24,20 @@ pub struct Page {
     last_marker: i64,
 }
 
+layout!(Page { first_offset: i64, first_marker: i64, last_marker: i64 });
+layout!(Aborted { producer_id: i64, first_offset: i64, marker_offset: i64 });
+
 impl Page {
     fn path(&self, dir: &Path) -> PathBuf {
         dir.join(format!("{PREFIX}{}-{}", self.first_marker, self.last_marker))
+    }
+
+    fn load(&self, dir: &Path) -> Result<Vec<Aborted>, LogError> {
+        let (path, why) =
+            (self.path(dir), "the file is missing; delete spool.checkpoint beside it and restart");
+        FORMAT
+            .read(&path, |reader| reader.array(Aborted::read))?
+            .ok_or_else(|| LogError::damaged(&path, 0, why))
     }
 }
 
@@ -49,14 +60,12 @@ impl Window {
     fn take(&mut self, candidates: &[Aborted], most: usize) {
         let mut most = most.max(self.aborted.len());
         for one in &candidates[candidates.partition_point(|one| one.marker_offset < self.from)..] {
-            self.aborted.extend(Some(*one).filter(|one| one.first_offset < self.to));
+            if one.first_offset < self.to {
+                self.aborted.push(*one);
+            }
             if self.aborted.len() > most {
-                let mut starts: Vec<_> = self
-                    .aborted
-                    .iter()
-                    .map(|one| one.first_offset)
-                    .filter(|start| *start > self.from)
-                    .collect();
+                let starts = self.aborted.iter().map(|one| one.first_offset);
+                let mut starts: Vec<_> = starts.filter(|start| *start > self.from).collect();
                 if let middle @ 1.. = starts.len() / 2 {
                     self.to = *starts.select_nth_unstable(middle).1;
                     self.aborted.retain(|one| one.first_offset < self.to);
@@ -82,12 +91,8 @@ impl AbortIndex {
     /// Whether no transaction was aborted at `offset` or later.
     #[inline]
     pub fn has_none_from(&self, offset: i64) -> bool {
-        let last = self
-            .latest
-            .last()
-            .map(|last| last.marker_offset)
-            .or(self.pages.last().map(|page| page.last_marker));
-        last.is_none_or(|last| last < offset)
+        let last = self.latest.last().map(|last| last.marker_offset);
+        last.or(self.pages.last().map(|page| page.last_marker)).is_none_or(|last| last < offset)
     }
 
     /// `None` if a file has to be read for it.
@@ -113,14 +118,7 @@ impl AbortIndex {
             let mut window = Window { from, to, aborted: Vec::new() };
             for page in pages {
                 if page.first_offset < window.to {
-                    let missing = || {
-                        LogError::damaged(
-                            &page.path(&dir),
-                            0,
-                            "the file is missing; delete spool.checkpoint beside it and restart",
-                        )
-                    };
-                    window.take(&FORMAT.read(&page.path(&dir), read_all)?.ok_or_else(missing)?, most);
+                    window.take(&page.load(&dir)?, most);
                 }
             }
             window.take(&latest, most);
@@ -143,7 +141,8 @@ impl AbortIndex {
             last_marker: all[PER_FILE - 1].marker_offset,
         };
         Some(move || {
-            stored::replace(&page.path(&dir), &FORMAT.encode(|writer| write_all(&all, writer))).map(|()| page)
+            let bytes = FORMAT.encode(|writer| writer.array(all.iter(), Aborted::write));
+            stored::replace(&page.path(&dir), &bytes).map(|()| page)
         })
     }
 
@@ -182,39 +181,13 @@ impl AbortIndex {
     }
 
     pub fn write(&self, writer: &mut Writer) {
-        writer.array_len(self.pages.len());
-        self.pages
-            .iter()
-            .flat_map(|page| [page.first_offset, page.first_marker, page.last_marker])
-            .for_each(|offset| writer.i64(offset));
-        write_all(&self.latest, writer);
+        writer.array(self.pages.iter(), Page::write);
+        writer.array(self.latest.iter(), Aborted::write);
     }
 
     pub fn read(reader: &mut Reader) -> Result<Self, Malformed> {
-        let pages = (0..reader.array_len()?).map(|_| {
-            Ok(Page { first_offset: reader.i64()?, first_marker: reader.i64()?, last_marker: reader.i64()? })
-        });
-        Ok(Self { pages: pages.collect::<Result<_, _>>()?, latest: read_all(reader)? })
+        Ok(Self { pages: reader.array(Page::read)?, latest: reader.array(Aborted::read)? })
     }
-}
-
-fn write_all(all: &[Aborted], writer: &mut Writer) {
-    writer.array_len(all.len());
-    all.iter()
-        .flat_map(|one| [one.producer_id, one.first_offset, one.marker_offset])
-        .for_each(|number| writer.i64(number));
-}
-
-fn read_all(reader: &mut Reader) -> Result<Vec<Aborted>, Malformed> {
-    (0..reader.array_len()?)
-        .map(|_| {
-            Ok(Aborted {
-                producer_id: reader.i64()?,
-                first_offset: reader.i64()?,
-                marker_offset: reader.i64()?,
-            })
-        })
-        .collect()
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use super::index::Extent;
 use super::segment::{Segment, Summary};
 use super::stored::{self, Format};
 use crate::config::Level;
-use crate::protocol::wire::{Malformed, Reader};
+use crate::protocol::wire::{Malformed, Reader, layout};
 
 const FORMAT: Format = Format { kind: *b"SPCK", version: 2 };
 
@@ -28,6 +28,20 @@ pub struct StoredSegment {
     pub summary: Summary,
     pub extents: [Extent; 2],
 }
+
+layout!(Extent { len: u64, crc: u32 });
+layout!(Summary {
+    base_offset: i64,
+    end_offset: i64,
+    size: u64,
+    first_timestamp: i64,
+    max_timestamp: i64,
+    modified: i64,
+    records_end: i64,
+    has_gaps: bool,
+    offset_sum: i64,
+    delete_horizon: i64,
+});
 
 impl From<&Segment> for StoredSegment {
     fn from(segment: &Segment) -> Self {
@@ -73,9 +87,11 @@ impl Checkpoint {
     }
 
     fn parse(reader: &mut Reader) -> Result<Self, Malformed> {
-        let segments = (0..reader.array_len()?).map(|_| read_segment(reader)).collect::<Result<_, _>>()?;
+        let segments = reader.array(|r| {
+            Ok(StoredSegment { summary: Summary::read(r)?, extents: [Extent::read(r)?, Extent::read(r)?] })
+        })?;
         let (start_offset, clean_offset) = (reader.i64()?, reader.i64()?);
-        let swap = (0..reader.array_len()?).try_fold(None, |_, _| reader.u64().map(Some))?;
+        let swap = reader.array::<_, Vec<_>>(Reader::u64)?.pop();
         Ok(Self { segments, start_offset, clean_offset, swap, state: reader.rest().into() })
     }
 
@@ -83,27 +99,13 @@ impl Checkpoint {
     pub fn write(&self, dir: &Path, level: Level) -> Result<(), LogError> {
         let (version, copies) = if level >= Level::VERIFIED_LOGS { (2, 2) } else { (1, 1) };
         let bytes = FORMAT.at_version(version).encode(|writer| {
-            writer.array_len(self.segments.len());
-            for StoredSegment { summary, extents } in &self.segments {
-                writer.i64(summary.base_offset);
-                writer.i64(summary.end_offset);
-                writer.u64(summary.size);
-                writer.i64(summary.first_timestamp);
-                writer.i64(summary.max_timestamp);
-                writer.i64(summary.modified);
-                writer.i64(summary.records_end);
-                writer.raw(&[summary.has_gaps.into()]);
-                writer.i64(summary.offset_sum);
-                writer.i64(summary.delete_horizon);
-                for extent in extents {
-                    writer.u64(extent.len);
-                    writer.u32(extent.crc);
-                }
-            }
+            writer.array(self.segments.iter(), |StoredSegment { summary, extents }, writer| {
+                summary.write(writer);
+                extents.iter().for_each(|extent| extent.write(writer));
+            });
             writer.i64(self.start_offset);
             writer.i64(self.clean_offset);
-            writer.array_len(self.swap.iter().len());
-            self.swap.iter().for_each(|token| writer.u64(*token));
+            writer.array(self.swap.iter(), |token, writer| writer.u64(*token));
             writer.raw(&self.state);
         });
         stored::put(&Self::path(dir), &bytes.repeat(copies))
@@ -113,21 +115,4 @@ impl Checkpoint {
         let found = self.segments.binary_search_by_key(&base_offset, |stored| stored.summary.base_offset);
         found.ok().map(|index| &self.segments[index])
     }
-}
-
-fn read_segment(reader: &mut Reader) -> Result<StoredSegment, Malformed> {
-    let summary = Summary {
-        base_offset: reader.i64()?,
-        end_offset: reader.i64()?,
-        size: reader.u64()?,
-        first_timestamp: reader.i64()?,
-        max_timestamp: reader.i64()?,
-        modified: reader.i64()?,
-        records_end: reader.i64()?,
-        has_gaps: reader.u8()? != 0,
-        offset_sum: reader.i64()?,
-        delete_horizon: reader.i64()?,
-    };
-    let mut extent = || Ok::<_, Malformed>(Extent { len: reader.u64()?, crc: reader.u32()? });
-    Ok(StoredSegment { summary, extents: [extent()?, extent()?] })
 }

@@ -15,6 +15,7 @@ use super::error::LogError;
 use super::mounts::Mounts;
 use super::stored::{self, Format};
 use crate::io::fs;
+use crate::protocol::wire::Reader;
 
 pub(super) const LIST_FILE: &str = "spool.directories";
 pub(super) const LIST: Format = Format { kind: *b"SPDR", version: 1 };
@@ -168,23 +169,18 @@ impl DataDirs {
     fn store_list(&self) -> Result<(), LogError> {
         let list = self.list();
         let bytes = LIST.encode(|writer| {
-            writer.array_len(list.len());
-            for (id, path) in &list {
+            writer.array(list.iter(), |(id, path), writer| {
                 writer.uuid(*id);
                 writer.string(path.as_os_str().as_bytes());
-            }
+            })
         });
         stored::replace(&self.list_path(), &bytes)
     }
 }
 
 fn read_list(path: &Path) -> Result<DirList, LogError> {
-    let list = LIST.read(path, |reader| {
-        (0..reader.array_len()?)
-            .map(|_| Ok((reader.uuid()?, OsStr::from_bytes(reader.string()?).into())))
-            .collect()
-    });
-    list.map(Option::unwrap_or_default)
+    let entry = |reader: &mut Reader| Ok((reader.uuid()?, OsStr::from_bytes(reader.string()?).into()));
+    LIST.read(path, |reader| reader.array(entry)).map(Option::unwrap_or_default)
 }
 
 /// A node that started there would look wiped, and what it wrote would vanish under the disk once that is mounted.

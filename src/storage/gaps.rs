@@ -29,10 +29,8 @@ impl Compacted {
     pub(super) fn read(dir: &Path) -> Result<Self, LogError> {
         let stored = FORMAT.read(&dir.join(FILE), |reader| {
             let gaps_before = reader.i64()?;
-            Ok(Self {
-                gaps_before,
-                purged_before: if reader.rest().is_empty() { gaps_before } else { reader.i64()? },
-            })
+            let purged_before = if reader.rest().is_empty() { gaps_before } else { reader.i64()? };
+            Ok(Self { gaps_before, purged_before })
         });
         match stored {
             Err(LogError::Damaged { .. }) => Ok(Self { gaps_before: i64::MAX, purged_before: i64::MAX }),

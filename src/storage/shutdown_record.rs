@@ -20,7 +20,7 @@ use super::stored::{self, Format};
 use crate::config::Level;
 use crate::io::fs;
 use crate::io::thread::{Mutex, MutexGuard};
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::wire::{Malformed, Reader, layout};
 
 pub(super) const FILE: &str = "spool.lineage";
 /// Version 2 goes on where version 1 ends: the mounts, every start with its trust, and what each folder holds.
@@ -50,6 +50,11 @@ pub struct SyncedRange {
     /// That of the last of them, or -1.
     pub last_epoch: i32,
 }
+
+layout!(SyncedRange { start_offset: i64, end_offset: i64, last_epoch: i32 });
+
+/// Is stored for a folder whose range is unknown.
+const NO_RANGE: SyncedRange = SyncedRange { start_offset: -1, end_offset: -1, last_epoch: -1 };
 
 /// How much of a process's writes the logs are sure to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -131,23 +136,17 @@ impl ShutdownRecord {
     ) -> Result<Contents, Malformed> {
         let is_same_boot = reader.uuid()? == self.boot_id && !self.boot_id.is_nil();
         let (is_original, was_closed) = (reader.u64()? == self.original, reader.u8()? == 1);
-        let whole = (0..reader.array_len()?).map(|_| Ok((reader.uuid()?, Trust::All)));
-        let mut starts = whole.collect::<Result<Vec<_>, Malformed>>()?;
-        let folders = (0..reader.array_len()?).map(|_| Ok(((reader.uuid()?, reader.i32()?), None)));
-        let mut folders = folders.collect::<Result<BTreeMap<_, _>, Malformed>>()?;
+        let mut starts: Vec<_> = reader.array(|reader| Ok((reader.uuid()?, Trust::All)))?;
+        let mut folders: BTreeMap<_, _> =
+            reader.array(|reader| Ok(((reader.uuid()?, reader.i32()?), None)))?;
         // A process that wrote version 1 may not have synced what it committed.
         let (mut is_still_cached, mut after_power_cut) = (is_same_boot, Trust::Nothing);
         if !reader.rest().is_empty() {
             (is_still_cached, after_power_cut) =
                 (reader.u64()? == self.mounts && is_same_boot, Trust::Synced);
-            starts = (0..reader.array_len()?).map(|_| read_start(reader)).collect::<Result<_, _>>()?;
+            starts = reader.array(read_start)?;
             for held in folders.values_mut() {
-                let stored = SyncedRange {
-                    start_offset: reader.i64()?,
-                    end_offset: reader.i64()?,
-                    last_epoch: reader.i32()?,
-                };
-                *held = Some(stored).filter(|stored| stored.start_offset >= 0);
+                *held = Some(SyncedRange::read(reader)?).filter(|stored| stored.start_offset >= 0);
             }
             self.is_rolled_back = registered.is_some_and(|last| starts.iter().all(|(id, _)| *id != last));
         }
@@ -201,8 +200,9 @@ impl ShutdownRecord {
         let mut contents = self.contents();
         let folders = contents.folders.get_or_insert_default();
         folders.retain(|id, _| counts(*id));
-        folders
-            .extend(new.map(|id| (id, None)).filter(|(id, _)| !folders.contains_key(id)).collect::<Vec<_>>());
+        for id in new {
+            folders.entry(id).or_default();
+        }
         self.store(&contents)
     }
 
@@ -243,21 +243,24 @@ impl ShutdownRecord {
     fn store(&self, contents: &Contents) -> Result<(), LogError> {
         self.disk.check_online()?;
         let has_all = self.disk.level() >= Level::VERIFIED_LOGS;
+        let whole: Vec<_> = contents.starts.iter().filter(|(_, trust)| *trust == Trust::All).collect();
+        let folders = contents.folders.as_ref().unwrap_or(const { &BTreeMap::new() });
         let bytes = FORMAT.at_version(if has_all { 2 } else { 1 }).encode(|writer| {
             writer.uuid(self.boot_id);
             writer.u64(self.original);
-            writer.raw(&[contents.is_closed.into()]);
-            let whole = contents.starts.iter().filter(|(_, trust)| *trust == Trust::All);
-            writer.array_len(whole.clone().count());
-            whole.for_each(|(id, _)| writer.uuid(*id));
-            writer.array_len(contents.folders.as_ref().map_or(0, BTreeMap::len));
-            for ((topic_id, index), _) in contents.folders.iter().flatten() {
+            writer.bool(contents.is_closed);
+            writer.array(whole.iter(), |(id, _), writer| writer.uuid(*id));
+            writer.array(folders.keys(), |(topic_id, index), writer| {
                 writer.uuid(*topic_id);
                 writer.i32(*index);
-            }
+            });
             if has_all {
                 writer.u64(self.mounts);
-                contents.write_version_2(writer);
+                writer.array(contents.starts.iter(), |&(id, trust), writer| {
+                    writer.uuid(id);
+                    writer.raw(&[trust as u8]);
+                });
+                folders.values().for_each(|held| held.unwrap_or(NO_RANGE).write(writer));
             }
         });
         self.disk.with_room(|| stored::replace(&self.path, &bytes)).inspect_err(|error| self.disk.note(error))
@@ -272,28 +275,9 @@ impl Contents {
             }
         }
     }
-
-    fn write_version_2(&self, writer: &mut Writer) {
-        writer.array_len(self.starts.len());
-        for &(id, trust) in &self.starts {
-            writer.uuid(id);
-            writer.raw(&[trust as u8]);
-        }
-        for (_, held) in self.folders.iter().flatten() {
-            let held = held.unwrap_or(SyncedRange { start_offset: -1, end_offset: -1, last_epoch: -1 });
-            writer.i64(held.start_offset);
-            writer.i64(held.end_offset);
-            writer.i32(held.last_epoch);
-        }
-    }
 }
 
 fn read_start(reader: &mut Reader) -> Result<(Uuid, Trust), Malformed> {
-    let (id, trust) = (reader.uuid()?, usize::from(reader.u8()?));
-    Ok((
-        id,
-        *[Trust::Nothing, Trust::Synced, Trust::All]
-            .get(trust)
-            .ok_or(Malformed("a start's trust is unknown"))?,
-    ))
+    let (id, trusts) = (reader.uuid()?, [Trust::Nothing, Trust::Synced, Trust::All]);
+    Ok((id, *trusts.get(usize::from(reader.u8()?)).ok_or(Malformed("a start's trust is unknown"))?))
 }

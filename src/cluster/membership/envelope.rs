@@ -16,7 +16,7 @@ use crate::cluster::metadata::{
 use crate::cluster::raft::RaftMessage;
 use crate::config::Level;
 use crate::protocol::ApiError;
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::wire::{Malformed, Reader, Writer, layout};
 
 /// Starts every message.
 pub const MAGIC: [u8; 4] = *b"SPQM";
@@ -34,6 +34,9 @@ pub(super) struct Identity {
     pub directory_id: Uuid,
     pub incarnation: Uuid,
 }
+
+layout!(Identity { raft_id: u64, node_id: i32, directory_id: uuid, incarnation: uuid });
+layout!(Founding { id: uuid, is_from_upgrade: bool });
 
 impl Identity {
     pub fn as_member(self, address: Option<Address>, voter_state: VoterState) -> Member {
@@ -188,18 +191,13 @@ pub struct MemberState {
 
 impl Envelope {
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let (mut writer, sender) = (Writer::new(out, false), self.sender);
+        let mut writer = Writer::new(out, false);
         writer.raw(&MAGIC);
         writer.i16(if self.founding.is_some() { VERSION } else { VERSION_WITHOUT_FOUNDING });
-        writer.u64(sender.raft_id);
-        writer.i32(sender.node_id);
-        [sender.directory_id, sender.incarnation, self.cluster_id, self.answers]
-            .into_iter()
-            .for_each(|id| writer.uuid(id));
-        if let Some(founding) = self.founding {
-            writer.uuid(founding.id);
-            writer.raw(&[founding.is_from_upgrade.into()]);
-        }
+        self.sender.write(&mut writer);
+        writer.uuid(self.cluster_id);
+        writer.uuid(self.answers);
+        self.founding.iter().for_each(|founding| founding.write(&mut writer));
         match &self.body {
             Body::Raft(message) => {
                 writer.raw(&[RAFT]);
@@ -221,16 +219,12 @@ impl Envelope {
         if !(VERSION_WITHOUT_FOUNDING..=VERSION).contains(&version) {
             return Err(Malformed("its version is of another release of spool; upgrade the older node"));
         }
-        let (raft_id, node_id) = (reader.u64()?, reader.i32()?);
-        let sender = Identity { raft_id, node_id, directory_id: reader.uuid()?, incarnation: reader.uuid()? };
-        if raft_id == 0 || node_id < 0 || sender.incarnation.is_nil() {
+        let sender = Identity::read(reader)?;
+        if sender.raft_id == 0 || sender.node_id < 0 || sender.incarnation.is_nil() {
             return Err(Malformed("its sender has no valid id"));
         }
         let (cluster_id, answers) = (reader.uuid()?, reader.uuid()?);
-        let founding = match version {
-            VERSION_WITHOUT_FOUNDING => None,
-            _ => Some(Founding { id: reader.uuid()?, is_from_upgrade: reader.u8()? != 0 }),
-        };
+        let founding = if version == VERSION { Some(Founding::read(reader)?) } else { None };
         let unknown = Malformed("this release of spool does not know what it says");
         let body = match reader.u8()? {
             RAFT => Body::Raft(RaftMessage::decode(reader)?),

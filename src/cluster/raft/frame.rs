@@ -4,7 +4,7 @@ use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType, HardState};
 use uuid::Uuid;
 
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::wire::{Malformed, Reader, Writer, layout};
 
 const STARTED: u8 = 1;
 const ADVANCED: u8 = 2;
@@ -16,6 +16,8 @@ pub struct LogId {
     pub raft_id: u64,
     pub directory_id: Uuid,
 }
+
+layout!(LogId { raft_id: u64, directory_id: uuid });
 
 pub enum Frame {
     /// The first frame.
@@ -33,8 +35,7 @@ impl Frame {
         match self {
             Self::Started(id) => {
                 writer.raw(&[STARTED]);
-                writer.u64(id.raft_id);
-                writer.uuid(id.directory_id);
+                id.write(&mut writer);
             }
             Self::Snapshot { index, term, records } => {
                 writer.raw(&[SNAPSHOT]);
@@ -45,7 +46,7 @@ impl Frame {
             Self::Advanced { hard_state, entries } => {
                 writer.raw(&[ADVANCED]);
                 [hard_state.term, hard_state.vote, hard_state.commit].into_iter().for_each(|n| writer.u64(n));
-                write_entries(entries, &mut writer);
+                writer.array(entries.iter(), write_entry);
             }
         }
         bytes
@@ -54,14 +55,14 @@ impl Frame {
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader::new(bytes, false);
         Ok(match reader.u8()? {
-            STARTED => Self::Started(LogId { raft_id: reader.u64()?, directory_id: reader.uuid()? }),
+            STARTED => Self::Started(LogId::read(reader)?),
             SNAPSHOT => {
                 Self::Snapshot { index: reader.u64()?, term: reader.u64()?, records: read_bytes(reader)? }
             }
             ADVANCED => {
                 let (term, vote, commit) = (reader.u64()?, reader.u64()?, reader.u64()?);
                 let hard_state = HardState { term, vote, commit, ..Default::default() };
-                Self::Advanced { hard_state, entries: read_entries(reader)? }
+                Self::Advanced { hard_state, entries: reader.array(read_entry)? }
             }
             _ => return Err(Malformed("a frame is of a kind that a newer spool wrote")),
         })
@@ -74,26 +75,20 @@ pub fn records_of(entry: &Entry) -> &Bytes {
     if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context }
 }
 
-pub fn write_entries(entries: &[Entry], writer: &mut Writer) {
-    writer.array_len(entries.len());
-    for entry in entries {
-        writer.u64(entry.term);
-        writer.u64(entry.index);
-        writer.raw(&[u8::from(entry.entry_type != EntryType::EntryNormal)]);
-        writer.bytes(records_of(entry));
-    }
+pub fn write_entry(entry: &Entry, writer: &mut Writer) {
+    writer.u64(entry.term);
+    writer.u64(entry.index);
+    writer.bool(entry.entry_type != EntryType::EntryNormal);
+    writer.bytes(records_of(entry));
 }
 
-pub fn read_entries(reader: &mut Reader) -> Result<Vec<Entry>, Malformed> {
-    let read = |reader: &mut Reader| {
-        let entry = Entry { term: reader.u64()?, index: reader.u64()?, ..Default::default() };
-        match (reader.u8()?, read_bytes(reader)?) {
-            (0, data) => Ok(Entry { data, ..entry }),
-            (1, context) => Ok(Entry { entry_type: EntryType::EntryConfChange, context, ..entry }),
-            _ => Err(Malformed("an entry's type is unknown")),
-        }
-    };
-    (0..reader.array_len()?).map(|_| read(reader)).collect()
+pub fn read_entry(reader: &mut Reader) -> Result<Entry, Malformed> {
+    let entry = Entry { term: reader.u64()?, index: reader.u64()?, ..Default::default() };
+    match (reader.u8()?, read_bytes(reader)?) {
+        (0, data) => Ok(Entry { data, ..entry }),
+        (1, context) => Ok(Entry { entry_type: EntryType::EntryConfChange, context, ..entry }),
+        _ => Err(Malformed("an entry's type is unknown")),
+    }
 }
 
 pub fn read_bytes(reader: &mut Reader) -> Result<Bytes, Malformed> {

@@ -4,7 +4,7 @@
 
 use raft::eraftpb::{Message, MessageType};
 
-use super::frame::{read_bytes, read_entries, write_entries};
+use super::frame::{read_bytes, read_entry, write_entry};
 use crate::protocol::wire::{Malformed, Reader, Writer};
 
 pub(super) const TYPES: [MessageType; 10] = [
@@ -41,27 +41,17 @@ impl RaftMessage {
         writer.raw(&[kind as u8, m.reject.into()]);
         writer.u64(m.to);
         let snapshot = m.get_snapshot().get_metadata();
-        for n in [
-            m.term,
-            m.log_term,
-            m.index,
-            m.commit,
-            m.commit_term,
-            m.reject_hint,
-            snapshot.index,
-            snapshot.term,
-        ] {
-            writer.u64(n);
-        }
+        let numbers = [m.term, m.log_term, m.index, m.commit, m.commit_term, m.reject_hint];
+        numbers.into_iter().chain([snapshot.index, snapshot.term]).for_each(|number| writer.u64(number));
         writer.bytes(&m.context);
         writer.bytes(&m.get_snapshot().data);
-        write_entries(&m.entries, writer);
+        writer.array(m.entries.iter(), write_entry);
     }
 
     pub fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         let msg_type =
             *TYPES.get(usize::from(reader.u8()?)).ok_or(Malformed("a Raft message's type is unknown"))?;
-        let mut m = Message { msg_type, reject: reader.u8()? != 0, to: reader.u64()?, ..Default::default() };
+        let mut m = Message { msg_type, reject: reader.bool()?, to: reader.u64()?, ..Default::default() };
         let mut numbers = [0; 8];
         for number in &mut numbers {
             *number = Some(reader.u64()?)
@@ -79,7 +69,7 @@ impl RaftMessage {
         if reader.clone().array_len()? > MAX_ENTRIES {
             return Err(Malformed("a Raft message has too many entries"));
         }
-        m.entries = read_entries(reader)?.into();
+        m.entries = reader.array(read_entry)?;
         let mut before = (m.index, m.log_term.max(1));
         for entry in &m.entries {
             if entry.index != before.0 + 1 || !(before.1..=m.term).contains(&entry.term) {

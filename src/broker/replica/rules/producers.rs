@@ -8,7 +8,7 @@ use super::forgotten::Forgotten;
 use super::transactions::{Ended, Transactions};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::marker::{self, Aborted, Marker};
-use crate::protocol::wire::{Malformed, Reader, Writer};
+use crate::protocol::wire::{Malformed, Reader, Writer, layout};
 use crate::protocol::{ApiError, ErrorCode};
 
 /// A producer has at most this many requests in flight, so only these batches can be retried.
@@ -24,6 +24,8 @@ struct Written {
     base_offset: i64,
     max_timestamp: i64,
 }
+
+layout!(Written { base_sequence: i32, last_offset_delta: i32, base_offset: i64, max_timestamp: i64 });
 
 impl Written {
     /// Whether it is no batch of the log, and only holds the place of one that will be sent again.
@@ -395,11 +397,10 @@ impl Producers {
         self.assert_invariants();
         let mut bytes = vec![SNAPSHOT_VERSION];
         let mut writer = Writer::new(&mut bytes, false);
-        writer.array_len(self.by_id.len());
-        for (id, producer) in &self.by_id {
+        writer.array(self.by_id.iter(), |(id, producer), writer| {
             writer.i64(*id);
-            producer.write(&mut writer);
-        }
+            producer.write(writer);
+        });
         self.transactions.write(&mut writer);
         self.forgotten.write(&mut writer);
         bytes
@@ -410,8 +411,7 @@ impl Producers {
         if reader.u8()? != SNAPSHOT_VERSION {
             return Err(Malformed("its producer state has a format that a newer spool wrote"));
         }
-        let by_id = (0..reader.array_len()?).map(|_| Ok((reader.i64()?, Producer::read(&mut reader)?)));
-        let by_id: BTreeMap<_, _> = by_id.collect::<Result<_, Malformed>>()?;
+        let by_id: BTreeMap<_, _> = reader.array(|reader| Ok((reader.i64()?, Producer::read(reader)?)))?;
         let mut transactions = Transactions::read(&mut reader)?;
         transactions.open.extend(by_id.iter().filter_map(|(id, producer)| Some((producer.open_from?, *id))));
         Ok(Self { by_id, transactions, forgotten: Forgotten::read(&mut reader)? })
@@ -426,13 +426,7 @@ impl Producer {
             .into_iter()
             .for_each(|number| writer.i64(number));
         writer.i32(coordinator_epoch);
-        writer.array_len(self.batches.len());
-        for written in &self.batches {
-            writer.i32(written.base_sequence);
-            writer.i32(written.last_offset_delta);
-            writer.i64(written.base_offset);
-            writer.i64(written.max_timestamp);
-        }
+        writer.array(self.batches.iter(), Written::write);
     }
 
     pub fn read(reader: &mut Reader) -> Result<Self, Malformed> {
@@ -440,22 +434,7 @@ impl Producer {
             (reader.i16()?, reader.i64()?, Some(reader.i64()?).filter(|offset| *offset >= 0));
         let last_marker =
             Some((reader.i64()?, reader.i64()?, reader.i32()?)).filter(|(offset, ..)| *offset >= 0);
-        let batches = (0..reader.array_len()?).map(|_| {
-            let (base_sequence, last_offset_delta) = (reader.i32()?, reader.i32()?);
-            Ok(Written {
-                base_sequence,
-                last_offset_delta,
-                base_offset: reader.i64()?,
-                max_timestamp: reader.i64()?,
-            })
-        });
-        Ok(Self {
-            epoch,
-            last_write,
-            open_from,
-            last_marker,
-            batches: batches.collect::<Result<_, Malformed>>()?,
-        })
+        Ok(Self { epoch, last_write, open_from, last_marker, batches: reader.array(Written::read)? })
     }
 }
 

@@ -78,28 +78,20 @@ impl Transactions {
     pub fn write(&self, writer: &mut Writer) {
         writer.i64(self.forgotten_before);
         writer.i64(self.forgotten_from.unwrap_or(-1));
-        writer.array_len(self.ended.len());
-        for Ended { marker_offset, producer_id, before } in &self.ended {
+        writer.array(self.ended.iter(), |Ended { marker_offset, producer_id, before }, writer| {
             writer.i64(*marker_offset);
             writer.i64(*producer_id);
-            writer.array_len(before.iter().len());
-            before.iter().for_each(|producer| producer.write(writer));
-        }
+            writer.array(before.iter(), Producer::write);
+        });
     }
 
     pub fn read(reader: &mut Reader) -> Result<Self, Malformed> {
         let (forgotten_before, forgotten_from) =
             (reader.i64()?, Some(reader.i64()?).filter(|offset| *offset >= 0));
-        let ended = (0..reader.array_len()?).map(|_| {
+        let ended = reader.array(|reader| {
             let (marker_offset, producer_id) = (reader.i64()?, reader.i64()?);
-            let before = (0..reader.array_len()?).try_fold(None, |_, _| Producer::read(reader).map(Some))?;
-            Ok(Ended { marker_offset, producer_id, before })
-        });
-        Ok(Self {
-            ended: ended.collect::<Result<_, _>>()?,
-            open: BTreeSet::new(),
-            forgotten_before,
-            forgotten_from,
-        })
+            Ok(Ended { marker_offset, producer_id, before: reader.array::<_, Vec<_>>(Producer::read)?.pop() })
+        })?;
+        Ok(Self { ended, open: BTreeSet::new(), forgotten_before, forgotten_from })
     }
 }
