@@ -364,7 +364,7 @@ mod tests {
     use crate::io::DataFile;
 
     #[test]
-    fn nothing_is_sent_from_a_file_that_has_been_cut_even_if_it_has_grown_again() {
+    fn nothing_is_sent_from_a_file_that_has_been_truncated_even_if_it_has_grown_again() {
         use FetchPath::{Auto, Copy, Mmap, Sendfile, Splice};
         let file = DataFile::new(tempfile::tempfile().unwrap(), Default::default(), 100_000);
         file.file().write_all_at(&[7; 100_000], 0).unwrap();

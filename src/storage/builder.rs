@@ -172,29 +172,8 @@ impl<State: Replay> LogBuilder<State> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::compression::Codec;
-    use crate::protocol::records::BatchBuilder;
-    use crate::protocol::wire::Malformed;
-    use crate::storage::recover;
-    use crate::storage::{LogHistory, Recovered};
-
-    /// The offset and the epoch of each batch with records.
-    #[derive(Default)]
-    struct Seen(Vec<(i64, i32)>);
-
-    impl Replay for Seen {
-        fn restore(&mut self, _: &[u8]) -> Result<(), Malformed> {
-            Ok(())
-        }
-
-        fn replay(&mut self, batch: &BatchHeader, _: Option<Marker>) {
-            self.0.extend((batch.record_count > 0).then_some((batch.base_offset, batch.leader_epoch)));
-        }
-
-        fn snapshot(&self) -> Vec<u8> {
-            vec![0]
-        }
-    }
+    use crate::storage::tests::{Seen, batch_of, default_settings};
+    use crate::storage::{LogHistory, Recovered, recover};
 
     #[test]
     fn gaps_of_any_size_give_a_log_that_opens_with_and_without_its_checkpoint() {
@@ -210,25 +189,18 @@ mod tests {
         for (base_offset, batches) in segments {
             log.begin_segment(base_offset, crate::io::clock::wall_now()).unwrap();
             for &(base_offset, leader_epoch) in batches {
-                let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
-                (0..2).for_each(|_| builder.push(7, None, Some(b"value")));
-                let header = builder.finish(Codec::None, &mut bytes).unwrap();
-                log.append(&BatchHeader { base_offset, leader_epoch, ..header }, &bytes[HEADER_LEN..])
-                    .unwrap();
+                let (header, bytes) = batch_of(base_offset, leader_epoch, &[7, 7], b"value");
+                log.append(&header, &bytes[HEADER_LEN..]).unwrap();
             }
         }
         log.finish().unwrap();
 
-        let settings = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
-        let Recovered { log, scanned, .. } =
-            recover(dir.path(), &settings, LogHistory::default(), &mut Seen::default()).unwrap();
+        let open = |seen: &mut Seen| recover(dir.path(), &default_settings(), LogHistory::default(), seen);
+        let Recovered { log, scanned, .. } = open(&mut Seen::default()).unwrap();
         assert_eq!((log.start_offset(), log.end_offset(), scanned), (11, far + 9, 0));
         std::fs::remove_file(Checkpoint::path(dir.path())).unwrap();
         let mut seen = Seen::default();
-        assert_eq!(
-            recover(dir.path(), &settings, LogHistory::default(), &mut seen).unwrap().log.end_offset(),
-            far + 9
-        );
-        assert_eq!(seen.0, [(10, 3), (20, 3), (45, 4), (2 * REACH, 4), (far, 5)]);
+        assert_eq!(open(&mut seen).unwrap().log.end_offset(), far + 9);
+        assert_eq!(seen.batches, [(10, 3), (20, 3), (45, 4), (2 * REACH, 4), (far, 5)]);
     }
 }

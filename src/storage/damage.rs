@@ -3,26 +3,25 @@
 //! A segment with holes takes no more appends, and is not compacted. Its file stays as it is until a draft
 //! with all of its offsets is synced, which `swap.rs` then puts in.
 
-use std::io::{BufReader, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::checkpoint::StoredSegment;
 use super::compaction::draft::{Draft, DraftFiles};
+use super::compaction::reader::SegmentReader;
 use super::disk::Disk;
 use super::error::{Context, LogError};
 use super::files;
 use super::gaps::Compacted;
 use super::partition_log::Log;
 use super::recovery::Replay;
-use super::scan::check_header;
 use super::segment::{Hole, MAX_INDEX_INTERVAL, Segment, Summary};
-use super::segment_check::{Expected, check_segment};
+use super::segment_check::check_whole;
 use super::swap::Replacement;
 use crate::config::TopicSettings;
 use crate::io::fs::{self, File, FileExt};
-use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
+use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 
 /// What a check of one segment has found.
 pub struct Checked {
@@ -36,10 +35,8 @@ const FIND_FOLDER: &str = "find the folder";
 impl Checked {
     /// The error, if the log's whole folder is gone.
     pub fn missing_folder(&self) -> Option<&LogError> {
-        self.holes
-            .as_ref()
-            .err()
-            .filter(|error| matches!(error, LogError::Io { action: FIND_FOLDER, .. }) && error.is_not_found())
+        let error = self.holes.as_ref().err()?;
+        (matches!(error, LogError::Io { action: FIND_FOLDER, .. }) && error.is_not_found()).then_some(error)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -125,26 +122,17 @@ impl Log {
         mut pace: P,
     ) -> Option<impl FnOnce() -> Checked + Send + use<P>> {
         let first = self.segments.partition_point(|segment| segment.summary.end_offset <= offset);
-        let summary = self
-            .segments
-            .get(first)
-            .filter(|segment| segment.summary.end_offset > segment.base_offset())?
-            .summary;
+        let summary = self.segments.get(first)?.summary;
+        if summary.end_offset <= summary.base_offset {
+            return None;
+        }
         let epochs = if self.is_state_partial { Vec::new() } else { epochs.to_vec() };
         let (dir, edits) = (self.dir.clone(), self.edits);
         Some(move || {
-            if let Err(source) = fs::metadata(&dir) {
-                return Checked {
-                    summary,
-                    edits,
-                    holes: Err(LogError::Io { action: FIND_FOLDER, path: dir.to_path_buf(), source }),
-                };
-            }
-            let expected = Expected::of_whole(summary, &epochs, MAX_INDEX_INTERVAL);
-            let scan = check_segment(&dir, Segment::empty(summary.base_offset, 0), expected, |batch, _| {
-                pace(batch.size)
-            });
-            Checked { summary, edits, holes: scan.map(|scan| scan.segment.holes) }
+            let check =
+                |_| check_whole(&dir, summary, &epochs, MAX_INDEX_INTERVAL, |batch, _| pace(batch.size));
+            let segment = fs::metadata(&dir).doing(FIND_FOLDER, &dir).and_then(check);
+            Checked { summary, edits, holes: segment.map(|segment| segment.holes) }
         })
     }
 
@@ -183,9 +171,7 @@ impl Log {
     /// The base offset of the segment whose file the error names.
     pub fn segment_named_by(&self, error: &LogError) -> Option<i64> {
         let (LogError::Damaged { path, .. } | LogError::Io { path, .. }) = error else { return None };
-        let (base_offset, _) =
-            files::parse_name(path.file_name()?.to_str()?).filter(|_| !error.is_shortage())?;
-        Some(base_offset)
+        files::parse_path(path).filter(|_| !error.is_shortage()).map(|(base_offset, _)| base_offset)
     }
 
     pub fn repair_plan(&self, settings: &TopicSettings) -> RepairPlan {
@@ -230,32 +216,12 @@ impl Log {
                         state.replay(batch, marker)
                     }
                 };
-                let expected = Expected::of_whole(summary, &[], MAX_INDEX_INTERVAL);
-                let found = check_segment(&dir, Segment::empty(summary.base_offset, 0), expected, replay)?
-                    .segment
-                    .holes;
+                let found = check_whole(&dir, summary, &[], MAX_INDEX_INTERVAL, replay)?.holes;
                 if let Some(hole) = found.get(known_holes) {
                     return Err(hole.error(&dir, summary.base_offset));
                 }
             }
             Ok(())
-        }
-    }
-}
-
-impl<'a> Expected<'a> {
-    /// For a segment that is known to its end.
-    pub(super) fn of_whole(summary: Summary, epochs: &'a [(i32, i64)], index_interval: u64) -> Self {
-        Self {
-            stored: Some(summary),
-            reads_on: false,
-            durable_before: summary.end_offset,
-            epochs,
-            last_epoch: i32::MAX,
-            watermark: None,
-            keeps_last_batch: false,
-            gaps_before: summary.end_offset,
-            index_interval,
         }
     }
 }
@@ -271,6 +237,7 @@ impl RepairPlan {
             .ok()
             .filter(|header| i64::from(header.last_offset_delta) + 1 == offsets.end - offsets.start)
     }
+
     pub fn begin(&self, segment: &SegmentToRepair) -> Result<RepairDraft<'_>, LogError> {
         let draft = Draft::create(&self.dir, segment.stored, &self.settings)?;
         Ok(RepairDraft { plan: self, original: segment.stored.summary, draft, epoch: 0 })
@@ -289,33 +256,18 @@ impl RepairDraft<'_> {
 
     /// Appends the batches that the segment's own file has between two holes. Without a second, up to its end.
     pub fn copy_own(&mut self, after: Option<&Hole>, before: Option<&Hole>) -> Result<(), LogError> {
-        let mut position = after.map_or(0, |hole| hole.bytes.end);
+        let start = after.map_or(0, |hole| hole.bytes.end);
         let end = before.map_or(self.original.size, |hole| hole.bytes.start);
-        if position >= end {
+        if start >= end {
             return Ok(());
         }
-        let path = files::path(&self.plan.dir, self.original.base_offset, files::LOG);
-        let mut file = BufReader::new(File::open(&path).doing("open", &path)?);
-        file.seek(SeekFrom::Start(position)).doing("read", &path)?;
+        let mut reader = SegmentReader::open(&self.plan.dir, Summary { size: end, ..self.original }, start)?;
         let mut bytes = Vec::new();
-        while position < end {
-            let mut read = |bytes: &mut [u8]| match std::io::Read::read_exact(&mut file, bytes) {
-                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-                    Err(LogError::damaged(&path, position, "the file ends too soon"))
-                }
-                outcome => outcome.doing("read", &path),
-            };
-            bytes.resize(HEADER_LEN, 0);
-            read(&mut bytes)?;
-            let header =
-                check_header(&bytes, position, end).map_err(|why| LogError::damaged(&path, position, why))?;
-            bytes.resize(header.size, 0);
-            read(&mut bytes[HEADER_LEN..])?;
-            if !(batch::crc_matches(&header, &bytes) && self.fits(&header)) {
-                return Err(LogError::damaged(&path, position, "the batch has changed since it was checked"));
+        while let Some(header) = reader.next_at_any_offset(&mut bytes)? {
+            if !self.fits(&header) {
+                return Err(reader.damaged("the batch has changed since it was checked"));
             }
             self.append(&header, &bytes[HEADER_LEN..])?;
-            position += header.size as u64;
         }
         Ok(())
     }

@@ -26,6 +26,10 @@ pub fn parse_name(name: &str) -> Option<(i64, &str)> {
     Some((digits.parse().ok().filter(|_| is_offset)?, extension))
 }
 
+pub fn parse_path(path: &Path) -> Option<(i64, &str)> {
+    parse_name(path.file_name()?.to_str()?)
+}
+
 /// The names in a directory, sorted. Those that are not UTF-8 are not spool's, and are left out.
 pub fn list(dir: &Path) -> Result<Vec<String>, LogError> {
     let mut names = Vec::new();

@@ -117,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_last_frame_is_cut_and_an_earlier_bad_one_is_damage() {
+    fn a_torn_last_frame_is_truncated_and_an_earlier_bad_one_is_damage() {
         let temporary = tempfile::NamedTempFile::new().unwrap();
         let path = temporary.path();
         let mut file = FrameFile::open(path, |_| Ok(())).unwrap();

@@ -11,7 +11,7 @@ use super::error::{Context, LogError, optional};
 use super::index_check::{Entries, Indexes, open};
 use super::segment::Summary;
 use super::stored::Format;
-use super::{directories, directory, files, frames, gaps, swap};
+use super::{aborted, directories, directory, files, frames, gaps, swap};
 use crate::io::fs::{self, File};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::MAX_EXPANDED_BYTES;
@@ -62,20 +62,16 @@ pub fn folders(path: &Path) -> Result<Vec<Folder>, LogError> {
         let is_index =
             path.extension().is_some_and(|kind| kind == files::OFFSET_INDEX || kind == files::TIME_INDEX);
         let log = if is_index { path.with_extension(files::LOG) } else { path.to_owned() };
-        let name = log.file_name().and_then(|name| files::parse_name(name.to_str()?));
-        let base_offset = name.filter(|(_, kind)| *kind == files::LOG).map(|(base_offset, _)| base_offset);
+        let name = files::parse_path(&log).filter(|(_, kind)| *kind == files::LOG);
+        let base_offset = name.map(|(base_offset, _)| base_offset);
         return Ok(vec![Folder { segments: vec![(log, base_offset)], dir: None }]);
     }
     if let Some(folder) = Folder::at(path)? {
         return Ok(vec![folder]);
     }
     let mut folders = Vec::new();
-    if OWN_FILES
-        .iter()
-        .map(|(name, _)| *name)
-        .chain([directory::METADATA_DIR])
-        .any(|name| fs::exists(path.join(name)))
-    {
+    let has = |name| fs::exists(path.join(name));
+    if has(directory::METADATA_DIR) || OWN_FILES.iter().any(|(name, _)| has(name)) {
         folders.push(Folder { segments: Vec::new(), dir: Some(path.to_owned()) });
     }
     for name in files::list(path)? {
@@ -138,9 +134,8 @@ impl Folder {
 
     /// Reads the log as the next start will find it: with a swap that compaction has decided on made.
     fn walk_checkpointed(&self, walk: &mut Walk, dir: &Path, checkpoint: &Checkpoint) {
-        match gaps::Compacted::read(dir).map(|compacted| compacted.gaps_before) {
-            Ok(offset) => walk.gaps_before = offset,
-            Err(error) => walk.tell(Event::Fault(error)),
+        if let Some(compacted) = walk.check(gaps::Compacted::read(dir)) {
+            walk.gaps_before = compacted.gaps_before;
         }
         let stored = || checkpoint.segments.iter().map(|stored| &stored.summary);
         let mut bases: BTreeSet<i64> =
@@ -183,24 +178,22 @@ impl Walk<'_> {
         self.is_stopped = self.is_stopped || (self.visit)(event).is_break();
     }
 
+    /// Tells of the error, if it is one.
+    fn check<T>(&mut self, outcome: Result<T, LogError>) -> Option<T> {
+        outcome.map_err(|error| self.tell(Event::Fault(error))).ok()
+    }
+
     fn own_files(&mut self, dir: &Path) {
         for (name, format) in &OWN_FILES {
-            if let Err(error) = format.read(&dir.join(name), |_| Ok(())) {
-                self.tell(Event::Fault(error));
+            self.check(format.read(&dir.join(name), |_| Ok(())));
+        }
+        for name in files::list(dir).unwrap_or_default() {
+            if name.starts_with(aborted::PREFIX) && !name.ends_with("draft") {
+                self.check(aborted::FORMAT.read(&dir.join(name), |_| Ok(())));
             }
         }
-        for name in files::list(dir)
-            .unwrap_or_default()
-            .iter()
-            .filter(|name| name.starts_with(super::aborted::PREFIX) && !name.ends_with("draft"))
-        {
-            if let Err(error) = super::aborted::FORMAT.read(&dir.join(name), |_| Ok(())) {
-                self.tell(Event::Fault(error));
-            }
-        }
-        if let Err(error) = self.frames(&dir.join(directory::METADATA_DIR).join(directory::METADATA_LOG)) {
-            self.tell(Event::Fault(error));
-        }
+        let walked = self.frames(&dir.join(directory::METADATA_DIR).join(directory::METADATA_LOG));
+        self.check(walked);
     }
 
     fn frames(&mut self, path: &Path) -> Result<(), LogError> {
@@ -221,9 +214,8 @@ impl Walk<'_> {
         let indexes = named.map(|(base_offset, [offsets, times])| {
             Indexes::new(base_offset, self.open_index(offsets), self.open_index(times))
         });
-        if let Err(error) = self.batches(path, base_offset, indexes, promised) {
-            self.tell(Event::Fault(error));
-        }
+        let walked = self.batches(path, base_offset, indexes, promised);
+        self.check(walked);
     }
 
     /// An error means that the rest of the file cannot be checked.
@@ -252,10 +244,9 @@ impl Walk<'_> {
             }
             position += header.size as u64;
             offset_sum = offset_sum.wrapping_add(header.base_offset);
-            if is_sound
-                && promised
-                    .is_some_and(|promised| promised.size == position && promised.offset_sum != offset_sum)
-            {
+            let has_changed =
+                |promised: Summary| promised.size == position && promised.offset_sum != offset_sum;
+            if is_sound && promised.is_some_and(has_changed) {
                 return Err(LogError::damaged(path, 0, "the offset of some batch has changed"));
             }
         }
@@ -270,12 +261,11 @@ impl Walk<'_> {
     }
 
     fn open_index<const N: usize>(&mut self, path: PathBuf) -> Option<Entries<N>> {
-        match optional(Entries::open(&path)) {
-            Ok(None) => self.tell(Event::MissingIndex(&path)),
-            Ok(entries) => return entries,
-            Err(error) => self.tell(Event::Fault(error)),
+        let entries = self.check(optional(Entries::open(&path)))?;
+        if entries.is_none() {
+            self.tell(Event::MissingIndex(&path));
         }
-        None
+        entries
     }
 
     fn read_batch(
@@ -339,17 +329,14 @@ impl Walk<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::compression::Codec;
-    use crate::protocol::records::BatchBuilder;
     use crate::storage::segment::Segment;
+    use crate::storage::tests::batch_of;
 
     #[test]
     fn a_swap_that_a_crash_interrupted_is_read_as_made() {
         let dir = tempfile::tempdir().unwrap();
-        let (mut builder, mut bytes, mut merged) =
-            (BatchBuilder::default(), Vec::new(), Segment::empty(0, 0));
-        (0..3).for_each(|_| builder.push(1, Some(b"key"), None));
-        merged.record(&builder.finish(Codec::None, &mut bytes).unwrap(), 4096);
+        let ((header, bytes), mut merged) = (batch_of(0, 0, &[1; 3], b"value"), Segment::empty(0, 0));
+        merged.record(&header, 4096);
         fs::write(swap::draft_path(dir.path(), 0, files::LOG, 7), bytes).unwrap();
         for source in [0, 2] {
             fs::write(files::path(dir.path(), source, files::LOG), "replaced").unwrap();

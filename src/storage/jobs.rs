@@ -15,7 +15,7 @@ use super::files::{self, OpenFiles};
 use super::index::{Extent, Index, PAGE_LEN};
 use super::partition_log::Log;
 use super::segment::Segment;
-use super::segment_check::{Expected, check_segment};
+use super::segment_check::check_whole;
 use super::swap::{self, Swapped};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
@@ -360,9 +360,7 @@ fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<
         return Ok(segment);
     }
     let (summary, path) = (segment.summary, files::path(dir, segment.base_offset(), files::LOG));
-    let expected = Expected::of_whole(summary, &[], interval);
-    let mut rebuilt =
-        check_segment(dir, Segment::empty(summary.base_offset, 0), expected, |_, _| {})?.segment;
+    let mut rebuilt = check_whole(dir, summary, &[], interval, |_, _| {})?;
     rebuilt.write_rebuilt_indexes(dir)?;
     tracing::warn!("rebuilt the indexes of {}, which failed their checksum", path.display());
     rebuilt.holes.iter().for_each(|hole| tracing::error!("{}", hole.error(dir, summary.base_offset)));

@@ -237,8 +237,7 @@ impl Log {
 
     /// Whether `path` is a file of a segment that is no longer in the log.
     pub fn has_dropped(&self, path: &Path) -> bool {
-        let name = path.file_name().and_then(|name| files::parse_name(name.to_str()?));
-        name.is_some_and(|(base_offset, _)| base_offset < self.segments[0].base_offset())
+        files::parse_path(path).is_some_and(|(base_offset, _)| base_offset < self.segments[0].base_offset())
     }
 
     /// Moves the start of the log up to `offset`, which must not be beyond its end.

@@ -154,7 +154,7 @@ impl Log {
         offset: i64,
         skip_before: u64,
     ) -> Result<(u64, usize), Obstacle> {
-        match self.recent.binary_search_by_key(&offset, |landmark| landmark.base_offset) {
+        match self.recent.binary_search_by_key(&offset, |write| write.base_offset) {
             Ok(index) => Ok((self.recent[index].position.into(), self.recent[index].size as usize)),
             Err(_) => segment.find_batch(segment.readable()?, warmed, offset, skip_before),
         }
@@ -233,12 +233,8 @@ impl Segment {
         while position < size {
             if position + HEADER_LEN as u64 > block_range.end {
                 block_range = position..size.min(position + SCAN_BLOCK as u64);
-                warmed.read(
-                    &files.log,
-                    &mut block[..(block_range.end - position) as usize],
-                    position,
-                    size,
-                )?;
+                let into = &mut block[..(block_range.end - position) as usize];
+                warmed.read(&files.log, into, position, size)?;
             }
             let bytes = &block
                 [(position - block_range.start) as usize..(block_range.end - block_range.start) as usize];

@@ -8,7 +8,7 @@ use super::error::{Context, LogError};
 use super::files;
 use super::gaps;
 use super::segment::Segment;
-use crate::io::fs::File;
+use crate::io::fs::{File, FileExt};
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::protocol::marker::Marker;
 
@@ -22,18 +22,7 @@ pub struct Scan {
     pub fault: Option<String>,
 }
 
-/// Stops at the first batch that ends after `end_offset`.
-pub fn scan_before(
-    dir: &Path,
-    base_offset: i64,
-    end_offset: i64,
-    interval: u64,
-    visit: impl FnMut(&BatchHeader, Option<Marker>),
-) -> Result<Scan, LogError> {
-    scan_on(dir, Segment::empty(base_offset, 0), end_offset, interval, visit)
-}
-
-/// The same for what follows `segment` in its file.
+/// Takes in what follows `segment` in its file. It stops at the first batch that ends after `end_offset`.
 pub fn scan_on(
     dir: &Path,
     mut segment: Segment,
@@ -95,7 +84,6 @@ pub(super) fn next_batch(
     };
     // The CRC does not cover the base offset, so that has to follow from the batch before.
     // Where compaction has been, the offsets only ascend, and the checkpoint has their sum.
-
     if batch.base_offset != expected && !(expected..gaps_before).contains(&batch.base_offset) {
         return Ok(Err(format!("the batch has offset {} where {expected} belongs", batch.base_offset)));
     }
@@ -122,6 +110,12 @@ pub(super) fn next_batch(
     } else {
         Err("the batch's CRC does not match".into())
     })
+}
+
+pub fn read_header(file: &File, path: &Path, position: u64, size: u64) -> Result<BatchHeader, LogError> {
+    let mut bytes = [0; HEADER_LEN];
+    file.read_exact_at(&mut bytes, position).doing("read", path)?;
+    check_header(&bytes, position, size).map_err(|why| LogError::damaged(path, position, why))
 }
 
 /// The header in `bytes`, read at `position`, if its batch ends within `segment_size`.

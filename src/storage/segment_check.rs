@@ -81,6 +81,28 @@ pub(super) fn check_segment(
     Ok(Scan { segment, fault })
 }
 
+/// The same from the start of a segment that is known to its end.
+pub(super) fn check_whole(
+    dir: &Path,
+    summary: Summary,
+    epochs: &[(i32, i64)],
+    index_interval: u64,
+    visit: impl FnMut(&BatchHeader, Option<Marker>),
+) -> Result<Segment, LogError> {
+    let expected = Expected {
+        stored: Some(summary),
+        reads_on: false,
+        durable_before: summary.end_offset,
+        epochs,
+        last_epoch: i32::MAX,
+        watermark: None,
+        keeps_last_batch: false,
+        gaps_before: summary.end_offset,
+        index_interval,
+    };
+    Ok(check_segment(dir, Segment::empty(summary.base_offset, 0), expected, visit)?.segment)
+}
+
 /// A segment that is one hole.
 fn unreadable(stored: Summary, reason: &str) -> Segment {
     let mut segment = Segment::empty(stored.base_offset, 0);
@@ -139,13 +161,8 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
         let begun = epochs.partition_point(|(_, start)| *start <= batch.base_offset);
         let is_stored = stored.is_some_and(|stored| batch.base_offset < stored.end_offset);
         let from_table = epochs[..begun].last().filter(|_| is_stored).map(|(epoch, _)| *epoch);
-        from_table.or_else(|| {
-            watermark
-                .filter(|mark| {
-                    batch.base_offset.checked_add(i64::from(batch.last_offset_delta) + 1) == Some(mark.offset)
-                })?
-                .epoch
-        })
+        let end = batch.base_offset.checked_add(i64::from(batch.last_offset_delta) + 1);
+        from_table.or_else(|| watermark.filter(|mark| Some(mark.offset) == end)?.epoch)
     }
 
     /// Returns the position of the last bad batch of the fault that stops it, and what is wrong.
@@ -186,15 +203,14 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
             }
             (position, offset) = (position + batch.size as u64, batch.next_offset());
         }
-        match raising {
-            Some((last, _)) if last.leader_epoch > self.expected.last_epoch => {
+        if let Some((last, marker)) = raising {
+            if last.leader_epoch > self.expected.last_epoch {
                 return Ok(Some((
                     self.segment.summary.size,
                     "the batch's leader epoch is yet to come".into(),
                 )));
             }
-            Some((last, marker)) => self.take(&last, marker),
-            None => {}
+            self.take(&last, marker);
         }
         Ok(None)
     }
@@ -216,13 +232,11 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
 
     /// Whether a good batch that comes after a hole is at `position`.
     fn is_good_batch(&mut self, position: u64, batch: &BatchHeader) -> io::Result<bool> {
-        let epoch = batch.leader_epoch;
-        if batch.base_offset <= self.segment.summary.end_offset
+        let (epoch, offset) = (batch.leader_epoch, batch.base_offset);
+        let is_misplaced = |stored: Summary| (position < stored.size) != (offset < stored.end_offset);
+        if offset <= self.segment.summary.end_offset
             || !self.known_epoch(batch).map_or(epoch >= self.epoch, |known| known == epoch)
-            || self
-                .expected
-                .stored
-                .is_some_and(|stored| (position < stored.size) != (batch.base_offset < stored.end_offset))
+            || self.expected.stored.is_some_and(is_misplaced)
         {
             return Ok(false);
         }

@@ -9,30 +9,102 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::config::TopicSettings;
+use crate::io::FileRange;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
 use crate::protocol::compression::Codec;
+use crate::protocol::marker::Marker;
 use crate::protocol::records::BatchBuilder;
 use crate::protocol::wire::{Malformed, Reader};
 
-/// Counts records, so that a batch replayed twice or not at all shows.
-#[derive(Default)]
-pub struct Count(i64);
+/// A batch's header, and all its bytes.
+type Batch = (BatchHeader, Vec<u8>);
 
-impl Replay for Count {
+#[derive(Default)]
+pub struct Seen {
+    /// How many there are, so that a batch replayed twice or not at all shows.
+    records: i64,
+    /// The offset and the epoch of each replayed batch that has records.
+    pub batches: Vec<(i64, i32)>,
+}
+
+impl Replay for Seen {
     fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed> {
-        Reader::new(snapshot, false).i64().map(|count| self.0 = count)
+        Reader::new(snapshot, false).i64().map(|count| self.records = count)
     }
 
-    fn replay(&mut self, batch: &BatchHeader, _: Option<crate::protocol::marker::Marker>) {
-        self.0 += i64::from(batch.record_count);
+    fn replay(&mut self, batch: &BatchHeader, _: Option<Marker>) {
+        self.records += i64::from(batch.record_count);
+        self.batches.extend((batch.record_count > 0).then_some((batch.base_offset, batch.leader_epoch)));
     }
 
     fn snapshot(&self) -> Vec<u8> {
-        self.0.to_be_bytes().to_vec()
+        state_at(self.records)
     }
 }
 
-pub fn open(log: &mut Log, settings: &TopicSettings, base_offset: i64) -> Result<(), LogError> {
+/// The snapshot of a log that has a record at each offset before `end`.
+fn state_at(end: i64) -> Vec<u8> {
+    end.to_be_bytes().to_vec()
+}
+
+pub fn default_settings() -> TopicSettings {
+    crate::config::load(None, &[]).unwrap().0.topic(&Default::default())
+}
+
+pub fn finish_batch(mut builder: BatchBuilder, codec: Codec, base_offset: i64, leader_epoch: i32) -> Batch {
+    let mut bytes = Vec::new();
+    let header = BatchHeader { base_offset, leader_epoch, ..builder.finish(codec, &mut bytes).unwrap() };
+    bytes[..HEADER_LEN].copy_from_slice(&header.encode());
+    (header, bytes)
+}
+
+/// With a record for each of the timestamps.
+pub fn batch_of(base_offset: i64, leader_epoch: i32, timestamps: &[i64], value: &[u8]) -> Batch {
+    let mut builder = BatchBuilder::default();
+    timestamps.iter().for_each(|time| builder.push(*time, None, Some(value)));
+    finish_batch(builder, Codec::None, base_offset, leader_epoch)
+}
+
+pub fn roll(log: &mut Log, settings: &TopicSettings) {
+    let rolled = log.roll_job(settings)().unwrap();
+    log.rolled(rolled, state_at(log.end_offset()));
+}
+
+/// Writes the batch, and leaves it to the caller to record it.
+pub fn write(log: &mut Log, settings: &TopicSettings, (header, bytes): &Batch) {
+    if log.must_roll_before(header, 0, settings, 0) {
+        roll(log, settings);
+    }
+    if log.append_target().is_none() {
+        open(log, settings, log.active_base_offset()).unwrap();
+    }
+    let (file, position) = log.append_target().unwrap();
+    file.file().write_all_at(bytes, position).unwrap();
+}
+
+/// What a consumer gets that may read up to the end of the log.
+pub fn fetch(
+    log: &mut Log,
+    settings: &TopicSettings,
+    offset: i64,
+    most: usize,
+) -> Result<FileRange, LogError> {
+    let read = |log: &Log| log.locate(offset, Reach::Before(log.end_offset()), most, &Warmed::default());
+    Ok(despite_obstacles(log, settings, read)?.unwrap().range)
+}
+
+pub fn bytes_of(range: &FileRange) -> Vec<u8> {
+    let mut bytes = vec![0; range.len];
+    range.file.file().read_exact_at(&mut bytes, range.position).unwrap();
+    bytes
+}
+
+pub fn first_at_time(log: &mut Log, settings: &TopicSettings, time: i64) -> Option<usize> {
+    let lookup = despite_obstacles(log, settings, |log| log.time_lookup(time)).unwrap()?;
+    lookup.run().unwrap().map(|found| found.offset as usize)
+}
+
+fn open(log: &mut Log, settings: &TopicSettings, base_offset: i64) -> Result<(), LogError> {
     log.opened(log.open_job(base_offset, settings)()).map(drop)
 }
 
@@ -56,41 +128,33 @@ pub fn despite_obstacles<T>(
 struct Model {
     dir: tempfile::TempDir,
     settings: TopicSettings,
-    batches: Vec<(BatchHeader, Vec<u8>)>,
+    batches: Vec<Batch>,
     timestamps: Vec<i64>,
     past: LogHistory,
 }
 
 impl Model {
-    fn new(segment_bytes: u64, index_interval_bytes: u64) -> Self {
-        let defaults = crate::config::load(None, &[]).unwrap().0.topic(&Default::default());
-        let settings = TopicSettings { segment_bytes, index_interval_bytes, ..defaults };
-        Self {
-            dir: tempfile::tempdir().unwrap(),
-            settings,
-            batches: Vec::new(),
-            timestamps: Vec::new(),
-            past: LogHistory::default(),
-        }
+    fn new(segment_bytes: u64, index_interval_bytes: u64) -> (Self, Log) {
+        let settings = TopicSettings { segment_bytes, index_interval_bytes, ..default_settings() };
+        let (dir, past) = (tempfile::tempdir().unwrap(), LogHistory::default());
+        let model = Self { dir, settings, batches: Vec::new(), timestamps: Vec::new(), past };
+        let log = model.recover().log;
+        (model, log)
     }
 
-    fn recover(&self) -> Result<(Log, u64), LogError> {
-        let mut count = Count::default();
-        let Recovered { log, scanned, .. } = recover(self.dir.path(), &self.settings, self.past, &mut count)?;
-        assert!(count.0 == log.end_offset() || log.is_state_partial());
-        Ok((log, scanned))
+    fn recover(&self) -> Recovered {
+        let mut seen = Seen::default();
+        let recovered = recover(self.dir.path(), &self.settings, self.past, &mut seen).unwrap();
+        assert!(seen.records == recovered.log.end_offset() || recovered.log.is_state_partial());
+        recovered
     }
 
     /// Every offset outside `hole` is read with the right bytes and none of the hole's, and none inside it is.
     fn check_around(&self, log: &mut Log, hole: &std::ops::Range<i64>) {
         for (header, bytes) in &self.batches {
-            let read = |log: &Log| {
-                log.locate(header.base_offset, Reach::Before(log.end_offset()), 1 << 20, &Warmed::default())
-            };
-            let located = despite_obstacles(log, &self.settings, read);
-            assert_eq!(located.is_err(), hole.contains(&header.base_offset));
-            let Ok(Some(Located { range, .. })) = located else { continue };
-            let stored = &fs::read(range.file.path()).unwrap()[range.position as usize..][..range.len];
+            let fetched = fetch(log, &self.settings, header.base_offset, 1 << 20);
+            assert_eq!(fetched.is_err(), hole.contains(&header.base_offset));
+            let Ok(stored) = &fetched.map(|range| bytes_of(&range)) else { continue };
             assert!(stored.starts_with(bytes));
             let all: Vec<_> = crate::protocol::batch::batches(stored).map(|batch| batch.unwrap().0).collect();
             assert!(all.iter().all(|batch| !hole.contains(&batch.base_offset)));
@@ -99,52 +163,34 @@ impl Model {
     }
 
     fn append(&mut self, log: &mut Log, timestamps: &[i64], value_len: usize) {
-        let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
-        timestamps.iter().for_each(|time| builder.push(*time, None, Some(&vec![7; value_len])));
-        let header =
-            BatchHeader { base_offset: log.end_offset(), ..builder.finish(Codec::None, &mut bytes).unwrap() };
-        bytes[..HEADER_LEN].copy_from_slice(&header.encode());
-        if log.must_roll_before(&header, 0, &self.settings, 0) {
-            let rolled = log.roll_job(&self.settings)().unwrap();
-            log.rolled(rolled, Count(log.end_offset()).snapshot());
-        }
-        if log.append_target().is_none() {
-            open(log, &self.settings, log.active_base_offset()).unwrap();
-        }
-        let (file, position) = log.append_target().unwrap();
-        file.file().write_all_at(&bytes, position).unwrap();
+        let batch = batch_of(log.end_offset(), -1, timestamps, &vec![7; value_len]);
+        write(log, &self.settings, &batch);
         if value_len.is_multiple_of(2) {
-            log.note_recent_write(&header);
+            log.note_recent_write(&batch.0);
         }
-        log.record_append(&header, &self.settings);
+        log.record_append(&batch.0, &self.settings);
         if log.has_index_entries_to_write() {
             log.indexes_written(log.index_job()().unwrap());
         }
-        self.batches.push((header, bytes));
+        self.batches.push(batch);
         self.timestamps.extend(timestamps);
     }
 
     /// Also checks that the segment's summary is what a scan makes of it.
     fn truncate(&mut self, log: &mut Log, offset: i64) {
-        let cut = log.truncate_job(offset, log.is_shallow_truncation(offset), &self.settings, |end| {
-            Ok(Count(end).snapshot())
-        })()
-        .unwrap();
-        log.truncated(cut);
+        let is_shallow = log.is_shallow_truncation(offset);
+        let truncated = log.truncate_job(offset, is_shallow, &self.settings, |end| Ok(state_at(end)))();
+        log.truncated(truncated.unwrap());
         self.batches.retain(|(header, _)| header.next_offset() <= offset);
         self.timestamps.truncate(self.batches.last().map_or(0, |(last, _)| last.next_offset() as usize));
-        let scanned = scan::scan_before(self.dir.path(), log.active_base_offset(), i64::MAX, 0, |_, _| {})
-            .unwrap()
-            .segment
-            .summary;
-        assert_eq!(
-            log.active().summary,
-            segment::Summary { modified: log.active().summary.modified, ..scanned }
-        );
+        let summary = log.active().summary;
+        let start = segment::Segment::empty(summary.base_offset, 0);
+        let scanned = scan::scan_on(self.dir.path(), start, i64::MAX, 0, |_, _| {}).unwrap().segment.summary;
+        assert_eq!(summary, segment::Summary { modified: summary.modified, ..scanned });
     }
 
     fn mark_end(&self, log: &mut Log, with_indexes: bool) {
-        log.mark_end(Count(log.end_offset()).snapshot());
+        log.mark_end(state_at(log.end_offset()));
         if with_indexes && log.has_index_entries_to_write() {
             log.indexes_written(log.index_job()().unwrap());
         }
@@ -153,7 +199,7 @@ impl Model {
     }
 
     fn close(&self, log: Log) {
-        let state = Count(log.end_offset()).snapshot();
+        let state = state_at(log.end_offset());
         log.close(state).unwrap();
     }
 
@@ -161,17 +207,12 @@ impl Model {
         assert_eq!(log.end_offset(), self.timestamps.len() as i64);
         for (header, bytes) in &self.batches {
             for offset in [header.base_offset, header.last_offset()] {
-                let read =
-                    |log: &Log| log.locate(offset, Reach::Before(log.end_offset()), 1, &Warmed::default());
-                let range = despite_obstacles(log, &self.settings, read).unwrap().unwrap().range;
-                let mut read = vec![0; range.len];
-                range.file.file().read_exact_at(&mut read, range.position).unwrap();
-                assert_eq!(&read, bytes, "offset {offset}");
+                let range = fetch(log, &self.settings, offset, 1).unwrap();
+                assert_eq!(&bytes_of(&range), bytes, "offset {offset}");
             }
         }
         for target in (0..1100).step_by(37) {
-            let lookup = despite_obstacles(log, &self.settings, |log| log.time_lookup(target)).unwrap();
-            let found = lookup.and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset as usize);
+            let found = first_at_time(log, &self.settings, target);
             assert_eq!(found, self.timestamps.iter().position(|time| *time >= target), "time {target}");
         }
     }
@@ -183,8 +224,7 @@ impl Model {
 
     /// Forty batches over several segments.
     fn filled() -> (Self, Log) {
-        let mut model = Self::new(1500, 200);
-        let (mut log, _) = model.recover().unwrap();
+        let (mut model, mut log) = Self::new(1500, 200);
         (0..40).for_each(|n| model.append(&mut log, &[n * 25 + 30, n * 25], 30));
         (model, log)
     }
@@ -228,8 +268,7 @@ proptest! {
 
     #[test]
     fn every_batch_is_found_by_offset_and_time_after_any_history(steps in vec(step(), 1..80)) {
-        let mut model = Model::new(2000, 300);
-        let (mut log, _) = model.recover().unwrap();
+        let (mut model, mut log) = Model::new(2000, 300);
         for step in steps {
             match step {
                 Step::Append(times, len) => model.append(&mut log, &times, len),
@@ -245,14 +284,14 @@ proptest! {
                 Step::MarkEnd { with_indexes } => model.mark_end(&mut log, with_indexes),
                 Step::Restart => {
                     model.close(log);
-                    let scanned;
-                    (log, scanned) = model.recover().unwrap();
-                    prop_assert_eq!(scanned, 0);
+                    let recovered = model.recover();
+                    prop_assert_eq!(recovered.scanned, 0);
+                    log = recovered.log;
                 }
                 Step::Crash { torn } => {
                     let last = model.files(".log").pop().unwrap();
                     fs::write(&last, [fs::read(&last).unwrap(), torn].concat()).unwrap();
-                    log = model.recover().unwrap().0;
+                    log = model.recover().log;
                 }
                 Step::LoseIndex(which) | Step::DamageIndex(which) => {
                     model.close(log);
@@ -262,7 +301,7 @@ proptest! {
                         len @ 1.. if matches!(step, Step::DamageIndex(_)) => flip(path, which % len),
                         _ => fs::remove_file(path).unwrap(),
                     }
-                    log = model.recover().unwrap().0;
+                    log = model.recover().log;
                 }
             }
         }
@@ -285,7 +324,7 @@ proptest! {
         let at = at.unwrap_or(0);
         flip(path, at);
         let before: Vec<_> = logs.iter().map(|path| fs::read(path).unwrap()).collect();
-        let (mut log, bad) = (model.recover().unwrap().0, before[..which % logs.len()].concat().len() / size + at / size);
+        let (mut log, bad) = (model.recover().log, before[..which % logs.len()].concat().len() / size + at / size);
         if stop == Stop::Unknown || (stop == Stop::Killed && bad + 1 == model.batches.len()) {
             model.batches.truncate(bad);
             model.timestamps.truncate(2 * bad);
@@ -296,26 +335,21 @@ proptest! {
             prop_assert!(logs.iter().map(|path| fs::read(path).unwrap()).eq(before));
             model.check_around(&mut log, &hole);
             model.close(log);
-            prop_assert_eq!(model.recover().unwrap().0.damaged_offsets(), [hole]);
+            prop_assert_eq!(model.recover().log.damaged_offsets(), [hole]);
         }
     }
 }
 
 #[test]
 fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
-    let mut model = Model::new(1 << 30, 0);
-    let (mut log, _) = model.recover().unwrap();
+    let (mut model, mut log) = Model::new(1 << 30, 0);
     (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
     model.check(&mut log);
-    let range = despite_obstacles(&mut log, &model.settings, |log| {
-        log.locate(5, Reach::Before(log.end_offset()), 100_000, &Warmed::default()).map(Option::unwrap)
-    })
-    .unwrap()
-    .range;
+    let range = fetch(&mut log, &model.settings, 5, 100_000).unwrap();
     let size = model.batches[0].1.len();
     assert_eq!(range.len, 100_000 / size * size, "a large range ends with a whole batch");
     model.close(log);
-    model.check(&mut model.recover().unwrap().0);
+    model.check(&mut model.recover().log);
 }
 
 #[test]
@@ -326,20 +360,17 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
     model.close(log);
     let logs = model.files(".log");
     [0, 2].into_iter().for_each(|index| fs::remove_file(&logs[index]).unwrap());
-    let log = model.recover().unwrap().0;
+    let log = model.recover().log;
     assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (offsets[0].end, &offsets[1..]));
     model.past.is_replicated = true;
-    let log = model.recover().unwrap().0;
+    let log = model.recover().log;
     assert_eq!((log.start_offset(), &log.damaged_offsets()[..]), (0, &offsets[..]));
 
     // Without its checkpoint, the shutdown record still tells where the log starts.
     fs::remove_file(&model.files(".checkpoint")[0]).unwrap();
-    model.past = LogHistory {
-        stop: Stop::Closed,
-        held: Some(SyncedRange { start_offset: 0, end_offset: 80, last_epoch: 0 }),
-        ..model.past
-    };
-    let log = model.recover().unwrap().0;
+    model.past.stop = Stop::Closed;
+    model.past.held = Some(SyncedRange { start_offset: 0, end_offset: 80, last_epoch: 0 });
+    let log = model.recover().log;
     assert_eq!(
         (log.start_offset(), &log.damaged_offsets()[..], log.is_state_partial()),
         (0, &offsets[..], true)
@@ -348,25 +379,23 @@ fn a_missing_segment_is_a_hole_unless_it_is_the_oldest_of_a_sole_replica() {
 
 #[test]
 fn a_replicated_log_that_has_yet_to_store_a_checkpoint_starts_at_0() {
-    let mut model = Model::new(1500, 200);
-    let (mut log, _) = model.recover().unwrap();
+    let (mut model, mut log) = Model::new(1500, 200);
     (0..40).for_each(|n| model.append(&mut log, &[n], 30));
     model.files(".checkpoint").iter().for_each(|path| fs::remove_file(path).unwrap());
     fs::remove_file(&model.files(".log")[0]).unwrap();
     model.past = LogHistory { stop: Stop::Killed, is_replicated: true, ..LogHistory::default() };
-    let (first, log) = (0..log.segments[1].base_offset(), model.recover().unwrap().0);
+    let (first, log) = (0..log.segments[1].base_offset(), model.recover().log);
     assert_eq!((log.start_offset(), log.damaged_offsets()), (0, vec![first]));
 }
 
 #[test]
 fn the_loss_of_the_segment_with_the_recovery_point_costs_no_later_one() {
-    let mut model = Model::new(1500, 200);
-    let (mut log, _) = model.recover().unwrap();
+    let (mut model, mut log) = Model::new(1500, 200);
     model.mark_end(&mut log, true);
     (0..40).for_each(|n| model.append(&mut log, &[n], 30));
     fs::remove_file(&model.files(".log")[0]).unwrap();
     model.past.is_replicated = true;
-    assert_eq!(model.recover().unwrap().0.end_offset(), 40);
+    assert_eq!(model.recover().log.end_offset(), 40);
 }
 
 #[test]
@@ -375,9 +404,9 @@ fn a_damaged_checkpoint_costs_a_scan_and_permits_no_truncation_of_a_rolled_segme
     let first = log.segments[1].base_offset();
     model.close(log);
     flip(&model.files(".checkpoint")[0], 20);
-    model.check(&mut model.recover().unwrap().0);
+    model.check(&mut model.recover().log);
     flip(&model.files(".log")[1], 70);
-    model.check_around(&mut model.recover().unwrap().0, &(first..first + 2));
+    model.check_around(&mut model.recover().log, &(first..first + 2));
 }
 
 #[test]
@@ -390,7 +419,7 @@ fn no_single_bad_byte_of_a_checkpoint_brings_deleted_records_back() {
     let good = fs::read(path).unwrap();
     for at in (0..good.len()).step_by(7) {
         flip(path, at);
-        let (log, scanned) = model.recover().unwrap();
+        let Recovered { log, scanned, .. } = model.recover();
         assert_eq!((log.start_offset(), scanned), (3, 0));
         fs::write(path, &good).unwrap();
     }
@@ -404,23 +433,23 @@ fn retention_keeps_the_replayed_state_of_what_it_drops() {
     let start = log.start_offset();
     let done = log.checkpoint_job().unwrap().run();
     assert!(start > 0 && !done.deleted.is_empty());
-    assert_eq!(model.recover().unwrap().0.start_offset(), start);
+    assert_eq!(model.recover().log.start_offset(), start);
     assert_eq!(model.files(".deleted"), [] as [PathBuf; 0]);
 }
 
 #[test]
-fn a_crash_inside_a_cut_below_the_recovery_point_leaves_a_longer_part_of_the_same_log() {
+fn a_crash_inside_a_truncation_below_the_recovery_point_leaves_a_longer_part_of_the_same_log() {
     let (mut model, log) = Model::filled();
     model.close(log);
     let (batches, timestamps) = (model.batches.clone(), model.timestamps.clone());
     let logs: Vec<_> = model.files(".log").into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
-    model.truncate(&mut model.recover().unwrap().0, 30);
-    model.check(&mut model.recover().unwrap().0);
+    model.truncate(&mut model.recover().log, 30);
+    model.check(&mut model.recover().log);
     for kept in model.files(".log").len()..=logs.len() {
         logs[..kept].iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
         let count = logs[..kept].iter().map(|(bytes, _)| bytes.len()).sum::<usize>() / batches[0].1.len();
         (model.batches, model.timestamps) = (batches[..count].into(), timestamps[..2 * count].into());
-        model.check(&mut model.recover().unwrap().0);
+        model.check(&mut model.recover().log);
     }
 }
 
@@ -428,10 +457,9 @@ fn a_crash_inside_a_cut_below_the_recovery_point_leaves_a_longer_part_of_the_sam
 fn a_log_starts_over_at_any_offset() {
     for offset in [0, 30, 500] {
         let (model, mut log) = Model::filled();
-        let cut = log.start_over_job(offset, &model.settings, Count(offset).snapshot())().unwrap();
-        log.truncated(cut);
+        log.truncated(log.start_over_job(offset, &model.settings, state_at(offset))().unwrap());
         model.close(log);
-        let (log, scanned) = model.recover().unwrap();
+        let Recovered { log, scanned, .. } = model.recover();
         assert_eq!((log.start_offset(), log.end_offset(), scanned), (offset, offset, 0));
         assert_eq!(model.files(".log").len(), 1);
     }
@@ -455,23 +483,21 @@ fn neither_reads_nor_retention_go_past_the_stable_offset() {
 #[test]
 fn after_a_crash_only_what_follows_a_recovery_point_inside_a_segment_is_scanned() {
     for with_indexes in [true, false] {
-        let mut model = Model::new(1 << 20, 200);
-        let (mut log, _) = model.recover().unwrap();
+        let (mut model, mut log) = Model::new(1 << 20, 200);
         (0..20).for_each(|n| model.append(&mut log, &[n * 25], 30));
         model.mark_end(&mut log, with_indexes);
         let marked = log.active_size();
         model.append(&mut log, &[900], 300);
         assert_eq!(log.bytes_to_scan(), log.active_size() - marked);
-        let (_, scanned) = model.recover().unwrap();
-        assert_eq!(scanned, log.active_size() - marked);
+        assert_eq!(model.recover().scanned, log.active_size() - marked);
 
         // Indexes that a power cut has taken cost a whole scan, and so does a file that ends too soon.
         fs::write(&model.files(".timeindex")[0], []).unwrap();
-        let (mut recovered, scanned) = model.recover().unwrap();
+        let Recovered { log: mut recovered, scanned, .. } = model.recover();
         assert_eq!(scanned, log.active_size());
         model.check(&mut recovered);
         files::trim(&model.files(".log")[0], marked - 1).unwrap();
-        let short = recover(model.dir.path(), &model.settings, model.past, &mut Count::default()).unwrap();
+        let short = model.recover();
         assert!(short.has_lost_its_end && short.log.damaged_offsets().pop() == Some(19..20));
     }
 }

@@ -9,7 +9,7 @@ use super::files;
 use super::index::{self, Index, OffsetEntry};
 use super::partition_log::Log;
 use super::read::Obstacle;
-use super::scan::check_header;
+use super::scan::read_header;
 use super::segment::{Segment, Summary};
 use crate::io::DataFile;
 use crate::io::fs::{self, FileExt, MetadataExt};
@@ -134,13 +134,8 @@ impl Search {
     }
 
     fn header_at(&self, position: u64) -> Result<Option<BatchHeader>, LogError> {
-        let (path, size) = (self.log.path(), self.summary.size);
-        if position >= size {
-            return Ok(None);
-        }
-        let mut bytes = [0; HEADER_LEN];
-        self.log.file().read_exact_at(&mut bytes, position).doing("read", path)?;
-        check_header(&bytes, position, size).map(Some).map_err(|why| LogError::damaged(path, position, why))
+        let size = self.summary.size;
+        (position < size).then(|| read_header(self.log.file(), self.log.path(), position, size)).transpose()
     }
 
     /// A position before which every record is too early or deleted.
@@ -174,7 +169,7 @@ impl Search {
             return Ok(());
         }
         let (path, mut bytes) = (self.log.path(), Vec::new());
-        bytes.try_reserve_exact(header.size).map_err(std::io::Error::from).doing("read", path)?;
+        bytes.try_reserve_exact(header.size).doing("read", path)?;
         bytes.resize(header.size, 0);
         self.log.file().read_exact_at(&mut bytes, position).doing("read", path)?;
         let mut walk = || -> Result<(), RecordError> {

@@ -21,13 +21,13 @@ use super::error::{Context, LogError, optional};
 use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
 use super::partition_log::Log;
-use super::scan::{check_header, scan_before};
+use super::scan::{read_header, scan_on};
 use super::segment::{Hole, Segment, Summary};
-use super::segment_check::{Expected, check_segment};
+use super::segment_check::check_whole;
 use crate::config::TopicSettings;
 use crate::io::DataFile;
-use crate::io::fs::{self, File, FileExt};
-use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
+use crate::io::fs::{self, File};
+use crate::protocol::batch::NO_TIMESTAMP;
 
 /// What a truncation has left.
 pub struct Truncated {
@@ -204,7 +204,7 @@ impl Log {
 }
 
 fn rescan(dir: &Path, base_offset: i64, offset: i64, interval: u64) -> Result<Segment, LogError> {
-    let scanned = scan_before(dir, base_offset, offset, interval, |_, _| {})?;
+    let scanned = scan_on(dir, Segment::empty(base_offset, 0), offset, interval, |_, _| {})?;
     let path = files::path(dir, base_offset, files::LOG);
     match scanned.fault {
         Some(fault) => Err(LogError::damaged(&path, scanned.segment.summary.size, fault)),
@@ -222,10 +222,8 @@ fn shorten_damaged(
 ) -> Result<Segment, LogError> {
     let (base_offset, path) = (summary.base_offset, files::path(dir, summary.base_offset, files::LOG));
     let file = File::options().read(true).append(true).create(true).open(&path).doing("create", &path)?;
-    let offset = holes
-        .iter()
-        .find(|hole| hole.offsets.end > offset)
-        .map_or(offset, |hole| hole.offsets.start.min(offset));
+    let next_hole = holes.iter().find(|hole| hole.offsets.end > offset);
+    let offset = next_hole.map_or(offset, |hole| hole.offsets.start.min(offset));
     holes.retain(|hole| hole.offsets.end <= offset);
     let Some(last) = holes.last() else { return rescan(dir, base_offset, offset, interval) };
     let mut kept = Summary { size: last.bytes.end, end_offset: last.offsets.end, ..summary };
@@ -236,16 +234,9 @@ fn shorten_damaged(
         }
         (kept.size, kept.end_offset) = (kept.size + batch.size as u64, batch.next_offset());
     }
-    let expected = Expected::of_whole(kept, &[], interval);
-    let mut segment = check_segment(dir, Segment::empty(base_offset, 0), expected, |_, _| {})?.segment;
+    let mut segment = check_whole(dir, kept, &[], interval, |_, _| {})?;
     (segment.summary, segment.holes) = (Summary { records_end: kept.end_offset, ..kept }, holes);
     Ok(segment)
-}
-
-fn read_header(file: &File, path: &Path, position: u64, size: u64) -> Result<BatchHeader, LogError> {
-    let mut bytes = [0; HEADER_LEN];
-    file.read_exact_at(&mut bytes, position).doing("read", path)?;
-    check_header(&bytes, position, size).map_err(|why| LogError::damaged(path, position, why))
 }
 
 /// The segment up to `offset`, from its indexes and the batches after their last entry before that. `None`

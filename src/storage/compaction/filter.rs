@@ -5,6 +5,7 @@
 
 use super::key_map::KeyMap;
 use super::outcomes::Outcomes;
+use super::plan::Plan;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN, NO_TIMESTAMP};
 use crate::protocol::compression::{self, Codec, ExpandError, MAX_STORED_EXPANDED_BYTES};
 use crate::protocol::recompress;
@@ -39,22 +40,15 @@ pub struct Filter {
 type Entry<'a> = (i64, Record<&'a [u8]>, &'a [u8]);
 
 impl Filter {
-    pub fn new(
-        keys: KeyMap,
-        outcomes: Outcomes,
-        mapped_to: i64,
-        now: i64,
-        delete_retention_ms: i64,
-        keeps_tombstones: bool,
-    ) -> Self {
+    pub fn new(keys: KeyMap, outcomes: Outcomes, mapped_to: i64, plan: &Plan) -> Self {
         // The largest value stands for no horizon.
-        let new_horizon = now.saturating_add(delete_retention_ms).min(i64::MAX - 1);
+        let new_horizon = plan.now.saturating_add(plan.settings.delete_retention_ms).min(i64::MAX - 1);
         Self {
             keys,
             outcomes,
             clean_to: mapped_to,
             mapped_to,
-            expired_by: (!keeps_tombstones).then_some(now),
+            expired_by: (!plan.keeps_tombstones).then_some(plan.now),
             new_horizon,
             plain: Vec::new(),
             kept: Vec::new(),
@@ -127,11 +121,8 @@ impl Filter {
         } else if header.delete_horizon().is_none() && header.next_offset() <= self.mapped_to {
             // The horizon takes the place of the base timestamp, from which the records' times count.
             new.set_delete_horizon(self.new_horizon);
-            shift_timestamps(
-                &self.kept,
-                header.base_timestamp.wrapping_sub(self.new_horizon),
-                &mut self.packed,
-            )?;
+            let shift = header.base_timestamp.wrapping_sub(self.new_horizon);
+            shift_timestamps(&self.kept, shift, &mut self.packed)?;
             std::mem::swap(&mut self.kept, &mut self.packed);
         }
         if (new.record_count, new.attributes) == (header.record_count, header.attributes) {

@@ -14,7 +14,7 @@ mod key_map;
 mod outcomes;
 mod pass;
 mod plan;
-mod reader;
+pub(super) mod reader;
 #[cfg(test)]
 mod tests;
 

@@ -63,14 +63,7 @@ impl Pass {
         let keys = KeyMap::new((end - from) as u64, map_bytes).doing("get memory to compact", &plan.dir)?;
         let outcomes = Outcomes::new(plan.aborted.window_job(&plan.dir, from, end, MAX_ABORTED)()?);
         Ok(Self {
-            filter: Filter::new(
-                keys,
-                outcomes,
-                from,
-                plan.now,
-                plan.settings.delete_retention_ms,
-                plan.keeps_tombstones,
-            ),
+            filter: Filter::new(keys, outcomes, from, &plan),
             phase: Phase::Mapping,
             source: plan.sources.partition_point(|source| source.summary.end_offset <= from),
             plan,
@@ -151,7 +144,7 @@ impl Pass {
             }
         }
         self.filter.outcomes.begin_segment();
-        self.reader = Some(SegmentReader::open(&self.plan.dir, source.summary)?);
+        self.reader = Some(SegmentReader::open(&self.plan.dir, source.summary, 0)?);
         Ok(Step::Continue)
     }
 

@@ -1,6 +1,6 @@
 //! Reads a sealed segment batch by batch, and hands out none that fails a check.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use crate::io::fs::{File, FileExt};
@@ -25,10 +25,12 @@ pub struct SegmentReader {
 }
 
 impl SegmentReader {
-    pub fn open(dir: &Path, summary: Summary) -> Result<Self, LogError> {
+    pub fn open(dir: &Path, summary: Summary, position: u64) -> Result<Self, LogError> {
         let path = files::path(dir, summary.base_offset, files::LOG);
-        let file = BufReader::with_capacity(BUFFER_BYTES, File::open(&path).doing("open", &path)?);
-        Ok(Self { path, file, summary, positions: (0, 0), next_offset: summary.base_offset, offset_sum: 0 })
+        let mut file = BufReader::with_capacity(BUFFER_BYTES, File::open(&path).doing("open", &path)?);
+        file.seek(SeekFrom::Start(position)).doing("read", &path)?;
+        let positions = (position, position);
+        Ok(Self { path, file, summary, positions, next_offset: summary.base_offset, offset_sum: 0 })
     }
 
     /// Blames the batch last read.
@@ -38,37 +40,41 @@ impl SegmentReader {
 
     /// Puts the next batch, whole, in `bytes`. In a segment with gaps, only the end proves the offsets.
     pub fn next(&mut self, bytes: &mut Vec<u8>) -> Result<Option<BatchHeader>, LogError> {
-        let (position, summary) = (self.positions.1, self.summary);
-        self.positions.0 = position;
-        if position == summary.size {
+        let summary = self.summary;
+        let Some(batch) = self.next_at_any_offset(bytes)? else {
             let intact = (self.next_offset, self.offset_sum) == (summary.end_offset, summary.offset_sum);
             return if intact { Ok(None) } else { Err(self.damaged("the offset of a batch has changed")) };
-        }
-        bytes.resize(HEADER_LEN, 0);
-        self.read(bytes)?;
-        let batch = check_header(bytes, position, summary.size).map_err(|reason| self.damaged(reason))?;
+        };
         let in_sequence = batch.base_offset == self.next_offset
             || (summary.has_gaps && batch.base_offset > self.next_offset);
         if !in_sequence || batch.last_offset_delta < 0 || batch.last_offset() >= summary.end_offset {
             return Err(self.damaged("the batch's offset is out of sequence"));
         }
-        let mut intact = batch.size <= TRUSTED_BYTES || self.crc_in_file(&batch)? == batch.crc;
-        if intact {
-            bytes
-                .try_reserve_exact(batch.size - HEADER_LEN)
-                .map_err(io::Error::from)
-                .doing("read", &self.path)?;
-            bytes.resize(batch.size, 0);
-            self.read(&mut bytes[HEADER_LEN..])?;
-            intact = batch::crc_matches(&batch, bytes);
-        }
-        if !intact {
-            return Err(self.damaged("the batch's CRC does not match"));
-        }
-        self.positions.1 += batch.size as u64;
         self.next_offset = batch.next_offset();
         self.offset_sum = self.offset_sum.wrapping_add(batch.base_offset);
         Ok(Some(batch))
+    }
+
+    /// The same for a caller that reads only a part of the segment, and checks the offsets itself.
+    pub fn next_at_any_offset(&mut self, bytes: &mut Vec<u8>) -> Result<Option<BatchHeader>, LogError> {
+        let (position, size) = (self.positions.1, self.summary.size);
+        self.positions.0 = position;
+        if position == size {
+            return Ok(None);
+        }
+        bytes.resize(HEADER_LEN, 0);
+        self.read(bytes)?;
+        let batch = check_header(bytes, position, size).map_err(|reason| self.damaged(reason))?;
+        if batch.size <= TRUSTED_BYTES || self.crc_in_file(&batch)? == batch.crc {
+            bytes.try_reserve_exact(batch.size - HEADER_LEN).doing("read", &self.path)?;
+            bytes.resize(batch.size, 0);
+            self.read(&mut bytes[HEADER_LEN..])?;
+            if batch::crc_matches(&batch, bytes) {
+                self.positions.1 += batch.size as u64;
+                return Ok(Some(batch));
+            }
+        }
+        Err(self.damaged("the batch's CRC does not match"))
     }
 
     fn read(&mut self, bytes: &mut [u8]) -> Result<(), LogError> {

@@ -13,8 +13,10 @@ use crate::config::TopicSettings;
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::{Codec, decompress};
 use crate::protocol::records::{BatchBuilder, records};
-use crate::storage::tests::{Count, despite_obstacles, open};
-use crate::storage::{Log, LogError, Pass, Reach, Step, Swapped, Warmed, files, recover};
+use crate::storage::tests::{
+    Seen, bytes_of, default_settings, despite_obstacles, fetch, finish_batch, first_at_time, roll, write,
+};
+use crate::storage::{Log, LogError, Pass, Step, Swapped, files, recover};
 
 const DELETE_RETENTION_MS: i64 = 1000;
 
@@ -24,11 +26,8 @@ type Sample = (i64, u8, Option<u8>);
 type Image = BTreeMap<String, Vec<u8>>;
 
 fn image(dir: &Path) -> Image {
-    files::list(dir)
-        .unwrap()
-        .into_iter()
-        .map(|name| (name.clone(), fs::read(dir.join(name)).unwrap()))
-        .collect()
+    let names = files::list(dir).unwrap();
+    names.iter().map(|name| (name.clone(), fs::read(dir.join(name)).unwrap())).collect()
 }
 
 /// Syncs cost nothing on a tmpfs, and these tests make thousands.
@@ -56,7 +55,7 @@ impl Model {
             delete: false,
             delete_retention_ms: DELETE_RETENTION_MS,
             min_dirty_millionths: 0,
-            ..crate::config::load(None, &[]).unwrap().0.topic(&Default::default())
+            ..default_settings()
         };
         let model =
             Self { dir: folder(), settings, written: Vec::new(), now: 5000, exposed: Vec::new(), map_bytes };
@@ -74,31 +73,23 @@ impl Model {
     }
 
     fn recover(&self, dir: &Path) -> Result<Log, LogError> {
-        recover(dir, &self.settings, Default::default(), &mut Count::default()).map(|recovered| recovered.log)
+        recover(dir, &self.settings, Default::default(), &mut Seen::default()).map(|recovered| recovered.log)
     }
 
     fn roll(&self, log: &mut Log) {
         if log.active_size() > 0 {
-            let rolled = log.roll_job(&self.settings)().unwrap();
-            log.rolled(rolled, Vec::new());
+            roll(log, &self.settings);
         }
     }
 
     fn append(&mut self, log: &mut Log, samples: &[Sample], codec: i16) {
-        let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
+        let mut builder = BatchBuilder::default();
         for (timestamp, key, value) in samples {
             builder.push(*timestamp, Some(&[*key]), value.as_ref().map(std::slice::from_ref));
         }
-        let built = builder.finish(Codec::from_id(codec).unwrap(), &mut bytes).unwrap();
-        let header = BatchHeader { base_offset: log.end_offset(), ..built };
-        bytes[..HEADER_LEN].copy_from_slice(&header.encode());
-        if log.must_roll_before(&header, 0, &self.settings, 0) {
-            self.roll(log);
-        }
-        open(log, &self.settings, log.active_base_offset()).unwrap();
-        let (file, position) = log.append_target().unwrap();
-        file.file().write_all_at(&bytes, position).unwrap();
-        log.record_append(&header, &self.settings);
+        let batch = finish_batch(builder, Codec::from_id(codec).unwrap(), log.end_offset(), -1);
+        write(log, &self.settings, &batch);
+        log.record_append(&batch.0, &self.settings);
         self.written.extend(samples);
     }
 
@@ -106,11 +97,7 @@ impl Model {
     fn consume(&self, log: &mut Log) -> BTreeMap<usize, Sample> {
         let (mut next, mut found) = (log.start_offset(), BTreeMap::new());
         while next < log.end_offset() {
-            let read =
-                |log: &Log| log.locate(next, Reach::Before(log.end_offset()), 1000, &Warmed::default());
-            let range = despite_obstacles(log, &self.settings, read).unwrap().unwrap().range;
-            let (mut bytes, mut plain) = (vec![0; range.len], Vec::new());
-            range.file.file().read_exact_at(&mut bytes, range.position).unwrap();
+            let (bytes, mut plain) = (bytes_of(&fetch(log, &self.settings, next, 1000).unwrap()), Vec::new());
             for (header, bytes) in batch::batches(&bytes).map(Result::unwrap) {
                 assert!(batch::crc_matches(&header, bytes) && header.next_offset() > next);
                 assert!(header.record_count > 0 || header.next_offset() == log.end_offset());
@@ -142,8 +129,7 @@ impl Model {
             assert!(found.contains_key(&offset) || is_gone, "offset {offset} is lost");
         }
         for time in [0, 20, 50, 90] {
-            let lookup = despite_obstacles(log, &self.settings, |log| log.time_lookup(time)).unwrap();
-            let first = lookup.and_then(|lookup| lookup.run().unwrap()).map(|record| record.offset as usize);
+            let first = first_at_time(log, &self.settings, time);
             assert_eq!(first, found.iter().find(|(_, sample)| sample.0 >= time).map(|(offset, _)| *offset));
         }
         found
@@ -324,16 +310,11 @@ fn a_swap_whose_checkpoint_has_no_room_changes_nothing() {
 #[test]
 fn a_range_in_flight_and_a_lookup_keep_the_old_segment() {
     let (mut model, mut log) = Model::filled();
-    let range = despite_obstacles(&mut log, &model.settings, |log| {
-        log.locate(0, Reach::Before(log.end_offset()), 1000, &Warmed::default()).map(Option::unwrap)
-    })
-    .unwrap()
-    .range;
+    let range = fetch(&mut log, &model.settings, 0, 1000).unwrap();
     let lookup = despite_obstacles(&mut log, &model.settings, |log| log.time_lookup(4)).unwrap().unwrap();
-    let (old, mut read) = (fs::read(range.file.path()).unwrap(), vec![0; range.len]);
+    let old = fs::read(range.file.path()).unwrap();
     model.compact_fully(&mut log);
-    range.file.file().read_exact_at(&mut read, 0).unwrap();
-    assert!(read == old && fs::read(range.file.path()).unwrap() != old);
+    assert!(bytes_of(&range) == old && fs::read(range.file.path()).unwrap() != old);
     assert_eq!(lookup.run().unwrap().unwrap().offset, 4);
 }
 
@@ -346,10 +327,8 @@ fn a_changed_offset_between_gaps_is_damage() {
     let second = BatchHeader::parse(&fs::read(&path).unwrap()).unwrap().size as u64;
     files::open_for_writing(&path).unwrap().write_all_at(&2i64.to_be_bytes(), second).unwrap();
     fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-    assert_eq!(
-        model.recover(model.dir.path()).unwrap().damaged_offsets()[0],
-        0..log.segments[0].summary.end_offset
-    );
+    let damaged = model.recover(model.dir.path()).unwrap().damaged_offsets();
+    assert_eq!(damaged[0], 0..log.segments[0].summary.end_offset);
 
     model.append(&mut log, &[(0, 0, Some(0))], 0);
     model.roll(&mut log);

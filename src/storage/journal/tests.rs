@@ -1,4 +1,4 @@
-//! Laps against what a power cut or a bad disk can leave of them and of their segment.
+//! Replay of what a power cut or a bad disk can leave of a journal file and of its segment.
 
 use std::fs;
 
@@ -6,20 +6,13 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::protocol::batch::{BatchHeader, HEADER_LEN};
-use crate::protocol::compression::Codec;
-use crate::protocol::records::BatchBuilder;
+use crate::storage::tests::batch_of;
 use crate::storage::{DataDirs, PartitionFolder};
 
 const FOLDER: PartitionFolder = PartitionFolder { topic: "t", topic_id: Uuid::from_u128(7), index: 0 };
 
 fn batch(base_offset: i64, leader_epoch: i32, value_len: usize) -> Vec<u8> {
-    let (mut builder, mut bytes) = (BatchBuilder::default(), Vec::new());
-    builder.push(1, None, Some(&vec![base_offset as u8 + 1; value_len]));
-    let header =
-        BatchHeader { base_offset, leader_epoch, ..builder.finish(Codec::None, &mut bytes).unwrap() };
-    bytes[..HEADER_LEN].copy_from_slice(&header.encode());
-    bytes
+    batch_of(base_offset, leader_epoch, &[1], &vec![base_offset as u8 + 1; value_len]).1
 }
 
 /// A frame for each batch, which lie end to end from position 0.
@@ -50,7 +43,7 @@ proptest! {
     #![proptest_config(crate::protocol::seeded_cases(24))]
 
     #[test]
-    fn a_segment_gets_back_every_whole_frame_and_nothing_of_an_earlier_frames(
+    fn a_segment_gets_back_every_whole_frame_and_nothing_of_an_earlier_generation(
         sizes in vec(0..6000usize, 2..8),
         (torn, hole, kept) in any::<(prop::sample::Index, prop::sample::Index, prop::sample::Index)>(),
     ) {
