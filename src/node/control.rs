@@ -11,8 +11,8 @@ use super::monitor::Watchdog;
 use super::replica_manager::Update;
 use super::{Milestone, NodeError, logger};
 use crate::broker::api::{Answerer, ControllerRequest};
-use crate::broker::replica::Report;
-use crate::cluster::membership::{Effect, Event, Millis, Node, Start};
+use crate::broker::replica::millis;
+use crate::cluster::membership::{Effect, Event, Millis, Node, Report, Start};
 use crate::config::Level;
 use crate::io::channel::{Receiver, Sender, bounded, never, select_biased};
 use crate::io::clock::{Duration, Instant};
@@ -93,10 +93,7 @@ impl Control {
             self.wiring.watchdog.publish(&self.node);
             effects.into_iter().for_each(|effect| self.carry_out(effect));
             self.report_progress();
-            let mut wait = self
-                .node
-                .next_wake()
-                .map_or(Duration::MAX, |at| crate::broker::replica::millis(at - self.now()));
+            let mut wait = self.node.next_wake().map_or(Duration::MAX, |at| millis(at - self.now()));
             // Queued events are handled before the next tick, which would otherwise take their senders for silent.
             for _ in 0..4 * QUEUED_EVENTS {
                 let Some(event) = self.next_event(inbox, std::mem::take(&mut wait)) else { break };
@@ -109,7 +106,7 @@ impl Control {
         select_biased! {
             recv(inbox) -> event => event.ok(),
             recv(self.wiring.reports) -> report => {
-                report.inspect_err(|_| self.wiring.reports = never()).ok().map(event_of)
+                report.inspect_err(|_| self.wiring.reports = never()).ok().map(Event::Report)
             },
             recv(self.wiring.requests) -> request => {
                 let ControllerRequest { request, answer } =
@@ -160,21 +157,8 @@ impl Control {
             }
         } else if self.last_update.is_none() && broker_epoch.is_some() {
             self.send_update(Box::new(move || drop(milestones.send(Milestone::Serving))));
-        } else if self
-            .last_update
-            .is_some_and(|last_update| last_update != (self.node.image().index, broker_epoch))
-        {
+        } else if self.last_update.is_some_and(|last| last != (self.node.image().index, broker_epoch)) {
             self.send_update(Box::new(|| {}));
         }
-    }
-}
-
-fn event_of(report: Report) -> Event {
-    match report {
-        Report::Isr(proposal) => Event::Propose(proposal),
-        Report::Log(report) => Event::Log(report),
-        Report::Damaged(partition, offsets) => Event::Damaged(partition, offsets),
-        Report::Failed(partition) => Event::Offline(partition, true),
-        Report::Opened(partition) => Event::Offline(partition, false),
     }
 }

@@ -148,8 +148,9 @@ impl Links {
         });
         if let Err(error) = reader {
             tracing::warn!(target: "spool::repeated", "{error}");
-            // What was to go over it is lost, as when a connection is refused.
-            let _ = self.events.send(Event::Closed(route.clone()));
+            // What was to go over it is lost, as when a connection is refused. The caller may be the control thread,
+            // which must not wait for room in its own queue.
+            let _ = self.events.try_send(Event::Closed(route.clone()));
             self.table().remove(&route);
         }
     }

@@ -48,7 +48,7 @@ struct Excess {
 }
 
 static QUEUE: LazyLock<(Sender<Queued>, Receiver<Queued>)> = LazyLock::new(|| bounded(QUEUED_LINES));
-static LIMITED: [Site; SITES] = [const { Site::new() }; SITES];
+static LIMITED: LazyLock<[Site; SITES]> = LazyLock::new(|| std::array::from_fn(|_| Site::default()));
 /// Lines that found the queue full.
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 static IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -132,6 +132,7 @@ fn write_line(line: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+#[derive(Default)]
 struct Site {
     id: OnceLock<Identifier>,
     window: AtomicI64,
@@ -140,15 +141,6 @@ struct Site {
 }
 
 impl Site {
-    const fn new() -> Self {
-        Self {
-            id: OnceLock::new(),
-            window: AtomicI64::new(0),
-            lines: AtomicU64::new(0),
-            left_out: AtomicU64::new(0),
-        }
-    }
-
     fn of(metadata: &Metadata) -> &'static Self {
         let id = metadata.callsite();
         LIMITED.iter().find(|site| *site.id.get_or_init(|| id.clone()) == id).unwrap_or(&LIMITED[SITES - 1])
@@ -264,7 +256,7 @@ mod tests {
 
     #[test]
     fn repeats_are_limited_in_each_window() {
-        let site = Site::new();
+        let site = Site::default();
         for now in [5000, 10_000] {
             assert_eq!((0..100).filter(|_| site.admits(REPEATS, now)).count() as u64, REPEATS);
         }

@@ -1,12 +1,11 @@
 //! The broker as one shard sees it. Replicas only read it, and the shard keeps it current.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::clock::Clock;
 use super::throttle::Throttles;
 use crate::broker::catalog::Catalog;
-use crate::cluster::metadata::{IsrProposal, LogReport, PartitionId};
+use crate::cluster::membership::Report;
 use crate::config::Settings;
 use crate::io::channel::Sender;
 use crate::metrics::ShardMetrics;
@@ -22,18 +21,6 @@ pub struct Broker {
     pub guard: Arc<Guard>,
     pub throttles: Arc<Throttles>,
     pub reports: Sender<Report>,
-}
-
-/// What a replica tells the node's control thread, which passes it on to the controller.
-pub enum Report {
-    /// A partition has at most one that is undecided. It is reported once, and repeated from there.
-    Isr(IsrProposal),
-    /// The replica takes no more writes until a restart, or has no folder until it is `Opened`.
-    Failed(PartitionId),
-    Opened(PartitionId),
-    Log(LogReport),
-    /// All the offsets that the replica cannot read, whenever they change.
-    Damaged(PartitionId, Vec<Range<i64>>),
 }
 
 impl Broker {

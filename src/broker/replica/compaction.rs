@@ -50,8 +50,8 @@ impl Compaction {
 
     pub fn start(&mut self, plan: Plan, state: &State, broker: &Broker, jobs: &Jobs) -> PassHandle {
         assert!(self.is_idle(), "a shard has one pass at a time");
-        let plan = plan.keeping_headers_at(state.producers.remembered_offsets());
-        let plan = plan.dropping(state.aborts.index().clone());
+        let plan =
+            plan.with_producer_state(state.producers.remembered_offsets(), state.aborts.index().clone());
         let handle = self.pass.insert(PassHandle::default()).clone();
         let cleaner = Cleaner {
             handle: handle.clone(),

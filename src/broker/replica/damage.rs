@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
-use super::broker::{Broker, Report};
+use super::broker::Broker;
 use super::clock::Timers;
 use super::jobs::{JobDone, Jobs, ReplicaTimer, Timer};
 use super::repair::{Failure, Peers, Repair, markers_job};
 use super::state::State;
 use crate::broker::ids::PartitionKey;
+use crate::cluster::membership::Report;
 use crate::storage::Checked;
 
 /// The pause after a repair that has failed, and between two checks that a suspicion asks for.

@@ -49,7 +49,7 @@ mod truncation;
 mod watermark;
 
 pub use backoff::Backoff;
-pub use broker::{Broker, Report};
+pub use broker::Broker;
 pub use cleaner::PassHandle;
 pub use clock::{Clock, Now, Timers, millis};
 pub use context::Context;

@@ -1,9 +1,10 @@
 //! A replica's dealings with the controller: it takes the role that the catalog gives it, tells of its log while the
 //! partition has no leader, and leaves the ISR if it cannot write.
 
-use super::broker::{Broker, Report};
+use super::broker::Broker;
 use super::rules::{Replication, Standing};
 use super::state::State;
+use crate::cluster::membership::Report;
 use crate::cluster::metadata::{IsrProposal, NO_LEADER, PartitionId, PartitionState};
 use crate::config::TopicSettings;
 use crate::metrics::ShardMetrics;

@@ -27,10 +27,9 @@ pub use survey::{ReplicaOutline, SURVEY_STEPS, Survey};
 use super::catalog::{Catalog, LocalTopic};
 use super::coordinator::Coordinators;
 use super::ids::{PartitionKey, ShardId};
-use super::replica::{
-    Broker, Clock, Context, Effect, Jobs, Now, Replica, Replicas, Report, Throttles, Workers,
-};
+use super::replica::{Broker, Clock, Context, Effect, Jobs, Now, Replica, Replicas, Throttles, Workers};
 use super::reply::Answer;
+use crate::cluster::membership::Report;
 use crate::config::Settings;
 use crate::io::channel::Sender;
 use crate::io::clock::Instant;

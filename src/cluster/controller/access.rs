@@ -143,12 +143,10 @@ pub(super) fn alter_quotas(image: &Image, changes: Vec<QuotaChange>) -> Decided<
         let is_bad =
             |party: &Party| matches!(party, Party::Named(name) if !name.is_empty() && !is_name(name));
         if is_bad(&entity.user) || is_bad(&entity.client_id) {
-            let message = "a name has at most 512 bytes, and no control characters";
-            return Err(invalid_request(message));
+            return Err(invalid_request("a name has at most 512 bytes, and no control characters"));
         }
         if matches!(&entity.ip, Party::Named(name) if name.parse::<IpAddr>().is_err()) {
-            let message = "an ip is one IP address, and neither a name nor a subnet";
-            return Err(invalid_request(message));
+            return Err(invalid_request("an ip is one IP address, and neither a name nor a subnet"));
         }
         let before = image.quotas().get(&entity).map(|before| (**before).clone()).unwrap_or_default();
         let mut quota = before.clone();

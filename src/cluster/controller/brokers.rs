@@ -95,10 +95,8 @@ impl<'a> Assessment<'a> {
             if !has_synced && !is_imported {
                 tracing::warn!(
                     target: "spool::changes",
-                    "{}-{} goes on from offset {end} of its only log, though broker {broker} cannot prove that it is whole: \
-                     its directory is a copy, or its disk has failed",
-                    change.topic.name,
-                    change.id.1
+                    "{change} goes on from offset {end} of its only log, though broker {broker} cannot prove that it is whole: \
+                     its directory is a copy, or its disk has failed"
                 );
             }
             change.lead_after_loss(broker, *end, None);
@@ -142,22 +140,17 @@ impl Controller {
         let ids: Vec<_> = brokers.iter().map(|broker| broker.id).collect();
         let mut reopened = BTreeSet::<PartitionId>::new();
         for broker in &brokers {
-            reopened.extend(
-                image.broker(broker.id).iter().flat_map(|before| before.offline.difference(&broker.offline)),
-            );
+            let before = image.broker(broker.id).into_iter();
+            reopened.extend(before.flat_map(|before| before.offline.difference(&broker.offline)));
         }
         let records = brokers.into_iter().map(Record::BrokerChanged).collect();
-        self.with_consequences(
-            image,
-            records,
-            |_, state| state.replicas.iter().any(|id| ids.contains(id)),
-            |change| {
-                // The replica's folder may be new, so its earlier fetches must not get it into the ISR.
-                if reopened.contains(&change.id) && image.verifies_logs() {
-                    change.begin_new_epoch();
-                }
-            },
-        )
+        let concerned = |_: &_, state: &PartitionState| state.replicas.iter().any(|id| ids.contains(id));
+        self.with_consequences(image, records, concerned, |change| {
+            // The replica's folder may be new, so its earlier fetches must not get it into the ISR.
+            if reopened.contains(&change.id) && image.verifies_logs() {
+                change.begin_new_epoch();
+            }
+        })
     }
 
     pub(super) fn unregister(&self, image: &Image, id: i32) -> Result<Vec<Record>, ApiError> {
@@ -170,15 +163,11 @@ impl Controller {
             image.members().filter(|member| member.node_id == id && member.voter_state != VoterState::Voter);
         let records = members.map(|member| Record::MemberRemoved { raft_id: member.raft_id });
         let records = records.chain([Record::BrokerRemoved { id }]).collect();
-        Ok(self.with_consequences(
-            image,
-            records,
-            |_, state| state.replicas.contains(&id),
-            // The broker may yet return with its disk, but no election waits for it.
-            |change| {
-                if image.verifies_logs() { change.mark_unverified(id, None) } else { change.mark_empty(id) }
-            },
-        ))
+        let concerned = |_: &_, state: &PartitionState| state.replicas.contains(&id);
+        // The broker may yet return with its disk, but no election waits for it.
+        Ok(self.with_consequences(image, records, concerned, |change| {
+            if image.verifies_logs() { change.mark_unverified(id, None) } else { change.mark_empty(id) }
+        }))
     }
 }
 

@@ -9,6 +9,7 @@ use crate::protocol::{ApiError, ErrorCode};
 
 /// The most leaders that move back at once, so that clients do not lose them all together.
 const MAX_REBALANCED: usize = 1000;
+const HAS_LEADER: &str = "the partition has that leader already";
 
 impl Controller {
     /// Each proposal comes with its sender. One that is current moves the partition's epoch even if it is refused.
@@ -25,10 +26,10 @@ impl Controller {
                     && (state.leader == sender
                         || (state.isr.contains(&sender) && isr == without(&state.isr, &[sender])))
             };
-            let topic =
-                image.topic_by_id(partition.0).filter(|_| image.partition(partition).is_some_and(is_current));
-            let Some(topic) = topic.filter(|_| seen.insert(partition)) else { continue };
-            let _ = changes.change(topic, partition.1, |change| {
+            if !(image.partition(partition).is_some_and(is_current) && seen.insert(partition)) {
+                continue;
+            }
+            changes.edit(partition, |change| {
                 let may_join = |id: i32| {
                     change.can_serve(id)
                         && image.broker(id).is_some_and(|broker| joining.contains(&(id, broker.epoch)))
@@ -41,7 +42,6 @@ impl Controller {
                     change.set_isr(isr);
                 }
                 change.force_record();
-                Ok(())
             });
         }
         changes.into_records()
@@ -61,7 +61,7 @@ impl Controller {
     /// Elects the best replica that is running, or `keep`, whatever it lacks.
     fn elect_any(&self, change: &mut PartitionChange, keep: Option<i32>) -> Result<(), ApiError> {
         if change.state().leader != NO_LEADER {
-            return Err(not_needed());
+            return Err(not_needed(HAS_LEADER));
         }
         change.allows_unclean = true;
         change.normalize();
@@ -95,10 +95,7 @@ impl Controller {
                 |id: &i32| image.broker(*id).into_iter().flat_map(|it| it.damage.of(change.id)).collect();
             let damaged = damaged_in_each(sources.iter().map(damage_of));
             if has_leader && damaged.is_empty() {
-                return Err(ApiError::new(
-                    ErrorCode::ElectionNotNeeded,
-                    "it has a leader, and no damage beyond repair",
-                ));
+                return Err(not_needed("it has a leader, and no damage beyond repair"));
             }
             damaged.into_iter().for_each(|offsets| change.losses_mut().give_up(offsets));
             Ok(())
@@ -107,15 +104,11 @@ impl Controller {
 
     /// Gives leadership back to preferred replicas. Also returns whether there are more to move.
     pub fn rebalance(&self, image: &Image) -> (Vec<Record>, bool) {
-        let is_due = |state: &PartitionState| {
+        let is_due = |_: &_, state: &PartitionState| {
             state.replicas.first().is_some_and(|first| state.leader != *first && state.isr.contains(first))
         };
-        let mut records = self.with_consequences(
-            image,
-            Vec::new(),
-            |_, state| is_due(state),
-            |change| drop(elect_preferred(change)),
-        );
+        let elect = |change: &mut PartitionChange| drop(elect_preferred(change));
+        let mut records = self.with_consequences(image, Vec::new(), is_due, elect);
         let has_more = records.len() > MAX_REBALANCED;
         records.truncate(MAX_REBALANCED);
         (records, has_more)
@@ -123,26 +116,22 @@ impl Controller {
 }
 
 fn elect_preferred(change: &mut PartitionChange) -> Result<(), ApiError> {
-    match change.state().replicas.first().copied() {
-        Some(preferred) if preferred == change.state().leader => Err(not_needed()),
-        Some(preferred) if change.is_damaged(preferred) => Err(ApiError::new(
-            ErrorCode::PreferredLeaderNotAvailable,
-            "the preferred replica awaits its repair",
-        )),
+    let why = match change.state().replicas.first().copied() {
+        Some(preferred) if preferred == change.state().leader => return Err(not_needed(HAS_LEADER)),
+        Some(preferred) if change.is_damaged(preferred) => "the preferred replica awaits its repair",
         Some(preferred) if change.state().isr.contains(&preferred) => {
             change.lead(preferred);
-            Ok(())
+            return Ok(());
         }
-        _ => {
-            Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "the preferred replica is not in sync"))
-        }
-    }
+        _ => "the preferred replica is not in sync",
+    };
+    Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, why))
 }
 
 fn named(partitions: &[(String, i32)]) -> impl Iterator<Item = (&String, i32)> {
     partitions.iter().map(|(topic, index)| (topic, *index))
 }
 
-fn not_needed() -> ApiError {
-    ApiError::new(ErrorCode::ElectionNotNeeded, "the partition has that leader already")
+fn not_needed(why: &'static str) -> ApiError {
+    ApiError::new(ErrorCode::ElectionNotNeeded, why)
 }

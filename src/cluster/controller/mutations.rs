@@ -77,10 +77,8 @@ impl TokenBuckets {
             }
         }
         let is_throttled = if is_strict { !refused.is_empty() } else { costs.iter().any(|cost| *cost > 0) };
-        Admission {
-            refused,
-            throttle_ms: if is_throttled { overdrawn_ms(*full_at).ceil() as i32 } else { 0 },
-        }
+        let throttle_ms = if is_throttled { overdrawn_ms(*full_at).ceil() as i32 } else { 0 };
+        Admission { refused, throttle_ms }
     }
 }
 

@@ -60,11 +60,8 @@ impl Controller {
         records.iter().for_each(|record| after.apply(record.clone()));
         let mut changes = self.partition_changes(&after);
         for topic in after.topics() {
-            for ((_, index), _) in topic.each_partition().filter(|(_, state)| concerned(topic, state)) {
-                let _ = changes.change(topic, index, |change| {
-                    edit(change);
-                    Ok(())
-                });
+            for (id, _) in topic.each_partition().filter(|(_, state)| concerned(topic, state)) {
+                changes.edit(id, &mut edit);
             }
         }
         records.append(&mut changes.records);
@@ -77,12 +74,21 @@ impl<'a> PartitionChanges<'a> {
         self.records
     }
 
-    /// An error leaves the partition as it is. Call it at most once for each partition.
-    pub fn change(
+    /// Does nothing if there is no such partition. Call it at most once for each.
+    pub fn edit(&mut self, (topic_id, index): PartitionId, edit: impl FnOnce(&mut PartitionChange<'a>)) {
+        let Some(topic) = self.image.topic_by_id(topic_id) else { return };
+        let _ = self.change(topic, index, |change| {
+            edit(change);
+            Ok(())
+        });
+    }
+
+    /// An error leaves the partition as it is.
+    fn change(
         &mut self,
         topic: &'a Topic,
         index: i32,
-        edit: impl FnOnce(&mut PartitionChange) -> Result<(), ApiError>,
+        edit: impl FnOnce(&mut PartitionChange<'a>) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         let missing = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such partition");
         let before = topic.partition(index).ok_or_else(missing)?;
@@ -308,9 +314,7 @@ impl PartitionChange<'_> {
             let why = if best.is_some() { "may have lost its tail" } else { "was not in sync" };
             tracing::warn!(
                 target: "spool::repeated",
-                "{}-{} may lose records: broker {leader} {why}, and is elected for want of a better one",
-                self.topic.name,
-                self.id.1
+                "{self} may lose records: broker {leader} {why}, and is elected for want of a better one"
             );
         }
         (self.state.isr, self.state.eligible, self.state.doubtful) = (vec![leader], Vec::new(), Vec::new());
@@ -341,6 +345,12 @@ impl PartitionChange<'_> {
     pub fn lead(&mut self, broker: i32) {
         (self.state.leader, self.state.last_leader) = (broker, None);
         self.state.on_former_disks.clear();
+    }
+}
+
+impl std::fmt::Display for PartitionChange<'_> {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}-{}", self.topic.name, self.id.1)
     }
 }
 

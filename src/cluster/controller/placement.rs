@@ -48,10 +48,9 @@ impl<'a> ReplicaPlacer<'a> {
         let (brokers, successions) = (brokers.collect(), BTreeMap::new());
         let mut placer =
             Self { image, brokers, successions, left_in_request: MAX_PARTITIONS_IN_REQUEST, max_partitions };
-        image
-            .topics()
-            .flat_map(|topic| &topic.partitions)
-            .for_each(|state| placer.count(&state.replicas, |broker| &mut broker.total));
+        for state in image.topics().flat_map(|topic| &topic.partitions) {
+            placer.count(&state.replicas, |broker| &mut broker.total);
+        }
         placer
     }
 
@@ -106,9 +105,8 @@ impl<'a> ReplicaPlacer<'a> {
         count: usize,
         factor: usize,
     ) -> Result<Vec<PartitionState>, ApiError> {
-        if factor > self.brokers() || self.brokers.iter().all(|broker| broker.fenced) {
-            let (all, running) =
-                (self.brokers(), self.brokers.iter().filter(|broker| !broker.fenced).count());
+        let (all, running) = (self.brokers(), self.brokers.iter().filter(|broker| !broker.fenced).count());
+        if factor > all || running == 0 {
             let message = format!(
                 "the replication factor is {factor}; the cluster's brokers are {all}, and {running} running"
             );
@@ -140,14 +138,8 @@ impl<'a> ReplicaPlacer<'a> {
                 let in_rack =
                     chosen.iter().filter(|other| rack.is_some() && brokers[**other].rack == rack).count();
                 // Follower replicas count first, since each broker gets its share of leaders in any case.
-                (
-                    in_rack,
-                    fenced,
-                    topic.replicas - topic.leaders,
-                    topic.replicas,
-                    total.replicas,
-                    succeeded(index),
-                )
+                let followers = topic.replicas - topic.leaders;
+                (in_rack, fenced, followers, topic.replicas, total.replicas, succeeded(index))
             };
             chosen.extend((0..brokers.len()).filter(|index| !chosen.contains(index)).min_by_key(by_replicas));
         }
@@ -160,11 +152,8 @@ impl<'a> ReplicaPlacer<'a> {
     }
 
     fn running(&self, replicas: &[i32]) -> Vec<i32> {
-        replicas
-            .iter()
-            .copied()
-            .filter(|id| self.image.broker(*id).is_some_and(|broker| !broker.fenced))
-            .collect()
+        let is_running = |id: &i32| self.image.broker(*id).is_some_and(|broker| !broker.fenced);
+        replicas.iter().copied().filter(is_running).collect()
     }
 
     fn settle(&mut self, replicas: Vec<i32>) -> PartitionState {

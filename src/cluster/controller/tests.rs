@@ -40,11 +40,8 @@ impl Cluster {
         let mut cluster = Self::with_racks(&[""; 4]);
         let overrides =
             settings.iter().map(|(name, value)| (name.to_string(), Some(value.to_string()))).collect();
-        let topic = NewTopic {
-            assignments: vec![(0, vec![0, 1, 2])],
-            overrides,
-            ..NewTopic::named("t".into(), PARTITION.0)
-        };
+        let (named, assignments) = (NewTopic::named("t".into(), PARTITION.0), vec![(0, vec![0, 1, 2])]);
+        let topic = NewTopic { assignments, overrides, ..named };
         cluster.change(Change::CreateTopics(vec![topic])).unwrap();
         cluster
     }
@@ -66,11 +63,8 @@ impl Cluster {
     }
 
     fn create(&mut self, id: u128, partitions: i32, replication_factor: i16) -> Vec<PartitionState> {
-        let topic = NewTopic {
-            partitions,
-            replication_factor,
-            ..NewTopic::named(format!("t{id}"), Uuid::from_u128(id))
-        };
+        let named = NewTopic::named(format!("t{id}"), Uuid::from_u128(id));
+        let topic = NewTopic { partitions, replication_factor, ..named };
         self.change(Change::CreateTopics(vec![topic])).unwrap();
         self.image.topic_by_id(Uuid::from_u128(id)).unwrap().partitions.clone()
     }
@@ -92,10 +86,7 @@ impl Cluster {
     fn restart(&mut self, id: i32, how: Return) {
         let intact_incarnations = (how == Return::Whole).then(Uuid::nil).into_iter().collect();
         let lost = (how == Return::Wiped).then_some(PARTITION).into_iter().collect();
-        self.register(
-            id,
-            RegistrationRequest { intact_incarnations, lost, ..RegistrationRequest::default() },
-        );
+        self.register(id, RegistrationRequest { intact_incarnations, lost, ..Default::default() });
     }
 
     fn register(&mut self, id: i32, request: RegistrationRequest) {
@@ -177,22 +168,18 @@ fn a_follower_that_started_again_since_it_caught_up_does_not_join() {
     let (proposal, before) = (cluster.proposal(&[0, 1, 2]), cluster.state().clone());
     cluster.restart(2, Return::Wiped);
     cluster.submit(proposal.clone());
-    assert_eq!(
-        *cluster.state(),
-        PartitionState { partition_epoch: before.partition_epoch + 1, ..before.clone() }
-    );
+    let refused = PartitionState { partition_epoch: before.partition_epoch + 1, ..before };
+    assert_eq!(*cluster.state(), refused);
     cluster.submit(proposal);
-    assert_eq!(cluster.state().partition_epoch, before.partition_epoch + 1);
+    assert_eq!(*cluster.state(), refused);
 }
 
 #[test]
 fn a_replica_that_cannot_be_written_gives_up_the_lead() {
     let mut cluster = Cluster::new(&[]);
     cluster.update(0, |broker| _ = broker.offline.insert(PARTITION));
-    assert_eq!(
-        (cluster.state().leader, cluster.state().leader_epoch, &cluster.state().isr),
-        (1, 1, &vec![1, 2])
-    );
+    let state = cluster.state();
+    assert_eq!((state.leader, state.leader_epoch, &state.isr), (1, 1, &vec![1, 2]));
 }
 
 #[test]
@@ -203,10 +190,8 @@ fn a_move_ends_only_when_it_costs_no_copy() {
     cluster.submit(cluster.proposal(&[0, 1, 3]));
     assert_eq!(cluster.state().replicas, [3, 2, 0, 1]);
     cluster.submit(cluster.proposal(&[0, 1, 3, 2]));
-    assert_eq!(
-        (cluster.state().leader, &cluster.state().replicas, cluster.state().is_moving()),
-        (3, &vec![3, 2], false)
-    );
+    let state = cluster.state();
+    assert_eq!((state.leader, &state.replicas, state.is_moving()), (3, &vec![3, 2], false));
 }
 
 #[test]

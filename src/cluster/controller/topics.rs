@@ -148,16 +148,11 @@ impl Controller {
             }
             check_new_name(&new.name, image, &taken)?;
             let overrides = check_overrides(&new.overrides)?;
-            let partitions = if new.assignments.is_empty() {
-                place(&new, &mut placer)
-            } else {
-                assign(&new, &mut placer)
-            }?;
+            let partitions = place(&new, &mut placer)?;
             taken.insert(collision_key(&new.name), new.name.clone());
-            let wanted = usize::try_from(new.replication_factor)
-                .ok()
-                .filter(|wanted| partitions[0].replicas.len() < *wanted);
-            let grows_to = wanted.filter(|_| image.verifies_logs() && !is_internal_topic(&new.name));
+            let wanted = usize::try_from(new.replication_factor).unwrap_or(0);
+            let may_grow = image.verifies_logs() && !is_internal_topic(&new.name);
+            let grows_to = (may_grow && partitions[0].replicas.len() < wanted).then_some(wanted);
             let topic = Topic { id: new.id, name: new.name, overrides, partitions, grows_to };
             let summary = TopicSummary::from(&topic);
             records.push(Record::TopicCreated(topic));
@@ -189,6 +184,9 @@ impl Controller {
 }
 
 fn place(new: &NewTopic, placer: &mut ReplicaPlacer) -> Result<Vec<PartitionState>, ApiError> {
+    if !new.assignments.is_empty() {
+        return assign(new, placer);
+    }
     if new.replication_factor < 1 {
         let message = "the replication factor must be at least 1, or -1 for the default";
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
@@ -223,14 +221,9 @@ fn check_new_name(name: &str, image: &Image, taken: &BTreeMap<String, String>) -
     if is_internal_topic(name) && !COORDINATOR_TOPICS.contains(&name) {
         return Err(invalid_request(format!("the name {name} is kept for the broker's own use")));
     }
-    match taken.get(&collision_key(name)) {
-        Some(other) => {
-            let message =
-                format!("'{name}' collides with the topic '{other}': '.' and '_' count as the same");
-            Err(ApiError::new(ErrorCode::InvalidTopicException, message))
-        }
-        None => Ok(()),
-    }
+    let Some(other) = taken.get(&collision_key(name)) else { return Ok(()) };
+    let message = format!("'{name}' collides with the topic '{other}': '.' and '_' count as the same");
+    Err(ApiError::new(ErrorCode::InvalidTopicException, message))
 }
 
 fn check_overrides(given: &[(String, Option<String>)]) -> Result<TopicOverrides, ApiError> {

@@ -170,9 +170,7 @@ impl ReportedLogs {
             log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(change.state().losses.kept_of(end));
         tracing::warn!(
             target: "spool::changes",
-            "{}-{} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
-            change.topic.name,
-            change.id.1,
+            "{change} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
             end.offset
         );
         change.lead_after_loss(broker, rewind_to, Some(end));
@@ -185,10 +183,8 @@ impl ReportedLogs {
         let Some((committed, follower)) = claims.max() else { return };
         tracing::error!(
             target: "spool::changes",
-            "{}-{}: its leader, broker {}, lacks records that broker {follower} knows to be committed, up to offset {}; \
+            "{change}: its leader, broker {}, lacks records that broker {follower} knows to be committed, up to offset {}; \
              comparing the logs of all replicas",
-            change.topic.name,
-            change.id.1,
             change.state().leader,
             committed.offset
         );
@@ -232,10 +228,8 @@ impl ReportedLogs {
         } else {
             tracing::warn!(
                 target: "spool::changes",
-                "{}-{} goes on from the best log, that of broker {broker}, which ends at offset {}. It has all that is \
+                "{change} goes on from the best log, that of broker {broker}, which ends at offset {}. It has all that is \
                  known to be committed, but no replica can prove that nothing came after",
-                change.topic.name,
-                change.id.1,
                 end.offset
             );
             change.lead_after_loss(broker, end.offset, is_of_power_cut.then_some(end));
@@ -288,14 +282,12 @@ impl Controller {
         });
         let (mut changes, mut causes) = (self.partition_changes(image), Vec::new());
         for (&id, reports) in &self.logs.partitions {
-            let Some(topic) = image.topic_by_id(id.0) else { continue };
-            let _ = changes.change(topic, id.1, |change| {
+            changes.edit(id, |change| {
                 if change.state().leader != NO_LEADER {
                     self.logs.demote_leader(change);
                 } else if let Err(cause) = self.logs.elect(change, now - reports.since, &is_running) {
-                    causes.push((id, &topic.name, cause));
+                    causes.push((id, &change.topic.name, cause));
                 }
-                Ok(())
             });
         }
         for (id, topic, cause) in causes {
@@ -336,20 +328,19 @@ impl Controller {
                     continue;
                 }
                 let comparison = self.logs.compare(image, id, state);
-                let in_grace = || OutageCause::Awaits(comparison.missing(&state.replicas));
+                let cause = match comparison.verified() {
+                    _ if has_failed => OutageCause::Failed,
+                    Err(cause) => cause,
+                    // The election still waits for replicas that it could do without.
+                    Ok(_) => OutageCause::Awaits(comparison.missing(&state.replicas)),
+                };
+                let logs =
+                    comparison.logs.iter().map(|(id, log)| (*id, log.end, state.losses.kept_of(log.end)));
                 outages.push(Outage {
                     topic: topic.name.clone(),
                     index: id.1,
-                    cause: if has_failed {
-                        OutageCause::Failed
-                    } else {
-                        comparison.verified().err().unwrap_or_else(in_grace)
-                    },
-                    logs: comparison
-                        .logs
-                        .iter()
-                        .map(|(broker, log)| (*broker, log.end, state.losses.kept_of(log.end)))
-                        .collect(),
+                    cause,
+                    logs: logs.collect(),
                     committed: comparison.claims().max(),
                 });
             }

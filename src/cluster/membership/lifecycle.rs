@@ -17,6 +17,18 @@ const LOGS_IN_A_MESSAGE: usize = 500;
 /// The longest that a controlled shutdown waits for others to take over the partitions and the quorum.
 const LEAVE_MS: Millis = 5000;
 
+/// What a replica tells the node's control thread, which passes it on to the controller.
+pub enum Report {
+    /// A partition has at most one that is undecided. It is reported once, and repeated from there.
+    Isr(IsrProposal),
+    /// The replica takes no more writes until a restart, or has no folder until it is `Opened`.
+    Failed(PartitionId),
+    Opened(PartitionId),
+    Log(LogReport),
+    /// All the offsets that the replica cannot read, whenever they change.
+    Damaged(PartitionId, Vec<Range<i64>>),
+}
+
 /// At most one item for each partition, which is sent at once and then at intervals.
 struct Repeated<T> {
     items: BTreeMap<PartitionId, T>,
@@ -72,25 +84,19 @@ impl BrokerLifecycle {
         (self.request, self.heartbeat_at) = (Some(request), None);
     }
 
-    pub fn propose(&mut self, proposal: IsrProposal) {
-        self.proposals.insert(proposal.partition, proposal);
-    }
-
-    pub fn report_log(&mut self, report: LogReport) {
-        self.logs.insert(report.partition, report);
-    }
-
-    pub fn set_damage(&mut self, partition: PartitionId, ranges: &[Range<i64>]) {
-        if let Some(request) = &mut self.request {
-            request.damage.set(partition, ranges);
-            self.heartbeat_at = None;
-        }
-    }
-
-    pub fn set_offline(&mut self, partition: PartitionId, is_offline: bool) {
-        let Some(RegistrationRequest { offline, .. }) = &mut self.request else { return };
-        let has_changed = if is_offline { offline.insert(partition) } else { offline.remove(&partition) };
-        self.heartbeat_at.take_if(|_| has_changed);
+    pub fn handle_report(&mut self, report: Report) {
+        let has_changed_heartbeat = match (report, &mut self.request) {
+            (Report::Isr(proposal), _) => return self.proposals.insert(proposal.partition, proposal),
+            (Report::Log(log), _) => return self.logs.insert(log.partition, log),
+            (Report::Failed(partition), Some(request)) => request.offline.insert(partition),
+            (Report::Opened(partition), Some(request)) => request.offline.remove(&partition),
+            (Report::Damaged(partition, ranges), Some(request)) => {
+                request.damage.set(partition, &ranges);
+                true
+            }
+            (_, None) => false,
+        };
+        self.heartbeat_at.take_if(|_| has_changed_heartbeat);
     }
 
     pub fn set_stuck(&mut self, is_stuck: bool) {
@@ -199,9 +205,7 @@ impl BrokerLifecycle {
         let is_waiting = is_leaving || broker.fenced || broker.offline != offline || broker.damage != damage;
         let heartbeat =
             Heartbeat { epoch: broker.epoch, applied: cx.image.index, offline, damage, is_leaving };
-        Some((
-            ControlMessage::Heartbeat(heartbeat),
-            if is_waiting { interval.min(REPEAT_MS) } else { interval },
-        ))
+        let pause = if is_waiting { interval.min(REPEAT_MS) } else { interval };
+        Some((ControlMessage::Heartbeat(heartbeat), pause))
     }
 }

@@ -17,17 +17,17 @@ mod release;
 mod requests;
 mod stored_addresses;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use uuid::Uuid;
 
 pub use envelope::{Envelope, MAGIC, MemberState, Reply, Request};
+pub use lifecycle::Report;
 pub use peers::Route;
 pub use release::Release;
 
 use crate::cluster::controller::RegistrationRequest;
-use crate::cluster::metadata::{Address, Image, IsrProposal, LogReport, PartitionId};
+use crate::cluster::metadata::{Address, Image};
 use crate::cluster::raft::{ELECTION_TICKS, LogId, Quorum, Store, Write};
 use crate::config::Settings;
 use crate::protocol::{ApiError, ErrorCode};
@@ -48,6 +48,8 @@ pub type Millis = i64;
 pub const MAX_MEMBERS: usize = 500;
 /// How soon a log that could not be written is tried again.
 const RELOAD_MS: Millis = 1000;
+/// How soon admin requests are sent again after the link to the active controller has failed.
+const REDIAL_MS: Millis = 100;
 
 pub enum Event {
     Received(Route, Box<Envelope>),
@@ -62,12 +64,7 @@ pub enum Event {
     Loaded(Box<Store>),
     /// The broker has opened its logs.
     Register(Box<RegistrationRequest>),
-    Propose(IsrProposal),
-    Log(LogReport),
-    /// The offsets that a replica cannot read.
-    Damaged(PartitionId, Vec<Range<i64>>),
-    /// A replica has gone offline (true) or come back.
-    Offline(PartitionId, bool),
+    Report(Report),
     /// An admin request. The caller gives each a higher number, which comes back in an [`Effect::Answer`].
     Ask(u64, Request),
     /// A shard is stuck (true) or all run again. Meanwhile the broker sends no heartbeats, and so is fenced.
@@ -201,10 +198,7 @@ impl Node {
                 request.is_rolled_back |= self.quorum.as_ref().is_some_and(Quorum::was_rolled_back);
                 self.lifecycle.register(*request)
             }
-            Event::Log(report) => self.lifecycle.report_log(report),
-            Event::Damaged(partition, ranges) => self.lifecycle.set_damage(partition, &ranges),
-            Event::Propose(proposal) => self.lifecycle.propose(proposal),
-            Event::Offline(partition, is_offline) => self.lifecycle.set_offline(partition, is_offline),
+            Event::Report(report) => self.lifecycle.handle_report(report),
             Event::Ask(number, request) if request.level() > self.cx.image.level() => {
                 let (needed, level) = (request.level(), self.cx.image.level());
                 let why = format!(
@@ -338,7 +332,7 @@ impl Node {
             return;
         }
         self.lifecycle.repeat_all();
-        self.requests.repeat_all();
+        self.requests.repeat_at(0);
         self.active = None;
         let Some((leader, term)) = controller else { return };
         let predecessor = self.last_leader.replace(leader);
@@ -463,7 +457,7 @@ impl Node {
             if self.route_to(member).as_ref() == Some(route) {
                 self.quorum.iter_mut().for_each(|quorum| quorum.link_failed(member));
                 if self.cx.controller.is_some_and(|(leader, _)| leader == member) {
-                    self.requests.repeat_later(self.cx.now);
+                    self.requests.repeat_at(self.cx.now + REDIAL_MS);
                 }
             }
         }

@@ -23,10 +23,8 @@ impl Outbox {
     /// Only the incarnation `answers` takes the message, or any if that is nil.
     pub fn send(&mut self, route: Route, answers: Uuid, body: Body, cx: &Context) {
         let (cluster_id, founding) = (cx.claimed_cluster_id(), cx.founding());
-        self.push(Effect::Send(
-            route,
-            Envelope { cluster_id, founding, sender: cx.me, answers, body }.into(),
-        ));
+        let envelope = Envelope { cluster_id, founding, sender: cx.me, answers, body };
+        self.push(Effect::Send(route, envelope.into()));
     }
 
     pub fn send_to_self(&mut self, message: ControlMessage) {

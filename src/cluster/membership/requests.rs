@@ -12,8 +12,6 @@ use crate::protocol::{ApiError, ErrorCode};
 /// How long a request waits for there to be a controller, and how long in all.
 const ELECTION_MS: Millis = 5000;
 const TOTAL_MS: Millis = 30_000;
-/// The pause after a link has failed.
-const REDIAL_MS: Millis = 100;
 const NO_QUORUM: &str =
     "the metadata quorum has no leader: most of its voters are stopped, or out of this broker's reach";
 
@@ -52,12 +50,8 @@ impl Requests {
         }
     }
 
-    pub fn repeat_all(&mut self) {
-        (self.unsent_from, self.send_at) = (0, 0);
-    }
-
-    pub fn repeat_later(&mut self, now: Millis) {
-        (self.unsent_from, self.send_at) = (0, now + REDIAL_MS);
+    pub fn repeat_at(&mut self, time: Millis) {
+        (self.unsent_from, self.send_at) = (0, time);
     }
 
     /// The requests that are due to the active controller.

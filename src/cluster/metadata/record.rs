@@ -79,7 +79,7 @@ pub enum Record {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Topic {
     pub id: Uuid,
@@ -159,6 +159,7 @@ mod tests {
         let id = Uuid::from_u128(1);
         let address = Address { listener: "L".into(), host: "h".into(), port: 2 };
         let profile = Profile { incarnation: id, rack: None, addresses: vec![address] };
+        let (offline, damage) = ([(id, 0)].into(), Damage::default());
         let partitions = vec![PartitionState::new(vec![1], vec![1])];
         let state = PartitionState {
             eligible: vec![1],
@@ -168,22 +169,11 @@ mod tests {
             removing: vec![2],
             ..PartitionState::new(vec![1, 3, 2], vec![])
         };
-        let member = Member {
-            raft_id: 7,
-            node_id: 1,
-            directory_id: id,
-            address: None,
-            voter_state: VoterState::Voter,
-        };
+        let voter_state = VoterState::Voter;
+        let member = Member { raft_id: 7, node_id: 1, directory_id: id, address: None, voter_state };
         let rule = Rule { host: "*".into(), operation: Operation::Read, permission: Permission::Deny };
         let (resource, pattern) = (ResourceType::TransactionalId, Pattern::Prefixed);
-        let acl = |name: &str| Acl {
-            resource,
-            pattern,
-            name: name.into(),
-            principal: "User:u".into(),
-            rule: rule.clone(),
-        };
+        let acl = Acl { resource, pattern, name: "a".into(), principal: "User:u".into(), rule };
         let credential =
             Credential { iterations: 9, salt: vec![1], stored_key: vec![2], server_key: vec![3] };
         let entity =
@@ -192,29 +182,16 @@ mod tests {
             Record::Cluster { id, next_broker_epoch: 0 },
             Record::MemberChanged(member),
             Record::MemberRemoved { raft_id: 8 },
-            Record::BrokerChanged(Registration {
-                id: 1,
-                epoch: 4,
-                profile,
-                fenced: true,
-                offline: [(id, 0)].into(),
-                damage: Damage::default(),
-            }),
+            Record::BrokerChanged(Registration { id: 1, epoch: 4, profile, fenced: true, offline, damage }),
             Record::BrokerRemoved { id: 2 },
             Record::TopicDeleted { id: Uuid::from_u128(2) },
-            Record::TopicCreated(Topic {
-                id,
-                name: "t".into(),
-                overrides: Overrides::new(),
-                partitions,
-                grows_to: None,
-            }),
+            Record::TopicCreated(Topic { id, name: "t".into(), partitions, ..Topic::default() }),
             Record::PartitionsAdded { id, partitions: Vec::new() },
             Record::PartitionChanged { partition: (id, 0), state },
             Record::TopicSettingsChanged { id, overrides: [("k".into(), "v".into())].into() },
             Record::BrokerSettingsChanged { node: None, overrides: [("k".into(), "v".into())].into() },
-            Record::AclAdded(acl("a")),
-            Record::AclRemoved(acl("b")),
+            Record::AclAdded(acl.clone()),
+            Record::AclRemoved(Acl { name: "b".into(), ..acl }),
             Record::UserChanged { user: "u".into(), credentials: [(ScramHash::Sha512, credential)].into() },
             Record::QuotaChanged { entity, quota: [(QuotaKind::Fetch, Rate(5.0))].into() },
         ]

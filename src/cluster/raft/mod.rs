@@ -225,11 +225,8 @@ impl Quorum {
         if self.node.raft.state != StateRole::Leader {
             return false;
         }
-        let others = self
-            .image()
-            .voters()
-            .map(|voter| voter.raft_id)
-            .filter(|id| *id != self.node.raft.id && is_running(*id));
+        let voters = self.image().voters().map(|voter| voter.raft_id);
+        let others = voters.filter(|id| *id != self.node.raft.id && is_running(*id));
         let successor = others.max_by_key(|id| self.progress(*id).map(|progress| progress.matched));
         successor.map(|id| self.node.transfer_leader(id)).is_some()
     }

@@ -69,10 +69,7 @@ fn an_entry_is_acknowledged_only_once_it_is_durable_and_heartbeats_do_not_wait()
     (0..HEARTBEAT_TICKS).for_each(|_| leader.tick());
     settle(&mut leader).messages.into_iter().for_each(|message| follower.step(1, message).unwrap());
     let Output { writes, messages } = follower.advance().unwrap();
-    assert_eq!(
-        messages.iter().map(|message| message.0.msg_type).collect::<Vec<_>>(),
-        [MessageType::MsgHeartbeatResponse]
-    );
+    assert!(messages.iter().map(|message| message.0.msg_type).eq([MessageType::MsgHeartbeatResponse]));
     follower.written(writes.last().unwrap().number);
     follower.advance().unwrap().messages.into_iter().for_each(|message| leader.step(2, message).unwrap());
     settle(&mut leader);
@@ -152,8 +149,7 @@ fn a_record_that_no_controller_writes_is_refused() {
         (vec![PartitionState { removing: vec![1], ..plain() }], false),
         (vec![PartitionState { awaits_all: true, ..plain() }], false),
     ] {
-        let (id, name, overrides) = Default::default();
-        let topic = Record::TopicCreated(Topic { id, name, overrides, partitions, grows_to: None });
+        let topic = Record::TopicCreated(Topic { partitions, ..Topic::default() });
         let records = encode_records(&[cluster(1), vec![topic]].concat());
         assert_eq!(store::read_snapshot(1, &records).is_ok(), is_valid);
     }

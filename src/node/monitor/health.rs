@@ -207,18 +207,12 @@ mod tests {
 
     /// Broker 1, with these replicas of the topic `t`.
     fn view(partitions: Vec<PartitionState>, change: impl FnOnce(&mut Registration)) -> ClusterView {
-        let (profile, offline, overrides) = Default::default();
-        let mut broker =
-            Registration { damage: Default::default(), id: 1, epoch: 1, profile, fenced: false, offline };
+        let mut broker = Registration { id: 1, epoch: 1, ..Registration::default() };
         change(&mut broker);
-        let topic = Topic { grows_to: None, id: Uuid::max(), name: "t".into(), partitions, overrides };
-        let image = Image::from_records(vec![Record::BrokerChanged(broker), Record::TopicCreated(topic)]);
-        ClusterView {
-            image: image.into(),
-            controller: Some(1),
-            leaderless_since: None,
-            broker_epoch: Some(1),
-        }
+        let topic = Topic { id: Uuid::max(), name: "t".into(), partitions, ..Topic::default() };
+        let image =
+            Image::from_records(vec![Record::BrokerChanged(broker), Record::TopicCreated(topic)]).into();
+        ClusterView { image, controller: Some(1), leaderless_since: None, broker_epoch: Some(1) }
     }
 
     #[test]

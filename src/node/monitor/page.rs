@@ -104,12 +104,11 @@ fn group_row<'a>(group: &'a GroupOutline, snapshot: &'a Snapshot) -> GroupRow<'a
 pub fn tables(snapshot: &Snapshot) -> Response {
     let image = &snapshot.view.image;
     let partitions = image.topics().flat_map(|topic| {
-        (0..).zip(&topic.partitions).map(move |(index, state)| {
-            let here =
-                snapshot.replica((topic.id, index)).map(|it| (it.log_end, it.high_watermark, it.bytes));
+        topic.each_partition().map(move |(id, state)| {
+            let here = snapshot.replica(id).map(|it| (it.log_end, it.high_watermark, it.bytes));
             let damaged =
-                Vec::from_iter(state.replicas.iter().filter(|id| image.is_damaged((topic.id, index), **id)));
-            (&topic.name, index, state.leader, &state.replicas, &state.isr, here, damaged)
+                Vec::from_iter(state.replicas.iter().filter(|broker| image.is_damaged(id, **broker)));
+            (&topic.name, id.1, state.leader, &state.replicas, &state.isr, here, damaged)
         })
     });
     let is_complete = !(snapshot.lacks_a_shard || snapshot.lacks_groups());

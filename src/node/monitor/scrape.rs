@@ -70,11 +70,8 @@ fn cluster(health: &Health, snapshot: &Snapshot, out: &mut Exposition) {
 
 /// Under the names that Prometheus's client libraries give these.
 fn process(health: &Health, out: &mut Exposition) {
-    out.single(
-        "process_cpu_seconds_total",
-        "CPU time of all threads.",
-        host::process_cpu_time().as_secs_f64(),
-    );
+    let cpu_seconds = host::process_cpu_time().as_secs_f64();
+    out.single("process_cpu_seconds_total", "CPU time of all threads.", cpu_seconds);
     let started = health.started.as_second();
     out.single("process_start_time_seconds", "When the process started, since 1970.", started);
     if let Some(bytes) = host::resident_bytes() {
@@ -89,10 +86,8 @@ fn process(health: &Health, out: &mut Exposition) {
 fn replicas(snapshot: &Snapshot, out: &mut Exposition) {
     let mut all = Vec::new();
     for topic in snapshot.view.image.topics() {
-        for (index, state) in (0..).zip(&topic.partitions) {
-            all.extend(
-                snapshot.replica((topic.id, index)).map(|replica| (&topic.name, index, replica, state)),
-            );
+        for (id, state) in topic.each_partition() {
+            all.extend(snapshot.replica(id).map(|replica| (&topic.name, id.1, replica, state)));
         }
     }
     let mut family = |name, help, read: fn(&ReplicaOutline, &PartitionState) -> Option<i64>| {

@@ -30,6 +30,7 @@ const MAX_NAME_BYTES: usize = 255;
 /// Comes before the hash that ends an altered name.
 const ALTERED: &str = "…#";
 
+#[derive(Default)]
 pub struct Snapshot {
     pub view: Arc<ClusterView>,
     catalog: Option<Arc<Catalog>>,
@@ -69,10 +70,7 @@ impl Collector {
             view: self.health.view.load_full(),
             disks: self.health.disks.iter().filter_map(|it| disk(it.dir())).collect(),
             catalog: catalog.clone(),
-            replicas: HashMap::default(),
-            groups: Vec::new(),
-            group_bytes: 0,
-            lacks_a_shard: false,
+            ..Snapshot::default()
         };
         let Some(catalog) = catalog else { return snapshot };
         let mut surveys: Vec<Box<Survey>> = self.replies.iter().map(|_| Box::default()).collect();

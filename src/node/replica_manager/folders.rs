@@ -30,14 +30,8 @@ pub struct Folders {
 impl Folders {
     pub fn new(dirs: DataDirs, record: Arc<ShutdownRecord>, shared: &Shared) -> Self {
         let (node_id, has_peers) = (shared.settings.node_id, shared.settings.cluster.is_open_to_peers());
-        Self {
-            dirs,
-            record,
-            node_id,
-            has_peers,
-            background: shared.workers.background.clone(),
-            strays: Vec::new(),
-        }
+        let background = shared.workers.background.clone();
+        Self { dirs, record, node_id, has_peers, background, strays: Vec::new() }
     }
 
     pub fn dirs(&self) -> &DataDirs {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
-use crate::broker::replica::Report;
+use crate::cluster::membership::Report;
 use crate::cluster::metadata::{Image, PartitionId, Registration};
 use crate::io::channel::Sender;
 

@@ -72,18 +72,14 @@ impl RecoveryReport {
     /// The caller adds the profile, and the replicas that are lost or offline.
     pub fn into_request(self, record: &ShutdownRecord, catalog: &Catalog) -> RegistrationRequest {
         let settings = &catalog.settings;
-        let is_unsynced =
-            |topic: &crate::config::TopicSettings| !(topic.syncs || topic.flushes_every_write());
+        let unsynced =
+            catalog.topics().filter(|it| !(it.settings.syncs || it.settings.flushes_every_write()));
         RegistrationRequest {
             intact_incarnations: record.incarnations(Trust::All),
             synced_incarnations: record.incarnations(Trust::Synced),
             // A single node's metadata is as old as the record, so there it only means that a start could not write it.
             is_rolled_back: record.is_rolled_back && catalog.image.members().count() > 1,
-            unsynced_topics: catalog
-                .topics()
-                .filter(|local| is_unsynced(&local.settings))
-                .map(|local| local.topic.id)
-                .collect(),
+            unsynced_topics: unsynced.map(|local| local.topic.id).collect(),
             short: self.short.into_iter().collect(),
             ends: self.ends,
             damage: self.damage,

@@ -29,13 +29,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Producer state comes from these batches, so a follower that copies the log later needs their headers.
-    pub fn keeping_headers_at(self, remembered: Vec<i64>) -> Self {
-        Self { remembered, ..self }
-    }
-
-    pub fn dropping(self, aborted: AbortIndex) -> Self {
-        Self { aborted, ..self }
+    /// Producer state comes from the `remembered` batches, so a follower that copies the log later needs their headers.
+    pub fn with_producer_state(self, remembered: Vec<i64>, aborted: AbortIndex) -> Self {
+        Self { remembered, aborted, ..self }
     }
 }
 
