@@ -165,6 +165,8 @@ impl Locked {
             Some(identity) => identity,
             None => (set_id, create_identity(&path, set_id, node_id).map_err(advise)?),
         };
+        // A killed process may have left new folders unsynced. A disk that fails here is met again by the first write.
+        let _ = files::sync(&path);
         let scratch = path.join(SCRATCH_DIR);
         for name in optional(files::list(&scratch))?.unwrap_or_default() {
             remove_scratch(&path, &scratch.join(name))?;

@@ -350,7 +350,7 @@ impl CheckpointJob {
 /// A segment that retention has deleted meanwhile needs no sync.
 fn sync_segments(dir: &Path, segments: &[Unsynced]) -> Result<(), LogError> {
     segments.iter().rev().try_for_each(|(base_offset, open)| match open {
-        Some(log) => log.file().sync_all().doing("sync", log.path()),
+        Some(log) => log.synced(log.file().sync_all()).doing("sync", log.path()),
         None => optional(files::sync(&files::path(dir, *base_offset, files::LOG))).map(drop),
     })
 }

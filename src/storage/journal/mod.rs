@@ -113,7 +113,7 @@ impl Covered {
     fn with_file(&self, act: impl Fn(&File) -> std::io::Result<()>) -> Result<(), LogError> {
         let Self(open, path) = self;
         match open.upgrade() {
-            Some(open) => act(open.file()),
+            Some(open) => open.synced(act(open.file())),
             None => optional(File::open(path).doing("open", path))?.map_or(Ok(()), |file| act(&file)),
         }
         .doing("sync", path)

@@ -232,6 +232,11 @@ impl FileData {
         }
     }
 
+    /// The number of the last truncation, unless that is durable.
+    pub fn pending_truncation(&self) -> Option<u64> {
+        self.resizes.iter().rfind(|resize| resize.is_truncation).map(|resize| resize.change)
+    }
+
     /// Marks pages clean as of `change`, and returns what they held then.
     fn take_dirty(&mut self, change: u64, bytes: Range<u64>) -> Vec<(u64, Page)> {
         let mut taken = Vec::new();

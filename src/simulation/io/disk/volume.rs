@@ -76,6 +76,8 @@ struct NameChange {
     number: u64,
     entries: Vec<(Name, Option<InodeId>)>,
     unlinks: Option<InodeId>,
+    /// Those of the directory's files that came before it, and so become durable with it.
+    truncations: Vec<(InodeId, u64)>,
 }
 
 impl NameChange {
@@ -259,7 +261,10 @@ impl Volume {
             self.inode_mut(id).links = Links::Unlinked;
         }
         self.last_change += 1;
-        self.pending.push(NameChange { number: self.last_change, entries, unlinks });
+        let files = entries.iter().flat_map(|((dir, _), _)| self.entries(*dir)).flat_map(BTreeMap::values);
+        let truncations =
+            files.filter_map(|id| Some((*id, self.file(*id).ok()?.pending_truncation()?))).collect();
+        self.pending.push(NameChange { number: self.last_change, entries, unlinks, truncations });
     }
 
     /// The directory itself may be gone for good.
@@ -308,7 +313,12 @@ impl Volume {
             }
         }
         self.pending.reverse();
-        for NameChange { entries, unlinks, .. } in chosen.into_iter().rev() {
+        for NameChange { entries, unlinks, truncations, .. } in chosen.into_iter().rev() {
+            for (id, change) in truncations {
+                if self.has(id) {
+                    self.sync(id, change, 0..0, false);
+                }
+            }
             for ((dir, name), id) in entries {
                 self.set_entry(dir, &name, id, |dir| &mut dir.durable);
             }
