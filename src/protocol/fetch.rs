@@ -25,6 +25,7 @@ pub enum TopicRef {
     Id(Uuid),
 }
 
+#[derive(Default)]
 pub struct FetchReply<'a> {
     pub throttle_ms: i32,
     pub error: Option<ErrorCode>,
@@ -32,7 +33,7 @@ pub struct FetchReply<'a> {
     pub read_committed: bool,
     /// Neighbours with the same topic are listed under it once.
     pub partitions: &'a [FetchedPartition],
-    pub hints: &'a LeaderHints<'a>,
+    pub hints: LeaderHints<'a>,
 }
 
 pub struct FetchedPartition {
@@ -194,7 +195,7 @@ mod tests {
                 }),
             });
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());
-            let hints = &LeaderHints::sample();
+            let hints = LeaderHints::sample();
             let reply = FetchReply {
                 throttle_ms: 0,
                 error: None,

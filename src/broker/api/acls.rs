@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Task, audit, text};
+use super::{Encoded, Task, audit, invalid_request, text};
 use crate::cluster::controller::{Change, MAX_ENTRIES};
 use crate::cluster::membership::Request;
 use crate::protocol::{ApiError, ErrorCode};
@@ -30,10 +30,8 @@ const MAX_FILTERS: usize = 1000;
 fn admit(task: &Task, operation: Operation) -> Result<(), ApiError> {
     task.rights().check_cluster(operation)?;
     if !task.context.broker.shared.settings.security.has_authorizer {
-        return Err(ApiError::new(
-            ErrorCode::SecurityDisabled,
-            "the broker has no authorizer; set authorizer.class.name",
-        ));
+        let why = "the broker has no authorizer; set authorizer.class.name";
+        return Err(ApiError::new(ErrorCode::SecurityDisabled, why));
     }
     Ok(())
 }
@@ -45,10 +43,9 @@ fn check_filter(filter: &DeleteAclsFilter) -> Result<(), ApiError> {
             || Pattern::from_code(filter.pattern_type_filter).is_some())
         && (filter.operation == ANY || Operation::from_code(filter.operation).is_some())
         && (filter.permission_type == ANY || Permission::from_code(filter.permission_type).is_some());
-    is_known.then_some(()).ok_or(ApiError::new(
-        ErrorCode::InvalidRequest,
-        "the filter has an unknown type, pattern, operation or permission",
-    ))
+    is_known
+        .then_some(())
+        .ok_or(invalid_request("the filter has an unknown type, pattern, operation or permission"))
 }
 
 fn passes(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
@@ -68,7 +65,7 @@ fn passes(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
         && is(filter.permission_type, acl.rule.permission as i8)
 }
 
-pub async fn describe_acls(task: &Task, request: DescribeAclsRequest) -> Result<Vec<u8>, String> {
+pub async fn describe_acls(task: &Task, request: DescribeAclsRequest) -> Encoded {
     let filter = DeleteAclsFilter::default()
         .with_resource_type_filter(request.resource_type_filter)
         .with_resource_name_filter(request.resource_name_filter)
@@ -77,19 +74,19 @@ pub async fn describe_acls(task: &Task, request: DescribeAclsRequest) -> Result<
         .with_host_filter(request.host_filter)
         .with_operation(request.operation)
         .with_permission_type(request.permission_type);
-    let (outcome, encoder) = (admit(task, Operation::Describe).and(check_filter(&filter)), task.encoder());
+    let outcome = admit(task, Operation::Describe).and(check_filter(&filter));
     let reply = reply_for!(DescribeAclsResponse, &outcome);
     if outcome.is_err() {
-        return encoder.encode_reply(&reply);
+        return task.encoder().encode_reply(&reply);
     }
     let acls = task.context.catalog().image.acls().clone();
     let describe = move || {
         let found: Vec<_> = acls.iter().filter(|acl| passes(&filter, acl)).collect();
         let resources =
             found.chunk_by(|a, b| (a.resource, a.pattern, &a.name) == (b.resource, b.pattern, &b.name));
-        encoder.encode_reply(&reply.with_resources(resources.map(describe_resource).collect()))
+        reply.with_resources(resources.map(describe_resource).collect())
     };
-    task.context.alone(async { task.context.compute(describe).await }).await
+    task.context.alone(task.encode_on_worker(describe)).await
 }
 
 fn describe_resource(acls: &[Acl]) -> DescribeAclsResource {
@@ -107,24 +104,16 @@ fn describe_resource(acls: &[Acl]) -> DescribeAclsResource {
         .with_acls(acls.iter().map(describe).collect())
 }
 
-fn parse(asked: &AclCreation) -> Option<Acl> {
+fn parse(asked: &AclCreation) -> Result<Acl, ApiError> {
     let codes = [asked.resource_type, asked.resource_pattern_type, asked.operation, asked.permission_type];
     Acl::from_codes(codes, &asked.resource_name, &asked.principal, &asked.host)
+        .ok_or(invalid_request("an ACL has one known type, pattern, operation and permission"))
 }
 
 pub async fn create_acls(task: &Task, request: CreateAclsRequest) -> CreateAclsResponse {
-    let invalid = || {
-        ApiError::new(
-            ErrorCode::InvalidRequest,
-            "an ACL has one known type, pattern, operation and permission",
-        )
-    };
     let admitted = admit(task, Operation::Alter);
-    let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked).ok_or_else(invalid)));
-    let acls = Vec::from_iter(acls);
-    let lines = audit::lines(&acls, |acl| audit::acl("added", acl));
-    let verdicts = task.context.change_valid(acls, Change::CreateAcls, false).await;
-    audit::record(task, lines, &verdicts);
+    let acls = request.creations.iter().map(|asked| admitted.clone().and(parse(asked))).collect();
+    let verdicts = audit::change(task, acls, Change::CreateAcls, |acl| audit::acl("added", acl)).await;
     let results = verdicts.iter().map(|verdict| reply_for!(AclCreationResult, verdict));
     CreateAclsResponse::default().with_results(results.collect())
 }
@@ -145,16 +134,13 @@ async fn delete(
 ) -> Result<Vec<Result<Vec<DeleteAclsMatchingAcl>, ApiError>>, ApiError> {
     admit(task, Operation::Alter)?;
     if filters.len() > MAX_FILTERS {
-        return Err(ApiError::new(
-            ErrorCode::InvalidRequest,
-            format!("a request has at most {MAX_FILTERS} filters"),
-        ));
+        return Err(invalid_request(format!("a request has at most {MAX_FILTERS} filters")));
     }
     task.context.control(Request::Barrier).await?;
     let acls = task.context.catalog().image.acls().clone();
     let (selected, found) = task.context.compute(move || select(&acls, &filters)).await;
-    let verdicts = task.context.change(Change::DeleteAcls(selected.iter().cloned().collect()), false).await;
-    audit::record(task, selected.iter().map(|acl| audit::acl("removed", acl)).collect(), &verdicts);
+    let removed = selected.iter().cloned().map(Ok).collect();
+    let verdicts = audit::change(task, removed, Change::DeleteAcls, |acl| audit::acl("removed", acl)).await;
     let describe = |position: usize| {
         let acl = &selected[position];
         reply_for!(DeleteAclsMatchingAcl, &verdicts[position])

@@ -1,13 +1,11 @@
 //! AlterConfigs and IncrementalAlterConfigs. When the reply leaves, the change is on the disk and in effect.
 
-use kafka_protocol::messages::{
-    AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
-    IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
-};
+use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceResponse as Answer;
+use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
 use super::describe_configs::{check_resource, resource};
-use super::{Task, code_and_message, text};
+use super::{Task, invalid_request, text};
 use crate::broker::catalog::Catalog;
 use crate::cluster::controller::{Alteration, Change, Resource};
 use crate::config::{Edit, NoEffect, Overrides, check_broker_overrides};
@@ -29,24 +27,14 @@ struct Asked {
     edits: Vec<(StrBytes, i8, Option<StrBytes>)>,
 }
 
-/// The resource's type and name, and its error code and message.
-type Answer = (i8, StrBytes, (i16, Option<StrBytes>));
-
 pub async fn alter_configs(task: &Task, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let asked = request.resources.into_iter().map(|resource| Asked {
         kind: resource.resource_type,
         name: resource.resource_name,
         edits: resource.configs.into_iter().map(|config| (config.name, SET, config.value)).collect(),
     });
-    let answers = alter(task, asked.collect(), true, request.validate_only).await;
-    let responses = answers.into_iter().map(|(kind, name, (code, message))| {
-        alter_configs_response::AlterConfigsResourceResponse::default()
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_resource_type(kind)
-            .with_resource_name(name)
-    });
-    AlterConfigsResponse::default().with_responses(responses.collect())
+    AlterConfigsResponse::default()
+        .with_responses(alter(task, asked.collect(), true, request.validate_only).await)
 }
 
 pub async fn incremental_alter_configs(
@@ -59,12 +47,12 @@ pub async fn incremental_alter_configs(
         edits: resource.configs.into_iter().map(|c| (c.name, c.config_operation, c.value)).collect(),
     });
     let answers = alter(task, asked.collect(), false, request.validate_only).await;
-    let responses = answers.into_iter().map(|(kind, name, (code, message))| {
+    let responses = answers.into_iter().map(|answer| {
         incremental_alter_configs_response::AlterConfigsResourceResponse::default()
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_resource_type(kind)
-            .with_resource_name(name)
+            .with_error_code(answer.error_code)
+            .with_error_message(answer.error_message)
+            .with_resource_type(answer.resource_type)
+            .with_resource_name(answer.resource_name)
     });
     IncrementalAlterConfigsResponse::default().with_responses(responses.collect())
 }
@@ -84,11 +72,14 @@ async fn alter(task: &Task, asked: Vec<Asked>, replaces_all: bool, validate_only
     let verdicts = task.context.change_valid(alterations, Change::AlterSettings, validate_only).await;
     // Releases of Sarama that speak only the older versions take any message for a failure.
     let takes_note = task.encoder().is_flexible();
-    let outcomes = verdicts.into_iter().zip(notes).map(|(verdict, note)| match verdict {
-        Ok(_) => (0, note.filter(|_| takes_note).map(text)),
-        Err(_) => code_and_message(&verdict),
+    let answers = verdicts.into_iter().zip(notes).map(|(verdict, note)| match verdict {
+        Ok(_) => Answer::default().with_error_message(note.filter(|_| takes_note).map(text)),
+        Err(_) => reply_for!(Answer, &verdict),
     });
-    names.into_iter().zip(outcomes).map(|((kind, name), outcome)| (kind, name, outcome)).collect()
+    answers
+        .zip(names)
+        .map(|(answer, (kind, name))| answer.with_resource_type(kind).with_resource_name(name))
+        .collect()
 }
 
 /// The checks that need a broker's settings, which a controller may lack. Gives the settings that have no effect.
@@ -114,10 +105,7 @@ fn review(alteration: &Alteration, catalog: &Catalog) -> Result<Vec<NoEffect>, A
             Ok(names.filter_map(NoEffect::on_group).collect())
         }
         Resource::Broker(node) => {
-            settings
-                .groups
-                .check_broker_change(before, &after)
-                .map_err(|message| ApiError::new(ErrorCode::InvalidRequest, message))?;
+            settings.groups.check_broker_change(before, &after).map_err(invalid_request)?;
             let mut no_effect = Vec::from_iter(names.filter_map(|name| NoEffect::on_broker(name, settings)));
             no_effect.extend(conflicts(node, &after, catalog));
             Ok(no_effect)
@@ -143,7 +131,7 @@ fn parse(asked: &[Asked], replaces_all: bool) -> Vec<Result<Alteration, ApiError
     let parse = |(asked, resource): (&Asked, &Result<Resource, ApiError>)| {
         let resource = resource.clone()?;
         if mentions[&resource] > 1 {
-            return Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the resource twice"));
+            return Err(invalid_request("the request names the resource twice"));
         }
         Ok(Alteration { resource, replaces_all, edits: edits(asked)? })
     };
@@ -153,8 +141,7 @@ fn parse(asked: &[Asked], replaces_all: bool) -> Vec<Result<Alteration, ApiError
 fn edits(asked: &Asked) -> Result<Vec<(String, Edit)>, ApiError> {
     let (mut seen, mut edits) = (HashSet::default(), Vec::new());
     for (name, operation, value) in &asked.edits {
-        let refuse =
-            |why| Err(ApiError::new(ErrorCode::InvalidRequest, format!("{:?} {why}", excerpt(name, 120))));
+        let refuse = |why| Err(invalid_request(format!("{:?} {why}", excerpt(name, 120))));
         let edit = match (*operation, value.as_ref().map(ToString::to_string)) {
             _ if !seen.insert(name) => return refuse("is named twice"),
             (DELETE, _) => Edit::Delete,

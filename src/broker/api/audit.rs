@@ -1,20 +1,24 @@
 //! The lines of the log that say who has changed an ACL, a user or a quota.
 
 use super::Task;
-use crate::cluster::controller::{QuotaChange, UserChange};
+use crate::cluster::controller::{Change, QuotaChange, UserChange, Verdict};
 use crate::protocol::{ApiError, excerpt};
 use crate::security::Acl;
 
-/// `lines` are in the order of `verdicts`. What was refused is left out.
-pub fn record<T>(task: &Task, lines: Vec<String>, verdicts: &[Result<T, ApiError>]) {
+/// As [`super::TaskContext::change_valid`], with a line in the log for each item that has taken effect.
+pub async fn change<T>(
+    task: &Task,
+    items: Vec<Result<T, ApiError>>,
+    change: fn(Vec<T>) -> Change,
+    describe: fn(&T) -> String,
+) -> Vec<Verdict> {
+    let lines: Vec<_> = items.iter().map(|item| item.as_ref().map(describe).unwrap_or_default()).collect();
+    let verdicts = task.context.change_valid(items, change, false).await;
     let who = excerpt(task.identity.principal(), 249);
-    for (line, _) in lines.iter().zip(verdicts).filter(|(_, verdict)| verdict.is_ok()) {
+    for (line, _) in lines.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_ok()) {
         tracing::info!(target: "spool::changes", "{who:?} has {line}");
     }
-}
-
-pub fn lines<T>(changes: &[Result<T, ApiError>], describe: impl Fn(&T) -> String) -> Vec<String> {
-    changes.iter().map(|change| change.as_ref().map(&describe).unwrap_or_default()).collect()
+    verdicts
 }
 
 pub fn acl(verb: &str, Acl { resource, pattern, name, principal, rule }: &Acl) -> String {

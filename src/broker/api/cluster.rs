@@ -5,10 +5,10 @@ use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, FindCoordinatorRequest, FindCoordinatorResponse,
 };
 
-use super::{Task, text};
+use super::{Task, invalid_request, text};
 use crate::broker::catalog::partition_of;
 use crate::cluster::controller::COORDINATOR_TOPICS;
-use crate::protocol::{ApiError, ErrorCode, api_versions};
+use crate::protocol::{ErrorCode, api_versions};
 use crate::security::{Operation, ResourceType};
 
 pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersionsResponse {
@@ -18,14 +18,12 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
             && name.ends_with(at_ends)
             && name.chars().all(|c| at_ends(c) || c == '.' || c == '-')
     };
-    if task.version() >= 3
-        && !(is_plain(&request.client_software_name) && is_plain(&request.client_software_version))
-    {
-        return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
-    }
+    let names_its_software =
+        is_plain(&request.client_software_name) && is_plain(&request.client_software_version);
     // From version 5 a client may say whom it expects at this address, and starts over if another is there.
     let image = task.context.catalog().image.clone();
     let refusal = match (request.cluster_id, request.node_id) {
+        _ if task.version() >= 3 && !names_its_software => Some(ErrorCode::InvalidRequest),
         (None, -1) => None,
         (None, _) | (_, -1) => Some(ErrorCode::InvalidRequest),
         (Some(cluster), node) => {
@@ -42,20 +40,15 @@ pub async fn api_versions(task: &Task, request: ApiVersionsRequest) -> ApiVersio
 
 /// The coordinator of a group or a transactional id is the leader of its partition of their topic.
 pub async fn find_coordinator(task: &Task, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let (rights, resource) = (
-        task.rights(),
-        if request.key_type == 0 { ResourceType::Group } else { ResourceType::TransactionalId },
-    );
+    let rights = task.rights();
+    let resource = if request.key_type == 0 { ResourceType::Group } else { ResourceType::TransactionalId };
     let keys =
         if task.version() < 4 { std::slice::from_ref(&request.key) } else { &request.coordinator_keys };
     let topic = match COORDINATOR_TOPICS.get(request.key_type as usize) {
         // The topic is not created for a client that may describe none of the keys.
         Some(topic) if !keys.iter().any(|key| rights.may(Operation::Describe, resource, key)) => Ok(topic),
         Some(topic) => super::groups::ensure_internal_topic(task, topic).await.map(|()| topic),
-        None => Err(ApiError::new(
-            ErrorCode::InvalidRequest,
-            "only groups and transactional ids have a coordinator",
-        )),
+        None => Err(invalid_request("only groups and transactional ids have a coordinator")),
     };
     let image = &task.context.catalog().image;
     let locate = |topic: &str, key: &str| {

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
 };
 
 use super::reachable::ReachableBrokers;
-use super::{Task, in_windows, text};
+use super::{Encoded, Task, in_windows, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::broker::replica::PartitionRequest;
 use crate::protocol::{ErrorCode, extension};
@@ -50,45 +50,42 @@ pub async fn describe_cluster(task: &Task, request: DescribeClusterRequest) -> D
             DescribeClusterBroker::default().with_broker_id(broker.id.into()).with_is_fenced(broker.fenced);
         Some(described.with_host(host).with_port(port).with_rack(broker.profile.rack.as_ref().map(text)))
     });
-    let operations = if request.include_cluster_authorized_operations {
-        task.rights().operations(ResourceType::Cluster, CLUSTER)
-    } else {
-        i32::MIN
-    };
+    if request.include_cluster_authorized_operations {
+        reply.cluster_authorized_operations = task.rights().operations(ResourceType::Cluster, CLUSTER);
+    }
     reply
         .with_cluster_id(text(catalog.image.cluster_id_text()))
         .with_controller_id(ReachableBrokers::new(task, &catalog).for_admin_requests())
         .with_brokers(brokers.collect())
-        .with_cluster_authorized_operations(operations)
 }
 
-pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, encoder) = (task.context.catalog(), task.encoder());
+pub async fn describe_log_dirs(task: &Task, request: DescribeLogDirsRequest) -> Encoded {
+    let catalog = task.context.catalog();
     if let Err(code) = task.rights().check_cluster(Operation::Describe) {
-        let code = if encoder.version >= 3 { code.code() } else { 0 };
-        return encoder.encode_reply(&DescribeLogDirsResponse::default().with_error_code(code));
+        let code = if task.version() >= 3 { code.code() } else { 0 };
+        return task.encoder().encode_reply(&DescribeLogDirsResponse::default().with_error_code(code));
     }
     let its_catalog = catalog.clone();
     let wanted = task.context.compute(move || select(&its_catalog, request.topics)).await;
     let ask = |target| task.context.ask(target, PartitionRequest::Size);
     let sizes = in_windows(WINDOW, wanted.iter().map(|(local, index)| local.target(*index).map(ask))).await;
-    let encode = move || {
+    let describe = move || {
         let mut contents = vec![BTreeMap::<&str, Vec<_>>::new(); catalog.directories.len()];
         for ((local, index), size) in wanted.iter().zip(sizes) {
             let (Ok(Some(size)), Some(directory)) = (size, local.directories[*index as usize]) else {
                 continue;
             };
-            contents[directory].entry(&local.topic.name).or_default().push(
-                DescribeLogDirsPartition::default()
-                    .with_partition_index(*index)
-                    .with_partition_size(size as i64),
-            );
+            let partition = DescribeLogDirsPartition::default().with_partition_index(*index);
+            contents[directory]
+                .entry(&local.topic.name)
+                .or_default()
+                .push(partition.with_partition_size(size as i64));
         }
         let present = catalog.directories.iter().zip(contents).map(|(disk, topics)| directory(disk, topics));
         let results = present.chain(catalog.missing_directories.iter().map(|path| failed(path)));
-        encoder.encode_reply(&DescribeLogDirsResponse::default().with_results(results.collect()))
+        DescribeLogDirsResponse::default().with_results(results.collect())
     };
-    task.context.compute(encode).await
+    task.encode_on_worker(describe).await
 }
 
 /// The partitions that exist among those asked for, each once.

@@ -1,6 +1,7 @@
 //! DescribeConfigs and ListConfigResources.
 
 use std::cell::LazyCell;
+use std::collections::BTreeSet;
 
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -13,7 +14,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::Encodable;
 
 use super::encoder::Encoder;
-use super::{Task, text};
+use super::{Encoded, Task, invalid_request, text};
 use crate::broker::catalog::Catalog;
 use crate::cluster::controller::{DEFAULT_REPLICAS, Resource, check_group_name, check_topic_name};
 use crate::cluster::metadata::Topic;
@@ -48,7 +49,7 @@ pub fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
         CLIENT_METRICS => "spool has no subscriptions to client metrics, since it collects none".to_owned(),
         _ => format!("{kind} is no type of resource"),
     };
-    Err(ApiError::new(ErrorCode::InvalidRequest, message))
+    Err(invalid_request(message))
 }
 
 pub fn check_resource(rights: &Rights, operation: Operation, kind: i8, name: &str) -> Result<(), ApiError> {
@@ -59,18 +60,17 @@ pub fn check_resource(rights: &Rights, operation: Operation, kind: i8, name: &st
     }?)
 }
 
-pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Result<Vec<u8>, String> {
+pub async fn describe_configs(task: &Task, request: DescribeConfigsRequest) -> Encoded {
     let (catalog, encoder, rights) = (task.context.catalog(), task.encoder(), task.rights());
-    task.context
-        .compute(move || {
-            let (mut out, mut outcome) = (Vec::new(), Ok(()));
-            encoder.write_reply(&mut out, |out| {
-                outcome = write_results(&request, &catalog, &rights, &encoder, out);
-                0
-            });
-            outcome.map(|()| out)
-        })
-        .await
+    let encode = move || {
+        let (mut out, mut outcome) = (Vec::new(), Ok(()));
+        encoder.write_reply(&mut out, |out| {
+            outcome = write_results(&request, &catalog, &rights, &encoder, out);
+            0
+        });
+        outcome.map(|()| out)
+    };
+    task.context.compute(encode).await
 }
 
 /// Encodes one resource at a time, since the codec's structures take several times the room of their bytes.
@@ -104,9 +104,10 @@ fn write_results(
             }
             Resource::Broker(Some(id)) if id == settings.node_id => entries(&for_broker),
             Resource::Broker(Some(id)) => {
-                let message =
-                    format!("this is broker {}, and broker {id} describes itself", settings.node_id);
-                return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+                let own = settings.node_id;
+                return Err(invalid_request(format!(
+                    "this is broker {own}, and broker {id} describes itself"
+                )));
             }
             Resource::Broker(None) => entries(&for_cluster),
             Resource::Group(name) => entries(&settings.describe_group(catalog.image.group_overrides(&name))),
@@ -176,37 +177,26 @@ fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfig
         .with_documentation(request.include_documentation.then(|| text(setting.documentation)))
 }
 
-pub async fn list_config_resources(
-    task: &Task,
-    request: ListConfigResourcesRequest,
-) -> Result<Vec<u8>, String> {
-    let (catalog, encoder) = (task.context.catalog(), task.encoder());
+pub async fn list_config_resources(task: &Task, request: ListConfigResourcesRequest) -> Encoded {
+    let (catalog, reply) = (task.context.catalog(), ListConfigResourcesResponse::default());
     if let Err(code) = task.rights().check_cluster(Operation::DescribeConfigs) {
-        return encoder.encode_reply(&ListConfigResourcesResponse::default().with_error_code(code.code()));
+        return task.encoder().encode_reply(&reply.with_error_code(code.code()));
     }
     // Version 0 is from when the request listed only subscriptions to client metrics.
-    let kinds = if encoder.version == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
+    let kinds = if task.version() == 0 { vec![CLIENT_METRICS] } else { request.resource_types };
     let list = move || {
-        let mut reply = ListConfigResourcesResponse::default();
         if kinds.iter().any(|kind| ![TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP].contains(kind)) {
-            return encoder.encode_reply(&reply.with_error_code(ErrorCode::UnsupportedVersion.code()));
+            return reply.with_error_code(ErrorCode::UnsupportedVersion.code());
         }
-        let listed = |kind, name: &str| {
-            ConfigResource::default().with_resource_type(kind).with_resource_name(text(name))
-        };
-        if kinds.is_empty() || kinds.contains(&BROKER) {
-            reply
-                .config_resources
-                .extend(catalog.image.brokers().map(|broker| listed(BROKER, &broker.id.to_string())));
-        }
-        if kinds.is_empty() || kinds.contains(&TOPIC) {
-            reply.config_resources.extend(catalog.topics().map(|local| listed(TOPIC, &local.topic.name)));
-        }
-        if kinds.is_empty() || kinds.contains(&GROUP) {
-            let groups = catalog.image.groups_with_overrides().keys();
-            reply.config_resources.extend(groups.map(|group| listed(GROUP, group)));
-        }
-        encoder.encode_reply(&reply)
+        let brokers = catalog.image.brokers().map(|broker| (BROKER, text(broker.id.to_string())));
+        let topics = catalog.topics().map(|local| (TOPIC, text(&local.topic.name)));
+        let groups = catalog.image.groups_with_overrides().keys().map(|group| (GROUP, text(&**group)));
+        let kinds = BTreeSet::from_iter(kinds);
+        let wanted =
+            brokers.chain(topics).chain(groups).filter(|(kind, _)| kinds.is_empty() || kinds.contains(kind));
+        let listed =
+            |(kind, name)| ConfigResource::default().with_resource_type(kind).with_resource_name(name);
+        reply.with_config_resources(wanted.map(listed).collect())
     };
-    task.context.compute(list).await
+    task.encode_on_worker(list).await
 }

@@ -7,7 +7,7 @@ use kafka_protocol::messages::describe_producers_response::{
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
-use super::Task;
+use super::{Encoded, Task};
 use crate::broker::replica::{PartitionRequest, ProducerOutline};
 use crate::cluster::controller::check_topic_name;
 use crate::protocol::{ErrorCode, extension};
@@ -16,8 +16,8 @@ use crate::security::Operation;
 /// A partition may have 10,000 producers, so those past this many in a reply are refused.
 const MAX_PRODUCERS: usize = 500_000;
 
-pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Result<Vec<u8>, String> {
-    let (catalog, encoder) = (task.context.catalog(), task.encoder());
+pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) -> Encoded {
+    let catalog = task.context.catalog();
     let mut reply = DescribeProducersResponse::default();
     if extension::is_asked(&request.unknown_tagged_fields) {
         reply.unknown_tagged_fields = super::extension::open_transactions(task).await;
@@ -27,15 +27,16 @@ pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) 
         for topic in request.topics {
             let mut partitions = Vec::new();
             for index in topic.partition_indexes.into_iter().collect::<BTreeSet<_>>() {
-                let local = check_topic_name(&topic.name)
-                    .map_err(|error| error.code)
-                    .and_then(|()| rights.check_topic(Operation::Read, &topic.name))
-                    .and(catalog.by_name(topic.name.as_bytes()));
-                let target = local.and_then(|local| {
-                    if count < MAX_PRODUCERS { local.target(index) } else { Err(ErrorCode::PolicyViolation) }
-                });
                 let reply = PartitionResponse::default().with_partition_index(index).with_error_message(None);
-                let asked = async { task.context.ask(target?, PartitionRequest::Producers).await };
+                let asked = async {
+                    check_topic_name(&topic.name).map_err(|error| error.code)?;
+                    rights.check_topic(Operation::Read, &topic.name)?;
+                    let local = catalog.by_name(topic.name.as_bytes())?;
+                    if count >= MAX_PRODUCERS {
+                        return Err(ErrorCode::PolicyViolation);
+                    }
+                    task.context.ask(local.target(index)?, PartitionRequest::Producers).await
+                };
                 partitions.push(match asked.await {
                     Ok(producers) => {
                         count += producers.len();
@@ -46,7 +47,7 @@ pub async fn describe_producers(task: &Task, request: DescribeProducersRequest) 
             }
             topics.push(TopicResponse::default().with_name(topic.name).with_partitions(partitions));
         }
-        task.context.compute(move || encoder.encode_reply(&reply.with_topics(topics))).await
+        task.encode_on_worker(move || reply.with_topics(topics)).await
     };
     task.context.alone(describe).await
 }

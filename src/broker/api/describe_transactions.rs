@@ -4,7 +4,7 @@ use kafka_protocol::messages::describe_transactions_response::{TopicData, Transa
 use kafka_protocol::messages::*;
 
 use super::transactions::ask;
-use super::{Task, text};
+use super::{Encoded, Task, text};
 use crate::broker::coordinator::group::compile_pattern;
 use crate::broker::coordinator::transaction::{Answer, Coordinator, Request, State, Transaction};
 use crate::cluster::controller::TRANSACTIONS_TOPIC;
@@ -28,12 +28,10 @@ pub async fn describe_transactions(
     let (mut seen, mut states, rights) = (HashSet::default(), Vec::new(), task.rights());
     request.transactional_ids.retain(|id| seen.insert(id.clone()));
     for id in request.transactional_ids {
-        let admitted = rights.check(Operation::Describe, ResourceType::TransactionalId, &id);
-        let reply = async {
-            admitted?;
-            ask(task, Request::Describe(id.as_str().into())).await
-        }
-        .await;
+        let reply = match rights.check(Operation::Describe, ResourceType::TransactionalId, &id) {
+            Ok(()) => ask(task, Request::Describe(id.as_str().into())).await,
+            Err(code) => Err(code),
+        };
         let described = TransactionState::default().with_transactional_id(id);
         states.push(match reply {
             Ok(Answer::Transactions(mut found)) => describe(described, found.remove(0).1, &rights),
@@ -44,13 +42,10 @@ pub async fn describe_transactions(
 }
 
 fn describe(described: TransactionState, transaction: Transaction, rights: &Rights) -> TransactionState {
-    let topics = transaction.partitions.into_iter().filter(|(topic, _)| rights.sees_topic(topic)).map(
-        |(topic, indexes)| {
-            TopicData::default()
-                .with_topic(TopicName(text(topic)))
-                .with_partitions(indexes.into_iter().collect())
-        },
-    );
+    let visible = transaction.partitions.into_iter().filter(|(topic, _)| rights.sees_topic(topic));
+    let topics = visible.map(|(topic, indexes)| {
+        TopicData::default().with_topic(TopicName(text(topic))).with_partitions(Vec::from_iter(indexes))
+    });
     described
         .with_transaction_state(text(name_of(transaction.state)))
         .with_transaction_timeout_ms(transaction.timeout_ms)
@@ -60,26 +55,24 @@ fn describe(described: TransactionState, transaction: Transaction, rights: &Righ
         .with_topics(topics.collect())
 }
 
-pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) -> Result<Vec<u8>, String> {
-    let (catalog, encoder, reply) =
-        (task.context.catalog(), task.encoder(), ListTransactionsResponse::default());
+pub async fn list_transactions(task: &Task, request: ListTransactionsRequest) -> Encoded {
+    let (catalog, reply) = (task.context.catalog(), ListTransactionsResponse::default());
     if extension::is_asked(&request.unknown_tagged_fields) {
         let reply = reply.with_unknown_tagged_fields(super::extension::coordinated(task).await);
-        return task.context.compute(move || encoder.encode_reply(&reply)).await;
+        return task.encode_on_worker(move || reply).await;
     }
     let list = async {
         let mut all = Vec::new();
         for target in catalog.coordinators(TRANSACTIONS_TOPIC) {
-            match task.context.ask_coordinator::<Coordinator>(target, Request::List).await {
-                Ok(Answer::Transactions(found)) => all.extend(found),
-                _ => {
-                    return encoder
-                        .encode_reply(&reply.with_error_code(ErrorCode::CoordinatorLoadInProgress.code()));
-                }
-            }
+            let answer = task.context.ask_coordinator::<Coordinator>(target, Request::List).await;
+            let Ok(Answer::Transactions(found)) = answer else {
+                let loading = reply.with_error_code(ErrorCode::CoordinatorLoadInProgress.code());
+                return task.encoder().encode_reply(&loading);
+            };
+            all.extend(found);
         }
         let rights = task.rights();
-        task.context.compute(move || encoder.encode_reply(&select(request, all, &rights))).await
+        task.encode_on_worker(move || select(request, all, &rights)).await
     };
     task.context.alone(list).await
 }

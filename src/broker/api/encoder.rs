@@ -10,6 +10,9 @@ use crate::metrics::ShardMetrics;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::RequestHeader;
 
+/// A whole reply frame, or why the connection has to close.
+pub(super) type Encoded = Result<Vec<u8>, String>;
+
 pub(super) struct Encoder {
     header: RequestHeader,
     metrics: Arc<ShardMetrics>,
@@ -20,10 +23,19 @@ impl Task {
         let metrics = self.context.broker.shared.metrics.shards[self.context.shard.index()].clone();
         Encoder { header: self.header, metrics }
     }
+
+    /// Makes and encodes a reply that is too much work for a reactor.
+    pub(super) async fn encode_on_worker<R: Encodable + ErrorCodes>(
+        &self,
+        make: impl FnOnce() -> R + Send + 'static,
+    ) -> Encoded {
+        let encoder = self.encoder();
+        self.context.compute(move || encoder.encode_reply(&make())).await
+    }
 }
 
 impl Encoder {
-    pub fn encode_reply(&self, reply: &(impl Encodable + ErrorCodes)) -> Result<Vec<u8>, String> {
+    pub fn encode_reply(&self, reply: &(impl Encodable + ErrorCodes)) -> Encoded {
         reply.error_codes(&mut |code| self.note_error(code));
         self.header.encode_reply(reply)
     }

@@ -25,15 +25,6 @@ const MAX_OPEN: usize = 200_000;
 
 type Tags = BTreeMap<i32, Bytes>;
 
-/// Makes the answer from what has been gathered, and encodes it, off the reactor.
-async fn answer<T: Send + 'static, A: Serialize>(
-    task: &Task,
-    gathered: Result<T, ApiError>,
-    finish: impl FnOnce(T) -> A + Send + 'static,
-) -> Tags {
-    task.context.compute(move || extension::answer(&gathered.map(finish))).await
-}
-
 pub async fn cluster_report(task: &Task) -> Tags {
     let gathered = ask_controller(task).await;
     let image = task.context.catalog().image.clone();
@@ -43,15 +34,12 @@ pub async fn cluster_report(task: &Task) -> Tags {
         outages: outages.map(|outages| outages.into_iter().map(outage_report).collect()),
         damage: damage_reports(&image),
     };
-    answer(task, gathered, finish).await
+    task.context.compute(move || extension::answer(&gathered.map(finish))).await
 }
 
 async fn ask_controller(task: &Task) -> Result<(Vec<MemberState>, Option<Vec<Outage>>), ApiError> {
     task.rights().check_cluster(Operation::Describe)?;
-    let Reply::Quorum(mut quorum) = task.context.control(Request::DescribeQuorum).await? else {
-        return Err(ErrorCode::UnknownServerError.into());
-    };
-    quorum.members.sort_by_key(|state| state.member.node_id);
+    let quorum = super::quorum::state(task).await?;
     if task.context.catalog().image.level() < Level::VERIFIED_LOGS {
         return Ok((quorum.members, None));
     }
@@ -113,18 +101,21 @@ fn damage_reports(image: &Image) -> Vec<DamageReport> {
     reports
 }
 
-/// A broker that has lost a leadership, and does not know it yet, must not answer for it.
-async fn admit_and_catch_up(task: &Task) -> Result<(), ApiError> {
-    task.rights().check_cluster(Operation::Alter)?;
-    task.context.control(Request::Barrier).await.map(drop)
+/// Answers with what `gather` finds among the partitions that this broker leads.
+async fn answer_as_leader<T: Serialize + Send + 'static>(
+    task: &Task,
+    gather: impl Future<Output = Result<T, ApiError>>,
+) -> Tags {
+    // A broker that has lost a leadership, and does not know it yet, must not answer for it.
+    let gathered = match task.admit_and_catch_up(Operation::Alter).await {
+        Ok(()) => task.context.alone(gather).await,
+        Err(error) => Err(error),
+    };
+    task.context.compute(move || extension::answer(&gathered)).await
 }
 
 pub async fn open_transactions(task: &Task) -> Tags {
-    let gather = async {
-        admit_and_catch_up(task).await?;
-        task.context.alone(ask_partitions(task)).await
-    };
-    answer(task, gather.await, |open| open).await
+    answer_as_leader(task, ask_partitions(task)).await
 }
 
 async fn ask_partitions(task: &Task) -> Result<Vec<OpenTransaction>, ApiError> {
@@ -157,11 +148,7 @@ async fn ask_partitions(task: &Task) -> Result<Vec<OpenTransaction>, ApiError> {
 }
 
 pub async fn coordinated(task: &Task) -> Tags {
-    let gather = async {
-        admit_and_catch_up(task).await?;
-        task.context.alone(ask_coordinators(task)).await
-    };
-    answer(task, gather.await, |coordinated| coordinated).await
+    answer_as_leader(task, ask_coordinators(task)).await
 }
 
 async fn ask_coordinators(task: &Task) -> Result<Coordinated, ApiError> {

@@ -6,8 +6,7 @@ use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
 use super::Task;
-use crate::cluster::membership::Request;
-use crate::protocol::{ApiError, features};
+use crate::protocol::features;
 use crate::security::Operation;
 
 /// Kafka's numbers for an upgrade, a safe downgrade and an unsafe one.
@@ -17,10 +16,8 @@ const UPDATE_TYPES: [i8; 3] = [1, 2, 3];
 pub async fn update_features(task: &Task, request: UpdateFeaturesRequest) -> UpdateFeaturesResponse {
     let updates: BTreeMap<_, _> =
         request.feature_updates.iter().map(|update| (&update.feature, update)).collect();
-    let outcome: Result<(), ApiError> = async {
-        task.rights().check_cluster(Operation::Alter)?;
-        // The level may just have risen.
-        task.context.control(Request::Barrier).await?;
+    // The level may just have risen.
+    let outcome = task.admit_and_catch_up(Operation::Alter).await.and_then(|()| {
         let level = task.context.catalog().image.level();
         updates.values().try_for_each(|update| {
             if !UPDATE_TYPES.contains(&update.upgrade_type) {
@@ -28,8 +25,7 @@ pub async fn update_features(task: &Task, request: UpdateFeaturesRequest) -> Upd
             }
             features::check_update(&update.feature, update.max_version_level, level)
         })
-    }
-    .await;
+    });
     let updated = updates.into_keys().filter(|_| outcome.is_ok());
     let results = updated
         .map(|name| UpdatableFeatureResult::default().with_feature(name.clone()).with_error_message(None));

@@ -3,7 +3,7 @@
 
 use kafka_protocol::messages::FetchRequest;
 
-use super::fetch_session::{Plan, Session};
+use super::fetch_session::Session;
 use super::{Call, HandlerContext, Pending, RequestId, follower};
 use crate::broker::catalog::LocalTopic;
 use crate::broker::ids::{ConnectionId, Target};
@@ -104,7 +104,10 @@ impl Fetch {
         cx: &mut HandlerContext,
         outbox: &mut Outbox,
     ) -> Self {
-        let Plan { session, wanted } = cx.sessions.plan(&request, header.version, cx.now.instant);
+        let (session, wanted) = match cx.sessions.plan(&request, header.version, cx.now.instant) {
+            Ok((session, wanted)) => (Ok(session), wanted),
+            Err(code) => (Err(code), Vec::new()),
+        };
         call.charge_elements(wanted.len());
         *call.fetch_session = session.map_or(0, |session| session.id);
         let max_bytes = reply_limit(&request, cx);
@@ -215,10 +218,9 @@ impl Fetch {
     pub fn reply(self, out: &mut Outbound, cx: &mut HandlerContext, outbox: &mut Outbox) -> i32 {
         if let Some(at) = self.deadline {
             cx.deadlines.remove(&(at, self.id.connection));
-            for (part, target) in
-                (0..).zip(&self.parts).filter_map(|(number, part)| Some((number, part.target?)))
-            {
-                outbox.ask(target, PartitionRequest::Unwatch(self.id.reply_to(part)));
+            for (number, part) in (0..).zip(&self.parts) {
+                let Some(target) = part.target else { continue };
+                outbox.ask(target, PartitionRequest::Unwatch(self.id.reply_to(number)));
             }
         }
         let room = self.allowance.map_or(Some(usize::MAX), |allowance| cx.fetch_room(allowance));
@@ -260,7 +262,7 @@ impl Fetch {
             session_id,
             read_committed: self.read_committed,
             partitions: &partitions,
-            hints: &hints,
+            hints,
         };
         queue_reply(&reply, &self.header, records, out, &cx.sender);
         throttle_ms

@@ -41,11 +41,8 @@ pub struct Session {
     is_incremental: bool,
 }
 
-/// The partitions to read, in order.
-pub struct Plan {
-    pub session: Result<Session, ErrorCode>,
-    pub wanted: Vec<((TopicRef, i32), Want)>,
-}
+/// A request's session, and the partitions to read, in order.
+type Plan = (Session, Vec<((TopicRef, i32), Want)>);
 
 struct Cached {
     wanted: Wanted,
@@ -70,34 +67,25 @@ impl Sessions {
         Self { by_id: HashMap::default(), slots, bytes: 0, made: 0, id_source: Default::default() }
     }
 
-    pub fn plan(&mut self, request: &FetchRequest, version: i16, now: Instant) -> Plan {
+    pub fn plan(&mut self, request: &FetchRequest, version: i16, now: Instant) -> Result<Plan, ErrorCode> {
         let uses_topic_ids = version >= TOPIC_IDS_FROM;
         if matches!(request.session_epoch, 0 | -1) {
             self.remove(request.session_id);
             let mut wanted = Wanted::default();
             add_requested(&mut wanted, request, uses_topic_ids);
             if request.session_epoch == -1 {
-                return Plan { session: Ok(NO_SESSION), wanted: wanted.into_iter().collect() };
+                return Ok((NO_SESSION, wanted.into_iter().collect()));
             }
             let id = self.unused_id();
-            return self.keep(
-                id,
-                Cached { wanted, epoch: 1, uses_topic_ids, last_used: now, bytes: 0 },
-                false,
-            );
+            let cached = Cached { wanted, epoch: 1, uses_topic_ids, last_used: now, bytes: 0 };
+            return self.keep(id, cached, false);
         }
-        let refusal = match self.by_id.get(&request.session_id) {
-            None => Some(ErrorCode::FetchSessionIdNotFound),
-            Some(cached) if cached.epoch != request.session_epoch => {
-                Some(ErrorCode::InvalidFetchSessionEpoch)
-            }
-            Some(cached) if cached.uses_topic_ids != uses_topic_ids => {
-                Some(ErrorCode::FetchSessionTopicIdError)
-            }
-            Some(_) => None,
-        };
-        if let Some(code) = refusal {
-            return Plan { session: Err(code), wanted: Vec::new() };
+        let cached = self.by_id.get(&request.session_id).ok_or(ErrorCode::FetchSessionIdNotFound)?;
+        if cached.epoch != request.session_epoch {
+            return Err(ErrorCode::InvalidFetchSessionEpoch);
+        }
+        if cached.uses_topic_ids != uses_topic_ids {
+            return Err(ErrorCode::FetchSessionTopicIdError);
         }
         let mut cached = self.remove(request.session_id).expect("it was just found");
         add_requested(&mut cached.wanted, request, uses_topic_ids);
@@ -115,7 +103,7 @@ impl Sessions {
     pub fn unpack(&mut self, packed: Box<dyn Any + Send>) {
         let (id, cached): (i32, Cached) = *packed.downcast().expect("it comes from `pack`");
         if !self.by_id.contains_key(&id) {
-            self.keep(id, cached, true);
+            let _ = self.keep(id, cached, true);
         }
     }
 
@@ -134,7 +122,7 @@ impl Sessions {
     }
 
     /// Stores a session if it has partitions and there is room.
-    fn keep(&mut self, id: i32, mut cached: Cached, is_incremental: bool) -> Plan {
+    fn keep(&mut self, id: i32, mut cached: Cached, is_incremental: bool) -> Result<Plan, ErrorCode> {
         let name_len = |topic: &TopicRef| if let TopicRef::Name(name) = topic { name.len() } else { 0 };
         cached.bytes = cached.wanted.keys().map(|(topic, _)| 128 + name_len(topic)).sum();
         let has_room = |sessions: &Self| {
@@ -145,16 +133,16 @@ impl Sessions {
             self.bytes = self.by_id.values().map(|other| other.bytes).sum();
         }
         if !has_room(self) && is_incremental {
-            return Plan { session: Err(ErrorCode::FetchSessionIdNotFound), wanted: Vec::new() };
+            return Err(ErrorCode::FetchSessionIdNotFound);
         }
         let wanted: Vec<_> = cached.wanted.iter().map(|(key, want)| (key.clone(), *want)).collect();
         if !has_room(self) || wanted.is_empty() {
-            return Plan { session: Ok(NO_SESSION), wanted };
+            return Ok((NO_SESSION, wanted));
         }
         let session = Session { id, epoch: cached.epoch, is_incremental };
         self.bytes += cached.bytes;
         self.by_id.insert(id, cached);
-        Plan { session: Ok(session), wanted }
+        Ok((session, wanted))
     }
 
     /// Notes what a reply tells the client, and leaves unchanged partitions out of an incremental one.
@@ -194,12 +182,8 @@ fn add_requested(wanted: &mut Wanted, request: &FetchRequest, uses_topic_ids: bo
         let topic = topic_ref(&requested.topic, requested.topic_id, uses_topic_ids);
         for partition in &requested.partitions {
             let (offset, leader_epoch) = (partition.fetch_offset, partition.current_leader_epoch);
-            let new = Want {
-                offset,
-                max_bytes: partition.partition_max_bytes.max(0) as usize,
-                leader_epoch,
-                told: None,
-            };
+            let max_bytes = partition.partition_max_bytes.max(0) as usize;
+            let new = Want { offset, max_bytes, leader_epoch, told: None };
             let want = wanted.entry((topic.clone(), partition.partition)).or_insert(new);
             *want = Want { told: want.told, ..new };
         }

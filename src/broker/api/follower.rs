@@ -99,16 +99,8 @@ pub fn start(
         }
         Err(code) => {
             cx.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
-            let (mut frame, hints) = (Vec::new(), &Default::default());
-            FetchReply {
-                throttle_ms: 0,
-                error: Some(code),
-                session_id: 0,
-                read_committed: false,
-                partitions: &[],
-                hints,
-            }
-            .write(&header, &mut frame, |_| {});
+            let mut frame = Vec::new();
+            FetchReply { error: Some(code), ..FetchReply::default() }.write(&header, &mut frame, |_| {});
             Pending::Task(Some(Ok(frame)))
         }
     }
@@ -228,12 +220,10 @@ impl FollowerSession {
         if let Some(request) = &mut self.request {
             request.unanswered -= usize::from(std::mem::take(&mut entry.is_unanswered));
             // An answer without records keeps the records of the answer before it.
-            if let (
-                Some(FollowerAnswer::Served { outcome: old, .. }),
-                FollowerAnswer::Served { outcome, is_urgent, .. },
-                1..,
-                0,
-            ) = (&mut entry.news, &news, before, after)
+            if before > 0
+                && after == 0
+                && let Some(FollowerAnswer::Served { outcome: old, .. }) = &mut entry.news
+                && let FollowerAnswer::Served { outcome, is_urgent, .. } = &news
             {
                 (old.high_watermark, old.log_start_offset) =
                     (outcome.high_watermark, outcome.log_start_offset);
@@ -310,15 +300,7 @@ impl FollowerSession {
         for code in partitions.iter().filter_map(|fetched| fetched.error) {
             cx.metrics.by_api.note_error(RequestKind::FOLLOWER_FETCH, code.code());
         }
-        let hints = &Default::default();
-        let reply = FetchReply {
-            throttle_ms: 0,
-            error: None,
-            session_id: SESSION_ID,
-            read_committed: false,
-            partitions: &partitions,
-            hints,
-        };
+        let reply = FetchReply { session_id: SESSION_ID, partitions: &partitions, ..FetchReply::default() };
         queue_reply(&reply, &request.header, records, out, &cx.sender);
     }
 }

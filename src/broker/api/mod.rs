@@ -6,8 +6,11 @@
 /// A `$reply` with the error code and the message of `$outcome`.
 macro_rules! reply_for {
     ($reply:ty, $outcome:expr) => {{
-        let (code, message) = $crate::broker::api::code_and_message($outcome);
-        <$reply>::default().with_error_code(code).with_error_message(message)
+        let outcome: &Result<_, $crate::protocol::ApiError> = $outcome;
+        let error = outcome.as_ref().err();
+        <$reply>::default()
+            .with_error_code(error.map_or(0, |error| error.code.code()))
+            .with_error_message(error.and_then(|error| error.message.clone()).map($crate::broker::api::text))
     }};
 }
 
@@ -48,6 +51,7 @@ mod topics;
 mod transactions;
 mod users;
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -66,6 +70,7 @@ use crate::broker::coordinator::group::{Caller, Request};
 use crate::broker::ids::{ConnectionId, ShardId};
 use crate::broker::reply::{Answer, ReplyTo};
 use crate::broker::shard::Outbox;
+use crate::cluster::membership;
 use crate::cluster::metadata::Registration;
 use crate::io::Outbound;
 use crate::metrics::{RequestKind, Timing};
@@ -73,10 +78,11 @@ use crate::protocol::apis::ApiKey;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::{FrameError, RequestHeader};
 use crate::protocol::{ApiError, ErrorCode, api_versions, guard};
-use crate::security::{Identity, Rights};
+use crate::security::{Identity, Operation, Rights};
 use affinity::Affinity;
 pub use budget::Budget;
 use budget::Lease;
+use encoder::Encoded;
 use task_context::{TaskContext, in_windows};
 
 /// What an element of a request is taken to cost once it is decoded and has its part of the reply.
@@ -88,7 +94,7 @@ pub enum Pending {
     Produce(produce::Produce),
     Fetch(Box<fetch::Fetch>),
     Follower(Box<FollowerSession>),
-    Task(Option<Result<Vec<u8>, String>>),
+    Task(Option<Encoded>),
     /// A task that waits for the other members of a group, perhaps for minutes.
     Rebalance,
 }
@@ -155,6 +161,12 @@ impl Task {
         Rights { identity: self.identity.clone(), acls: self.context.catalog().image.acls().clone() }
     }
 
+    /// Checks a right on the cluster, and then waits until the catalog has every change made before the request.
+    async fn admit_and_catch_up(&self, operation: Operation) -> Result<(), ApiError> {
+        self.rights().check_cluster(operation)?;
+        self.context.control(membership::Request::Barrier).await.map(drop)
+    }
+
     fn caller(&self) -> Caller {
         Caller {
             version: self.version(),
@@ -168,14 +180,9 @@ impl Task {
         self.header.version
     }
 
-    /// This broker's address on the listener that the request came through.
-    fn endpoint(&self) -> &Endpoint {
-        &self.context.broker.endpoints[self.listener]
-    }
-
     /// The host and port at which this request's client reaches a broker, if that has such a listener.
     fn address_of(&self, broker: &Registration) -> Option<(StrBytes, i32)> {
-        let endpoint = self.endpoint();
+        let endpoint = &self.context.broker.endpoints[self.listener];
         if broker.id == self.context.broker.shared.settings.node_id {
             return Some((text(&endpoint.host), endpoint.port.into()));
         }
@@ -311,7 +318,7 @@ fn spawn_encoding<R: Decodable + 'static>(
     task: Task,
     id: RequestId,
     body: Bytes,
-    handler: impl AsyncFnOnce(&Task, R) -> Result<Vec<u8>, String> + 'static,
+    handler: impl AsyncFnOnce(&Task, R) -> Encoded + 'static,
 ) -> Result<Pending, FrameError> {
     let request = decode(task.header, body)?;
     let (context, time_meter) = (task.context.clone(), task.time_meter.clone());
@@ -340,9 +347,6 @@ impl Pending {
                 return true;
             }
             (Self::Fetch(fetch), Answer::Read(outcome)) => fetch.absorb(part, outcome),
-            (Self::Follower(session), Answer::Follower(key, news)) => {
-                session.absorb((id.number, part), key, news)
-            }
             (Self::Task(_) | Self::Rebalance, Answer::Reply(reply)) => *self = Self::Task(Some(reply)),
             _ => unreachable!("an answer is of its request's kind"),
         }
@@ -416,11 +420,10 @@ fn text(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
 }
 
-fn broker_ids(ids: &[i32]) -> Vec<BrokerId> {
-    ids.iter().copied().map(BrokerId).collect()
+fn invalid_request(message: impl Into<Cow<'static, str>>) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, message)
 }
 
-/// The error code and message of an outcome, as a reply has them.
-fn code_and_message<T>(outcome: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
-    outcome.as_ref().err().map_or((0, None), |error| (error.code.code(), error.message.clone().map(text)))
+fn broker_ids(ids: &[i32]) -> Vec<BrokerId> {
+    ids.iter().copied().map(BrokerId).collect()
 }

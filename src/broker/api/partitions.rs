@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 
 use super::reachable::ReachableBrokers;
 use super::topics::{named_twice, split_repeated};
-use super::{Task, broker_ids, text};
+use super::{Encoded, Task, broker_ids, text};
 use crate::broker::catalog::{Catalog, LocalTopic};
 use crate::cluster::controller::{Change, NewPartitions, check_topic_name, is_internal_topic};
 use crate::cluster::metadata::NO_LEADER;
@@ -52,13 +52,10 @@ fn growth(topic: CreatePartitionsTopic) -> NewPartitions {
     NewPartitions { topic: topic.name.to_string(), count: topic.count, assignments }
 }
 
-pub async fn describe_topic_partitions(
-    task: &Task,
-    request: DescribeTopicPartitionsRequest,
-) -> Result<Vec<u8>, String> {
-    let (catalog, encoder) = (task.context.catalog(), task.encoder());
+pub async fn describe_topic_partitions(task: &Task, request: DescribeTopicPartitionsRequest) -> Encoded {
+    let catalog = task.context.catalog();
     let (reachable, rights) = (ReachableBrokers::new(task, &catalog), task.rights());
-    task.context.compute(move || encoder.encode_reply(&page(&request, &catalog, &reachable, &rights))).await
+    task.encode_on_worker(move || page(&request, &catalog, &reachable, &rights)).await
 }
 
 /// The topics in order of name from the cursor on, until the page has as many partitions as it may.

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{Task, text};
 use crate::cluster::controller::Change;
-use crate::cluster::membership::{MemberState, Reply, Request};
+use crate::cluster::membership::{MemberState, QuorumState, Reply, Request};
 use crate::cluster::metadata::VoterState;
 use crate::io::wall_clock_ms;
 use crate::protocol::{ApiError, ErrorCode};
@@ -17,6 +17,15 @@ use crate::security::Operation;
 
 /// Kafka's name for the metadata log. Entry `n` of spool's stands for offset `n - 1` of its partition 0.
 const METADATA_TOPIC: &str = "__cluster_metadata";
+
+/// The quorum as the active controller sees it, with the members in order of id.
+pub async fn state(task: &Task) -> Result<QuorumState, ApiError> {
+    let Reply::Quorum(mut state) = task.context.control(Request::DescribeQuorum).await? else {
+        return Err(ErrorCode::UnknownServerError.into());
+    };
+    state.members.sort_by_key(|state| state.member.node_id);
+    Ok(state)
+}
 
 pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
     let reply = DescribeQuorumResponse::default().with_error_message(None);
@@ -32,19 +41,14 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
             partition().with_partition_index(index).with_error_code(ErrorCode::UnknownTopicOrPartition.code())
         };
         let topics = request.topics.into_iter().map(|asked| {
-            topic(
-                asked.topic_name,
-                asked.partitions.iter().map(|asked| unknown(asked.partition_index)).collect(),
-            )
+            let partitions = asked.partitions.iter().map(|asked| unknown(asked.partition_index));
+            topic(asked.topic_name, partitions.collect())
         });
         return reply.with_topics(topics.collect());
     }
-    let state = match task.context.control(Request::DescribeQuorum).await {
-        Ok(Reply::Quorum(state)) => state,
-        outcome => {
-            let error = outcome.err().unwrap_or(ErrorCode::UnknownServerError.into());
-            return reply_for!(DescribeQuorumResponse, &Err::<(), _>(error));
-        }
+    let state = match state(task).await {
+        Ok(state) => state,
+        failure => return reply_for!(DescribeQuorumResponse, &failure),
     };
     let (now, is_detailed) = (wall_clock_ms(), task.version() >= 2);
     let replica = |state: &MemberState| {
@@ -56,21 +60,15 @@ pub async fn describe_quorum(task: &Task, request: DescribeQuorumRequest) -> Des
             .with_last_fetch_timestamp(time(state.heard_ms_ago))
             .with_last_caught_up_timestamp(time(state.caught_up_ms_ago))
     };
-    let mut members = state.members;
-    members.sort_by_key(|state| state.member.node_id);
-    let replicas = |votes| {
-        members
-            .iter()
-            .filter(|state| (state.member.voter_state == VoterState::Voter) == votes)
-            .map(replica)
-            .collect()
-    };
+    let members = &state.members;
+    let (voters, observers): (Vec<_>, Vec<_>) =
+        members.iter().partition(|state| state.member.voter_state == VoterState::Voter);
     let described = partition()
         .with_leader_id(state.leader.into())
         .with_leader_epoch(state.term.try_into().unwrap_or(i32::MAX))
         .with_high_watermark(state.commit as i64)
-        .with_current_voters(replicas(true))
-        .with_observers(replicas(false));
+        .with_current_voters(voters.into_iter().map(replica).collect())
+        .with_observers(observers.into_iter().map(replica).collect());
     let nodes = members.iter().filter(|_| is_detailed).filter_map(|MemberState { member, .. }| {
         let address = member.address.as_ref()?;
         let listener = Listener::default()

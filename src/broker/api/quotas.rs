@@ -7,7 +7,7 @@ use kafka_protocol::messages::{
     alter_client_quotas_response as altered, describe_client_quotas_response as described,
 };
 
-use super::{Task, audit, text};
+use super::{Encoded, Task, audit, invalid_request, text};
 use crate::cluster::controller::{Change, QuotaChange};
 use crate::io::random::HashSet;
 use crate::protocol::{ApiError, ErrorCode};
@@ -18,29 +18,24 @@ const EXACT: i8 = 0;
 const DEFAULT: i8 = 1;
 const SPECIFIED: i8 = 2;
 
-fn invalid<T>(message: impl Into<String>) -> Result<T, ApiError> {
-    Err(ApiError::new(ErrorCode::InvalidRequest, message.into()))
-}
-
 fn check_filter(components: &[ComponentData]) -> Result<(), ApiError> {
     let mut seen = HashSet::default();
     for ComponentData { entity_type, match_type, _match: name, .. } in components {
         if ![QuotaEntity::USER, QuotaEntity::CLIENT_ID, QuotaEntity::IP].contains(&entity_type.as_str()) {
-            let code = if entity_type.is_empty() {
-                ErrorCode::InvalidRequest
-            } else {
-                ErrorCode::UnsupportedVersion
-            };
-            return Err(ApiError::new(code, "the types of entity are user, client-id and ip"));
+            let why = "the types of entity are user, client-id and ip";
+            return Err(match entity_type.as_str() {
+                "" => invalid_request(why),
+                _ => ApiError::new(ErrorCode::UnsupportedVersion, why),
+            });
         }
         if !seen.insert(entity_type.as_str())
             || !matches!((*match_type, name), (EXACT, Some(_)) | (DEFAULT | SPECIFIED, None))
         {
-            return invalid("a filter has each type once, and a name only for an exact match");
+            return Err(invalid_request("a filter has each type once, and a name only for an exact match"));
         }
     }
     if seen.len() > 1 && seen.contains(QuotaEntity::IP) {
-        return invalid("an ip goes with neither a user nor a client-id");
+        return Err(invalid_request("an ip goes with neither a user nor a client-id"));
     }
     Ok(())
 }
@@ -53,21 +48,19 @@ fn passes(filter: &DescribeClientQuotasRequest, entity: &QuotaEntity) -> bool {
     filter.components.iter().all(has) && (!filter.strict || entity.parts().count() == filter.components.len())
 }
 
-pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) -> Result<Vec<u8>, String> {
-    let (catalog, rights, encoder) = (task.context.catalog(), task.rights(), task.encoder());
-    let admitted = rights.check_cluster(Operation::DescribeConfigs).map_err(ApiError::from);
+pub async fn describe_quotas(task: &Task, request: DescribeClientQuotasRequest) -> Encoded {
+    let catalog = task.context.catalog();
+    let admitted = task.rights().check_cluster(Operation::DescribeConfigs).map_err(ApiError::from);
     let outcome = admitted.and_then(|()| check_filter(&request.components));
     let reply = reply_for!(DescribeClientQuotasResponse, &outcome);
     if outcome.is_err() {
-        return encoder.encode_reply(&reply.with_entries(None));
+        return task.encoder().encode_reply(&reply.with_entries(None));
     }
     let list = move || {
         let found = catalog.image.quotas().iter().filter(|(entity, _)| passes(&request, entity));
-        encoder.encode_reply(
-            &reply.with_entries(Some(found.map(|(entity, quota)| describe(entity, quota)).collect())),
-        )
+        reply.with_entries(Some(found.map(|(entity, quota)| describe(entity, quota)).collect()))
     };
-    task.context.alone(async { task.context.compute(list).await }).await
+    task.context.alone(task.encode_on_worker(list)).await
 }
 
 fn describe(entity: &QuotaEntity, quota: &Quota) -> described::EntryData {
@@ -84,17 +77,17 @@ pub async fn alter_quotas(task: &Task, request: AlterClientQuotasRequest) -> Alt
     let (admitted, mut seen) = (task.rights().check_cluster(Operation::AlterConfigs), HashSet::default());
     let changes = request.entries.iter().map(|entry| {
         admitted?;
-        let change = parse(entry).or_else(invalid)?;
-        if seen.insert(change.entity.clone()) {
-            Ok(change)
-        } else {
-            invalid("the request names the entity twice")
+        let change = parse(entry).map_err(invalid_request)?;
+        if !seen.insert(change.entity.clone()) {
+            return Err(invalid_request("the request names the entity twice"));
         }
+        Ok(change)
     });
-    let changes = Vec::from_iter(changes);
-    let lines = if request.validate_only { Vec::new() } else { audit::lines(&changes, audit::quota) };
-    let verdicts = task.context.change_valid(changes, Change::AlterQuotas, request.validate_only).await;
-    audit::record(task, lines, &verdicts);
+    let verdicts = if request.validate_only {
+        task.context.change_valid(changes.collect(), Change::AlterQuotas, true).await
+    } else {
+        audit::change(task, changes.collect(), Change::AlterQuotas, audit::quota).await
+    };
     let entries = request.entries.into_iter().zip(verdicts).map(|(entry, verdict)| {
         let entity = entry.entity.into_iter().map(|one| {
             altered::EntityData::default().with_entity_type(one.entity_type).with_entity_name(one.entity_name)

@@ -53,26 +53,16 @@ impl ReachableBrokers {
     }
 
     pub fn offline_replicas(&self, local: &LocalTopic, index: usize) -> Vec<BrokerId> {
+        let state = &local.topic.partitions[index];
+        // The metadata log may be on the directory that has failed, and so not say it.
+        let has_failed_here = local.directories[index].is_some_and(|at| self.is_offline[at]);
         let is_online = |id: i32| match self.image.broker(id).filter(|_| self.has(id)) {
-            // The metadata log may be on the directory that has failed, and so not say it.
-            Some(_)
-                if id == self.this_broker
-                    && local.directories[index].is_some_and(|at| self.is_offline[at]) =>
-            {
-                false
-            }
+            Some(_) if id == self.this_broker && has_failed_here => false,
             // A sole replica that takes no more writes still serves reads.
-            Some(_) if id == self.this_broker && local.topic.partitions[index].leader == id => {
-                local.targets[index].is_some()
-            }
+            Some(_) if id == self.this_broker && state.leader == id => local.targets[index].is_some(),
             Some(broker) => broker.can_serve((local.topic.id, index as i32)),
             None => false,
         };
-        local.topic.partitions[index]
-            .replicas
-            .iter()
-            .filter(|id| !is_online(**id))
-            .map(|id| BrokerId(*id))
-            .collect()
+        state.replicas.iter().copied().filter(|id| !is_online(*id)).map(BrokerId).collect()
     }
 }

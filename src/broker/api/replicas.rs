@@ -12,12 +12,12 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 use kafka_protocol::messages::*;
 
 use super::topics::split_repeated;
-use super::{Task, broker_ids, text};
+use super::{Task, broker_ids, invalid_request, text};
 use crate::cluster::controller::{Change, Move, Verdict};
 use crate::cluster::membership::Request;
 use crate::cluster::metadata::{Image, NO_LEADER, PartitionState};
+use crate::protocol::ErrorCode;
 use crate::protocol::extension::ACCEPT_LOSS;
-use crate::protocol::{ApiError, ErrorCode};
 use crate::security::Operation;
 
 /// Kafka's numbers for the kinds of election.
@@ -32,6 +32,12 @@ fn partitions_where(image: &Image, wanted: impl Fn(&PartitionState) -> bool) -> 
     all.filter(|(_, _, state)| wanted(state)).map(|(name, index, _)| (name.clone(), index)).collect()
 }
 
+/// The partitions that a request names, in order and each once.
+fn named<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<(String, i32)> {
+    let all = topics.flat_map(|(name, indexes)| indexes.iter().map(|index| (name.to_string(), *index)));
+    Vec::from_iter(BTreeSet::from_iter(all))
+}
+
 fn by_topic<T>(items: impl Iterator<Item = (String, T)>) -> impl Iterator<Item = (TopicName, Vec<T>)> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     items.for_each(|(name, item)| topics.entry(name).or_default().push(item));
@@ -41,7 +47,6 @@ fn by_topic<T>(items: impl Iterator<Item = (String, T)>) -> impl Iterator<Item =
 pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let (reply, unclean) = (ElectLeadersResponse::default(), request.election_type == UNCLEAN);
     let is_for_all = request.topic_partitions.is_none();
-    let accepts_loss = request.election_type == ACCEPT_LOSS;
     let terms = match request.election_type {
         PREFERRED | UNCLEAN => Ok((None, false)),
         // A loss is accepted only for partitions that are named.
@@ -53,35 +58,24 @@ pub async fn elect_leaders(task: &Task, request: ElectLeadersRequest) -> ElectLe
     let reply =
         reply.with_error_code(admitted.err().filter(|_| task.version() > 0).map_or(0, |code| code.code()));
     let partitions = match request.topic_partitions {
-        Some(topics) => {
-            let named = topics
-                .iter()
-                .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic.to_string(), *index)));
-            named.collect::<BTreeSet<_>>().into_iter().collect()
-        }
+        Some(topics) => named(topics.iter().map(|topic| (&topic.topic, &topic.partitions))),
         None if admitted.is_err() => return reply,
         None => {
             if let Err(error) = task.context.control(Request::Barrier).await {
                 return if task.version() > 0 { reply.with_error_code(error.code.code()) } else { reply };
             }
-            let needs_one = move |state: &PartitionState| {
-                if unclean {
-                    state.leader == NO_LEADER
-                } else {
-                    state.replicas.first() != Some(&state.leader)
-                }
+            let needs_one = move |state: &PartitionState| match unclean {
+                true => state.leader == NO_LEADER,
+                false => state.replicas.first() != Some(&state.leader),
             };
             let image = task.context.catalog().image.clone();
             task.context.compute(move || partitions_where(&image, needs_one)).await
         }
     };
     let asked = partitions.iter().map(|partition| Ok(admitted.map(|()| partition.clone())?)).collect();
-    let change = |partitions| {
-        if accepts_loss {
-            Change::AcceptLoss { partitions, keep, in_sync_only }
-        } else {
-            Change::ElectLeaders { unclean, partitions }
-        }
+    let change = |partitions| match request.election_type {
+        ACCEPT_LOSS => Change::AcceptLoss { partitions, keep, in_sync_only },
+        _ => Change::ElectLeaders { unclean, partitions },
     };
     let verdicts = task.context.change_valid(asked, change, false).await;
     let is_reported = |verdict: &Verdict| {
@@ -125,7 +119,7 @@ pub async fn alter_partition_reassignments(
     let moves = moves.into_iter().map(|one| Ok(admitted.map(|()| one)?)).collect();
     let verdicts =
         task.context.change_valid(moves, |moves| Change::Reassign { moves, may_change_factor }, false).await;
-    let twice = || Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the partition twice"));
+    let twice = || Err(invalid_request("the request names the partition twice"));
     let results = names.into_iter().zip(verdicts).chain(repeated.iter().map(|one| (name(one), twice())));
     let results = results.map(|((name, index), verdict)| {
         (name, reply_for!(ReassignablePartitionResponse, &verdict).with_partition_index(index))
@@ -144,26 +138,18 @@ pub async fn list_partition_reassignments(
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
     // Tools take an empty list to mean that a move has finished, so it must not be from before its start.
-    let outcome = match task.rights().check_cluster(Operation::Describe) {
-        Ok(()) => task.context.control(Request::Barrier).await,
-        Err(code) => Err(code.into()),
-    };
+    let outcome = task.admit_and_catch_up(Operation::Describe).await;
     let reply = reply_for!(ListPartitionReassignmentsResponse, &outcome);
     if outcome.is_err() {
         return reply;
     }
     let image = task.context.catalog().image.clone();
     let list = move || {
-        let named: BTreeSet<_> = match request.topics {
-            Some(topics) => topics
-                .iter()
-                .flat_map(|topic| {
-                    topic.partition_indexes.iter().map(|index| (topic.name.to_string(), *index))
-                })
-                .collect(),
-            None => partitions_where(&image, PartitionState::is_moving).into_iter().collect(),
+        let asked = match request.topics {
+            Some(topics) => named(topics.iter().map(|topic| (&topic.name, &topic.partition_indexes))),
+            None => partitions_where(&image, PartitionState::is_moving),
         };
-        let moving = named.into_iter().filter_map(|(name, index)| {
+        let moving = asked.into_iter().filter_map(|(name, index)| {
             let state = image.topic(&name)?.partition(index).filter(|state| state.is_moving())?;
             let described = OngoingPartitionReassignment::default()
                 .with_partition_index(index)

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 };
 
 use super::describe_configs::MIN_ISR;
-use super::{Task, code_and_message, text};
+use super::{Task, invalid_request, text};
 use crate::cluster::controller::{Change, NewTopic, TopicSelector, TopicSummary};
 use crate::cluster::metadata::Image;
 use crate::config::{MinIsr, NoEffect, Settings};
@@ -31,7 +31,7 @@ pub fn split_repeated<T, K: Hash + Eq>(items: Vec<T>, key: impl Fn(&T) -> K) -> 
 }
 
 pub fn named_twice<T>() -> Result<T, ApiError> {
-    Err(ApiError::new(ErrorCode::InvalidRequest, "the request names the topic twice"))
+    Err(invalid_request("the request names the topic twice"))
 }
 
 pub async fn create_topics(task: &Task, request: CreateTopicsRequest) -> CreateTopicsResponse {
@@ -93,21 +93,16 @@ fn creation_result(
     rights: &Rights,
     version: i16,
 ) -> CreatableTopicResult {
-    let (code, message) = match &answer {
-        Ok(topic) => {
-            let no_effect =
-                Vec::from_iter(topic.overrides.keys().filter_map(|name| NoEffect::on_topic(name)));
-            (0, NoEffect::to_message(&no_effect).map(text))
-        }
-        Err(_) => code_and_message(&answer),
-    };
-    let result =
-        CreatableTopicResult::default().with_name(name).with_error_code(code).with_error_message(message);
-    let Some(topic) = answer.ok().filter(|_| version >= 5) else { return result };
+    let result = reply_for!(CreatableTopicResult, &answer).with_name(name);
+    let Ok(topic) = answer else { return result };
+    let no_effect = Vec::from_iter(topic.overrides.keys().filter_map(|name| NoEffect::on_topic(name)));
+    let result = result.with_error_message(NoEffect::to_message(&no_effect).map(text));
+    if version < 5 {
+        return result;
+    }
+    let result = result.with_topic_id(topic.id);
     if !rights.may(Operation::DescribeConfigs, ResourceType::Topic, &topic.name) {
-        return result
-            .with_topic_id(topic.id)
-            .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
+        return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
     }
     let min_isr = settings.topic(&topic.overrides).min_insync_replicas;
     let configs = settings.describe_topic(&topic.overrides).into_iter().map(|(name, mut value, source)| {
@@ -120,7 +115,6 @@ fn creation_result(
             .with_config_source(source)
     });
     result
-        .with_topic_id(topic.id)
         .with_num_partitions(topic.partitions as i32)
         .with_replication_factor(topic.replication_factor as i16)
         .with_configs(Some(configs.collect()))
@@ -145,43 +139,30 @@ pub async fn delete_topics(task: &Task, request: DeleteTopicsRequest) -> DeleteT
         request.topic_names.into_iter().map(|name| DeleteTopicState::default().with_name(Some(name)));
     let (topics, repeated) =
         split_repeated(by_name.chain(request.topics).collect(), |t| (t.name.clone(), t.topic_id));
-    let mut answered: Vec<_> = repeated.into_iter().map(|topic| (topic, named_twice())).collect();
-    let (mut asked, mut selectors, rights) = (Vec::new(), Vec::new(), task.rights());
-    for topic in topics {
-        selectors.push(match (&topic.name, topic.topic_id.is_nil()) {
-            (Some(name), true) => TopicSelector::Name(name.to_string()),
-            (None, false) => TopicSelector::Id(topic.topic_id),
-            _ => {
-                answered.push((
-                    topic,
-                    Err(ApiError::new(ErrorCode::InvalidRequest, "give a topic's name or its id")),
-                ));
-                continue;
-            }
-        });
-        asked.push(topic);
-    }
-    let selectors = selectors.into_iter().map(|selector| {
+    let (asked, unclear): (Vec<_>, Vec<_>) =
+        topics.into_iter().partition(|topic| topic.name.is_some() == topic.topic_id.is_nil());
+    let rights = task.rights();
+    let selectors = asked.iter().map(|topic| {
+        let selector = match &topic.name {
+            Some(name) => TopicSelector::Name(name.to_string()),
+            None => TopicSelector::Id(topic.topic_id),
+        };
         Ok(check_deletion(&rights, &task.context.catalog().image, &selector).map(|()| selector)?)
     });
     let (answers, throttle_ms) = task.mutate(selectors.collect(), Change::DeleteTopics, false).await;
-    let results = asked.into_iter().zip(answers).chain(answered).map(|(asked, answer)| {
-        let (code, message) = match code_and_message(&answer) {
-            // These versions do not know TOPIC_DELETION_DISABLED.
-            (code, message) if code == ErrorCode::TopicDeletionDisabled.code() && task.version() < 3 => {
-                (ErrorCode::InvalidRequest.code(), message)
-            }
-            other => other,
-        };
-        let (name, id) = answer
-            .ok()
-            .flatten()
-            .map_or((asked.name, asked.topic_id), |topic| (Some(TopicName(text(topic.name))), topic.id));
-        DeletableTopicResult::default()
-            .with_name(name)
-            .with_topic_id(id)
-            .with_error_code(code)
-            .with_error_message(message)
+    let repeated = repeated.into_iter().map(|topic| (topic, named_twice()));
+    let unclear =
+        unclear.into_iter().map(|topic| (topic, Err(invalid_request("give a topic's name or its id"))));
+    let results = asked.into_iter().zip(answers).chain(repeated).chain(unclear).map(|(asked, answer)| {
+        let mut result = reply_for!(DeletableTopicResult, &answer);
+        // These versions do not know TOPIC_DELETION_DISABLED.
+        if result.error_code == ErrorCode::TopicDeletionDisabled.code() && task.version() < 3 {
+            result.error_code = ErrorCode::InvalidRequest.code();
+        }
+        match answer {
+            Ok(Some(topic)) => result.with_name(Some(TopicName(text(topic.name)))).with_topic_id(topic.id),
+            _ => result.with_name(asked.name).with_topic_id(asked.topic_id),
+        }
     });
     DeleteTopicsResponse::default().with_throttle_time_ms(throttle_ms).with_responses(results.collect())
 }

@@ -114,22 +114,17 @@ pub async fn end_txn(task: &Task, request: EndTxnRequest) -> EndTxnResponse {
 pub async fn add_offsets(task: &Task, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
     let id = request.transactional_id.as_str().into();
     let producer = producer(request.producer_id, request.producer_epoch);
-    let check_group = |()| task.rights().check(Operation::Read, ResourceType::Group, &request.group_id);
-    if let Err(code) = check_id(task, &request.transactional_id).and_then(check_group) {
-        return AddOffsetsToTxnResponse::default().with_error_code(code.code());
-    }
-    let is_there = super::groups::ensure_internal_topic(task, OFFSETS_TOPIC).await.ok();
-    let reply = match is_there
-        .and_then(|()| task.context.catalog().image.topic(OFFSETS_TOPIC).map(|topic| topic.partitions.len()))
-    {
-        Some(count) => {
-            let partitions = vec![(OFFSETS_TOPIC.to_owned(), partition_of(&request.group_id, count))];
-            ask(task, Request::AddPartitions(AddPartitions { id, producer, partitions, verify_only: false }))
-                .await
-        }
-        None => Err(ErrorCode::CoordinatorNotAvailable),
+    let add = async {
+        check_id(task, &request.transactional_id)?;
+        task.rights().check(Operation::Read, ResourceType::Group, &request.group_id)?;
+        super::groups::ensure_internal_topic(task, OFFSETS_TOPIC).await.map_err(|error| error.code)?;
+        let count = task.context.catalog().image.topic(OFFSETS_TOPIC).map(|topic| topic.partitions.len());
+        let index = partition_of(&request.group_id, count.ok_or(ErrorCode::CoordinatorNotAvailable)?);
+        let partitions = vec![(OFFSETS_TOPIC.to_owned(), index)];
+        ask(task, Request::AddPartitions(AddPartitions { id, producer, partitions, verify_only: false }))
+            .await
     };
-    AddOffsetsToTxnResponse::default().with_error_code(code_of(&reply, task, 2))
+    AddOffsetsToTxnResponse::default().with_error_code(code_of(&add.await, task, 2))
 }
 
 pub async fn add_partitions(task: &Task, request: AddPartitionsToTxnRequest) -> AddPartitionsToTxnResponse {

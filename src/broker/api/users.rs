@@ -10,7 +10,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
 use super::topics::split_repeated;
-use super::{Task, audit, code_and_message, text};
+use super::{Encoded, Task, audit, text};
 use crate::cluster::controller::{Change, UserChange};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::security::{Credential, Credentials, Operation, ScramHash, scram, succeeds_against};
@@ -30,32 +30,31 @@ pub async fn sasl_authenticate(_: &Task, _: SaslAuthenticateRequest) -> SaslAuth
     reply.with_error_message(Some("the connection has logged in already, or its listener has no SASL".into()))
 }
 
-pub async fn describe_users(
-    task: &Task,
-    request: DescribeUserScramCredentialsRequest,
-) -> Result<Vec<u8>, String> {
-    let (catalog, rights, encoder) = (task.context.catalog(), task.rights(), task.encoder());
+pub async fn describe_users(task: &Task, request: DescribeUserScramCredentialsRequest) -> Encoded {
+    let catalog = task.context.catalog();
     let reply = DescribeUserScramCredentialsResponse::default().with_error_message(None);
     let asked = request.users.unwrap_or_default().into_iter().map(|user| user.name);
-    if let Err(code) = rights.check_cluster(Operation::Describe) {
+    if let Err(code) = task.rights().check_cluster(Operation::Describe) {
         let results = asked.map(|name| describe(name, Err(code.into())));
-        return encoder.encode_reply(&reply.with_error_code(code.code()).with_results(results.collect()));
+        return task
+            .encoder()
+            .encode_reply(&reply.with_error_code(code.code()).with_results(results.collect()));
     }
     let list = move || {
         let (users, (single, repeated)) =
             (catalog.image.users(), split_repeated(asked.collect(), Clone::clone));
         if single.is_empty() && repeated.is_empty() {
             let all = users.iter().map(|(name, credentials)| describe(text(&**name), Ok(credentials)));
-            return encoder.encode_reply(&reply.with_results(all.collect()));
+            return reply.with_results(all.collect());
         }
         let missing = ApiError::new(ErrorCode::ResourceNotFound, "there is no such user");
         let found = single.into_iter().map(|name| {
             describe(name.clone(), users.get(name.as_str()).map(|own| &**own).ok_or(missing.clone()))
         });
         let results = found.chain(repeated.into_iter().map(|name| describe(name, Err(twice()))));
-        encoder.encode_reply(&reply.with_results(results.collect()))
+        reply.with_results(results.collect())
     };
-    task.context.alone(async { task.context.compute(list).await }).await
+    task.context.alone(task.encode_on_worker(list)).await
 }
 
 fn describe(user: StrBytes, found: Result<&Credentials, ApiError>) -> DescribeUserScramCredentialsResult {
@@ -86,22 +85,17 @@ pub async fn alter_users(
         }
     }
     let (names, changes): (Vec<_>, Vec<_>) = changes.into_iter().unzip();
-    let lines = audit::lines(&changes, audit::user);
-    let verdicts = task.context.change_valid(changes, Change::AlterUsers, false).await;
-    audit::record(task, lines, &verdicts);
+    let verdicts = audit::change(task, changes, Change::AlterUsers, audit::user).await;
     let locked_out = locked_out_user(task, &names).await;
     let catalog = task.context.catalog();
     let is_only_in_settings =
         |user: &str| catalog.settings.security.names_user(user) && !catalog.image.users().contains_key(user);
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
-        let (code, message) = code_and_message(&verdict);
-        let message = message
+        let mut result = reply_for!(AlterUserScramCredentialsResult, &verdict);
+        result.error_message = (result.error_message)
             .or_else(|| (locked_out.as_ref() == Some(&user)).then(|| LOCKED_OUT.into()))
             .or_else(|| is_only_in_settings(&user).then(|| STILL_ADMITTED.into()));
-        AlterUserScramCredentialsResult::default()
-            .with_user(user)
-            .with_error_code(code)
-            .with_error_message(message)
+        result.with_user(user)
     });
     AlterUserScramCredentialsResponse::default().with_results(results.collect())
 }
@@ -124,12 +118,8 @@ fn by_user(
     let upsertions = request.upsertions.iter().map(|one| (&one.name, one.mechanism, Some(one)));
     let mut changes = IndexMap::new();
     for (name, mechanism, upsertion) in deletions.chain(upsertions) {
-        let blank = || {
-            admitted
-                .map(|()| UserChange { user: name.to_string(), edits: Vec::new() })
-                .map_err(ApiError::from)
-        };
-        let outcome = changes.entry(name.clone()).or_insert_with(blank);
+        let blank = || UserChange { user: name.to_string(), edits: Vec::new() };
+        let outcome = changes.entry(name.clone()).or_insert_with(|| Ok(admitted.map(|()| blank())?));
         if let Ok(change) = outcome {
             match edit(mechanism, upsertion) {
                 Ok((hash, _)) if change.edits.iter().any(|(earlier, _)| *earlier == hash) => {
@@ -148,17 +138,13 @@ fn edit(
     mechanism: i8,
     upsertion: Option<&ScramCredentialUpsertion>,
 ) -> Result<(ScramHash, Option<Credential>), ApiError> {
-    let unknown = ApiError::new(
-        ErrorCode::UnsupportedSaslMechanism,
-        "the mechanisms are SCRAM-SHA-256 and SCRAM-SHA-512",
-    );
-    let hash = ScramHash::from_code(mechanism).ok_or(unknown)?;
+    let known = "the mechanisms are SCRAM-SHA-256 and SCRAM-SHA-512";
+    let hash =
+        ScramHash::from_code(mechanism).ok_or(ApiError::new(ErrorCode::UnsupportedSaslMechanism, known))?;
     let Some(new) = upsertion else { return Ok((hash, None)) };
     if new.salted_password.is_empty() {
         return Err(ApiError::new(ErrorCode::UnacceptableCredential, "the salted password is empty"));
     }
-    Ok((
-        hash,
-        Some(scram::credential(hash, &new.salted_password, new.salt.to_vec(), new.iterations.max(0) as u32)),
-    ))
+    let iterations = new.iterations.max(0) as u32;
+    Ok((hash, Some(scram::credential(hash, &new.salted_password, new.salt.to_vec(), iterations))))
 }

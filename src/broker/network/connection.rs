@@ -140,16 +140,13 @@ impl Connection {
         outbox: &mut Outbox,
     ) -> bool {
         if let Answer::Follower(key, news) = answer {
-            return match (self.in_flight.front_mut(), &mut self.follower) {
-                (Some(InFlight { pending: pending @ Pending::Follower(_), .. }), _) => {
-                    pending.absorb((id, part), Answer::Follower(key, news), false, cx, outbox)
-                }
-                (_, Some(session)) => {
-                    session.absorb((id.number, part), key, news);
-                    false
-                }
-                (_, None) => false,
+            let session = match self.in_flight.front_mut() {
+                Some(InFlight { pending: Pending::Follower(session), .. }) => Some(session),
+                _ => self.follower.as_mut(),
             };
+            let Some(session) = session else { return false };
+            session.absorb((id.number, part), key, news);
+            return session.is_ready();
         }
         let answer = match answer {
             Answer::Reauth(reply) => self.absorb_reauth(*reply),
