@@ -7,8 +7,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use kafka_protocol::protocol::Encodable;
 
 use super::ids::{ConnectionId, PartitionKey, ShardId};
+use crate::metrics::ShardMetrics;
+use crate::protocol::errors::ErrorCodes;
+use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::Aborted;
 use crate::protocol::produce::Appended;
 use crate::protocol::provenance::Provenance;
@@ -133,8 +137,20 @@ pub enum Answer {
     Verified(Result<Verified, ErrorCode>),
     /// From the listener's thread, for a frame of a re-authentication.
     Reauth(Box<ReauthReply>),
-    /// A whole reply frame, or why the connection has to close.
-    Reply(Result<Vec<u8>, String>),
+    Reply(Encoded),
+}
+
+/// A whole reply frame, or why the connection has to close.
+pub type Encoded = Result<Vec<u8>, String>;
+
+/// Encodes the reply to a client's request, and counts the errors in it.
+pub fn encode_reply(
+    reply: &(impl Encodable + ErrorCodes),
+    header: RequestHeader,
+    metrics: &ShardMetrics,
+) -> Encoded {
+    reply.error_codes(&mut |code| metrics.by_api.note_error(header.api.key, code));
+    header.encode_reply(reply)
 }
 
 /// What a leader has for a follower's fetch of one partition.

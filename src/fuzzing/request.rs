@@ -14,6 +14,7 @@ use crate::broker::coordinator::state_machine::{
     Effects, Environment, StateMachine, StoredRecord, Time, Waiter,
 };
 use crate::cluster::metadata::{Image, PartitionState, Record, Topic};
+use crate::metrics::ShardMetrics;
 use crate::protocol::apis::Api;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::guard::samples::{decoder_leaves, guard, samples};
@@ -56,9 +57,10 @@ pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         headers.push(Some(header));
     }
     groups.resign(&mut effects);
+    let metrics = ShardMetrics::default();
     for (Waiter(number), reply) in effects.replies {
         // A reply that its version cannot express closes the connection.
-        let _ = reply.encode(headers[number as usize].take().expect("a request has one reply"), |_| {});
+        let _ = reply.encode(headers[number as usize].take().expect("a request has one reply"), &metrics);
     }
     assert!(headers.iter().all(Option::is_none), "a request has no reply");
     let mut reloaded = Coordinator::new(0);

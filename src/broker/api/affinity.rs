@@ -5,46 +5,46 @@ use crate::io::clock::{Duration, Instant};
 
 /// A decision needs at least this much time, and this many requests to partitions.
 const LEAST_TIME: Duration = Duration::from_secs(1);
-const LEAST_VISITS: u64 = 100;
-/// With more bytes than this for each visit, a hop costs little, and the copying is better spread over cores.
+const LEAST_REQUESTS: u64 = 100;
+/// With more bytes than this for each request, a hop costs little, and the copying is better spread over cores.
 const BULK_BYTES: u64 = 32 << 10;
 
 /// A majority vote among the owners, which takes no memory for each core.
 pub struct Affinity {
-    favourite: ShardId,
-    /// The favourite's visits less those of all other shards, since it became the favourite.
+    candidate: ShardId,
+    /// The candidate's requests less those of all other shards, since it became the candidate.
     lead: u64,
-    visits: u64,
+    requests: u64,
     bytes: u64,
     since: Instant,
 }
 
 impl Affinity {
     pub fn new(now: Instant) -> Self {
-        Self { favourite: ShardId(0), lead: 0, visits: 0, bytes: 0, since: now }
+        Self { candidate: ShardId(0), lead: 0, requests: 0, bytes: 0, since: now }
     }
 
     #[inline]
-    pub fn visit(&mut self, owner: ShardId) {
+    pub fn note_request(&mut self, owner: ShardId) {
         if self.lead == 0 {
-            self.favourite = owner;
+            self.candidate = owner;
         }
-        self.lead = if owner == self.favourite { self.lead + 1 } else { self.lead - 1 };
-        self.visits += 1;
+        self.lead = if owner == self.candidate { self.lead + 1 } else { self.lead - 1 };
+        self.requests += 1;
     }
 
     pub fn note_transfer(&mut self, bytes: usize) {
         self.bytes += bytes as u64;
     }
 
-    /// The other core that had three quarters of the visits, if it is time to look and there is one.
+    /// The other core that had three quarters of the requests, if it is time to look and there is one.
     #[inline]
     pub fn better_core(&mut self, here: ShardId, now: Instant) -> Option<ShardId> {
-        if self.visits < LEAST_VISITS || now - self.since < LEAST_TIME {
+        if self.requests < LEAST_REQUESTS || now - self.since < LEAST_TIME {
             return None;
         }
-        let Self { favourite, lead, visits, bytes, .. } = std::mem::replace(self, Self::new(now));
-        (favourite != here && 2 * lead > visits && bytes <= visits * BULK_BYTES).then_some(favourite)
+        let Self { candidate, lead, requests, bytes, .. } = std::mem::replace(self, Self::new(now));
+        (candidate != here && 2 * lead > requests && bytes <= requests * BULK_BYTES).then_some(candidate)
     }
 }
 
@@ -62,7 +62,7 @@ mod tests {
         let start = Instant::now();
         let mut affinity = Affinity::new(start);
         for owner in owners.repeat(rounds) {
-            affinity.visit(ShardId(owner));
+            affinity.note_request(ShardId(owner));
             affinity.note_transfer(bytes);
         }
         affinity.better_core(ShardId(0), start + after).map(|core| core.0)

@@ -6,12 +6,10 @@ use std::sync::Arc;
 use kafka_protocol::protocol::Encodable;
 
 use super::Task;
+use crate::broker::reply::{Encoded, encode_reply};
 use crate::metrics::ShardMetrics;
 use crate::protocol::errors::ErrorCodes;
 use crate::protocol::frame::RequestHeader;
-
-/// A whole reply frame, or why the connection has to close.
-pub(super) type Encoded = Result<Vec<u8>, String>;
 
 pub(super) struct Encoder {
     header: RequestHeader,
@@ -36,8 +34,7 @@ impl Task {
 
 impl Encoder {
     pub fn encode_reply(&self, reply: &(impl Encodable + ErrorCodes)) -> Encoded {
-        reply.error_codes(&mut |code| self.note_error(code));
-        self.header.encode_reply(reply)
+        encode_reply(reply, self.header, &self.metrics)
     }
 
     /// For a reply that is encoded piece by piece.

@@ -143,7 +143,7 @@ impl Fetch {
             };
             let max_bytes = want.max_bytes.min(max_bytes);
             if let Ok(target) = target {
-                call.affinity.visit(target.owner);
+                call.affinity.note_request(target.owner);
                 let read = ReadRequest {
                     offset: want.offset,
                     max_bytes,

@@ -279,7 +279,7 @@ impl FollowerSession {
                         continue;
                     }
                     if is_last {
-                        self.affinity.visit(entry.target.owner);
+                        self.affinity.note_request(entry.target.owner);
                     }
                     cx.metrics.replicated_out.add(fetched.records_len);
                 }

@@ -45,10 +45,7 @@ pub fn forward(
 ) -> Pending {
     let identity = caller.identity.as_ref().expect("a client's request has one");
     match route(&request, identity, cx.catalog.load()) {
-        Err(code) => {
-            let note_error = |code| cx.metrics.by_api.note_error(header.api.key, code);
-            Pending::Task(Some(request.refuse(code).encode(header, note_error)))
-        }
+        Err(code) => Pending::Task(Some(request.refuse(code).encode(header, &cx.metrics))),
         Ok(Target { owner, key }) => {
             let pending = if request.may_wait() { Pending::Rebalance } else { Pending::Task(None) };
             let recipient = Some(Recipient::Answer(id.reply_to(0), Some(header)));

@@ -68,7 +68,7 @@ pub use throttle::{Allowances, SharedMeters, TimeMeter};
 
 use crate::broker::coordinator::group::{Caller, Request};
 use crate::broker::ids::{ConnectionId, ShardId};
-use crate::broker::reply::{Answer, ReplyTo};
+use crate::broker::reply::{Answer, Encoded, ReplyTo};
 use crate::broker::shard::Outbox;
 use crate::cluster::membership;
 use crate::cluster::metadata::Registration;
@@ -82,7 +82,6 @@ use crate::security::{Identity, Operation, Rights};
 use affinity::Affinity;
 pub use budget::Budget;
 use budget::Lease;
-use encoder::Encoded;
 use task_context::{TaskContext, in_windows};
 
 /// What an element of a request is taken to cost once it is decoded and has its part of the reply.

@@ -142,7 +142,7 @@ impl Produce {
                             continue;
                         }
                     };
-                call.affinity.visit(target.owner);
+                call.affinity.note_request(target.owner);
                 let (part, records) = (part as u32, || frame.slice_ref(&body[partition.records.clone()]));
                 let verdict = if unchecked.is_empty() && body.len() <= INLINE_REQUEST_BYTES {
                     let rules = Rules {

@@ -36,9 +36,8 @@ pub async fn describe_users(task: &Task, request: DescribeUserScramCredentialsRe
     let asked = request.users.unwrap_or_default().into_iter().map(|user| user.name);
     if let Err(code) = task.rights().check_cluster(Operation::Describe) {
         let results = asked.map(|name| describe(name, Err(code.into())));
-        return task
-            .encoder()
-            .encode_reply(&reply.with_error_code(code.code()).with_results(results.collect()));
+        let refusal = reply.with_error_code(code.code()).with_results(results.collect());
+        return task.encoder().encode_reply(&refusal);
     }
     let list = move || {
         let (users, (single, repeated)) =
@@ -92,9 +91,11 @@ pub async fn alter_users(
         |user: &str| catalog.settings.security.names_user(user) && !catalog.image.users().contains_key(user);
     let results = names.into_iter().zip(verdicts).map(|(user, verdict)| {
         let mut result = reply_for!(AlterUserScramCredentialsResult, &verdict);
-        result.error_message = (result.error_message)
-            .or_else(|| (locked_out.as_ref() == Some(&user)).then(|| LOCKED_OUT.into()))
-            .or_else(|| is_only_in_settings(&user).then(|| STILL_ADMITTED.into()));
+        if locked_out.as_ref() == Some(&user) {
+            result.error_message.get_or_insert(LOCKED_OUT.into());
+        } else if is_only_in_settings(&user) {
+            result.error_message.get_or_insert(STILL_ADMITTED.into());
+        }
         result.with_user(user)
     });
     AlterUserScramCredentialsResponse::default().with_results(results.collect())

@@ -73,7 +73,7 @@ mod tests {
     use super::*;
 
     /// In how many of 10,000 milliseconds a core polls, if one offer in `taken_every` is taken.
-    fn spells(taken_every: u64) -> usize {
+    fn polling_ms(taken_every: u64) -> usize {
         let (start, mut offers) = (Instant::now(), 0u64);
         let mut spin = Spin::new(Duration::from_micros(300), start);
         let polls = |now: &Instant| {
@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_core_polls_unless_others_often_want_its_cpu() {
-        assert_eq!(spells(20), 10_000);
-        assert!((10..200).contains(&spells(1)) && (10..200).contains(&spells(3)));
+        assert_eq!(polling_ms(20), 10_000);
+        assert!((10..200).contains(&polling_ms(1)) && (10..200).contains(&polling_ms(3)));
     }
 }

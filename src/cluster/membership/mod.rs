@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-pub use envelope::{Envelope, MAGIC, MemberState, Reply, Request};
+pub use envelope::{Envelope, MAGIC, MemberState, QuorumState, Reply, Request};
 pub use lifecycle::Report;
 pub use peers::Route;
 pub use release::Release;

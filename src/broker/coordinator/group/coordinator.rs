@@ -50,6 +50,7 @@ impl Default for Group {
     }
 }
 
+#[derive(Default)]
 pub struct Coordinator {
     groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(i64, Arc<str>)>,
@@ -158,9 +159,8 @@ impl StateMachine for Coordinator {
     ) {
         if let Request::List = request {
             let groups = self.groups.iter().map(|(id, group)| group.listing(id)).collect();
-            return effects
-                .replies
-                .push((waiter, Reply::List(ListGroupsResponse::default().with_groups(groups))));
+            let list = ListGroupsResponse::default().with_groups(groups);
+            return effects.replies.push((waiter, Reply::List(list)));
         }
         if let Request::Marker(marker) = request {
             for id in self.open.remove(&marker.producer.id).unwrap_or_default() {
@@ -172,10 +172,20 @@ impl StateMachine for Coordinator {
         let (records_before, env) =
             (effects.records.len(), Environment { identity: caller.identity.as_ref(), ..env });
         self.step(request.group_id(), env, effects, |group, step| {
-            match group.handle(&request, &caller, waiter, step) {
-                Ok(Some(reply)) => step.reply(waiter, reply),
-                Ok(None) => {}
-                Err(error) => step.reply(waiter, request.refuse(error)),
+            let outcome = group.handle(&request, &caller, waiter, step);
+            // Counting visits every member, so the frequent requests are spared it.
+            let may_have_changed = match request {
+                Request::Join(_) | Request::Sync(_) | Request::Leave(_) | Request::Delete(_) => {
+                    outcome.is_ok()
+                }
+                Request::ConsumerHeartbeat(_) => step.effects.records.len() > records_before,
+                _ => false,
+            };
+            if may_have_changed {
+                group.count_bytes(step.group);
+            }
+            if let Err(error) = outcome {
+                step.reply(waiter, request.refuse(error));
             }
         });
         if let Request::CommitInTransaction(_, producer) = request
@@ -224,9 +234,7 @@ impl StateMachine for Coordinator {
 
     fn answer(reply: Reply, header: Option<RequestHeader>, metrics: &ShardMetrics) -> Answer {
         match (reply, header) {
-            (reply, Some(header)) => {
-                Answer::Reply(reply.encode(header, |code| metrics.by_api.note_error(header.api.key, code)))
-            }
+            (reply, Some(header)) => Answer::Reply(reply.encode(header, metrics)),
             (Reply::Marker(outcome), None) => {
                 Answer::Appended(outcome.map(|()| Default::default()).map_err(Into::into))
             }
@@ -238,8 +246,7 @@ impl StateMachine for Coordinator {
 impl Coordinator {
     /// `seed` is random, and makes the ids of members.
     pub fn new(seed: u128) -> Self {
-        let (groups, timers, open) = Default::default();
-        Self { groups, timers, sweep: None, open, last_id: seed, bytes: 0 }
+        Self { last_id: seed, ..Self::default() }
     }
 
     /// Runs `act` on a group, which is blank if it does not exist, and keeps track of its memory and its timer.
@@ -301,14 +308,14 @@ impl Group {
         };
     }
 
-    /// `None` if the group has kept the waiter, or has replied to it already.
+    /// Unless it fails, the waiter has its reply, or the group has kept it.
     fn handle(
         &mut self,
         request: &Request,
         caller: &Caller,
         waiter: Waiter,
         step: &mut Step,
-    ) -> Result<Option<Reply>, ApiError> {
+    ) -> Result<(), ApiError> {
         let needs_name = matches!(
             request,
             Request::Join(_)
@@ -320,46 +327,28 @@ impl Group {
         if needs_name && step.group.is_empty() {
             return Err(ErrorCode::InvalidGroupId.into());
         }
-        let records_before = step.effects.records.len();
+        let version = caller.version;
         let reply = match request {
-            Request::Join(request) => self.join(request, caller, waiter, step).map(|()| None)?,
+            Request::Join(request) => return Ok(self.join(request, caller, waiter, step)?),
             Request::Sync(request) => match &mut self.membership {
-                Membership::Classic(classic) => classic.sync(request, waiter, step).map(|()| None)?,
-                Membership::Consumers(consumers) => Some(Reply::Sync(consumers.classic_sync(request, step)?)),
+                Membership::Classic(classic) => return Ok(classic.sync(request, waiter, step)?),
+                Membership::Consumers(consumers) => Reply::Sync(consumers.classic_sync(request, step)?),
             },
-            Request::Leave(request) => Some(Reply::Leave(self.leave(request, caller.version, step))),
+            Request::Leave(request) => Reply::Leave(self.leave(request, version, step)),
             Request::ConsumerHeartbeat(request) => {
                 let mut named = request.subscribed_topic_names.iter().flatten();
                 named.try_for_each(|topic| step.env.check_topic(Operation::Describe, topic))?;
-                let reply = self.consumer_heartbeat(request, caller, step);
-                if step.effects.records.len() > records_before {
-                    self.count_bytes(step.group);
-                }
-                return Ok(Some(Reply::ConsumerHeartbeat(reply?)));
+                Reply::ConsumerHeartbeat(self.consumer_heartbeat(request, caller, step)?)
             }
             Request::Delete(id) => {
                 self.delete(step)?;
-                Some(Reply::Delete(DeletableGroupResult::default().with_group_id(id.clone())))
+                Reply::Delete(DeletableGroupResult::default().with_group_id(id.clone()))
             }
-            other => return self.handle_without_new_members(other, caller.version, step).map(Some),
-        };
-        self.count_bytes(step.group);
-        Ok(reply)
-    }
-
-    /// These are the frequent requests, and none of them visits every member to count the group's memory.
-    fn handle_without_new_members(
-        &mut self,
-        request: &Request,
-        version: i16,
-        step: &mut Step,
-    ) -> Result<Reply, ApiError> {
-        Ok(match request {
             Request::Heartbeat(request) => {
                 match &mut self.membership {
-                    Membership::Classic(classic) => classic.heartbeat(request, step),
-                    Membership::Consumers(consumers) => consumers.classic_heartbeat(request, step),
-                }?;
+                    Membership::Classic(classic) => classic.heartbeat(request, step)?,
+                    Membership::Consumers(consumers) => consumers.classic_heartbeat(request, step)?,
+                }
                 Reply::Heartbeat(HeartbeatResponse::default())
             }
             Request::CommitOffsets(request) => {
@@ -376,8 +365,10 @@ impl Group {
             Request::DescribeConsumers(id) => {
                 Reply::DescribeConsumers(self.describe_consumers(id, step.env)?)
             }
-            _ => unreachable!("the caller has handled the others"),
-        })
+            Request::List | Request::Marker(_) => unreachable!("these are for all the groups"),
+        };
+        step.reply(waiter, reply);
+        Ok(())
     }
 
     fn handle_timeouts(&mut self, step: &mut Step) {

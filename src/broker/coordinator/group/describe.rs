@@ -71,34 +71,26 @@ impl Group {
                 return Err(ApiError::new(ErrorCode::GroupIdNotFound, self.not_found(id, "consumer")));
             }
         };
-        let assigned = group
-            .members
-            .values()
-            .flat_map(|member| [&member.progress.assigned, &member.progress.revoking, &member.target]);
+        let members = group.members.values();
+        let assigned = members.flat_map(|one| [&one.progress.assigned, &one.progress.revoking, &one.target]);
         let mut topics = assigned.flat_map(by_topic).filter_map(|(id, _)| env.image.topic_by_id(id));
         if !topics.all(|topic| env.sees_topic(&topic.name)) {
-            return Err(ApiError::new(
-                ErrorCode::TopicAuthorizationFailed,
-                "the group has topics that this client may not describe",
-            ));
+            let why = "the group has topics that this client may not describe";
+            return Err(ApiError::new(ErrorCode::TopicAuthorizationFailed, why));
         }
         let member = |(id, member): (&String, &Member)| {
-            let profile = &member.profile;
+            let Member { profile, progress, .. } = member;
+            let topics = profile.topics.iter().map(|name| TopicName(text(name)));
             consumers::Member::default()
                 .with_member_id(text(id))
                 .with_instance_id(profile.instance_id.as_deref().map(text))
                 .with_rack_id(profile.rack_id.as_deref().map(text))
-                .with_member_epoch(member.progress.epoch)
+                .with_member_epoch(progress.epoch)
                 .with_client_id(text(&profile.client_id))
                 .with_client_host(text(&profile.client_host))
-                .with_subscribed_topic_names(
-                    profile.topics.iter().map(|name| TopicName(text(name))).collect(),
-                )
+                .with_subscribed_topic_names(topics.collect())
                 .with_subscribed_topic_regex(Some(text(&profile.pattern)))
-                .with_assignment(describe_assignment(
-                    &(&member.progress.assigned | &member.progress.revoking),
-                    env.image,
-                ))
+                .with_assignment(describe_assignment(&(&progress.assigned | &progress.revoking), env.image))
                 .with_target_assignment(describe_assignment(&member.target, env.image))
                 .with_member_type((!member.is_classic()).into())
         };
@@ -125,12 +117,8 @@ impl Group {
 fn describe_assignment(partitions: &Assignment, image: &Image) -> consumers::Assignment {
     let topics = by_topic(partitions).filter_map(|(id, indexes)| {
         let name = TopicName(text(&image.topic_by_id(id)?.name));
-        Some(
-            consumers::TopicPartitions::default()
-                .with_topic_id(id)
-                .with_topic_name(name)
-                .with_partitions(indexes),
-        )
+        let topic = consumers::TopicPartitions::default().with_topic_id(id).with_topic_name(name);
+        Some(topic.with_partitions(indexes))
     });
     consumers::Assignment::default().with_topic_partitions(topics.collect())
 }

@@ -142,9 +142,8 @@ impl Group {
         let image = step.env.image;
         let members =
             consumers.members.into_iter().map(|(id, member)| (id, downgraded_member(member, image)));
-        let mut classic =
-            Classic::settled(generation, Some(CONSUMER.into()), members.collect(), step.env.now.wall_ms);
-        classic.protocol = classic.elect_protocol();
+        let mut classic = Classic::settled(generation, members.collect(), step.env.now.wall_ms);
+        (classic.protocol_type, classic.protocol) = (Some(CONSUMER.into()), classic.elect_protocol());
         step.store_classic(Some(&classic));
         classic.resume(step);
         self.membership = Membership::Classic(classic);
@@ -160,14 +159,7 @@ fn upgraded_members(
     }
     let (mut taken, mut members) = (Assignment::new(), BTreeMap::new());
     for (id, member) in &classic.members {
-        let (profile, revoking) = Profile::of_classic(member.offer.clone(), image)?;
-        let profile = Profile {
-            instance_id: member.instance_id.clone(),
-            client_id: member.client_id.clone(),
-            client_host: member.client_host.clone(),
-            rebalance_timeout_ms: member.rebalance_timeout_ms,
-            ..profile
-        };
+        let (profile, revoking) = Profile::of_classic(member, image)?;
         let mut assigned = parse_assignment(&member.assignment, image)?;
         assigned.retain(|partition| taken.insert(*partition));
         let progress = Progress { epoch: classic.generation, assigned, revoking, ..Progress::default() };
@@ -184,9 +176,8 @@ fn upgraded_members(
 fn downgraded_member(member: consumer::Member, image: &Image) -> classic::Member {
     let Profile { instance_id, client_id, client_host, rebalance_timeout_ms, classic, .. } = member.profile;
     let offer = classic.unwrap_or_default();
-    let subscription = offer.protocols.first().map_or(&[][..], |protocol| &protocol.metadata);
-    let assignment =
-        encode_assignment(&(&member.progress.assigned | &member.progress.revoking), subscription, image);
+    let held = &member.progress.assigned | &member.progress.revoking;
+    let assignment = encode_assignment(&held, offer.subscription(), image);
     classic::Member {
         instance_id,
         client_id,

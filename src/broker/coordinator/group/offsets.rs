@@ -66,11 +66,7 @@ fn topic_id(image: &Image, topic: &str, partition: i32) -> Result<Uuid, ErrorCod
 
 /// The name of a topic that a request names, or from some version on gives `by_id`.
 fn name_of<'a>(image: &'a Image, name: &'a str, id: Uuid, by_id: bool) -> Result<&'a str, ErrorCode> {
-    if by_id {
-        image.topic_by_id(id).map(|topic| &*topic.name).ok_or(ErrorCode::UnknownTopicId)
-    } else {
-        Ok(name)
-    }
+    if by_id { Ok(&image.topic_by_id(id).ok_or(ErrorCode::UnknownTopicId)?.name) } else { Ok(name) }
 }
 
 impl Offsets {
@@ -251,10 +247,7 @@ impl Group {
             _ if is_from_outside => Ok(()),
             (true, _) if has_precise_errors => Err(ErrorCode::GroupIdNotFound),
             (true, _) => Err(ErrorCode::IllegalGeneration),
-            (_, Membership::Classic(classic)) if producer.is_some() => {
-                classic.admit_commit_in_transaction(request)
-            }
-            (_, Membership::Classic(classic)) => classic.admit_commit(request, step),
+            (_, Membership::Classic(classic)) => classic.admit_commit(request, producer.is_some(), step),
             (_, Membership::Consumers(consumers)) => {
                 let (id, epoch) = (&request.member_id, request.generation_id_or_member_epoch);
                 let known = offsets().filter_map(|(t, p)| {
@@ -302,11 +295,8 @@ impl Group {
         if let Membership::Consumers(consumers) = &self.membership
             && (request.member_id.is_some() || request.member_epoch >= 0)
         {
-            consumers.check_offset_epoch(
-                request.member_id.as_deref().unwrap_or_default(),
-                request.member_epoch,
-                9,
-            )?;
+            let id = request.member_id.as_deref().unwrap_or_default();
+            consumers.check_offset_epoch(id, request.member_epoch, 9)?;
         }
         let mut position = |topic: Result<&str, ErrorCode>, index: i32| {
             let topic = topic?;

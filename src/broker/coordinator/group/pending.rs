@@ -34,12 +34,8 @@ impl Pending {
 
     /// Those that may yet take effect.
     pub fn live(&self) -> impl Iterator<Item = (&str, i32, &Committed)> {
-        let writes = self
-            .by_partition
-            .iter()
-            .flat_map(|(key, writes)| writes.iter().map(move |(_, committed)| (key, committed)));
-        writes.filter_map(|((topic, partition), committed)| {
-            Some((topic.as_str(), *partition, committed.as_ref()?))
+        self.by_partition.iter().flat_map(|((topic, partition), writes)| {
+            writes.iter().filter_map(|(_, committed)| Some((topic.as_str(), *partition, committed.as_ref()?)))
         })
     }
 
@@ -80,9 +76,6 @@ impl Pending {
 
 /// Returns the bytes that this frees.
 fn overrule(writes: &mut [(i64, Option<Committed>)]) -> usize {
-    writes
-        .iter_mut()
-        .filter_map(|(_, committed)| committed.take())
-        .map(|committed| committed.metadata.len())
-        .sum()
+    let overruled = writes.iter_mut().filter_map(|(_, committed)| committed.take());
+    overruled.map(|committed| committed.metadata.len()).sum()
 }

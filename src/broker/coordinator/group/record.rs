@@ -61,171 +61,138 @@ fn flexible_from(kind: i16) -> i16 {
     if kind <= CLASSIC { 4 } else { 0 }
 }
 
+/// `name` is that of the member or the topic, for the kinds that are about one.
+fn encode_key(kind: i16, group: &str, name: Option<&str>) -> Vec<u8> {
+    let mut key = Vec::with_capacity(64);
+    let mut writer = Writer::new(&mut key, false);
+    writer.i16(kind);
+    writer.string(group.as_bytes());
+    if let Some(name) = name {
+        writer.string(name.as_bytes());
+    }
+    key
+}
+
+fn encode_value(kind: i16, version: i16, write: impl FnOnce(&mut Writer)) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    let mut writer = Writer::new(&mut bytes, version >= flexible_from(kind));
+    writer.i16(version);
+    write(&mut writer);
+    bytes
+}
+
 impl Step<'_> {
-    fn store<T>(
-        &mut self,
-        kind: i16,
-        names: impl FnOnce(&mut Writer),
-        version: i16,
-        value: Option<T>,
-        write: impl FnOnce(&mut Writer, T),
-    ) {
-        let mut key = Vec::with_capacity(64);
-        let mut writer = Writer::new(&mut key, false);
-        writer.i16(kind);
-        writer.string(self.group.as_bytes());
-        names(&mut writer);
-        let value = value.map(|value| {
-            let mut bytes = Vec::with_capacity(64);
-            let mut writer = Writer::new(&mut bytes, version >= flexible_from(kind));
-            writer.i16(version);
-            write(&mut writer, value);
-            bytes
-        });
-        self.effects.records.push((key, value));
+    fn store<T>(&mut self, kind: i16, member: Option<&str>, value: Option<T>, write: fn(&mut Writer, T)) {
+        let version = if kind == CLASSIC { 3 } else { 0 };
+        let value = value.map(|value| encode_value(kind, version, |writer| write(writer, value)));
+        self.effects.records.push((encode_key(kind, self.group, member), value));
     }
 
     pub fn store_offset(&mut self, topic: &str, partition: i32, committed: Option<&Committed>) {
-        let names = |writer: &mut Writer| {
-            writer.string(topic.as_bytes());
-            writer.i32(partition);
-        };
-        // Only version 1 has a time of expiry, and it has no tagged fields.
-        let is_old = |committed: &Committed| committed.expires_at.is_some() && committed.after_loss.is_none();
-        let version = if committed.is_some_and(is_old) { 1 } else { 4 };
-        self.store(OFFSET, names, version, committed, |writer, committed| {
-            writer.i64(committed.offset);
-            if version == 4 {
-                writer.i32(committed.leader_epoch);
-            }
-            writer.string(committed.metadata.as_bytes());
-            writer.i64(committed.committed_at);
-            let topic_id = &committed.topic_id.as_bytes()[..];
-            match (committed.after_loss, committed.expires_at) {
-                (None, Some(at)) => writer.i64(at),
-                (None, None) => writer.one_tag(0, topic_id),
-                (Some(epoch), at) => {
-                    let own = [&epoch.to_be_bytes()[..], &at.unwrap_or(-1).to_be_bytes()].concat();
-                    writer.tags([(0, topic_id), (AFTER_LOSS_TAG, &own[..])].into_iter());
-                }
-            }
-        });
+        let mut key = encode_key(OFFSET, self.group, Some(topic));
+        key.extend(partition.to_be_bytes());
+        self.effects.records.push((key, committed.map(encode_offset)));
     }
 
     pub fn store_classic(&mut self, group: Option<&Classic>) {
-        self.store(
-            CLASSIC,
-            |_| {},
-            3,
-            group,
-            |writer, group| {
-                writer.string(group.protocol_type.as_deref().unwrap_or_default().as_bytes());
-                writer.i32(group.generation);
-                write_optional(writer, &group.protocol);
-                // Without a leader, the group rebalances when it is loaded.
-                write_optional(writer, if group.state == State::Stable { &group.leader } else { &None });
-                writer.i64(group.changed_at);
-                writer.array_len(group.members.len());
-                for (id, member) in &group.members {
-                    writer.string(id.as_bytes());
-                    write_optional(writer, &member.instance_id);
-                    writer.string(member.client_id.as_bytes());
-                    writer.string(member.client_host.as_bytes());
-                    writer.i32(member.rebalance_timeout_ms);
-                    writer.i32(member.offer.session_timeout_ms);
-                    writer.bytes(
-                        group
-                            .protocol
-                            .as_ref()
-                            .and_then(|name| member.offer.metadata(name))
-                            .map_or(&[], |bytes| bytes),
-                    );
-                    writer.bytes(&member.assignment);
-                }
-            },
-        );
+        self.store(CLASSIC, None, group, write_classic);
     }
 
     pub fn store_epoch(&mut self, epoch_and_hash: Option<(i32, i64)>) {
-        self.store(
-            EPOCH,
-            |_| {},
-            0,
-            epoch_and_hash,
-            |writer, (epoch, hash)| {
-                writer.i32(epoch);
-                writer.one_tag(0, &hash.to_be_bytes());
-            },
-        );
+        self.store(EPOCH, None, epoch_and_hash, |writer, (epoch, hash)| {
+            writer.i32(epoch);
+            writer.one_tag(0, &hash.to_be_bytes());
+        });
     }
 
     pub fn store_target_epoch(&mut self, epoch: Option<i32>) {
-        self.store(
-            TARGET_EPOCH,
-            |_| {},
-            0,
-            epoch,
-            |writer, epoch| {
-                writer.i32(epoch);
-                writer.no_tags();
-            },
-        );
+        self.store(TARGET_EPOCH, None, epoch, |writer, epoch| {
+            writer.i32(epoch);
+            writer.no_tags();
+        });
     }
 
     pub fn store_profile(&mut self, id: &str, profile: Option<&Profile>) {
-        self.store(
-            PROFILE,
-            |writer| writer.string(id.as_bytes()),
-            0,
-            profile,
-            |writer, profile| {
-                write_optional(writer, &profile.instance_id);
-                write_optional(writer, &profile.rack_id);
-                writer.string(profile.client_id.as_bytes());
-                writer.string(profile.client_host.as_bytes());
-                writer.array_len(profile.topics.len());
-                profile.topics.iter().for_each(|topic| writer.string(topic.as_bytes()));
-                writer.string(profile.pattern.as_bytes());
-                writer.i32(profile.rebalance_timeout_ms);
-                write_optional(writer, &profile.assignor);
-                let mut classic = vec![profile.classic.is_some().into()];
-                if let Some(offer) = &profile.classic {
-                    write_offer(&mut Writer::new(&mut classic, true), offer);
-                }
-                writer.one_tag(0, &classic);
-            },
-        );
+        self.store(PROFILE, Some(id), profile, write_profile);
     }
 
     pub fn store_target(&mut self, id: &str, target: Option<&Assignment>) {
-        self.store(
-            TARGET,
-            |writer| writer.string(id.as_bytes()),
-            0,
-            target,
-            |writer, target| {
-                write_assignment(writer, target);
-                writer.no_tags();
-            },
-        );
+        self.store(TARGET, Some(id), target, |writer, target| {
+            write_assignment(writer, target);
+            writer.no_tags();
+        });
     }
 
     pub fn store_progress(&mut self, id: &str, progress: Option<&Progress>) {
-        self.store(
-            PROGRESS,
-            |writer| writer.string(id.as_bytes()),
-            0,
-            progress,
-            |writer, progress| {
-                writer.i32(progress.epoch);
-                writer.i32(progress.previous_epoch);
-                writer.raw(&[progress.stage as u8]);
-                write_assignment(writer, &progress.assigned);
-                write_assignment(writer, &progress.revoking);
-                writer.no_tags();
-            },
-        );
+        self.store(PROGRESS, Some(id), progress, |writer, progress| {
+            writer.i32(progress.epoch);
+            writer.i32(progress.previous_epoch);
+            writer.raw(&[progress.stage as u8]);
+            write_assignment(writer, &progress.assigned);
+            write_assignment(writer, &progress.revoking);
+            writer.no_tags();
+        });
     }
+}
+
+fn encode_offset(committed: &Committed) -> Vec<u8> {
+    // Only version 1 has a time of expiry, and it has no tagged fields.
+    let version = if committed.expires_at.is_some() && committed.after_loss.is_none() { 1 } else { 4 };
+    encode_value(OFFSET, version, |writer| {
+        writer.i64(committed.offset);
+        if version == 4 {
+            writer.i32(committed.leader_epoch);
+        }
+        writer.string(committed.metadata.as_bytes());
+        writer.i64(committed.committed_at);
+        let topic_id = &committed.topic_id.as_bytes()[..];
+        match (committed.after_loss, committed.expires_at) {
+            (None, Some(at)) => writer.i64(at),
+            (None, None) => writer.one_tag(0, topic_id),
+            (Some(epoch), at) => {
+                let own = [&epoch.to_be_bytes()[..], &at.unwrap_or(-1).to_be_bytes()].concat();
+                writer.tags([(0, topic_id), (AFTER_LOSS_TAG, &own[..])].into_iter());
+            }
+        }
+    })
+}
+
+fn write_classic(writer: &mut Writer, group: &Classic) {
+    writer.string(group.protocol_type.as_deref().unwrap_or_default().as_bytes());
+    writer.i32(group.generation);
+    write_optional(writer, &group.protocol);
+    // Without a leader, the group rebalances when it is loaded.
+    write_optional(writer, if group.state == State::Stable { &group.leader } else { &None });
+    writer.i64(group.changed_at);
+    writer.array_len(group.members.len());
+    for (id, member) in &group.members {
+        writer.string(id.as_bytes());
+        write_optional(writer, &member.instance_id);
+        writer.string(member.client_id.as_bytes());
+        writer.string(member.client_host.as_bytes());
+        writer.i32(member.rebalance_timeout_ms);
+        writer.i32(member.offer.session_timeout_ms);
+        let metadata = group.protocol.as_ref().and_then(|name| member.offer.metadata(name));
+        writer.bytes(metadata.map_or(&[], |bytes| bytes));
+        writer.bytes(&member.assignment);
+    }
+}
+
+fn write_profile(writer: &mut Writer, profile: &Profile) {
+    write_optional(writer, &profile.instance_id);
+    write_optional(writer, &profile.rack_id);
+    writer.string(profile.client_id.as_bytes());
+    writer.string(profile.client_host.as_bytes());
+    writer.array_len(profile.topics.len());
+    profile.topics.iter().for_each(|topic| writer.string(topic.as_bytes()));
+    writer.string(profile.pattern.as_bytes());
+    writer.i32(profile.rebalance_timeout_ms);
+    write_optional(writer, &profile.assignor);
+    let mut classic = vec![profile.classic.is_some().into()];
+    if let Some(offer) = &profile.classic {
+        write_offer(&mut Writer::new(&mut classic, true), offer);
+    }
+    writer.one_tag(0, &classic);
 }
 
 fn write_optional(writer: &mut Writer, text: &Option<String>) {
@@ -264,39 +231,32 @@ pub(super) fn decode<'a>(
     if !matches!(kind, OLD_OFFSET..=EPOCH | PROFILE..=PROGRESS) {
         return Ok(None);
     }
-    let (group, value) = (key.text()?, Value { kind, bytes: value });
-    let record = match kind {
-        OLD_OFFSET | OFFSET => Record::Offset(key.text()?, key.i32()?, value.read(read_offset)?),
-        CLASSIC => Record::Classic(value.read(read_classic)?),
-        EPOCH => Record::Consumers(Change::Epoch(value.read(read_epoch)?)),
-        TARGET_EPOCH => Record::Consumers(Change::TargetEpoch(value.read(|reader, _| reader.i32())?)),
-        PROFILE => Record::Consumers(Change::Profile(key.text()?.into(), value.read(read_profile)?)),
-        TARGET => Record::Consumers(Change::Target(
-            key.text()?.into(),
-            value.read(|reader, _| read_assignment(reader))?,
-        )),
-        _ => Record::Consumers(Change::Progress(key.text()?.into(), value.read(read_progress)?)),
-    };
-    Ok(Some((group, record)))
-}
-
-struct Value<'a> {
-    kind: i16,
-    bytes: Option<&'a [u8]>,
-}
-
-impl Value<'_> {
-    fn read<T>(
-        &self,
-        read: impl FnOnce(&mut Reader, i16) -> Result<T, Malformed>,
-    ) -> Result<Option<T>, Malformed> {
-        let Some(bytes) = self.bytes else { return Ok(None) };
-        let version = Reader::new(bytes, false).i16()?;
-        if !(0..=flexible_from(self.kind)).contains(&version) {
+    let (group, mut version) = (key.text()?, 0);
+    let mut value = value.map(|bytes| Reader::new(bytes, false));
+    if let Some(reader) = &mut value {
+        version = reader.i16()?;
+        if !(0..=flexible_from(kind)).contains(&version) {
             return Err(Malformed("its value has a version that a newer broker wrote"));
         }
-        read(&mut Reader::new(&bytes[2..], version >= flexible_from(self.kind)), version).map(Some)
+        *reader = Reader::new(reader.rest(), version >= flexible_from(kind));
     }
+    let value = value.as_mut();
+    let record = match kind {
+        OLD_OFFSET | OFFSET => Record::Offset(
+            key.text()?,
+            key.i32()?,
+            value.map(|value| read_offset(value, version)).transpose()?,
+        ),
+        CLASSIC => Record::Classic(value.map(|value| read_classic(value, version)).transpose()?),
+        _ => Record::Consumers(match kind {
+            EPOCH => Change::Epoch(value.map(read_epoch).transpose()?),
+            TARGET_EPOCH => Change::TargetEpoch(value.map(Reader::i32).transpose()?),
+            PROFILE => Change::Profile(key.text()?.into(), value.map(read_profile).transpose()?),
+            TARGET => Change::Target(key.text()?.into(), value.map(read_assignment).transpose()?),
+            _ => Change::Progress(key.text()?.into(), value.map(read_progress).transpose()?),
+        }),
+    };
+    Ok(Some((group, record)))
 }
 
 fn read_optional(reader: &mut Reader) -> Result<Option<String>, Malformed> {
@@ -349,16 +309,16 @@ fn read_classic(reader: &mut Reader, version: i16) -> Result<Classic, Malformed>
         reader.skip_tags()?;
         members.insert(id, member);
     }
-    let mut group = Classic::settled(generation, protocol_type, members, changed_at);
-    (group.protocol, group.leader) = (protocol, leader);
+    let mut group = Classic::settled(generation, members, changed_at);
+    (group.protocol_type, group.protocol, group.leader) = (protocol_type, protocol, leader);
     Ok(group)
 }
 
-fn read_epoch(reader: &mut Reader, _: i16) -> Result<(i32, i64), Malformed> {
+fn read_epoch(reader: &mut Reader) -> Result<(i32, i64), Malformed> {
     Ok((reader.i32()?, reader.tag(0)?.map_or(Ok(0), |mut tag| tag.i64())?))
 }
 
-fn read_profile(reader: &mut Reader, _: i16) -> Result<Profile, Malformed> {
+fn read_profile(reader: &mut Reader) -> Result<Profile, Malformed> {
     Ok(Profile {
         instance_id: read_optional(reader)?,
         rack_id: read_optional(reader)?,
@@ -398,7 +358,7 @@ fn read_assignment(reader: &mut Reader) -> Result<Assignment, Malformed> {
     Ok(partitions)
 }
 
-fn read_progress(reader: &mut Reader, _: i16) -> Result<Progress, Malformed> {
+fn read_progress(reader: &mut Reader) -> Result<Progress, Malformed> {
     let stages = [Stage::Stable, Stage::Revoking, Stage::Waiting];
     Ok(Progress {
         epoch: reader.i32()?,

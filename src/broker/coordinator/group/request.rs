@@ -1,7 +1,9 @@
 //! What can be asked of one group, and the replies. A request that names several groups is split
 //! before it gets here.
 
+use kafka_protocol::messages::consumer_group_describe_response::DescribedGroup as DescribedConsumers;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -11,9 +13,9 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::Encodable;
 
-use crate::protocol::errors::ErrorCodes;
+use crate::broker::reply::{Encoded, encode_reply};
+use crate::metrics::ShardMetrics;
 use crate::protocol::frame::RequestHeader;
 use crate::protocol::marker::{Marker, Producer};
 use crate::protocol::{ApiError, ErrorCode};
@@ -51,8 +53,8 @@ pub enum Reply {
     Marker(Result<(), ErrorCode>),
     FetchOffsets(OffsetFetchResponseGroup),
     DeleteOffsets(OffsetDeleteResponse),
-    Describe(describe_groups_response::DescribedGroup),
-    DescribeConsumers(consumer_group_describe_response::DescribedGroup),
+    Describe(DescribedGroup),
+    DescribeConsumers(DescribedConsumers),
     Delete(DeletableGroupResult),
     List(ListGroupsResponse),
 }
@@ -112,12 +114,10 @@ impl Request {
                 Reply::FetchOffsets(OffsetFetchResponseGroup::default().with_group_id(id()))
             }
             Self::DeleteOffsets(_) => Reply::DeleteOffsets(Default::default()),
-            Self::Describe(_) => {
-                Reply::Describe(describe_groups_response::DescribedGroup::default().with_group_id(id()))
+            Self::Describe(_) => Reply::Describe(DescribedGroup::default().with_group_id(id())),
+            Self::DescribeConsumers(_) => {
+                Reply::DescribeConsumers(DescribedConsumers::default().with_group_id(id()))
             }
-            Self::DescribeConsumers(_) => Reply::DescribeConsumers(
-                consumer_group_describe_response::DescribedGroup::default().with_group_id(id()),
-            ),
             Self::Delete(_) => Reply::Delete(DeletableGroupResult::default().with_group_id(id())),
             Self::List => Reply::List(Default::default()),
         };
@@ -127,27 +127,18 @@ impl Request {
 
 impl Reply {
     /// The frame of a reply that is a whole one, and not a part of the reply for several groups.
-    /// `note` is told each error code in it.
-    pub fn encode(self, header: RequestHeader, note: impl FnMut(i16)) -> Result<Vec<u8>, String> {
-        fn encode(
-            reply: &(impl Encodable + ErrorCodes),
-            header: RequestHeader,
-            mut note: impl FnMut(i16),
-        ) -> Result<Vec<u8>, String> {
-            reply.error_codes(&mut note);
-            header.encode_reply(reply)
-        }
+    pub fn encode(self, header: RequestHeader, metrics: &ShardMetrics) -> Encoded {
         match self {
             Self::Join(mut reply) => {
                 reply.protocol_name.take_if(|name| name.is_empty() && header.version >= 7);
-                encode(&reply, header, note)
+                encode_reply(&reply, header, metrics)
             }
-            Self::Sync(reply) => encode(&reply, header, note),
-            Self::Heartbeat(reply) => encode(&reply, header, note),
-            Self::Leave(reply) => encode(&reply, header, note),
-            Self::ConsumerHeartbeat(reply) => encode(&reply, header, note),
-            Self::CommitOffsets(reply) => encode(&reply, header, note),
-            Self::DeleteOffsets(reply) => encode(&reply, header, note),
+            Self::Sync(reply) => encode_reply(&reply, header, metrics),
+            Self::Heartbeat(reply) => encode_reply(&reply, header, metrics),
+            Self::Leave(reply) => encode_reply(&reply, header, metrics),
+            Self::ConsumerHeartbeat(reply) => encode_reply(&reply, header, metrics),
+            Self::CommitOffsets(reply) => encode_reply(&reply, header, metrics),
+            Self::DeleteOffsets(reply) => encode_reply(&reply, header, metrics),
             _ => unreachable!("a task puts these together"),
         }
     }
@@ -178,13 +169,11 @@ impl Reply {
             Self::DeleteOffsets(_) => {
                 Self::DeleteOffsets(OffsetDeleteResponse::default().with_error_code(code))
             }
-            Self::Describe(reply) => Self::Describe(
-                describe_groups_response::DescribedGroup::default()
-                    .with_group_id(reply.group_id)
-                    .with_error_code(code),
-            ),
+            Self::Describe(reply) => {
+                Self::Describe(DescribedGroup::default().with_group_id(reply.group_id).with_error_code(code))
+            }
             Self::DescribeConsumers(reply) => Self::DescribeConsumers(
-                consumer_group_describe_response::DescribedGroup::default()
+                DescribedConsumers::default()
                     .with_group_id(reply.group_id)
                     .with_error_code(code)
                     .with_error_message(message),

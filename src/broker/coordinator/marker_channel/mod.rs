@@ -73,10 +73,8 @@ impl MarkerChannel {
         for (topic, indexes) in partitions {
             let (topic, tag) = (Arc::<str>::from(topic), MarkerTag { number, leader_epoch: -1 });
             for index in indexes {
-                self.add(
-                    sender,
-                    Request::Marker { id: id.clone(), marker, tag, topic: topic.clone(), index },
-                );
+                let request = Request::Marker { id: id.clone(), marker, tag, topic: topic.clone(), index };
+                self.add(sender, request);
             }
         }
     }

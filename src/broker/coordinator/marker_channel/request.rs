@@ -87,10 +87,8 @@ impl Request {
                 writer.raw(&[marker.commits.into()]);
                 one_partition(&mut writer, topic, *index);
                 writer.i32(marker.coordinator_epoch);
-                writer.one_tag(
-                    TRANSACTION_TAG,
-                    &[&tag.number.to_be_bytes()[..], &tag.leader_epoch.to_be_bytes()].concat(),
-                );
+                let tag = [&tag.number.to_be_bytes()[..], &tag.leader_epoch.to_be_bytes()].concat();
+                writer.one_tag(TRANSACTION_TAG, &tag);
             }
         }
     }
@@ -100,26 +98,20 @@ impl Api {
     /// The backoff before the next try, or `None` if the error is final.
     pub fn backoff_ms(self, code: ErrorCode, failing_for_ms: i64) -> Option<i64> {
         use ErrorCode::*;
-        let is_final = match self {
+        let is_final = match (self, code) {
             // A later epoch has written there, so no transaction of this one is open.
-            Self::WriteTxnMarkers => code == InvalidProducerEpoch,
-            Self::AddPartitionsToTxn => {
-                failing_for_ms >= VERIFY_TIMEOUT_MS
-                    || matches!(
-                        code,
-                        ProducerFenced | TransactionAbortable | InvalidProducerIdMapping | InvalidRequest
-                    )
-            }
+            (Self::WriteTxnMarkers, _) => code == InvalidProducerEpoch,
+            (_, ProducerFenced | TransactionAbortable | InvalidProducerIdMapping | InvalidRequest) => true,
+            (Self::AddPartitionsToTxn, _) => failing_for_ms >= VERIFY_TIMEOUT_MS,
         };
         (!is_final).then(|| (failing_for_ms / 4).clamp(1, MAX_BACKOFF_MS))
     }
 
     /// Appends the frame of a request with `count` entries.
     pub fn write_request(self, entries: &[u8], count: usize, out: &mut Vec<u8>) {
-        let (key, version) = if self == Self::AddPartitionsToTxn {
-            (ApiKey::AddPartitionsToTxn, 5)
-        } else {
-            (ApiKey::WriteTxnMarkers, 1)
+        let (key, version) = match self {
+            Self::AddPartitionsToTxn => (ApiKey::AddPartitionsToTxn, 5),
+            Self::WriteTxnMarkers => (ApiKey::WriteTxnMarkers, 1),
         };
         write_request(key, version, 0, out, |writer| {
             writer.array_len(count);

@@ -180,10 +180,8 @@ impl<M: Kind> Instance<M> {
         }
         let Some(last) = self.batches.back_mut() else {
             send::<M>(&mut self.waiters, effects.replies.drain(..), cx);
-            return effects
-                .markers
-                .drain(..)
-                .for_each(|markers| cx.emit(Event::WriteMarkers(self.key, markers)));
+            effects.markers.drain(..).for_each(|markers| cx.emit(Event::WriteMarkers(self.key, markers)));
+            return;
         };
         for (key, value) in effects.records.drain(..) {
             last.records.push(env.now.wall_ms, Some(&key), value.as_deref());

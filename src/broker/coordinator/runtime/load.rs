@@ -18,11 +18,8 @@ pub(super) fn replay<M: StateMachine>(mut coordinator: M, range: &FileRange) -> 
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(range.len).map_err(|error| format!("cannot read {path}: {error}"))?;
     bytes.resize(range.len, 0);
-    range
-        .file
-        .file()
-        .read_exact_at(&mut bytes, range.position)
-        .map_err(|error| format!("cannot read {path}: {error}"))?;
+    let read = range.file.file().read_exact_at(&mut bytes, range.position);
+    read.map_err(|error| format!("cannot read {path}: {error}"))?;
     let (mut position, mut next_offset) = (range.position, None);
     for batch in batch::batches(&bytes) {
         let replayed = batch

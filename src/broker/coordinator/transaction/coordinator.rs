@@ -108,11 +108,10 @@ impl StateMachine for Coordinator {
     fn handle(&mut self, request: Request, waiter: Waiter, env: Environment, effects: &mut Effects) {
         let may_wait =
             matches!(request, Request::Init { .. } | Request::AddPartitions(_) | Request::End { .. });
-        let entry = self
-            .entries
-            .get_mut(request.id())
-            .filter(|entry| may_wait && entry.transaction.state.is_prepared());
-        let Some(entry) = entry.filter(|entry| entry.held.len() < MAX_HELD) else {
+        let has_to_wait = |entry: &&mut Entry| {
+            may_wait && entry.transaction.state.is_prepared() && entry.held.len() < MAX_HELD
+        };
+        let Some(entry) = self.entries.get_mut(request.id()).filter(has_to_wait) else {
             let reply = self.serve(request, env, effects);
             return effects.replies.push((waiter, reply));
         };
@@ -209,11 +208,11 @@ impl Coordinator {
                 })?;
                 Ok(Answer::Verified(Verified { number, coordinator_epoch: self.epoch }))
             }
-            Request::End { id, producer, commits, bumps, spare_id } => self
-                .change(&id, env, effects, |transaction| {
-                    transaction.end(producer, commits, bumps, spare_id, now)
-                })
-                .map(Answer::Producer),
+            Request::End { id, producer, commits, bumps, spare_id } => {
+                let end =
+                    |transaction: &mut Transaction| transaction.end(producer, commits, bumps, spare_id, now);
+                self.change(&id, env, effects, end).map(Answer::Producer)
+            }
             Request::MarkersWritten { id, number } => {
                 let transaction = &self.entries.get(&id).ok_or(unknown)?.transaction;
                 if transaction.state.is_prepared() && transaction.number == number {
@@ -258,11 +257,8 @@ impl Coordinator {
         let (before, bytes) = (transaction.state, bytes_of(id, transaction));
         let (outcome, has_changed) = act(transaction)?;
         if has_changed {
-            assert!(
-                before.may_become(transaction.state),
-                "a transaction goes from {before:?} to {:?}",
-                transaction.state
-            );
+            let after = transaction.state;
+            assert!(before.may_become(after), "a transaction goes from {before:?} to {after:?}");
             transaction.updated_at = env.now.wall_ms;
             self.bytes = self.bytes - bytes + bytes_of(id, transaction);
             effects.records.push(record::encode(id, Some(transaction)));
@@ -301,9 +297,8 @@ impl Coordinator {
     }
 
     fn release_held(&mut self, id: &Arc<str>, env: Environment, effects: &mut Effects) {
-        for (waiter, request) in
-            self.entries.get_mut(id).map(|entry| std::mem::take(&mut entry.held)).unwrap_or_default()
-        {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        for (waiter, request) in std::mem::take(&mut entry.held) {
             let reply = self.serve(request, env, effects);
             effects.replies.push((waiter, reply));
         }

@@ -24,12 +24,8 @@ impl Transaction {
     /// Whether `producer` has only missed the last bump, which may have given it a new id.
     fn succeeds(&self, producer: Producer) -> bool {
         let is_replaced = self.last_epoch == LAST_EPOCH && self.producer.epoch == 0;
-        producer.epoch >= 0
-            && producer
-                == Producer {
-                    id: if is_replaced { self.previous_id } else { self.producer.id },
-                    epoch: self.last_epoch,
-                }
+        let id = if is_replaced { self.previous_id } else { self.producer.id };
+        producer.epoch >= 0 && producer == Producer { id, epoch: self.last_epoch }
     }
 
     fn replace_id(&mut self, id: i64) {

@@ -52,11 +52,8 @@ impl<T> PartitionVerifier<T> {
                 return None;
             }
         }
-        Some(self.producers.entry(producer_id).or_insert(Entry {
-            open: None,
-            closed: -1,
-            held: VecDeque::new(),
-        }))
+        let blank = Entry { open: None, closed: -1, held: VecDeque::new() };
+        Some(self.producers.entry(producer_id).or_insert(blank))
     }
 
     /// `None` if the write waits behind an earlier one of its producer.

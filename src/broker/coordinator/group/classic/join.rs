@@ -5,7 +5,7 @@ use std::fmt::Arguments;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
-use super::{Classic, InitialDelay, MEMBER_BYTES, Member, Offer, State};
+use super::{Classic, InitialDelay, MEMBER_BYTES, Member, Offer, Protocol, State};
 use crate::broker::coordinator::group::step::Step;
 use crate::broker::coordinator::group::{Caller, MAX_MEMBERS, Reply, Waiter, owned, text};
 use crate::protocol::{ErrorCode, excerpt};
@@ -15,7 +15,7 @@ use crate::protocol::{ErrorCode, excerpt};
 const NEW_MEMBER_WAIT_MS: i32 = 300_000;
 
 /// Version 0 has one timeout for both purposes.
-pub(in crate::broker::coordinator::group) fn rebalance_timeout(request: &JoinGroupRequest) -> i32 {
+fn rebalance_timeout(request: &JoinGroupRequest) -> i32 {
     if request.rebalance_timeout_ms < 0 { request.session_timeout_ms } else { request.rebalance_timeout_ms }
 }
 
@@ -25,11 +25,21 @@ fn new_member_id(request: &JoinGroupRequest, caller: &Caller, step: &mut Step) -
 }
 
 /// From version 4 on a dynamic member first gets its id, so that retries do not pile up as members.
-pub(in crate::broker::coordinator::group) fn must_ask_for_id(
-    request: &JoinGroupRequest,
-    caller: &Caller,
-) -> bool {
+pub fn must_ask_for_id(request: &JoinGroupRequest, caller: &Caller) -> bool {
     request.member_id.is_empty() && request.group_instance_id.is_none() && caller.version >= 4
+}
+
+impl Member {
+    /// The member that a request describes, but for its offer.
+    pub fn of(request: &JoinGroupRequest, caller: &Caller) -> Self {
+        Self {
+            instance_id: owned(&request.group_instance_id),
+            client_id: caller.client_id(),
+            client_host: caller.host(),
+            rebalance_timeout_ms: rebalance_timeout(request),
+            ..Self::default()
+        }
+    }
 }
 
 impl Classic {
@@ -99,14 +109,8 @@ impl Classic {
     }
 
     fn add(&mut self, id: &str, request: &JoinGroupRequest, caller: &Caller, step: &mut Step) {
-        let instance_id = owned(&request.group_instance_id);
-        self.instances.extend(instance_id.clone().map(|instance| (instance, id.to_owned())));
-        let mut member = Member {
-            instance_id,
-            client_id: caller.client_id(),
-            client_host: caller.host(),
-            ..Member::default()
-        };
+        let mut member = Member::of(request, caller);
+        self.instances.extend(member.instance_id.clone().map(|instance| (instance, id.to_owned())));
         (member.presence.is_new, member.presence.deadline) = (true, step.deadline(NEW_MEMBER_WAIT_MS));
         self.members.insert(id.to_owned(), member);
         self.protocol_type = Some(request.protocol_type.to_string());
@@ -217,19 +221,15 @@ impl Classic {
 
     /// Static members that have not joined keep their place until their session ends.
     fn complete_join(&mut self, step: &mut Step) {
-        if let Some(id) = self
-            .remove_where(step, |member| member.presence.joining.is_none() && member.instance_id.is_none())
+        let is_absent = |member: &Member| member.presence.joining.is_none();
+        if let Some(id) = self.remove_where(step, |member| is_absent(member) && member.instance_id.is_none())
         {
             step.note(format_args!(
                 "removed {id:?}, and any others that did not join within the rebalance timeout"
             ));
         }
-        let joined: Vec<_> = self
-            .members
-            .iter()
-            .filter(|(_, m)| m.presence.joining.is_some())
-            .map(|(id, _)| id.clone())
-            .collect();
+        let joined = self.members.iter().filter(|(_, member)| !is_absent(member));
+        let joined: Vec<_> = joined.map(|(id, _)| id.clone()).collect();
         // A timeout of zero must not make the group spin while only absent static members are left.
         let least_ms = if joined.is_empty() { 1000 } else { 0 };
         self.phase_deadline =
@@ -259,10 +259,8 @@ impl Classic {
         let offers = || self.members.values().map(|member| &member.offer);
         let mut votes: Vec<_> = offers().next()?.shared_with(offers()).map(|name| (name, 0)).collect();
         for offer in offers() {
-            let favourite = offer
-                .protocols
-                .iter()
-                .find_map(|offered| votes.iter().position(|(name, _)| *name == offered.name))?;
+            let position = |offered: &Protocol| votes.iter().position(|(name, _)| *name == offered.name);
+            let favourite = offer.protocols.iter().find_map(position)?;
             votes[favourite].1 += 1;
         }
         votes.into_iter().rev().max_by_key(|(_, votes)| *votes).map(|(name, _)| name.to_owned())
@@ -276,17 +274,15 @@ impl Classic {
                 .with_group_instance_id(member.instance_id.as_deref().map(text))
                 .with_metadata(member.offer.metadata(protocol).cloned().unwrap_or_default())
         };
+        let members =
+            if self.is_leader(id) { self.members.iter().map(describe).collect() } else { Vec::new() };
         JoinGroupResponse::default()
             .with_generation_id(self.generation)
             .with_protocol_type(self.protocol_type.as_deref().map(text))
             .with_protocol_name(Some(text(protocol)))
             .with_leader(text(self.leader.as_deref().unwrap_or_default()))
             .with_member_id(text(id))
-            .with_members(if self.is_leader(id) {
-                self.members.iter().map(describe).collect()
-            } else {
-                Vec::new()
-            })
+            .with_members(members)
     }
 
     fn answer_join(&mut self, id: &str, reply: JoinGroupResponse, step: &mut Step) -> &mut Member {

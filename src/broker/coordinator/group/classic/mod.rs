@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use kafka_protocol::messages::{HeartbeatRequest, JoinGroupRequest, OffsetCommitRequest};
 
-pub(super) use join::{must_ask_for_id, rebalance_timeout};
+pub(super) use join::must_ask_for_id;
 
 use super::embedded::{CONSUMER, Subscription};
 use super::instances::{self, Instances};
@@ -113,6 +113,11 @@ impl Offer {
         self.protocols.iter().find(|offered| offered.name == protocol).map(|offered| &offered.metadata)
     }
 
+    /// The metadata of its first protocol, in which a consumer has its subscription.
+    pub fn subscription(&self) -> &[u8] {
+        self.protocols.first().map_or(&[], |protocol| &protocol.metadata)
+    }
+
     /// Its protocols that all of `others` offer too.
     pub fn shared_with<'a>(
         &self,
@@ -148,24 +153,11 @@ impl Member {
 
 impl Classic {
     /// A group between rebalances, as its record describes it.
-    pub fn settled(
-        generation: i32,
-        protocol_type: Option<String>,
-        members: BTreeMap<String, Member>,
-        changed_at: i64,
-    ) -> Self {
+    pub fn settled(generation: i32, members: BTreeMap<String, Member>, changed_at: i64) -> Self {
         let instances =
             members.iter().filter_map(|(id, member)| Some((member.instance_id.clone()?, id.clone())));
         let state = if members.is_empty() { State::Empty } else { State::Stable };
-        Self {
-            state,
-            generation,
-            protocol_type,
-            instances: instances.collect(),
-            members,
-            changed_at,
-            ..Self::default()
-        }
+        Self { state, generation, instances: instances.collect(), members, changed_at, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -240,26 +232,22 @@ impl Classic {
         if self.state == State::PreparingRebalance { Err(ErrorCode::RebalanceInProgress) } else { Ok(()) }
     }
 
-    /// A commit counts as a heartbeat.
-    pub fn admit_commit(&mut self, request: &OffsetCommitRequest, step: &mut Step) -> Result<(), ErrorCode> {
+    /// A commit counts as a heartbeat. That of a transaction does not, and may come in the middle of a rebalance.
+    pub fn admit_commit(
+        &mut self,
+        request: &OffsetCommitRequest,
+        is_transactional: bool,
+        step: &mut Step,
+    ) -> Result<(), ErrorCode> {
         let (state, instance_id) = (self.state, request.group_instance_id.as_deref());
         let member =
             self.current_member(&request.member_id, instance_id, request.generation_id_or_member_epoch)?;
-        if state == State::CompletingRebalance {
-            return Err(ErrorCode::RebalanceInProgress);
+        match state {
+            _ if is_transactional => {}
+            State::CompletingRebalance => return Err(ErrorCode::RebalanceInProgress),
+            _ => member.renew_session(step),
         }
-        member.renew_session(step);
         Ok(())
-    }
-
-    /// A transaction's commit may come in the middle of a rebalance.
-    pub fn admit_commit_in_transaction(&mut self, request: &OffsetCommitRequest) -> Result<(), ErrorCode> {
-        self.current_member(
-            &request.member_id,
-            request.group_instance_id.as_deref(),
-            request.generation_id_or_member_epoch,
-        )
-        .map(drop)
     }
 
     pub fn leave(&mut self, id: &str, instance_id: Option<&str>, step: &mut Step) -> Result<(), ErrorCode> {

@@ -8,21 +8,30 @@ use kafka_protocol::messages::{
 };
 
 use super::{Assignment, Consumers, Member, Profile, Stage};
-use crate::broker::coordinator::group::classic::{Offer, must_ask_for_id, rebalance_timeout};
+use crate::broker::coordinator::group::classic::{self, Offer, must_ask_for_id};
 use crate::broker::coordinator::group::embedded::{CONSUMER, Subscription, encode_assignment};
 use crate::broker::coordinator::group::step::Step;
-use crate::broker::coordinator::group::{Caller, Reply, instances, owned, text};
+use crate::broker::coordinator::group::{Caller, Reply, instances, text};
 use crate::cluster::metadata::Image;
 use crate::protocol::ErrorCode;
 use crate::protocol::wire::Malformed;
 
 impl Profile {
-    /// The part that `offer` settles, and the partitions that the member says that it owns.
-    pub fn of_classic(offer: Offer, image: &Image) -> Result<(Self, Assignment), Malformed> {
-        let metadata = offer.protocols.first().map(|protocol| protocol.metadata.clone()).unwrap_or_default();
-        let subscription = Subscription::parse(&metadata)?;
+    /// That of a classic member, and the partitions that it says that it owns.
+    pub fn of_classic(member: &classic::Member, image: &Image) -> Result<(Self, Assignment), Malformed> {
+        let subscription = Subscription::parse(member.offer.subscription())?;
         let (owned, rack_id) = subscription.owned_and_rack(image)?;
-        Ok((Self { topics: subscription.topics, rack_id, classic: Some(offer), ..Self::default() }, owned))
+        let profile = Self {
+            instance_id: member.instance_id.clone(),
+            rack_id,
+            client_id: member.client_id.clone(),
+            client_host: member.client_host.clone(),
+            topics: subscription.topics,
+            rebalance_timeout_ms: member.rebalance_timeout_ms,
+            classic: Some(member.offer.clone()),
+            ..Self::default()
+        };
+        Ok((profile, owned))
     }
 }
 
@@ -39,15 +48,9 @@ impl Consumers {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
         let protocol = text(&offer.protocols[0].name);
-        let (profile, owned_partitions) =
-            Profile::of_classic(offer, step.env.image).map_err(|_| ErrorCode::InconsistentGroupProtocol)?;
-        let profile = Profile {
-            instance_id: owned(&request.group_instance_id),
-            client_id: caller.client_id(),
-            client_host: caller.host(),
-            rebalance_timeout_ms: rebalance_timeout(request),
-            ..profile
-        };
+        let joining = classic::Member { offer, ..classic::Member::of(request, caller) };
+        let (profile, owned) = Profile::of_classic(&joining, step.env.image)
+            .map_err(|_| ErrorCode::InconsistentGroupProtocol)?;
         let is_new = request.member_id.is_empty();
         let id = if is_new { step.fresh_id().to_string() } else { request.member_id.to_string() };
         let known = match profile.instance_id.as_deref() {
@@ -66,7 +69,7 @@ impl Consumers {
             self.rename(&predecessor, &id, step);
         }
         self.update(&id, Some(profile), step);
-        self.reconcile(&id, Some(&owned_partitions), step);
+        self.reconcile(&id, Some(&owned), step);
 
         let member = self.members.get_mut(&id).expect("it has just been updated");
         member.renew_session(step);
@@ -97,12 +100,8 @@ impl Consumers {
         request: &SyncGroupRequest,
         step: &mut Step,
     ) -> Result<SyncGroupResponse, ErrorCode> {
-        let target_epoch = self.target_epoch;
-        let member = self.classic_member(
-            &request.member_id,
-            request.group_instance_id.as_deref(),
-            request.generation_id,
-        )?;
+        let (target_epoch, instance_id) = (self.target_epoch, request.group_instance_id.as_deref());
+        let member = self.classic_member(&request.member_id, instance_id, request.generation_id)?;
         let offer = member.profile.classic.as_ref().and_then(|offer| offer.protocols.first());
         let protocol = offer.filter(|protocol| {
             request.protocol_type.as_deref().is_none_or(|asked| asked == CONSUMER)
@@ -112,14 +111,11 @@ impl Consumers {
         if member.progress.epoch != target_epoch && member.progress.stage != Stage::Revoking {
             return Err(ErrorCode::RebalanceInProgress);
         }
+        let assignment = encode_assignment(&member.progress.assigned, &protocol.metadata, step.env.image);
         let reply = SyncGroupResponse::default()
             .with_protocol_type(request.protocol_type.clone())
             .with_protocol_name(request.protocol_name.clone())
-            .with_assignment(encode_assignment(
-                &member.progress.assigned,
-                &protocol.metadata,
-                step.env.image,
-            ));
+            .with_assignment(assignment);
         member.rebalance_deadline = None;
         member.renew_session(step);
         Ok(reply)

@@ -5,7 +5,7 @@ use kafka_protocol::messages::{
     consumer_group_heartbeat_response as response,
 };
 
-use super::{AWAY, Assignment, Consumers, LEFT, Profile, Stage, by_topic, topics};
+use super::{AWAY, Assignment, Consumers, LEFT, Member, Profile, Stage, by_topic, topics};
 use crate::broker::coordinator::group::step::Step;
 use crate::broker::coordinator::group::{Caller, owned, text};
 use crate::cluster::metadata::id_text;
@@ -13,7 +13,7 @@ use crate::config::GroupSettings;
 use crate::protocol::{ApiError, ErrorCode, excerpt};
 
 /// The checks that need no group.
-pub(in crate::broker::coordinator::group) fn check_request(
+pub fn check_request(
     request: &ConsumerGroupHeartbeatRequest,
     version: i16,
     settings: &GroupSettings,
@@ -43,31 +43,24 @@ pub(in crate::broker::coordinator::group) fn check_request(
     if let Some((_, broken)) = rules.into_iter().find(|(is_broken, _)| *is_broken) {
         return Err(ApiError::new(ErrorCode::InvalidRequest, broken));
     }
-    if let Some(name) = request
-        .server_assignor
-        .as_deref()
-        .filter(|name| !settings.assignors.iter().any(|known| known == name))
-    {
+    let is_unknown = |name: &&str| !settings.assignors.iter().any(|known| known == name);
+    if let Some(name) = request.server_assignor.as_deref().filter(is_unknown) {
         let message =
             format!("there is no assignor {:?}; use {}", excerpt(name, 100), settings.assignors.join(" or "));
         return Err(ApiError::new(ErrorCode::UnsupportedAssignor, message));
     }
-    match request.subscribed_topic_regex.as_deref().filter(|pattern| !pattern.is_empty()).map(topics::compile)
-    {
-        Some(Err(why)) => Err(ApiError::new(
-            ErrorCode::InvalidRegularExpression,
-            format!("the pattern is no valid RE2 expression: {why}"),
-        )),
-        _ => Ok(()),
+    let pattern = request.subscribed_topic_regex.as_deref().filter(|pattern| !pattern.is_empty());
+    if let Some(Err(why)) = pattern.map(topics::compile) {
+        let message = format!("the pattern is no valid RE2 expression: {why}");
+        return Err(ApiError::new(ErrorCode::InvalidRegularExpression, message));
     }
+    Ok(())
 }
 
 /// A field that a request leaves out has not changed.
 fn updated(old: &Profile, request: &ConsumerGroupHeartbeatRequest, caller: &Caller) -> Profile {
-    let topics = request
-        .subscribed_topic_names
-        .as_ref()
-        .map(|names| names.iter().map(|name| name.to_string()).collect());
+    let names = request.subscribed_topic_names.as_ref();
+    let topics = names.map(|names| names.iter().map(|name| name.to_string()).collect());
     Profile {
         instance_id: old.instance_id.clone().or_else(|| owned(&request.instance_id)),
         rack_id: owned(&request.rack_id).or_else(|| old.rack_id.clone()),
@@ -93,22 +86,19 @@ fn says_nothing_new(request: &ConsumerGroupHeartbeatRequest) -> bool {
 }
 
 fn explain(code: ErrorCode) -> ApiError {
-    match code {
-        ErrorCode::UnknownMemberId => ApiError::new(code, "the member is not in the group; join again"),
-        ErrorCode::FencedInstanceId => ApiError::new(code, "another member has this instance id"),
-        ErrorCode::UnreleasedInstanceId => {
-            ApiError::new(code, "a member with this instance id is still in the group")
+    let why = match code {
+        ErrorCode::UnknownMemberId => "the member is not in the group; join again",
+        ErrorCode::FencedInstanceId => "another member has this instance id",
+        ErrorCode::UnreleasedInstanceId => "a member with this instance id is still in the group",
+        ErrorCode::FencedMemberEpoch => {
+            "the member's epoch is not the group's for it; give up all partitions and join again"
         }
-        ErrorCode::FencedMemberEpoch => ApiError::new(
-            code,
-            "the member's epoch is not the group's for it; give up all partitions and join again",
-        ),
-        ErrorCode::GroupMaxSizeReached => ApiError::new(
-            code,
-            "the group is at group.consumer.max.size, or at its limit on memory or on patterns",
-        ),
-        _ => code.into(),
-    }
+        ErrorCode::GroupMaxSizeReached => {
+            "the group is at group.consumer.max.size, or at its limit on memory or on patterns"
+        }
+        _ => return code.into(),
+    };
+    ApiError::new(code, why)
 }
 
 impl Consumers {
@@ -175,21 +165,15 @@ impl Consumers {
         let (epoch, instance_id) = (request.member_epoch, request.instance_id.as_deref());
         if epoch == 0 {
             let own = self.members.get(id);
-            if own
-                .is_some_and(|own| instance_id.is_some() && own.profile.instance_id.as_deref() != instance_id)
-            {
+            let own_instance = own.map(|own| own.profile.instance_id.as_deref());
+            if instance_id.is_some() && own_instance.is_some_and(|own| own != instance_id) {
                 return Err(ErrorCode::FencedInstanceId);
             }
-            return match instance_id
-                .and_then(|instance| self.instances.get(instance))
-                .filter(|holder| *holder != id)
-            {
+            let gives_way = |holder: &Member| holder.progress.epoch == AWAY || holder.is_classic();
+            let holder = instance_id.and_then(|instance| self.instances.get(instance));
+            return match holder.filter(|holder| *holder != id) {
                 None => Ok(own.map(|_| id.to_owned())),
-                Some(holder)
-                    if self.members[holder].progress.epoch == AWAY || self.members[holder].is_classic() =>
-                {
-                    Ok(Some(holder.clone()))
-                }
+                Some(holder) if gives_way(&self.members[holder]) => Ok(Some(holder.clone())),
                 Some(_) => Err(ErrorCode::UnreleasedInstanceId),
             };
         }

@@ -35,10 +35,8 @@ pub(super) fn by_topic(partitions: &Assignment) -> impl Iterator<Item = (Uuid, V
     let mut rest = partitions.iter().peekable();
     std::iter::from_fn(move || {
         let topic = rest.peek()?.0;
-        Some((
-            topic,
-            std::iter::from_fn(|| rest.next_if(|next| next.0 == topic)).map(|next| next.1).collect(),
-        ))
+        let indexes = std::iter::from_fn(|| rest.next_if(|next| next.0 == topic));
+        Some((topic, indexes.map(|next| next.1).collect()))
     })
 }
 
@@ -321,11 +319,8 @@ impl Consumers {
         let late: Vec<_> =
             late.map(|(id, member)| (id.clone(), step.is_past(member.session_deadline))).collect();
         for (id, is_silent) in &late {
-            self.remove(
-                id,
-                if *is_silent { "missed its session timeout" } else { "missed its rebalance timeout" },
-                step,
-            );
+            let why = if *is_silent { "missed its session timeout" } else { "missed its rebalance timeout" };
+            self.remove(id, why, step);
         }
         !late.is_empty()
     }

@@ -93,15 +93,10 @@ impl Member {
 
     pub fn deliver(&mut self, reply: Option<Reply>, now: i64) {
         let renews = match &reply {
-            Some(Reply::Heartbeat(reply)) => {
-                [0, ErrorCode::RebalanceInProgress.code()].contains(&reply.error_code)
+            Some(Reply::Heartbeat(reply)) if reply.error_code == ErrorCode::RebalanceInProgress.code() => {
+                true
             }
-            Some(Reply::Join(JoinGroupResponse { error_code, .. }))
-            | Some(Reply::Sync(SyncGroupResponse { error_code, .. }))
-            | Some(Reply::ConsumerHeartbeat(ConsumerGroupHeartbeatResponse { error_code, .. })) => {
-                *error_code == 0
-            }
-            _ => false,
+            reply => reply.as_ref().is_some_and(|reply| error_of(reply).is_none()),
         };
         if renews && (now < self.session_ends || self.owned.is_empty()) {
             self.session_ends = now + i64::from(SESSION_MS);
@@ -144,64 +139,45 @@ impl Member {
     }
 
     fn take_reply(&mut self, reply: Reply, image: &Image) {
-        let code = match reply {
-            Reply::Join(reply) if reply.error_code == 0 => {
+        use ErrorCode::*;
+        match (error_of(&reply), reply) {
+            (None, Reply::Join(reply)) => {
                 (self.id, self.generation) = (reply.member_id.to_string(), reply.generation_id);
-                return self.next = Next::Sync(self.assign(&reply, image));
+                self.next = Next::Sync(self.assign(&reply, image));
             }
-            Reply::Join(reply) if reply.error_code == ErrorCode::MemberIdRequired.code() => {
-                return self.id = reply.member_id.to_string();
-            }
-            Reply::Sync(reply) if reply.error_code == 0 => {
+            (None, Reply::Sync(reply)) => {
                 let assigned = parse_assignment(&reply.assignment, image).unwrap();
                 self.next = if self.owned.is_subset(&assigned) { Next::Heartbeat } else { Next::Join };
-                return self.owned = assigned;
+                self.owned = assigned;
             }
-            Reply::ConsumerHeartbeat(reply) if reply.error_code == 0 => {
+            (None, Reply::ConsumerHeartbeat(reply)) => {
                 self.generation = reply.member_epoch;
-                if let Some(assignment) = reply.assignment {
-                    let topics = assignment.topic_partitions.iter();
-                    let assigned = topics
-                        .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic_id, *index)))
-                        .collect();
-                    self.sends_everything |= std::mem::replace(&mut self.owned, assigned) != self.owned;
-                }
-                return;
+                let Some(assignment) = reply.assignment else { return };
+                let assigned = (assignment.topic_partitions.iter())
+                    .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic_id, *index)))
+                    .collect();
+                self.sends_everything |= std::mem::replace(&mut self.owned, assigned) != self.owned;
             }
-            Reply::Join(reply) => reply.error_code,
-            Reply::Sync(reply) => reply.error_code,
-            Reply::Heartbeat(reply) => reply.error_code,
-            Reply::ConsumerHeartbeat(reply) => reply.error_code,
-            other => panic!("{other:?}"),
-        };
-        match ErrorCode::try_from_code(code) {
-            None => {}
-            Some(ErrorCode::RebalanceInProgress | ErrorCode::NotCoordinator) => self.next = Next::Join,
-            Some(
-                ErrorCode::IllegalGeneration
-                | ErrorCode::FencedMemberEpoch
-                | ErrorCode::UnreleasedInstanceId
-                | ErrorCode::GroupIdNotFound,
-            ) => {
+            (None, _) => {}
+            (Some(MemberIdRequired), Reply::Join(reply)) => self.id = reply.member_id.to_string(),
+            (Some(RebalanceInProgress | NotCoordinator), _) => self.next = Next::Join,
+            (Some(IllegalGeneration | FencedMemberEpoch | UnreleasedInstanceId | GroupIdNotFound), _) => {
                 self.lose_everything();
             }
-            Some(ErrorCode::UnknownMemberId) => {
+            (Some(UnknownMemberId), _) => {
                 self.lose_everything();
                 if self.kind != Kind::Modern {
                     self.id.clear();
                 }
             }
-            Some(other) => panic!("{other:?}"),
+            (Some(other), _) => panic!("{other:?}"),
         }
     }
 
     /// Round robin, holding back what another member still has.
     fn assign(&mut self, reply: &JoinGroupResponse, image: &Image) -> Vec<SyncGroupRequestAssignment> {
-        self.assigned_for = (reply.leader == reply.member_id).then_some(if reply.skip_assignment {
-            0
-        } else {
-            image.partition_count()
-        });
+        let shared_out = if reply.skip_assignment { 0 } else { image.partition_count() };
+        self.assigned_for = (reply.leader == reply.member_id).then_some(shared_out);
         let mut members = Vec::new();
         for member in reply.members.iter().filter(|_| !reply.skip_assignment) {
             let subscription = Subscription::parse(&member.metadata).unwrap();
@@ -256,12 +232,8 @@ impl Member {
             Next::Sync(assignments) => {
                 let request =
                     SyncGroupRequest::default().with_group_id(group_id()).with_generation_id(self.generation);
-                Request::Sync(
-                    request
-                        .with_member_id(id)
-                        .with_group_instance_id(instance_id)
-                        .with_assignments(assignments.clone()),
-                )
+                let request = request.with_member_id(id).with_group_instance_id(instance_id);
+                Request::Sync(request.with_assignments(assignments.clone()))
             }
             Next::Heartbeat if now < self.heartbeat_due => return None,
             Next::Heartbeat => {
@@ -314,19 +286,26 @@ impl Member {
         Some(Request::ConsumerHeartbeat(request))
     }
 
-    pub fn goodbye(&self) -> Request {
+    pub fn leave(&self) -> Request {
         if self.kind == Kind::Modern {
-            return Request::ConsumerHeartbeat(self.modern_heartbeat(if self.instance_id.is_some() {
-                -2
-            } else {
-                -1
-            }));
+            let epoch = if self.instance_id.is_some() { -2 } else { -1 };
+            return Request::ConsumerHeartbeat(self.modern_heartbeat(epoch));
         }
         let member = MemberIdentity::default()
             .with_member_id(text(&self.id))
             .with_group_instance_id(self.instance_id.clone());
         Request::Leave(LeaveGroupRequest::default().with_group_id(group_id()).with_members(vec![member]))
     }
+}
+
+fn error_of(reply: &Reply) -> Option<ErrorCode> {
+    ErrorCode::try_from_code(match reply {
+        Reply::Join(reply) => reply.error_code,
+        Reply::Sync(reply) => reply.error_code,
+        Reply::Heartbeat(reply) => reply.error_code,
+        Reply::ConsumerHeartbeat(reply) => reply.error_code,
+        other => panic!("{other:?}"),
+    })
 }
 
 fn partitions_of(topics: impl Iterator<Item = String>, image: &Image) -> Assignment {

@@ -95,9 +95,9 @@ impl World {
     fn grow_a_topic(&mut self) {
         self.sizes[self.random.below(3)] += 1;
         self.image = Image::default();
-        (0..)
-            .zip(self.sizes)
-            .for_each(|(id, size)| self.image.apply(Record::TopicCreated(topic(id + 1, size))));
+        for (id, size) in (1..).zip(self.sizes) {
+            self.image.apply(Record::TopicCreated(topic(id, size)));
+        }
     }
 
     /// Runs a step, writes its records, and hands out its replies. Returns those that are for no member.
@@ -115,7 +115,7 @@ impl World {
         let (mut effects, mut others) = (Effects::default(), Vec::new());
         act(&mut self.coordinator, env, &mut effects);
         // A failed test shows these.
-        effects.notes.iter().for_each(|note| println!("seed {} at {} ms: {note}", self.seed, self.now));
+        effects.notes.iter().for_each(|note| println!("at {} ms: {note}", self.now));
         self.jobs.append(&mut effects.jobs);
         self.log.append(&mut effects.records);
         for (waiter, reply) in effects.replies {
@@ -142,12 +142,9 @@ impl World {
 
     fn compacted_log(&self) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         let last: BTreeMap<_, _> = self.log.iter().enumerate().map(|(at, (key, _))| (key, at)).collect();
-        self.log
-            .iter()
-            .enumerate()
-            .filter(|(at, (key, value))| last[key] == *at && value.is_some())
-            .map(|(_, r)| r.clone())
-            .collect()
+        let kept =
+            self.log.iter().enumerate().filter(|(at, (key, value))| last[key] == *at && value.is_some());
+        kept.map(|(_, record)| record.clone()).collect()
     }
 
     /// All that a restart must not change: the offsets, and the whole of a group of the new protocol.
@@ -173,18 +170,18 @@ impl World {
             std::mem::replace(coordinator, loaded).resign(effects);
             coordinator.resume(env, effects);
         });
-        assert!(self.waiting.is_empty(), "seed {}: a request has no reply", self.seed);
-        assert_eq!(self.stored_state(), before, "seed {}", self.seed);
+        assert!(self.waiting.is_empty(), "a request has no reply");
+        assert_eq!(self.stored_state(), before);
     }
 
-    fn end(&mut self, slot: usize, says_goodbye: bool) {
+    fn end(&mut self, slot: usize, leaves: bool) {
         let Some(member) = self.members[slot].take() else { return };
         self.waiting
             .values_mut()
             .filter(|waiting| **waiting == Some(slot))
             .for_each(|waiting| *waiting = None);
-        if says_goodbye {
-            self.send(None, member.goodbye());
+        if leaves {
+            self.send(None, member.leave());
         }
     }
 
@@ -225,11 +222,7 @@ impl World {
         for (slot, member) in self.members.iter().enumerate() {
             for partition in member.iter().flat_map(|member| member.consuming(self.now)) {
                 let other = owners.insert(*partition, slot);
-                assert_eq!(
-                    other, None,
-                    "seed {} at {} ms: {partition:?} is also member {slot}'s",
-                    self.seed, self.now
-                );
+                assert_eq!(other, None, "at {} ms: {partition:?} is also member {slot}'s", self.now);
             }
         }
         owners
@@ -258,26 +251,19 @@ impl World {
     fn check_settled(&mut self) {
         let wanted: Assignment =
             self.members.iter().flatten().flat_map(|member| member.wanted(&self.image)).collect();
-        assert_eq!(
-            self.owners().into_keys().collect::<Assignment>(),
-            wanted,
-            "seed {} did not settle",
-            self.seed
-        );
-        assert!(self.waiting.is_empty(), "seed {}", self.seed);
+        assert_eq!(self.owners().into_keys().collect::<Assignment>(), wanted, "it did not settle");
+        assert!(self.waiting.is_empty());
         let Some(Reply::List(list)) = self.send(None, Request::List) else { panic!() };
-        assert!(
-            list.groups.iter().all(|group| ["Stable", "Empty"].contains(&group.group_state.as_str())),
-            "seed {}: {list:?}",
-            self.seed
-        );
-        assert!(
-            self.last_commit < 0
-                || self.stored_state().contains(&format!("committed_offset: {},", self.last_commit))
-        );
+        for group in list.groups {
+            assert!(["Stable", "Empty"].contains(&group.group_state.as_str()), "{group:?}");
+        }
+        let committed = format!("committed_offset: {},", self.last_commit);
+        assert!(self.last_commit < 0 || self.stored_state().contains(&committed));
     }
 
     fn run(mut self) {
+        // The last seed in the output of a failed test is the one that failed.
+        println!("seed {}", self.seed);
         for _ in 0..600 {
             self.disturb();
             self.tick();
@@ -294,9 +280,9 @@ impl World {
         self.restart();
         for _ in 0..50 {
             self.tick();
-            assert_eq!(self.owners(), owners, "seed {}", self.seed);
+            assert_eq!(self.owners(), owners);
         }
-        assert!(self.compacted_log() == records, "seed {}", self.seed);
+        assert!(self.compacted_log() == records);
 
         // Once the members have died and the offsets have expired, nothing is left.
         (0..self.members.len()).for_each(|slot| self.end(slot, false));
@@ -304,7 +290,7 @@ impl World {
         self.now += self.settings.offsets_retention_ms;
         self.coordinator.start_sweep();
         self.tick();
-        assert_eq!((self.compacted_log().len(), self.coordinator.bytes()), (0, 0), "seed {}", self.seed);
+        assert_eq!((self.compacted_log().len(), self.coordinator.bytes()), (0, 0));
     }
 }
 
