@@ -87,8 +87,7 @@ pub fn encode_assignment(partitions: &Assignment, subscription: &[u8], image: &I
     writer.array_len(topics.len());
     for (topic, indexes) in topics {
         writer.string(topic.name.as_bytes());
-        writer.array_len(indexes.len());
-        indexes.into_iter().for_each(|index| writer.i32(index));
+        writer.array(indexes.into_iter(), |index, writer| writer.i32(index));
     }
     writer.nullable_len(None);
     bytes.into()

@@ -183,8 +183,7 @@ fn write_profile(writer: &mut Writer, profile: &Profile) {
     write_optional(writer, &profile.rack_id);
     writer.string(profile.client_id.as_bytes());
     writer.string(profile.client_host.as_bytes());
-    writer.array_len(profile.topics.len());
-    profile.topics.iter().for_each(|topic| writer.string(topic.as_bytes()));
+    writer.array(profile.topics.iter(), |topic, writer| writer.string(topic.as_bytes()));
     writer.string(profile.pattern.as_bytes());
     writer.i32(profile.rebalance_timeout_ms);
     write_optional(writer, &profile.assignor);
@@ -215,8 +214,7 @@ fn write_assignment(writer: &mut Writer, partitions: &Assignment) {
     writer.array_len(topics.len());
     for (topic, indexes) in topics {
         writer.uuid(topic);
-        writer.array_len(indexes.len());
-        indexes.into_iter().for_each(|index| writer.i32(index));
+        writer.array(indexes.into_iter(), |index, writer| writer.i32(index));
         writer.no_tags();
     }
 }
@@ -324,9 +322,7 @@ fn read_profile(reader: &mut Reader) -> Result<Profile, Malformed> {
         rack_id: read_optional(reader)?,
         client_id: reader.text()?.to_owned(),
         client_host: reader.text()?.to_owned(),
-        topics: (0..reader.array_len()?)
-            .map(|_| reader.text().map(str::to_owned))
-            .collect::<Result<_, _>>()?,
+        topics: reader.array(|reader| reader.text().map(str::to_owned))?,
         pattern: read_optional(reader)?.unwrap_or_default(),
         rebalance_timeout_ms: reader.i32()?,
         assignor: read_optional(reader)?,

@@ -77,14 +77,14 @@ impl Request {
                 writer.string(id.as_bytes());
                 writer.i64(producer.id);
                 writer.i16(producer.epoch);
-                writer.raw(&[(*verify_only).into()]);
+                writer.bool(*verify_only);
                 one_partition(&mut writer, &partitions[0].0, partitions[0].1);
                 writer.no_tags();
             }
             Self::Marker { marker, tag, topic, index, .. } => {
                 writer.i64(marker.producer.id);
                 writer.i16(marker.producer.epoch);
-                writer.raw(&[marker.commits.into()]);
+                writer.bool(marker.commits);
                 one_partition(&mut writer, topic, *index);
                 writer.i32(marker.coordinator_epoch);
                 let tag = [&tag.number.to_be_bytes()[..], &tag.leader_epoch.to_be_bytes()].concat();

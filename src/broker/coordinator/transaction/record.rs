@@ -29,8 +29,7 @@ fn encode_value(transaction: &Transaction) -> Vec<u8> {
     writer.nullable_len((transaction.state != State::Empty).then_some(transaction.partitions.len()));
     for (topic, indexes) in &transaction.partitions {
         writer.string(topic.as_bytes());
-        writer.array_len(indexes.len());
-        indexes.iter().for_each(|index| writer.i32(*index));
+        writer.array(indexes.iter(), |index, writer| writer.i32(*index));
         writer.no_tags();
     }
     writer.i64(transaction.updated_at);
@@ -76,8 +75,7 @@ fn decode_value(bytes: &[u8]) -> Result<Option<Transaction>, Malformed> {
     };
     let mut partitions = Partitions::new();
     for _ in 0..reader.nullable_array_len()?.unwrap_or(0) {
-        let topic = reader.text()?.to_owned();
-        partitions.insert(topic, (0..reader.array_len()?).map(|_| reader.i32()).collect::<Result<_, _>>()?);
+        partitions.insert(reader.text()?.to_owned(), reader.array(Reader::i32)?);
         reader.skip_tags()?;
     }
     partitions.retain(|_, _| state.is_open());
