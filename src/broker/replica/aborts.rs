@@ -3,7 +3,7 @@
 //! A file is removed only once a stored checkpoint no longer names it.
 
 use super::clock::Timers;
-use super::jobs::{JobDone, Jobs, Timer};
+use super::jobs::{JobDone, JobKind, Jobs, Timer};
 use crate::broker::ids::PartitionKey;
 use crate::config::TopicSettings;
 use crate::protocol::marker::Aborted;
@@ -45,8 +45,8 @@ impl Aborts {
         !self.is_paging
     }
 
-    pub fn push(&mut self, aborted: Aborted) {
-        self.index.push(aborted);
+    pub fn extend(&mut self, aborted: impl IntoIterator<Item = Aborted>) {
+        aborted.into_iter().for_each(|one| self.index.push(one));
     }
 
     /// The log has been truncated or read again. Without a `new` index, it keeps what is still in the log.
@@ -64,7 +64,7 @@ impl Aborts {
             && let Some(job) = self.index.page_job(log.dir(), high_watermark)
         {
             self.is_paging = true;
-            jobs.run_in_background(key, move || JobDone::AbortsPaged(job()));
+            jobs.run(JobKind::Background, key, move || JobDone::AbortsPaged(job()));
         }
     }
 
@@ -77,8 +77,9 @@ impl Aborts {
         self.checkpoint_floor = floor(log);
     }
 
-    pub fn checkpoint_stored(&mut self) {
+    pub fn checkpoint_stored(&mut self, log: &Log, settings: &TopicSettings, timers: &mut Timers<Timer>) {
         self.stored_floor = self.checkpoint_floor;
+        self.remove_obsolete(log, settings, timers);
     }
 
     pub fn remove_obsolete(&mut self, log: &Log, settings: &TopicSettings, timers: &mut Timers<Timer>) {

@@ -3,12 +3,15 @@
 //! A checkpoint moves the recovery point, deletes the segments that retention has dropped, and swaps in a segment
 //! that compaction or a repair has made.
 
+use std::path::PathBuf;
+
+use super::clock::Timers;
 use super::effect::{Effect, Effects};
-use super::jobs::{JobDone, Jobs};
+use super::jobs::{JobDone, JobKind, Jobs, Timer};
 use super::state::State;
 use crate::broker::ids::PartitionKey;
 use crate::io::channel::Sender;
-use crate::storage::{Log, Replacement, Swapped, WORTH_A_CHECKPOINT};
+use crate::storage::{Condition, Log, Replacement, Swapped, WORTH_A_CHECKPOINT};
 
 /// With this many bytes to scan after a crash, a recovery point waits neither for its time nor for its turn.
 const URGENT_BYTES: u64 = 64 << 20;
@@ -53,7 +56,7 @@ impl Checkpoints {
         if !self.is_paused && !self.is_writing_indexes && log.has_index_entries_to_write() {
             self.is_writing_indexes = true;
             let job = log.index_job();
-            jobs.run_urgent(*key, move || JobDone::IndexesWritten(job()));
+            jobs.run(JobKind::Urgent, *key, move || JobDone::IndexesWritten(job()));
         }
     }
 
@@ -76,14 +79,21 @@ impl Checkpoints {
             || opening.is_some_and(|base_offset| log.is_swapping(base_offset));
         if !must_wait && let Some(job) = log.checkpoint_job() {
             self.is_checkpointing = true;
-            jobs.run_checkpoint(key, move || job.run());
+            jobs.run(JobKind::Checkpoint, key, move || JobDone::Checkpointed(job.run()));
             return true;
         }
         false
     }
 
-    pub fn ended(&mut self) {
+    /// The files of the segments that it has deleted go after a delay.
+    pub fn ended(&mut self, deleted: Vec<PathBuf>, state: &State, timers: &mut Timers<Timer>) {
         assert!(std::mem::take(&mut self.is_checkpointing), "a checkpoint ends once");
+        if !deleted.is_empty() {
+            // Readers keep their files open, so the delay is only a courtesy.
+            let has_room = state.log.disk.condition() == Condition::Healthy;
+            let delay_ms = if has_room { state.settings.file_delete_delay_ms } else { 0 };
+            timers.after(delay_ms, Timer::Remove(deleted));
+        }
     }
 
     pub fn has_swap(&self) -> bool {
@@ -108,8 +118,12 @@ impl Checkpoints {
     }
 
     /// Returns whether there was a swap that no checkpoint had begun.
-    pub fn abandon_swap(&self, log: &mut Log) -> bool {
-        !self.is_checkpointing && log.abandon_swap()
+    pub fn abandon_swap(&mut self, log: &mut Log) -> bool {
+        let is_abandoned = !self.is_checkpointing && log.abandon_swap();
+        if is_abandoned {
+            self.swap_ended(Swapped::No);
+        }
+        is_abandoned
     }
 
     pub fn swap_ended(&mut self, swapped: Swapped) {

@@ -27,14 +27,17 @@ impl Now {
 pub struct Clock {
     now: Now,
     origin: Instant,
+    steady_ms: i64,
 }
 
 impl Clock {
     pub fn starting(now: Now) -> Self {
-        Self { now, origin: now.instant }
+        Self { now, origin: now.instant, steady_ms: 0 }
     }
 
     pub fn set(&mut self, now: Now) {
+        let elapsed = now.instant.saturating_duration_since(self.origin);
+        self.steady_ms = elapsed.as_secs() as i64 * 1000 + i64::from(elapsed.subsec_millis());
         self.now = now;
     }
 
@@ -47,10 +50,8 @@ impl Clock {
     }
 
     /// Milliseconds since the shard started. They never go back.
-    #[inline]
     pub fn steady_ms(&self) -> i64 {
-        let elapsed = self.now.instant.saturating_duration_since(self.origin);
-        elapsed.as_secs() as i64 * 1000 + i64::from(elapsed.subsec_millis())
+        self.steady_ms
     }
 
     pub fn instant_of(&self, steady_ms: i64) -> Instant {
@@ -76,14 +77,20 @@ impl<T> Timers<T> {
         self.at(self.now + millis(ms), timer);
     }
 
-    pub fn at(&mut self, at: Instant, timer: T) -> TimerId {
+    fn at(&mut self, at: Instant, timer: T) -> TimerId {
         self.made += 1;
         self.all.insert((at, self.made), timer);
         (at, self.made)
     }
 
-    pub fn cancel(&mut self, timer: TimerId) {
-        self.all.remove(&timer);
+    /// Sets the timer that `slot` holds, unless that is due no later. The owner empties `slot` when it fires.
+    #[inline]
+    pub fn set_by(&mut self, at: Instant, timer: T, slot: &mut Option<TimerId>) {
+        if slot.is_none_or(|(set_for, _)| at < set_for)
+            && let Some(stale) = slot.replace(self.at(at, timer))
+        {
+            self.all.remove(&stale);
+        }
     }
 
     pub fn cancel_all(&mut self, is_stale: impl Fn(&T) -> bool) {

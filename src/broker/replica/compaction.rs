@@ -27,6 +27,13 @@ pub fn keeps_tombstones(state: &State, broker: &Broker) -> bool {
     })
 }
 
+/// How much of the log is dirty, if a pass is due.
+pub fn dirty_ratio(state: &State, broker: &Broker) -> Option<u32> {
+    let (stable, keeps) = (state.last_stable_offset(), keeps_tombstones(state, broker));
+    let need = state.log.compaction_need(&state.settings, stable, keeps, broker.clock.wall_ms());
+    need.map(|(ratio, _)| ratio)
+}
+
 impl Compaction {
     #[inline]
     pub fn is_idle(&self) -> bool {

@@ -51,7 +51,7 @@ impl Context {
     #[inline]
     pub(super) fn for_appends<'a>(&'a mut self, state: &'a mut State) -> AppendContext<'a> {
         let Self { broker, jobs, ring, replies, .. } = self;
-        let State { key, assignment, settings, log, replication, producers, .. } = state;
+        let State { key, assignment, settings, log, replication, producers, aborts, .. } = state;
         AppendContext {
             key: *key,
             assignment,
@@ -59,6 +59,7 @@ impl Context {
             log,
             replication,
             producers,
+            aborts,
             broker,
             jobs,
             ring,

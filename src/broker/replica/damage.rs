@@ -7,12 +7,11 @@ use std::ops::Range;
 
 use super::broker::Broker;
 use super::clock::Timers;
-use super::jobs::{JobDone, Jobs, ReplicaTimer, Timer};
+use super::jobs::{JobDone, JobKind, Jobs, ReplicaTimer, Timer};
 use super::repair::{Failure, Peers, Repair, markers_job};
 use super::state::State;
 use crate::broker::ids::PartitionKey;
 use crate::cluster::membership::Report;
-use crate::storage::Checked;
 
 /// The pause after a repair that has failed, and between two checks that a suspicion asks for.
 const RETRY_MS: i64 = 1000;
@@ -31,16 +30,6 @@ pub struct Damage {
     is_backing_off: bool,
     last_warning: String,
     is_counted: bool,
-}
-
-/// Reads the first segment that ends after `offset`, and tells `pace` of the bytes as it goes.
-pub fn check_job<P: FnMut(usize) + Send>(
-    state: &State,
-    offset: i64,
-    pace: P,
-) -> Option<impl FnOnce() -> Checked + Send + use<P>> {
-    let is_at_rest = !(state.truncation.is_running() || state.has_failed || state.is_leaving);
-    state.log.check_job(offset, state.replication.epochs().starts_from(offset), pace).filter(|_| is_at_rest)
 }
 
 impl Damage {
@@ -77,10 +66,10 @@ impl Damage {
 
     pub fn check_suspect(&mut self, state: &State, jobs: &Jobs) {
         if !self.is_checking
-            && let Some(job) = self.suspect.take().and_then(|offset| check_job(state, offset, |_| {}))
+            && let Some(job) = self.suspect.take().and_then(|offset| state.check_job(offset, |_| {}))
         {
             self.is_checking = true;
-            jobs.run_check(state.key, job);
+            jobs.run(JobKind::Check, state.key, move || JobDone::Checked(job()));
         }
     }
 

@@ -4,12 +4,12 @@
 
 use std::collections::VecDeque;
 
-use super::clock::Clock;
+use super::appends::Outcome;
 use super::request::Acks;
 use super::rules::Replication;
 use super::state::State;
 use crate::broker::reply::{Answer, Replies, ReplyTo};
-use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
+use crate::protocol::batch::NO_TIMESTAMP;
 use crate::protocol::produce::Appended;
 use crate::protocol::{ApiError, ErrorCode};
 
@@ -17,6 +17,7 @@ struct Ack {
     reply_to: ReplyTo,
     appended: Appended,
     next_offset: i64,
+    acks: Acks,
 }
 
 impl Ack {
@@ -28,7 +29,7 @@ impl Ack {
 
 #[derive(Default)]
 pub struct DelayedProduce {
-    awaiting_sync: VecDeque<(Ack, Acks)>,
+    awaiting_sync: VecDeque<Ack>,
     /// In the order of their offsets, each with its deadline.
     awaiting_commit: VecDeque<(Ack, i64)>,
     /// None of those expires before this.
@@ -36,25 +37,26 @@ pub struct DelayedProduce {
 }
 
 impl DelayedProduce {
-    /// Takes in the results of a write. The log is durable up to `synced`, and with `is_flushed` every batch waits
+    /// Takes in the outcomes of a write. The log is durable up to `synced`, and with `is_flushed` every batch waits
     /// for that, whatever its `acks`.
     #[inline]
     pub fn add(
         &mut self,
-        results: impl Iterator<Item = (ReplyTo, Result<BatchHeader, ApiError>, Acks)>,
-        (synced, is_flushed): (i64, bool),
+        outcomes: impl Iterator<Item = Outcome>,
+        synced: i64,
+        is_flushed: bool,
         State { settings, log, replication, .. }: &State,
-        clock: &Clock,
+        now: i64,
         replies: &mut Replies,
     ) {
         let log_start_offset = log.start_offset();
-        for (reply_to, result, acks) in results {
+        for (reply_to, result, acks) in outcomes {
             let header = match result {
                 Ok(header) => header,
                 Err(mut error) => {
                     // What is missing may have gone to a later leader. librdkafka would give up for good.
                     let is_gap = error.code == ErrorCode::OutOfOrderSequenceNumber;
-                    if is_gap && replication.may_be_deposed(clock.steady_ms()) {
+                    if is_gap && replication.may_be_deposed(now) {
                         error = ErrorCode::NotLeaderOrFollower.into();
                     }
                     replies.send(reply_to, Answer::Appended(Err(error)));
@@ -63,20 +65,20 @@ impl DelayedProduce {
             };
             let log_append_time = if settings.log_append_time { header.max_timestamp } else { NO_TIMESTAMP };
             let appended = Appended { base_offset: header.base_offset, log_append_time, log_start_offset };
-            let ack = Ack { reply_to, appended, next_offset: header.next_offset() };
+            let ack = Ack { reply_to, appended, next_offset: header.next_offset(), acks };
             let needs_sync = is_flushed || (acks != Acks::Written && settings.syncs);
             if needs_sync && ack.next_offset > synced && replication.is_leader() {
-                self.awaiting_sync.push_back((ack, acks));
+                self.awaiting_sync.push_back(ack);
             } else {
-                self.await_commit(ack, acks, replication, clock, replies);
+                self.await_commit(ack, replication, now, replies);
             }
         }
     }
 
     /// The log is durable up to `synced`.
-    pub fn synced(&mut self, synced: i64, replication: &Replication, clock: &Clock, replies: &mut Replies) {
-        while let Some((ack, acks)) = self.awaiting_sync.pop_front_if(|(ack, _)| ack.next_offset <= synced) {
-            self.await_commit(ack, acks, replication, clock, replies);
+    pub fn synced(&mut self, synced: i64, replication: &Replication, now: i64, replies: &mut Replies) {
+        while let Some(ack) = self.awaiting_sync.pop_front_if(|ack| ack.next_offset <= synced) {
+            self.await_commit(ack, replication, now, replies);
         }
         if self.awaiting_sync.is_empty() {
             self.awaiting_sync.shrink_to(64);
@@ -84,28 +86,21 @@ impl DelayedProduce {
     }
 
     pub fn refuse_unsynced(&mut self, error: &ApiError, replies: &mut Replies) {
-        for (ack, _) in std::mem::take(&mut self.awaiting_sync) {
+        for ack in std::mem::take(&mut self.awaiting_sync) {
             replies.send(ack.reply_to, Answer::Appended(Err(error.clone())));
         }
     }
 
     #[inline]
-    fn await_commit(
-        &mut self,
-        ack: Ack,
-        acks: Acks,
-        replication: &Replication,
-        clock: &Clock,
-        replies: &mut Replies,
-    ) {
+    fn await_commit(&mut self, ack: Ack, replication: &Replication, now: i64, replies: &mut Replies) {
         // A leader that was deposed during the write will have to truncate it.
-        let Acks::Committed { timeout_ms } = acks else {
+        let Acks::Committed { timeout_ms } = ack.acks else {
             return ack.send(replication.check_append(false), replies);
         };
         if let Some(outcome) = replication.acknowledgement(ack.next_offset) {
             return ack.send(outcome, replies);
         }
-        let (waiting, deadline) = (&mut self.awaiting_commit, clock.steady_ms() + i64::from(timeout_ms));
+        let (waiting, deadline) = (&mut self.awaiting_commit, now + i64::from(timeout_ms));
         self.first_deadline = Some(self.first_deadline.map_or(deadline, |first| first.min(deadline)));
         // Only a duplicate ends before the others.
         let place = match waiting.back() {

@@ -35,11 +35,6 @@ pub fn check(offset: i64, state: &State) -> Result<(), ErrorCode> {
 }
 
 impl Deletions {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn next_wake(&self) -> Option<i64> {
         self.0.iter().map(|deletion| deletion.deadline).min()
     }
@@ -49,7 +44,11 @@ impl Deletions {
     }
 
     /// Answers those that are decided. With `is_paused`, the last checkpoint has failed.
+    #[inline]
     pub fn answer(&mut self, is_paused: bool, now: i64, state: &State, replies: &mut Replies) {
+        if self.0.is_empty() {
+            return;
+        }
         let (stored, followed) = (state.log.stored_start_offset(), state.replication.lowest_follower_start());
         for deletion in std::mem::take(&mut self.0) {
             let answer = match deletion.start_offset {

@@ -104,16 +104,20 @@ pub enum JobDone {
     AbortsPaged(Result<Page, LogError>),
 }
 
-impl JobDone {
-    fn of(self, key: PartitionKey) -> Completion {
-        Completion::Replica(key, Box::new(self))
-    }
-}
-
 pub enum JournalJob {
     Created(Result<[Arc<DataFile>; 2], LogError>),
     /// With the index of the file.
     Retired(usize, Result<(), LogError>),
+}
+
+/// Which workers run a job, and whether the shard counts it.
+pub enum JobKind {
+    /// A client may be waiting for it.
+    Urgent,
+    Background,
+    Checkpoint,
+    /// A segment is under suspicion.
+    Check,
 }
 
 pub trait Job<T>: FnOnce() -> T + Send + 'static {}
@@ -158,37 +162,23 @@ impl Jobs {
         Arc::strong_count(&self.checkpoints) > 1
     }
 
-    /// `guard` is dropped before the shard hears of the job's end.
-    fn run(&self, pool: &WorkerPool, guard: Option<Arc<()>>, job: impl Job<Completion>) {
+    pub fn run(&self, kind: JobKind, key: PartitionKey, job: impl Job<JobDone>) {
+        self.start(kind, move || Completion::Replica(key, Box::new(job())));
+    }
+
+    pub fn start(&self, kind: JobKind, job: impl Job<Completion>) {
+        let (pool, counted) = match kind {
+            JobKind::Urgent => (&self.workers.urgent, Some(self.urgent.clone())),
+            JobKind::Background => (&self.workers.background, None),
+            JobKind::Checkpoint => (&self.workers.background, Some(self.checkpoints.clone())),
+            JobKind::Check => (&self.workers.repair, None),
+        };
         let (shard, completions) = (self.shard, self.completions.clone());
         pool.run(move || {
             let completion = job();
-            drop(guard);
+            // It no longer counts when the shard hears of its end.
+            drop(counted);
             completions.post((shard, completion));
-        });
-    }
-
-    pub fn run_urgent(&self, key: PartitionKey, job: impl Job<JobDone>) {
-        self.run(&self.workers.urgent, Some(self.urgent.clone()), move || job().of(key));
-    }
-
-    pub fn run_in_background(&self, key: PartitionKey, job: impl Job<JobDone>) {
-        self.run(&self.workers.background, None, move || job().of(key));
-    }
-
-    pub fn run_checkpoint(&self, key: PartitionKey, job: impl Job<Checkpointed>) {
-        let job = move || JobDone::Checkpointed(job()).of(key);
-        self.run(&self.workers.background, Some(self.checkpoints.clone()), job);
-    }
-
-    pub fn run_check(&self, key: PartitionKey, job: impl Job<Checked>) {
-        self.run(&self.workers.repair, None, move || JobDone::Checked(job()).of(key));
-    }
-
-    pub fn run_for_journal(&self, index: usize, is_urgent: bool, job: impl Job<JournalJob>) {
-        let pool = if is_urgent { &self.workers.urgent } else { &self.workers.background };
-        self.run(pool, is_urgent.then(|| self.urgent.clone()), move || {
-            Completion::Journal(index, Box::new(job()))
         });
     }
 
@@ -205,6 +195,6 @@ impl Jobs {
         wrap: fn(T) -> JobDone,
     ) -> Box<dyn Fn(T) + Send + Sync> {
         let (shard, completions) = (self.shard, self.completions.clone());
-        Box::new(move |report| completions.post((shard, wrap(report).of(key))))
+        Box::new(move |report| completions.post((shard, Completion::Replica(key, Box::new(wrap(report))))))
     }
 }

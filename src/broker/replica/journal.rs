@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::clock::Timers;
-use super::jobs::{Issuer, Jobs, JournalJob, Timer};
+use super::jobs::{Completion, Issuer, JobKind, Jobs, JournalJob, Timer};
 use crate::broker::ids::PartitionKey;
 use crate::io::random::HashMap;
 use crate::io::{DataFile, FileOp, FileRing};
@@ -41,6 +41,7 @@ pub struct Journals {
     is_due: bool,
 }
 
+#[derive(Default)]
 struct Journal {
     disk: Arc<Disk>,
     /// Empty until the files are made.
@@ -107,18 +108,7 @@ impl Journals {
     pub fn offer(&mut self, disk: &Arc<Disk>, offer: Offer) {
         let known = self.all.iter().position(|journal| Arc::ptr_eq(&journal.disk, disk));
         let index = known.unwrap_or_else(|| {
-            let (files, waiting, refused, in_flight) = Default::default();
-            let disk = disk.clone();
-            self.all.push(Journal {
-                disk,
-                files,
-                is_being_made: false,
-                is_backing_off: false,
-                waiting,
-                waiting_bytes: 0,
-                refused,
-                in_flight,
-            });
+            self.all.push(Journal { disk: disk.clone(), ..Journal::default() });
             self.all.len() - 1
         });
         let journal = &mut self.all[index];
@@ -230,9 +220,8 @@ impl Journal {
         let is_usable = !self.is_backing_off && self.disk.condition() == Condition::Healthy;
         if self.files.is_empty() && is_usable && !std::mem::replace(&mut self.is_being_made, true) {
             let (disk, shard) = (self.disk.clone(), jobs.shard().index());
-            jobs.run_for_journal(index, true, move || {
-                JournalJob::Created(journal::create(disk.dir(), shard))
-            });
+            let job = move || JournalJob::Created(journal::create(disk.dir(), shard));
+            jobs.start(JobKind::Urgent, move || Completion::Journal(index, Box::new(job())));
         }
         let mut refused = std::mem::take(&mut self.refused);
         if !(self.waiting.is_empty() || self.is_being_made || self.in_flight.is_some()) {
@@ -254,7 +243,7 @@ impl Journal {
                 let (data, disk) = (file.data.clone(), self.disk.clone());
                 let segments: Vec<_> = file.covered.values().flatten().cloned().collect();
                 let job = move || JournalJob::Retired(number, journal::retire(&data, &segments, &disk));
-                jobs.run_for_journal(index, false, job);
+                jobs.start(JobKind::Background, move || Completion::Journal(index, Box::new(job())));
             }
         }
         refused

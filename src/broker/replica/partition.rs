@@ -10,7 +10,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::aborts::Aborts;
 use super::appends::{Appends, Fetched};
 use super::broker::Broker;
 use super::checkpoints::Checkpoints;
@@ -18,7 +17,7 @@ use super::cleaner::{CleanerReport, PassHandle};
 use super::clock::TimerId;
 use super::compaction::{self, Compaction};
 use super::context::Context;
-use super::damage::{self, Damage};
+use super::damage::Damage;
 use super::delayed_produce::DelayedProduce;
 use super::deletions::{self, Deletions};
 use super::effect::Effect;
@@ -28,21 +27,20 @@ use super::reads::{ConsumerReads, FollowerFetches, Loaded, Loader};
 use super::repair::{Failure, RepairReport};
 use super::request::{Acks, DeleteRequest, FollowerRequest, PartitionRequest};
 use super::role::{self, Fitness, Role};
-use super::rules::{Covered, FetchVerdict, Producers, Replication, Step};
+use super::rules::{Covered, Producers, Replication, Step};
 use super::state::{Assignment, State};
-use super::stored::{Derived, Recovering, StoredPartition};
-use super::syncs::{Syncs, Urgency, Written};
-use super::truncation::Truncation;
+use super::stored::{Derived, StoredPartition};
+use super::syncs::{Syncs, Urgency};
 use super::watermark::Watermarks;
 use crate::broker::catalog::LocalTopic;
 use crate::broker::ids::PartitionKey;
 use crate::broker::reply::ReplyTo;
-use crate::cluster::controller::is_internal_topic;
+use crate::cluster::membership::Report;
 use crate::cluster::metadata::PartitionId;
-use crate::config::{TopicSettings, throttled_sides};
+use crate::config::TopicSettings;
 use crate::io::{DataFile, FileOp};
 use crate::protocol::batch::BatchHeader;
-use crate::protocol::replica_fetch::{FOR_REPAIR, PartitionFetch, PartitionReply};
+use crate::protocol::replica_fetch::{PartitionFetch, PartitionReply};
 use crate::protocol::{ApiError, ErrorCode};
 use crate::storage::{
     Checked, Checkpointed, Condition, Log, LogError, Opened, Rolled, Swapped, SyncJob, Synced, SyncedRange,
@@ -68,44 +66,29 @@ pub struct Replica {
     compaction: Compaction,
     damage: Damage,
     /// One timer serves all the deadlines of a partition with several replicas.
-    timer: Option<(i64, TimerId)>,
+    timer: Option<TimerId>,
 }
 
 impl Replica {
     pub(super) fn new(stored: StoredPartition) -> Self {
-        let StoredPartition { key, settings, log, derived, stored_watermark, failed, .. } = stored;
-        let Derived { mut producers, aborted, epochs, .. } = derived;
-        let replication =
-            Replication::new(epochs, log.end_offset(), stored_watermark.max(log.start_offset()));
-        // Aborts before the watermark go to files at once, and then only a replay can take them back.
-        producers.committed_to(replication.high_watermark());
+        let (stored_watermark, noted) = (stored.stored_watermark.max(0), stored.held);
+        let state = State::new(stored);
         Self {
             appends: Appends::default(),
-            syncs: Syncs::new(&log),
+            syncs: Syncs::new(&state.log),
             delayed_produce: DelayedProduce::default(),
             consumers: ConsumerReads::default(),
             followers: FollowerFetches::default(),
             loader: Loader::default(),
             role: Role::default(),
             following: Following::default(),
-            watermarks: Watermarks::new(replication.high_watermark(), stored_watermark.max(0), stored.held),
+            watermarks: Watermarks::new(state.high_watermark(), stored_watermark, noted),
             checkpoints: Checkpoints::default(),
             deletions: Deletions::default(),
             compaction: Compaction::default(),
-            damage: Damage::new(log.damaged_offsets()),
+            damage: Damage::new(state.log.damaged_offsets()),
             timer: None,
-            state: State {
-                key,
-                assignment: Assignment::default(),
-                settings,
-                log,
-                replication,
-                producers,
-                aborts: Aborts::new(aborted, stored.in_doubt_from),
-                truncation: Truncation::default(),
-                has_failed: failed,
-                is_leaving: false,
-            },
+            state,
         }
     }
 
@@ -194,7 +177,7 @@ impl Replica {
             }
             JobDone::Rolled(outcome) => self.rolled(outcome, cx),
             JobDone::Trimmed(outcome) => {
-                outcome.unwrap_or_else(|error| self.fail(&error));
+                outcome.unwrap_or_else(|error| self.state.fail(&error));
                 self.syncs.trimmed();
                 self.appends.prepared();
             }
@@ -212,9 +195,10 @@ impl Replica {
             }
             JobDone::IndexesWritten(outcome) => {
                 self.checkpoints.indexes_written();
-                outcome
-                    .map(|written| log.indexes_written(written))
-                    .unwrap_or_else(|error| self.pause_checkpoints(&error));
+                match outcome {
+                    Ok(written) => log.indexes_written(written),
+                    Err(error) => self.pause_checkpoints(&error),
+                }
             }
             JobDone::Checkpointed(done) => self.checkpointed(done, cx),
             JobDone::Cleaner(report) => self.cleaner_reported(report, cx),
@@ -258,9 +242,8 @@ impl Replica {
         if self.damage.needs_attention(&self.state) {
             self.advance_damage(cx);
         }
-        // The producer state describes the log only between two writes.
         if self.appends.is_idle() && self.checkpoints.take_turn(&self.state.log) {
-            self.move_recovery_point();
+            self.state.move_recovery_point();
         }
         self.advance_appends(cx);
         self.syncs.advance(&mut cx.for_syncs(&self.state));
@@ -271,10 +254,8 @@ impl Replica {
         if self.state.assignment.is_replicated {
             self.advance_replication(cx);
         }
-        if !self.deletions.is_empty() {
-            let (is_paused, now) = (self.checkpoints.is_paused(), cx.broker.clock.steady_ms());
-            self.deletions.answer(is_paused, now, &self.state, &mut cx.replies);
-        }
+        let now = cx.broker.clock.steady_ms();
+        self.deletions.answer(self.checkpoints.is_paused(), now, &self.state, &mut cx.replies);
         if self.state.has_failed {
             self.delayed_produce.refuse_unsynced(&failed_earlier(), &mut cx.replies);
             self.report_failure(cx);
@@ -305,37 +286,18 @@ impl Replica {
     /// same name. Entries that cannot be retired stay for the next start.
     #[inline]
     pub(super) fn is_ready_to_leave(&self, cx: &mut Context) -> bool {
-        let State { key, log, is_leaving, .. } = &self.state;
-        *is_leaving
+        let key = self.state.key;
+        self.state.is_leaving
             && self.appends.is_idle()
             && self.syncs.is_idle()
             && self.loader.is_idle()
             && self.has_no_background_job()
             && self.watermarks.is_idle()
-            && (cx.journals.release(*key)
-                || cx.journals.is_stuck_on(*key)
-                || log.disk.condition() == Condition::Offline)
+            && (cx.journals.release(key) || cx.journals.is_stuck_on(key) || self.state.is_offline())
     }
 
     pub(super) fn into_stored(self) -> StoredPartition {
-        let state = self.state;
-        StoredPartition {
-            derived: state.derived(),
-            stored_watermark: self.watermarks.stored(),
-            high_watermark: state.assignment.is_replicated.then(|| state.high_watermark()),
-            // Closing syncs it all.
-            held: Some(SyncedRange {
-                start_offset: state.log.start_offset(),
-                ..state.synced_range(i64::MAX)
-            }),
-            key: state.key,
-            settings: state.settings,
-            log: state.log,
-            failed: state.has_failed,
-            id: state.assignment.id,
-            shortfall: None,
-            in_doubt_from: None,
-        }
+        self.state.into_stored(self.watermarks.stored())
     }
 
     // The write path: appends, then syncs, then acknowledgements.
@@ -375,47 +337,36 @@ impl Replica {
     }
 
     fn written(&mut self, file: Arc<DataFile>, buffers: SmallVec<[Bytes; 1]>, cx: &mut Context) {
-        let mut write = self.appends.take_write();
-        let (first_offset, position) = (self.state.log.end_offset(), self.state.log.active_size());
-        let now = if self.state.assignment.is_replicated { cx.broker.clock.steady_ms() } else { 0 };
-        let span = write.add_to_log(now, &mut cx.for_appends(&mut self.state));
-        let end_offset = self.state.log.end_offset();
-        let (offsets, records, has_acks_all) =
-            (first_offset..end_offset, write.records(), write.has_acks_all());
-        let written = Written { offsets, records, has_acks_all, file, position, buffers };
-        let urgency = self.syncs.sync_write(written, &mut cx.for_syncs(&self.state));
+        let (written, outcomes) =
+            self.appends.take_write().complete(&buffers, &mut cx.for_appends(&mut self.state));
+        let (Range { start, end }, now) = (written.offsets.clone(), cx.broker.clock.steady_ms());
+        let in_memory = if let [only] = &buffers[..] { Some((start, only.clone())) } else { None };
+        let urgency = self.syncs.sync_write(&written, file, buffers, &mut cx.for_syncs(&self.state));
         if urgency != Urgency::Later {
             self.limit_watermark(cx);
         }
-        write.add_to_producers(&mut self.state.producers, &mut self.state.aborts, cx.broker.clock.wall_ms());
-        if write.is_fetched() {
+        if written.is_fetched {
             self.following.succeeded();
         } else {
-            cx.broker.metrics.appended_records.add((end_offset - first_offset) as usize);
+            cx.broker.metrics.appended_records.add((end - start) as usize);
         }
         // Readers are answered first, since the acknowledgement is off the record's own path.
-        if let Some(span) = span {
+        if let Some(span) = written.span {
             self.state.replication.appended(span, now);
-            self.announce(write.take_bytes().map(|bytes| (first_offset, bytes)), cx);
+            self.announce(in_memory, cx);
             if self.checkpoints.log_grew(&self.state, &mut cx.effects) {
-                self.move_recovery_point();
+                self.state.move_recovery_point();
             }
         }
-        let durability = (self.syncs.synced(), urgency == Urgency::Flush);
-        self.delayed_produce.add(
-            write.into_results(),
-            durability,
-            &self.state,
-            &cx.broker.clock,
-            &mut cx.replies,
-        );
+        let (synced, is_flushed) = (self.syncs.synced(), urgency == Urgency::Flush);
+        self.delayed_produce.add(outcomes, synced, is_flushed, &self.state, now, &mut cx.replies);
     }
 
     fn write_failed(&mut self, error: &LogError, file: Arc<DataFile>, cx: &mut Context) {
         if error.is_transient() {
             self.note_failure(error, "writes are refused while that lasts");
         } else {
-            self.fail(error);
+            self.state.fail(error);
         }
         self.refuse_write(file, &storage_error(error), cx);
     }
@@ -427,9 +378,8 @@ impl Replica {
 
     /// The disk has refused a write. If that lasts, the replica leaves the ISR.
     fn cannot_write(&mut self, error: &ApiError, cx: &mut Context) {
-        let (end, as_follower) =
-            (self.state.log.end_offset(), role::isr_without_follower(&self.state, &cx.broker));
-        self.role.write_failed(end, as_follower, &mut self.state.replication, &cx.broker);
+        let as_follower = role::isr_without_follower(&self.state, &cx.broker);
+        self.role.write_failed(as_follower, &mut self.state.replication, &cx.broker);
         self.fetch_again_later(error.message.as_deref().unwrap_or_default(), cx);
     }
 
@@ -452,21 +402,20 @@ impl Replica {
     }
 
     fn rolled(&mut self, outcome: Result<Rolled, LogError>, cx: &mut Context) {
-        let (was_requested, has_holes) =
-            (self.appends.take_roll_request(), self.state.log.active_has_holes());
+        let was_requested = self.appends.take_roll_request();
+        let log = &self.state.log;
+        let damaged = log.active_has_holes().then(|| log.active_base_offset());
         let outcome = outcome.map(|rolled| {
-            let (snapshot, high_watermark) = (self.state.snapshot(), self.state.high_watermark());
-            let State { log, settings, .. } = &mut self.state;
             // More may have been written to a damaged segment since it was checked.
-            self.damage.suspect(has_holes.then(|| log.active_base_offset()));
-            log.rolled(rolled, snapshot);
+            self.damage.suspect(damaged);
+            self.state.log.rolled(rolled, self.state.snapshot());
             if was_requested {
-                log.apply_retention(settings, high_watermark, cx.broker.clock.wall_ms());
+                self.state.apply_retention(cx.broker.clock.wall_ms());
             }
             self.checkpoints.resume();
             self.emit(Effect::SegmentOpened(self.state.log.active_base_offset()), cx);
         });
-        if outcome.is_err() && has_holes {
+        if outcome.is_err() && damaged.is_some() {
             self.damage.back_off(self.state.key, &mut cx.timers);
         }
         self.prepared(outcome, cx);
@@ -528,24 +477,20 @@ impl Replica {
             self.note_failure(error, "trying to sync again");
             cx.timers.after(SYNC_RETRY_MS, Timer::Replica(self.state.key, ReplicaTimer::Flush));
         } else {
-            self.fail(error);
+            self.state.fail(error);
         }
     }
 
     fn answer_synced(&mut self, cx: &mut Context) {
         // Another sync has failed, so what this one reports proves nothing.
-        if self.state.has_failed || self.state.log.disk.condition() == Condition::Offline {
+        if self.state.has_failed || self.state.is_offline() {
             return;
         }
         self.limit_watermark(cx);
         let written = self.syncs.take_last_write(&self.state.log);
         self.announce(written, cx);
-        self.delayed_produce.synced(
-            self.syncs.synced(),
-            &self.state.replication,
-            &cx.broker.clock,
-            &mut cx.replies,
-        );
+        let now = cx.broker.clock.steady_ms();
+        self.delayed_produce.synced(self.syncs.synced(), &self.state.replication, now, &mut cx.replies);
     }
 
     /// Tells those who wait that the log or the watermark has moved. `written` is the write that has just
@@ -553,9 +498,7 @@ impl Replica {
     #[inline]
     fn announce(&mut self, written: Option<(i64, Bytes)>, cx: &mut Context) {
         let Self { state, loader, .. } = self;
-        if !self.followers.is_empty() {
-            self.followers.serve(written.as_ref(), &mut cx.for_reads(state, loader));
-        }
+        self.followers.serve(written.as_ref(), &mut cx.for_reads(state, loader));
         let high_watermark = state.high_watermark();
         if self.watermarks.announce(high_watermark) {
             state.producers.committed_to(high_watermark);
@@ -568,19 +511,9 @@ impl Replica {
     // Reads.
 
     fn handle_follower_fetch(&mut self, to: ReplyTo, request: FollowerRequest, cx: &mut Context) {
-        let (State { log, replication, .. }, position) = (&mut self.state, request.fetch.position);
-        self.damage.suspect(request.found_damage.then_some(position.offset));
-        let verdict = match position.leader_epoch {
-            FOR_REPAIR if position.offset >= replication.high_watermark() => {
-                Err(ErrorCode::OffsetNotAvailable)
-            }
-            FOR_REPAIR => Ok(FetchVerdict::Serve),
-            _ => replication.handle_follower_fetch(
-                &request.fetch,
-                log.first_offset(),
-                cx.broker.clock.steady_ms(),
-            ),
-        };
+        self.damage.suspect(request.found_damage.then_some(request.fetch.position.offset));
+        let (first_offset, now) = (self.state.log.first_offset(), cx.broker.clock.steady_ms());
+        let verdict = self.state.replication.handle_follower_fetch(&request.fetch, first_offset, now);
         if self.followers.open(to, request, verdict, &mut cx.for_reads(&self.state, &mut self.loader)) {
             self.announce(None, cx);
         }
@@ -612,11 +545,7 @@ impl Replica {
 
     /// The shard's catalog has changed for the topic, of which this is the partition `index`.
     pub fn assign(&mut self, local: &LocalTopic, index: i32, cx: &mut Context) {
-        let assignment = &mut self.state.assignment;
-        (assignment.id, assignment.is_internal) =
-            (Some((local.topic.id, index)), is_internal_topic(&local.topic.name));
-        [assignment.is_throttled_as_leader, assignment.is_throttled_as_follower] =
-            throttled_sides(&local.topic.overrides, index, cx.broker.settings.node_id);
+        self.state.assignment = Assignment::new(&local.topic, index, cx.broker.settings.node_id);
         self.take_role(cx);
     }
 
@@ -663,7 +592,9 @@ impl Replica {
     /// Does what is due for a partition with several replicas, and sets its timer.
     fn advance_replication(&mut self, cx: &mut Context) {
         let now = cx.broker.clock.steady_ms();
-        role::propose_isr(&mut self.state.replication, now, &cx.broker);
+        if let Some(proposal) = self.state.replication.poll(now) {
+            cx.broker.report(Report::Isr(proposal));
+        }
         self.announce(None, cx);
         self.delayed_produce.expire(now, &mut cx.replies);
         self.advance_following(now, cx);
@@ -677,15 +608,9 @@ impl Replica {
             self.deletions.next_wake(),
         ];
         // A timer that is too early stays, so that a busy partition rarely sets one.
-        if let Some(at) = wakes.into_iter().flatten().filter(|at| *at > now).min()
-            && self.timer.is_none_or(|(set_for, _)| at < set_for)
-        {
+        if let Some(at) = wakes.into_iter().flatten().filter(|at| *at > now).min() {
             let timer = Timer::Replica(self.state.key, ReplicaTimer::Replication);
-            if let Some((_, stale)) =
-                self.timer.replace((at, cx.timers.at(cx.broker.clock.instant_of(at), timer)))
-            {
-                cx.timers.cancel(stale);
-            }
+            cx.timers.set_by(cx.broker.clock.instant_of(at), timer, &mut self.timer);
         }
     }
 
@@ -754,8 +679,14 @@ impl Replica {
         self.state.truncation.end(outcome.as_ref().err());
         self.appends.take_roll_request();
         match outcome {
-            Ok(truncated) => self.truncated(truncated, cx),
-            Err(error) if self.state.truncation.has_failed() => self.fail(&error),
+            Ok(truncated) => {
+                self.state.truncated(truncated);
+                self.syncs.truncated(&self.state.log);
+                self.loader.forget_aborts();
+                self.emit(Effect::SegmentOpened(self.state.log.active_base_offset()), cx);
+                cx.broker.metrics.truncations.add(1);
+            }
+            Err(error) if self.state.truncation.has_failed() => self.state.fail(&error),
             // The leader says again where to truncate.
             Err(error) => {
                 self.note_failure(&error, "trying again");
@@ -765,30 +696,6 @@ impl Replica {
         self.appends.prepared();
         self.take_role(cx);
         self.retry_parked_reads(cx);
-    }
-
-    fn truncated(&mut self, truncated: Truncated, cx: &mut Context) {
-        let State { log, replication, producers, aborts, .. } = &mut self.state;
-        let derived =
-            truncated.state().map(|state| Derived::from_snapshot(state).expect("the job has just made it"));
-        let starts_over = truncated.starts_over();
-        log.truncated(truncated);
-        if let Some(derived) = derived {
-            *producers = derived.producers;
-            aborts.log_changed(Some(derived.aborted), log);
-        } else {
-            producers.truncate(log.end_offset());
-            aborts.log_changed(None, log);
-        }
-        if starts_over {
-            replication.started_over(log.end_offset());
-        } else {
-            replication.truncated(log.end_offset());
-        }
-        self.syncs.truncated(log);
-        self.loader.forget_aborts();
-        self.emit(Effect::SegmentOpened(self.state.log.active_base_offset()), cx);
-        cx.broker.metrics.truncations.add(1);
     }
 
     /// What the clean-shutdown record is to say of it from now on.
@@ -821,27 +728,20 @@ impl Replica {
     }
 
     fn checkpointed(&mut self, mut done: Checkpointed, cx: &mut Context) {
-        self.checkpoints.ended();
-        if !done.deleted.is_empty() {
-            // Readers keep their files open, so the delay is only a courtesy.
-            let has_room = self.state.log.disk.condition() == Condition::Healthy;
-            let delay_ms = if has_room { self.state.settings.file_delete_delay_ms } else { 0 };
-            cx.timers.after(delay_ms, Timer::Remove(std::mem::take(&mut done.deleted)));
-        }
+        self.checkpoints.ended(std::mem::take(&mut done.deleted), &self.state, &mut cx.timers);
         let swapped = done.swapped();
         match self.state.log.checkpointed(done) {
-            Err(error) if swapped == Some(Swapped::InDoubt) => self.fail(&error),
+            Err(error) if swapped == Some(Swapped::InDoubt) => self.state.fail(&error),
             Err(error) => self.pause_checkpoints(&error),
             Ok(()) => {
                 self.syncs.checkpointed(&self.state.log);
                 self.answer_synced(cx);
-                let State { log, settings, aborts, .. } = &mut self.state;
-                aborts.checkpoint_stored();
-                aborts.remove_obsolete(log, settings, &mut cx.timers);
+                self.state.aborts.checkpoint_stored(&self.state.log, &self.state.settings, &mut cx.timers);
             }
         }
         if let Some(swapped) = swapped {
-            self.swap_ended(swapped, cx);
+            self.checkpoints.swap_ended(swapped);
+            self.retry_parked_reads(cx);
         }
     }
 
@@ -852,13 +752,8 @@ impl Replica {
 
     fn abandon_swap(&mut self, cx: &mut Context) {
         if self.checkpoints.abandon_swap(&mut self.state.log) {
-            self.swap_ended(Swapped::No, cx);
+            self.retry_parked_reads(cx);
         }
-    }
-
-    fn swap_ended(&mut self, swapped: Swapped, cx: &mut Context) {
-        self.checkpoints.swap_ended(swapped);
-        self.retry_parked_reads(cx);
     }
 
     /// It has come to the front of the shard's queue for recovery points.
@@ -866,22 +761,15 @@ impl Replica {
         self.checkpoints.give_turn();
     }
 
-    fn move_recovery_point(&mut self) {
-        if !self.state.is_stopping() {
-            self.state.log.mark_end(self.state.snapshot());
-        }
-    }
-
     pub fn check_retention(&mut self, wall_ms: i64) {
         if self.state.is_truncating_deeply() {
             return;
         }
         self.checkpoints.resume();
-        let State { log, settings, replication, .. } = &mut self.state;
-        if log.apply_retention(settings, replication.high_watermark(), wall_ms) {
+        if self.state.apply_retention(wall_ms) {
             self.appends.roll_soon();
         }
-        replication.deleted_before(log.first_offset());
+        self.state.replication.deleted_before(self.state.log.first_offset());
     }
 
     pub fn expire_producers(&mut self, before_ms: i64) {
@@ -921,12 +809,8 @@ impl Replica {
 
     /// How much of the log is dirty, if a pass is due.
     pub fn dirty_ratio(&self, broker: &Broker) -> Option<u32> {
-        let state = Some(&self.state).filter(|_| self.may_compact() && self.compaction.is_idle())?;
-        let (stable, keeps) = (state.last_stable_offset(), compaction::keeps_tombstones(state, broker));
-        state
-            .log
-            .compaction_need(&state.settings, stable, keeps, broker.clock.wall_ms())
-            .map(|(ratio, _)| ratio)
+        (self.may_compact() && self.compaction.is_idle())
+            .then(|| compaction::dirty_ratio(&self.state, broker))?
     }
 
     pub fn start_compaction(&mut self, cx: &Context) -> Option<PassHandle> {
@@ -962,7 +846,7 @@ impl Replica {
                 if let Err(error) = outcome {
                     self.damage.suspect(self.state.offset_named_by(&error));
                     if error.is_disk_failure() {
-                        self.fail(&error);
+                        self.state.fail(&error);
                     }
                 }
             }
@@ -977,24 +861,11 @@ impl Replica {
         offset: i64,
         pace: P,
     ) -> Option<impl FnOnce() -> Checked + Send + use<P>> {
-        damage::check_job(&self.state, offset, pace)
+        self.state.check_job(offset, pace)
     }
 
     pub fn checked(&mut self, checked: Checked, broker: &Broker) {
-        let State { log, truncation, has_failed, is_leaving, .. } = &mut self.state;
-        broker.metrics.scrubbed_bytes.add(checked.bytes() as usize);
-        if let Some(error) = checked.missing_folder().filter(|_| !*is_leaving) {
-            if !std::mem::replace(has_failed, true) {
-                tracing::error!(
-                    target: "spool::changes",
-                    "{error}; it is copied anew once the other replicas can do without this one, or after a restart"
-                );
-            }
-        } else if !(truncation.is_running() || *is_leaving) {
-            log.checked(checked)
-                .iter()
-                .for_each(|error| tracing::error!(target: "spool::changes", "{error}"));
-        }
+        self.state.checked(checked, &broker.metrics);
     }
 
     #[cold]
@@ -1047,47 +918,27 @@ impl Replica {
 
     /// Reads the whole log again after a repair, once nothing else needs the state.
     fn start_replay(&mut self, cx: &mut Context) {
-        let State { key, log, replication, aborts, .. } = &self.state;
-        if !self.damage.is_backing_off() && aborts.is_idle() && self.loader.is_idle() {
-            let (replay, end) = (log.replay_job(), log.end_offset());
-            let mut anew = Recovering::preferring(replication.epochs().clone());
-            let job = move || JobDone::Replayed(replay(end, &mut anew).map(|()| Box::new(anew.finish())));
-            self.appends.prepare(*key, &cx.jobs, job);
+        if !self.damage.is_backing_off() && self.state.aborts.is_idle() && self.loader.is_idle() {
+            self.appends.prepare(self.state.key, &cx.jobs, self.state.replay_job());
         }
     }
 
     fn replayed(&mut self, outcome: Result<Box<Derived>, LogError>, cx: &mut Context) {
         self.appends.prepared();
-        let mut derived = match outcome {
-            Ok(derived) => derived,
-            Err(error) => {
-                return self.damage.repair_failed(&Failure::Log(error), &self.state, &mut cx.timers);
+        match outcome {
+            Ok(derived) => {
+                self.state.replayed(*derived);
+                self.loader.forget_aborts();
+                self.retry_parked_reads(cx);
             }
-        };
-        let State { log, replication, producers, aborts, .. } = &mut self.state;
-        derived.producers.committed_to(replication.high_watermark());
-        derived.log_end = Some(log.end_offset());
-        log.state_is_whole(derived.snapshot());
-        *producers = derived.producers;
-        aborts.log_changed(Some(derived.aborted), log);
-        replication.replace_epochs(derived.epochs);
-        self.loader.forget_aborts();
-        self.retry_parked_reads(cx);
-    }
-
-    /// Stops taking writes until the next start. If the disk is to blame, so does its whole directory.
-    fn fail(&mut self, error: &LogError) {
-        let State { log, has_failed, .. } = &mut self.state;
-        log.disk.note(error);
-        if !std::mem::replace(has_failed, true) && log.disk.condition() != Condition::Offline {
-            tracing::error!("{error}; {} takes no more writes until a restart", log.dir().display());
+            Err(error) => self.damage.repair_failed(&Failure::Log(error), &self.state, &mut cx.timers),
         }
     }
 
     /// Takes in a failed write that has left nothing in doubt, and logs it with `outlook`.
     fn note_failure(&mut self, error: &LogError, outlook: &str) {
         if error.is_disk_failure() {
-            return self.fail(error);
+            return self.state.fail(error);
         }
         self.damage.suspect(self.state.offset_named_by(error));
         self.state.log.disk.note(error);
@@ -1096,7 +947,7 @@ impl Replica {
 
     /// Returns whether its data directory is offline.
     pub fn fail_if_offline(&mut self, cx: &mut Context) -> bool {
-        let is_offline = self.state.log.disk.condition() == Condition::Offline;
+        let is_offline = self.state.is_offline();
         if is_offline {
             self.state.has_failed = true;
             self.report_failure(cx);

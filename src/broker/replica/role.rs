@@ -18,7 +18,7 @@ const LEAVE_ISR_AGAIN_MS: i64 = 30_000;
 pub struct Role {
     /// It is to lead once its write or its truncation has ended.
     awaits_lead: bool,
-    /// The leader epoch without a leader in which it has told of its log, or is to.
+    /// While the partition has no leader, the leader epoch for which its log is reported.
     reported_in: Option<i32>,
     owes_report: bool,
     has_reported_failure: bool,
@@ -119,15 +119,14 @@ impl Role {
         }
     }
 
-    /// A write to the log, which ends at `end`, has failed. `as_follower` is the way out of the ISR for a follower.
+    /// A write has failed. `as_follower` is the way out of the ISR for a follower.
     pub fn write_failed(
         &mut self,
-        end: i64,
         as_follower: Option<IsrProposal>,
         replication: &mut Replication,
         broker: &Broker,
     ) {
-        let now = broker.clock.steady_ms();
+        let (end, now) = (replication.log_end(), broker.clock.steady_ms());
         let since = self.failing.filter(|(_, at)| *at == end).map_or(now, |(since, _)| since);
         self.failing = Some((since, end));
         let is_again = replication.is_leader() && self.left_isr_at == Some(end);
@@ -141,9 +140,9 @@ impl Role {
 }
 
 pub fn report_log(State { assignment, log, replication, .. }: &State, broker: &Broker) {
+    let cleaned_before = log.start_offset().max(log.compacted().gaps_before);
     if let Some(id) = assignment.id {
-        broker
-            .report(Report::Log(replication.report(id, log.start_offset().max(log.compacted().gaps_before))));
+        broker.report(Report::Log(replication.report(id, cleaned_before)));
     }
 }
 
@@ -163,12 +162,4 @@ pub fn isr_without_follower(
         isr,
         joining: Vec::new(),
     })
-}
-
-/// Asks the controller for another ISR, if the leader wants one. It may move the watermark.
-#[inline]
-pub fn propose_isr(replication: &mut Replication, now: i64, broker: &Broker) {
-    if let Some(proposal) = replication.poll(now) {
-        broker.report(Report::Isr(proposal));
-    }
 }

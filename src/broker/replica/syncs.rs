@@ -15,9 +15,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::appends::Written;
 use super::clock::Timers;
 use super::effect::{Effect, Effects};
-use super::jobs::{Issuer, JobDone, Jobs, ReplicaTimer, Timer};
+use super::jobs::{Issuer, JobDone, JobKind, Jobs, ReplicaTimer, Timer};
 use super::journal::{Journals, MAX_JOURNALLED_BYTES, Offer};
 use super::rules::{Covered, SyncProgress};
 use super::state::State;
@@ -46,16 +47,6 @@ pub struct Syncs {
     is_flushing: bool,
     /// A sync could not start, and none is tried until the flush timer fires.
     is_backing_off: bool,
-}
-
-/// A write that has completed.
-pub struct Written {
-    pub offsets: Range<i64>,
-    pub records: i64,
-    pub has_acks_all: bool,
-    pub file: Arc<DataFile>,
-    pub position: u64,
-    pub buffers: SmallVec<[Bytes; 1]>,
 }
 
 /// When a write is synced.
@@ -130,8 +121,14 @@ impl Syncs {
 
     /// Call it once the log has the write, and before it is committed.
     #[inline]
-    pub fn sync_write(&mut self, written: Written, cx: &mut SyncContext) -> Urgency {
-        let Written { offsets, records, has_acks_all, file, position, buffers } = written;
+    pub fn sync_write(
+        &mut self,
+        written: &Written,
+        file: Arc<DataFile>,
+        buffers: SmallVec<[Bytes; 1]>,
+        cx: &mut SyncContext,
+    ) -> Urgency {
+        let &Written { ref offsets, records, has_acks_all, position, .. } = written;
         let State { key, assignment, settings, log, replication, .. } = cx.state;
         self.unsynced_records += records;
         let is_flushed = self.unsynced_records >= settings.flush_messages || settings.flushes_every_write();
@@ -151,7 +148,7 @@ impl Syncs {
             }
             let entry = journal::Entry { partition, segment: log.active_base_offset(), position, buffers };
             let offer = Offer { key: *key, offsets: offsets.clone(), file, entry };
-            if let Some(offer) = self.progress.offer(offsets, len, offer) {
+            if let Some(offer) = self.progress.offer(offsets.clone(), len, offer) {
                 cx.journals.offer(&log.disk, offer);
             }
         }
@@ -187,7 +184,7 @@ impl Syncs {
         if self.wants_flush && !self.is_flushing {
             (self.wants_flush, self.is_flushing) = (false, true);
             let (job, covered) = (log.sync_job(), self.progress.covering(log.end_offset()));
-            jobs.run_in_background(*key, move || JobDone::SyncedOnTime(covered, job.run()));
+            jobs.run(JobKind::Background, *key, move || JobDone::SyncedOnTime(covered, job.run()));
         }
     }
 
@@ -207,7 +204,7 @@ impl Syncs {
             Some((file, _)) => cx.ring.start(FileOp::SyncData(file.clone()), Issuer::Replica(*key)),
             None => {
                 let job = log.sync_job();
-                cx.jobs.run_urgent(*key, move || JobDone::SyncedForAppend(job.run()));
+                cx.jobs.run(JobKind::Urgent, *key, move || JobDone::SyncedForAppend(job.run()));
             }
         }
     }

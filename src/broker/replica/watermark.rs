@@ -2,7 +2,7 @@
 
 use super::broker::Broker;
 use super::effect::{Effect, Effects};
-use super::jobs::{JobDone, Jobs};
+use super::jobs::{JobDone, JobKind, Jobs};
 use super::state::State;
 use crate::storage::{LogError, SyncedRange, Watermark};
 
@@ -65,7 +65,7 @@ impl Watermarks {
             let job = state
                 .log
                 .watermark_job(Watermark { offset, epoch: state.replication.epochs().at(offset - 1) });
-            jobs.run_in_background(state.key, move || JobDone::WatermarkStored(job()));
+            jobs.run(JobKind::Background, state.key, move || JobDone::WatermarkStored(job()));
         }
     }
 

@@ -135,7 +135,7 @@ impl Shard {
     }
 
     pub fn note_leader_readiness(&mut self, leader: i32, ready: Readiness) {
-        self.fetcher.note_readiness(leader, ready);
+        self.fetcher.with_link(leader, |link| link.note_readiness(ready));
     }
 
     pub fn note_marker_readiness(&mut self, connection: u64, ready: Readiness) {
@@ -152,9 +152,7 @@ impl Shard {
         }
         self.replicas.advance(&mut self.cx);
         self.apply_effects();
-        if !self.fetcher.is_empty() {
-            self.fetcher.send(&mut self.replicas, &self.cx, &self.outbox, poller);
-        }
+        self.fetcher.send(&mut self.replicas, &self.cx, &self.outbox, poller);
         self.replicas.submit(&mut self.cx);
         self.compactions.start_next(&mut self.replicas, &self.cx);
         self.open_segments.close_surplus(&mut self.replicas);
@@ -205,7 +203,7 @@ impl Shard {
             }
             Command::Survey(survey, surveyor) => survey.answer(surveyor, replicas, coordinators),
             Command::Resolved { leader, dial, found } => {
-                self.fetcher.resolved(leader, dial, found, &cx.broker, poller)
+                self.fetcher.with_link(leader, |link| link.resolved(dial, found, &cx.broker, poller))
             }
             Command::Follow(catalog, _done) => {
                 self.take_settings(catalog.settings.clone());
@@ -238,8 +236,10 @@ impl Shard {
                 }
                 Effect::CompactionEnded { has_more } => self.compactions.pass_ended(key, has_more, broker),
                 Effect::StartFollowing(leader, id) => self.fetcher.add(leader, id, key),
-                Effect::StopFollowing(leader, id) => self.fetcher.remove(leader, id, key),
-                Effect::FetchFrom(leader) => self.fetcher.list(leader, key),
+                Effect::StopFollowing(leader, id) => {
+                    self.fetcher.with_link(leader, |link| link.remove(id, key))
+                }
+                Effect::FetchFrom(leader) => self.fetcher.with_link(leader, |link| link.list(key)),
             }
         }
     }
@@ -319,9 +319,9 @@ impl Shard {
                 timers.after(settings.retention_check_interval_ms, Timer::Retention);
             }
             Timer::ProducerExpiry => {
+                let oldest_kept = clock.wall_ms().saturating_sub(settings.producer_id_expiration_ms);
                 replicas.for_each(|replica| {
-                    replica
-                        .expire_producers(clock.wall_ms().saturating_sub(settings.producer_id_expiration_ms));
+                    replica.expire_producers(oldest_kept);
                     false
                 });
                 self.schedule_producer_expiry();

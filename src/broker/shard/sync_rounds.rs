@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
 use super::message::{Command, RoundEnded};
 use super::outbox::Outbox;
 use super::timer::{Timer, Timers};
 use crate::broker::ids::PartitionKey;
 use crate::broker::replica::{Context, Jobs, Replicas};
-use crate::storage::{Disk, SyncJob};
+use crate::storage::SyncJob;
 
 /// From a write to the round that syncs it. That leaves the disk 600 ms.
 const DELAY_MS: i64 = 400;
@@ -35,22 +37,19 @@ impl SyncRounds {
         if self.is_due {
             return;
         }
-        let mut by_disk: Vec<(Arc<Disk>, Vec<_>, Vec<SyncJob>)> = Vec::new();
+        let mut by_disk = IndexMap::new();
         for key in std::mem::take(&mut self.next) {
             let Some(replica) = replicas.get_mut(key) else { continue };
             let (Some((covered, job)), disk) = (replica.join_sync_round(), &replica.log().disk) else {
                 continue;
             };
-            let index =
-                by_disk.iter().position(|(other, ..)| Arc::ptr_eq(other, disk)).unwrap_or_else(|| {
-                    by_disk.push((disk.clone(), Vec::new(), Vec::new()));
-                    by_disk.len() - 1
-                });
-            by_disk[index].1.push((key, covered));
-            by_disk[index].2.push(job);
+            let (_, logs, syncs) =
+                by_disk.entry(Arc::as_ptr(disk)).or_insert_with(|| (disk.clone(), Vec::new(), Vec::new()));
+            logs.push((key, covered));
+            syncs.push(job);
         }
         self.running = by_disk.len();
-        for (disk, logs, syncs) in by_disk {
+        for (disk, logs, syncs) in by_disk.into_values() {
             let post = outbox.return_address();
             let job = move || logs.into_iter().zip(SyncJob::run_all(syncs, &disk)).collect();
             jobs.workers().syncer.run(move || post(Command::SyncRound(job())));

@@ -15,8 +15,9 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
+use super::aborts::Aborts;
 use super::broker::Broker;
-use super::jobs::{Issuer, Job, JobDone, Jobs};
+use super::jobs::{Issuer, Job, JobDone, JobKind, Jobs};
 use super::request::Acks;
 use super::rules::{Producers, Replication};
 use super::state::Assignment;
@@ -29,7 +30,8 @@ use crate::protocol::validate::ValidBatch;
 use crate::protocol::{ApiError, ErrorCode};
 use crate::storage::{Condition, Log, LogError};
 pub use fetched::Fetched;
-pub use write::Write;
+use write::Write;
+pub use write::{Outcome, Written};
 
 /// A write of this size marks a partition as busy enough to reserve blocks ahead of.
 const PREALLOCATE_FROM: usize = 256 << 10;
@@ -42,6 +44,7 @@ pub struct AppendContext<'a> {
     pub log: &'a mut Log,
     pub replication: &'a mut Replication,
     pub producers: &'a mut Producers,
+    pub aborts: &'a mut Aborts,
     pub broker: &'a Broker,
     pub jobs: &'a Jobs,
     pub ring: &'a mut FileRing<Issuer>,
@@ -163,7 +166,7 @@ impl Appends {
             if may_roll {
                 let job = cx.log.roll_job(cx.settings);
                 self.phase = Phase::Rolling;
-                cx.jobs.run_urgent(cx.key, move || JobDone::Rolled(job()));
+                cx.jobs.run(JobKind::Urgent, cx.key, move || JobDone::Rolled(job()));
             }
             return None;
         }
@@ -187,7 +190,7 @@ impl Appends {
     pub fn prepare(&mut self, key: PartitionKey, jobs: &Jobs, job: impl Job<JobDone>) {
         assert!(self.is_idle(), "no write is in flight while the log is prepared");
         self.phase = Phase::Preparing;
-        jobs.run_urgent(key, job);
+        jobs.run(JobKind::Urgent, key, job);
     }
 
     pub fn prepared(&mut self) {
@@ -231,7 +234,7 @@ impl Appends {
         } else {
             Write::of_fetched(&mut self.fetched, cx)
         };
-        let (len, metrics) = (write.size(), &cx.broker.metrics);
+        let (len, metrics) = (buffers.iter().map(|buffer| buffer.len()).sum(), &cx.broker.metrics);
         self.phase = Phase::Writing(write);
         let mut op = FileOp::Write { file, position, buffers, synced: false };
         if len == 0 {

@@ -2,14 +2,16 @@
 //!
 //! It gets into the log, or is refused, as a whole.
 
+use std::ops::Range;
+
 use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
 use super::fetched::Fetched;
 use super::{AppendContext, Queue, first_batch};
-use crate::broker::replica::aborts::Aborts;
+
 use crate::broker::replica::request::Acks;
-use crate::broker::replica::rules::{Admission, Producers, Span, Undo};
+use crate::broker::replica::rules::{Admission, Span, Undo};
 use crate::broker::reply::{Answer, ReplyTo};
 use crate::protocol::ApiError;
 use crate::protocol::batch::{BatchHeader, HEADER_LEN};
@@ -25,6 +27,22 @@ const WRITE_BATCHES: usize = 500;
 
 type Buffers = SmallVec<[Bytes; 1]>;
 
+/// Where a producer's batch is in the log, or why it is not. A duplicate has the place of the original.
+pub type Outcome = (ReplyTo, Result<BatchHeader, ApiError>, Acks);
+
+/// A write that is in the log, and has yet to be synced, replicated and answered.
+pub struct Written {
+    pub offsets: Range<i64>,
+    /// Where it begins in the active segment.
+    pub position: u64,
+    pub records: i64,
+    pub is_fetched: bool,
+    pub has_acks_all: bool,
+    /// Its batches of the last leader epoch. Replication has yet to hear of them: it would commit them at once, and
+    /// they may have to be synced first.
+    pub span: Option<Span>,
+}
+
 #[derive(Default)]
 pub struct Write {
     entries: Vec<(ReplyTo, Entry, Acks)>,
@@ -35,8 +53,6 @@ pub struct Write {
     aborted: Vec<Aborted>,
     len: usize,
     records: i64,
-    /// All its bytes, if they are in one buffer.
-    whole: Option<Bytes>,
 }
 
 enum Entry {
@@ -55,9 +71,7 @@ impl Write {
                 && !log.must_allow_gap(header, last.map_or(log.end_offset(), BatchHeader::next_offset))
         });
         let records = fetched.iter().map(|header| i64::from(header.record_count.max(1))).sum();
-        let write =
-            Self { fetched, len: bytes.len(), records, whole: Some(bytes.clone()), ..Self::default() };
-        (write, smallvec::smallvec![bytes])
+        (Self { fetched, len: bytes.len(), records, ..Self::default() }, smallvec::smallvec![bytes])
     }
 
     /// Takes batches off the queue, gives them their offsets, and lays out their bytes.
@@ -113,37 +127,45 @@ impl Write {
         if !copied.is_empty() {
             buffers.push(copied.freeze());
         }
-        if let [only] = &buffers[..] {
-            write.whole = Some(only.clone());
-        }
+
         (write, buffers)
     }
 
-    pub fn size(&self) -> usize {
-        self.len
-    }
-
-    pub fn records(&self) -> i64 {
-        self.records
-    }
-
-    pub fn is_fetched(&self) -> bool {
-        !self.fetched.is_empty()
-    }
-
-    pub fn has_acks_all(&self) -> bool {
-        self.entries.iter().any(|(_, _, acks)| *acks != Acks::Written)
-    }
-
-    /// Its bytes, if they are in one buffer.
-    pub fn take_bytes(&mut self) -> Option<Bytes> {
-        self.whole.take()
-    }
-
-    /// Tells the log of its batches. Returns those of the last leader epoch, which replication has yet to hear of:
-    /// it would commit them at once, and they may have to be synced first.
+    /// Tells the log and the producer state of its batches, which are now in the file.
     #[inline]
-    pub fn add_to_log(&self, now: i64, cx: &mut AppendContext) -> Option<Span> {
+    pub fn complete(
+        self,
+        buffers: &[Bytes],
+        cx: &mut AppendContext,
+    ) -> (Written, impl Iterator<Item = Outcome> + use<>) {
+        let (first_offset, position) = (cx.log.end_offset(), cx.log.active_size());
+        let span = self.add_to_log(cx);
+        // A follower's producer state takes a batch in once it is written, where a leader's has staged it.
+        let mut bytes = buffers.first().map_or(&[][..], |first| &first[..]);
+        for header in &self.fetched {
+            let batch = bytes.split_off(..header.size).expect("fetched batches are in one buffer");
+            let marker = Marker::parse(header, &batch[HEADER_LEN..]);
+            cx.aborts.extend(cx.producers.record(header, marker, cx.broker.clock.wall_ms()));
+        }
+        cx.aborts.extend(self.aborted);
+        let written = Written {
+            offsets: first_offset..cx.log.end_offset(),
+            position,
+            records: self.records,
+            is_fetched: !self.fetched.is_empty(),
+            has_acks_all: self.entries.iter().any(|(_, _, acks)| *acks != Acks::Written),
+            span,
+        };
+        let outcomes = self.entries.into_iter().map(|(reply_to, entry, acks)| match entry {
+            Entry::New(header) | Entry::Duplicate(header) => (reply_to, Ok(header), acks),
+            Entry::Refused(error) => (reply_to, Err(error), acks),
+        });
+        (written, outcomes)
+    }
+
+    /// Returns [`Written::span`].
+    #[inline]
+    fn add_to_log(&self, cx: &mut AppendContext) -> Option<Span> {
         let new = self.entries.iter().filter_map(|(_, entry, _)| match entry {
             Entry::New(header) => Some(header),
             _ => None,
@@ -156,35 +178,11 @@ impl Write {
         for header in batches {
             cx.log.record_append(header, cx.settings);
             if let Some(run) = span.take_if(|run| run.leader_epoch != header.leader_epoch) {
-                cx.replication.appended(run, now);
+                cx.replication.appended(run, cx.broker.clock.steady_ms());
             }
             span.get_or_insert(header.into()).next_offset = header.next_offset();
         }
         span
-    }
-
-    /// A follower's producer state takes a batch in once it is written, where a leader's has staged it.
-    #[inline]
-    pub fn add_to_producers(&self, producers: &mut Producers, aborts: &mut Aborts, wall_ms: i64) {
-        let mut bytes = self.whole.as_deref().unwrap_or_default();
-        for header in &self.fetched {
-            let batch = bytes.split_off(..header.size).expect("fetched batches are in one buffer");
-            if let Some(aborted) =
-                producers.record(header, Marker::parse(header, &batch[HEADER_LEN..]), wall_ms)
-            {
-                aborts.push(aborted);
-            }
-        }
-        self.aborted.iter().for_each(|aborted| aborts.push(*aborted));
-    }
-
-    /// For each producer's batch, its place in the log or why it has none.
-    #[inline]
-    pub fn into_results(self) -> impl Iterator<Item = (ReplyTo, Result<BatchHeader, ApiError>, Acks)> {
-        self.entries.into_iter().map(|(reply_to, entry, acks)| match entry {
-            Entry::New(header) | Entry::Duplicate(header) => (reply_to, Ok(header), acks),
-            Entry::Refused(error) => (reply_to, Err(error), acks),
-        })
     }
 
     pub(super) fn refuse(self, error: &ApiError, cx: &mut AppendContext) {

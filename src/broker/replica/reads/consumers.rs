@@ -97,22 +97,19 @@ impl ConsumerReads {
             if request.reads_committed { state.last_stable_offset() } else { state.high_watermark() };
         let (epoch, latest) = (replication.leader_epoch(), replication.latest_offset().map(|_| stable));
         let start = log.start_offset();
+        let mut answer = |oneshot, found| cx.replies.complete(oneshot, found);
         let lookup = match (replication.check_leader(request.leader_epoch), request.query) {
-            (Err(code), _) => return cx.replies.complete(request.oneshot, Err(code)),
+            (Err(code), _) => return answer(request.oneshot, Err(code)),
             (_, OffsetQuery::Earliest) => {
                 let first_epoch = replication.epochs().at(start).filter(|_| start < log.end_offset());
-                return cx
-                    .replies
-                    .complete(request.oneshot, Ok(untimed(start, first_epoch.unwrap_or(epoch))));
+                return answer(request.oneshot, Ok(untimed(start, first_epoch.unwrap_or(epoch))));
             }
             (_, OffsetQuery::Latest) => {
-                return cx.replies.complete(request.oneshot, latest.map(|offset| untimed(offset, epoch)));
+                return answer(request.oneshot, latest.map(|offset| untimed(offset, epoch)));
             }
             (_, OffsetQuery::EndOfEpoch(asked)) => {
                 let end = |EpochEnd { epoch, end_offset }| untimed(end_offset.max(start), epoch);
-                return cx
-                    .replies
-                    .complete(request.oneshot, Ok(replication.end_of_epoch(asked).and_then(end)));
+                return answer(request.oneshot, Ok(replication.end_of_epoch(asked).and_then(end)));
             }
             (_, OffsetQuery::MaxTimestamp) => log.max_timestamp_lookup(),
             (_, OffsetQuery::AtOrAfter(timestamp)) => log.time_lookup(timestamp),
@@ -120,7 +117,7 @@ impl ConsumerReads {
         // A record that is not committed is no match, unless an earlier leader may have shown it.
         let no_match = latest.map(|_| None);
         match lookup {
-            Ok(None) => cx.replies.complete(request.oneshot, no_match),
+            Ok(None) => answer(request.oneshot, no_match),
             Ok(Some(lookup)) => cx.jobs.compute(request.oneshot, move || {
                 let found = lookup.run().map_err(|error| log_failure(&error))?;
                 found.filter(|found| found.offset < stable).map_or(no_match, |found| Ok(Some(found)))

@@ -43,11 +43,6 @@ fn provenance(offset: i64, cx: &ReadContext) -> Option<Box<Provenance>> {
 }
 
 impl FollowerFetches {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
-    }
-
     pub fn next_wake(&self) -> Option<i64> {
         self.open.iter().filter_map(|fetch| fetch.throttled_until).min()
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::ReadContext;
 use crate::broker::replica::aborts;
-use crate::broker::replica::jobs::{Issuer, JobDone};
+use crate::broker::replica::jobs::{Issuer, JobDone, JobKind};
 use crate::broker::replica::state::State;
 use crate::io::{FileOp, FileRange};
 use crate::protocol::ErrorCode;
@@ -118,7 +118,7 @@ impl ReadContext<'_> {
         }
         if !std::mem::replace(&mut self.loader.is_loading, true) {
             let job = index.window_job(log.dir(), from, stable, PER_WINDOW);
-            self.jobs.run_urgent(self.state.key, move || JobDone::AbortsRead(job()));
+            self.jobs.run(JobKind::Urgent, self.state.key, move || JobDone::AbortsRead(job()));
         }
         None
     }
@@ -135,7 +135,7 @@ impl ReadContext<'_> {
             Obstacle::Closed(base_offset) => {
                 self.loader.opening = Some(base_offset);
                 let job = log.open_job(base_offset, settings);
-                self.jobs.run_urgent(*key, move || JobDone::OpenedForRead(job()));
+                self.jobs.run(JobKind::Urgent, *key, move || JobDone::OpenedForRead(job()));
             }
         }
         self.loader.is_loading = true;

@@ -98,7 +98,7 @@ impl Peers {
             .map_err(|error| Miss::Unreachable(format!("broker {id}: {error}")))?;
         let mut found = None;
         let reply =
-            ReplicaReply::parse(&frame).and_then(|reply| reply.each_partition(|told| found = Some(told)));
+            ReplicaReply::parse(&frame).and_then(|reply| reply.each_partition(|part| found = Some(part)));
         let PartitionReply { error_code, high_watermark, log_start, provenance, records, .. } = reply
             .map(|()| found)
             .map_err(|why| failed(&why))?

@@ -8,6 +8,7 @@ use super::replication::{Replication, Role, Standing};
 use crate::broker::reply::EpochEnd;
 use crate::cluster::metadata::{IsrProposal, PartitionId, PartitionState};
 use crate::protocol::ErrorCode;
+use crate::protocol::replica_fetch::FOR_REPAIR;
 
 /// The watermark waits this long for a follower outside the ISR that has nearly caught up. Under a steady
 /// load it would otherwise always be one fetch short of joining.
@@ -235,6 +236,11 @@ impl Replication {
         now: i64,
     ) -> Result<FetchVerdict, ErrorCode> {
         let FetchPosition { leader_epoch, offset, last_epoch } = fetch.position;
+        // A repair may have what is committed from a replica in any role, and proves nothing.
+        if leader_epoch == FOR_REPAIR {
+            let is_committed = offset < self.high_watermark;
+            return is_committed.then_some(FetchVerdict::Serve).ok_or(ErrorCode::OffsetNotAvailable);
+        }
         self.check_leader(leader_epoch)?;
         let Role::Leader(leader) = &mut self.role else { return Err(ErrorCode::NotLeaderOrFollower) };
         let follower = leader.followers.iter_mut().find(|follower| follower.id == fetch.follower);

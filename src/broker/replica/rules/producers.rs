@@ -441,6 +441,7 @@ impl Producer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use ErrorCode::{InvalidProducerEpoch, NotLeaderOrFollower, OutOfOrderSequenceNumber};
 
     /// Two records, at ten times the sequence as their offset.
     fn batch(producer_id: i64, producer_epoch: i16, base_sequence: i32) -> BatchHeader {
@@ -460,8 +461,8 @@ mod tests {
         }
     }
 
-    fn verdict(producers: &Producers, batch: BatchHeader) -> Result<Admission, i16> {
-        producers.admit(&batch).map_err(|error| error.code.code())
+    fn verdict(producers: &Producers, batch: BatchHeader) -> Result<Admission, ErrorCode> {
+        producers.admit(&batch).map_err(|error| error.code)
     }
 
     #[test]
@@ -471,11 +472,11 @@ mod tests {
         for producers in [&live, &Producers::from_snapshot(&live.snapshot()).unwrap()] {
             let duplicate = Admission::Duplicate { base_offset: 20, max_timestamp: 7 };
             assert_eq!(verdict(producers, batch(1, 3, 2)), Ok(duplicate));
-            assert_eq!(verdict(producers, batch(1, 3, 0)), Err(45));
+            assert_eq!(verdict(producers, batch(1, 3, 0)), Err(OutOfOrderSequenceNumber));
             assert_eq!(verdict(producers, batch(1, 3, 12)), Ok(Admission::New));
-            assert_eq!(verdict(producers, batch(1, 3, 13)), Err(45));
-            assert_eq!(verdict(producers, batch(1, 2, 12)), Err(47));
-            assert_eq!(verdict(producers, batch(1, 4, 12)), Err(45));
+            assert_eq!(verdict(producers, batch(1, 3, 13)), Err(OutOfOrderSequenceNumber));
+            assert_eq!(verdict(producers, batch(1, 2, 12)), Err(InvalidProducerEpoch));
+            assert_eq!(verdict(producers, batch(1, 4, 12)), Err(OutOfOrderSequenceNumber));
             assert_eq!(verdict(producers, batch(1, 4, 0)), Ok(Admission::New));
         }
     }
@@ -486,7 +487,7 @@ mod tests {
             |mut header: BatchHeader| (header.set_transaction(header.producer(), false), header).1;
         let mut producers = Producers::default();
         producers.record(&in_transaction(batch(1, 0, 0)), None, 0);
-        assert_eq!(verdict(&producers, in_transaction(batch(1, 1, 0))), Err(6));
+        assert_eq!(verdict(&producers, in_transaction(batch(1, 1, 0))), Err(NotLeaderOrFollower));
     }
 
     #[test]
@@ -525,12 +526,12 @@ mod tests {
     fn a_refused_first_batch_keeps_its_place() {
         let mut producers = Producers::default();
         [4, 6].into_iter().for_each(|sequence| producers.await_retry(&batch(1, 0, sequence), 0));
-        assert_eq!(verdict(&producers, batch(1, 0, 6)), Err(45));
+        assert_eq!(verdict(&producers, batch(1, 0, 6)), Err(OutOfOrderSequenceNumber));
         assert_eq!(verdict(&producers, batch(1, 0, 4)), Ok(Admission::Midway));
     }
 
     #[test]
-    fn after_a_cut_the_lost_batches_are_new_again_and_keep_their_order() {
+    fn after_a_truncation_the_lost_batches_are_new_again_and_keep_their_order() {
         let mut producers = Producers::default();
         (0..6).for_each(|n| _ = producers.record(&batch(1, 0, 2 * n), None, 0));
         (4..6).for_each(|n| _ = producers.record(&batch(2, 0, 2 * n), None, 0));
@@ -538,7 +539,7 @@ mod tests {
         assert_eq!(producers.remembered_offsets(), [20, 40, 60]);
         assert!(matches!(verdict(&producers, batch(1, 0, 6)), Ok(Admission::Duplicate { .. })));
         for (id, admission) in [(1, Admission::New), (2, Admission::Midway)] {
-            assert_eq!(verdict(&producers, batch(id, 0, 10)), Err(45));
+            assert_eq!(verdict(&producers, batch(id, 0, 10)), Err(OutOfOrderSequenceNumber));
             assert_eq!(verdict(&producers, batch(id, 0, 8)), Ok(admission));
         }
     }

@@ -7,6 +7,7 @@ use crate::cluster::metadata::{
     Image, IsrProposal, PartitionId, PartitionState, Record, Registration, Topic,
 };
 use crate::protocol::provenance::Provenance;
+use crate::protocol::replica_fetch::FOR_REPAIR;
 
 const ID: PartitionId = (Uuid::from_u128(1), 0);
 const LAG: i64 = 30_000;
@@ -181,10 +182,26 @@ fn a_follower_that_is_always_one_fetch_behind_gets_to_join() {
 #[test]
 fn requests_under_another_epoch_are_fenced() {
     let mut leader = replica(1, &[], &image(1, [3, 3], &[1, 2]));
-    for (follower, leader_epoch, code) in [(2, 2, 74), (2, -1, 74), (2, 4, 75), (7, 3, 6), (1, 3, 6)] {
+    use ErrorCode::{
+        FencedLeaderEpoch as Fenced, NotLeaderOrFollower as NotLeader, UnknownLeaderEpoch as Unknown,
+    };
+    for (follower, leader_epoch, code) in
+        [(2, 2, Fenced), (2, -1, Fenced), (2, 4, Unknown), (7, 3, NotLeader), (1, 3, NotLeader)]
+    {
         let fetch = request(follower, FetchPosition { leader_epoch, offset: 0, last_epoch: NO_EPOCH });
-        assert_eq!(leader.handle_follower_fetch(&fetch, 0, 0).unwrap_err().code(), code);
+        assert_eq!(leader.handle_follower_fetch(&fetch, 0, 0), Err(code));
     }
+}
+
+#[test]
+fn a_repair_gets_only_what_is_committed_and_commits_nothing() {
+    let mut leader = replica(1, &[], &image(1, [0, 0], &[1, 2]));
+    append(&mut leader, 9, 0);
+    fetch(&mut leader, 2, 5, 0);
+    let position = |offset| FetchPosition { leader_epoch: FOR_REPAIR, offset, last_epoch: NO_EPOCH };
+    let verdicts = [4, 5, 9].map(|offset| leader.handle_follower_fetch(&request(2, position(offset)), 0, 0));
+    let refused = Err(ErrorCode::OffsetNotAvailable);
+    assert_eq!((verdicts, leader.high_watermark()), ([Ok(FetchVerdict::Serve), refused, refused], 5));
 }
 
 /// Fetches until the follower is served, and returns its steps.
@@ -210,7 +227,7 @@ fn reconcile(leader: &[(i32, i64)], follower: &[(i32, i64)], starts: [i64; 2]) -
 }
 
 #[test]
-fn a_follower_cuts_its_log_where_the_epochs_diverge() {
+fn a_follower_truncates_its_log_where_the_epochs_diverge() {
     use Step::{StartOver, Truncate};
     assert_eq!(reconcile(&[(0, 10), (1, 20)], &[(0, 10)], [0, 0]), []);
     assert_eq!(reconcile(&[(0, 10), (1, 20)], &[(0, 15)], [0, 0]), [Truncate(10)]);

@@ -78,6 +78,7 @@ impl Link {
         }
     }
 
+    /// Has the partition named in one of the next fetches.
     pub fn list(&mut self, key: PartitionKey) {
         if self.listed.len() > 2 * self.members.len() {
             let mut members: HashSet<_> = self.members.values().collect();

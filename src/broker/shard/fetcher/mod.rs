@@ -8,15 +8,13 @@ mod link;
 mod session;
 
 use std::collections::BTreeMap;
-use std::io;
 
 use super::outbox::Outbox;
 use crate::broker::catalog::Catalog;
 use crate::broker::ids::PartitionKey;
-use crate::broker::peer::Dialled;
 use crate::broker::replica::{Broker, Context, Replicas};
 use crate::cluster::metadata::PartitionId;
-use crate::io::{Poller, Readiness};
+use crate::io::Poller;
 use link::Link;
 
 #[derive(Default)]
@@ -28,10 +26,6 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    pub fn is_empty(&self) -> bool {
-        self.links.is_empty()
-    }
-
     pub fn has_work(&self) -> bool {
         self.links.values().any(Link::is_readable)
     }
@@ -44,31 +38,8 @@ impl Fetcher {
         self.links.entry(leader).or_insert_with(|| Link::new(leader)).add(id, key);
     }
 
-    pub fn remove(&mut self, leader: i32, id: PartitionId, key: PartitionKey) {
-        self.with_link(leader, |link| link.remove(id, key));
-    }
-
-    /// Has the partition named in one of the next fetches.
-    pub fn list(&mut self, leader: i32, key: PartitionKey) {
-        self.with_link(leader, |link| link.list(key));
-    }
-
-    pub fn note_readiness(&mut self, leader: i32, ready: Readiness) {
-        self.with_link(leader, |link| link.note_readiness(ready));
-    }
-
-    pub fn resolved(
-        &mut self,
-        leader: i32,
-        dial: u64,
-        found: io::Result<Dialled>,
-        broker: &Broker,
-        poller: &Poller,
-    ) {
-        self.with_link(leader, |link| link.resolved(dial, found, broker, poller));
-    }
-
-    fn with_link(&mut self, leader: i32, act: impl FnOnce(&mut Link)) {
+    /// Does nothing if the shard no longer follows that leader.
+    pub fn with_link(&mut self, leader: i32, act: impl FnOnce(&mut Link)) {
         if let Some(link) = self.links.get_mut(&leader) {
             act(link);
         }
