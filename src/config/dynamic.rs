@@ -3,7 +3,7 @@
 use super::effect::NoEffect;
 use super::given::Layer;
 use super::level::Level;
-use super::message::{Origin, closest, quoted_name};
+use super::message::{Origin, closest, no_such_setting, quoted_name};
 use super::settings::Settings;
 use super::table::{self, Scope, Setting, TABLE, int, long};
 use super::value::{Kind, Overrides, Value};
@@ -118,8 +118,7 @@ fn why_fixed(name: &str) -> String {
     let suggestion = table::for_topic(name)
         .and_then(Setting::broker_name)
         .or_else(|| closest(name, TABLE.iter().filter_map(Setting::broker_name).chain(ignored::names())));
-    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
-    format!("there is no broker setting {shown}{hint}")
+    no_such_setting("broker", name, suggestion)
 }
 
 /// One that another release stored and this one cannot take is left out, so that the broker can still start.

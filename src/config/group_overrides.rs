@@ -6,7 +6,7 @@ use super::effect::NoEffect;
 use super::given::Given;
 use super::group_table::{self, ASSIGNMENT_INTERVAL, GROUP_TABLE, HEARTBEAT_INTERVAL, SESSION_TIMEOUT};
 use super::groups::GroupSettings;
-use super::message::{ConfigError, closest, quoted_name};
+use super::message::{ConfigError, closest, no_such_setting};
 use super::value::Overrides;
 
 /// For all the values of one group together.
@@ -137,8 +137,7 @@ fn unknown(name: &str) -> String {
     let names = || GROUP_TABLE.iter().map(|row| row.setting.name);
     let suggestion = closest(name.strip_prefix("group.").unwrap_or(name), names())
         .or_else(|| names().find(|known| known.strip_prefix("consumer.") == Some(name)));
-    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
-    format!("there is no group setting {}{hint}", quoted_name(name))
+    no_such_setting("group", name, suggestion)
 }
 
 #[cfg(test)]

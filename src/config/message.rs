@@ -76,6 +76,12 @@ pub(super) fn quoted_name(text: &str) -> String {
     }
 }
 
+/// The refusal of a name that is no setting of a topic, a broker or a group.
+pub(super) fn no_such_setting(owner: &str, name: &str, suggestion: Option<&str>) -> String {
+    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+    format!("there is no {owner} setting {}{hint}", quoted_name(name))
+}
+
 /// The known name that `name` is most likely a misspelling of. Capitals, `_` or `-` for `.`, and the `KAFKA_`
 /// of container images' variables cost nothing.
 pub(super) fn closest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {

@@ -11,6 +11,7 @@ mod client;
 mod cluster;
 mod cluster_id;
 mod connections;
+mod declare;
 mod describe;
 mod dynamic;
 mod edit;

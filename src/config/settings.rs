@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use super::cleaner::CleanerSettings;
 use super::cluster::ClusterSettings;
 use super::connections::ConnectionLimits;
+use super::declare::settings;
 use super::given::Given;
 use super::groups::GroupSettings;
 use super::listeners::{self, Listener};
@@ -19,68 +20,82 @@ use super::topic::TopicDefaults;
 use super::transactions::TransactionSettings;
 use super::value::variant;
 
-/// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
-/// `docs/settings.md` gives the meanings.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub node_id: i32,
-    pub rack: Option<String>,
-    /// The listeners for clients; at least one on a broker.
-    pub listeners: Vec<Listener>,
-    /// The index of the one that followers fetch from.
-    pub inter_broker_listener: usize,
-    pub cluster: ClusterSettings,
-    pub replication: ReplicationSettings,
-    /// At least one.
-    pub log_dirs: Vec<PathBuf>,
-    pub num_partitions: i32,
-    /// `None`: three, as far as there are brokers.
-    pub default_replication_factor: Option<i16>,
-    pub auto_create_topics: bool,
-    pub delete_topic_enable: bool,
-    /// `None` leaves the size to the kernel.
-    pub socket_send_buffer_bytes: Option<usize>,
-    /// `None` leaves the size to the kernel.
-    pub socket_receive_buffer_bytes: Option<usize>,
-    pub socket_listen_backlog: i32,
-    pub socket_request_max_bytes: usize,
-    /// Negative: idle connections stay open.
-    pub connections_max_idle_ms: i64,
-    pub connection_limits: ConnectionLimits,
-    pub security: SecuritySettings,
-    pub quota_windows: QuotaWindows,
-    /// Those of `controller_mutation_rate`.
-    pub controller_quota_windows: QuotaWindows,
-    pub fetch_max_bytes: usize,
-    pub fetch_session_slots: usize,
-    pub max_described_partitions: usize,
-    pub retention_check_interval_ms: i64,
-    pub cleaner: CleanerSettings,
-    pub recovery_threads: usize,
-    pub producer_id_expiration_ms: i64,
-    pub groups: GroupSettings,
-    pub transactions: TransactionSettings,
-    /// `None`: one shard for each CPU that the process may use.
-    pub cores: Option<usize>,
-    pin: Option<bool>,
-    pub fetch_path: FetchPath,
-    pub io: IoChoice,
-    pub append_path: AppendPath,
-    pub spin_us: u64,
-    pub is_spin_set: bool,
-    /// For the whole process. `None`: 64 MiB for each shard, plus room for the largest request.
-    pub memory_bytes: Option<usize>,
-    pub stall_timeout_ms: i64,
-    pub disk_reserve_bytes: u64,
-    /// 0: there is no scrub.
-    pub scrub_bytes_per_second: u64,
-    pub max_partitions: usize,
-    /// Host (empty for every interface) and port.
-    pub metrics_listener: Option<(String, u16)>,
-    pub shard_timeout_ms: i64,
-    pub logging: LogSettings,
-    pub(super) topic_defaults: TopicDefaults,
-    pub(super) given: Given,
+settings! {
+    /// Everything that the broker was told at start, and with [`Settings::with_overrides`] since.
+    /// `docs/settings.md` gives the meanings.
+    #[derive(Clone, Debug)]
+    pub struct Settings {
+        pub node_id: i32,
+        pub rack: Option<String> = given.text("broker.rack").map(|(rack, _)| rack.to_owned()),
+        /// The listeners for clients; at least one on a broker.
+        pub listeners: Vec<Listener> = listeners.clients,
+        /// The index of the one that followers fetch from.
+        pub inter_broker_listener: usize = listeners.for_followers,
+        pub cluster: ClusterSettings,
+        pub replication: ReplicationSettings = ReplicationSettings::build(&given)?,
+        /// At least one.
+        pub log_dirs: Vec<PathBuf> = log_dirs(&given, warnings)?,
+        pub num_partitions: i32 = given.value("num.partitions").int(),
+        /// `None`: three, as far as there are brokers.
+        pub default_replication_factor: Option<i16> =
+            optional("default.replication.factor").map(|factor| factor.int()),
+        pub auto_create_topics: bool = given.value("auto.create.topics.enable").bool(),
+        pub delete_topic_enable: bool = given.value("delete.topic.enable").bool(),
+        /// `None` leaves the size to the kernel.
+        pub socket_send_buffer_bytes: Option<usize> = buffer("socket.send.buffer.bytes"),
+        /// `None` leaves the size to the kernel.
+        pub socket_receive_buffer_bytes: Option<usize> = buffer("socket.receive.buffer.bytes"),
+        pub socket_listen_backlog: i32 = given.value("socket.listen.backlog.size").int(),
+        pub socket_request_max_bytes: usize = given.value("socket.request.max.bytes").int(),
+        /// Negative: idle connections stay open.
+        pub connections_max_idle_ms: i64 = given.value("connections.max.idle.ms").int(),
+        pub connection_limits: ConnectionLimits,
+        pub security: SecuritySettings,
+        pub quota_windows: QuotaWindows = QuotaWindows::read(&given, "quota.window"),
+        /// Those of `controller_mutation_rate`.
+        pub controller_quota_windows: QuotaWindows = QuotaWindows::read(&given, "controller.quota.window"),
+        pub fetch_max_bytes: usize = given.value("fetch.max.bytes").int(),
+        pub fetch_session_slots: usize = given.value("max.incremental.fetch.session.cache.slots").int(),
+        pub max_described_partitions: usize = given.value("max.request.partition.size.limit").int(),
+        pub retention_check_interval_ms: i64 = given.value("log.retention.check.interval.ms").int(),
+        pub cleaner: CleanerSettings = CleanerSettings::build(&given),
+        pub recovery_threads: usize = given.value("num.recovery.threads.per.data.dir").int(),
+        pub producer_id_expiration_ms: i64 = given.value("producer.id.expiration.ms").int(),
+        pub groups: GroupSettings = GroupSettings::build(&given)?,
+        pub transactions: TransactionSettings = TransactionSettings::build(&given),
+        /// `None`: one shard for each CPU that the process may use.
+        pub cores: Option<usize> = optional("spool.cores").map(|cores| cores.int()),
+        pin: Option<bool> = given.value("spool.pin").text().parse().ok(),
+        pub fetch_path: FetchPath = variant(given.value("spool.fetch.path").text()),
+        pub io: IoChoice = variant(given.value("spool.io").text()),
+        pub append_path: AppendPath = variant(given.value("spool.append.path").text()),
+        pub spin_us: u64 = given.value("spool.spin.us").int(),
+        pub is_spin_set: bool = optional("spool.spin.us").is_some(),
+        /// For the whole process. `None`: 64 MiB for each shard, plus room for the largest request.
+        pub memory_bytes: Option<usize> = optional("spool.memory.bytes").map(|bytes| bytes.int()),
+        pub stall_timeout_ms: i64 = given.value("spool.stall.timeout.ms").int(),
+        pub disk_reserve_bytes: u64 = given.value("spool.disk.reserve.bytes").int(),
+        /// 0: there is no scrub.
+        pub scrub_bytes_per_second: u64 = given.value("spool.scrub.bytes.per.second").int(),
+        pub max_partitions: usize = given.value("spool.max.partitions").int(),
+        /// Host (empty for every interface) and port.
+        pub metrics_listener: Option<(String, u16)> = metrics_listener(&given)?,
+        pub shard_timeout_ms: i64 = given.value("spool.shard.timeout.ms").int(),
+        pub logging: LogSettings = LogSettings::build(&given),
+        pub(super) topic_defaults: TopicDefaults = TopicDefaults::new(&given),
+        pub(super) given: Given,
+    }
+
+    fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
+        let node_id = node_id(&given)?;
+        let listeners = listeners::build(&given, warnings)?;
+        let cluster = ClusterSettings::build(&given, node_id, &listeners, warnings)?;
+        let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
+        let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
+        check_retention(&given)?;
+        let buffer = |name| given.value(name).unless_negative();
+        let optional = |name| given.get(name).map(|(value, _)| value);
+    }
 }
 
 /// How records travel from a segment to a socket.
@@ -122,65 +137,6 @@ impl Settings {
     /// The message without what config providers gave.
     pub fn hide_resolved(&self, message: &str) -> String {
         self.given.resolved().hide(message)
-    }
-
-    pub(super) fn build(given: Given, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
-        let node_id = node_id(&given)?;
-        let listeners = listeners::build(&given, warnings)?;
-        let cluster = ClusterSettings::build(&given, node_id, &listeners, warnings)?;
-        let security = SecuritySettings::build(&given, &listeners, &cluster, warnings)?;
-        let connection_limits = ConnectionLimits::build(&given, &listeners.clients)?;
-        check_retention(&given)?;
-        let buffer = |name| given.value(name).unless_negative();
-        let optional = |name| given.get(name).map(|(value, _)| value);
-        Ok(Self {
-            node_id,
-            rack: given.text("broker.rack").map(|(rack, _)| rack.to_owned()),
-            listeners: listeners.clients,
-            inter_broker_listener: listeners.for_followers,
-            cluster,
-            replication: ReplicationSettings::build(&given)?,
-            log_dirs: log_dirs(&given, warnings)?,
-            num_partitions: given.value("num.partitions").int(),
-            default_replication_factor: optional("default.replication.factor").map(|factor| factor.int()),
-            auto_create_topics: given.value("auto.create.topics.enable").bool(),
-            delete_topic_enable: given.value("delete.topic.enable").bool(),
-            socket_send_buffer_bytes: buffer("socket.send.buffer.bytes"),
-            socket_receive_buffer_bytes: buffer("socket.receive.buffer.bytes"),
-            socket_listen_backlog: given.value("socket.listen.backlog.size").int(),
-            socket_request_max_bytes: given.value("socket.request.max.bytes").int(),
-            connections_max_idle_ms: given.value("connections.max.idle.ms").int(),
-            connection_limits,
-            security,
-            quota_windows: QuotaWindows::read(&given, "quota.window"),
-            controller_quota_windows: QuotaWindows::read(&given, "controller.quota.window"),
-            fetch_max_bytes: given.value("fetch.max.bytes").int(),
-            fetch_session_slots: given.value("max.incremental.fetch.session.cache.slots").int(),
-            max_described_partitions: given.value("max.request.partition.size.limit").int(),
-            retention_check_interval_ms: given.value("log.retention.check.interval.ms").int(),
-            cleaner: CleanerSettings::build(&given),
-            recovery_threads: given.value("num.recovery.threads.per.data.dir").int(),
-            producer_id_expiration_ms: given.value("producer.id.expiration.ms").int(),
-            groups: GroupSettings::build(&given)?,
-            transactions: TransactionSettings::build(&given),
-            cores: optional("spool.cores").map(|cores| cores.int()),
-            pin: given.value("spool.pin").text().parse().ok(),
-            fetch_path: variant(given.value("spool.fetch.path").text()),
-            io: variant(given.value("spool.io").text()),
-            append_path: variant(given.value("spool.append.path").text()),
-            spin_us: given.value("spool.spin.us").int(),
-            is_spin_set: optional("spool.spin.us").is_some(),
-            memory_bytes: optional("spool.memory.bytes").map(|bytes| bytes.int()),
-            stall_timeout_ms: given.value("spool.stall.timeout.ms").int(),
-            disk_reserve_bytes: given.value("spool.disk.reserve.bytes").int(),
-            scrub_bytes_per_second: given.value("spool.scrub.bytes.per.second").int(),
-            max_partitions: given.value("spool.max.partitions").int(),
-            metrics_listener: metrics_listener(&given)?,
-            shard_timeout_ms: given.value("spool.shard.timeout.ms").int(),
-            logging: LogSettings::build(&given),
-            topic_defaults: TopicDefaults::new(&given),
-            given,
-        })
     }
 }
 

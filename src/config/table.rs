@@ -64,7 +64,8 @@ pub(super) fn for_topic(name: &str) -> Option<&'static Setting> {
 }
 
 pub(super) const TIERING: &str = "spool lacks tiered storage";
-pub(super) const NO_OFFLOAD: &str = "it does not apply, since a group's own core runs its assignor";
+pub(super) const NO_OFFLOAD: &str =
+    "it does not apply, since a group's own core runs its assignor, in slices if the assignment is large";
 
 const NEVER: &str = "9223372036854775807";
 const WEEK_MS: &str = "604800000";

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::declare::settings;
 use super::describe::Source;
 use super::effect::NoEffect;
 use super::given::Given;
-use super::message::{closest, quoted_name};
+use super::message::{closest, no_such_setting};
 use super::settings::Settings;
 use super::table::{self, Setting, TABLE};
 use super::value::{Overrides, Value};
@@ -13,41 +14,58 @@ use super::value::{Overrides, Value};
 /// The settings given for one topic, by name.
 pub type TopicOverrides = Overrides;
 
-/// The settings in force for one topic. `docs/settings.md` gives the meanings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TopicSettings {
-    pub segment_bytes: u64,
-    pub segment_ms: i64,
-    pub segment_jitter_ms: i64,
-    pub segment_index_bytes: u64,
-    pub index_interval_bytes: u64,
-    /// `spool.sync` is `acks-all`.
-    pub syncs: bool,
-    /// `i64::MAX`: never.
-    pub flush_messages: i64,
-    /// `i64::MAX`: never.
-    pub flush_ms: i64,
-    /// Negative: unlimited.
-    pub retention_ms: i64,
-    /// Negative: unlimited.
-    pub retention_bytes: i64,
-    pub file_delete_delay_ms: i64,
-    pub max_message_bytes: usize,
-    pub min_insync_replicas: MinIsr,
-    pub unclean_election: bool,
-    pub log_append_time: bool,
-    pub timestamp_before_max_ms: i64,
-    pub timestamp_after_max_ms: i64,
-    /// `cleanup.policy` includes `delete`.
-    pub delete: bool,
-    /// `cleanup.policy` includes `compact`.
-    pub compact: bool,
-    pub delete_retention_ms: i64,
-    pub min_compaction_lag_ms: i64,
-    pub max_compaction_lag_ms: i64,
-    /// `min.cleanable.dirty.ratio`.
-    pub min_dirty_millionths: u32,
-    pub compression: Compression,
+settings! {
+    /// The settings in force for one topic. `docs/settings.md` gives the meanings.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct TopicSettings {
+        pub segment_bytes: u64 = value("segment.bytes").int(),
+        pub segment_ms: i64 = value("segment.ms").int(),
+        pub segment_jitter_ms: i64 = value("segment.jitter.ms").int(),
+        pub segment_index_bytes: u64 = value("segment.index.bytes").int(),
+        pub index_interval_bytes: u64 = value("index.interval.bytes").int(),
+        /// `spool.sync` is `acks-all`.
+        pub syncs: bool = value("spool.sync").text() == "acks-all",
+        /// `i64::MAX`: never.
+        pub flush_messages: i64 = value("flush.messages").int(),
+        /// `i64::MAX`: never.
+        pub flush_ms: i64 = value("flush.ms").int(),
+        /// Negative: unlimited.
+        pub retention_ms: i64 = value("retention.ms").int(),
+        /// Negative: unlimited.
+        pub retention_bytes: i64 = value("retention.bytes").int(),
+        pub file_delete_delay_ms: i64 = value("file.delete.delay.ms").int(),
+        pub max_message_bytes: usize = value("max.message.bytes").int(),
+        pub min_insync_replicas: MinIsr = match defaults.resolve("min.insync.replicas", overrides) {
+            (_, Source::Default) => MinIsr::Unset,
+            (value, _) => MinIsr::Set(value.int()),
+        },
+        pub unclean_election: bool = value("unclean.leader.election.enable").bool(),
+        pub log_append_time: bool = value("message.timestamp.type").text() == "LogAppendTime",
+        pub timestamp_before_max_ms: i64 = value("message.timestamp.before.max.ms").int(),
+        pub timestamp_after_max_ms: i64 = value("message.timestamp.after.max.ms").int(),
+        /// `cleanup.policy` includes `delete`.
+        pub delete: bool = has_policy("delete"),
+        /// `cleanup.policy` includes `compact`.
+        pub compact: bool = has_policy("compact"),
+        pub delete_retention_ms: i64 = value("delete.retention.ms").int(),
+        pub min_compaction_lag_ms: i64 = value("min.compaction.lag.ms").int(),
+        pub max_compaction_lag_ms: i64 = value("max.compaction.lag.ms").int(),
+        /// `min.cleanable.dirty.ratio`.
+        pub min_dirty_millionths: u32 = (value("min.cleanable.dirty.ratio").number() * 1e6) as u32,
+        pub compression: Compression = match value("compression.type").text() {
+            "uncompressed" => Compression::Uncompressed,
+            "gzip" => Compression::Gzip { level: value("compression.gzip.level").int() },
+            "snappy" => Compression::Snappy,
+            "lz4" => Compression::Lz4,
+            "zstd" => Compression::Zstd { level: value("compression.zstd.level").int() },
+            _ => Compression::Producer,
+        },
+    }
+
+    fn build(defaults: &TopicDefaults, overrides: &TopicOverrides) -> Self {
+        let value = |name| defaults.resolve(name, overrides).0;
+        let has_policy = |wanted| value("cleanup.policy").list().iter().any(|policy| policy == wanted);
+    }
 }
 
 impl TopicSettings {
@@ -123,44 +141,7 @@ impl TopicDefaults {
 impl Settings {
     /// The broker's defaults with `overrides`, which [`check_topic_overrides`] has passed, on top.
     pub fn topic(&self, overrides: &TopicOverrides) -> TopicSettings {
-        let value = |name| self.topic_defaults.resolve(name, overrides).0;
-        let has_policy = |wanted| value("cleanup.policy").list().iter().any(|policy| policy == wanted);
-        TopicSettings {
-            segment_bytes: value("segment.bytes").int(),
-            segment_ms: value("segment.ms").int(),
-            segment_jitter_ms: value("segment.jitter.ms").int(),
-            segment_index_bytes: value("segment.index.bytes").int(),
-            index_interval_bytes: value("index.interval.bytes").int(),
-            syncs: value("spool.sync").text() == "acks-all",
-            flush_messages: value("flush.messages").int(),
-            flush_ms: value("flush.ms").int(),
-            retention_ms: value("retention.ms").int(),
-            retention_bytes: value("retention.bytes").int(),
-            file_delete_delay_ms: value("file.delete.delay.ms").int(),
-            max_message_bytes: value("max.message.bytes").int(),
-            min_insync_replicas: match self.topic_defaults.resolve("min.insync.replicas", overrides) {
-                (_, Source::Default) => MinIsr::Unset,
-                (value, _) => MinIsr::Set(value.int()),
-            },
-            unclean_election: value("unclean.leader.election.enable").bool(),
-            log_append_time: value("message.timestamp.type").text() == "LogAppendTime",
-            timestamp_before_max_ms: value("message.timestamp.before.max.ms").int(),
-            timestamp_after_max_ms: value("message.timestamp.after.max.ms").int(),
-            delete: has_policy("delete"),
-            compact: has_policy("compact"),
-            delete_retention_ms: value("delete.retention.ms").int(),
-            min_compaction_lag_ms: value("min.compaction.lag.ms").int(),
-            max_compaction_lag_ms: value("max.compaction.lag.ms").int(),
-            min_dirty_millionths: (value("min.cleanable.dirty.ratio").number() * 1e6) as u32,
-            compression: match value("compression.type").text() {
-                "uncompressed" => Compression::Uncompressed,
-                "gzip" => Compression::Gzip { level: value("compression.gzip.level").int() },
-                "snappy" => Compression::Snappy,
-                "lz4" => Compression::Lz4,
-                "zstd" => Compression::Zstd { level: value("compression.zstd.level").int() },
-                _ => Compression::Producer,
-            },
-        }
+        TopicSettings::build(&self.topic_defaults, overrides)
     }
 
     /// Whether neither the topic nor any setting of the broker says what the topic's `name` is.
@@ -197,6 +178,5 @@ fn unknown(name: &str) -> String {
     let suggestion = table::for_broker(name)
         .and_then(Setting::topic_name)
         .or_else(|| closest(name, TABLE.iter().filter_map(Setting::topic_name)));
-    let hint = suggestion.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
-    format!("there is no topic setting {}{hint}", quoted_name(name))
+    no_such_setting("topic", name, suggestion)
 }

@@ -39,11 +39,7 @@ pub fn sealed(bytes: &[u8]) -> Vec<u8> {
     batch
 }
 
-pub fn run(input: &[u8]) {
-    accepts(input);
-}
-
-fn accepts(input: &[u8]) -> bool {
+pub fn accepts(input: &[u8]) -> bool {
     let Some((tag, bytes)) = parts(input).next() else { return false };
     let mut bytes = bytes.to_vec();
     let codec = BatchHeader::parse(&bytes).ok().and_then(|header| header.codec());

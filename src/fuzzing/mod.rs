@@ -21,11 +21,14 @@ pub struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const REQUEST: Target = Target { name: "request", run: request::run, seeds: request::seeds };
-pub const BATCH: Target = Target { name: "batch", run: batch::run, seeds: batch::seeds };
+pub const REQUEST: Target =
+    Target { name: "request", run: |input| _ = request::serve(input), seeds: request::seeds };
+pub const BATCH: Target =
+    Target { name: "batch", run: |input| _ = batch::accepts(input), seeds: batch::seeds };
 pub const SEGMENT: Target = Target { name: "segment", run: segment::run, seeds: segment::seeds };
 pub const PEER: Target = Target { name: "peer", run: peer::run, seeds: peer::seeds };
-pub const SASL: Target = Target { name: "sasl", run: sasl::run, seeds: sasl::seeds };
+pub const SASL: Target =
+    Target { name: "sasl", run: |input| _ = sasl::count_logins(input), seeds: sasl::seeds };
 
 impl Target {
     /// Writes the seeds into the folder that `SPOOL_FUZZ_SEEDS` names, if it is set.

@@ -26,10 +26,6 @@ static IMAGE: LazyLock<Image> = LazyLock::new(|| {
     Image::from_records(vec![Record::TopicCreated(topic)])
 });
 
-pub fn run(input: &[u8]) {
-    serve(input);
-}
-
 /// Returns the records that the groups stored.
 pub fn serve(input: &[u8]) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
     let (mut groups, mut effects, mut steady_ms) = (Coordinator::new(0), Effects::default(), 0);

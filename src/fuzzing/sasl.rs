@@ -50,11 +50,7 @@ static MECHANISMS: LazyLock<Mechanisms> = LazyLock::new(|| {
     Mechanisms::new(&offers).expect("the key is valid")
 });
 
-pub fn run(bytes: &[u8]) {
-    count_logins(bytes);
-}
-
-fn count_logins(mut bytes: &[u8]) -> usize {
+pub fn count_logins(mut bytes: &[u8]) -> usize {
     let (mut exchange, mut logins) = (Exchange::default(), 0);
     while let Ok(Some(size)) = announced_size(bytes, exchange.max_frame_bytes(&MECHANISMS))
         && let Some((frame, rest)) = bytes[4..].split_at_checked(size)
@@ -118,7 +114,7 @@ mod tests {
             for mut seed in seeds() {
                 let len = seed.len();
                 edits.iter().for_each(|(at, byte)| seed[at % len] = *byte);
-                run(&seed);
+                count_logins(&seed);
             }
         }
     }

@@ -195,15 +195,8 @@ mod tests {
                 }),
             });
             let (mut frame, mut gaps) = (Vec::new(), Vec::new());
-            let hints = LeaderHints::sample();
-            let reply = FetchReply {
-                throttle_ms: 0,
-                error: None,
-                session_id,
-                read_committed,
-                partitions: &ours,
-                hints,
-            };
+            let (partitions, hints) = (&ours, LeaderHints::sample());
+            let reply = FetchReply { session_id, read_committed, partitions, hints, ..Default::default() };
             reply.write(&header, &mut frame, |gap| gaps.push(gap));
             for (gap, part) in gaps.into_iter().zip([&parts[0], &parts[2]]).rev() {
                 frame.splice(gap..gap, part.2.iter().copied());

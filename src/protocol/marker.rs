@@ -6,6 +6,10 @@ use super::records::{BatchBuilder, records};
 use super::validate::ValidBatch;
 use super::wire::Reader;
 
+/// The kinds of control record that are markers.
+const ABORT: i16 = 0;
+const COMMIT: i16 = 1;
+
 /// A producer id, and one of its epochs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Producer {
@@ -45,9 +49,9 @@ impl Marker {
         let record =
             (header.is_control() && header.has_producer_id()).then(|| records(body).next())??.ok()?;
         let (mut key, mut value) = (Reader::new(record.key?, false), Reader::new(record.value?, false));
-        let commits =
-            [false, true].get(usize::try_from(key.i16().and_then(|_| key.i16()).ok()?).ok()?).copied()?;
-        let coordinator_epoch = value.i16().and_then(|_| value.i32()).ok()?;
-        Some(Self { producer: header.producer(), commits, coordinator_epoch })
+        let (_version, kind) = (key.i16().ok()?, key.i16().ok()?);
+        let (_version, coordinator_epoch) = (value.i16().ok()?, value.i32().ok()?);
+        let marker = Self { producer: header.producer(), commits: kind == COMMIT, coordinator_epoch };
+        matches!(kind, ABORT | COMMIT).then_some(marker)
     }
 }

@@ -37,18 +37,16 @@ impl Provenance {
         let mut writer = Writer::new(&mut bytes, true);
         writer.i64(self.compacted_before);
         writer.i64(self.purged_before);
-        writer.array_len(self.epochs.len());
-        for &(epoch, start) in &self.epochs {
+        writer.array(self.epochs.iter(), |&(epoch, start), writer| {
             writer.i32(epoch);
             writer.i64(start);
-        }
+        });
         bytes
     }
 
     pub(super) fn decode(mut reader: Reader) -> Result<Self, Malformed> {
         let (compacted_before, purged_before) = (reader.i64()?, reader.i64()?);
-        let epochs = (0..reader.array_len()?).map(|_| Ok((reader.i32()?, reader.i64()?)));
-        let epochs: SmallVec<[_; 1]> = epochs.collect::<Result<_, Malformed>>()?;
+        let epochs: SmallVec<[_; 1]> = reader.array(|reader| Ok((reader.i32()?, reader.i64()?)))?;
         if !epochs.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1)
             || epochs.first().is_some_and(|first| first.0 < 0)
         {

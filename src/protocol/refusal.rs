@@ -3,7 +3,6 @@
 //! Clients tell an application that the other records may be sent again.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use super::{ApiError, ErrorCode};
 
@@ -23,42 +22,25 @@ impl From<ApiError> for Refusal {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("record {index} has {fault}")]
 pub struct BadRecord {
     pub index: i32,
     pub fault: Fault,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
+    #[error("offset delta {0}")]
     OffsetDelta(i32),
+    #[error("no key, and the topic is compacted")]
     NoKey,
+    #[error("the LogAppendTime attribute, which a producer may not set")]
     LogAppendTime,
+    #[error("timestamp {timestamp}, and message.timestamp.before.max.ms allows none before {earliest}")]
     TooEarly { timestamp: i64, earliest: i64 },
+    #[error("timestamp {timestamp}, and message.timestamp.after.max.ms allows none after {latest}")]
     TooLate { timestamp: i64, latest: i64 },
-}
-
-impl fmt::Display for BadRecord {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "record {} has ", self.index)?;
-        match self.fault {
-            Fault::OffsetDelta(delta) => write!(out, "offset delta {delta}"),
-            Fault::NoKey => write!(out, "no key, and the topic is compacted"),
-            Fault::LogAppendTime => write!(out, "the LogAppendTime attribute, which a producer may not set"),
-            Fault::TooEarly { timestamp, earliest } => {
-                write!(
-                    out,
-                    "timestamp {timestamp}, and message.timestamp.before.max.ms allows none before {earliest}"
-                )
-            }
-            Fault::TooLate { timestamp, latest } => {
-                write!(
-                    out,
-                    "timestamp {timestamp}, and message.timestamp.after.max.ms allows none after {latest}"
-                )
-            }
-        }
-    }
 }
 
 /// Gathers the bad records of one batch.

@@ -14,7 +14,7 @@ use crate::config::TopicSettings;
 
 /// The most that one step checks: the CRC of a whole batch, or a few records.
 const STEP_BYTES: usize = 1 << 20;
-/// How far such a batch may expand, which also bounds its decoder's memory.
+/// How far a batch that is checked in steps may expand, which also bounds its decoder's memory.
 const STEPPED_BYTES: usize = 32 << 20;
 
 /// A checked batch. `header` is the one to store: it may correct the one inside `bytes`.

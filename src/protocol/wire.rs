@@ -27,6 +27,24 @@ macro_rules! layout {
 }
 pub(crate) use layout;
 
+/// Gives [`Reader`] and [`Writer`] a method for each of these big-endian integers, named after its type.
+macro_rules! integers {
+    ($($integer:ident),*) => {$(
+        impl Reader<'_> {
+            pub fn $integer(&mut self) -> Result<$integer, Malformed> {
+                self.fixed().map($integer::from_be_bytes)
+            }
+        }
+
+        impl Writer<'_> {
+            pub fn $integer(&mut self, value: $integer) {
+                self.raw(&value.to_be_bytes());
+            }
+        }
+    )*};
+}
+integers!(i16, i32, u32, i64, u64);
+
 /// Reads fields off the front of a slice, without allocating.
 #[derive(Clone)]
 pub struct Reader<'a> {
@@ -66,26 +84,6 @@ impl<'a> Reader<'a> {
 
     pub fn bool(&mut self) -> Result<bool, Malformed> {
         Ok(self.u8()? != 0)
-    }
-
-    pub fn i16(&mut self) -> Result<i16, Malformed> {
-        self.fixed().map(i16::from_be_bytes)
-    }
-
-    pub fn i32(&mut self) -> Result<i32, Malformed> {
-        self.fixed().map(i32::from_be_bytes)
-    }
-
-    pub fn u32(&mut self) -> Result<u32, Malformed> {
-        self.fixed().map(u32::from_be_bytes)
-    }
-
-    pub fn i64(&mut self) -> Result<i64, Malformed> {
-        self.fixed().map(i64::from_be_bytes)
-    }
-
-    pub fn u64(&mut self) -> Result<u64, Malformed> {
-        self.fixed().map(u64::from_be_bytes)
     }
 
     pub fn uuid(&mut self) -> Result<Uuid, Malformed> {
@@ -224,26 +222,6 @@ impl<'a> Writer<'a> {
 
     pub fn bool(&mut self, value: bool) {
         self.raw(&[value.into()]);
-    }
-
-    pub fn i16(&mut self, value: i16) {
-        self.raw(&value.to_be_bytes());
-    }
-
-    pub fn i32(&mut self, value: i32) {
-        self.raw(&value.to_be_bytes());
-    }
-
-    pub fn u32(&mut self, value: u32) {
-        self.raw(&value.to_be_bytes());
-    }
-
-    pub fn i64(&mut self, value: i64) {
-        self.raw(&value.to_be_bytes());
-    }
-
-    pub fn u64(&mut self, value: u64) {
-        self.raw(&value.to_be_bytes());
     }
 
     pub fn uuid(&mut self, value: Uuid) {

@@ -106,10 +106,11 @@ impl Meters {
     /// A meter whose time has passed has no state, so another may take its slot.
     fn find(&self, meter: u64, now: u64) -> &AtomicU64 {
         let slots = || (0..PROBES).map(|probe| &self.slots[(meter as usize).wrapping_add(probe) % SLOTS]);
-        let claims = |[owner, time]: &&[AtomicU64; 2]| {
-            time.load(Relaxed) <= now && (owner.store(meter, Relaxed), true).1
+        let claim = || {
+            let idle = slots().find(|[_, time]| time.load(Relaxed) <= now);
+            idle.inspect(|[owner, _]| owner.store(meter, Relaxed))
         };
-        let own = slots().find(|[owner, _]| owner.load(Relaxed) == meter).or_else(|| slots().find(claims));
+        let own = slots().find(|[owner, _]| owner.load(Relaxed) == meter).or_else(claim);
         &own.unwrap_or(&self.slots[meter as usize % SLOTS])[1]
     }
 }
