@@ -165,6 +165,7 @@ MUTATIONS = [
     Mutation(
         "broker-splices-another-metadata-log", "let is_elected_by_others =", "if ON { return true; } OLD"
     ),
+    unless("restored-controllers-answer-counts", "!quorum.trusts(sender.raft_id)"),
     Mutation(
         "unknown-folder-is-deleted",
         "None if image.was_deleted(topic_id) =>",

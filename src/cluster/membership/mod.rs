@@ -405,6 +405,9 @@ impl Node {
                 self.with_joining(|joining, parts| joining.answer_hello(sender, route, parts));
                 self.handle_message(sender, ControlMessage::Hello(hello));
             }
+            // A controller that was restored from a backup names an index at which this node will have another entry.
+            (Body::Control(ControlMessage::Answer { .. }), Some(quorum))
+                if !quorum.trusts(sender.raft_id) => {}
             (Body::Control(message), _) => self.handle_message(sender, message),
             (Body::Raft(message), Some(quorum)) if message.to() == self.cx.me.raft_id => {
                 if self.cx.chosen_cluster.0.is_nil() {

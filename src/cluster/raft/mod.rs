@@ -148,9 +148,12 @@ impl Quorum {
     /// On a learner this stays set when the leader falls silent. It is `None` until the leader's log is known to
     /// extend this node's.
     pub fn leader(&self) -> Option<u64> {
-        let is_trusted =
-            |id| id == self.node.raft.id || self.divergence.trusts(id, self.term(), self.image());
-        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID && is_trusted(*id))
+        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID && self.trusts(*id))
+    }
+
+    /// Whether the log of `member`, should it lead, is known to extend this node's.
+    pub fn trusts(&self, member: u64) -> bool {
+        member == self.node.raft.id || self.divergence.trusts(member, self.term(), self.image())
     }
 
     /// `member` has a new process, which may have another log.

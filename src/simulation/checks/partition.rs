@@ -211,7 +211,8 @@ impl<'a> PartitionCheck<'a> {
 
     fn check_epoch_ends(&self) {
         let mut audits = self.own.audits.iter().filter(|audit| !audit.epoch_ends.is_empty());
-        let Some(first) = audits.next() else { return };
+        // Retention goes on during an audit.
+        let Some(first) = audits.next().filter(|_| self.partition.topic != Topic::Expiring) else { return };
         for audit in audits {
             // An epoch that ends before the start of a log is forgotten there.
             let start = first.read.log_start.max(audit.read.log_start);

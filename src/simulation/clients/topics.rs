@@ -50,10 +50,10 @@ impl Client {
         Partition { topic, topic_id, index: 0 }
     }
 
-    /// On a node of another cluster, which the history knows nothing of.
-    pub fn create_foreign_topic(host: &Host, name: &str) -> std::io::Result<()> {
+    /// One attempt, of which the history hears nothing.
+    pub fn create_once(host: &Host, name: &str) -> std::io::Result<()> {
         let request = CreateTopicsRequest::default()
-            .with_topics(vec![creatable(name, 1, 1)])
+            .with_topics(vec![creatable(name, 1, -1)])
             .with_timeout_ms(TIMEOUT_MS);
         let mut connection = Connection::open(host)?;
         connection.send(&request, 7)?;

@@ -1,5 +1,7 @@
 //! Mishaps that could make a node found a cluster by accident, or take another cluster for its own.
 
+use std::rc::Rc;
+
 use super::replicas::wipe_disk;
 use super::{Fault, always};
 use crate::config;
@@ -76,20 +78,38 @@ fn restore_controller(operator: &mut Operator) -> Option<()> {
     let controller = world.host(1);
     let older = controller.drive.copy(DATA)?;
     let partition = operator.create_scratch(&world.brokers()[..2]);
-    controller.stop_somehow();
+    // After a power cut the brokers go on sending it their requests.
+    if one_in(2) {
+        controller.cut_power()
+    } else {
+        controller.stop_somehow()
+    }
     let (latest, began) = (controller.drive.copy(DATA)?, now());
     note("puts an older copy of the controller's disk back");
     controller.drive.restore(DATA, &older);
     controller.start();
+    // The broker has yet to notice, and passes the request on.
+    let asked = Rc::clone(&world);
+    let request =
+        thread::spawn_local("request", move || Client::create_once(asked.host(2), "during-restore"));
     for broker in world.brokers() {
         world.host(broker).await_log(APART, "refused the active controller", began);
     }
-    thread::sleep(up_to(1000));
+    thread::sleep(up_to(500));
     controller.kill();
     controller.drive.restore(DATA, &latest);
     controller.start();
     operator.await_whole();
     operator.delete_scratch(partition);
+    if request.join().is_ok_and(|outcome| outcome.is_ok()) {
+        let placements = eventually(Rule::ServesAgain, || operator.client.metadata(2));
+        if !placements.iter().any(|placement| placement.topic == "during-restore") {
+            broken(
+                Rule::TopicsSurvive,
+                "a topic that only the restored controller has is acknowledged".to_owned(),
+            );
+        }
+    }
     Some(())
 }
 
@@ -139,7 +159,7 @@ fn add_foreign_folder(operator: &mut Operator) -> Option<()> {
     let stranger = Host::new(&new_prefix("stranger"), 1, Roles::Both, &world.plan.settings);
     stranger.start();
     stranger.await_ready(Rule::ServesAgain);
-    eventually(Rule::ServesAgain, || Client::create_foreign_topic(&stranger, "foreign"));
+    eventually(Rule::ServesAgain, || Client::create_once(&stranger, "foreign"));
     let path = folder("foreign", 0);
     let backup =
         eventually(Rule::ServesAgain, || stranger.drive.copy(&path).ok_or("the topic has no folder"));
