@@ -22,7 +22,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn open(host: &Host) -> io::Result<Self> {
-        let address = SocketAddr::new(host.machine.ip().into(), CLIENT_PORT);
+        let address = SocketAddr::new(host.machine.ip(), CLIENT_PORT);
         let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
         stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         stream.set_write_timeout(Some(REPLY_TIMEOUT))?;
