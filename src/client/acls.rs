@@ -6,21 +6,23 @@ use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
-use super::{Client, Error, Need, Needing, check, text, unanswered};
+use super::{Client, Error, Need, Needing, check_reply, text, unanswered};
 use crate::security::{Acl, Operation, Pattern, ResourceType, Rule};
 
 const ANY: i8 = 1;
 
 /// How a filter's name is compared with an ACL's.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Matching {
-    /// The same name, as a literal or as a prefix.
+    /// The exact name, or * for all
+    Literal = 3,
+    /// Every name that starts so
+    Prefixed = 4,
+    /// To list or remove: the ACLs of both kinds that have this name
     #[default]
     Any = 1,
-    /// Each ACL that applies to a resource of that name.
-    Applying = 2,
-    Literal = 3,
-    Prefixed = 4,
+    /// To list or remove: every ACL that applies to a resource of this name
+    Match = 2,
 }
 
 /// A filter of ACLs. A field that is `None` matches anything.
@@ -70,8 +72,7 @@ impl Client {
             .with_operation(filter.operation)
             .with_permission_type(filter.permission_type);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "list ACLs".to_owned())
-            .needing(&[Need::Cluster(Operation::Describe)])?;
+        check_reply!(reply, || "list ACLs".to_owned()).needing(&[Need::Cluster(Operation::Describe)])?;
         let pairs = reply.resources.iter().flat_map(|on| on.acls.iter().map(move |acl| (on, acl)));
         pairs
             .map(|(on, acl)| {
@@ -98,8 +99,7 @@ impl Client {
         acls.iter().enumerate().try_for_each(|(index, acl)| {
             let action = || format!("add an ACL for {} on {} {}", acl.principal, acl.resource, acl.name);
             let result = reply.results.get(index).ok_or_else(|| unanswered(action()))?;
-            check(result.error_code, result.error_message.as_ref(), action)
-                .needing(&[Need::Cluster(Operation::Alter)])
+            check_reply!(result, action).needing(&[Need::Cluster(Operation::Alter)])
         })
     }
 
@@ -113,10 +113,9 @@ impl Client {
             return Err(unanswered(action()));
         }
         for result in &reply.filter_results {
-            check(result.error_code, result.error_message.as_ref(), action)
-                .needing(&[Need::Cluster(Operation::Alter)])?;
+            check_reply!(result, action).needing(&[Need::Cluster(Operation::Alter)])?;
             for acl in &result.matching_acls {
-                check(acl.error_code, acl.error_message.as_ref(), action)?;
+                check_reply!(acl, action)?;
                 let codes = [acl.resource_type, acl.pattern_type, acl.operation, acl.permission_type];
                 removed.insert(read_acl(codes, [&acl.resource_name, &acl.principal, &acl.host])?);
             }

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use kafka_protocol::messages::add_raft_voter_request::Listener;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
 use kafka_protocol::messages::{
     AddRaftVoterRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest, RemoveRaftVoterRequest,
-    UnregisterBrokerRequest, add_raft_voter_request,
+    UnregisterBrokerRequest,
 };
+use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Client, Error, Need, Needing, check, host_port, text, topic_name, unanswered};
+use super::{Client, Error, Need, Needing, check_reply, host_port, topic_name, unanswered};
+use crate::cluster::metadata::id_text;
 use crate::security::Operation;
 
 /// A node that has not been heard from for this long is taken to be down. That is over two heartbeats.
@@ -28,6 +31,7 @@ pub struct Broker {
     pub is_fenced: bool,
 }
 
+#[derive(Serialize)]
 pub struct Quorum {
     pub leader: i32,
     pub epoch: i32,
@@ -37,12 +41,17 @@ pub struct Quorum {
     pub observers: Vec<QuorumMember>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub struct QuorumMember {
     pub id: i32,
-    pub directory: Uuid,
-    /// The name, the host and the port of each controller listener.
-    listeners: Vec<(String, String, u16)>,
+    /// As Kafka's tools print it.
+    pub directory_id: String,
+    #[serde(skip)]
+    directory: Uuid,
+    /// The address of the first of its controller listeners.
+    pub endpoint: Option<String>,
+    #[serde(skip)]
+    listeners: Vec<Listener>,
     /// The committed records that it lacks, and how long it has been silent. `None` if the active controller
     /// has never heard from it.
     pub lag: Option<i64>,
@@ -50,10 +59,6 @@ pub struct QuorumMember {
 }
 
 impl QuorumMember {
-    pub fn endpoint(&self) -> Option<String> {
-        self.listeners.first().map(|(_, host, port)| host_port(host, port))
-    }
-
     pub fn is_up(&self) -> bool {
         self.silent_ms.is_some_and(|silence| silence < SILENCE_MS)
     }
@@ -67,7 +72,7 @@ impl Client {
             let has_fenced = broker.version::<DescribeClusterRequest>()? >= 2;
             broker.call(&DescribeClusterRequest::default().with_include_fenced_brokers(has_fenced))
         })?;
-        check(reply.error_code, reply.error_message.as_ref(), || "describe the cluster".to_owned())?;
+        check_reply!(reply, || "describe the cluster".to_owned())?;
         let brokers = reply.brokers.iter().map(|broker| {
             let rack = broker.rack.as_ref().map(|rack| rack.to_string());
             let address = host_port(&broker.host, broker.port);
@@ -82,19 +87,26 @@ impl Client {
             .with_topic_name(topic_name("__cluster_metadata"))
             .with_partitions(vec![PartitionData::default()]);
         let reply = self.call_controller(&DescribeQuorumRequest::default().with_topics(vec![topic]))?;
-        check(reply.error_code, reply.error_message.as_ref(), action)
-            .needing(&[Need::Cluster(Operation::Describe)])?;
+        check_reply!(reply, action).needing(&[Need::Cluster(Operation::Describe)])?;
         let log = reply.topics.iter().flat_map(|topic| &topic.partitions).next();
         let log = log.ok_or_else(|| unanswered(action()))?;
-        check(log.error_code, log.error_message.as_ref(), action)?;
+        check_reply!(log, action)?;
         // The leader gives the present as the time of its own last fetch, so no two clocks are compared.
         let now = log.current_voters.iter().map(|voter| voter.last_fetch_timestamp).max().unwrap_or(0);
+        let listeners =
+            |id| reply.nodes.iter().filter(move |node| node.node_id == id).flat_map(|node| &node.listeners);
         let member = |state: &ReplicaState| QuorumMember {
             id: state.replica_id.0,
             directory: state.replica_directory_id,
-            listeners: (reply.nodes.iter().filter(|node| node.node_id == state.replica_id))
-                .flat_map(|node| &node.listeners)
-                .map(|listener| (listener.name.to_string(), listener.host.to_string(), listener.port))
+            directory_id: id_text(state.replica_directory_id),
+            endpoint: listeners(state.replica_id).next().map(|first| host_port(&first.host, first.port)),
+            listeners: listeners(state.replica_id)
+                .map(|one| {
+                    Listener::default()
+                        .with_name(one.name.clone())
+                        .with_host(one.host.clone())
+                        .with_port(one.port)
+                })
                 .collect(),
             lag: (state.log_end_offset >= 0)
                 .then(|| log.high_watermark.saturating_sub(state.log_end_offset).max(0)),
@@ -116,21 +128,14 @@ impl Client {
     }
 
     pub fn add_voter(&mut self, member: &QuorumMember) -> Result<(), Error> {
-        let listeners = member.listeners.iter().map(|(name, host, port)| {
-            add_raft_voter_request::Listener::default()
-                .with_name(text(name))
-                .with_host(text(host))
-                .with_port(*port)
-        });
         let request = AddRaftVoterRequest::default()
             .with_cluster_id(None)
             .with_timeout_ms(self.timeout_ms() / 2)
             .with_voter_id(member.id)
             .with_voter_directory_id(member.directory)
-            .with_listeners(listeners.collect());
+            .with_listeners(member.listeners.clone());
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("add voter {}", member.id))
-            .needing(&[Need::Cluster(Operation::Alter)])
+        check_reply!(reply, || format!("add voter {}", member.id)).needing(&[Need::Cluster(Operation::Alter)])
     }
 
     pub fn remove_voter(&mut self, member: &QuorumMember) -> Result<(), Error> {
@@ -139,13 +144,12 @@ impl Client {
             .with_voter_id(member.id)
             .with_voter_directory_id(member.directory);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("remove voter {}", member.id))
+        check_reply!(reply, || format!("remove voter {}", member.id))
             .needing(&[Need::Cluster(Operation::Alter)])
     }
 
     pub fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {
         let reply = self.call_controller(&UnregisterBrokerRequest::default().with_broker_id(BrokerId(id)))?;
-        check(reply.error_code, reply.error_message.as_ref(), || format!("unregister broker {id}"))
-            .needing(&[Need::Cluster(Operation::Alter)])
+        check_reply!(reply, || format!("unregister broker {id}")).needing(&[Need::Cluster(Operation::Alter)])
     }
 }

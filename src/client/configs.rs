@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Client, Error, Need, Needing, Topic, check, text, unanswered};
+use super::{Client, Error, Need, Needing, Topic, check, check_reply, text, unanswered};
 use crate::config::{MinIsr, NoEffect};
 use crate::security::Operation;
 
@@ -63,8 +63,7 @@ impl Resource {
     }
 
     fn read(&self, result: &DescribeConfigsResult) -> Result<Vec<Setting>, Error> {
-        check(result.error_code, result.error_message.as_ref(), || self.describing())
-            .needing(&[self.need(Operation::DescribeConfigs)])?;
+        check_reply!(result, || self.describing()).needing(&[self.need(Operation::DescribeConfigs)])?;
         let settings = result.configs.iter().map(|config| Setting {
             name: config.name.to_string(),
             value: config.value.as_ref().map(StrBytes::to_string),
@@ -194,8 +193,7 @@ impl Client {
         let address = self.broker_for(resource)?;
         let reply = self.call(&address, &request)?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[resource.need(Operation::AlterConfigs)])?;
+        check_reply!(result, action).needing(&[resource.need(Operation::AlterConfigs)])?;
         Ok(NoEffect::from_message(result.error_message.as_deref()))
     }
 

@@ -75,6 +75,14 @@ pub(super) fn check(code: i16, message: Option<&StrBytes>, action: impl Fn() -> 
     Err(Error::refused(action(), code, given.or(explain(code))))
 }
 
+/// [`check`] for a reply, or a part of one, that has an `error_code` and an `error_message`.
+macro_rules! check_reply {
+    ($reply:expr, $action:expr) => {
+        $crate::client::check($reply.error_code, $reply.error_message.as_ref(), $action)
+    };
+}
+pub(super) use check_reply;
+
 /// An explanation for the errors that come without a message, and whose name says too little.
 fn explain(code: ResponseError) -> Option<&'static str> {
     Some(match code {

@@ -17,8 +17,8 @@ use kafka_protocol::protocol::StrBytes;
 use serde::Serialize;
 
 use super::{
-    Client, Connection, Error, Isolation, Need, Needing, assignor, check, host_port, text, topic_name,
-    unanswered,
+    Client, Connection, Error, Isolation, Need, Needing, assignor, check, check_reply, host_port, text,
+    topic_name, unanswered,
 };
 use crate::security::Operation;
 
@@ -90,9 +90,7 @@ impl Client {
     fn find_coordinator(&mut self, key_type: i8, kind: &str, key: &str) -> Result<String, Error> {
         let request = FindCoordinatorRequest::default().with_key(text(key)).with_key_type(key_type);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || {
-            format!("find the coordinator of {kind} {key}")
-        })?;
+        check_reply!(reply, || { format!("find the coordinator of {kind} {key}") })?;
         Ok(host_port(&reply.host, reply.port))
     }
 
@@ -233,7 +231,7 @@ fn describe_consumer_group(broker: &mut Connection, group: &str) -> Result<Optio
     if elsewhere.iter().any(|error| error.code() == described.error_code) {
         return Ok(None);
     }
-    check(described.error_code, described.error_message.as_ref(), action)?;
+    check_reply!(described, action)?;
     let members = described.members.iter().map(|member| GroupMember {
         id: member.member_id.to_string(),
         instance_id: member.instance_id.as_ref().map(StrBytes::to_string),
@@ -259,7 +257,7 @@ fn describe_classic_group(broker: &mut Connection, group: &str) -> Result<Option
     if described.error_code == ResponseError::GroupIdNotFound.code() {
         return Ok(None);
     }
-    check(described.error_code, described.error_message.as_ref(), action)?;
+    check_reply!(described, action)?;
     if described.group_state.as_str() == "Dead" {
         return Ok(None);
     }

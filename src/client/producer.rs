@@ -15,7 +15,7 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use murmur2::{KAFKA_SEED, murmur2};
 
-use super::{Client, Error, Need, Needing, Topic, check, leaderless, topic_name, unanswered};
+use super::{Client, Error, Need, Needing, Topic, check, check_reply, leaderless, topic_name, unanswered};
 use crate::protocol::batch::HEADER_LEN;
 use crate::protocol::compression::Codec;
 use crate::protocol::marker::Producer as Identity;
@@ -229,7 +229,7 @@ impl Producer {
         let sealed = queue.sealed.as_mut().expect("a sent batch stays sealed until it is settled");
         let (count, is_first_attempt) = (sealed.count, sealed.attempts == 1);
         let action = || format!("write to {}-{}", self.topic.name, answer.index);
-        let Err(error) = check(answer.error_code, answer.error_message.as_ref(), action) else {
+        let Err(error) = check_reply!(answer, action) else {
             queue.acknowledge(count);
             return Ok(());
         };

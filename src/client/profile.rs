@@ -14,18 +14,16 @@ pub fn read_properties(path: &str) -> Result<PropertyMap, String> {
     config::read_properties(path, &bytes, &ThisHost).map_err(|error| error.to_string())
 }
 
-/// A warning for each of the properties that nothing has taken.
-pub fn unused_properties(rest: &PropertyMap) -> impl Iterator<Item = String> {
-    rest.iter().map(|(key, value)| {
-        // A line of a password or a key that has lost its backslash parses as a property.
-        if value.is_empty() || !key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.')) {
-            "a property has no effect here (and is not named, in case it is part of a secret)".to_owned()
-        } else if key.starts_with("ssl.") || key.starts_with("sasl.") {
-            format!("the property {key} has no effect here, or none under this security.protocol")
-        } else {
-            format!("the property {key} has no effect here")
-        }
-    })
+/// The warning for a property that nothing has taken.
+fn unused(key: &str, value: &str) -> String {
+    // A line of a password or a key that has lost its backslash parses as a property.
+    if value.is_empty() || !key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.')) {
+        "a property has no effect here (and is not named, in case it is part of a secret)".to_owned()
+    } else if key.starts_with("ssl.") || key.starts_with("sasl.") {
+        format!("the property {key} has no effect here, or none under this security.protocol")
+    } else {
+        format!("the property {key} has no effect here")
+    }
 }
 
 pub struct Profile {
@@ -36,8 +34,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Removes from `properties` those that it uses, and reads the files that they name.
-    pub fn take(properties: &mut PropertyMap, default_id: &str) -> Result<Self, String> {
+    /// Reads the files that `properties` name. It warns of those that it does not use, which mostly tune Java's client.
+    pub fn new(mut properties: PropertyMap, default_id: &str, warn: fn(&str)) -> Result<Self, String> {
         let has_sasl =
             properties.get("security.protocol").is_some_and(|name| name.to_uppercase().contains("SASL"));
         if let Some(mechanism) = properties.get("sasl.mechanism").filter(|_| has_sasl)
@@ -57,6 +55,8 @@ impl Profile {
             (Some(_), None) => "SASL_PLAINTEXT",
             (Some(_), Some(_)) => "SASL_SSL",
         };
-        Ok(Self { dialer: Dialer::new(&security)?, protocol, client_id })
+        let dialer = Dialer::new(&security)?;
+        properties.iter().for_each(|(key, value)| warn(&unused(key, value)));
+        Ok(Self { dialer, protocol, client_id })
     }
 }

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use serde::Serialize;
 
-use super::{Client, Error, Need, Needing, check, ids, topic_name, unanswered};
+use super::{Client, Error, Need, Needing, check, check_reply, ids, topic_name, unanswered};
 use crate::protocol::extension;
 use crate::security::Operation;
 
@@ -73,7 +73,7 @@ impl Client {
         let request =
             ListPartitionReassignmentsRequest::default().with_timeout_ms(self.timeout_ms()).with_topics(None);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "list the moves in progress".to_owned())
+        check_reply!(reply, || "list the moves in progress".to_owned())
             .needing(&[Need::Cluster(Operation::Describe)])?;
         let mut moves = Moves::new();
         for topic in &reply.topics {
@@ -102,14 +102,14 @@ impl Client {
             .with_timeout_ms(self.timeout_ms())
             .with_topics(topics.collect());
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "reassign partitions".to_owned())
+        check_reply!(reply, || "reassign partitions".to_owned())
             .needing(&[Need::Cluster(Operation::Alter)])?;
         for topic in &reply.responses {
             for answer in
                 topic.partitions.iter().filter(|one| one.error_code != NoReassignmentInProgress.code())
             {
                 let action = || format!("reassign {}-{}", *topic.name, answer.partition_index);
-                check(answer.error_code, answer.error_message.as_ref(), action)?;
+                check_reply!(answer, action)?;
             }
         }
         Ok(())
@@ -154,7 +154,7 @@ impl Client {
             if answer.error_code == ElectionNotNeeded.code() {
                 return Ok(false);
             }
-            check(answer.error_code, answer.error_message.as_ref(), action).map(|()| true)
+            check_reply!(answer, action).map(|()| true)
         };
         Ok(partitions.iter().map(outcome).collect())
     }

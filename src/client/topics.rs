@@ -10,7 +10,9 @@ use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use uuid::Uuid;
 
-use super::{Client, Error, Move, Need, Needing, TopicPartition, check, ids, text, topic_name, unanswered};
+use super::{
+    Client, Error, Move, Need, Needing, TopicPartition, check, check_reply, ids, text, topic_name, unanswered,
+};
 use crate::cluster::metadata::id_text;
 use crate::config::{MinIsr, NoEffect};
 use crate::security::Operation;
@@ -33,9 +35,10 @@ pub struct Topic {
     pub partitions: Vec<Partition>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize)]
 pub struct Partition {
     pub leader: Option<i32>,
+    #[serde(skip)]
     pub leader_address: Option<String>,
     pub replicas: Vec<i32>,
     pub isr: Vec<i32>,
@@ -74,9 +77,9 @@ impl Topic {
     /// `partitions` by the address of their leader. Those without one come first.
     pub fn by_leader(&self, partitions: impl IntoIterator<Item = i32>) -> BTreeMap<Option<&str>, Vec<i32>> {
         let mut by_leader: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        partitions
-            .into_iter()
-            .for_each(|index| by_leader.entry(self.leader_of(index)).or_default().push(index));
+        for index in partitions {
+            by_leader.entry(self.leader_of(index)).or_default().push(index);
+        }
         by_leader
     }
 
@@ -174,8 +177,7 @@ impl Client {
             .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.topics.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Topic(Operation::Create, &topic.name)])?;
+        check_reply!(result, action).needing(&[Need::Topic(Operation::Create, &topic.name)])?;
         Ok(NoEffect::from_message(result.error_message.as_deref()))
     }
 
@@ -193,8 +195,7 @@ impl Client {
             broker.call(&request)
         })?;
         let result = reply.responses.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Topic(Operation::Delete, topic)])
+        check_reply!(result, action).needing(&[Need::Topic(Operation::Delete, topic)])
     }
 
     /// Raises the number of a topic's partitions to `count`. `validate_only` only checks the request.
@@ -210,7 +211,6 @@ impl Client {
             .with_timeout_ms(self.timeout_ms());
         let reply = self.call_controller(&request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Topic(Operation::Alter, topic)])
+        check_reply!(result, action).needing(&[Need::Topic(Operation::Alter, topic)])
     }
 }

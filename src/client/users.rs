@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     DescribeUserScramCredentialsRequest,
 };
 
-use super::{Client, Error, Need, Needing, check, text, unanswered};
+use super::{Client, Error, Need, Needing, check_reply, text, unanswered};
 use crate::config::{Mechanism, Secret};
 use crate::security::{Operation, Party, QuotaEntity, ScramHash, scram};
 
@@ -41,14 +41,11 @@ impl Client {
         let named = only.map(|name| vec![UserName::default().with_name(text(name))]);
         let reply =
             self.call_controller(&DescribeUserScramCredentialsRequest::default().with_users(named))?;
-        let judge = |code, message| {
-            check(code, message, || "describe users".to_owned())
-                .needing(&[Need::Cluster(Operation::Describe)])
-        };
-        judge(reply.error_code, reply.error_message.as_ref())?;
+        let action = || "describe users".to_owned();
+        check_reply!(reply, action).needing(&[Need::Cluster(Operation::Describe)])?;
         let mut users = BTreeMap::new();
         for result in reply.results.iter().filter(|result| result.error_code != ResourceNotFound.code()) {
-            judge(result.error_code, result.error_message.as_ref())?;
+            check_reply!(result, action).needing(&[Need::Cluster(Operation::Describe)])?;
             let known = (result.credential_infos.iter())
                 .filter_map(|info| Some((ScramHash::from_code(info.mechanism)?, info.iterations)));
             users.insert(result.user.to_string(), known.collect());
@@ -56,42 +53,34 @@ impl Client {
         Ok(users)
     }
 
-    /// The password itself is not sent. One credential at a time, since Kafka takes a user once in a request.
-    /// Returns the broker's warning, if it has one.
-    pub fn set_password(
+    /// Sets a password with its iterations or, given none, deletes it. The password itself is not sent. One credential
+    /// at a time, since Kafka takes a user once in a request. Returns the broker's warning, if it has one.
+    pub fn alter_password(
         &mut self,
         user: &str,
         hash: ScramHash,
-        password: &Secret,
-        iterations: u32,
+        password: Option<&(Secret, u32)>,
     ) -> Result<Option<String>, Error> {
-        let salt = scram::random_bytes();
-        let upsertion = ScramCredentialUpsertion::default()
-            .with_name(text(user))
-            .with_mechanism(hash as i8)
-            .with_iterations(iterations as i32)
-            .with_salted_password(scram::salted_password(hash, password.reveal(), &salt, iterations).into())
-            .with_salt(salt.into());
-        let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
-        self.alter_user(&request, || format!("set the {} password of user {user}", mechanism_name(hash)))
-    }
-
-    /// Returns the broker's warning, if it has one.
-    pub fn delete_password(&mut self, user: &str, hash: ScramHash) -> Result<Option<String>, Error> {
-        let deletion = ScramCredentialDeletion::default().with_name(text(user)).with_mechanism(hash as i8);
-        let request = AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
-        self.alter_user(&request, || format!("delete the {} password of user {user}", mechanism_name(hash)))
-    }
-
-    fn alter_user(
-        &mut self,
-        request: &AlterUserScramCredentialsRequest,
-        action: impl Fn() -> String,
-    ) -> Result<Option<String>, Error> {
-        let reply = self.call_controller(request)?;
+        let verb = if password.is_some() { "set" } else { "delete" };
+        let action = || format!("{verb} the {} password of user {user}", mechanism_name(hash));
+        let mut request = AlterUserScramCredentialsRequest::default();
+        if let Some((password, iterations)) = password {
+            let salt = scram::random_bytes();
+            let salted = scram::salted_password(hash, password.reveal(), &salt, *iterations);
+            let upsertion = ScramCredentialUpsertion::default()
+                .with_name(text(user))
+                .with_mechanism(hash as i8)
+                .with_iterations(*iterations as i32)
+                .with_salted_password(salted.into())
+                .with_salt(salt.into());
+            request.upsertions.push(upsertion);
+        } else {
+            let deletion = ScramCredentialDeletion::default().with_name(text(user));
+            request.deletions.push(deletion.with_mechanism(hash as i8));
+        }
+        let reply = self.call_controller(&request)?;
         let result = reply.results.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Cluster(Operation::Alter)])?;
+        check_reply!(result, action).needing(&[Need::Cluster(Operation::Alter)])?;
         Ok(result.error_message.as_ref().filter(|warning| !warning.is_empty()).map(ToString::to_string))
     }
 
@@ -114,7 +103,7 @@ impl Client {
         let components = parts.filter_map(component).collect();
         let request = DescribeClientQuotasRequest::default().with_components(components).with_strict(true);
         let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), || "describe quotas".to_owned())
+        check_reply!(reply, || "describe quotas".to_owned())
             .needing(&[Need::Cluster(Operation::DescribeConfigs)])?;
         let entries = reply.entries.iter().flatten().filter_map(|entry| {
             let parts =
@@ -144,7 +133,6 @@ impl Client {
         let entry = EntryData::default().with_entity(parts.collect()).with_ops(changes.collect());
         let reply = self.call_controller(&AlterClientQuotasRequest::default().with_entries(vec![entry]))?;
         let result = reply.entries.first().ok_or_else(|| unanswered(action()))?;
-        check(result.error_code, result.error_message.as_ref(), action)
-            .needing(&[Need::Cluster(Operation::AlterConfigs)])
+        check_reply!(result, action).needing(&[Need::Cluster(Operation::AlterConfigs)])
     }
 }

@@ -83,6 +83,7 @@ pub struct Workspace {
     dir: TempDir,
     broker_cpus: Vec<usize>,
     load_cpus: Vec<usize>,
+    pub shares_cpus: bool,
     machine: Machine,
     profile: Arc<Profile>,
     pub warnings: Vec<String>,
@@ -99,29 +100,22 @@ impl Workspace {
         let dir = tempfile::Builder::new().prefix("spool-bench-").tempdir_in(&parent).context(|| {
             format!("cannot make a directory in {}; choose another with --dir", parent.display())
         })?;
-        let mut workspace =
-            Self { dir, broker_cpus, load_cpus, machine: machine.clone(), profile, warnings: Vec::new() };
-        if workspace.on_tmpfs() {
-            let parent = parent.display();
-            workspace
-                .warnings
-                .push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));
+        let (parent, mut machine, mut warnings) = (parent.display(), machine.clone(), Vec::new());
+        if host::is_tmpfs(dir.path()) {
+            warnings.push(format!("{parent} is a tmpfs, so no disk is measured; choose one with --dir"));
         }
-        if workspace.shares_cpus() {
-            workspace
-                .warnings
-                .push("the broker and the load share a CPU, so each slows the other".to_owned());
+        let shares_cpus = load_cpus.iter().any(|cpu| broker_cpus.contains(cpu));
+        if shares_cpus {
+            warnings.push("the broker and the load share a CPU, so each slows the other".to_owned());
         }
-        if let Ok((_, free)) = crate::storage::disk_space(workspace.dir.path())
+        if let Ok((_, free)) = crate::storage::disk_space(dir.path())
             && free / 2 < machine.max_disk
         {
-            workspace.machine.max_disk = free / 2;
-            let (parent, free) = (parent.display(), units::size(free));
-            workspace
-                .warnings
-                .push(format!("{parent} has only {free} free, so --max-disk is lowered to half of that"));
+            machine.max_disk = free / 2;
+            let free = units::size(free);
+            warnings.push(format!("{parent} has only {free} free, so --max-disk is lowered to half of that"));
         }
-        Ok(workspace)
+        Ok(Self { dir, broker_cpus, load_cpus, shares_cpus, machine, profile, warnings })
     }
 
     /// The flags, with the disk cap lowered to what the file system can spare.
@@ -131,10 +125,6 @@ impl Workspace {
 
     pub fn on_tmpfs(&self) -> bool {
         host::is_tmpfs(self.dir.path())
-    }
-
-    pub fn shares_cpus(&self) -> bool {
-        self.load_cpus.iter().any(|cpu| self.broker_cpus.contains(cpu))
     }
 
     /// Starts a broker with `extra` settings, and leaves the calling thread on the load's CPUs.

@@ -175,9 +175,7 @@ impl Machine {
                 "the properties have bootstrap.servers; to load that cluster, give it as --bootstrap-server"
             );
         }
-        let profile = Profile::take(&mut properties, "spool-bench").map_err(Error::Failed)?;
-        client::unused_properties(&properties).for_each(|warning| warn(&warning));
-        Ok(Arc::new(profile))
+        Profile::new(properties, "spool-bench", warn).map(Arc::new).map_err(Error::Failed)
     }
 }
 

@@ -159,12 +159,10 @@ fn on_own_broker(options: &Options, bar: &ProgressBar) -> Result<Measured> {
     bar.set_message("starting a broker");
     let broker = workspace.start(&[])?;
     let mut driver = Driver::new(&broker.target, workspace.machine(), bar);
-    driver.spin = options.spin.unwrap_or(if workspace.shares_cpus() { Duration::ZERO } else { DEFAULT_SPIN });
+    driver.spin = options.spin.unwrap_or(if workspace.shares_cpus { Duration::ZERO } else { DEFAULT_SPIN });
     let mut measured = driver.run(load).map_err(|error| broker.explain(error))?;
-    measured
-        .result
-        .warnings
-        .extend(workspace.warnings.iter().cloned().chain(broker.setting_warnings(workspace.machine())));
+    measured.result.warnings.extend_from_slice(&workspace.warnings);
+    measured.result.warnings.extend(broker.setting_warnings(workspace.machine()));
     Ok(measured)
 }
 
@@ -177,12 +175,11 @@ fn default_name(options: &Options) -> String {
 
 /// The path of `--output`, or else one in the results folder that no earlier run has taken.
 pub fn output_path(given: Option<&PathBuf>, name: &str, beside: &str) -> Result<PathBuf> {
-    match given {
-        Some(path) if path.extension().is_some_and(|extension| extension == "json") => {
-            return Ok(path.clone());
+    if let Some(path) = given {
+        if path.extension().is_none_or(|extension| extension != "json") {
+            fail!("--output must end in .json, since {beside}");
         }
-        Some(_) => fail!("--output must end in .json, since {beside}"),
-        None => {}
+        return Ok(path.clone());
     }
     let safe: String =
         name.chars().take(60).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use clap::{Args, ValueEnum};
-use serde_json::{Value, json};
+use clap::Args;
+use serde_json::Value;
 
 use self::Action::{Add, List, Remove};
 use super::flags::{self, Brokers};
@@ -19,18 +19,6 @@ flags::actions! {
     Add add,
     /// Remove exactly those ACLs or, without a principal, all ACLs of the resources
     Remove remove,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum PatternType {
-    /// The exact name, or * for all
-    Literal,
-    /// Every name that starts so
-    Prefixed,
-    /// To list or remove: the ACLs of both kinds that have this name
-    Any,
-    /// To list or remove: every ACL that applies to a resource of this name
-    Match,
 }
 
 #[derive(Args)]
@@ -57,7 +45,7 @@ pub struct Options {
     user_principal: Vec<String>,
     /// What the names of resources stand for [default: literal]
     #[arg(long, value_name = "TYPE", ignore_case = true)]
-    resource_pattern_type: Option<PatternType>,
+    resource_pattern_type: Option<Matching>,
     /// Whom to allow, as User:alice, or User:* for all
     #[arg(long, value_name = "PRINCIPAL", value_parser = principal)]
     allow_principal: Vec<String>,
@@ -127,10 +115,8 @@ impl Options {
         ];
         let filter = |kind, name: &String| {
             let matching = match self.resource_pattern_type {
-                Some(PatternType::Prefixed) if kind != ResourceType::Cluster => Matching::Prefixed,
-                Some(PatternType::Any) => Matching::Any,
-                Some(PatternType::Match) => Matching::Applying,
-                _ => Matching::Literal,
+                Some(Matching::Prefixed) if kind == ResourceType::Cluster => Matching::Literal,
+                given => given.unwrap_or(Matching::Literal),
             };
             AclFilter { resource: Some((kind, name.trim().to_owned())), matching, entry: None }
         };
@@ -277,11 +263,8 @@ fn find(client: &mut Client, filters: &[AclFilter]) -> Result<BTreeSet<Acl>, cra
 fn list(client: &mut Client, options: &Options) -> Result {
     let mut filters = options.resources();
     if filters.is_empty() {
-        let matching = match options.resource_pattern_type {
-            Some(PatternType::Literal) => Matching::Literal,
-            Some(PatternType::Prefixed) => Matching::Prefixed,
-            _ => Matching::Any,
-        };
+        let matching =
+            options.resource_pattern_type.filter(|given| *given != Matching::Match).unwrap_or_default();
         filters.push(AclFilter { matching, ..AclFilter::default() });
     }
     let mut acls = find(client, &filters)?;
@@ -319,29 +302,22 @@ fn confirm(acls: &BTreeSet<Acl>) -> Result {
     Ok(())
 }
 
+fn fields(Acl { resource, pattern, name, principal, rule }: &Acl) -> [String; 7] {
+    let Rule { host, operation, permission } = rule;
+    [resource as &dyn ToString, pattern, name, principal, host, operation, permission]
+        .map(ToString::to_string)
+}
+
 fn table(acls: &BTreeSet<Acl>) -> String {
-    let rows = acls.iter().map(|Acl { resource, pattern, name, principal, rule }| {
-        let Rule { host, operation, permission } = rule;
-        [resource as &dyn ToString, pattern, name, principal, host, operation, permission]
-            .map(ToString::to_string)
-    });
-    output::table(["RESOURCE", "PATTERN", "NAME", "PRINCIPAL", "HOST", "OPERATION", "PERMISSION"], rows)
+    let header = ["RESOURCE", "PATTERN", "NAME", "PRINCIPAL", "HOST", "OPERATION", "PERMISSION"];
+    output::table(header, acls.iter().map(fields))
 }
 
 fn show(options: &Options, acls: &BTreeSet<Acl>) -> Result {
     if !options.json {
         return output::print(table(acls));
     }
-    let entry = |Acl { resource, pattern, name, principal, rule }: &Acl| {
-        json!({
-            "resource_type": resource.to_string(),
-            "pattern_type": pattern.to_string(),
-            "name": name,
-            "principal": principal,
-            "host": rule.host,
-            "operation": rule.operation.to_string(),
-            "permission": rule.permission.to_string(),
-        })
-    };
-    output::print_json(&acls.iter().map(entry).collect::<Vec<Value>>())
+    let keys = ["resource_type", "pattern_type", "name", "principal", "host", "operation", "permission"];
+    let entry = |acl| Value::from_iter(keys.into_iter().zip(fields(acl)));
+    output::print_json(&acls.iter().map(entry).collect::<Vec<_>>())
 }

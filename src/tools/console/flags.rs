@@ -43,9 +43,7 @@ impl Brokers {
                 .or_else(|why| usage!("in the property bootstrap.servers: {why}"))?,
             None => vec![DEFAULT_SERVER.to_owned()],
         };
-        let profile = properties.profile()?;
-        properties.warn_of_rest();
-        Ok(Client::new(servers, profile.into(), TIMEOUT).with_notices(warn))
+        Ok(Client::new(servers, properties.into_profile()?.into(), TIMEOUT).with_notices(warn))
     }
 
     /// The properties of `--command-config`, overridden by those `given` as flags.

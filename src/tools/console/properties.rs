@@ -59,8 +59,8 @@ impl Properties {
         }
     }
 
-    pub fn profile(&mut self) -> Result<Profile> {
-        Profile::take(&mut self.0, "spool").map_err(Error::Usage)
+    pub fn into_profile(self) -> Result<Profile> {
+        Profile::new(self.0, "spool", warn).map_err(Error::Usage)
     }
 
     /// Accepts the property `key` without a warning if its value is one of `values`, which are in effect anyway.
@@ -74,10 +74,5 @@ impl Properties {
             Some(key) => usage!("the property {key} is not supported; --help lists those that are"),
             None => Ok(()),
         }
-    }
-
-    /// Warns of each property that is left over. Most of a client's only tune the Java client.
-    pub fn warn_of_rest(self) {
-        client::unused_properties(&self.0).for_each(|warning| warn(&warning));
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Result, output, usage, users, warn};
+use super::{Result, output, usage, users};
 use crate::client::{Client, QuotaFilter, mechanism_name};
 use crate::config::Secret;
 use crate::security::scram::DEFAULT_ITERATIONS;
@@ -84,18 +84,7 @@ pub fn alter(
     match (&entity.user, &entity.client_id) {
         _ if credentials.is_empty() => client.retry(|client| client.alter_quotas(entity, &rates))?,
         _ if !rates.is_empty() => usage!("change quotas and SCRAM credentials in separate commands"),
-        (Party::Named(name), Party::Unnamed) => {
-            let mut warning = None;
-            for (hash, credential) in credentials {
-                warning = match credential {
-                    Some((password, count)) => {
-                        client.retry(|client| client.set_password(name, hash, &password, count))?
-                    }
-                    None => users::delete_password(client, name, hash)?,
-                };
-            }
-            warning.inspect(|warning| warn(&output::printable(warning)));
-        }
+        (Party::Named(name), Party::Unnamed) => users::alter_passwords(client, name, credentials)?,
         _ => usage!("a SCRAM credential is for one user, named with --user, and for no client"),
     }
     let sentence = format!("Completed updating config for {}.", label(entity));

@@ -146,15 +146,16 @@ fn unchanged(options: &Options, name: &str) -> Result {
 }
 
 /// Retries a change. An attempt that timed out may have taken effect, so a retry's error that `is_ours` is success.
-pub(super) fn retry_change(
+/// The reply was lost then, and this returns `None`.
+pub(super) fn retry_change<T>(
     client: &mut Client,
     is_ours: impl Fn(ErrorCode) -> bool,
-    mut change: impl FnMut(&mut Client) -> Result<(), client::Error>,
-) -> Result<(), client::Error> {
+    mut change: impl FnMut(&mut Client) -> Result<T, client::Error>,
+) -> Result<Option<T>, client::Error> {
     let mut is_retry = false;
     client.retry(|client| match (std::mem::replace(&mut is_retry, true), change(client)) {
-        (true, Err(error)) if error.code().is_some_and(&is_ours) => Ok(()),
-        (_, outcome) => outcome,
+        (true, Err(error)) if error.code().is_some_and(&is_ours) => Ok(None),
+        (_, outcome) => outcome.map(Some),
     })
 }
 
@@ -167,15 +168,13 @@ fn create(client: &mut Client, options: &Options, name: &str) -> Result {
     };
     let is_new = matches!(client.retry(|client| client.topic(name)), Err(client::Error::Absent(_)));
     let is_ours = |code| is_new && code == ErrorCode::TopicAlreadyExists;
-    let mut no_effect = None;
-    let attempt =
-        |client: &mut Client| client.create_topic(&topic, options.dry_run).map(|told| no_effect = Some(told));
-    match retry_change(client, is_ours, attempt) {
+    let no_effect = match retry_change(client, is_ours, |client| client.create_topic(&topic, options.dry_run))
+    {
         Err(error) if options.if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
             return unchanged(options, name);
         }
         outcome => outcome?,
-    }
+    };
     if options.dry_run {
         return changed(options, "Would create", name, &no_effect.unwrap_or_default());
     }
@@ -243,9 +242,8 @@ struct Description<'a> {
 #[derive(Serialize)]
 struct PartitionRow<'a> {
     partition: i32,
-    leader: Option<i32>,
-    replicas: &'a [i32],
-    isr: &'a [i32],
+    #[serde(flatten)]
+    state: &'a client::Partition,
     start_offset: Option<i64>,
     end_offset: Option<i64>,
     #[serde(skip)]
@@ -265,7 +263,7 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
         (options.under_replicated_partitions, |row| row.health.is_under_replicated),
         (options.under_min_isr_partitions, |row| row.health.is_under_min_isr),
         (options.at_min_isr_partitions, |row| row.health.is_at_min_isr),
-        (options.unavailable_partitions, |row| row.leader.is_none()),
+        (options.unavailable_partitions, |row| row.state.leader.is_none()),
     ];
     if filters.iter().any(|(is_asked, _)| *is_asked) {
         for topic in &mut described {
@@ -289,8 +287,9 @@ fn describe(client: &mut Client, topics: &[Topic], options: &Options) -> Result 
             joined(topic.configs.iter().map(|(key, value)| format!("{key}={}", cell(value.as_ref())))),
         );
         let rows = topic.partitions.iter().map(|row| {
+            let client::Partition { leader, replicas, isr, .. } = row.state;
             let (start, end) = (cell(row.start_offset), cell(row.end_offset));
-            [row.partition.to_string(), cell(row.leader), joined(row.replicas), joined(row.isr), start, end]
+            [row.partition.to_string(), cell(*leader), joined(replicas), joined(isr), start, end]
         });
         let header = ["PARTITION", "LEADER", "REPLICAS", "ISR", "START-OFFSET", "END-OFFSET"];
         format!("{}\n{}", printable(heading.trim_end()), output::table(header, rows))
@@ -312,9 +311,7 @@ fn description<'a>(client: &mut Client, topic: &'a Topic, moves: &Moves) -> Resu
     let min_isr = min_isr.and_then(|setting| setting.as_min_isr());
     let rows = topic.each_partition().map(|(at, partition)| PartitionRow {
         partition: at.partition,
-        leader: partition.leader,
-        replicas: &partition.replicas,
-        isr: &partition.isr,
+        state: partition,
         start_offset: starts.get(&at.partition).copied(),
         end_offset: ends.get(&at.partition).copied(),
         health: partition.health(moves.get(&at), min_isr),

@@ -154,17 +154,11 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
         }
     }
     let password = (action != Delete).then(|| read_password(options, name)).transpose()?;
-    let mut warning = None;
-    for &hash in &hashes {
+    let credentials = hashes.iter().map(|&hash| {
         let count = options.iterations.or(own.get(&hash).map(|count| *count as u32));
-        warning = match &password {
-            Some(password) => client.retry(|client| {
-                client.set_password(name, hash, password, count.unwrap_or(DEFAULT_ITERATIONS))
-            })?,
-            None => delete_password(client, name, hash)?,
-        };
-    }
-    warning.inspect(|warning| warn(&output::printable(warning)));
+        (hash, password.clone().map(|password| (password, count.unwrap_or(DEFAULT_ITERATIONS))))
+    });
+    alter_passwords(client, name, credentials)?;
     let kept = own.keys().find(|hash| !hashes.contains(hash)).map(|hash| mechanism_name(*hash));
     let names = hashes.iter().map(|hash| mechanism_name(*hash)).collect::<Vec<_>>().join(" and ");
     let sentence = match (action, kept) {
@@ -179,12 +173,20 @@ fn change(client: &mut Client, options: &Options, action: Action, name: &str, ow
     output::confirm(options.json, &sentence, &json!({"user": name, "changed": true}))
 }
 
-/// Returns the broker's warning, if it has one.
-pub(super) fn delete_password(client: &mut Client, name: &str, hash: ScramHash) -> Result<Option<String>> {
-    let is_ours = |code| code == ErrorCode::ResourceNotFound;
+/// Sets each password with its iterations, or deletes it, and prints the broker's last warning.
+pub(super) fn alter_passwords(
+    client: &mut Client,
+    name: &str,
+    credentials: impl IntoIterator<Item = (ScramHash, Option<(Secret, u32)>)>,
+) -> Result {
     let mut warning = None;
-    retry_change(client, is_ours, |client| client.delete_password(name, hash).map(|said| warning = said))?;
-    Ok(warning)
+    for (hash, password) in credentials {
+        let is_ours = |code| password.is_none() && code == ErrorCode::ResourceNotFound;
+        let alter = |client: &mut Client| client.alter_password(name, hash, password.as_ref());
+        warning = retry_change(client, is_ours, alter)?.flatten();
+    }
+    warning.inspect(|warning| warn(&output::printable(warning)));
+    Ok(())
 }
 
 fn read_password(options: &Options, name: &str) -> Result<Secret> {

@@ -294,7 +294,7 @@ mod tests {
     }
 
     #[test]
-    fn an_acl_that_is_left_behind_is_an_opening_if_anyone_may_gain_by_it() {
+    fn an_acl_that_is_left_behind_widens_access_if_anyone_may_gain_by_it() {
         let cases: [(&[&str], &[&str], &str); 16] = [
             (&["- 10.0.0.0/8 t", "+ ::/0 t"], &[AUTHORIZER], ""),
             (&["- 10.0.0.0/8 t"], &[AUTHORIZER, "spool.feature.level=1"], "spool.feature.level"),
@@ -322,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn so_is_any_other_restriction() {
+    fn any_other_restriction_that_is_left_behind_widens_access() {
         let quota = |kind: &str, name: &str, key: &str| {
             let entity = [(kind.to_owned(), Some(name.to_owned()))].into();
             Metadata { quotas: [((entity, key.to_owned()), 5.0)].into(), ..Metadata::default() }

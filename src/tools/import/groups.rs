@@ -56,10 +56,10 @@ fn translate(kafka: &Metadata, settings: &Settings) -> (Vec<Record>, BTreeMap<St
     }
     let controller = Controller::new(settings.clone().into());
     let (records, verdicts) = controller.decide(&Image::default(), Change::AlterSettings(alterations));
-    for (group, error) in
-        groups.into_iter().zip(verdicts).filter_map(|(group, verdict)| Some((group, verdict.err()?)))
-    {
-        remark(format!("NOT carried over: all settings ({})", error.message.unwrap_or_default()), group);
+    for (group, verdict) in groups.into_iter().zip(verdicts) {
+        if let Err(error) = verdict {
+            remark(format!("NOT carried over: all settings ({})", error.message.unwrap_or_default()), group);
+        }
     }
     (records, remarks)
 }

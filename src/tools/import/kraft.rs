@@ -79,6 +79,8 @@ pub struct Metadata {
     pub unknown: BTreeSet<u32>,
     /// The time of the newest record. A running Kafka writes one twice a second.
     pub last_write_ms: i64,
+    /// The epoch of the last record, and the log's end. Raft would elect the copy in which these are highest.
+    pub progress: (i32, i64),
     /// Another copy could not be read, and may have had later records.
     pub may_be_outdated: bool,
 }

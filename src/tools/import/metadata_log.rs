@@ -12,12 +12,6 @@ use crate::protocol::wire::Malformed;
 /// The key of the control record that ends a snapshot: a version, and its kind.
 const FOOTER: [u8; 4] = [0, 0, 0, 4];
 
-pub struct MetadataCopy {
-    pub metadata: Metadata,
-    /// The epoch of its last record, and its end. Raft would elect the copy in which these are highest.
-    pub progress: (i32, i64),
-}
-
 /// The folder of each copy, with the segments that it has now.
 pub fn list(sources: &[Source]) -> Result<Vec<(PathBuf, Vec<SegmentFile>)>> {
     let folders = sources.iter().map(|source| source.path.join(METADATA_FOLDER)).filter(|path| path.is_dir());
@@ -25,7 +19,7 @@ pub fn list(sources: &[Source]) -> Result<Vec<(PathBuf, Vec<SegmentFile>)>> {
 }
 
 pub fn read_newest(copies: &[(PathBuf, Vec<SegmentFile>)], observer: &dyn Observer) -> Result<Metadata> {
-    let (mut newest, mut failures) = (None::<MetadataCopy>, Vec::new());
+    let (mut newest, mut failures) = (None::<Metadata>, Vec::new());
     for (folder, segments) in copies {
         match read(folder, segments) {
             Ok(copy) if newest.as_ref().is_none_or(|best| copy.progress > best.progress) => {
@@ -40,7 +34,7 @@ pub fn read_newest(copies: &[(PathBuf, Vec<SegmentFile>)], observer: &dyn Observ
             for error in &failures {
                 observer.warn(&format!("{error}; another copy of the metadata is used, which may be older"));
             }
-            Ok(Metadata { may_be_outdated: !failures.is_empty(), ..copy.metadata })
+            Ok(Metadata { may_be_outdated: !failures.is_empty(), ..copy })
         }
         (None, Some(error)) => {
             refuse!("{error}; add the directory of another node, which has a copy of the metadata")
@@ -52,7 +46,7 @@ pub fn read_newest(copies: &[(PathBuf, Vec<SegmentFile>)], observer: &dyn Observ
     }
 }
 
-fn read(folder: &Path, segments: &[SegmentFile]) -> Result<MetadataCopy> {
+fn read(folder: &Path, segments: &[SegmentFile]) -> Result<Metadata> {
     let mut replay = Replay::default();
     let snapshot = |name: String| {
         let (end, epoch) = name.strip_suffix(".checkpoint")?.split_once('-')?;
@@ -79,7 +73,7 @@ fn read(folder: &Path, segments: &[SegmentFile]) -> Result<MetadataCopy> {
     // Kafka does not note whether it closed this log, so a torn tail is never taken for damage.
     let progress = (walked.leader_epoch, walked.end_offset).max((epoch, from));
     let last_write_ms = last_write_ms.unwrap_or_else(wall_clock_ms);
-    Ok(MetadataCopy { metadata: Metadata { last_write_ms, ..replay.finish() }, progress })
+    Ok(Metadata { last_write_ms, progress, ..replay.finish() })
 }
 
 fn read_snapshot(path: PathBuf, replay: &mut Replay) -> Result {

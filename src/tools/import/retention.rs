@@ -112,11 +112,8 @@ impl Retention<'_> {
             retention_ms >= 0
                 && starts_before(replica, job.log_start, time.saturating_sub(retention_ms), extent)
         };
-        let later_bytes: u64 = segments::from_offset(&replica.segments, job.log_start)
-            .iter()
-            .skip(1)
-            .map(|segment| segment.size)
-            .sum();
+        let segments = segments::from_offset(&replica.segments, job.log_start);
+        let later_bytes: u64 = segments.iter().skip(1).map(|segment| segment.size).sum();
         let is_oversized = u64::try_from(retention_bytes).is_ok_and(|limit| later_bytes >= limit);
         let (evidence, wanted) = if self.defaults == Defaults::Kafkas {
             return None;

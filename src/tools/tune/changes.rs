@@ -38,12 +38,8 @@ fn confirm(question: &str) -> Result {
 }
 
 pub fn apply(host: &Host, findings: &[(&str, Finding)], options: &ApplyOptions) -> Result {
-    let mut by_hand = Vec::new();
-    for (name, finding) in findings {
-        if matches!(finding.status, Status::Warn | Status::Fail) && finding.changes.is_empty() {
-            by_hand.push(*name);
-        }
-    }
+    let is_left = |one: &Finding| matches!(one.status, Status::Warn | Status::Fail) && one.changes.is_empty();
+    let mut by_hand = Vec::from_iter(findings.iter().filter(|(_, one)| is_left(one)).map(|(name, _)| *name));
     by_hand.dedup();
     let by_hand = match by_hand.join(", ") {
         names if names.is_empty() => names,
@@ -77,9 +73,7 @@ pub fn apply(host: &Host, findings: &[(&str, Finding)], options: &ApplyOptions) 
             record.note(path, host.value(path).ok_or_else(unreadable)?, new);
         }
     }
-    record
-        .store()
-        .map_err(|error| Error::Failed(format!("{error}; run this as root; nothing was changed")))?;
+    record.store().or_else(|error| fail!("{error}; run this as root; nothing was changed"))?;
     let made = changes.iter().filter(|(_, change)| set(host, &change.path, &change.value)).count();
     let shown = print(format!(
         "Changed {made} of {}, until the next reboot. The old values are in {}, for `spool tune revert`.\n",

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use super::host::Host;
+use crate::protocol::wire::Reader;
 use crate::storage::stored::{self, Format};
 use crate::tools::console::{Error, Result};
 
@@ -43,14 +44,11 @@ impl Record {
             fs::TryLockError::WouldBlock => refusal("another `spool tune` is at work; wait for it".into()),
             error => refusal(format!("cannot lock {}: {error}", folder.display())),
         })?;
-        let stored = FORMAT.read(&path, |reader| {
-            let (boot_id, mut saved) = (reader.text()?.to_owned(), Vec::new());
-            for _ in 0..reader.array_len()? {
-                let [path, old, new] = [reader.text()?, reader.text()?, reader.text()?].map(str::to_owned);
-                saved.push(Saved { path, old, new });
-            }
-            Ok((boot_id, saved))
-        });
+        let read_saved = |reader: &mut Reader| {
+            let [path, old, new] = [reader.text()?, reader.text()?, reader.text()?].map(str::to_owned);
+            Ok(Saved { path, old, new })
+        };
+        let stored = FORMAT.read(&path, |reader| Ok((reader.text()?.to_owned(), reader.array(read_saved)?)));
         let stored = stored.map_err(|error| {
             refusal(format!(
                 "{error}; to give up the old values, delete that file (a reboot brings them back)"
@@ -58,7 +56,7 @@ impl Record {
         })?;
         let boot_id = host.value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let was_stale = stored.as_ref().is_some_and(|(then, _)| *then != boot_id);
-        let saved = stored.filter(|_| !was_stale).map(|(_, saved)| saved).unwrap_or_default();
+        let saved: Vec<_> = stored.filter(|_| !was_stale).map(|(_, saved)| saved).unwrap_or_default();
         Ok(Self { path, boot_id, saved, was_stale, _lock: lock })
     }
 

@@ -175,12 +175,9 @@ impl Session<'_> {
 
     fn append_scenario(&self, size: u64) -> Result<Scenario> {
         let load = self.options.load(Kind::Produce, size);
-        let title = format!(
-            "append {}, {}",
-            units::size(size),
-            units::plural(load.connections as usize, "connection")
-        );
-        let mut scenario = Scenario::new(title, &APPEND_PATHS);
+        let connections = units::plural(load.connections as usize, "connection");
+        let mut scenario =
+            Scenario::new(format!("append {}, {connections}", units::size(size)), &APPEND_PATHS);
         for index in self.options.turns(APPEND_PATHS.len()) {
             self.bar.set_message(format!("{}: {}", scenario.title, APPEND_PATHS[index]));
             let measured =

@@ -77,12 +77,8 @@ fn table(scenarios: &[Scenario]) -> Table {
                 cells[1].push('*');
             }
             cells.extend(path.cpu().cells());
-            cells.push(
-                path.cpu()
-                    .median()
-                    .zip(baseline)
-                    .map_or("-".into(), |(cpu, base)| format!("{:.2}x", cpu / base)),
-            );
+            let ratio = path.cpu().median().zip(baseline).map(|(cpu, baseline)| cpu / baseline);
+            cells.push(ratio.map_or("-".into(), |ratio| format!("{ratio:.2}x")));
             let histogram = path.histogram();
             cells.extend(
                 [0.5, 0.99, 0.999].map(|at| units::latency(histogram.value_at_quantile(at) as f64 / 1e3)),
@@ -116,11 +112,8 @@ pub fn warnings(scenarios: &[Scenario]) -> Vec<String> {
             if !cold && from_disk.last().is_some_and(|most| *most > 1.0 - COLD_SHARE) {
                 warn("the data was not all cached");
             }
-            if path
-                .runs
-                .iter()
-                .any(|run| !run.load.cold && run.measured_seconds < run.load.duration_seconds * 0.999)
-            {
+            let is_short = |run: &RunResult| run.measured_seconds < run.load.duration_seconds * 0.999;
+            if !cold && path.runs.iter().any(is_short) {
                 warn("the topic reached --max-disk, so a run ended early");
             }
         }

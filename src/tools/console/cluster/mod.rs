@@ -14,7 +14,7 @@ mod voters;
 use clap::{Args, Subcommand, value_parser};
 
 use super::Result;
-use super::flags::{self, Brokers};
+use super::flags::Brokers;
 use super::reset::Selection;
 
 #[derive(Args)]
@@ -57,28 +57,8 @@ enum Command {
         #[command(flatten)]
         wait: voters::Wait,
     },
-    /// Spread replicas and leaders evenly over the brokers, with the fewest moves
-    Rebalance {
-        /// Spread only this topic; may be repeated
-        #[arg(long, short, value_parser = flags::name)]
-        topic: Vec<String>,
-        /// Give each --topic this many replicas or, without one, every topic at least this many
-        #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
-        replication_factor: Option<u16>,
-        #[command(flatten)]
-        pace: rebalance::MoveOptions,
-    },
-    /// Move every replica off some brokers, running or not, and move nothing else
-    Drain {
-        /// Their node.id
-        #[arg(value_name = "BROKER", required = true, value_parser = value_parser!(i32).range(0..))]
-        drained: Vec<i32>,
-        /// Drop the replicas for which no broker is left
-        #[arg(long)]
-        reduce_replicas: bool,
-        #[command(flatten)]
-        pace: rebalance::MoveOptions,
-    },
+    #[command(flatten)]
+    Move(rebalance::Goal),
     /// Undo the moves in progress, and remove their throttle
     Cancel,
     /// Hand partitions to their preferred leaders
@@ -107,14 +87,7 @@ pub fn run(options: &Options) -> Result {
         Command::AddVoter { node, wait } => voters::add(client, *node, wait, json),
         Command::RemoveVoter { node } => voters::remove(client, *node, json),
         Command::ReplaceVoter { old, new, wait } => voters::replace(client, *old, *new, wait, json),
-        Command::Rebalance { topic, replication_factor, pace } => {
-            let goal = rebalance::Goal::Even { topics: topic, replicas: replication_factor.map(usize::from) };
-            rebalance::run(client, &goal, pace, json)
-        }
-        Command::Drain { drained, reduce_replicas, pace } => {
-            let goal = rebalance::Goal::Drain { brokers: drained, reduces: *reduce_replicas };
-            rebalance::run(client, &goal, pace, json)
-        }
+        Command::Move(goal) => rebalance::run(client, goal, json),
         Command::Cancel => moving::cancel(client, json),
         Command::Elect { topic, unclean } => leaders::run(client, topic, *unclean, json),
         Command::AcceptLoss(options) => loss::run(client, options, json),

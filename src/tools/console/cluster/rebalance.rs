@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::Instant;
 
-use clap::Args;
+use clap::{Args, Subcommand, value_parser};
 use serde::Serialize;
 use serde_json::json;
 
@@ -18,7 +18,7 @@ use super::{leaders, throttle};
 use crate::client::{Client, Election, LEAST_TIMEOUT, Move, Moves, TICK, TopicPartition};
 use crate::tools::bench::units::{self, plural};
 use crate::tools::console::output::{self, joined};
-use crate::tools::console::{Error, Result, fail, stop_on_signals, warn};
+use crate::tools::console::{Result, fail, flags, stop_on_signals, warn};
 
 /// The most partitions that move at once. It keeps a topic's list of throttled replicas within a setting's size.
 const WAVE: usize = 500;
@@ -41,40 +41,58 @@ fn rate(text: &str) -> Result<Rate, String> {
     if text == "none" { Ok(Rate(None)) } else { size().map(|bytes| Rate(Some(bytes))) }
 }
 
-pub enum Goal<'a> {
-    /// Spreads the replicas of `topics`, or of all topics if it is empty.
-    Even {
-        topics: &'a [String],
-        replicas: Option<usize>,
+#[derive(Subcommand)]
+pub enum Goal {
+    /// Spread replicas and leaders evenly over the brokers, with the fewest moves
+    Rebalance {
+        /// Spread only this topic; may be repeated
+        #[arg(long, short, value_parser = flags::name)]
+        topic: Vec<String>,
+        /// Give each --topic this many replicas or, without one, every topic at least this many
+        #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+        replication_factor: Option<u16>,
+        #[command(flatten)]
+        pace: MoveOptions,
     },
+    /// Move every replica off some brokers, running or not, and move nothing else
     Drain {
-        brokers: &'a [i32],
-        reduces: bool,
+        /// Their node.id
+        #[arg(value_name = "BROKER", required = true, value_parser = value_parser!(i32).range(0..))]
+        drained: Vec<i32>,
+        /// Drop the replicas for which no broker is left
+        #[arg(long)]
+        reduce_replicas: bool,
+        #[command(flatten)]
+        pace: MoveOptions,
     },
 }
 
-impl Goal<'_> {
-    fn covers(&self, topic: &str) -> bool {
+impl Goal {
+    fn covers(&self, name: &String) -> bool {
         match self {
-            Self::Even { topics, .. } => topics.is_empty() || topics.iter().any(|named| named == topic),
+            Self::Rebalance { topic, .. } => topic.is_empty() || topic.contains(name),
             Self::Drain { .. } => true,
         }
     }
 
     fn drains(&self, broker: i32) -> bool {
-        matches!(self, Self::Drain { brokers, .. } if brokers.contains(&broker))
+        matches!(self, Self::Drain { drained, .. } if drained.contains(&broker))
     }
 
     /// How many replicas a partition is to have, if it `has` so many and `room` brokers can hold them.
     fn count(&self, topic: &str, has: usize, room: usize) -> Result<usize> {
-        match *self {
-            Self::Even { replicas: Some(count), .. } if count > room => {
-                fail!("{count} replicas need {count} live brokers, and the cluster has {room}")
+        match self {
+            Self::Rebalance { topic: named, replication_factor, .. } => {
+                match replication_factor.map(usize::from) {
+                    Some(count) if count > room => {
+                        fail!("{count} replicas need {count} live brokers, and the cluster has {room}")
+                    }
+                    Some(count) if named.is_empty() => Ok(count.max(has)),
+                    count => Ok(count.unwrap_or(has)),
+                }
             }
-            Self::Even { topics: [], replicas: Some(count) } => Ok(count.max(has)),
-            Self::Even { replicas, .. } => Ok(replicas.unwrap_or(has)),
             Self::Drain { .. } if room == 0 => fail!("no live broker would be left; start another first"),
-            Self::Drain { reduces: false, .. } if has > room => fail!(
+            Self::Drain { reduce_replicas: false, .. } if has > room => fail!(
                 "topic {topic} has {has} replicas, and only {} would be left; start another broker, or give \
                  --reduce-replicas",
                 plural(room, "live broker")
@@ -104,7 +122,8 @@ impl Step {
     }
 }
 
-pub fn run(client: &mut Client, goal: &Goal, options: &MoveOptions, json: bool) -> Result {
+pub fn run(client: &mut Client, goal: &Goal, json: bool) -> Result {
+    let (Goal::Rebalance { pace: options, .. } | Goal::Drain { pace: options, .. }) = goal;
     let snapshot = Snapshot::take(client)?;
     let steps = plan(&snapshot, &Sizes::measure(client), goal)?;
     if !json {
@@ -113,11 +132,11 @@ pub fn run(client: &mut Client, goal: &Goal, options: &MoveOptions, json: bool) 
     let mut elected = Vec::new();
     if !options.dry_run {
         stop_on_signals(&client.stop_flag())?;
-        carry_out(client, &snapshot.moves, &steps, options.throttle).map_err(|error| {
-            Error::Failed(format!(
+        carry_out(client, &snapshot.moves, &steps, options.throttle).or_else(|error| {
+            fail!(
                 "{error}; moves that have begun go on, under their throttle; run the command again to finish, \
                  or `spool cluster cancel` to undo them"
-            ))
+            )
         })?;
         let outcome = leaders::elect(client, Election::Preferred, |at| goal.covers(&at.topic))?;
         if let Some(error_message) = outcome.error_message() {
@@ -172,8 +191,11 @@ fn plan(snapshot: &Snapshot, sizes: &Sizes, goal: &Goal) -> Result<Vec<Step>> {
         let count = goal.count(&at.topic, replicas.len(), brokers.len())?;
         requirements.push(Requirement { replicas: replicas.clone(), count });
     }
-    let layout =
-        Layout { brokers: &brokers, racks: &snapshot.racks(), evens_out: matches!(goal, Goal::Even { .. }) };
+    let layout = Layout {
+        brokers: &brokers,
+        racks: &snapshot.racks(),
+        evens_out: matches!(goal, Goal::Rebalance { .. }),
+    };
     let planned =
         ranked.into_iter().zip(layout.plan(&requirements)).filter(|((_, _, from, _), to)| from != to);
     let mut steps = Vec::from_iter(planned.map(|((_, at, from, _), to)| {
@@ -191,14 +213,14 @@ fn check_names(snapshot: &Snapshot, goal: &Goal) -> Result {
         }
     }
     match goal {
-        Goal::Even { topics, .. } => {
+        Goal::Rebalance { topic: topics, .. } => {
             let known: BTreeSet<&String> = snapshot.topics.iter().map(|topic| &topic.name).collect();
             let unknown = topics.iter().find(|name| !known.contains(name));
             unknown.map_or(Ok(()), |name| fail!("topic {name} does not exist"))
         }
-        Goal::Drain { brokers, .. } => {
+        Goal::Drain { drained, .. } => {
             let known = &snapshot.cluster.brokers;
-            match brokers.iter().find(|&&id| !known.contains_key(&id) && snapshot.replicas_on(id) == 0) {
+            match drained.iter().find(|&&id| !known.contains_key(&id) && snapshot.replicas_on(id) == 0) {
                 Some(id) => fail!("there is no broker {id}; the brokers are {}", joined(known.keys())),
                 None => Ok(()),
             }
@@ -219,16 +241,14 @@ fn describe(steps: &[Step], snapshot: &Snapshot, options: &MoveOptions) -> Strin
         [step.at.to_string(), joined(&step.from), joined(&step.to), copied]
     });
     let copies: usize = steps.iter().map(|step| step.as_move().adding.len()).sum();
+    let pace = options.throttle.0.map(|rate| format!("at {}/s a broker", units::size(rate)));
+    let pace = pace.as_deref().unwrap_or("with no throttle");
     format!(
-        "{earlier}{}\nThe plan changes {} and copies {} of {} in all, {}.\n",
+        "{earlier}{}\nThe plan changes {} and copies {} of {} in all, {pace}.\n",
         output::table(["PARTITION", "FROM", "TO", "COPY"], rows),
         plural(steps.len(), "partition"),
         plural(copies, "replica"),
         units::size(steps.iter().map(|step| step.bytes).sum()),
-        options
-            .throttle
-            .0
-            .map_or("with no throttle".to_owned(), |rate| format!("at {}/s a broker", units::size(rate))),
     )
 }
 

@@ -1,6 +1,6 @@
 //! `spool cluster status`. It matters most when something is down, so it shows whatever it can get.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use super::diagnosis::{self, LevelBlocker};
 use super::snapshot::Snapshot;
 use super::voters;
-use crate::client::{Client, Move, Moves, Quorum, QuorumMember, Topic, TopicPartition};
-use crate::cluster::metadata::id_text;
+use crate::client::{Client, Move, Moves, Partition, Quorum, Topic, TopicPartition};
 use crate::protocol::extension::{Cause, ClusterReport, DamageReport, NodeReport, ReplicaLog};
 use crate::tools::bench::units;
 use crate::tools::console::output::{self, cell, joined, printable};
@@ -33,7 +32,7 @@ struct Status<'a> {
     offline: Vec<Offline<'a>>,
     damaged: Option<Vec<Damaged<'a>>>,
     /// The topics of which some partition has one replica.
-    single_copy_topics: Vec<&'a str>,
+    single_copy_topics: BTreeSet<String>,
     moves: Option<Vec<MoveRow<'a>>>,
 }
 
@@ -52,9 +51,8 @@ struct BrokerRow<'a> {
 struct PartitionState<'a> {
     #[serde(flatten)]
     at: TopicPartition,
-    leader: Option<i32>,
-    replicas: &'a [i32],
-    isr: &'a [i32],
+    #[serde(flatten)]
+    partition: &'a Partition,
 }
 
 #[derive(Serialize)]
@@ -98,15 +96,12 @@ pub fn run(client: &mut Client, json: bool) -> Result {
         warn(&format!("versions, damage and the causes of outages are not shown: {error}"));
         None
     });
-    let status = Status {
-        level_held_by: report
-            .as_ref()
-            .zip(quorum)
-            .map(|(report, quorum)| diagnosis::level_blockers(report, quorum)),
-        quorum: quorum.map(quorum_json),
-        moves: quorum.map(|_| move_rows(&snapshot.moves)),
-        ..Status::of(client, &snapshot, report.as_ref())?
-    };
+    let mut status = Status::of(client, &snapshot, report.as_ref())?;
+    if let Some(quorum) = quorum {
+        status.quorum = Some(json!(quorum));
+        status.level_held_by = report.as_ref().map(|report| diagnosis::level_blockers(report, quorum));
+        status.moves = Some(move_rows(&snapshot.moves));
+    }
     if json { output::print_json(&status) } else { output::print(status.text(quorum)) }?;
     voters::warn_of_two(&outcome?);
     Ok(())
@@ -139,23 +134,14 @@ impl<'a> Status<'a> {
         let outages = report.iter().flat_map(|report| report.outages.iter().flatten());
         let outages: BTreeMap<_, _> =
             outages.map(|one| (TopicPartition::new(&one.topic, one.partition), one)).collect();
-        for topic in &snapshot.topics {
-            let mut health =
-                topic.each_partition().map(|(at, one)| one.health(snapshot.moves.get(&at), None));
-            if health.any(|health| health.replication_factor == 1) {
-                status.single_copy_topics.push(&topic.name);
-            }
-        }
         // Users' topics come first: a table may be cut short, and the internal topics have many partitions.
         let (internal, of_users): (Vec<_>, Vec<_>) = snapshot.topics.iter().partition(|topic| topic.internal);
         for (at, partition) in of_users.into_iter().chain(internal).flat_map(Topic::each_partition) {
             let health = partition.health(snapshot.moves.get(&at), minimums.get(&at.topic).copied());
-            let row = PartitionState {
-                at,
-                leader: partition.leader,
-                replicas: &partition.replicas,
-                isr: &partition.isr,
-            };
+            let row = PartitionState { at, partition };
+            if health.replication_factor == 1 {
+                status.single_copy_topics.insert(row.at.topic.clone());
+            }
             if health.is_under_replicated {
                 status.under_replicated.push(row.clone());
             }
@@ -210,10 +196,11 @@ impl<'a> Status<'a> {
             ("under-min-isr", Vec::from_iter(&self.under_min_isr)),
             ("under-replicated", Vec::from_iter(&self.under_replicated)),
         ];
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         let troubles = kinds.iter().flat_map(|(kind, rows)| rows.iter().map(move |row| (kind, row)));
         let troubles = troubles.filter(|(_, row)| seen.insert(&row.at)).map(|(kind, row)| {
-            [row.at.to_string(), kind.to_string(), cell(row.leader), joined(row.replicas), joined(row.isr)]
+            let Partition { leader, replicas, isr, .. } = row.partition;
+            [row.at.to_string(), kind.to_string(), cell(*leader), joined(replicas), joined(isr)]
         });
         parts.extend(cut_table(["PARTITION", "TROUBLE", "LEADER", "REPLICAS", "ISR"], troubles.collect()));
         let offline = self.offline.iter().map(|row| format!("{} is offline: {}", row.state.at, row.advice));
@@ -229,7 +216,7 @@ impl<'a> Status<'a> {
                 ..2 => "",
                 _ => "`spool cluster rebalance --replication-factor N` gives them more.\n",
             };
-            let topics = printable(&self.single_copy_topics.join(", "));
+            let topics = printable(&Vec::from_iter(self.single_copy_topics.iter().cloned()).join(", "));
             parts.push(format!("Topics with one copy: {topics}\n{advice}"));
         }
         let moves = self.moves.iter().flatten().map(|MoveRow { at, moving }| {
@@ -285,28 +272,17 @@ fn quorum_table(quorum: &Quorum, nodes: &[NodeReport]) -> String {
         quorum.voters.iter().map(|one| (one, if one.id == quorum.leader { "active" } else { "voter" }));
     let rows = voters.chain(quorum.observers.iter().map(|one| (one, "observer"))).map(|(member, role)| {
         let heard = cell(member.silent_ms.map(|silence| format!("{:.1}s", silence as f64 / 1e3)));
-        let (id, directory) = (member.id.to_string(), id_text(member.directory));
+        let (id, directory) = (member.id.to_string(), member.directory_id.clone());
         let version = nodes.iter().find(|node| node.id == member.id).and_then(|node| node.version.as_ref());
-        [id, role.to_owned(), directory, cell(member.endpoint()), cell(member.lag), heard, cell(version)]
+        [
+            id,
+            role.to_owned(),
+            directory,
+            cell(member.endpoint.as_ref()),
+            cell(member.lag),
+            heard,
+            cell(version),
+        ]
     });
     output::table(["NODE", "ROLE", "DIRECTORY", "ENDPOINT", "LAG", "SILENT", "VERSION"], rows)
-}
-
-fn quorum_json(quorum: &Quorum) -> Value {
-    let member = |member: &QuorumMember| {
-        json!({
-            "id": member.id,
-            "directory_id": id_text(member.directory),
-            "endpoint": member.endpoint(),
-            "lag": member.lag,
-            "silent_ms": member.silent_ms,
-        })
-    };
-    json!({
-        "leader": quorum.leader,
-        "epoch": quorum.epoch,
-        "high_watermark": quorum.high_watermark,
-        "voters": Vec::from_iter(quorum.voters.iter().map(member)),
-        "observers": Vec::from_iter(quorum.observers.iter().map(member)),
-    })
 }

@@ -93,7 +93,7 @@ fn await_newcomer(client: &mut Client, id: i32, wait: &Wait) -> Result<Option<Qu
         }
         let obstacle = match observer(&quorum, id) {
             _ if voter(&quorum, id).is_some() => return Ok(None),
-            Some(node) if node.endpoint().is_none() => fail!(
+            Some(node) if node.endpoint.is_none() => fail!(
                 "node {id} has no controller listener; add controller to its process.roles, and a listener \
                  named in controller.listener.names, and restart it"
             ),

@@ -45,8 +45,8 @@ pub fn run(client: &mut Client, options: &Options, json: bool) -> Result {
     let is_named = options.all_topics || !selected.is_empty();
     let mut plan = Plan::new(&report, &topics, is_selected, is_named, options.keep);
     plan.find_groups(client);
-    let candidates = match client.briefly(orphans::candidates) {
-        Ok(candidates) => candidates,
+    let candidates = match client.briefly(orphans::unclaimed) {
+        Ok((candidates, _)) => candidates,
         Err(error) if error.is_denial() => return Err(error.into()),
         Err(error) => {
             warn(&format!("orphaned transactions are not listed beforehand: {error}"));

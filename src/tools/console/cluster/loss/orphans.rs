@@ -8,7 +8,8 @@ use std::collections::BTreeSet;
 use crate::client::{Client, Error, Unfinished};
 use crate::protocol::extension::OpenTransaction;
 
-fn unclaimed(client: &mut Client) -> Result<(BTreeSet<OpenTransaction>, Unfinished), Error> {
+/// The open transactions that none of the running coordinators knows, and those that they do.
+pub fn unclaimed(client: &mut Client) -> Result<(BTreeSet<OpenTransaction>, Unfinished), Error> {
     let mut open = client.open_transactions()?;
     let unfinished = client.unfinished_transactions()?;
     open.retain(|one| !unfinished.has(one));
@@ -17,11 +18,6 @@ fn unclaimed(client: &mut Client) -> Result<(BTreeSet<OpenTransaction>, Unfinish
         open.retain(|one| still_open.contains(one));
     }
     Ok((open, unfinished))
-}
-
-/// The open transactions that none of the running coordinators knows.
-pub fn candidates(client: &mut Client) -> Result<BTreeSet<OpenTransaction>, Error> {
-    Ok(unclaimed(client)?.0)
 }
 
 pub fn consequence(open: &OpenTransaction) -> String {
