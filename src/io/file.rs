@@ -19,7 +19,6 @@ pub struct DataFile {
     mapping: OnceLock<Option<Mapping>>,
     withdrawn: AtomicBool,
     obsolete: AtomicBool,
-    has_failed_sync: AtomicBool,
 }
 
 /// Part of a file. It keeps the file open, so the file can be unlinked meanwhile.
@@ -40,7 +39,6 @@ impl DataFile {
             mapping: OnceLock::new(),
             withdrawn: AtomicBool::new(false),
             obsolete: AtomicBool::new(false),
-            has_failed_sync: AtomicBool::new(false),
         })
     }
 
@@ -61,13 +59,6 @@ impl DataFile {
     /// Has its pages freed once the last send from it has ended, though its name may stay for a while.
     pub fn mark_obsolete(&self) {
         self.obsolete.store(true, Ordering::Relaxed);
-    }
-
-    /// Takes in the outcome of a sync. The kernel tells only one of a descriptor's users of a failure, so from then on
-    /// every sync of it fails here.
-    pub fn synced<T>(&self, outcome: io::Result<T>) -> io::Result<T> {
-        let has_failed = self.has_failed_sync.fetch_or(outcome.is_err(), Ordering::SeqCst);
-        if has_failed { outcome.and(Err(Errno::IO.into())) } else { outcome }
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {

@@ -85,9 +85,7 @@ impl<Token> FileRing<Token> {
 
     /// The next finished operation, with the number of bytes that it moved.
     pub fn next_completion(&mut self) -> Option<(Token, FileOp, io::Result<usize>)> {
-        let (token, op, outcome) = dispatch!(self.next_completion())?;
-        let outcome = if let FileOp::SyncData(file) = &op { file.synced(outcome) } else { outcome };
-        Some((token, op, outcome))
+        dispatch!(self.next_completion())
     }
 }
 

@@ -17,6 +17,7 @@ use super::partition_log::Log;
 use super::segment::Segment;
 use super::segment_check::check_whole;
 use super::swap::{self, Swapped};
+use super::sync_order::{SyncCall, SyncOrder};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
 use crate::io::fs::{self, File};
@@ -42,13 +43,23 @@ pub struct Synced {
     settled: i64,
 }
 
-/// A segment's base offset, and its descriptor if it has one. The kernel tells a new descriptor
-/// nothing of a failure that another has seen.
-type Unsynced = (i64, Option<Arc<DataFile>>);
+struct Unsynced {
+    /// Each one's base offset, and its descriptor if it has one. The newest comes first.
+    segments: Vec<(i64, Option<Arc<DataFile>>)>,
+    order: Arc<SyncOrder>,
+}
+
+impl Unsynced {
+    fn sync(&self, dir: &Path, sync: SyncCall) -> Result<(), LogError> {
+        self.segments.iter().rev().try_for_each(|(base_offset, open)| {
+            self.order.run(&files::path(dir, *base_offset, files::LOG), open.as_deref(), sync)
+        })
+    }
+}
 
 pub struct SyncJob {
     dir: Arc<Path>,
-    unsynced: Vec<Unsynced>,
+    unsynced: Unsynced,
     settled: i64,
     names_too: bool,
 }
@@ -58,7 +69,7 @@ impl SyncJob {
     const ONE_BY_ONE: usize = 64;
 
     pub fn run(self) -> Result<Synced, LogError> {
-        sync_segments(&self.dir, &self.unsynced)?;
+        self.unsynced.sync(&self.dir, File::sync_all)?;
         if self.names_too {
             files::sync(&self.dir)?;
         }
@@ -69,10 +80,12 @@ impl SyncJob {
     pub fn run_all(jobs: Vec<Self>, disk: &Disk) -> Vec<Result<Synced, LogError>> {
         // A failure may concern any file there, so the logs then find out one by one.
         if jobs.len() > Self::ONE_BY_ONE && File::open(disk.dir()).is_ok_and(|dir| fs::syncfs(dir).is_ok()) {
-            return jobs.iter().map(|job| Ok(Synced { settled: job.settled })).collect();
+            // An earlier `syncfs` may have been told of a failure in place of this one. The file still tells.
+            let check = |job: &Self| job.unsynced.sync(&job.dir, fs::wait_for_write_out);
+            return jobs.iter().map(|job| check(job).map(|()| Synced { settled: job.settled })).collect();
         }
         // The syncs then share the file system's commits, and are still told of a failure.
-        for log in jobs.iter().flat_map(|job| &job.unsynced).filter_map(|(_, open)| open.as_ref()) {
+        for log in jobs.iter().flat_map(|job| &job.unsynced.segments).filter_map(|(_, open)| open.as_ref()) {
             let _ = fs::start_write_out(log.file());
         }
         jobs.into_iter().map(Self::run).collect()
@@ -82,7 +95,7 @@ impl SyncJob {
 pub struct CheckpointJob {
     dir: Arc<Path>,
     disk: Arc<Disk>,
-    unsynced: Vec<Unsynced>,
+    unsynced: Unsynced,
     checkpoint: Checkpoint,
     dropped: Vec<i64>,
     /// The segments that the checkpoint's swap replaces.
@@ -230,9 +243,10 @@ impl Log {
         self.checkpoint_due = true;
     }
 
-    fn unsynced(&self) -> Vec<Unsynced> {
+    fn unsynced(&self) -> Unsynced {
         let unsynced = self.segments.iter().rev().take_while(|segment| segment.base_offset() >= self.settled);
-        unsynced.map(|s| (s.base_offset(), s.files.as_ref().map(|files| files.log.clone()))).collect()
+        let segments = unsynced.map(|s| (s.base_offset(), s.files.as_ref().map(|files| files.log.clone())));
+        Unsynced { segments: segments.collect(), order: self.sync_order.clone() }
     }
 
     /// Makes everything that has been written durable.
@@ -267,7 +281,7 @@ impl Log {
         let mark = self.mark.summary;
         let needs_active = mark.size > 0 || checkpoint.start_offset > mark.base_offset;
         let mut unsynced = self.unsynced();
-        unsynced.retain(|(base_offset, _)| needs_active || *base_offset != mark.base_offset);
+        unsynced.segments.retain(|(base_offset, _)| needs_active || *base_offset != mark.base_offset);
         Some(CheckpointJob {
             dir: self.dir.clone(),
             disk: self.disk.clone(),
@@ -330,7 +344,7 @@ impl CheckpointJob {
 
     /// An error that [`LogError::is_transient`] leaves the stored checkpoint as it was.
     fn store(&mut self) -> Result<Synced, LogError> {
-        sync_segments(&self.dir, &self.unsynced)?;
+        self.unsynced.sync(&self.dir, File::sync_all)?;
         let sync_dir = files::open_to_sync(&self.dir)?;
         sync_dir()?;
         match self.checkpoint.write(&self.dir, self.disk.level()) {
@@ -345,14 +359,6 @@ impl CheckpointJob {
         sync_dir()?;
         Ok(Synced { settled: self.checkpoint.segments.last().map_or(-1, |last| last.summary.base_offset) })
     }
-}
-
-/// A segment that retention has deleted meanwhile needs no sync.
-fn sync_segments(dir: &Path, segments: &[Unsynced]) -> Result<(), LogError> {
-    segments.iter().rev().try_for_each(|(base_offset, open)| match open {
-        Some(log) => log.synced(log.file().sync_all()).doing("sync", log.path()),
-        None => optional(files::sync(&files::path(dir, *base_offset, files::LOG))).map(drop),
-    })
 }
 
 fn verify_or_rebuild(dir: &Path, mut segment: Segment, interval: u64) -> Result<Segment, LogError> {

@@ -33,6 +33,7 @@ mod segment_check;
 mod shutdown_record;
 pub mod stored;
 mod swap;
+mod sync_order;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
@@ -57,6 +58,7 @@ pub use read::{Located, Obstacle, Reach, Warmed};
 pub use recovery::{LogHistory, Recovered, Replay, recover};
 pub use shutdown_record::{ShutdownRecord, Stop, SyncedRange, Trust};
 pub use swap::{Replacement, Swapped};
+pub use sync_order::SyncOrder;
 pub use time_lookup::TimedOffset;
 pub use truncation::Truncated;
 pub use unfinished::UnfinishedDirs;

@@ -10,6 +10,7 @@ use super::files;
 use super::gaps::Compacted;
 use super::segment::Segment;
 use super::swap::Replacement;
+use super::sync_order::SyncOrder;
 use crate::config::TopicSettings;
 use crate::io::DataFile;
 use crate::protocol::batch::BatchHeader;
@@ -38,6 +39,7 @@ pub struct Log {
     pub(super) mark_state: Arc<[u8]>,
     /// Segments before this base offset are synced, and so is the name of the one at it.
     pub(super) settled: i64,
+    pub(super) sync_order: Arc<SyncOrder>,
     /// The stored checkpoint is out of date.
     pub(super) checkpoint_due: bool,
     /// Base offsets of dropped segments. Their files go once a checkpoint without them is stored.
@@ -81,6 +83,7 @@ impl Log {
             mark,
             mark_state: state,
             settled,
+            sync_order: Arc::default(),
             checkpoint_due,
             dropped: Vec::new(),
             deleted_before: 0,
@@ -215,6 +218,11 @@ impl Log {
     /// Whether syncing the active segment's file makes the whole log durable.
     pub fn only_active_is_unsynced(&self) -> bool {
         self.settled == self.active_base_offset()
+    }
+
+    /// Every sync of a segment goes through it.
+    pub fn sync_order(&self) -> &Arc<SyncOrder> {
+        &self.sync_order
     }
 
     /// The records before this offset are synced, as far as checkpoints tell.

@@ -17,7 +17,7 @@
 use std::path::Path;
 
 use super::checkpoint::{Checkpoint, StoredSegment};
-use super::error::{Context, LogError, optional};
+use super::error::{Context, LogError};
 use super::files::{self, OpenFiles};
 use super::index::{self, Extent, Index, OFFSET_ENTRY_LEN, OffsetEntry, TIME_ENTRY_LEN};
 use super::partition_log::Log;
@@ -74,6 +74,7 @@ impl Log {
         assert!(!is_shallow || later.is_empty(), "a shallow truncation stays in the active segment");
         let (start_offset, clean_offset, settled) = (self.start_offset(), self.clean_offset, self.settled);
         let (disk, is_state_partial) = (self.disk.clone(), self.is_state_partial || self.has_holes());
+        let order = self.sync_order.clone();
         let (dir, settings, old) = (self.dir.clone(), *settings, &mut self.segments[index]);
         let (summary, indexes) = (old.summary, [old.offsets.clone(), old.times.clone()]);
         let holes = old.holes.clone();
@@ -105,7 +106,11 @@ impl Log {
                 for stored in
                     segments.iter().filter(|stored| stored.summary.base_offset >= settled.min(base_offset))
                 {
-                    optional(files::sync(&files::path(&dir, stored.summary.base_offset, files::LOG)))?;
+                    order.run(
+                        &files::path(&dir, stored.summary.base_offset, files::LOG),
+                        None,
+                        File::sync_all,
+                    )?;
                 }
                 let sync = files::open_to_sync(&dir)?;
                 sync()?;

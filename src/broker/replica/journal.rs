@@ -19,7 +19,7 @@ use crate::io::random::HashMap;
 use crate::io::{DataFile, FileOp, FileRing};
 use crate::metrics::ShardMetrics;
 use crate::storage::journal::{self, Covered, Entry, MAX_FILE_BYTES};
-use crate::storage::{Condition, Disk, LogError};
+use crate::storage::{Condition, Disk, LogError, SyncOrder};
 
 /// A larger write costs more to write twice than to sync by itself.
 pub const MAX_JOURNALLED_BYTES: usize = 256 << 10;
@@ -61,6 +61,7 @@ pub struct Offer {
     pub key: PartitionKey,
     pub offsets: Range<i64>,
     pub file: Arc<DataFile>,
+    pub sync_order: Arc<SyncOrder>,
     pub entry: Entry,
 }
 
@@ -259,11 +260,11 @@ impl Journal {
         let count = self.waiting.iter().take_while(fits).count();
         let frame = journal::encode_frame(file.token, self.waiting.range(..count).map(|offer| &offer.entry));
         let mut keys = Vec::with_capacity(count);
-        for Offer { key, offsets, file: segment, entry } in self.waiting.drain(..count) {
+        for Offer { key, offsets, file: segment, sync_order, entry } in self.waiting.drain(..count) {
             self.waiting_bytes -= entry.size();
             let segments = file.covered.entry(key).or_default();
             if !segments.last().is_some_and(|last| last.is(&segment)) {
-                segments.push(Covered::new(&segment));
+                segments.push(Covered::new(&segment, sync_order));
             }
             keys.push((key, offsets));
         }

@@ -153,7 +153,8 @@ impl Replica {
                 Err(source) => self.write_failed(&failure("write", &file, source), file, cx),
             },
             FileOp::SyncData(file) => {
-                self.file_sync_ended(outcome.map(drop).map_err(|source| failure("sync", &file, source)), cx)
+                let outcome = self.state.log.sync_order().end(outcome.map(drop));
+                self.file_sync_ended(outcome.map_err(|source| failure("sync", &file, source)), cx)
             }
             FileOp::Read(range, bytes) => {
                 let outcome = outcome.map_err(|source| failure("read", &range.file, source));

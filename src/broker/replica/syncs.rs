@@ -147,7 +147,8 @@ impl Syncs {
                 self.last_write = Some((offsets.clone(), only.clone()));
             }
             let entry = journal::Entry { partition, segment: log.active_base_offset(), position, buffers };
-            let offer = Offer { key: *key, offsets: offsets.clone(), file, entry };
+            let sync_order = log.sync_order().clone();
+            let offer = Offer { key: *key, offsets: offsets.clone(), file, sync_order, entry };
             if let Some(offer) = self.progress.offer(offsets.clone(), len, offer) {
                 cx.journals.offer(&log.disk, offer);
             }
@@ -200,7 +201,8 @@ impl Syncs {
         if !(may_start && self.progress.begin_file_sync(log.end_offset())) {
             return;
         }
-        match log.append_target().filter(|_| log.only_active_is_unsynced()) {
+        // Only a worker can wait for another sync of the log.
+        match log.append_target().filter(|_| log.only_active_is_unsynced() && log.sync_order().try_begin()) {
             Some((file, _)) => cx.ring.start(FileOp::SyncData(file.clone()), Issuer::Replica(*key)),
             None => {
                 let job = log.sync_job();

@@ -62,6 +62,11 @@ pub fn start_write_out(file: &File) -> io::Result<()> {
     sync_file_range(file, libc::SYNC_FILE_RANGE_WRITE)
 }
 
+/// Waits for the write-out that has been started, and is told of a failure as a sync would be.
+pub fn wait_for_write_out(file: &File) -> io::Result<()> {
+    sync_file_range(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
+}
+
 fn sync_file_range(file: &File, flags: libc::c_uint) -> io::Result<()> {
     // SAFETY: the call takes plain values, and the descriptor is open.
     if unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) } == 0 {

@@ -457,6 +457,10 @@ pub fn write_behind(file: &File) -> io::Result<()> {
     file.either(real::write_behind, Descriptor::write_out)
 }
 
+pub fn wait_for_write_out(file: &File) -> io::Result<()> {
+    file.either(real::wait_for_write_out, Descriptor::wait_for_write_out)
+}
+
 pub fn start_write_out(file: &File) -> io::Result<()> {
     file.either(real::start_write_out, Descriptor::write_out)
 }

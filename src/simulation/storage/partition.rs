@@ -3,25 +3,28 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use uuid::Uuid;
 
 use super::history::{History, Record, Records};
 use crate::config::{self, Level, TopicSettings};
-use crate::io::fs::FileExt;
-use crate::io::{DataFile, FileOp};
+use crate::io::fs::{self, File, FileExt};
+use crate::io::{DataFile, FileOp, thread};
 use crate::protocol::batch::{self, BatchHeader, HEADER_LEN};
 use crate::protocol::compression::Codec;
 use crate::protocol::marker::Marker;
 use crate::protocol::records::{BatchBuilder, records};
 use crate::protocol::wire::{Malformed, Reader};
-use crate::simulation::io::note;
+use crate::simulation::io::disk::Calls;
+use crate::simulation::io::machine::this_machine;
 use crate::simulation::io::random::{self, below, chance};
 use crate::simulation::io::thread::{JoinHandle, spawn_local};
+use crate::simulation::io::{Machine, Options, note, run};
 use crate::storage::journal::{self, Covered, Entry};
 use crate::storage::{
     Checkpointed, DataDirs, Log, LogError, Obstacle, PartitionFolder, Pass, Reach, Replay, Step, Swapped,
-    Warmed, recover, remove_deleted,
+    SyncJob, Warmed, recover, remove_deleted,
 };
 
 const FOLDER: PartitionFolder = PartitionFolder { topic: "topic", topic_id: Uuid::max(), index: 0 };
@@ -248,7 +251,7 @@ impl<'a> Partition<'a> {
         }
         let JournalFile { file, token, position, covered } = self.journal.last_mut().unwrap();
         note(format!("copies that to {} at position {position}", file.path().display()));
-        covered.push(Covered::new(self.log.append_target().unwrap().0));
+        covered.push(Covered::new(self.log.append_target().unwrap().0, self.log.sync_order().clone()));
         let frame = journal::encode_frame(*token, [&entry].into_iter());
         *position += write(file, *position, frame, true)? as u64;
         self.history.borrow_mut().synced();
@@ -380,4 +383,82 @@ fn write(file: &Arc<DataFile>, position: u64, bytes: Vec<u8>, synced: bool) -> R
     let outcome =
         FileOp::Write { file: file.clone(), position, buffers: [bytes.into()].into(), synced }.perform();
     outcome.map_err(|source| LogError::Io { action: "write", path: file.path().into(), source })
+}
+
+/// Runs `test` on a log whose only write is in the journal, and is lost from its segment by the disk's next sync.
+fn before_a_failed_sync(test: fn(&mut Partition)) {
+    for seed in 0..50 {
+        let main = move || {
+            let machine = Machine::new("host", 1);
+            let drive = machine.drive();
+            machine.call(move || {
+                let history = RefCell::default();
+                let mut partition = Partition::open(&history).unwrap();
+                partition.sync().unwrap();
+                partition.append_durably().unwrap();
+                assert_eq!(partition.journal.len(), 1);
+                drive.fail("/data", Calls::Syncs, 1);
+                test(&mut partition);
+            });
+        };
+        run(Options::new(seed), main).result.unwrap_or_else(|why| panic!("seed {seed}: {why}"));
+    }
+}
+
+#[test]
+fn no_sync_succeeds_beside_one_that_fails() {
+    before_a_failed_sync(|partition| {
+        let jobs = [(); 3].map(|()| partition.log.sync_job());
+        let workers = jobs.map(|job| spawn_local("worker", || job.run().is_err()));
+        assert!(partition.retire_oldest_journal_file().is_err());
+        assert!(workers.into_iter().all(|worker| worker.join().unwrap()));
+    });
+}
+
+#[test]
+fn a_worker_waits_for_the_outcome_that_a_reactor_has_yet_to_take() {
+    before_a_failed_sync(|Partition { log, .. }| {
+        assert!(log.sync_order().try_begin());
+        let outcome = FileOp::SyncData(log.append_target().unwrap().0.clone()).perform();
+        let job = log.sync_job();
+        let worker = spawn_local("worker", || job.run().is_err());
+        thread::sleep(Duration::from_secs(2));
+        assert!(log.sync_order().end(outcome.map(drop)).is_err());
+        assert!(worker.join().unwrap());
+    });
+}
+
+#[test]
+fn a_reactor_syncs_only_after_a_worker_and_is_told_of_its_failure() {
+    before_a_failed_sync(|Partition { log, .. }| {
+        let (job, drive) = (log.sync_job(), this_machine().unwrap().drive());
+        drive.hang("/data");
+        let worker = spawn_local("worker", || job.run().is_err());
+        thread::sleep(Duration::from_secs(2));
+        assert!(!log.sync_order().try_begin());
+        drive.unhang("/data");
+        assert!(worker.join().unwrap() && log.sync_order().try_begin());
+        let outcome = FileOp::SyncData(log.append_target().unwrap().0.clone()).perform();
+        assert!(outcome.is_ok() && log.sync_order().end(outcome.map(drop)).is_err());
+    });
+}
+
+#[test]
+fn a_failed_sync_outlasts_the_segments_descriptor() {
+    before_a_failed_sync(|partition| {
+        assert!(partition.sync().is_err());
+        partition.log.close_segment(0);
+        assert!(partition.retire_oldest_journal_file().is_err());
+        partition.open_segment(0).unwrap();
+        assert!(partition.sync().is_err());
+    });
+}
+
+#[test]
+fn a_sync_of_the_file_system_does_not_hide_an_earlier_ones_failure() {
+    before_a_failed_sync(|Partition { log, .. }| {
+        assert!(fs::syncfs(File::open("/data").unwrap()).is_err());
+        let outcomes = SyncJob::run_all((0..100).map(|_| log.sync_job()).collect(), &log.disk);
+        assert!(outcomes.iter().all(Result::is_err));
+    });
 }

@@ -21,9 +21,10 @@ use uuid::Uuid;
 pub use replay::replay;
 
 use super::disk::{Condition, Disk};
-use super::error::{Context, LogError, optional};
+use super::error::{Context, LogError};
 use super::files;
 use super::stored::Format;
+use super::sync_order::SyncOrder;
 use crate::io::fs::{self, File, FileExt};
 use crate::io::{DataFile, random};
 
@@ -97,39 +98,34 @@ pub fn create(dir: &Path, shard: usize) -> Result<[Arc<DataFile>; 2], LogError> 
 
 /// A segment that a journal file has entries for. It does not keep the file open.
 #[derive(Clone)]
-pub struct Covered(Weak<DataFile>, PathBuf);
+pub struct Covered(Weak<DataFile>, PathBuf, Arc<SyncOrder>);
 
 impl Covered {
-    pub fn new(file: &Arc<DataFile>) -> Self {
-        Self(Arc::downgrade(file), file.path().into())
+    pub fn new(file: &Arc<DataFile>, order: Arc<SyncOrder>) -> Self {
+        Self(Arc::downgrade(file), file.path().into(), order)
     }
 
     pub fn is(&self, file: &Arc<DataFile>) -> bool {
         std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(file))
     }
-
-    /// The writer's own descriptor comes first: a new one is told nothing of a failure that another has seen.
-    /// A segment that retention has deleted needs no sync.
-    fn with_file(&self, act: impl Fn(&File) -> std::io::Result<()>) -> Result<(), LogError> {
-        let Self(open, path) = self;
-        match open.upgrade() {
-            Some(open) => open.synced(act(open.file())),
-            None => optional(File::open(path).doing("open", path))?.map_or(Ok(()), |file| act(&file)),
-        }
-        .doing("sync", path)
-    }
 }
 
 /// Starts every write-out before it waits for any, so that the syncs share the file system's commits.
 fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
-    segments.iter().try_for_each(|segment| segment.with_file(fs::start_write_out))?;
-    segments.iter().try_for_each(|segment| segment.with_file(File::sync_data))
+    for Covered(open, path, _) in segments {
+        let _ = match open.upgrade() {
+            Some(open) => fs::start_write_out(open.file()),
+            None => File::open(path).and_then(|file| fs::start_write_out(&file)),
+        };
+    }
+    let sync =
+        |Covered(open, path, order): &Covered| order.run(path, open.upgrade().as_deref(), File::sync_data);
+    segments.iter().try_for_each(sync)
 }
 
 /// Ends the file's generation. It blocks.
 pub fn retire(journal: &DataFile, segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
     sync_all(segments)?;
-    // Another sync may have been told of a failure in place of these.
     disk.check_online()?;
     let (file, path) = (journal.file(), journal.path());
     // On a disk that is short of room, the file gives its blocks up.

@@ -92,7 +92,8 @@ impl Replay<'_> {
             for folder in self.folders.iter().filter_map(|folders| folders.get(&partition)).flatten() {
                 match dir.disk.with_room(|| restore(folder, segment, &writes)) {
                     Ok(is_whole) => {
-                        restored.push(Covered(Weak::new(), files::path(folder, segment, files::LOG)));
+                        let path = files::path(folder, segment, files::LOG);
+                        restored.push(Covered(Weak::new(), path, Default::default()));
                         if !is_whole {
                             self.short.insert(partition);
                         }

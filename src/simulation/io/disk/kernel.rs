@@ -249,6 +249,11 @@ impl OpenFile {
         let last_change = self.drive.with(|state| state.volume.last_change_of(self.inode));
         let fails = admit(&self.path, Calls::Syncs)?;
         let failed_syncs = self.drive.with(|state| state.volume.sync(self.inode, last_change, bytes, fails));
+        self.report(failed_syncs, fails)
+    }
+
+    /// A descriptor is told once of the failures since it was opened.
+    fn report(&self, failed_syncs: u64, fails: bool) -> Result<()> {
         let has_missed_failure = self.failed_syncs_seen.replace(failed_syncs) != failed_syncs;
         scheduler::maybe_preempt();
         if fails || has_missed_failure { Err(Errno::IO) } else { Ok(()) }
@@ -387,6 +392,11 @@ impl Descriptor {
             }
         });
         if fails { Err(Errno::IO) } else { Ok(()) }
+    }
+
+    pub fn wait_for_write_out(self) -> Result<()> {
+        let file = self.file()?;
+        file.report(file.with_data(|data| data.failed_syncs())?, false)
     }
 
     /// It makes nothing durable, since a disk has a cache of its own.

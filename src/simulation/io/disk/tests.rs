@@ -109,22 +109,6 @@ fn a_new_name_is_never_durable_before_an_earlier_truncation_beside_it() {
 }
 
 #[test]
-fn the_ring_reports_a_failed_sync_that_another_user_of_the_descriptor_was_told_of() {
-    with_seed(0, |machine, drive| {
-        drive.fail("/file", Calls::Syncs, 1);
-        machine.call(|| {
-            let mut ring = FileRing::new(&Backend::Threads).unwrap();
-            let file = DataFile::new(writable("/file").unwrap(), "/file".into(), 0);
-            assert!(file.synced(file.file().sync_all()).is_err());
-            ring.start(FileOp::SyncData(file), ());
-            ring.submit();
-            thread::sleep(10 * SECOND);
-            assert_eq!(errno(ring.next_completion().unwrap().2), Some(Errno::IO));
-        });
-    });
-}
-
-#[test]
 fn a_sync_covers_only_the_writes_before_it_and_a_synced_write_only_itself() {
     with_seed(0, |machine, drive| {
         drive.set_loss(Loss::Everything);

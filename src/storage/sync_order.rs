@@ -1,0 +1,55 @@
+//! Runs the syncs of a log's segments one at a time, and fails all that follow a failure.
+//!
+//! Linux drops pages that it could not write, and reports that once: not to a second sync on the same descriptor, nor
+//! to a descriptor that is opened afterwards. So a success counts only if every earlier sync's outcome is known.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::error::{Context, LogError, optional};
+use crate::io::fs::File;
+use crate::io::{DataFile, thread};
+
+/// A waiting worker polls, so that a reactor has nobody to wake.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct SyncOrder {
+    /// Counts those that wait too. Each thread adds at most one.
+    begun: AtomicU32,
+    ended: AtomicU32,
+    has_failed: AtomicBool,
+}
+
+impl SyncOrder {
+    /// For a reactor: false if another sync runs or waits. After true, it has to call [`Self::end`].
+    pub fn try_begin(&self) -> bool {
+        let ended = self.ended.load(SeqCst);
+        self.begun.compare_exchange(ended, ended.wrapping_add(1), SeqCst, SeqCst).is_ok()
+    }
+
+    /// Takes the kernel's outcome, and returns the one that counts.
+    pub fn end(&self, outcome: io::Result<()>) -> io::Result<()> {
+        let has_failed = self.has_failed.fetch_or(outcome.is_err(), SeqCst);
+        assert_ne!(self.begun.load(SeqCst), self.ended.fetch_add(1, SeqCst), "a sync ends once");
+        if has_failed { outcome.and(Err(Errno::IO.into())) } else { outcome }
+    }
+
+    /// Waits for the earlier syncs, and calls `sync` on the segment's descriptor, or on a new one if it is closed.
+    /// A segment that retention has deleted needs no sync.
+    pub(super) fn run(&self, path: &Path, open: Option<&DataFile>, sync: SyncCall) -> Result<(), LogError> {
+        let reopened = if open.is_none() { optional(File::open(path).doing("open", path))? } else { None };
+        let Some(file) = open.map(DataFile::file).or(reopened.as_ref()) else { return Ok(()) };
+        let turn = self.begun.fetch_add(1, SeqCst);
+        while self.ended.load(SeqCst) != turn {
+            thread::sleep(POLL_INTERVAL);
+        }
+        self.end(sync(file)).doing("sync", path)
+    }
+}
+
+pub(super) type SyncCall = fn(&File) -> io::Result<()>;
