@@ -213,7 +213,7 @@ fn leader_that_was_rolled_back() -> (Cluster, Topic, Vec<Vec<u8>>) {
     });
     cluster.stop(3);
     cluster.kill(2);
-    backups.iter().for_each(Backup::restore);
+    backups.iter().for_each(Backup::roll_back);
     remove_journals(&cluster.setup(2).data());
     cluster.start_nodes(&[2]);
     await_leading(&cluster, &topic, 2);

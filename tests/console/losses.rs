@@ -207,7 +207,7 @@ fn of_logs_that_have_diverged_the_named_one_is_kept() {
     });
     nodes.cluster.stop(3);
     nodes.kill(2);
-    backups.iter().for_each(Backup::restore);
+    backups.iter().for_each(Backup::roll_back);
     remove_journals(&setup.data());
     nodes.start(&[2]);
     nodes.produce("t", numbers(100..102));

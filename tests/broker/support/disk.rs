@@ -113,6 +113,16 @@ impl Backup {
         if self.0.is_dir() {
             fs::remove_dir_all(&self.0).unwrap();
         }
+        self.write();
+    }
+
+    /// The same for a file or a partition's folder, as a disk's snapshot does it: the folder keeps its birth time.
+    pub fn roll_back(&self) {
+        snapshot(&self.0).into_keys().for_each(|path| fs::remove_file(path).unwrap());
+        self.write();
+    }
+
+    fn write(&self) {
         for (path, bytes) in self.1.iter().filter_map(|(path, bytes)| Some((path, bytes.as_ref()?))) {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, bytes).unwrap();
