@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::replica_manager::Update;
 use super::{Milestone, NodeError, broadcast, spawn};
 use crate::broker::shard::{Command, Mailboxes, Message};
 use crate::config::Settings;
@@ -16,6 +17,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 struct DiskMonitor {
     disk: Arc<Disk>,
     mailboxes: Option<Mailboxes>,
+    updates: Sender<Update>,
     /// Set if the node has to stop when this disk fails.
     milestones: Option<Sender<Milestone>>,
 }
@@ -24,6 +26,7 @@ pub fn start(
     dirs: &DataDirs,
     settings: &Settings,
     mailboxes: Option<&Mailboxes>,
+    updates: &Sender<Update>,
     milestones: &Sender<Milestone>,
 ) -> Result<(), NodeError> {
     for dir in dirs.all() {
@@ -35,6 +38,7 @@ pub fn start(
         let monitor = DiskMonitor {
             disk: dir.disk.clone(),
             mailboxes: mailboxes.cloned(),
+            updates: updates.clone(),
             milestones: stops_node.then(|| milestones.clone()),
         };
         let condition = monitor.announce(Condition::Healthy);
@@ -56,6 +60,7 @@ impl DiskMonitor {
             condition = self.announce(condition);
         }
         if let Some(mailboxes) = &self.mailboxes {
+            let _ = self.updates.send(Update::DiskFailed);
             broadcast(mailboxes, |done| Message::Command(Command::DiskFailed(done)));
         }
         if let Some(milestones) = self.milestones {

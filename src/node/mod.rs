@@ -96,7 +96,7 @@ pub fn run(
     });
     let broker = broker.transpose()?;
     let handle = broker.as_ref().map(Prepared::handle);
-    disks::start(&dirs, settings, handle.map(|it| &it.shared.mailboxes), &milestone)?;
+    disks::start(&dirs, settings, handle.map(|it| &it.shared.mailboxes), &updates, &milestone)?;
     let health = Health::new(settings.clone(), metrics, &dirs, handle);
     let scrape =
         settings.metrics_listener.as_ref().map(|it| monitor::start(it, health.clone())).transpose()?;

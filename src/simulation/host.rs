@@ -45,6 +45,8 @@ pub struct Host {
     mend_disk_at: Cell<Duration>,
     /// Its disk has failed, which only a restart ends.
     needs_restart: Cell<bool>,
+    /// The cache may have pages that the disk has lost.
+    may_have_failed_sync: Cell<bool>,
     undisturbed_since: Cell<Duration>,
     synced_before: Cell<Duration>,
 }
@@ -73,6 +75,7 @@ impl Host {
             thaw_at: Cell::new(NEVER),
             mend_disk_at: Cell::new(NEVER),
             needs_restart: Cell::new(false),
+            may_have_failed_sync: Cell::new(false),
             undisturbed_since: Cell::new(Duration::ZERO),
             synced_before: Cell::new(Duration::ZERO),
         }
@@ -165,6 +168,13 @@ impl Host {
     pub fn start(&self) {
         note(format!("starts {}", self.name));
         self.machine.power_on();
+        // A node that has met a failure marks or removes this file. If the disk refused that too, or the node was killed
+        // first, nothing tells the next one to distrust the cache, and the operator has to mount the disk again.
+        if self.may_have_failed_sync.replace(self.needs_restart.get())
+            && self.drive.modified(Path::new(DATA).join("spool.lineage")).is_some_and(|time| time > 0)
+        {
+            self.drive.remount();
+        }
         self.start_at.set(now());
         self.may_fail.set(self.mend_disk_at.get() != NEVER);
         self.node.replace(Some(Node::start(self.machine, &self.properties())));
@@ -247,6 +257,7 @@ impl Host {
         self.mend_disk_at.set(now() + duration);
         self.may_fail.set(true);
         self.needs_restart.set(self.needs_restart.get() || needs_restart);
+        self.may_have_failed_sync.set(self.may_have_failed_sync.get() || needs_restart);
         self.undisturbed_since.set(now());
     }
 
@@ -287,7 +298,6 @@ impl Host {
         self.drive.heal();
         if self.needs_restart.take() {
             let start_at = if self.is_stopping.get() { now() } else { self.start_at.get() };
-            // Only a restart of the machine shows which of the cached pages the disk has lost.
             pick(&[Self::kill as fn(&Self), Self::cut_power])(self);
             self.start_at.set(start_at);
         }

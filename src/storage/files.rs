@@ -109,6 +109,12 @@ pub fn trim(path: &Path, size: u64) -> Result<i64, LogError> {
     Ok(stat(path)?.1)
 }
 
+/// Has later reads show what the disk has or is yet to get. Pages whose write-out has failed stay in the cache as
+/// clean, where every sync passes them over.
+pub fn evict_clean_pages(path: &Path) {
+    let _ = File::open(path).map(|file| fs::fadvise(file, 0, None, fs::Advice::DontNeed));
+}
+
 /// Syncs a file or a directory.
 pub fn sync(path: &Path) -> Result<(), LogError> {
     open_to_sync(path)?()

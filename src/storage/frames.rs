@@ -23,6 +23,7 @@ pub struct FrameFile {
 impl FrameFile {
     /// Shows each frame to `visit`, in order, and truncates a torn tail.
     pub fn open(path: &Path, visit: impl FnMut(&[u8]) -> Result<(), String>) -> Result<Self, LogError> {
+        files::evict_clean_pages(path);
         let mut file = files::open_for_writing(path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).doing("read", path)?;

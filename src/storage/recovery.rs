@@ -233,6 +233,9 @@ impl Recovery<'_> {
         if let Some(segment) = self.unchanged(stored, found, next.is_none())? {
             return self.push(segment, next, None);
         }
+        if self.past.stop == Stop::Unknown {
+            files::evict_clean_pages(&path);
+        }
         let start =
             self.trusted_start(stored, size)?.unwrap_or_else(|| Segment::empty(base_offset, modified));
         let unknown = size - start.summary.size;

@@ -37,7 +37,7 @@ pub enum Stop {
     Closed,
     /// Without closing its logs, whose writes the page cache has kept.
     Killed,
-    /// Perhaps in a power cut.
+    /// Perhaps in a power cut, or after a failed sync.
     #[default]
     Unknown,
 }
@@ -152,6 +152,7 @@ impl ShutdownRecord {
         }
         let most = match (is_original, was_closed, is_still_cached) {
             (false, ..) => Trust::Nothing,
+            (true, false, _) if matches!(files::stat(&self.path), Ok((_, 0))) => Trust::Nothing,
             (true, false, _) if self.has_replaced_folder(dirs, &folders) => Trust::Nothing,
             (true, false, false) => after_power_cut,
             (true, ..) => Trust::All,
@@ -227,11 +228,12 @@ impl ShutdownRecord {
         self.store(&contents)
     }
 
-    /// A disk has failed, so the logs may lack their tails even in this boot.
-    pub fn distrust_unsynced(&self) -> Result<(), LogError> {
+    /// A disk has failed, so the logs may lack their tails even in this boot. If the file cannot be written, a
+    /// modification time of 0 says so, and keeps the list of folders.
+    pub fn distrust_unsynced(&self) -> std::io::Result<()> {
         let mut contents = self.contents();
         contents.starts.iter_mut().for_each(|(_, trust)| *trust = Trust::Nothing);
-        self.store(&contents)
+        self.store(&contents).or_else(|_| fs::File::open(&self.path)?.set_modified(std::time::UNIX_EPOCH))
     }
 
     /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.

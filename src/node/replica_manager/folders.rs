@@ -152,7 +152,7 @@ impl Folders {
         }
     }
 
-    /// At a stop, records that a disk or a replica has failed, since the controller may not have heard of it.
+    /// Records that a disk or a replica has failed, since the controller may not have heard of it.
     pub fn record_failures(&self, has_failed_replica: bool) {
         let has_failed_disk = self.dirs.all().iter().any(|dir| dir.disk.condition() == Condition::Offline);
         if (has_failed_disk || has_failed_replica) && self.record.distrust_unsynced().is_err() {

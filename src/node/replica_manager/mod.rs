@@ -40,6 +40,8 @@ const RETRY: Duration = Duration::from_secs(1);
 pub enum Update {
     /// Bring everything in step with this image, and then call back. The first has the broker's registration.
     Follow { image: Arc<Image>, broker_epoch: Option<i64>, then: Box<dyn FnOnce() + Send> },
+    /// A data directory is offline, which the next start has to know however this process ends.
+    DiskFailed,
     /// Close every partition cleanly.
     Stop,
 }
@@ -123,7 +125,7 @@ impl ReplicaManager {
     pub fn run(mut self, updates: &Receiver<Update>) -> Result<(), NodeError> {
         let (mut wait, mut is_stopping) = (Duration::MAX, false);
         // Only the last of the images that have come matters.
-        let mut latest = (self.catalog.current().image.clone(), None);
+        let mut latest = None;
         while !is_stopping {
             let first = match updates.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => Some(Update::Stop),
@@ -133,16 +135,17 @@ impl ReplicaManager {
             for update in first.into_iter().chain(updates.try_iter().take(updates.len())) {
                 match update {
                     Update::Follow { image, broker_epoch, then } => {
-                        latest = (image, broker_epoch);
+                        latest = Some((image, broker_epoch));
                         callbacks.push(then);
                     }
+                    Update::DiskFailed => self.folders.record_failures(false),
                     Update::Stop => is_stopping = true,
                 }
             }
             wait = Duration::MAX;
-            if !is_stopping {
-                self.follow(&latest.0, latest.1);
-                if let Err(error) = self.open_new(&latest.0) {
+            if !is_stopping && let Some((image, broker_epoch)) = &latest {
+                self.follow(image, *broker_epoch);
+                if let Err(error) = self.open_new(image) {
                     tracing::error!(target: "spool::repeated", "{error}; trying again");
                     wait = RETRY;
                 }

@@ -3,7 +3,10 @@
 use std::cell::RefCell;
 
 use super::Promises;
+use crate::simulation::io::disk::Calls;
+use crate::simulation::io::machine::this_machine;
 use crate::simulation::io::random::{below, chance};
+use crate::simulation::io::{Machine, Options, run};
 use crate::storage::{DataDirs, FrameFile, LogError};
 
 #[derive(Clone, Default)]
@@ -40,4 +43,29 @@ impl Promises for Frames {
     }
 
     fn lose_power(&mut self) {}
+}
+
+#[test]
+fn a_frame_whose_sync_has_failed_is_not_read_from_the_cache() {
+    fn reopen_and_append(frame: &[u8]) -> (usize, bool) {
+        let mut found = 0;
+        let file = FrameFile::open("/data/frames".as_ref(), |_| {
+            found += 1;
+            Ok(())
+        });
+        if frame.len() > 1 {
+            this_machine().unwrap().drive().fail("/data", Calls::Syncs, 1);
+        }
+        (found, file.unwrap().append(frame).is_ok())
+    }
+    let main = || {
+        let machine = Machine::new("host", 1);
+        machine.drive().write("/data/frames", b"");
+        assert_eq!(machine.call(|| reopen_and_append(&[1; 100_000])), (0, false));
+        assert_eq!(machine.call(|| reopen_and_append(&[2])), (0, true));
+        machine.cut_power();
+        machine.power_on();
+        assert_eq!(machine.call(|| reopen_and_append(&[3])), (1, true));
+    };
+    run(Options::new(0), main).result.unwrap();
 }

@@ -274,6 +274,11 @@ impl Drive {
         self.with_file(path, |file| file.len())
     }
 
+    /// In nanoseconds since 1970.
+    pub fn modified(self, path: impl AsRef<Path>) -> Option<u64> {
+        self.with_file(path, |file| file.modified())
+    }
+
     pub fn read(self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
         self.with_file(path, |file| {
             let mut bytes = vec![0; file.len() as usize];

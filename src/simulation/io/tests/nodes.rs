@@ -19,6 +19,7 @@ use crate::protocol::ErrorCode;
 use crate::protocol::batch::{HEADER_LEN, batches};
 use crate::protocol::compression::Codec;
 use crate::protocol::records::{BatchBuilder, records};
+use crate::simulation::io::disk::Calls;
 use crate::simulation::io::{Exit, Machine, Node, Outcome, allocator};
 use crate::simulation::seeds::run_seed;
 
@@ -73,22 +74,26 @@ fn ask<R: Request, T>(
     }
 }
 
-fn create_topic(machines: [Machine; 3]) {
-    let topic = CreatableTopic::default().with_name(TOPIC).with_num_partitions(1).with_replication_factor(3);
+fn create_topic(machines: [Machine; 3], replicas: i16) {
+    let topic =
+        CreatableTopic::default().with_name(TOPIC).with_num_partitions(1).with_replication_factor(replicas);
     let request = CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(5000);
     let exists = [0, ErrorCode::TopicAlreadyExists.code()];
     ask(machines, (request, 7), |reply| exists.contains(&reply.topics[0].error_code).then_some(()));
 }
 
-/// With `acks=all`. Returns the record's offset.
-fn produce(machines: [Machine; 3], value: &str) -> i64 {
+fn produce_request(value: &str) -> ProduceRequest {
     let (mut builder, mut batch) = (BatchBuilder::default(), Vec::new());
     builder.push(wall_clock_ms(), None, Some(value.as_bytes()));
     builder.finish(Codec::None, &mut batch).unwrap();
     let partition = PartitionProduceData::default().with_records(Some(batch.into()));
     let topic = TopicProduceData::default().with_name(TOPIC).with_partition_data(vec![partition]);
-    let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(5000).with_topic_data(vec![topic]);
-    ask(machines, (request, 9), |reply| {
+    ProduceRequest::default().with_acks(-1).with_timeout_ms(5000).with_topic_data(vec![topic])
+}
+
+/// With `acks=all`. Returns the record's offset.
+fn produce(machines: [Machine; 3], value: &str) -> i64 {
+    ask(machines, (produce_request(value), 9), |reply| {
         let partition = &reply.responses[0].partition_responses[0];
         (partition.error_code == 0).then_some(partition.base_offset)
     })
@@ -111,7 +116,7 @@ fn fetch(machines: [Machine; 3], offset: i64) -> String {
 fn outlive_all_processes() {
     let machines = ["node1", "node2", "node3"].map(|name| Machine::new(name, 2));
     let nodes = start_all(machines);
-    create_topic(machines);
+    create_topic(machines, 3);
     let first = produce(machines, "before the kill");
     nodes.iter().for_each(|node| node.process().kill());
 
@@ -141,6 +146,47 @@ fn passing(options: Options) -> Outcome<()> {
 #[test]
 fn an_acknowledged_record_outlives_a_kill_and_a_power_cut_of_all_nodes() {
     (0..10).for_each(|seed| drop(passing(Options::new(seed))));
+}
+
+#[test]
+fn a_restart_after_a_failed_sync_builds_on_no_page_that_only_the_cache_has() {
+    fn restart(dirs: &str) {
+        let machine = Machine::new("node1", 2);
+        let settings = format!("node.id=1\nlog.dirs={dirs}\nlisteners=PLAINTEXT://node1:9092");
+        let (only, drive, node) = ([machine; 3], machine.drive(), Node::start(machine, &settings));
+        create_topic(only, 1);
+        produce(only, "before the failure");
+        // With two directories it is in the one without the shutdown record.
+        let folder = format!("{}/events-0", dirs.rsplit(',').next().unwrap());
+        node.terminate();
+        assert!(node.process().wait(60 * SECOND));
+        if let Some(copy) = drive.copy("/data/events-0") {
+            drive.remove("/data/events-0");
+            drive.restore(&folder, &copy);
+        }
+        let node = Node::start(machine, &settings);
+        produce(only, "after the move");
+
+        drive.fail(&folder, Calls::Syncs, 1);
+        let too_large_for_the_journal = produce_request(&"x".repeat(500_000));
+        let reply = call(machine, &too_large_for_the_journal, 9).unwrap();
+        assert_eq!(reply.responses[0].partition_responses[0].error_code, ErrorCode::KafkaStorageError.code());
+        thread::sleep(5 * SECOND);
+        node.process().kill();
+        assert!(drive.exists("/data/spool.lineage"), "it tells which folders were never made");
+
+        Node::start(machine, &settings);
+        let offset = produce(only, "after the restart");
+        machine.cut_power();
+        machine.power_on();
+        Node::start(machine, &settings);
+        assert_eq!((offset, fetch(only, offset).as_str()), (2, "after the restart"));
+    }
+    for (seed, dirs) in (0..6).zip(["/data", "/data,/other"].into_iter().cycle()) {
+        let outcome = run(Options { time_limit: 300 * SECOND, ..Options::new(seed) }, || restart(dirs));
+        outcome.log.iter().for_each(|line| println!("{line}"));
+        outcome.result.unwrap_or_else(|why| panic!("seed {seed}: {why}"));
+    }
 }
 
 #[test]
