@@ -67,7 +67,10 @@ def silent(name: str, call: str) -> Mutation:
 # Entries of one name are one mutation.
 MUTATIONS = [
     # A replica proves its log before it counts.
-    unless("stale-replica-keeps-deleted-records", "self.has_missed_tombstones(leader, log_start)"),
+    unless(
+        "stale-replica-keeps-deleted-records",
+        "self.has_missed_tombstones( leader, high_watermark, log_start )",
+    ),
     instead(
         "missing-first-segment-moves-the-start",
         "summary.base_offset < first && !past.is_replicated",

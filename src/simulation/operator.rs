@@ -78,6 +78,11 @@ impl Operator {
         let mut placements = Vec::new();
         for broker in self.world.brokers() {
             placements = self.client.metadata(broker).map_err(failed("Metadata"))?;
+            let is_unknown =
+                |partition: &Partition| !placements.iter().any(|placement| placement.is_of(*partition));
+            if let Some(partition) = self.world.partitions_of(&[Topic::Plain]).into_iter().find(is_unknown) {
+                return Err(format!("node {broker} does not know {partition}"));
+            }
             placements.iter().try_for_each(|placement| self.check_replicas(placement))?;
         }
         let report = self.client.cluster_report().map_err(failed("DescribeCluster"))?;

@@ -208,6 +208,7 @@ impl Log {
             self.segments.iter().map(|segment| (segment.summary, segment.holes.len())).collect();
         let dir = self.dir.clone();
         move |end, state| {
+            state.begin(segments[0].0.base_offset);
             for (summary, known_holes) in
                 segments.iter().copied().take_while(|(summary, _)| summary.base_offset < end)
             {

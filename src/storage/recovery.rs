@@ -33,6 +33,8 @@ use crate::protocol::wire::Malformed;
 /// State that follows from a log's batches, and is stored at its recovery point.
 pub trait Replay {
     fn restore(&mut self, snapshot: &[u8]) -> Result<(), Malformed>;
+    /// Tells where the log begins, before any batch. Compaction may have left no batch there.
+    fn begin(&mut self, _first_offset: i64) {}
     /// Takes in a batch from after the snapshot.
     fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>);
     /// Never empty.
@@ -119,6 +121,7 @@ pub fn recover(
             bases.first().filter(|first| **first > held_start).map(|first| missing(held_start, *first)),
         );
     }
+    state.begin(bases.first().copied().unwrap_or(0));
     for (index, &base_offset) in bases.iter().enumerate() {
         recovery.open(base_offset, bases.get(index + 1).copied(), state)?;
     }

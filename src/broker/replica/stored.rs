@@ -117,6 +117,10 @@ impl Replay for Recovering {
         Derived::from_snapshot(snapshot).map(|derived| self.derived = derived)
     }
 
+    fn begin(&mut self, first_offset: i64) {
+        self.derived.log_end.get_or_insert(first_offset);
+    }
+
     fn replay(&mut self, batch: &BatchHeader, marker: Option<Marker>) {
         self.preferred_epochs.take_if(|epochs| epochs.at(batch.base_offset) != Some(batch.leader_epoch));
         let Derived { producers, aborted, epochs, log_end } = &mut self.derived;

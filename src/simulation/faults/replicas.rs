@@ -8,7 +8,7 @@ use crate::simulation::checks::{Rule, broken, eventually};
 use crate::simulation::clients::{Client, Load, Placement, Producer};
 use crate::simulation::history::{Acks, Topic};
 use crate::simulation::host::{DATA, Host, folder};
-use crate::simulation::io::{note, thread};
+use crate::simulation::io::{note, now, thread};
 use crate::simulation::operator::{Operator, failed};
 use crate::simulation::plan::{NodeId, Plan, Roles, TOMBSTONE_LIFE, one_in, pick, try_pick, up_to};
 
@@ -160,6 +160,8 @@ fn restore_leaders_folder(operator: &mut Operator) -> Option<()> {
     } else {
         leader.kill()
     }
+    // What it has taken with `acks=1` since the followers stopped has no other copy.
+    world.permit_loss_of_unsynced(leader, now());
     note(format!("puts {} back on {}", path.display(), leader.name));
     leader.drive.restore(&path, &backup);
     leader.start();

@@ -40,6 +40,11 @@ impl ConsumerReads {
     }
 
     fn try_read(&mut self, reply_to: ReplyTo, request: ReadRequest, cx: &mut ReadContext) {
+        // A coordinator takes one answer, so its read waits in one place.
+        if request.reader == Reader::Coordinator {
+            self.unwatch(reply_to);
+            self.parked.shift_remove(&reply_to);
+        }
         let Some(answer) = answer_for(&request, cx).transpose() else {
             if request.reader == Reader::Coordinator && cx.state.high_watermark() < cx.state.log.end_offset()
             {
@@ -53,7 +58,7 @@ impl ConsumerReads {
             request.watch
                 && outcome.records.as_ref().is_none_or(|records| records.available < request.max_bytes as u64)
         };
-        if (request.watch || request.reader == Reader::Coordinator) && !answer.as_ref().is_ok_and(can_grow) {
+        if request.watch && !answer.as_ref().is_ok_and(can_grow) {
             self.unwatch(reply_to);
         }
         cx.replies.send(reply_to, Answer::Read(answer));

@@ -119,8 +119,9 @@ impl Replication {
             return Step::Stale;
         }
         let (step, learned) = match reply {
-            LeaderReply::Served { log_start: leader_start @ 0.., .. }
-                if provenance.is_some_and(|leader| self.has_missed_tombstones(leader, log_start)) =>
+            LeaderReply::Served { log_start: leader_start @ 0.., high_watermark }
+                if provenance
+                    .is_some_and(|leader| self.has_missed_tombstones(leader, high_watermark, log_start)) =>
             {
                 (Step::StartOver(leader_start), (-1, -1))
             }
@@ -157,9 +158,11 @@ impl Replication {
 
     /// Whether this log may have records whose tombstone or marker the leader no longer has. One that is being
     /// copied from this leader has not, as long as the leader removes no more.
-    fn has_missed_tombstones(&self, leader: &Provenance, log_start: i64) -> bool {
+    fn has_missed_tombstones(&self, leader: &Provenance, high_watermark: i64, log_start: i64) -> bool {
+        // The metadata may call a replica complete whose disk has been rolled back, or that has just left the ISR.
         let has_missed_none = |follower: &Follower| {
-            follower.is_complete || follower.purged_before == Some(leader.purged_before)
+            (follower.is_complete && self.log_end >= high_watermark)
+                || follower.purged_before == Some(leader.purged_before)
         };
         log_start < self.log_end
             && self.log_end < leader.purged_before

@@ -252,6 +252,15 @@ fn a_follower_that_retention_has_emptied_disputes_a_leader_whose_log_ends_before
 }
 
 #[test]
+fn a_follower_in_the_isr_that_lacks_a_removed_tombstone_starts_over() {
+    let mut follower = replica(2, &[(0, 4)], &image(1, [1, 1], &[1, 2]));
+    let leader = Provenance { compacted_before: 20, purged_before: 10, epochs: [(0, 0)].into() };
+    let (asked, reply) =
+        (follower.fetch_position(), LeaderReply::Served { high_watermark: 30, log_start: 0 });
+    assert_eq!(follower.handle_fetch_reply(asked, reply, Some(&leader), [], 0), Step::StartOver(0));
+}
+
+#[test]
 fn an_empty_log_beyond_the_leaders_starts_over() {
     let mut follower = replica(2, &[], &image(1, [1, 1], &[1]));
     follower.started_over(100);
