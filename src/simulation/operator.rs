@@ -66,7 +66,8 @@ impl Operator {
             (Some(bytes), Some(bad_start)) => !bytes.starts_with(bad_start),
             (Some(bytes), None) => !bytes.is_empty(),
             (None, Some(_)) => true,
-            (None, None) => false,
+            // A reassignment has removed the whole folder. A replica that the node should have is left to `check_whole`.
+            (None, None) => path.parent().is_some_and(|folder| !self.world.host(*node).drive.exists(folder)),
         };
         is_repaired.then_some(()).ok_or_else(|| format!("{} on node {node} stays damaged", path.display()))
     }

@@ -71,7 +71,10 @@ pub(super) fn check_segment(
     let fault = check.run().doing("read", &path)?;
     let mut segment = check.segment;
     if let Some(stored) = stored.filter(|stored| stored.size == segment.summary.size) {
-        if segment.holes.is_empty() && stored.has_other_offsets_than(&segment.summary) {
+        // A last batch whose offset has fallen leaves a hole without bytes.
+        if segment.holes.iter().all(|hole| hole.bytes.is_empty())
+            && stored.has_other_offsets_than(&segment.summary)
+        {
             segment = unreadable(stored, "the offset of a batch has changed");
         }
         if !segment.holes.is_empty() {
@@ -167,23 +170,23 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
 
     /// Returns the position of the last bad batch of the fault that stops it, and what is wrong.
     ///
-    /// Where no epoch is known, a batch that raises it counts only once the next has not gone back. Either of
-    /// the two may be the wrong one then.
+    /// Where no epoch is known, a batch that raises it counts only once the next has not gone back. Nor does one
+    /// after a gap in the offsets. Either of the two may be the wrong one then.
     fn take_good_batches(&mut self) -> io::Result<Option<(u64, String)>> {
         let (mut position, mut offset) = (self.segment.summary.size, self.segment.summary.end_offset);
-        let mut raising = None::<(BatchHeader, Option<Marker>)>;
+        let mut unconfirmed = None::<(BatchHeader, Option<Marker>)>;
         self.reader.seek(SeekFrom::Start(position))?;
         while position < self.file_size {
             let due = self.due(position, offset);
             let next = next_batch(&mut self.reader, due)?.and_then(|(batch, marker)| {
-                let before = raising.map_or(self.epoch, |(batch, _)| batch.leader_epoch);
+                let before = unconfirmed.map_or(self.epoch, |(batch, _)| batch.leader_epoch);
                 match self.known_epoch(&batch) {
                     Some(known) if known != batch.leader_epoch => {
                         Err("the batch's leader epoch has changed".to_owned())
                     }
                     // A power cut can also bring back what a follower had truncated, behind what it wrote in its place.
                     None if batch.leader_epoch < before => {
-                        raising.take_if(|_| {
+                        unconfirmed.take_if(|_| {
                             batch.leader_epoch >= self.epoch && offset < self.expected.durable_before
                         });
                         Err("the batch's leader epoch goes back".to_owned())
@@ -191,20 +194,23 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
                     _ => Ok((batch, marker)),
                 }
             });
-            raising.take().into_iter().for_each(|(batch, marker)| self.take(&batch, marker));
+            if next.is_err() && self.contradicts_gap(position, offset)? {
+                unconfirmed = None;
+            }
+            unconfirmed.take().into_iter().for_each(|(batch, marker)| self.take(&batch, marker));
             let (batch, marker) = match next {
                 Ok(next) => next,
                 Err(reason) => return Ok(Some((position, reason))),
             };
-            if batch.leader_epoch > self.epoch && self.known_epoch(&batch).is_none() {
-                raising = Some((batch, marker));
+            if self.raises_epoch(&batch) || batch.base_offset > offset {
+                unconfirmed = Some((batch, marker));
             } else {
                 self.take(&batch, marker);
             }
             (position, offset) = (position + batch.size as u64, batch.next_offset());
         }
-        if let Some((last, marker)) = raising {
-            if last.leader_epoch > self.expected.last_epoch {
+        if let Some((last, marker)) = unconfirmed {
+            if self.raises_epoch(&last) && last.leader_epoch > self.expected.last_epoch {
                 return Ok(Some((
                     self.segment.summary.size,
                     "the batch's leader epoch is yet to come".into(),
@@ -213,6 +219,23 @@ impl<V: FnMut(&BatchHeader, Option<Marker>)> SegmentCheck<'_, V> {
             self.take(&last, marker);
         }
         Ok(None)
+    }
+
+    fn raises_epoch(&self, batch: &BatchHeader) -> bool {
+        batch.leader_epoch > self.epoch && self.known_epoch(batch).is_none()
+    }
+
+    /// Whether the durable batch at `position` would fit but for the one before it, which follows a gap and ends at
+    /// `offset`.
+    fn contradicts_gap(&self, position: u64, offset: i64) -> io::Result<bool> {
+        let Summary { size, end_offset, .. } = self.segment.summary;
+        let is_stored = self.expected.stored.is_some_and(|stored| position < stored.size);
+        let (Some(before), Some(batch)) = (self.header_at(size)?, self.header_at(position)?) else {
+            return Ok(false);
+        };
+        let earliest = end_offset + i64::from(before.last_offset_delta) + 1;
+        Ok((is_stored || offset < self.expected.durable_before)
+            && (earliest..offset).contains(&batch.base_offset))
     }
 
     fn take(&mut self, batch: &BatchHeader, marker: Option<Marker>) {

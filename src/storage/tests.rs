@@ -341,6 +341,26 @@ proptest! {
 }
 
 #[test]
+fn a_flipped_offset_between_gaps_never_moves_a_batch() {
+    let (dir, offsets) = (tempfile::tempdir().unwrap(), [0, 2, 4, 9, 11, 20]);
+    let batches = offsets.map(|offset| batch_of(offset, 0, &[0, 0], b"value"));
+    let mut good = segment::Segment::empty(0, 0);
+    batches.iter().for_each(|(header, _)| good.record(header, 1000));
+    let size = batches[0].1.len();
+    for (which, bit) in (0..offsets.len()).flat_map(|which| (0..8).map(move |bit| (which, bit))) {
+        let mut bytes: Vec<u8> = batches.iter().flat_map(|(_, bytes)| bytes.to_vec()).collect();
+        bytes[which * size + 7] ^= 1 << bit;
+        fs::write(files::path(dir.path(), 0, files::LOG), bytes).unwrap();
+        let holes = segment_check::check_whole(dir.path(), good.summary, &[], 1000, |_, _| {}).unwrap().holes;
+        let [hole] = &holes[..] else { panic!("bit {bit} of batch {which} makes {holes:?}") };
+        assert!(
+            hole.bytes.contains(&((which * size) as u64)) && hole.offsets.contains(&offsets[which]),
+            "bit {bit} of batch {which} is outside {hole:?}"
+        );
+    }
+}
+
+#[test]
 fn an_index_of_many_pages_is_searched_on_disk_and_in_memory() {
     let (mut model, mut log) = Model::new(1 << 30, 0);
     (0..2500).for_each(|n| model.append(&mut log, &[n / 3], 1));
