@@ -140,9 +140,8 @@ impl Role {
 }
 
 pub fn report_log(State { assignment, log, replication, .. }: &State, broker: &Broker) {
-    let cleaned_before = log.start_offset().max(log.compacted().gaps_before);
     if let Some(id) = assignment.id {
-        broker.report(Report::Log(replication.report(id, cleaned_before)));
+        broker.report(Report::Log(replication.report(id, log.start_offset(), log.compacted().gaps_before)));
     }
 }
 

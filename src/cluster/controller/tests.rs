@@ -303,6 +303,10 @@ fn without_isr(settings: &[(&str, &str)]) -> Cluster {
 impl Cluster {
     /// A log with these epochs and their ends, which knows the offsets before `committed` to be so.
     fn report(&mut self, id: i32, ends: &[(i32, i64)], committed: i64) {
+        self.report_from(id, 0, ends, committed);
+    }
+
+    fn report_from(&mut self, id: i32, log_start: i64, ends: &[(i32, i64)], committed: i64) {
         let starts = [0].into_iter().chain(ends.iter().map(|(_, end)| *end));
         let point = |offset| {
             ends.iter().find(|(_, end)| *end >= offset).map(|&(epoch, _)| LogPoint { epoch, offset })
@@ -313,7 +317,8 @@ impl Cluster {
             end: point(ends.last().unwrap().1).unwrap(),
             committed: point(committed).filter(|_| committed > 0),
             epochs: ends.iter().map(|(epoch, _)| *epoch).zip(starts).collect(),
-            cleaned_before: 0,
+            cleaned_before: log_start,
+            log_start,
         };
         self.controller.handle_log_report(&self.image, (id, Uuid::nil()), log, 0);
     }
@@ -338,6 +343,16 @@ fn the_best_log_is_that_of_the_latest_epoch_among_those_with_all_that_is_committ
         assert_eq!(cluster.verify(0), best);
         assert!(cluster.state().losses.is_empty());
     }
+}
+
+#[test]
+fn of_logs_that_end_alike_one_that_has_missed_a_deletion_is_not_elected() {
+    let mut cluster = without_isr(&[]);
+    (0..3).for_each(|id| cluster.restart(id, Return::Whole));
+    for (id, log_start) in [(0, 0), (1, 5), (2, 5)] {
+        cluster.report_from(id, log_start, &[(0, 8)], 8);
+    }
+    assert_eq!(cluster.verify(0), 1);
 }
 
 #[test]

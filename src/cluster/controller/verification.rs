@@ -152,7 +152,13 @@ impl ReportedLogs {
         };
         let mut logs: Vec<_> = state.replicas.iter().filter_map(current).collect();
         logs.sort_by_key(|(broker, log)| {
-            (Reverse(log.end), image.is_damaged(id, *broker), !state.eligible.contains(broker))
+            // Of two logs that end alike, the one that starts earlier would bring deleted records back.
+            (
+                Reverse(log.end),
+                image.is_damaged(id, *broker),
+                Reverse(log.log_start),
+                !state.eligible.contains(broker),
+            )
         });
         Comparison { image, state, logs }
     }

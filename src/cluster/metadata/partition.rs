@@ -144,6 +144,8 @@ pub struct LogReport {
     pub epochs: Vec<(i32, i64)>,
     /// Retention or compaction may have removed any record before this, and all of those were committed.
     pub cleaned_before: i64,
+    #[serde(default)]
+    pub log_start: i64,
 }
 
 impl LogReport {

@@ -199,15 +199,16 @@ impl Replication {
         }
     }
 
-    /// Ask only while no write and no truncation is in flight. Records before `cleaned_before` may have been removed.
-    pub fn report(&self, partition: PartitionId, cleaned_before: i64) -> LogReport {
+    /// Ask only while no write and no truncation is in flight. Compaction may have left gaps before `gaps_before`.
+    pub fn report(&self, partition: PartitionId, log_start: i64, gaps_before: i64) -> LogReport {
         LogReport {
             partition,
             leader_epoch: self.leader_epoch,
             end: LogPoint { epoch: self.epochs.last(), offset: self.log_end },
             committed: self.committed(),
             epochs: self.epochs.starts_from(0).to_vec(),
-            cleaned_before,
+            cleaned_before: log_start.max(gaps_before),
+            log_start,
         }
     }
 
