@@ -86,14 +86,14 @@ impl Filter {
         if header.base_offset >= self.mapped_to {
             return Ok(Verdict::Unchanged);
         }
-        let expired = header.delete_horizon().is_some_and(|horizon| Some(horizon) <= self.expired_by);
+        // A horizon in the dirty part is another replica's. Readers of this one may only now be getting what it deletes.
+        let horizon = header.delete_horizon().filter(|_| header.next_offset() <= self.clean_to);
+        let expired = horizon.is_some_and(|horizon| Some(horizon) <= self.expired_by);
         // A marker is a tombstone once its transaction has no records, and no reader is told of its abort.
         if header.is_control() && self.outcomes.end(header) {
             return Ok(Verdict::Unchanged);
         }
-        if header.is_control() && expired && header.base_offset < self.clean_to
-            || !header.is_control() && self.outcomes.is_aborted(header)
-        {
+        if header.is_control() && expired || !header.is_control() && self.outcomes.is_aborted(header) {
             return Ok(Verdict::Removed);
         }
         let (codec, plain) = expand(header, body, &mut self.plain)?;
@@ -118,14 +118,14 @@ impl Filter {
         }
         if !has_tombstones {
             new.clear_delete_horizon();
-        } else if header.delete_horizon().is_none() && header.next_offset() <= self.mapped_to {
+        } else if horizon.is_none() && header.next_offset() <= self.mapped_to {
             // The horizon takes the place of the base timestamp, from which the records' times count.
             new.set_delete_horizon(self.new_horizon);
             let shift = header.base_timestamp.wrapping_sub(self.new_horizon);
             shift_timestamps(&self.kept, shift, &mut self.packed)?;
             std::mem::swap(&mut self.kept, &mut self.packed);
         }
-        if (new.record_count, new.attributes) == (header.record_count, header.attributes) {
+        if (new.record_count, new.delete_horizon()) == (header.record_count, header.delete_horizon()) {
             return Ok(Verdict::Unchanged);
         }
         let mut body = &self.kept;

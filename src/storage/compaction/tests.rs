@@ -285,6 +285,28 @@ fn a_crash_at_each_step_of_a_swap_leaves_the_old_segments_or_the_new() {
 }
 
 #[test]
+fn a_tombstone_that_came_with_a_passed_horizon_outlasts_the_record_that_it_deletes() {
+    let (mut model, mut log) = Model::new(10_000);
+    model.append(&mut log, &[(1, 7, Some(1))], 0);
+    let mut builder = BatchBuilder::default();
+    builder.push(2, Some(&[7]), None);
+    let (mut header, bytes) = finish_batch(builder, Codec::None, 1, -1);
+    header.set_delete_horizon(header.base_timestamp);
+    header.crc = header.checksum(&bytes[HEADER_LEN..]);
+    let bytes = [&header.encode()[..], &bytes[HEADER_LEN..]].concat();
+    write(&mut log, &model.settings, &(header, bytes));
+    log.record_append(&header, &model.settings);
+    model.written.push((2, 7, None));
+    model.roll(&mut log);
+
+    model.compact_fully(&mut log);
+    assert_eq!(model.check(&mut log), [(1, (2, 7, None))].into());
+    model.now += DELETE_RETENTION_MS;
+    model.compact_fully(&mut log);
+    assert!(model.check(&mut log).is_empty());
+}
+
+#[test]
 fn a_swap_whose_checkpoint_has_no_room_changes_nothing() {
     let (mut model, mut log) = Model::filled();
     let mut pass = model.plan(&mut log).unwrap();
