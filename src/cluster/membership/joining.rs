@@ -136,7 +136,9 @@ impl Joining {
         if let Some(quorum) = parts.quorum.as_mut().filter(|_| is_new_process) {
             quorum.member_restarted(sender.raft_id);
         }
-        self.has_met_own_cluster |= cluster_id == own;
+        // Without a founding, the sender may be of a cluster that only has the same id.
+        self.has_met_own_cluster |=
+            cluster_id == own && (envelope.founding.is_some() || cx.founding().is_none());
         Ok(parts.peers.heard(sender, route.clone(), cx))
     }
 
