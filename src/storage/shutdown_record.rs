@@ -230,10 +230,14 @@ impl ShutdownRecord {
 
     /// A disk has failed, so the logs may lack their tails even in this boot. If the file cannot be written, a
     /// modification time of 0 says so, and keeps the list of folders.
-    pub fn distrust_unsynced(&self) -> std::io::Result<()> {
+    pub fn distrust_unsynced(&self) {
         let mut contents = self.contents();
         contents.starts.iter_mut().for_each(|(_, trust)| *trust = Trust::Nothing);
-        self.store(&contents).or_else(|_| fs::File::open(&self.path)?.set_modified(std::time::UNIX_EPOCH))
+        let mark = || fs::File::open(&self.path)?.set_modified(std::time::UNIX_EPOCH);
+        if self.store(&contents).is_err() && mark().is_err() && fs::remove_file(&self.path).is_ok() {
+            // The disk takes changes again. Without the list, a folder that was never made would count as lost.
+            let _ = self.write(&contents);
+        }
     }
 
     /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.
@@ -243,7 +247,10 @@ impl ShutdownRecord {
     }
 
     fn store(&self, contents: &Contents) -> Result<(), LogError> {
-        self.disk.check_online()?;
+        self.disk.check_online().and_then(|()| self.write(contents))
+    }
+
+    fn write(&self, contents: &Contents) -> Result<(), LogError> {
         let has_all = self.disk.level() >= Level::VERIFIED_LOGS;
         let whole: Vec<_> = contents.starts.iter().filter(|(_, trust)| *trust == Trust::All).collect();
         let folders = contents.folders.as_ref().unwrap_or(const { &BTreeMap::new() });

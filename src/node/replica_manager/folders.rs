@@ -155,8 +155,8 @@ impl Folders {
     /// Records that a disk or a replica has failed, since the controller may not have heard of it.
     pub fn record_failures(&self, has_failed_replica: bool) {
         let has_failed_disk = self.dirs.all().iter().any(|dir| dir.disk.condition() == Condition::Offline);
-        if (has_failed_disk || has_failed_replica) && self.record.distrust_unsynced().is_err() {
-            ShutdownRecord::discard(self.dirs.primary().path());
+        if has_failed_disk || has_failed_replica {
+            self.record.distrust_unsynced();
         }
     }
 

@@ -190,6 +190,25 @@ fn a_restart_after_a_failed_sync_builds_on_no_page_that_only_the_cache_has() {
 }
 
 #[test]
+fn a_disk_that_fails_for_a_moment_keeps_its_list_of_folders() {
+    let outcome = run(Options { time_limit: 300 * SECOND, ..Options::new(0) }, || {
+        let machine = Machine::new("node1", 2);
+        let node = Node::start(machine, "node.id=1\nlog.dirs=/data\nlisteners=PLAINTEXT://node1:9092");
+        let (only, drive) = ([machine; 3], machine.drive());
+        create_topic(only, 1);
+        produce(only, "before the failure");
+        thread::sleep(10 * SECOND);
+        drive.fail("/data/spool.lineage", Calls::All, 1);
+        drive.fail("/data/events-0", Calls::Syncs, 1);
+        call(machine, &produce_request(&"x".repeat(500_000)), 9).unwrap();
+        thread::sleep(5 * SECOND);
+        node.process().kill();
+        assert!(drive.exists("/data/spool.lineage"));
+    });
+    outcome.result.unwrap();
+}
+
+#[test]
 fn a_seed_replays_bit_for_bit_after_other_seeds_and_beside_them() {
     let history = |seed| {
         let Outcome { hash, turns, log, .. } = passing(Options::new(seed));
