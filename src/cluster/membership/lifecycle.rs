@@ -140,7 +140,9 @@ impl BrokerLifecycle {
     }
 
     pub fn has_left(&self, is_active_controller: bool, cx: &Context) -> bool {
-        let is_resigning = is_active_controller && self.resigned_at.is_some_and(|at| at > cx.alive_since());
+        // The successor may need this node's vote.
+        let has_no_successor = is_active_controller || cx.controller.is_none();
+        let is_resigning = has_no_successor && self.resigned_at.is_some_and(|at| at > cx.alive_since());
         self.leaving_since.is_some_and(|since| cx.now - since >= LEAVE_MS)
             || (self.has_handed_over_partitions(cx) && !is_resigning)
     }
