@@ -37,6 +37,7 @@ fn advise(address: &str, error: &io::Error) -> String {
     let advice = match error.kind() {
         io::ErrorKind::AddrInUse => "address in use; stop the other broker or set listeners".into(),
         io::ErrorKind::PermissionDenied => format!("{error}; set listeners to a port from 1024 up"),
+        _ if error.raw_os_error() == Some(libc::EMFILE) => format!("{error}; raise ulimit -n"),
         _ => format!("{error}; set listeners to an address of this machine"),
     };
     format!("cannot listen on {address}: {advice}")
