@@ -187,8 +187,13 @@ fn commands_loads_followers_and_coordinators_outlast_their_sessions() {
     let consumer = spawn_command(broker, &login, "consume t --group g --from-beginning --max-messages 2");
     producer.stdin.as_mut().unwrap().write_all(b"first\n").unwrap();
     run_loads(broker, &login, 8, "--replicas 3");
-    assert_eq!(finish(producer, "second\n").unwrap(), "");
-    assert_eq!(finish(consumer, "").unwrap(), "first\nsecond\n");
+    // A command says so if it has to wait for a new topic or its coordinator.
+    let printed = |command, input| {
+        let text = finish(command, input).unwrap();
+        Vec::from_iter(text.lines().filter(|line| !line.contains("retrying for up to")).map(str::to_owned))
+    };
+    assert_eq!(printed(producer, "second\n"), [""; 0]);
+    assert_eq!(printed(consumer, ""), ["first", "second"]);
     for node in [1, 2, 3].map(|id| cluster.node(id)) {
         let troubles = [EXPIRED, "spool_authentication_failures_total", "spool_isr_shrinks_total"];
         assert_eq!(troubles.map(|name| node.metric(name)), [0; 3], "{}", node.stderr());

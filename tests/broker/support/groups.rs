@@ -12,7 +12,7 @@ use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
-use super::{Broker, Client, Topic, text};
+use super::{Broker, Client, Topic, persist, text};
 
 pub fn group_id(group: &str) -> GroupId {
     GroupId(text(group))
@@ -197,7 +197,13 @@ pub fn committed(client: &mut Client, group: &str) -> Vec<(i32, i64, String)> {
 }
 
 pub fn listed(client: &mut Client) -> Vec<String> {
-    let groups = client.call(&ListGroupsRequest::default(), 5).groups;
+    let mut groups = Vec::new();
+    let code = persist(|| {
+        let reply = client.call(&ListGroupsRequest::default(), 5);
+        groups = reply.groups;
+        reply.error_code
+    });
+    assert_eq!(code, 0);
     let mut lines: Vec<_> =
         groups.iter().map(|g| format!("{} {} {}", g.group_id.0, g.group_type, g.group_state)).collect();
     lines.sort();
