@@ -356,6 +356,22 @@ fn of_logs_that_end_alike_one_that_has_missed_a_deletion_is_not_elected() {
 }
 
 #[test]
+fn a_longer_log_in_doubt_is_elected_unless_it_has_what_the_eligible_ones_have_deleted() {
+    for (log_start, leader) in [(5, 0), (2, 1)] {
+        let mut cluster = without_isr(&[]);
+        (0..3).for_each(|id| cluster.restart(id, Return::Whole));
+        cluster.set_state(PartitionState {
+            eligible: vec![1, 2],
+            doubtful: vec![0],
+            ..cluster.state().clone()
+        });
+        cluster.report_from(0, log_start, &[(0, 9)], 8);
+        [1, 2].into_iter().for_each(|id| cluster.report_from(id, 5, &[(0, 8)], 8));
+        assert_eq!(cluster.verify(0), leader);
+    }
+}
+
+#[test]
 fn doubtful_replicas_wait_for_each_other_and_one_that_is_eligible_does_not() {
     for (how, leader) in [(Return::Whole, 0), (Return::AfterPowerCut, NO_LEADER), (Return::Wiped, NO_LEADER)]
     {

@@ -131,7 +131,11 @@ impl Comparison<'_> {
         };
         // Records of an earlier epoch may have been committed later than those of a log that has been away since.
         let trusted = if self.has_any_of(&state.eligible) { &state.eligible } else { &state.doubtful };
-        let best = fit().find(|(_, log)| self.extends_any_of(log, trusted)).or_else(|| fit().next());
+        // A log in doubt may be a copy from before a DeleteRecords.
+        let eligible = fit().filter(|(id, _)| state.eligible.contains(id));
+        let start = eligible.map(|(_, log)| log.log_start).min().unwrap_or(0);
+        let best = fit().find(|(_, log)| log.log_start >= start && self.extends_any_of(log, trusted));
+        let best = best.or_else(|| fit().next());
         best.copied().ok_or_else(|| match self.missing(&state.replicas) {
             _ if self.claims().all(|claim| self.logs.iter().any(|(_, log)| log.holds(claim))) => {
                 OutageCause::Diverged
