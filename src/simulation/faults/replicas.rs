@@ -188,6 +188,11 @@ fn restore_disk(operator: &mut Operator) -> Option<()> {
     } else {
         host.drive.roll_back(&snapshot)
     }
+    // Its vote could otherwise elect a voter that lacks what this one has forgotten.
+    eventually(Rule::ServesAgain, || {
+        let quorum = operator.client.quorum().map_err(failed("DescribeQuorum"))?;
+        (quorum.leader_id.0 != host.id).then_some(()).ok_or("no other voter takes over".to_owned())
+    });
     host.start_in(up_to(500));
     // A restored voter is noticed only by the active controller that knew it, so the docs ask for calm meanwhile.
     if host.is_controller() {
