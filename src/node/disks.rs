@@ -65,7 +65,7 @@ impl DiskMonitor {
         }
         if let Some(milestones) = self.milestones {
             let why = format!("{}, which has the metadata log, is offline", self.disk.dir().display());
-            ShutdownRecord::discard(self.disk.dir());
+            ShutdownRecord::distrust_file(self.disk.dir());
             let _ = milestones.send(Milestone::DiskFailed(format!("{why}; check the disk, and restart")));
         }
     }

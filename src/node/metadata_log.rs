@@ -92,7 +92,7 @@ impl MetadataLog {
                 self.disk.note(&error);
                 self.is_in_doubt |= error.is_disk_failure();
                 if let Some(milestones) = peers.as_ref().filter(|_| self.is_in_doubt) {
-                    ShutdownRecord::discard(self.disk.dir());
+                    ShutdownRecord::distrust_file(self.disk.dir());
                     let _ = milestones.send(Milestone::Failed(format!("{error}; check the disk, and restart")));
                 }
                 Event::WriteFailed

@@ -152,7 +152,7 @@ impl ShutdownRecord {
         }
         let most = match (is_original, was_closed, is_still_cached) {
             (false, ..) => Trust::Nothing,
-            (true, false, _) if matches!(files::stat(&self.path), Ok((_, 0))) => Trust::Nothing,
+            (true, ..) if matches!(files::stat(&self.path), Ok((_, 0))) => Trust::Nothing,
             (true, false, _) if self.has_replaced_folder(dirs, &folders) => Trust::Nothing,
             (true, false, false) => after_power_cut,
             (true, ..) => Trust::All,
@@ -233,17 +233,20 @@ impl ShutdownRecord {
     pub fn distrust_unsynced(&self) {
         let mut contents = self.contents();
         contents.starts.iter_mut().for_each(|(_, trust)| *trust = Trust::Nothing);
-        let mark = || fs::File::open(&self.path)?.set_modified(std::time::UNIX_EPOCH);
-        if self.store(&contents).is_err() && mark().is_err() && fs::remove_file(&self.path).is_ok() {
+        if self.store(&contents).is_err()
+            && mark_failed(&self.path).is_err()
+            && fs::remove_file(&self.path).is_ok()
+        {
             // The disk takes changes again. Without the list, a folder that was never made would count as lost.
             let _ = self.write(&contents);
         }
     }
 
     /// The same for a node that stops on a failure of the disk with the file, which it may be unable to write.
-    pub fn discard(home: &Path) {
+    pub fn distrust_file(home: &Path) {
+        let path = home.join(FILE);
         // If this fails too, the disk has to be mounted again, and the next start notices that.
-        let _ = fs::remove_file(home.join(FILE));
+        let _ = mark_failed(&path).or_else(|_| fs::remove_file(&path));
     }
 
     fn store(&self, contents: &Contents) -> Result<(), LogError> {
@@ -284,6 +287,10 @@ impl Contents {
             }
         }
     }
+}
+
+fn mark_failed(path: &Path) -> std::io::Result<()> {
+    fs::File::open(path)?.set_modified(std::time::UNIX_EPOCH)
 }
 
 fn read_start(reader: &mut Reader) -> Result<(Uuid, Trust), Malformed> {
