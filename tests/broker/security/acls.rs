@@ -273,7 +273,7 @@ fn every_api_needs_exactly_the_rights_that_it_needs_in_kafka() {
         let is_written_by_timer = |name: &str| {
             ["spool.checkpoint", "spool.lineage", "spool.journal"].iter().any(|it| name.starts_with(it))
         };
-        Vec::from_iter(all.filter(|(path, _)| !is_written_by_timer(&file_name(path))))
+        Vec::from_iter(all.filter(|(path, _)| !is_written_by_timer(file_name(path))))
     };
     let before = files();
     cases.iter().for_each(|case| expect(case, &[], true));
