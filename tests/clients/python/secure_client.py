@@ -1,5 +1,6 @@
 """Makes an attempt through librdkafka with each file of properties, as scripts/security/support.sh describes."""
 
+import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -110,4 +111,6 @@ def outcome(file):
 
 
 with ThreadPoolExecutor(6) as threads:
-    print(*threads.map(outcome, sys.argv[1:]), sep="\n")
+    print(*threads.map(outcome, sys.argv[1:]), sep="\n", flush=True)
+# The refused producers go on with their handshakes, and would crash once OpenSSL's exit handler has freed its locks.
+os._exit(0)
