@@ -400,6 +400,22 @@ fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
 }
 
 #[test]
+fn groups_go_back_to_what_is_known_committed_if_the_best_log_had_left_the_isr() {
+    for (best, rewind_to) in [(0, 9), (2, 5)] {
+        let mut cluster = without_isr(&[]);
+        (0..3).for_each(|id| cluster.restart(id, Return::Whole));
+        cluster.set_state(PartitionState {
+            eligible: vec![],
+            doubtful: vec![0, 1],
+            ..cluster.state().clone()
+        });
+        (0..3).for_each(|id| cluster.report(id, &[(0, if id == best { 9 } else { 5 })], 5));
+        assert_eq!(cluster.verify(0), best);
+        assert_eq!(cluster.state().losses.rewind(20, 0), rewind_to);
+    }
+}
+
+#[test]
 fn the_minimum_rises_only_once_the_third_replica_is_in_sync() {
     let mut cluster = Cluster::new(&[]);
     cluster.reassign(Some(&[0, 1])).unwrap();

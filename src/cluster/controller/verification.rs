@@ -230,6 +230,11 @@ impl ReportedLogs {
         let (is_complete, end, found) =
             (comparison.extends_any_of(log, &change.state().eligible), log.end, change.state().committed);
         let is_of_power_cut = !change.state().awaits_all && change.state().eligible.is_empty();
+        // A replica that had left the ISR may end in records at whose offsets a later leader has served others.
+        let was_in_sync =
+            change.state().eligible.contains(&broker) || change.state().doubtful.contains(&broker);
+        let claimed = comparison.claims().map(|claim| claim.offset).fold(log.cleaned_before, i64::max);
+        let rewind_to = if was_in_sync { end.offset } else { claimed.min(end.offset) };
         if let Some(committed) = found {
             change.losses_mut().record_found(committed);
         }
@@ -242,7 +247,7 @@ impl ReportedLogs {
                  known to be committed, but no replica can prove that nothing came after",
                 end.offset
             );
-            change.lead_after_loss(broker, end.offset, is_of_power_cut.then_some(end));
+            change.lead_after_loss(broker, rewind_to, is_of_power_cut.then_some(end));
         }
         Ok(())
     }

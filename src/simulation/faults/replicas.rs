@@ -195,7 +195,8 @@ fn restore_disk(operator: &mut Operator) -> Option<()> {
     });
     host.start_in(up_to(500));
     // A restored voter is noticed only by the active controller that knew it, so the docs ask for calm meanwhile.
-    if host.is_controller() {
+    // And a topic that is made while the others are fenced would have its only complete replica on the old disk.
+    if host.is_controller() || world.plan.loads.contains(&Load::FreshTopics) {
         operator.await_whole();
     }
     Some(())
