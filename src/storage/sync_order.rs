@@ -5,7 +5,7 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -20,20 +20,37 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub struct SyncOrder {
     /// Counts those that wait too. Each thread adds at most one.
-    begun: AtomicU32,
-    ended: AtomicU32,
+    begun: AtomicU64,
+    ended: AtomicU64,
+    /// How many had ended with a reactor's last successful sync.
+    ended_whole: AtomicU64,
     has_failed: AtomicBool,
 }
 
 impl SyncOrder {
-    /// For a reactor: false if another sync runs or waits. After true, it has to call [`Self::end`].
+    /// For a reactor's sync of all that the log has: false if another sync runs or waits. After true, it has to call
+    /// [`Self::end`].
     pub fn try_begin(&self) -> bool {
         let ended = self.ended.load(SeqCst);
-        self.begun.compare_exchange(ended, ended.wrapping_add(1), SeqCst, SeqCst).is_ok()
+        self.begun.compare_exchange(ended, ended + 1, SeqCst, SeqCst).is_ok()
     }
 
     /// Takes the kernel's outcome, and returns the one that counts.
     pub fn end(&self, outcome: io::Result<()>) -> io::Result<()> {
+        let ended = self.ended.load(SeqCst) + 1;
+        self.end_turn(outcome).inspect(|()| self.ended_whole.store(ended, SeqCst))
+    }
+
+    pub(super) fn begun(&self) -> u64 {
+        self.begun.load(SeqCst)
+    }
+
+    /// Whether all is durable that the log had when so many syncs had `begun`.
+    pub(super) fn is_synced_since(&self, begun: u64) -> bool {
+        self.ended_whole.load(SeqCst) > begun
+    }
+
+    fn end_turn(&self, outcome: io::Result<()>) -> io::Result<()> {
         let has_failed = self.has_failed.fetch_or(outcome.is_err(), SeqCst);
         assert_ne!(self.begun.load(SeqCst), self.ended.fetch_add(1, SeqCst), "a sync ends once");
         if has_failed { outcome.and(Err(Errno::IO.into())) } else { outcome }
@@ -48,8 +65,21 @@ impl SyncOrder {
         while self.ended.load(SeqCst) != turn {
             thread::sleep(POLL_INTERVAL);
         }
-        self.end(sync(file)).doing("sync", path)
+        self.end_turn(sync(file)).doing("sync", path)
     }
 }
 
 pub(super) type SyncCall = fn(&File) -> io::Result<()>;
+
+#[test]
+fn only_a_reactors_sync_that_began_later_and_succeeded_stands_in_for_another() {
+    let order = SyncOrder::default();
+    assert!(order.try_begin());
+    let begun = order.begun();
+    order.end(Ok(())).unwrap();
+    order.run(Path::new("/"), None, |_| Ok(())).unwrap();
+    assert!(!order.is_synced_since(begun));
+    assert!(order.try_begin() && order.end(Ok(())).is_ok() && order.is_synced_since(begun));
+    let begun = order.begun();
+    assert!(order.try_begin() && order.end(Err(Errno::IO.into())).is_err() && !order.is_synced_since(begun));
+}

@@ -112,15 +112,20 @@ impl Covered {
 
 /// Starts every write-out before it waits for any, so that the syncs share the file system's commits.
 fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
+    let begun: Vec<_> = segments.iter().map(|Covered(.., order)| order.begun()).collect();
     for Covered(open, path, _) in segments {
         let _ = match open.upgrade() {
             Some(open) => fs::start_write_out(open.file()),
             None => File::open(path).and_then(|file| fs::start_write_out(&file)),
         };
     }
-    let sync =
-        |Covered(open, path, order): &Covered| order.run(path, open.upgrade().as_deref(), File::sync_data);
-    segments.iter().try_for_each(sync)
+    for (Covered(open, path, order), begun) in segments.iter().zip(begun) {
+        // While both files are full, the logs sync themselves. Waiting for a turn in each would prolong that.
+        if !order.is_synced_since(begun) {
+            order.run(path, open.upgrade().as_deref(), File::sync_data)?;
+        }
+    }
+    Ok(())
 }
 
 /// Ends the file's generation. It blocks.
