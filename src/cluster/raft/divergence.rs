@@ -54,6 +54,8 @@ impl DivergenceCheck {
             }
             (MessageType::MsgHeartbeat, _) => None,
             (MessageType::MsgAppend, _) => {
+                // Trust lasts for the term, also if these entries leave the leader as the only voter.
+                self.proven = if is_trusted { Some((leader, term)) } else { self.proven };
                 first_conflict(message, store).map(|index| format!("the committed entry {index}"))
             }
             (_, Some(theirs)) => {

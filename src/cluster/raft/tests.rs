@@ -76,6 +76,14 @@ fn an_entry_is_acknowledged_only_once_it_is_durable_and_heartbeats_do_not_wait()
     assert_eq!(leader.image().index, index);
 }
 
+#[test]
+fn a_leader_is_still_followed_once_it_is_the_only_voter() {
+    let (mut pair, _) = elected(2);
+    pair[0].propose(&[member(2, VoterState::Learner)]).unwrap();
+    converse(&mut pair);
+    assert_eq!((pair[1].image().voters().count(), pair[1].leader()), (1, Some(1)));
+}
+
 /// Whether voter 2 grants the vote that a leader's hand-over has `candidate` ask for, with a log as long as any.
 fn grants_vote(voter: &mut Quorum, candidate: u64) -> bool {
     let request = Message {
