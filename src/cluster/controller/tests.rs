@@ -400,6 +400,19 @@ fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
 }
 
 #[test]
+fn an_accepted_loss_sends_groups_back_to_what_any_replica_knows_the_kept_log_has_committed() {
+    for (known_to_other, rewind_to) in [(0, 0), (3, 3), (7, 0)] {
+        let mut cluster = without_isr(&[]);
+        (0..2).for_each(|id| cluster.restart(id, Return::AfterPowerCut));
+        cluster.report(0, &[(0, 8)], 0);
+        cluster.report(1, &[(0, 5), (1, 7)], known_to_other);
+        let partitions = vec![("t".into(), 0)];
+        cluster.change(Change::AcceptLoss { partitions, keep: Some(0), in_sync_only: false }).unwrap();
+        assert_eq!(cluster.state().losses.rewind(20, 0), rewind_to);
+    }
+}
+
+#[test]
 fn groups_go_back_to_what_is_known_committed_if_the_best_log_had_left_the_isr() {
     for (best, rewind_to) in [(0, 9), (2, 5)] {
         let mut cluster = without_isr(&[]);

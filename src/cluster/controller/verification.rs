@@ -82,6 +82,12 @@ impl Comparison<'_> {
         self.logs.iter().filter_map(|(_, log)| log.committed).chain(self.state.committed)
     }
 
+    /// How far `log` is known to have committed records. Beyond, another leader may have served other ones.
+    fn committed_in(&self, log: &LogReport) -> i64 {
+        let held = self.claims().filter(|claim| log.holds(*claim));
+        held.map(|claim| claim.offset).fold(log.cleaned_before, i64::max).min(log.end.offset)
+    }
+
     /// Those of `brokers` that are in the cluster, and have not reported.
     fn missing(&self, brokers: &[i32]) -> Vec<i32> {
         let is_missing = |id: &i32| self.logs.iter().all(|(other, _)| other != id);
@@ -175,9 +181,8 @@ impl ReportedLogs {
             return;
         };
         let (end, is_sole) = (log.end, change.state().replicas.len() == 1);
-        // Beyond what it knows to be committed, readers may have got other records from another leader.
-        let rewind_to =
-            log.committed.filter(|_| !is_sole).unwrap_or(end).offset.min(change.state().losses.kept_of(end));
+        let served = if is_sole { end.offset } else { comparison.committed_in(log) };
+        let rewind_to = served.min(change.state().losses.kept_of(end));
         tracing::warn!(
             target: "spool::changes",
             "{change} goes on from the log of broker {broker}, which ends at offset {}; any records beyond are given up",
@@ -230,11 +235,9 @@ impl ReportedLogs {
         let (is_complete, end, found) =
             (comparison.extends_any_of(log, &change.state().eligible), log.end, change.state().committed);
         let is_of_power_cut = !change.state().awaits_all && change.state().eligible.is_empty();
-        // A replica that had left the ISR may end in records at whose offsets a later leader has served others.
         let was_in_sync =
             change.state().eligible.contains(&broker) || change.state().doubtful.contains(&broker);
-        let claimed = comparison.claims().map(|claim| claim.offset).fold(log.cleaned_before, i64::max);
-        let rewind_to = if was_in_sync { end.offset } else { claimed.min(end.offset) };
+        let rewind_to = if was_in_sync { end.offset } else { comparison.committed_in(log) };
         if let Some(committed) = found {
             change.losses_mut().record_found(committed);
         }
