@@ -5,10 +5,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+
 use super::links::Links;
 use super::metadata_log::{self, LogJob};
 use super::monitor::Watchdog;
-use super::replica_manager::Update;
+use super::replica_manager::{Latest, Update};
 use super::{Milestone, NodeError, logger};
 use crate::broker::api::{Answerer, ControllerRequest};
 use crate::broker::replica::millis;
@@ -23,7 +25,8 @@ use crate::storage::DataDir;
 /// Threads that find this many events waiting wait too.
 const QUEUED_EVENTS: usize = 256;
 
-/// The channels to and from the rest of the process.
+/// The channels to and from the rest of the process. Their senders must not wait, so they have no bound of their own.
+/// A connection has one request or its answer in them, and a replica reports only a change or on a timer.
 pub struct Wiring {
     pub requests: Receiver<ControllerRequest>,
     pub reports: Receiver<Report>,
@@ -42,8 +45,8 @@ struct Control {
     wiring: Wiring,
     answerers: BTreeMap<u64, Answerer>,
     last_request: u64,
-    /// The image's index and the broker's epoch in the last update.
-    last_update: Option<(u64, Option<i64>)>,
+    /// `None` before the first update.
+    latest: Option<Latest>,
     is_caught_up: bool,
     level: Level,
     has_left: bool,
@@ -69,7 +72,7 @@ pub fn start(
         wiring,
         answerers: BTreeMap::new(),
         last_request: 0,
-        last_update: None,
+        latest: None,
         is_caught_up: false,
         level: Level::FIRST,
         has_left: false,
@@ -137,9 +140,15 @@ impl Control {
 
     /// Has the replica manager follow the present image, and then call back.
     fn send_update(&mut self, then: Box<dyn FnOnce() + Send>) {
-        let (image, broker_epoch) = (self.node.image().clone(), self.node.broker_epoch());
-        self.last_update = Some((image.index, broker_epoch));
-        let _ = self.wiring.updates.send(Update::Follow { image, broker_epoch, then });
+        let latest = self.store_latest();
+        let _ = self.wiring.updates.send(Update::Follow { latest, then });
+    }
+
+    fn store_latest(&mut self) -> Latest {
+        let present = Arc::new((self.node.image().clone(), self.node.broker_epoch()));
+        let latest = self.latest.get_or_insert_with(|| Arc::new(ArcSwap::new(present.clone())));
+        latest.store(present);
+        latest.clone()
     }
 
     fn report_progress(&mut self) {
@@ -151,14 +160,20 @@ impl Control {
             let _ = milestones.send(Milestone::CaughtUp(Arc::clone(self.node.image())));
         }
         if self.node.has_left() && !std::mem::replace(&mut self.has_left, true) {
-            match self.last_update {
+            match self.latest {
                 Some(_) => self.send_update(Box::new(move || drop(milestones.send(Milestone::Left)))),
                 None => drop(milestones.send(Milestone::Left)),
             }
-        } else if self.last_update.is_none() && broker_epoch.is_some() {
+        } else if self.latest.is_none() && broker_epoch.is_some() {
             self.send_update(Box::new(move || drop(milestones.send(Milestone::Serving))));
-        } else if self.last_update.is_some_and(|last| last != (self.node.image().index, broker_epoch)) {
-            self.send_update(Box::new(|| {}));
+        } else if let Some(last) = self.latest.as_ref().map(|latest| latest.load_full())
+            && (last.0.index, last.1) != (self.node.image().index, broker_epoch)
+        {
+            self.store_latest();
+            // Any update that still waits makes the replica manager look.
+            if self.wiring.updates.is_empty() {
+                self.send_update(Box::new(|| {}));
+            }
         }
     }
 }

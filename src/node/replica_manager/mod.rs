@@ -37,9 +37,12 @@ use shard_set::ShardSet;
 /// How soon folders that could not be made are tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
+/// The node's image and the broker's epoch. They are not queued, so none pile up while a disk holds the manager up.
+pub type Latest = Arc<ArcSwap<(Arc<Image>, Option<i64>)>>;
+
 pub enum Update {
-    /// Bring everything in step with this image, and then call back. The first has the broker's registration.
-    Follow { image: Arc<Image>, broker_epoch: Option<i64>, then: Box<dyn FnOnce() + Send> },
+    /// Bring everything in step with the latest image, and then call back. The first follows the broker's registration.
+    Follow { latest: Latest, then: Box<dyn FnOnce() + Send> },
     /// A data directory is offline, which the next start has to know however this process ends.
     DiskFailed,
     /// Close every partition cleanly.
@@ -124,8 +127,7 @@ impl ReplicaManager {
 
     pub fn run(mut self, updates: &Receiver<Update>) -> Result<(), NodeError> {
         let (mut wait, mut is_stopping) = (Duration::MAX, false);
-        // Only the last of the images that have come matters.
-        let mut latest = None;
+        let mut followed = None;
         while !is_stopping {
             let first = match updates.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => Some(Update::Stop),
@@ -134,8 +136,8 @@ impl ReplicaManager {
             let mut callbacks = Vec::new();
             for update in first.into_iter().chain(updates.try_iter().take(updates.len())) {
                 match update {
-                    Update::Follow { image, broker_epoch, then } => {
-                        latest = Some((image, broker_epoch));
+                    Update::Follow { latest, then } => {
+                        followed = Some(latest);
                         callbacks.push(then);
                     }
                     Update::DiskFailed => self.folders.record_failures(false),
@@ -143,7 +145,8 @@ impl ReplicaManager {
                 }
             }
             wait = Duration::MAX;
-            if !is_stopping && let Some((image, broker_epoch)) = &latest {
+            if !is_stopping && let Some(latest) = &followed {
+                let (image, broker_epoch) = &*latest.load_full();
                 self.follow(image, *broker_epoch);
                 if let Err(error) = self.open_new(image) {
                     tracing::error!(target: "spool::repeated", "{error}; trying again");

@@ -72,6 +72,10 @@ fn wait(deadline: Option<Instant>) -> bool {
 }
 
 impl<T> Sender<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.state().messages.is_empty()
+    }
+
     /// What a dead process sends is dropped without an error, which its destructors would not expect.
     pub fn try_send(&self, message: T) -> Result<(), TrySendError<T>> {
         if is_dead() {
