@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 
 use super::checks::{Rule, broken, eventually};
-use super::io::disk::{Drive, Latency, Loss};
+use super::io::disk::{Drive, Latency, Loss, Snapshot};
 use super::io::{Exit, Machine, Node, note, now, with_log};
 use super::plan::{NodeId, Roles, pick};
 use crate::io::clock::Duration;
@@ -209,6 +209,14 @@ impl Host {
         note(format!("cuts the power of {}", self.name));
         self.take_node();
         self.machine.cut_power();
+    }
+
+    /// Keeps the metadata log, whose end would give the rollback away.
+    pub fn roll_back_unnoticed(&self, snapshot: &Snapshot) {
+        let path = Path::new(DATA).join("spool.metadata/raft.frames");
+        let frames = self.drive.read(&path).expect("the node has run");
+        self.drive.roll_back(snapshot);
+        self.drive.write(&path, &frames);
     }
 
     /// SIGTERM, or `kill -9` for a node that is not ready. It stays down until it is started.

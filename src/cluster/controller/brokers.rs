@@ -82,6 +82,8 @@ impl<'a> Assessment<'a> {
             _ if is_lost => change.mark_empty(broker),
             Some(None) if is_sole => change.mark_empty(broker),
             Some(committed) => change.mark_unverified(broker, *committed),
+            // The metadata log has lost synced writes of the last process, so its disk may have lost others.
+            None if request.is_rolled_back && returned.is_none() => change.mark_unverified(broker, None),
             None if is_intact && is_sole => {}
             // This moves the partition's epoch, so that no ISR proposal of the previous process takes effect.
             None if is_intact || (has_synced && keeps_committed) => change.leave_isr(broker),

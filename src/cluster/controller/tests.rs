@@ -383,6 +383,18 @@ fn doubtful_replicas_wait_for_each_other_and_one_that_is_eligible_does_not() {
 }
 
 #[test]
+fn a_disk_that_has_lost_synced_metadata_does_not_pass_for_one_that_had_a_power_cut() {
+    for (is_rolled_back, leader) in [(false, 0), (true, NO_LEADER)] {
+        let mut cluster = without_isr(&[]);
+        let synced_incarnations = vec![Uuid::nil()];
+        cluster
+            .register(0, RegistrationRequest { synced_incarnations, is_rolled_back, ..Default::default() });
+        cluster.report(0, &[(0, 4)], 4);
+        assert_eq!(cluster.verify(60_000), leader);
+    }
+}
+
+#[test]
 fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
     let mut cluster = without_isr(&[("min.insync.replicas", "1")]);
     cluster.restart(0, Return::AfterPowerCut);

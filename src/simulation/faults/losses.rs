@@ -162,7 +162,9 @@ fn diverge(operator: &mut Operator) -> Option<()> {
     let (placements, world) = (operator.await_whole(), operator.world.clone());
     let mut brokers = world.brokers().into_iter().rev().map(|id| world.host(id));
     let (rolled_back, other) = (brokers.next()?, brokers.next()?);
-    operator.expendable(&placements).contains(&rolled_back.id).then_some(())?;
+    // After the clock was set back, folders can look like copies, and the replica then waits for the other.
+    let has_steady_clock = world.plan.faults.iter().all(|fault| fault.name != "clock jump");
+    (has_steady_clock && operator.expendable(&placements).contains(&rolled_back.id)).then_some(())?;
     let partition = operator.create_scratch(&[rolled_back.id, other.id]);
     write_once(&world, &[partition]);
     let snapshot = rolled_back.drive.snapshot();
@@ -173,7 +175,7 @@ fn diverge(operator: &mut Operator) -> Option<()> {
     other.await_exit();
     cut_power(&world, rolled_back);
     note(format!("rolls the disk of {} back", rolled_back.name));
-    rolled_back.drive.roll_back(&snapshot);
+    rolled_back.roll_back_unnoticed(&snapshot);
     rolled_back.start();
     write_once(&world, &[partition; 2]);
     other.start();

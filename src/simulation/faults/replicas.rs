@@ -202,8 +202,8 @@ fn restore_disk(operator: &mut Operator) -> Option<()> {
     Some(())
 }
 
-/// A snapshot from the broker's last run looks like a power cut, so it is elected while the others are down. They then
-/// refuse to truncate what they know to be committed.
+/// A snapshot from the broker's last run can look like a power cut, so it is elected while the others are down. They
+/// then refuse to truncate what they know to be committed.
 fn roll_back_last_leader(operator: &mut Operator) -> Option<()> {
     let (placements, world) = (operator.await_whole(), operator.world.clone());
     let leader = world.host(placements.iter().find(|it| it.topic == Topic::Plain.name())?.leader?);
@@ -220,7 +220,11 @@ fn roll_back_last_leader(operator: &mut Operator) -> Option<()> {
         others().for_each(Host::await_exit);
         cut_power(&world, leader);
         note(format!("rolls the disk of {} back", leader.name));
-        leader.drive.roll_back(&snapshot);
+        if one_in(4) {
+            leader.drive.roll_back(&snapshot)
+        } else {
+            leader.roll_back_unnoticed(&snapshot)
+        }
         leader.start();
         thread::sleep(Duration::from_secs(3));
         others().for_each(Host::start);
