@@ -17,7 +17,7 @@ use super::partition_log::Log;
 use super::segment::Segment;
 use super::segment_check::check_whole;
 use super::swap::{self, Swapped};
-use super::sync_order::{SyncCall, SyncOrder};
+use super::sync_order::{SyncCall, SyncOrder, sync_file_system_for};
 use crate::config::TopicSettings;
 use crate::io::DataFile;
 use crate::io::fs::{self, File};
@@ -65,11 +65,8 @@ pub struct SyncJob {
 }
 
 impl SyncJob {
-    /// With more logs than this in one directory, syncing its whole file system costs less than syncing each.
-    const ONE_BY_ONE: usize = 64;
-
     pub fn run(self) -> Result<Synced, LogError> {
-        self.unsynced.sync(&self.dir, File::sync_all)?;
+        self.unsynced.sync(&self.dir, &File::sync_all)?;
         if self.names_too {
             files::sync(&self.dir)?;
         }
@@ -78,10 +75,8 @@ impl SyncJob {
 
     /// Runs jobs of logs that are all on `disk`.
     pub fn run_all(jobs: Vec<Self>, disk: &Disk) -> Vec<Result<Synced, LogError>> {
-        // A failure may concern any file there, so the logs then find out one by one.
-        if jobs.len() > Self::ONE_BY_ONE && File::open(disk.dir()).is_ok_and(|dir| fs::syncfs(dir).is_ok()) {
-            // An earlier `syncfs` may have been told of a failure in place of this one. The file still tells.
-            let check = |job: &Self| job.unsynced.sync(&job.dir, fs::wait_for_write_out);
+        if let Some(check) = sync_file_system_for(jobs.len(), disk) {
+            let check = |job: &Self| job.unsynced.sync(&job.dir, &check);
             return jobs.iter().map(|job| check(job).map(|()| Synced { settled: job.settled })).collect();
         }
         // The syncs then share the file system's commits, and are still told of a failure.
@@ -344,7 +339,7 @@ impl CheckpointJob {
 
     /// An error that [`LogError::is_transient`] leaves the stored checkpoint as it was.
     fn store(&mut self) -> Result<Synced, LogError> {
-        self.unsynced.sync(&self.dir, File::sync_all)?;
+        self.unsynced.sync(&self.dir, &File::sync_all)?;
         let sync_dir = files::open_to_sync(&self.dir)?;
         sync_dir()?;
         match self.checkpoint.write(&self.dir, self.disk.level()) {

@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use super::disk::Disk;
 use super::error::{Context, LogError, optional};
-use crate::io::fs::File;
+use crate::io::fs::{self, File, MetadataExt};
 use crate::io::{DataFile, thread};
 
 /// A waiting worker polls, so that a reactor has nobody to wake.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// With more files than this to sync on a disk, syncing its whole file system costs less than syncing each.
+const ONE_BY_ONE: usize = 64;
 
 #[derive(Default)]
 pub struct SyncOrder {
@@ -69,7 +72,20 @@ impl SyncOrder {
     }
 }
 
-pub(super) type SyncCall = fn(&File) -> io::Result<()>;
+pub(super) type SyncCall<'a> = &'a dyn Fn(&File) -> io::Result<()>;
+
+/// Syncs the whole file system if that pays for so many `files`, and returns what each of them still needs. After
+/// `None` each needs a sync, since a failure may concern any.
+pub(super) fn sync_file_system_for(files: usize, disk: &Disk) -> Option<impl Fn(&File) -> io::Result<()>> {
+    let dir = (files > ONE_BY_ONE).then(|| File::open(disk.dir()))?.ok()?;
+    let device = dir.metadata().ok()?.dev();
+    fs::syncfs(dir).ok()?;
+    // An earlier `syncfs` may have been told of a file's failure, and a folder may be a link to another file system.
+    Some(move |file: &File| match file.metadata()?.dev() == device {
+        true => fs::wait_for_write_out(file),
+        false => file.sync_all(),
+    })
+}
 
 #[test]
 fn only_a_reactors_sync_that_began_later_and_succeeded_stands_in_for_another() {
@@ -77,9 +93,18 @@ fn only_a_reactors_sync_that_began_later_and_succeeded_stands_in_for_another() {
     assert!(order.try_begin());
     let begun = order.begun();
     order.end(Ok(())).unwrap();
-    order.run(Path::new("/"), None, |_| Ok(())).unwrap();
+    order.run(Path::new("/"), None, &|_| Ok(())).unwrap();
     assert!(!order.is_synced_since(begun));
     assert!(order.try_begin() && order.end(Ok(())).is_ok() && order.is_synced_since(begun));
     let begun = order.begun();
     assert!(order.try_begin() && order.end(Err(Errno::IO.into())).is_err() && !order.is_synced_since(begun));
+}
+
+#[test]
+fn a_file_on_another_file_system_gets_a_sync_of_its_own() {
+    let disk = Disk::new(Path::new("/proc"), crate::config::Level::LATEST);
+    let check = sync_file_system_for(ONE_BY_ONE + 1, &disk).unwrap();
+    let error_of = |path| check(&File::open(path).unwrap()).err().and_then(|error| error.raw_os_error());
+    // Neither can be synced, so only an attempt fails.
+    assert_eq!([error_of("/proc/version"), error_of("/dev/null")], [None, Some(libc::EINVAL)]);
 }

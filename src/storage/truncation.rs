@@ -109,7 +109,7 @@ impl Log {
                     order.run(
                         &files::path(&dir, stored.summary.base_offset, files::LOG),
                         None,
-                        File::sync_all,
+                        &File::sync_all,
                     )?;
                 }
                 let sync = files::open_to_sync(&dir)?;

@@ -238,12 +238,17 @@ impl Metadata {
 }
 
 pub trait MetadataExt {
+    fn dev(&self) -> u64;
     fn ino(&self) -> u64;
     fn mtime(&self) -> i64;
     fn mtime_nsec(&self) -> i64;
 }
 
 impl MetadataExt for Metadata {
+    fn dev(&self) -> u64 {
+        self.either(|real| real.dev(), |_| 0)
+    }
+
     fn ino(&self) -> u64 {
         self.either(|real| real.ino(), |stat| stat.inode)
     }

@@ -268,7 +268,11 @@ impl<'a> Partition<'a> {
 
     fn retire_oldest_journal_file(&mut self) -> Result<(), LogError> {
         if !self.journal.is_empty() {
-            let JournalFile { file, covered, .. } = self.journal.remove(0);
+            let JournalFile { file, mut covered, .. } = self.journal.remove(0);
+            // With so many, the whole file system is synced.
+            if let Some(last) = covered.last().filter(|_| chance(0.2)).cloned() {
+                covered.extend(vec![last; 64]);
+            }
             note(format!("retires {}", file.path().display()));
             journal::retire(&file, &covered, &self.log.disk)?;
             self.empty_journal_files.push(file);
@@ -460,5 +464,11 @@ fn a_sync_of_the_file_system_does_not_hide_an_earlier_ones_failure() {
         assert!(fs::syncfs(File::open("/data").unwrap()).is_err());
         let outcomes = SyncJob::run_all((0..100).map(|_| log.sync_job()).collect(), &log.disk);
         assert!(outcomes.iter().all(Result::is_err));
+    });
+    before_a_failed_sync(|partition| {
+        assert!(fs::syncfs(File::open("/data").unwrap()).is_err());
+        let covered = &mut partition.journal[0].covered;
+        covered.resize(100, covered[0].clone());
+        assert!(partition.retire_oldest_journal_file().is_err());
     });
 }

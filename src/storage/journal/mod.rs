@@ -24,7 +24,7 @@ use super::disk::{Condition, Disk};
 use super::error::{Context, LogError};
 use super::files;
 use super::stored::Format;
-use super::sync_order::SyncOrder;
+use super::sync_order::{SyncCall, SyncOrder, sync_file_system_for};
 use crate::io::fs::{self, File, FileExt};
 use crate::io::{DataFile, random};
 
@@ -110,19 +110,21 @@ impl Covered {
     }
 }
 
-/// Starts every write-out before it waits for any, so that the syncs share the file system's commits.
-fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
+fn sync_all(segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
     let begun: Vec<_> = segments.iter().map(|Covered(.., order)| order.begun()).collect();
-    for Covered(open, path, _) in segments {
+    let check = sync_file_system_for(segments.len(), disk);
+    // The syncs then share the file system's commits.
+    for Covered(open, path, _) in segments.iter().filter(|_| check.is_none()) {
         let _ = match open.upgrade() {
             Some(open) => fs::start_write_out(open.file()),
             None => File::open(path).and_then(|file| fs::start_write_out(&file)),
         };
     }
+    let sync = check.as_ref().map_or::<SyncCall, _>(&File::sync_data, |check| check);
     for (Covered(open, path, order), begun) in segments.iter().zip(begun) {
         // While both files are full, the logs sync themselves. Waiting for a turn in each would prolong that.
         if !order.is_synced_since(begun) {
-            order.run(path, open.upgrade().as_deref(), File::sync_data)?;
+            order.run(path, open.upgrade().as_deref(), sync)?;
         }
     }
     Ok(())
@@ -130,7 +132,7 @@ fn sync_all(segments: &[Covered]) -> Result<(), LogError> {
 
 /// Ends the file's generation. It blocks.
 pub fn retire(journal: &DataFile, segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
-    sync_all(segments)?;
+    sync_all(segments, disk)?;
     disk.check_online()?;
     let (file, path) = (journal.file(), journal.path());
     // On a disk that is short of room, the file gives its blocks up.

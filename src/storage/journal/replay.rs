@@ -108,7 +108,7 @@ impl Replay<'_> {
                 }
             }
         }
-        sync_all(&restored)?;
+        sync_all(&restored, &dir.disk)?;
         let token = new_token();
         for (entries, half) in halves.iter().zip(HALVES) {
             let kept = entries.iter().filter(|entry| self.offline.contains(&entry.partition));
