@@ -66,9 +66,13 @@ pub struct SyncJob {
 
 impl SyncJob {
     pub fn run(self) -> Result<Synced, LogError> {
-        self.unsynced.sync(&self.dir, &File::sync_all)?;
+        self.run_with(&File::sync_all)
+    }
+
+    fn run_with(self, sync: SyncCall) -> Result<Synced, LogError> {
+        self.unsynced.sync(&self.dir, sync)?;
         if self.names_too {
-            files::sync(&self.dir)?;
+            sync(&File::open(&self.dir).doing("open", &self.dir)?).doing("sync", &self.dir)?;
         }
         Ok(Synced { settled: self.settled })
     }
@@ -76,8 +80,7 @@ impl SyncJob {
     /// Runs jobs of logs that are all on `disk`.
     pub fn run_all(jobs: Vec<Self>, disk: &Disk) -> Vec<Result<Synced, LogError>> {
         if let Some(check) = sync_file_system_for(jobs.len(), disk) {
-            let check = |job: &Self| job.unsynced.sync(&job.dir, &check);
-            return jobs.iter().map(|job| check(job).map(|()| Synced { settled: job.settled })).collect();
+            return jobs.into_iter().map(|job| job.run_with(&check)).collect();
         }
         // The syncs then share the file system's commits, and are still told of a failure.
         for log in jobs.iter().flat_map(|job| &job.unsynced.segments).filter_map(|(_, open)| open.as_ref()) {

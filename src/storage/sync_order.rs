@@ -105,6 +105,7 @@ fn a_file_on_another_file_system_gets_a_sync_of_its_own() {
     let disk = Disk::new(Path::new("/proc"), crate::config::Level::LATEST);
     let check = sync_file_system_for(ONE_BY_ONE + 1, &disk).unwrap();
     let error_of = |path| check(&File::open(path).unwrap()).err().and_then(|error| error.raw_os_error());
-    // Neither can be synced, so only an attempt fails.
+    // None of them can be synced, so only an attempt fails.
+    assert_eq!([error_of("/proc"), error_of("/sys")], [None, Some(libc::EINVAL)]);
     assert_eq!([error_of("/proc/version"), error_of("/dev/null")], [None, Some(libc::EINVAL)]);
 }

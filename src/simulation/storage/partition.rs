@@ -260,7 +260,10 @@ impl<'a> Partition<'a> {
 
     fn sync(&mut self) -> Result<(), LogError> {
         note("syncs");
-        let synced = self.log.sync_job().run()?;
+        // With so many, the whole file system is synced.
+        let jobs = (0..if chance(0.2) { 65 } else { 1 }).map(|_| self.log.sync_job()).collect();
+        let outcomes: Result<Vec<_>, _> = SyncJob::run_all(jobs, &self.log.disk).into_iter().collect();
+        let synced = outcomes?.remove(0);
         self.log.synced(synced);
         self.history.borrow_mut().synced();
         Ok(())

@@ -396,7 +396,8 @@ impl Descriptor {
 
     pub fn wait_for_write_out(self) -> Result<()> {
         let file = self.file()?;
-        file.report(file.with_data(|data| data.failed_syncs())?, false)
+        // A directory has no pages that could have failed.
+        file.report(file.with_data(|data| data.failed_syncs()).unwrap_or(0), false)
     }
 
     /// It makes nothing durable, since a disk has a cache of its own.
