@@ -169,10 +169,10 @@ impl Control {
         } else if let Some(last) = self.latest.as_ref().map(|latest| latest.load_full())
             && (last.0.index, last.1) != (self.node.image().index, broker_epoch)
         {
-            self.store_latest();
+            let latest = self.store_latest();
             // Any update that still waits makes the replica manager look.
             if self.wiring.updates.is_empty() {
-                self.send_update(Box::new(|| {}));
+                let _ = self.wiring.updates.send(Update::Follow { latest, then: Box::new(|| {}) });
             }
         }
     }

@@ -395,6 +395,21 @@ fn a_disk_that_has_lost_synced_metadata_does_not_pass_for_one_that_had_a_power_c
 }
 
 #[test]
+fn a_sole_replica_whose_metadata_was_rolled_back_leads_and_sends_groups_back_to_its_end() {
+    let mut cluster = without_isr(&[]);
+    cluster.set_state(PartitionState { replicas: vec![0], eligible: vec![0], ..cluster.state().clone() });
+    let request = RegistrationRequest {
+        intact_incarnations: vec![Uuid::nil()],
+        synced_incarnations: vec![Uuid::nil()],
+        is_rolled_back: true,
+        ends: vec![(PARTITION, 4)],
+        ..Default::default()
+    };
+    cluster.register(0, request);
+    assert_eq!((cluster.state().leader, cluster.state().losses.rewind(9, 0)), (0, 4));
+}
+
+#[test]
 fn a_log_that_missed_a_loss_is_not_elected_for_its_length() {
     let mut cluster = without_isr(&[("min.insync.replicas", "1")]);
     cluster.restart(0, Return::AfterPowerCut);

@@ -55,7 +55,9 @@ impl DivergenceCheck {
             (MessageType::MsgHeartbeat, _) => None,
             (MessageType::MsgAppend, _) => {
                 // Trust lasts for the term, also if these entries leave the leader as the only voter.
-                self.proven = if is_trusted { Some((leader, term)) } else { self.proven };
+                if is_trusted {
+                    self.proven = Some((leader, term));
+                }
                 first_conflict(message, store).map(|index| format!("the committed entry {index}"))
             }
             (_, Some(theirs)) => {

@@ -108,19 +108,26 @@ impl Covered {
     pub fn is(&self, file: &Arc<DataFile>) -> bool {
         std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(file))
     }
+
+    fn start_write_out(&self) {
+        let _ = match self.0.upgrade() {
+            Some(open) => fs::start_write_out(open.file()),
+            None => File::open(&self.1).and_then(|file| fs::start_write_out(&file)),
+        };
+    }
 }
 
 fn sync_all(segments: &[Covered], disk: &Disk) -> Result<(), LogError> {
     let begun: Vec<_> = segments.iter().map(|Covered(.., order)| order.begun()).collect();
     let check = sync_file_system_for(segments.len(), disk);
-    // The syncs then share the file system's commits.
-    for Covered(open, path, _) in segments.iter().filter(|_| check.is_none()) {
-        let _ = match open.upgrade() {
-            Some(open) => fs::start_write_out(open.file()),
-            None => File::open(path).and_then(|file| fs::start_write_out(&file)),
-        };
-    }
-    let sync = check.as_ref().map_or::<SyncCall, _>(&File::sync_data, |check| check);
+    let sync: SyncCall = match &check {
+        Some(check) => check,
+        None => {
+            // The syncs then share the file system's commits.
+            segments.iter().for_each(Covered::start_write_out);
+            &File::sync_data
+        }
+    };
     for (Covered(open, path, order), begun) in segments.iter().zip(begun) {
         // While both files are full, the logs sync themselves. Waiting for a turn in each would prolong that.
         if !order.is_synced_since(begun) {
