@@ -8,13 +8,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from comparison import STORAGE_AND_SOCKETS, output_of
+from common import SMALL, STORAGE_AND_SOCKETS, bench, output_of, say
 from launcher import ROOT, Failure, Server, free_ports
 
 START_TIMEOUT_SECONDS = 600
-PARTITIONS_AT_ONCE = 5000
 # One thread of each kind is Kafka's best on one core. spool ignores the keys that it has no use for.
 PROPERTIES = """\
 process.roles=broker,controller
@@ -57,7 +56,6 @@ class Broker(Server):
         self.contender, self.args, self.directory = contender, args, directory
         # The binary that makes the load and runs the console's commands, whichever broker takes them.
         self.tools: Path = args.spool
-        self.topics: set[str] = set()
         self.port, controller_port = free_ports(2)
         self.address = f"127.0.0.1:{self.port}"
         # Later lines win, for both brokers.
@@ -71,14 +69,11 @@ class Broker(Server):
 
     def command(self) -> list[str]:
         if self.contender.kind == "floor":
-            return [str(self.yardstick("floor")), str(self.port), *self.contender.settings]
+            floor = self.tools.with_name("floor")
+            if not floor.is_file():
+                raise Failure(f"{floor} is not there; run `cargo build --release --features yardsticks`")
+            return [str(floor), str(self.port), *self.contender.settings]
         return super().command()
-
-    def yardstick(self, name: str) -> Path:
-        program = self.tools.with_name(name)
-        if not program.is_file():
-            raise Failure(f"{program} is not there; run `cargo build --release --features yardsticks`")
-        return program
 
     def launch(self) -> None:
         """Returns once its port is open."""
@@ -91,37 +86,22 @@ class Broker(Server):
     def console(self, *words: str) -> str:
         return output_of([self.tools, *words, "--bootstrap-server", self.address])
 
-    def create(self, topic: str, partitions: int = 1, *settings: str) -> None:
-        """Unless it has been made already. It grows in steps, since Kafka refuses 10,000 partitions at once."""
-        if topic in self.topics:
-            return
-        self.topics.add(topic)
-        first, *later = *range(PARTITIONS_AT_ONCE, partitions, PARTITIONS_AT_ONCE), partitions
-        self.console("topics", "create", topic, f"--partitions={first}", *(f"--config={s}" for s in settings))
-        for count in later:
-            self.console("topics", "alter", topic, f"--partitions={count}")
+    def flags(self, is_named: bool = False) -> list[str]:
+        """That point `spool bench` at it."""
+        name = f"{self.contender.name}=" if is_named else ""
+        data = [] if self.contender.kind == "floor" else [f"--broker-log-dir={self.directory / 'data'}"]
+        return [f"--bootstrap-server={name}{self.address}", f"--broker-pid={self.pid}", *data]
 
-    @contextlib.contextmanager
-    def topic(self, *settings: str) -> Iterator[str]:
-        """A topic of one partition, for as long as it is needed."""
-        name = f"topic-{time.monotonic_ns()}"
-        self.create(name, 1, *settings)
-        yield name
-        self.console("topics", "delete", name)
+    def bench(self, flags: str) -> dict[str, Any]:
+        return bench(self.tools, flags, self.flags())
 
-    def segments(self, topic: str) -> list[Path]:
-        return sorted((self.directory / "data" / f"{topic}-0").glob("*.log"))
+    def warm(self, flags: str, kafka_seconds: float) -> None:
+        say(f"warming {self}")
+        self.bench(f"{flags} --warmup 0 --duration {kafka_seconds if self.contender.kind == 'kafka' else 2}s")
 
-    def counter(self, file: str, name: str) -> int:
-        """The number on a line of a file in /proc."""
-        lines = Path(f"/proc/{self.pid}/{file}").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
-
-    def resident_bytes(self) -> int:
-        return self.counter("status", "VmRSS") * 1024
-
-    def peak_bytes(self) -> int:
-        return self.counter("status", "VmHWM") * 1024
+    def memory_bytes(self, field: Literal["VmRSS", "VmHWM"]) -> int:
+        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
@@ -145,3 +125,11 @@ def running(contender: Contender, args: argparse.Namespace) -> Iterator[Broker]:
         finally:
             # Its data is about to be deleted, so a clean shutdown would only cost time.
             broker.kill()
+
+
+@contextlib.contextmanager
+def warmed(contender: Contender, args: argparse.Namespace) -> Iterator[Broker]:
+    with running(contender, args) as broker:
+        if contender.kind == "kafka":
+            broker.warm(f"{SMALL} --connections 8", args.kafka_warmup)
+        yield broker

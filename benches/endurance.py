@@ -3,23 +3,21 @@
 
 `growth` sets the costs of ten times the partitions, connections and bytes beside the usual ones. `soak` keeps
 mixed loads on one broker, and watches its memory and descriptors. Either fails if a cost grows too fast. Build
-with `cargo build --release --features yardsticks` first.
+with `cargo build --release` first.
 """
 
 import argparse
 import os
-import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import trials
 from brokers import Broker, Contender, running
-from comparison import LARGE, SMALL, number, run_main, say
+from common import LARGE, RETAINED, SMALL, run_main, say
 from launcher import ROOT, Failure
-from trials import Run, Trial, bench, crowd_load
+from starts import fill, seconds_to_serve
 
 Costs = dict[str, float]
 # Ten times the work may cost this many times as much: the runs are single, and noisy.
@@ -28,45 +26,46 @@ MOST_GROWTH = 15
 MOST_DRIFT = 1.1
 
 
-def timed(action: Callable[[], object]) -> float:
-    started = time.monotonic()
-    action()
-    return time.monotonic() - started
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def restarts(broker: Broker, partitions: int) -> Costs:
+def restarts(broker: Broker, topic: str) -> Costs:
     broker.kill()
-    costs = {"start after `kill -9`, s": trials.seconds_to_serve(broker, partitions)}
-    stopping = broker.require_running()
+    costs = {"start after `kill -9`, s": seconds_to_serve(broker, topic)}
+    stopping, began = broker.require_running(), time.monotonic()
     stopping.terminate()
     # Without a timeout, with which Python would poll.
-    costs["stop, s"] = timed(stopping.wait)
+    stopping.wait()
+    costs["stop, s"] = time.monotonic() - began
     broker.reap()
-    costs["start, s"] = trials.seconds_to_serve(broker, partitions)
+    costs["start, s"] = seconds_to_serve(broker, topic)
     return costs
 
 
+def peak(broker: Broker) -> Costs:
+    return {"memory, MB": broker.memory_bytes("VmHWM") / 1e6}
+
+
 def of_partitions(broker: Broker, count: int) -> Costs:
-    costs = {"make, s": timed(lambda: broker.create(f"crowd-{count}", count))}
-    costs["write to each, s"] = timed(lambda: crowd_load(broker, count, 100, 0, 1, 0, "0s"))
-    before = broker.cpu_seconds()
+    began = time.monotonic()
+    topic = fill(broker, count * 1200, f"--partitions {count} --connections 1 --in-flight 100")
+    costs, before = {"make, and write to each, s": time.monotonic() - began}, broker.cpu_seconds()
     time.sleep(5)
     costs["CPU in 5 idle s, ms"] = (broker.cpu_seconds() - before) * 1e3
-    return costs | {"memory, MB": broker.peak_bytes() / 1e6} | restarts(broker, count)
+    return costs | peak(broker) | restarts(broker, topic)
 
 
 def of_connections(broker: Broker, count: int) -> Costs:
-    broker.create("crowd-5000", 5000)
-    crowd_load(broker, 5000, 100, 0, 1, 0, "0s")
-    seconds = timed(lambda: crowd_load(broker, 5000, count, count, 1, 0, count * 50_000))
-    return {"connect and write 50 kB each, s": seconds, "memory, MB": broker.peak_bytes() / 1e6}
+    began = time.monotonic()
+    fill(broker, count * 50_000, f"--partitions 100 --producer-partitions 1 --connections {count}")
+    return {"connect and write 50 kB each, s": time.monotonic() - began} | peak(broker)
 
 
 def of_megabytes(broker: Broker, count: int) -> Costs:
     before = broker.cpu_seconds()
-    trials.fill(broker, 100, count * 1e6)
-    costs = {"write, CPU s": broker.cpu_seconds() - before, "memory, MB": broker.peak_bytes() / 1e6}
-    return costs | restarts(broker, 100)
+    topic = fill(broker, count * 1e6, "--partitions 100 --batch-records 128")
+    return {"write, CPU s": broker.cpu_seconds() - before} | peak(broker) | restarts(broker, topic)
 
 
 def growth(args: argparse.Namespace) -> None:
@@ -92,34 +91,28 @@ def growth(args: argparse.Namespace) -> None:
         raise Failure(f"a cost grew {worst:.0f} times")
 
 
-def compaction(run: Run) -> dict[str, float]:
-    with run.broker.topic("cleanup.policy=compact", "segment.bytes=1000000") as topic:
-        trials.write_keyed(run.broker, topic, 10e6)
-        run.broker.console("consume", topic, "--group=soak", "--from-beginning", "--max-messages=100")
-        time.sleep(run.seconds)
-    return {}
-
-
+COMPACTED = "--topic-config cleanup.policy=compact --topic-config segment.bytes=1048576"
 # One at a time, each in a topic that it makes and deletes, beside a load that lasts throughout.
-PASSING: tuple[Trial, ...] = (
-    bench(f"{SMALL} --connections 16 --partitions 64 --rate 5000 --spin 0"),
-    bench(f"end-to-end {LARGE} --rate 20000 --spin 0 --readers 2 --compression lz4"),
-    bench("end-to-end --connections 200 --partitions 200 --rate 2000 --spin 0"),
-    bench("transactions --connections 4 --partitions 4 --duration 1s --warmup 0"),
-    lambda run: trials.commits(Run(run.broker, 0, 0.5, run.output)),
-    compaction,
+PASSING = (
+    f"{SMALL} --connections 16 --partitions 64 --rate 5000 --spin 0 --duration 5s",
+    f"end-to-end {LARGE} --rate 20000 --spin 0 --readers 2 --compression lz4 --duration 5s {RETAINED}",
+    "end-to-end --connections 200 --partitions 200 --rate 2000 --spin 0 --duration 5s",
+    "events --rate 2000 --spin 0 --duration 2s",
+    "transactions --connections 4 --partitions 4 --duration 1s",
+    "commits --connections 8 --duration 500ms",
+    f"produce --keys 3000 --rate 2000 --spin 0 --duration 5s {COMPACTED}",
 )
-LASTING = bench("end-to-end --connections 4 --partitions 4 --rate 2000 --spin 0")
+LASTING = f"end-to-end --connections 4 --partitions 4 --rate 2000 --spin 0 {RETAINED}"
 
 
 def passing_loads(broker: Broker, until: float) -> Iterator[tuple[int, int]]:
     """Yields the resident bytes and the descriptors after each round."""
     while time.monotonic() < until:
-        for trial in PASSING:
-            trial(Run(broker, 0, 5, broker.directory / "passing.json"))
+        for load in PASSING:
+            broker.bench(f"{load} --warmup 0")
         # Deleted files close in the background.
         time.sleep(3)
-        yield broker.resident_bytes(), broker.descriptors()
+        yield broker.memory_bytes("VmRSS"), broker.descriptors()
 
 
 def soak(args: argparse.Namespace) -> None:
@@ -131,8 +124,8 @@ def soak(args: argparse.Namespace) -> None:
     )
     with running(Contender("spool", settings=settings, cores=2), args) as broker:
         seconds, lasted, samples = args.minutes * 60, [], []
-        run = Run(broker, 0, seconds, broker.directory / "lasting.json")
-        thread = threading.Thread(target=lambda: lasted.append(LASTING(run)), daemon=True)
+        load = f"{LASTING} --warmup 0 --duration {seconds}s"
+        thread = threading.Thread(target=lambda: lasted.append(broker.bench(load)), daemon=True)
         thread.start()
         for sample in passing_loads(broker, time.monotonic() + seconds):
             say(f"{sample[0] / 1e6:.1f} MB, {sample[1]} descriptors")
@@ -160,7 +153,6 @@ def main() -> None:
     parser.set_defaults(override=[], cpus=sorted(os.sched_getaffinity(0)))
     args = parser.parse_args()
     args.spool = args.spool.resolve()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     (growth if args.check == "growth" else soak)(args)
 
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bytes::Bytes;
 use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
 use kafka_protocol::messages::{ConsumerProtocolAssignment, ConsumerProtocolSubscription};
 use kafka_protocol::protocol::Encodable;
@@ -22,8 +23,17 @@ fn with_version(version: i16, message: impl Encodable) -> Vec<u8> {
 }
 
 /// From a member that gives up its partitions before it joins.
-pub fn write_subscription(topic: &str) -> Vec<u8> {
-    with_version(3, ConsumerProtocolSubscription::default().with_topics(vec![text(topic)]))
+pub fn write_subscription(topic: &str, user_data: Option<Bytes>) -> Vec<u8> {
+    let subscription = ConsumerProtocolSubscription::default().with_topics(vec![text(topic)]);
+    with_version(3, subscription.with_user_data(user_data))
+}
+
+/// What a subscription has for its assignor.
+pub fn read_user_data(bytes: &[u8]) -> Result<&[u8], Malformed> {
+    let mut reader = Reader::new(bytes, false);
+    reader.i16()?;
+    (0..reader.array_len()?).try_for_each(|_| reader.string().map(drop))?;
+    Ok(reader.nullable_bytes()?.unwrap_or_default())
 }
 
 /// The topics of a subscription. Every version of the format starts with them.

@@ -48,6 +48,11 @@ impl Error {
         Self::Refused { action: action.into(), code, detail: detail.map(str::to_owned) }
     }
 
+    /// For what a new topic does not have yet. It is transient.
+    pub fn not_yet(action: String) -> Self {
+        Self::refused(action, ResponseError::LeaderNotAvailable, None)
+    }
+
     pub(super) fn is_timeout(&self) -> bool {
         matches!(self, Self::Connect { source, .. } | Self::Io { source, .. } if source.kind() == io::ErrorKind::TimedOut)
     }

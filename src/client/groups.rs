@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -11,7 +12,8 @@ use kafka_protocol::messages::offset_delete_request::{
 };
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
-    GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
+    GroupId, LeaveGroupRequest, ListGroupsRequest, OffsetCommitRequest, OffsetDeleteRequest,
+    OffsetFetchRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 use serde::Serialize;
@@ -76,6 +78,11 @@ impl Client {
         if let Some(address) = self.coordinators.get(group) {
             return Ok(address.clone());
         }
+        self.group_coordinator(group)
+    }
+
+    /// Asks anew.
+    pub fn group_coordinator(&mut self, group: &str) -> Result<String, Error> {
         let address =
             self.find_coordinator(0, "group", group).needing(&[Need::Group(Operation::Describe, group)])?;
         self.coordinators.insert(group.to_owned(), address.clone());
@@ -126,6 +133,20 @@ impl Client {
             group.members.sort_by(|a, b| a.id.cmp(&b.id));
             Group { coordinator, ..group }
         }))
+    }
+
+    /// Has every member of a classic group leave it.
+    pub fn remove_members(&mut self, group: &str) -> Result<(), Error> {
+        self.with_coordinator(group, |broker| {
+            let members = describe_classic_group(broker, group)?.into_iter().flat_map(|group| group.members);
+            let members: Vec<_> =
+                members.map(|member| MemberIdentity::default().with_member_id(member.id.into())).collect();
+            if members.is_empty() {
+                return Ok(());
+            }
+            let request = LeaveGroupRequest::default().with_group_id(group_id(group)).with_members(members);
+            check(broker.call(&request)?.error_code, None, || format!("empty group {group}"))
+        })
     }
 
     pub fn delete_group(&mut self, group: &str) -> Result<(), Error> {

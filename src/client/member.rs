@@ -164,7 +164,7 @@ impl Member {
         let protocols = assignor::NAMES.map(|name| {
             JoinGroupRequestProtocol::default()
                 .with_name(text(name))
-                .with_metadata(assignor::write_subscription(&self.topic).into())
+                .with_metadata(assignor::write_subscription(&self.topic, None).into())
         });
         let request = JoinGroupRequest::default()
             .with_group_id(group_id(&group))

@@ -5,7 +5,7 @@
 //! it can wait, [`Error::is_transient`] tells it whether waiting can help, and [`Client::retry`] waits.
 
 mod acls;
-mod assignor;
+pub mod assignor;
 mod cluster;
 mod configs;
 mod connection;

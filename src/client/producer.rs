@@ -87,7 +87,7 @@ impl Producer {
             topic: described.needing(&needs)?,
             described: Instant::now(),
             codec,
-            identity: client.retry_in_time(new_identity).needing(&needs)?,
+            identity: client.retry_in_time(Client::new_producer_id).needing(&needs)?,
             queues: BTreeMap::new(),
             batch_bytes: BATCH_BYTES,
             queued_bytes: 0,
@@ -215,7 +215,7 @@ impl Producer {
             return Err(error);
         }
         if !forgotten.is_empty() {
-            let identity = client.retry(new_identity)?;
+            let identity = client.retry(Client::new_producer_id)?;
             for (_, queue) in self.queues.iter_mut().filter(|(partition, _)| forgotten.contains(partition)) {
                 (queue.identity, queue.sequence, queue.sealed) = (identity, 0, None);
             }
@@ -288,10 +288,14 @@ impl Queue {
     }
 }
 
-fn new_identity(client: &mut Client) -> Result<Identity, Error> {
-    let request =
-        InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(i32::MAX);
-    let reply = client.call_controller(&request)?;
-    check(reply.error_code, None, || "get a producer id".to_owned())?;
-    Ok(Identity { id: reply.producer_id.0, epoch: reply.producer_epoch })
+impl Client {
+    /// For an idempotent producer without transactions.
+    pub fn new_producer_id(&mut self) -> Result<Identity, Error> {
+        let request = InitProducerIdRequest::default()
+            .with_transactional_id(None)
+            .with_transaction_timeout_ms(i32::MAX);
+        let reply = self.call_controller(&request)?;
+        check(reply.error_code, None, || "get a producer id".to_owned())?;
+        Ok(Identity { id: reply.producer_id.0, epoch: reply.producer_epoch })
+    }
 }

@@ -154,10 +154,18 @@ impl Client {
         }
     }
 
-    /// The address of each partition's leader, by partition index; `None` during an election.
-    pub fn leaders(&mut self, topic: &str) -> Result<Vec<Option<String>>, Error> {
-        let partitions = self.ask_topic(topic, false)?.partitions;
-        Ok(partitions.into_iter().map(|partition| partition.leader_address).collect())
+    /// These topics, in this order. That one is unknown is a transient error here.
+    pub fn named_topics(&mut self, names: &[String]) -> Result<Vec<Topic>, Error> {
+        let reply = self.ask_metadata(Some(&Vec::from_iter(names.iter().map(String::as_str))), false)?;
+        let by_name: BTreeMap<_, _> =
+            reply.topics.iter().map(|it| (it.name.as_deref().map(|name| &**name), it)).collect();
+        let described = names.iter().map(|name| {
+            let action = || format!("describe topic {name}");
+            let topic = by_name.get(&Some(name.as_str())).ok_or_else(|| unanswered(action()))?;
+            check(topic.error_code, None, action).needing(&[Need::Topic(Operation::Describe, name)])?;
+            Ok(self.described(topic))
+        });
+        described.collect()
     }
 
     /// `validate_only` only checks the request. Returns the settings that the broker says have no effect.

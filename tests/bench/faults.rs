@@ -10,8 +10,8 @@ use crate::support::{Workspace, assert_says, number, start_broker};
 fn bench_with(fault: Fault, flags: &str, code: i32) -> (Value, String) {
     let broker = start_broker();
     let proxy = Proxy::start(&broker.address().to_string(), fault);
-    Workspace::new()
-        .bench(&format!("{flags} --connections 1 --rate 100 --spin 0 --bootstrap-server {proxy}"), code)
+    let one = if flags.contains("--linger") { "--producers 1 --batch-size 1" } else { "--connections 1" };
+    Workspace::new().bench(&format!("{flags} {one} --rate 100 --spin 0 --bootstrap-server {proxy}"), code)
 }
 
 /// The lost, duplicated, out-of-order and corrupt records.
@@ -72,6 +72,29 @@ fn the_load_goes_on_after_a_lost_connection_or_a_new_leader() {
         assert!(number(&result, "/check/read") > 2.0, "{text}");
         assert_says(&text, "were in requests that failed");
     }
+}
+
+#[test]
+fn an_idempotent_producer_sends_again_and_each_record_arrives_once() {
+    for fault in [Fault::Disconnect, Fault::LoseReply, Fault::MoveLeader, Fault::Duplicate] {
+        let (result, text) = bench_with(fault, "--linger 0", 0);
+        assert_eq!([number(&result, "/check/read"), number(&result, "/check/unacknowledged")], [100.0, 0.0], "{text}");
+        assert_eq!(text.contains("The load was interrupted"), fault != Fault::Duplicate, "{text}");
+    }
+}
+
+#[test]
+fn what_a_broker_loses_of_an_idempotent_producer_is_found_and_the_load_goes_on() {
+    let (result, _) = bench_with(Fault::Lose, "--linger 0", 1);
+    assert_eq!((faults(&result), number(&result, "/check/read")), ([1.0, 0.0, 0.0, 0.0], 99.0));
+}
+
+#[test]
+fn a_lost_commit_fails_the_run() {
+    let broker = start_broker();
+    let proxy = Proxy::start(&broker.address().to_string(), Fault::LoseCommits);
+    let (result, _) = Workspace::new().bench(&format!("commits --connections 1 -b {proxy}"), 1);
+    assert_eq!(number(&result, "/check/lost_commits"), 1.0);
 }
 
 #[test]

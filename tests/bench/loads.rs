@@ -99,9 +99,9 @@ fn a_rate_beyond_reach_is_reported() {
 
 #[test]
 fn a_run_that_the_generator_limits_is_flagged() {
-    // With no replies to wait for, the thread does nothing but compress, and the result is tiny.
+    // With no replies to wait for, the thread does nothing but draw keys, and what it sends is tiny.
     let (result, text) = Workspace::new().bench(
-        "produce --acks 0 --compression gzip --batch-records 100 --compressible 100 --connections 1",
+        "produce --acks 0 --producers 1 --record-size 16 --keys 9 --key-skew 1 --compression zstd",
         0,
     );
     assert_eq!(result["generator"]["limited_the_run"], true, "{text}");
@@ -188,6 +188,24 @@ fn bad_flags_name_their_cause() {
         (&format!("--bootstrap-server {address}"), 1, &address.to_string()),
         (&format!("consume --cold --bootstrap-server {address}"), 1, "--broker-log-dir"),
         (&format!("--bootstrap-server {address} --override a=b"), 2, "cannot be used with"),
+        ("event", 2, "write one of produce, consume"),
+        ("missing.yaml", 1, "cannot read missing.yaml"),
+        ("events logs", 1, "at most one"),
+        ("events --connections 2", 1, "use --producers"),
+        ("consume --groups 2", 1, "which consume does not have"),
+        ("produce --groups 2", 1, "--groups has no effect"),
+        ("--pace random", 1, "without a --rate"),
+        ("--spin 0", 1, "without a --rate"),
+        ("--idempotence true --acks 1", 1, "needs --acks all"),
+        ("backlog", 1, "give a --rate"),
+        ("commits --keys 4", 1, "--keys has no effect"),
+        ("--payload-file /dev/null", 1, "no line with text"),
+        ("compare --vary colour=a,b", 1, "colour is neither"),
+        ("compare --vary acks=1,some", 1, "--acks cannot be some"),
+        (&format!("compare -b {address} --vary spool.io=uring,threads"), 1, "a running broker keeps"),
+        ("sweep --p99 10", 2, "with its unit"),
+        ("sweep --p99 10ms --rate 5", 1, "drop --rate"),
+        ("sweep consume --p99 10ms", 1, "a sweep needs"),
         ("paths --override spool.fetch.path=copy", 1, "tries every value"),
     ] {
         assert_says(&Workspace::new().run(&format!("bench {flags}")).expect(code), cause);

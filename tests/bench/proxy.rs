@@ -11,6 +11,8 @@ use std::time::Duration;
 const PRODUCE: u8 = 0;
 const FETCH: u8 = 1;
 const METADATA: u8 = 3;
+const OFFSET_COMMIT: u8 = 8;
+const FIND_COORDINATOR: u8 = 10;
 const NOT_LEADER_OR_FOLLOWER: u8 = 6;
 /// The fault strikes this Produce request, counting from one.
 const VICTIM: usize = 3;
@@ -27,6 +29,10 @@ pub enum Fault {
     Stall(Duration),
     /// Closes the connection in place of an answer.
     Disconnect,
+    /// The same, once the broker has the request.
+    LoseReply,
+    /// Acknowledges every commit but the first few, and drops it.
+    LoseCommits,
     /// From then on the leader is at another address, and the first one refuses to produce.
     MoveLeader,
     /// Answers no more Produce requests.
@@ -87,6 +93,10 @@ impl Proxy {
                     forward(&request)?
                 }
                 Fault::Disconnect if nth == VICTIM => return Ok(()),
+                Fault::LoseReply if nth == VICTIM => return forward(&request).map(drop),
+                Fault::LoseCommits if api == OFFSET_COMMIT && self.produced.fetch_add(1, SeqCst) >= VICTIM => {
+                    false_ack()
+                }
                 Fault::Hang if nth >= VICTIM => continue,
                 Fault::MoveLeader if api == PRODUCE && port != self.leader_port() => {
                     // Three 64-bit fields and the throttle time follow the one partition's error code.
@@ -102,8 +112,9 @@ impl Proxy {
                 }
             };
             match api {
-                PRODUCE => last_ack.clone_from(&reply),
+                PRODUCE | OFFSET_COMMIT => last_ack.clone_from(&reply),
                 METADATA => self.advertise(&mut reply),
+                FIND_COORDINATOR if self.fault == Fault::LoseCommits => self.advertise(&mut reply),
                 FETCH
                     if self.fault == Fault::Corrupt
                         && reply.len() > 1024
@@ -121,7 +132,8 @@ impl Proxy {
     /// Puts the proxy's port in place of the broker's, which follows its host.
     fn advertise(&self, metadata: &mut [u8]) {
         let host = b"127.0.0.1";
-        let port = metadata.windows(host.len()).position(|bytes| bytes == host).unwrap() + host.len();
+        let Some(port) = metadata.windows(host.len()).position(|bytes| bytes == host) else { return };
+        let port = port + host.len();
         metadata[port..port + 4].copy_from_slice(&u32::from(self.leader_port()).to_be_bytes());
     }
 }

@@ -15,7 +15,7 @@ fn the_histogram_log_holds_the_samples_of_the_result() {
     workspace.run("bench --rate 100 --spin 0 --warmup 0 --duration 2s").expect(0);
     let mut saved = entries(&workspace.path("spool-results"));
     saved.sort();
-    let [log, json] = saved.as_slice() else { panic!("saved {saved:?}") };
+    let [log, _page, json] = saved.as_slice() else { panic!("saved {saved:?}") };
     let (log, result) = (fs::read(log).unwrap(), workspace.json(json.to_str().unwrap()));
 
     let mut merged = Histogram::<u64>::new(3).unwrap();
@@ -59,7 +59,11 @@ fn compare_gives_ratios_warnings_and_a_page_that_escapes_names() {
     assert_eq!(plot.matches("<polyline").count(), 2);
 
     let same = workspace.run("compare run.json run.json").expect(0);
-    assert!(same.contains("first #2") && !same.contains("differ"), "{same}");
+    assert!(same.contains("first #2") && !same.contains("the loads of"), "{same}");
+    other["name"] = "first".into();
+    fs::write(workspace.path("other.json"), other.to_string()).unwrap();
+    assert_says(&workspace.run("compare run.json other.json").expect(0), "Against record_bytes=1024, record_bytes=512");
+    assert_says(&workspace.run("compare --repeats run.json run.json run.json").expect(0), "Over 3 runs of first");
 }
 
 #[test]
@@ -67,7 +71,7 @@ fn compare_refuses_what_it_cannot_read() {
     let workspace = Workspace::new();
     assert_says(&workspace.run("compare missing.json").expect(1), "cannot read missing.json");
     for (contents, cause) in
-        [("text", "not a result"), ("{}", "not a result"), (r#"{"format_version": 2}"#, "version 2")]
+        [("text", "not a result"), ("{}", "not a result"), (r#"{"format_version": 2}"#, "version 2"), (r#"{"format_version": 1, "columns": []}"#, "has no runs")]
     {
         fs::write(workspace.path("bad.json"), contents).unwrap();
         assert_says(&workspace.run("compare bad.json").expect(1), cause);
@@ -90,5 +94,9 @@ fn paths_proves_which_path_carried_the_bytes_and_that_cold_data_was_cold() {
         titles,
         ["fetch 64 KiB, 2 readers, cached", "fetch 64 KiB, 2 readers, cold", "append 64 KiB, 8 connections"]
     );
-    assert_says(&workspace.read("paths.html"), "Latency histogram: fetch");
+    assert!(text.starts_with("Zero copy (sendfile), against the broker's CPU with copy, "), "{text}");
+    for part in ["Latency histogram: fetch", "CPU s/GB: append 64 KiB", "through a pipe"] {
+        assert_says(&workspace.read("paths.html"), part);
+    }
+    assert_says(&workspace.run("compare paths.json").expect(0), "sendfile 100%");
 }

@@ -85,7 +85,7 @@ pub fn number(result: &Value, pointer: &str) -> f64 {
 }
 
 pub fn start_broker() -> Broker {
-    Broker::start(&["spool.cores=1", "log.segment.delete.delay.ms=0"])
+    Broker::start(&["spool.cores=1", "log.segment.delete.delay.ms=0", "group.initial.rebalance.delay.ms=0"])
 }
 
 /// The partition folders that load generators have in a data directory.

@@ -2,13 +2,13 @@
 //!
 //! Dropping an [`OwnBroker`] stops its process, and dropping its [`Workspace`] deletes the directory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,11 +21,12 @@ use super::{Context, Error, Result, check_interrupt, fail, units};
 use crate::client::Profile;
 
 /// The settings of the run's own broker. Frequent retention keeps a fast producer under the disk cap.
-const DEFAULT_SETTINGS: [(&str, &str); 6] = [
+const DEFAULT_SETTINGS: [(&str, &str); 7] = [
     ("listeners", "PLAINTEXT://127.0.0.1:0"),
     ("spool.metrics.listener", "127.0.0.1:0"),
     ("log.retention.check.interval.ms", "100"),
     ("log.segment.delete.delay.ms", "0"),
+    ("group.initial.rebalance.delay.ms", "0"),
     ("socket.send.buffer.bytes", "-1"),
     ("socket.receive.buffer.bytes", "-1"),
 ];
@@ -34,7 +35,8 @@ const DEFAULT_SETTINGS: [(&str, &str); 6] = [
 pub struct Target {
     pub bootstrap: Vec<String>,
     pub profile: Arc<Profile>,
-    pub process: Option<Process>,
+    /// On this machine, as far as they are known.
+    pub processes: Vec<Process>,
     pub cpus: Option<Vec<usize>>,
     pub metrics: Option<String>,
     pub log_dirs: Vec<PathBuf>,
@@ -44,12 +46,11 @@ pub struct Target {
 
 impl Target {
     pub fn remote(remote: &Remote, machine: &Machine) -> Result<Self> {
-        let process = remote.broker_pid.map(Process);
-        if let Some(process @ Process(pid)) = process
-            && process.cpu_seconds().is_none()
-        {
+        let processes: Vec<Process> = remote.broker_pid.iter().copied().map(Process).collect();
+        if let Some(Process(pid)) = processes.iter().find(|process| process.cpu_seconds().is_none()) {
             fail!("there is no process {pid} on this machine; give the broker's process id as --broker-pid");
         }
+        let cpus: BTreeSet<usize> = processes.iter().filter_map(|process| process.cpus()).flatten().collect();
         let has_port =
             |address: &&String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         if let Some(address) = remote.bootstrap_server.iter().find(|address| !has_port(address)) {
@@ -58,18 +59,26 @@ impl Target {
         Ok(Self {
             bootstrap: remote.bootstrap_server.clone(),
             profile: machine.profile(true)?,
-            process,
-            cpus: process.and_then(Process::cpus),
+            cpus: (!cpus.is_empty()).then(|| cpus.into_iter().collect()),
+            processes,
             metrics: remote.broker_metrics.clone(),
             log_dirs: remote.broker_log_dir.clone(),
             settings: None,
         })
     }
 
+    /// A figure of its processes together.
+    pub fn total<T: std::iter::Sum>(&self, of: fn(Process) -> Option<T>) -> Option<T> {
+        self.processes.first().and(self.processes.iter().copied().map(of).sum())
+    }
+
     /// Fails if the run's own broker has exited, so that nothing waits for it. The child is not reaped.
     pub fn check_alive(&self) -> Result<()> {
-        let child =
-            self.settings.as_ref().and(self.process).and_then(|process| Pid::from_raw(process.0 as i32));
+        let child = self
+            .settings
+            .as_ref()
+            .and(self.processes.first())
+            .and_then(|process| Pid::from_raw(process.0 as i32));
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         match child.map(|pid| rustix::process::waitid(WaitId::Pid(pid), options)) {
             Some(Ok(Some(_))) => fail!("the broker exited during the run"),
@@ -151,7 +160,7 @@ impl Workspace {
         let target = Target {
             bootstrap: Vec::new(),
             profile: Arc::clone(&self.profile),
-            process: Some(Process(child.id())),
+            processes: vec![Process(child.id())],
             cpus: Some(self.broker_cpus.clone()),
             metrics: None,
             log_dirs: vec![self.dir.path().join("data")],
@@ -166,7 +175,9 @@ impl Workspace {
 
 /// The CPUs that this process may use, after checking that the flags name no others.
 pub fn allowed_cpus(machine: &Machine) -> Result<Vec<usize>> {
-    let Some(allowed) = Process::current().cpus() else { fail!("cannot read this process's CPU affinity") };
+    /// As at the start, since each run confines the calling thread.
+    static ALLOWED: LazyLock<Option<Vec<usize>>> = LazyLock::new(|| Process::current().cpus());
+    let Some(allowed) = ALLOWED.clone() else { fail!("cannot read this process's CPU affinity") };
     let mut asked = machine.broker_cpus.iter().chain(&machine.load_cpus).flat_map(|list| &list.0);
     if let Some(cpu) = asked.find(|cpu| !allowed.contains(cpu)) {
         fail!("CPU {cpu} is not available; choose --broker-cpus and --load-cpus from {allowed:?}");

@@ -5,8 +5,11 @@ use std::process::ExitCode;
 use clap::{Args, Subcommand};
 
 use super::Result;
-use super::options::Options;
 use super::paths::{PathsOptions, compare_paths};
+use super::run::{Options, run};
+use super::sweep::{SweepOptions, sweep};
+use super::versus::{VersusOptions, versus};
+use crate::tools::terminal::printable;
 
 /// What shells report for a process that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -22,6 +25,10 @@ pub struct BenchArgs {
 
 #[derive(Subcommand)]
 enum Suite {
+    /// Compare several brokers, settings or loads, in alternating runs
+    Compare(VersusOptions),
+    /// Find the highest rate that holds a bound on p99, and plot latency against throughput
+    Sweep(SweepOptions),
     /// Compare every fetch path on the same data, and both append paths
     Paths(PathsOptions),
 }
@@ -30,7 +37,9 @@ impl BenchArgs {
     pub fn run(&self) -> Result {
         match &self.suite {
             Some(Suite::Paths(options)) => compare_paths(options),
-            None => super::run::run(&self.options),
+            Some(Suite::Compare(options)) => versus(options),
+            Some(Suite::Sweep(options)) => sweep(options),
+            None => run(&self.options),
         }
     }
 }
@@ -40,7 +49,7 @@ pub fn exit_code(outcome: Result) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) if super::interrupted() => ExitCode::from(INTERRUPTED),
         Err(error) => {
-            eprintln!("error: {error}");
+            eprintln!("error: {}", Vec::from_iter(error.to_string().lines().map(printable)).join("\n"));
             ExitCode::FAILURE
         }
     }

@@ -74,14 +74,15 @@ pub fn is_tmpfs(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC)
 }
 
-/// The segment files of one topic on this machine.
+/// The segment files of some topics on this machine.
 pub struct Segments(Vec<PathBuf>);
 
 impl Segments {
-    pub fn find(log_dirs: &[PathBuf], topic: &str, partitions: u32) -> Result<Self> {
+    pub fn find(log_dirs: &[PathBuf], topics: &[String], partitions: u32) -> Result<Self> {
         let mut files = Vec::new();
-        for partition in 0..partitions {
-            let name = format!("{topic}-{partition}");
+        for name in
+            topics.iter().flat_map(|topic| (0..partitions).map(move |index| format!("{topic}-{index}")))
+        {
             let before = files.len();
             for folder in log_dirs.iter().filter_map(|dir| fs::read_dir(dir.join(&name)).ok()) {
                 let paths = folder.flatten().map(|entry| entry.path());
@@ -112,6 +113,9 @@ impl Segments {
     fn sync_each(&self, verb: &str, then: impl Fn(&File) -> io::Result<()>) -> Result<()> {
         self.0.iter().try_for_each(|path| {
             let outcome = File::open(path).and_then(|file| file.sync_all().and_then(|()| then(&file)));
+            // Retention may have deleted it.
+            let outcome = outcome
+                .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) });
             outcome.context(|| format!("cannot {verb} {}", path.display()))
         })
     }

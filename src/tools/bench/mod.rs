@@ -1,21 +1,29 @@
-//! The load generator and its reports: `spool bench`, `spool bench paths` and `spool compare`.
+//! The load generator and its reports: `spool bench` with `compare`, `sweep` and `paths`, and `spool compare`.
 //!
 //! `docs/load-generator.md` describes the loads, the method and the result format.
 
 mod broker;
 mod command;
 mod compare;
+mod contenders;
 mod counters;
 mod engine;
 mod host;
+mod load;
+mod noise;
 mod options;
 mod paths;
 mod report;
 mod result;
 mod run;
+mod saved;
+mod spread;
 mod summary;
-mod topic;
+mod sweep;
+mod topics;
+mod trust;
 pub mod units;
+mod versus;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -32,9 +40,6 @@ pub use self::compare::{CompareOptions, compare};
 use super::terminal::{Error, Result, fail, progress_bar, warn};
 use crate::client;
 use crate::protocol::wire::Malformed;
-
-/// Where results go unless a flag says otherwise.
-const RESULTS_DIR: &str = "spool-results";
 
 impl From<Malformed> for Error {
     fn from(error: Malformed) -> Self {

@@ -4,16 +4,13 @@
 //! [`FORMAT_VERSION`]; renaming or removing one, or changing its meaning, needs a new version.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use hdrhistogram::serialization::{Deserializer, Serializer, V2DeflateSerializer};
 use serde::{Deserialize, Serialize};
 
-use super::options::Load;
-use super::{Context, Result, fail};
+use super::load::Load;
 
 pub const FORMAT_VERSION: u64 = 1;
 
@@ -43,6 +40,81 @@ pub struct RunResult {
     pub generator: GeneratorReport,
     pub check: Check,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub backlog: Option<BacklogReport>,
+    /// By the groups, over the whole run.
+    #[serde(default)]
+    pub offset_commits: Option<u64>,
+    #[serde(default)]
+    pub noise: Option<Noise>,
+    /// Whether the host was quiet, and the load generator was not the limit.
+    #[serde(default)]
+    pub trusted: Option<bool>,
+}
+
+/// What else took the CPUs of the broker and the load, over the whole run. Each is a share of their time.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Noise {
+    /// By the hypervisor.
+    pub steal: f64,
+    /// By other processes. Unknown if the broker may be among them.
+    pub other_load: Option<f64>,
+    /// The name of the one that took most.
+    pub busiest_process: Option<String>,
+    /// For how much of the run a thread of the load was ready, and had no CPU.
+    pub load_kept_from_cpu: Option<f64>,
+}
+
+/// The parts of a backlog load, in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Steady,
+    Paused,
+    Draining,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BacklogReport {
+    /// What each paused group had to read when it resumed.
+    pub records: u64,
+    pub bytes: u64,
+    /// The length of each phase. That of the drain is absent if the consumers did not catch up.
+    pub steady_seconds: f64,
+    pub paused_seconds: f64,
+    pub drain_seconds: Option<f64>,
+    /// Of the records that were due in each phase.
+    pub latency: BTreeMap<Measure, BTreeMap<Phase, Latency>>,
+}
+
+/// Latency over time: how many samples fell in each bin, in each step.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HeatMap {
+    pub step_seconds: f64,
+    pub steps: Vec<HeatStep>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HeatStep {
+    pub first_bin: usize,
+    pub counts: Vec<u64>,
+}
+
+impl HeatMap {
+    /// Four to each doubling, from 2^10 ns. The first and the last also hold all that lies beyond them.
+    pub const BINS: usize = 112;
+
+    #[inline]
+    pub fn bin_of(nanos: u64) -> usize {
+        let nanos = nanos.max(1 << 10);
+        let doublings = nanos.ilog2();
+        (4 * (doublings as usize - 10) + (nanos >> (doublings - 2) & 3) as usize).min(Self::BINS - 1)
+    }
+
+    /// The nanoseconds at which a bin begins.
+    pub fn edge(bin: usize) -> u64 {
+        (4 + bin as u64 % 4) << (8 + bin.min(Self::BINS) / 4)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,7 +128,7 @@ pub struct Host {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Throughput {
-    /// In the `transactions` load, the number of transactions.
+    /// In the `transactions` and `commits` loads, the number of commits.
     pub requests: u64,
     pub records: u64,
     /// Keys and values, before compression.
@@ -81,7 +153,8 @@ pub enum Measure {
 }
 
 impl Measure {
-    pub const ALL: [Self; 4] = [Self::Ack, Self::EndToEnd, Self::Fetch, Self::Commit];
+    /// The most telling first.
+    pub const ALL: [Self; 4] = [Self::EndToEnd, Self::Commit, Self::Ack, Self::Fetch];
 
     pub fn title(self) -> &'static str {
         match self {
@@ -105,12 +178,19 @@ pub struct Latency {
     pub max_us: f64,
     #[serde(serialize_with = "encode_histogram", deserialize_with = "decode_histogram")]
     pub histogram: Histogram,
+    /// The replies in which the samples came. Records of one reply share their fate, so these are what counts.
+    #[serde(default)]
+    pub replies: Option<u64>,
+    #[serde(default)]
+    pub heat_map: Option<HeatMap>,
 }
 
 impl Latency {
     pub const LABELS: [&str; 6] = ["p50", "p90", "p99", "p99.9", "p99.99", "max"];
+    /// A percentile is shown only if this many replies lie beyond it.
+    pub const LEAST_BEYOND: u64 = 10;
 
-    pub fn new(histogram: Histogram) -> Self {
+    pub fn new(histogram: Histogram, replies: u64) -> Self {
         let at = |quantile| histogram.value_at_quantile(quantile) as f64 / 1e3;
         Self {
             count: histogram.len(),
@@ -122,12 +202,45 @@ impl Latency {
             p99_99_us: at(0.9999),
             max_us: at(1.0),
             histogram,
+            replies: Some(replies),
+            heat_map: None,
         }
     }
 
-    /// In the order of [`Self::LABELS`].
-    pub fn percentiles(&self) -> [f64; 6] {
-        [self.p50_us, self.p90_us, self.p99_us, self.p99_9_us, self.p99_99_us, self.max_us]
+    /// Of all these together.
+    pub fn merge<'a>(all: impl Iterator<Item = &'a Self>) -> Option<Self> {
+        let (mut histogram, mut replies) = (new_histogram(), 0_u64);
+        for latency in all {
+            let values = latency.histogram.iter_recorded();
+            values.for_each(|at| histogram.saturating_record_n(at.value_iterated_to(), at.count_at_value()));
+            replies = replies.saturating_add(latency.samples());
+        }
+        (!histogram.is_empty()).then(|| Self::new(histogram, replies))
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.replies.unwrap_or(self.count)
+    }
+
+    /// In the order of [`Self::LABELS`], less those that the samples cannot support.
+    pub fn percentiles(&self) -> [Option<f64>; 6] {
+        let one_in = |value, replies: u64| (self.samples() >= replies * Self::LEAST_BEYOND).then_some(value);
+        [
+            one_in(self.p50_us, 2),
+            one_in(self.p90_us, 10),
+            one_in(self.p99_us, 100),
+            one_in(self.p99_9_us, 1_000),
+            one_in(self.p99_99_us, 10_000),
+            Some(self.max_us),
+        ]
+    }
+
+    pub fn p50(&self) -> Option<f64> {
+        self.percentiles()[0]
+    }
+
+    pub fn p99(&self) -> Option<f64> {
+        self.percentiles()[2]
     }
 }
 
@@ -152,6 +265,9 @@ pub struct BrokerReport {
     /// The topic's `spool.sync`, on a broker that has that setting.
     #[serde(default)]
     pub sync: Option<String>,
+    /// Whether it syncs a record of this load before it acknowledges it, if its settings tell.
+    #[serde(default)]
+    pub syncs_before_ack: Option<bool>,
     pub cpus: Option<Vec<usize>>,
     pub cpu_seconds: Option<f64>,
     /// For each 10^9 bytes produced or consumed.
@@ -160,6 +276,9 @@ pub struct BrokerReport {
     /// This and `counters` cover the warm-up too.
     pub disk_read_bytes: Option<u64>,
     pub counters: Option<Counters>,
+    /// With `--keep`.
+    #[serde(default)]
+    pub kept_topics: Option<Vec<String>>,
 }
 
 /// What a spool broker counted, summed over its shards.
@@ -179,6 +298,8 @@ pub struct GeneratorReport {
     /// The share of the time in which the busiest thread was neither waiting nor polling.
     pub busy: f64,
     pub limited_the_run: bool,
+    #[serde(default)]
+    pub peak_memory_bytes: Option<u64>,
 }
 
 /// Counts of records over the whole run, with the warm-up, summed over the readers.
@@ -194,11 +315,14 @@ pub struct Check {
     pub expired: u64,
     /// Sent in a request that failed, so they may or may not be in the log.
     pub unacknowledged: u64,
+    /// Partitions in which a group's offset is below a commit that was acknowledged.
+    #[serde(default)]
+    pub lost_commits: u64,
 }
 
 impl Check {
     pub fn passed(&self) -> bool {
-        self.lost + self.duplicated + self.out_of_order + self.corrupt == 0
+        [self.lost, self.duplicated, self.out_of_order, self.corrupt, self.lost_commits] == [0; 5]
     }
 
     pub fn add(&mut self, other: Self) {
@@ -209,41 +333,24 @@ impl Check {
         self.corrupt += other.corrupt;
         self.expired += other.expired;
         self.unacknowledged += other.unacknowledged;
+        self.lost_commits += other.lost_commits;
     }
 }
 
 impl RunResult {
-    pub fn read(path: &Path) -> Result<Self> {
-        let name = path.display();
-        let bytes = fs::read(path).context(|| format!("cannot read {name}"))?;
-        let not_a_result = || format!("{name} is not a result that `spool bench` saved");
-        let json: serde_json::Value = serde_json::from_slice(&bytes).context(not_a_result)?;
-        match json["format_version"].as_u64() {
-            Some(FORMAT_VERSION) => serde_json::from_value(json).context(not_a_result),
-            Some(other) => {
-                fail!("{name} has format version {other}, and this spool reads {FORMAT_VERSION}; upgrade it")
-            }
-            None => fail!("{}: it has no format_version", not_a_result()),
-        }
+    /// The latency that says most about the load.
+    pub fn main_latency(&self) -> Option<(Measure, &Latency)> {
+        Measure::ALL.into_iter().find_map(|measure| Some((measure, self.latency.get(&measure)?)))
+    }
+
+    /// For each record written, or for each one read if none was.
+    pub fn broker_cpu_micros_per_record(&self) -> Option<f64> {
+        let records = self.produced.as_ref().or(self.consumed.as_ref())?.records;
+        self.broker.cpu_seconds.filter(|_| records > 0).map(|seconds| seconds * 1e6 / records as f64)
     }
 
     /// What the readers got if there were any, otherwise what was acknowledged.
     pub fn delivered(&self) -> Option<&Throughput> {
         self.consumed.as_ref().or(self.produced.as_ref())
     }
-}
-
-/// Writes a file, and the folders above it.
-pub fn save(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    make_parent(path)?;
-    fs::write(path, contents).context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn save_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    save(path, serde_json::to_string_pretty(value).context(|| "cannot encode the result".into())? + "\n")
-}
-
-pub fn make_parent(path: &Path) -> Result<()> {
-    let parent = path.parent().unwrap_or(Path::new(""));
-    fs::create_dir_all(parent).context(|| format!("cannot make the folder for {}", path.display()))
 }

@@ -7,13 +7,17 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
 use super::broker::Target;
-use super::engine::{DISK_REMEDY, Direction, Outcome, Tally};
+use super::engine::{DISK_REMEDY, Direction, Outcome, Samples, Tally, Timings};
 use super::host::{self, Process};
-use super::options::{Kind, Load, shown_value};
-use super::result::{BrokerReport, FORMAT_VERSION, GeneratorReport, Latency, RunResult, Throughput};
-use super::topic::Topic;
+use super::load::{Kind, Load};
+use super::options::shown_value;
+use super::result::{
+    BacklogReport, BrokerReport, FORMAT_VERSION, GeneratorReport, HeatMap, HeatStep, Latency, Measure,
+    RunResult, Throughput,
+};
+use super::topics::Topics;
 use super::units::{count, figure, size};
-use super::{Context, Result, fail};
+use super::{Context, Result, fail, trust};
 use crate::config::choice_name;
 
 /// A thread or a process that is busy for this share of its time is saturated.
@@ -25,6 +29,7 @@ const NEVER_WAITING: f64 = 0.97;
 const RATE_TOLERANCE: f64 = 0.98;
 /// A backlog counts as cold when this share of it came from the disk.
 pub const COLD_SHARE: f64 = 0.9;
+const MAX_HEAT_STEPS: usize = 120;
 
 pub struct Measured {
     pub result: RunResult,
@@ -45,31 +50,34 @@ impl Measured {
             .begin_log_with(&mut log, &mut serializer)
             .context(failed)?;
         let (step, length) = (self.tally.histogram_step, self.tally.window.end - self.tally.window.start);
-        let steps = self.tally.latencies.values().map(Vec::len).max().unwrap_or(0);
+        let steps = self.tally.latencies.values().map(|timings| timings.steps.len()).max().unwrap_or(0);
         for (index, start) in (0..steps).map(|index| (index, index as u64 * step)) {
             let duration = Duration::from_nanos(if start < length { step.min(length - start) } else { step });
-            for (measure, histograms) in self.tally.latencies.iter().filter(|(_, all)| !all[index].is_empty())
-            {
+            for (measure, timings) in &self.tally.latencies {
+                let Some(samples) = timings.steps.get(index).filter(|samples| samples.replies > 0) else {
+                    continue;
+                };
                 let key = serde_json::json!(measure);
                 let (start, tag) = (Duration::from_nanos(start), key.as_str().and_then(Tag::new));
-                writer.write_histogram(&histograms[index], start, duration, tag).context(failed)?;
+                writer.write_histogram(&samples.histogram, start, duration, tag).context(failed)?;
             }
         }
         Ok(log)
     }
 }
 
-pub fn describe_broker(target: &Target, topic: &Topic) -> BrokerReport {
+pub fn describe_broker(target: &Target, topics: &Topics) -> BrokerReport {
     BrokerReport {
         bootstrap_servers: target.bootstrap.clone(),
         security_protocol: Some(target.profile.protocol.to_owned()),
         settings: target.settings.as_ref().map(|settings| {
             settings.iter().map(|(key, value)| (key.clone(), shown_value(key, value).to_owned())).collect()
         }),
-        topic_config: topic.config.clone(),
-        sync: topic.sync.clone(),
+        topic_config: topics.config.clone(),
+        sync: topics.sync.clone(),
+        syncs_before_ack: topics.syncs_before_ack,
         cpus: target.cpus.clone(),
-        peak_memory_bytes: target.process.and_then(Process::peak_memory_bytes),
+        peak_memory_bytes: target.total(Process::peak_memory_bytes),
         ..BrokerReport::default()
     }
 }
@@ -80,7 +88,7 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
     let produced = (load.kind != Kind::Consume).then(|| throughput(load, tally, Direction::Produced));
     let consumed = load.kind.reads().then(|| throughput(load, tally, Direction::Consumed));
     let bytes: u64 = produced.iter().chain(&consumed).map(|flow| flow.bytes).sum();
-    if bytes == 0 && outcome.check.passed() {
+    if produced.iter().chain(&consumed).all(|flow| flow.records == 0) && outcome.check.passed() {
         if outcome.hit_disk_cap {
             fail!("the topic reached --max-disk before anything was measured; {DISK_REMEDY}");
         }
@@ -100,11 +108,13 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         cpu_seconds: outcome.generator_cpu_seconds.unwrap_or(0.0),
         busy,
         limited_the_run: busy >= if broker_saturated { NEVER_WAITING } else { SATURATED },
+        peak_memory_bytes: Process::current().peak_memory_bytes(),
     };
     let rate_held = load.rate.zip(produced.as_ref()).map(|(rate, produced)| {
-        // One request may straddle an edge of the window.
-        let sent = (produced.records + load.request_records()) as f64;
-        tally.unsent == 0 && sent >= RATE_TOLERANCE * f64::from(rate) * seconds
+        // One request, or what lingers, may straddle an edge of the window.
+        let lingering = load.clients.as_ref().map_or(0.0, |clients| clients.linger_seconds * f64::from(rate));
+        let sent = (produced.records + load.request_records()) as f64 + lingering;
+        tally.unsent == 0 && sent >= RATE_TOLERANCE * tally.scheduled as f64
     });
     let started = outcome.measured_from.as_duration().unsigned_abs();
     let mut result = RunResult {
@@ -123,15 +133,22 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         generator,
         check: outcome.check,
         warnings: Vec::new(),
+        backlog: backlog(load, &outcome),
+        offset_commits: (load.groups() > 0).then_some(outcome.offset_commits),
+        noise: outcome.noise.clone(),
+        trusted: None,
     };
     result.warnings = warnings(&result, &outcome);
+    result.trusted = Some(trust::doubts(&result).is_empty());
     Ok(Measured { result, tally: outcome.tally, measured_from: UNIX_EPOCH + started })
 }
 
 fn throughput(load: &Load, tally: &Tally, direction: Direction) -> Throughput {
     let (flow, length) = (tally.flow(direction), tally.window.end - tally.window.start);
     let per_second = |total: u64| total as f64 * 1e9 / length as f64;
-    let bytes = flow.records * load.payload_bytes();
+    let bytes = if load.kind == Kind::Commits { 0 } else { flow.records * load.payload_bytes() };
+    let mut timeline_records = flow.timeline.clone();
+    timeline_records.resize((length / tally.timeline_step) as usize, 0);
     Throughput {
         requests: flow.requests,
         records: flow.records,
@@ -141,19 +158,58 @@ fn throughput(load: &Load, tally: &Tally, direction: Direction) -> Throughput {
         records_per_second: per_second(flow.records),
         megabytes_per_second: per_second(bytes) / 1e6,
         timeline_step_seconds: tally.timeline_step as f64 / 1e9,
-        timeline_records: flow.timeline[..(length / tally.timeline_step) as usize].to_vec(),
+        timeline_records,
     }
 }
 
-fn latencies(tally: &Tally) -> BTreeMap<super::result::Measure, Latency> {
-    let merged =
-        tally.latencies.iter().map(|(measure, steps)| (*measure, Latency::new(steps.iter().cloned().sum())));
+fn latencies(tally: &Tally) -> BTreeMap<Measure, Latency> {
+    let merged = tally.latencies.iter().map(|(measure, timings)| {
+        let mut all = Samples::default();
+        timings.steps.iter().for_each(|step| all.merge(step));
+        let heat_map = Some(heat_map(timings, tally.timeline_step));
+        (*measure, Latency { heat_map, ..Latency::new(all.histogram, all.replies) })
+    });
     merged.filter(|(_, latency)| latency.count > 0).collect()
 }
 
-/// The broker's disk reads as a share of what one reader fetched.
+fn heat_map(timings: &Timings, step_nanos: u64) -> HeatMap {
+    let together = timings.heat.len().div_ceil(MAX_HEAT_STEPS).max(1);
+    let steps = timings.heat.chunks(together).map(|steps| {
+        let bins: Vec<u64> = (0..HeatMap::BINS).map(|bin| steps.iter().map(|step| step[bin]).sum()).collect();
+        let first_bin = bins.iter().position(|count| *count > 0).unwrap_or(0);
+        let end = bins.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
+        HeatStep { first_bin, counts: bins[first_bin..end].to_vec() }
+    });
+    HeatMap { step_seconds: (step_nanos * together as u64) as f64 / 1e9, steps: steps.collect() }
+}
+
+fn backlog(load: &Load, outcome: &Outcome) -> Option<BacklogReport> {
+    let (tally, phases) = (&outcome.tally, outcome.tally.phases?);
+    let seconds = |from: u64, to: u64| (to - from) as f64 / 1e9;
+    let by_phase = |timings: &Timings| {
+        let phases = timings.phases.iter();
+        phases
+            .map(|(phase, samples)| (*phase, Latency::new(samples.histogram.clone(), samples.replies)))
+            .collect()
+    };
+    Some(BacklogReport {
+        records: outcome.backlog_records,
+        bytes: outcome.backlog_records * load.payload_bytes(),
+        steady_seconds: seconds(tally.window.start, phases.paused),
+        paused_seconds: seconds(phases.paused, phases.resumed),
+        // Once the producers have stopped, catching up is no feat.
+        drain_seconds: (phases.drained <= tally.window.end).then(|| seconds(phases.resumed, phases.drained)),
+        latency: tally.latencies.iter().map(|(measure, timings)| (*measure, by_phase(timings))).collect(),
+    })
+}
+
+/// The broker's disk reads as a share of what one reader fetched, or of the backlog that one group drained.
 pub fn share_from_disk(result: &RunResult) -> Option<f64> {
-    let fetched = result.consumed.as_ref()?.batch_bytes as f64 / f64::from(result.load.readers);
+    let consumed = result.consumed.as_ref()?;
+    let fetched = match &result.backlog {
+        Some(backlog) => backlog.records as f64 * consumed.batch_bytes as f64 / consumed.records as f64,
+        None => consumed.batch_bytes as f64 / f64::from(result.load.fixed.readers),
+    };
     Some(result.broker.disk_read_bytes? as f64 / fetched.max(1.0))
 }
 
@@ -205,7 +261,7 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
         _ => {}
     }
     if cfg!(debug_assertions) {
-        warnings.push("this is a debug build; measure with `cargo build --release`".to_owned());
+        warnings.push(trust::DEBUG_BUILD.to_owned());
     }
     warnings
 }

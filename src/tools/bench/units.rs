@@ -109,8 +109,31 @@ pub fn size(bytes: u64) -> String {
     format!("{bytes} B")
 }
 
-pub fn plural(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", count(number as u64), if number == 1 { "" } else { "s" })
+pub fn plural(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(0);
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// With two decimals, or with as many as show two significant digits.
+pub fn ratio(value: f64) -> String {
+    match value {
+        99.95.. => format!("{}x", figure(value)),
+        0.0995.. => format!("{value:.2}x"),
+        1e-12.. => format!("{value:.*}x", (1.0 - value.log10().floor()) as usize),
+        _ => "0x".to_owned(),
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+/// For example `a, b and c`.
+pub fn list(items: &[String]) -> String {
+    match items {
+        [rest @ .., last] if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
+        _ => items.concat(),
+    }
 }
 
 #[cfg(test)]
@@ -133,6 +156,14 @@ mod tests {
             [0.5, 2.0, 5e-5, 5e-5, 5400.0].map(Ok)
         );
         assert!(parse_seconds("NaN").is_err() && parse_seconds("-1s").is_err());
+    }
+
+    #[test]
+    fn no_ratio_prints_as_zero_that_is_not() {
+        assert_eq!(
+            [2.5, 0.5, 0.047, 0.0047, 3e-5, 1234.5].map(ratio),
+            ["2.50x", "0.50x", "0.047x", "0.0047x", "0.000030x", "1,235x"]
+        );
     }
 
     #[test]

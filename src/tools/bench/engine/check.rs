@@ -1,44 +1,67 @@
-//! Compares what a reader got with what the broker acknowledged.
+//! Compares what a consumer got with what the broker acknowledged.
 //!
-//! Each producer numbers its records in each partition from zero. A reader notes only the departures
-//! from that order, so a healthy run costs one comparison for each record and no memory.
+//! Each thread of the load numbers the records that its producers send to a partition, from zero. So the check keeps
+//! nothing for a pair of a producer and a partition. Different producers may overtake each other, and a consumer
+//! notes the gaps that this opens until they close. Only a producer that overtakes itself is out of order.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::tools::bench::result::Check;
 
-/// What one producer sent to one partition.
+/// How many producers a pass remembers as having overtaken a missing record. Beyond that it forgets the earlier
+/// half, and may miss that one of those was out of order.
+const MAX_AHEAD: usize = 64;
+
+/// What one thread sent to one partition.
 #[derive(Clone, Default)]
 pub struct Stream {
     pub sent: u64,
     /// Sequence numbers whose requests failed. They may be missing or late. The ranges are disjoint.
     pub failed: Vec<Range<u64>>,
+    /// The offset after its highest acknowledged record.
+    pub acknowledged_end: i64,
 }
 
 impl Stream {
+    /// Numbers the next `records`, and returns the first number.
+    pub fn take(&mut self, records: u32) -> u64 {
+        self.sent += u64::from(records);
+        self.sent - u64::from(records)
+    }
+
+    /// With `acks=0` a broker refuses a request by closing the connection, so any that was sent may have failed.
+    pub fn doubt_all(&mut self) {
+        self.failed = std::iter::once(0..self.sent).collect();
+    }
+
     fn acknowledged_in(&self, range: Range<u64>) -> u64 {
         let overlap =
             |other: &Range<u64>| other.end.min(range.end).saturating_sub(other.start.max(range.start));
-        overlap(&(0..self.sent)) - self.failed.iter().map(overlap).sum::<u64>()
+        overlap(&(0..self.sent)).saturating_sub(self.failed.iter().map(overlap).sum())
     }
 }
 
 /// What all the producers sent.
 #[derive(Clone, Default)]
 pub struct Ledger {
-    /// By partition, then by producer.
-    pub streams: Vec<Vec<Stream>>,
-    /// The offset after each partition's highest acknowledged record.
-    pub acknowledged_ends: Vec<i64>,
+    /// By partition, then by thread.
+    pub streams: Vec<SmallVec<[Stream; 1]>>,
     /// The logs may be longer than what was sent, by markers that were written twice.
     pub has_spare_markers: bool,
 }
 
 impl Ledger {
-    pub fn new(producers: u32, partitions: u32) -> Self {
-        let streams = vec![vec![Stream::default(); producers as usize]; partitions as usize];
-        Self { streams, acknowledged_ends: vec![0; partitions as usize], has_spare_markers: false }
+    pub fn new(threads: usize, partitions: u32) -> Self {
+        let streams = vec![smallvec![Stream::default(); threads]; partitions as usize];
+        Self { streams, has_spare_markers: false }
+    }
+
+    /// Takes a thread's streams, by partition.
+    pub fn enter(&mut self, thread: usize, streams: Vec<Stream>) {
+        self.streams.iter_mut().zip(streams).for_each(|(all, stream)| all[thread] = stream);
     }
 
     fn sent(&self, partition: usize) -> u64 {
@@ -55,9 +78,10 @@ impl Ledger {
 
     /// Whether logs that end at these offsets can hold all that was acknowledged.
     pub fn is_covered_by(&self, ends: &[i64]) -> bool {
-        let needed =
-            |partition: usize| self.acknowledged_ends[partition].max(self.acknowledged(partition) as i64);
-        ends.iter().enumerate().all(|(partition, end)| *end >= needed(partition))
+        ends.iter().enumerate().all(|(partition, &end)| {
+            end >= self.acknowledged(partition) as i64
+                && self.streams[partition].iter().all(|stream| end >= stream.acknowledged_end)
+        })
     }
 
     /// What the end offsets alone prove, for a load that reads nothing back. The topic began empty.
@@ -73,67 +97,87 @@ impl Ledger {
     }
 }
 
-/// One reader's pass over one partition.
+/// One consumer's pass over one partition.
 pub struct Pass {
-    /// By producer, the sequence number after the highest seen.
-    next: Vec<u64>,
-    /// Skipped numbers, from `(producer, first)` to the end of the run of them.
+    /// By thread, the sequence number after the highest seen.
+    next: SmallVec<[u64; 2]>,
+    /// Skipped numbers, from `(thread, first)` to the end of the run of them.
     gaps: BTreeMap<(usize, u64), u64>,
-    /// Numbers that came after a higher one.
-    late: Vec<(usize, u64)>,
+    /// While there are gaps: producers, the latest last, with the highest first number of each.
+    ahead: Vec<(u32, u64)>,
+    /// Numbers that came after a higher one of the same producer, with their thread.
+    late: Vec<(usize, Range<u64>)>,
     pub counts: Check,
 }
 
 impl Pass {
-    pub fn new(producers: u32) -> Self {
-        let next = vec![0; producers as usize];
-        Self { next, gaps: BTreeMap::new(), late: Vec::new(), counts: Check::default() }
+    pub fn new(threads: usize) -> Self {
+        let (gaps, counts) = Default::default();
+        Self { next: smallvec![0; threads], gaps, ahead: Vec::new(), late: Vec::new(), counts }
     }
 
+    /// Takes records of `producer` with these numbers.
     #[inline]
-    pub fn observe(&mut self, producer: usize, sequence: u64) {
-        self.counts.read += 1;
-        match self.next.get_mut(producer) {
-            Some(next) if sequence == *next => *next += 1,
-            Some(next) if sequence > *next => {
-                self.gaps.insert((producer, *next), sequence);
-                *next = sequence + 1;
-            }
-            Some(_) => self.observe_earlier(producer, sequence),
-            None => self.counts.corrupt += 1,
+    pub fn observe(&mut self, producer: u32, numbers: Range<u64>) {
+        let thread = producer as usize % self.next.len();
+        self.counts.read += numbers.end - numbers.start;
+        if numbers.start == self.next[thread] && self.gaps.is_empty() {
+            self.next[thread] = numbers.end;
+        } else {
+            self.observe_among_gaps(producer, thread, numbers);
         }
     }
 
-    fn observe_earlier(&mut self, producer: usize, sequence: u64) {
-        let gap = self.gaps.range((producer, 0)..=(producer, sequence)).next_back();
-        let Some((&(_, first), &end)) = gap.filter(|(_, end)| sequence < **end) else {
-            self.counts.duplicated += 1;
+    fn observe_among_gaps(&mut self, producer: u32, thread: usize, numbers: Range<u64>) {
+        let next = self.next[thread];
+        if numbers.end > next {
+            self.gaps.insert((thread, next), numbers.end);
+            self.next[thread] = numbers.end;
+        }
+        let position = self.ahead.iter().rposition(|(known, _)| *known == producer);
+        let highest = position.map_or(0, |position| self.ahead.remove(position).1);
+        let mut new = 0;
+        while let Some((&(_, first), &end)) = self.gaps.range((thread, 0)..(thread, numbers.end)).next_back()
+            && end > numbers.start
+        {
+            self.gaps.remove(&(thread, first));
+            let remains =
+                [first..numbers.start, numbers.end..end].into_iter().filter(|range| !range.is_empty());
+            self.gaps.extend(remains.map(|range| ((thread, range.start), range.end)));
+            let found = first.max(numbers.start)..end.min(numbers.end);
+            new += found.end - found.start;
+            if highest > found.start {
+                self.late.push((thread, found));
+            }
+        }
+        self.counts.duplicated += numbers.end - numbers.start - new;
+        if self.gaps.is_empty() {
+            self.ahead.clear();
             return;
-        };
-        self.gaps.remove(&(producer, first));
-        let remains = [first..sequence, sequence + 1..end].into_iter().filter(|range| !range.is_empty());
-        self.gaps.extend(remains.map(|range| ((producer, range.start), range.end)));
-        self.late.push((producer, sequence));
+        }
+        if self.ahead.len() == MAX_AHEAD {
+            self.ahead.drain(..MAX_AHEAD / 2);
+        }
+        self.ahead.push((producer, highest.max(numbers.start)));
     }
 
-    /// Ends the pass and starts another. What lies beyond the last record read is lost only if the
-    /// pass was `complete`.
+    /// Ends the pass and starts another. Only a `complete` pass can tell that a record is lost.
     pub fn settle(&mut self, streams: &[Stream], complete: bool) -> Check {
         let mut check = std::mem::take(&mut self.counts);
-        let mut missing = 0;
-        for ((producer, first), end) in std::mem::take(&mut self.gaps) {
-            missing += streams[producer].acknowledged_in(first..end);
-        }
-        for (producer, sequence) in self.late.drain(..) {
-            check.out_of_order += streams[producer].acknowledged_in(sequence..sequence + 1);
+        let gaps = std::mem::take(&mut self.gaps).into_iter();
+        let mut missing: u64 =
+            gaps.map(|((thread, first), end)| streams[thread].acknowledged_in(first..end)).sum();
+        for (thread, numbers) in self.late.drain(..) {
+            check.out_of_order += streams[thread].acknowledged_in(numbers);
         }
         for (next, stream) in self.next.iter_mut().zip(streams) {
-            missing += if complete { stream.acknowledged_in(*next..stream.sent) } else { 0 };
+            missing += stream.acknowledged_in(*next..stream.sent);
             check.corrupt += u64::from(*next > stream.sent);
             *next = 0;
         }
+        self.ahead.clear();
         // A record that retention deleted, or that was unreadable, is missing without being lost.
-        check.lost = missing.saturating_sub(check.expired + check.corrupt);
+        check.lost = if complete { missing.saturating_sub(check.expired + check.corrupt) } else { 0 };
         check
     }
 }
@@ -142,37 +186,58 @@ impl Pass {
 mod tests {
     use super::*;
 
-    /// The lost, duplicated and out-of-order records when ten were sent and these were read.
-    fn verdict(read: &[u64], failed: Range<u64>, expired: u64, complete: bool) -> [u64; 3] {
+    /// The lost, duplicated and out-of-order records when ten were sent and these batches were read.
+    fn verdict_on(batches: &[(u32, Range<u64>)], failed: Range<u64>, expired: u64) -> [u64; 3] {
         let mut pass = Pass::new(1);
         pass.counts.expired = expired;
-        read.iter().for_each(|&sequence| pass.observe(0, sequence));
-        let check = pass.settle(&[Stream { sent: 10, failed: vec![failed] }], complete);
+        batches.iter().for_each(|(producer, numbers)| pass.observe(*producer, numbers.clone()));
+        let check = pass.settle(&[Stream { sent: 10, failed: vec![failed], acknowledged_end: 0 }], true);
         [check.lost, check.duplicated, check.out_of_order]
+    }
+
+    /// The same for single records of one producer.
+    fn verdict(read: &[u64], failed: Range<u64>, expired: u64) -> [u64; 3] {
+        verdict_on(&Vec::from_iter(read.iter().map(|&number| (0, number..number + 1))), failed, expired)
     }
 
     #[test]
     fn each_fault_is_counted_as_itself() {
-        assert_eq!(verdict(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], 0..0, 0, true), [0, 0, 0]);
-        assert_eq!(verdict(&[0, 1, 4, 5, 6, 7, 8], 0..0, 0, true), [3, 0, 0]);
-        assert_eq!(verdict(&[0, 1, 2, 1, 2, 3, 4, 5, 6, 7, 8, 9], 0..0, 0, true), [0, 2, 0]);
-        assert_eq!(verdict(&[0, 4, 2, 2, 1, 5, 6, 7, 8, 9], 0..0, 0, true), [1, 1, 2]);
+        assert_eq!(verdict(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], 0..0, 0), [0, 0, 0]);
+        assert_eq!(verdict(&[0, 1, 4, 5, 6, 7, 8], 0..0, 0), [3, 0, 0]);
+        assert_eq!(verdict(&[0, 1, 2, 1, 2, 3, 4, 5, 6, 7, 8, 9], 0..0, 0), [0, 2, 0]);
+        assert_eq!(verdict(&[0, 4, 2, 2, 1, 5, 6, 7, 8, 9], 0..0, 0), [1, 1, 2]);
     }
 
     #[test]
-    fn an_unfinished_pass_answers_only_for_its_gaps() {
-        assert_eq!(verdict(&[0, 1, 3], 0..0, 0, false), [1, 0, 0]);
+    fn a_producer_may_overtake_another_and_not_itself() {
+        assert_eq!(verdict_on(&[(1, 2..5), (1, 7..10), (0, 0..2), (0, 5..7)], 0..0, 0), [0, 0, 0]);
+        assert_eq!(verdict_on(&[(1, 2..5), (0, 5..7), (1, 7..10), (0, 0..2)], 0..0, 0), [0, 0, 2]);
+        assert_eq!(verdict_on(&[(0, 0..4), (0, 2..8)], 0..0, 0), [2, 2, 0]);
+    }
+
+    #[test]
+    fn an_unfinished_pass_finds_no_loss() {
+        let mut pass = Pass::new(1);
+        pass.observe(1, 3..4);
+        assert_eq!(pass.settle(&[Stream { sent: 10, ..Stream::default() }], false).lost, 0);
     }
 
     #[test]
     fn nothing_is_expected_of_a_failed_request() {
-        assert_eq!(verdict(&[0, 1, 5, 3, 6, 7, 8, 9], 2..5, 0, true), [0, 0, 0]);
-        assert_eq!(verdict(&[0, 1, 6, 7, 8, 9], 2..5, 0, true), [1, 0, 0]);
+        assert_eq!(verdict(&[0, 1, 5, 3, 6, 7, 8, 9], 2..5, 0), [0, 0, 0]);
+        assert_eq!(verdict(&[0, 1, 6, 7, 8, 9], 2..5, 0), [1, 0, 0]);
     }
 
     #[test]
     fn retention_excuses_only_as_many_records_as_it_took() {
-        assert_eq!(verdict(&[4, 5, 6, 7, 8, 9], 0..0, 4, true), [0, 0, 0]);
-        assert_eq!(verdict(&[4, 5, 6, 8, 9], 0..0, 4, true), [1, 0, 0]);
+        assert_eq!(verdict(&[4, 5, 6, 7, 8, 9], 0..0, 4), [0, 0, 0]);
+        assert_eq!(verdict(&[4, 5, 6, 8, 9], 0..0, 4), [1, 0, 0]);
+    }
+
+    #[test]
+    fn a_gap_that_never_closes_does_not_make_a_pass_remember_every_producer() {
+        let mut pass = Pass::new(1);
+        (1..5_000).for_each(|producer| pass.observe(producer, producer.into()..u64::from(producer) + 1));
+        assert!(pass.ahead.len() <= MAX_AHEAD && pass.gaps.len() == 1);
     }
 }

@@ -1,25 +1,33 @@
-//! What the workers and their supervisor share. A healthy worker only loads and adds to atomics here.
+//! What the workers and their supervisor share. A healthy worker only uses atomics here.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::{self, Thread};
 use std::time::Instant;
 
 use jiff::Timestamp;
-use kafka_protocol::messages::TopicName;
 
-use super::check::Ledger;
-use super::requests::Template;
-use super::{Job, Plan};
+use super::backlog::Course;
+use super::check::{Ledger, Stream};
+use super::encoder::Encoder;
+use super::{Job, Plan, Share};
+use crate::protocol::marker::Producer;
+use crate::tools::bench::load::{Kind, Values};
+use crate::tools::bench::{Context, Result};
 
-/// Who leads each partition, and where its log starts.
-#[derive(Clone, Default)]
+/// Flat out, producers like Java's wait while the groups are this far behind on average.
+const MAX_LAG_BYTES: u64 = 64 << 20;
+
+/// Who leads each partition, and where its log starts. Partitions are numbered through all the topics.
+#[derive(Clone, Default, PartialEq)]
 pub struct Routing {
     /// Addresses are only ever added, so an index names the same broker for the whole run.
     pub brokers: Vec<String>,
     pub leaders: Vec<Option<usize>>,
-    pub earliest: Vec<i64>,
-    /// The transaction coordinator of each producer, as an index into `brokers`.
+    /// As last asked for, which is only when a consumer or the disk cap needs them.
+    pub log_starts: Vec<i64>,
+    /// Of each group or transactional producer, as an index into `brokers`.
     pub coordinators: Vec<usize>,
     /// The brokers that the cluster has not fenced. Another may be frozen, and never answer.
     pub live: Vec<String>,
@@ -61,60 +69,105 @@ impl Clock {
     }
 }
 
+/// A group's place in one partition.
+#[derive(Default)]
+struct Offsets {
+    position: AtomicI64,
+    /// The last that the broker acknowledged.
+    committed: AtomicI64,
+}
+
 pub struct Shared<'a> {
     pub plan: &'a Plan<'a>,
-    pub topic: TopicName,
-    pub template: Template,
+    /// Differs between runs, for the stamps.
+    pub run: u32,
+    pub values: Arc<Values>,
+    /// Of each idempotent producer.
+    pub identities: Vec<Producer>,
     routing: Mutex<Routing>,
-    /// Counts the changes to `routing`.
+    /// Counts the times that the workers were to look at `routing` and at their links.
     pub generation: AtomicU64,
     /// A worker met an error that fresh routing may fix.
     pub stale: AtomicBool,
+    pub needs_log_starts: AtomicBool,
+    pub needs_coordinators: AtomicBool,
     last_trouble: Mutex<Option<String>>,
-    /// The end of the measured window. The disk cap can bring it forward.
+    supervisor: Thread,
+    /// The end of the measured window. The disk cap and a backlog's drain bring it forward.
     pub end: AtomicU64,
     pub aborted: AtomicBool,
-    /// Records acknowledged or read so far.
-    pub progress: AtomicU64,
     /// The end of the latest pause that a quota has imposed, or 0.
     pub throttled_until: AtomicU64,
     pub sent_records: AtomicU64,
     pub sent_bytes: AtomicU64,
+    acknowledged: AtomicU64,
+    /// Records read or passed over, by the consumers that never pause and by those that do.
+    read: [AtomicU64; 2],
+    pub commits: AtomicU64,
     /// Producers stop when `sent_bytes` would pass this. It rises as retention frees the disk.
     pub allowed_bytes: AtomicU64,
-    /// Workers whose producers have not yet written their part of the ledger.
+    request_bytes: u64,
+    /// Threads whose producers have not yet written their part of the ledger.
     pub producing: AtomicUsize,
     ledger: Mutex<Ledger>,
+    /// By group, then by partition of its topic.
+    offsets: Vec<Offsets>,
+    pub backlog: Option<Course>,
     /// Where each partition ends, once nothing more will be written.
     pub ends: OnceLock<Vec<i64>>,
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(plan: &'a Plan<'a>, routing: Routing) -> Self {
+    /// The calling thread is the supervisor.
+    pub fn new(plan: &'a Plan<'a>, routing: Routing, identities: Vec<Producer>) -> Self {
         let load = plan.load;
         let (ledger, ends) = match plan.job {
             Job::Replay(backlog) => (backlog.ledger.clone(), OnceLock::from(backlog.ends.clone())),
-            _ => (Ledger::new(load.connections, load.partitions), OnceLock::new()),
+            _ => (Ledger::new(plan.threads(), load.all_partitions()), OnceLock::new()),
+        };
+        let made_up = || {
+            // A value that came twice in a batch would compress too well.
+            let in_a_batch =
+                load.batch_bound() / load.payload_bytes() * if load.clients.is_some() { 20 } else { 1 };
+            let count = load
+                .payload_count
+                .map_or(in_a_batch.max(1_000.min((1 << 20) / load.record_bytes)), u64::from);
+            Arc::new(Values::made_up(count, load.record_bytes as usize, load.compressible_percent))
         };
         Self {
             plan,
-            topic: TopicName(plan.topic.to_owned().into()),
-            template: Template::new(load, plan.topic, &plan.target.profile.client_id, plan.timeout_ms()),
+            run: crc32c::crc32c(plan.topics.names[0].as_bytes()),
+            values: load.values.clone().unwrap_or_else(made_up),
+            identities,
             routing: Mutex::new(routing),
             generation: AtomicU64::new(0),
             stale: AtomicBool::new(false),
+            needs_log_starts: AtomicBool::new(false),
+            needs_coordinators: AtomicBool::new(false),
             last_trouble: Mutex::new(None),
+            supervisor: thread::current(),
             end: AtomicU64::new(plan.window().end),
             aborted: AtomicBool::new(false),
-            progress: AtomicU64::new(0),
             throttled_until: AtomicU64::new(0),
             sent_records: AtomicU64::new(0),
             sent_bytes: AtomicU64::new(0),
+            acknowledged: AtomicU64::new(0),
+            read: Default::default(),
+            commits: AtomicU64::new(0),
             allowed_bytes: AtomicU64::new(plan.disk_bytes),
-            producing: AtomicUsize::new(plan.threads()),
+            request_bytes: load.batch_bound() * u64::from(load.fixed.request_batches),
+            producing: AtomicUsize::new(plan.threads().min(plan.producers() as usize)),
             ledger: Mutex::new(ledger),
+            offsets: (0..load.groups() as usize * load.partitions as usize)
+                .map(|_| Offsets::default())
+                .collect(),
+            backlog: (load.kind == Kind::Backlog).then(|| Course::new(load)),
             ends,
         }
+    }
+
+    pub fn encoder(&self) -> Result<Encoder<'_>> {
+        Encoder::new(self.plan.load, &self.values, self.run).context(|| "cannot make a compressor".into())
     }
 
     pub fn routing(&self) -> MutexGuard<'_, Routing> {
@@ -125,10 +178,16 @@ impl<'a> Shared<'a> {
         self.ledger.lock().expect("a panic ends the process")
     }
 
+    pub fn last_trouble(&self) -> MutexGuard<'_, Option<String>> {
+        self.last_trouble.lock().expect("a panic ends the process")
+    }
+
     /// Asks the supervisor for fresh routing, and keeps the cause in case the run times out.
     pub fn report_trouble(&self, cause: impl ToString) {
         *self.last_trouble() = Some(cause.to_string());
-        self.stale.store(true, Relaxed);
+        if !self.stale.swap(true, Release) {
+            self.supervisor.unpark();
+        }
     }
 
     /// Records a reply's throttle time, for which the broker does not read from the connection.
@@ -138,12 +197,70 @@ impl<'a> Shared<'a> {
         }
     }
 
-    pub fn last_trouble(&self) -> MutexGuard<'_, Option<String>> {
-        self.last_trouble.lock().expect("a panic ends the process")
+    pub fn note_sent(&self, records: u64, bytes: u64) {
+        self.sent_records.fetch_add(records, Relaxed);
+        self.sent_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn note_acknowledged(&self, records: u64) {
+        self.acknowledged.fetch_add(records, Relaxed);
+    }
+
+    pub fn note_read(&self, records: u64, pauses: bool) {
+        self.read[usize::from(pauses)].fetch_add(records, Relaxed);
+    }
+
+    /// The records acknowledged or read so far.
+    pub fn progress(&self) -> u64 {
+        self.read.iter().chain([&self.acknowledged]).map(|count| count.load(Relaxed)).sum()
+    }
+
+    /// The records that the groups which pause have yet to read.
+    pub fn backlog_lag(&self) -> u64 {
+        let written = self.acknowledged.load(Relaxed) * u64::from(self.plan.load.paused_groups());
+        written.saturating_sub(self.read[1].load(Relaxed))
+    }
+
+    pub fn consumers_are_behind(&self) -> bool {
+        let (load, groups) = (self.plan.load, u64::from(self.plan.load.subscriptions()));
+        let lag = (self.acknowledged.load(Relaxed) * groups).saturating_sub(self.read[0].load(Relaxed));
+        // Retention keeps an eighth of the cap.
+        lag * load.payload_bytes() > MAX_LAG_BYTES.min(self.plan.disk_bytes / 32) * groups
     }
 
     pub fn disk_has_room(&self) -> bool {
-        let request = self.plan.load.batch_bound() * u64::from(self.plan.load.request_batches);
-        self.sent_bytes.load(Relaxed) + request <= self.allowed_bytes.load(Relaxed)
+        self.sent_bytes.load(Relaxed) + self.request_bytes <= self.allowed_bytes.load(Relaxed)
+    }
+
+    pub fn finish_producing(&self, thread: usize, streams: Vec<Stream>) {
+        self.ledger().enter(thread, streams);
+        self.producing.fetch_sub(1, Release);
+        self.supervisor.unpark();
+    }
+
+    /// `None` for a reader, which has no group.
+    fn offsets(&self, group: u32, partition: u32) -> Option<&Offsets> {
+        let partitions = self.plan.load.partitions as usize;
+        self.offsets.get(group as usize * partitions + partition as usize % partitions)
+    }
+
+    pub fn note_position(&self, group: u32, partition: u32, position: i64) {
+        if let Some(offsets) = self.offsets(group, partition) {
+            offsets.position.store(position, Relaxed);
+        }
+    }
+
+    pub fn position(&self, group: u32, partition: u32) -> i64 {
+        self.offsets(group, partition).map_or(0, |offsets| offsets.position.load(Relaxed))
+    }
+
+    pub fn note_commit(&self, share: &Share, committed: &[i64]) {
+        let all = share.partitions.clone().filter_map(|partition| self.offsets(share.group, partition));
+        all.zip(committed).for_each(|(offsets, offset)| offsets.committed.store(*offset, Relaxed));
+        self.commits.fetch_add(1, Relaxed);
+    }
+
+    pub fn committed(&self, group: u32, partition: u32) -> i64 {
+        self.offsets(group, partition).map_or(0, |offsets| offsets.committed.load(Relaxed))
     }
 }

@@ -1,87 +1,52 @@
-//! A non-blocking connection that is registered with a worker's epoll and cuts replies into frames.
+//! A non-blocking connection that is registered with a worker's epoll, numbers its requests and cuts replies into frames.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::Request;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::shared::{Clock, Routing};
-use super::tally::Tally;
 use crate::client::{self, Error, Profile};
+use crate::protocol::frame::{encode_request, set_size};
+use crate::protocol::wire::Writer;
 use crate::security::Stream;
-use crate::tools::bench::Result;
+use crate::tools::bench::{Context, Result, fail};
 
 /// Connecting blocks the thread, so it must not take long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// For each step of TLS and SASL, which take a cold JVM a while.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_BUFFER_BYTES: usize = 16 << 10;
+const LEAST_INPUT_BYTES: usize = 64 << 10;
 const MAX_FRAME_BYTES: usize = 512 << 20;
+/// Requests that are ready together leave in one write of about this size.
+const WRITE_BYTES: usize = 256 << 10;
 
-/// Producers or readers. Each has a link to every broker, and the links are ordered by broker, then by client.
-pub trait Links {
-    /// The socket and the partitions of a link, which is made if it is the next.
-    fn link(&mut self, index: usize, client: usize) -> (&mut Option<Socket>, &mut Vec<u32>);
-    fn socket(&mut self, index: usize) -> &mut Option<Socket>;
-    fn flush(&mut self, index: usize);
-    fn take_reply(&mut self, index: usize, reply: &[u8], now: u64, tally: &mut Tally) -> Result<()>;
-    fn disconnect(&mut self, index: usize, cause: &io::Error);
+thread_local! {
+    // A socket holds a buffer only while it has bytes in it, so thousands of them share these two.
+    static SPARE_INPUT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static SPARE_OUTPUT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
-    fn handle(&mut self, index: usize, events: EventFlags, clock: &Clock, tally: &mut Tally) -> Result<()> {
-        if events.contains(EventFlags::OUT) {
-            self.flush(index);
-        }
-        let Some(mut socket) = self.socket(index).take_if(|_| events != EventFlags::OUT) else {
-            return Ok(());
-        };
-        if let Err(error) = socket.receive() {
-            self.disconnect(index, &error);
-            return Ok(());
-        }
-        let now = clock.now();
-        while let Some(reply) = socket.next_frame() {
-            self.take_reply(index, reply, now, tally)?;
-        }
-        *self.socket(index) = Some(socket);
-        Ok(())
-    }
-
-    /// Gives each link the partitions that its broker leads, and connects those that need it.
-    /// A broker that cannot be reached does not keep the others from being connected.
-    fn connect(
-        &mut self,
-        clients: usize,
-        routing: &Routing,
-        open: impl Fn(&str, u64) -> Result<Socket, Error>,
-    ) -> Result<(), Error> {
-        let mut outcome = Ok(());
-        for (broker, address) in routing.brokers.iter().enumerate() {
-            let mut led = routing.led_by(broker);
-            for (client, index) in (0..clients).zip(broker * clients..) {
-                if self.link(index, client).0.is_some() && !routing.live.contains(address) {
-                    self.disconnect(index, &io::Error::other("the cluster has fenced the broker"));
-                }
-                let (socket, partitions) = self.link(index, client);
-                if socket.is_none() && !led.is_empty() {
-                    match open(address, index as u64) {
-                        Ok(opened) => *socket = Some(opened),
-                        Err(error) => (outcome, led) = (Err(error), Vec::new()),
-                    }
-                }
-                partitions.clone_from(&led);
-            }
-        }
-        outcome
-    }
+/// Keeps the larger of `buffer` and the spare one.
+fn give_back(spare: &'static std::thread::LocalKey<Cell<Vec<u8>>>, buffer: &mut Vec<u8>) {
+    spare.set(std::cmp::max_by_key(spare.take(), std::mem::take(buffer), Vec::capacity));
 }
 
 pub struct Socket {
     stream: Stream,
+    profile: Arc<Profile>,
     epoll: Arc<OwnedFd>,
     token: u64,
     awaits_room: bool,
+    correlation_id: i32,
+    /// The requests that await a reply.
+    in_flight: u32,
+    output: Vec<u8>,
+    written: usize,
     input: Vec<u8>,
     /// `input[start..end]` has been received and not yet handed out.
     start: usize,
@@ -89,7 +54,12 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn open(address: &str, profile: &Profile, epoll: &Arc<OwnedFd>, token: u64) -> Result<Self, Error> {
+    pub fn open(
+        address: &str,
+        profile: &Arc<Profile>,
+        epoll: &Arc<OwnedFd>,
+        token: u64,
+    ) -> Result<Self, Error> {
         let stream =
             client::secure(client::connect(address, CONNECT_TIMEOUT)?, address, profile, HANDSHAKE_TIMEOUT)?;
         stream
@@ -97,57 +67,113 @@ impl Socket {
             .set_nonblocking(true)
             .and_then(|()| Ok(epoll::add(epoll, &stream, EventData::new_u64(token), EventFlags::IN)?))
             .map_err(|source| Error::Io { address: address.to_owned(), source })?;
-        let input = vec![0; FIRST_BUFFER_BYTES];
-        Ok(Self { stream, epoll: epoll.clone(), token, awaits_room: false, input, start: 0, end: 0 })
+        Ok(Self {
+            stream,
+            profile: Arc::clone(profile),
+            epoll: Arc::clone(epoll),
+            token,
+            awaits_room: false,
+            correlation_id: 0,
+            in_flight: 0,
+            output: Vec::new(),
+            written: 0,
+            input: Vec::new(),
+            start: 0,
+            end: 0,
+        })
     }
 
-    /// Whether [`Self::renew_session`] should come before any further request.
-    pub fn is_expiring(&self) -> bool {
-        self.stream.is_expiring()
+    /// Whether every request has been sent whole, and answered.
+    pub fn is_idle(&self) -> bool {
+        self.in_flight == 0 && self.output.is_empty() && !self.awaits_room
     }
 
-    /// Logs in again if that is due, which blocks. Every request must have been sent whole, and answered.
-    pub fn renew_session(&mut self, profile: &Profile) -> io::Result<()> {
-        if !self.is_expiring() {
+    /// Whether it takes another request. While its SASL session is about to expire it takes none, and so gets idle.
+    /// Then this logs in again, which blocks.
+    pub fn has_room(&mut self, max_in_flight: u32) -> io::Result<bool> {
+        if self.stream.is_expiring() {
+            if !self.is_idle() {
+                return Ok(false);
+            }
+            self.stream.socket().set_nonblocking(false)?;
+            self.profile.dialer.log_in_again(&mut self.stream, HANDSHAKE_TIMEOUT)?;
+            self.stream.socket().set_nonblocking(true)?;
+        }
+        Ok(self.in_flight < max_in_flight && !self.awaits_room && self.output.len() < WRITE_BYTES)
+    }
+
+    fn begin_request(&mut self, expects_reply: bool) {
+        if self.output.is_empty() {
+            self.output = SPARE_OUTPUT.take();
+        }
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        self.in_flight += u32::from(expects_reply);
+    }
+
+    /// Adds a request of a version that is not flexible, whose body `write` appends. It leaves with [`Self::flush`].
+    pub fn add_with<T>(
+        &mut self,
+        (key, version): (ApiKey, i16),
+        expects_reply: bool,
+        write: impl FnOnce(&mut Vec<u8>) -> T,
+    ) -> T {
+        self.begin_request(expects_reply);
+        let start = self.output.len();
+        let mut header = Writer::new(&mut self.output, false);
+        header.i32(0);
+        header.i16(key as i16);
+        header.i16(version);
+        header.i32(self.correlation_id);
+        header.string(self.profile.client_id.as_bytes());
+        let outcome = write(&mut self.output);
+        set_size(&mut self.output[start..]);
+        outcome
+    }
+
+    pub fn add<R: Request>(&mut self, request: &R, version: i16) -> Result<()> {
+        self.begin_request(true);
+        encode_request(request, version, self.correlation_id, &self.profile.client_id, &mut self.output)
+            .context(|| "cannot encode a request".into())
+    }
+
+    /// Writes what fits. After a short write, call it again when epoll reports room.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if self.output.is_empty() && !self.awaits_room {
             return Ok(());
         }
-        self.stream.socket().set_nonblocking(false)?;
-        profile.dialer.log_in_again(&mut self.stream, HANDSHAKE_TIMEOUT)?;
-        self.stream.socket().set_nonblocking(true)
-    }
-
-    /// Whether the last write was short, so that another is useless until epoll reports room. Under TLS,
-    /// bytes that count as written may wait too: then call [`Self::send`] again, if need be with nothing.
-    pub fn awaits_room(&self) -> bool {
-        self.awaits_room
-    }
-
-    /// Writes what fits, and returns how much that was.
-    pub fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = match self.stream.write(bytes) {
+        self.written += match self.stream.write(&self.output[self.written..]) {
             Err(error) if is_not_ready(&error) => 0,
             result => result?,
         };
-        let is_short = written < bytes.len()
+        if self.written == self.output.len() {
+            self.output.clear();
+            self.written = 0;
+            give_back(&SPARE_OUTPUT, &mut self.output);
+        }
+        // Under TLS, bytes that count as written may wait too.
+        let is_short = !self.output.is_empty()
             || match self.stream.flush() {
                 Err(error) if is_not_ready(&error) => true,
                 result => result.map(|()| false)?,
             };
         if self.awaits_room != is_short {
-            self.awaits_room = !self.awaits_room;
-            let flags = if self.awaits_room { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            self.awaits_room = is_short;
+            let flags = if is_short { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             epoll::modify(&self.epoll, &self.stream, EventData::new_u64(self.token), flags)?;
         }
-        Ok(written)
+        Ok(())
     }
 
-    /// Reads once. Take every [`Self::next_frame`] before calling it again.
+    /// Reads once. Take every [`Self::next_reply`] before calling it again.
     pub fn receive(&mut self) -> io::Result<()> {
+        if self.input.is_empty() {
+            self.input = SPARE_INPUT.take();
+        }
         self.input.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        match self.frame_len() {
-            Some(length) if length > MAX_FRAME_BYTES => return Err(io::Error::other("a reply is too long")),
-            Some(length) if length > self.input.len() => self.input.resize(length + length / 8, 0),
+        match self.frame_len().unwrap_or(0).max(LEAST_INPUT_BYTES) {
+            length if length > MAX_FRAME_BYTES => return Err(io::Error::other("a reply is too long")),
+            length if length > self.input.len() => self.input.resize(length + length / 8, 0),
             _ => {}
         }
         self.read()?;
@@ -156,7 +182,7 @@ impl Socket {
             if self.end > MAX_FRAME_BYTES {
                 return Err(io::Error::other("a reply is too long"));
             }
-            self.input.resize(self.input.len().max(self.end + FIRST_BUFFER_BYTES), 0);
+            self.input.resize(self.input.len().max(self.end + LEAST_INPUT_BYTES), 0);
             if self.read().is_err() {
                 // The replies that have come still count, and the next call meets the error again.
                 break;
@@ -175,11 +201,23 @@ impl Socket {
         Ok(())
     }
 
-    /// The next whole reply, without its length.
-    pub fn next_frame(&mut self) -> Option<&[u8]> {
-        let length = self.frame_len().filter(|length| *length <= self.end - self.start)?;
+    /// The next whole reply, from its correlation id on.
+    pub fn next_reply(&mut self) -> Result<Option<&[u8]>> {
+        let Some(length) = self.frame_len().filter(|length| *length <= self.end - self.start) else {
+            if self.start == self.end {
+                (self.start, self.end) = (0, 0);
+                give_back(&SPARE_INPUT, &mut self.input);
+            }
+            return Ok(None);
+        };
+        let reply = &self.input[self.start + 4..self.start + length];
+        let oldest = self.correlation_id.wrapping_sub_unsigned(self.in_flight).wrapping_add(1);
+        if self.in_flight == 0 || !reply.starts_with(&oldest.to_be_bytes()) {
+            fail!("the broker answered a request out of turn");
+        }
         self.start += length;
-        Some(&self.input[self.start - length + 4..self.start])
+        self.in_flight -= 1;
+        Ok(Some(reply))
     }
 
     fn frame_len(&self) -> Option<usize> {

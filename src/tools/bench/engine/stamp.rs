@@ -1,33 +1,92 @@
-//! The first bytes of every value, which say who wrote the record, in what order, and when it was due.
+//! The first bytes of a batch's first value, which say who wrote its records, in what order, and when they were due.
 
 pub const STAMP_BYTES: usize = 16;
-/// A stream is what one producer writes to one partition: the unit in which Kafka keeps order.
-pub const MAX_STREAMS: u64 = 1 << 24;
-const SEQUENCE_BITS: u32 = 40;
+/// The first byte of a stamp, and of no other value. UTF-8 never has it.
+pub const STAMP_MARK: u8 = 0xff;
+pub const MAX_PRODUCERS: u32 = 100_000;
+
+const PRODUCER_BITS: u32 = 20;
+const SEQUENCE_BITS: u32 = 36;
+/// In steps of 4 ns, so it wraps around after 19 hours, and no longer latency can be measured.
+const DUE_BITS: u32 = 44;
+const DUE_SHIFT: u32 = 2;
+/// In steps of 4 µs, up to 4 s.
+const SPAN_BITS: u32 = 20;
+const SPAN_SHIFT: u32 = 12;
+
+const fn mask(bits: u32) -> u64 {
+    (1 << bits) - 1
+}
+
+/// When the records of a batch were due, in nanoseconds since the load began.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Due {
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Due {
+    pub fn at(time: u64) -> Self {
+        Self { first: time, last: time }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stamp {
-    /// `producer * partitions + partition`
-    pub stream: u32,
+    pub producer: u32,
+    /// Of the first record, among those that the producer's thread sends to the partition.
     pub sequence: u64,
-    /// Nanoseconds since the load began.
-    pub due: u64,
+    pub due: Due,
+}
+
+/// Differs between partitions and runs. A stamp that is read in the wrong place names no producer of the load.
+#[derive(Clone, Copy)]
+pub struct Salt(u64);
+
+impl Salt {
+    pub fn new(run: u32, partition: u32) -> Self {
+        let mixed = (u64::from(partition) << 32 | u64::from(run)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self(mixed >> (64 - PRODUCER_BITS - SEQUENCE_BITS))
+    }
 }
 
 impl Stamp {
-    pub fn write(self, value: &mut [u8]) {
-        let identity = u64::from(self.stream) << SEQUENCE_BITS | self.sequence;
-        value[..8].copy_from_slice(&identity.to_be_bytes());
-        value[8..STAMP_BYTES].copy_from_slice(&self.due.to_be_bytes());
+    pub fn encode(self, salt: Salt) -> [u8; STAMP_BYTES] {
+        let identity = (u64::from(self.producer) << SEQUENCE_BITS | self.sequence) ^ salt.0;
+        let span = ((self.due.last - self.due.first) >> SPAN_SHIFT).min(mask(SPAN_BITS));
+        let times = (self.due.first >> DUE_SHIFT) << SPAN_BITS | span;
+        let mut bytes = (u128::from(identity) << 64 | u128::from(times)).to_be_bytes();
+        bytes[0] = STAMP_MARK;
+        bytes
     }
 
-    pub fn read(value: &[u8]) -> Option<Self> {
-        let (identity, rest) = value.split_first_chunk()?;
-        let identity = u64::from_be_bytes(*identity);
+    /// `now` is when the value was read, which is after it was due.
+    pub fn decode(value: &[u8], salt: Salt, now: u64) -> Option<Self> {
+        let bits = u128::from_be_bytes(*value.first_chunk().filter(|bytes| bytes[0] == STAMP_MARK)?);
+        let (identity, times) = ((bits >> 64) as u64 ^ salt.0, bits as u64);
+        let age = (now >> DUE_SHIFT).wrapping_sub(times >> SPAN_BITS) & mask(DUE_BITS);
+        let first = (now >> DUE_SHIFT).saturating_sub(age) << DUE_SHIFT;
         Some(Self {
-            stream: (identity >> SEQUENCE_BITS) as u32,
-            sequence: identity & ((1 << SEQUENCE_BITS) - 1),
-            due: u64::from_be_bytes(*rest.first_chunk()?),
+            producer: (identity >> SEQUENCE_BITS & mask(PRODUCER_BITS)) as u32,
+            sequence: identity & mask(SEQUENCE_BITS),
+            due: Due { first, last: first + ((times & mask(SPAN_BITS)) << SPAN_SHIFT) },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_survives_its_clock_wrapping_and_is_void_in_another_partition() {
+        for first in [0, 1 << 20, (1 << 46) - 4096, 400 << 46] {
+            let stamp = Stamp { producer: 3, sequence: 1 << 35, due: Due { first, last: first + 8192 } };
+            let (bytes, now) = (stamp.encode(Salt::new(7, 0)), first + 1_000_000);
+            assert_eq!(Stamp::decode(&bytes, Salt::new(7, 0), now), Some(stamp));
+            for elsewhere in [Salt::new(7, 1), Salt::new(8, 0)] {
+                assert!(Stamp::decode(&bytes, elsewhere, now).unwrap().producer > 1_000);
+            }
+        }
     }
 }

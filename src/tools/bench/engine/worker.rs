@@ -1,6 +1,6 @@
-//! One thread of load: an event loop over its producers and its readers.
+//! One thread of load: an event loop over its clients.
 //!
-//! Both kinds share the loop, so that on a single core a record is seen the moment it arrives, and
+//! All kinds share the loop, so that on a single core a record is seen the moment it arrives, and
 //! not after a switch between threads.
 
 use std::num::NonZeroU64;
@@ -15,96 +15,155 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::Job;
-use super::producers::Producers;
-use super::readers::{READER_TOKEN, Readers};
+use super::batching::BatchingProducers;
+use super::consumers::Consumers;
+use super::fixed::FixedProducers;
+use super::links::{Idle, Links, Role};
+use super::members::Members;
 use super::shared::{Clock, Shared};
-use super::socket::Links;
-use super::tally::Tally;
-use super::transactors::{TRANSACTOR_TOKEN, Transactors};
+use super::tally::{Tally, Window};
+use super::transactors::Transactors;
 use crate::client;
-use crate::tools::bench::{Context, Result};
+use crate::tools::bench::result::Check;
+use crate::tools::bench::{Context, Result, noise};
 
 /// The longest that a worker goes without looking at what the supervisor has changed.
 const MAX_WAIT_NANOS: u64 = 10_000_000;
+/// An epoll token has the role's index above this many bits, and the link's below.
+const LINK_BITS: u32 = 32;
 
 pub struct Worker<'a> {
     shared: &'a Shared<'a>,
     epoll: Arc<OwnedFd>,
-    producers: Producers<'a>,
-    transactors: Transactors<'a>,
-    pub readers: Readers<'a>,
+    roles: Vec<(Box<dyn Role + 'a>, Links<'a>)>,
+    routed: u64,
     pub tally: Tally,
     pub finished_at: u64,
+    /// The share of the run in which the thread was ready, and another had its CPU.
+    pub kept_from_cpu: Option<f64>,
+}
+
+/// Thread `index`'s share of the clients. They are dealt out in turn, the producers first.
+fn roles<'a>(shared: &'a Shared<'a>, index: usize) -> Result<Vec<Box<dyn Role + 'a>>> {
+    let (plan, load) = (shared.plan, shared.plan.load);
+    let own = (0..plan.producers() + plan.consumers()).skip(index).step_by(plan.threads());
+    let (producers, consumers): (Vec<u32>, Vec<u32>) = own.partition(|&number| number < plan.producers());
+    let consumers: Vec<u32> = consumers.into_iter().map(|number| number - plan.producers()).collect();
+    let mut roles: Vec<Box<dyn Role>> = Vec::new();
+    if !consumers.is_empty() && !matches!(plan.job, Job::Commits) {
+        roles.push(Box::new(Consumers::new(shared, &consumers)));
+    }
+    if !consumers.is_empty() && load.groups() > 0 {
+        roles.push(Box::new(Members::new(shared, &consumers)));
+    }
+    if !producers.is_empty() {
+        roles.push(match (&load.clients, plan.job) {
+            (Some(clients), _) => Box::new(BatchingProducers::new(shared, clients, index, producers)?),
+            (None, Job::Transactions) => Box::new(Transactors::new(shared, index, producers)?),
+            (None, _) => Box::new(FixedProducers::new(shared, index, producers)?),
+        });
+    }
+    if index == 0 && load.idle_connections > 0 {
+        roles.push(Box::new(Idle { count: load.idle_connections as usize, live: Vec::new() }));
+    }
+    Ok(roles)
 }
 
 impl<'a> Worker<'a> {
-    /// Connects thread `index`'s share of the producers and readers, which are assigned round-robin.
     pub fn connect(shared: &'a Shared<'a>, index: usize) -> Result<Self> {
-        let plan = shared.plan;
-        let own = (0..plan.producers() + plan.readers()).skip(index).step_by(plan.threads());
-        let (producers, readers): (Vec<u32>, Vec<u32>) = own.partition(|&id| id < plan.producers());
-        let (transactors, producers) =
-            producers.into_iter().partition(|_| matches!(plan.job, Job::Transactions));
-        let mut worker = Self {
-            shared,
-            epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC).context(|| "cannot create an epoll".into())?),
-            producers: Producers::new(shared, producers),
-            transactors: Transactors::new(shared, transactors),
-            readers: Readers::new(shared, readers.len()),
-            tally: Tally::new(plan.window(), plan.measures()),
-            finished_at: 0,
-        };
+        let epoll =
+            Arc::new(epoll::create(CreateFlags::CLOEXEC).context(|| "cannot create an epoll".into())?);
+        let roles = (0..).zip(roles(shared, index)?).map(|(index, role): (u64, _)| {
+            let links = Links::new(shared, &epoll, index << LINK_BITS, role.activity());
+            (role, links)
+        });
+        let (roles, tally) = (roles.collect(), Tally::default());
+        let mut worker = Self { shared, epoll, roles, routed: 0, tally, finished_at: 0, kept_from_cpu: None };
         worker.route()?;
         Ok(worker)
     }
 
     fn route(&mut self) -> Result<(), client::Error> {
         let routing = self.shared.routing().clone();
-        let producers =
-            self.producers.route(&routing, &self.epoll).and(self.transactors.route(&routing, &self.epoll));
-        self.readers.route(&routing, &self.epoll).and(producers)
+        let outcomes = self.roles.iter_mut().map(|(role, links)| links.connect(role.as_mut(), &routing));
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    /// Joins the groups. Nothing is measured.
+    pub fn prepare(&mut self, clock: &Clock) -> Result<()> {
+        self.tally.window = Window { start: u64::MAX, end: u64::MAX };
+        let mut events = Vec::with_capacity(256);
+        while self.roles.iter().any(|(role, _)| role.is_prepared() == Some(false)) && self.look_around()? {
+            for (role, links) in self.roles.iter_mut().filter(|(role, _)| role.is_prepared().is_some()) {
+                links.tell_of_losses(role.as_mut());
+                role.send(links, clock, &mut self.tally)?;
+            }
+            self.take_events(&mut events, None, clock)?;
+        }
+        self.tally = self.shared.plan.new_tally();
+        Ok(())
     }
 
     pub fn run(&mut self, clock: &Clock) -> Result<()> {
         // By default a timer may fire 50 µs late, which would count as the broker's latency.
         rustix::thread::set_current_timer_slack(NonZeroU64::new(1))
             .context(|| "cannot set the timer slack".into())?;
-        let mut routed = 0;
-        let mut events = Vec::with_capacity(256);
-        while !self.shared.aborted.load(Relaxed) {
-            let generation = self.shared.generation.load(Acquire);
-            if std::mem::replace(&mut routed, generation) != generation
-                && let Err(error) = self.route()
-            {
-                if !error.is_transient() {
-                    return Err(error.into());
-                }
-                self.shared.report_trouble(error);
-            }
+        let (mut events, queued_before) = (Vec::with_capacity(256), noise::nanos_kept_from_cpu());
+        while self.look_around()? {
             self.tally.window.end = self.shared.end.load(Relaxed);
-            self.readers.send(clock);
-            let next_send =
-                self.producers.send(clock, &mut self.tally)?.or(self.transactors.send(clock, &self.tally)?);
-            if self.producers.is_finished()
-                && self.transactors.is_finished()
-                && self.readers.is_finished(clock.now(), &self.tally)
-            {
+            self.tally.phases = self.shared.backlog.as_ref().map(|course| course.phases());
+            let mut next_send = None;
+            for (role, links) in &mut self.roles {
+                links.tell_of_losses(role.as_mut());
+                next_send = role.send(links, clock, &mut self.tally)?.into_iter().chain(next_send).min();
+            }
+            let now = clock.now();
+            if self.roles.iter().all(|(role, _)| role.is_finished(now, &self.tally)) {
                 break;
             }
-            self.wait(&mut events, next_send, clock).context(|| "cannot wait for the sockets".into())?;
-            for event in &events {
-                let (token, flags) = (event.data.u64(), event.flags);
-                if token & TRANSACTOR_TOKEN != 0 {
-                    self.transactors.handle(token ^ TRANSACTOR_TOKEN, flags, clock, &mut self.tally)?;
-                } else if token & READER_TOKEN == 0 {
-                    self.producers.handle(token as usize, flags, clock, &mut self.tally)?;
-                } else {
-                    self.readers.handle((token ^ READER_TOKEN) as usize, flags, clock, &mut self.tally)?;
-                }
-            }
+            self.take_events(&mut events, next_send, clock)?;
         }
         self.finished_at = clock.now();
         self.tally.waited += self.tally.window.overlap(self.finished_at, u64::MAX);
+        let queued = noise::nanos_kept_from_cpu().zip(queued_before).map(|(after, before)| after - before);
+        self.kept_from_cpu = queued.map(|nanos| nanos as f64 / self.finished_at as f64);
+        Ok(())
+    }
+
+    /// The counts of the check, for all that was read. The ledger must be complete.
+    pub fn settle(&mut self) -> Check {
+        let mut check = Check::default();
+        self.roles.iter_mut().for_each(|(role, _)| check.add(role.settle()));
+        check
+    }
+
+    /// Takes fresh routing, if there is any. Returns whether the load goes on.
+    fn look_around(&mut self) -> Result<bool> {
+        let generation = self.shared.generation.load(Acquire);
+        if std::mem::replace(&mut self.routed, generation) != generation
+            && let Err(error) = self.route()
+        {
+            if !error.is_transient() {
+                return Err(error.into());
+            }
+            self.shared.needs_coordinators.store(true, Relaxed);
+            self.shared.report_trouble(error);
+        }
+        Ok(!self.shared.aborted.load(Relaxed))
+    }
+
+    fn take_events(&mut self, events: &mut Vec<Event>, next_send: Option<u64>, clock: &Clock) -> Result<()> {
+        self.wait(events, next_send, clock).context(|| "cannot wait for the sockets".into())?;
+        for event in events {
+            let (role, links) = &mut self.roles[(event.data.u64() >> LINK_BITS) as usize];
+            links.handle(
+                role.as_mut(),
+                event.data.u64() as u32 as usize,
+                event.flags,
+                clock,
+                &mut self.tally,
+            )?;
+        }
         Ok(())
     }
 
@@ -130,9 +189,10 @@ impl<'a> Worker<'a> {
             return Ok(());
         };
         let limit = due.min(began + MAX_WAIT_NANOS);
+        let last_send = self.roles.iter().map(|(role, _)| role.last_paced_send()).max().unwrap_or(0);
         let mut now = began;
         loop {
-            if now >= self.producers.last_send + spin && now + spin < due {
+            if now >= last_send + spin && now + spin < due {
                 // Unlike epoll_wait, ppoll takes its timeout in nanoseconds.
                 let timeout = timespec(limit.min(due - spin) - now);
                 let slept =

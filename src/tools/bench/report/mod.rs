@@ -1,88 +1,175 @@
-//! Results as people read them: text for a terminal, and a page with plots.
+//! Results as people read them. A report opens with its conclusion, and is the same on a terminal and on its page,
+//! except that only the page has plots.
 
+pub mod columns;
+mod figures;
+mod heat;
 mod html;
-mod plot;
+mod names;
+pub mod paths;
+mod plots;
+pub mod run;
+mod svg;
+pub mod sweep;
 
-pub use self::html::Page;
-pub use self::plot::{Series, percentiles};
-use super::counters::shares;
-use super::options::Kind;
+use std::collections::BTreeSet;
+
+pub use self::names::tell_apart;
 use super::result::{Check, Host, Latency, RunResult};
-use super::units::{count, figure, latency, size};
-pub use crate::tools::table::Table;
+use super::trust;
+use super::units::{count, list, plural, size};
+use crate::tools::table::Table;
+use crate::tools::terminal::printable;
 
 /// Before each row of a table.
-pub const INDENT: &str = "  ";
+const INDENT: &str = "  ";
+/// In place of a figure that is not known, or that the samples cannot support.
+const UNKNOWN: &str = "-";
 
-/// What `spool bench` prints.
-pub fn run(result: &RunResult) -> String {
-    let unit = if result.load.kind == Kind::Transactions { "commits/s" } else { "requests/s" };
-    let mut flows = Table::new(["throughput     ", "records/s", "MB/s", unit], &[0]);
-    for (label, flow) in [("produced", &result.produced), ("consumed", &result.consumed)] {
-        if let Some(flow) = flow {
-            let rates = [flow.records_per_second, flow.megabytes_per_second, flow.requests_per_second];
-            flows.row(label, rates.map(figure));
-        }
-    }
-    let mut text = format!("{}\n", result.load.describe());
-    text += &format!("measured for {} s\n\n{}\n", figure(result.measured_seconds), flows.text(INDENT));
-    if !result.latency.is_empty() {
-        let mut latencies = Table::new(["latency        "].into_iter().chain(Latency::LABELS), &[0]);
-        for (measure, values) in &result.latency {
-            latencies.row(measure.title(), values.percentiles().map(latency));
-        }
-        text += &format!("{}\n", latencies.text(INDENT));
-    }
-    for (label, fact) in facts(result).into_iter().filter(|(_, fact)| !fact.is_empty()) {
-        text += &format!("  {label:<15}  {fact}\n");
-    }
-    if !result.warnings.is_empty() {
-        text.push('\n');
-    }
-    text.extend(result.warnings.iter().map(|warning| format!("warning: {warning}\n")));
-    text
+enum Block {
+    Title(String),
+    /// One sentence or a few to each line.
+    Conclusion(Vec<String>),
+    Warnings(Vec<String>),
+    Notes(Vec<String>),
+    Table(Table),
+    /// Labelled lines of text.
+    Facts(Vec<(&'static str, String)>),
+    /// With a heading, which may be empty.
+    Plots(String, Vec<String>),
 }
 
-fn facts(result: &RunResult) -> [(&str, String); 7] {
-    let (broker, generator) = (&result.broker, &result.generator);
-    let of_a_cpu = |seconds: f64| format!("{:.0}% of a CPU", seconds * 100.0 / result.measured_seconds);
-    let cold_reads = broker.disk_read_bytes.filter(|_| result.load.cold);
-    let usage = [
-        broker.cpu_seconds_per_gb.map(|cost| format!("{} CPU s/GB", figure(cost))),
-        broker.cpu_seconds.map(of_a_cpu),
-        broker.peak_memory_bytes.map(|bytes| format!("peak memory {}", size(bytes))),
-        cold_reads.map(|bytes| format!("read {} from disk", size(bytes))),
-    ];
-    let counters = broker.counters.clone().unwrap_or_default();
-    let back_end = broker.settings.as_ref().and_then(|all| all.get("spool.io").cloned());
-    let busiest = format!("busiest thread {:.0}% busy", generator.busy * 100.0);
-    [
-        ("broker", usage.into_iter().flatten().collect::<Vec<_>>().join(", ")),
-        ("spool.sync", broker.sync.clone().unwrap_or_default()),
-        ("spool.io", back_end.unwrap_or_default()),
-        ("append path", shares(&counters.append_bytes)),
-        ("fetch path", shares(&counters.fetch_bytes)),
-        ("generator", format!("{}, {busiest}", of_a_cpu(generator.cpu_seconds))),
-        ("check", verdict(result)),
-    ]
+pub struct Report {
+    /// The first is the title.
+    blocks: Vec<Block>,
+    main_plot: Option<String>,
 }
 
-fn verdict(result: &RunResult) -> String {
-    match result.load.kind {
-        _ if !result.check.passed() => format!("FAILED: {}", faults(&result.check)),
-        Kind::Transactions => "the end offsets match the records sent and their markers".to_owned(),
-        Kind::Produce => "the end offsets match the records sent".to_owned(),
-        _ => format!("{} records read: none lost, duplicated or out of order", count(result.check.read)),
+impl Report {
+    fn new(title: String, conclusion: Vec<String>) -> Self {
+        Self { blocks: vec![Block::Title(title), Block::Conclusion(conclusion)], main_plot: None }
+    }
+
+    fn add(&mut self, block: Block) {
+        match &block {
+            Block::Warnings(items) | Block::Notes(items) | Block::Plots(_, items) if items.is_empty() => {}
+            _ => self.blocks.push(block),
+        }
+    }
+
+    /// With `more` after its title.
+    pub fn titled(mut self, more: &str) -> Self {
+        if let Some(Block::Title(title)) = self.blocks.first_mut() {
+            *title += &format!(": {more}");
+        }
+        self
+    }
+
+    pub fn followed_by(mut self, next: Self) -> Self {
+        self.blocks.extend(next.blocks);
+        Self { main_plot: self.main_plot.or(next.main_plot), ..self }
+    }
+
+    pub fn main_plot(&self) -> Option<&str> {
+        self.main_plot.as_deref()
+    }
+
+    pub fn text(&self) -> String {
+        let lines = |prefix, lines: &[String]| {
+            lines.iter().map(|it| format!("{prefix}{}\n", printable(it))).collect()
+        };
+        let parts = self.blocks.iter().skip(1).filter_map(|block| match block {
+            Block::Title(title) => Some(format!("== {}\n", printable(title))),
+            Block::Conclusion(all) | Block::Notes(all) => Some(lines("", all)),
+            Block::Warnings(all) => Some(lines("warning: ", all)),
+            Block::Table(table) => Some(table.text(INDENT)),
+            Block::Facts(all) => Some(lines(
+                INDENT,
+                &Vec::from_iter(all.iter().map(|(label, it)| format!("{label:<15}  {it}"))),
+            )),
+            Block::Plots(..) => None,
+        });
+        parts.collect::<Vec<String>>().join("\n")
+    }
+
+    pub fn html(&self) -> String {
+        html::page(&self.blocks)
     }
 }
 
 pub fn faults(check: &Check) -> String {
     let [lost, duplicated, out_of_order, corrupt] =
         [check.lost, check.duplicated, check.out_of_order, check.corrupt].map(count);
-    format!("{lost} lost, {duplicated} duplicated, {out_of_order} out of order, {corrupt} corrupt")
+    let commits = (check.lost_commits > 0)
+        .then(|| format!(", and {} lost", plural(check.lost_commits, "committed offset")));
+    format!(
+        "{lost} lost, {duplicated} duplicated, {out_of_order} out of order, {corrupt} corrupt{}",
+        commits.unwrap_or_default()
+    )
 }
 
-pub fn host(host: &Host) -> String {
+fn host(host: &Host) -> String {
     let Host { name, kernel, cpu_model, cpus, memory_bytes } = host;
     format!("{name}: {cpus} × {cpu_model}, {}, Linux {kernel}", size(*memory_bytes))
+}
+
+fn distinct(texts: impl Iterator<Item = String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    texts.filter(|text| seen.insert(text.clone())).collect()
+}
+
+fn too_few_samples() -> String {
+    format!(
+        "{UNKNOWN} marks a percentile with fewer than {} replies beyond it; a longer run shows it.",
+        Latency::LEAST_BEYOND
+    )
+}
+
+/// A sentence on the runs that `doubts` finds fault with, if there are any. It gives the worst one's reasons.
+fn distrust(runs: &[&RunResult], doubts: fn(&RunResult) -> Vec<String>) -> Option<String> {
+    let doubted: Vec<_> = runs.iter().filter(|run| !doubts(run).is_empty()).collect();
+    let noise =
+        |run: &RunResult| run.noise.as_ref().map_or(0.0, |it| it.steal + it.other_load.unwrap_or(0.0));
+    let worst = doubted
+        .iter()
+        .max_by(|a, b| doubts(a).len().cmp(&doubts(b).len()).then(noise(a).total_cmp(&noise(b))))?;
+    let reasons = list(&doubts(worst));
+    Some(match (doubted.len(), runs.len()) {
+        (_, 1) => format!("This run cannot be trusted: {reasons}."),
+        (1, all) => format!("1 of the {all} runs, of {}, cannot be trusted: {reasons}.", worst.name),
+        (some, all) => {
+            format!("{some} of the {all} runs cannot be trusted. In the worst, of {}, {reasons}.", worst.name)
+        }
+    })
+}
+
+/// What an acknowledgement meant to each of these, and a warning if that differs.
+fn durabilities<'a>(all: impl Iterator<Item = (&'a str, &'a RunResult)> + Clone) -> (String, Option<String>) {
+    let kinds = distinct(all.clone().map(|(_, run)| trust::durability(run)));
+    if let [only] = &kinds[..] {
+        return (format!("A record is {only}."), None);
+    }
+    let sentences = kinds.iter().map(|kind| {
+        let names =
+            all.clone().filter(|(_, run)| trust::durability(run) == *kind).map(|(name, _)| name.to_owned());
+        format!("With {}, a record is {kind}.", list(&distinct(names)))
+    });
+    let warning = "the durability differs, so these figures do not measure the same promise".to_owned();
+    (sentences.collect::<Vec<_>>().join(" "), Some(warning))
+}
+
+/// Each kind of warning once, since those of repeated runs differ only in their numbers.
+fn warnings_of(name: &str, runs: &[RunResult]) -> Vec<String> {
+    let kind = |warning: &str| warning.replace(|c: char| c.is_ascii_digit() || c == ',' || c == '.', "");
+    let all: Vec<&String> =
+        runs.iter().flat_map(|run| &run.warnings).filter(|it| *it != trust::DEBUG_BUILD).collect();
+    let kinds = distinct(all.iter().map(|warning| kind(warning)));
+    let once = kinds.iter().filter_map(|wanted| {
+        let mut same = all.iter().filter(|warning| kind(warning) == *wanted);
+        let (first, times) = (same.next()?, 1 + same.count());
+        let among =
+            if times < runs.len() { format!(", in {times} of {} runs", runs.len()) } else { String::new() };
+        Some(format!("{name}{among}: {first}"))
+    });
+    once.collect()
 }

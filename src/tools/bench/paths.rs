@@ -3,21 +3,21 @@
 //! A path is a setting of the broker, so the broker restarts on the same directory for each one. The
 //! order of the paths rotates from one repeat to the next, so that none always has the disadvantage of going first.
 
-mod present;
-
 use std::path::PathBuf;
 
-use clap::{Args, Parser, value_parser};
+use clap::{Args, value_parser};
 use indicatif::ProgressBar;
-use serde::Serialize;
 
 use super::broker::Workspace;
-use super::options::{Kind, Load, Machine};
-use super::result::{self, FORMAT_VERSION, RunResult};
-use super::run::{Driver, output_path, require_passed};
+use super::load::{Fixed, Kind, Load};
+use super::options::Machine;
+use super::result::{FORMAT_VERSION, RunResult};
+use super::run::{Driver, require_passed};
+use super::saved::{Output, PathRuns, Paths, Scenario};
 use super::summary::Measured;
 use super::units::{self, parse_seconds, parse_size};
-use super::{Result, fail, print, progress_bar};
+use super::versus::turns;
+use super::{Result, fail, progress_bar, report};
 
 /// The values of `spool.fetch.path` and `spool.append.path`. The first of each is the baseline.
 const FETCH_PATHS: [&str; 5] = ["copy", "sendfile", "splice", "mmap", "auto"];
@@ -53,29 +53,12 @@ pub struct PathsOptions {
     machine: Machine,
 }
 
-#[derive(Serialize)]
-struct PathsResult {
-    format_version: u64,
-    scenarios: Vec<Scenario>,
-    warnings: Vec<String>,
-}
-
-/// One load, on each of the paths that can carry it.
-#[derive(Serialize)]
-struct Scenario {
-    title: String,
-    paths: Vec<PathRuns>,
-}
-
-#[derive(Serialize)]
-struct PathRuns {
-    path: &'static str,
-    runs: Vec<RunResult>,
-}
-
 impl Scenario {
     fn new(title: String, paths: &[&'static str]) -> Self {
-        Self { title, paths: paths.iter().map(|&path| PathRuns { path, runs: Vec::new() }).collect() }
+        Self {
+            title,
+            paths: paths.iter().map(|&path| PathRuns { path: path.to_owned(), runs: Vec::new() }).collect(),
+        }
     }
 
     fn record(&mut self, index: usize, measured: Measured) -> Result<()> {
@@ -91,23 +74,18 @@ impl Scenario {
 impl PathsOptions {
     fn load(&self, kind: Kind, size: u64) -> Load {
         let record_bytes = size.min(1 << 10);
+        let batch_records = u32::try_from(size / record_bytes).unwrap_or(u32::MAX);
         Load {
             kind,
             record_bytes,
-            batch_records: u32::try_from(size / record_bytes).unwrap_or(u32::MAX),
-            connections: 8,
+            fixed: Fixed { batch_records, connections: 8, ..Load::plain().fixed },
             // Less than a batch with its framing, so that a reply is exactly one batch.
             fetch_bytes: size,
             backlog_bytes: self.backlog,
             warmup_seconds: self.warmup,
             duration_seconds: self.duration,
-            ..Load::parse_from(["bench"])
+            ..Load::plain()
         }
-    }
-
-    /// The index of each path in the order of measuring, for all the repeats.
-    fn turns(&self, paths: usize) -> impl Iterator<Item = usize> {
-        (0..self.repeats as usize).flat_map(move |repeat| (0..paths).map(move |step| (repeat + step) % paths))
     }
 
     fn validate(&self, machine: &Machine) -> Result<()> {
@@ -115,6 +93,9 @@ impl PathsOptions {
             machine.overrides.iter().find(|(key, _)| key == FETCH_SETTING || key == APPEND_SETTING)
         {
             fail!("this command tries every value of {key}; drop that --override");
+        }
+        if machine.spin.is_some() {
+            fail!("--spin has no effect without a rate, and these loads run flat out");
         }
         if self.sizes.iter().any(|size| !(16..=32 << 20).contains(size)) {
             fail!("--sizes must lie between 16 and 32MiB");
@@ -145,17 +126,17 @@ impl Session<'_> {
         let (load, shown_size) = (self.options.load(Kind::Consume, size), units::size(size));
         self.bar.set_message(format!("writing a backlog in batches of {shown_size}"));
         let (topic, backlog) = self.with_broker(&[], |driver| {
-            let topic = driver.create_topic(&load)?;
+            let topic = driver.create_topics(&load)?;
             driver.fill(&load, &topic).map(|backlog| (topic, backlog))
         })?;
         let mut scenarios = Vec::new();
         for &readers in &self.options.readers {
-            let title = format!("fetch {shown_size}, {}", units::plural(readers as usize, "reader"));
+            let title = format!("fetch {shown_size}, {}", units::plural(readers, "reader"));
             let mut cached = Scenario::new(format!("{title}, cached"), &FETCH_PATHS);
             let mut cold =
                 (!self.workspace.on_tmpfs()).then(|| Scenario::new(format!("{title}, cold"), &FETCH_PATHS));
-            let load = Load { readers, ..load.clone() };
-            for index in self.options.turns(FETCH_PATHS.len()) {
+            let load = Load { fixed: Fixed { readers, ..load.fixed }, ..load.clone() };
+            for index in turns(FETCH_PATHS.len(), self.options.repeats) {
                 self.bar.set_message(format!("{title}: {}", FETCH_PATHS[index]));
                 self.with_broker(&[(FETCH_SETTING, FETCH_PATHS[index])], |driver| {
                     // Cold comes first, because pages that the broker has mapped cannot be evicted.
@@ -169,19 +150,19 @@ impl Session<'_> {
             }
             scenarios.extend([cached].into_iter().chain(cold));
         }
-        self.with_broker(&[], |driver| Ok(driver.client.delete_topic(&topic.name)?))?;
+        self.with_broker(&[], |driver| Ok(driver.client.delete_topic(&topic.names[0])?))?;
         Ok(scenarios)
     }
 
     fn append_scenario(&self, size: u64) -> Result<Scenario> {
         let load = self.options.load(Kind::Produce, size);
-        let connections = units::plural(load.connections as usize, "connection");
+        let connections = units::plural(load.fixed.connections, "connection");
         let mut scenario =
             Scenario::new(format!("append {}, {connections}", units::size(size)), &APPEND_PATHS);
-        for index in self.options.turns(APPEND_PATHS.len()) {
+        for index in turns(APPEND_PATHS.len(), self.options.repeats) {
             self.bar.set_message(format!("{}: {}", scenario.title, APPEND_PATHS[index]));
-            let measured =
-                self.with_broker(&[(APPEND_SETTING, APPEND_PATHS[index])], |driver| driver.run(&load))?;
+            let measured = self
+                .with_broker(&[(APPEND_SETTING, APPEND_PATHS[index])], |driver| driver.run(&load, false))?;
             scenario.record(index, measured)?;
             self.bar.inc(1);
         }
@@ -190,11 +171,10 @@ impl Session<'_> {
 }
 
 pub fn compare_paths(options: &PathsOptions) -> Result<()> {
-    let output = output_path(options.output.as_ref(), "paths", "the page goes beside it as .html")?;
+    let output = Output::choose(options.output.as_ref(), "paths")?;
     super::prepare_process()?;
     let workspace = Workspace::prepare(&options.machine, 1)?;
     options.validate(workspace.machine())?;
-    result::make_parent(&output)?;
     let mut warnings = workspace.warnings.clone();
     if workspace.on_tmpfs() {
         warnings.push("data on a tmpfs cannot be cold, so the cold loads are left out".to_owned());
@@ -211,12 +191,7 @@ pub fn compare_paths(options: &PathsOptions) -> Result<()> {
     }
     drop(session);
 
-    warnings.extend(present::warnings(&scenarios));
-    let result = PathsResult { format_version: FORMAT_VERSION, scenarios, warnings };
-    print(&present::text(&result));
-    let html = output.with_extension("html");
-    result::save_json(&output, &result)?;
-    result::save(&html, present::page(&result))?;
-    print(&format!("\nsaved {} and {}\n", output.display(), html.display()));
-    Ok(())
+    warnings.extend(report::paths::warnings(&scenarios));
+    let paths = Paths { format_version: FORMAT_VERSION, scenarios, warnings };
+    output.publish(&paths, &report::paths::report(&paths), None)
 }
