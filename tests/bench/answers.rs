@@ -19,7 +19,8 @@ fn settings_take_turns_and_name_their_columns() {
     let text = workspace.run(&format!("bench compare {flags} -o both.json")).expect(0);
     let result = workspace.json("both.json");
     assert_eq!(names(&result, "columns"), ["spool.sync=acks-all", "spool.sync=background"]);
-    let started = |(column, run)| number(&result, &format!("/columns/{column}/runs/{run}/started_unix_seconds"));
+    let started =
+        |(column, run)| number(&result, &format!("/columns/{column}/runs/{run}/started_unix_seconds"));
     assert!([(0, 0), (1, 0), (1, 1), (0, 1)].map(started).is_sorted());
     assert!(text.starts_with("Against spool.sync=acks-all, spool.sync=background "), "{text}");
     assert_says(&text, "With spool.sync=acks-all, a record is acknowledged once synced to disk");
@@ -32,11 +33,13 @@ fn settings_take_turns_and_name_their_columns() {
 fn each_running_broker_has_its_own_flags_and_loads_can_vary() {
     let (brokers, workspace) = ([start_broker(), start_broker()], Workspace::new());
     let [first, second] = brokers.each_ref().map(Broker::address);
-    let targets = format!("-b old={first} -b {second} --broker-pid {} -b own", brokers[1].pid().as_raw_nonzero());
+    let targets =
+        format!("-b old={first} -b {second} --broker-pid {} -b own", brokers[1].pid().as_raw_nonzero());
     let flags = format!("produce {targets} --vary acks=1,all --repeats 1 --rate 100 --spin 0 {SHORT}");
     let text = workspace.run(&format!("bench compare {flags} -o all.json")).expect(0);
     let result = workspace.json("all.json");
-    let expected = ["old", &second.to_string(), "spool"].map(|name| ["1", "all"].map(|acks| format!("{name} acks={acks}")));
+    let expected = ["old", &second.to_string(), "spool"]
+        .map(|name| ["1", "all"].map(|acks| format!("{name} acks={acks}")));
     assert_eq!(names(&result, "columns"), expected.concat());
     let has_cpu = [0, 2, 4].map(|at| result["columns"][at]["runs"][0]["broker"]["cpu_seconds"].is_number());
     assert_eq!(has_cpu, [false, true, true]);
@@ -48,7 +51,9 @@ fn a_sweep_reports_its_answer_and_plots_it() {
     let workspace = Workspace::new();
     // No rate holds the first bound. Both are cut short after a few runs.
     for (bound, opening) in [("1us", "spool held a p99 of 1.00 µs at no rate"), ("1m", "spool h")] {
-        let text = workspace.run(&format!("bench sweep --p99 {bound} --time-limit 4s --spin 0 {SHORT} -o s.json")).expect(0);
+        let text = workspace
+            .run(&format!("bench sweep --p99 {bound} --time-limit 4s --spin 0 {SHORT} -o s.json"))
+            .expect(0);
         let result = workspace.json("s.json");
         assert!(text.starts_with(opening), "{text}");
         let runs = result["sweeps"][0]["runs"].as_array().unwrap();
@@ -79,7 +84,8 @@ fn report(columns: &[(&str, &[[f64; 2]])], change: impl Fn(&mut Value)) -> Strin
         json!({"name": name, "runs": Vec::from_iter(runs)})
     };
     let (workspace, columns) = (Workspace::new(), Vec::from_iter(columns.iter().map(column)));
-    fs::write(workspace.path("c.json"), json!({"format_version": 1, "columns": columns}).to_string()).unwrap();
+    fs::write(workspace.path("c.json"), json!({"format_version": 1, "columns": columns}).to_string())
+        .unwrap();
     workspace.run("compare c.json").expect(0)
 }
 
@@ -87,7 +93,10 @@ fn report(columns: &[(&str, &[[f64; 2]])], change: impl Fn(&mut Value)) -> Strin
 fn a_conclusion_tells_what_exceeds_the_spread_from_what_does_not() {
     let copy: &[[f64; 2]] = &[[1e5, 2e5], [1.1e5, 3e5], [0.9e5, 9e5]];
     let text = report(&[("copy", copy), ("fast", &[[100.0, 4e5], [110.0, 6e5], [90.0, 8e5]])], |_| ());
-    assert_says(&text, "Against copy, fast has 0.0010x the p50 (100 µs against 100 ms). That exceeds the spread");
+    assert_says(
+        &text,
+        "Against copy, fast has 0.0010x the p50 (100 µs against 100 ms). That exceeds the spread",
+    );
     assert_says(&text, "the difference in the p99 (2.00x) and ");
     assert_says(&text, "~2.00x");
     assert!(!text.contains("0.00x") && !text.contains("trusted"), "{text}");
@@ -101,7 +110,10 @@ fn a_conclusion_tells_what_exceeds_the_spread_from_what_does_not() {
 fn a_noisy_host_makes_a_run_untrusted() {
     for (noise, expected) in [
         (json!({"steal": 0.07}), "This run cannot be trusted: the hypervisor took 7%"),
-        (json!({"steal": 0, "other_load": 0.4, "busiest_process": "cc"}), "other processes, chiefly cc, took 40%"),
+        (
+            json!({"steal": 0, "other_load": 0.4, "busiest_process": "cc"}),
+            "other processes, chiefly cc, took 40%",
+        ),
         (json!({"steal": 0, "load_kept_from_cpu": 0.3}), "waited for a CPU for 30%"),
     ] {
         assert_says(&report(&[("one", &[[1.0, 2.0]])], |run| run["noise"] = noise.clone()), expected);
@@ -111,7 +123,8 @@ fn a_noisy_host_makes_a_run_untrusted() {
 #[test]
 fn a_percentile_needs_ten_replies_beyond_it() {
     let row = |batch_records: u32| {
-        let text = report(&[("one", &[[111.0, 999.0]])], |run| run["load"]["batch_records"] = batch_records.into());
+        let text =
+            report(&[("one", &[[111.0, 999.0]])], |run| run["load"]["batch_records"] = batch_records.into());
         let line = text.lines().find(|line| line.trim().starts_with("end to end")).unwrap().to_owned();
         (line.matches(" -").count(), text.contains("999 µs"))
     };

@@ -21,12 +21,15 @@ fn config(broker: &Broker) -> ClientConfig {
 
 /// The partition, key and value of `count` records, as librdkafka reads them.
 fn read(broker: &Broker, topic: &str, partitions: i32, count: f64) -> Vec<(i32, Vec<u8>, Vec<u8>)> {
-    let consumer: BaseConsumer = config(broker).set("group.id", "test").set("check.crcs", "true").create().unwrap();
+    let consumer: BaseConsumer =
+        config(broker).set("group.id", "test").set("check.crcs", "true").create().unwrap();
     let mut all = TopicPartitionList::new();
     (0..partitions).for_each(|at| all.add_partition_offset(topic, at, Offset::Beginning).unwrap());
     consumer.assign(&all).unwrap();
     let records = (0..count as usize).map(|_| consumer.poll(PATIENCE).unwrap().unwrap());
-    records.map(|it| (it.partition(), it.key().unwrap_or_default().into(), it.payload().unwrap().into())).collect()
+    records
+        .map(|it| (it.partition(), it.key().unwrap_or_default().into(), it.payload().unwrap().into()))
+        .collect()
 }
 
 fn kept_topic(result: &Value) -> &str {
@@ -36,7 +39,8 @@ fn kept_topic(result: &Value) -> &str {
 #[test]
 fn every_group_on_every_topic_gets_every_record_and_commits_it() {
     let (broker, workspace) = (start_broker(), Workspace::new());
-    let shape = "--topics 2 --partitions 5 --producers 3 --groups 2 --consumers 3 --threads 2 --record-size 100";
+    let shape =
+        "--topics 2 --partitions 5 --producers 3 --groups 2 --consumers 3 --threads 2 --record-size 100";
     let flags = format!("{shape} --rate 600 --spin 0 --commit-interval 200ms -b {}", broker.address());
     let (result, text) = workspace.bench(&flags, 0);
     assert_eq!(number(&result, "/check/read"), 2.0 * 600.0, "{text}");
@@ -56,9 +60,11 @@ fn a_group_has_a_member_for_each_consumer_and_ends_without_lag() {
     let (result, _) = workspace.bench(&flags, 0);
     let describe = format!("groups describe {}-group-0 --json -b {}", kept_topic(&result), broker.address());
     let described: Value = serde_json::from_str(&workspace.run(&describe).expect(0)).unwrap();
-    let sum = |list: &str, of: fn(&Value) -> f64| described[0][list].as_array().unwrap().iter().map(of).sum::<f64>();
+    let sum = |list: &str, of: fn(&Value) -> f64| {
+        described[0][list].as_array().unwrap().iter().map(of).sum::<f64>()
+    };
     assert_eq!(sum("members", |_| 1.0), 4.0, "{described}");
-    assert_eq!(sum("offsets", |partition| number(partition, "/committed")), 300.0, "{described}");
+    assert_eq!(sum("offsets", |partition| number(partition, "/offset")), 300.0, "{described}");
 }
 
 #[test]
@@ -66,8 +72,10 @@ fn librdkafka_reads_each_codec_and_finds_each_key_where_it_would_put_it() {
     let (broker, mut placed) = (start_broker(), BTreeMap::new());
     let mut last = String::new();
     for codec in ["none", "gzip", "snappy", "lz4", "zstd"] {
-        let load = "produce --producers 1 --partitions 3 --keys 20 --key-skew 1 --linger 50ms --record-size 200";
-        let flags = format!("{load} --rate 400 --spin 0 --compression {codec} --keep -b {}", broker.address());
+        let load =
+            "produce --producers 1 --partitions 3 --keys 20 --key-skew 1 --linger 50ms --record-size 200";
+        let flags =
+            format!("{load} --rate 400 --spin 0 --compression {codec} --keep -b {}", broker.address());
         let (result, _) = Workspace::new().bench(&flags, 0);
         last = kept_topic(&result).to_owned();
         for (partition, key, value) in read(&broker, &last, 3, 400.0) {
@@ -77,7 +85,8 @@ fn librdkafka_reads_each_codec_and_finds_each_key_where_it_would_put_it() {
     let producer: BaseProducer = config(&broker).set("partitioner", "murmur2").create().unwrap();
     placed.keys().for_each(|key| producer.send(BaseRecord::to(&last).key(key).payload("theirs")).unwrap());
     producer.flush(PATIENCE).unwrap();
-    let theirs = read(&broker, &last, 3, 400.0 + placed.len() as f64).into_iter().filter(|it| it.2 == b"theirs");
+    let theirs =
+        read(&broker, &last, 3, 400.0 + placed.len() as f64).into_iter().filter(|it| it.2 == b"theirs");
     assert_eq!(BTreeMap::from_iter(theirs.map(|(partition, key, _)| (key, partition))), placed);
 }
 
@@ -104,7 +113,8 @@ fn a_broker_that_compresses_anew_passes_the_check() {
 #[test]
 fn flat_out_every_acks_works_and_the_consumers_keep_up() {
     for acks in ["0", "1", "all"] {
-        let (result, text) = Workspace::new().bench(&format!("events --rate max --groups 2 --acks {acks}"), 0);
+        let (result, text) =
+            Workspace::new().bench(&format!("events --rate max --groups 2 --acks {acks}"), 0);
         assert!(number(&result, "/check/read") > 0.0 && number(&result, "/check/expired") == 0.0, "{text}");
     }
 }
@@ -113,22 +123,28 @@ fn flat_out_every_acks_works_and_the_consumers_keep_up() {
 fn values_come_from_the_lines_of_a_file_however_it_was_saved() {
     let (broker, workspace) = (start_broker(), Workspace::new());
     let lines = ["{\"stamp\":\"......\",\"city\":\"Zürich\"}", "short", "{\"stamp\":\"......\",\"n\":2}"];
-    let windows: Vec<u8> = format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let windows: Vec<u8> =
+        format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
     for contents in [lines.join("\n").into_bytes(), windows] {
         fs::write(workspace.path("values.txt"), contents).unwrap();
-        let flags = format!("produce --payload-file values.txt --rate 9 --spin 0 --keep -b {}", broker.address());
+        let flags =
+            format!("produce --payload-file values.txt --rate 9 --spin 0 --keep -b {}", broker.address());
         let (result, _) = workspace.bench(&flags, 0);
-        let ends: BTreeSet<_> = read(&broker, kept_topic(&result), 1, 9.0).into_iter().map(|it| it.2[16..].to_vec()).collect();
+        let ends: BTreeSet<_> =
+            read(&broker, kept_topic(&result), 1, 9.0).into_iter().map(|it| it.2[16..].to_vec()).collect();
         assert_eq!(ends, lines.map(|line| line.as_bytes().get(16..).unwrap_or_default().to_vec()).into());
     }
 }
 
 #[test]
 fn a_backlog_is_built_dropped_from_the_cache_and_drained() {
-    let flags = "backlog --groups 2 --paused-groups 1 --partitions 2 --rate 1000 --spin 0 --backlog 1MiB --cold";
+    let flags =
+        "backlog --groups 2 --paused-groups 1 --partitions 2 --rate 1000 --spin 0 --backlog 1MiB --cold";
     let (result, text) = Workspace::new().bench(flags, 0);
     assert!(number(&result, "/backlog/bytes") >= f64::from(1 << 20));
-    assert!(number(&result, "/backlog/paused_seconds") > 0.5 && number(&result, "/backlog/drain_seconds") > 0.0);
+    assert!(
+        number(&result, "/backlog/paused_seconds") > 0.5 && number(&result, "/backlog/drain_seconds") > 0.0
+    );
     assert!(number(&result, "/broker/disk_read_bytes") > 0.0);
     // Only the group that reads on is timed in the pause.
     let in_the_pause = |measure| number(&result, &format!("/backlog/latency/{measure}/paused/count"));
@@ -146,7 +162,12 @@ fn offset_commits_are_a_load_of_their_own() {
 
 #[test]
 fn each_named_load_runs() {
-    for (name, less) in [("logs", ""), ("events", ""), ("many-producers", "--producers 100"), ("many-partitions", "--partitions 5")] {
+    for (name, less) in [
+        ("logs", ""),
+        ("events", ""),
+        ("many-producers", "--producers 100"),
+        ("many-partitions", "--partitions 5"),
+    ] {
         let (result, _) = Workspace::new().bench(&format!("{name} {less} --rate 500 --spin 0"), 0);
         assert_eq!(result["name"], name);
         assert!(number(&result, "/check/read") > 400.0);

@@ -78,7 +78,11 @@ fn the_load_goes_on_after_a_lost_connection_or_a_new_leader() {
 fn an_idempotent_producer_sends_again_and_each_record_arrives_once() {
     for fault in [Fault::Disconnect, Fault::LoseReply, Fault::MoveLeader, Fault::Duplicate] {
         let (result, text) = bench_with(fault, "--linger 0", 0);
-        assert_eq!([number(&result, "/check/read"), number(&result, "/check/unacknowledged")], [100.0, 0.0], "{text}");
+        assert_eq!(
+            [number(&result, "/check/read"), number(&result, "/check/unacknowledged")],
+            [100.0, 0.0],
+            "{text}"
+        );
         assert_eq!(text.contains("The load was interrupted"), fault != Fault::Duplicate, "{text}");
     }
 }

@@ -42,19 +42,36 @@ fn run(contents: impl AsRef<[u8]>, flags: &str) -> Value {
 fn an_openmessaging_workload_runs_as_it_is_and_however_it_was_saved() {
     let result = run(WORKLOAD, "");
     assert_eq!(result["name"], "2 topics / 3 partitions");
-    let load = ["partitions", "record_bytes", "keys", "rate", "clients/topics", "clients/producers", "clients/groups"];
-    assert_eq!(load.map(|field| number(&result, &format!("/load/{field}"))), [3.0, 100.0, 1e4, 200.0, 2.0, 3.0, 2.0]);
+    let load = [
+        "partitions",
+        "record_bytes",
+        "keys",
+        "rate",
+        "clients/topics",
+        "clients/producers",
+        "clients/groups",
+    ];
+    assert_eq!(
+        load.map(|field| number(&result, &format!("/load/{field}"))),
+        [3.0, 100.0, 1e4, 200.0, 2.0, 3.0, 2.0]
+    );
     assert_eq!(number(&result, "/check/read"), 400.0);
 
     let windows = format!("\u{feff}---\r\n{}", WORKLOAD.replace('\n', " \r\n"));
-    assert_eq!(run(Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes)), "")["load"], result["load"]);
+    assert_eq!(
+        run(Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes)), "")["load"],
+        result["load"]
+    );
 }
 
 #[test]
 fn its_random_payloads_and_backlog_are_honoured() {
     let workload = WORKLOAD.replace("false", "true").replace("0.0", "0.75").replace("GB: 0", "GB: 1");
     let result = run(&workload, "--backlog 10kB");
-    assert_eq!((&result["load"]["kind"], &result["load"]["compressible_percent"]), (&json!("backlog"), &json!(25)));
+    assert_eq!(
+        (&result["load"]["kind"], &result["load"]["compressible_percent"]),
+        (&json!("backlog"), &json!(25))
+    );
     assert_eq!(result["load"]["payload_data"], Value::Null);
     // Each subscription has its part.
     let text = workspace(&workload).run("bench tree/workloads/w.yaml --max-disk 1GiB").expect(1);
@@ -74,10 +91,19 @@ fn a_files_keys_are_flags_and_the_command_line_wins() {
 #[test]
 fn a_key_that_cannot_be_honoured_is_an_error_with_its_line() {
     for (contents, expected) in [
-        (format!("{WORKLOAD}producerIncrementRate: 5\n"), "w.yaml:17: spool bench cannot honour producerIncrementRate"),
-        (WORKLOAD.replace("producerRate", "producerrate"), "w.yaml:14: spool bench cannot honour producerrate; did you mean producerRate?"),
+        (
+            format!("{WORKLOAD}producerIncrementRate: 5\n"),
+            "w.yaml:17: spool bench cannot honour producerIncrementRate",
+        ),
+        (
+            WORKLOAD.replace("producerRate", "producerrate"),
+            "w.yaml:14: spool bench cannot honour producerrate; did you mean producerRate?",
+        ),
         (WORKLOAD.replace("KEY_ROUND_ROBIN", "ZIPF"), "w.yaml:6: keyDistributor must be"),
-        (WORKLOAD.replace("PerTopic: 3\nkey", "PerTopic: 0\nkey"), "w.yaml:5: partitionsPerTopic cannot be 0"),
+        (
+            WORKLOAD.replace("PerTopic: 3\nkey", "PerTopic: 0\nkey"),
+            "w.yaml:5: partitionsPerTopic cannot be 0",
+        ),
         (WORKLOAD.replace("Rate: 200", "Rate: 1,000"), "w.yaml:14: producerRate must be a whole number"),
         (WORKLOAD.replace("100b", "none"), "w.yaml:8: payloadFile: payload/none.data is not"),
         (WORKLOAD.replace("Size: 100", "Size: 200"), "w.yaml:7: messageSize: 200 sets --record-size"),
@@ -92,6 +118,9 @@ fn a_key_that_cannot_be_honoured_is_an_error_with_its_line() {
         ("producers: 2\nconnections: 2\n".into(), "w.yaml:2: connections: 2 sets --connections"),
         ("key-skew: 1\n".into(), "--key-skew has no effect without --keys"),
     ] {
-        assert_says(&workspace(contents).run("bench tree/workloads/w.yaml").expect(1), expected);
+        assert_says(
+            &workspace(contents).run("bench tree/workloads/w.yaml --warmup 0 --duration 1s").expect(1),
+            expected,
+        );
     }
 }

@@ -100,10 +100,8 @@ fn a_rate_beyond_reach_is_reported() {
 #[test]
 fn a_run_that_the_generator_limits_is_flagged() {
     // With no replies to wait for, the thread does nothing but draw keys, and what it sends is tiny.
-    let (result, text) = Workspace::new().bench(
-        "produce --acks 0 --producers 1 --record-size 16 --keys 9 --key-skew 1 --compression zstd",
-        0,
-    );
+    let (result, text) = Workspace::new()
+        .bench("produce --acks 0 --producers 1 --record-size 16 --keys 9 --key-skew 1 --compression zstd", 0);
     assert_eq!(result["generator"]["limited_the_run"], true, "{text}");
 }
 

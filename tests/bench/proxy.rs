@@ -94,7 +94,9 @@ impl Proxy {
                 }
                 Fault::Disconnect if nth == VICTIM => return Ok(()),
                 Fault::LoseReply if nth == VICTIM => return forward(&request).map(drop),
-                Fault::LoseCommits if api == OFFSET_COMMIT && self.produced.fetch_add(1, SeqCst) >= VICTIM => {
+                Fault::LoseCommits
+                    if api == OFFSET_COMMIT && self.produced.fetch_add(1, SeqCst) >= VICTIM =>
+                {
                     false_ack()
                 }
                 Fault::Hang if nth >= VICTIM => continue,

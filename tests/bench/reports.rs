@@ -62,17 +62,26 @@ fn compare_gives_ratios_warnings_and_a_page_that_escapes_names() {
     assert!(same.contains("first #2") && !same.contains("the loads of"), "{same}");
     other["name"] = "first".into();
     fs::write(workspace.path("other.json"), other.to_string()).unwrap();
-    assert_says(&workspace.run("compare run.json other.json").expect(0), "Against record_bytes=1024, record_bytes=512");
-    assert_says(&workspace.run("compare --repeats run.json run.json run.json").expect(0), "Over 3 runs of first");
+    assert_says(
+        &workspace.run("compare run.json other.json").expect(0),
+        "Against record_bytes=1024, record_bytes=512",
+    );
+    assert_says(
+        &workspace.run("compare --repeats run.json run.json run.json").expect(0),
+        "Over 3 runs of first",
+    );
 }
 
 #[test]
 fn compare_refuses_what_it_cannot_read() {
     let workspace = Workspace::new();
     assert_says(&workspace.run("compare missing.json").expect(1), "cannot read missing.json");
-    for (contents, cause) in
-        [("text", "not a result"), ("{}", "not a result"), (r#"{"format_version": 2}"#, "version 2"), (r#"{"format_version": 1, "columns": []}"#, "has no runs")]
-    {
+    for (contents, cause) in [
+        ("text", "not a result"),
+        ("{}", "not a result"),
+        (r#"{"format_version": 2}"#, "version 2"),
+        (r#"{"format_version": 1, "columns": []}"#, "has no runs"),
+    ] {
         fs::write(workspace.path("bad.json"), contents).unwrap();
         assert_says(&workspace.run("compare bad.json").expect(1), cause);
     }

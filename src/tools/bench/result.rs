@@ -45,6 +45,9 @@ pub struct RunResult {
     /// By the groups, over the whole run.
     #[serde(default)]
     pub offset_commits: Option<u64>,
+    /// Connections that closed, and batches that were refused for the moment.
+    #[serde(default)]
+    pub interruptions: Option<u64>,
     #[serde(default)]
     pub noise: Option<Noise>,
     /// Whether the host was quiet, and the load generator was not the limit.

@@ -135,6 +135,7 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
         warnings: Vec::new(),
         backlog: backlog(load, &outcome),
         offset_commits: (load.groups() > 0).then_some(outcome.offset_commits),
+        interruptions: Some(outcome.interruptions),
         noise: outcome.noise.clone(),
         trusted: None,
     };

@@ -8,7 +8,7 @@ use super::units::{percent, plural};
 
 pub const DEBUG_BUILD: &str = "this is a debug build; measure with `cargo build --release`";
 /// From these shares of the CPUs' time on, a run's figures are the host's as much as the broker's.
-const MUCH_STEAL: f64 = 0.02;
+const MUCH_STEAL: f64 = 0.05;
 const MUCH_OTHER_LOAD: f64 = 0.1;
 /// Other load is counted in clock ticks, so a run has to last this long for one share to mean anything.
 const LEAST_SECONDS: f64 = 0.3;

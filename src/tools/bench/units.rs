@@ -82,6 +82,7 @@ pub fn count(value: u64) -> String {
 /// A number to three significant digits, or whole if it has more.
 pub fn figure(value: f64) -> String {
     match value {
+        _ if !value.is_finite() => "-".to_owned(),
         0.0 => "0".to_owned(),
         99.95.. => count(value.round() as u64),
         9.995.. => format!("{value:.1}"),
@@ -125,7 +126,7 @@ pub fn ratio(value: f64) -> String {
 }
 
 pub fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
+    if share.is_finite() { format!("{:.0}%", share * 100.0) } else { "-".to_owned() }
 }
 
 /// For example `a, b and c`.

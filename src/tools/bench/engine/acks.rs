@@ -1,5 +1,7 @@
 //! Reads the reply to a Produce request.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::shared::Shared;
 use crate::client::Need;
 use crate::protocol::ErrorCode;
@@ -32,6 +34,9 @@ pub fn read(
     for _ in 0..batches {
         let (partition, code, base_offset) = (reply.u32()?, reply.i16()?, reply.i64()?);
         let _append_time_and_log_start = reply.take(16)?;
+        if code != 0 {
+            shared.interruptions.fetch_add(1, Relaxed);
+        }
         take(Ack { partition, outcome: ErrorCode::try_from_code(code).map_or(Ok(base_offset), Err) })?;
     }
     shared.note_throttle(reply.i32()?, now);

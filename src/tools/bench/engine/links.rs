@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use kafka_protocol::protocol::Request;
@@ -185,6 +186,7 @@ impl<'a> Links<'a> {
     fn close(&mut self, link: usize, cause: &io::Error) {
         if self.all[link].socket.take().is_some() {
             self.lost.push(link);
+            self.shared.interruptions.fetch_add(1, Relaxed);
             self.shared.report_trouble(format!("{}: {cause}", self.activity));
         }
     }

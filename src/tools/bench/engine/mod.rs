@@ -161,6 +161,7 @@ pub struct Outcome {
     pub broker_cpu_seconds: Option<f64>,
     pub noise: Option<Noise>,
     pub offset_commits: u64,
+    pub interruptions: u64,
     /// The records that each paused group had to read when it resumed.
     pub backlog_records: u64,
     pub hit_disk_cap: bool,
@@ -221,6 +222,7 @@ pub fn drive(plan: &Plan, client: &mut Client, bar: &ProgressBar) -> Result<Outc
         generator_cpu_seconds: cpu_seconds(|sample| sample.generator),
         broker_cpu_seconds: cpu_seconds(|sample| sample.broker),
         noise,
+        interruptions: shared.interruptions.load(Relaxed),
         offset_commits: shared.commits.load(Relaxed),
         backlog_records: lag / u64::from(plan.load.paused_groups().max(1)),
         hit_disk_cap: supervisor.hit_disk_cap,

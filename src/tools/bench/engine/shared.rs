@@ -104,6 +104,8 @@ pub struct Shared<'a> {
     /// Records read or passed over, by the consumers that never pause and by those that do.
     read: [AtomicU64; 2],
     pub commits: AtomicU64,
+    /// Connections that closed, and batches that were refused for the moment.
+    pub interruptions: AtomicU64,
     /// Producers stop when `sent_bytes` would pass this. It rises as retention frees the disk.
     pub allowed_bytes: AtomicU64,
     request_bytes: u64,
@@ -154,6 +156,7 @@ impl<'a> Shared<'a> {
             acknowledged: AtomicU64::new(0),
             read: Default::default(),
             commits: AtomicU64::new(0),
+            interruptions: AtomicU64::new(0),
             allowed_bytes: AtomicU64::new(plan.disk_bytes),
             request_bytes: load.batch_bound() * u64::from(load.fixed.request_batches),
             producing: AtomicUsize::new(plan.threads().min(plan.producers() as usize)),

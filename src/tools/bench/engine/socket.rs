@@ -1,6 +1,6 @@
 //! A non-blocking connection that is registered with a worker's epoll, numbers its requests and cuts replies into frames.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -24,16 +24,32 @@ const LEAST_INPUT_BYTES: usize = 64 << 10;
 const MAX_FRAME_BYTES: usize = 512 << 20;
 /// Requests that are ready together leave in one write of about this size.
 const WRITE_BYTES: usize = 256 << 10;
+/// The most that a thread keeps in spare buffers, for each direction.
+const MAX_SPARE_BYTES: usize = 256 << 20;
 
 thread_local! {
-    // A socket holds a buffer only while it has bytes in it, so thousands of them share these two.
-    static SPARE_INPUT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-    static SPARE_OUTPUT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    // A socket holds a buffer only while it has bytes in it, so thousands of them share a few.
+    static SPARE_INPUT: RefCell<Spares> = RefCell::default();
+    static SPARE_OUTPUT: RefCell<Spares> = RefCell::default();
 }
 
-/// Keeps the larger of `buffer` and the spare one.
-fn give_back(spare: &'static std::thread::LocalKey<Cell<Vec<u8>>>, buffer: &mut Vec<u8>) {
-    spare.set(std::cmp::max_by_key(spare.take(), std::mem::take(buffer), Vec::capacity));
+#[derive(Default)]
+struct Spares {
+    buffers: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Spares {
+    fn take(&mut self) -> Vec<u8> {
+        self.buffers.pop().inspect(|buffer| self.bytes -= buffer.capacity()).unwrap_or_default()
+    }
+
+    fn give(&mut self, buffer: Vec<u8>) {
+        if (1..=MAX_SPARE_BYTES - self.bytes).contains(&buffer.capacity()) {
+            self.bytes += buffer.capacity();
+            self.buffers.push(buffer);
+        }
+    }
 }
 
 pub struct Socket {
@@ -104,7 +120,7 @@ impl Socket {
 
     fn begin_request(&mut self, expects_reply: bool) {
         if self.output.is_empty() {
-            self.output = SPARE_OUTPUT.take();
+            self.output = SPARE_OUTPUT.with_borrow_mut(Spares::take);
         }
         self.correlation_id = self.correlation_id.wrapping_add(1);
         self.in_flight += u32::from(expects_reply);
@@ -148,7 +164,7 @@ impl Socket {
         if self.written == self.output.len() {
             self.output.clear();
             self.written = 0;
-            give_back(&SPARE_OUTPUT, &mut self.output);
+            SPARE_OUTPUT.with_borrow_mut(|spares| spares.give(std::mem::take(&mut self.output)));
         }
         // Under TLS, bytes that count as written may wait too.
         let is_short = !self.output.is_empty()
@@ -167,7 +183,7 @@ impl Socket {
     /// Reads once. Take every [`Self::next_reply`] before calling it again.
     pub fn receive(&mut self) -> io::Result<()> {
         if self.input.is_empty() {
-            self.input = SPARE_INPUT.take();
+            self.input = SPARE_INPUT.with_borrow_mut(Spares::take);
         }
         self.input.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
@@ -206,7 +222,7 @@ impl Socket {
         let Some(length) = self.frame_len().filter(|length| *length <= self.end - self.start) else {
             if self.start == self.end {
                 (self.start, self.end) = (0, 0);
-                give_back(&SPARE_INPUT, &mut self.input);
+                SPARE_INPUT.with_borrow_mut(|spares| spares.give(std::mem::take(&mut self.input)));
             }
             return Ok(None);
         };

@@ -10,6 +10,7 @@ use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches, Parse
 use super::file::{Entry, LoadFile, NAMED};
 use super::{Clients, Fixed, Kind, Load, Values, openmessaging};
 use crate::config::choice_name;
+use crate::tools::bench::engine::STAMP_BYTES;
 use crate::tools::bench::options::Machine;
 use crate::tools::bench::{Error, Result, fail};
 
@@ -132,6 +133,11 @@ impl FromArgMatches for LoadFlags {
 }
 
 impl LoadFlags {
+    /// The kind that the command line names.
+    pub fn kind(&self) -> Option<Kind> {
+        self.words.iter().find_map(|word| Kind::from_str(word, false).ok())
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.flags.iter().any(|flag| flag.name == name)
     }
@@ -256,7 +262,9 @@ fn build(flags: &[Flag], machine: &Machine) -> Result<Load> {
     }
     let values = match (&load.payload_file, &load.payload_data) {
         (Some(path), _) => Some(Values::of_lines(path)?),
-        (_, Some(path)) => Some(Values::of_pieces(path, load.record_bytes)?),
+        (_, Some(path)) if load.record_bytes >= STAMP_BYTES as u64 => {
+            Some(Values::of_pieces(path, load.record_bytes)?)
+        }
         _ => None,
     };
     if let Some(values) = values {

@@ -44,9 +44,12 @@ impl Values {
             fail!("--payload-file {} is not UTF-8; save it so, or give it as --payload-data", path.display());
         }
         let mut values = Self::default();
-        text.split(['\r', '\n'])
-            .filter(|line| !line.is_empty())
-            .for_each(|line| values.push(line.as_bytes()));
+        for line in text.split(['\r', '\n']).filter(|line| !line.is_empty()) {
+            values.push(line.as_bytes());
+            if values.bytes.len() as u64 > MAX_BYTES {
+                fail!("the values of --payload-file {} take over {}", path.display(), size(MAX_BYTES));
+            }
+        }
         if values.ends.is_empty() {
             fail!("--payload-file {} has no line with text", path.display());
         }

@@ -36,6 +36,12 @@ fn p99_in(run: &RunResult, measure: Measure, phase: Phase) -> Option<f64> {
     run.backlog.as_ref()?.latency.get(&measure)?.get(&phase)?.p99()
 }
 
+/// Of a run that was interrupted. Only a producer that sends a record again can tell how long it waited.
+pub fn longest_wait(run: &RunResult) -> Option<f64> {
+    let has_waited = run.interruptions.is_some_and(|count| count > 0) && run.load.is_idempotent();
+    Some(run.latency.get(&Measure::Ack).filter(|_| has_waited)?.max_us)
+}
+
 /// What a load counts, in the plural.
 pub fn unit(run: &RunResult) -> &'static str {
     if matches!(run.load.kind, Kind::Transactions | Kind::Commits) { "commits" } else { "records" }
@@ -58,6 +64,7 @@ pub fn chief() -> Vec<Figure> {
         move |run: &RunResult| of(run.main_latency().filter(|_| has_telling_latency(run))?.1)
     };
     vec![
+        new("longest wait for an acknowledgement", latency, longest_wait),
         new("throughput", figure, rate),
         new("time to drain", seconds, drain_seconds),
         new("p99 of acknowledgements in the drain", latency, |run| {
@@ -94,6 +101,9 @@ pub fn sections() -> Vec<(String, Vec<Figure>)> {
             new(&label, latency, move |run| p99_in(run, measure, phase))
         }));
     }
+    backlog.push(new("acknowledgement max in the drain", latency, |run| {
+        Some(run.backlog.as_ref()?.latency.get(&Measure::Ack)?.get(&Phase::Draining)?.max_us)
+    }));
     let broker = vec![
         new("CPU s/GB", figure, |run| run.broker.cpu_seconds_per_gb),
         new("CPU a record", latency, RunResult::broker_cpu_micros_per_record),

@@ -7,7 +7,7 @@ use crate::tools::bench::counters::shares;
 use crate::tools::bench::load::Kind;
 use crate::tools::bench::result::{BacklogReport, Latency, Measure, Phase, RunResult};
 use crate::tools::bench::trust;
-use crate::tools::bench::units::{count, figure, latency, percent, plural, ratio, size};
+use crate::tools::bench::units::{count, figure, latency, list, percent, plural, ratio, size};
 
 pub fn report(run: &RunResult) -> Report {
     let mut report = Report::new(run.name.clone(), conclusion(run));
@@ -99,6 +99,12 @@ fn conclusion(run: &RunResult) -> Vec<String> {
             (None, _) => format!("The slowest of its few replies took {}.", latency(values.max_us)),
         }
     }));
+    lines.extend(figures::longest_wait(run).map(|longest| {
+        let longest = latency(longest);
+        format!(
+            "The load was interrupted by a lost connection or leader, and a record waited up to {longest}."
+        )
+    }));
     lines.push(format!("A record is {}.", trust::durability(run)));
     lines.extend(distrust(&[run], trust::doubts));
     lines
@@ -114,21 +120,22 @@ fn drain(backlog: &BacklogReport) -> String {
             size(backlog.bytes)
         ),
     };
+    let mut changes = Vec::new();
     for (measure, whose) in [(Measure::Ack, "acknowledgements"), (Measure::EndToEnd, "the other groups")] {
         let Some(phases) = backlog.latency.get(&measure) else { continue };
         let Some((before, during)) = phases.get(&Phase::Steady).zip(phases.get(&Phase::Draining)) else {
             continue;
         };
         // A short drain has no p99.
-        let mut supported = Latency::LABELS
-            .into_iter()
-            .zip(before.percentiles().into_iter().zip(during.percentiles()))
-            .take(3);
-        let tail =
-            supported.by_ref().filter_map(|(label, (before, during))| Some((label, before?, during?))).last();
-        let (label, before, during) = tail.unwrap_or(("maximum", before.max_us, during.max_us));
+        let (label, (before, during)) = match before.p99().zip(during.p99()) {
+            Some(both) => ("p99", both),
+            None => ("longest wait", (before.max_us, during.max_us)),
+        };
         let (change, before, during) = (ratio(during / before), latency(before), latency(during));
-        text += &format!(" Meanwhile the {label} of {whose} went from {before} to {during} ({change}).");
+        changes.push(format!("the {label} of {whose} went from {before} to {during} ({change})"));
+    }
+    if !changes.is_empty() {
+        text += &format!(" In that time {}.", list(&changes));
     }
     text
 }

@@ -128,8 +128,12 @@ impl Chart {
     }
 
     pub fn line(&mut self, points: &[(f64, f64)], stroke: &str) {
-        let points: String =
-            points.iter().map(|at| self.place(*at)).map(|(x, y)| format!("{x:.1},{y:.1} ")).collect();
+        let points: String = points
+            .iter()
+            .filter(|(x, y)| (x + y).is_finite())
+            .map(|at| self.place(*at))
+            .map(|(x, y)| format!("{x:.1},{y:.1} "))
+            .collect();
         self.body +=
             &format!("<polyline points=\"{points}\" fill=\"none\" {stroke} stroke-linejoin=\"round\"/>\n");
     }

@@ -19,6 +19,8 @@ use super::{Result, fail, progress_bar, report};
 
 /// Of each run, unless the command line says otherwise.
 const DEFAULTS: [(&str, &str); 2] = [("warmup", "1s"), ("duration", "5s")];
+const NEEDS: &str =
+    "a sweep needs end-to-end, or produce with acknowledgements; name one of them after `sweep`";
 
 #[derive(Args)]
 #[command(after_help = "Each run has --warmup 1s and --duration 5s, unless the command line gives others.")]
@@ -95,6 +97,9 @@ pub fn sweep(options: &SweepOptions) -> Result<()> {
     if options.load.has("rate") {
         fail!("a sweep chooses the rates; drop --rate");
     }
+    if options.load.kind().is_some_and(|kind| !matches!(kind, Kind::EndToEnd | Kind::Produce)) {
+        fail!("{NEEDS}");
+    }
     // Any rate will do here, to show that the load can have one.
     let mut flags = options.load.with("rate", "1")?;
     for (name, value) in DEFAULTS.into_iter().filter(|(name, _)| !options.load.has(name)) {
@@ -103,9 +108,7 @@ pub fn sweep(options: &SweepOptions) -> Result<()> {
     let contenders = options.contenders.resolve(&flags, &options.machine)?;
     for Contender { load, .. } in &contenders {
         if load.kind != Kind::EndToEnd && (load.kind != Kind::Produce || load.acks == Acks::None) {
-            fail!(
-                "a sweep needs end-to-end, or produce with acknowledgements; name one of them after `sweep`"
-            );
+            fail!("{NEEDS}");
         }
     }
     let output = Output::choose(options.output.as_ref(), "sweep")?;
