@@ -177,4 +177,16 @@ impl Client {
         }
         sizes
     }
+
+    /// The free space of the fullest data directory of any broker, if they tell.
+    pub fn least_free_bytes(&mut self) -> Result<Option<u64>, Error> {
+        self.metadata(&[])?;
+        let mut free = Vec::new();
+        for (_, address) in self.brokers.clone() {
+            let reply =
+                self.call(&address, &DescribeLogDirsRequest::default().with_topics(Some(Vec::new())))?;
+            free.extend(reply.results.iter().filter_map(|dir| u64::try_from(dir.usable_bytes).ok()));
+        }
+        Ok(free.into_iter().min())
+    }
 }

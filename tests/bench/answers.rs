@@ -98,12 +98,21 @@ fn a_conclusion_tells_what_exceeds_the_spread_from_what_does_not() {
         "Against copy, fast has 0.0010x the p50 (100 µs against 100 ms). That exceeds the spread",
     );
     assert_says(&text, "the difference in the p99 (2.00x) and ");
-    assert_says(&text, "~2.00x");
+    assert_says(&text, "≈2.00x");
     assert!(!text.contains("0.00x") && !text.contains("trusted"), "{text}");
 
     let text = report(&[("copy", &[[100.0, 1e3]]), ("sendfile", &[[309.0, 1e3]])], |_| ());
     assert_says(&text, "sendfile had 3.09x the p50");
     assert_says(&text, "With 1 run in a column, any difference may be noise");
+}
+
+#[test]
+fn no_conclusion_is_drawn_across_kinds_of_load() {
+    let to_produce = |run: &mut Value| {
+        run["load"]["kind"] = if run["name"] == "b" { "produce" } else { "end-to-end" }.into()
+    };
+    let text = report(&[("a", &[[1.0, 2.0]]), ("b", &[[3.0, 4.0]])], to_produce);
+    assert!(text.starts_with("b is another kind of load than a"), "{text}");
 }
 
 #[test]
@@ -140,6 +149,7 @@ fn results_of_the_first_release_open() {
     let text = workspace.run("compare old.json run.json paths.json --html all.html --svg one.svg").expect(0);
     assert_says(&text, "a record is acknowledged from memory, before any sync");
     assert_says(&text, "warning: the durability differs");
+    assert!(!text.contains("group.initial"), "{text}");
     assert_says(&text, "Zero copy (sendfile), against the broker's CPU with copy, ");
     assert_says(&workspace.read("all.html"), "CPU s/GB: fetch 1 MiB");
 }

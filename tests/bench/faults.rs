@@ -71,6 +71,7 @@ fn the_load_goes_on_after_a_lost_connection_or_a_new_leader() {
         assert_eq!(number(&result, "/check/unacknowledged"), 1.0);
         assert!(number(&result, "/check/read") > 2.0, "{text}");
         assert_says(&text, "were in requests that failed");
+        assert_says(&text, "The load was interrupted");
     }
 }
 
@@ -109,4 +110,19 @@ fn a_broker_that_stops_answering_ends_the_run() {
         .run(&format!("bench produce --timeout 3s --duration 1h --bootstrap-server {proxy}"))
         .expect(1);
     assert_says(&text, "no record was acknowledged or read for 3s");
+}
+
+#[test]
+fn a_run_that_the_generator_limits_is_flagged() {
+    // Nothing is answered or stored, so the thread does nothing but draw keys, and what it sends is tiny.
+    let broker = start_broker();
+    let proxy = Proxy::start(&broker.address().to_string(), Fault::Hang);
+    let load =
+        "produce --acks 0 --producers 1 --record-size 100 --compressible 100 --keys 9 --compression zstd";
+    let (result, text) = Workspace::new().bench(&format!("{load} -b {proxy}"), 1);
+    assert_eq!(
+        (&result["generator"]["limited_the_run"], &result["trusted"]),
+        (&true.into(), &false.into()),
+        "{text}"
+    );
 }

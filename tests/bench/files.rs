@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Workspace, assert_says, number};
+use crate::support::{Workspace, assert_says, number, start_broker};
 
 const WORKLOAD: &str = "\
 # Two subscriptions.
@@ -77,6 +77,12 @@ fn its_random_payloads_and_backlog_are_honoured() {
     let text = workspace(&workload).run("bench tree/workloads/w.yaml --max-disk 1GiB").expect(1);
     assert_says(&text, "needs 1.50 GiB of disk");
     assert_says(&text, "w.yaml:15: consumerBacklogSizeGB: 1 sets --backlog");
+    // Without that flag it may take half of the broker's free space.
+    let (huge, broker) = (workspace(workload.replace("GB: 1", "GB: 100000000")), start_broker());
+    for flags in [String::new(), format!("-b {}", broker.address())] {
+        let text = huge.run(&format!("bench tree/workloads/w.yaml {flags}")).expect(1);
+        assert!(text.contains("w.yaml:15: ") && !text.contains("--max-disk is 4 GiB"), "{text}");
+    }
 }
 
 #[test]
@@ -86,6 +92,11 @@ fn a_files_keys_are_flags_and_the_command_line_wins() {
     assert_eq!((&result["name"], &result["load"]["connections"]), (&json!("w"), &json!(2)));
     assert_eq!(result["load"]["topic_config"], json!({"flush.messages": "1", "segment.ms": "88888"}));
     assert_eq!(number(&result, "/check/read"), 100.0);
+    let as_map = run("rate: 50\ntopic-config:\n  flush.messages: 1\n  segment.ms: 88888\nreaders: 2\n", "");
+    assert_eq!(
+        (&as_map["load"]["topic_config"], &as_map["load"]["readers"]),
+        (&result["load"]["topic_config"], &json!(2))
+    );
 }
 
 #[test]
@@ -111,15 +122,22 @@ fn a_key_that_cannot_be_honoured_is_an_error_with_its_line() {
         (format!("{WORKLOAD}topics: 3\n"), "w.yaml:17: topics has another value on line 4"),
         (format!("{WORKLOAD}messageSizeDistribution:\n  a: 1\n"), "w.yaml:17: "),
         (format!("{WORKLOAD}---\ntopics: 1\n"), "w.yaml:18: "),
-        ("topics: 1\n\tproducers: 2\n".into(), "w.yaml:2: "),
+        ("topics: 1\n\tproducers: 2\n".into(), "found a tab"),
         ("rate=5\n".into(), "w.yaml:1: a load file has one `key: value`"),
+        ("linger: 1\n".into(), "w.yaml:1: linger cannot be 1: write a time with its unit"),
+        (
+            format!("{WORKLOAD}producers: 2\n"),
+            "w.yaml:17: producers says otherwise than producersPerTopic on line 13",
+        ),
         ("# nothing\n".into(), "it sets nothing"),
         ("\ncompression: zip\n".into(), "w.yaml:2: compression cannot be zip: write one of none, gzip"),
         ("producers: 2\nconnections: 2\n".into(), "w.yaml:2: connections: 2 sets --connections"),
         ("key-skew: 1\n".into(), "--key-skew has no effect without --keys"),
     ] {
         assert_says(
-            &workspace(contents).run("bench tree/workloads/w.yaml --warmup 0 --duration 1s").expect(1),
+            &workspace(contents)
+                .run("bench tree/workloads/w.yaml --warmup 0 --duration 1s --rate 9")
+                .expect(1),
             expected,
         );
     }

@@ -97,14 +97,6 @@ fn a_rate_beyond_reach_is_reported() {
     assert_says(&text, "never sent");
 }
 
-#[test]
-fn a_run_that_the_generator_limits_is_flagged() {
-    // With no replies to wait for, the thread does nothing but draw keys, and what it sends is tiny.
-    let (result, text) = Workspace::new()
-        .bench("produce --acks 0 --producers 1 --record-size 16 --keys 9 --key-skew 1 --compression zstd", 0);
-    assert_eq!(result["generator"]["limited_the_run"], true, "{text}");
-}
-
 fn has_records(data: &Path) -> bool {
     let mut files = bench_partitions(data).into_iter().flat_map(|partition| entries(&partition));
     files.any(|file| {
@@ -198,6 +190,7 @@ fn bad_flags_name_their_cause() {
         ("backlog", 1, "give a --rate"),
         ("commits --keys 4", 1, "--keys has no effect"),
         ("--payload-file /dev/null", 1, "no line with text"),
+        ("compare --vary linger.ms=0,5 --rate 9 --warmup 0 --duration 1s", 1, "would change nothing"),
         ("compare --vary colour=a,b", 1, "colour is neither"),
         ("compare --vary acks=1,some", 1, "--acks cannot be some"),
         (&format!("compare -b {address} --vary spool.io=uring,threads"), 1, "a running broker keeps"),

@@ -35,7 +35,7 @@ pub enum Fault {
     LoseCommits,
     /// From then on the leader is at another address, and the first one refuses to produce.
     MoveLeader,
-    /// Answers no more Produce requests.
+    /// Drops every Produce request.
     Hang,
 }
 
@@ -99,7 +99,7 @@ impl Proxy {
                 {
                     false_ack()
                 }
-                Fault::Hang if nth >= VICTIM => continue,
+                Fault::Hang if api == PRODUCE => continue,
                 Fault::MoveLeader if api == PRODUCE && port != self.leader_port() => {
                     // Three 64-bit fields and the throttle time follow the one partition's error code.
                     let mut refusal = false_ack();

@@ -38,7 +38,7 @@ fn the_histogram_log_holds_the_samples_of_the_result() {
 fn compare_gives_ratios_warnings_and_a_page_that_escapes_names() {
     let workspace = Workspace::new();
     let (mut other, _) = workspace.bench("--rate 100 --spin 0 --name first", 0);
-    other["name"] = "<script>&".into();
+    other["name"] = "<script>&=1".into();
     other["load"]["record_bytes"] = 512.into();
     other["produced"]["records_per_second"] = (number(&other, "/produced/records_per_second") * 2.5).into();
     fs::write(workspace.path("other.json"), other.to_string()).unwrap();

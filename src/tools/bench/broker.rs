@@ -21,7 +21,7 @@ use super::{Context, Error, Result, check_interrupt, fail, units};
 use crate::client::Profile;
 
 /// The settings of the run's own broker. Frequent retention keeps a fast producer under the disk cap.
-const DEFAULT_SETTINGS: [(&str, &str); 7] = [
+pub const DEFAULT_SETTINGS: [(&str, &str); 7] = [
     ("listeners", "PLAINTEXT://127.0.0.1:0"),
     ("spool.metrics.listener", "127.0.0.1:0"),
     ("log.retention.check.interval.ms", "100"),
@@ -30,6 +30,9 @@ const DEFAULT_SETTINGS: [(&str, &str); 7] = [
     ("socket.send.buffer.bytes", "-1"),
     ("socket.receive.buffer.bytes", "-1"),
 ];
+
+/// Before a line of the log of the run's own broker, among the warnings.
+pub const BROKER_SAYS: &str = "the broker says: ";
 
 /// How to reach and watch a broker.
 pub struct Target {
@@ -117,10 +120,10 @@ impl Workspace {
         if shares_cpus {
             warnings.push("the broker and the load share a CPU, so each slows the other".to_owned());
         }
-        if let Ok((_, free)) = crate::storage::disk_space(dir.path())
-            && free / 2 < machine.max_disk
-        {
-            machine.max_disk = free / 2;
+        let free = crate::storage::disk_space(dir.path()).ok().map(|(_, free)| free);
+        machine.room = Some(free.map_or(machine.usual_disk(), |free| free / 2));
+        if let Some(free) = free.filter(|free| free / 2 < machine.usual_disk()) {
+            machine.max_disk = Some(free / 2);
             let free = units::size(free);
             warnings.push(format!("{parent} has only {free} free, so --max-disk is lowered to half of that"));
         }
@@ -243,6 +246,12 @@ impl OwnBroker {
         }
     }
 
+    /// Its last warning, which may say why it closed a connection.
+    pub fn last_warning(&self) -> Option<String> {
+        let log = fs::read_to_string(&self.log).ok()?;
+        log.lines().rfind(|line| line.contains("WARN")).map(|line| format!("{BROKER_SAYS}{line}"))
+    }
+
     /// The broker's warnings about the settings that it was given, such as a misspelt key.
     pub fn setting_warnings(&self, machine: &Machine) -> Vec<String> {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
@@ -250,7 +259,7 @@ impl OwnBroker {
             line.to_lowercase().contains("warn")
                 && machine.overrides.iter().any(|(key, _)| line.contains(key))
         };
-        log.lines().filter(about_override).map(|line| format!("the broker says: {line}")).collect()
+        log.lines().filter(about_override).map(|line| format!("{BROKER_SAYS}{line}")).collect()
     }
 }
 

@@ -47,7 +47,10 @@ impl BenchArgs {
 pub fn exit_code(outcome: Result) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(_) if super::interrupted() => ExitCode::from(INTERRUPTED),
+        Err(_) if super::interrupted() => {
+            eprintln!("interrupted");
+            ExitCode::from(INTERRUPTED)
+        }
         Err(error) => {
             eprintln!("error: {}", Vec::from_iter(error.to_string().lines().map(printable)).join("\n"));
             ExitCode::FAILURE

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::report::{self, Report};
-use super::saved::{self, Column, RESULTS_DIR, Saved};
+use super::saved::{self, Column, RESULTS_DIR, Saved, Sweep};
 use super::{Result, fail, print};
 
 #[derive(Debug, Args)]
@@ -52,7 +52,14 @@ fn report_on(options: &CompareOptions) -> Result<Report> {
     let (mut columns, mut sweeps, mut paths) = (Vec::<Column>::new(), Vec::new(), Vec::new());
     for path in &options.results {
         match Saved::read(path)? {
-            Saved::Sweeps(more) => sweeps.extend(more),
+            Saved::Sweeps(more) => {
+                for mut sweep in more {
+                    if sweeps.iter().any(|earlier: &Sweep| earlier.name == sweep.name) {
+                        sweep.name += &format!(" in {}", path.display());
+                    }
+                    sweeps.push(sweep);
+                }
+            }
             Saved::Paths(one) => paths.push(report::paths::report(&one).titled(&path.display().to_string())),
             Saved::Columns(more) => {
                 for column in more {

@@ -102,6 +102,8 @@ pub struct Contender {
     pub load: Load,
     machine: Machine,
     remote: Remote,
+    /// The keys of `--vary`.
+    varied: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -180,7 +182,13 @@ impl ContenderFlags {
             }
         }
         let contenders = variants.into_iter().map(|Variant { name, load, machine, remote }| {
-            Ok(Contender { name: name.join(" "), load: load.resolve(&machine)?.load, machine, remote })
+            Ok(Contender {
+                name: name.join(" "),
+                load: load.resolve(&machine)?.load,
+                machine,
+                remote,
+                varied: self.vary.iter().map(|(key, _)| key.clone()).collect(),
+            })
         });
         contenders.collect()
     }
@@ -191,6 +199,14 @@ impl Contender {
     pub fn run(&self, load: &Load, bar: &ProgressBar) -> Result<RunResult> {
         let measured = run_once(load, &self.machine, &self.remote, bar);
         let result = measured.map_err(|error| Error::Failed(format!("{}: {error}", self.name)))?.result;
+        let said = result.warnings.iter().filter(|warning| warning.starts_with(broker::BROKER_SAYS));
+        for (warning, key) in said.flat_map(|warning| self.varied.iter().map(move |key| (warning, key))) {
+            if key.contains('.') && warning.contains(key) && warning.contains("ignored") {
+                fail!(
+                    "--vary {key} would change nothing, and a client's setting is a flag such as linger; {warning}"
+                );
+            }
+        }
         if !self.remote.bootstrap_server.is_empty() {
             thread::sleep(SETTLE_TIME.min(Duration::from_secs_f64(load.duration_seconds)));
         }

@@ -71,7 +71,7 @@ pub fn shares(bytes_by_path: &BTreeMap<String, u64>) -> String {
     let total: u64 = bytes_by_path.values().sum();
     let mut paths: Vec<_> = bytes_by_path.iter().collect();
     paths.sort_by_key(|(_, bytes)| std::cmp::Reverse(**bytes));
-    let share = |(path, bytes): (&String, &u64)| match *bytes as f64 * 100.0 / total as f64 {
+    let share = |(path, bytes): (&String, &u64)| match *bytes as f64 * 100.0 / total.max(1) as f64 {
         ..0.5 => format!("{path} <1%"),
         percent => format!("{path} {percent:.0}%"),
     };

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use clap::{Args, Parser};
 
-use super::load::from_one_to;
+use super::load::{Load, from_one_to};
 use super::units::{CpuList, parse_cpus, parse_duration, parse_setting, parse_size};
 use super::{Error, Result, fail, warn};
 use crate::client::{self, Profile};
 use crate::config;
 
+const DEFAULT_MAX_DISK: u64 = 4 << 30;
 /// The highest that Linux gives.
 pub const MAX_PID: i64 = 1 << 22;
 
@@ -37,8 +38,12 @@ pub struct Machine {
     #[arg(long, value_name = "LIST", value_parser = parse_cpus)]
     pub load_cpus: Option<CpuList>,
     /// The most that the topics may hold, replicas included
-    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
-    pub max_disk: u64,
+    /// [default: 4GiB, or for a workload of OpenMessaging half of the broker's free space]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_disk: Option<u64>,
+    /// Half of the broker's free space, once that has been looked at.
+    #[arg(skip)]
+    pub room: Option<u64>,
     /// With a rate: poll, and do not sleep, this long before a send is due
     /// [default: 1ms, or 0 when the load shares a CPU with its own broker]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
@@ -56,6 +61,19 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// What retention is set by.
+    pub fn usual_disk(&self) -> u64 {
+        self.max_disk.unwrap_or(DEFAULT_MAX_DISK)
+    }
+
+    /// OpenMessaging's workloads say how much to write, and most of them write far more than the default.
+    pub fn disk_cap(&self, load: &Load) -> u64 {
+        match self.max_disk {
+            None if load.origin.is_openmessaging => self.room.unwrap_or(u64::MAX / 2),
+            _ => self.usual_disk(),
+        }
+    }
+
     /// How the load connects. It warns of the properties that have no effect.
     pub fn profile(&self, is_remote: bool) -> Result<Arc<Profile>> {
         let file = self.command_config.as_deref().map(client::read_properties).transpose();

@@ -126,7 +126,11 @@ impl<'a> Driver<'a> {
             load,
             target: self.target,
             topics,
-            disk_bytes: if capped { self.machine.max_disk / u64::from(load.replicas) } else { u64::MAX / 2 },
+            disk_bytes: if capped {
+                self.machine.disk_cap(load) / u64::from(load.replicas)
+            } else {
+                u64::MAX / 2
+            },
             spin: if load.rate.is_some() { self.spin.as_nanos() as u64 } else { 0 },
             timeout: self.machine.timeout,
         };
@@ -158,7 +162,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 pub fn require_passed(result: &RunResult) -> Result<()> {
     if !result.check.passed() {
-        fail!("the broker did not keep what it acknowledged: {}", report::faults(&result.check));
+        fail!("the broker did not keep what it acknowledged: {}", report::faults(result));
     }
     Ok(())
 }
@@ -176,7 +180,14 @@ pub fn run_once(load: &Load, machine: &Machine, remote: &Remote, bar: &ProgressB
     }
     let allowed = broker::allowed_cpus(machine)?;
     host::pin(machine.load_cpus.as_ref().map_or(&allowed, |cpus| &cpus.0))?;
-    Driver::new(&target, machine, bar).run(load, remote.keep)
+    let mut machine = machine.clone();
+    if machine.max_disk.is_none() && load.origin.is_openmessaging {
+        // A broker may not tell, or not to this user.
+        let free = Driver::new(&target, &machine, bar).client.least_free_bytes().ok().flatten();
+        machine.room = Some(free.map_or(machine.usual_disk(), |free| free / 2));
+        load.validate(&machine)?;
+    }
+    Driver::new(&target, &machine, bar).run(load, remote.keep)
 }
 
 fn on_own_broker(load: &Load, machine: &Machine, bar: &ProgressBar) -> Result<Measured> {
@@ -199,6 +210,9 @@ fn on_own_broker(load: &Load, machine: &Machine, bar: &ProgressBar) -> Result<Me
     }
     let mut measured = driver.run(load, false).map_err(|error| broker.explain(error))?;
     measured.result.warnings.extend_from_slice(&workspace.warnings);
+    if measured.result.interruptions.is_some_and(|count| count > 0) {
+        measured.result.warnings.extend(broker.last_warning());
+    }
     measured.result.warnings.extend(broker.setting_warnings(workspace.machine()));
     Ok(measured)
 }

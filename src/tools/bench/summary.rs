@@ -16,7 +16,7 @@ use super::result::{
     RunResult, Throughput,
 };
 use super::topics::Topics;
-use super::units::{count, figure, size};
+use super::units::{count, figure, plural, size};
 use super::{Context, Result, fail, trust};
 use crate::config::choice_name;
 
@@ -29,6 +29,8 @@ const NEVER_WAITING: f64 = 0.97;
 const RATE_TOLERANCE: f64 = 0.98;
 /// A backlog counts as cold when this share of it came from the disk.
 pub const COLD_SHARE: f64 = 0.9;
+pub const NOT_HELD: &str = "the rate was not held";
+pub const GENERATOR_LIMITED: &str = "the load generator limited this run";
 const MAX_HEAT_STEPS: usize = 120;
 
 pub struct Measured {
@@ -88,7 +90,9 @@ pub fn summarize(load: &Load, outcome: Outcome, mut broker: BrokerReport) -> Res
     let produced = (load.kind != Kind::Consume).then(|| throughput(load, tally, Direction::Produced));
     let consumed = load.kind.reads().then(|| throughput(load, tally, Direction::Consumed));
     let bytes: u64 = produced.iter().chain(&consumed).map(|flow| flow.bytes).sum();
-    if produced.iter().chain(&consumed).all(|flow| flow.records == 0) && outcome.check.passed() {
+    // At a fixed rate, records that complete late are a result: the rate was not held.
+    let is_late = tally.scheduled > 0 && !outcome.hit_disk_cap && !outcome.was_throttled;
+    if produced.iter().chain(&consumed).all(|flow| flow.records == 0) && outcome.check.passed() && !is_late {
         if outcome.hit_disk_cap {
             fail!("the topic reached --max-disk before anything was measured; {DISK_REMEDY}");
         }
@@ -198,7 +202,7 @@ fn backlog(load: &Load, outcome: &Outcome) -> Option<BacklogReport> {
         bytes: outcome.backlog_records * load.payload_bytes(),
         steady_seconds: seconds(tally.window.start, phases.paused),
         paused_seconds: seconds(phases.paused, phases.resumed),
-        // Once the producers have stopped, catching up is no feat.
+        // It counts only if the producers were still writing.
         drain_seconds: (phases.drained <= tally.window.end).then(|| seconds(phases.resumed, phases.drained)),
         latency: tally.latencies.iter().map(|(measure, timings)| (*measure, by_phase(timings))).collect(),
     })
@@ -219,7 +223,7 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
     let mut warnings = Vec::new();
     if let (Some(false), Some(rate), Some(produced)) = (result.rate_held, load.rate, &result.produced) {
         let (reached, rate) = (figure(produced.records_per_second), count(rate.into()));
-        let mut warning = format!("the rate was not held: {reached} of {rate} records/s");
+        let mut warning = format!("{NOT_HELD}: {reached} of {rate} records/s");
         if outcome.tally.unsent > 0 {
             let unsent = count(outcome.tally.unsent);
             warning += &format!("; {unsent} records were never sent, so the true latency is higher");
@@ -228,7 +232,7 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
     }
     if result.generator.limited_the_run {
         warnings.push(format!(
-            "the load generator limited this run: a thread was {:.0}% busy; give it more --threads and CPUs",
+            "{GENERATOR_LIMITED}: a thread was {:.0}% busy; give it more --threads and CPUs",
             result.generator.busy * 100.0
         ));
     }
@@ -238,7 +242,22 @@ fn warnings(result: &RunResult, outcome: &Outcome) -> Vec<String> {
     if outcome.hit_disk_cap {
         let seconds = figure(result.measured_seconds);
         warnings
-            .push(format!("the topic reached --max-disk, so the run ended after {seconds} s; {DISK_REMEDY}"));
+            .push(format!("{}, so the run ended after {seconds} s; {DISK_REMEDY}", trust::REACHED_DISK_CAP));
+    }
+    if outcome.interruptions > 0 {
+        warnings.push(format!(
+            "a connection closed, or a batch was refused, {}",
+            plural(outcome.interruptions, "time")
+        ));
+    }
+    match result.broker.cpu_seconds {
+        Some(0.0) => {
+            warnings.push("the process of --broker-pid used no CPU time, so it is not the broker".to_owned())
+        }
+        None if result.broker.cpus.is_some() => {
+            warnings.push("a process of --broker-pid ended during the run".to_owned())
+        }
+        _ => {}
     }
     if check.expired > 0 {
         let expired = count(check.expired);

@@ -28,7 +28,7 @@ pub struct Topics {
 
 impl Topics {
     pub fn new(load: &Load, machine: &Machine) -> Self {
-        let config = config(load, machine.max_disk);
+        let config = config(load, machine.usual_disk().min(machine.disk_cap(load)));
         Self { names: Vec::new(), groups: Vec::new(), config, sync: None, syncs_before_ack: None }
     }
 
@@ -106,8 +106,10 @@ fn unless_done<T: Default>(sign: ErrorCode, outcome: Result<T, client::Error>) -
 /// arrives between two of the broker's retention checks.
 fn config(load: &Load, max_disk: u64) -> BTreeMap<String, String> {
     let partitions = u64::from(load.all_partitions());
+    // Clients like Java's fill a batch by an estimate of its size.
+    let batch_bytes = load.batch_bound() * if load.clients.is_some() { 2 } else { 1 };
     let share = max_disk / partitions / u64::from(load.replicas);
-    let segment_bytes = (share / 4).clamp(1 << 20, 64 << 20).max(load.batch_bound());
+    let segment_bytes = (share / 4).clamp(1 << 20, 64 << 20).max(batch_bytes);
     let retention_bytes = match load.kind {
         Kind::Consume => -1,
         // Keys may send most of it to one partition.
@@ -119,8 +121,8 @@ fn config(load: &Load, max_disk: u64) -> BTreeMap<String, String> {
         ("segment.bytes".to_owned(), segment_bytes.to_string()),
         ("retention.bytes".to_owned(), retention_bytes.to_string()),
     ]);
-    if load.batch_bound() > DEFAULT_MAX_BATCH_BYTES {
-        config.insert("max.message.bytes".to_owned(), load.batch_bound().to_string());
+    if batch_bytes > DEFAULT_MAX_BATCH_BYTES {
+        config.insert("max.message.bytes".to_owned(), batch_bytes.to_string());
     }
     config.extend(load.topic_config.iter().cloned());
     config

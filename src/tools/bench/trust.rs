@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::load::{Acks, Kind, Load};
+use super::load::{Acks, Load};
 use super::result::RunResult;
 use super::units::{percent, plural};
 
 pub const DEBUG_BUILD: &str = "this is a debug build; measure with `cargo build --release`";
+pub const REACHED_DISK_CAP: &str = "the topic reached --max-disk";
 /// From these shares of the CPUs' time on, a run's figures are the host's as much as the broker's.
 const MUCH_STEAL: f64 = 0.05;
 const MUCH_OTHER_LOAD: f64 = 0.1;
@@ -17,10 +18,7 @@ const LEAST_SECONDS: f64 = 0.3;
 pub fn syncs_before_ack(settings: &BTreeMap<String, String>, load: &Load) -> Option<bool> {
     let has = |key: &str, value: &str| settings.get(key).map(|set| set == value);
     let with_acks_all = has("spool.sync", "acks-all").or(has("write.caching", "false"));
-    // Offsets go to a topic of the broker's own, which has its defaults.
-    if load.kind == Kind::Commits && !load.topic_config.is_empty() {
-        return None;
-    }
+
     match (has("flush.messages", "1"), with_acks_all) {
         _ if load.acks == Acks::None => Some(false),
         (Some(true), _) => Some(true),
@@ -29,21 +27,29 @@ pub fn syncs_before_ack(settings: &BTreeMap<String, String>, load: &Load) -> Opt
     }
 }
 
-/// What an acknowledgement meant, in words that follow "a record is".
-pub fn durability(result: &RunResult) -> String {
-    let (load, broker) = (&result.load, &result.broker);
-    let syncs = broker.syncs_before_ack.or_else(|| {
+/// Whether the run's broker synced before it acknowledged. For an older result, that follows from other fields.
+pub fn syncs(result: &RunResult) -> Option<bool> {
+    let broker = &result.broker;
+    broker.syncs_before_ack.or_else(|| {
         let sync = broker.sync.clone().map(|value| ("spool.sync".to_owned(), value));
         // A broker of the run's own that lacks the setting synced as Kafka does.
         let own = broker.settings.as_ref().map(|_| ("spool.sync".to_owned(), "background".to_owned()));
-        syncs_before_ack(&own.into_iter().chain(sync).chain(broker.topic_config.clone()).collect(), load)
-    });
+        syncs_before_ack(
+            &own.into_iter().chain(sync).chain(broker.topic_config.clone()).collect(),
+            &result.load,
+        )
+    })
+}
+
+/// What an acknowledgement meant, in words that follow "a record is".
+pub fn durability(result: &RunResult) -> String {
+    let load = &result.load;
     let holders = match load.acks {
         Acks::None => return "not acknowledged at all".to_owned(),
         Acks::Leader if load.replicas > 1 => "the leader alone".to_owned(),
         _ => plural(load.replicas, "replica"),
     };
-    match syncs {
+    match syncs(result) {
         Some(true) => format!("acknowledged once synced to disk, by {holders}"),
         Some(false) => format!("acknowledged from memory, before any sync, by {holders}"),
         None => format!("acknowledged by {holders}, whose settings do not say whether they sync"),
@@ -75,9 +81,17 @@ pub fn disturbances(result: &RunResult) -> Vec<String> {
     found
 }
 
+pub fn reached_disk_cap(result: &RunResult) -> bool {
+    result.warnings.iter().any(|warning| warning.starts_with(REACHED_DISK_CAP))
+}
+
 /// Why the run's figures may not be the broker's.
 pub fn doubts(result: &RunResult) -> Vec<String> {
     let mut doubts = disturbances(result);
+    // Producers wait at the cap, so what was due then is late.
+    if result.load.rate.is_some() && reached_disk_cap(result) {
+        doubts.push("the load reached --max-disk".to_owned());
+    }
     if result.generator.limited_the_run {
         doubts.push("the load generator was at its limit".to_owned());
     }

@@ -45,6 +45,13 @@ pub fn parse_seconds(text: &str) -> Result<f64, String> {
     parse_duration(text).map(|duration| duration.as_secs_f64())
 }
 
+/// Seconds, for a time that Kafka's users would type in milliseconds. Only 0 needs no unit.
+pub fn parse_with_unit(text: &str) -> Result<f64, String> {
+    let seconds =
+        parse_seconds(text).ok().filter(|seconds| *seconds == 0.0 || text.contains(char::is_alphabetic));
+    seconds.ok_or_else(|| "write a time with its unit, such as 10ms".into())
+}
+
 pub fn parse_setting(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
         Some((key, value)) if !key.trim().is_empty() => Ok((key.trim().to_owned(), value.trim().to_owned())),

@@ -17,18 +17,18 @@ pub struct Limits {
     pub batches: usize,
     /// How many partitions without a batch keep their sequence number. Beyond that all are forgotten, and start
     /// again from 0 in the next producer epoch.
-    pub positions: usize,
+    pub sequences: usize,
     pub is_idempotent: bool,
 }
 
 /// An idempotent producer's place in one partition.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Position {
+pub struct NextSequence {
     pub epoch: i16,
     pub sequence: i32,
 }
 
-impl Position {
+impl NextSequence {
     fn after(self, records: u32) -> Self {
         Self { sequence: self.sequence.wrapping_add_unsigned(records) & i32::MAX, ..self }
     }
@@ -59,13 +59,13 @@ enum Health {
 struct Queue {
     batches: VecDeque<Batch>,
     /// Of the first batch.
-    position: Position,
+    next: NextSequence,
     /// How many of the first batches are in flight, or have come back since a failure.
     sent: usize,
     in_flight: usize,
     link: usize,
     health: Health,
-    is_listed: bool,
+    is_queued: bool,
 }
 
 pub enum Outcome {
@@ -80,7 +80,7 @@ pub enum Outcome {
 pub struct Accumulator {
     /// Only for partitions that have a batch.
     queues: HashMap<u32, Queue>,
-    positions: HashMap<u32, Position>,
+    sequences: HashMap<u32, NextSequence>,
     /// For each partition that starts from 0. It is higher than any that such a partition has had.
     epoch: i16,
     batches: usize,
@@ -119,16 +119,16 @@ impl Accumulator {
             None => {
                 self.batches += 1;
                 let queue = self.queues.entry(partition).or_insert_with(|| {
-                    let known = self.positions.remove(&partition);
+                    let known = self.sequences.remove(&partition);
                     let is_known = known.is_some() || !limits.is_idempotent;
                     Queue {
                         batches: VecDeque::with_capacity(2),
-                        position: known.unwrap_or(Position { epoch: self.epoch, sequence: 0 }),
+                        next: known.unwrap_or(NextSequence { epoch: self.epoch, sequence: 0 }),
                         sent: 0,
                         in_flight: 0,
                         link: 0,
                         health: if is_known { Health::Known } else { Health::Unknown },
-                        is_listed: false,
+                        is_queued: false,
                     }
                 });
                 let batch =
@@ -146,42 +146,41 @@ impl Accumulator {
         (taken, is_new || batch.records == limits.batch_records)
     }
 
-    /// If the partition has a batch to send: when that is ready, and whether the partition was not yet listed. It is
-    /// listed afterwards.
-    pub fn list(&mut self, limits: &Limits, partition: u32, linger: u64) -> Option<(u64, bool)> {
+    /// If the partition has a batch to send: when that is ready, and whether the partition was not yet queued. It is
+    /// queued afterwards.
+    pub fn enqueue(&mut self, limits: &Limits, partition: u32, linger: u64) -> Option<(u64, bool)> {
         let queue = self.queues.get_mut(&partition)?;
         let batch = queue.batches.get(queue.sent)?;
         let is_closed = batch.number.is_some() || batch.records == limits.batch_records;
         let ready_at = if is_closed { 0 } else { batch.due.first + linger };
-        Some((ready_at, !std::mem::replace(&mut queue.is_listed, true)))
+        Some((ready_at, !std::mem::replace(&mut queue.is_queued, true)))
     }
 
-    /// Takes every partition off its list, and returns those that have batches.
-    pub fn unlist_all(&mut self) -> Vec<u32> {
-        self.queues.values_mut().for_each(|queue| queue.is_listed = false);
+    /// Takes every partition off its link's queue, and returns those that have batches.
+    pub fn dequeue_all(&mut self) -> Vec<u32> {
+        self.queues.values_mut().for_each(|queue| queue.is_queued = false);
         self.queues.keys().copied().collect()
     }
 
-    /// Whether a listed partition's next batch may be sent on `link`. If not, it is off its list.
+    /// Whether a queued partition's next batch may be sent on `link`. If not, it is off its link's queue.
     pub fn may_send(&mut self, partition: u32, link: usize) -> bool {
         let Some(queue) = self.queues.get_mut(&partition) else { return false };
-        queue.is_listed = queue.sent < queue.batches.len()
+        queue.is_queued = queue.sent < queue.batches.len()
             && (queue.in_flight == 0 || queue.health == Health::Known && queue.link == link);
-        queue.is_listed
+        queue.is_queued
     }
 
-    /// Takes a partition that [`Self::may_send`] off its list, and returns its next batch, which is now in flight.
-    pub fn send(&mut self, partition: u32, link: usize) -> (&mut Batch, Position) {
+    /// Takes a partition that [`Self::may_send`] off its link's queue, and returns its next batch, which is now in flight.
+    pub fn send(&mut self, partition: u32, link: usize) -> (&mut Batch, NextSequence) {
         let queue = self.queues.get_mut(&partition).expect("it has a batch to send");
-        let position =
-            queue.batches.range(..queue.sent).fold(queue.position, |at, batch| at.after(batch.records));
+        let next = queue.batches.range(..queue.sent).fold(queue.next, |at, batch| at.after(batch.records));
         let batch = &mut queue.batches[queue.sent];
         (queue.sent, queue.in_flight) = (queue.sent + 1, queue.in_flight + 1);
-        (queue.link, queue.is_listed) = (link, false);
+        (queue.link, queue.is_queued) = (link, false);
         if batch.number.is_none() {
             self.waiting -= u64::from(batch.records);
         }
-        (batch, position)
+        (batch, next)
     }
 
     /// Takes the outcome of the partition's oldest batch in flight, and returns the batch if it is done with: if it
@@ -194,11 +193,11 @@ impl Accumulator {
         if !limits.is_idempotent || matches!(outcome, Outcome::Acknowledged) && !is_failing {
             let batch = queue.batches.pop_front()?;
             (queue.sent, queue.health) = (queue.sent - 1, Health::Known);
-            queue.position = queue.position.after(batch.records);
+            queue.next = queue.next.after(batch.records);
             self.batches -= 1;
             if queue.batches.is_empty() {
-                let position = entry.remove().position;
-                self.remember(limits, partition, position);
+                let next = entry.remove().next;
+                self.remember(limits, partition, next);
             }
             return Some(batch);
         }
@@ -213,20 +212,20 @@ impl Accumulator {
                 (0, if was_known && !is_forgotten { Health::Known } else { Health::Unknown });
             if is_forgotten {
                 self.epoch = self.epoch.saturating_add(1);
-                queue.position = Position { epoch: self.epoch, sequence: 0 };
+                queue.next = NextSequence { epoch: self.epoch, sequence: 0 };
             }
         }
         None
     }
 
-    fn remember(&mut self, limits: &Limits, partition: u32, position: Position) {
+    fn remember(&mut self, limits: &Limits, partition: u32, next: NextSequence) {
         if limits.is_idempotent {
             // Half of the epochs are kept for partitions that the broker forgets.
-            if self.positions.len() >= limits.positions && self.epoch < i16::MAX / 2 {
-                self.positions.clear();
+            if self.sequences.len() >= limits.sequences && self.epoch < i16::MAX / 2 {
+                self.sequences.clear();
                 self.epoch += 1;
             }
-            self.positions.insert(partition, position);
+            self.sequences.insert(partition, next);
         }
     }
 
@@ -245,14 +244,14 @@ impl Accumulator {
 mod tests {
     use super::*;
 
-    const LIMITS: Limits = Limits { batch_records: 3, batches: 4, positions: 2, is_idempotent: true };
+    const LIMITS: Limits = Limits { batch_records: 3, batches: 4, sequences: 2, is_idempotent: true };
 
     /// The epoch, the sequence number and the records of the next batch.
     fn send(accumulator: &mut Accumulator, partition: u32, link: usize) -> Option<(i16, i32, u32)> {
         accumulator.may_send(partition, link).then_some(())?;
-        let (batch, position) = accumulator.send(partition, link);
+        let (batch, next) = accumulator.send(partition, link);
         batch.number = Some(0);
-        Some((position.epoch, position.sequence, batch.records))
+        Some((next.epoch, next.sequence, batch.records))
     }
 
     /// With one record acknowledged in partition 0, and three full batches waiting.
@@ -269,10 +268,10 @@ mod tests {
     fn a_batch_is_ready_when_it_is_full_or_has_lingered() {
         let mut accumulator = Accumulator::new(0);
         assert_eq!(accumulator.append(&LIMITS, 7, None, 100, 1), (1, true));
-        assert_eq!(accumulator.list(&LIMITS, 7, 50), Some((150, true)));
+        assert_eq!(accumulator.enqueue(&LIMITS, 7, 50), Some((150, true)));
         assert_eq!(accumulator.append(&LIMITS, 7, None, 110, 1), (1, false));
         assert_eq!(accumulator.append(&LIMITS, 7, None, 120, 1), (1, true));
-        assert_eq!(accumulator.list(&LIMITS, 7, 50), Some((0, false)));
+        assert_eq!(accumulator.enqueue(&LIMITS, 7, 50), Some((0, false)));
     }
 
     #[test]
@@ -314,7 +313,7 @@ mod tests {
     }
 
     #[test]
-    fn few_positions_are_kept_and_no_partition_sees_a_number_twice_in_an_epoch() {
+    fn few_sequences_are_kept_and_no_partition_sees_a_number_twice_in_an_epoch() {
         let (mut accumulator, mut random) = (Accumulator::new(0), fastrand::Rng::with_seed(3));
         let mut expected = [None::<(i16, i32)>; 6];
         for _ in 0..500 {
@@ -327,7 +326,7 @@ mod tests {
                     || sequence == 0 && before.is_none_or(|(old, _)| old < epoch)
             );
             accumulator.settle(&LIMITS, partition, &Outcome::Acknowledged).unwrap();
-            assert!(accumulator.positions.len() <= LIMITS.positions && accumulator.queues.is_empty());
+            assert!(accumulator.sequences.len() <= LIMITS.sequences && accumulator.queues.is_empty());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The course of a backlog load: consumers pause at a set time, resume once the backlog has its size, and drain it.
+//! The phases of a backlog load: consumers pause at a set time, resume once the backlog has its size, and drain it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +12,7 @@ const CAUGHT_UP_SECONDS: f64 = 0.01;
 /// A run gives up on a drain that takes this many times as long as the pause, and `--timeout` more.
 const MOST_DRAIN: u64 = 5;
 
-pub struct Course {
+pub struct BacklogProgress {
     paused: u64,
     resumed: AtomicU64,
     drained: AtomicU64,
@@ -22,7 +22,7 @@ pub struct Course {
     lag_at_resume: AtomicU64,
 }
 
-impl Course {
+impl BacklogProgress {
     pub fn new(load: &Load) -> Self {
         let (groups, records) = (u64::from(load.paused_groups()), load.backlog_records());
         let left_percent = load.clients.as_ref().map_or(0, |clients| 100 - u64::from(clients.drain_percent));

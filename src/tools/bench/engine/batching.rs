@@ -29,11 +29,15 @@ const BUFFER_BYTES: u64 = 32 << 20;
 const REQUEST_BYTES: u64 = 1 << 20;
 /// A thread's producers share this many batches and idle sequence numbers, and each has at least the second figure.
 const MAX_BATCHES: (usize, usize) = (1 << 16, 16);
-const MAX_POSITIONS: (usize, usize) = (1 << 19, 64);
+const MAX_SEQUENCES: (usize, usize) = (1 << 19, 64);
 /// Records that only join a lingering batch are taken in groups, at this interval.
 const ARRIVAL_NANOS: u64 = 100_000;
 /// The most records that one turn takes, so that replies are not kept waiting.
 const TURN_RECORDS: u32 = 4_096;
+/// About the most that one turn sends, for the same reason.
+const TURN_BYTES: u64 = 4 << 20;
+/// How many records of a thread may wait for room in their producer's buffer. Beyond that all its producers wait.
+const MAX_OVERDUE: usize = 1 << 18;
 const NEVER: u64 = u64::MAX;
 
 struct Producer {
@@ -45,6 +49,8 @@ struct Producer {
     sticky: (u32, u32),
     /// A key that found the buffer full.
     blocked_key: Option<u32>,
+    /// The due times of the records that wait for room in the buffer.
+    overdue: VecDeque<u64>,
 }
 
 struct Link {
@@ -69,6 +75,8 @@ pub struct BatchingProducers<'a> {
     schedule: Option<Schedule>,
     /// The producer that takes the schedule's next record.
     turn: usize,
+    /// Of all producers.
+    overdue: usize,
     links: Vec<Link>,
     /// When each link's oldest batch has lingered enough.
     timers: BinaryHeap<Reverse<(u64, usize)>>,
@@ -79,6 +87,7 @@ pub struct BatchingProducers<'a> {
     streams: Vec<Stream>,
     /// Flat out, whether the producers wait for the consumers.
     is_held: bool,
+    sent_bytes: u64,
     last_send: u64,
     is_finished: bool,
 }
@@ -94,14 +103,22 @@ impl<'a> BatchingProducers<'a> {
                 .records_in(load, clients.batch_bytes)
                 .context(|| "cannot compress".into())?,
             batches: share(MAX_BATCHES).min(buffered as usize),
-            positions: share(MAX_POSITIONS),
+            sequences: share(MAX_SEQUENCES),
             is_idempotent: load.is_idempotent(),
         };
         let producers = numbers.iter().map(|&number| {
             let Identity { id, epoch } =
                 *shared.identities.get(number as usize).unwrap_or(&Identity { id: -1, epoch: -1 });
             let (topic, accumulator) = (number / clients.producers, Accumulator::new(epoch));
-            Producer { number, id, topic, accumulator, sticky: (0, 0), blocked_key: None }
+            Producer {
+                number,
+                id,
+                topic,
+                accumulator,
+                sticky: (0, 0),
+                blocked_key: None,
+                overdue: VecDeque::new(),
+            }
         });
         Ok(Self {
             shared,
@@ -114,12 +131,14 @@ impl<'a> BatchingProducers<'a> {
             random: fastrand::Rng::with_seed(!thread as u64),
             schedule: Schedule::new(load, &numbers, 1),
             turn: 0,
+            overdue: 0,
             links: Vec::new(),
             timers: BinaryHeap::new(),
             leaders: Vec::new(),
             brokers: Vec::new(),
             streams: vec![Stream::default(); load.all_partitions() as usize],
             is_held: false,
+            sent_bytes: 0,
             last_send: 0,
             is_finished: false,
         })
@@ -148,17 +167,19 @@ impl<'a> BatchingProducers<'a> {
             None => producer.sticky.1 -= taken,
         }
         if has_changed {
-            self.list(index, partition);
+            self.enqueue(index, partition);
         }
         taken
     }
 
     /// Has the partition's next batch, if any, wait on the link to its leader.
-    fn list(&mut self, producer: usize, partition: u32) {
+    fn enqueue(&mut self, producer: usize, partition: u32) {
         let Some(broker) = self.leaders[partition as usize] else { return };
         let (index, accumulator) =
             (broker * self.producers.len() + producer, &mut self.producers[producer].accumulator);
-        let Some((ready_at, is_new)) = accumulator.list(&self.limits, partition, self.linger) else { return };
+        let Some((ready_at, is_new)) = accumulator.enqueue(&self.limits, partition, self.linger) else {
+            return;
+        };
         let link = &mut self.links[index];
         if is_new {
             link.waiting.push_back(partition);
@@ -170,7 +191,7 @@ impl<'a> BatchingProducers<'a> {
         }
     }
 
-    /// Takes the records that are due. Returns when to take more, unless a buffer is full.
+    /// Takes the records that are due. Returns when to take more, unless there is no room for them.
     fn take_due(&mut self, now: u64, tally: &mut Tally) -> Option<u64> {
         for _ in 0..TURN_RECORDS {
             let schedule = self.schedule.as_ref()?;
@@ -178,8 +199,13 @@ impl<'a> BatchingProducers<'a> {
                 let due = Some(schedule.next_due()).filter(|due| *due < tally.window.end)?;
                 return Some(due.max(now + ARRIVAL_NANOS.min(self.linger / 8)));
             }
-            if !self.shared.disk_has_room() || self.append(self.turn, schedule.next_due(), 1) == 0 {
+            let due = schedule.next_due();
+            if !self.shared.disk_has_room() || self.overdue == MAX_OVERDUE {
                 return None;
+            }
+            if !self.producers[self.turn].overdue.is_empty() || self.append(self.turn, due, 1) == 0 {
+                self.producers[self.turn].overdue.push_back(due);
+                self.overdue += 1;
             }
             self.schedule.as_mut()?.advance(1, tally);
             self.turn = match self.shared.plan.load.pace {
@@ -189,6 +215,15 @@ impl<'a> BatchingProducers<'a> {
             };
         }
         Some(0)
+    }
+
+    fn take_overdue(&mut self, producer: usize) {
+        while let Some(&due) = self.producers[producer].overdue.front()
+            && self.append(producer, due, 1) > 0
+        {
+            self.producers[producer].overdue.pop_front();
+            self.overdue -= 1;
+        }
     }
 
     /// Flat out, a producer has a full batch for each partition ready whenever it can send.
@@ -217,15 +252,15 @@ impl<'a> BatchingProducers<'a> {
             while body.batch_bytes + u64::from(last_bytes) <= REQUEST_BYTES
                 && let Some(partition) = link.waiting.pop_front()
             {
-                let (batch, position) = producer.accumulator.send(partition, index);
+                let (batch, next) = producer.accumulator.send(partition, index);
                 let sequence = *batch.number.get_or_insert_with(|| {
                     new_records += u64::from(batch.records);
                     self.streams[partition as usize].take(batch.records)
                 });
                 let mut header = BatchHeader::blank();
                 if self.limits.is_idempotent {
-                    (header.producer_id, header.producer_epoch) = (producer.id, position.epoch);
-                    header.base_sequence = position.sequence;
+                    (header.producer_id, header.producer_epoch) = (producer.id, next.epoch);
+                    header.base_sequence = next.sequence;
                 }
                 let key_of = |index: u32| keys::text_of(batch.keys[index as usize]);
                 let encoded = Batch {
@@ -240,6 +275,7 @@ impl<'a> BatchingProducers<'a> {
                 batch.bytes = last_bytes;
                 link.in_flight.push_back(partition);
             }
+            self.sent_bytes += body.batch_bytes;
             shared.note_sent(new_records, body.batch_bytes * new_records / body.records);
             std::io::Result::Ok(())
         });
@@ -253,16 +289,16 @@ impl<'a> BatchingProducers<'a> {
             self.timers.push(Reverse((0, index)));
         }
         for at in earlier..link.in_flight.len() {
-            self.list(client, self.links[index].in_flight[at]);
+            self.enqueue(client, self.links[index].in_flight[at]);
         }
         if !is_acked {
-            self.settle_unasked(index, clock.now(), tally);
+            self.complete_without_acks(index, clock.now(), tally);
         }
         Ok(())
     }
 
     /// With `acks=0` a batch is done with once it is sent.
-    fn settle_unasked(&mut self, index: usize, now: u64, tally: &mut Tally) {
+    fn complete_without_acks(&mut self, index: usize, now: u64, tally: &mut Tally) {
         let (client, mut records, mut bytes) = (index % self.producers.len(), 0, 0);
         self.links[index].requests.clear();
         for partition in self.links[index].in_flight.drain(..) {
@@ -285,9 +321,16 @@ impl<'a> BatchingProducers<'a> {
 
     fn finish_if_done(&mut self, links: &Links, tally: &mut Tally) {
         if !self.shared.disk_has_room() {
-            self.producers.iter_mut().for_each(|producer| producer.accumulator.discard_waiting());
+            for producer in &mut self.producers {
+                producer.accumulator.discard_waiting();
+                producer.overdue.clear();
+            }
+            self.overdue = 0;
         }
-        if self.producers.iter().all(|producer| producer.accumulator.is_empty()) && links.are_idle() {
+        if self.overdue == 0
+            && self.producers.iter().all(|producer| producer.accumulator.is_empty())
+            && links.are_idle()
+        {
             tally.unsent = self.schedule.as_ref().map_or(0, |schedule| schedule.missed(tally.window.end));
             self.shared.finish_producing(self.thread, std::mem::take(&mut self.streams));
             self.is_finished = true;
@@ -323,8 +366,8 @@ impl Role for BatchingProducers<'_> {
         }
         self.timers.clear();
         for producer in 0..self.producers.len() {
-            for partition in self.producers[producer].accumulator.unlist_all() {
-                self.list(producer, partition);
+            for partition in self.producers[producer].accumulator.dequeue_all() {
+                self.enqueue(producer, partition);
             }
         }
     }
@@ -351,7 +394,11 @@ impl Role for BatchingProducers<'_> {
             self.timers.pop();
             links.wake(link);
         }
-        while let Some(link) = links.next_ready() {
+        let (most_bytes, was_blocked) = (self.sent_bytes + TURN_BYTES, self.overdue == MAX_OVERDUE);
+        while self.sent_bytes < most_bytes
+            && let Some(link) = links.next_ready()
+        {
+            self.take_overdue(link % self.producers.len());
             if is_flat_out && !self.is_held {
                 self.fill(link % self.producers.len(), clock.now());
             }
@@ -368,6 +415,9 @@ impl Role for BatchingProducers<'_> {
         }
         if is_over {
             self.finish_if_done(links, tally);
+        }
+        if links.ready_count() > 0 || was_blocked && self.overdue < MAX_OVERDUE {
+            return Ok(Some(0));
         }
         let held = (is_flat_out && self.is_held).then_some(now + ARRIVAL_NANOS);
         Ok(self.timers.peek().map(|timer| timer.0.0).into_iter().chain(next_arrival).chain(held).min())
@@ -410,7 +460,7 @@ impl Role for BatchingProducers<'_> {
                     self.fail(client, partition, &outcome);
                 }
             }
-            self.list(client, partition);
+            self.enqueue(client, partition);
             Ok(())
         })?;
         if records > 0 {
@@ -426,7 +476,7 @@ impl Role for BatchingProducers<'_> {
             self.fail(index % self.producers.len(), partition, &Outcome::Failed);
         }
         if self.shared.plan.load.acks == Acks::None {
-            self.streams.iter_mut().for_each(Stream::doubt_all);
+            self.streams.iter_mut().for_each(Stream::mark_all_unacknowledged);
         }
     }
 

@@ -33,7 +33,7 @@ impl Stream {
     }
 
     /// With `acks=0` a broker refuses a request by closing the connection, so any that was sent may have failed.
-    pub fn doubt_all(&mut self) {
+    pub fn mark_all_unacknowledged(&mut self) {
         self.failed = std::iter::once(0..self.sent).collect();
     }
 
@@ -114,6 +114,11 @@ impl Pass {
     pub fn new(threads: usize) -> Self {
         let (gaps, counts) = Default::default();
         Self { next: smallvec![0; threads], gaps, ahead: Vec::new(), late: Vec::new(), counts }
+    }
+
+    /// The number that the next record of `producer`'s thread would have.
+    pub fn expected(&self, producer: u32) -> u64 {
+        self.next[producer as usize % self.next.len()]
     }
 
     /// Takes records of `producer` with these numbers.

@@ -11,7 +11,7 @@ use super::reading::{Cursor, Expected};
 use super::shared::{Clock, Routing, Shared};
 use super::stamp::{Due, STAMP_BYTES, Salt};
 use super::tally::{Direction, Tally};
-use super::{Job, Share};
+use super::{Assignment, Job};
 use crate::client::Need;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::batches;
@@ -41,8 +41,8 @@ enum State {
 }
 
 struct Consumer {
-    share: Share,
-    /// For each partition of the share.
+    assignment: Assignment,
+    /// For each partition of the assignment.
     cursors: Vec<(Cursor, State)>,
     pauses: bool,
 }
@@ -74,9 +74,14 @@ impl<'a> Consumers<'a> {
     pub fn new(shared: &'a Shared<'a>, numbers: &[u32]) -> Self {
         let (load, threads) = (shared.plan.load, shared.ledger().streams[0].len());
         let consumer = |&number| {
-            let share = shared.plan.share_of(number);
-            let cursors = share.partitions.clone().map(|_| (Cursor::new(threads), State::Unrouted)).collect();
-            Consumer { pauses: share.group % load.subscriptions() < load.paused_groups(), share, cursors }
+            let assignment = shared.plan.assignment_of(number);
+            let cursors =
+                assignment.partitions.clone().map(|_| (Cursor::new(threads), State::Unrouted)).collect();
+            Consumer {
+                pauses: assignment.group % load.subscriptions() < load.paused_groups(),
+                assignment,
+                cursors,
+            }
         };
         let shortest = if load.payload_file.is_some() { STAMP_BYTES } else { shared.values.longest() };
         Self {
@@ -109,7 +114,7 @@ impl<'a> Consumers<'a> {
             link.moved.rotate_left(link.turn % link.partitions.len());
         }
         socket.add_with((ApiKey::Fetch, FETCH_VERSION), true, |out| {
-            let (mut body, first) = (Writer::new(out, false), consumer.share.partitions.start);
+            let (mut body, first) = (Writer::new(out, false), consumer.assignment.partitions.start);
             let (replica_id, min_bytes, max_bytes) =
                 (-1, 1, MAX_REPLY_BYTES.max(plan.load.fetch_bytes) as i32);
             [replica_id, MAX_WAIT_MS, min_bytes, max_bytes].into_iter().for_each(|field| body.i32(field));
@@ -147,7 +152,7 @@ impl<'a> Consumers<'a> {
     fn take_error(&mut self, index: usize, at: u32, error: ErrorCode) -> Result<()> {
         let (plan, consumer) = (self.shared.plan, &self.consumers[index % self.consumers.len()]);
         let (partition, offset) =
-            (consumer.share.partitions.start + at, consumer.cursors[at as usize].0.position);
+            (consumer.assignment.partitions.start + at, consumer.cursors[at as usize].0.position);
         let trouble =
             format!("fetching partition {} at offset {offset}: {error}", partition % plan.load.partitions);
         if error == ErrorCode::OffsetOutOfRange {
@@ -173,18 +178,19 @@ impl<'a> Consumers<'a> {
         tally: &mut Tally,
     ) -> Result<(u64, u64)> {
         let (shared, client) = (self.shared, index % self.consumers.len());
-        let Consumer { share, cursors, pauses } = &mut self.consumers[client];
-        let (cursor, partition) = (&mut cursors[at as usize].0, share.partitions.start + at);
+        let Consumer { assignment, cursors, pauses } = &mut self.consumers[client];
+        let (cursor, partition) = (&mut cursors[at as usize].0, assignment.partitions.start + at);
         let (checks, before) = ((&self.expected, Salt::new(shared.run, partition)), cursor.position);
         // How long a record lay in a backlog says nothing of the broker.
         let backlog = tally.phases.filter(|phases| *pauses && now >= phases.paused);
+        let is_drained_whole = shared.plan.load.clients.as_ref().is_some_and(|it| it.drain_percent == 100);
         let (mut records, mut bytes) = (0, 0);
         for batch in batches(data) {
             let (header, batch) = batch?;
             let earlier = records;
             cursor.read((&header, batch), checks, now, &mut self.scratch, |due, count| {
                 records += count;
-                if backlog.is_none_or(|phases| due.first >= phases.drained) {
+                if backlog.is_none_or(|phases| due.first >= phases.drained && is_drained_whole) {
                     tally.time(Measure::EndToEnd, due, now, count);
                 }
             });
@@ -192,7 +198,7 @@ impl<'a> Consumers<'a> {
         }
         if cursor.position != before {
             self.links[index].moved.push(at);
-            shared.note_position(share.group, partition, cursor.position);
+            shared.note_position(assignment.group, partition, cursor.position);
         }
         // A cached backlog is read over and over, and a cold one once.
         if let Job::Replay(backlog) = shared.plan.job
@@ -210,7 +216,9 @@ impl<'a> Consumers<'a> {
     }
 
     fn each_cursor(&self) -> impl Iterator<Item = (u32, &(Cursor, State))> {
-        self.consumers.iter().flat_map(|consumer| consumer.share.partitions.clone().zip(&consumer.cursors))
+        self.consumers
+            .iter()
+            .flat_map(|consumer| consumer.assignment.partitions.clone().zip(&consumer.cursors))
     }
 }
 
@@ -231,13 +239,13 @@ impl Role for Consumers<'_> {
             for (at, (cursor, state)) in
                 (0..).zip(&mut consumer.cursors).filter(|(_, it)| it.1 != State::Done)
             {
-                let partition = consumer.share.partitions.start + at;
+                let partition = consumer.assignment.partitions.start + at;
                 let start = routing.log_starts.get(partition as usize).copied().unwrap_or(0);
                 if *state == State::OutOfRange && start > cursor.position {
                     let expired = (start - std::mem::replace(&mut cursor.position, start)) as u64;
                     cursor.pass.counts.expired += expired;
                     self.shared.note_read(expired, consumer.pauses);
-                    self.shared.note_position(consumer.share.group, partition, start);
+                    self.shared.note_position(consumer.assignment.group, partition, start);
                 }
                 let leader = routing.leaders[partition as usize];
                 *state = leader.map_or(State::Unrouted, State::Fetching);
@@ -279,7 +287,7 @@ impl Role for Consumers<'_> {
         if link.session_id == 0 {
             link.epoch = NEW_SESSION;
         }
-        let (asked_at, first) = (link.asked_at, self.consumers[client].share.partitions.start);
+        let (asked_at, first) = (link.asked_at, self.consumers[client].assignment.partitions.start);
         let (mut records, mut batch_bytes) = (0, 0);
         for _ in 0..reply.array_len()? {
             reply.string()?;
@@ -332,8 +340,8 @@ impl Role for Consumers<'_> {
 
     fn settle(&mut self) -> Check {
         let (ledger, ends) = (self.shared.ledger(), self.shared.ends.get());
-        for Consumer { share, cursors, .. } in &mut self.consumers {
-            for (partition, (cursor, _)) in share.partitions.clone().map(|at| at as usize).zip(cursors) {
+        for Consumer { assignment, cursors, .. } in &mut self.consumers {
+            for (partition, (cursor, _)) in assignment.partitions.clone().map(|at| at as usize).zip(cursors) {
                 let complete = ends.is_some_and(|ends| cursor.position >= ends[partition]);
                 let is_replay = matches!(self.shared.plan.job, Job::Replay(_));
                 self.settled.add(cursor.pass.settle(&ledger.streams[partition], complete && !is_replay));

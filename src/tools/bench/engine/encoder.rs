@@ -5,8 +5,8 @@ use std::io;
 use foldhash::HashMap;
 
 use super::Plan;
-use super::splice::{Compressor, Tail};
-use super::stamp::{STAMP_BYTES, Salt, Stamp};
+use super::precompressed::{Compressor, Suffix};
+use super::stamp::{INDEX_BYTES, STAMP_BYTES, Salt, Stamp};
 use crate::protocol::batch::{BatchHeader, CRC_COVERS_FROM, HEADER_LEN};
 use crate::protocol::compression::Codec;
 use crate::protocol::records::write_signed;
@@ -16,11 +16,11 @@ use crate::tools::bench::load::{KEY_BYTES, Load, Values};
 /// The first version that allows zstd. It is not flexible, so its lengths have a fixed width.
 pub const PRODUCE_VERSION: i16 = 7;
 /// Compressed records serve this many batches. Then they are made anew, with the keys and values of the moment.
-const TAIL_USES: u32 = 256;
+const SUFFIX_USES: u32 = 256;
 /// When a thread's compressed records would pass this, it drops them all.
-const MAX_TAIL_BYTES: usize = 32 << 20;
+const MAX_SUFFIX_BYTES: usize = 32 << 20;
 /// About what an entry of the table of compressed records takes besides.
-const TAIL_OVERHEAD: usize = 128;
+const SUFFIX_OVERHEAD: usize = 128;
 
 pub type Key = [u8; KEY_BYTES];
 
@@ -39,7 +39,7 @@ pub struct Batch<'a> {
 
 /// A batch's records from after its stamp, compressed.
 struct Cached {
-    tail: Tail,
+    suffix: Suffix,
     first_value_len: usize,
     uses: u32,
 }
@@ -51,8 +51,8 @@ pub struct Encoder<'a> {
     codec: Codec,
     compressor: Compressor,
     /// By the count of records, and by the partition if they hold keys.
-    tails: HashMap<(u32, Option<u32>), Cached>,
-    tail_bytes: usize,
+    suffixes: HashMap<(u32, Option<u32>), Cached>,
+    suffix_bytes: usize,
     plain: Vec<u8>,
 }
 
@@ -76,13 +76,14 @@ fn write_record_head(out: &mut Vec<u8>, batch: &Batch, index: u32, value_len: us
 }
 
 /// Appends the records of `batch` from after the stamp in `first_value`.
-fn write_tail(out: &mut Vec<u8>, batch: &Batch, first_value: &[u8], values: &Values, turn: &mut usize) {
+fn write_suffix(out: &mut Vec<u8>, batch: &Batch, first_value: &[u8], values: &Values, turn: &mut usize) {
     out.extend_from_slice(&first_value[STAMP_BYTES..]);
     out.push(0);
     for index in 1..batch.records {
         let value = values.next(turn);
         write_record_head(out, batch, index, value.len());
-        out.extend_from_slice(value);
+        out.extend_from_slice(&index.to_be_bytes());
+        out.extend_from_slice(&value[INDEX_BYTES..]);
         out.push(0);
     }
 }
@@ -97,8 +98,8 @@ impl<'a> Encoder<'a> {
             run,
             codec,
             compressor,
-            tails: HashMap::default(),
-            tail_bytes: 0,
+            suffixes: HashMap::default(),
+            suffix_bytes: 0,
             plain: Vec::new(),
         })
     }
@@ -111,7 +112,7 @@ impl<'a> Encoder<'a> {
             let value = self.values.next(&mut self.turn);
             write_record_head(out, batch, 0, value.len());
             out.extend_from_slice(&stamp);
-            write_tail(out, batch, value, self.values, &mut self.turn);
+            write_suffix(out, batch, value, self.values, &mut self.turn);
         } else {
             self.append_compressed(out, batch, &stamp)?;
         }
@@ -133,30 +134,30 @@ impl<'a> Encoder<'a> {
 
     fn append_compressed(&mut self, out: &mut Vec<u8>, batch: &Batch, stamp: &[u8]) -> io::Result<()> {
         let id = (batch.records, (batch.keys.is_some() && batch.records > 1).then_some(batch.partition));
-        if self.tails.get(&id).is_none_or(|cached| cached.uses >= TAIL_USES) {
+        if self.suffixes.get(&id).is_none_or(|cached| cached.uses >= SUFFIX_USES) {
             let value = self.values.next(&mut self.turn);
             self.plain.clear();
-            write_tail(&mut self.plain, batch, value, self.values, &mut self.turn);
+            write_suffix(&mut self.plain, batch, value, self.values, &mut self.turn);
             let cached = Cached {
-                tail: self.compressor.compress(&self.plain)?,
+                suffix: self.compressor.compress(&self.plain)?,
                 first_value_len: value.len(),
                 uses: 0,
             };
-            if self.tail_bytes + cached.tail.len() > MAX_TAIL_BYTES {
-                self.tails.clear();
-                self.tail_bytes = 0;
+            if self.suffix_bytes + cached.suffix.len() > MAX_SUFFIX_BYTES {
+                self.suffixes.clear();
+                self.suffix_bytes = 0;
             }
-            self.tail_bytes += cached.tail.len() + TAIL_OVERHEAD;
-            if let Some(replaced) = self.tails.insert(id, cached) {
-                self.tail_bytes -= replaced.tail.len() + TAIL_OVERHEAD;
+            self.suffix_bytes += cached.suffix.len() + SUFFIX_OVERHEAD;
+            if let Some(replaced) = self.suffixes.insert(id, cached) {
+                self.suffix_bytes -= replaced.suffix.len() + SUFFIX_OVERHEAD;
             }
         }
-        let cached = self.tails.get_mut(&id).expect("it was there, or has just been made");
+        let cached = self.suffixes.get_mut(&id).expect("it was there, or has just been made");
         cached.uses += 1;
         self.plain.clear();
         write_record_head(&mut self.plain, batch, 0, cached.first_value_len);
         self.plain.extend_from_slice(stamp);
-        cached.tail.splice(self.codec, &self.plain, out);
+        cached.suffix.after_prefix(self.codec, &self.plain, out);
         Ok(())
     }
 
@@ -227,7 +228,7 @@ impl<'a> ProduceBody<'a> {
 mod tests {
     use clap::ValueEnum;
 
-    use super::super::splice;
+    use super::super::precompressed;
     use super::super::stamp::Due;
     use super::*;
     use crate::protocol::batch::crc_matches;
@@ -266,8 +267,11 @@ mod tests {
                         (index == 0).then_some(Stamp { producer: 2, sequence, due: Due::at(4) })
                     );
                 }
-                let head = splice::head(compression, &bytes[HEADER_LEN..]);
-                assert_eq!(head.is_some_and(|head| plain.starts_with(head)), compression != Codec::None);
+                let prefix = precompressed::prefix(compression, &bytes[HEADER_LEN..]);
+                assert_eq!(
+                    prefix.is_some_and(|prefix| plain.starts_with(prefix)),
+                    compression != Codec::None
+                );
             }
         }
     }

@@ -267,7 +267,7 @@ impl Role for FixedProducers<'_> {
                 .push(sequence..sequence + u64::from(load.fixed.batch_records));
         }
         if load.acks == Acks::None {
-            self.streams.iter_mut().for_each(Stream::doubt_all);
+            self.streams.iter_mut().for_each(Stream::mark_all_unacknowledged);
         }
     }
 

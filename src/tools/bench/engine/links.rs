@@ -25,7 +25,7 @@ pub trait Role: Send {
     /// What they do, for messages.
     fn activity(&self) -> &'static str;
     fn clients(&self) -> usize;
-    /// Takes fresh routing. Afterwards each link that is [`Self::needed`] is connected, and ready.
+    /// Takes fresh routing. Afterwards each link to a live broker that is [`Self::needed`] is connected, and ready.
     fn route(&mut self, routing: &Routing);
     fn needed(&self, broker: usize, client: usize) -> bool;
     /// Sends what it can. Returns when to call again, if that matters to within a few milliseconds.
@@ -91,14 +91,15 @@ impl<'a> Links<'a> {
     pub fn connect(&mut self, role: &mut dyn Role, routing: &Routing) -> Result<(), client::Error> {
         let (clients, mut outcome) = (role.clients(), Ok(()));
         self.all.resize_with(routing.brokers.len() * clients, Link::default);
-        for (broker, _) in routing.brokers.iter().enumerate().filter(|(_, at)| !routing.live.contains(at)) {
+        for broker in (0..routing.brokers.len()).filter(|broker| routing.is_fenced(*broker)) {
             for link in broker * clients..(broker + 1) * clients {
                 self.close(link, &io::Error::other("the cluster has fenced the broker"));
             }
         }
         self.tell_of_losses(role);
         role.route(routing);
-        for (broker, address) in routing.brokers.iter().enumerate() {
+        for (broker, address) in routing.brokers.iter().enumerate().filter(|(at, _)| !routing.is_fenced(*at))
+        {
             for link in
                 (0..clients).filter(|client| role.needed(broker, *client)).map(|at| broker * clients + at)
             {
@@ -195,7 +196,6 @@ impl<'a> Links<'a> {
 /// Connections that only stay open.
 pub struct Idle {
     pub count: usize,
-    pub live: Vec<bool>,
 }
 
 impl Role for Idle {
@@ -207,12 +207,10 @@ impl Role for Idle {
         self.count
     }
 
-    fn route(&mut self, routing: &Routing) {
-        self.live = routing.brokers.iter().map(|address| routing.live.contains(address)).collect();
-    }
+    fn route(&mut self, _: &Routing) {}
 
-    fn needed(&self, broker: usize, _: usize) -> bool {
-        self.live[broker]
+    fn needed(&self, _: usize, _: usize) -> bool {
+        true
     }
 
     fn send(&mut self, _: &mut Links, _: &Clock, _: &mut Tally) -> Result<Option<u64>> {

@@ -16,8 +16,9 @@ pub fn refresh_leaders(routing: &mut Routing, client: &mut Client, plan: &Plan) 
         let leaders = (0..plan.load.partitions as i32).map(|partition| topic.leader_of(partition));
         all.extend(leaders.map(|address| Some(routing.index_of(address?.to_owned()))));
     }
-    (routing.leaders, routing.live) = (all, client.live_addresses().cloned().collect());
-    routing.live.sort();
+    routing.leaders = all;
+    routing.is_listed.values_mut().for_each(|is_listed| *is_listed = false);
+    routing.is_listed.extend(client.live_addresses().map(|address| (address.clone(), true)));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! One thread's consumers as members of their groups: they join, send heartbeats and commit, in the classic protocol.
 //!
 //! Each member's range of partitions is fixed. It names the range when it joins, and the leader hands that back, so a
-//! rebalance moves nothing. The clients of the `commits` load are no members, and commit as fast as they are answered.
+//! rebalance moves nothing. The clients of the `commits` load join no group, and commit as fast as they are answered.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ use super::shared::{Clock, Routing, Shared};
 use super::socket::Socket;
 use super::stamp::Due;
 use super::tally::{Direction, Tally};
-use super::{Job, Share};
+use super::{Assignment, Job};
 use crate::client::{Need, assignor};
 use crate::protocol::ErrorCode;
 use crate::security::Operation;
@@ -49,11 +49,11 @@ enum Asked {
     Join,
     Sync,
     Heartbeat,
-    Commit { offsets: Vec<i64>, at: Instant, is_last: bool },
+    Commit { offsets: Vec<i64>, is_last: bool },
 }
 
 struct Member {
-    share: Share,
+    assignment: Assignment,
     group: GroupId,
     topic: TopicName,
     coordinator: usize,
@@ -66,6 +66,8 @@ struct Member {
     heartbeat_at: Instant,
     commit_at: Instant,
     commits: i64,
+    /// In the `commits` load, when the commit under way was first sent.
+    began: Option<Instant>,
 }
 
 pub struct Members<'a> {
@@ -83,11 +85,11 @@ impl<'a> Members<'a> {
         let commit_interval =
             plan.load.clients.as_ref().map(|it| Duration::from_secs_f64(it.commit_interval_seconds));
         let member = |&number| {
-            let share = plan.share_of(number);
+            let assignment = plan.assignment_of(number);
             Member {
-                group: GroupId(plan.topics.groups[share.group as usize].clone().into()),
-                topic: TopicName(plan.topics.names[share.topic as usize].clone().into()),
-                share,
+                group: GroupId(plan.topics.groups[assignment.group as usize].clone().into()),
+                topic: TopicName(plan.topics.names[assignment.topic as usize].clone().into()),
+                assignment,
                 coordinator: 0,
                 id: StrBytes::new(),
                 generation: -1,
@@ -97,6 +99,7 @@ impl<'a> Members<'a> {
                 heartbeat_at: now,
                 commit_at: now,
                 commits: 0,
+                began: None,
             }
         };
         Self { shared, members: numbers.iter().map(member).collect(), commit_interval, next_round: now }
@@ -108,10 +111,10 @@ impl<'a> Members<'a> {
         let member = &mut self.members[client];
         let has_read_all = |ends: &Vec<i64>| {
             member
-                .share
+                .assignment
                 .partitions
                 .clone()
-                .all(|at| shared.position(member.share.group, at) >= ends[at as usize])
+                .all(|at| shared.position(member.assignment.group, at) >= ends[at as usize])
         };
         let is_last = shared.ends.get().is_some_and(has_read_all);
         // A group that is rebalancing at the end has members that will not join again.
@@ -131,7 +134,8 @@ impl<'a> Members<'a> {
                 Some(Asked::Sync)
             }
             Stage::Stable if self.commit_interval.is_none() => {
-                let offsets = member.share.partitions.clone().map(|_| member.commits + 1).collect();
+                member.began.get_or_insert(now);
+                let offsets = member.assignment.partitions.clone().map(|_| member.commits + 1).collect();
                 Some(member.commit(socket, shared, offsets, false)?)
             }
             Stage::Stable if now >= member.heartbeat_at => {
@@ -141,14 +145,17 @@ impl<'a> Members<'a> {
                 socket.add(&request, HEARTBEAT_VERSION)?;
                 Some(Asked::Heartbeat)
             }
-            Stage::Stable if member.share.partitions.is_empty() => {
+            Stage::Stable if member.assignment.partitions.is_empty() => {
                 member.stage = if is_last { Stage::Done } else { Stage::Stable };
                 None
             }
             Stage::Stable if is_last || now >= member.commit_at => {
                 member.commit_at = now + self.commit_interval.unwrap_or_default();
-                let offsets =
-                    member.share.partitions.clone().map(|at| shared.position(member.share.group, at));
+                let offsets = member
+                    .assignment
+                    .partitions
+                    .clone()
+                    .map(|at| shared.position(member.assignment.group, at));
                 Some(member.commit(socket, shared, offsets.collect(), is_last)?)
             }
             Stage::Stable | Stage::Done => None,
@@ -160,7 +167,8 @@ impl<'a> Members<'a> {
 
 impl Member {
     fn join(&self, socket: &mut Socket, shared: &Shared) -> Result<Asked> {
-        let partitions = self.share.partitions.clone().map(|at| (at % shared.plan.load.partitions) as i32);
+        let partitions =
+            self.assignment.partitions.clone().map(|at| (at % shared.plan.load.partitions) as i32);
         let assignment = assignor::write_assignment(&[(self.topic.to_string(), partitions.collect())].into());
         let protocol = JoinGroupRequestProtocol::default()
             .with_name(assignor::NAMES[0].into())
@@ -182,7 +190,7 @@ impl Member {
         offsets: Vec<i64>,
         is_last: bool,
     ) -> Result<Asked> {
-        let partitions = self.share.partitions.clone().zip(&offsets).map(|(at, &offset)| {
+        let partitions = self.assignment.partitions.clone().zip(&offsets).map(|(at, &offset)| {
             let index = (at % shared.plan.load.partitions) as i32;
             OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(offset)
         });
@@ -192,7 +200,7 @@ impl Member {
             .with_member_id(self.id.clone())
             .with_generation_id_or_member_epoch(self.generation)
             .with_topics(vec![topic.with_partitions(partitions.collect())]);
-        socket.add(&request, COMMIT_VERSION).map(|()| Asked::Commit { offsets, at: Instant::now(), is_last })
+        socket.add(&request, COMMIT_VERSION).map(|()| Asked::Commit { offsets, is_last })
     }
 
     /// The leader waits for a generation with every member, so that none starts the load with others still to come.
@@ -215,7 +223,7 @@ impl Member {
     }
 
     /// Returns whether the request has succeeded.
-    fn judge(&mut self, code: i16, shared: &Shared) -> Result<bool> {
+    fn handle_error(&mut self, code: i16, shared: &Shared) -> Result<bool> {
         let Some(error) = ErrorCode::try_from_code(code) else { return Ok(true) };
         match error {
             ErrorCode::UnknownMemberId => (self.id, self.stage) = (StrBytes::new(), Stage::Join),
@@ -249,7 +257,11 @@ impl Role for Members<'_> {
 
     fn route(&mut self, routing: &Routing) {
         for member in &mut self.members {
-            let coordinator = routing.coordinators[member.share.group as usize];
+            let coordinator = routing.coordinators[member.assignment.group as usize];
+            if routing.is_fenced(coordinator) {
+                self.shared.needs_coordinators.store(true, Relaxed);
+                self.shared.report_trouble("a group's coordinator is fenced");
+            }
             if std::mem::replace(&mut member.coordinator, coordinator) != coordinator {
                 member.asked = None;
             }
@@ -282,13 +294,13 @@ impl Role for Members<'_> {
                 if reply.error_code == 0 || reply.error_code == ErrorCode::MemberIdRequired.code() {
                     member.id = reply.member_id.clone();
                 }
-                if member.judge(reply.error_code, shared)? {
+                if member.handle_error(reply.error_code, shared)? {
                     member.take_join(reply, shared)?;
                 }
             }
             Some(Asked::Sync) => {
                 member.stage = Stage::Join;
-                if member.judge(decode::<SyncGroupRequest>(reply, SYNC_VERSION)?.error_code, shared)? {
+                if member.handle_error(decode::<SyncGroupRequest>(reply, SYNC_VERSION)?.error_code, shared)? {
                     // Real consumers start at different times, and so do not all commit at once.
                     let first = |interval: Duration| Instant::now() + interval.mul_f64(fastrand::f64());
                     (member.stage, member.heartbeat_at) = (Stage::Stable, first(HEARTBEAT_INTERVAL));
@@ -296,20 +308,21 @@ impl Role for Members<'_> {
                 }
             }
             Some(Asked::Heartbeat) => {
-                member.judge(decode::<HeartbeatRequest>(reply, HEARTBEAT_VERSION)?.error_code, shared)?;
+                member
+                    .handle_error(decode::<HeartbeatRequest>(reply, HEARTBEAT_VERSION)?.error_code, shared)?;
             }
-            Some(Asked::Commit { offsets, at, is_last }) => {
+            Some(Asked::Commit { offsets, is_last }) => {
                 let reply = decode::<OffsetCommitRequest>(reply, COMMIT_VERSION)?;
                 let mut codes =
                     reply.topics.iter().flat_map(|topic| &topic.partitions).map(|it| it.error_code);
-                if member.judge(codes.find(|code| *code != 0).unwrap_or(0), shared)? {
-                    shared.note_commit(&member.share, &offsets);
+                if member.handle_error(codes.find(|code| *code != 0).unwrap_or(0), shared)? {
+                    shared.note_commit(&member.assignment, &offsets);
                     member.commits += 1;
                     if is_last {
                         member.stage = Stage::Done;
                     }
-                    if self.commit_interval.is_none() {
-                        let sent = now.saturating_sub(at.elapsed().as_nanos() as u64);
+                    if let Some(began) = member.began.take() {
+                        let sent = now.saturating_sub(began.elapsed().as_nanos() as u64);
                         tally.complete(Direction::Produced, now, offsets.len() as u64, 0);
                         tally.time(Measure::Commit, Due::at(sent), now, 1);
                         shared.note_acknowledged(1);

@@ -15,11 +15,11 @@ mod keys;
 mod links;
 mod lookups;
 mod members;
+mod precompressed;
 mod reading;
 mod schedule;
 mod shared;
 mod socket;
-mod splice;
 mod stamp;
 mod supervisor;
 mod tally;
@@ -34,10 +34,10 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 
-use self::backlog::Course;
+use self::backlog::BacklogProgress;
 use self::check::Ledger;
 use self::shared::{Clock, Shared};
-pub use self::stamp::{MAX_PRODUCERS, STAMP_BYTES, STAMP_MARK};
+pub use self::stamp::{MAX_PRODUCERS, STAMP_BYTES};
 use self::supervisor::{Sample, Supervisor};
 use self::tally::Window;
 pub use self::tally::{Direction, Samples, Tally, Timings};
@@ -84,7 +84,7 @@ pub struct Plan<'a> {
 }
 
 /// What one consumer reads and commits.
-struct Share {
+struct Assignment {
     topic: u32,
     /// For a reader, its own number.
     group: u32,
@@ -112,7 +112,8 @@ impl Plan<'_> {
             Job::EndToEnd => &[Measure::Ack, Measure::EndToEnd],
             Job::Commits => &[Measure::Commit],
         };
-        let backlog = if self.load.kind == Kind::Backlog { 2 * Course::expected_pause(self.load) } else { 0 };
+        let backlog =
+            if self.load.kind == Kind::Backlog { 2 * BacklogProgress::expected_pause(self.load) } else { 0 };
         Tally::new(self.window(), units::nanos(self.load.duration_seconds) + backlog, measures)
     }
 
@@ -141,13 +142,13 @@ impl Plan<'_> {
     }
 
     /// As Kafka's range assignor has it.
-    fn share_of(&self, consumer: u32) -> Share {
+    fn assignment_of(&self, consumer: u32) -> Assignment {
         let (members, partitions) = (self.load.consumers_per_subscription(), self.load.partitions);
         let (group, rank) = (consumer / members, consumer % members);
         let topic = group.checked_div(self.load.subscriptions()).unwrap_or(0);
         let start_of =
             |rank: u32| topic * partitions + partitions / members * rank + rank.min(partitions % members);
-        Share { topic, group, partitions: start_of(rank)..start_of(rank + 1) }
+        Assignment { topic, group, partitions: start_of(rank)..start_of(rank + 1) }
     }
 }
 
@@ -214,7 +215,7 @@ pub fn drive(plan: &Plan, client: &mut Client, bar: &ProgressBar) -> Result<Outc
         let sampled = last.at.checked_sub(first.at).filter(|nanos| *nanos > 0)?;
         Some((of(&last)? - of(&first)?) * (tally.window.end - tally.window.start) as f64 / sampled as f64)
     };
-    let lag = shared.backlog.as_ref().map_or(0, Course::lag_at_resume);
+    let lag = shared.backlog.as_ref().map_or(0, BacklogProgress::lag_at_resume);
     Ok(Outcome {
         check,
         written: Written { ledger, ends },
@@ -242,7 +243,7 @@ fn merge_tallies(workers: Vec<Worker>, shared: &Shared) -> Tally {
         tally.waited = tally.waited.saturating_sub(window.overlap(finished_at, u64::MAX));
         window.end = window.end.min(finished_at).max(window.start);
     }
-    (tally.window, tally.phases) = (window, shared.backlog.as_ref().map(Course::phases));
+    (tally.window, tally.phases) = (window, shared.backlog.as_ref().map(BacklogProgress::phases));
     tally
 }
 

@@ -1,5 +1,6 @@
 //! What the workers and their supervisor share. A healthy worker only uses atomics here.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -8,10 +9,10 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::backlog::Course;
+use super::backlog::BacklogProgress;
 use super::check::{Ledger, Stream};
 use super::encoder::Encoder;
-use super::{Job, Plan, Share};
+use super::{Assignment, Job, Plan};
 use crate::protocol::marker::Producer;
 use crate::tools::bench::load::{Kind, Values};
 use crate::tools::bench::{Context, Result};
@@ -29,8 +30,8 @@ pub struct Routing {
     pub log_starts: Vec<i64>,
     /// Of each group or transactional producer, as an index into `brokers`.
     pub coordinators: Vec<usize>,
-    /// The brokers that the cluster has not fenced. Another may be frozen, and never answer.
-    pub live: Vec<String>,
+    /// For each broker that the metadata has ever had, whether it has it still.
+    pub is_listed: BTreeMap<String, bool>,
 }
 
 impl Routing {
@@ -39,6 +40,11 @@ impl Routing {
             self.brokers.push(address);
             self.brokers.len() - 1
         })
+    }
+
+    /// A fenced broker may be frozen, and never answer.
+    pub fn is_fenced(&self, broker: usize) -> bool {
+        self.is_listed.get(&self.brokers[broker]) == Some(&false)
     }
 
     pub fn led_by(&self, broker: usize) -> Vec<u32> {
@@ -86,7 +92,7 @@ pub struct Shared<'a> {
     pub identities: Vec<Producer>,
     routing: Mutex<Routing>,
     /// Counts the times that the workers were to look at `routing` and at their links.
-    pub generation: AtomicU64,
+    pub routing_version: AtomicU64,
     /// A worker met an error that fresh routing may fix.
     pub stale: AtomicBool,
     pub needs_log_starts: AtomicBool,
@@ -114,7 +120,7 @@ pub struct Shared<'a> {
     ledger: Mutex<Ledger>,
     /// By group, then by partition of its topic.
     offsets: Vec<Offsets>,
-    pub backlog: Option<Course>,
+    pub backlog: Option<BacklogProgress>,
     /// Where each partition ends, once nothing more will be written.
     pub ends: OnceLock<Vec<i64>>,
 }
@@ -142,7 +148,7 @@ impl<'a> Shared<'a> {
             values: load.values.clone().unwrap_or_else(made_up),
             identities,
             routing: Mutex::new(routing),
-            generation: AtomicU64::new(0),
+            routing_version: AtomicU64::new(0),
             stale: AtomicBool::new(false),
             needs_log_starts: AtomicBool::new(false),
             needs_coordinators: AtomicBool::new(false),
@@ -164,7 +170,7 @@ impl<'a> Shared<'a> {
             offsets: (0..load.groups() as usize * load.partitions as usize)
                 .map(|_| Offsets::default())
                 .collect(),
-            backlog: (load.kind == Kind::Backlog).then(|| Course::new(load)),
+            backlog: (load.kind == Kind::Backlog).then(|| BacklogProgress::new(load)),
             ends,
         }
     }
@@ -224,11 +230,23 @@ impl<'a> Shared<'a> {
         written.saturating_sub(self.read[1].load(Relaxed))
     }
 
+    /// The records that all the groups have yet to read, in a load without a backlog.
+    fn lag(&self) -> u64 {
+        let written = self.acknowledged.load(Relaxed) * u64::from(self.plan.load.subscriptions());
+        written.saturating_sub(self.read[0].load(Relaxed))
+    }
+
     pub fn consumers_are_behind(&self) -> bool {
-        let (load, groups) = (self.plan.load, u64::from(self.plan.load.subscriptions()));
-        let lag = (self.acknowledged.load(Relaxed) * groups).saturating_sub(self.read[0].load(Relaxed));
         // Retention keeps an eighth of the cap.
-        lag * load.payload_bytes() > MAX_LAG_BYTES.min(self.plan.disk_bytes / 32) * groups
+        let most = MAX_LAG_BYTES.min(self.plan.disk_bytes / 32) * u64::from(self.plan.load.subscriptions());
+        self.lag() * self.plan.load.payload_bytes() > most
+    }
+
+    /// For when nothing moves: records that the broker has lost would otherwise hold the producers for good.
+    pub fn forget_lag(&self) {
+        if self.plan.load.rate.is_none() && self.consumers_are_behind() {
+            self.note_read(self.lag(), false);
+        }
     }
 
     pub fn disk_has_room(&self) -> bool {
@@ -257,8 +275,9 @@ impl<'a> Shared<'a> {
         self.offsets(group, partition).map_or(0, |offsets| offsets.position.load(Relaxed))
     }
 
-    pub fn note_commit(&self, share: &Share, committed: &[i64]) {
-        let all = share.partitions.clone().filter_map(|partition| self.offsets(share.group, partition));
+    pub fn note_commit(&self, assignment: &Assignment, committed: &[i64]) {
+        let all =
+            assignment.partitions.clone().filter_map(|partition| self.offsets(assignment.group, partition));
         all.zip(committed).for_each(|(offsets, offset)| offsets.committed.store(*offset, Relaxed));
         self.commits.fetch_add(1, Relaxed);
     }

@@ -1,8 +1,10 @@
 //! The first bytes of a batch's first value, which say who wrote its records, in what order, and when they were due.
 
 pub const STAMP_BYTES: usize = 16;
-/// The first byte of a stamp, and of no other value. UTF-8 never has it.
-pub const STAMP_MARK: u8 = 0xff;
+/// Each later value of the batch begins with its record's index instead.
+pub const INDEX_BYTES: usize = 4;
+/// The first byte of a stamp, and of no index.
+const STAMP_MARK: u8 = 0xff;
 pub const MAX_PRODUCERS: u32 = 100_000;
 
 const PRODUCER_BITS: u32 = 20;
@@ -34,7 +36,8 @@ impl Due {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stamp {
     pub producer: u32,
-    /// Of the first record, among those that the producer's thread sends to the partition.
+    /// Of the first record, among those that the producer's thread sends to the partition. A stamp has only
+    /// its low bits: see [`unwrap_sequence`].
     pub sequence: u64,
     pub due: Due,
 }
@@ -50,9 +53,17 @@ impl Salt {
     }
 }
 
+/// The sequence number with these low bits that is nearest to `expected`.
+pub fn unwrap_sequence(low_bits: u64, expected: u64) -> u64 {
+    const SPARE_BITS: u32 = 64 - SEQUENCE_BITS;
+    let distance = (low_bits.wrapping_sub(expected) << SPARE_BITS) as i64 >> SPARE_BITS;
+    expected.checked_add_signed(distance).unwrap_or(low_bits)
+}
+
 impl Stamp {
     pub fn encode(self, salt: Salt) -> [u8; STAMP_BYTES] {
-        let identity = (u64::from(self.producer) << SEQUENCE_BITS | self.sequence) ^ salt.0;
+        let identity =
+            (u64::from(self.producer) << SEQUENCE_BITS | self.sequence & mask(SEQUENCE_BITS)) ^ salt.0;
         let span = ((self.due.last - self.due.first) >> SPAN_SHIFT).min(mask(SPAN_BITS));
         let times = (self.due.first >> DUE_SHIFT) << SPAN_BITS | span;
         let mut bytes = (u128::from(identity) << 64 | u128::from(times)).to_be_bytes();
@@ -79,6 +90,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_sequence_number_is_found_again_beyond_its_bits() {
+        for sequence in [0, 5, (1 << 36) - 1, 1 << 36, (3 << 36) + 2] {
+            let bytes = Stamp { producer: 1, sequence, due: Due::at(0) }.encode(Salt::new(1, 1));
+            let stamp = Stamp::decode(&bytes, Salt::new(1, 1), 0).unwrap();
+            for expected in [sequence.saturating_sub(9), sequence + 9] {
+                assert_eq!((stamp.producer, unwrap_sequence(stamp.sequence, expected)), (1, sequence));
+            }
+        }
+    }
+
+    #[test]
+
     fn a_stamp_survives_its_clock_wrapping_and_is_void_in_another_partition() {
         for first in [0, 1 << 20, (1 << 46) - 4096, 400 << 46] {
             let stamp = Stamp { producer: 3, sequence: 1 << 35, due: Due { first, last: first + 8192 } };

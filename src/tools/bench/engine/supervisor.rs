@@ -119,6 +119,8 @@ impl<'a> Supervisor<'a> {
         let (plan, records) = (self.shared.plan, self.shared.progress());
         if records != self.last_progress.0 {
             self.last_progress = (records, now);
+        } else if now - self.last_progress.1 > plan.timeout.as_nanos() as u64 / 2 {
+            self.shared.forget_lag();
         }
         let linger = plan.load.clients.as_ref().map_or(0.0, |clients| clients.linger_seconds);
         let between_requests =
@@ -152,7 +154,7 @@ impl<'a> Supervisor<'a> {
             if is_filling {
                 shared.needs_log_starts.store(true, Relaxed);
             }
-            // Producers that stopped for the disk wait for a new generation too.
+            // Producers that stopped for the disk wait for a new version too.
             self.refresh(shared.stale.swap(false, Acquire) || is_filling, clock)?;
         }
         Ok(!shared.aborted.load(Relaxed))
@@ -175,7 +177,7 @@ impl<'a> Supervisor<'a> {
         }
         if workers_wait || *shared.routing() != routing {
             *shared.routing() = routing;
-            shared.generation.fetch_add(1, Release);
+            shared.routing_version.fetch_add(1, Release);
         }
         match leaders.and(coordinators).and(log_starts) {
             Err(error) if error.is_transient() => shared.report_trouble(error),
@@ -202,20 +204,20 @@ impl<'a> Supervisor<'a> {
 
     fn steer_backlog(&mut self, clock: &Clock) -> Result<()> {
         let (shared, plan) = (self.shared, self.shared.plan);
-        let Some(course) = &shared.backlog else { return Ok(()) };
-        let is_cut_short = self.hit_disk_cap && course.phases().resumed == u64::MAX;
+        let Some(progress) = &shared.backlog else { return Ok(()) };
+        let is_cut_short = self.hit_disk_cap && progress.phases().resumed == u64::MAX;
         if is_cut_short {
             fail!("the topic reached --max-disk before the backlog was built; {}", super::DISK_REMEDY);
         }
-        if course.is_full(shared.backlog_lag(), clock.now()) {
+        if progress.is_full(shared.backlog_lag(), clock.now()) {
             if plan.load.cold {
                 self.bar.set_message("dropping the backlog from the page cache");
                 Segments::find(&plan.target.log_dirs, &plan.topics.names, plan.load.partitions)?.evict()?;
             }
-            course.resume(shared.backlog_lag(), clock.now());
-            shared.generation.fetch_add(1, Release);
+            progress.resume(shared.backlog_lag(), clock.now());
+            shared.routing_version.fetch_add(1, Release);
         }
-        if course.is_over(clock.now(), plan.timeout.as_nanos() as u64) {
+        if progress.is_over(clock.now(), plan.timeout.as_nanos() as u64) {
             shared.end.fetch_min(clock.now(), Relaxed);
         }
         Ok(())
@@ -251,7 +253,7 @@ impl<'a> Supervisor<'a> {
         let records =
             if plan.producers() > 0 { shared.sent_records.load(Relaxed) } else { shared.progress() };
         let planned = now as f64 / 1e9 / (plan.load.warmup_seconds + plan.load.duration_seconds);
-        let backlog = shared.backlog.as_ref().and_then(|course| course.stage(shared.backlog_lag(), now));
+        let backlog = shared.backlog.as_ref().and_then(|progress| progress.stage(shared.backlog_lag(), now));
         let (stage, done) = match plan.job {
             Job::Fill => ("writing the backlog", records as f64 / plan.load.backlog_records() as f64),
             _ if now < plan.window().start => ("warming up", planned),

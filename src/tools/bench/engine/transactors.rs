@@ -182,7 +182,7 @@ impl<'a> Transactors<'a> {
 
 impl Transactor {
     /// Returns whether the request has succeeded.
-    fn judge(&mut self, code: i16, shared: &Shared, now: u64) -> Result<bool> {
+    fn handle_error(&mut self, code: i16, shared: &Shared, now: u64) -> Result<bool> {
         match ErrorCode::try_from_code(code) {
             None => return Ok(true),
             Some(ErrorCode::ConcurrentTransactions) => {}
@@ -218,8 +218,8 @@ impl Role for Transactors<'_> {
         self.all.iter_mut().for_each(|one| one.coordinator = routing.coordinators[one.number as usize]);
     }
 
-    fn needed(&self, broker: usize, _: usize) -> bool {
-        self.routing.live.contains(&self.routing.brokers[broker])
+    fn needed(&self, _: usize, _: usize) -> bool {
+        true
     }
 
     fn send(&mut self, links: &mut Links, clock: &Clock, tally: &mut Tally) -> Result<Option<u64>> {
@@ -262,7 +262,7 @@ impl Role for Transactors<'_> {
                 let reply = decode::<ProduceRequest>(reply, PRODUCE_VERSION)?;
                 shared.note_throttle(reply.throttle_time_ms, now);
                 for result in reply.responses.iter().flat_map(|topic| &topic.partition_responses) {
-                    if one.judge(result.error_code, shared, now)? {
+                    if one.handle_error(result.error_code, shared, now)? {
                         one.batches.retain(|(partition, _)| *partition as i32 != result.index);
                     }
                 }
@@ -273,7 +273,7 @@ impl Role for Transactors<'_> {
                 return Ok(());
             }
         };
-        if one.judge(code, shared, now)? {
+        if one.handle_error(code, shared, now)? {
             one.producer = Producer { id: id.0, epoch };
             if std::mem::replace(&mut one.stage, Stage::Idle) == Stage::Commit {
                 tally.complete(Direction::Produced, now, records, one.batch_bytes);

@@ -64,7 +64,7 @@ fn roles<'a>(shared: &'a Shared<'a>, index: usize) -> Result<Vec<Box<dyn Role + 
         });
     }
     if index == 0 && load.idle_connections > 0 {
-        roles.push(Box::new(Idle { count: load.idle_connections as usize, live: Vec::new() }));
+        roles.push(Box::new(Idle { count: load.idle_connections as usize }));
     }
     Ok(roles)
 }
@@ -93,7 +93,7 @@ impl<'a> Worker<'a> {
     pub fn prepare(&mut self, clock: &Clock) -> Result<()> {
         self.tally.window = Window { start: u64::MAX, end: u64::MAX };
         let mut events = Vec::with_capacity(256);
-        while self.roles.iter().any(|(role, _)| role.is_prepared() == Some(false)) && self.look_around()? {
+        while self.roles.iter().any(|(role, _)| role.is_prepared() == Some(false)) && self.apply_routing()? {
             for (role, links) in self.roles.iter_mut().filter(|(role, _)| role.is_prepared().is_some()) {
                 links.tell_of_losses(role.as_mut());
                 role.send(links, clock, &mut self.tally)?;
@@ -109,9 +109,9 @@ impl<'a> Worker<'a> {
         rustix::thread::set_current_timer_slack(NonZeroU64::new(1))
             .context(|| "cannot set the timer slack".into())?;
         let (mut events, queued_before) = (Vec::with_capacity(256), noise::nanos_kept_from_cpu());
-        while self.look_around()? {
+        while self.apply_routing()? {
             self.tally.window.end = self.shared.end.load(Relaxed);
-            self.tally.phases = self.shared.backlog.as_ref().map(|course| course.phases());
+            self.tally.phases = self.shared.backlog.as_ref().map(|progress| progress.phases());
             let mut next_send = None;
             for (role, links) in &mut self.roles {
                 links.tell_of_losses(role.as_mut());
@@ -138,9 +138,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Takes fresh routing, if there is any. Returns whether the load goes on.
-    fn look_around(&mut self) -> Result<bool> {
-        let generation = self.shared.generation.load(Acquire);
-        if std::mem::replace(&mut self.routed, generation) != generation
+    fn apply_routing(&mut self) -> Result<bool> {
+        let version = self.shared.routing_version.load(Acquire);
+        if std::mem::replace(&mut self.routed, version) != version
             && let Err(error) = self.route()
         {
             if !error.is_transient() {

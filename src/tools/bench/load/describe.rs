@@ -64,7 +64,7 @@ impl Load {
             parts.push(format!("{groups} of {consumers}{each}"));
         }
         if self.kind == Kind::Backlog {
-            parts.push(self.describe_backlog());
+            parts.push(format!("{} for {}", self.describe_backlog(), plural(self.paused_groups(), "group")));
         }
         parts
     }

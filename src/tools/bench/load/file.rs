@@ -1,21 +1,19 @@
-//! Load files: YAML with one value for each key, or a list of them for `topic-config`. The named loads are such files.
+//! Load files: YAML with one value for each key, or a list or a map for `topic-config`.
 
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use saphyr_parser::{Event, Parser, ScalarStyle};
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
+use super::named::NAMED;
 use crate::tools::bench::{Context, Error, Result};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-pub const NAMED: [(&str, &str); 4] = [
-    ("logs", include_str!("named/logs.yaml")),
-    ("events", include_str!("named/events.yaml")),
-    ("many-producers", include_str!("named/many-producers.yaml")),
-    ("many-partitions", include_str!("named/many-partitions.yaml")),
-];
+const SHAPE: &str = "a load file has one `key: value` on each line";
+/// The one key with several values.
+pub const SETTINGS: &str = "topic-config";
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -45,32 +43,28 @@ impl LoadFile {
     }
 
     fn parse(path: &Path, text: &str) -> Result<Self> {
-        const SHAPE: &str = "a load file has one `key: value` on each line";
         let mut file = Self { path: path.to_owned(), entries: Vec::new() };
-        let (mut has_begun, mut is_in_list, mut key) = (false, false, None::<(usize, String)>);
-        for event in Parser::new_from_str(text) {
-            let (event, span) = event
-                .map_err(|error| file.error(error.marker().line(), format!("{}; {SHAPE}", error.info())))?;
-            let line = span.start.line();
-            match (event, key.take()) {
+        let (mut events, mut has_begun, mut key) =
+            (Parser::new_from_str(text), false, None::<(usize, String)>);
+        while let Some((event, line)) = file.next_event(&mut events)? {
+            match (&event, key.take()) {
                 (Event::MappingStart(..), _) if !has_begun => has_begun = true,
-                (Event::Scalar(name, ..), None) if has_begun => key = Some((line, name.into_owned())),
-                (Event::SequenceStart(..), Some(list)) if list.1 == "topic-config" && !is_in_list => {
-                    (is_in_list, key) = (true, Some(list));
+                (Event::Scalar(name, ..), None) if has_begun => key = Some((line, name.to_string())),
+                (Event::SequenceStart(..) | Event::MappingStart(..), Some((_, name))) if name == SETTINGS => {
+                    file.read_settings(&mut events, matches!(event, Event::MappingStart(..)))?;
                 }
-                (Event::Scalar(value, ..), Some(list)) if is_in_list => {
-                    file.entries.push(Entry { line, key: list.1.clone(), value: value.into_owned() });
-                    key = Some(list);
-                }
-                (Event::SequenceEnd, _) => is_in_list = false,
                 (Event::Scalar(value, ScalarStyle::Plain, ..), Some(_))
-                    if ["", "~", "null"].contains(&&*value) => {}
+                    if ["", "~", "null"].contains(&&**value) => {}
                 (Event::Scalar(value, ..), Some((line, key))) => {
-                    file.add(Entry { line, key, value: value.into_owned() })?;
+                    file.add(Entry { line, key, value: value.to_string() })?;
                 }
                 (Event::MappingStart(..) | Event::SequenceStart(..) | Event::Alias(_), Some((line, key))) => {
-                    let list = if key == "topic-config" { ", or a list of key=value" } else { "" };
-                    return Err(file.error(line, format!("{key} takes one plain value{list}")));
+                    return Err(file.error(
+                        line,
+                        format!(
+                            "spool bench cannot honour {key} with several values; only {SETTINGS} has them"
+                        ),
+                    ));
                 }
                 (
                     Event::Scalar(..) | Event::MappingStart(..) | Event::SequenceStart(..) | Event::Alias(_),
@@ -89,8 +83,38 @@ impl LoadFile {
         Ok(file)
     }
 
+    /// With its line.
+    fn next_event<'a>(&self, events: &mut Parser<'a, StrInput<'a>>) -> Result<Option<(Event<'a>, usize)>> {
+        let event = events.next().transpose();
+        let event =
+            event.map_err(|error| self.error(error.marker().line(), format!("{}; {SHAPE}", error.info())))?;
+        Ok(event.map(|(event, span)| (event, span.start.line())))
+    }
+
+    /// Up to the end of a map, or of a list of `key=value`.
+    fn read_settings<'a>(&mut self, events: &mut Parser<'a, StrInput<'a>>, is_map: bool) -> Result<()> {
+        let mut prefix = None;
+        while let Some((event, line)) = self.next_event(events)? {
+            match event {
+                Event::Scalar(name, ..) if is_map && prefix.is_none() => prefix = Some(format!("{name}=")),
+                Event::Scalar(value, ..) => {
+                    let value = prefix.take().unwrap_or_default() + &value;
+                    self.entries.push(Entry { line, key: SETTINGS.to_owned(), value });
+                }
+                Event::SequenceEnd | Event::MappingEnd => break,
+                _ => {
+                    return Err(self.error(
+                        line,
+                        format!("{SETTINGS} takes a map of plain values, or a list of key=value"),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn add(&mut self, entry: Entry) -> Result<()> {
-        match self.entries.iter().find(|earlier| earlier.key == entry.key && entry.key != "topic-config") {
+        match self.entries.iter().find(|earlier| earlier.key == entry.key && entry.key != SETTINGS) {
             Some(earlier) if earlier.value != entry.value => {
                 Err(self
                     .error(entry.line, format!("{} has another value on line {}", entry.key, earlier.line)))

@@ -7,12 +7,13 @@ use std::sync::{Arc, LazyLock};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use super::file::{Entry, LoadFile, NAMED};
+use super::file::{Entry, LoadFile, SETTINGS};
+use super::named::NAMED;
 use super::{Clients, Fixed, Kind, Load, Values, openmessaging};
 use crate::config::choice_name;
 use crate::tools::bench::engine::STAMP_BYTES;
 use crate::tools::bench::options::Machine;
-use crate::tools::bench::{Error, Result, fail};
+use crate::tools::bench::{Error, Result, fail, warn};
 
 const WORDS: &str = "words";
 const WORDS_HELP: &str = "A kind of load, a named load or a load file, or a kind and one of the others
@@ -34,6 +35,11 @@ static COMMAND: LazyLock<Command> = LazyLock::new(Load::command);
 
 pub fn is_flag(name: &str) -> bool {
     COMMAND.get_arguments().any(|arg| arg.get_long() == Some(name))
+}
+
+/// The flag of a field of [`Load`].
+pub fn flag_of(field: &str) -> Option<&'static str> {
+    COMMAND.get_arguments().find(|arg| arg.get_id() == field)?.get_long()
 }
 
 fn is_flag_of<T: Args>(name: &str) -> bool {
@@ -160,10 +166,10 @@ impl LoadFlags {
         let file = files.first().map(|name| LoadFile::open(name)).transpose()?;
         let mut flags = file.as_ref().map(|file| self.flags_of(file)).transpose()?.unwrap_or_default();
         flags.extend(kinds.iter().map(|kind| Flag::new("load", kind)).chain(self.flags.iter().cloned()));
-        let load = build(&flags, machine).map_err(|error| match &file {
-            Some(file) => cite(error, file, &flags),
-            None => error,
-        })?;
+        let origin = file.as_ref().map(|file| Origin::new(file, &flags)).unwrap_or_default();
+        let load = build(&flags).map_err(|error| origin.cite(error))?;
+        let load = Load { origin, ..load };
+        load.validate(machine)?;
         let name = file.map(|file| match file.find("name") {
             Some(entry) => entry.value.clone(),
             None => file.path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
@@ -173,7 +179,6 @@ impl LoadFlags {
 
     /// The flags of `file`, less those that the command line replaces.
     fn flags_of(&self, file: &LoadFile) -> Result<Vec<Flag>> {
-        let is_theirs = |entry: &Entry| openmessaging::KEYS.contains(&entry.key.as_str());
         let mut flags = Vec::new();
         if file.entries.iter().any(is_theirs) {
             flags.extend(openmessaging::DEFAULTS.map(|(name, value)| Flag::new(name, value)));
@@ -187,10 +192,22 @@ impl LoadFlags {
                 return Err(file.error(entry.line, unknown_key(&entry.key)));
             }
         }
+        for (index, flag) in flags.iter().enumerate().filter(|(_, flag)| flag.name != SETTINGS) {
+            let rivals =
+                flags[..index].iter().filter(|other| other.name == flag.name && other.value != flag.value);
+            if let Some((entry, earlier)) =
+                flag.entry.as_ref().zip(rivals.filter_map(|other| other.entry.as_ref()).next())
+            {
+                let Entry { line, key, .. } = earlier;
+                return Err(
+                    file.error(entry.line, format!("{} says otherwise than {key} on line {line}", entry.key))
+                );
+            }
+        }
         let has_payloads =
             PAYLOAD_SOURCES.iter().chain(&["compressible", "payload-count"]).any(|name| self.has(name));
         flags.retain(|flag| match flag.name.as_str() {
-            "topic-config" => true,
+            SETTINGS => true,
             name if PAYLOAD_SOURCES.contains(&name) => !has_payloads,
             name => !self.has(name),
         });
@@ -218,19 +235,38 @@ fn unknown_key(key: &str) -> String {
     }
 }
 
-/// Adds the lines of the file that set the flags which `error` names.
-fn cite(error: Error, file: &LoadFile, flags: &[Flag]) -> Error {
-    let message = error.to_string();
-    let named: Vec<&str> = message.split(|c: char| !c.is_ascii_alphabetic() && c != '-').collect();
-    let entries = flags.iter().filter(|flag| named.contains(&format!("--{}", flag.name).as_str()));
-    let lines = entries.filter_map(|flag| {
-        let Entry { line, key, value } = flag.entry.as_ref()?;
-        Some(format!("\n  {}:{line}: {key}: {value} sets --{}", file.path.display(), flag.name))
-    });
-    Error::Failed(format!("{message}{}", lines.collect::<String>()))
+/// Where a load's flags came from, if from a file.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// Each flag that the file set, with the line that did.
+    lines: Vec<(String, String)>,
+    pub is_openmessaging: bool,
 }
 
-fn build(flags: &[Flag], machine: &Machine) -> Result<Load> {
+impl Origin {
+    fn new(file: &LoadFile, flags: &[Flag]) -> Self {
+        let lines = flags.iter().filter_map(|flag| {
+            let Entry { line, key, value } = flag.entry.as_ref()?;
+            Some((format!("--{}", flag.name), format!("{}:{line}: {key}: {value}", file.path.display())))
+        });
+        Self { lines: lines.collect(), is_openmessaging: file.entries.iter().any(is_theirs) }
+    }
+
+    /// Adds the lines that set the flags which `error` names.
+    pub fn cite(&self, error: Error) -> Error {
+        let message = error.to_string();
+        let named: Vec<&str> = message.split(|c: char| !c.is_ascii_alphabetic() && c != '-').collect();
+        let lines = self.lines.iter().filter(|(flag, _)| named.contains(&flag.as_str()));
+        let lines: String = lines.map(|(flag, line)| format!("\n  {line} sets {flag}")).collect();
+        Error::Failed(message + &lines)
+    }
+}
+
+fn is_theirs(entry: &Entry) -> bool {
+    openmessaging::KEYS.contains(&entry.key.as_str())
+}
+
+fn build(flags: &[Flag]) -> Result<Load> {
     let named = flags.iter().rfind(|flag| flag.name == "load");
     let kind = named.and_then(|flag| Kind::from_str(&flag.value, false).ok()).unwrap_or_default();
     let implied = (kind == Kind::Backlog).then(|| "--topics=1".to_owned());
@@ -242,12 +278,9 @@ fn build(flags: &[Flag], machine: &Machine) -> Result<Load> {
     {
         fail!("--{} is for clients like Java's, which {} does not have", flag.name, choice_name(kind));
     }
-    // The command line may switch a part of a file's load off, so only a flag from the same place can conflict.
-    let is_switched = |flag: &Flag| {
-        let switches = ["load", "rate", "payload-file", "payload-data"];
-        flag.entry.is_some()
-            && flags.iter().any(|other| other.entry.is_none() && switches.contains(&&*other.name))
-    };
+    // The command line may switch a part of a file's load off.
+    let is_typed = |name| flags.iter().any(|flag| flag.entry.is_none() && flag.name == name);
+    let is_switched_off = |flag: &Flag, switch| flag.entry.is_some() && is_typed(switch);
     for flag in flags {
         if is_flag_of::<Fixed>(&flag.name) && load.clients.is_some() {
             fail!(
@@ -256,7 +289,18 @@ fn build(flags: &[Flag], machine: &Machine) -> Result<Load> {
                 flag.name
             );
         }
-        if let Some(reason) = lack_of_effect(&flag.name, &load).filter(|_| !is_switched(flag)) {
+        // These three have always been accepted in any load.
+        let is_unused = match flag.name.as_str() {
+            "backlog" => !matches!(kind, Kind::Consume | Kind::Backlog),
+            "readers" | "fetch-size" => !kind.reads(),
+            _ => false,
+        };
+        if is_unused && !is_switched_off(flag, "load") {
+            warn(&format!("--{} has no effect in {}", flag.name, choice_name(kind)));
+        }
+        if let Some((reason, _)) =
+            lack_of_effect(&flag.name, &load).filter(|(_, it)| !is_switched_off(flag, *it))
+        {
             fail!("--{} has no effect {reason}", flag.name);
         }
     }
@@ -270,37 +314,37 @@ fn build(flags: &[Flag], machine: &Machine) -> Result<Load> {
     if let Some(values) = values {
         (load.record_bytes, load.values) = (values.mean_length(), Some(Arc::new(values)));
     }
-    load.validate(machine)?;
     Ok(load)
 }
 
-fn lack_of_effect(flag: &str, load: &Load) -> Option<&'static str> {
-    let has_payloads = load.payload_file.is_some() || load.payload_data.is_some();
+/// Why `flag` does nothing in `load`, if so, and the flag that is the cause.
+fn lack_of_effect(flag: &str, load: &Load) -> Option<(&'static str, &'static str)> {
+    const OF_COMMITS: [&str; 8] = [
+        "load",
+        "connections",
+        "partitions",
+        "replicas",
+        "threads",
+        "idle-connections",
+        "warmup",
+        "duration",
+    ];
+    let on_file = "on the values of a file";
     Some(match flag {
-        "pace" if load.rate.is_none() => "without a --rate",
-        "key-skew" | "key-order" if load.keys.is_none() => "without --keys",
-        "groups" | "consumers" | "commit-interval" if !load.kind.reads() => "in a load that does not read",
-        "paused-groups" | "drain" if load.kind != Kind::Backlog => "outside `spool bench backlog`",
-        "record-size" | "payload-data" if load.payload_file.is_some() => "with --payload-file",
-        "compressible" | "payload-count" if has_payloads => "on the values of a file",
-        "producer-partitions" if load.kind == Kind::Transactions => "on transactions",
-        "record-size"
-        | "keys"
-        | "compression"
-        | "compressible"
-        | "payload-count"
-        | "payload-file"
-        | "payload-data"
-        | "batch-records"
-        | "request-batches"
-        | "producer-partitions"
-        | "readers"
-        | "fetch-size"
-        | "backlog"
-            if load.kind == Kind::Commits =>
-        {
-            "on commits, which have no records"
+        _ if load.kind == Kind::Commits && !OF_COMMITS.contains(&flag) => {
+            ("on commits, which have no records", "load")
         }
+        "pace" if load.rate.is_none() => ("without a --rate", "rate"),
+        "key-skew" | "key-order" if load.keys.is_none() => ("without --keys", "keys"),
+        "groups" | "consumers" | "commit-interval" if !load.kind.reads() => {
+            ("in a load that does not read", "load")
+        }
+        "paused-groups" | "drain" if load.kind != Kind::Backlog => ("outside `spool bench backlog`", "load"),
+        "record-size" | "payload-data" | "compressible" | "payload-count" if load.payload_file.is_some() => {
+            (on_file, "payload-file")
+        }
+        "compressible" | "payload-count" if load.payload_data.is_some() => (on_file, "payload-data"),
+        "producer-partitions" if load.kind == Kind::Transactions => ("on transactions", "load"),
         _ => return None,
     })
 }

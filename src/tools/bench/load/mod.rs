@@ -6,6 +6,7 @@
 mod describe;
 mod file;
 mod flags;
+mod named;
 mod openmessaging;
 mod validate;
 mod values;
@@ -17,9 +18,9 @@ use clap::builder::RangedI64ValueParser;
 use clap::{Args, Parser, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
-pub use self::flags::{LoadFlags, Resolved, is_flag};
+pub use self::flags::{LoadFlags, Origin, Resolved, flag_of, is_flag};
 pub use self::values::Values;
-use super::units::{parse_seconds, parse_setting, parse_size};
+use super::units::{parse_seconds, parse_setting, parse_size, parse_with_unit};
 pub use crate::protocol::compression::Codec;
 
 pub const KEY_BYTES: usize = 8;
@@ -177,6 +178,9 @@ pub struct Load {
     #[arg(skip)]
     #[serde(skip)]
     pub values: Option<Arc<Values>>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub origin: Origin,
 }
 
 /// Requests of one shape, from producers without idempotence, and readers without a group.
@@ -215,7 +219,7 @@ pub struct Clients {
     #[arg(long = "batch-size", value_name = "SIZE", default_value = "16KiB", value_parser = parse_size)]
     pub batch_bytes: u64,
     /// linger.ms: how long a batch waits for more records
-    #[arg(long = "linger", value_name = "TIME", default_value = "5ms", value_parser = parse_seconds)]
+    #[arg(long = "linger", value_name = "TIME", default_value = "5ms", value_parser = parse_with_unit)]
     pub linger_seconds: f64,
     /// enable.idempotence [default: true with --acks all]
     #[arg(long, value_name = "BOOL")]
@@ -233,14 +237,14 @@ pub struct Clients {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(10_000))]
     pub consumers: u32,
     /// auto.commit.interval.ms: how often a consumer commits its offsets
-    #[arg(long = "commit-interval", value_name = "TIME", default_value = "5s", value_parser = parse_seconds)]
+    #[arg(long = "commit-interval", value_name = "TIME", default_value = "5s", value_parser = parse_with_unit)]
     pub commit_interval_seconds: f64,
     /// For backlog: how many of each topic's groups pause; the others read on [default: all]
     #[arg(long, value_name = "N", value_parser = from_one_to(10_000))]
     pub paused_groups: Option<u32>,
     /// For backlog: the share of it that has to be read
     #[arg(long = "drain", value_name = "PERCENT", default_value_t = 100)]
-    #[arg(value_parser = value_parser!(u8).range(0..=100))]
+    #[arg(value_parser = value_parser!(u8).range(1..=100))]
     pub drain_percent: u8,
 }
 
@@ -301,13 +305,16 @@ impl Load {
 
     /// An upper bound on a batch as stored, which allows for a codec that expands random bytes.
     pub fn batch_bound(&self) -> u64 {
-        let longest = self.values.as_ref().map_or(self.record_bytes, |values| values.longest() as u64);
         let records = match &self.clients {
             Some(clients) => (clients.batch_bytes / self.payload_bytes()).max(1),
             None => self.fixed.batch_records.into(),
         };
-        let record = longest - self.record_bytes + self.payload_bytes() + 16;
-        let plain = record.saturating_mul(records).saturating_add(61);
+        let values = match &self.values {
+            Some(values) if self.payload_file.is_some() => values.most_bytes_in(records),
+            _ => self.record_bytes.saturating_mul(records),
+        };
+        let around_each = self.payload_bytes() - self.record_bytes + 16;
+        let plain = around_each.saturating_mul(records).saturating_add(values).saturating_add(61);
         if self.compression == Codec::None { plain } else { plain.saturating_add(plain / 64 + 128) }
     }
 

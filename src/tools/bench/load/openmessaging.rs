@@ -90,7 +90,7 @@ pub fn translate(file: &LoadFile, entry: &Entry) -> Result<Vec<Flag>> {
             let bytes = backlog.saturating_mul(1 << 30) / subscriptions.unwrap_or(1);
             vec![("load", "backlog".into()), ("backlog", bytes.to_string())]
         }
-        "backlogDrainRatio" if backlog > 0 => vec![("drain", percent(file, entry)?.to_string())],
+        "backlogDrainRatio" if backlog > 0 => vec![("drain", percent(file, entry)?.max(1.0).to_string())],
         _ => vec![],
     };
     Ok(flags.into_iter().map(|(name, value)| Flag::from_entry(name, value, entry)).collect())

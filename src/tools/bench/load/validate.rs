@@ -14,10 +14,15 @@ const MAX_PARTITIONS: u32 = 1_000_000;
 const MAX_CONSUMERS: u32 = 100_000;
 /// Each subscription has a position in each partition.
 const MAX_POSITIONS: u64 = 1 << 24;
-const MAX_LINGER_SECONDS: f64 = 60.0;
+/// A stamp holds no longer time from a batch's first record to its last.
+const MAX_LINGER_SECONDS: f64 = 4.0;
 
 impl Load {
     pub fn validate(&self, machine: &Machine) -> Result<()> {
+        self.validate_flags(machine).map_err(|error| self.origin.cite(error))
+    }
+
+    fn validate_flags(&self, machine: &Machine) -> Result<()> {
         if self.record_bytes < STAMP_BYTES as u64 {
             fail!(
                 "--record-size must be at least {STAMP_BYTES}: a batch's first value has its number and time"
@@ -97,7 +102,7 @@ impl Load {
             );
         }
         if clients.linger_seconds > MAX_LINGER_SECONDS {
-            fail!("--linger can be at most a minute; a time without a unit is in seconds");
+            fail!("--linger can be at most 4s");
         }
         if clients.key_skew > 0.0 && clients.key_order == KeyOrder::RoundRobin {
             fail!("keys that take turns cannot be skewed; drop --key-skew or --key-order");
@@ -151,8 +156,8 @@ impl Load {
             _ => (request, "the size of a batch"),
         };
         let stored = stored.saturating_mul(self.replicas.into());
-        if stored > machine.max_disk {
-            let (stored, most) = (size(stored), size(machine.max_disk));
+        if stored > machine.disk_cap(self) {
+            let (stored, most) = (size(stored), size(machine.disk_cap(self)));
             fail!("the load needs {stored} of disk, and --max-disk is {most}; raise it, or lower {flags}");
         }
         Ok(())

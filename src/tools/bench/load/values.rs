@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::tools::bench::engine::{STAMP_BYTES, STAMP_MARK};
+use crate::tools::bench::engine::STAMP_BYTES;
 use crate::tools::bench::units::size;
 use crate::tools::bench::{Context, Result, fail};
 
 const MAX_BYTES: u64 = 256 << 20;
 
-/// At least one value. Each has room for a stamp, and none begins as a stamp does.
+/// At least one value. Each has room for a stamp.
 #[derive(Debug, Default)]
 pub struct Values {
     bytes: Vec<u8>,
@@ -74,9 +74,7 @@ impl Values {
         let (start, length) = (self.bytes.len(), value.len().max(STAMP_BYTES));
         self.bytes.extend_from_slice(value);
         self.bytes.resize(start + length, b' ');
-        if self.bytes[start] == STAMP_MARK {
-            self.bytes[start] = 0;
-        }
+
         self.ends.push(start + length);
         self.longest = self.longest.max(length);
     }
@@ -86,6 +84,15 @@ impl Values {
         let value = &self.bytes[turn.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[*turn]];
         *turn = if *turn + 1 == self.ends.len() { 0 } else { *turn + 1 };
         value
+    }
+
+    /// The most that `count` values in a row can take.
+    pub fn most_bytes_in(&self, count: u64) -> u64 {
+        let (all, total) = (self.ends.len(), self.bytes.len());
+        let (rounds, rest) = (count / all as u64, (count % all as u64) as usize);
+        let end = |index: usize| self.ends[index % all] + index / all * total;
+        let most = (0..all).map(|before| end(before + rest) - end(before)).max().unwrap_or(0);
+        rounds.saturating_mul(total as u64).saturating_add(most as u64)
     }
 
     pub fn longest(&self) -> usize {

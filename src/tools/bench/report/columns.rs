@@ -8,31 +8,43 @@ use super::{
 use crate::tools::bench::result::{Latency, Measure, RunResult};
 use crate::tools::bench::saved::Column;
 use crate::tools::bench::spread::{Difference, LEAST_RUNS, Repeats};
-use crate::tools::bench::trust;
 use crate::tools::bench::units::{list, percent, plural, ratio};
+use crate::tools::bench::{load, trust};
 
 /// Marks a ratio that is within the spread of the runs.
-pub const WITHIN_SPREAD: &str = "~";
+pub const WITHIN_SPREAD: &str = "≈";
 
 pub fn report(columns: &[Column]) -> Report {
     let runs: Vec<&RunResult> = columns.iter().flat_map(|column| &column.runs).collect();
     let (durability, unlike) = durabilities(runs.iter().map(|run| (run.name.as_str(), *run)));
     let failed = runs.iter().filter(|run| !run.check.passed());
     let mut conclusion: Vec<String> = failed
-        .map(|run| format!("{} did not keep what it acknowledged: {}.", run.name, faults(&run.check)))
+        .map(|run| format!("{} did not keep what it acknowledged: {}.", run.name, faults(run)))
         .collect();
     conclusion.extend(differences(columns));
-    conclusion.extend([durability].into_iter().chain(distrust(&runs, trust::doubts)));
+    conclusion.extend([durability].into_iter().chain(distrust(&runs, "runs", trust::doubts)));
 
     let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
-    let mut report = Report::new(names.join(" vs "), conclusion);
+    let mut report = Report::new(title(&names), conclusion);
     report.add(Block::Warnings(unlike.into_iter().chain(warnings(columns)).collect()));
-    let loads = distinct(runs.iter().map(|run| run.load.describe()));
+    let unexplained = columns[1..].iter().filter(|column| !load_differences(column, &columns[0]).is_empty());
+    let described: Vec<&Column> = [&columns[0]].into_iter().chain(unexplained).collect();
+    let loads = described.iter().map(|column| match column.runs[0].load.describe() {
+        load if described.len() > 1 => format!("{} is {load}", column.name),
+        load => load,
+    });
+    let loads: Vec<String> = loads.collect();
     report.add(Block::Notes([loads, distinct(runs.iter().map(|run| host(&run.host)))].concat()));
     report.add(Block::Table(table(columns)));
     report.add(Block::Notes(legend(columns)));
     add_plots(&mut report, columns);
     report
+}
+
+fn title(names: &[&str]) -> String {
+    const MOST_CHARS: usize = 80;
+    let all = Some(names.join(" vs ")).filter(|all| all.chars().count() <= MOST_CHARS || names.len() < 3);
+    all.unwrap_or_else(|| format!("{} vs {} others", names[0], names.len() - 1))
 }
 
 /// A line for each column after the first, or the figures of the only one.
@@ -63,6 +75,13 @@ fn differences(columns: &[Column]) -> Vec<String> {
     }
     let mut lines = Vec::new();
     for column in &columns[1..] {
+        if column.runs[0].load.kind != first.runs[0].load.kind {
+            lines.push(format!(
+                "{} is another kind of load than {}; the table has the figures that both have.",
+                column.name, first.name
+            ));
+            continue;
+        }
         let compared = chief().filter_map(|figure| {
             let (own, baseline) =
                 (Repeats::of(&column.runs, &figure.of)?, Repeats::of(&first.runs, &figure.of)?);
@@ -96,7 +115,7 @@ fn differences(columns: &[Column]) -> Vec<String> {
         columns.iter().map(|column| column.runs.len()).min().filter(|runs| *runs < LEAST_RUNS)
     {
         lines.push(format!(
-            "With {} in a column, any difference may be noise; `spool bench compare` repeats them, and needs {LEAST_RUNS} to tell.",
+            "With {} in a column, any difference may be noise. It takes {LEAST_RUNS} of each to tell, and `spool bench compare` makes 5.",
             plural(fewest, "run")
         ));
     }
@@ -177,17 +196,21 @@ fn legend(columns: &[Column]) -> Vec<String> {
     lines
 }
 
+/// Less those that the column's name states, since they are what is being compared.
+fn load_differences(column: &Column, first: &Column) -> Vec<String> {
+    let loads = [&first.runs[0], &column.runs[0]].map(names::load_fields);
+    let value = |at: usize, key: &String| loads[at].get(key).map_or("none", String::as_str);
+    let keys = names::differing(&loads);
+    let states = |word: &str| column.name.split(' ').any(|part| part.split('=').next() == Some(word));
+    let unstated = keys.iter().filter(|key| !states(key) && !load::flag_of(key).is_some_and(states));
+    unstated.map(|key| format!("{key} is {} against {}", value(1, key), value(0, key))).collect()
+}
+
 fn warnings(columns: &[Column]) -> Vec<String> {
     let (first, mut warnings) = (&columns[0], Vec::new());
     for column in columns {
-        let loads = [&first.runs[0], &column.runs[0]].map(names::load_fields);
-        let value = |at: usize, key: &String| loads[at].get(key).map_or("none", String::as_str);
-        let keys = names::differing(&loads);
-        let differences = Vec::from_iter(
-            keys.iter().map(|key| format!("{key} is {} against {}", value(1, key), value(0, key))),
-        );
-        // A difference that the name states is what is being compared.
-        if differences.len() > column.name.matches('=').count() {
+        let differences = load_differences(column, first);
+        if !differences.is_empty() {
             warnings.push(format!(
                 "the loads of {} and {} differ: {}",
                 column.name,

@@ -36,10 +36,13 @@ fn p99_in(run: &RunResult, measure: Measure, phase: Phase) -> Option<f64> {
     run.backlog.as_ref()?.latency.get(&measure)?.get(&phase)?.p99()
 }
 
-/// Of a run that was interrupted. Only a producer that sends a record again can tell how long it waited.
+/// Of a run that was interrupted. Only a client that sends again what has failed can tell how long it waited.
 pub fn longest_wait(run: &RunResult) -> Option<f64> {
-    let has_waited = run.interruptions.is_some_and(|count| count > 0) && run.load.is_idempotent();
-    Some(run.latency.get(&Measure::Ack).filter(|_| has_waited)?.max_us)
+    let retried = run
+        .latency
+        .get(&Measure::Commit)
+        .or(run.latency.get(&Measure::Ack).filter(|_| run.load.is_idempotent()));
+    Some(retried.filter(|_| run.interruptions.is_some_and(|count| count > 0))?.max_us)
 }
 
 /// What a load counts, in the plural.

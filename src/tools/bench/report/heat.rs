@@ -5,10 +5,10 @@ use crate::tools::bench::result::{HeatMap, Measure, RunResult};
 
 /// Each shade, and the least share of a step's samples that has it.
 const SHADES: [(&str, f64, &str); 5] = [
-    ("#9ecae1", 0.0, "under 0.3%"),
-    ("#6baed6", 0.003, "3%"),
-    ("#3182bd", 0.03, "10%"),
-    ("#08519c", 0.1, "30%"),
+    ("#9ecae1", 0.0, "<0.3%"),
+    ("#6baed6", 0.003, "<3%"),
+    ("#3182bd", 0.03, "<10%"),
+    ("#08519c", 0.1, "<30%"),
     ("#081d58", 0.3, "more"),
 ];
 

@@ -14,7 +14,7 @@ p { margin: .25rem 0; color: #4a5468; max-width: 62rem }
 .scroll { overflow-x: auto; margin: 1rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: right; padding: .2rem .6rem; border-bottom: 1px solid #e6e9ef }
-td { white-space: nowrap }
+td { white-space: pre }
 th { vertical-align: bottom; overflow-wrap: normal }
 .words, .heading { text-align: left }
 .heading { background: #f3f5f9 }

@@ -15,7 +15,8 @@ pub mod sweep;
 use std::collections::BTreeSet;
 
 pub use self::names::tell_apart;
-use super::result::{Check, Host, Latency, RunResult};
+use super::load::Kind;
+use super::result::{Host, Latency, RunResult};
 use super::trust;
 use super::units::{count, list, plural, size};
 use crate::tools::table::Table;
@@ -97,15 +98,20 @@ impl Report {
     }
 }
 
-pub fn faults(check: &Check) -> String {
+pub fn faults(run: &RunResult) -> String {
+    let check = &run.check;
     let [lost, duplicated, out_of_order, corrupt] =
         [check.lost, check.duplicated, check.out_of_order, check.corrupt].map(count);
-    let commits = (check.lost_commits > 0)
-        .then(|| format!(", and {} lost", plural(check.lost_commits, "committed offset")));
-    format!(
-        "{lost} lost, {duplicated} duplicated, {out_of_order} out of order, {corrupt} corrupt{}",
-        commits.unwrap_or_default()
-    )
+    let mut text =
+        format!("{lost} lost, {duplicated} duplicated, {out_of_order} out of order, {corrupt} corrupt");
+    if run.load.subscriptions() > 1 {
+        let kind = if run.load.clients.is_some() { "groups" } else { "readers" };
+        text += &format!(" (each record counts once for each of {} {kind})", run.load.subscriptions());
+    }
+    if check.lost_commits > 0 {
+        text += &format!(", and {} lost", plural(check.lost_commits, "committed offset"));
+    }
+    text
 }
 
 fn host(host: &Host) -> String {
@@ -126,7 +132,7 @@ fn too_few_samples() -> String {
 }
 
 /// A sentence on the runs that `doubts` finds fault with, if there are any. It gives the worst one's reasons.
-fn distrust(runs: &[&RunResult], doubts: fn(&RunResult) -> Vec<String>) -> Option<String> {
+fn distrust(runs: &[&RunResult], noun: &str, doubts: fn(&RunResult) -> Vec<String>) -> Option<String> {
     let doubted: Vec<_> = runs.iter().filter(|run| !doubts(run).is_empty()).collect();
     let noise =
         |run: &RunResult| run.noise.as_ref().map_or(0.0, |it| it.steal + it.other_load.unwrap_or(0.0));
@@ -136,10 +142,11 @@ fn distrust(runs: &[&RunResult], doubts: fn(&RunResult) -> Vec<String>) -> Optio
     let reasons = list(&doubts(worst));
     Some(match (doubted.len(), runs.len()) {
         (_, 1) => format!("This run cannot be trusted: {reasons}."),
-        (1, all) => format!("1 of the {all} runs, of {}, cannot be trusted: {reasons}.", worst.name),
-        (some, all) => {
-            format!("{some} of the {all} runs cannot be trusted. In the worst, of {}, {reasons}.", worst.name)
-        }
+        (1, all) => format!("1 of the {all} {noun}, of {}, cannot be trusted: {reasons}.", worst.name),
+        (some, all) => format!(
+            "{some} of the {all} {noun} cannot be trusted. In the worst, of {}, {reasons}.",
+            worst.name
+        ),
     })
 }
 
@@ -147,19 +154,26 @@ fn distrust(runs: &[&RunResult], doubts: fn(&RunResult) -> Vec<String>) -> Optio
 fn durabilities<'a>(all: impl Iterator<Item = (&'a str, &'a RunResult)> + Clone) -> (String, Option<String>) {
     let kinds = distinct(all.clone().map(|(_, run)| trust::durability(run)));
     if let [only] = &kinds[..] {
-        return (format!("A record is {only}."), None);
+        let is_of_commits = all.clone().all(|(_, run)| run.load.kind == Kind::Commits);
+        return (format!("A {} is {only}.", if is_of_commits { "commit" } else { "record" }), None);
     }
     let sentences = kinds.iter().map(|kind| {
         let names =
             all.clone().filter(|(_, run)| trust::durability(run) == *kind).map(|(name, _)| name.to_owned());
         format!("With {}, a record is {kind}.", list(&distinct(names)))
     });
-    let warning = "the durability differs, so these figures do not measure the same promise".to_owned();
-    (sentences.collect::<Vec<_>>().join(" "), Some(warning))
+    let is_known = |run: &RunResult| trust::syncs(run).is_some();
+    let known = distinct(all.clone().filter(|(_, run)| is_known(run)).map(|(_, run)| trust::durability(run)));
+    let warning = match known.len() {
+        0 | 1 => "the durability may differ, since a broker's settings do not tell it",
+        _ => "the durability differs, so these figures do not measure the same promise",
+    };
+    (sentences.collect::<Vec<_>>().join(" "), Some(warning.to_owned()))
 }
 
 /// Each kind of warning once, since those of repeated runs differ only in their numbers.
-fn warnings_of(name: &str, runs: &[RunResult]) -> Vec<String> {
+fn warnings_of<'a>(name: &str, runs: impl IntoIterator<Item = &'a RunResult>) -> Vec<String> {
+    let runs = Vec::from_iter(runs);
     let kind = |warning: &str| warning.replace(|c: char| c.is_ascii_digit() || c == ',' || c == '.', "");
     let all: Vec<&String> =
         runs.iter().flat_map(|run| &run.warnings).filter(|it| *it != trust::DEBUG_BUILD).collect();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use crate::tools::bench::broker::DEFAULT_SETTINGS;
 use crate::tools::bench::result::RunResult;
 use crate::tools::bench::saved::Column;
 
@@ -34,7 +35,10 @@ pub fn differing(all: &[Fields]) -> BTreeSet<&String> {
 fn all_fields(run: &RunResult) -> Fields {
     let mut fields = load_fields(run);
     match &run.broker.settings {
-        Some(settings) => fields.extend(settings.clone()),
+        Some(settings) => {
+            let is_chosen = |(key, value): &(String, String)| !DEFAULT_SETTINGS.contains(&(key, value));
+            fields.extend(settings.clone().into_iter().filter(is_chosen));
+        }
         None => _ = fields.insert("broker".to_owned(), run.broker.bootstrap_servers.join(",")),
     }
     fields.extend([

@@ -55,7 +55,7 @@ pub fn report(paths: &Paths) -> Report {
         conclusion.push(format!("With fewer than {LEAST_RUNS} repeats, any difference may be noise."));
     }
     conclusion.push(durabilities(runs.iter().map(|run| (run.name.as_str(), *run))).0);
-    conclusion.extend(distrust(&runs, trust::disturbances));
+    conclusion.extend(distrust(&runs, "runs", trust::disturbances));
 
     let mut report = Report::new("spool's fetch and append paths".to_owned(), conclusion);
     report.add(Block::Facts(PATHS.map(|(path, what)| (path, what.to_owned())).into()));

@@ -2,12 +2,12 @@
 
 use super::figures::{self, phase_title, seconds};
 use super::plots::{self, Series};
-use super::{Block, Report, Table, UNKNOWN, distrust, faults, heat, host, too_few_samples};
+use super::{Block, Report, Table, UNKNOWN, distrust, durabilities, faults, heat, host, too_few_samples};
 use crate::tools::bench::counters::shares;
 use crate::tools::bench::load::Kind;
 use crate::tools::bench::result::{BacklogReport, Latency, Measure, Phase, RunResult};
 use crate::tools::bench::trust;
-use crate::tools::bench::units::{count, figure, latency, list, percent, plural, ratio, size};
+use crate::tools::bench::units::{count, figure, latency, percent, plural, ratio, size};
 
 pub fn report(run: &RunResult) -> Report {
     let mut report = Report::new(run.name.clone(), conclusion(run));
@@ -68,8 +68,8 @@ fn add_latencies(report: &mut Report, run: &RunResult) {
 
 fn conclusion(run: &RunResult) -> Vec<String> {
     let failure = (!run.check.passed())
-        .then(|| format!("The broker did not keep what it acknowledged: {}.", faults(&run.check)));
-    let backlog = run.backlog.as_ref().map(drain);
+        .then(|| format!("The broker did not keep what it acknowledged: {}.", faults(run)));
+    let backlog = run.backlog.as_ref().map(|backlog| drain(run, backlog));
     let mut lines: Vec<String> = failure.into_iter().chain(backlog).collect();
     let (rate, unit) = (figure(figures::rate(run).unwrap_or(0.0)), figures::unit(run));
     let flow = run.produced.as_ref().or(run.consumed.as_ref()).filter(|flow| flow.bytes > 0);
@@ -77,7 +77,14 @@ fn conclusion(run: &RunResult) -> Vec<String> {
         flow.map(|flow| format!(" ({} MB/s)", figure(flow.megabytes_per_second))).unwrap_or_default();
     let verb = if run.produced.is_some() { "took" } else { "served" };
     lines.push(match (run.load.rate, run.rate_held) {
-        (Some(asked), Some(true)) => format!("The broker held {} records/s{megabytes}.", count(asked.into())),
+        (Some(asked), Some(true)) => format!(
+            "The broker held {} records/s ({} MB/s).",
+            count(asked.into()),
+            figure(f64::from(asked) * run.load.payload_bytes() as f64 / 1e6)
+        ),
+        (Some(_), _) if trust::reached_disk_cap(run) => {
+            format!("The run reached --max-disk after {}.", seconds(run.measured_seconds))
+        }
         (Some(asked), _) => {
             format!("The broker took only {rate} of the {} records/s that were due.", count(asked.into()))
         }
@@ -99,43 +106,45 @@ fn conclusion(run: &RunResult) -> Vec<String> {
             (None, _) => format!("The slowest of its few replies took {}.", latency(values.max_us)),
         }
     }));
-    lines.extend(figures::longest_wait(run).map(|longest| {
-        let longest = latency(longest);
-        format!(
-            "The load was interrupted by a lost connection or leader, and a record waited up to {longest}."
-        )
-    }));
-    lines.push(format!("A record is {}.", trust::durability(run)));
-    lines.extend(distrust(&[run], trust::doubts));
+    if run.interruptions.is_some_and(|count| count > 0) {
+        let wait = figures::longest_wait(run)
+            .map(|longest| format!(", and the longest wait was {}", latency(longest)));
+        lines.push(format!(
+            "The load was interrupted by a lost connection or leader{}.",
+            wait.unwrap_or_default()
+        ));
+    }
+    lines.push(durabilities([(run.name.as_str(), run)].into_iter()).0);
+    lines.extend(distrust(&[run], "runs", trust::doubts));
     lines
 }
 
-fn drain(backlog: &BacklogReport) -> String {
+fn drain(run: &RunResult, backlog: &BacklogReport) -> String {
+    let share = run.load.clients.as_ref().map_or(100, |clients| clients.drain_percent);
+    let part = if share < 100 { format!("{share}% of ") } else { String::new() };
+    let what = format!("{part}a backlog of {}", size(backlog.bytes));
     let mut text = match backlog.drain_seconds {
-        Some(time) => {
-            format!("The consumers drained a backlog of {} in {}.", size(backlog.bytes), seconds(time))
-        }
-        None => format!(
-            "The consumers did not drain a backlog of {} while the producers went on.",
-            size(backlog.bytes)
-        ),
+        Some(time) => format!("The consumers drained {what} in {}.", seconds(time)),
+        None => format!("The consumers did not drain {what} while the producers went on."),
     };
-    let mut changes = Vec::new();
-    for (measure, whose) in [(Measure::Ack, "acknowledgements"), (Measure::EndToEnd, "the other groups")] {
+    for (measure, whose) in
+        [(Measure::Ack, "acknowledgements"), (Measure::EndToEnd, "the other groups' records")]
+    {
         let Some(phases) = backlog.latency.get(&measure) else { continue };
         let Some((before, during)) = phases.get(&Phase::Steady).zip(phases.get(&Phase::Draining)) else {
             continue;
         };
-        // A short drain has no p99.
-        let (label, (before, during)) = match before.p99().zip(during.p99()) {
-            Some(both) => ("p99", both),
-            None => ("longest wait", (before.max_us, during.max_us)),
+        text += &match (before.p99(), during.p99()) {
+            (Some(before), Some(during)) => {
+                let (change, before, during) = (ratio(during / before), latency(before), latency(during));
+                format!(" That took the p99 of {whose} from {before} to {during} ({change}).")
+            }
+            (before, _) => {
+                let before = before.map(|p99| format!(", against a p99 of {} before", latency(p99)));
+                let slowest = latency(during.max_us);
+                format!(" The slowest of {whose} in that time took {slowest}{}.", before.unwrap_or_default())
+            }
         };
-        let (change, before, during) = (ratio(during / before), latency(before), latency(during));
-        changes.push(format!("the {label} of {whose} went from {before} to {during} ({change})"));
-    }
-    if !changes.is_empty() {
-        text += &format!(" In that time {}.", list(&changes));
     }
     text
 }
@@ -189,7 +198,7 @@ fn verdict(run: &RunResult) -> String {
     let commits =
         run.offset_commits.map(|commits| format!("{}, and none lost", plural(commits, "offset commit")));
     let records = match run.load.kind {
-        _ if !run.check.passed() => return format!("FAILED: {}", faults(&run.check)),
+        _ if !run.check.passed() => return format!("FAILED: {}", faults(run)),
         Kind::Commits => None,
         Kind::Transactions => Some("the end offsets match the records sent and their markers".to_owned()),
         Kind::Produce => Some("the end offsets match the records sent".to_owned()),

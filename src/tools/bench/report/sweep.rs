@@ -4,12 +4,13 @@ use super::columns::spread;
 use super::svg::{self, Axis, Chart, logarithm};
 use super::{
     Block, Report, Table, UNKNOWN, distinct, distrust, durabilities, faults, heat, host, plots,
-    too_few_samples,
+    too_few_samples, warnings_of,
 };
 use crate::tools::bench::load::Load;
 use crate::tools::bench::result::{Latency, RunResult};
 use crate::tools::bench::saved::Sweep;
 use crate::tools::bench::spread::Repeats;
+use crate::tools::bench::summary::{GENERATOR_LIMITED, NOT_HELD};
 use crate::tools::bench::sweep::{self, search};
 use crate::tools::bench::trust;
 use crate::tools::bench::units::{count, figure, latency, percent, plural, ratio};
@@ -59,8 +60,7 @@ pub fn report(sweeps: &[Sweep]) -> Report {
     let deciding =
         sweeps.iter().zip(&all).flat_map(|(sweep, points)| <[_; 2]>::from(edge(sweep, points))).flatten();
     let deciding: Vec<&RunResult> = deciding.flat_map(|point| point.runs.iter().copied()).collect();
-    let doubt =
-        distrust(&deciding, trust::doubts).map(|doubt| format!("Of the runs that decide this: {doubt}"));
+    let doubt = distrust(&deciding, "runs that decide this", trust::doubts);
     conclusion.extend([durability].into_iter().chain(doubt));
 
     let mut report = Report::new("Latency against throughput".to_owned(), conclusion);
@@ -71,11 +71,13 @@ pub fn report(sweeps: &[Sweep]) -> Report {
     if hosts.len() > 1 {
         warnings.push("these sweeps ran on different hosts".to_owned());
     }
-    // Those about the rate and the generator are in the table.
-    let about_setup = |warning: &&String| {
-        !["rate", "generator", "retention", "debug"].iter().any(|it| warning.contains(it))
-    };
-    warnings.extend(distinct(sweeps.iter().flat_map(|it| &it.runs[0].warnings).filter(about_setup).cloned()));
+    for (sweep, points) in sweeps.iter().zip(&all) {
+        let deciding =
+            <[_; 2]>::from(edge(sweep, points)).into_iter().flatten().flat_map(|point| &point.runs);
+        // The conclusion and the table have these two.
+        let is_news = |warning: &String| !warning.contains(NOT_HELD) && !warning.contains(GENERATOR_LIMITED);
+        warnings.extend(warnings_of(&sweep.name, deciding.copied()).into_iter().filter(is_news));
+    }
     report.add(Block::Warnings(warnings));
     report.add(Block::Notes([loads, hosts].concat()));
     report.main_plot = Some(plot(sweeps, &all));
@@ -94,7 +96,7 @@ pub fn report(sweeps: &[Sweep]) -> Report {
 fn answer(sweep: &Sweep, points: &[Point]) -> String {
     let (name, bound, (best, above)) = (&sweep.name, latency(sweep.p99_bound_us), edge(sweep, points));
     if let Some(run) = sweep.runs.iter().find(|run| !run.check.passed()) {
-        return format!("{name} did not keep what it acknowledged: {}.", faults(&run.check));
+        return format!("{name} did not keep what it acknowledged: {}.", faults(run));
     }
     let mut text = match best {
         Some(best) => {
@@ -104,6 +106,7 @@ fn answer(sweep: &Sweep, points: &[Point]) -> String {
                 count(best.rate.into())
             )
         }
+        None if points.is_empty() => format!("{name} has no answer: only its flat-out run was made."),
         None => format!("{name} held a p99 of {bound} at no rate that was tried."),
     };
     if let Some(point) = above {
@@ -114,9 +117,16 @@ fn answer(sweep: &Sweep, points: &[Point]) -> String {
             None if is_kept => format!(" It fails at {at}."),
             None => format!(" At {at} it falls behind."),
         };
+        if point.runs.iter().any(|run| trust::reached_disk_cap(run)) {
+            text += " There a run reached --max-disk, so the broker may do better; see the warning.";
+        }
         if point.runs.iter().all(|run| run.generator.limited_the_run) {
             text += " There the load generator was at its limit, so the broker may do better; add --threads and CPUs.";
         }
+    }
+    let linger_us = sweep.runs[0].load.clients.as_ref().map_or(0.0, |clients| clients.linger_seconds * 1e6);
+    if linger_us >= sweep.p99_bound_us {
+        text += &format!(" The load's own --linger of {} is beyond the bound.", latency(linger_us));
     }
     let mut lower_failures =
         points.iter().filter(|point| point.votes.fails() && Some(point.rate) < sweep.highest_rate);
@@ -127,7 +137,7 @@ fn answer(sweep: &Sweep, points: &[Point]) -> String {
         );
     }
     if !sweep.is_complete {
-        text += " The search was cut short, so this is rough; raise --time-limit.";
+        text += " The search was cut short, by --time-limit or before it, so this is rough.";
     }
     text
 }

@@ -14,7 +14,7 @@ use super::options::Machine;
 use super::result::{FORMAT_VERSION, RunResult};
 use super::run::require_passed;
 use super::saved::{Output, Sweep, Sweeps};
-use super::units::{count, parse_duration};
+use super::units::{count, parse_duration, parse_with_unit};
 use super::{Result, fail, progress_bar, report};
 
 /// Of each run, unless the command line says otherwise.
@@ -26,8 +26,8 @@ const NEEDS: &str =
 #[command(after_help = "Each run has --warmup 1s and --duration 5s, unless the command line gives others.")]
 pub struct SweepOptions {
     /// The bound, on the time from producer to consumer, or for produce to the acknowledgement
-    #[arg(long, value_name = "TIME", value_parser = parse_bound)]
-    p99: Duration,
+    #[arg(long, value_name = "TIME", value_parser = parse_with_unit)]
+    p99: f64,
     /// The most time to spend on each broker or variant
     #[arg(long, value_name = "TIME", default_value = "170s", value_parser = parse_duration)]
     time_limit: Duration,
@@ -40,13 +40,6 @@ pub struct SweepOptions {
     load: LoadFlags,
     #[command(flatten)]
     machine: Machine,
-}
-
-/// Elsewhere a bare number is in seconds, which here is more likely a slip.
-fn parse_bound(text: &str) -> Result<Duration, String> {
-    let bound =
-        parse_duration(text).ok().filter(|bound| !bound.is_zero() && text.contains(char::is_alphabetic));
-    bound.ok_or_else(|| "write a time above zero with its unit, such as 10ms".into())
 }
 
 /// A run with too few samples for a p99 has to hold the bound with all of them.
@@ -94,6 +87,9 @@ impl Search<'_> {
 
 /// After an error or a signal, the runs that were finished are still printed and saved.
 pub fn sweep(options: &SweepOptions) -> Result<()> {
+    if options.p99 == 0.0 {
+        fail!("--p99 must be above zero");
+    }
     if options.load.has("rate") {
         fail!("a sweep chooses the rates; drop --rate");
     }
@@ -114,7 +110,7 @@ pub fn sweep(options: &SweepOptions) -> Result<()> {
     let output = Output::choose(options.output.as_ref(), "sweep")?;
     super::prepare_process()?;
 
-    let p99_bound_us = options.p99.as_secs_f64() * 1e6;
+    let p99_bound_us = options.p99 * 1e6;
     let searches = contenders.iter().map(|contender| {
         let (name, runs) = (contender.name.clone(), Vec::new());
         let sweep = Sweep { name, p99_bound_us, highest_rate: None, is_complete: false, runs };

@@ -60,7 +60,18 @@ fn round(rate: f64) -> u32 {
 /// `ceiling` is the rate flat out. `None` ends the search.
 pub fn next_rate(ceiling: f64, steps: &[Step]) -> Option<u32> {
     let votes = votes(steps);
-    if let Some((rate, _)) = votes.iter().find(|(_, votes)| votes.failed > 0 && !votes.is_decided()) {
+    let for_the_plot =
+        || SHARES.map(|share| round(ceiling * share)).into_iter().find(|rate| !votes.contains_key(rate));
+    next_in_search(ceiling, &votes, highest_rate(steps)).or_else(for_the_plot)
+}
+
+fn next_in_search(ceiling: f64, votes: &BTreeMap<u32, Votes>, best: Option<u32>) -> Option<u32> {
+    // Beyond the first two failures above the best rate, one run is enough for the plot.
+    let last = votes.range(best.map_or(0, |best| best + 1)..).nth(1).map_or(u32::MAX, |(rate, _)| *rate);
+    let is_open = |votes: &Votes| votes.failed > 0 && !votes.is_decided();
+    if let Some((rate, _)) =
+        votes.iter().find(|(rate, votes)| is_open(votes) && (**rate <= last || votes.held > 0))
+    {
         return Some(*rate);
     }
     let mut failures_in_a_row = 0;
@@ -71,7 +82,7 @@ pub fn next_rate(ceiling: f64, steps: &[Step]) -> Option<u32> {
             break;
         }
     }
-    let Some(best) = highest_rate(steps) else {
+    let Some(best) = best else {
         return votes
             .keys()
             .next()
@@ -105,7 +116,7 @@ mod tests {
         for limit in [500, 3_000, 9_999, 42_000, 77_777, 99_000, 100_000, 140_000] {
             let (found, runs) = search(100_000.0, |rate| rate <= limit);
             assert!(
-                (limit * 95 / 100..=limit).contains(&found.unwrap()) && runs <= 22,
+                (limit * 95 / 100..=limit).contains(&found.unwrap()) && runs <= 25,
                 "{limit}: {found:?} in {runs}"
             );
         }

@@ -11,7 +11,7 @@ use crate::protocol::compression::Codec;
 use crate::protocol::recompress::pack;
 
 /// The most that snappy's shortest form of a literal holds.
-const MAX_HEAD_BYTES: usize = 60;
+const MAX_PREFIX_BYTES: usize = 60;
 const GZIP_TRAILER_BYTES: usize = 8;
 const LZ4_STORED: u32 = 1 << 31;
 
@@ -42,8 +42,8 @@ pub struct Compressor {
     zstd: Option<zstd::bulk::Compressor<'static>>,
 }
 
-/// A whole frame, which is still to get its head.
-pub struct Tail {
+/// A whole frame, which is still to get its prefix.
+pub struct Suffix {
     frame: Vec<u8>,
     /// Of the plain bytes, for gzip's trailer.
     crc: flate2::Crc,
@@ -58,35 +58,35 @@ impl Compressor {
         Ok(Self { codec, zstd })
     }
 
-    pub fn compress(&mut self, plain: &[u8]) -> io::Result<Tail> {
-        let mut tail = Tail { frame: Vec::new(), crc: flate2::Crc::new() };
+    pub fn compress(&mut self, plain: &[u8]) -> io::Result<Suffix> {
+        let mut suffix = Suffix { frame: Vec::new(), crc: flate2::Crc::new() };
         match &mut self.zstd {
-            Some(zstd) => tail.frame = zstd.compress(plain)?,
-            None => pack(self.codec, None, plain, &mut tail.frame, usize::MAX)?,
+            Some(zstd) => suffix.frame = zstd.compress(plain)?,
+            None => pack(self.codec, None, plain, &mut suffix.frame, usize::MAX)?,
         }
         if self.codec == Codec::Gzip {
-            tail.crc.update(plain);
+            suffix.crc.update(plain);
         }
-        tail.frame.shrink_to_fit();
-        Ok(tail)
+        suffix.frame.shrink_to_fit();
+        Ok(suffix)
     }
 }
 
-impl Tail {
+impl Suffix {
     pub fn len(&self) -> usize {
         self.frame.len()
     }
 
-    /// Appends a frame that decompresses to `head` and then this tail.
-    pub fn splice(&self, codec: Codec, head: &[u8], out: &mut Vec<u8>) {
-        assert!((1..=MAX_HEAD_BYTES).contains(&head.len()));
+    /// Appends a frame that decompresses to `prefix` and then this suffix.
+    pub fn after_prefix(&self, codec: Codec, prefix: &[u8], out: &mut Vec<u8>) {
+        assert!((1..=MAX_PREFIX_BYTES).contains(&prefix.len()));
         let (header, blocks) = self.frame.split_at(header_len(codec));
-        for part in [header, &block_header(codec, head.len() as u8), head, blocks] {
+        for part in [header, &block_header(codec, prefix.len() as u8), prefix, blocks] {
             out.extend_from_slice(part);
         }
         if codec == Codec::Gzip {
             let mut crc = flate2::Crc::new();
-            crc.update(head);
+            crc.update(prefix);
             crc.combine(&self.crc);
             out.truncate(out.len() - GZIP_TRAILER_BYTES);
             out.extend([crc.sum(), crc.amount()].iter().flat_map(|field| field.to_le_bytes()));
@@ -94,8 +94,8 @@ impl Tail {
     }
 }
 
-/// The head of a frame that [`Tail::splice`] made. A broker that compresses batches anew leaves none.
-pub fn head(codec: Codec, frame: &[u8]) -> Option<&[u8]> {
+/// The prefix of a frame that [`Suffix::after_prefix`] made. A broker that compresses batches anew leaves none.
+pub fn prefix(codec: Codec, frame: &[u8]) -> Option<&[u8]> {
     let block = frame.get(header_len(codec)..)?;
     let len = match codec {
         Codec::None => return None,
@@ -104,6 +104,6 @@ pub fn head(codec: Codec, frame: &[u8]) -> Option<&[u8]> {
         Codec::Lz4 => *block.first()?,
         Codec::Zstd => (u16::from_le_bytes(*block.first_chunk()?) >> 3) as u8,
     };
-    let len = Some(len).filter(|len| (1..=MAX_HEAD_BYTES as u8).contains(len))?;
+    let len = Some(len).filter(|len| (1..=MAX_PREFIX_BYTES as u8).contains(len))?;
     block.strip_prefix(&block_header(codec, len)[..])?.get(..len.into())
 }
