@@ -29,6 +29,7 @@ num.network.threads=1
 num.io.threads=1
 group.coordinator.threads=1
 group.coordinator.append.linger.ms=0
+group.initial.rebalance.delay.ms=0
 add.partitions.to.txn.retry.backoff.ms=1
 log.cleaner.backoff.ms=100
 socket.listen.backlog.size=4096
@@ -47,6 +48,8 @@ class Contender:
     cores: int = 1
     # Another spool than that of --spool.
     binary: Path | None = None
+    # Its spool.sync, whatever --sync says.
+    sync: str | None = None
 
 
 class Broker(Server):
@@ -64,6 +67,7 @@ class Broker(Server):
         properties.write_text("\n".join([*lines, *contender.settings, ""]))
         spool = None if contender.kind == "kafka" else contender.binary or args.spool
         overrides = [f"spool.cores={contender.cores}", *args.override] if spool else []
+        overrides += [f"spool.sync={contender.sync}"] if contender.sync else []
         super().__init__(contender.name, spool, directory / "broker.log", properties, overrides, directory)
         self.format()
 

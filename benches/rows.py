@@ -73,7 +73,11 @@ ROWS = {
         warmup_share=1,
     ),
     "events": Row(
-        "The load `events`: the highest rate with a p99 of 20 ms", "events", warmup_share=1, bound="20ms"
+        "The load `events`: the highest rate with a p99 of 20 ms",
+        "events",
+        (KAFKA, Contender("spool (not syncing)", sync="background"), Contender("spool", sync="acks-all")),
+        warmup_share=1,
+        bound="20ms",
     ),
     "backlog": Row(
         "One group of `events` drains a cold backlog of 128 MiB, while the others read on",

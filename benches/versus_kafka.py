@@ -35,7 +35,7 @@ def measure(key: str, args: argparse.Namespace, kafka: Broker | None) -> None:
             broker.warm(row.load, args.kafka_warmup * row.warmup_share)
             flags += broker.flags(is_named=True)
         runs = f"--repeats {args.repeats} --warmup {row.lead_seconds}s --duration {args.duration}s"
-        command = f"sweep --p99 {row.bound}" if row.bound else f"compare {runs}"
+        command = f"sweep --p99 {row.bound} --time-limit 5m" if row.bound else f"compare {runs}"
         compare(
             args, key, row.title, f"{command} {row.load}", flags + [f"--vary={row.vary}"] * bool(row.vary)
         )
