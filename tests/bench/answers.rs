@@ -49,10 +49,14 @@ fn each_running_broker_has_its_own_flags_and_loads_can_vary() {
 #[test]
 fn a_sweep_reports_its_answer_and_plots_it() {
     let workspace = Workspace::new();
-    // No rate holds the first bound. Both are cut short after a few runs.
-    for (bound, opening) in [("1us", "spool held a p99 of 1.00 µs at no rate"), ("1m", "spool h")] {
+    // No rate holds the first bound. The second search is cut short after a few runs.
+    for (bound, opening) in
+        [("1us", "spool held a p99 of 1.00 µs at no rate"), ("1m --time-limit 4s", "spool h")]
+    {
         let text = workspace
-            .run(&format!("bench sweep --p99 {bound} --time-limit 4s --spin 0 {SHORT} -o s.json"))
+            .run(&format!(
+                "bench sweep --p99 {bound} --override spool.sync=background --spin 0 {SHORT} -o s.json"
+            ))
             .expect(0);
         let result = workspace.json("s.json");
         assert!(text.starts_with(opening), "{text}");

@@ -31,7 +31,7 @@ pub enum Fault {
     Disconnect,
     /// The same, once the broker has the request.
     LoseReply,
-    /// Acknowledges every commit but the first few, and drops it.
+    /// Acknowledges every commit after the first that succeeds, and drops it.
     LoseCommits,
     /// From then on the leader is at another address, and the first one refuses to produce.
     MoveLeader,
@@ -94,11 +94,7 @@ impl Proxy {
                 }
                 Fault::Disconnect if nth == VICTIM => return Ok(()),
                 Fault::LoseReply if nth == VICTIM => return forward(&request).map(drop),
-                Fault::LoseCommits
-                    if api == OFFSET_COMMIT && self.produced.fetch_add(1, SeqCst) >= VICTIM =>
-                {
-                    false_ack()
-                }
+                Fault::LoseCommits if api == OFFSET_COMMIT && last_ack.ends_with(&[0, 0]) => false_ack(),
                 Fault::Hang if api == PRODUCE => continue,
                 Fault::MoveLeader if api == PRODUCE && port != self.leader_port() => {
                     // Three 64-bit fields and the throttle time follow the one partition's error code.
