@@ -126,9 +126,14 @@ impl Client {
     /// With `create`, a broker whose settings allow it makes a missing topic. That the topic is
     /// unknown is a transient error here.
     pub(super) fn ask_topic(&mut self, name: &str, create: bool) -> Result<Topic, Error> {
-        let action = || format!("describe topic {name}");
         let reply = self.ask_metadata(Some(&[name]), create)?;
-        let topic = reply.topics.first().ok_or_else(|| unanswered(action()))?;
+        self.answer_on(name, reply.topics.first())
+    }
+
+    /// What a Metadata reply says of a topic that it was asked about.
+    fn answer_on(&self, name: &str, topic: Option<&MetadataResponseTopic>) -> Result<Topic, Error> {
+        let action = || format!("describe topic {name}");
+        let topic = topic.ok_or_else(|| unanswered(action()))?;
         check(topic.error_code, None, action).needing(&[Need::Topic(Operation::Describe, name)])?;
         if topic.partitions.is_empty() { Err(unanswered(action())) } else { Ok(self.described(topic)) }
     }
@@ -159,13 +164,7 @@ impl Client {
         let reply = self.ask_metadata(Some(&Vec::from_iter(names.iter().map(String::as_str))), false)?;
         let by_name: BTreeMap<_, _> =
             reply.topics.iter().map(|it| (it.name.as_deref().map(|name| &**name), it)).collect();
-        let described = names.iter().map(|name| {
-            let action = || format!("describe topic {name}");
-            let topic = by_name.get(&Some(name.as_str())).ok_or_else(|| unanswered(action()))?;
-            check(topic.error_code, None, action).needing(&[Need::Topic(Operation::Describe, name)])?;
-            Ok(self.described(topic))
-        });
-        described.collect()
+        names.iter().map(|name| self.answer_on(name, by_name.get(&Some(name.as_str())).copied())).collect()
     }
 
     /// `validate_only` only checks the request. Returns the settings that the broker says have no effect.

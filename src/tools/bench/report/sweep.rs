@@ -44,9 +44,9 @@ fn points(sweep: &Sweep) -> Vec<Point<'_>> {
 }
 
 /// The point of the highest rate, and the one above it.
-fn edge<'a, 'b>(sweep: &Sweep, points: &'b [Point<'a>]) -> (Option<&'b Point<'a>>, Option<&'b Point<'a>>) {
+fn edge<'a, 'b>(sweep: &Sweep, points: &'b [Point<'a>]) -> [Option<&'b Point<'a>>; 2] {
     let best = points.iter().position(|point| Some(point.rate) == sweep.highest_rate);
-    (best.map(|at| &points[at]), points.get(best.map_or(0, |at| at + 1)))
+    [best.map(|at| &points[at]), points.get(best.map_or(0, |at| at + 1))]
 }
 
 pub fn report(sweeps: &[Sweep]) -> Report {
@@ -57,8 +57,7 @@ pub fn report(sweeps: &[Sweep]) -> Report {
         (1..sweeps.len()).filter_map(|index| difference([0, index].map(|at| (&sweeps[at], &all[at][..])))),
     );
     let (durability, unlike) = durabilities(sweeps.iter().map(|sweep| (sweep.name.as_str(), &sweep.runs[0])));
-    let deciding =
-        sweeps.iter().zip(&all).flat_map(|(sweep, points)| <[_; 2]>::from(edge(sweep, points))).flatten();
+    let deciding = sweeps.iter().zip(&all).flat_map(|(sweep, points)| edge(sweep, points)).flatten();
     let deciding: Vec<&RunResult> = deciding.flat_map(|point| point.runs.iter().copied()).collect();
     let doubt = distrust(&deciding, "runs that decide this", trust::doubts);
     conclusion.extend([durability].into_iter().chain(doubt));
@@ -72,8 +71,7 @@ pub fn report(sweeps: &[Sweep]) -> Report {
         warnings.push("these sweeps ran on different hosts".to_owned());
     }
     for (sweep, points) in sweeps.iter().zip(&all) {
-        let deciding =
-            <[_; 2]>::from(edge(sweep, points)).into_iter().flatten().flat_map(|point| &point.runs);
+        let deciding = edge(sweep, points).into_iter().flatten().flat_map(|point| &point.runs);
         // The conclusion and the table have these two.
         let is_news = |warning: &String| !warning.contains(NOT_HELD) && !warning.contains(GENERATOR_LIMITED);
         warnings.extend(warnings_of(&sweep.name, deciding.copied()).into_iter().filter(is_news));
@@ -94,7 +92,7 @@ pub fn report(sweeps: &[Sweep]) -> Report {
 }
 
 fn answer(sweep: &Sweep, points: &[Point]) -> String {
-    let (name, bound, (best, above)) = (&sweep.name, latency(sweep.p99_bound_us), edge(sweep, points));
+    let (name, bound, [best, above]) = (&sweep.name, latency(sweep.p99_bound_us), edge(sweep, points));
     if let Some(run) = sweep.runs.iter().find(|run| !run.check.passed()) {
         return format!("{name} did not keep what it acknowledged: {}.", faults(run));
     }
@@ -144,13 +142,12 @@ fn answer(sweep: &Sweep, points: &[Point]) -> String {
 
 /// The answer lies between the rate that holds and the next that fails, so two differ if those intervals are apart.
 fn difference([(first, first_points), (other, other_points)]: [(&Sweep, &[Point]); 2]) -> Option<String> {
-    let interval = |sweep: &Sweep, points| {
+    let interval = |sweep: &Sweep, points: &[Point]| {
         let mixed = Vec::from_iter(
-            <&[Point]>::into_iter(points)
-                .filter(|it| it.votes.failed > 0 && it.votes.held > 0)
-                .map(|it| it.rate),
+            points.iter().filter(|it| it.votes.failed > 0 && it.votes.held > 0).map(|it| it.rate),
         );
-        let (best, above) = (sweep.highest_rate?, edge(sweep, points).1.map_or(u32::MAX, |point| point.rate));
+        let (best, above) =
+            (sweep.highest_rate?, edge(sweep, points)[1].map_or(u32::MAX, |point| point.rate));
         Some((mixed.iter().copied().fold(best, u32::min), mixed.iter().copied().fold(above, u32::max)))
     };
     let (theirs, own) = (interval(first, first_points)?, interval(other, other_points)?);
@@ -224,7 +221,7 @@ fn plot(sweeps: &[Sweep], all: &[Vec<Point>]) -> String {
 fn add_heat_maps(report: &mut Report, sweeps: &[Sweep], all: &[Vec<Point>]) {
     let mut runs = Vec::new();
     for (sweep, points) in sweeps.iter().zip(all) {
-        for point in <[_; 2]>::from(edge(sweep, points)).into_iter().flatten() {
+        for point in edge(sweep, points).into_iter().flatten() {
             let name = format!("{} at {} records/s", sweep.name, count(point.rate.into()));
             runs.push((name, plots::typical(point.runs.iter().copied())));
         }
