@@ -16,7 +16,9 @@ pub const TOPIC_IDS_FROM: i16 = 13;
 /// The first version whose clients can read from a follower.
 pub const FOLLOWER_READS_FROM: i16 = 11;
 const TAGS_FROM: i16 = 12;
-const ENDPOINTS_FROM: i16 = 16;
+/// The first version with room for a leader's address. Earlier ones could name the leader alone, but kafka-python
+/// then stops fetching from a broker that its metadata lacks, such as one that has just come back.
+const HINTS_FROM: i16 = 16;
 
 /// A topic as a request names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -86,8 +88,8 @@ impl FetchedPartition {
             Some(Redirect::Diverging { epoch, end_offset }) => {
                 Some((0, [&epoch.to_be_bytes()[..], &end_offset.to_be_bytes(), &[0]].concat()))
             }
-            Some(Redirect::Leader(leader)) => Some((1, leader.encode().to_vec())),
-            Some(Redirect::Replica(_)) | None => None,
+            Some(Redirect::Leader(leader)) if version >= HINTS_FROM => Some((1, leader.encode().to_vec())),
+            Some(Redirect::Leader(_) | Redirect::Replica(_)) | None => None,
         };
         let provenance = self.provenance.as_ref().map(|provenance| (provenance::TAG, provenance.encode()));
         writer.tags([redirect, provenance].iter().flatten().map(|(tag, contents)| (*tag, &contents[..])));
@@ -122,7 +124,7 @@ impl FetchReply<'_> {
                 }
                 writer.no_tags();
             }
-            self.hints.write_endpoints(header.version >= ENDPOINTS_FROM, &mut writer);
+            self.hints.write_endpoints(header.version >= HINTS_FROM, &mut writer);
             self.partitions.iter().map(|partition| partition.records_len).sum()
         });
     }
@@ -206,7 +208,7 @@ mod tests {
                 let (data, leader, diverging) =
                     (PartitionData::default(), LeaderIdAndEpoch::default(), EpochEndOffset::default());
                 let data = match (records.len(), version) {
-                    (0, TAGS_FROM..) => {
+                    (0, HINTS_FROM..) => {
                         data.with_current_leader(leader.with_leader_id(2.into()).with_leader_epoch(7))
                     }
                     (5, FOLLOWER_READS_FROM..) => data.with_preferred_read_replica(3.into()),
@@ -235,7 +237,7 @@ mod tests {
             let expected = FetchResponse::default()
                 .with_session_id(session_id)
                 .with_responses(topics.collect())
-                .with_node_endpoints(Vec::from_iter((version >= ENDPOINTS_FROM).then_some(endpoint)));
+                .with_node_endpoints(Vec::from_iter((version >= HINTS_FROM).then_some(endpoint)));
             assert_eq!(frame, header.encode_reply(&expected).unwrap(), "v{version}");
         }
     }

@@ -217,6 +217,16 @@ fn requests_to_the_wrong_broker_or_epoch_are_told_where_the_leader_is() {
         (data.error_code, data.current_leader.leader_epoch),
         (code::FENCED_LEADER_EPOCH, leader_epoch)
     );
+    // These have no room for the leader's address, and a client may not know the broker.
+    for version in 12..16 {
+        for (node, epoch, code) in [
+            (3, leader_epoch - 1, code::FENCED_LEADER_EPOCH),
+            (4, leader_epoch, code::NOT_LEADER_OR_FOLLOWER),
+        ] {
+            let data = partitions(cluster.client(node).call(&under(epoch), version)).remove(0);
+            assert_eq!((data.error_code, data.current_leader.leader_id.0), (code, -1), "v{version}");
+        }
+    }
     assert_eq!(
         partitions(client.call(&under(leader_epoch + 1), 16))[0].error_code,
         code::UNKNOWN_LEADER_EPOCH
