@@ -29,12 +29,11 @@ from common import (
     output_of,
     parse_arguments,
     report,
-    run_main,
     say,
     turns,
 )
 from faults import Rig
-from launcher import KAFKA_SCRIPT
+from launcher import KAFKA_SCRIPT, run_main
 
 KAFKA, SPOOL = "Kafka", "spool"
 # For the rates. The pauses are measured with the default of every setting.

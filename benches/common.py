@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -148,14 +147,3 @@ def begin(args: argparse.Namespace, needs_kafka: bool) -> None:
         report(args, "Warning", f"{directory} is a tmpfs, so no disk is measured; choose one with --dir\n")
     if needs_kafka and not args.spool_only:
         find_kafka(args)
-
-
-def run_main(main: Callable[[], None]) -> None:
-    # Like Ctrl-C, this unwinds through the code that stops the brokers.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        main()
-    except Failure as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

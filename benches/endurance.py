@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from brokers import Broker, Contender, running
-from common import LARGE, RETAINED, SMALL, run_main, say
-from launcher import ROOT, Failure
+from common import LARGE, RETAINED, SMALL, say
+from launcher import ROOT, Failure, run_main
 from starts import fill, seconds_to_serve
 
 Costs = dict[str, float]

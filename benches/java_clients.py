@@ -10,8 +10,8 @@ import statistics
 import subprocess
 
 from brokers import Broker, warmed
-from common import RETAINED, begin, parse_arguments, report, run_main, say, turns
-from launcher import KAFKA_SCRIPT, ROOT, Failure
+from common import RETAINED, begin, parse_arguments, report, say, turns
+from launcher import KAFKA_SCRIPT, ROOT, Failure, run_main
 from rows import KAFKA, SLEEPING_SPOOL
 
 BROKERS = {"spool": SLEEPING_SPOOL, "kafka": KAFKA}

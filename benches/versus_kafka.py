@@ -13,8 +13,8 @@ import statistics
 from dataclasses import replace
 
 from brokers import Broker, Contender, running, warmed
-from common import BEFORE, begin, compare, parse_arguments, report, run_main, turns
-from launcher import Failure
+from common import BEFORE, begin, compare, parse_arguments, report, turns
+from launcher import Failure, run_main
 from rows import KAFKA, NEW_KAFKA, ROWS, SPOOL, THREADS
 from starts import STARTS
 

@@ -32,6 +32,17 @@ class Failure(Exception):
     """A broker or a client did something wrong. It ends a script with a message and no traceback."""
 
 
+def run_main(main: Callable[[], None]) -> None:
+    # Like Ctrl-C, this unwinds through the code that stops the brokers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except Failure as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def skip(what: str, reason: str) -> None:
     """Says that a check is left out, also in the file that SPOOL_TEST_SKIPPED names for `.ci/run`."""
     print(f"skipped {what}: {reason}")

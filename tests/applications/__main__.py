@@ -3,14 +3,12 @@
 import argparse
 import contextlib
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from checks import require
-from launcher import ROOT, Failure, free_ports
+from launcher import ROOT, Failure, free_ports, run_main
 
 from .cluster import UNANSWERED, Cluster
 from .programs import APPLICATIONS, Setting
@@ -91,11 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # So that SIGTERM ends the nodes and the application too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        main()
-    except Failure as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_main(main)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
-from launcher import Failure, skip
+from launcher import Failure, run_main, skip
 from program import Program
 
 from . import disk_faults, harness, tasks
@@ -152,4 +152,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    harness.exit_on_failure(main)
+    run_main(main)

@@ -3,10 +3,9 @@
 import argparse
 import contextlib
 import shutil
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -119,12 +118,3 @@ def problems_on_disk(cluster: Cluster, topics: Sequence[Topic]) -> Iterator[str]
 def require_none(problems: Iterable[str]) -> None:
     found = list(islice(problems, PROBLEMS_SHOWN))
     require(not found, "\n".join(["the history is wrong; the first problems are:", *found]))
-
-
-def exit_on_failure(main: Callable[[], None]) -> None:
-    try:
-        main()
-    except Failure as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

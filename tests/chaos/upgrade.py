@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checks import expect, require
-from launcher import ROOT, Failure
+from launcher import ROOT, Failure, run_main
 
 from . import harness, tasks
 from .cluster import Cluster, Node, kill, stop
@@ -207,4 +207,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    harness.exit_on_failure(main)
+    run_main(main)
